@@ -1,0 +1,13 @@
+//! Calls into the kernel, and what they return. These are neither stored nor sent between nodes, so
+//! unlike the [`model`](crate::model) they can gain fields.
+
+mod event;
+mod request;
+mod view;
+
+pub use event::Event;
+pub use request::{Departure, Reply, Request};
+pub use view::{
+    Applied, AuditCheck, AuditRecord, Capacity, Health, InstanceInfo, InstanceState, NodeInfo, NodeVitals,
+    PeerFailure, PeerInfo, Role, Status, SyncReport, TierChange, WorkloadChange, WorkloadInfo, WorkloadState,
+};

@@ -1,0 +1,100 @@
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Applied, AuditCheck, AuditRecord, InstanceInfo, NodeInfo, PeerInfo, SyncReport, WorkloadInfo};
+use crate::base::{Addr, Name, NodeId};
+use crate::ledger::Hold;
+use crate::model::{Fence, PeerEntry, Replicas, Selector, Spec, Tier, Timing};
+use crate::port::LogChunk;
+
+/// Where a `node` is a string, it is a name, an id, or an unambiguous part of an id.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    ApplyPeers {
+        entries: Vec<PeerEntry>,
+        keep: Vec<Addr>,
+        dry_run: bool,
+    },
+    AddPeer(PeerEntry),
+    RemovePeer(Selector),
+    ForgetPeer(Addr),
+    Peers,
+    SetTier {
+        node: NodeId,
+        tier: Tier,
+    },
+    Nodes,
+    Node {
+        node: String,
+    },
+    SetHold {
+        node: String,
+        hold: Option<Hold>,
+    },
+    SetTiming(Timing),
+    Timing,
+    Apply {
+        specs: Vec<Spec>,
+        force: bool,
+        dry_run: bool,
+    },
+    Scale {
+        workload: Name,
+        replicas: Replicas,
+    },
+    Stop {
+        workload: Name,
+    },
+    Start {
+        workload: Name,
+    },
+    Unload {
+        workload: Name,
+    },
+    Rollback {
+        workload: Name,
+    },
+    Workloads {
+        only: Option<Name>,
+    },
+    Instances {
+        workload: Option<Name>,
+        ended: bool,
+    },
+    Logs {
+        fence: Fence,
+        offset: u64,
+    },
+    Audit {
+        after: u64,
+        limit: usize,
+    },
+    VerifyAudit,
+    /// The only request that a node without a controller takes.
+    Shutdown(Departure),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Departure {
+    /// Stops tasks, leaves everything else for the next start, and asks that nothing be moved.
+    Restart { grace: Duration },
+    /// Stops everything, and has it placed elsewhere at once.
+    StopAll,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Known(bool),
+    Synced(SyncReport),
+    Peers(Vec<PeerInfo>),
+    Nodes(Vec<NodeInfo>),
+    Timing(Timing),
+    Applied(Vec<Applied>),
+    Workloads(Vec<WorkloadInfo>),
+    Instances(Vec<InstanceInfo>),
+    Logs(LogChunk),
+    Audit(Vec<AuditRecord>),
+    AuditChecked(AuditCheck),
+}

@@ -1,0 +1,81 @@
+//! The envelope around everything that is sent or stored: version, kind, length, postcard body.
+//!
+//! Postcard is not self-describing. A released struct is therefore frozen, an enum only gains
+//! variants at its end, and no type is recursive.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// The version of the wire protocol and of stored records.
+pub const VERSION: u8 = 1;
+const HEADER: usize = 6;
+
+/// What an envelope holds, so that bytes of one kind are never read as another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Message = 1,
+    Entry = 2,
+    Record = 3,
+    Signed = 4,
+    RaftEntry = 5,
+    RaftState = 6,
+    Keeper = 7,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DecodeError {
+    #[error("it has format version {0}, and this build reads version {VERSION}")]
+    Version(u8),
+    #[error("it is malformed")]
+    Malformed,
+}
+
+pub fn encode<T: Serialize>(kind: Kind, value: &T) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(64);
+    bytes.extend([VERSION, kind as u8, 0, 0, 0, 0]);
+    let mut bytes = postcard::to_extend(value, bytes).expect("our types encode");
+    let length = u32::try_from(bytes.len() - HEADER).expect("limits keep values below 4 GiB");
+    bytes[2..HEADER].copy_from_slice(&length.to_le_bytes());
+    bytes
+}
+
+pub fn decode<T: DeserializeOwned>(kind: Kind, bytes: &[u8]) -> Result<T, DecodeError> {
+    let ([version, found, length @ ..], body) =
+        bytes.split_first_chunk::<HEADER>().ok_or(DecodeError::Malformed)?;
+    if *version != VERSION {
+        return Err(DecodeError::Version(*version));
+    }
+    if *found != kind as u8 || u32::from_le_bytes(*length) as usize != body.len() {
+        return Err(DecodeError::Malformed);
+    }
+    decode_bare(body)
+}
+
+/// Reads a postcard value that fills `bytes` exactly.
+pub(crate) fn decode_bare<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+    match postcard::take_from_bytes(bytes) {
+        Ok((value, [])) => Ok(value),
+        _ => Err(DecodeError::Malformed),
+    }
+}
+
+/// Serde for a `Vec<u8>` as one run of bytes rather than byte by byte.
+pub mod bytes {
+    use serde::{Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() {
+            serializer.serialize_str(&hex::encode(bytes))
+        } else {
+            serializer.serialize_bytes(bytes)
+        }
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
+        if deserializer.is_human_readable() {
+            hex::decode(<String as de::Deserialize>::deserialize(deserializer)?).map_err(de::Error::custom)
+        } else {
+            <&[u8] as de::Deserialize>::deserialize(deserializer).map(<[u8]>::to_vec)
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! What everything else is made of: time, keys, names, addresses, errors and the encoding.
+
+mod addr;
+pub mod codec;
+mod entropy;
+mod error;
+mod identity;
+mod name;
+mod time;
+mod timers;
+pub mod units;
+
+pub use addr::{Addr, DEFAULT_PORT};
+pub(crate) use entropy::Entropy;
+pub use error::{Error, ErrorCode};
+pub use identity::{ClusterId, Identity, NodeId, Signable, Signed};
+pub use name::{Name, clip};
+pub use time::{Instant, Now};
+pub(crate) use timers::Timers;

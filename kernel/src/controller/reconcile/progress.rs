@@ -1,0 +1,137 @@
+//! One workload's running totals, and its replicas that wait for something.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::base::{Instant, NodeId};
+use crate::controller::placement::Spread;
+use crate::ledger::WorkloadRow;
+use crate::model::{Fence, Refusal};
+
+/// A host that refuses is asked again after this long, doubling each time.
+const ASK_AGAIN: Duration = Duration::from_secs(2);
+/// The longest that a host is avoided.
+const SHUN: Duration = Duration::from_secs(600);
+
+#[derive(Debug, Default)]
+pub(in crate::controller) struct Progress {
+    pub replicas: BTreeMap<u32, Summary>,
+    pub totals: Totals,
+    pub(super) dirty: BTreeSet<u32>,
+    pub(super) spread: Spread,
+    /// Replicas with no instance, which all ask the same: when one does not fit, none does.
+    pub(super) vacant: BTreeSet<u32>,
+    pub(super) try_vacant: bool,
+    /// Replicas that need an instance and each have their own particulars.
+    pub(super) needy: BTreeSet<u32>,
+    /// Replicas that serve, and wait for the update limits to let them be replaced.
+    pub(super) queued: BTreeSet<u32>,
+    /// Taken from `needy` or `queued` because no host would do.
+    pub stuck: BTreeSet<u32>,
+    pub shunned: BTreeMap<NodeId, Shun>,
+    /// The revision and start that `shunned` is about.
+    about: (u32, Fence),
+}
+
+/// What the last survey of one replica found.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(in crate::controller) struct Summary {
+    pub wanted: bool,
+    /// It is ready at the current revision, or has finished well.
+    pub ready: bool,
+    pub failed: bool,
+    /// It is not as it should be, and its host is not offline.
+    pub unsettled: bool,
+    /// Nothing serves it, and that counts against the update limits.
+    pub unavailable: bool,
+    /// It has two instances at once.
+    pub surging: bool,
+    pub home: Option<NodeId>,
+    pub need: Need,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(in crate::controller) enum Need {
+    #[default]
+    Nothing,
+    /// Its last instance has to be gone first.
+    Predecessor,
+    /// Nothing serves it: place it as soon as a host will do.
+    Instance,
+    /// Something serves it that has to go: replace that within the update limits.
+    Replacement,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(in crate::controller) struct Totals {
+    pub wanted: u32,
+    pub ready: u32,
+    pub failed: u32,
+    pub unsettled: u32,
+    pub unavailable: u32,
+    pub surging: u32,
+}
+
+#[derive(Debug)]
+pub(in crate::controller) struct Shun {
+    pub until: Instant,
+    /// Without one, the workload kept failing there: better than nowhere, but only just.
+    pub refusal: Option<Refusal>,
+    strikes: u32,
+}
+
+impl Progress {
+    /// The workload's row has changed.
+    pub(super) fn restart(&mut self, row: &WorkloadRow) {
+        if std::mem::replace(&mut self.about, (row.revision, row.started_after)) != self.about {
+            self.shunned.clear();
+        }
+        self.dirty.extend(self.replicas.keys());
+    }
+
+    pub(super) fn set(&mut self, replica: u32, new: Summary) {
+        let old = match new == Summary::default() {
+            true => self.replicas.remove(&replica),
+            false => self.replicas.insert(replica, new),
+        };
+        let (old, totals) = (old.unwrap_or_default(), &mut self.totals);
+        for (total, was, is) in [
+            (&mut totals.wanted, old.wanted, new.wanted),
+            (&mut totals.ready, old.ready, new.ready),
+            (&mut totals.failed, old.failed, new.failed),
+            (&mut totals.unsettled, old.unsettled, new.unsettled),
+            (&mut totals.unavailable, old.unavailable, new.unavailable),
+            (&mut totals.surging, old.surging, new.surging),
+        ] {
+            *total = *total + u32::from(is) - u32::from(was);
+        }
+        if old.home != new.home {
+            self.spread.moved(old.home, new.home);
+        }
+        for set in [&mut self.vacant, &mut self.needy, &mut self.queued, &mut self.stuck] {
+            set.remove(&replica);
+        }
+    }
+
+    /// Something has changed that might let a waiting replica fit.
+    pub(super) fn retry(&mut self) {
+        self.try_vacant = true;
+        self.dirty.append(&mut self.stuck);
+    }
+
+    pub(super) fn is_starved(&self) -> bool {
+        !self.vacant.is_empty() || !self.stuck.is_empty()
+    }
+
+    pub(super) fn refused_by(&mut self, now: Instant, node: NodeId, revision: u32, refusal: &Refusal) {
+        if revision == self.about.0 {
+            let strikes = self.shunned.get(&node).map_or(0, |shun| shun.strikes + 1);
+            let until = now + (ASK_AGAIN * (1 << strikes.min(16))).min(SHUN);
+            self.shunned.insert(node, Shun { until, refusal: Some(refusal.clone()), strikes });
+        }
+    }
+
+    pub(super) fn failing_on(&mut self, now: Instant, node: NodeId) {
+        self.shunned.insert(node, Shun { until: now + SHUN, refusal: None, strikes: 0 });
+    }
+}

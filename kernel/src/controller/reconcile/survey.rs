@@ -1,0 +1,320 @@
+//! Looks at one replica: which of its instances are over, which should go, and whether it needs another.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::progress::{Need, Summary};
+use crate::api::Health;
+use crate::base::{Instant, Name, NodeId, units};
+use crate::controller::fleet::{Fleet, Watch};
+use crate::controller::placement;
+use crate::ledger::{Cause, Goal, InstanceCommand, InstanceRow, Ledger, Phase, WorkloadRow};
+use crate::model::{Fence, MoveAfter, Outcome, Presence, Replicas};
+use crate::wire::Activity;
+
+/// Failures in a row after which a replica is tried on another host.
+const MOVE_AFTER_FAILURES: u32 = 3;
+/// Failures in a row of a new revision's instance after which its rollout is abandoned.
+const ABANDON_AFTER_FAILURES: u32 = 2;
+/// How long past its grace an ordinary instance that will not stop holds up its successor.
+const STOP_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a host that has to dial in may take to notice that a leader is back.
+const REDIAL: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub(super) struct Survey {
+    pub summary: Summary,
+    /// The host of an `every-host` replica.
+    pub only: Option<NodeId>,
+    /// The active instances, oldest first.
+    pub members: Vec<Member>,
+    /// The host of the newest instance, ended or not.
+    pub previous: Option<NodeId>,
+    /// The newest instance is of the current revision, and was refused.
+    pub refused: bool,
+    /// What can be done at once, with no host to choose and no limit to keep.
+    pub commands: Vec<InstanceCommand>,
+    /// Why the rollout has failed.
+    pub abandon: Option<String>,
+    pub wake_at: Option<Instant>,
+    /// Instances that are stopping on hosts in reach.
+    lingering: usize,
+    blocked: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Member {
+    pub fence: Fence,
+    pub node: NodeId,
+    pub exclusive: bool,
+    /// Why it has to go, if it has to.
+    pub cause: Option<Cause>,
+    /// Its host is in reach, so what follows is known.
+    pub heard: bool,
+    pub ready: bool,
+    /// Ready, and for long enough if it is part of a rollout.
+    steady: bool,
+    offline: bool,
+}
+
+pub(super) struct Surveyor<'a> {
+    pub now: Instant,
+    pub ledger: &'a Ledger,
+    pub fleet: &'a mut Fleet,
+    pub ordinals: &'a BTreeMap<u32, NodeId>,
+    pub name: &'a Name,
+    pub row: &'a WorkloadRow,
+}
+
+impl Survey {
+    /// Whether `at` has come. If not, the replica is surveyed again then.
+    fn reached(&mut self, now: Instant, at: Instant) -> bool {
+        if now < at {
+            self.wake_at = Some(self.wake_at.map_or(at, |sooner| sooner.min(at)));
+        }
+        now >= at
+    }
+
+    fn stop_where(&mut self, otherwise: Cause, doomed: impl Fn(&Member) -> bool) {
+        let stop = |member: &Member| InstanceCommand::Stop {
+            fence: member.fence,
+            cause: member.cause.unwrap_or(otherwise),
+        };
+        self.commands.extend(self.members.iter().filter(|member| doomed(member)).map(stop));
+    }
+}
+
+impl Surveyor<'_> {
+    pub fn survey(&mut self, replica: u32) -> Survey {
+        let (ledger, row) = (self.ledger, self.row);
+        let mut survey = Survey::default();
+        if row.replicas == Replicas::EveryHost {
+            survey.only = self.ordinals.get(&replica).copied();
+        }
+        let mut last = None;
+        for (fence, instance) in ledger.replica(self.name, replica) {
+            if !instance.is_ended() {
+                survey.summary.home = Some(instance.node);
+                self.look_at(&mut survey, fence, instance);
+            }
+            (survey.previous, last) = (Some(instance.node), Some((fence, instance)));
+        }
+        if let Some(newest) = survey.members.last() {
+            survey.summary.home = Some(newest.node);
+        }
+
+        if !self.is_wanted(&survey, replica) {
+            survey
+                .members
+                .iter_mut()
+                .for_each(|member| member.cause = member.cause.filter(|c| *c == Cause::Drained));
+            survey.stop_where(Cause::Unwanted, |_| true);
+            let unsettled = survey.lingering > 0 || !survey.commands.is_empty();
+            survey.summary = Summary { unsettled, ..Summary::default() };
+            return survey;
+        }
+        survey.summary.wanted = true;
+
+        let ending = last.and_then(|(fence, instance)| match &instance.phase {
+            Phase::Ended { outcome, cause } => {
+                Some((outcome, *cause, instance.revision == row.revision && fence > row.started_after))
+            }
+            _ => None,
+        });
+        survey.refused = matches!(ending, Some((Outcome::Refused(_), _, true)));
+        match ending {
+            Some((Outcome::Finished(exit), None, true)) => {
+                (survey.summary.ready, survey.summary.failed) = (exit.is_success(), !exit.is_success());
+                if survey.summary.failed {
+                    survey.abandon = Some(format!("replica {replica} {exit}"));
+                }
+                // A failure must not take down the revision that is about to be rolled back to.
+                if exit.is_success() || !(row.is_rolling() && row.spec.update.auto_rollback) {
+                    survey.stop_where(Cause::Surplus, |_| exit.is_success() || !row.is_rolling());
+                }
+            }
+            _ => {
+                let displaced =
+                    survey.refused || matches!(ending, Some((_, Some(Cause::Outdated | Cause::Drained), _)));
+                self.judge(&mut survey, displaced);
+            }
+        }
+        survey
+    }
+
+    fn is_wanted(&self, survey: &Survey, replica: u32) -> bool {
+        let on = |node: NodeId| {
+            let (host, template) = (&self.ledger.nodes[&node], self.row.template());
+            let suited =
+                host.facts.as_ref().is_some_and(|facts| placement::unsuited(host, facts, template).is_none());
+            // Demotion and `disable` evict nothing, so what is there stays wanted.
+            let allowed =
+                host.admits(template.placement.min_tier) || survey.members.iter().any(|m| m.node == node);
+            suited && allowed && self.fleet.contacts[&node].drain.is_none()
+        };
+        self.row.goal == Goal::Running
+            && match self.row.replicas {
+                Replicas::Count(count) => replica < count,
+                Replicas::EveryHost => survey.only.is_some_and(on),
+            }
+    }
+
+    /// Picks the instances that stay, and says what is missing.
+    fn judge(&self, survey: &mut Survey, displaced: bool) {
+        let members = survey.members.clone();
+        let sound = || members.iter().rev().filter(|member| member.cause.is_none());
+        let winner = sound().find(|member| member.steady);
+        let heir = winner.or_else(|| sound().next()).map(|member| member.fence);
+        // Nothing is stopped for an heir's sake until the heir serves, so the count never passes through zero.
+        let server =
+            winner.or_else(|| members.iter().find(|m| m.ready && Some(m.fence) != heir)).map(|m| m.fence);
+        survey.stop_where(Cause::Surplus, |member| {
+            ![heir, server].contains(&Some(member.fence))
+                && (server.is_some() || (heir.is_some() && member.heard))
+        });
+
+        let undecided = members.iter().any(|member| !member.heard && member.cause != Some(Cause::Lost));
+        let need = match server {
+            _ if heir.is_some() || !survey.commands.is_empty() => Need::Nothing,
+            _ if survey.blocked => Need::Predecessor,
+            Some(_) => Need::Replacement,
+            None if undecided => Need::Nothing,
+            None => Need::Instance,
+        };
+        let parked = match survey.only {
+            Some(node) => {
+                let admits = self.ledger.nodes[&node].admits(self.row.template().placement.min_tier);
+                !admits || self.fleet.contacts[&node].health == Health::Offline
+            }
+            None => !members.is_empty() && members.iter().all(|member| member.offline),
+        };
+        let occupied = !members.is_empty() || survey.lingering > 0;
+        survey.summary = Summary {
+            ready: winner.is_some(),
+            unsettled: !parked && (winner.is_none() || members.len() > 1 || survey.lingering > 0),
+            unavailable: !parked && !members.iter().any(|member| member.steady) && (occupied || displaced),
+            surging: members.iter().filter(|member| !member.offline).count() + survey.lingering > 1,
+            need,
+            ..survey.summary
+        };
+    }
+
+    fn look_at(&mut self, survey: &mut Survey, fence: Fence, instance: &InstanceRow) {
+        let (contact, watch) = (&self.fleet.contacts[&instance.node], self.fleet.watches[&fence]);
+        let activity = contact.observed(fence).map(|(observed, _)| &observed.activity);
+        let needed = if let Phase::Stopping { since, .. } = instance.phase { since } else { watch.placed_by };
+        let outcome = match activity {
+            Some(Activity::Over(outcome)) => Some(outcome.clone()),
+            // The host has the version that speaks of it, durably, and does not mention it.
+            None if contact.seen.as_ref().is_some_and(|seen| seen.stored >= needed) => {
+                Some(if instance.phase == Phase::Active { Outcome::Withdrawn } else { Outcome::Stopped })
+            }
+            _ => None,
+        };
+        if let Some(outcome) = outcome {
+            return survey.commands.push(InstanceCommand::End { fence, outcome });
+        }
+        if instance.phase == Phase::Active {
+            return self.look_at_active(survey, fence, instance, watch);
+        }
+
+        let heard = contact.is_heard();
+        survey.lingering += usize::from(contact.health != Health::Offline);
+        if let Some(lease) = instance.lease {
+            survey.blocked = true;
+            // A host in reach that says it still runs is believed over the clock.
+            let running = heard && activity.is_some_and(|activity| *activity != Activity::Accepted);
+            if !running && survey.reached(self.now, self.fleet.lease_over_at(&watch, lease)) {
+                survey.commands.push(InstanceCommand::End { fence, outcome: Outcome::LeaseExpired });
+            }
+        } else if heard {
+            let patience = self.ledger.template_of(instance).stop_grace + STOP_PATIENCE;
+            survey.blocked |= !survey.reached(self.now, watch.since + patience);
+        }
+    }
+
+    fn look_at_active(&mut self, survey: &mut Survey, fence: Fence, instance: &InstanceRow, watch: Watch) {
+        let (now, row, node) = (self.now, self.row, instance.node);
+        let fixed = survey.only == Some(node);
+        let lost = !fixed && self.is_lost(survey, instance, &watch);
+        if lost && instance.lease.is_some() {
+            self.fleet.watches.get_mut(&fence).expect("it is watched").revoked = true;
+            return survey.commands.push(InstanceCommand::End { fence, outcome: Outcome::LeaseExpired });
+        }
+        let contact = &self.fleet.contacts[&node];
+        if contact.drain.is_some_and(|(deadline, since)| survey.reached(now, since + deadline)) {
+            return survey.commands.push(InstanceCommand::Stop { fence, cause: Cause::Drained });
+        }
+
+        let heard = contact.is_heard();
+        let seen = contact.observed(fence).filter(|_| heard);
+        let ready_since =
+            seen.filter(|(o, _)| o.activity == Activity::Running { ready: true }).map(|(_, since)| *since);
+        let failures = seen
+            .filter(|(o, _)| o.last_exit.as_ref().is_some_and(|e| !e.is_success()))
+            .map_or(0, |(o, _)| o.failures);
+        let failing = match seen.map(|(observed, _)| &observed.activity) {
+            Some(Activity::Backoff) => failures >= MOVE_AFTER_FAILURES,
+            None | Some(Activity::Accepted | Activity::Stopping) => {
+                heard && contact.seen.as_ref().is_some_and(|s| s.store_failing)
+            }
+            _ => false,
+        };
+        let current = instance.revision == row.revision && (fixed || survey.only.is_none());
+        let cause = [
+            (lost, Cause::Lost),
+            (contact.drain.is_some(), Cause::Drained),
+            (!current, Cause::Outdated),
+            (failing && !fixed, Cause::Failing),
+        ];
+        let on_trial = current && row.is_rolling();
+        let steady = ready_since
+            .is_some_and(|since| !on_trial || survey.reached(now, since + row.spec.update.min_ready));
+        if on_trial && heard && !steady {
+            let (replica, deadline) = (instance.replica, row.spec.update.deadline);
+            if let Some(exit) =
+                seen.and_then(|(o, _)| o.last_exit.as_ref()).filter(|_| failures >= ABANDON_AFTER_FAILURES)
+            {
+                survey.abandon = Some(format!("replica {replica} failed {failures} times: {exit}"));
+            } else if ready_since.is_none()
+                && survey.reached(now, watch.since.max(self.fleet.listening_since) + deadline)
+            {
+                survey.abandon =
+                    Some(format!("replica {replica} was not ready within {}", units::duration(deadline)));
+            }
+        }
+        survey.members.push(Member {
+            fence,
+            node,
+            exclusive: instance.lease.is_some(),
+            cause: cause.into_iter().find_map(|(applies, cause)| applies.then_some(cause)),
+            heard,
+            ready: ready_since.is_some(),
+            steady,
+            offline: lost || contact.health == Health::Offline,
+        });
+    }
+
+    /// Whether the instance's host has been silent for long enough to replace it.
+    fn is_lost(&mut self, survey: &mut Survey, instance: &InstanceRow, watch: &Watch) -> bool {
+        let contact = &self.fleet.contacts[&instance.node];
+        let move_after = self.row.spec.move_after.unwrap_or(self.ledger.cluster.timing.move_after);
+        let (false, MoveAfter::Silence(silence)) = (contact.health == Health::Healthy, move_after) else {
+            return false;
+        };
+        let dials_in = self.ledger.nodes[&instance.node].addr.is_none();
+        let listening_since = self.fleet.listening_since + if dials_in { REDIAL } else { Duration::ZERO };
+        let quiet_since = contact.heard.unwrap_or_default().max(listening_since).max(watch.since);
+        let at = match (instance.lease, self.ledger.nodes[&instance.node].presence) {
+            (Some(lease), _) => self.fleet.lease_over_at(watch, lease).max(quiet_since + silence),
+            (None, Presence::Online) => quiet_since + silence,
+            (None, Presence::Restarting { grace }) => quiet_since + silence.max(grace),
+            (None, Presence::Offline) => return true,
+        };
+        survey.reached(self.now, at)
+            && self
+                .fleet
+                .give_up_on(self.now, instance.node)
+                .map_or_else(|again| survey.reached(self.now, again), |()| true)
+    }
+}

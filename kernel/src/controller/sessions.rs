@@ -1,0 +1,268 @@
+//! The leader's side of the protocol: greetings, descriptions, heartbeats, and the health they show.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::delivery::Delivery;
+use super::fleet::{Live, Seen};
+use super::leader::Leader;
+use super::proposals::Origin;
+use crate::api::{Event, Health};
+use crate::base::{Addr, Error, ErrorCode, NodeId, Signed};
+use crate::io::Io;
+use crate::ledger::{AuditCommand, Command, Hold, Ledger};
+use crate::limits;
+use crate::model::{MoveAfter, Presence};
+use crate::wire::{Ack, Activity, Description, Heartbeat, Report, ToController, ToHost};
+
+/// How long a node that was never listed is shown after it was last noticed.
+const STRANGER_LIFE: Duration = Duration::from_secs(600);
+/// When a node is offline in a cluster whose `move_after` is `never`.
+const OFFLINE_AFTER: Duration = Duration::from_secs(60);
+
+impl Leader {
+    pub fn on_message(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, message: ToController) {
+        match message {
+            ToController::Knock => self.greet(io, ledger, from),
+            ToController::NotEnrolled => {
+                let message = format!(
+                    "{from} has not been told to obey this cluster; on that machine, run `moorline host --controller {}`",
+                    io.me
+                );
+                self.on_problem(io, ledger, from, ErrorCode::NotEnrolled.with(message));
+            }
+            ToController::Description(signed) => self.on_description(io, ledger, from, &signed),
+            ToController::Heartbeat(heartbeat) => self.on_heartbeat(io, ledger, from, heartbeat),
+            ToController::Logs { id, chunk } => self.log_reads.answer(io, from, id, chunk),
+        }
+    }
+
+    pub fn greet(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId) {
+        let nonce = *self.fleet.contact(io.now, ledger, node).offer.get_or_insert_with(|| io.entropy.u64());
+        io.tell_host(
+            node,
+            ToHost::Hello { cluster: ledger.cluster.id, reign: ledger.cluster.reign.began, nonce },
+        );
+        self.assess(io, ledger, node);
+    }
+
+    /// The node was reached, and cannot be worked with.
+    pub fn on_problem(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId, problem: Error) {
+        let Some(contact) = self.fleet.contacts.get_mut(&node) else {
+            return io.refuse(node, "it was not greeted");
+        };
+        if contact.problem.replace(problem.clone()).is_none_or(|old| old.code() != problem.code())
+            && ledger.nodes.contains_key(&node)
+        {
+            self.raise(io, node.to_string(), problem);
+        }
+        // A controller's connection serves its own host, which this node may obey.
+        if ledger.nodes.get(&node).is_none_or(|row| row.kind != crate::ledger::NodeKind::Controller) {
+            io.links.disconnect(node);
+        }
+        self.syncs.touch_node(ledger, node);
+    }
+
+    /// Tells the operator of a refusal, in the log, the events and the audit chain.
+    pub fn raise(&mut self, io: &mut Io, subject: String, error: Error) {
+        tracing::warn!(subject, code = %error.code(), "{error}");
+        let command =
+            AuditCommand::Refused { subject: subject.clone(), detail: format!("{}: {error}", error.code()) };
+        if self.proposals.len() < limits::CALLS {
+            self.proposals.push(None, Command::Audit(command), Origin::Nobody);
+        }
+        io.emit(Event::Problem { subject, error });
+    }
+
+    fn on_description(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, signed: &Signed<Description>) {
+        let Some(contact) = self.fleet.contacts.get_mut(&from).filter(|contact| contact.offer.is_some())
+        else {
+            return io.refuse(from, "a description that was not asked for");
+        };
+        let fresh = |description: &Description| Some(description.session.nonce) == contact.offer;
+        let Some(Description { session, facts }) = signed.open(from, ledger.cluster.id).filter(fresh) else {
+            return io.refuse(from, "a description that is stale, or signed by another key");
+        };
+        contact.offer = None;
+        if let Err(error) = facts.validate() {
+            return self.on_problem(io, ledger, from, error);
+        }
+        contact.live = Some(Live { session, seq: 0, report: 0, delivery: Delivery::default() });
+        (contact.facts, contact.problem) = (Some(facts), None);
+        self.fleet.spoke.insert(from);
+        self.fleet.undelivered.insert(from);
+        self.probes.on_session(ledger, from);
+        self.syncs.touch_node(ledger, from);
+    }
+
+    fn on_heartbeat(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, mut beat: Heartbeat) {
+        let contact = self.fleet.contact(io.now, ledger, from);
+        let Some(live) = contact.live.as_mut().filter(|live| live.session == beat.session) else {
+            return self.greet(io, ledger, from);
+        };
+        if beat.seq <= live.seq {
+            return io.refuse(from, "a stale heartbeat");
+        }
+        let report = beat.report.take().filter(|report| report.number > live.report);
+        live.seq = beat.seq;
+        live.report = report.as_ref().map_or(live.report, |report| report.number);
+        let resend = live.delivery.needs_resend(io.now, beat.received);
+        let ack = Ack {
+            session: beat.session,
+            report: live.report,
+            presence: ledger.nodes.get(&from).map(|row| row.presence),
+            interval: contact.duties.interval,
+        };
+        if let Presence::Restarting { grace } = &mut beat.presence {
+            *grace = limits::RESTART_GRACE.min(*grace);
+        }
+        let spoke = contact.presence.replace(beat.presence) != Some(beat.presence);
+        let reassess = contact.health != Health::Healthy || contact.interval != ack.interval;
+        (contact.heard, contact.interval) = (Some(io.now), ack.interval);
+        if let Some(vitals) = beat.vitals {
+            contact.vitals = Some(Box::new(vitals.sanitized()));
+        }
+        if contact.duties.leases {
+            self.leases.request(from, beat.session, beat.seq);
+        }
+        self.fleet.spoke.extend(spoke.then_some(from));
+        self.fleet.undelivered.extend(resend.then_some(from));
+        io.tell_host(from, ToHost::Ack(ack));
+        if reassess {
+            self.assess(io, ledger, from);
+        }
+        if let Some(report) = report {
+            self.on_report(io, ledger, from, report);
+        }
+    }
+
+    fn on_report(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, report: Report) {
+        let contact = self.fleet.contacts.get_mut(&from).expect("it has a session");
+        let before = contact.seen.take();
+        let mut instances = BTreeMap::new();
+        // A host is believed about its own instances only.
+        for (fence, mut observed) in report.instances {
+            if ledger.instances.get(&fence).is_some_and(|row| row.node == from)
+                && observed.ports.len() <= limits::ITEMS
+            {
+                observed.last_exit.iter_mut().for_each(|exit| exit.sanitize());
+                if let Activity::Over(outcome) = &mut observed.activity {
+                    outcome.sanitize();
+                }
+                let same = before.as_ref().and_then(|seen| seen.instances.get(&fence));
+                let same = same.filter(|(old, _)| {
+                    old.activity == observed.activity && old.restarts == observed.restarts
+                });
+                instances.insert(fence, (observed, same.map_or(io.now, |(_, since)| *since)));
+            }
+        }
+        contact.seen = Some(Seen { stored: report.stored, store_failing: report.store_failing, instances });
+        if before.as_ref().is_none_or(|seen| seen.store_failing != report.store_failing) {
+            self.on_standing(ledger, from);
+        }
+        let contact = &self.fleet.contacts[&from];
+        for (fence, row) in ledger.instances_on(from).filter(|(_, row)| !row.is_ended()) {
+            let (old, new) =
+                (before.as_ref().and_then(|seen| seen.instances.get(&fence)), contact.observed(fence));
+            // Absence means more as the host's stored version rises.
+            if old != new || new.is_none() {
+                self.reconciler.touch(&row.workload, row.replica);
+            }
+            let shown = |(observed, _): &(crate::wire::Observed, _)| {
+                matches!(observed.activity, Activity::Running { .. } | Activity::Backoff)
+            };
+            if old.map(|(_, since)| since) != new.map(|(_, since)| since) && new.is_some_and(shown) {
+                io.emit(Event::Instance(self.instance_info(ledger, fence, row)));
+            }
+        }
+    }
+
+    pub fn on_lost(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId) {
+        self.assess(io, ledger, node);
+        self.probe_node(io, ledger, node);
+        self.syncs.touch_node(ledger, node);
+    }
+
+    pub fn on_discovered(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId, addr: Addr) {
+        if node != io.me {
+            self.fleet.contact(io.now, ledger, node).found_at = Some(addr);
+            self.assess(io, ledger, node);
+            self.probe_node(io, ledger, node);
+        }
+    }
+
+    /// The node's row was added, changed or removed.
+    pub fn on_node_row(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId) {
+        let Some(row) = ledger.nodes.get(&node) else { return self.fleet.remove(node) };
+        let contact = self.fleet.contact(io.now, ledger, node);
+        contact.drain = match row.hold {
+            Some(Hold::Draining { deadline }) => {
+                contact.drain.filter(|(old, _)| *old == deadline).or(Some((deadline, io.now)))
+            }
+            _ => None,
+        };
+        if contact.live.is_none() && (io.local_hosts.contains(&node) || io.links.is_connected(node)) {
+            self.greet(io, ledger, node);
+        }
+        self.fleet.spoke.insert(node);
+        self.fleet.undelivered.insert(node);
+        self.assess(io, ledger, node);
+        self.on_standing(ledger, node);
+        self.probe_node(io, ledger, node);
+    }
+
+    /// Something has changed that bears on what the node may be given, or may keep.
+    fn on_standing(&mut self, ledger: &Ledger, node: NodeId) {
+        self.candidates.touch(node);
+        self.reconciler.on_node(ledger, node);
+        self.syncs.touch_node(ledger, node);
+    }
+
+    /// Works out the node's health, and when it is next in question.
+    pub fn assess(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId) {
+        let Some(contact) = self.fleet.contacts.get_mut(&node) else { return };
+        let row = ledger.nodes.get(&node);
+        let stale_at =
+            contact.heard.filter(|_| io.can_reach(node)).map(|heard| heard + contact.interval * 5 / 2);
+        let silence = match ledger.cluster.timing.move_after {
+            MoveAfter::Silence(silence) => silence,
+            MoveAfter::Never => OFFLINE_AFTER,
+        };
+        let expected = contact.heard.is_some() || row.is_some_and(|row| row.facts.is_some());
+        let offline_at = contact.heard.unwrap_or_default().max(self.fleet.listening_since) + silence;
+        let (health, until) = match stale_at {
+            _ if node == io.me && !io.local_hosts.contains(&node) => (Health::Healthy, None),
+            Some(at) if io.now < at => (Health::Healthy, Some(at)),
+            _ if expected && io.now < offline_at => (Health::Stale, Some(offline_at)),
+            _ => (Health::Offline, None),
+        };
+        let changed = health != contact.health;
+        let now = row.map(|row| (row.status(), health));
+        if let (Some(row), Some(old)) = (row, std::mem::replace(&mut contact.announced, now))
+            && Some(old) != now
+        {
+            tracing::info!(node = %row.name, status = %row.status(), %health, "node");
+            io.emit(Event::Node { node, name: row.name.to_string(), status: row.status(), health });
+        }
+        match until {
+            Some(at) => self.fleet.timers.set(node, at),
+            None => self.fleet.timers.cancel(&node),
+        }
+        if changed {
+            self.fleet.set_health(node, health);
+            self.on_standing(ledger, node);
+        }
+    }
+
+    pub fn expire_strangers(&mut self, io: &Io) {
+        while let Some(node) = self
+            .fleet
+            .strangers
+            .next()
+            .filter(|at| *at + STRANGER_LIFE <= io.now)
+            .and_then(|at| self.fleet.strangers.pop(at))
+        {
+            self.fleet.remove(node);
+        }
+    }
+}

@@ -1,0 +1,314 @@
+//! What the leader shows: the ledger, joined with what it has heard.
+
+use super::leader::Leader;
+use super::placement;
+use super::reconcile::{Need, Progress};
+use crate::api::{
+    Health, InstanceInfo, InstanceState, NodeInfo, PeerInfo, Role, Status, WorkloadInfo, WorkloadState,
+};
+use crate::base::{Addr, Error, ErrorCode, Name, NodeId};
+use crate::io::Io;
+use crate::ledger::{Goal, InstanceRow, Ledger, NodeKind, Phase, WorkloadRow};
+use crate::model::{Fence, Outcome, Replicas, Tier};
+use crate::wire::Activity;
+
+/// Replicas whose reasons a summary lists.
+const REASONS: usize = 5;
+
+impl Leader {
+    pub fn peers(&self, io: &Io, ledger: &Ledger) -> Vec<PeerInfo> {
+        let view = |entry: &crate::model::PeerEntry| PeerInfo {
+            addr: entry.addr().map(Addr::to_string),
+            tier: entry.tier(),
+            key: entry.key().map(|key| key.to_hex()),
+            node: ledger.resolve(entry),
+            problem: self.entry_problem(io, ledger, entry),
+        };
+        ledger.peers.values().map(view).collect()
+    }
+
+    pub fn nodes(&self, io: &Io, ledger: &Ledger) -> Vec<NodeInfo> {
+        let mut nodes: Vec<_> =
+            self.fleet.contacts.keys().map(|id| self.node_info(io, ledger, *id)).collect();
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        nodes
+    }
+
+    pub fn node(&self, io: &Io, ledger: &Ledger, id: NodeId) -> NodeInfo {
+        let mut info = self.node_info(io, ledger, id);
+        if info.status == Status::Draining {
+            let blocker = |(fence, row): (Fence, &InstanceRow)| {
+                let why = match row.phase {
+                    Phase::Active => self.replica_reason(ledger, &row.workload, row.replica),
+                    _ if info.health == Health::Healthy => "it is stopping".into(),
+                    _ => "its host is out of reach, and has not confirmed that it stopped".into(),
+                };
+                format!("{}/{} (fence {fence}): {why}", row.workload, row.replica)
+            };
+            info.blockers =
+                ledger.instances_on(id).filter(|(_, row)| !row.is_ended()).take(20).map(blocker).collect();
+        }
+        info
+    }
+
+    /// A stranger is shown under the name that it would get, kept apart from other strangers' too.
+    pub fn name_of(&self, ledger: &Ledger, id: NodeId) -> Name {
+        match self.fleet.contacts.get(&id).and_then(|contact| contact.facts.as_ref()) {
+            Some(facts) if !ledger.nodes.contains_key(&id) => {
+                let strangers = self.fleet.strangers.keys().filter(|other| **other < id);
+                let taken = strangers
+                    .filter_map(|other| self.fleet.contacts[other].facts.as_ref())
+                    .any(|f| f.name == facts.name);
+                ledger.free_name(id, &facts.name, taken)
+            }
+            _ => ledger.name_of(id),
+        }
+    }
+
+    fn node_info(&self, io: &Io, ledger: &Ledger, id: NodeId) -> NodeInfo {
+        let (contact, row, usage) = (&self.fleet.contacts[&id], ledger.nodes.get(&id), ledger.usage(id));
+        let facts = row.and_then(|row| row.facts.as_ref()).or(contact.facts.as_ref());
+        let built_in = facts
+            .into_iter()
+            .flat_map(|f| [("os".into(), f.os.to_string()), ("arch".into(), f.arch.to_string())]);
+        let disk = contact.seen.as_ref().filter(|seen| seen.store_failing);
+        let problem = ledger.entries_of(id).filter_map(|entry| self.entry_problem(io, ledger, entry));
+        NodeInfo {
+            id,
+            name: self.name_of(ledger, id).to_string(),
+            role: match row.map(|row| row.kind) {
+                Some(NodeKind::Controller) => Role::Controller,
+                Some(NodeKind::Seed { .. }) => Role::Seed,
+                Some(NodeKind::Host) | None => Role::Host,
+            },
+            tier: row.map_or(Tier::Discovered, |row| row.tier),
+            status: row.map_or(Status::Online, |row| row.status()),
+            health: contact.health,
+            problem: (problem.min_by_key(|problem| problem.code() != ErrorCode::KeyMismatch))
+                .or_else(|| contact.problem.clone())
+                .or_else(|| {
+                    disk.map(|_| ErrorCode::Io.with("it cannot write to its disk, and takes no new work"))
+                }),
+            addr: row.and_then(|row| row.addr.as_ref()).or(contact.found_at.as_ref()).map(Addr::to_string),
+            labels: facts.into_iter().flat_map(|facts| facts.labels.clone()).chain(built_in).collect(),
+            runtimes: facts.into_iter().flat_map(|facts| &facts.runtimes).map(ToString::to_string).collect(),
+            capacity: facts.map(|facts| (&facts.capacity).into()).unwrap_or_default(),
+            reserved: (&usage.reserved).into(),
+            instances: usage.instances,
+            blockers: Vec::new(),
+            vitals: contact.vitals.as_deref().map(Into::into),
+        }
+    }
+
+    /// An unloaded workload can be asked for by name until its last instance has ended.
+    fn selected(ledger: &Ledger, only: Option<Name>) -> Result<Vec<(&Name, &WorkloadRow)>, Error> {
+        match only {
+            None => Ok(ledger.workloads.iter().collect()),
+            Some(name) => match ledger.workloads.get_key_value(&name) {
+                Some(found) => Ok(vec![found]),
+                None => ledger.loaded(&name).map(|_| Vec::new()),
+            },
+        }
+    }
+
+    pub fn workloads(&self, ledger: &Ledger, only: Option<Name>) -> Result<Vec<WorkloadInfo>, Error> {
+        let named = only.is_some();
+        let shown =
+            Self::selected(ledger, only)?.into_iter().filter(|(_, row)| named || row.goal != Goal::Unloaded);
+        Ok(shown.map(|(name, row)| self.workload_info(ledger, name, row)).collect())
+    }
+
+    fn workload_info(&self, ledger: &Ledger, name: &Name, row: &WorkloadRow) -> WorkloadInfo {
+        let progress = &self.reconciler.workloads[name];
+        let totals = progress.totals;
+        let calm = self.reconciler.is_current(name) && totals.unsettled == 0;
+        let settled = totals.wanted == 0 || (totals.ready > 0 && row.settled == Some(row.revision));
+        let state = match row.goal {
+            Goal::Running if totals.failed > 0 && self.reconciler.is_current(name) => WorkloadState::Failed,
+            Goal::Running if !calm || !settled => WorkloadState::Converging,
+            Goal::Running if row.rolled_back.is_some() => WorkloadState::RolledBack,
+            Goal::Running => WorkloadState::Ready,
+            Goal::Stopped | Goal::Unloaded if calm => WorkloadState::Stopped,
+            Goal::Stopped | Goal::Unloaded => WorkloadState::Stopping,
+        };
+        let behind =
+            progress.replicas.iter().filter(|(_, summary)| summary.wanted && !summary.ready).take(REASONS);
+        let reasons = behind.map(|(replica, _)| {
+            format!("replica {replica}: {}", self.replica_reason(ledger, name, *replica))
+        });
+        WorkloadInfo {
+            name: name.to_string(),
+            state,
+            revision: row.revision,
+            replicas: match row.replicas {
+                Replicas::Count(count) if row.goal == Goal::Running => count,
+                _ => totals.wanted,
+            },
+            ready: totals.ready,
+            reasons: row.rolled_back.iter().map(|why| format!("rolled back {why}")).chain(reasons).collect(),
+        }
+    }
+
+    /// Why a replica is not yet as it should be.
+    fn replica_reason(&self, ledger: &Ledger, name: &Name, replica: u32) -> String {
+        let progress = &self.reconciler.workloads[name];
+        match progress.replicas.get(&replica).map(|summary| summary.need) {
+            Some(Need::Predecessor) => {
+                "waiting for its last instance to stop, or for that one's lease to run out".into()
+            }
+            Some(Need::Replacement) if !progress.stuck.contains(&replica) => {
+                "waiting for other replicas to be ready, under the update limits".into()
+            }
+            Some(Need::Instance | Need::Replacement) => self.no_host(ledger, name, progress, replica),
+            Some(Need::Nothing) | None => match ledger.replica(name, replica).next_back() {
+                Some((fence, row)) => {
+                    let info = self.instance_info(ledger, fence, row);
+                    let reason = info.reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+                    format!("{} on {}{reason}", info.state, ledger.name_of(row.node))
+                }
+                None => "about to be placed".into(),
+            },
+        }
+    }
+
+    fn no_host(&self, ledger: &Ledger, name: &Name, progress: &Progress, replica: u32) -> String {
+        let row = &ledger.workloads[name];
+        let only =
+            self.reconciler.ordinals.get(&replica).copied().filter(|_| row.replicas == Replicas::EveryHost);
+        let shunned = |node| {
+            let refusal = &progress.shunned.get(&node)?.refusal;
+            Some(
+                refusal
+                    .as_ref()
+                    .map_or_else(|| "where it kept failing".into(), |why| format!("refusing it ({why})")),
+            )
+        };
+        format!(
+            "cannot place `{name}`: {}",
+            placement::explain(ledger, &self.fleet, row.template(), only, &shunned)
+        )
+    }
+
+    pub fn instances(
+        &self,
+        ledger: &Ledger,
+        only: Option<Name>,
+        ended: bool,
+    ) -> Result<Vec<InstanceInfo>, Error> {
+        let mut infos = Vec::new();
+        for (name, row) in Self::selected(ledger, only)? {
+            let progress = &self.reconciler.workloads[name];
+            let start = infos.len();
+            for (fence, instance) in ledger.instances_of(name) {
+                let resting = || {
+                    let newest = ledger
+                        .replica(name, instance.replica)
+                        .next_back()
+                        .is_some_and(|(last, _)| last == fence);
+                    newest && progress.replicas.get(&instance.replica).is_some_and(|s| s.ready || s.failed)
+                };
+                let current = match &instance.phase {
+                    Phase::Active => true,
+                    Phase::Stopping { .. } => self.fleet.contacts[&instance.node].health != Health::Offline,
+                    Phase::Ended { outcome, .. } => matches!(outcome, Outcome::Finished(_)) && resting(),
+                };
+                infos.extend((current || ended).then(|| self.instance_info(ledger, fence, instance)));
+            }
+            self.add_pending(ledger, name, row, &mut infos);
+            infos[start..].sort_by_key(|info| (info.replica, info.fence.is_none(), info.fence));
+        }
+        Ok(infos)
+    }
+
+    fn add_pending(&self, ledger: &Ledger, name: &Name, row: &WorkloadRow, infos: &mut Vec<InstanceInfo>) {
+        let progress = &self.reconciler.workloads[name];
+        let wanted: Vec<u32> = match row.replicas {
+            _ if row.goal != Goal::Running => return,
+            Replicas::Count(count) => (0..count).collect(),
+            Replicas::EveryHost => {
+                progress.replicas.iter().filter(|(_, s)| s.wanted).map(|(replica, _)| *replica).collect()
+            }
+        };
+        let mut shared = None;
+        for replica in wanted {
+            let summary = progress.replicas.get(&replica).copied().unwrap_or_default();
+            let active = ledger.replica(name, replica).any(|(_, instance)| instance.phase == Phase::Active);
+            let reason = match summary.need {
+                Need::Instance if row.replicas != Replicas::EveryHost => {
+                    shared.get_or_insert_with(|| self.no_host(ledger, name, progress, replica)).clone()
+                }
+                _ if active || summary.ready || summary.failed => continue,
+                _ => self.replica_reason(ledger, name, replica),
+            };
+            // A replica that fails where it is, with nowhere else to go, is shown by that instance.
+            let present = |(_, instance): (Fence, &InstanceRow)| {
+                instance.phase == Phase::Active && self.fleet.contacts[&instance.node].is_heard()
+            };
+            if ledger.replica(name, replica).any(present) {
+                continue;
+            }
+            infos.push(InstanceInfo {
+                workload: name.to_string(),
+                replica,
+                node: None,
+                node_name: None,
+                state: InstanceState::Pending,
+                ready: false,
+                fence: None,
+                revision: row.revision,
+                restarts: 0,
+                ports: Default::default(),
+                reason: Some(reason),
+            });
+        }
+    }
+
+    pub fn instance_info(&self, ledger: &Ledger, fence: Fence, row: &InstanceRow) -> InstanceInfo {
+        use InstanceState as State;
+        let contact = &self.fleet.contacts[&row.node];
+        let observed = contact.observed(fence).map(|(observed, _)| observed);
+        let last_exit = observed.and_then(|observed| observed.last_exit.as_ref()).map(ToString::to_string);
+        let (state, reason) = match (&row.phase, observed.map(|observed| &observed.activity)) {
+            (Phase::Ended { outcome: Outcome::Stopped, cause }, _) => {
+                (State::Stopped, cause.map(|c| c.to_string()))
+            }
+            (Phase::Ended { outcome, .. }, _) => {
+                let state = match outcome {
+                    Outcome::Finished(exit) if exit.is_success() => State::Succeeded,
+                    Outcome::Finished(_) => State::Failed,
+                    Outcome::Refused(_) => State::Refused,
+                    _ => State::Stopped,
+                };
+                (state, Some(outcome.to_string()))
+            }
+            _ if contact.health == Health::Offline || contact.seen.is_none() => {
+                (State::Lost, Some("its host is out of reach".into()))
+            }
+            (Phase::Stopping { cause, .. }, _) => (State::Stopping, Some(cause.to_string())),
+            (_, None | Some(Activity::Accepted | Activity::Starting)) => (State::Starting, last_exit),
+            (_, Some(Activity::Running { ready: true })) => (State::Running, None),
+            (_, Some(Activity::Running { ready: false })) => {
+                (State::Running, Some("its readiness check does not pass".into()))
+            }
+            (_, Some(Activity::Backoff)) => (State::Restarting, last_exit),
+            (_, Some(Activity::Stopping | Activity::Over(_))) => (State::Stopping, last_exit),
+        };
+        InstanceInfo {
+            workload: row.workload.to_string(),
+            replica: row.replica,
+            node: Some(row.node),
+            node_name: Some(ledger.name_of(row.node).to_string()),
+            state,
+            ready: state == State::Running && reason.is_none(),
+            fence: Some(fence),
+            revision: row.revision,
+            restarts: observed.map_or(0, |observed| observed.restarts),
+            ports: observed
+                .into_iter()
+                .flat_map(|o| &o.ports)
+                .map(|(name, port)| (name.to_string(), *port))
+                .collect(),
+            reason,
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! How a host checks and accepts its desired set.
+
+use std::collections::BTreeSet;
+
+use super::instance::{Instance, Want};
+use super::{Admission, Host};
+use crate::base::{NodeId, Signed};
+use crate::io::Io;
+use crate::model::{Assignment, Fence, Outcome, Refusal};
+use crate::wire::Desired;
+
+impl Host {
+    pub(super) fn on_desired(&mut self, io: &mut Io, from: NodeId, signed: &Signed<Desired>) {
+        let (Some(session), Some((cluster, _))) = (self.uplink.session_with(from), self.enrolment.cluster)
+        else {
+            return io.refuse(from, "assignments from a controller that does not lead");
+        };
+        let Some(desired) = signed.open(from, cluster) else {
+            return io.refuse(from, "assignments with a bad signature, or for another cluster");
+        };
+        if desired.host != self.id || desired.session != session {
+            return io.refuse(from, "assignments for another host or session");
+        }
+        // After a gap, the next heartbeat shows the leader that it must send everything.
+        let have = self.enrolment.version;
+        if desired.version <= have || desired.base.is_some_and(|base| base != have) {
+            return io.refuse(from, "stale assignments");
+        }
+
+        let mut forget = desired.forget;
+        if desired.base.is_none() {
+            let named: BTreeSet<Fence> =
+                desired.run.iter().map(|a| a.fence).chain(desired.keep.clone()).collect();
+            forget.extend(self.instances.keys().filter(|fence| !named.contains(fence)));
+        }
+        // Stops come first: an instance that never started gives its room to those that follow.
+        for fence in forget {
+            self.retract(io, fence, Want::Forget);
+        }
+        for fence in desired.keep {
+            self.retract(io, fence, Want::Keep);
+        }
+        for assignment in desired.run {
+            if !self.instances.contains_key(&assignment.fence) {
+                self.accept(io, assignment);
+            }
+        }
+        self.enrolment.version = desired.version;
+        self.save_enrolment(io);
+        // While the disk fails, only the oldest and the newest version matter.
+        self.storing.truncate(1);
+        self.storing.push((self.enrolment_ticket, desired.version));
+    }
+
+    pub(super) fn forget_all(&mut self, io: &mut Io) {
+        // If the old cluster is named again, it must send everything.
+        self.enrolment.version = Default::default();
+        self.save_enrolment(io);
+        for fence in self.instances.keys().copied().collect::<Vec<_>>() {
+            self.retract(io, fence, Want::Forget);
+        }
+    }
+
+    fn retract(&mut self, io: &mut Io, fence: Fence, want: Want) {
+        if let Some(instance) = self.instances.get_mut(&fence).filter(|instance| instance.stored.want < want)
+        {
+            instance.stored.want = want;
+            instance.save(io, self.id);
+            self.advance(io, fence);
+        }
+    }
+
+    fn accept(&mut self, io: &mut Io, assignment: Assignment) {
+        let fence = assignment.fence;
+        let refusal = self.refusal(&assignment);
+        match &refusal {
+            Some(refusal) => tracing::info!(workload = %assignment.workload, %fence, %refusal, "refused"),
+            None => self.usage.add(&assignment.template),
+        }
+        let mut instance = Instance::new(assignment, refusal.map(Outcome::Refused));
+        instance.save(io, self.id);
+        instance.accepted = instance.written;
+        self.instances.insert(fence, instance);
+        self.advance(io, fence);
+    }
+
+    fn refusal(&self, assignment: &Assignment) -> Option<Refusal> {
+        let template = &assignment.template;
+        // Only the cluster knows what name it gave this host.
+        let mut rules = template.placement.require.iter().filter(|rule| rule.key() != "name");
+        if !self.facts.runtimes.contains(&template.runtime) {
+            Some(Refusal::Runtime(template.runtime.clone()))
+        } else if let Some(rule) = rules.find(|rule| !rule.holds(&self.facts.name, &self.facts)) {
+            Some(Refusal::Rule(rule.to_string()))
+        } else if let Some(shortfall) = self.usage.shortfall(&self.facts.capacity, template) {
+            Some(Refusal::Room(shortfall))
+        } else {
+            let why = self.admit.as_ref()?(&Admission(assignment)).err()?;
+            Some(Refusal::Owner(crate::base::clip(&why, crate::limits::TEXT_BYTES)))
+        }
+    }
+}

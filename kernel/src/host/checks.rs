@@ -1,0 +1,93 @@
+//! When to run an instance's readiness and liveness checks, and what their results add up to.
+
+use std::time::Duration;
+
+use crate::base::Instant;
+use crate::model::{Check, Template};
+use crate::port::Purpose;
+
+/// How soon a readiness check is first repeated. The gap then grows to the check's interval.
+const EAGER: Duration = Duration::from_millis(20);
+/// How long past a check's timeout the runtime may take to answer.
+const SLACK: Duration = Duration::from_secs(1);
+
+pub(super) struct Checks {
+    readiness: Option<Schedule>,
+    liveness: Option<Schedule>,
+}
+
+struct Schedule {
+    check: Check,
+    started: Instant,
+    /// When the next is due or, while one is out, when it counts as failed.
+    at: Instant,
+    out: bool,
+    passed_once: bool,
+    failures: u32,
+    last_error: String,
+}
+
+impl Checks {
+    pub fn new(now: Instant, template: &Template) -> Self {
+        let schedule = |check: &Check, at| Schedule {
+            check: check.clone(),
+            started: now,
+            at,
+            out: false,
+            passed_once: false,
+            failures: 0,
+            last_error: String::new(),
+        };
+        Self {
+            readiness: template.readiness.as_ref().map(|check| schedule(check, now)),
+            liveness: template.liveness.as_ref().map(|check| schedule(check, now + check.interval)),
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.readiness.as_ref().is_none_or(|s| s.passed_once && s.failures < s.check.failures)
+    }
+
+    /// The last error, once the liveness check has failed often enough.
+    pub fn dead(&self) -> Option<&str> {
+        self.liveness.as_ref().filter(|s| s.failures >= s.check.failures).map(|s| s.last_error.as_str())
+    }
+
+    fn schedule(&mut self, purpose: Purpose) -> Option<&mut Schedule> {
+        match purpose {
+            Purpose::Readiness => self.readiness.as_mut(),
+            Purpose::Liveness => self.liveness.as_mut(),
+        }
+    }
+
+    /// The check to run now, if one is due.
+    pub fn poll(&mut self, now: Instant, purpose: Purpose) -> Option<Check> {
+        let schedule = self.schedule(purpose).filter(|schedule| schedule.at <= now)?;
+        if schedule.out {
+            self.record(now, purpose, Err("no answer".into()));
+            return None;
+        }
+        (schedule.out, schedule.at) = (true, now + schedule.check.timeout + SLACK);
+        Some(schedule.check.clone())
+    }
+
+    pub fn record(&mut self, now: Instant, purpose: Purpose, result: Result<(), String>) {
+        let Some(schedule) = self.schedule(purpose).filter(|schedule| schedule.out) else { return };
+        let age = now - schedule.started;
+        match result {
+            Ok(()) => (schedule.passed_once, schedule.failures) = (true, 0),
+            Err(error) if schedule.passed_once || age >= schedule.check.start_grace => {
+                (schedule.failures, schedule.last_error) = (schedule.failures.saturating_add(1), error);
+            }
+            Err(_) => {}
+        }
+        let eager = purpose == Purpose::Readiness && !schedule.passed_once;
+        let interval = schedule.check.interval;
+        (schedule.out, schedule.at) =
+            (false, now + if eager { (age / 4).max(EAGER).min(interval) } else { interval });
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.readiness.iter().chain(&self.liveness).map(|schedule| schedule.at).min()
+    }
+}

@@ -1,0 +1,247 @@
+//! A host: obeys the controllers that its owner named, and keeps its assignments running with or
+//! without them. A Seed is the same state machine, without a socket.
+
+mod assignments;
+mod checks;
+mod instance;
+mod supervision;
+mod uplink;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::instance::{Instance, Stored};
+use self::uplink::Uplink;
+use crate::api::Departure;
+use crate::base::{Addr, ClusterId, Error, Identity, Instant, NodeId, Timers};
+use crate::io::Io;
+use crate::journal::{self, Space, Ticket};
+use crate::model::{Assignment, Facts, Fence, Presence, Usage, Version};
+use crate::port::{Effect, Records, RuntimeCommand, Survivor};
+
+/// What the host's owner is asked about each new assignment. An `Err` is the reason for refusing.
+pub type AdmissionHook = Arc<dyn Fn(&Admission<'_>) -> Result<(), String> + Send + Sync>;
+
+/// An assignment that a host is about to accept.
+#[derive(Debug)]
+pub struct Admission<'a>(&'a Assignment);
+
+impl Admission<'_> {
+    /// The workload's name.
+    pub fn workload(&self) -> &str {
+        &self.0.workload
+    }
+
+    /// The replica's number.
+    pub fn replica(&self) -> u32 {
+        self.0.replica
+    }
+
+    /// `process`, `task:NAME`, or the name of the application's own runtime.
+    pub fn runtime(&self) -> String {
+        self.0.template.runtime.to_string()
+    }
+
+    /// The command, or the arguments of a task or another runtime.
+    pub fn command(&self) -> &[String] {
+        &self.0.template.args
+    }
+
+    /// The environment variables that the workload sets.
+    pub fn env(&self) -> &BTreeMap<String, String> {
+        &self.0.template.env
+    }
+}
+
+#[derive(Clone)]
+pub struct HostConfig {
+    pub facts: Facts,
+    /// The controllers to obey, with addresses to dial. If empty, those named last time.
+    pub controllers: Vec<(NodeId, Option<Addr>)>,
+    pub admit: Option<AdmissionHook>,
+    pub survivors: Vec<Survivor>,
+}
+
+impl fmt::Debug for HostConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostConfig").field("facts", &self.facts).finish_non_exhaustive()
+    }
+}
+
+pub(crate) struct Host {
+    id: NodeId,
+    identity: Identity,
+    facts: Facts,
+    admit: Option<AdmissionHook>,
+    /// Whether this node is also a controller, which its hosts obey without being told to.
+    beside_controller: bool,
+    enrolment: Enrolment,
+    /// The write of `enrolment`, and so of the desired set at its version.
+    enrolment_ticket: Ticket,
+    /// The newest version known to be durable, and newer ones that wait for the store.
+    stored: Version,
+    storing: Vec<(Ticket, Version)>,
+    instances: BTreeMap<Fence, Instance>,
+    usage: Usage,
+    /// Instances that wait for the store.
+    blocked: BTreeSet<Fence>,
+    timers: Timers<Fence>,
+    uplink: Uplink,
+    leaving: Option<Leaving>,
+    restarts: u64,
+}
+
+/// Whom the host obeys, and how far it has followed them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Enrolment {
+    controllers: Vec<(NodeId, Option<Addr>)>,
+    /// The cluster that it serves, and the controller that introduced it.
+    cluster: Option<(ClusterId, NodeId)>,
+    version: Version,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Leaving {
+    how: Departure,
+    /// When to stop waiting for instances to exit or, once they have, for the leader to hear of it.
+    deadline: Instant,
+    quiet: bool,
+}
+
+/// How long a departing host waits for the leader and the store.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+impl Host {
+    pub fn new(
+        io: &mut Io,
+        identity: Identity,
+        config: HostConfig,
+        beside_controller: bool,
+        records: &Records,
+    ) -> Result<Self, Error> {
+        let id = identity.id();
+        let mut enrolments: BTreeMap<NodeId, Enrolment> =
+            journal::read(records, Space::Enrolments).collect::<Result<_, _>>()?;
+        let enrolment = enrolments.remove(&id).unwrap_or_default();
+        let mut host = Self {
+            id,
+            identity,
+            facts: config.facts,
+            admit: config.admit,
+            beside_controller,
+            stored: enrolment.version,
+            enrolment,
+            enrolment_ticket: Ticket::default(),
+            storing: Vec::new(),
+            instances: BTreeMap::new(),
+            usage: Usage::default(),
+            blocked: BTreeSet::new(),
+            timers: Timers::default(),
+            uplink: Uplink::new(io),
+            leaving: None,
+            restarts: 0,
+        };
+        if !config.controllers.is_empty() && config.controllers != host.enrolment.controllers {
+            host.enrolment.controllers = config.controllers;
+            host.save_enrolment(io);
+        }
+        let mut stored = BTreeMap::new();
+        for record in journal::read::<(NodeId, Fence), Stored>(records, Space::HostInstances) {
+            let ((owner, fence), instance) = record?;
+            if owner == id {
+                stored.insert(fence, instance);
+            }
+        }
+        host.recover(io, stored, config.survivors);
+        host.start_dialling(io);
+        Ok(host)
+    }
+
+    pub fn named(&self) -> &[(NodeId, Option<Addr>)] {
+        &self.enrolment.controllers
+    }
+
+    fn controllers(&self) -> impl Iterator<Item = NodeId> {
+        self.enrolment.controllers.iter().map(|(id, _)| *id)
+    }
+
+    pub fn obeys(&self, me: NodeId, controller: NodeId) -> bool {
+        (self.beside_controller && controller == me) || self.controllers().any(|named| named == controller)
+    }
+
+    fn save_enrolment(&mut self, io: &mut Io) {
+        self.enrolment_ticket = io.journal.write(Space::Enrolments, &self.id, Some(&self.enrolment));
+    }
+
+    fn command(&self, io: &mut Io, command: RuntimeCommand) {
+        io.effects.push_back(Effect::Runtime { host: self.id, command });
+    }
+
+    /// A batch has been tried, with or without success.
+    pub fn on_stored(&mut self, io: &mut Io) {
+        for (_, version) in self.storing.extract_if(.., |(ticket, _)| io.journal.is_durable(*ticket)) {
+            self.stored = version;
+        }
+        for fence in std::mem::take(&mut self.blocked) {
+            self.advance(io, fence);
+        }
+        self.uplink.touch();
+    }
+
+    pub fn leave(&mut self, io: &mut Io, how: Departure) {
+        if self.leaving.is_some_and(|leaving| leaving.how == Departure::StopAll) {
+            return;
+        }
+        let graces = self.instances.values().map(Instance::stop_grace);
+        let deadline = io.now + graces.max().unwrap_or_default() + FAREWELL * 2;
+        self.leaving = Some(Leaving { how, deadline, quiet: false });
+        self.advance_all(io);
+        self.uplink.hurry(io.now);
+    }
+
+    fn advance_all(&mut self, io: &mut Io) {
+        for fence in self.instances.keys().copied().collect::<Vec<_>>() {
+            self.advance(io, fence);
+        }
+    }
+
+    fn presence(&self) -> Presence {
+        match self.leaving.map(|leaving| leaving.how) {
+            None => Presence::Online,
+            Some(Departure::Restart { grace }) => Presence::Restarting { grace },
+            Some(Departure::StopAll) => Presence::Offline,
+        }
+    }
+
+    /// Whether a departure is complete: instances have stopped, and the leader and the store know it.
+    pub fn has_left(&mut self, io: &Io) -> bool {
+        let presence = self.presence();
+        let Some(leaving) = &mut self.leaving else { return false };
+        if !leaving.quiet && !self.instances.values().any(Instance::is_stopping) {
+            *leaving = Leaving { how: leaving.how, deadline: io.now + FAREWELL, quiet: true };
+        }
+        let told = io.journal.was_tried(io.journal.latest()) && self.uplink.leader_knows(io, presence);
+        io.now >= leaving.deadline || (leaving.quiet && told)
+    }
+
+    pub fn flush(&mut self, io: &mut Io) {
+        while let Some(fence) = self.timers.pop(io.now) {
+            self.advance(io, fence);
+        }
+        self.flush_uplink(io);
+    }
+
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        let leaving = self.leaving.map(|leaving| leaving.deadline).filter(|deadline| *deadline > now);
+        [self.timers.next(), Some(self.uplink.deadline()), leaving].into_iter().flatten().min()
+    }
+
+    /// Instances and timers held, for checks that state stays bounded.
+    pub fn footprint(&self) -> usize {
+        self.instances.len() + self.storing.len() + self.blocked.len()
+    }
+}

@@ -1,0 +1,296 @@
+//! Starting, restarting and stopping instances. None of it needs a controller.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Host;
+use super::checks::Checks;
+use super::instance::{Instance, Life, State, Stored, Then, Want};
+use crate::api::Departure;
+use crate::base::Instant;
+use crate::io::Io;
+use crate::journal::Space;
+use crate::model::{Exit, Fence, Outcome, RestartPolicy, RuntimeKind};
+use crate::port::{Launch, LeaseEnd, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
+
+/// A start that takes longer has failed.
+const START_DEADLINE: Duration = Duration::from_secs(30);
+/// How long past its grace a stop goes unanswered before it is repeated.
+const STOP_SLACK: Duration = Duration::from_secs(2);
+/// A run that lasts this long clears the count of failures.
+const STABLE: Duration = Duration::from_secs(60);
+
+impl Host {
+    /// Matches the stored instances with what the runtimes found.
+    pub(super) fn recover(&mut self, io: &mut Io, stored: BTreeMap<Fence, Stored>, survivors: Vec<Survivor>) {
+        let mut found = BTreeMap::new();
+        for survivor in survivors {
+            let (Survivor::Running { run, .. } | Survivor::Ended { run, .. }) = survivor;
+            found.insert(run.fence, (run, survivor));
+        }
+        self.instances =
+            stored.into_iter().map(|(fence, s)| (fence, Instance::from_stored(fence, s))).collect();
+        for (&fence, (_, survivor)) in &found {
+            let orphan = Stored { workload: None, life: Life::Orphaned, want: Want::Keep, restarts: 0 };
+            let instance =
+                self.instances.entry(fence).or_insert_with(|| Instance::from_stored(fence, orphan));
+            if let (Life::Over(_), Survivor::Running { .. }) = (&instance.stored.life, survivor) {
+                instance.stored.life = Life::Orphaned;
+            }
+        }
+        for assignment in self.instances.values().filter_map(Instance::assignment) {
+            self.usage.add(&assignment.template);
+        }
+        for fence in self.instances.keys().copied().collect::<Vec<_>>() {
+            self.recover_one(io, fence, found.remove(&fence));
+            self.advance(io, fence);
+        }
+    }
+
+    fn recover_one(&mut self, io: &mut Io, fence: Fence, found: Option<(RunId, Survivor)>) {
+        let instance = self.instances.get_mut(&fence).expect("the caller listed it");
+        let exclusive = instance.assignment().is_some_and(|assignment| assignment.lease.is_some());
+        if let Some((run, _)) = &found {
+            instance.stored.restarts = instance.stored.restarts.max(run.restarts);
+        }
+        match found {
+            Some((_, Survivor::Running { lease, .. })) => {
+                instance.state = State::Starting { since: io.now };
+                // Without a keeper's deadline, nobody knows how much of the lease is left.
+                let spent = LeaseEnd { stop_at: io.now, kill_at: io.now };
+                instance.lease = exclusive.then(|| lease.unwrap_or(spent));
+                if self.reason_to_stop(io, &self.instances[&fence]).is_none() {
+                    self.start(io, fence);
+                }
+            }
+            _ if instance.assignment().is_none() => {}
+            _ if exclusive => self.end(io, fence, Outcome::LeaseExpired),
+            Some((run, Survivor::Ended { exit, .. })) if run == instance.run() && exit != Exit::Lost => {
+                self.ended_run(io, fence, exit);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn on_runtime(&mut self, io: &mut Io, event: RuntimeEvent) {
+        let run = match event {
+            RuntimeEvent::Logs { id, chunk } => return self.send_logs(io, id, chunk),
+            RuntimeEvent::Started { run, .. }
+            | RuntimeEvent::Exited { run, .. }
+            | RuntimeEvent::Checked { run, .. } => run,
+        };
+        let Some(instance) = self.instances.get_mut(&run.fence).filter(|instance| instance.run() == run)
+        else {
+            return;
+        };
+        match (event, &mut instance.state, &instance.stored.life) {
+            (RuntimeEvent::Started { ports, .. }, State::Starting { .. }, Life::Assigned(assignment)) => {
+                tracing::info!(workload = %assignment.workload, fence = %run.fence, run.restarts, "started");
+                instance.state = State::Running {
+                    since: io.now,
+                    checks: Box::new(Checks::new(io.now, &assignment.template)),
+                };
+                instance.ports = ports;
+            }
+            (RuntimeEvent::Checked { purpose, result, .. }, State::Running { checks, .. }, _) => {
+                checks.record(io.now, purpose, result);
+            }
+            (RuntimeEvent::Exited { .. }, State::Stopping { then, .. }, _) => match then.clone() {
+                Then::Fail(exit) => self.ended_run(io, run.fence, exit),
+                Then::End(outcome) => self.end(io, run.fence, outcome),
+                Then::Rest => instance.state = State::Idle { start_at: io.now },
+            },
+            (RuntimeEvent::Exited { exit, .. }, State::Starting { .. } | State::Running { .. }, _) => {
+                self.ended_run(io, run.fence, exit);
+            }
+            _ => return,
+        }
+        self.advance(io, run.fence);
+    }
+
+    /// The leader lets the instance run for its lease, counted from `sent`.
+    pub(super) fn on_lease(&mut self, io: &mut Io, fence: Fence, sent: Instant) {
+        let Some(instance) = self.instances.get_mut(&fence) else { return };
+        let Some(length) = instance.assignment().and_then(|assignment| assignment.lease) else { return };
+        let lease = LeaseEnd {
+            stop_at: sent + length - instance.stop_grace().min(length / 10),
+            kill_at: sent + length,
+        };
+        // A lease that has lapsed stays lapsed, even if this host was paused and has not yet noticed.
+        if lease.stop_at > io.now && instance.lease.is_none_or(|old| old.stop_at > io.now && old < lease) {
+            instance.lease = Some(lease);
+            if matches!(instance.state, State::Idle { .. }) {
+                self.advance(io, fence);
+            } else {
+                self.command(io, RuntimeCommand::Renew { fence, lease });
+            }
+        }
+    }
+
+    /// Does whatever is due for one instance, and sets its timer.
+    pub(super) fn advance(&mut self, io: &mut Io, fence: Fence) {
+        self.uplink.touch();
+        self.timers.cancel(&fence);
+        let Some(instance) = self.instances.get(&fence) else { return };
+        if !io.journal.is_durable(instance.written) {
+            self.blocked.insert(fence);
+        }
+        match (&instance.state, self.reason_to_stop(io, instance)) {
+            (State::Idle { .. }, _) if matches!(instance.stored.life, Life::Over(_)) => {
+                return self.tidy(io, fence);
+            }
+            (State::Idle { .. }, Some(Then::End(outcome))) => {
+                self.end(io, fence, outcome);
+                return self.advance(io, fence);
+            }
+            (&State::Idle { start_at }, _) => {
+                let leased =
+                    instance.lease.is_some() || instance.assignment().is_some_and(|a| a.lease.is_none());
+                let allowed = leased && instance.stored.want == Want::Run && self.leaving.is_none();
+                if allowed && start_at <= io.now && io.journal.is_durable(instance.accepted) {
+                    self.start(io, fence);
+                }
+            }
+            (State::Starting { .. } | State::Running { .. }, Some(then)) => self.stop(io, fence, then),
+            (State::Starting { .. }, None) => {}
+            (State::Running { .. }, None) => self.run_checks(io, fence),
+            (State::Stopping { again_at, then }, _) => {
+                if *again_at <= io.now {
+                    self.stop(io, fence, then.clone());
+                }
+            }
+        }
+        self.set_timer(io, fence);
+    }
+
+    fn reason_to_stop(&self, io: &Io, instance: &Instance) -> Option<Then> {
+        let Some(assignment) = instance.assignment() else { return Some(Then::End(Outcome::Stopped)) };
+        let departure = self.leaving.map(|leaving| leaving.how);
+        // A stop waits for its record to be tried, not to be durable: it may be what frees the disk.
+        if instance.stored.want != Want::Run && io.journal.was_tried(instance.written) {
+            Some(Then::End(Outcome::Stopped))
+        } else if instance.lease.is_some_and(|lease| lease.stop_at <= io.now) {
+            Some(Then::End(Outcome::LeaseExpired))
+        } else if departure == Some(Departure::StopAll)
+            || !self.facts.runtimes.contains(&assignment.template.runtime)
+        {
+            Some(Then::End(Outcome::Withdrawn))
+        } else if departure.is_some() && matches!(assignment.template.runtime, RuntimeKind::Task(_)) {
+            Some(if assignment.lease.is_some() { Then::End(Outcome::Withdrawn) } else { Then::Rest })
+        } else {
+            match &instance.state {
+                State::Starting { since } if *since + START_DEADLINE <= io.now => {
+                    Some(Then::Fail(Exit::failed("it did not start within 30s")))
+                }
+                State::Running { checks, .. } => checks
+                    .dead()
+                    .map(|why| Then::Fail(Exit::failed(&format!("its liveness check failed: {why}")))),
+                _ => None,
+            }
+        }
+    }
+
+    fn start(&mut self, io: &mut Io, fence: Fence) {
+        let instance = self.instances.get_mut(&fence).expect("the caller found it");
+        instance.state = State::Starting { since: io.now };
+        let assignment = instance.assignment().expect("only assigned instances start").clone();
+        let launch =
+            Launch { run: instance.run(), assignment, ports: instance.ports.clone(), lease: instance.lease };
+        self.command(io, RuntimeCommand::Start(launch));
+    }
+
+    fn stop(&mut self, io: &mut Io, fence: Fence, then: Then) {
+        let instance = self.instances.get_mut(&fence).expect("the caller found it");
+        let left = instance.lease.map_or(Duration::MAX, |lease| lease.kill_at - io.now);
+        let grace = if instance.is_stopping() { Duration::ZERO } else { instance.stop_grace().min(left) };
+        instance.state = State::Stopping { again_at: io.now + grace + STOP_SLACK, then };
+        let run = instance.run();
+        self.command(io, RuntimeCommand::Stop { run, grace });
+    }
+
+    fn run_checks(&mut self, io: &mut Io, fence: Fence) {
+        for purpose in [Purpose::Readiness, Purpose::Liveness] {
+            let instance = self.instances.get_mut(&fence).expect("the caller found it");
+            let State::Running { since, checks } = &mut instance.state else { return };
+            if *since + STABLE <= io.now {
+                instance.failures = 0;
+            }
+            if let Some(check) = checks.poll(io.now, purpose) {
+                let run = instance.run();
+                self.command(io, RuntimeCommand::Check { run, purpose, check });
+            }
+        }
+        // A check that went unanswered may have been the last straw.
+        if let Some(then) = self.reason_to_stop(io, &self.instances[&fence]) {
+            self.stop(io, fence, then);
+        }
+    }
+
+    /// One run has ended without being asked to. The restart policy decides what follows.
+    fn ended_run(&mut self, io: &mut Io, fence: Fence, exit: Exit) {
+        let instance = self.instances.get_mut(&fence).expect("the caller found it");
+        let Some(assignment) = instance.assignment() else { return self.end(io, fence, Outcome::Stopped) };
+        tracing::info!(workload = %assignment.workload, %fence, %exit, "ended");
+        let restart = assignment.template.restart;
+        let again = match restart.policy {
+            _ if exit == Exit::LeaseExpired => return self.end(io, fence, Outcome::LeaseExpired),
+            RestartPolicy::Always => true,
+            RestartPolicy::OnFailure => !exit.is_success(),
+            RestartPolicy::Never => false,
+        };
+        instance.last_exit = Some(exit.clone());
+        if !again {
+            return self.end(io, fence, Outcome::Finished(exit));
+        }
+        let pause = restart.backoff.saturating_mul(1 << instance.failures.min(31)).min(restart.max_backoff);
+        instance.state = State::Idle { start_at: io.now + pause };
+        instance.failures = instance.failures.saturating_add(1);
+        instance.stored.restarts = instance.stored.restarts.saturating_add(1);
+        instance.save(io, self.id);
+        self.restarts += 1;
+    }
+
+    fn end(&mut self, io: &mut Io, fence: Fence, outcome: Outcome) {
+        let instance = self.instances.get_mut(&fence).expect("the caller found it");
+        if let Some(assignment) = instance.assignment() {
+            tracing::info!(workload = %assignment.workload, %fence, %outcome, "over");
+            self.usage.remove(&assignment.template);
+        }
+        (instance.stored.life, instance.lease) = (Life::Over(outcome), None);
+        instance.state = State::Idle { start_at: Instant::default() };
+        instance.save(io, self.id);
+        self.blocked.insert(fence);
+    }
+
+    /// Clears up after an instance that is over, once a crash could no longer revive it.
+    fn tidy(&mut self, io: &mut Io, fence: Fence) {
+        let instance = &self.instances[&fence];
+        if !io.journal.is_durable(instance.written) {
+            return;
+        }
+        if instance.stored.want != Want::Forget {
+            return self.command(io, RuntimeCommand::Release { fence });
+        }
+        let workload = self.instances.remove(&fence).and_then(|instance| instance.stored.workload);
+        let last_of =
+            workload.filter(|name| self.instances.values().all(|i| i.stored.workload.as_ref() != Some(name)));
+        self.command(io, RuntimeCommand::Forget { fence, last_of });
+        io.journal.write::<_, Stored>(Space::HostInstances, &(self.id, fence), None);
+    }
+
+    fn set_timer(&mut self, io: &Io, fence: Fence) {
+        let instance = &self.instances[&fence];
+        let lease = instance.lease.map(|lease| lease.stop_at);
+        let deadlines = match &instance.state {
+            State::Idle { start_at } => [lease, Some(*start_at).filter(|at| *at > io.now), None],
+            State::Starting { since } => [lease, Some(*since + START_DEADLINE), None],
+            State::Running { since, checks } => {
+                [lease, checks.deadline(), (instance.failures > 0).then(|| *since + STABLE)]
+            }
+            State::Stopping { again_at, .. } => [Some(*again_at), None, None],
+        };
+        if let Some(at) = deadlines.into_iter().flatten().min() {
+            self.timers.set(fence, at);
+        }
+    }
+}

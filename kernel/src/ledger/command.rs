@@ -1,0 +1,137 @@
+use serde::{Deserialize, Serialize};
+
+use super::{Cause, Checkpoint, Hold};
+use crate::base::{Addr, ClusterId, Name, NodeId};
+use crate::model::{
+    Facts, Fence, Outcome, PeerEntry, PeerList, Presence, Replicas, Selector, Spec, Tier, Timing,
+};
+
+/// What one position in the log holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// The random number of the reign that proposed it. Once another reign has begun, the entry is
+    /// void, however late the log commits it: it was decided on knowledge that has lapsed.
+    pub reign: u64,
+    pub time_ms: u64,
+    pub body: Body,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Body {
+    /// Starts a reign. The very first also founds the cluster.
+    Begin(Founding),
+    /// `seq` counts the reign's entries. Each command comes with who asked, unless the leader did.
+    Commands { seq: u64, commands: Vec<(Option<String>, Command)> },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Founding {
+    pub cluster: ClusterId,
+    pub controllers: Vec<(NodeId, Name)>,
+    pub audit_span: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Command {
+    Trust(TrustCommand),
+    Node(NodeCommand),
+    Workload(WorkloadCommand),
+    Instance(InstanceCommand),
+    Audit(AuditCommand),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum TrustCommand {
+    SetPeers {
+        list: PeerList,
+        keep: Vec<Addr>,
+    },
+    AddPeer(PeerEntry),
+    RemovePeer(Selector),
+    Forget(Addr),
+    /// `key` answered the leader's own dial at `addr`.
+    Answered {
+        addr: Addr,
+        key: NodeId,
+    },
+    /// `seen` says that the leader knows the node, although the ledger may not.
+    SetTier {
+        node: NodeId,
+        tier: Tier,
+        seen: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum NodeCommand {
+    RegisterSeed { node: NodeId, name: Name, tier: Tier },
+    Describe { node: NodeId, facts: Facts },
+    SetPresence { node: NodeId, presence: Presence },
+    SetHold { node: NodeId, hold: Option<Hold> },
+    SetTiming(Timing),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum WorkloadCommand {
+    Apply {
+        specs: Vec<Spec>,
+        force: bool,
+    },
+    Scale {
+        workload: Name,
+        replicas: Replicas,
+    },
+    Stop {
+        workload: Name,
+    },
+    Start {
+        workload: Name,
+    },
+    Unload {
+        workload: Name,
+    },
+    /// The operator's rollback, to the revision before this one.
+    Rollback {
+        workload: Name,
+    },
+    /// The leader's rollback, from `revision` to the last that settled.
+    Abandon {
+        workload: Name,
+        revision: u32,
+        reason: String,
+    },
+    Settle {
+        workload: Name,
+        revision: u32,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum InstanceCommand {
+    Place {
+        fence: Fence,
+        workload: Name,
+        replica: u32,
+        revision: u32,
+        node: NodeId,
+    },
+    Stop {
+        fence: Fence,
+        cause: Cause,
+    },
+    /// The host has reported it gone, or its lease has certainly run out.
+    End {
+        fence: Fence,
+        outcome: Outcome,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum AuditCommand {
+    /// A refusal that the leader made on its own, such as of an impostor.
+    Refused {
+        subject: String,
+        detail: String,
+    },
+    Checkpoint(Checkpoint),
+}

@@ -1,0 +1,29 @@
+//! Every decision that Moorline makes, as synchronous state machines.
+//!
+//! An [`Input`](port::Input) enters a [`Kernel`] with the current time. [`Effect`](port::Effect)s leave
+//! as data, with one next deadline. The kernel does no I/O, reads no clock and draws no ambient
+//! randomness, so the tokio driver and the simulator run the very same code.
+//!
+//! Applications use the `moorline` crate. Nothing here is a stable interface unless `moorline`
+//! re-exports it.
+
+#![forbid(unsafe_code)]
+
+pub mod api;
+pub mod base;
+pub mod ledger;
+pub mod limits;
+pub mod model;
+pub mod port;
+pub mod wire;
+
+mod controller;
+mod host;
+mod io;
+mod journal;
+mod links;
+mod node;
+
+pub use controller::ControllerConfig;
+pub use host::{Admission, AdmissionHook, HostConfig};
+pub use node::{Config, Kernel};

@@ -1,0 +1,55 @@
+//! The bounds on every table, queue and message, and the protocol's fixed times.
+
+use std::time::Duration;
+
+/// Entries in a peer list. A longer list is refused.
+pub const PEERS: usize = 50_000;
+/// Known nodes, and separately address bindings. A change that needs more is refused.
+pub const NODES: usize = 100_000;
+/// Unlisted nodes that are remembered or connected. The oldest gives way.
+pub const STRANGERS: usize = 256;
+/// Connections to one key. The oldest is closed.
+pub const CONNECTIONS_PER_PEER: usize = 4;
+/// Dials in progress. Others wait their turn.
+pub const DIALS: usize = 512;
+/// Workloads. A further one is refused.
+pub const WORKLOADS: usize = 200_000;
+/// Replicas of one workload.
+pub const REPLICAS: u32 = 200_000;
+/// Instances on one host. Further work goes elsewhere, or waits.
+pub const INSTANCES_PER_HOST: u32 = 2_000;
+/// Bytes of text in one workload.
+pub const TEMPLATE_BYTES: usize = 128 << 10;
+/// Bytes of text in all of one host's instances, so that its desired set fits in a frame.
+pub const TEMPLATE_BYTES_PER_HOST: usize = 6 << 20;
+/// Bytes in one message. A larger one closes the connection.
+pub const FRAME_BYTES: usize = 8 << 20;
+/// Ended instances kept for each replica, with their logs. The oldest is dropped.
+pub const HISTORY_PER_REPLICA: usize = 3;
+/// Labels, runtimes or custom resources of one host, and rules or ports of one workload.
+pub const ITEMS: usize = 128;
+/// Bytes in a label's value or another short text from a peer.
+pub const TEXT_BYTES: usize = 256;
+/// Calls that wait for the leader. A further one fails with `busy`.
+pub const CALLS: usize = 65_536;
+/// Commands of one kind, planned or requested, in a log entry. The rest go in the next.
+pub const COMMANDS_PER_ENTRY: usize = 4_096;
+/// Bytes in one answer to a request for logs.
+pub const LOG_CHUNK_BYTES: usize = 256 << 10;
+/// Audit records between signed checkpoints.
+pub const AUDIT_SPAN: u32 = 4_096;
+/// Audit checkpoints kept. Records before the oldest are dropped.
+pub const AUDIT_CHECKPOINTS: usize = 16;
+
+/// How long a dial, and so a sync of the peer list, may take.
+pub const DIAL_DEADLINE: Duration = Duration::from_secs(5);
+/// The longest gap between a host's heartbeats. Short leases and timeouts shorten it.
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+/// A connection that is silent for this long is closed.
+pub const SILENCE: Duration = Duration::from_secs(10);
+/// How long a call or a proposal may wait for the log.
+pub const COMMIT_DEADLINE: Duration = Duration::from_secs(10);
+/// The longest grace that a restarting host can ask for.
+pub const RESTART_GRACE: Duration = Duration::from_secs(600);
+/// The longest duration that a setting can hold.
+pub const DURATION: Duration = Duration::from_secs(365 * 24 * 3600);

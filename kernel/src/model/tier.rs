@@ -1,0 +1,42 @@
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::{Error, ErrorCode, clip};
+
+/// How far the operator trusts a node. Nothing that a node says about itself changes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Tier {
+    /// Known, and never given new work.
+    Discovered,
+    /// Given ordinary work.
+    Paired,
+    /// Also given work that asks for the highest trust.
+    Pinned,
+}
+
+impl fmt::Display for Tier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Discovered => "discovered",
+            Self::Paired => "paired",
+            Self::Pinned => "pinned",
+        })
+    }
+}
+
+impl FromStr for Tier {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "discovered" => Ok(Self::Discovered),
+            "paired" => Ok(Self::Paired),
+            "pinned" => Ok(Self::Pinned),
+            _ => Err(ErrorCode::Invalid
+                .with(format!("`{}` is not a tier: write discovered, paired or pinned", clip(text, 80)))),
+        }
+    }
+}

@@ -1,0 +1,54 @@
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::clip;
+
+/// A host's latest readings. They ride on heartbeats and never touch a disk.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Vitals {
+    pub cpu_percent: f32,
+    pub memory_used: u64,
+    pub disk_free: u64,
+    pub uptime_seconds: u64,
+    pub version: String,
+    pub instances: u32,
+    pub restarts: u64,
+    /// Messages that the node refused as malformed, forged or stale.
+    pub refused_messages: u64,
+    /// Readings that were dropped as invalid.
+    pub dropped: u64,
+    pub extra: BTreeMap<String, f64>,
+}
+
+impl Vitals {
+    pub const EXTRAS: usize = 16;
+
+    /// Stores one of the application's numbers, or drops and counts it. Says whether it was stored.
+    pub fn set_extra(&mut self, key: &str, value: f64) -> bool {
+        let valid = (2..=48).contains(&key.len())
+            && key.starts_with(|c: char| c.is_ascii_lowercase())
+            && key.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b"_.-".contains(&b))
+            && value.abs() <= 1e15
+            && (self.extra.len() < Self::EXTRAS || self.extra.contains_key(key));
+        if valid {
+            self.extra.insert(key.to_owned(), value);
+        } else {
+            self.dropped = self.dropped.saturating_add(1);
+        }
+        valid
+    }
+
+    /// The valid part of readings that came from a peer.
+    pub(crate) fn sanitized(mut self) -> Self {
+        for (key, value) in std::mem::take(&mut self.extra) {
+            self.set_extra(&key, value);
+        }
+        if !(0.0..=100.0).contains(&self.cpu_percent) {
+            self.cpu_percent = 0.0;
+            self.dropped = self.dropped.saturating_add(1);
+        }
+        self.version = clip(&self.version, 64);
+        self
+    }
+}

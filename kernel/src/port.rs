@@ -1,0 +1,239 @@
+//! What enters and leaves the kernel, and the contract of each of its four ports.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::{Event, Reply, Request};
+use crate::base::{Addr, Error, Instant, Name, NodeId, codec};
+use crate::model::{Assignment, Check, Exit, Fence, Ports, Vitals};
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    Net(NetEvent),
+    Log(LogEvent),
+    Store(StoreEvent),
+    /// `host` is the node's own id, or one of its Seeds'.
+    Runtime {
+        host: NodeId,
+        event: RuntimeEvent,
+    },
+    Vitals(Box<Vitals>),
+    /// Every call gets exactly one [`Effect::Reply`]. `actor` is who the audit log will name.
+    Call {
+        id: CallId,
+        actor: String,
+        request: Box<Request>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub enum Effect {
+    Net(NetCommand),
+    Log(LogCommand),
+    Store(Batch),
+    Runtime {
+        host: NodeId,
+        command: RuntimeCommand,
+    },
+    Reply {
+        id: CallId,
+        reply: Result<Reply, Error>,
+    },
+    Event(Event),
+    /// The last effect: the node has shut down, or cannot go on.
+    Halt(Result<(), Error>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CallId(pub u64);
+
+/// Chosen by the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DialId(pub u64);
+
+/// Chosen by the network, in rising order, and never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConnId(pub u64);
+
+/// The network authenticates the key at the far end of a connection, and promises nothing else: the
+/// protocol survives messages that are lost, repeated or reordered.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum NetCommand {
+    Dial { dial: DialId, addr: Addr },
+    Send { conn: ConnId, bytes: Vec<u8> },
+    Close { conn: ConnId },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum NetEvent {
+    /// `dial` is present if this answers our own dial.
+    Connected {
+        conn: ConnId,
+        peer: NodeId,
+        dial: Option<DialId>,
+    },
+    DialFailed {
+        dial: DialId,
+        reason: String,
+    },
+    /// The address is this node's own.
+    DialedSelf {
+        dial: DialId,
+    },
+    Received {
+        conn: ConnId,
+        bytes: Vec<u8>,
+    },
+    Closed {
+        conn: ConnId,
+    },
+    /// An announcement, which proves nothing.
+    Discovered {
+        peer: NodeId,
+        addr: Addr,
+    },
+}
+
+/// The log delivers the same entries in the same order to every controller. A proposal may be lost,
+/// or committed long after it was made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LogCommand {
+    Propose(Vec<u8>),
+    /// Asks a quorum, now, whether this node still leads in `term`.
+    Confirm {
+        id: u64,
+        term: u64,
+    },
+    /// The store holds everything up to `index`, so a restart need not deliver it again.
+    Compact {
+        index: u64,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LogEvent {
+    Leading {
+        term: u64,
+    },
+    Following {
+        leader: Option<NodeId>,
+    },
+    /// Indexes rise, with gaps. After a restart, entries since the last `Compact` come again.
+    Committed {
+        index: u64,
+        bytes: Vec<u8>,
+    },
+    Confirmed {
+        id: u64,
+        leading: bool,
+    },
+    Failed(Error),
+}
+
+/// Everything in a node's store.
+pub type Records = BTreeMap<Vec<u8>, Vec<u8>>;
+
+/// Changes that the store makes all at once or not at all. An absent value deletes its key.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Batch(pub BTreeMap<Vec<u8>, Option<Vec<u8>>>);
+
+/// The answer to a batch. The kernel has at most one outstanding.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StoreEvent {
+    Durable,
+    /// The batch may or may not have reached the disk.
+    Failed(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RuntimeCommand {
+    /// Answered by `Started` or `Exited`. If the instance is running already, it is left alone.
+    Start(Launch),
+    /// Asks, and after `grace` forces. Answered by `Exited`, even if nothing was running.
+    Stop { run: RunId, grace: Duration },
+    /// A runtime that can, ends the instance by this deadline without being told.
+    Renew { fence: Fence, lease: LeaseEnd },
+    /// Answered by `Checked`, within the check's timeout.
+    Check { run: RunId, purpose: Purpose, check: Check },
+    /// The instance is over: its working directory can go.
+    Release { fence: Fence },
+    /// Its logs can go too, and the cache of `last_of`, which has no instance left on this host.
+    Forget { fence: Fence, last_of: Option<Name> },
+    /// Answered by `Logs`.
+    ReadLogs { id: u64, fence: Fence, offset: u64 },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RuntimeEvent {
+    Started {
+        run: RunId,
+        ports: Ports,
+    },
+    /// The run and all its descendants are gone.
+    Exited {
+        run: RunId,
+        exit: Exit,
+    },
+    Checked {
+        run: RunId,
+        purpose: Purpose,
+        result: Result<(), String>,
+    },
+    Logs {
+        id: u64,
+        chunk: LogChunk,
+    },
+}
+
+/// One run of an instance: a local restart keeps the fence and raises the count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RunId {
+    pub fence: Fence,
+    pub restarts: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Launch {
+    pub run: RunId,
+    pub assignment: Assignment,
+    /// The ports of the previous run, to use again if they are free.
+    pub ports: Ports,
+    pub lease: Option<LeaseEnd>,
+}
+
+/// When an exclusive instance is asked to stop, and when it must be gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LeaseEnd {
+    pub stop_at: Instant,
+    pub kill_at: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    Readiness,
+    Liveness,
+}
+
+/// What a runtime finds of an instance when the node starts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Survivor {
+    /// `lease` is the deadline that a live keeper is enforcing.
+    Running {
+        run: RunId,
+        lease: Option<LeaseEnd>,
+    },
+    Ended {
+        run: RunId,
+        exit: Exit,
+    },
+}
+
+/// Part of an instance's output. `offset` is past the one asked for if older output was rotated away.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogChunk {
+    pub offset: u64,
+    #[serde(with = "codec::bytes")]
+    pub bytes: Vec<u8>,
+}
