@@ -1,0 +1,148 @@
+//! The admin socket: one JSON line asks, and one answers, or one follows another for events.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use futures::Stream;
+use moorline_kernel::api::{Event, Reply, Request};
+use moorline_kernel::base::{Error, ErrorCode};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::task::JoinSet;
+
+use crate::Plane;
+use crate::ports::{Task, io_error};
+use crate::state_dir::{SOCKET, absent_is_fine, with_socket_path};
+
+/// Bytes in a request.
+const LONGEST: u64 = 64 << 20;
+/// Clients at once. Further ones wait to be accepted.
+const CLIENTS: usize = 128;
+
+#[derive(Serialize, Deserialize)]
+enum Ask {
+    Call(Box<Request>),
+    Events,
+}
+
+type Connection = BufReader<UnixStream>;
+
+pub(crate) fn serve(dir: &Path, plane: Plane) -> Result<Task, Error> {
+    let path = dir.join(SOCKET);
+    let listen = || {
+        absent_is_fine(fs::remove_file(&path))?;
+        let listener = with_socket_path(dir, SOCKET, |path| UnixListener::bind(path))?;
+        fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener)
+    };
+    let listener = listen().map_err(io_error(format_args!("cannot listen on {}", path.display())))?;
+    Ok(Task::spawn(async move {
+        let mut clients = JoinSet::new();
+        loop {
+            tokio::select! {
+                accepted = listener.accept(), if clients.len() < CLIENTS => match accepted {
+                    Ok((stream, _)) => drop(clients.spawn(answer(BufReader::new(stream), plane.clone()))),
+                    // Most likely out of descriptors, which passes.
+                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                },
+                Some(_) = clients.join_next() => {}
+            }
+        }
+    }))
+}
+
+async fn answer(mut connection: Connection, plane: Plane) -> io::Result<()> {
+    // The mode is set a moment after the socket appears, so the caller is checked as well.
+    let uid = connection.get_ref().peer_cred()?.uid();
+    if uid != 0 && uid != rustix::process::geteuid().as_raw() {
+        return Ok(());
+    }
+    match receive(&mut connection, LONGEST).await {
+        Ok(Ask::Call(request)) => {
+            send(&mut connection, &plane.acting_as(&format!("uid {uid}")).call(*request).await).await
+        }
+        Ok(Ask::Events) => {
+            let mut events = plane.events();
+            loop {
+                let event = tokio::select! {
+                    event = events.next() => event,
+                    _ = connection.read_u8() => None,
+                };
+                let Some(event) = event else { return Ok(()) };
+                send(&mut connection, &event).await?;
+            }
+        }
+        Err(error) => {
+            let message = format!(
+                "the node, of version {}, cannot read the request: {error}",
+                env!("CARGO_PKG_VERSION")
+            );
+            send(&mut connection, &Err::<Reply, _>(ErrorCode::Incompatible.with(message))).await
+        }
+    }
+}
+
+async fn send(connection: &mut Connection, value: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(value)?;
+    line.push(b'\n');
+    connection.write_all(&line).await
+}
+
+async fn receive<T: DeserializeOwned>(connection: &mut Connection, limit: u64) -> io::Result<T> {
+    let mut line = Vec::new();
+    connection.take(limit).read_until(b'\n', &mut line).await?;
+    Ok(serde_json::from_slice(&line)?)
+}
+
+pub(crate) async fn connect(dir: &Path) -> Result<Connection, Error> {
+    let stream = with_socket_path(dir, SOCKET, |path| std::os::unix::net::UnixStream::connect(path));
+    let stream =
+        stream.and_then(|stream| stream.set_nonblocking(true).and_then(|()| UnixStream::from_std(stream)));
+    stream.map(BufReader::new).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => ErrorCode::NotRunning.with(format!(
+            "no node is running in {}; start one with `moorline up`, or name its directory with --dir",
+            dir.display()
+        )),
+        _ => io_error(dir.join(SOCKET).display())(error),
+    })
+}
+
+pub(crate) async fn call(dir: &Path, request: Request) -> Result<Reply, Error> {
+    let mut connection = connect(dir).await?;
+    // A shutdown waits for its instances' grace periods. Everything else has a shorter deadline than this.
+    let patience =
+        if matches!(request, Request::Shutdown(_)) { Duration::MAX } else { Duration::from_secs(60) };
+    let exchange = async {
+        send(&mut connection, &Ask::Call(Box::new(request))).await?;
+        receive::<Result<Reply, Error>>(&mut connection, u64::MAX).await
+    };
+    match tokio::time::timeout(patience, exchange).await {
+        Ok(Ok(reply)) => reply,
+        Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
+            Err(ErrorCode::Incompatible.with(format!("the node's answer cannot be read: {error}")))
+        }
+        Ok(Err(_)) => Err(ErrorCode::Unconfirmed.with("the node stopped before it answered")),
+        Err(_) => Err(ErrorCode::Timeout.with("the node did not answer within a minute")),
+    }
+}
+
+pub(crate) fn events(dir: std::sync::Arc<Path>) -> impl Stream<Item = Event> + Send {
+    futures::stream::unfold(None, move |connection: Option<Connection>| {
+        let dir = dir.clone();
+        async move {
+            let mut connection = match connection {
+                Some(connection) => connection,
+                None => {
+                    let mut connection = connect(&dir).await.ok()?;
+                    send(&mut connection, &Ask::Events).await.ok()?;
+                    connection
+                }
+            };
+            Some((receive(&mut connection, u64::MAX).await.ok()?, Some(connection)))
+        }
+    })
+}

@@ -1,0 +1,148 @@
+//! TOML and JSON as one kind of tree, in which every value knows its line.
+
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::reader::Reader;
+
+const DEEPEST: usize = 8;
+
+#[derive(Debug)]
+pub(super) struct Item {
+    pub line: usize,
+    pub value: Value,
+}
+
+#[derive(Debug)]
+pub(super) enum Value {
+    /// JSON's null, which means absent.
+    Null,
+    Bool(bool),
+    Integer(i128),
+    Float(f64),
+    Text(String),
+    List(Vec<Item>),
+    Table(Vec<(String, Item)>),
+}
+
+struct Source<'a> {
+    text: &'a str,
+    line_ends: Vec<usize>,
+    reader: &'a mut Reader,
+}
+
+/// Reads the text as JSON or as TOML. Nothing is returned if its syntax is wrong.
+pub(super) fn parse(text: &str, json: bool, reader: &mut Reader) -> Option<Item> {
+    let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
+    let mut source = Source { text, line_ends, reader };
+    let item = if json { source.whole_json() } else { source.whole_toml() };
+    item.filter(|_| reader.is_clean())
+}
+
+impl Source<'_> {
+    fn line(&self, offset: usize) -> usize {
+        self.line_ends.partition_point(|end| *end < offset) + 1
+    }
+
+    fn too_deep(&mut self, line: usize) -> Value {
+        self.reader.problem(line, format!("values are nested more than {DEEPEST} deep"));
+        Value::Null
+    }
+
+    fn whole_toml(&mut self) -> Option<Item> {
+        let (table, errors) = DeTable::parse_recoverable(self.text);
+        for error in errors {
+            let line = self.line(error.span().map_or(0, |span| span.start));
+            let written = self.text.lines().nth(line - 1).unwrap_or_default();
+            let hint =
+                if written.contains(['“', '”', '‘', '’']) { "; use straight quotes" } else { "" };
+            self.reader.problem(line, format!("{}{hint}", error.message()));
+        }
+        Some(self.toml(&Spanned::new(0..0, DeValue::Table(table.into_inner())), 0))
+    }
+
+    fn toml(&mut self, value: &Spanned<DeValue>, depth: usize) -> Item {
+        let line = self.line(value.span().start);
+        let value = match value.get_ref() {
+            _ if depth > DEEPEST => self.too_deep(line),
+            DeValue::String(text) => Value::Text(text.to_string()),
+            DeValue::Integer(n) => i128::from_str_radix(n.as_str(), n.radix())
+                .map_or(Value::Float(f64::INFINITY), Value::Integer),
+            DeValue::Float(number) => Value::Float(number.as_str().parse().unwrap_or(f64::NAN)),
+            DeValue::Boolean(flag) => Value::Bool(*flag),
+            DeValue::Datetime(_) => Value::Text(self.text[value.span()].to_owned()),
+            DeValue::Array(items) => {
+                Value::List(items.iter().map(|item| self.toml(item, depth + 1)).collect())
+            }
+            DeValue::Table(table) => Value::Table(
+                table
+                    .iter()
+                    .map(|(key, item)| (key.get_ref().to_string(), self.toml(item, depth + 1)))
+                    .collect(),
+            ),
+        };
+        Item { line, value }
+    }
+
+    fn whole_json(&mut self) -> Option<Item> {
+        match serde_json::from_str::<&RawValue>(self.text) {
+            Ok(raw) => Some(self.json(raw, 0)),
+            Err(error) => {
+                self.reader.problem(error.line().max(1), format!("this is not JSON: {error}"));
+                None
+            }
+        }
+    }
+
+    /// serde_json keeps no positions, but a raw value is a slice of the text, which tells where it is.
+    fn json(&mut self, raw: &RawValue, depth: usize) -> Item {
+        let raw = raw.get();
+        let line = self.line(raw.as_ptr().addr() - self.text.as_ptr().addr());
+        let value = match raw.as_bytes()[0] {
+            _ if depth > DEEPEST => Ok(self.too_deep(line)),
+            b'[' => serde_json::from_str::<Vec<&RawValue>>(raw)
+                .map(|items| Value::List(items.into_iter().map(|item| self.json(item, depth + 1)).collect())),
+            b'{' => serde_json::from_str::<Members>(raw).map(|members| {
+                Value::Table(members.0.into_iter().map(|(k, v)| (k, self.json(v, depth + 1))).collect())
+            }),
+            b'"' => serde_json::from_str(raw).map(Value::Text),
+            b'n' => Ok(Value::Null),
+            b't' | b'f' => Ok(Value::Bool(raw == "true")),
+            _ => raw.parse().map(Value::Integer).or_else(|_| serde_json::from_str(raw).map(Value::Float)),
+        };
+        let value = value.unwrap_or_else(|error| {
+            self.reader.problem(line, error.to_string());
+            Value::Null
+        });
+        Item { line, value }
+    }
+}
+
+/// An object's members in order, with repeats, which a map would hide.
+struct Members<'a>(Vec<(String, &'a RawValue)>);
+
+impl<'de> Deserialize<'de> for Members<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Members(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Members<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(member) = map.next_entry()? {
+            self.0.push(member);
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,15 @@
+//! The files that users write: peer lists, workloads and a node's settings.
+
+mod document;
+mod normal_form;
+pub(crate) mod peer_edit;
+pub(crate) mod peer_file;
+mod reader;
+pub(crate) mod settings_file;
+pub(crate) mod text;
+pub(crate) mod units;
+mod workload_file;
+
+pub use peer_file::read_peers;
+pub use units::parse_duration;
+pub use workload_file::read_workloads;

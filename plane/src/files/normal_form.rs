@@ -1,0 +1,81 @@
+//! A workload as JSON with every default spelled out. It reads back as the same workload.
+
+use moorline_kernel::base::units::duration;
+use moorline_kernel::model::{Check, Constraint, Probe, Replicas, RuntimeKind};
+use serde::{Serialize, Serializer};
+use serde_json::{Map, Value, json};
+
+use super::units::exact_size;
+use crate::Workload;
+
+impl Serialize for Workload {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (spec, template) = (&self.spec, &*self.spec.template);
+        let (resources, placement, restart, update) =
+            (&template.resources, &template.placement, template.restart, spec.update);
+        let rules = |rules: &[Constraint]| rules.iter().map(ToString::to_string).collect::<Vec<_>>();
+        let ports = template
+            .ports
+            .iter()
+            .map(|(name, port)| (name.to_string(), port.map_or(json!("auto"), Value::from)));
+        let what = match &template.runtime {
+            RuntimeKind::Process => json!({"name": spec.name, "command": template.args}),
+            RuntimeKind::Task(task) => json!({"name": spec.name, "task": task, "args": template.args}),
+            RuntimeKind::Custom(runtime) => {
+                json!({"name": spec.name, "runtime": runtime, "args": template.args})
+            }
+        };
+        let how = json!({
+            "env": template.env,
+            "ports": ports.collect::<Map<_, _>>(),
+            "replicas": match spec.replicas {
+                Replicas::Count(count) => json!(count),
+                Replicas::EveryHost => json!("every-host"),
+            },
+            "exclusive": template.exclusive,
+            "lease": template.lease.map(duration),
+            "move_after": spec.move_after.map(|after| after.to_string()),
+            "stop_grace": duration(template.stop_grace),
+            "restart": {"policy": restart.policy, "backoff": duration(restart.backoff), "max_backoff": duration(restart.max_backoff)},
+            "resources": {"cpu": resources.cpu_millis as f64 / 1000.0, "memory": exact_size(resources.memory), "custom": resources.custom},
+            "limits": {"memory": template.memory_limit.map(exact_size)},
+            "placement": {
+                "min_tier": placement.min_tier,
+                "require": rules(&placement.require),
+                "prefer": rules(&placement.prefer),
+                "spread": placement.spread,
+            },
+            "readiness": template.readiness.as_ref().map(check),
+            "liveness": template.liveness.as_ref().map(check),
+            "update": {
+                "max_surge": update.max_surge,
+                "max_unavailable": update.max_unavailable,
+                "min_ready": duration(update.min_ready),
+                "deadline": duration(update.deadline),
+                "auto_rollback": update.auto_rollback,
+            },
+        });
+        joined(what, how).serialize(serializer)
+    }
+}
+
+fn check(check: &Check) -> Value {
+    let probe = match &check.probe {
+        Probe::Command(command) => json!({"command": command}),
+        Probe::Tcp { port } => json!({"tcp": port}),
+        Probe::Http { port, path } => json!({"http": port, "path": path}),
+        Probe::Reported => json!({"reported": true}),
+    };
+    let timing = json!({
+        "interval": duration(check.interval),
+        "timeout": duration(check.timeout),
+        "failures": check.failures,
+        "start_grace": duration(check.start_grace),
+    });
+    joined(probe, timing)
+}
+
+fn joined(first: Value, second: Value) -> Value {
+    let members = |object| if let Value::Object(members) = object { members } else { Map::new() };
+    Value::Object(members(first).into_iter().chain(members(second)).collect())
+}

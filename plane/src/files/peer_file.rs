@@ -1,0 +1,162 @@
+//! Reads a peer list in any of its three spellings.
+
+use std::path::Path;
+
+use moorline_kernel::base::{Error, ErrorCode, NodeId};
+use moorline_kernel::limits;
+use moorline_kernel::model::{PeerEntry, PeerList, Tier};
+
+use super::document;
+use super::reader::{Field, Reader, set};
+use super::text::Text;
+use crate::peer::{Peer, looks_like_key};
+
+/// Reads a peer file: TOML, JSON or plain text, told apart by content. This blocks.
+///
+/// The error lists every problem with its line. A file with no entries is invalid unless it says
+/// `peer = []` or `[]`, because that is what an editor leaves for a moment while it saves.
+pub fn read_peers(path: impl AsRef<Path>) -> Result<Vec<Peer>, Error> {
+    Ok(parse(&Text::read(path.as_ref())?)?.entries().iter().map(Peer::from_entry).collect())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Spelling {
+    Toml,
+    Json,
+    Plain,
+}
+
+/// An entry, and the lines that it is written on.
+pub(super) struct Located {
+    pub entry: PeerEntry,
+    pub lines: Vec<usize>,
+}
+
+pub(super) fn spelling(text: &Text) -> Spelling {
+    let first: String =
+        text.content().next().map(|(_, line)| line.split_whitespace().collect()).unwrap_or_default();
+    let commented = text.body.contains('#');
+    match first.as_bytes() {
+        [b'[', b']', ..] if commented => Spelling::Plain,
+        [b'{', ..] | [b'['] | [b'[', b'{' | b'"' | b']', ..] => Spelling::Json,
+        [b'[', b'[', ..] => Spelling::Toml,
+        _ if first.starts_with("[peer") || first.contains('=') => Spelling::Toml,
+        _ => Spelling::Plain,
+    }
+}
+
+pub(crate) fn parse(text: &Text) -> Result<PeerList, Error> {
+    let list = PeerList::new(locate(text)?.into_iter().map(|located| located.entry).collect());
+    list.map_err(|error| ErrorCode::InvalidFile.with(format!("{}: {error}", text.path.display())))
+}
+
+pub(super) fn locate(text: &Text) -> Result<Vec<Located>, Error> {
+    let mut reader = Reader::default();
+    let found = match spelling(text) {
+        Spelling::Plain => plain(text, &mut reader),
+        spelling => structured(text, spelling == Spelling::Json, &mut reader),
+    };
+    let entries: Vec<_> = found.iter().map(|located| located.entry.clone()).collect();
+    for (this, earlier) in found.iter().zip(PeerList::earlier_entries(&entries)) {
+        if let Some(first) = earlier.map(|index| &found[index]).filter(|first| first.entry != this.entry) {
+            reader.problem(
+                this.lines[0],
+                format!("`{}` contradicts `{}` on line {}", this.entry, first.entry, first.lines[0]),
+            );
+        }
+    }
+    reader.finish(&text.path, found)
+}
+
+fn is_full(found: &[Located], line: usize, reader: &mut Reader) -> bool {
+    if found.len() >= limits::PEERS {
+        reader.problem(line, format!("a peer list holds at most {} entries", limits::PEERS));
+    }
+    found.len() >= limits::PEERS
+}
+
+fn plain(text: &Text, reader: &mut Reader) -> Vec<Located> {
+    let (mut found, mut spelled_out) = (Vec::new(), false);
+    for (line, content) in text.content() {
+        for written in content.split(',').map(str::trim).filter(|written| !written.is_empty()) {
+            if is_full(&found, line, reader) {
+                return found;
+            } else if written == "[]" {
+                spelled_out = true;
+            } else if let Some(entry) = reader.note(line, plain_entry(written)) {
+                found.push(Located { entry, lines: vec![line] });
+            }
+        }
+    }
+    if found.is_empty() && !spelled_out && reader.is_clean() {
+        reader.problem(1, "the file has no entries; for an empty list, write `[]`");
+    }
+    found
+}
+
+pub(super) fn plain_entry(written: &str) -> Result<PeerEntry, Error> {
+    let (mut addr, mut tier, mut key) = (None, None, None);
+    for (position, word) in written.split_whitespace().enumerate() {
+        let repeated = if looks_like_key(word) {
+            key.replace(word.parse::<NodeId>()?).is_some()
+        } else if position > 0 {
+            tier.replace(word.parse::<Tier>()?).is_some()
+        } else if word.parse::<Tier>().is_ok() {
+            // Most likely `host, pinned`, which would otherwise dial a machine called "pinned".
+            let message = format!("`{word}` is a tier with no address before it; a comma starts a new entry");
+            return Err(ErrorCode::Invalid.with(message));
+        } else {
+            addr.replace(word).is_some()
+        };
+        if repeated {
+            return Err(
+                ErrorCode::Invalid.with("an entry has one tier and one key; write `address [tier] [key]`")
+            );
+        }
+    }
+    Peer::from_parts(addr, key, tier.unwrap_or(Tier::Paired)).entry()
+}
+
+fn structured(text: &Text, json: bool, reader: &mut Reader) -> Vec<Located> {
+    let Some(root) = document::parse(&text.body, json, reader) else { return Vec::new() };
+    let mut list = Some(Field { key: "peer", item: &root });
+    if let document::Value::Table(_) = root.value {
+        let (lists, others): (Vec<_>, Vec<_>) =
+            reader.table(Field { key: "", item: &root }).into_iter().partition(|f| f.key == "peer");
+        others.into_iter().for_each(|field| reader.unknown(field, &["peer"]));
+        list = lists.into_iter().next();
+    }
+    let Some(list) = list else {
+        if reader.is_clean() {
+            reader.problem(1, "the file has no entries; for an empty list, write `peer = []` or `[]`");
+        }
+        return Vec::new();
+    };
+    let mut found = Vec::new();
+    for field in reader.list(list) {
+        if is_full(&found, field.item.line, reader) {
+            break;
+        }
+        found.extend(table_entry(field, reader));
+    }
+    found
+}
+
+fn table_entry(table: Field, reader: &mut Reader) -> Option<Located> {
+    let (before, mut lines) = (reader.count(), vec![table.item.line]);
+    let (mut addr, mut key, mut tier) = (None, None, Tier::Paired);
+    let mut blame = table.item.line;
+    for field in reader.table(table) {
+        lines.push(field.item.line);
+        match field.key {
+            "addr" => (addr, blame) = (reader.text(field), field.item.line),
+            "key" => key = reader.parsed(field),
+            "tier" => set(&mut tier, reader.parsed(field)),
+            _ => reader.unknown(field, &["addr", "tier", "key"]),
+        }
+    }
+    let clean = reader.count() == before;
+    let entry = (clean || addr.is_some())
+        .then(|| reader.note(blame, Peer::from_parts(addr, key, tier).entry()))??;
+    clean.then_some(Located { entry, lines })
+}

@@ -1,0 +1,67 @@
+//! Reads a node's settings from TOML or JSON. The keys are the command line's flags.
+
+use std::path::Path;
+
+use moorline_kernel::base::{Addr, Error};
+
+use super::document;
+use super::reader::{Field, Reader, set};
+use super::text::Text;
+use crate::node::{Settings, parse_controller};
+
+const KEYS: &[&str] = &[
+    "name",
+    "listen",
+    "labels",
+    "capacity",
+    "run_as",
+    "mdns",
+    "controllers",
+    "peers",
+    "no_host",
+    "restart_grace",
+];
+
+pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
+    let (text, mut reader, mut settings) = (Text::read(path)?, Reader::default(), Settings::default());
+    let root = document::parse(&text.body, text.body.trim_start().starts_with('{'), &mut reader);
+    for field in root.as_ref().map(|item| reader.table(Field { key: "the file", item })).unwrap_or_default() {
+        match field.key {
+            "name" => settings.name = reader.parsed(field),
+            "listen" => settings.listen = each(field, &mut reader, Addr::parse_listen),
+            "controllers" => settings.controllers = each(field, &mut reader, parse_controller),
+            "labels" => {
+                for label in reader.table(field) {
+                    settings.labels.extend(reader.word(label).map(|value| (label.key.to_owned(), value)));
+                }
+            }
+            "capacity" => {
+                for resource in reader.table(field) {
+                    match resource.key {
+                        "cpu" => settings.cpu_millis = reader.cpu(resource),
+                        "memory" => settings.memory = reader.size(resource),
+                        key => settings.custom.extend(
+                            reader
+                                .note(resource.item.line, key.parse())
+                                .zip(reader.count_of::<u64>(resource)),
+                        ),
+                    }
+                }
+            }
+            "run_as" => settings.run_as = reader.word(field),
+            "mdns" => set(&mut settings.mdns, reader.flag(field)),
+            "no_host" => set(&mut settings.no_host, reader.flag(field)),
+            "peers" => settings.peer_file = reader.text(field).map(|file| path.with_file_name("").join(file)),
+            "restart_grace" => settings.restart_grace = reader.duration(field),
+            _ => reader.unknown(field, KEYS),
+        }
+    }
+    reader.finish(path, settings)
+}
+
+fn each<T>(field: Field, reader: &mut Reader, parse: fn(&str) -> Result<T, Error>) -> Vec<T> {
+    let items = reader.some(field).into_iter();
+    items
+        .filter_map(|item| reader.text(item).and_then(|text| reader.note(item.item.line, parse(text))))
+        .collect()
+}

@@ -1,0 +1,88 @@
+//! Bytes as editors save them, turned into text with `\n` line ends, and back.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use moorline_kernel::base::{Error, ErrorCode};
+
+const LARGEST: u64 = 8 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Text {
+    pub path: PathBuf,
+    /// Bytes that were not valid appear as U+FFFD. That is harmless in a comment, and an error in a value.
+    pub body: String,
+    encoding: Encoding,
+    marked: bool,
+    crlf: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Encoding {
+    Utf8,
+    Utf16 { big_endian: bool },
+}
+
+impl Text {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let mut bytes = Vec::new();
+        let problem = match File::open(path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes)) {
+            Ok(length) if length as u64 <= LARGEST => return Ok(Self::decode(path, &bytes)),
+            Ok(_) => "it is larger than 8 MiB".to_owned(),
+            Err(error) => error.to_string(),
+        };
+        Err(ErrorCode::InvalidFile.with(format!("{}: {problem}", path.display())))
+    }
+
+    pub fn decode(path: &Path, bytes: &[u8]) -> Self {
+        // Without a mark, the zero half of the first character gives UTF-16 away.
+        let encoding = match bytes {
+            [0xff, 0xfe, ..] | [1..=127, 0, ..] => Encoding::Utf16 { big_endian: false },
+            [0xfe, 0xff, ..] | [0, 1..=127, ..] => Encoding::Utf16 { big_endian: true },
+            _ => Encoding::Utf8,
+        };
+        let raw = match encoding {
+            Encoding::Utf8 => String::from_utf8_lossy(bytes).into_owned(),
+            Encoding::Utf16 { big_endian } => {
+                let unit = if big_endian { u16::from_be_bytes } else { u16::from_le_bytes };
+                String::from_utf16_lossy(
+                    &bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>(),
+                )
+            }
+        };
+        // Files that were joined end to end have a mark at the start of each part.
+        let body = raw
+            .trim_start_matches('\u{feff}')
+            .trim_end_matches('\u{1a}')
+            .replace("\r\n", "\n")
+            .replace('\r', "\n");
+        let body = body.replace("\n\u{feff}", "\n");
+        Self {
+            path: path.to_owned(),
+            body,
+            encoding,
+            marked: raw.starts_with('\u{feff}'),
+            crlf: raw.contains("\r\n"),
+        }
+    }
+
+    /// The bytes of the body, in the manner of the file that it came from.
+    pub fn encode(&self) -> Vec<u8> {
+        let mark = if self.marked { "\u{feff}" } else { "" };
+        let raw = mark.to_owned() + &self.body.replace('\n', if self.crlf { "\r\n" } else { "\n" });
+        match self.encoding {
+            Encoding::Utf8 => raw.into_bytes(),
+            Encoding::Utf16 { big_endian } => raw
+                .encode_utf16()
+                .flat_map(if big_endian { u16::to_be_bytes } else { u16::to_le_bytes })
+                .collect(),
+        }
+    }
+
+    /// The lines that hold more than a comment, each with its number and without its comment.
+    pub fn content(&self) -> impl Iterator<Item = (usize, &str)> {
+        let lines = self.body.lines().map(|line| line.split('#').next().unwrap_or_default().trim());
+        (1..).zip(lines).filter(|(_, line)| !line.is_empty())
+    }
+}

@@ -1,0 +1,126 @@
+//! Sizes, durations and cores as users write them. A spelling that other tools read in two ways is refused.
+
+use std::time::Duration;
+
+use moorline_kernel::base::{Error, ErrorCode, clip};
+use moorline_kernel::limits;
+
+/// A leading number, the letters after it, and the rest.
+fn quantity(text: &str) -> Option<(f64, &str, &str)> {
+    let (number, rest) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let rest = rest.trim_start();
+    let (unit, rest) = rest.split_at(rest.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(rest.len()));
+    Some((number.parse().ok()?, unit, rest.trim_start()))
+}
+
+/// Reads a duration as files and flags spell it: `500ms`, `30s`, `5m`, `1h30m` or `2d`, up to a year.
+pub fn parse_duration(text: &str) -> Result<Duration, Error> {
+    let invalid =
+        |fix: &str| ErrorCode::Invalid.with(format!("`{}` is not a duration: {fix}", clip(text, 60)));
+    let advice = "write a number and a unit, such as 500ms, 30s, 5m, 1h or 2d";
+    let (mut rest, mut millis) = (text.trim(), 0.0);
+    if rest == "0" {
+        return Ok(Duration::ZERO);
+    }
+    loop {
+        let (number, unit, after) = quantity(rest).ok_or_else(|| invalid(advice))?;
+        millis += number
+            * match unit.to_ascii_lowercase().as_str() {
+                _ if unit == "M" => {
+                    return Err(invalid("`M` could mean minutes or months; write `m` for minutes"));
+                }
+                "ms" => 1.0,
+                "s" | "sec" | "secs" | "second" | "seconds" => 1e3,
+                "m" | "min" | "mins" | "minute" | "minutes" => 60e3,
+                "h" | "hr" | "hour" | "hours" => 3600e3,
+                "d" | "day" | "days" => 86400e3,
+                _ => return Err(invalid(advice)),
+            };
+        if after.is_empty() {
+            let duration = Duration::from_millis(millis.round() as u64);
+            return if duration <= limits::DURATION {
+                Ok(duration)
+            } else {
+                Err(invalid("the longest is 365d"))
+            };
+        }
+        rest = after;
+    }
+}
+
+pub(crate) fn parse_size(text: &str) -> Result<u64, Error> {
+    let invalid = |fix: String| ErrorCode::Invalid.with(format!("`{}` is not a size: {fix}", clip(text, 60)));
+    let advice = || invalid("write a number and a unit, such as 512MiB or 2GB".into());
+    let (number, unit, _) =
+        quantity(text.trim()).filter(|(_, _, rest)| rest.is_empty()).ok_or_else(advice)?;
+    let unit = unit.to_ascii_uppercase();
+    let power = |prefix: &str| {
+        ["K", "M", "G", "T"].iter().position(|p| *p == prefix).map(|at| at as i32 + 1).ok_or_else(advice)
+    };
+    let bytes = match unit.split_at(unit.len().min(1)) {
+        ("B", "") => number,
+        // A large bare number is a count of bytes. A small one was probably meant as something else.
+        ("", _) if number == 0.0 || number >= f64::from(1 << 20) => number,
+        ("", _) => return Err(invalid(format!("it needs a unit, such as {number}MiB"))),
+        (prefix, "") if power(prefix).is_ok() => {
+            return Err(invalid(format!(
+                "tools disagree on what it means; write {number}{prefix}iB or {number}{prefix}B"
+            )));
+        }
+        (prefix, "B") => number * 1000f64.powi(power(prefix)?),
+        (prefix, "I" | "IB") => number * 1024f64.powi(power(prefix)?),
+        _ => return Err(advice()),
+    };
+    if bytes > 2f64.powi(53) { Err(invalid("it is too large".into())) } else { Ok(bytes.round() as u64) }
+}
+
+/// The size, exactly, in the largest binary unit that divides it.
+pub(super) fn exact_size(bytes: u64) -> String {
+    let units = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)];
+    let (unit, shift) = units
+        .into_iter()
+        .find(|(_, shift)| bytes > 0 && bytes.trailing_zeros() >= *shift)
+        .unwrap_or(("B", 0));
+    format!("{}{unit}", bytes >> shift)
+}
+
+pub(crate) fn cpu_millis(cores: f64) -> Result<u64, Error> {
+    match cores == 0.0 || (0.001..=1e6).contains(&cores) {
+        true => Ok((cores * 1000.0).round() as u64),
+        false => {
+            Err(ErrorCode::Invalid
+                .with(format!("cpu must be 0, or from 0.001 to 1000000 cores, not {cores}")))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clear_spellings_are_read_and_doubtful_ones_refused() {
+        for (text, bytes) in [
+            ("256MiB", 256 << 20),
+            ("1.5 gib", 3 << 29),
+            ("2GB", 2_000_000_000),
+            ("64Mi", 64 << 20),
+            ("7B", 7),
+        ] {
+            assert_eq!(parse_size(text).unwrap(), bytes);
+            assert_eq!(parse_size(&exact_size(bytes)).unwrap(), bytes);
+        }
+        for text in ["512m", "1G", "512", "-1MiB", "1,5GiB", "1e3MiB", "MiB", "9999999TiB", "1XB"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+        for (text, millis) in
+            [("500ms", 500), ("1.5s", 1500), ("1h 30m", 5_400_000), (" 5 S ", 5000), ("0", 0)]
+        {
+            assert_eq!(parse_duration(text).unwrap(), Duration::from_millis(millis));
+        }
+        for text in ["5", "1M", "", "-1s", "1y", "366d", "1s5"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+}

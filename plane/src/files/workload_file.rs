@@ -1,0 +1,291 @@
+//! Reads workloads from TOML or JSON.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use moorline_kernel::base::{Error, Name};
+use moorline_kernel::model::{
+    Check, Placement, Probe, Replicas, Resources, Restart, RestartPolicy, RuntimeKind, Spec, Template, Update,
+};
+
+use super::document::{self, Item, Value};
+use super::reader::{Field, Reader, set};
+use super::text::Text;
+use crate::Workload;
+
+const KEYS: &[&str] = &[
+    "name",
+    "command",
+    "task",
+    "runtime",
+    "args",
+    "env",
+    "ports",
+    "replicas",
+    "exclusive",
+    "lease",
+    "move_after",
+    "stop_grace",
+    "restart",
+    "resources",
+    "limits",
+    "placement",
+    "readiness",
+    "liveness",
+    "update",
+];
+
+/// Reads a workload file: TOML or JSON, with one workload at the top level or several under
+/// `workload`. This blocks. The error lists every problem with its line.
+pub fn read_workloads(path: impl AsRef<Path>) -> Result<Vec<Workload>, Error> {
+    let text = Text::read(path.as_ref())?;
+    let mut reader = Reader::default();
+    let start = text.body.trim_start();
+    let json = start.starts_with('{')
+        || start.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['{', ']']));
+    let (mut workloads, mut lines) = (Vec::new(), BTreeMap::new());
+    if let Some(root) = document::parse(&text.body, json, &mut reader) {
+        for table in tables(&root, &mut reader) {
+            let Some(spec) = workload(table, &mut reader) else { continue };
+            if let Some(first) = lines.insert(spec.name.clone(), table.item.line) {
+                reader.problem(
+                    table.item.line,
+                    format!("`{}` is also the name of the workload on line {first}", spec.name),
+                );
+            }
+            workloads.push(Workload::from_spec(spec));
+        }
+        if workloads.is_empty() && reader.is_clean() {
+            reader.problem(1, "the file has no workload");
+        }
+    }
+    reader.finish(&text.path, workloads)
+}
+
+fn tables<'a>(root: &'a Item, reader: &mut Reader) -> Vec<Field<'a>> {
+    let root = Field { key: "workload", item: root };
+    match &root.item.value {
+        Value::Table(members) if members.is_empty() => Vec::new(),
+        Value::Table(members) if members.iter().any(|(key, _)| key == "workload") => {
+            let (lists, others): (Vec<_>, Vec<_>) =
+                reader.table(root).into_iter().partition(|field| field.key == "workload");
+            others.into_iter().for_each(|field| reader.unknown(field, &["workload"]));
+            lists.into_iter().flat_map(|list| reader.some(list)).collect()
+        }
+        _ => reader.some(root),
+    }
+}
+
+fn workload(table: Field, reader: &mut Reader) -> Option<Spec> {
+    let before = reader.count();
+    let fields = reader.table(table);
+    let mut spec = Spec::new(Name::lossy(""), RuntimeKind::Process);
+    for &field in &fields {
+        match field.key {
+            "name" => set(&mut spec.name, reader.parsed(field)),
+            "replicas" if Reader::is(field, "every-host") => spec.replicas = Replicas::EveryHost,
+            "replicas" => set(
+                &mut spec.replicas,
+                reader.whole(field, "a whole number, or \"every-host\"").map(Replicas::Count),
+            ),
+            "move_after" => spec.move_after = reader.move_after(field),
+            "update" => update(field, &mut spec.update, reader),
+            _ => template(field, spec.template_mut(), reader),
+        }
+    }
+    let find = |key: &str| fields.iter().find(|field| field.key == key);
+    let whole = reader.count() == before;
+    if find("name").is_none() && (whole || !fields.is_empty()) {
+        reader.problem(table.item.line, "the workload needs a `name`");
+    }
+    match (
+        ["command", "task", "runtime"].iter().filter_map(|key| find(key)).collect::<Vec<_>>().as_slice(),
+        find("args"),
+    ) {
+        ([], _) if fields.is_empty() && !whole => {}
+        ([], _) => reader.problem(table.item.line, "the workload needs a `command`, a `task` or a `runtime`"),
+        ([_, second, ..], _) => {
+            reader.problem(second.item.line, "give only one of `command`, `task` and `runtime`")
+        }
+        ([only], Some(args)) if only.key == "command" => {
+            reader.problem(args.item.line, "put the arguments in `command`")
+        }
+        _ => {
+            for (key, why) in spec.problems() {
+                let line = find(key.split('.').next().unwrap_or(key))
+                    .map_or(table.item.line, |field| field.item.line);
+                // A value that could not be read has been reported, and would only be blamed twice.
+                if whole || !reader.has_problem_on(line) {
+                    reader.problem(line, why);
+                }
+            }
+        }
+    }
+    (reader.count() == before).then_some(spec)
+}
+
+fn template(field: Field, template: &mut Template, reader: &mut Reader) {
+    match field.key {
+        "command" | "args" => template.args = command(field, reader),
+        "task" => set(&mut template.runtime, reader.parsed(field).map(RuntimeKind::Task)),
+        "runtime" => set(&mut template.runtime, reader.parsed(field).map(RuntimeKind::Custom)),
+        "env" => {
+            for variable in reader.table(field) {
+                template.env.extend(reader.word(variable).map(|value| (variable.key.to_owned(), value)));
+            }
+        }
+        "ports" => {
+            for port in reader.table(field) {
+                let number = if Reader::is(port, "auto") {
+                    None
+                } else {
+                    reader.whole(port, "a port number, or \"auto\"")
+                };
+                template
+                    .ports
+                    .extend(reader.note(port.item.line, port.key.parse()).map(|name| (name, number)));
+            }
+        }
+        "exclusive" => set(&mut template.exclusive, reader.flag(field)),
+        "lease" => template.lease = reader.duration(field),
+        "stop_grace" => set(&mut template.stop_grace, reader.duration(field)),
+        "restart" => restart(field, &mut template.restart, reader),
+        "resources" => resources(field, &mut template.resources, reader),
+        "limits" => {
+            for limit in reader.table(field) {
+                match limit.key {
+                    "memory" => template.memory_limit = reader.size(limit),
+                    _ => reader.unknown(limit, &["memory"]),
+                }
+            }
+        }
+        "placement" => placement(field, &mut template.placement, reader),
+        "readiness" => template.readiness = check(field, reader),
+        "liveness" => template.liveness = check(field, reader),
+        "cpu" | "memory" => {
+            reader.problem(field.item.line, format!("`{}` belongs under [resources]", field.key))
+        }
+        "min_tier" | "require" | "prefer" | "spread" => {
+            reader.problem(field.item.line, format!("`{}` belongs under [placement]", field.key));
+        }
+        _ => reader.unknown(field, KEYS),
+    }
+}
+
+fn command(field: Field, reader: &mut Reader) -> Vec<String> {
+    if let Value::Text(_) = field.item.value {
+        let advice = "a list, such as [\"sleep\", \"60\"]; there is no shell unless you write [\"sh\", \"-c\", \"...\"]";
+        return reader.expected(field, advice).unwrap_or_default();
+    }
+    reader.list(field).into_iter().filter_map(|arg| reader.word(arg)).collect()
+}
+
+fn resources(table: Field, resources: &mut Resources, reader: &mut Reader) {
+    for field in reader.table(table) {
+        match field.key {
+            "cpu" => set(&mut resources.cpu_millis, reader.cpu(field)),
+            "memory" => set(&mut resources.memory, reader.size(field)),
+            "custom" => {
+                for custom in reader.table(field) {
+                    resources.custom.extend(
+                        reader.note(custom.item.line, custom.key.parse()).zip(reader.count_of::<u64>(custom)),
+                    );
+                }
+            }
+            _ => reader.unknown(field, &["cpu", "memory", "custom"]),
+        }
+    }
+}
+
+fn placement(table: Field, placement: &mut Placement, reader: &mut Reader) {
+    for field in reader.table(table) {
+        let mut rules = || reader.some(field).into_iter().filter_map(|rule| reader.parsed(rule)).collect();
+        match field.key {
+            "require" => placement.require = rules(),
+            "prefer" => placement.prefer = rules(),
+            "min_tier" => set(&mut placement.min_tier, reader.parsed(field)),
+            "spread" => placement.spread = reader.text(field).map(|label| label.trim().to_owned()),
+            _ => reader.unknown(field, &["min_tier", "require", "prefer", "spread"]),
+        }
+    }
+}
+
+fn restart(field: Field, restart: &mut Restart, reader: &mut Reader) {
+    let short = matches!(field.item.value, Value::Text(_));
+    for field in if short { vec![field] } else { reader.table(field) } {
+        match if short { "policy" } else { field.key } {
+            "policy" => {
+                let policies = [
+                    ("always", RestartPolicy::Always),
+                    ("on-failure", RestartPolicy::OnFailure),
+                    ("never", RestartPolicy::Never),
+                ];
+                let policy =
+                    policies.into_iter().find_map(|(word, policy)| Reader::is(field, word).then_some(policy));
+                set(
+                    &mut restart.policy,
+                    policy.or_else(|| reader.expected(field, "\"always\", \"on-failure\" or \"never\"")),
+                );
+            }
+            "backoff" => set(&mut restart.backoff, reader.duration(field)),
+            "max_backoff" => set(&mut restart.max_backoff, reader.duration(field)),
+            _ => reader.unknown(field, &["policy", "backoff", "max_backoff"]),
+        }
+    }
+}
+
+fn update(table: Field, update: &mut Update, reader: &mut Reader) {
+    for field in reader.table(table) {
+        match field.key {
+            "max_surge" => update.max_surge = reader.count_of(field),
+            "max_unavailable" => set(&mut update.max_unavailable, reader.count_of(field)),
+            "min_ready" => set(&mut update.min_ready, reader.duration(field)),
+            "deadline" => set(&mut update.deadline, reader.duration(field)),
+            "auto_rollback" => set(&mut update.auto_rollback, reader.flag(field)),
+            _ => reader
+                .unknown(field, &["max_surge", "max_unavailable", "min_ready", "deadline", "auto_rollback"]),
+        }
+    }
+}
+
+fn check(table: Field, reader: &mut Reader) -> Option<Check> {
+    let (before, mut check) = (reader.count(), Check::new(Probe::Reported));
+    let (mut probes, mut path) = (Vec::new(), None);
+    for field in reader.table(table) {
+        match field.key {
+            "command" => probes.push(Probe::Command(command(field, reader))),
+            "tcp" => probes.extend(reader.parsed(field).map(|port| Probe::Tcp { port })),
+            "http" => probes.extend(reader.parsed(field).map(|port| Probe::Http { port, path: "/".into() })),
+            "reported" => probes.extend(reader.flag(field).filter(|on| *on).map(|_| Probe::Reported)),
+            "path" => path = reader.text(field),
+            "interval" => set(&mut check.interval, reader.duration(field)),
+            "timeout" => set(&mut check.timeout, reader.duration(field)),
+            "failures" => set(&mut check.failures, reader.count_of(field)),
+            "start_grace" => set(&mut check.start_grace, reader.duration(field)),
+            _ => reader.unknown(
+                field,
+                &[
+                    "command",
+                    "tcp",
+                    "http",
+                    "path",
+                    "reported",
+                    "interval",
+                    "timeout",
+                    "failures",
+                    "start_grace",
+                ],
+            ),
+        }
+    }
+    check.probe = match (<[Probe; 1]>::try_from(probes), path) {
+        (Ok([Probe::Http { port, .. }]), Some(path)) => Probe::Http { port, path: path.to_owned() },
+        (Ok([probe]), None) => probe,
+        _ if reader.count() > before => return None,
+        _ => {
+            return reader
+                .expected(table, "given one of `command`, `tcp`, `http` (with `path`) and `reported`");
+        }
+    };
+    Some(check)
+}

@@ -1,0 +1,186 @@
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use moorline_kernel::api::{InstanceInfo, InstanceState, Request};
+use moorline_kernel::base::{Error, ErrorCode, NodeId};
+use moorline_kernel::model::Fence;
+use serde::Serialize;
+
+use super::{Plane, ask};
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(200);
+/// A longer line is passed on in pieces.
+const LONGEST_LINE: usize = 64 << 10;
+
+/// One line of an instance's output. Standard output and standard error are one stream.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct LogLine {
+    /// The workload's name.
+    pub workload: String,
+    /// The replica's number.
+    pub replica: u32,
+    /// The instance's fence.
+    pub fence: Fence,
+    /// Its host.
+    pub node: NodeId,
+    /// The text, without its line end. It may hold control characters.
+    pub line: String,
+}
+
+/// A workload's output, read from its hosts one instance after another.
+#[derive(Debug)]
+#[must_use]
+pub struct Logs {
+    plane: Plane,
+    workload: String,
+    replica: Option<u32>,
+    follow: bool,
+    rounds: u64,
+    /// The instances still to read in this round.
+    round: VecDeque<InstanceInfo>,
+    cursors: BTreeMap<Fence, Cursor>,
+    lines: VecDeque<LogLine>,
+}
+
+#[derive(Debug, Default)]
+struct Cursor {
+    offset: u64,
+    partial: Vec<u8>,
+    /// The instance has ended, and has been read to its end.
+    done: bool,
+    unreachable: bool,
+}
+
+impl Plane {
+    /// The output that a workload's hosts have kept, of its ended instances too.
+    pub fn logs(&self, workload: &str) -> Logs {
+        let (round, cursors, lines) = Default::default();
+        Logs {
+            plane: self.clone(),
+            workload: workload.into(),
+            replica: None,
+            follow: false,
+            rounds: 0,
+            round,
+            cursors,
+            lines,
+        }
+    }
+}
+
+impl Logs {
+    /// If `true`, goes on with new output and new instances until the workload is unloaded.
+    pub fn follow(self, follow: bool) -> Self {
+        Self { follow, ..self }
+    }
+
+    /// Reads one replica only.
+    pub fn replica(self, replica: u32) -> Self {
+        Self { replica: Some(replica), ..self }
+    }
+
+    /// The next line. A host that is out of reach gives one `unreachable` error, after which reading
+    /// goes on with the others. Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Option<Result<LogLine, Error>> {
+        loop {
+            if let Some(line) = self.lines.pop_front() {
+                return Some(Ok(line));
+            }
+            let result = match self.round.is_empty() {
+                true if self.rounds > 0 && !self.follow => return None,
+                true => self.begin_round().await,
+                false => self.read().await,
+            };
+            if let Err(error) = result {
+                return Some(Err(error));
+            }
+        }
+    }
+
+    async fn begin_round(&mut self) -> Result<(), Error> {
+        if self.rounds > 0 {
+            tokio::time::sleep(FOLLOW_EVERY).await;
+        }
+        let listed = self.plane.all_instances(Some(&self.workload)).await;
+        self.rounds += 1;
+        self.follow &= listed.is_ok();
+        let mut instances = match listed {
+            Err(error) if error.code() == ErrorCode::NotFound && self.rounds > 1 => return Ok(()),
+            listed => listed?,
+        };
+        instances.retain(|info| {
+            info.fence.is_some() && self.replica.is_none_or(|replica| replica == info.replica)
+        });
+        let mut old = std::mem::take(&mut self.cursors);
+        self.cursors = instances
+            .iter()
+            .filter_map(|info| info.fence)
+            .map(|f| (f, old.remove(&f).unwrap_or_default()))
+            .collect();
+        self.round =
+            instances.into_iter().filter(|info| info.fence.is_some_and(|f| !self.cursors[&f].done)).collect();
+        Ok(())
+    }
+
+    async fn fetch(&self, fence: Fence) -> Result<moorline_kernel::port::LogChunk, Error> {
+        ask!(self.plane, Request::Logs { fence, offset: self.cursors[&fence].offset }, Logs)
+    }
+
+    /// Reads one chunk of the first instance in the round.
+    async fn read(&mut self) -> Result<(), Error> {
+        let info = self.round[0].clone();
+        let (fence, node) = info.fence.zip(info.node).expect("a round holds placed instances");
+        let fetched = self.fetch(fence).await;
+        let cursor = self.cursors.get_mut(&fence).expect("each instance in a round has a cursor");
+        let chunk = match fetched {
+            Ok(chunk) => chunk,
+            Err(error) => {
+                self.round.pop_front();
+                let told =
+                    std::mem::replace(&mut cursor.unreachable, true) || error.code() == ErrorCode::NotFound;
+                return if told {
+                    Ok(())
+                } else {
+                    Err(error.code().with(format!("{}/{}: {error}", info.workload, info.replica)))
+                };
+            }
+        };
+        let at_end = chunk.bytes.is_empty();
+        let ended = matches!(
+            info.state,
+            InstanceState::Stopped
+                | InstanceState::Succeeded
+                | InstanceState::Failed
+                | InstanceState::Refused
+        );
+        (cursor.offset, cursor.unreachable) = (chunk.offset.saturating_add(chunk.bytes.len() as u64), false);
+        cursor.done = at_end && ended;
+        // An instance that writes without pause must not keep the others from their turn.
+        if at_end || chunk.bytes.len() < LONGEST_LINE && self.follow {
+            self.round.pop_front();
+        } else if self.follow {
+            self.round.rotate_left(1);
+        }
+        cursor.partial.extend(chunk.bytes);
+        let all = cursor.done
+            || (at_end && !self.follow)
+            || cursor.partial.len() > LONGEST_LINE && !cursor.partial.contains(&b'\n');
+        let whole = if all {
+            cursor.partial.len()
+        } else {
+            cursor.partial.iter().rposition(|b| *b == b'\n').map_or(0, |at| at + 1)
+        };
+        let text = String::from_utf8_lossy(&cursor.partial[..whole]).into_owned();
+        cursor.partial.drain(..whole);
+        let line = |line: &str| LogLine {
+            workload: info.workload.clone(),
+            replica: info.replica,
+            fence,
+            node,
+            line: line.into(),
+        };
+        self.lines.extend(text.lines().map(line));
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+use std::fmt::Display;
+use std::time::Duration;
+
+use moorline_kernel::api::{NodeInfo, Request, Status};
+use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::ledger::Hold;
+
+use super::{Pauses, Plane, ask};
+use crate::Timing;
+
+/// Where these take a `node`, it is a name, an id, or an unambiguous part of an id.
+impl Plane {
+    /// Every known node, by name.
+    pub async fn nodes(&self) -> Result<Vec<NodeInfo>, Error> {
+        ask!(self, Request::Nodes, Nodes)
+    }
+
+    /// One node, with what blocks its drain.
+    pub async fn node(&self, node: impl Display) -> Result<NodeInfo, Error> {
+        let node = node.to_string();
+        ask!(self, Request::Node { node }, Nodes)?
+            .pop()
+            .ok_or_else(|| ErrorCode::NotFound.with("there is no such node"))
+    }
+
+    /// Moves the node's work away, and gives it no more. Each replacement is ready before its original
+    /// stops, unless it is exclusive. What has not moved after `deadline` is stopped.
+    pub async fn drain(&self, node: impl Display, deadline: Duration) -> Result<(), Error> {
+        self.order(Request::SetHold { node: node.to_string(), hold: Some(Hold::Draining { deadline }) }).await
+    }
+
+    /// Waits until every instance on a draining node has exited. Fails if the drain is called off.
+    pub async fn drained(&self, node: impl Display) -> Result<NodeInfo, Error> {
+        let (node, mut pauses) = (node.to_string(), Pauses::new());
+        loop {
+            match self.node(&node).await? {
+                info if info.status != Status::Draining => {
+                    return Err(ErrorCode::Conflict.with(format!("{} is not draining", info.name)));
+                }
+                info if info.instances == 0 => return Ok(info),
+                _ => pauses.next().await,
+            }
+        }
+    }
+
+    /// Gives the node no new work, and leaves what it has.
+    pub async fn disable(&self, node: impl Display) -> Result<(), Error> {
+        self.order(Request::SetHold { node: node.to_string(), hold: Some(Hold::Disabled) }).await
+    }
+
+    /// Undoes `drain` or `disable`. Nothing is moved back.
+    pub async fn enable(&self, node: impl Display) -> Result<(), Error> {
+        self.order(Request::SetHold { node: node.to_string(), hold: None }).await
+    }
+
+    /// The cluster's patience with silent hosts.
+    pub async fn timing(&self) -> Result<Timing, Error> {
+        ask!(self, Request::Timing, Timing).map(Timing)
+    }
+
+    /// Sets the cluster's patience with silent hosts.
+    pub async fn set_timing(&self, timing: Timing) -> Result<(), Error> {
+        self.order(Request::SetTiming(timing.0)).await
+    }
+}

@@ -1,0 +1,87 @@
+use futures::future::BoxFuture;
+use moorline_kernel::api::{PeerInfo, Request, SyncReport};
+use moorline_kernel::base::{Error, NodeId};
+use moorline_kernel::model::Tier;
+
+use super::{Plane, ask};
+use crate::peer::{self, Peer};
+use crate::workload::Mistakes;
+
+/// A sync of the peer list that has not begun. Await it.
+#[derive(Debug)]
+#[must_use = "nothing happens until this is awaited"]
+pub struct ApplyPeers {
+    plane: Plane,
+    peers: Vec<Peer>,
+    keep: Vec<String>,
+    dry_run: bool,
+}
+
+impl Plane {
+    /// Replaces the peer list. Listed hosts get their tier, and other known hosts drop to `discovered`.
+    ///
+    /// Demotions take effect first. The listed addresses are then dialled side by side for up to five
+    /// seconds. A peer that could not be learned is in the report, is not an error, and is retried.
+    pub fn apply_peers(&self, peers: impl IntoIterator<Item = Peer>) -> ApplyPeers {
+        ApplyPeers {
+            plane: self.clone(),
+            peers: peers.into_iter().collect(),
+            keep: Vec::new(),
+            dry_run: false,
+        }
+    }
+
+    /// Adds an entry, or replaces the one for its address, and syncs. A watched peer file is edited.
+    pub async fn add_peer(&self, peer: Peer) -> Result<SyncReport, Error> {
+        ask!(self, Request::AddPeer(peer.entry()?), Synced)
+    }
+
+    /// Removes the entries with this address or key, and syncs. The address stays bound to its key.
+    pub async fn remove_peer(&self, addr_or_key: &str) -> Result<SyncReport, Error> {
+        ask!(self, Request::RemovePeer(peer::selector(addr_or_key)?), Synced)
+    }
+
+    /// Drops an address's binding, so that the next key to answer there is trusted on first use.
+    pub async fn forget_peer(&self, addr: &str) -> Result<SyncReport, Error> {
+        ask!(self, Request::ForgetPeer(addr.parse()?), Synced)
+    }
+
+    /// The peer list, with what each entry resolves to.
+    pub async fn peers(&self) -> Result<Vec<PeerInfo>, Error> {
+        ask!(self, Request::Peers, Peers)
+    }
+
+    /// Changes a known node's tier until the next sync. Says whether the node was known.
+    pub async fn set_tier(&self, node: NodeId, tier: Tier) -> Result<bool, Error> {
+        ask!(self, Request::SetTier { node, tier }, Known)
+    }
+}
+
+impl ApplyPeers {
+    /// Leaves alone the keys known at these addresses, unless an entry resolves to them. Use it when
+    /// the source of the list could not say anything about them.
+    pub fn keep(mut self, addrs: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.keep.extend(addrs.into_iter().map(Into::into));
+        self
+    }
+
+    /// If `true`, only reports the changes that need no dial, and makes none.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+}
+
+impl IntoFuture for ApplyPeers {
+    type Output = Result<SyncReport, Error>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            let mut mistakes = Mistakes::default();
+            let entries = self.peers.iter().filter_map(|peer| mistakes.note(peer.entry())).collect();
+            let keep = self.keep.iter().filter_map(|addr| mistakes.note(addr.parse())).collect();
+            mistakes.check()?;
+            ask!(self.plane, Request::ApplyPeers { entries, keep, dry_run: self.dry_run }, Synced)
+        })
+    }
+}

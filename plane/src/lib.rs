@@ -1,0 +1,59 @@
+//! Run work on a fleet of machines from inside your application, with no server beside it.
+//!
+//! One machine runs [`Node::controller`], the others [`Node::host`]. The controller's [`Plane`] takes
+//! a list of [`Peer`]s and some [`Workload`]s, and the work runs on the hosts that the list trusts.
+//!
+//! ```
+//! use moorline::{Node, Workload};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let state = tempfile::tempdir()?;
+//! let node = Node::controller(&state).task("idle", |ctx| async move { ctx.stopped().await }).start().await?;
+//! let workload = node.plane().apply(Workload::task("idle").replicas(2)).await?.ready().await?;
+//! assert_eq!(workload.ready, 2);
+//! # Ok(node.stop_all().await?) }
+//! ```
+//!
+//! The library runs on the caller's tokio runtime. It installs no signal handler or subscriber, prints
+//! nothing, and listens or multicasts only when told to.
+
+#![warn(missing_docs)]
+
+mod admin;
+mod driver;
+mod files;
+mod handle;
+mod log;
+mod machine;
+mod node;
+mod peer;
+#[doc(hidden)]
+pub mod ports;
+mod runtime;
+mod state_dir;
+mod timing;
+mod watch;
+mod workload;
+
+pub use files::{parse_duration, read_peers, read_workloads};
+pub use handle::{ApplyAll, ApplyPeers, Deployment, Events, LogLine, Logs, Plane};
+pub use moorline_kernel::Admission;
+pub use moorline_kernel::api::{
+    Applied, AuditCheck, AuditRecord, Capacity, Event, Health, InstanceInfo, InstanceState, NodeInfo,
+    NodeVitals, PeerFailure, PeerInfo, Role, Status, SyncReport, TierChange, WorkloadChange, WorkloadInfo,
+    WorkloadState,
+};
+pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
+pub use moorline_kernel::model::{Fence, RestartPolicy, Tier};
+pub use node::{Node, NodeBuilder, Seed};
+pub use peer::Peer;
+pub use runtime::{BoxError, Context, Keeper, Runtime, TaskOutput};
+pub use timing::Timing;
+pub use workload::{Check, Update, Workload};
+
+/// The result of a call into Moorline.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

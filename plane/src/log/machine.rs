@@ -1,0 +1,154 @@
+//! openraft's state machine. The real one is the kernel's ledger; this hands entries to it, and lets
+//! openraft drop those that the kernel has said are in the store.
+
+use std::io::Cursor;
+use std::sync::Arc;
+
+use moorline_kernel::port::{Input, LogEvent};
+use openraft::storage::RaftStateMachine;
+use openraft::{
+    EmptyNode, Entry, EntryPayload, LogId, RaftLogReader, RaftSnapshotBuilder, Snapshot, StoredMembership,
+};
+use parking_lot::Mutex;
+
+use super::Types;
+use super::format::{Compaction, Meta, Voter};
+use super::storage::{Storage, Stored};
+use crate::ports::Inbox;
+
+#[derive(Clone)]
+pub(super) struct Machine {
+    storage: Storage,
+    inbox: Inbox,
+    state: Arc<Mutex<State>>,
+}
+
+struct State {
+    applied: Meta,
+    compacted: Meta,
+    /// How far the next snapshot may reach, if short of all that was applied.
+    limit: Option<u64>,
+}
+
+impl Machine {
+    #[expect(clippy::result_large_err, reason = "openraft's traits fix the error type")]
+    pub fn new(storage: Storage, inbox: Inbox) -> Stored<Self> {
+        let compacted = storage.get::<Compaction>("compacted")?.map(Meta::from).unwrap_or_default();
+        let state = State { applied: compacted.clone(), compacted, limit: None };
+        Ok(Self { storage, inbox, state: Arc::new(Mutex::new(state)) })
+    }
+
+    pub fn compacted(&self) -> u64 {
+        self.state.lock().compacted.last_log_id.map_or(0, |id| id.index)
+    }
+
+    pub fn allow_compaction(&self, index: u64) {
+        self.state.lock().limit = Some(index);
+    }
+
+    async fn record(&self, meta: Meta) -> Stored<()> {
+        self.storage.set("compacted", Compaction::from(&meta)).await?;
+        self.state.lock().compacted = meta;
+        Ok(())
+    }
+}
+
+/// The ledger's rows are the snapshot, and a lone voter never sends one, so it carries no bytes.
+fn snapshot(meta: Meta) -> Snapshot<Types> {
+    Snapshot { meta, snapshot: Box::default() }
+}
+
+impl RaftSnapshotBuilder<Types> for Machine {
+    async fn build_snapshot(&mut self) -> Stored<Snapshot<Types>> {
+        let (mut meta, limit) = {
+            let state = self.state.lock();
+            (state.applied.clone(), state.limit)
+        };
+        if let Some(limit) = limit {
+            meta.last_log_id =
+                self.storage.try_get_log_entries(limit..=limit).await?.first().map(|entry| entry.log_id);
+        }
+        if meta.last_log_id < self.state.lock().compacted.last_log_id {
+            return Ok(snapshot(self.state.lock().compacted.clone()));
+        }
+        let meta = Meta::from(Compaction::from(&meta));
+        self.record(meta.clone()).await?;
+        Ok(snapshot(meta))
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotBuilder = Self;
+
+    async fn applied_state(&mut self) -> Stored<(Option<LogId<Voter>>, StoredMembership<Voter, EmptyNode>)> {
+        let applied = self.state.lock().applied.clone();
+        Ok((applied.last_log_id, applied.last_membership))
+    }
+
+    async fn apply<I: IntoIterator<Item = Entry<Types>> + Send>(&mut self, entries: I) -> Stored<Vec<()>> {
+        let applied = &mut self.state.lock().applied;
+        let apply = |Entry { log_id, payload }| {
+            applied.last_log_id = Some(log_id);
+            match payload {
+                EntryPayload::Blank => {}
+                EntryPayload::Normal(bytes) => {
+                    self.inbox.send(Input::Log(LogEvent::Committed { index: log_id.index, bytes }))
+                }
+                EntryPayload::Membership(members) => {
+                    applied.last_membership = StoredMembership::new(Some(log_id), members)
+                }
+            }
+        };
+        Ok(entries.into_iter().map(apply).collect())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn begin_receiving_snapshot(&mut self) -> Stored<Box<Cursor<Vec<u8>>>> {
+        Ok(Box::default())
+    }
+
+    async fn install_snapshot(&mut self, meta: &Meta, _: Box<Cursor<Vec<u8>>>) -> Stored<()> {
+        self.state.lock().applied = meta.clone();
+        self.record(meta.clone()).await
+    }
+
+    async fn get_current_snapshot(&mut self) -> Stored<Option<Snapshot<Types>>> {
+        let compacted = self.state.lock().compacted.clone();
+        Ok(compacted.last_log_id.is_some().then(|| snapshot(compacted)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use openraft::testing::{StoreBuilder, Suite};
+    use tempfile::TempDir;
+
+    use super::*;
+
+    impl From<u64> for Voter {
+        fn from(number: u64) -> Self {
+            let mut key = [0; 32];
+            key[24..].copy_from_slice(&number.to_be_bytes());
+            Self(key)
+        }
+    }
+
+    struct Fresh;
+
+    impl StoreBuilder<Types, Storage, Machine, TempDir> for Fresh {
+        async fn build(&self) -> Stored<(TempDir, Storage, Machine)> {
+            let dir = tempfile::tempdir().unwrap();
+            Storage::create(&dir.path().join("log")).unwrap();
+            let storage = Storage::open(&dir.path().join("log")).unwrap();
+            Ok((dir, storage.clone(), Machine::new(storage, crate::ports::inbox().0)?))
+        }
+    }
+
+    #[test]
+    fn openrafts_storage_suite_passes() {
+        Suite::test_all(Fresh).unwrap();
+    }
+}

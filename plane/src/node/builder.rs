@@ -1,0 +1,186 @@
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use moorline_kernel::base::{Addr, ErrorCode};
+use moorline_kernel::model::RuntimeKind;
+use moorline_kernel::{Admission, AdmissionHook};
+
+use super::{Seed, Settings, parse_controller};
+use crate::runtime::{Context, DynRuntime, Keeper, Runtime, TaskFn, TaskOutput};
+use crate::workload::Mistakes;
+
+/// A node's settings. Mistakes in them are reported by [`start`](Self::start).
+#[must_use]
+pub struct NodeBuilder {
+    pub(super) dir: PathBuf,
+    pub(super) controller: bool,
+    pub(super) settings: Settings,
+    pub(super) settings_file: Option<PathBuf>,
+    pub(super) listen_by_default: bool,
+    pub(super) admin_socket: bool,
+    pub(super) keeper: Option<Keeper>,
+    pub(super) runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
+    pub(super) seeds: Vec<Seed>,
+    pub(super) admit: Option<AdmissionHook>,
+    pub(super) mistakes: Mistakes,
+}
+
+impl NodeBuilder {
+    pub(super) fn new(dir: &Path, controller: bool) -> Self {
+        Self {
+            dir: dir.to_owned(),
+            controller,
+            settings: Settings::default(),
+            settings_file: None,
+            listen_by_default: false,
+            admin_socket: false,
+            keeper: None,
+            runtimes: BTreeMap::new(),
+            seeds: Vec::new(),
+            admit: None,
+            mistakes: Mistakes::default(),
+        }
+    }
+
+    /// The name to ask for; by default, the machine's. One that is taken gets a suffix from the id.
+    pub fn name(mut self, name: &str) -> Self {
+        self.settings.name = Some(self.mistakes.name(name));
+        self
+    }
+
+    /// Listens on `host:port` (TCP, and QUIC where it is built in) or on a multiaddr. Repeatable.
+    /// Port 0 has the system choose. Without this, the node only dials out.
+    pub fn listen(mut self, addr: &str) -> Self {
+        self.settings.listen.extend(self.mistakes.note(Addr::parse_listen(addr)));
+        self
+    }
+
+    /// If no address was given, listens on `0.0.0.0:7420` where that is free. A host that has an
+    /// address for each of its controllers still only dials out.
+    pub fn listen_by_default(self) -> Self {
+        Self { listen_by_default: true, ..self }
+    }
+
+    /// Has a host obey a controller: a [`NodeId`](crate::NodeId), or `ID@ADDRESS` to dial it.
+    /// Repeatable. The controllers are remembered until others are named.
+    pub fn obey(mut self, controller: impl Display) -> Self {
+        self.settings.controllers.extend(self.mistakes.note(parse_controller(&controller.to_string())));
+        self
+    }
+
+    /// Sets a label, for workloads' rules to match.
+    pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.settings.labels.insert(key.into(), value.into());
+        self
+    }
+
+    /// Overrides the probed capacity, upwards too: `cpu=4,memory=8GiB,slots=2`. Names other than `cpu`
+    /// and `memory` are counted resources.
+    pub fn capacity(mut self, capacity: &str) -> Self {
+        self.mistakes.note(self.settings.set_capacity(capacity));
+        self
+    }
+
+    /// Registers an async function as a task. Returning, an `Err` or a panic ends the run, and the
+    /// workload's restart policy decides what follows.
+    pub fn task<T>(mut self, name: &str, task: impl Fn(Context) -> T + Send + Sync + 'static) -> Self
+    where
+        T: Future<Output: TaskOutput> + Send + 'static,
+    {
+        let kind = RuntimeKind::Task(self.mistakes.name(name));
+        self.register(kind, TaskFn(task))
+    }
+
+    /// Registers a runtime of the application's own.
+    pub fn runtime(mut self, name: &str, runtime: impl Runtime) -> Self {
+        let kind = RuntimeKind::Custom(self.mistakes.name(name));
+        self.register(kind, runtime)
+    }
+
+    fn register(mut self, kind: RuntimeKind, runtime: impl Runtime) -> Self {
+        if self.runtimes.insert(kind.clone(), Arc::new(runtime)).is_some() {
+            self.mistakes.note::<()>(Err(ErrorCode::Invalid.with(format!("`{kind}` is registered twice"))));
+        }
+        self
+    }
+
+    /// Turns processes on. Unless [`run_as`](Self::run_as) is given, a process has all the authority
+    /// of the node's user, and can read the node's key.
+    pub fn processes(self, keeper: Keeper) -> Self {
+        Self { keeper: Some(keeper), ..self }
+    }
+
+    /// Runs processes as this user. The node must run as root.
+    pub fn run_as(mut self, user: impl Into<String>) -> Self {
+        self.settings.run_as = Some(user.into());
+        self
+    }
+
+    /// Gives the host's owner the last word on each assignment. An `Err`, or a panic, refuses it, and
+    /// the controller tries another host. The hook must not block.
+    pub fn admit(self, hook: impl Fn(&Admission<'_>) -> Result<(), String> + Send + Sync + 'static) -> Self {
+        let guarded = move |admission: &Admission<'_>| {
+            catch_unwind(AssertUnwindSafe(|| hook(admission)))
+                .unwrap_or_else(|_| Err("the hook panicked".into()))
+        };
+        Self { admit: Some(Arc::new(guarded)), ..self }
+    }
+
+    /// Adds a Seed to a controller.
+    pub fn seed(mut self, mut seed: Seed) -> Self {
+        self.mistakes.extend(std::mem::take(&mut seed.mistakes));
+        self.seeds.push(seed);
+        self
+    }
+
+    /// Has a controller run no work itself.
+    pub fn no_host(mut self) -> Self {
+        self.settings.no_host = true;
+        self
+    }
+
+    /// Has a controller apply this peer file now and whenever it changes. A file that is missing, empty
+    /// or invalid changes nothing and is reported; only a new cluster refuses to start on an invalid one.
+    pub fn watch_peers(mut self, file: impl Into<PathBuf>) -> Self {
+        self.settings.peer_file = Some(file.into());
+        self
+    }
+
+    /// Announces this node on the local network, and shows the hosts found there as `discovered`.
+    #[cfg(feature = "mdns")]
+    pub fn mdns(mut self) -> Self {
+        self.settings.mdns = true;
+        self
+    }
+
+    /// Opens an owner-only socket in the state directory, so that the `moorline` command and
+    /// [`Plane::connect`](crate::Plane::connect) work against this node.
+    pub fn admin_socket(self) -> Self {
+        Self { admin_socket: true, ..self }
+    }
+
+    /// How long the leader is asked to wait for this host after [`shutdown`](crate::Node::shutdown):
+    /// 30 s by default, and 10 minutes at most. No grace extends a lease.
+    pub fn restart_grace(mut self, grace: Duration) -> Self {
+        self.settings.restart_grace = Some(grace);
+        self
+    }
+
+    /// Takes whatever is not set here from a TOML or JSON file.
+    pub fn config_file(self, file: impl Into<PathBuf>) -> Self {
+        Self { settings_file: Some(file.into()), ..self }
+    }
+}
+
+impl std::fmt::Debug for NodeBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("NodeBuilder")
+            .field("dir", &self.dir)
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
+    }
+}

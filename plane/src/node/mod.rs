@@ -1,0 +1,133 @@
+//! A running node, and how one is configured and started.
+
+mod builder;
+mod seed;
+mod settings;
+mod start;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{BoxFuture, Shared};
+use moorline_kernel::api::{Departure, Request};
+use moorline_kernel::base::{Error, NodeId};
+use moorline_kernel::model::Vitals;
+use parking_lot::Mutex;
+
+pub use self::builder::NodeBuilder;
+pub use self::seed::Seed;
+pub(crate) use self::settings::{Settings, parse_controller};
+use crate::Plane;
+use crate::driver::Caller;
+use crate::state_dir::{self, StateDir};
+
+/// One key and one state directory, running as a controller or as a host.
+///
+/// Dropping it does what [`shutdown`](Self::shutdown) does, in the background, for as long as the
+/// tokio runtime lives.
+#[derive(Debug)]
+#[must_use = "dropping a node shuts it down"]
+pub struct Node {
+    id: NodeId,
+    listening: Vec<String>,
+    plane: Plane,
+    caller: Caller,
+    vitals: Arc<Mutex<Vitals>>,
+    restart_grace: Duration,
+    /// Absent in a simulation.
+    dir: Option<PathBuf>,
+    finished: Shared<BoxFuture<'static, Result<(), Error>>>,
+    driver: tokio::task::AbortHandle,
+}
+
+impl Node {
+    /// A node that keeps the ledger, and is a host too. It founds a cluster at its first start.
+    pub fn controller(dir: impl AsRef<Path>) -> NodeBuilder {
+        NodeBuilder::new(dir.as_ref(), true)
+    }
+
+    /// A node that runs work for the controllers that it is told to [`obey`](NodeBuilder::obey).
+    pub fn host(dir: impl AsRef<Path>) -> NodeBuilder {
+        NodeBuilder::new(dir.as_ref(), false)
+    }
+
+    /// The id of the node in a state directory, whose key is made if there is none. This blocks.
+    pub fn identity(dir: impl AsRef<Path>) -> Result<NodeId, Error> {
+        match state_dir::read_identity(dir.as_ref())? {
+            Some(identity) => Ok(identity.id()),
+            None => Ok(StateDir::lock(dir.as_ref())?.identity()?.id()),
+        }
+    }
+
+    /// Makes a host's directory, such as one on a cloned machine, a new node that obeys nobody and has
+    /// no work. The host must not be running. This blocks.
+    pub fn reset_identity(dir: impl AsRef<Path>) -> Result<NodeId, Error> {
+        let dir = StateDir::lock(dir.as_ref())?;
+        dir.reset()?;
+        Ok(dir.identity()?.id())
+    }
+
+    /// Its public key.
+    pub fn id(&self) -> NodeId {
+        self.id
+    }
+
+    /// The multiaddrs that it listens on, with the ports that the system chose.
+    pub fn listen_addrs(&self) -> &[String] {
+        &self.listening
+    }
+
+    /// A handle for operating the cluster.
+    pub fn plane(&self) -> Plane {
+        self.plane.clone()
+    }
+
+    /// Sets a number that rides on this host's heartbeats, and says whether it was taken.
+    ///
+    /// There is room for 16. A key has 2 to 48 lower-case letters, digits, `_`, `.` or `-`, and starts
+    /// with a letter; a value is finite and within ±1e15. Anything else is dropped and counted.
+    pub fn set_vital(&self, key: &str, value: f64) -> bool {
+        self.vitals.lock().set_extra(key, value)
+    }
+
+    /// Completes when the node has stopped: by [`Plane::stop_node`], or with the error that halted it.
+    /// Dropping the future does nothing.
+    pub async fn stopped(&self) -> Result<(), Error> {
+        self.finished.clone().await
+    }
+
+    /// Shuts down for a restart. Tasks are stopped; processes carry on, for the next start to adopt.
+    /// The leader is asked to move no ordinary work during the [grace](NodeBuilder::restart_grace).
+    /// Dropping the future leaves the shutdown running.
+    pub async fn shutdown(self) -> Result<(), Error> {
+        self.leave(Departure::Restart { grace: self.restart_grace });
+        self.stopped().await
+    }
+
+    /// Stops every instance on this node, processes too, and shuts down. The work is placed elsewhere
+    /// at once. Dropping the future leaves the shutdown running.
+    pub async fn stop_all(self) -> Result<(), Error> {
+        self.leave(Departure::StopAll);
+        self.stopped().await
+    }
+
+    fn leave(&self, how: Departure) {
+        drop(self.caller.call("application", Request::Shutdown(how)));
+    }
+
+    /// Lets the simulator end the node as a crash would.
+    #[doc(hidden)]
+    pub fn abort_handle(&self) -> tokio::task::AbortHandle {
+        self.driver.clone()
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.leave(Departure::Restart { grace: self.restart_grace });
+        if let Some(dir) = self.dir.as_ref().filter(|_| !self.driver.is_finished()) {
+            StateDir::mark_closing(dir);
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! From a builder to a running node: first the surroundings, real or simulated, then the kernel.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use moorline_kernel::api::Health;
+use moorline_kernel::base::{Addr, DEFAULT_PORT, Error, ErrorCode, NodeId};
+use moorline_kernel::model::{RuntimeKind, Vitals};
+use moorline_kernel::port::Records;
+use moorline_kernel::{Config, ControllerConfig, HostConfig, Kernel, limits};
+use parking_lot::Mutex;
+
+use super::{Node, NodeBuilder};
+use crate::driver::{self, Driver};
+use crate::files::settings_file;
+use crate::ports::{
+    self, Environment, Inbox, Inputs, Log, Network, Port, Processes, Store, Task, Uplinks, blocking,
+};
+use crate::runtime::{Embedded, Runtimes};
+use crate::state_dir::{self, LOG, STORE, StateDir};
+use crate::watch::PeerWatch;
+use crate::{Plane, admin, machine};
+
+const RESTART_GRACE: Duration = Duration::from_secs(30);
+/// How long a start waits for the watched file's peers, so that work applied next is spread over them.
+const FIRST_SYNC: Duration = Duration::from_secs(1);
+
+impl NodeBuilder {
+    /// Opens the state directory and starts the node. A controller is leading when this returns.
+    /// Dropping the future shuts down whatever has been started.
+    pub async fn start(mut self) -> Result<Node, Error> {
+        if let Some(file) = self.settings_file.take() {
+            self.settings = self.settings.over(blocking(move || settings_file::read(&file)).await?);
+        }
+        self.validate()?;
+        let (inbox, inputs) = ports::inbox();
+        let (path, controller, peer_file) =
+            (self.dir.clone(), self.controller, self.settings.peer_file.clone());
+        let sender = inbox.clone();
+        let (dir, identity, store, records) = blocking(move || {
+            let dir = StateDir::lock(&path)?;
+            let identity = dir.identity()?;
+            let (store, records) = open_store(&dir, controller, peer_file.as_deref(), sender)?;
+            Ok::<_, Error>((dir, identity, store, records))
+        })
+        .await?;
+        let (keeper, run_as) = (self.keeper.clone(), self.settings.run_as.clone());
+        let (processes, survivors) =
+            Processes::open(&dir.path, identity.id(), keeper, run_as, inbox.clone()).await?;
+        let environment = Environment {
+            identity: identity.clone(),
+            entropy: state_dir::random()?,
+            clock: Arc::new(machine::now),
+            machine: blocking(machine::facts).await,
+            sampler: machine::sampler(dir.path.clone()),
+            pick_port: machine::pick_port,
+            records,
+            store: Box::new(store),
+            processes: Box::new(processes),
+            survivors,
+        };
+        let (log_path, settings, by_default) =
+            (dir.path.join(LOG), self.settings.clone(), self.listen_by_default);
+        let sender = inbox.clone();
+        let connect = move |named: Vec<(NodeId, Option<Addr>)>, applied: Option<u64>| async move {
+            let dials_out = !named.is_empty() && named.iter().all(|(_, addr)| addr.is_some());
+            let listen =
+                async |addrs: &[Addr]| Network::start(&identity, addrs, settings.mdns, &sender).await;
+            let network = if by_default && settings.listen.is_empty() && (settings.mdns || !dials_out) {
+                match listen(&[Addr::parse_listen(&format!("0.0.0.0:{DEFAULT_PORT}"))?]).await {
+                    Ok(network) => network,
+                    Err(error) => {
+                        tracing::warn!("{error}; only dialling out. Choose an address with --listen");
+                        listen(&[]).await?
+                    }
+                }
+            } else {
+                listen(&settings.listen).await?
+            };
+            let log = match applied {
+                Some(applied) => {
+                    Some(Box::new(Log::open(&log_path, identity.id(), applied, sender).await?)
+                        as Box<dyn Port<_>>)
+                }
+                None => None,
+            };
+            Ok(Uplinks { listening: network.listening(), network: Box::new(network), log })
+        };
+        self.launch(environment, (inbox, inputs), connect, Some(dir)).await
+    }
+
+    /// Starts the node in the simulator's surroundings.
+    #[doc(hidden)]
+    pub async fn start_in(
+        self,
+        environment: Environment,
+        inbox: (Inbox, Inputs),
+        uplinks: Uplinks,
+    ) -> Result<Node, Error> {
+        self.validate()?;
+        if self.admin_socket || self.settings.peer_file.is_some() || self.settings_file.is_some() {
+            return Err(ErrorCode::Invalid.with("a simulated node has no admin socket, and reads no files"));
+        }
+        self.launch(environment, inbox, |_, _| async { Ok(uplinks) }, None).await
+    }
+
+    #[doc(hidden)]
+    pub fn is_controller(&self) -> bool {
+        self.controller
+    }
+
+    fn validate(&self) -> Result<(), Error> {
+        self.mistakes.check()?;
+        let settings = &self.settings;
+        let mut names: Vec<_> =
+            self.seeds.iter().map(|seed| seed.facts().name).chain(settings.name.clone()).collect();
+        names.sort();
+        let problem = if let Some([name, _]) = names.windows(2).find(|pair| pair[0] == pair[1]) {
+            format!("the name `{name}` is given twice")
+        } else if self.controller && !settings.controllers.is_empty() {
+            "a controller obeys no other; start this node as a host".into()
+        } else if !self.controller
+            && (settings.no_host || settings.peer_file.is_some() || !self.seeds.is_empty())
+        {
+            "only a controller can have Seeds, a peer file or no host".into()
+        } else {
+            return Ok(());
+        };
+        Err(ErrorCode::Invalid.with(problem))
+    }
+
+    /// `connect` is given the controllers that the host obeys, and how far the ledger has been applied.
+    async fn launch<F: Future<Output = Result<Uplinks, Error>>>(
+        mut self,
+        environment: Environment,
+        (inbox, inputs): (Inbox, Inputs),
+        connect: impl FnOnce(Vec<(NodeId, Option<Addr>)>, Option<u64>) -> F,
+        dir: Option<StateDir>,
+    ) -> Result<Node, Error> {
+        let (config, embedded) = self.configure(&environment, &inbox).await;
+        let Environment { identity, clock, sampler, records, store, processes, .. } = environment;
+        let (id, local) = (identity.id(), embedded.keys().copied().collect::<Vec<_>>());
+        let kernel = Kernel::new(clock(), config, &records).map_err(|error| match (&dir, error.code()) {
+            (Some(dir), ErrorCode::Damaged) => state_dir::damaged(&dir.path.join(STORE), error),
+            _ => error,
+        })?;
+        drop(records);
+        if !self.controller && kernel.named_controllers().is_empty() {
+            tracing::warn!("this host obeys no controller yet; name one with --controller");
+        }
+        let applied = kernel.ledger().map(|ledger| ledger.cluster.version.index);
+        let uplinks = match connect(kernel.named_controllers().to_vec(), applied).await {
+            Ok(uplinks) => uplinks,
+            Err(error) => {
+                store.close().await;
+                return Err(error);
+            }
+        };
+
+        let (caller, calls) = driver::channel();
+        let watch = self.settings.peer_file.take().map(|file| PeerWatch::new(file, caller.clone()));
+        let plane = Plane::local(caller.clone(), watch.clone());
+        let path = dir.as_ref().map(|dir| dir.path.clone());
+        let admin = path
+            .as_ref()
+            .filter(|_| self.admin_socket)
+            .map(|path| admin::serve(path, plane.clone()))
+            .transpose()?;
+        let watcher = watch.clone().map(|watch| Task::spawn(watch.run()));
+        let vitals =
+            Arc::new(Mutex::new(Vitals { version: env!("CARGO_PKG_VERSION").into(), ..Vitals::default() }));
+        let (listening, runtimes) = (uplinks.listening.clone(), Runtimes { me: id, embedded, processes });
+        let driver =
+            Driver { kernel, clock, inputs, uplinks, store, runtimes, sampler, vitals: vitals.clone() };
+        let task = tokio::spawn(async move {
+            let result =
+                driver.run(calls).await.inspect_err(|error| tracing::error!(%error, "the node has halted"));
+            // The lock goes last.
+            drop((admin, watcher, dir));
+            result
+        });
+        let node = Node {
+            id,
+            listening,
+            plane,
+            caller,
+            vitals,
+            restart_grace: self.settings.restart_grace.unwrap_or(RESTART_GRACE),
+            dir: path,
+            driver: task.abort_handle(),
+            finished: task.map(|ended| ended.unwrap_or_else(|_| Err(driver::stopped()))).boxed().shared(),
+        };
+        if self.controller {
+            node.await_hosts(&local).await?;
+        }
+        if let Some(watch) = watch
+            && let Some(sync) = watch.apply_now().await
+        {
+            let _ = tokio::time::timeout(FIRST_SYNC, sync).await;
+        }
+        Ok(node)
+    }
+
+    /// The kernel's settings, and the in-process runtimes of each local host.
+    async fn configure(
+        &mut self,
+        environment: &Environment,
+        inbox: &Inbox,
+    ) -> (Config, BTreeMap<NodeId, Embedded>) {
+        let identity = &environment.identity;
+        let mut facts = self.settings.facts(environment.machine.clone());
+        facts
+            .runtimes
+            .extend(self.runtimes.keys().cloned().chain(self.keeper.as_ref().map(|_| RuntimeKind::Process)));
+        let founders = vec![(identity.id(), facts.name.clone())];
+        let mut embedded = BTreeMap::new();
+        let mut open = async |host, runtimes| {
+            let mut runtimes = Embedded::new(host, inbox.clone(), environment.pick_port, runtimes);
+            let survivors = runtimes.find_survivors().await;
+            embedded.insert(host, runtimes);
+            survivors
+        };
+        let mut host = None;
+        if !self.settings.no_host {
+            let mut survivors = open(identity.id(), std::mem::take(&mut self.runtimes)).await;
+            survivors.extend(environment.survivors.iter().cloned());
+            let controllers = self.settings.controllers.clone();
+            host = Some(HostConfig { facts, controllers, admit: self.admit.take(), survivors });
+        }
+        let mut seeds = Vec::new();
+        for seed in std::mem::take(&mut self.seeds) {
+            let facts = seed.facts();
+            let survivors = open(identity.seed(&facts.name).id(), seed.runtimes.into_iter().collect()).await;
+            seeds.push((seed.tier, HostConfig { facts, controllers: Vec::new(), admit: None, survivors }));
+        }
+        let controller =
+            self.controller.then_some(ControllerConfig { founders, audit_span: limits::AUDIT_SPAN });
+        (
+            Config { identity: identity.clone(), entropy: environment.entropy, controller, host, seeds },
+            embedded,
+        )
+    }
+}
+
+impl Node {
+    /// Waits until this controller leads, and has heard from its own hosts.
+    async fn await_hosts(&self, local: &[NodeId]) -> Result<(), Error> {
+        let heard = async {
+            self.plane.timing().await?;
+            for host in local {
+                while self.plane.node(host).await.map(|node| node.health) != Ok(Health::Healthy) {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
+            }
+            Ok::<(), Error>(())
+        };
+        tokio::select! {
+            biased;
+            Err(error) = self.stopped() => Err(error),
+            heard = tokio::time::timeout(limits::COMMIT_DEADLINE * 3, heard) => match heard {
+                Ok(Err(error)) if error.code() == ErrorCode::NotRunning => self.stopped().await.and(Err(error)),
+                Ok(result) => result,
+                Err(_) => Err(ErrorCode::Timeout.with("the controller's own host did not start; is its disk full?")),
+            },
+        }
+    }
+}
+
+/// Opens the store, after making the databases if this is the node's first start.
+fn open_store(
+    dir: &StateDir,
+    controller: bool,
+    peer_file: Option<&std::path::Path>,
+    inbox: Inbox,
+) -> Result<(Store, Records), Error> {
+    let (role, store, log) =
+        (if controller { "controller" } else { "host" }, dir.path.join(STORE), dir.path.join(LOG));
+    if dir.is_established(role)? {
+        return Store::open(&store, inbox);
+    }
+    peer_file.map_or(Ok(()), PeerWatch::precheck)?;
+    // An interrupted first start may have left either. One that holds anything is never replaced.
+    if controller && !log.exists() {
+        Log::create(&log)?;
+    }
+    if !store.exists() {
+        Store::create(&store)?;
+    }
+    let (store, records) = Store::open(&store, inbox)?;
+    if !records.is_empty() {
+        return Err(dir.lost_marker());
+    }
+    dir.establish(role)?;
+    Ok((store, records))
+}

@@ -1,0 +1,92 @@
+use moorline_kernel::base::{Addr, Error, ErrorCode, NodeId};
+use moorline_kernel::model::{PeerEntry, Selector, Tier};
+use serde::{Serialize, Serializer};
+
+/// One entry of a peer list: an address, a key or both, and the tier that it gets.
+///
+/// It serializes as an entry of a JSON peer file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Peer {
+    addr: Option<String>,
+    key: Option<NodeId>,
+    tier: Tier,
+}
+
+impl Peer {
+    /// Trusts the first key that answers at `addr`: `host:port`, `[v6]:port`, a bare host (port 7420)
+    /// or a multiaddr, whose `/p2p/` part is a key pin. The address is checked when the list is applied.
+    pub fn new(addr: impl Into<String>, tier: Tier) -> Self {
+        Self { addr: Some(addr.into()), key: None, tier }
+    }
+
+    /// Trusts a host that dials in, by its key alone.
+    pub fn by_key(key: NodeId, tier: Tier) -> Self {
+        Self { addr: None, key: Some(key), tier }
+    }
+
+    /// Gives the tier to this key only.
+    #[must_use]
+    pub fn with_key(self, key: NodeId) -> Self {
+        Self { key: Some(key), ..self }
+    }
+
+    /// The address, if there is one.
+    pub fn addr(&self) -> Option<&str> {
+        self.addr.as_deref()
+    }
+
+    /// The pinned key, if there is one.
+    pub fn key(&self) -> Option<NodeId> {
+        self.key
+    }
+
+    /// The tier.
+    pub fn tier(&self) -> Tier {
+        self.tier
+    }
+
+    pub(crate) fn from_parts(addr: Option<&str>, key: Option<NodeId>, tier: Tier) -> Self {
+        Self { addr: addr.map(str::to_owned), key, tier }
+    }
+
+    pub(crate) fn from_entry(entry: &PeerEntry) -> Self {
+        Self { addr: entry.addr().map(Addr::to_string), key: entry.key(), tier: entry.tier() }
+    }
+
+    pub(crate) fn entry(&self) -> Result<PeerEntry, Error> {
+        let (addr, pin) = self.addr.as_deref().map(Addr::parse).transpose()?.unzip();
+        match (addr, pin.flatten(), self.key) {
+            (Some(addr), Some(pin), Some(key)) if pin != key => {
+                Err(ErrorCode::Invalid.with(format!("{addr} is given two keys: {pin} and {key}")))
+            }
+            (addr, Some(key), _) | (addr, _, Some(key)) => {
+                Ok(PeerEntry::Keyed { addr, key, tier: self.tier })
+            }
+            (Some(addr), None, None) => Ok(PeerEntry::FirstUse { addr, tier: self.tier }),
+            (None, None, None) => Err(ErrorCode::Invalid.with("an entry needs an address, a key or both")),
+        }
+    }
+}
+
+impl Serialize for Peer {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serde_json::json!({"addr": self.addr, "tier": self.tier, "key": self.key.map(|key| key.to_hex())})
+            .serialize(serializer)
+    }
+}
+
+/// Whether the word is meant as a key, if perhaps a mistyped one, and so must not be dialled as a host.
+pub(crate) fn looks_like_key(word: &str) -> bool {
+    let plain = word.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    let prefixed = word.get(..7).is_some_and(|start| start.eq_ignore_ascii_case("12D3Koo"));
+    plain && (prefixed || word.len() >= 44)
+}
+
+/// A key, or else an address.
+pub(crate) fn selector(text: &str) -> Result<Selector, Error> {
+    if looks_like_key(text.trim()) {
+        text.parse().map(Selector::Key)
+    } else {
+        text.parse().map(Selector::Addr)
+    }
+}

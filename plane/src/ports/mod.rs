@@ -1,0 +1,142 @@
+//! The driver's side of the kernel's ports. Shared with the simulator and the tests; not a stable API.
+
+mod network;
+pub(crate) mod store;
+
+use std::io;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use moorline_kernel::base::{Error, ErrorCode, Identity, Now};
+use moorline_kernel::model::{Facts, Vitals};
+use moorline_kernel::port::{Batch, Input, LogCommand, NetCommand, Records, RuntimeCommand, Survivor};
+use tokio::sync::mpsc;
+
+pub use self::network::Network;
+pub use self::store::Store;
+pub use crate::log::Log;
+pub use crate::runtime::{Embedded, Processes};
+
+/// Network events that may wait for the driver. At the limit, connections stop reading.
+const NETWORK_BACKLOG: usize = 256;
+
+/// Takes commands without blocking. What comes of them arrives in the node's [`Inbox`].
+pub trait Port<C>: Send {
+    fn submit(&mut self, command: C);
+
+    /// Finishes what is in progress, and lets go of files and sockets.
+    fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async {})
+    }
+}
+
+pub type Clock = Arc<dyn Fn() -> Now + Send + Sync>;
+/// Returns the given port if it is free, or else another that is.
+pub type PickPort = fn(Option<u16>) -> io::Result<u16>;
+pub type Sampler = Box<dyn FnMut(&mut Vitals) + Send>;
+
+/// All that a node gets from the world around it.
+pub struct Environment {
+    pub identity: Identity,
+    pub entropy: [u8; 32],
+    pub clock: Clock,
+    /// The machine's name, system and capacity, before the builder's settings.
+    pub machine: Facts,
+    pub sampler: Sampler,
+    pub pick_port: PickPort,
+    pub records: Records,
+    pub store: Box<dyn Port<Batch>>,
+    pub processes: Box<dyn Port<RuntimeCommand>>,
+    pub survivors: Vec<Survivor>,
+}
+
+/// The ports that are opened once the kernel has read its records.
+pub struct Uplinks {
+    pub network: Box<dyn Port<NetCommand>>,
+    pub listening: Vec<String>,
+    pub log: Option<Box<dyn Port<LogCommand>>>,
+}
+
+impl std::fmt::Debug for Environment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Environment").field("identity", &self.identity).finish_non_exhaustive()
+    }
+}
+
+impl std::fmt::Debug for Uplinks {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Uplinks").field("listening", &self.listening).finish_non_exhaustive()
+    }
+}
+
+/// Where ports put the kernel's inputs.
+#[derive(Clone, Debug)]
+pub struct Inbox {
+    /// Bounded by the commands that are outstanding.
+    answers: mpsc::UnboundedSender<Input>,
+    network: mpsc::Sender<Input>,
+}
+
+#[derive(Debug)]
+pub struct Inputs {
+    answers: mpsc::UnboundedReceiver<Input>,
+    network: mpsc::Receiver<Input>,
+}
+
+pub fn inbox() -> (Inbox, Inputs) {
+    let (answers, network) = (mpsc::unbounded_channel(), mpsc::channel(NETWORK_BACKLOG));
+    (Inbox { answers: answers.0, network: network.0 }, Inputs { answers: answers.1, network: network.1 })
+}
+
+impl Inbox {
+    /// Does nothing once the node has stopped.
+    pub fn send(&self, input: Input) {
+        let _ = self.answers.send(input);
+    }
+}
+
+impl Inputs {
+    pub async fn next(&mut self) -> Option<Input> {
+        tokio::select! {
+            biased;
+            Some(input) = self.answers.recv() => Some(input),
+            input = self.network.recv() => input,
+        }
+    }
+
+    /// Up to `limit` of each kind that have arrived already, so that neither kind starves the other.
+    pub(crate) fn waiting(&mut self, limit: usize) -> impl Iterator<Item = Input> {
+        let answers = std::iter::from_fn(|| self.answers.try_recv().ok()).take(limit);
+        answers.chain(std::iter::from_fn(|| self.network.try_recv().ok()).take(limit))
+    }
+}
+
+/// Runs blocking work off the runtime. A panic in it is passed on.
+pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(value) => value,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The runtime is shutting down, and is about to drop this task too.
+        Err(_) => std::future::pending().await,
+    }
+}
+
+pub(crate) fn io_error(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Error {
+    move |error| ErrorCode::Io.with(format!("{what}: {error}"))
+}
+
+/// A task that ends with its owner.
+#[derive(Debug)]
+pub(crate) struct Task<T = ()>(pub tokio::task::JoinHandle<T>);
+
+impl<T: Send + 'static> Task<T> {
+    pub fn spawn(future: impl Future<Output = T> + Send + 'static) -> Self {
+        Self(tokio::spawn(future))
+    }
+}
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}

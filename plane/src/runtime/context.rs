@@ -1,0 +1,160 @@
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures::FutureExt;
+use futures::channel::oneshot;
+use futures::future::Shared;
+use moorline_kernel::base::NodeId;
+use moorline_kernel::limits;
+use moorline_kernel::model::Fence;
+use moorline_kernel::port::{Launch, LogChunk};
+use parking_lot::Mutex;
+
+use super::launch::Prepared;
+
+/// Bytes of an instance's log that are kept in memory. The oldest lines give way.
+const LOG_BYTES: usize = 64 << 10;
+
+/// One run of an instance, as its task or [`Runtime`](super::Runtime) sees it. Cheap to clone.
+#[derive(Clone)]
+pub struct Context(Arc<Inner>);
+
+struct Inner {
+    node: NodeId,
+    launch: Launch,
+    prepared: Prepared,
+    stopped: Shared<oneshot::Receiver<()>>,
+    ready: AtomicBool,
+    alive: AtomicBool,
+    log: Arc<Mutex<Log>>,
+}
+
+impl Context {
+    pub(super) fn new(
+        node: NodeId,
+        launch: Launch,
+        prepared: Prepared,
+        log: Arc<Mutex<Log>>,
+    ) -> (Self, oneshot::Sender<()>) {
+        let (stop, stopped) = oneshot::channel();
+        let (ready, alive) = Default::default();
+        (Self(Arc::new(Inner { node, launch, prepared, stopped: stopped.shared(), ready, alive, log })), stop)
+    }
+
+    /// Completes when the instance is asked to stop. If the task has not returned by the end of its
+    /// grace period, its future is dropped. Dropping this future does nothing.
+    pub fn stopped(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.0.stopped.clone().map(drop)
+    }
+
+    /// Whether the instance has been asked to stop.
+    pub fn is_stopped(&self) -> bool {
+        self.stopped().now_or_never().is_some()
+    }
+
+    /// The workload's name.
+    pub fn workload(&self) -> &str {
+        &self.0.launch.assignment.workload
+    }
+
+    /// The replica's number, from 0.
+    pub fn replica(&self) -> u32 {
+        self.0.launch.assignment.replica
+    }
+
+    /// The number to show to outside systems, so that they can refuse a former owner.
+    pub fn fence(&self) -> Fence {
+        self.0.launch.run.fence
+    }
+
+    /// How often this host has restarted the instance.
+    pub fn restarts(&self) -> u32 {
+        self.0.launch.run.restarts
+    }
+
+    /// The host, or the Seed, that runs it.
+    pub fn node(&self) -> NodeId {
+        self.0.node
+    }
+
+    /// The workload's arguments.
+    pub fn args(&self) -> &[String] {
+        &self.0.prepared.args
+    }
+
+    /// One of the workload's `env` values. The process's own environment is not consulted.
+    pub fn env(&self, key: &str) -> Option<&str> {
+        self.0.prepared.env.get(key).map(String::as_str)
+    }
+
+    /// One of the workload's ports.
+    pub fn port(&self, name: &str) -> Option<u16> {
+        self.0.prepared.ports.get(name).copied()
+    }
+
+    /// The answer to a [`Check::reported`](crate::Check::reported) readiness check. It starts as `false`.
+    pub fn set_ready(&self, ready: bool) {
+        self.0.ready.store(ready, Ordering::Relaxed);
+    }
+
+    /// Passes the next [`Check::reported`](crate::Check::reported) liveness check.
+    pub fn alive(&self) {
+        self.0.alive.store(true, Ordering::Relaxed);
+    }
+
+    /// Adds a line to the instance's log, of which the last 64 KiB are kept, in memory.
+    pub fn log(&self, line: impl Display) {
+        let line = format!("{line}\n");
+        self.0.log.lock().append(line.as_bytes());
+    }
+
+    pub(super) fn ports(&self) -> &moorline_kernel::model::Ports {
+        &self.0.prepared.ports
+    }
+
+    pub(super) fn says_ready(&self) -> bool {
+        self.0.ready.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn take_alive(&self) -> bool {
+        self.0.alive.swap(false, Ordering::Relaxed)
+    }
+}
+
+impl std::fmt::Debug for Context {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Context")
+            .field("workload", &self.workload())
+            .field("fence", &self.fence())
+            .finish_non_exhaustive()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Log {
+    /// How many bytes have given way.
+    start: u64,
+    bytes: VecDeque<u8>,
+}
+
+impl Log {
+    fn append(&mut self, line: &[u8]) {
+        self.bytes.extend(&line[line.len().saturating_sub(LOG_BYTES)..]);
+        while self.bytes.len() > LOG_BYTES {
+            let line =
+                self.bytes.iter().position(|byte| *byte == b'\n').map_or(self.bytes.len(), |end| end + 1);
+            self.bytes.drain(..line);
+            self.start += line as u64;
+        }
+    }
+
+    pub fn read(&self, offset: u64) -> LogChunk {
+        // The log starts afresh with the node, so a reader may be past its end.
+        let offset =
+            if offset > self.start + self.bytes.len() as u64 { self.start } else { offset.max(self.start) };
+        let bytes = self.bytes.iter().skip((offset - self.start) as usize).take(limits::LOG_CHUNK_BYTES);
+        LogChunk { offset, bytes: bytes.copied().collect() }
+    }
+}

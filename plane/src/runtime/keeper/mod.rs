@@ -1,0 +1,51 @@
+//! The keeper: a small process, one for each run, that outlives the host's process. It owns the
+//! instance's output, exit status, descendants, memory limit and lease deadline.
+//!
+//! The host finds a keeper again by connecting to the socket in the instance's directory, which only
+//! that keeper listens on. No process id is ever stored, so a reused one cannot be mistaken for it.
+
+pub(super) mod log_files;
+pub(super) mod protocol;
+mod supervise;
+pub(super) mod tree;
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+const FLAG: &str = "--moorline-keeper";
+
+/// The program that process instances run under. Giving one to
+/// [`NodeBuilder::processes`](crate::NodeBuilder::processes) turns the process runtime on.
+#[derive(Clone, Debug)]
+pub struct Keeper(Option<PathBuf>);
+
+impl Keeper {
+    /// Makes this executable its own keeper. Call it first thing in `main`: in a process that was
+    /// started as a keeper it never returns, and in any other it does nothing.
+    ///
+    /// It works under `#[tokio::main]`, but each keeper is smaller if no runtime has been built yet.
+    pub fn enter() -> Self {
+        if std::env::args_os().nth(1).is_some_and(|arg| arg == FLAG) {
+            std::process::exit(i32::from(supervise::main().is_err()));
+        }
+        Self(None)
+    }
+
+    /// Uses another executable that calls [`enter`](Self::enter), such as the `moorline` binary.
+    pub fn at(path: impl Into<PathBuf>) -> Self {
+        Self(Some(path.into()))
+    }
+
+    pub(super) fn command(&self) -> std::io::Result<Command> {
+        let program = match &self.0 {
+            Some(path) => path.clone(),
+            // This still works after an upgrade has replaced the file.
+            None if cfg!(target_os = "linux") => "/proc/self/exe".into(),
+            None => std::env::current_exe()?,
+        };
+        let mut command = Command::new(program);
+        command.arg0("moorline-keeper").arg(FLAG);
+        Ok(command)
+    }
+}

@@ -1,0 +1,80 @@
+//! What a host and a keeper say to each other. A keeper may be older than the host that adopts it, so
+//! this is as frozen as the wire.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::time::Duration;
+
+use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::model::{Exit, Ports};
+use moorline_kernel::port::{LeaseEnd, RunId};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub(crate) const SOCKET: &str = "keeper.sock";
+/// Holds the `(RunId, Exit)` of the last run, for a host that was not there to hear it.
+pub(crate) const EXIT: &str = "exit";
+const LONGEST: usize = 1 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ToKeeper {
+    /// The first message, on the keeper's standard input.
+    Run(Box<Job>),
+    Stop {
+        grace: Duration,
+    },
+    Renew(LeaseEnd),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum FromKeeper {
+    /// Sent once the command has started, and to each host that connects later.
+    Running {
+        run: RunId,
+        ports: Ports,
+        lease: Option<LeaseEnd>,
+    },
+    Exited(Exit),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Job {
+    pub run: RunId,
+    pub ports: Ports,
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, OsString>,
+    pub home: OsString,
+    /// A user id and a group id.
+    pub user: Option<(u32, u32)>,
+    pub memory_limit: Option<u64>,
+    pub grace: Duration,
+    pub lease: Option<LeaseEnd>,
+    /// An instance has directories, and a listener as the keeper's standard output. A check has neither.
+    pub dirs: Option<Dirs>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Dirs {
+    pub instance: OsString,
+    pub logs: OsString,
+}
+
+pub(crate) fn frame(message: &impl Serialize) -> Vec<u8> {
+    let body = codec::encode(Kind::Keeper, message);
+    [&(body.len() as u32).to_le_bytes()[..], &body].concat()
+}
+
+/// Takes the first message off `buffer`, if all of it has arrived.
+pub(crate) fn take<T: DeserializeOwned>(buffer: &mut Vec<u8>) -> io::Result<Option<T>> {
+    let Some(length) = buffer.first_chunk().map(|header| u32::from_le_bytes(*header) as usize) else {
+        return Ok(None);
+    };
+    if length > LONGEST {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let Some(body) = buffer.get(4..4 + length) else { return Ok(None) };
+    let message = codec::decode(Kind::Keeper, body).map_err(io::Error::other)?;
+    buffer.drain(..4 + length);
+    Ok(Some(message))
+}

@@ -1,0 +1,321 @@
+//! The keeper's own process, from start to finish.
+
+use std::io::{self, PipeReader, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use moorline_kernel::base::{Instant, units};
+use moorline_kernel::model::Exit;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::FdFlags;
+use rustix::process::{self, Pid, Signal, WaitOptions};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
+
+use super::log_files::Writer;
+use super::protocol::{self, FromKeeper, Job, ToKeeper};
+use super::tree;
+use crate::machine::monotonic;
+
+/// How often memory is measured, and a lease looked at: `poll` does not count the machine's sleep.
+const WATCH: Duration = Duration::from_millis(100);
+/// How often the kill is repeated, for processes that were forked while it went round.
+const KILL_AGAIN: Duration = Duration::from_millis(5);
+
+struct Keeper {
+    job: Job,
+    host: Option<UnixStream>,
+    received: Vec<u8>,
+    listener: Option<UnixListener>,
+    output: Option<(PipeReader, Writer)>,
+    signals: UnixStream,
+    terminated: Arc<AtomicBool>,
+    /// Until it is reaped, its id and its group's cannot be reused.
+    child: Option<Pid>,
+    status: Option<Exit>,
+    /// Why the keeper ended it, which outranks its status.
+    verdict: Option<Exit>,
+    kill_at: Option<Instant>,
+    measure_at: Instant,
+}
+
+pub(super) fn main() -> io::Result<()> {
+    // Out of the host's session, so that its terminal's signals do not reach here.
+    let _ = process::setsid();
+    #[cfg(target_os = "linux")]
+    process::set_child_subreaper(Some(process::getpid()))?;
+    close_inherited();
+    let mut host = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut received = Vec::new();
+    let job = loop {
+        match protocol::take(&mut received)? {
+            Some(ToKeeper::Run(job)) => break *job,
+            Some(_) => return Err(io::ErrorKind::InvalidData.into()),
+            None => fill(&mut host, &mut received)?,
+        }
+    };
+    let listener = job
+        .dirs
+        .as_ref()
+        .map(|_| io::stdout().as_fd().try_clone_to_owned().map(UnixListener::from))
+        .transpose()?;
+    let (signals, wake) = UnixStream::pair()?;
+    let terminated = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register(SIGTERM, terminated.clone())?;
+    for signal in [SIGCHLD, SIGTERM, SIGINT, SIGHUP] {
+        signal_hook::low_level::pipe::register(signal, wake.try_clone()?)?;
+    }
+    let (output, child, status, verdict, kill_at) = Default::default();
+    let measure_at = monotonic();
+    let mut keeper = Keeper {
+        job,
+        host: Some(host),
+        received,
+        listener,
+        output,
+        signals,
+        terminated,
+        child,
+        status,
+        verdict,
+        kill_at,
+        measure_at,
+    };
+    let exit = keeper.run();
+    if let Some(dirs) = &keeper.job.dirs {
+        let _ = std::fs::write(
+            Path::new(&dirs.instance).join(protocol::EXIT),
+            protocol::frame(&(keeper.job.run, &exit)),
+        );
+    }
+    keeper.tell(&FromKeeper::Exited(exit));
+    Ok(())
+}
+
+/// Closes what the application left open across `exec`. This process's own descriptors, a tokio
+/// runtime's among them, are all close-on-exec, which is how the two are told apart.
+fn close_inherited() {
+    let listing = std::fs::read_dir("/dev/fd").into_iter().flatten().flatten();
+    let open: Vec<i32> = listing.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for fd in open.into_iter().filter(|fd| *fd > 2) {
+        // SAFETY: asking for flags is harmless whether or not the number is still open. A descriptor
+        // without the flag was inherited, so nothing in this process owns it.
+        unsafe {
+            if rustix::io::fcntl_getfd(BorrowedFd::borrow_raw(fd))
+                .is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
+            {
+                rustix::io::close(fd);
+            }
+        }
+    }
+}
+
+fn fill(stream: &mut UnixStream, buffer: &mut Vec<u8>) -> io::Result<()> {
+    let mut chunk = [0; 4096];
+    match stream.read(&mut chunk)? {
+        0 => Err(io::ErrorKind::UnexpectedEof.into()),
+        length => buffer.write_all(&chunk[..length]),
+    }
+}
+
+impl Keeper {
+    fn run(&mut self) -> Exit {
+        if self.job.lease.is_some_and(|lease| lease.stop_at <= monotonic()) {
+            return Exit::LeaseExpired;
+        }
+        if let Err(error) = self.spawn() {
+            return Exit::failed(&format!("cannot start `{}`: {error}", self.job.args[0]));
+        }
+        self.greet();
+        while self.reap() {
+            self.obey();
+            let wait = self.enforce(monotonic());
+            self.wait(wait);
+        }
+        while self.copy_output() {}
+        self.verdict.take().or(self.status.take()).unwrap_or(Exit::Lost)
+    }
+
+    fn spawn(&mut self) -> io::Result<()> {
+        let job = &self.job;
+        let mut command = Command::new(&job.args[0]);
+        command.args(&job.args[1..]).env_clear().envs(&job.env).current_dir(&job.home).process_group(0);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        if let Some(dirs) = &job.dirs {
+            let (reader, writer) = io::pipe()?;
+            rustix::io::ioctl_fionbio(&reader, true)?;
+            command.stdout(writer.try_clone()?).stderr(writer);
+            self.output = Some((reader, Writer::new(dirs.logs.clone().into())));
+        }
+        if let Some((uid, gid)) = job.user {
+            command.uid(uid).gid(gid);
+        }
+        // SAFETY: between fork and exec, the closure only makes system calls that are async-signal-safe.
+        unsafe {
+            command.pre_exec(|| {
+                // A signal that the application ignored, as under `nohup`, would stay ignored.
+                for signal in 1..32 {
+                    libc::signal(signal, libc::SIG_DFL);
+                }
+                // Nothing would enforce the lease if the keeper were killed and the command ran on.
+                #[cfg(target_os = "linux")]
+                process::set_parent_process_death_signal(Some(Signal::KILL))?;
+                Ok(())
+            });
+        }
+        self.child = Some(Pid::from_child(&command.spawn()?));
+        Ok(())
+    }
+
+    fn greet(&mut self) {
+        self.tell(&FromKeeper::Running {
+            run: self.job.run,
+            ports: self.job.ports.clone(),
+            lease: self.job.lease,
+        });
+    }
+
+    /// At most two short messages go on a connection, so this cannot block on a frozen host.
+    fn tell(&mut self, message: &FromKeeper) {
+        let _ = self.host.as_mut().map(|host| host.write_all(&protocol::frame(message)));
+    }
+
+    /// Collects the children that have ended. Says whether any are left.
+    fn reap(&mut self) -> bool {
+        loop {
+            match process::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) if Some(pid) == self.child => {
+                    self.status = status
+                        .exit_status()
+                        .map(Exit::Code)
+                        .or(status.terminating_signal().map(Exit::Signal));
+                    // What the command leaves behind gets no grace, unless it is in the middle of one.
+                    self.kill_at.get_or_insert_with(monotonic);
+                    #[cfg(not(target_os = "linux"))]
+                    self.signal_all(Signal::KILL);
+                    self.child = None;
+                }
+                Ok(Some(_)) | Err(rustix::io::Errno::INTR) => {}
+                Ok(None) => return true,
+                Err(_) => return false,
+            }
+        }
+    }
+
+    fn obey(&mut self) {
+        while let Ok(Some(message)) = protocol::take(&mut self.received) {
+            match message {
+                ToKeeper::Stop { grace } => self.stop(monotonic() + grace, None),
+                // A renewal that comes after the deadline revives nothing.
+                ToKeeper::Renew(lease) if self.job.lease.is_some_and(|old| monotonic() < old.stop_at) => {
+                    self.job.lease = self.job.lease.max(Some(lease));
+                }
+                ToKeeper::Renew(_) | ToKeeper::Run(_) => {}
+            }
+        }
+    }
+
+    fn stop(&mut self, kill_at: Instant, verdict: Option<Exit>) {
+        if self.kill_at.is_none() {
+            self.signal_all(Signal::TERM);
+            self.verdict = verdict;
+        }
+        self.kill_at = Some(self.kill_at.map_or(kill_at, |sooner| sooner.min(kill_at)));
+    }
+
+    /// Acts on the deadlines that have come, and returns how long until the next.
+    fn enforce(&mut self, now: Instant) -> Option<Duration> {
+        if self.terminated.swap(false, Ordering::Relaxed) {
+            // The machine is shutting down, which says nothing about the command.
+            self.stop(now + self.job.grace, Some(Exit::Lost));
+        }
+        if let Some(lease) = self.job.lease.filter(|lease| lease.stop_at <= now) {
+            self.stop(lease.kill_at, Some(Exit::LeaseExpired));
+        }
+        if let Some(limit) = self.job.memory_limit.filter(|_| self.measure_at <= now) {
+            self.measure_at = now + WATCH;
+            if tree::use_more_than(limit) {
+                self.stop(
+                    now,
+                    Some(Exit::failed(&format!("it passed its memory limit of {}", units::size(limit)))),
+                );
+            }
+        }
+        if self.kill_at.is_some_and(|at| at <= now) {
+            self.signal_all(Signal::KILL);
+            return Some(KILL_AGAIN);
+        }
+        let lease = self.job.lease.map(|lease| lease.stop_at).filter(|at| *at > now);
+        [self.kill_at, lease, self.job.memory_limit.map(|_| self.measure_at)]
+            .into_iter()
+            .flatten()
+            .min()
+            .map(|at| (at - now).min(WATCH))
+    }
+
+    fn signal_all(&self, signal: Signal) {
+        let outside = |pid: &Pid| self.child.is_none() || process::getpgid(Some(*pid)).ok() != self.child;
+        let strays: Vec<Pid> = tree::descendants().into_iter().filter(outside).collect();
+        let _ = self.child.map(|group| process::kill_process_group(group, signal));
+        for pid in strays {
+            let _ = process::kill_process(pid, signal);
+        }
+    }
+
+    fn wait(&mut self, timeout: Option<Duration>) {
+        let sources = [
+            Some(self.signals.as_fd()),
+            self.host.as_ref().map(AsFd::as_fd),
+            self.listener.as_ref().map(AsFd::as_fd),
+            self.output.as_ref().map(|(reader, _)| reader.as_fd()),
+        ];
+        let mut fds: Vec<_> = sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        let _ = rustix::event::poll(
+            &mut fds,
+            timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref(),
+        );
+        let mut ready = fds.iter().map(|fd| !fd.revents().is_empty());
+        let [signal, message, caller, output] =
+            sources.map(|source| source.is_some() && ready.next() == Some(true));
+
+        if signal {
+            let _ = self.signals.read(&mut [0; 256]);
+        }
+        if message && self.host.as_mut().is_some_and(|host| fill(host, &mut self.received).is_err()) {
+            self.host = None;
+            if self.listener.is_none() {
+                self.stop(monotonic(), None);
+            }
+        }
+        if let Some((host, _)) =
+            self.listener.as_ref().filter(|_| caller).and_then(|listener| listener.accept().ok())
+        {
+            self.obey();
+            (self.host, self.received) = (Some(host), Vec::new());
+            self.greet();
+        }
+        if output {
+            self.copy_output();
+        }
+    }
+
+    /// Says whether there was any. On a full disk output is dropped, so that the command runs on.
+    fn copy_output(&mut self) -> bool {
+        let Some((reader, writer)) = &mut self.output else { return false };
+        let mut chunk = [0; 16 << 10];
+        match reader.read(&mut chunk) {
+            Ok(0) => self.output = None,
+            Ok(length) => {
+                let _ = writer.append(&chunk[..length]);
+                return true;
+            }
+            Err(_) => {}
+        }
+        false
+    }
+}

@@ -1,0 +1,50 @@
+//! What every runtime works out before it starts an instance: its ports, and its text with them filled in.
+
+use std::collections::BTreeMap;
+
+use moorline_kernel::model::{Exit, Ports};
+use moorline_kernel::port::Launch;
+
+use crate::ports::PickPort;
+
+pub(super) struct Prepared {
+    pub ports: Ports,
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, String>,
+}
+
+/// `taken` says whether another instance has been given a port, which it may not have bound yet.
+pub(super) fn prepare(
+    launch: &Launch,
+    pick: PickPort,
+    taken: impl Fn(u16) -> bool,
+) -> Result<Prepared, Exit> {
+    let template = &launch.assignment.template;
+    let mut ports = Ports::new();
+    for (name, fixed) in &template.ports {
+        let free = |port: &u16| {
+            !taken(*port) && !template.fixed_ports().chain(ports.values().copied()).any(|p| p == *port)
+        };
+        let tries = [launch.ports.get(name).copied()].into_iter().chain([None; 64]);
+        let port = fixed.or_else(|| tries.filter_map(|previous| pick(previous).ok()).find(free));
+        ports.insert(name.clone(), port.ok_or_else(|| Exit::failed("no free port was found"))?);
+    }
+    Ok(with_ports(launch, ports))
+}
+
+pub(super) fn with_ports(launch: &Launch, ports: Ports) -> Prepared {
+    let template = &launch.assignment.template;
+    Prepared {
+        args: template.args.iter().map(|arg| expand(arg, &ports)).collect(),
+        env: template.env.iter().map(|(key, value)| (key.clone(), expand(value, &ports))).collect(),
+        ports,
+    }
+}
+
+/// Replaces each `{{port.NAME}}`, and leaves any other `{{...}}` as it is.
+pub(super) fn expand(text: &str, ports: &Ports) -> String {
+    let fill = |text: String, (name, port): (_, &u16)| {
+        text.replace(&format!("{{{{port.{name}}}}}"), &port.to_string())
+    };
+    ports.iter().fold(text.to_owned(), fill)
+}

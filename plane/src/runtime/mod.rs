@@ -1,0 +1,145 @@
+//! The runtime port: tasks and applications' own runtimes inside this process, and processes outside it.
+
+mod checks;
+mod context;
+mod embedded;
+mod keeper;
+mod launch;
+mod process;
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use futures::future::BoxFuture;
+use moorline_kernel::base::NodeId;
+use moorline_kernel::model::{Fence, RuntimeKind};
+use moorline_kernel::port::{Input, RuntimeCommand, RuntimeEvent};
+
+pub use self::context::Context;
+pub use self::embedded::Embedded;
+pub use self::keeper::Keeper;
+pub use self::process::Processes;
+use crate::ports::{Inbox, Port};
+
+/// Any error that a [`Runtime`] wants to return.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Your own way to run instances: containers, virtual machines, or a device behind a [`Seed`](crate::Seed).
+///
+/// When its node shuts down for a restart, the futures of `run` are dropped and `stop` is not called,
+/// so that what they started can carry on. A panic counts as an error.
+pub trait Runtime: Send + Sync + 'static {
+    /// Starts the instance, or adopts it if one with this fence is already running. Returns when it
+    /// has ended by itself, or when [`Context::stopped`] completes.
+    fn run(&self, ctx: Context) -> impl Future<Output = Result<(), BoxError>> + Send;
+
+    /// Ends whatever still runs under this fence, and succeeds if nothing does. It is called after
+    /// each `run`, and for survivors that are no longer wanted. An instance that was told to stop
+    /// keeps its room, and this is called again, until it succeeds.
+    fn stop(&self, fence: Fence) -> impl Future<Output = Result<(), BoxError>> + Send {
+        let _ = fence;
+        async { Ok(()) }
+    }
+
+    /// The instances that are still running from before this node started. It has five seconds.
+    fn survivors(&self) -> impl Future<Output = Result<Vec<Fence>, BoxError>> + Send {
+        async { Ok(Vec::new()) }
+    }
+}
+
+/// What a task may return: `()`, or a `Result` whose error can be shown.
+pub trait TaskOutput: sealed::Sealed {}
+
+mod sealed {
+    pub trait Sealed {
+        fn into_result(self) -> Result<(), String>;
+    }
+}
+
+impl TaskOutput for () {}
+
+impl sealed::Sealed for () {
+    fn into_result(self) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+impl<E: Display> TaskOutput for Result<(), E> {}
+
+impl<E: Display> sealed::Sealed for Result<(), E> {
+    fn into_result(self) -> Result<(), String> {
+        self.map_err(|error| error.to_string())
+    }
+}
+
+/// An async function, as a runtime.
+pub(crate) struct TaskFn<F>(pub F);
+
+impl<F: Fn(Context) -> T + Send + Sync + 'static, T: Future<Output: TaskOutput> + Send> Runtime
+    for TaskFn<F>
+{
+    async fn run(&self, ctx: Context) -> Result<(), BoxError> {
+        Ok(sealed::Sealed::into_result(self.0(ctx).await)?)
+    }
+}
+
+/// [`Runtime`], in a form that can be boxed.
+pub(crate) trait DynRuntime: Send + Sync {
+    fn run(&self, ctx: Context) -> BoxFuture<'_, Result<(), BoxError>>;
+    fn stop(&self, fence: Fence) -> BoxFuture<'_, Result<(), BoxError>>;
+    fn survivors(&self) -> BoxFuture<'_, Result<Vec<Fence>, BoxError>>;
+}
+
+impl<R: Runtime> DynRuntime for R {
+    fn run(&self, ctx: Context) -> BoxFuture<'_, Result<(), BoxError>> {
+        Box::pin(Runtime::run(self, ctx))
+    }
+
+    fn stop(&self, fence: Fence) -> BoxFuture<'_, Result<(), BoxError>> {
+        Box::pin(Runtime::stop(self, fence))
+    }
+
+    fn survivors(&self) -> BoxFuture<'_, Result<Vec<Fence>, BoxError>> {
+        Box::pin(Runtime::survivors(self))
+    }
+}
+
+/// Where one host's runtimes send their events.
+#[derive(Clone, Debug)]
+struct Reporter {
+    host: NodeId,
+    inbox: Inbox,
+}
+
+impl Reporter {
+    fn send(&self, event: RuntimeEvent) {
+        self.inbox.send(Input::Runtime { host: self.host, event });
+    }
+}
+
+/// Sends each command to the runtime that has its instance.
+pub(crate) struct Runtimes {
+    pub me: NodeId,
+    pub embedded: BTreeMap<NodeId, Embedded>,
+    pub processes: Box<dyn Port<RuntimeCommand>>,
+}
+
+impl Runtimes {
+    pub fn submit(&mut self, host: NodeId, command: RuntimeCommand) {
+        let embedded = self.embedded.get_mut(&host).expect("every local host has runtimes");
+        let inside = match &command {
+            _ if host != self.me => true,
+            RuntimeCommand::Start(launch) => launch.assignment.template.runtime != RuntimeKind::Process,
+            RuntimeCommand::Stop { run, .. } | RuntimeCommand::Check { run, .. } => embedded.has(run.fence),
+            RuntimeCommand::Renew { fence, .. }
+            | RuntimeCommand::Release { fence }
+            | RuntimeCommand::ReadLogs { fence, .. } => embedded.has(*fence),
+            RuntimeCommand::Forget { .. } => {
+                // The workload may have been a process at another revision, and have left a cache.
+                self.processes.submit(command.clone());
+                true
+            }
+        };
+        if inside { embedded.submit(command) } else { self.processes.submit(command) }
+    }
+}

@@ -1,0 +1,202 @@
+//! The process runtime: starts a keeper for each run, and adopts those that an earlier start left.
+
+mod link;
+mod site;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use moorline_kernel::base::{Error, NodeId};
+use moorline_kernel::model::{Check, Exit, Fence, Ports, Probe};
+use moorline_kernel::port::{Launch, LeaseEnd, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
+use tokio::sync::mpsc;
+
+use self::link::Link;
+use self::site::Site;
+use super::keeper::protocol::{FromKeeper, Job, ToKeeper};
+use super::keeper::{Keeper, log_files};
+use super::{Reporter, checks, launch};
+use crate::machine;
+use crate::ports::{Inbox, Port, Task, blocking};
+
+/// The processes of one host.
+#[derive(Debug)]
+pub struct Processes {
+    reporter: Reporter,
+    site: Arc<Site>,
+    runs: BTreeMap<Fence, Run>,
+}
+
+#[derive(Debug)]
+struct Run {
+    ports: Ports,
+    /// What its command checks are modelled on. A survivor has none until it is adopted.
+    job: Option<Job>,
+    /// Closed just before the run's end is reported.
+    orders: mpsc::UnboundedSender<ToKeeper>,
+    _watcher: Task,
+}
+
+impl Processes {
+    /// Without a keeper nothing can be started, but survivors can still be stopped.
+    pub async fn open(
+        state: &Path,
+        node: NodeId,
+        keeper: Option<Keeper>,
+        run_as: Option<String>,
+        inbox: Inbox,
+    ) -> Result<(Self, Vec<Survivor>), Error> {
+        let state = state.to_owned();
+        let site = Arc::new(blocking(move || Site::open(state, node, keeper, run_as.as_deref())).await?);
+        let mut processes =
+            Self { reporter: Reporter { host: node, inbox }, site: site.clone(), runs: BTreeMap::new() };
+        let mut survivors = Vec::new();
+        let found =
+            futures::future::join_all(site.fences().into_iter().map(|fence| Link::adopt(&site, fence))).await;
+        for found in found {
+            survivors.push(match found {
+                Ok((link, run, ports, lease)) => {
+                    processes.watch(run, ports, None, async { Ok(link) });
+                    Survivor::Running { run, lease }
+                }
+                Err((run, exit)) => Survivor::Ended { run, exit },
+            });
+        }
+        Ok((processes, survivors))
+    }
+
+    fn start(&mut self, launch: &Launch) -> Result<(), Exit> {
+        let run = launch.run;
+        if let Some(live) = self.runs.get_mut(&run.fence).filter(|live| !live.orders.is_closed()) {
+            live.job = Some(self.site.job(launch, launch::with_ports(launch, live.ports.clone())));
+            self.reporter.send(RuntimeEvent::Started { run, ports: live.ports.clone() });
+            return Ok(());
+        }
+        if self.runs.remove(&run.fence).is_some_and(|ended| ended.job.is_none()) {
+            // A survivor ended before its adoption, and that end has been reported.
+            return Ok(());
+        }
+        let taken = |port| self.runs.values().any(|other| other.ports.values().any(|p| *p == port));
+        let job = self.site.job(launch, launch::prepare(launch, machine::pick_port, taken)?);
+        let (site, workload) = (self.site.clone(), launch.assignment.workload.clone());
+        self.watch(run, job.ports.clone(), Some(job.clone()), async move {
+            let spawned =
+                blocking(move || site.spawn(&job, Some(&workload)).map(|keeper| (keeper, job))).await;
+            let (keeper, job) =
+                spawned.map_err(|error| Exit::failed(&format!("cannot start a keeper: {error}")))?;
+            Link::begin(keeper, job).await
+        });
+        Ok(())
+    }
+
+    /// Relays orders to a keeper, and its news to the kernel, until the run has ended.
+    fn watch(
+        &mut self,
+        run: RunId,
+        ports: Ports,
+        job: Option<Job>,
+        link: impl Future<Output = Result<Link, Exit>> + Send + 'static,
+    ) {
+        let (orders, mut queue) = mpsc::unbounded_channel();
+        let (reporter, site) = (self.reporter.clone(), self.site.clone());
+        let watcher = Task::spawn(async move {
+            let exit = match link.await {
+                Err(exit) => exit,
+                Ok(mut link) => loop {
+                    tokio::select! {
+                        Some(order) = queue.recv() => link.send(&order).await,
+                        news = link.next() => match news {
+                            Some(FromKeeper::Running { ports, .. }) => reporter.send(RuntimeEvent::Started { run, ports }),
+                            Some(FromKeeper::Exited(exit)) => break link.finish(exit).await,
+                            None => break link.finish(blocking(move || site.post_mortem(run.fence).1).await).await,
+                        },
+                    }
+                },
+            };
+            queue.close();
+            reporter.send(RuntimeEvent::Exited { run, exit });
+        });
+        self.runs.insert(run.fence, Run { ports, job, orders, _watcher: watcher });
+    }
+
+    fn order(&self, fence: Fence, order: ToKeeper) -> bool {
+        self.runs.get(&fence).is_some_and(|run| run.orders.send(order).is_ok())
+    }
+
+    fn check(&self, run: RunId, purpose: Purpose, check: Check) {
+        let Some(job) = self.runs.get(&run.fence).and_then(|live| live.job.clone()) else { return };
+        let (reporter, site) = (self.reporter.clone(), self.site.clone());
+        tokio::spawn(async move {
+            let result = match &check.probe {
+                Probe::Command(command) => run_check(site, job, command, &check).await,
+                probe => checks::over_network(probe, &job.ports, check.timeout).await,
+            };
+            reporter.send(RuntimeEvent::Checked { run, purpose, result });
+        });
+    }
+}
+
+/// A check's command gets a keeper too, with its timeout as a lease, so that it leaves nothing behind.
+async fn run_check(site: Arc<Site>, instance: Job, command: &[String], check: &Check) -> Result<(), String> {
+    let deadline = machine::monotonic() + check.timeout;
+    let job = Job {
+        args: command.iter().map(|arg| launch::expand(arg, &instance.ports)).collect(),
+        lease: Some(LeaseEnd { stop_at: deadline, kill_at: deadline }),
+        memory_limit: None,
+        dirs: None,
+        ..instance
+    };
+    let spawned = blocking(move || site.spawn(&job, None).map(|keeper| (keeper, job))).await;
+    let (keeper, job) = spawned.map_err(|error| error.to_string())?;
+    let mut link = Link::begin(keeper, job).await.map_err(|exit| exit.to_string())?;
+    let exit = loop {
+        match link.next().await {
+            Some(FromKeeper::Running { .. }) => {}
+            Some(FromKeeper::Exited(exit)) => break exit,
+            None => break Exit::Lost,
+        }
+    };
+    match link.finish(exit).await {
+        Exit::Code(0) => Ok(()),
+        Exit::LeaseExpired => Err("the command timed out".into()),
+        exit => Err(exit.to_string()),
+    }
+}
+
+impl Port<RuntimeCommand> for Processes {
+    fn submit(&mut self, command: RuntimeCommand) {
+        let (site, reporter) = (self.site.clone(), self.reporter.clone());
+        match command {
+            RuntimeCommand::Start(launch) => {
+                if let Err(exit) = self.start(&launch) {
+                    reporter.send(RuntimeEvent::Exited { run: launch.run, exit });
+                }
+            }
+            RuntimeCommand::Stop { run, grace } => {
+                if !self.order(run.fence, ToKeeper::Stop { grace }) {
+                    reporter.send(RuntimeEvent::Exited { run, exit: Exit::Lost });
+                }
+            }
+            RuntimeCommand::Renew { fence, lease } => drop(self.order(fence, ToKeeper::Renew(lease))),
+            RuntimeCommand::Check { run, purpose, check } => self.check(run, purpose, check),
+            RuntimeCommand::Release { fence } => {
+                self.runs.remove(&fence);
+                tokio::task::spawn_blocking(move || site.release(fence));
+            }
+            RuntimeCommand::Forget { fence, last_of } => {
+                self.runs.remove(&fence);
+                // Set aside at once, so that a new instance of that name cannot lose its cache to this.
+                let cache = last_of.and_then(|workload| site.set_cache_aside(&workload, fence));
+                tokio::task::spawn_blocking(move || site.forget(fence, cache));
+            }
+            RuntimeCommand::ReadLogs { id, fence, offset } => {
+                let read = move || {
+                    reporter
+                        .send(RuntimeEvent::Logs { id, chunk: log_files::read(&site.logs(fence), offset) })
+                };
+                tokio::task::spawn_blocking(read);
+            }
+        }
+    }
+}

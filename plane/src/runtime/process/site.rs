@@ -1,0 +1,240 @@
+//! Where processes live in the state directory, and what they are started with. Most of this blocks.
+//!
+//! ```text
+//! instances/FENCE/home         working directory and HOME, deleted when the instance is over
+//! instances/FENCE/keeper.sock  the keeper's socket
+//! instances/FENCE/exit         how the last run ended
+//! logs/FENCE/                  output, kept as long as the ledger remembers the instance
+//! cache/WORKLOAD/              MOORLINE_CACHE
+//! ```
+
+use std::ffi::{CString, OsString};
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
+use moorline_kernel::model::{Exit, Fence};
+use moorline_kernel::port::{Launch, RunId};
+use rustix::process::{Signal, geteuid, kill_process};
+
+use super::link::{Spawned, Unreaped};
+use crate::ports::io_error;
+use crate::runtime::keeper::protocol::{self, Dirs, Job};
+use crate::runtime::keeper::{Keeper, tree};
+use crate::runtime::launch::Prepared;
+use crate::state_dir::{absent_is_fine, private_dir, with_socket_path};
+
+/// Names an instance's directory in its environment, so that what a killed keeper left can be found.
+const MARK: &str = "MOORLINE_INSTANCE";
+
+#[derive(Debug)]
+pub(super) struct Site {
+    state: PathBuf,
+    node: NodeId,
+    keeper: Option<Keeper>,
+    user: Option<(u32, u32)>,
+    path: Option<OsString>,
+}
+
+impl Site {
+    pub fn open(
+        state: PathBuf,
+        node: NodeId,
+        keeper: Option<Keeper>,
+        run_as: Option<&str>,
+    ) -> Result<Self, Error> {
+        let user = run_as.map(find_user).transpose()?.filter(|(uid, _)| *uid != geteuid().as_raw());
+        if user.is_some() && !geteuid().is_root() {
+            return Err(
+                ErrorCode::Invalid.with("only a node that runs as root can run processes as another user")
+            );
+        }
+        if keeper.is_some() && user.is_none() && geteuid().is_root() {
+            tracing::warn!(
+                "processes will run as root, and can read this node's key; name a user with --run-as"
+            );
+        }
+        let site = Self { state, node, keeper, user, path: std::env::var_os("PATH") };
+        for dir in [site.state.clone(), site.state.join("instances"), site.state.join("cache")] {
+            site.passage(&dir).map_err(io_error(dir.display()))?;
+        }
+        Ok(site)
+    }
+
+    /// A directory that the workloads' user may pass through, and not read.
+    fn passage(&self, dir: &Path) -> io::Result<()> {
+        private_dir(dir)?;
+        match self.user {
+            Some(_) => fs::set_permissions(
+                dir,
+                Permissions::from_mode(fs::metadata(dir)?.permissions().mode() | 0o011),
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn instance(&self, fence: Fence) -> PathBuf {
+        self.state.join(format!("instances/{fence}"))
+    }
+
+    pub fn logs(&self, fence: Fence) -> PathBuf {
+        self.state.join(format!("logs/{fence}"))
+    }
+
+    fn cache(&self, workload: &str) -> PathBuf {
+        self.state.join("cache").join(workload)
+    }
+
+    pub fn fences(&self) -> Vec<Fence> {
+        let entries = fs::read_dir(self.state.join("instances")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Fence::new).collect()
+    }
+
+    pub fn job(&self, launch: &Launch, Prepared { ports, args, env }: Prepared) -> Job {
+        let (assignment, fence) = (&launch.assignment, launch.run.fence);
+        let (instance, home) = (self.instance(fence), self.instance(fence).join("home"));
+        let defaults =
+            self.path.clone().map(|path| ("PATH", path)).into_iter().chain([("HOME", home.clone().into())]);
+        let ours = [
+            ("MOORLINE_WORKLOAD", assignment.workload.to_string().into()),
+            ("MOORLINE_REPLICA", assignment.replica.to_string().into()),
+            ("MOORLINE_NODE", self.node.to_string().into()),
+            ("MOORLINE_FENCE", fence.to_string().into()),
+            ("MOORLINE_CACHE", self.cache(&assignment.workload).into()),
+            (MARK, instance.clone().into()),
+        ];
+        let port = |(name, port): (&Name, &u16)| {
+            (
+                format!("MOORLINE_PORT_{}", name.to_ascii_uppercase().replace(['-', '.'], "_")),
+                port.to_string().into(),
+            )
+        };
+        let env = (defaults.chain(ours).map(|(key, value)| (key.to_owned(), value)))
+            .chain(ports.iter().map(port))
+            .chain(env.into_iter().map(|(key, value)| (key, value.into())))
+            .collect();
+        Job {
+            run: launch.run,
+            ports,
+            args,
+            env,
+            home: home.into(),
+            user: self.user,
+            memory_limit: assignment.template.memory_limit,
+            grace: assignment.template.stop_grace,
+            lease: launch.lease,
+            dirs: Some(Dirs { instance: instance.into(), logs: self.logs(fence).into() }),
+        }
+    }
+
+    /// Starts a keeper: for an instance of `workload` or, without one, for a check.
+    pub fn spawn(&self, job: &Job, workload: Option<&Name>) -> io::Result<Spawned> {
+        let mut command =
+            self.keeper.as_ref().ok_or_else(|| io::Error::other("processes are not turned on"))?.command()?;
+        let (ours, theirs) = UnixStream::pair()?;
+        command.current_dir("/").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        // The keeper is the application, which may need its environment to load; the command gets none of it.
+        command.env_remove(MARK);
+        if let Some(workload) = workload {
+            let instance = self.instance(job.run.fence);
+            self.passage(&instance)?;
+            for dir in [instance.join("home"), self.cache(workload)] {
+                private_dir(&dir)?;
+                self.user
+                    .map_or(Ok(()), |(uid, gid)| std::os::unix::fs::lchown(&dir, Some(uid), Some(gid)))?;
+            }
+            for stale in [protocol::EXIT, protocol::SOCKET] {
+                absent_is_fine(fs::remove_file(instance.join(stale)))?;
+            }
+            // Bound before the keeper exists, so that no moment is left in which it could not be found.
+            let listener = with_socket_path(&instance, protocol::SOCKET, |path| UnixListener::bind(path))?;
+            fs::set_permissions(instance.join(protocol::SOCKET), Permissions::from_mode(0o600))?;
+            command.stdout(OwnedFd::from(listener));
+        }
+        Ok(Spawned(Unreaped(Some(command.spawn()?)), ours))
+    }
+
+    pub fn connect(&self, fence: Fence) -> io::Result<UnixStream> {
+        with_socket_path(&self.instance(fence), protocol::SOCKET, |path| UnixStream::connect(path))
+    }
+
+    /// How a run ended whose keeper is gone. If the keeper left no word it was killed, and whatever
+    /// the command had started is ended here in its place.
+    pub fn post_mortem(&self, fence: Fence) -> (RunId, Exit) {
+        let mut recorded = fs::read(self.instance(fence).join(protocol::EXIT)).unwrap_or_default();
+        protocol::take(&mut recorded).ok().flatten().unwrap_or_else(|| {
+            let mark = [MARK.as_bytes(), b"=", self.instance(fence).as_os_str().as_bytes()].concat();
+            for _ in 0..200 {
+                if tree::marked(&mark)
+                    .into_iter()
+                    .filter(|pid| kill_process(*pid, Signal::KILL).is_ok())
+                    .count()
+                    == 0
+                {
+                    break;
+                }
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            (RunId { fence, restarts: 0 }, Exit::Lost)
+        })
+    }
+
+    pub fn release(&self, fence: Fence) {
+        remove_tree(&self.instance(fence));
+    }
+
+    pub fn set_cache_aside(&self, workload: &Name, fence: Fence) -> Option<PathBuf> {
+        let aside = self.cache(&format!(".{fence}"));
+        fs::rename(self.cache(workload), &aside).ok().map(|()| aside)
+    }
+
+    pub fn forget(&self, fence: Fence, cache: Option<PathBuf>) {
+        [self.instance(fence), self.logs(fence)].iter().chain(&cache).for_each(|dir| remove_tree(dir));
+    }
+}
+
+/// Removes a tree, even one in which a tool has left read-only directories.
+fn remove_tree(root: &Path) {
+    if absent_is_fine(fs::remove_dir_all(root)).is_ok() {
+        return;
+    }
+    let mut dirs = vec![root.to_owned()];
+    while let Some(dir) = dirs.pop() {
+        let _ = fs::set_permissions(&dir, Permissions::from_mode(0o700));
+        let entries = fs::read_dir(&dir).into_iter().flatten().flatten();
+        dirs.extend(
+            entries
+                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                .map(|entry| entry.path()),
+        );
+    }
+    if let Err(error) = absent_is_fine(fs::remove_dir_all(root)) {
+        tracing::warn!(path = %root.display(), %error, "cannot remove a directory");
+    }
+}
+
+/// A user's id and group id, by name or by number.
+fn find_user(name: &str) -> Result<(u32, u32), Error> {
+    let unknown = || ErrorCode::Invalid.with(format!("there is no user `{name}`"));
+    let text = CString::new(name).map_err(|_| unknown())?;
+    let (mut entry, mut found) = (std::mem::MaybeUninit::<libc::passwd>::uninit(), std::ptr::null_mut());
+    let mut buffer = vec![0; 16 << 10];
+    let (at, space) = (buffer.as_mut_ptr(), buffer.len());
+    // SAFETY: every pointer is to a live local of the stated size, and `found` is read only if the
+    // call has pointed it at `entry`.
+    let user = unsafe {
+        match name.parse() {
+            Ok(uid) => libc::getpwuid_r(uid, entry.as_mut_ptr(), at, space, &mut found),
+            Err(_) => libc::getpwnam_r(text.as_ptr(), entry.as_mut_ptr(), at, space, &mut found),
+        };
+        found.as_ref().map(|entry| (entry.pw_uid, entry.pw_gid))
+    };
+    user.ok_or_else(unknown)
+}

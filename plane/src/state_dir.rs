@@ -1,0 +1,219 @@
+//! A node's state directory: its key, its lock, and the marker of its format and role.
+
+use std::fmt::Display;
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use moorline_kernel::base::{Error, ErrorCode, Identity};
+use parking_lot::Mutex;
+
+use crate::ports::io_error;
+
+const FORMAT_VERSION: u32 = 1;
+pub(crate) const STORE: &str = "store.redb";
+pub(crate) const LOG: &str = "log.redb";
+pub(crate) const SOCKET: &str = "admin.sock";
+const FORMAT: &str = "format";
+const KEY: &str = "key";
+const LOCK: &str = "lock";
+
+/// Directories whose node was dropped in this process, and is still winding down.
+static CLOSING: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Held by one node at a time.
+#[derive(Debug)]
+pub(crate) struct StateDir {
+    pub path: PathBuf,
+    lock: File,
+}
+
+impl StateDir {
+    /// Creates the directory if need be, and locks it. This blocks.
+    pub fn lock(path: &Path) -> Result<Self, Error> {
+        read_role(path)?;
+        private_dir(path).map_err(io_error(format_args!("cannot create {}", path.display())))?;
+        let path = path.canonicalize().map_err(io_error(path.display()))?;
+        let lock = private_file().open(path.join(LOCK)).map_err(io_error(path.join(LOCK).display()))?;
+        // A process that was just killed, or `moorline id`, may hold the lock for a moment more.
+        let mut tries = 20;
+        loop {
+            let closing = CLOSING.lock().contains(&path);
+            match lock.try_lock() {
+                Ok(()) => return Ok(Self { path, lock }),
+                Err(TryLockError::Error(error)) => return Err(io_error(path.join(LOCK).display())(error)),
+                Err(TryLockError::WouldBlock) if closing || tries > 0 => tries -= i32::from(!closing),
+                Err(TryLockError::WouldBlock) => {
+                    return Err(
+                        ErrorCode::Locked.with(format!("another node is running in {}", path.display()))
+                    );
+                }
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    pub fn is_locked(path: &Path) -> bool {
+        File::open(path.join(LOCK))
+            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    /// Has the next `lock` in this process wait for the node there to finish.
+    pub fn mark_closing(path: &Path) {
+        CLOSING.lock().push(path.to_owned());
+    }
+
+    /// The node's key, made if the directory is new.
+    pub fn identity(&self) -> Result<Identity, Error> {
+        if let Some(identity) = read_identity(&self.path)? {
+            return Ok(identity);
+        }
+        let path = self.path.join(KEY);
+        if [FORMAT, STORE, LOG].iter().any(|name| self.path.join(name).exists()) {
+            return Err(damaged(&path, "it is missing"));
+        }
+        let secret = random()?;
+        replace_file(&path, |draft| fs::write(draft, hex::encode(secret) + "\n"))?;
+        Ok(Identity::from_secret(&secret))
+    }
+
+    /// Whether a node has started here before. Refuses a change of role.
+    pub fn is_established(&self, role: &str) -> Result<bool, Error> {
+        match read_role(&self.path)? {
+            Some(stored) if stored != role => Err(ErrorCode::Conflict.with(format!(
+                "{} belongs to a {stored}; start it as one, or use another directory",
+                self.path.display()
+            ))),
+            stored => Ok(stored.is_some()),
+        }
+    }
+
+    /// From here on, a missing file is damage.
+    pub fn establish(&self, role: &str) -> Result<(), Error> {
+        replace_file(&self.path.join(FORMAT), |draft| {
+            fs::write(draft, format!("moorline {FORMAT_VERSION} {role}\n"))
+        })
+    }
+
+    pub fn lost_marker(&self) -> Error {
+        damaged(&self.path.join(FORMAT), "it is missing")
+    }
+
+    /// Forgets the key and everything that belonged to it.
+    pub fn reset(&self) -> Result<(), Error> {
+        if read_role(&self.path)?.is_some_and(|role| role == "controller") {
+            let message = "holds a cluster's ledger, which a new key would cut off; delete the directory to start afresh";
+            return Err(ErrorCode::Conflict.with(format!("{} {message}", self.path.display())));
+        }
+        // The key goes last, so that an interrupted reset leaves no state under a new key.
+        for path in [STORE, FORMAT, "logs", "cache", KEY].map(|name| self.path.join(name)) {
+            let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
+            absent_is_fine(removed).map_err(io_error(path.display()))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for StateDir {
+    fn drop(&mut self) {
+        // Closing the file is not enough while a child between fork and exec has a copy of it.
+        let _ = self.lock.unlock();
+        CLOSING.lock().retain(|path| *path != self.path);
+    }
+}
+
+pub(crate) fn read_identity(dir: &Path) -> Result<Option<Identity>, Error> {
+    let path = dir.join(KEY);
+    let Some(text) = read_small(&path)? else { return Ok(None) };
+    let mut secret = [0; 32];
+    hex::decode_to_slice(text.trim(), &mut secret)
+        .map_err(|_| damaged(&path, "it does not hold 64 hex digits"))?;
+    if fs::metadata(&path).is_ok_and(|metadata| metadata.permissions().mode() & 0o077 != 0) {
+        tracing::warn!(path = %path.display(), "others could read the node's key; making it owner-only");
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).map_err(io_error(path.display()))?;
+    }
+    Ok(Some(Identity::from_secret(&secret)))
+}
+
+fn read_role(dir: &Path) -> Result<Option<String>, Error> {
+    let path = dir.join(FORMAT);
+    let Some(text) = read_small(&path)? else { return Ok(None) };
+    let words: Vec<&str> = text.split_whitespace().collect();
+    match (&words[..], words.get(1).and_then(|version| version.parse::<u32>().ok())) {
+        (["moorline", _, role @ ("controller" | "host")], Some(FORMAT_VERSION)) => {
+            Ok(Some((*role).to_owned()))
+        }
+        (["moorline", ..], Some(version)) if version > FORMAT_VERSION => {
+            Err(ErrorCode::Incompatible.with(format!(
+                "{} has format {version}, from a newer Moorline; this one reads format {FORMAT_VERSION}",
+                dir.display()
+            )))
+        }
+        _ => Err(damaged(&path, "it is not a format marker")),
+    }
+}
+
+fn read_small(path: &Path) -> Result<Option<String>, Error> {
+    let read = File::open(path).and_then(|file| io::read_to_string(io::Read::take(file, 4096)));
+    match read {
+        Ok(text) => Ok(Some(text)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(damaged(path, error)),
+        Err(error) => Err(io_error(path.display())(error)),
+    }
+}
+
+pub(crate) fn damaged(path: &Path, why: impl Display) -> Error {
+    ErrorCode::Damaged
+        .with(format!("{} is damaged: {why}. Restore the state directory from a copy", path.display()))
+}
+
+pub(crate) fn random() -> Result<[u8; 32], Error> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes).map_err(|error| ErrorCode::Io.with(format!("no randomness: {error}")))?;
+    Ok(bytes)
+}
+
+pub(crate) fn private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+pub(crate) fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.write(true).create(true).mode(0o600);
+    options
+}
+
+pub(crate) fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// Has `fill` write an owner-only draft, and then puts that in place durably, all at once.
+pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), Error> {
+    let draft = path.with_added_extension("new");
+    let replace = || {
+        let file = private_file().truncate(true).open(&draft)?;
+        fill(&draft)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)?;
+        File::open(path.parent().unwrap_or(Path::new(".")))?.sync_all()
+    };
+    replace().map_err(io_error(format_args!("cannot write {}", path.display())))
+}
+
+/// Calls `open` with a path to the socket `name` in `dir` that fits the system's 108 bytes.
+pub(crate) fn with_socket_path<T>(
+    dir: &Path,
+    name: &str,
+    open: impl FnOnce(&Path) -> io::Result<T>,
+) -> io::Result<T> {
+    let path = dir.join(name);
+    if path.as_os_str().len() < 100 || !cfg!(target_os = "linux") {
+        return open(&path);
+    }
+    let dir = File::open(dir)?;
+    open(Path::new(&format!("/proc/self/fd/{}/{name}", dir.as_raw_fd())))
+}

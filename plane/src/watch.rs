@@ -1,0 +1,150 @@
+//! The watched peer file: applied when it changes, and edited by `peers add` and `remove`.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use moorline_kernel::api::{Event, Reply, Request};
+use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::model::PeerList;
+use tokio::sync::Mutex;
+
+use crate::driver::Caller;
+use crate::files::peer_edit::{self, Edit};
+use crate::files::peer_file;
+use crate::files::text::Text;
+use crate::ports::{blocking, io_error};
+use crate::state_dir::replace_file;
+
+/// A file counts only once two looks this far apart find it the same, so that half of one that is
+/// being written is not taken for a shorter list.
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+#[derive(Debug)]
+pub(crate) struct PeerWatch {
+    path: PathBuf,
+    caller: Caller,
+    /// The state of the file that was last dealt with. Held from reading to proposing, so that lists
+    /// reach the ledger in the order in which they were read.
+    handled: Mutex<Option<Stamp>>,
+}
+
+/// Changes whenever the file does. Inside is nothing while the file is missing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Stamp(Option<[i64; 4]>);
+
+fn stamp(path: &Path) -> Stamp {
+    Stamp(
+        fs::metadata(path)
+            .ok()
+            .map(|file| [file.ino() as i64, file.size() as i64, file.ctime(), file.ctime_nsec()]),
+    )
+}
+
+impl PeerWatch {
+    pub fn new(path: PathBuf, caller: Caller) -> Arc<Self> {
+        Arc::new(Self { path, caller, handled: Mutex::new(None) })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Refuses a file that has entries and is wrong.
+    pub fn precheck(path: &Path) -> Result<(), Error> {
+        match Text::read(path) {
+            Ok(text) if text.content().next().is_some() => peer_file::parse(&text).map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        let mut last = None;
+        loop {
+            tokio::time::sleep(LOOK_EVERY).await;
+            let now = stamp(&self.path);
+            if last.replace(now) == Some(now) {
+                self.apply(now).await;
+            }
+        }
+    }
+
+    /// Applies the file as it is, and returns the task that waits for its peers.
+    pub async fn apply_now(self: &Arc<Self>) -> Option<tokio::task::JoinHandle<()>> {
+        self.apply(stamp(&self.path)).await
+    }
+
+    async fn apply(self: &Arc<Self>, seen: Stamp) -> Option<tokio::task::JoinHandle<()>> {
+        let mut handled = self.handled.lock().await;
+        if *handled == Some(seen) {
+            return None;
+        }
+        let path = self.path.clone();
+        let list = blocking(move || peer_file::parse(&Text::read(&path)?)).await;
+        if stamp(&self.path) != seen {
+            return None;
+        }
+        *handled = Some(seen);
+        let list = list.map_err(|error| self.report(error)).ok()?;
+        // Not awaited here: a demotion in the next version of the file must not wait for these dials.
+        let (reply, watch) = (self.caller.call("peer file", sync(&list)), self.clone());
+        Some(tokio::spawn(async move {
+            match reply.await {
+                Ok(Reply::Synced(report)) => {
+                    report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+                    tracing::info!(
+                        changes = report.changes.len(),
+                        failed = report.failed.len(),
+                        "applied the peer file"
+                    );
+                }
+                Err(error)
+                    if matches!(
+                        error.code(),
+                        ErrorCode::NotLeader | ErrorCode::Unconfirmed | ErrorCode::Busy
+                    ) =>
+                {
+                    *watch.handled.lock().await = None;
+                }
+                Err(error) if error.code() != ErrorCode::NotRunning => watch.report(error),
+                _ => {}
+            }
+        }))
+    }
+
+    fn report(&self, error: Error) {
+        tracing::warn!("the peer file cannot be used, so nothing has changed: {error}");
+        self.caller.emit(Event::problem(self.path.display().to_string(), error));
+    }
+
+    /// Edits the file, and then applies all of it.
+    pub async fn edit(&self, actor: &str, edit: Edit) -> Result<Reply, Error> {
+        let mut handled = self.handled.lock().await;
+        let path = self.path.clone();
+        let (list, written) =
+            blocking(move || rewrite(&path, &edit).map(|list| (list, stamp(&path)))).await?;
+        *handled = Some(written);
+        let reply = self.caller.call(actor, sync(&list));
+        drop(handled);
+        reply.await
+    }
+}
+
+fn sync(list: &PeerList) -> Request {
+    Request::ApplyPeers { entries: list.entries().to_vec(), keep: Vec::new(), dry_run: false }
+}
+
+fn rewrite(path: &Path, edit: &Edit) -> Result<PeerList, Error> {
+    let edited = peer_edit::edit(&Text::read(path)?, edit)?;
+    // A link stays a link, and the file keeps its owner and mode.
+    let (target, old) = fs::canonicalize(path)
+        .and_then(|target| Ok((target, fs::metadata(path)?)))
+        .map_err(io_error(path.display()))?;
+    replace_file(&target, |draft| {
+        let _ = std::os::unix::fs::chown(draft, Some(old.uid()), Some(old.gid()));
+        fs::write(draft, edited.encode()).and_then(|()| fs::set_permissions(draft, old.permissions()))
+    })?;
+    peer_file::parse(&edited)
+}
