@@ -1,0 +1,274 @@
+//! The command line's grammar.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, Subcommand};
+use moorline::{NodeId, Tier, parse_duration};
+
+/// Run work on a fleet of machines, with no server beside it.
+#[derive(Debug, Parser)]
+#[command(name = "moorline", version, after_help = "Start with `moorline demo`.")]
+pub struct Args {
+    /// The node's state directory [default: ~/.local/state/moorline]
+    #[arg(long, global = true, env = "MOORLINE_DIR")]
+    pub dir: Option<PathBuf>,
+    /// Print one JSON value, or one a line from a streaming command
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub verb: Verb,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Verb {
+    /// Run a controller and three hosts on loopback, and show what they do
+    Demo {
+        /// A workload file to place instead of the built-in one
+        file: Option<PathBuf>,
+    },
+    /// Show the node's identity, creating it if needed
+    Id {
+        /// Make a cloned machine a new node, with no controller and no work
+        #[arg(long)]
+        reset: bool,
+    },
+    /// Run a controller with its own host, and apply workload files
+    Up(Up),
+    /// Run a host
+    Host(Host),
+    /// Stop the running node and every instance on it
+    Down,
+    /// Check, apply, edit or show the peer list
+    #[command(subcommand)]
+    Peers(PeersVerb),
+    /// List every known node
+    Nodes,
+    /// Show, drain, disable or enable a node
+    #[command(subcommand)]
+    Node(NodeVerb),
+    #[command(flatten)]
+    Workload(WorkloadVerb),
+    /// Show or set how patient the cluster is with silent hosts
+    Timing(Timing),
+    /// Show or verify the audit log
+    Audit(Audit),
+    /// Print events as they happen
+    Events,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Up {
+    /// Workload files to apply
+    pub files: Vec<PathBuf>,
+    /// Run no work on this node
+    #[arg(long)]
+    pub no_host: bool,
+    /// A peer file to apply now, and whenever it changes
+    #[arg(long, value_name = "FILE")]
+    pub peers: Option<PathBuf>,
+    #[command(flatten)]
+    pub node: NodeFlags,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Host {
+    /// A controller to obey; with an address, the host dials it. Repeatable, and remembered
+    #[arg(long, value_name = "ID[@ADDR]")]
+    pub controller: Vec<String>,
+    #[command(flatten)]
+    pub node: NodeFlags,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct NodeFlags {
+    /// The node's name [default: the machine's]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// An address to listen on. Repeatable [default: 0.0.0.0:7420, unless a host dials out]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Vec<String>,
+    /// A label for workloads' rules. Repeatable
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
+    pub label: Vec<(String, String)>,
+    /// Override what was probed, as in cpu=4,memory=8GiB,slots=2
+    #[arg(long)]
+    pub capacity: Vec<String>,
+    /// Run processes as this user. Without it they can read the node's key
+    #[arg(long, value_name = "USER")]
+    pub run_as: Option<String>,
+    /// Announce this node on the local network, and show the hosts found there
+    #[arg(long)]
+    pub mdns: bool,
+    /// How long the leader should wait for this node after SIGINT or SIGTERM [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub restart_grace: Option<Duration>,
+    /// A TOML or JSON file with settings that no flag gives
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.trim().into(), value.trim().into())).ok_or("write KEY=VALUE")
+}
+
+#[derive(Debug, Subcommand)]
+pub enum PeersVerb {
+    /// Read a peer file, with no node running
+    Check { file: PathBuf },
+    /// Replace the peer list, and sync. Peers that do not answer are retried
+    Apply {
+        file: PathBuf,
+        /// Only show the tier changes that need no dial
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Add an entry, or replace the one for its address
+    Add {
+        /// As a line of a peer file: an address, a key or both, and perhaps a tier
+        #[arg(required = true, num_args = 1..=3, value_name = "ADDR [TIER] [KEY]")]
+        words: Vec<String>,
+        /// [default: paired]
+        #[arg(long)]
+        tier: Option<Tier>,
+        /// Give the tier to this key only
+        #[arg(long)]
+        key: Option<NodeId>,
+    },
+    /// Remove an entry. Its address stays bound to its key
+    Remove {
+        #[arg(value_name = "ADDR|NODE")]
+        which: String,
+    },
+    /// Drop an address's binding, so that the next key to answer there is trusted
+    Forget { addr: String },
+    /// Show the list, and what each entry resolves to
+    Ls,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum NodeVerb {
+    /// Show one node, with its facts and vitals
+    Show { node: String },
+    /// Move a node's work away, and give it no more
+    Drain {
+        node: String,
+        /// Stop what has not moved by then
+        #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
+        deadline: Duration,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Give a node no new work, and leave what it has
+    Disable {
+        node: String,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Undo drain or disable
+    Enable {
+        node: String,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Change a known node's tier until the next sync of the peer list
+    Tier { node: String, tier: Tier },
+}
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Wait {
+    /// Wait until it has taken effect, and show progress
+    #[arg(long)]
+    pub wait: bool,
+    /// Wait for at most this long. Running out cancels nothing
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum WorkloadVerb {
+    /// Read a workload file, with no node running
+    Check { file: PathBuf },
+    /// Create or update the workloads in a file. It never removes one
+    Apply {
+        #[arg(required = true)]
+        files: Vec<PathBuf>,
+        /// Apply even what equals the last one applied, undoing scale, stop and rollback
+        #[arg(long)]
+        force: bool,
+        /// Only show what would change
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// List workloads, and how near each is to what was asked
+    Workloads,
+    /// List instances, waiting ones too
+    Ps {
+        workload: Option<String>,
+        /// Add those that have ended
+        #[arg(long, short)]
+        all: bool,
+    },
+    /// Print a workload's output, from all its hosts
+    Logs {
+        workload: String,
+        /// Go on with new output and new instances
+        #[arg(long, short)]
+        follow: bool,
+        /// Only this replica
+        #[arg(long, value_name = "N")]
+        replica: Option<u32>,
+    },
+    /// Set a workload's number of replicas
+    Scale {
+        workload: String,
+        replicas: u32,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Stop a workload, and keep it and its logs
+    Stop(Target),
+    /// Start a stopped workload
+    Start(Target),
+    /// Stop a workload and remove it
+    Unload(Target),
+    /// Return a workload to the revision before this one
+    Rollback(Target),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Target {
+    pub workload: String,
+    #[command(flatten)]
+    pub wait: Wait,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Timing {
+    /// Start from a preset instead of the present values
+    #[arg(long, value_parser = ["default", "poor-links"])]
+    pub preset: Option<String>,
+    /// How long a host may be silent before its replicas are replaced, or `never`
+    #[arg(long, value_name = "TIME")]
+    pub move_after: Option<String>,
+    /// How long an exclusive instance runs on without hearing from the leader
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub lease: Option<Duration>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Audit {
+    /// Only the records after this position
+    #[arg(long, value_name = "SEQ", default_value_t = 0)]
+    pub after: u64,
+    #[command(subcommand)]
+    pub verb: Option<AuditVerb>,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum AuditVerb {
+    /// Check every hash and signed checkpoint
+    Verify,
+}

@@ -1,0 +1,118 @@
+//! `nodes`, `node` and `timing`.
+
+use moorline::{Capacity, NodeInfo, Plane, Result, Timing, parse_duration};
+
+use crate::args::{self, NodeVerb};
+use crate::output::{Output, or_dash, table};
+
+pub async fn list(plane: &Plane, out: Output) -> Result<()> {
+    let nodes = plane.nodes().await?;
+    out.show(&nodes, || describe_all(&nodes));
+    Ok(())
+}
+
+pub fn describe_all(nodes: &[NodeInfo]) -> String {
+    let row = |node: &NodeInfo| {
+        let NodeInfo { name, role, tier, status, health, instances, id, .. } = node;
+        [name as &dyn ToString, role, tier, status, health, instances, id].map(ToString::to_string)
+    };
+    let problems = nodes
+        .iter()
+        .filter_map(|node| node.problem.as_ref().map(|p| format!("\n{}: {}: {p}", node.name, p.code())));
+    table(["NAME", "ROLE", "TIER", "STATUS", "HEALTH", "INSTANCES", "ID"], nodes.iter().map(row))
+        + &problems.collect::<String>()
+}
+
+pub async fn run(verb: NodeVerb, plane: &Plane, out: Output) -> Result<()> {
+    // `disable` and `enable` have taken effect when they return, so they have nothing to wait for.
+    let node = match &verb {
+        NodeVerb::Show { node } => node,
+        NodeVerb::Disable { node, wait: _ } => plane.disable(node).await.map(|()| node)?,
+        NodeVerb::Enable { node, wait: _ } => plane.enable(node).await.map(|()| node)?,
+        NodeVerb::Tier { node, tier } => {
+            plane.set_tier(plane.node(node).await?.id, *tier).await.map(|_| node)?
+        }
+        NodeVerb::Drain { node, deadline, wait } => {
+            plane.drain(node, *deadline).await?;
+            if wait.is_asked() {
+                wait.on(plane.drained(node), async || {
+                    plane.node(node).await.map(|info| summary(&info)).unwrap_or_default()
+                })
+                .await?;
+            }
+            node
+        }
+    };
+    let info = plane.node(node).await?;
+    out.show(&info, || if matches!(verb, NodeVerb::Show { .. }) { describe(&info) } else { summary(&info) });
+    Ok(())
+}
+
+fn summary(node: &NodeInfo) -> String {
+    let blockers: String = node.blockers.iter().map(|blocker| format!("\n  {blocker}")).collect();
+    format!(
+        "{} is {} and {}; instances on it: {}{blockers}",
+        node.name, node.tier, node.status, node.instances
+    )
+}
+
+fn describe(node: &NodeInfo) -> String {
+    let mib = |bytes: u64| format!("{} MiB", bytes >> 20);
+    let amounts = |capacity: &Capacity| {
+        let custom: String =
+            capacity.custom.iter().map(|(name, count)| format!(", {name} {count}")).collect();
+        format!("cpu {}, memory {}{custom}", capacity.cpu, mib(capacity.memory))
+    };
+    let vitals = node.vitals.as_ref().map(|v| {
+        let extra: String = v.extra.iter().map(|(key, value)| format!(", {key} {value}")).collect();
+        let (memory, disk) = (mib(v.memory_used), mib(v.disk_free));
+        format!(
+            "cpu {:.0}%, memory {memory}, disk free {disk}, up {}s, version {}{extra}",
+            v.cpu_percent, v.uptime_seconds, v.version
+        )
+    });
+    let fields = [
+        ("id", node.id.to_string()),
+        ("health", node.health.to_string()),
+        ("problem", or_dash(node.problem.as_ref())),
+        ("address", or_dash(node.addr.as_ref())),
+        (
+            "labels",
+            node.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", "),
+        ),
+        ("runtimes", node.runtimes.join(", ")),
+        ("capacity", amounts(&node.capacity)),
+        ("reserved", amounts(&node.reserved)),
+        ("vitals", or_dash(vitals)),
+    ];
+    summary(node) + &fields.map(|(key, value)| format!("\n{key:10}{value}")).concat()
+}
+
+pub async fn timing(args: args::Timing, plane: &Plane, out: Output) -> Result<()> {
+    let before = plane.timing().await?;
+    let mut timing = match args.preset.as_deref() {
+        Some("poor-links") => Timing::poor_links(),
+        Some(_) => Timing::default(),
+        None => before,
+    };
+    if let Some(text) = args.move_after {
+        timing = timing
+            .move_after((!text.eq_ignore_ascii_case("never")).then(|| parse_duration(&text)).transpose()?);
+    }
+    timing = args.lease.into_iter().fold(timing, Timing::lease);
+    if timing != before {
+        plane.set_timing(timing).await?;
+    }
+    out.show(&timing, || toml_like(&serde_json::json!(timing)));
+    Ok(())
+}
+
+fn toml_like(object: &serde_json::Value) -> String {
+    object
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(key, value)| format!("{key} = {value}"))
+        .collect::<Vec<_>>()
+        .join("\n")
+}

@@ -1,0 +1,84 @@
+//! What commands print. Text from users and peers never reaches a terminal as control codes.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use moorline::{Error, ErrorCode};
+use serde::Serialize;
+use serde_json::json;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints `value` under `--json`, and otherwise what `text` returns.
+    pub fn show(self, value: &impl Serialize, text: impl FnOnce() -> String) {
+        let line = match self.json {
+            true => serde_json::to_string(value).expect("our types serialize"),
+            false => printable(&text()),
+        };
+        if writeln!(io::stdout(), "{line}").is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            // The reader has all that it wants, as with `| head`.
+            std::process::exit(0);
+        }
+    }
+
+    pub fn done(self, text: impl Display) {
+        self.show(&json!({"ok": true}), || text.to_string());
+    }
+
+    pub fn fail(self, error: &Error) -> ExitCode {
+        if self.json {
+            self.show(&json!({"error": error}), String::new);
+        } else {
+            error.message().lines().for_each(|line| note(format_args!("error: {line}")));
+        }
+        ExitCode::from(if matches!(error.code(), ErrorCode::Invalid | ErrorCode::InvalidFile) {
+            2
+        } else {
+            1
+        })
+    }
+}
+
+/// Progress and warnings, on standard error.
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", printable(&text.to_string()));
+}
+
+fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if reorders || (c.is_control() && !matches!(c, '\n' | '\t')) {
+            shown.extend(c.escape_default())
+        } else {
+            shown.push(c)
+        }
+    }
+    shown
+}
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let one_line = |row: [String; N]| row.map(|cell| cell.replace(['\n', '\t'], " "));
+    let rows: Vec<_> =
+        [header.map(str::to_owned)].into_iter().chain(rows.into_iter().map(one_line)).collect();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(200);
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line = |row: &[String; N]| {
+        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>()
+    };
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n")
+}
+
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or_else(|| "-".into(), |value| value.to_string())
+}
+
+pub fn io_error(error: io::Error) -> Error {
+    Error::new(ErrorCode::Io, error.to_string())
+}

@@ -1,0 +1,110 @@
+//! `id`, `up` and `host`.
+
+use std::io::Write;
+use std::path::Path;
+
+use moorline::{Keeper, Node, NodeBuilder, Result, Workload};
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::args::{Host, NodeFlags, Up};
+use crate::output::{Output, io_error, note};
+use crate::workloads;
+
+pub fn id(dir: &Path, reset: bool, out: Output) -> Result<()> {
+    let id = if reset { Node::reset_identity(dir) } else { Node::identity(dir) }?;
+    out.show(&json!({"id": id, "key": id.to_hex()}), || id.to_string());
+    Ok(())
+}
+
+pub async fn up(dir: &Path, up: Up, keeper: Keeper, out: Output) -> Result<()> {
+    let workloads = workloads::read_all(&up.files)?;
+    let mut builder = configure(Node::controller(dir), up.node, keeper);
+    if up.no_host {
+        builder = builder.no_host();
+    }
+    if let Some(file) = up.peers {
+        builder = builder.watch_peers(file);
+    }
+    serve(builder, workloads, out).await
+}
+
+pub async fn host(dir: &Path, host: Host, keeper: Keeper, out: Output) -> Result<()> {
+    let builder = host.controller.iter().fold(Node::host(dir), NodeBuilder::obey);
+    serve(configure(builder, host.node, keeper), Vec::new(), out).await
+}
+
+fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> NodeBuilder {
+    builder = builder.processes(keeper).admin_socket().listen_by_default();
+    builder = flags.name.iter().fold(builder, |builder, name| builder.name(name));
+    builder = flags.listen.iter().fold(builder, |builder, addr| builder.listen(addr));
+    builder = flags.label.into_iter().fold(builder, |builder, (key, value)| builder.label(key, value));
+    builder = flags.capacity.iter().fold(builder, |builder, capacity| builder.capacity(capacity));
+    builder = flags.run_as.into_iter().fold(builder, NodeBuilder::run_as);
+    builder = flags.restart_grace.into_iter().fold(builder, NodeBuilder::restart_grace);
+    builder = flags.config.into_iter().fold(builder, NodeBuilder::config_file);
+    if flags.mdns { builder.mdns() } else { builder }
+}
+
+async fn serve(builder: NodeBuilder, workloads: Vec<Workload>, out: Output) -> Result<()> {
+    log_to_stderr();
+    raise_descriptor_limit();
+    let mut interrupted = interruption()?;
+    let node = builder.start().await?;
+    if !workloads.is_empty() {
+        node.plane().acting_as("moorline up").apply_all(workloads).await?;
+    }
+    let ready = match (out.json, node.listen_addrs()) {
+        (true, listen) => json!({"id": node.id(), "listen": listen}).to_string(),
+        (false, []) => format!("{} is ready, and only dials out", node.id()),
+        (false, listen) => format!("{} is ready on {}", node.id(), listen.join(" ")),
+    };
+    // A node outlives whoever was reading its output.
+    let _ = writeln!(std::io::stdout(), "{ready}");
+    tokio::select! {
+        stopped = node.stopped() => return stopped,
+        () = interrupted() => note("shutting down; processes carry on, and `moorline down` is what stops them too"),
+    }
+    tokio::select! {
+        stopped = node.shutdown() => stopped,
+        () = interrupted() => Ok(()),
+    }
+}
+
+/// A function that waits for the next SIGINT or SIGTERM.
+pub fn interruption() -> Result<impl AsyncFnMut()> {
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(io_error)?;
+    let mut terminate = signal(SignalKind::terminate()).map_err(io_error)?;
+    Ok(async move || {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+/// `MOORLINE_LOG` takes a level, or `target=level` pairs.
+fn log_to_stderr() {
+    let default = || Targets::new().with_target("moorline", LevelFilter::INFO);
+    let filter =
+        std::env::var("MOORLINE_LOG").ok().and_then(|text| text.parse().ok()).unwrap_or_else(default);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    tracing_subscriber::registry().with(lines).with(filter).init();
+}
+
+/// Each connection and each instance takes a descriptor, and the usual soft limit is 1,024.
+fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    let raised = limit.maximum.unwrap_or(u64::MAX).min(65_536);
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit { current: limit.current.map(|current| current.max(raised)), ..limit },
+    );
+}

@@ -1,0 +1,183 @@
+//! The commands about workloads and their instances.
+
+use std::path::PathBuf;
+
+use moorline::{
+    ErrorCode, InstanceInfo, LogLine, Logs, Plane, Result, Workload, WorkloadInfo, WorkloadState,
+    read_workloads,
+};
+
+use crate::args::{Target, Wait, WorkloadVerb};
+use crate::output::{Output, note, or_dash, table};
+
+pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out: Output) -> Result<()> {
+    match verb {
+        WorkloadVerb::Check { file } => {
+            let workloads = read_workloads(file)?;
+            out.show(&workloads, || {
+                workloads.iter().map(|w| format!("{}: valid", w.name())).collect::<Vec<_>>().join("\n")
+            });
+        }
+        WorkloadVerb::Apply { files, force, dry_run, wait } => {
+            let workloads = read_all(&files)?;
+            let plane = plane().await?;
+            let applied = plane.apply_all(workloads).force(force).dry_run(dry_run).await?;
+            if !dry_run {
+                settle(&plane, &applied.iter().map(|a| a.workload.as_str()).collect::<Vec<_>>(), wait)
+                    .await?;
+            }
+            let would = if dry_run { "would be " } else { "" };
+            let lines = applied
+                .iter()
+                .map(|a| format!("{}: {would}{} (revision {})", a.workload, a.change, a.revision));
+            out.show(&applied, || lines.collect::<Vec<_>>().join("\n"));
+        }
+        WorkloadVerb::Workloads => {
+            let workloads = plane().await?.workloads().await?;
+            let row = |w: &WorkloadInfo| {
+                let ready = format!("{}/{}", w.ready, w.replicas);
+                [
+                    w.name.clone(),
+                    w.state.to_string(),
+                    ready,
+                    w.revision.to_string(),
+                    or_dash(w.reasons.first()),
+                ]
+            };
+            out.show(&workloads, || {
+                table(["WORKLOAD", "STATE", "READY", "REVISION", "REASON"], workloads.iter().map(row))
+            });
+        }
+        WorkloadVerb::Ps { workload, all } => {
+            let (plane, workload) = (plane().await?, workload.as_deref());
+            let instances =
+                if all { plane.all_instances(workload).await } else { plane.instances(workload).await }?;
+            out.show(&instances, || describe_instances(&instances));
+        }
+        WorkloadVerb::Logs { workload, follow, replica } => {
+            print_logs(
+                replica.into_iter().fold(plane().await?.logs(&workload).follow(follow), Logs::replica),
+                follow,
+                out,
+            )
+            .await?;
+        }
+        WorkloadVerb::Scale { workload, replicas, wait } => {
+            let scale = async |plane: &Plane, name: &str| plane.scale(name, replicas).await;
+            change(plane().await?, Target { workload, wait }, "scaled", scale, out).await?;
+        }
+        WorkloadVerb::Stop(target) => change(plane().await?, target, "stopped", Plane::stop, out).await?,
+        WorkloadVerb::Start(target) => change(plane().await?, target, "started", Plane::start, out).await?,
+        WorkloadVerb::Unload(target) => {
+            change(plane().await?, target, "unloaded", Plane::unload, out).await?
+        }
+        WorkloadVerb::Rollback(target) => {
+            change(plane().await?, target, "rolled back", Plane::rollback, out).await?
+        }
+    }
+    Ok(())
+}
+
+/// Reports the problems of every file, not only of the first.
+pub fn read_all(files: &[PathBuf]) -> Result<Vec<Workload>> {
+    let (mut workloads, mut problems) = (Vec::new(), Vec::new());
+    for file in files {
+        match read_workloads(file) {
+            Ok(read) => workloads.extend(read),
+            Err(error) => problems.push(error.to_string()),
+        }
+    }
+    if problems.is_empty() {
+        Ok(workloads)
+    } else {
+        Err(moorline::Error::new(ErrorCode::InvalidFile, problems.join("\n")))
+    }
+}
+
+async fn change(
+    plane: Plane,
+    Target { workload, wait }: Target,
+    done: &str,
+    act: impl AsyncFn(&Plane, &str) -> Result<()>,
+    out: Output,
+) -> Result<()> {
+    act(&plane, &workload).await?;
+    match settle(&plane, &[&workload], wait).await {
+        // That is how an unloaded workload ends.
+        Err(error) if error.code() == ErrorCode::NotFound => {}
+        result => result?,
+    }
+    out.done(format_args!("{workload}: {done}"));
+    Ok(())
+}
+
+async fn settle(plane: &Plane, names: &[&str], wait: Wait) -> Result<()> {
+    if !wait.is_asked() {
+        return Ok(());
+    }
+    let done = async {
+        for name in names {
+            plane.ready(name).await?;
+        }
+        Ok(())
+    };
+    let progress = async || {
+        let behind = |w: &WorkloadInfo| names.contains(&w.name.as_str()) && w.state != WorkloadState::Ready;
+        let line = |w: WorkloadInfo| {
+            let reasons: String = w.reasons.iter().map(|reason| format!("; {reason}")).collect();
+            format!("{}: {} of {} ready{reasons}", w.name, w.ready, w.replicas)
+        };
+        plane
+            .workloads()
+            .await
+            .unwrap_or_default()
+            .into_iter()
+            .filter(behind)
+            .take(10)
+            .map(line)
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
+    wait.on(done, progress).await
+}
+
+pub fn describe_instances(instances: &[InstanceInfo]) -> String {
+    let row = |i: &InstanceInfo| {
+        let ports: Vec<_> = i.ports.iter().map(|(name, port)| format!("{name}={port}")).collect();
+        [
+            i.workload.clone(),
+            i.replica.to_string(),
+            or_dash(i.node_name.as_ref()),
+            i.state.to_string(),
+            or_dash(i.fence),
+            i.revision.to_string(),
+            i.restarts.to_string(),
+            or_dash((!ports.is_empty()).then(|| ports.join(","))),
+            or_dash(i.reason.as_ref()),
+        ]
+    };
+    let header = ["WORKLOAD", "REPLICA", "NODE", "STATE", "FENCE", "REVISION", "RESTARTS", "PORTS", "REASON"];
+    table(header, instances.iter().map(row))
+}
+
+pub fn describe_line(line: &LogLine) -> String {
+    format!("{}/{} | {}", line.workload, line.replica, line.line)
+}
+
+/// A host that is out of reach is a warning, unless that leaves nothing to show.
+async fn print_logs(mut logs: Logs, follow: bool, out: Output) -> Result<()> {
+    let (mut printed, mut missed) = (false, None);
+    while let Some(line) = logs.next().await {
+        match line {
+            Ok(line) => {
+                out.show(&line, || describe_line(&line));
+                printed = true;
+            }
+            Err(error) if error.code() == ErrorCode::Unreachable => {
+                note(format_args!("warning: {}", missed.insert(error)))
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    missed.filter(|_| !printed && !follow).map_or(Ok(()), Err)
+}
