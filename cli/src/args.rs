@@ -1,5 +1,6 @@
 //! The command line's grammar.
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -55,6 +56,43 @@ pub enum Verb {
     Audit(Audit),
     /// Print events as they happen
     Events,
+    /// Run the deterministic simulator
+    #[command(subcommand)]
+    Sim(SimVerb),
+}
+
+#[derive(Debug, Subcommand)]
+pub enum SimVerb {
+    /// Run a fault campaign, and shrink what fails
+    Run {
+        /// The seeds to run; B is excluded
+        #[arg(long, value_name = "A..B", default_value = "0..1000", value_parser = seeds)]
+        seeds: Range<u64>,
+        /// [default: every core]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+        threads: Option<u16>,
+        /// Where to write the scenarios of failures
+        #[arg(long, value_name = "DIR", default_value = ".")]
+        out: PathBuf,
+        /// Write an HTML timeline of the first failure or, without one, of the first seed
+        #[arg(long, value_name = "FILE")]
+        report: Option<PathBuf>,
+    },
+    /// Run a scenario file
+    Replay {
+        file: PathBuf,
+        /// Write an HTML timeline
+        #[arg(long, value_name = "FILE")]
+        report: Option<PathBuf>,
+    },
+    /// Print a seed's scenario, as a file that `replay` runs
+    Show { seed: u64 },
+}
+
+fn seeds(text: &str) -> Result<Range<u64>, &'static str> {
+    let (start, end) = text.split_once("..").ok_or("write A..B, such as 0..1000")?;
+    let range = start.trim().parse().ok().zip(end.trim().parse().ok()).map(|(start, end)| start..end);
+    range.filter(|range| !range.is_empty()).ok_or("write A..B with whole numbers, B above A")
 }
 
 #[derive(Debug, clap::Args)]

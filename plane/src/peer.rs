@@ -53,7 +53,8 @@ impl Peer {
         Self { addr: entry.addr().map(Addr::to_string), key: entry.key(), tier: entry.tier() }
     }
 
-    pub(crate) fn entry(&self) -> Result<PeerEntry, Error> {
+    #[doc(hidden)]
+    pub fn entry(&self) -> Result<PeerEntry, Error> {
         let (addr, pin) = self.addr.as_deref().map(Addr::parse).transpose()?.unzip();
         match (addr, pin.flatten(), self.key) {
             (Some(addr), Some(pin), Some(key)) if pin != key => {

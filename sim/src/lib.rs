@@ -1,1 +1,46 @@
+//! A deterministic simulator for Moorline, and for applications built on it.
+//!
+//! The production kernel runs on a simulated network, log, store and runtime, in virtual time.
+//! Checkers watch what really runs after every event. The same seed always gives the same run.
+//!
+//! - [`Sim`] scripts a cluster with plain verbs, and takes invariants of your own.
+//! - [`Cluster`] runs real [`moorline::Node`]s, with your tasks and hooks, inside a `#[test]`.
+//! - [`Scenario`] is a run as data: generated from a seed, shrunk on failure, kept as a file.
+//! - [`Campaign`] runs many seeds on every core.
+//!
+//! ```
+//! use std::time::Duration;
+//! use moorline::Workload;
+//! use moorline_sim::{Setup, Sim};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let mut sim = Sim::new(Setup::new(7).hosts(3));
+//! sim.trust_all()?;
+//! sim.apply(Workload::process("db", ["db"]).exclusive().require("name != c0"))?;
+//! sim.run_until(Duration::from_secs(5), |sim| sim.running().len() == 1)?;
+//!
+//! let owner = sim.running()[0].node.clone();
+//! sim.isolate(&owner);
+//! sim.run_until(Duration::from_secs(30), |sim| sim.running().iter().any(|run| run.node != owner))?;
+//! assert_eq!(sim.running().len(), 1);
+//! # Ok(()) }
+//! ```
 
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod campaign;
+mod check;
+mod cluster;
+mod coverage;
+mod report;
+mod scenario;
+mod script;
+mod world;
+
+pub use campaign::{Campaign, Failure, Summary};
+pub use check::Violation;
+pub use cluster::Cluster;
+pub use coverage::Coverage;
+pub use scenario::{Action, Aim, Behaviour, Deployment, DiskFault, Outcome, RuntimeFault, Scenario, Setup};
+pub use script::{Running, Sim};

@@ -1,1 +1,1 @@
-
+//! What the multi-process tests and the benchmarks share.

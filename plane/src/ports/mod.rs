@@ -111,6 +111,11 @@ impl Inputs {
     }
 }
 
+/// A text file, read as peer and workload files are.
+pub fn read_text(path: &std::path::Path) -> Result<String, Error> {
+    crate::files::text::Text::read(path).map(|text| text.body)
+}
+
 /// Runs blocking work off the runtime. A panic in it is passed on.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await {

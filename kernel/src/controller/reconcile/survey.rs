@@ -188,7 +188,8 @@ impl Surveyor<'_> {
             }
             None => !members.is_empty() && members.iter().all(|member| member.offline),
         };
-        let occupied = !members.is_empty() || survey.lingering > 0;
+        // An instance whose end is only now being recorded still counts, or its gap would go unseen.
+        let occupied = survey.summary.home.is_some();
         survey.summary = Summary {
             ready: winner.is_some(),
             unsettled: !parked && (winner.is_none() || members.len() > 1 || survey.lingering > 0),

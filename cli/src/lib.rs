@@ -1,0 +1,80 @@
+//! The `moorline` command. It uses the library's public API alone.
+//!
+//! This is a library only so that the workspace's tests can build the command too. It is no stable interface.
+
+mod args;
+mod demo;
+mod journal;
+mod nodes;
+mod output;
+mod peers;
+mod serve;
+mod sim;
+mod wait;
+mod workloads;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use moorline::{Error, ErrorCode, Keeper, Plane, Result};
+
+use crate::args::{Args, Verb};
+use crate::output::Output;
+
+#[doc(hidden)]
+pub fn main() -> ExitCode {
+    let keeper = Keeper::enter();
+    let args = match Args::try_parse() {
+        Ok(args) => args,
+        Err(error)
+            if error.use_stderr()
+                && std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json") =>
+        {
+            let message = error.render().to_string();
+            return Output { json: true }
+                .fail(&Error::new(ErrorCode::Invalid, message.trim_start_matches("error: ").trim_end()));
+        }
+        Err(error) => error.exit(),
+    };
+    let out = Output { json: args.json };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let result = runtime.map_err(output::io_error).and_then(|runtime| {
+        let result = runtime.block_on(run(args, keeper, out));
+        // A name that is still being resolved must not hold up the exit.
+        runtime.shutdown_timeout(std::time::Duration::from_secs(1));
+        result
+    });
+    result.unwrap_or_else(|error| out.fail(&error))
+}
+
+async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
+    let dir = || args.dir.clone().map_or_else(default_dir, Ok);
+    let plane = async || Plane::connect(dir()?).await;
+    match args.verb {
+        Verb::Demo { file } => demo::run(file, out).await,
+        Verb::Id { reset } => serve::id(&dir()?, reset, out),
+        Verb::Up(up) => serve::up(&dir()?, up, keeper, out).await,
+        Verb::Host(host) => serve::host(&dir()?, host, keeper, out).await,
+        Verb::Down => {
+            plane().await?.stop_node().await.map(|()| out.done("the node and its instances have stopped"))
+        }
+        Verb::Peers(verb) => peers::run(verb, plane, out).await,
+        Verb::Nodes => nodes::list(&plane().await?, out).await,
+        Verb::Node(verb) => nodes::run(verb, &plane().await?, out).await,
+        Verb::Timing(timing) => nodes::timing(timing, &plane().await?, out).await,
+        Verb::Workload(verb) => workloads::run(verb, plane, out).await,
+        Verb::Audit(audit) => journal::audit(audit, &plane().await?, out).await,
+        Verb::Sim(verb) => return sim::run(verb, out),
+        Verb::Events => journal::events(&plane().await?, out).await,
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn default_dir() -> Result<PathBuf> {
+    let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let under_home = if cfg!(target_os = "macos") { "Library/Application Support" } else { ".local/state" };
+    let base = state.or_else(|| std::env::home_dir().map(|home| home.join(under_home)));
+    base.map(|base| base.join("moorline"))
+        .ok_or_else(|| Error::new(ErrorCode::Invalid, "there is no home directory; give --dir"))
+}

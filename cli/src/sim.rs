@@ -1,0 +1,124 @@
+//! `sim`.
+
+use std::io::IsTerminal;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use moorline::{Error, ErrorCode, Result};
+use moorline_sim::{Campaign, Scenario, Summary};
+use serde_json::json;
+
+use crate::args::SimVerb;
+use crate::output::{Output, note};
+
+/// Failures that are shrunk and written out, each of another invariant.
+const SHRUNK: usize = 5;
+
+pub fn run(verb: SimVerb, out: Output) -> Result<ExitCode> {
+    // A panic in a run is reported as a violation, and shrinking repeats it many times.
+    std::panic::set_hook(Box::new(|_| {}));
+    let passed = match verb {
+        SimVerb::Run { seeds, threads, out: dir, report } => campaign(seeds, threads, &dir, report, out)?,
+        SimVerb::Replay { file, report } => replay(&file, report, out)?,
+        SimVerb::Show { seed } => {
+            let text = Scenario::generate(seed).to_string();
+            out.show(&json!({"scenario": text}), || text.trim_end().into());
+            true
+        }
+    };
+    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn write(path: &Path, text: &str) -> Result<()> {
+    std::fs::write(path, text)
+        .map_err(|error| Error::new(ErrorCode::Io, format!("cannot write {}: {error}", path.display())))
+}
+
+fn campaign(
+    seeds: Range<u64>,
+    threads: Option<u16>,
+    dir: &Path,
+    report: Option<PathBuf>,
+    out: Output,
+) -> Result<bool> {
+    let campaign = threads.map(usize::from).into_iter().fold(Campaign::new(seeds.clone()), Campaign::threads);
+    let (every, mut shown) = (if std::io::stderr().is_terminal() { 1.0 } else { 10.0 }, 0.0);
+    let summary = campaign.run(|so_far| {
+        if so_far.wall_seconds >= shown + every {
+            shown = so_far.wall_seconds;
+            note(format_args!(
+                "{} of {} seeds, {} failed",
+                so_far.seeds,
+                seeds.end - seeds.start,
+                so_far.failures.len()
+            ));
+        }
+    });
+
+    let (mut value, mut lines, mut shrunk) = (json!(summary), Vec::new(), Vec::new());
+    for (index, failure) in summary.failures.iter().enumerate() {
+        let (seed, invariant) = (failure.seed, &failure.violation.invariant);
+        let mut replay = format!("moorline sim run --seeds {seed}..{}", seed + 1);
+        if shrunk.len() < SHRUNK && shrunk.iter().all(|(other, _)| *other != invariant) {
+            note(format_args!("shrinking seed {seed}"));
+            let (scenario, file) =
+                (Scenario::generate(seed).shrink(), dir.join(format!("seed-{seed}.scenario")));
+            let why = scenario.run().violation.map(|violation| violation.to_string()).unwrap_or_default();
+            let _ = std::fs::create_dir_all(dir);
+            write(&file, &format!("# {}\n{scenario}", why.replace('\n', " ")))?;
+            replay = format!("moorline sim replay {}", file.display());
+            shrunk.push((invariant, scenario));
+        }
+        lines.push(format!("seed {seed}: {}\n  replay: {replay}", failure.violation));
+        value["failures"][index]["replay"] = replay.into();
+    }
+    if let Some(file) = report {
+        write(
+            &file,
+            &shrunk
+                .first()
+                .map_or_else(|| Scenario::generate(seeds.start).report(), |(_, scenario)| scenario.report()),
+        )?;
+    }
+    out.show(&value, || {
+        lines.into_iter().take(20).chain([describe(&summary)]).collect::<Vec<_>>().join("\n")
+    });
+    Ok(summary.failures.is_empty())
+}
+
+fn describe(summary: &Summary) -> String {
+    let Summary { seeds, failures, virtual_seconds, wall_seconds, trace_hash, coverage, .. } = summary;
+    let (all, missed) = (coverage.counts().count(), coverage.missed());
+    let never = if missed.is_empty() || *seeds < 100 {
+        String::new()
+    } else {
+        format!("; never: {}", missed.join(", "))
+    };
+    format!(
+        "{seeds} seeds, {} failed; {virtual_seconds:.0} virtual seconds in {wall_seconds:.1} s\n\
+         reached {} of {all} faults and rare states{never}\ntrace hash {trace_hash}",
+        failures.len(),
+        all - missed.len(),
+    )
+}
+
+fn replay(file: &Path, report: Option<PathBuf>, out: Output) -> Result<bool> {
+    let (scenario, began) = (Scenario::read(file)?, Instant::now());
+    let outcome = scenario.run();
+    let value = json!({
+        "seeds": 1,
+        "failures": Vec::from_iter(&outcome.violation),
+        "trace_hash": outcome.trace_hash,
+        "virtual_seconds": outcome.virtual_time.as_secs_f64(),
+        "wall_seconds": began.elapsed().as_secs_f64(),
+    });
+    if let Some(file) = report {
+        write(&file, &scenario.report())?;
+    }
+    let held =
+        || format!("every invariant held for {:.1} virtual seconds", outcome.virtual_time.as_secs_f64());
+    out.show(&value, || outcome.violation.as_ref().map_or_else(held, ToString::to_string));
+    Ok(outcome.violation.is_none())
+}

@@ -1,0 +1,85 @@
+//! Which machines have been left in peace, for the invariants that promise more to those.
+
+use std::time::Duration;
+
+use moorline_kernel::base::NodeId;
+use moorline_kernel::model::Fence;
+
+use crate::coverage::Sign;
+use crate::world::{Node, World, address};
+use crate::{DiskFault, RuntimeFault};
+
+/// How long a fault's effects can last: a connection's silence, then a dial's backoff and its deadline.
+const AFTERMATH: Duration = Duration::from_secs(30);
+
+impl World {
+    pub fn trouble(&mut self, node: Node) {
+        self.checkers.machines[node].troubled_at = self.now;
+        self.checkers.rollouts.clear();
+        if self.log.leader == Some(node) {
+            self.trouble_leader();
+        }
+    }
+
+    pub fn trouble_network(&mut self) {
+        self.checkers.network_troubled_at = self.now;
+        self.checkers.rollouts.clear();
+    }
+
+    pub fn trouble_leader(&mut self) {
+        if self.is_past(self.checkers.leader_troubled_at, self.now) && self.is_network_calm(self.now) {
+            self.coverage.hit(Sign::CalmLeaderLoss);
+        }
+        self.checkers.leader_troubled_at = self.now;
+        self.checkers.rollouts.clear();
+    }
+
+    /// Nothing counts as trouble at time zero, when every machine boots.
+    fn is_past(&self, troubled_at: Duration, at: Duration) -> bool {
+        troubled_at.is_zero() || troubled_at + AFTERMATH <= at
+    }
+
+    fn is_network_calm(&self, at: Duration) -> bool {
+        self.network.is_perfect()
+            && self.log.lose == 0
+            && self.log.late == 0
+            && self.is_past(self.checkers.network_troubled_at, at)
+    }
+
+    fn is_calm(&self, node: Node, at: Duration) -> bool {
+        let machine = &self.machines[node];
+        machine.is_awake()
+            && (machine.aim, machine.leaving) == (None, None)
+            && (machine.disk.fault, machine.runtime.fault) == (DiskFault::None, RuntimeFault::None)
+            && self.network.addresses.get(&address(&machine.name)) == Some(&node)
+            && self.is_past(self.checkers.machines[node].troubled_at, at)
+    }
+
+    pub(super) fn is_all_calm(&self) -> bool {
+        self.is_network_calm(self.now)
+            && self.is_past(self.checkers.leader_troubled_at, self.now)
+            && (0..self.machines.len()).all(|node| self.is_calm(node, self.now))
+    }
+
+    /// Whether a leader that tries will find the machine.
+    pub(super) fn is_findable(&self, node: Node) -> bool {
+        let (machine, model) = (&self.machines[node], &self.checkers.model);
+        let own = address(&machine.name);
+        machine.dials
+            || machine.controller
+            || model.list.iter().any(|e| e.addr() == Some(&own) && model.resolve(e) == Some(machine.id))
+    }
+
+    /// The leader decided at `made_at` that an instance's host was lost.
+    pub(super) fn check_move(&mut self, host: NodeId, fence: Fence, made_at: Duration) {
+        self.coverage.hit(Sign::Failover);
+        let Some(node) = self.machines.iter().position(|machine| machine.id == host) else { return };
+        if self.is_network_calm(made_at) && self.is_calm(node, made_at) && self.is_findable(node) {
+            self.violate(
+                "healthy-work-stays",
+                Some(node),
+                format!("instance {fence} was replaced, and nothing was wrong with its host"),
+            );
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Invariants about the log and the controllers' ledgers.
+
+use std::time::Duration;
+
+use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::ledger::{
+    AuditCommand, Body, Cause, Command, Entry, Goal, InstanceCommand, Ledger, WorkloadCommand,
+};
+use moorline_kernel::limits;
+use moorline_kernel::model::{Outcome, Replicas, Tier};
+use moorline_kernel::port::CallId;
+
+use super::model::{Model, Placement};
+use crate::coverage::Sign;
+use crate::world::{Node, World};
+
+/// In a larger cluster, ledgers are compared with the model only at the end.
+const SMALL: usize = 64;
+
+impl World {
+    /// An entry that was proposed at `made_at` is being committed.
+    pub fn check_entry(&mut self, bytes: &[u8], made_at: Duration) {
+        // The ports' contract suite commits bytes that are no entry.
+        let Ok(Entry { reign, body, .. }) = codec::decode(Kind::Entry, bytes) else { return };
+        let model = &mut self.checkers.model;
+        match body {
+            Body::Begin(founding) if reign != model.reign.0 => {
+                if model.reign.0 == 0 {
+                    founding.controllers.iter().for_each(|(key, _)| model.protect(*key, Tier::Pinned));
+                }
+                model.reign = (reign, 0);
+            }
+            Body::Commands { seq, commands } if (reign, seq - 1) == model.reign => {
+                model.reign.1 = seq;
+                for (caller, command) in commands {
+                    if caller.is_some() {
+                        self.operator_spoke(&command);
+                    }
+                    self.checkers.model.callers.extend(caller);
+                    self.check_command(command, made_at);
+                }
+                self.timeline.tiers(
+                    self.now,
+                    self.machines.iter().map(|machine| self.checkers.model.tier(machine.id)),
+                );
+            }
+            Body::Commands { .. } => self.coverage.hit(Sign::VoidEntry),
+            Body::Begin(_) => {}
+        }
+    }
+
+    fn check_command(&mut self, command: Command, made_at: Duration) {
+        let model = &mut self.checkers.model;
+        match command {
+            Command::Trust(command) => {
+                let bound = model.bindings.len();
+                match model.trust(&command) {
+                    Err(why) => self.violate("tiers-are-the-operators", None, why),
+                    Ok(()) if model.bindings.len() > bound => self.coverage.hit(Sign::FirstUse),
+                    Ok(()) => {}
+                }
+            }
+            Command::Node(command) => model.node(&command),
+            Command::Workload(WorkloadCommand::Abandon { .. }) => self.coverage.hit(Sign::AutoRollback),
+            Command::Workload(command) => model.workload(&command),
+            Command::Instance(command) => self.check_instance(command, made_at),
+            Command::Audit(AuditCommand::Checkpoint(_)) => self.coverage.hit(Sign::Checkpoint),
+            Command::Audit(AuditCommand::Refused { detail, .. }) if detail.starts_with("key-mismatch") => {
+                self.coverage.hit(Sign::KeyMismatch)
+            }
+            Command::Audit(AuditCommand::Refused { .. }) => {}
+        }
+    }
+
+    fn check_instance(&mut self, command: InstanceCommand, made_at: Duration) {
+        let model = &mut self.checkers.model;
+        match command {
+            InstanceCommand::Place { fence, workload, replica, node, .. } => {
+                let counted = |replicas| !matches!(replicas, Replicas::Count(count) if replica >= count);
+                let wanted = model.workloads.get(&workload).is_some_and(|w| w.running && counted(w.replicas));
+                let (host, replica) = (model.nodes.get(&node).cloned(), (workload, replica));
+                // A placement that the ledger refused leaves its number free.
+                let higher = model
+                    .placements
+                    .range(fence..)
+                    .find(|(_, other)| other.launched)
+                    .map(|(fence, _)| *fence);
+                let placement = Placement {
+                    node,
+                    host,
+                    replica,
+                    wanted,
+                    launched: false,
+                    retracted: false,
+                    ended: false,
+                };
+                model.placements.insert(fence, placement);
+                model.changed_at = self.now;
+                if let Some(higher) = higher {
+                    self.violate("fences-rise", None, format!("fence {fence} was given out after {higher}"));
+                }
+            }
+            InstanceCommand::Stop { fence, cause } => {
+                model.changed_at = self.now;
+                let Some(placement) = model.placements.get_mut(&fence) else { return };
+                placement.retracted = true;
+                let (node, replica) = (placement.node, placement.replica.clone());
+                let older = || {
+                    model
+                        .placements
+                        .range(..fence)
+                        .any(|(_, p)| p.replica == replica && !p.retracted && !p.ended)
+                };
+                match cause {
+                    Cause::Lost => self.check_move(node, fence, made_at),
+                    Cause::Surplus if older() => self.coverage.hit(Sign::OriginalKept),
+                    Cause::Failing => self.coverage.hit(Sign::MovedForFailing),
+                    Cause::Drained => self.coverage.hit(Sign::Drained),
+                    _ => {}
+                }
+            }
+            InstanceCommand::End { fence, outcome } => {
+                model.placements.get_mut(&fence).into_iter().for_each(|placement| placement.ended = true);
+                match outcome {
+                    Outcome::Refused(_) => self.coverage.hit(Sign::Refused),
+                    Outcome::LeaseExpired => self.coverage.hit(Sign::LeaseExpired),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    pub fn check_acknowledged(&mut self, node: Node, call: CallId) {
+        if !self.checkers.model.callers.contains(&format!("call {}", call.0)) {
+            self.violate(
+                "acknowledged-changes-survive",
+                Some(node),
+                format!("call {} succeeded, and is not in the log", call.0),
+            );
+        }
+    }
+
+    /// Compares a controller that has applied the whole log with the model.
+    pub fn check_ledger(&mut self, node: Node, thorough: bool) {
+        let Some(ledger) = self.machines[node].kernel().and_then(|kernel| kernel.ledger()) else { return };
+        if ledger.cluster.version.index != self.log.len() || !(thorough || self.machines.len() <= SMALL) {
+            return;
+        }
+        let model = &self.checkers.model;
+        let found = (differing_trust(ledger, model).map(|why| ("tiers-are-the-operators", why)))
+            .or_else(|| {
+                missing_change(ledger, model, thorough).map(|why| ("acknowledged-changes-survive", why))
+            })
+            .or_else(|| self.excess(node, ledger, thorough).map(|why| ("state-is-bounded", why)));
+        if thorough && ledger.audit.keys().next() > Some(&1) {
+            self.coverage.hit(Sign::AuditPruned);
+        }
+        if let Some((invariant, why)) = found {
+            self.violate(invariant, Some(node), why);
+        }
+    }
+
+    fn excess(&self, node: Node, ledger: &Ledger, settled: bool) -> Option<String> {
+        let ended = ledger.instances.values().filter(|row| row.is_ended()).count();
+        let replicas = ledger
+            .instances
+            .values()
+            .map(|row| (&row.workload, row.replica))
+            .collect::<std::collections::BTreeSet<_>>()
+            .len();
+        let wanted = |replicas| {
+            if let Replicas::Count(count) = replicas { count as usize } else { ledger.nodes.len() }
+        };
+        let asked: usize = ledger
+            .workloads
+            .values()
+            .map(|row| 1 + wanted(row.replicas).max(wanted(row.spec.replicas)))
+            .sum();
+        let held = self.machines[node].kernel()?.footprint();
+        let allowed = 64
+            + 8 * (ledger.nodes.len() + self.machines.len() + ledger.peers.len())
+            + 4 * (asked + ledger.instances.len());
+        let span = crate::world::AUDIT_SPAN as usize;
+        if ended > replicas * limits::HISTORY_PER_REPLICA {
+            Some(format!("{ended} ended instances are kept for {replicas} replicas"))
+        } else if held > allowed + self.operator.waiting.len() {
+            Some(format!("it holds {held} items in memory, where {allowed} would do"))
+        } else if settled && ledger.audit.len() > span * (limits::AUDIT_CHECKPOINTS + 2) {
+            Some(format!("{} audit records are kept", ledger.audit.len()))
+        } else {
+            None
+        }
+    }
+}
+
+fn differing_trust(ledger: &Ledger, model: &Model) -> Option<String> {
+    let held = |key| ledger.nodes.get(key).map_or(Tier::Discovered, |row| row.tier);
+    match ledger.nodes.keys().chain(model.nodes.keys()).find(|key| held(key) != model.tier(**key)) {
+        Some(key) => Some(format!("{key} is {}, and the operator made it {}", held(key), model.tier(*key))),
+        None => (*ledger.bindings != model.bindings)
+            .then(|| format!("the bindings are {:?}, not {:?}", *ledger.bindings, model.bindings)),
+    }
+}
+
+fn missing_change(ledger: &Ledger, model: &Model, thorough: bool) -> Option<String> {
+    for (name, wanted) in &model.workloads {
+        let same = |row: &moorline_kernel::ledger::WorkloadRow| {
+            row.spec == wanted.spec
+                && row.replicas == wanted.replicas
+                && row.goal == if wanted.running { Goal::Running } else { Goal::Stopped }
+        };
+        if !ledger.workloads.get(name).is_some_and(same) {
+            return Some(format!("`{name}` is not as it was last set"));
+        }
+    }
+    if let Some((name, _)) = ledger
+        .workloads
+        .iter()
+        .find(|(name, row)| row.goal != Goal::Unloaded && !model.workloads.contains_key(*name))
+    {
+        return Some(format!("`{name}` was unloaded, and is back"));
+    }
+    if let Some((fence, _)) = model
+        .placements
+        .iter()
+        .find(|(fence, p)| p.launched && !p.ended && !ledger.instances.contains_key(fence))
+    {
+        return Some(format!("instance {fence} has been forgotten"));
+    }
+    if ledger.peers.len() != model.list.len() {
+        return Some("the peer list is not as it was last set".into());
+    }
+    thorough.then(|| ledger.verify_audit().err().map(|error| error.to_string()))?
+}

@@ -1,0 +1,240 @@
+//! Once enough of the cluster is mended, all work that can run does, the rest has a reason, and
+//! placement stops changing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use moorline::{Health, InstanceInfo, InstanceState, Tier};
+use moorline_kernel::api::{Reply, Request};
+use moorline_kernel::base::{Name, NodeId};
+use moorline_kernel::ledger::Hold;
+use moorline_kernel::model::{Fence, MoveAfter, Replicas, Template};
+
+use super::model::Workload;
+use super::running::{broken_rule, fits};
+use crate::Behaviour;
+use crate::coverage::Sign;
+use crate::world::{Instance, Machine, Node, World, behaviour};
+
+/// Long enough for a host that was avoided for failing to be tried again.
+const DEADLINE: Duration = Duration::from_secs(15 * 60);
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+const STILLNESS: Duration = Duration::from_secs(15);
+
+/// The machines that the leader hears, and what it shows.
+struct View<'a> {
+    core: Vec<&'a Machine>,
+    /// Their instances, by workload and replica.
+    running: BTreeMap<(&'a str, u32), Vec<(&'a Machine, &'a Instance)>>,
+    shown: BTreeMap<(&'a str, u32), Vec<&'a InstanceInfo>>,
+}
+
+impl World {
+    pub fn check_liveness(&mut self, broken: &[Node]) {
+        let deadline = self.now + DEADLINE;
+        while self.violation.is_none() {
+            self.run_to(self.now + LOOK_EVERY);
+            let looked_at = self.now;
+            let verdict =
+                self.unsettled(broken).map_err(|why| ("work-converges", why)).and_then(|restless| {
+                    self.run_to(self.now + STILLNESS);
+                    match self.operator.waiting.iter().find(|(_, (node, _))| !broken.contains(node)) {
+                        Some((call, _)) => {
+                            Err(("calls-are-answered", format!("call {} is still waiting", call.0)))
+                        }
+                        None if !restless && self.checkers.model.changed_at > looked_at => {
+                            Err(("placement-settles", "replicas keep moving".into()))
+                        }
+                        None => Ok(()),
+                    }
+                });
+            match verdict {
+                Ok(()) => {
+                    return self
+                        .log
+                        .voters()
+                        .collect::<Vec<_>>()
+                        .into_iter()
+                        .for_each(|node| self.check_ledger(node, true));
+                }
+                Err((invariant, why)) if self.now >= deadline => self.violate(invariant, None, why),
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// What is not yet as it should be. Otherwise, whether some workload can never be at rest.
+    fn unsettled(&mut self, broken: &[Node]) -> Result<bool, String> {
+        let asked =
+            (self.call(Request::Nodes), self.call(Request::Instances { workload: None, ended: false }));
+        let (Ok(Reply::Nodes(nodes)), Ok(Reply::Instances(instances))) = asked else {
+            return Err("no leader answers".into());
+        };
+        let healthy: BTreeSet<NodeId> =
+            nodes.iter().filter(|node| node.health == Health::Healthy).map(|node| node.id).collect();
+        let mut view = View { core: Vec::new(), running: BTreeMap::new(), shown: BTreeMap::new() };
+        for (node, machine) in self.machines.iter().enumerate().filter(|(node, _)| !broken.contains(node)) {
+            if healthy.contains(&machine.id) {
+                view.core.push(machine);
+            } else if self.is_findable(node) && self.checkers.model.nodes.contains_key(&machine.id) {
+                return Err(format!("the leader does not hear {}", machine.name));
+            }
+        }
+        for (machine, instance) in
+            view.core.iter().flat_map(|m| m.runtime.instances.values().map(move |i| (*m, i)))
+        {
+            view.running
+                .entry((&instance.assignment.workload, instance.assignment.replica))
+                .or_default()
+                .push((machine, instance));
+        }
+        for info in &instances {
+            view.shown.entry((&info.workload, info.replica)).or_default().push(info);
+        }
+
+        let model = &self.checkers.model;
+        for (machine, instance) in view.running.values().flatten() {
+            let (name, replica) = (&instance.assignment.workload, instance.assignment.replica);
+            let wanted = model
+                .workloads
+                .get(name)
+                .is_some_and(|w| w.running && !matches!(w.replicas, Replicas::Count(n) if replica >= n));
+            if !wanted
+                || matches!(
+                    model.nodes.get(&machine.id).and_then(|node| node.hold),
+                    Some(Hold::Draining { .. })
+                )
+            {
+                return Err(format!("{name}/{replica} is still on {}", machine.name));
+            }
+        }
+        let ledger = self
+            .log
+            .leader
+            .and_then(|leader| self.machines[leader].kernel()?.ledger())
+            .ok_or("there is no leader")?;
+        let (mut restless, mut waiting) = (
+            view.running
+                .values()
+                .flatten()
+                .any(|(_, i)| behaviour(&i.assignment.template) != Behaviour::Good),
+            false,
+        );
+        for (name, workload) in model.workloads.iter().filter(|(_, workload)| workload.running) {
+            let template = ledger.workloads.get(name).ok_or("the leader is behind")?.template();
+            match (behaviour(template), workload.replicas) {
+                (Behaviour::Good, Replicas::Count(count)) => {
+                    waiting |= self.counted(&view, name, workload, template, count)?
+                }
+                (Behaviour::Good, Replicas::EveryHost) => self.everywhere(&view, name, template)?,
+                _ => restless = true,
+            }
+        }
+        if waiting {
+            self.coverage.hit(Sign::Infeasible);
+        }
+        Ok(restless)
+    }
+
+    /// Whether the machine could take one more instance, with `without` gone.
+    fn could_take(
+        &self,
+        machine: &Machine,
+        name: &Name,
+        template: &Template,
+        without: Option<Fence>,
+    ) -> bool {
+        let allowed = |node: &super::model::Node| {
+            node.tier >= template.placement.min_tier.max(Tier::Paired) && node.hold.is_none()
+        };
+        let held = machine.runtime.instances.values().filter(|instance| Some(instance.run.fence) != without);
+        self.checkers.model.nodes.get(&machine.id).is_some_and(allowed)
+            && machine.facts.runtimes.contains(&template.runtime)
+            && broken_rule(template, &machine.facts).is_none()
+            && template.placement.require.iter().all(|rule| rule.key() != "name")
+            && !machine.refuses(name)
+            && fits(
+                &machine.facts.capacity,
+                held.map(|instance| &*instance.assignment.template).chain([template]),
+            )
+    }
+
+    /// Says whether some replica rightly waits.
+    fn counted(
+        &self,
+        view: &View,
+        name: &Name,
+        workload: &Workload,
+        template: &Template,
+        count: u32,
+    ) -> Result<bool, String> {
+        let taker =
+            |without| view.core.iter().find(|machine| self.could_take(machine, name, template, without));
+        let (mut waiting, mut outdated) = (false, None);
+        for replica in 0..count {
+            let shown = view.shown.get(&(&**name, replica)).map_or(&[][..], Vec::as_slice);
+            let parked = workload.spec.move_after == Some(MoveAfter::Never)
+                && shown.iter().any(|info| info.state == InstanceState::Lost);
+            match view.running.get(&(&**name, replica)).map_or(&[][..], Vec::as_slice) {
+                [(_, instance)]
+                    if *instance.assignment.template == *template && instance.is_serving(self.now) => {}
+                [(_, instance)] if *instance.assignment.template != *template => {
+                    match taker(Some(instance.run.fence)) {
+                        Some(machine) => {
+                            outdated = Some(format!(
+                                "{name}/{replica} is outdated, and {} could take it",
+                                machine.name
+                            ))
+                        }
+                        None => waiting = true,
+                    }
+                }
+                [] if parked => waiting = true,
+                [] => match (
+                    taker(None),
+                    shown.iter().any(|info| info.state == InstanceState::Pending && info.reason.is_some()),
+                ) {
+                    (Some(machine), _) => {
+                        return Err(format!(
+                            "{name}/{replica} does not run, and {} could take it",
+                            machine.name
+                        ));
+                    }
+                    (None, false) => {
+                        return Err(format!("{name}/{replica} does not run, and no reason is shown"));
+                    }
+                    (None, true) => waiting = true,
+                },
+                several => {
+                    return Err(format!(
+                        "{name}/{replica} has {} instances, and not one that serves alone",
+                        several.len()
+                    ));
+                }
+            }
+        }
+        // While some replica is down, the update limits may rightly hold the others back.
+        outdated.filter(|_| !waiting).map_or(Ok(waiting), Err)
+    }
+
+    fn everywhere(&self, view: &View, name: &Name, template: &Template) -> Result<(), String> {
+        let (mut waiting, mut outdated) = (false, None);
+        for machine in &view.core {
+            let here: Vec<_> =
+                machine.runtime.instances.values().filter(|i| i.assignment.workload == *name).collect();
+            match here[..] {
+                [instance] if *instance.assignment.template == *template && instance.is_serving(self.now) => {
+                }
+                [] if self.could_take(machine, name, template, None) => {
+                    return Err(format!("`{name}` does not run on {}", machine.name));
+                }
+                [instance] if self.could_take(machine, name, template, Some(instance.run.fence)) => {
+                    outdated = Some(format!("`{name}` is not serving as it should on {}", machine.name));
+                }
+                [] | [_] => waiting = true,
+                _ => outdated = Some(format!("`{name}` runs {} times on {}", here.len(), machine.name)),
+            }
+        }
+        outdated.filter(|_| !waiting).map_or(Ok(()), Err)
+    }
+}

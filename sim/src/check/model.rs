@@ -1,0 +1,215 @@
+//! What the operator has asked for, worked out from the committed entries in the plainest way.
+//!
+//! This is the reference for the trust rules. It is written from `docs/trust.md`, scans where the
+//! kernel has indexes, and calls none of the kernel's logic.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use moorline_kernel::base::{Addr, Name, NodeId};
+use moorline_kernel::ledger::{Hold, NodeCommand, TrustCommand, WorkloadCommand};
+use moorline_kernel::model::{Facts, Fence, PeerEntry, Replicas, Spec, Tier};
+
+#[derive(Default)]
+pub(crate) struct Model {
+    /// The reign whose entries count, and how many of them there have been.
+    pub reign: (u64, u64),
+    pub callers: BTreeSet<String>,
+    /// Who really answered a controller's dial, and where.
+    answers: BTreeSet<(Addr, NodeId)>,
+    pub list: Vec<PeerEntry>,
+    keep: Vec<Addr>,
+    pub bindings: BTreeMap<Addr, NodeId>,
+    pub nodes: BTreeMap<NodeId, Node>,
+    pub workloads: BTreeMap<Name, Workload>,
+    pub placements: BTreeMap<Fence, Placement>,
+    /// When a replica was last placed or told to stop.
+    pub changed_at: Duration,
+}
+
+#[derive(Clone)]
+pub(crate) struct Node {
+    pub tier: Tier,
+    pub hold: Option<Hold>,
+    pub facts: Option<Facts>,
+    /// A controller or a Seed.
+    protected: bool,
+    overridden: bool,
+    met_at: Option<Addr>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Workload {
+    pub spec: Spec,
+    pub replicas: Replicas,
+    pub running: bool,
+}
+
+/// How things stood when an instance was placed, and what has become of it.
+pub(crate) struct Placement {
+    pub node: NodeId,
+    pub host: Option<Node>,
+    pub replica: (Name, u32),
+    pub wanted: bool,
+    pub launched: bool,
+    pub retracted: bool,
+    pub ended: bool,
+}
+
+const UNKNOWN: Node = Node {
+    tier: Tier::Discovered,
+    hold: None,
+    facts: None,
+    protected: false,
+    overridden: false,
+    met_at: None,
+};
+
+impl Model {
+    pub fn answered(&mut self, addr: &Addr, key: NodeId) {
+        self.answers.insert((addr.clone(), key));
+    }
+
+    pub fn tier(&self, key: NodeId) -> Tier {
+        self.nodes.get(&key).map_or(Tier::Discovered, |node| node.tier)
+    }
+
+    pub fn protect(&mut self, key: NodeId, tier: Tier) {
+        let node = self.nodes.entry(key).or_insert(UNKNOWN);
+        (node.tier, node.protected) = (tier, true);
+    }
+
+    pub fn resolve(&self, entry: &PeerEntry) -> Option<NodeId> {
+        match entry {
+            PeerEntry::Keyed { key, .. } => Some(*key),
+            PeerEntry::FirstUse { addr, .. } => self.bindings.get(addr).copied(),
+        }
+    }
+
+    fn listed_tier(&self, key: NodeId) -> Option<Tier> {
+        self.list.iter().filter(|entry| self.resolve(entry) == Some(key)).map(PeerEntry::tier).min()
+    }
+
+    /// Fails if the command claims an answer that the network never gave.
+    pub fn trust(&mut self, command: &TrustCommand) -> Result<(), String> {
+        match command {
+            TrustCommand::SetPeers { list, keep } => {
+                (self.list, self.keep) = (list.entries().to_vec(), keep.clone());
+                self.sync();
+            }
+            TrustCommand::AddPeer(entry) => {
+                self.list.retain(|old| old.selector() != entry.selector());
+                self.list.push(entry.clone());
+                self.sync();
+            }
+            TrustCommand::RemovePeer(selector) => {
+                let gone: Vec<_> = self.list.extract_if(.., |entry| entry.matches(selector)).collect();
+                if !gone.is_empty() {
+                    self.keep.retain(|addr| gone.iter().all(|entry| entry.addr() != Some(addr)));
+                    self.sync();
+                }
+            }
+            TrustCommand::Forget(addr) => {
+                let entry = self.list.iter().find(|entry| entry.addr() == Some(addr)).cloned();
+                if entry.as_ref().is_none_or(|entry| entry.key().is_none())
+                    && let (Some(key), Some(_)) = (self.bindings.remove(addr), entry)
+                {
+                    self.follow_list(key);
+                }
+            }
+            TrustCommand::Answered { addr, key } => {
+                if !self.answers.contains(&(addr.clone(), *key)) {
+                    return Err(format!("{key} is said to have answered at {addr}, and never did"));
+                }
+                if !self.bindings.contains_key(addr)
+                    && self.list.iter().any(|entry| entry.addr() == Some(addr))
+                {
+                    self.bindings.insert(addr.clone(), *key);
+                    self.follow_list(*key);
+                }
+                if let Some(node) = self.nodes.get_mut(key).filter(|_| self.bindings.get(addr) == Some(key)) {
+                    node.met_at = Some(addr.clone());
+                }
+            }
+            TrustCommand::SetTier { node, tier, seen } if *seen || self.nodes.contains_key(node) => {
+                let node = self.nodes.entry(*node).or_insert(UNKNOWN);
+                (node.tier, node.overridden) = (*tier, true);
+            }
+            TrustCommand::SetTier { .. } => {}
+        }
+        Ok(())
+    }
+
+    fn sync(&mut self) {
+        let mut kept = self.keep.clone();
+        let mut listed = BTreeMap::new();
+        for entry in &self.list {
+            if let (Some(addr), Some(key)) = (entry.addr(), entry.key()) {
+                self.bindings.insert(addr.clone(), key);
+                kept.retain(|other| other != addr);
+            }
+        }
+        for (key, tier) in self.list.iter().filter_map(|entry| Some((self.resolve(entry)?, entry.tier()))) {
+            listed.entry(key).and_modify(|lowest: &mut Tier| *lowest = tier.min(*lowest)).or_insert(tier);
+        }
+        for key in listed.keys() {
+            self.nodes.entry(*key).or_insert(UNKNOWN);
+        }
+        let bindings = &self.bindings;
+        self.nodes.retain(|key, node| {
+            let there = |addr: &Addr| bindings.get(addr) == Some(key) || node.met_at.as_ref() == Some(addr);
+            if !listed.contains_key(key) && (node.protected || kept.iter().any(there)) {
+                return true;
+            }
+            (node.tier, node.overridden) = (listed.get(key).copied().unwrap_or(Tier::Discovered), false);
+            listed.contains_key(key) || node.facts.is_some() || node.met_at.is_some()
+        });
+    }
+
+    fn follow_list(&mut self, key: NodeId) {
+        let listed = self.listed_tier(key);
+        let node = self.nodes.entry(key).or_insert(UNKNOWN);
+        if listed.is_some() || !node.protected {
+            let tier = listed.unwrap_or(Tier::Discovered);
+            node.tier = if node.overridden { tier.min(node.tier) } else { tier };
+        }
+    }
+
+    pub fn node(&mut self, command: &NodeCommand) {
+        match command {
+            NodeCommand::RegisterSeed { node, tier, .. } => self.protect(*node, *tier),
+            NodeCommand::Describe { node, facts } => {
+                self.nodes.get_mut(node).into_iter().for_each(|n| n.facts = Some(facts.clone()))
+            }
+            NodeCommand::SetHold { node, hold } => {
+                self.nodes.get_mut(node).into_iter().for_each(|n| n.hold = *hold)
+            }
+            NodeCommand::SetPresence { .. } | NodeCommand::SetTiming(_) => {}
+        }
+    }
+
+    pub fn workload(&mut self, command: &WorkloadCommand) {
+        let mut edit = |name: &Name, edit: &dyn Fn(&mut Workload)| {
+            self.workloads.get_mut(name).into_iter().for_each(edit)
+        };
+        match command {
+            WorkloadCommand::Apply { specs, force } => {
+                for spec in specs {
+                    if *force || self.workloads.get(&spec.name).is_none_or(|old| old.spec != *spec) {
+                        self.workloads.insert(
+                            spec.name.clone(),
+                            Workload { spec: spec.clone(), replicas: spec.replicas, running: true },
+                        );
+                    }
+                }
+            }
+            WorkloadCommand::Scale { workload, replicas } => edit(workload, &|w| w.replicas = *replicas),
+            WorkloadCommand::Stop { workload } => edit(workload, &|w| w.running = false),
+            WorkloadCommand::Start { workload } => edit(workload, &|w| w.running = true),
+            WorkloadCommand::Unload { workload } => drop(self.workloads.remove(workload)),
+            WorkloadCommand::Rollback { .. }
+            | WorkloadCommand::Abandon { .. }
+            | WorkloadCommand::Settle { .. } => {}
+        }
+    }
+}

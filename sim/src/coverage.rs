@@ -1,0 +1,111 @@
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+/// Declares everything that is counted. A campaign that never reaches one of these has a blind spot.
+macro_rules! signs {
+    ($($variant:ident = $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug)]
+        pub(crate) enum Sign {
+            $($variant,)*
+        }
+
+        const NAMES: &[&str] = &[$($name,)*];
+    };
+}
+
+signs! {
+    MessageLost = "fault/message-lost",
+    MessageDuplicated = "fault/message-duplicated",
+    MessageReordered = "fault/message-reordered",
+    MessageReplayed = "fault/message-replayed",
+    Disconnect = "fault/disconnect",
+    Partition = "fault/partition",
+    OneWayPartition = "fault/one-way-partition",
+    Flap = "fault/flapping-partition",
+    DialBlocked = "fault/dial-to-a-host-that-only-dials-out",
+    Crash = "fault/crash",
+    CrashBeforeSync = "fault/crash-before-sync",
+    CrashAfterSync = "fault/crash-after-sync",
+    CrashBeforeSend = "fault/crash-before-send",
+    Reboot = "fault/reboot",
+    Pause = "fault/pause",
+    Drift = "fault/clock-drift",
+    WallJump = "fault/wall-clock-jump",
+    SlowWrite = "fault/slow-disk",
+    FullDisk = "fault/full-disk",
+    FailedWrite = "fault/failing-disk",
+    UnsyncedLost = "fault/unsynced-write-lost",
+    Wipe = "fault/wiped-disk",
+    ProposalLost = "fault/proposal-lost",
+    ProposalLate = "fault/proposal-committed-late",
+    Election = "fault/leader-change",
+    DeposedProposal = "fault/deposed-leader-proposes",
+    NoQuorum = "fault/no-quorum",
+    FailedStart = "fault/failed-start",
+    HungStart = "fault/hung-start",
+    IgnoredStop = "fault/ignored-stop",
+    LateExit = "fault/late-exit",
+    Killed = "fault/instance-killed",
+    Swap = "fault/swapped-addresses",
+    Lie = "fault/false-facts",
+    Announcement = "fault/false-announcement",
+    Adopted = "state/survivor-adopted",
+    OrderlyExit = "state/orderly-shutdown",
+    KeyMismatch = "state/key-mismatch",
+    FirstUse = "state/first-use",
+    DemotedWithWork = "state/demoted-host-keeps-work",
+    VoidEntry = "state/entry-of-an-old-reign",
+    Unconfirmed = "state/call-unconfirmed",
+    Refused = "state/assignment-refused",
+    LeaseEnforced = "state/keeper-enforces-lease",
+    LeaseExpired = "state/lease-expired",
+    ExclusiveMoved = "state/exclusive-changes-owner",
+    Failover = "state/lost-instance-replaced",
+    OriginalKept = "state/original-outlives-its-replacement",
+    MovedForFailing = "state/failing-replica-moved",
+    LocalRestart = "state/local-restart",
+    Drained = "state/instance-drained",
+    RolloutWatched = "state/rollout-held-to-its-limits",
+    AutoRollback = "state/automatic-rollback",
+    Checkpoint = "state/audit-checkpoint",
+    AuditPruned = "state/audit-pruned",
+    Infeasible = "state/work-waits-with-a-reason",
+    CalmLeaderLoss = "state/leader-lost-among-healthy-hosts",
+}
+
+/// How often each fault fired, and each rare state was reached.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Coverage([u64; NAMES.len()]);
+
+impl Default for Coverage {
+    fn default() -> Self {
+        Self([0; NAMES.len()])
+    }
+}
+
+impl Coverage {
+    pub(crate) fn hit(&mut self, sign: Sign) {
+        self.0[sign as usize] += 1;
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(total, count)| *total += count);
+    }
+
+    /// Each name with its count.
+    pub fn counts(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        NAMES.iter().copied().zip(self.0)
+    }
+
+    /// What was never reached.
+    pub fn missed(&self) -> Vec<&'static str> {
+        self.counts().filter(|(_, count)| *count == 0).map(|(name, _)| name).collect()
+    }
+}
+
+impl Serialize for Coverage {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.counts().collect::<BTreeMap<_, _>>().serialize(serializer)
+    }
+}

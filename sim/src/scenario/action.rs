@@ -1,0 +1,227 @@
+use moorline::Tier;
+use serde::{Deserialize, Serialize};
+
+/// One thing that is done to a simulated cluster. Nodes are named `c0`, `c1`, ... (controllers),
+/// `h0`, `h1`, ... (hosts) and `x0` (a host that the generator never lists).
+///
+/// In a scenario file it is a verb and its fields: `crash node=h1 aim=after-sync`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "do", rename_all = "kebab-case", deny_unknown_fields)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant describes its fields")]
+pub enum Action {
+    /// Sets the percentages of messages that are lost, repeated and reordered, and the longest delay.
+    Weather { loss: u8, duplicate: u8, reorder: u8, delay_ms: u32 },
+    /// Cuts every link between the two groups or, if `one_way`, from `a` to `b`.
+    Partition { a: Vec<String>, b: Vec<String>, one_way: bool },
+    /// Cuts the node off and reconnects it, `times` times.
+    Flap { node: String, period_ms: u32, times: u8 },
+    /// Ends every partition.
+    Heal,
+    /// Breaks the node's connections.
+    Disconnect { node: String },
+    /// Kills the node's process. Its processes carry on.
+    Crash { node: String, aim: Aim },
+    /// Cuts the machine's power.
+    Reboot { node: String, aim: Aim },
+    /// Shuts the node down in order: for a restart or, if `all`, with its instances.
+    Shutdown { node: String, all: bool },
+    /// Starts the node if it is down.
+    Restart { node: String },
+    /// Freezes the node's process. Its keepers carry on.
+    Pause { node: String, ms: u32 },
+    /// Has the node's monotonic clock run fast or slow.
+    Drift { node: String, percent: i8 },
+    /// Steps the node's wall clock.
+    WallJump { node: String, seconds: i64 },
+    /// Sets how the node's disk behaves.
+    Disk { node: String, fault: DiskFault },
+    /// Erases a host's store, and its key and processes too unless `keep_key`. The host is left down.
+    Wipe { node: String, keep_key: bool },
+    /// Sets the percentages of proposals that are lost, and that are committed seconds late.
+    Log { lose: u8, late: u8 },
+    /// Has another controller lead. The old leader hears of it after `unaware_ms`.
+    Elect { unaware_ms: u32 },
+    /// Sets how the node's runtime behaves.
+    Runtime { node: String, fault: RuntimeFault },
+    /// Kills one of the node's instances.
+    Kill { node: String },
+    /// Swaps two hosts' addresses. With `x0`, this puts an impostor at a known address.
+    Swap { a: String, b: String },
+    /// Delivers recorded messages again, some to the wrong host.
+    Replay { count: u8 },
+    /// Restarts a host with false facts: another's name, a label `tier=pinned`, and ten times its capacity.
+    Lie { node: String },
+    /// Announces the node's key at another node's address.
+    Announce { node: String, at: String },
+    /// Replaces the peer list. An entry is `NODE/TIER`, `NODE/TIER/key` or `NODE/TIER/key-only`.
+    Peers { list: Vec<String>, keep: Vec<String> },
+    /// Forgets the binding of the node's address.
+    Forget { node: String },
+    /// Sets a tier until the next sync.
+    SetTier { node: String, tier: Tier },
+    /// Applies a workload.
+    Apply(Deployment),
+    /// Scales a workload.
+    Scale { name: String, replicas: u32 },
+    /// Stops a workload.
+    Stop { name: String },
+    /// Starts a workload.
+    Start { name: String },
+    /// Unloads a workload.
+    Unload { name: String },
+    /// Rolls a workload back.
+    Rollback { name: String },
+    /// Drains a node.
+    Drain { node: String, deadline_s: u32 },
+    /// Disables a node.
+    Disable { node: String },
+    /// Enables a node.
+    Enable { node: String },
+    /// Sets the cluster's timing.
+    Timing { move_after_s: u32, lease_s: u32 },
+    /// Mends everything but the `broken` nodes, which are cut off, and then checks liveness.
+    Settle { broken: Vec<String> },
+}
+
+/// The moment at which a crash strikes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Aim {
+    /// At once.
+    Now,
+    /// After the node's next write, which is lost.
+    BeforeSync,
+    /// After the node's next write is durable, before the node knows it.
+    AfterSync,
+    /// After the node knows it, before anything that rests on it is sent.
+    BeforeSend,
+}
+
+/// How a disk behaves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum DiskFault {
+    /// Well.
+    #[default]
+    None,
+    /// A write takes up to two seconds.
+    Slow,
+    /// Every write is refused.
+    Full,
+    /// Half of all writes report failure, and half of those land anyway.
+    Failing,
+    /// Writes are reported durable, and lost at a crash. Nothing survives this; it tests the checkers.
+    Lying,
+}
+
+/// How a runtime behaves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum RuntimeFault {
+    /// Well.
+    #[default]
+    None,
+    /// Starts fail.
+    FailStarts,
+    /// Starts never finish.
+    HangStarts,
+    /// Instances sit out their grace, and half of all stops are lost.
+    IgnoreStops,
+    /// Exits are reported seconds late.
+    LateExits,
+    /// Keepers ignore leases. Nothing survives this; it tests the checkers.
+    IgnoreLeases,
+}
+
+/// How a simulated instance behaves. A workload chooses by setting its variable `SIM`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Behaviour {
+    /// It runs until it is stopped, and passes checks from 300 ms on.
+    #[default]
+    Good,
+    /// It exits with code 1 after 200 ms.
+    Crash,
+    /// It exits with code 1 after 5 s.
+    CrashLate,
+    /// It exits with code 0 after 1 s.
+    Finish,
+    /// It runs, and fails every check.
+    Hang,
+}
+
+/// A workload, in the few terms that scenarios vary. Fields left out of a file take their defaults.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Deployment {
+    /// Its name. Hosts with odd numbers refuse one called `picky`.
+    pub name: String,
+    /// Changing it starts a rollout.
+    pub version: u32,
+    /// Ignored under `every_host`.
+    pub replicas: u32,
+    /// One replica on each host.
+    pub every_host: bool,
+    /// A task instead of a process.
+    pub task: bool,
+    /// If not 0, it is exclusive, with this lease.
+    pub lease_s: u32,
+    /// If not 0, its own `move_after`.
+    pub move_after_s: u32,
+    /// Reserved cores, of a host's four.
+    pub cpu: u32,
+    /// If not 0, a fixed port.
+    pub port: u16,
+    /// It needs the tier `pinned`.
+    pub pinned: bool,
+    /// If not empty, the zone that it needs: `a` (even hosts) or `b`.
+    pub zone: String,
+    /// It has readiness and liveness checks.
+    pub checked: bool,
+    /// If not 0, its `max_surge`.
+    pub surge: u32,
+    /// Its `max_unavailable`.
+    pub unavailable: u32,
+    /// What its instances do.
+    pub behaviour: Behaviour,
+}
+
+impl Deployment {
+    pub(crate) fn workload(&self) -> moorline::Workload {
+        use moorline::{Check, Update, Workload};
+        let seconds = |seconds: u32| std::time::Duration::from_secs(seconds.into());
+        let behaviour = serde_json::json!(self.behaviour).as_str().unwrap_or_default().to_owned();
+        let mut update = Update::default().max_unavailable(self.unavailable).deadline(seconds(20));
+        if self.surge > 0 {
+            update = update.max_surge(self.surge);
+        }
+        let base = if self.task {
+            Workload::task("sim").named(&self.name)
+        } else {
+            Workload::process(&self.name, ["sim"])
+        };
+        let base =
+            base.env("SIM", behaviour).env("VERSION", self.version.to_string()).replicas(self.replicas);
+        let options: [(bool, &dyn Fn(Workload) -> Workload); 7] = [
+            (self.every_host, &Workload::every_host),
+            (self.lease_s > 0, &|w| w.exclusive().lease(seconds(self.lease_s))),
+            (self.move_after_s > 0, &|w| w.move_after(seconds(self.move_after_s))),
+            (self.port > 0, &|w| w.port("main", self.port)),
+            (self.pinned, &|w| w.min_tier(Tier::Pinned)),
+            (!self.zone.is_empty(), &|w| w.require(&format!("zone == {}", self.zone))),
+            (self.checked, &|w| w.readiness(Check::tcp("1")).liveness(Check::tcp("1"))),
+        ];
+        let base = base
+            .cpu(self.cpu.into())
+            .stop_grace(seconds(3))
+            .backoff(seconds(1) / 2, seconds(8))
+            .update(update);
+        options.into_iter().fold(base, |workload, (on, option)| if on { option(workload) } else { workload })
+    }
+}

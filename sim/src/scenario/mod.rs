@@ -1,0 +1,146 @@
+//! A run as data: a setup, and actions at given times.
+
+mod action;
+mod file;
+mod generate;
+mod shrink;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::action::{Action, Aim, Behaviour, Deployment, DiskFault, RuntimeFault};
+use crate::world::World;
+use crate::{Coverage, Violation, report};
+
+/// A setup, and what is done to it when. Its text form is what `moorline sim replay` reads.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scenario {
+    setup: Setup,
+    steps: Vec<(Duration, Action)>,
+}
+
+/// The machines of a simulation. Every controller is a host too, and each host has four cores.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[must_use]
+pub struct Setup {
+    pub(crate) seed: u64,
+    pub(crate) controllers: usize,
+    pub(crate) hosts: usize,
+    /// Hosts that dial their controllers.
+    #[serde(default)]
+    pub(crate) dial_out: Vec<String>,
+    /// Hosts that dial their controllers, and cannot be dialled.
+    #[serde(default)]
+    pub(crate) dial_only: Vec<String>,
+    /// Whether there is an `x0`.
+    #[serde(default)]
+    pub(crate) stranger: bool,
+}
+
+impl Setup {
+    /// One controller and no other host. The seed decides keys, delays and every other chance.
+    pub fn new(seed: u64) -> Self {
+        Self { seed, controllers: 1, hosts: 0, dial_out: Vec::new(), dial_only: Vec::new(), stranger: false }
+    }
+
+    /// The number of controllers, named `c0` on.
+    pub fn controllers(self, controllers: usize) -> Self {
+        Self { controllers: controllers.max(1), ..self }
+    }
+
+    /// The number of other hosts, named `h0` on.
+    pub fn hosts(self, hosts: usize) -> Self {
+        Self { hosts, ..self }
+    }
+
+    /// Puts a host behind NAT: it dials its controllers, and cannot be dialled.
+    pub fn dial_only(mut self, host: &str) -> Self {
+        self.dial_only.push(host.into());
+        self
+    }
+
+    /// Adds `x0`, a host that obeys the controllers and that `trust_all` leaves out.
+    pub fn stranger(self) -> Self {
+        Self { stranger: true, ..self }
+    }
+
+    pub(crate) fn names(&self) -> Vec<String> {
+        let numbered = |letter: char, count| (0..count).map(move |number| format!("{letter}{number}"));
+        numbered('c', self.controllers)
+            .chain(numbered('h', self.hosts))
+            .chain(numbered('x', self.stranger.into()))
+            .collect()
+    }
+}
+
+/// What came of a run.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The first invariant that broke.
+    pub violation: Option<Violation>,
+    /// A digest of everything that every node did, and when, in hex.
+    pub trace_hash: String,
+    /// How long it ran.
+    pub virtual_time: Duration,
+    /// What it reached.
+    pub coverage: Coverage,
+}
+
+impl Scenario {
+    /// A scenario with no actions.
+    pub fn new(setup: Setup) -> Self {
+        Self { setup, steps: Vec::new() }
+    }
+
+    /// Adds an action, after any others at the same time. Times count in milliseconds.
+    #[must_use]
+    pub fn at(mut self, time: Duration, action: Action) -> Self {
+        self.push(time, action);
+        self
+    }
+
+    fn push(&mut self, time: Duration, action: Action) {
+        let time = Duration::from_millis(time.as_millis() as u64);
+        self.steps.insert(self.steps.partition_point(|(at, _)| *at <= time), (time, action));
+    }
+
+    /// The number of actions.
+    pub fn actions(&self) -> usize {
+        self.steps.len()
+    }
+
+    /// Runs it, until its last action is over or an invariant breaks. A panic is a violation too.
+    pub fn run(&self) -> Outcome {
+        self.play(false).outcome()
+    }
+
+    /// Runs it, and draws it as one self-contained HTML page, with a lane for each node.
+    pub fn report(&self) -> String {
+        report::page(self, &self.play(true))
+    }
+
+    fn play(&self, recording: bool) -> World {
+        let mut world = World::new(&self.setup, recording);
+        let played = catch_unwind(AssertUnwindSafe(|| {
+            world.boot_all();
+            for (time, action) in &self.steps {
+                world.run_to(*time);
+                if world.violation.is_none() {
+                    world.act(action);
+                }
+            }
+        }));
+        if let Err(panic) = played {
+            let text = panic
+                .downcast_ref::<&str>()
+                .copied()
+                .or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+            world.violate("no-panic", None, text.unwrap_or("no message").to_owned());
+        }
+        world
+    }
+}

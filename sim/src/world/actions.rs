@@ -1,0 +1,224 @@
+//! What each [`Action`] does.
+
+use std::time::Duration;
+
+use moorline_kernel::api::{Departure, Request};
+use moorline_kernel::base::{Identity, Name};
+use moorline_kernel::ledger::Hold;
+use moorline_kernel::model::{MoveAfter, Replicas, Timing};
+use moorline_kernel::port::{Input, NetEvent};
+
+use super::network::Weather;
+use super::{Node, World, address};
+use crate::coverage::Sign;
+use crate::{Action, Aim, DiskFault, RuntimeFault};
+
+fn millis(millis: u32) -> Duration {
+    Duration::from_millis(millis.into())
+}
+
+impl World {
+    pub fn act(&mut self, action: &Action) {
+        let subject = action
+            .nodes()
+            .first()
+            .filter(|_| !matches!(action, Action::Peers { .. } | Action::Settle { .. }))
+            .map(|name| self.node(name));
+        self.timeline.mark(self.now, subject, || action.to_string());
+        match (self.operation(action), action, subject) {
+            (Some(request), ..) => drop(self.request(request)),
+            (None, Action::Settle { broken }, _) => {
+                self.settle(broken.iter().map(|name| self.node(name)).collect())
+            }
+            (None, _, _) if self.disturb_all(action) => {}
+            (None, _, Some(node)) => {
+                self.trouble(node);
+                self.disturb(node, action);
+            }
+            (None, _, None) => unreachable!("every other action names a node"),
+        }
+    }
+
+    pub fn partition(&mut self, a: &[&str], b: &[&str]) {
+        let names = |group: &[&str]| group.iter().map(|name| (*name).to_owned()).collect();
+        self.act(&Action::Partition { a: names(a), b: names(b), one_way: false });
+    }
+
+    pub fn isolate(&mut self, node: &str) {
+        self.network.isolated.insert(self.node(node));
+        self.network_changed();
+    }
+
+    /// The call that an operator's action stands for.
+    pub fn operation(&self, action: &Action) -> Option<Request> {
+        let id = |name: &str| self.machines[self.node(name)].id;
+        let hold = |node: &str, hold| Request::SetHold { node: id(node).to_string(), hold };
+        Some(match action {
+            Action::Peers { list, keep } => Request::ApplyPeers {
+                entries: list.iter().map(|entry| self.entry(entry)).collect(),
+                keep: keep.iter().map(|name| address(name)).collect(),
+                dry_run: false,
+            },
+            Action::Forget { node } => Request::ForgetPeer(address(node)),
+            Action::SetTier { node, tier } => Request::SetTier { node: id(node), tier: *tier },
+            Action::Apply(deployment) => {
+                let spec = deployment.workload().into_spec().unwrap_or_else(|error| panic!("{error}"));
+                Request::Apply { specs: vec![spec], force: false, dry_run: false }
+            }
+            Action::Scale { name, replicas } => {
+                Request::Scale { workload: Name::lossy(name), replicas: Replicas::Count(*replicas) }
+            }
+            Action::Stop { name } => Request::Stop { workload: Name::lossy(name) },
+            Action::Start { name } => Request::Start { workload: Name::lossy(name) },
+            Action::Unload { name } => Request::Unload { workload: Name::lossy(name) },
+            Action::Rollback { name } => Request::Rollback { workload: Name::lossy(name) },
+            Action::Drain { node, deadline_s } => {
+                hold(node, Some(Hold::Draining { deadline: millis(*deadline_s) * 1000 }))
+            }
+            Action::Disable { node } => hold(node, Some(Hold::Disabled)),
+            Action::Enable { node } => hold(node, None),
+            Action::Timing { move_after_s, lease_s } => Request::SetTiming(Timing {
+                move_after: MoveAfter::Silence(millis(*move_after_s) * 1000),
+                lease: millis(*lease_s) * 1000,
+            }),
+            _ => return None,
+        })
+    }
+
+    /// Faults of the network or the log. Says whether the action is one.
+    fn disturb_all(&mut self, action: &Action) -> bool {
+        match *action {
+            Action::Weather { loss, duplicate, reorder, delay_ms } => {
+                self.network.weather = Weather { loss, duplicate, reorder, delay_ms }
+            }
+            Action::Partition { ref a, ref b, one_way } => {
+                self.coverage.hit(if one_way { Sign::OneWayPartition } else { Sign::Partition });
+                for (from, to) in a.iter().flat_map(|from| b.iter().map(move |to| (from, to))) {
+                    let (from, to) = (self.node(from), self.node(to));
+                    self.network
+                        .cuts
+                        .extend([(from, to)].into_iter().chain((!one_way).then_some((to, from))));
+                }
+            }
+            Action::Heal => (self.network.cuts, self.network.isolated) = Default::default(),
+            Action::Replay { count } => self.replay(count),
+            Action::Log { lose, late } => (self.log.lose, self.log.late) = (lose, late),
+            Action::Elect { unaware_ms } => {
+                self.trouble_leader();
+                self.depose(millis(unaware_ms));
+                return true;
+            }
+            _ => return false,
+        }
+        self.network_changed();
+        true
+    }
+
+    fn disturb(&mut self, node: Node, action: &Action) {
+        let machine = &mut self.machines[node];
+        match *action {
+            Action::Flap { period_ms, times, .. } => self.flap(node, millis(period_ms), times),
+            Action::Disconnect { .. } => {
+                self.coverage.hit(Sign::Disconnect);
+                self.drop_connections(node, true);
+            }
+            Action::Crash { aim, .. } | Action::Reboot { aim, .. } => {
+                machine.aim = Some((aim, matches!(action, Action::Reboot { .. })));
+                self.strike(node, Aim::Now);
+            }
+            Action::Shutdown { all, .. } if machine.is_up() => {
+                machine.leaving = Some(false);
+                let how = if all {
+                    Departure::StopAll
+                } else {
+                    Departure::Restart { grace: Duration::from_secs(30) }
+                };
+                self.request_of(node, Request::Shutdown(how));
+            }
+            Action::Restart { .. } => self.boot(node),
+            Action::Pause { ms, .. } => self.pause(node, millis(ms)),
+            Action::Drift { percent, .. } => {
+                machine.clock.drift(self.now, percent);
+                self.coverage.hit(Sign::Drift);
+            }
+            Action::WallJump { seconds, .. } => {
+                machine.clock.jump(seconds);
+                self.coverage.hit(Sign::WallJump);
+            }
+            Action::Disk { fault, .. } => {
+                machine.disk.fault = fault;
+                self.log_changed();
+            }
+            Action::Wipe { keep_key, .. } => self.wipe(node, keep_key),
+            Action::Runtime { fault, .. } => machine.runtime.fault = fault,
+            Action::Kill { .. } => self.kill_one(node),
+            Action::Swap { ref b, .. } => self.swap(node, self.node(b)),
+            Action::Lie { .. } => {
+                machine.facts.name = Name::lossy("c0");
+                machine.facts.capacity.cpu_millis = 40_000;
+                machine.facts.labels.insert("tier".into(), "pinned".into());
+                self.coverage.hit(Sign::Lie);
+                self.end_process(node, false);
+                self.boot(node);
+            }
+            Action::Announce { ref at, .. } => {
+                let event = NetEvent::Discovered { peer: machine.id, addr: address(at) };
+                self.coverage.hit(Sign::Announcement);
+                self.log
+                    .leader
+                    .into_iter()
+                    .for_each(|leader| self.deliver(leader, Input::Net(event.clone())));
+            }
+            _ => {}
+        }
+    }
+
+    fn wipe(&mut self, node: Node, keep_key: bool) {
+        self.coverage.hit(Sign::Wipe);
+        self.end_process(node, !keep_key);
+        let machine = &mut self.machines[node];
+        machine.disk.records.clear();
+        machine.runtime.instances.retain(|_, instance| instance.is_process());
+        self.checkers.machines[node].wiped = true;
+        if !keep_key {
+            machine.identity = Identity::from_secret(&self.dice.bytes());
+            machine.id = machine.identity.id();
+            machine.runtime.instances.clear();
+        }
+    }
+
+    fn swap(&mut self, a: Node, b: Node) {
+        self.coverage.hit(Sign::Swap);
+        for node in self.network.addresses.values_mut().filter(|node| [a, b].contains(node)) {
+            *node = if *node == a { b } else { a };
+        }
+        for node in [a, b] {
+            self.trouble(node);
+            self.drop_connections(node, true);
+        }
+    }
+
+    /// Mends everything but `broken`, and checks liveness.
+    pub fn settle(&mut self, broken: Vec<Node>) {
+        self.operator.settles += 1;
+        (self.network.weather, self.network.cuts, self.log.lose, self.log.late) = Default::default();
+        self.network.isolated = broken.iter().copied().collect();
+        for node in (0..self.machines.len()).filter(|node| !broken.contains(node)) {
+            let machine = &mut self.machines[node];
+            (machine.disk.fault, machine.runtime.fault) = (DiskFault::None, RuntimeFault::None);
+            if let Some((until, _)) = &mut machine.paused {
+                *until = self.now;
+            }
+            self.resume(node);
+            self.boot(node);
+        }
+        for node in 0..self.machines.len() {
+            if self.network.addresses.insert(address(&self.machines[node].name), node) != Some(node) {
+                self.drop_connections(node, true);
+            }
+        }
+        self.inform_all();
+        self.network_changed();
+        self.check_liveness(&broken);
+    }
+}

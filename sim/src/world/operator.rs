@@ -1,0 +1,121 @@
+//! The operator: makes calls on whichever controller leads, and keeps the answers.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use moorline::{Error, ErrorCode, Tier};
+use moorline_kernel::api::{Reply, Request};
+use moorline_kernel::model::PeerEntry;
+use moorline_kernel::port::{CallId, Input};
+
+use super::{Node, World, address};
+use crate::coverage::Sign;
+
+/// Longer than any chain of the kernel's own deadlines.
+const PATIENCE: Duration = Duration::from_secs(40);
+
+#[derive(Default)]
+pub(crate) struct Operator {
+    calls: u64,
+    /// Each with its node, and whether success means that the ledger has changed.
+    pub waiting: BTreeMap<CallId, (Node, bool)>,
+    /// The answer that a script is waiting for.
+    awaited: Option<(CallId, Option<Result<Reply, Error>>)>,
+    /// How often everything has been mended, which calls off faults that would repeat.
+    pub settles: u64,
+}
+
+impl Operator {
+    pub fn forget_calls_to(&mut self, node: Node) {
+        self.waiting.retain(|_, (to, _)| *to != node);
+    }
+}
+
+/// A node's name, its tier, and whether the entry has its address and its key.
+pub(crate) fn parse_entry(text: &str) -> Result<(&str, Tier, bool, bool), String> {
+    let (name, tier, addr, key) = match text.split('/').collect::<Vec<_>>()[..] {
+        [name, tier] => (name, tier, true, false),
+        [name, tier, "key"] => (name, tier, true, true),
+        [name, tier, "key-only"] => (name, tier, false, true),
+        _ => return Err(format!("`{text}` is not NODE/TIER, NODE/TIER/key or NODE/TIER/key-only")),
+    };
+    Ok((name, tier.parse().map_err(|error: Error| error.to_string())?, addr, key))
+}
+
+impl World {
+    pub(super) fn entry(&self, text: &str) -> PeerEntry {
+        match parse_entry(text).unwrap_or_else(|why| panic!("{why}")) {
+            (name, tier, _, false) => PeerEntry::FirstUse { addr: address(name), tier },
+            (name, tier, addr, true) => PeerEntry::Keyed {
+                addr: addr.then(|| address(name)),
+                key: self.machines[self.node(name)].id,
+                tier,
+            },
+        }
+    }
+
+    /// Makes a call without waiting. Nothing comes of it if no controller is up.
+    pub(super) fn request(&mut self, request: Request) -> Option<CallId> {
+        let node =
+            self.log.leader.into_iter().chain(self.log.voters()).find(|node| self.machines[*node].is_up())?;
+        Some(self.request_of(node, request))
+    }
+
+    pub(super) fn request_of(&mut self, node: Node, request: Request) -> CallId {
+        use Request as R;
+        self.operator.calls += 1;
+        let id = CallId(self.operator.calls);
+        let reads = matches!(
+            request,
+            R::Peers
+                | R::Nodes
+                | R::Node { .. }
+                | R::Timing
+                | R::Workloads { .. }
+                | R::Instances { .. }
+                | R::Logs { .. }
+                | R::Audit { .. }
+                | R::VerifyAudit
+                | R::Shutdown(_)
+                | R::Apply { dry_run: true, .. }
+                | R::ApplyPeers { dry_run: true, .. }
+        );
+        self.operator.waiting.insert(id, (node, !reads));
+        self.send(
+            Duration::ZERO,
+            node,
+            Input::Call { id, actor: format!("call {}", id.0), request: Box::new(request) },
+        );
+        id
+    }
+
+    /// Makes a call, and runs the world until it is answered.
+    pub fn call(&mut self, request: Request) -> Result<Reply, Error> {
+        // A cluster that has just been made has yet to elect anyone.
+        let deadline = self.now + PATIENCE;
+        while self.log.leader.is_none() && self.step(deadline) {}
+        let id =
+            self.request(request).ok_or_else(|| Error::new(ErrorCode::NotRunning, "no controller is up"))?;
+        self.operator.awaited = Some((id, None));
+        while self.operator.waiting.contains_key(&id) && self.step(deadline) {}
+        match (self.operator.awaited.take().and_then(|(_, reply)| reply), &self.violation) {
+            (_, Some(violation)) => Err(Error::new(ErrorCode::Failed, violation.to_string())),
+            (Some(reply), None) => reply,
+            (None, None) => Err(Error::new(ErrorCode::Unconfirmed, "the controller did not answer")),
+        }
+    }
+
+    pub(super) fn on_reply(&mut self, id: CallId, reply: Result<Reply, Error>) {
+        let Some((node, writes)) = self.operator.waiting.remove(&id) else {
+            return self.violate("calls-are-answered", None, format!("call {} was answered twice", id.0));
+        };
+        match &reply {
+            Ok(_) if writes => self.check_acknowledged(node, id),
+            Err(error) if error.code() == ErrorCode::Unconfirmed => self.coverage.hit(Sign::Unconfirmed),
+            _ => {}
+        }
+        if let Some((_, slot)) = self.operator.awaited.as_mut().filter(|(awaited, _)| *awaited == id) {
+            *slot = Some(reply);
+        }
+    }
+}
