@@ -121,7 +121,7 @@ impl Cluster {
                 if let Some(violation) = world.violation.clone() {
                     return violation;
                 }
-                world.next_event().unwrap_or(LONGEST)
+                world.next_event().unwrap_or(LONGEST).min(Duration::from_secs(world.now.as_secs() + 1))
             };
             let _ = tokio::time::timeout_at(self.0.began + next, self.0.changed.notified()).await;
         }

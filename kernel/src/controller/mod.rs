@@ -131,6 +131,11 @@ impl Controller {
         let outcome = self.ledger.apply(index, entry);
         self.store_at.get_or_insert(io.now + STORE_DELAY);
         let reign = self.ledger.cluster.reign.number;
+        if let Role::TakingOver { propose_at, .. } = &mut self.role
+            && self.ledger.cluster.reign.began.index == index
+        {
+            *propose_at = io.now;
+        }
         match &mut self.role {
             Role::TakingOver { term, reign: mine, .. } if *mine == reign => {
                 tracing::info!(term = *term, "leading");
@@ -208,7 +213,11 @@ impl Controller {
                     controllers: self.config.founders.clone(),
                     audit_span: self.config.audit_span,
                 };
-                proposals::propose(io, *reign, Body::Begin(founding));
+                proposals::propose(
+                    io,
+                    *reign,
+                    Body::Begin { after: self.ledger.cluster.reign.began, founding },
+                );
             }
             Role::TakingOver { .. } | Role::Following { .. } => {}
         }

@@ -171,6 +171,13 @@ impl Leader {
         } else if key != io.me && self.fleet.contacts.get(&key).is_none_or(|contact| !contact.is_heard()) {
             self.greet(io, ledger, key);
         }
+        // Two hosts may have swapped addresses, so the lost one is looked for where this one was.
+        if expected.is_some_and(|expected| !io.can_reach(expected)) {
+            for former in ledger.entries_of(key).filter_map(PeerEntry::addr).filter(|former| **former != addr)
+            {
+                self.probes.ask(io.now, former);
+            }
+        }
         let problem = entry
             .zip(expected.filter(|expected| *expected != key))
             .map(|(entry, expected)| mismatch(entry, &addr, expected, key));

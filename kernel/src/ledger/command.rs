@@ -3,7 +3,7 @@ use serde::{Deserialize, Serialize};
 use super::{Cause, Checkpoint, Hold};
 use crate::base::{Addr, ClusterId, Name, NodeId};
 use crate::model::{
-    Facts, Fence, Outcome, PeerEntry, PeerList, Presence, Replicas, Selector, Spec, Tier, Timing,
+    Facts, Fence, Outcome, PeerEntry, PeerList, Presence, Replicas, Selector, Spec, Tier, Timing, Version,
 };
 
 /// What one position in the log holds.
@@ -18,8 +18,9 @@ pub struct Entry {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Body {
-    /// Starts a reign. The very first also founds the cluster.
-    Begin(Founding),
+    /// Starts a reign, if the one that began at `after` still stands. So a repeat that is committed
+    /// late cannot bring an old reign back. The very first also founds the cluster.
+    Begin { after: Version, founding: Founding },
     /// `seq` counts the reign's entries. Each command comes with who asked, unless the leader did.
     Commands { seq: u64, commands: Vec<(Option<String>, Command)> },
 }

@@ -148,7 +148,7 @@ impl Ledger {
         self.cluster.version.index = index;
         let current = entry.reign == self.cluster.reign.number;
         match entry.body {
-            Body::Begin(founding) if !current => {
+            Body::Begin { after, founding } if after == self.cluster.reign.began && !current => {
                 self.cluster.reign = Reign { number: entry.reign, began: self.cluster.version, seq: 0 };
                 if self.cluster.feature_level == 0 {
                     self.found(
@@ -166,7 +166,7 @@ impl Ledger {
                     outcome.replies.push(reply);
                 }
             }
-            Body::Begin(_) | Body::Commands { .. } => {}
+            Body::Begin { .. } | Body::Commands { .. } => {}
         }
         outcome
     }

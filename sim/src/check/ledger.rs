@@ -24,7 +24,8 @@ impl World {
         let Ok(Entry { reign, body, .. }) = codec::decode(Kind::Entry, bytes) else { return };
         let model = &mut self.checkers.model;
         match body {
-            Body::Begin(founding) if reign != model.reign.0 => {
+            Body::Begin { after, founding } if reign != model.reign.0 && after.index == model.began => {
+                model.began = self.log.len() + 1;
                 if model.reign.0 == 0 {
                     founding.controllers.iter().for_each(|(key, _)| model.protect(*key, Tier::Pinned));
                 }
@@ -45,7 +46,7 @@ impl World {
                 );
             }
             Body::Commands { .. } => self.coverage.hit(Sign::VoidEntry),
-            Body::Begin(_) => {}
+            Body::Begin { .. } => {}
         }
     }
 

@@ -68,3 +68,6 @@ impl Checkers {
         self.machines.push(MachineNotes::default());
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -14,6 +14,7 @@ use moorline_kernel::model::{Facts, Fence, PeerEntry, Replicas, Spec, Tier};
 pub(crate) struct Model {
     /// The reign whose entries count, and how many of them there have been.
     pub reign: (u64, u64),
+    pub began: u64,
     pub callers: BTreeSet<String>,
     /// Who really answered a controller's dial, and where.
     answers: BTreeSet<(Addr, NodeId)>,

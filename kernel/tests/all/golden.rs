@@ -1,0 +1,192 @@
+//! The encoding is frozen. Each file under `tests/golden` holds what this version writes, a value a line.
+//!
+//! A released line never changes. To add lines, run the tests with `MOORLINE_BLESS=1` and read the diff.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use moorline_kernel::base::codec::{self, DecodeError, Kind};
+use moorline_kernel::base::{ClusterId, Name};
+use moorline_kernel::ledger::*;
+use moorline_kernel::model::*;
+use moorline_kernel::port::LogChunk;
+use moorline_kernel::wire::*;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{facts, key};
+
+const CLUSTER: ClusterId = ClusterId([7; 16]);
+const SESSION: Session = Session { nonce: 1, boot: 2 };
+const VERSION: Version = Version { epoch: 3, index: 4 };
+const FENCE: Fence = Fence::new(5);
+const TIME: Duration = Duration::from_millis(6500);
+
+fn check<T: Serialize + DeserializeOwned + PartialEq + Debug>(file: &str, kind: Kind, values: &[T]) {
+    let path = format!("tests/golden/{file}.hex");
+    let written: Vec<_> = values.iter().map(|value| hex::encode(codec::encode(kind, value))).collect();
+    if std::env::var_os("MOORLINE_BLESS").is_some() {
+        std::fs::write(&path, written.join("\n") + "\n").unwrap();
+    }
+    let golden = std::fs::read_to_string(path).unwrap();
+    assert_eq!(golden.lines().collect::<Vec<_>>(), written);
+    for (line, value) in golden.lines().zip(values) {
+        let mut bytes = hex::decode(line).unwrap();
+        assert_eq!(codec::decode::<T>(kind, &bytes).as_ref(), Ok(value));
+        assert!((0..bytes.len()).all(|end| codec::decode::<T>(kind, &bytes[..end]).is_err()));
+        bytes[0] += 1;
+        assert_eq!(codec::decode::<T>(kind, &bytes), Err(DecodeError::Version(2)));
+    }
+}
+
+fn spec() -> Spec {
+    let mut spec = Spec::new(Name::lossy("web"), RuntimeKind::Task(Name::lossy("serve")));
+    (spec.move_after, spec.update.max_surge) = (Some(MoveAfter::Never), Some(2));
+    let template = spec.template_mut();
+    template.args = vec!["-v".into()];
+    template.env = [("A".into(), "b".into())].into();
+    template.ports = [(Name::lossy("http"), Some(80)), (Name::lossy("any"), None)].into();
+    template.resources = facts().capacity;
+    (template.memory_limit, template.exclusive, template.lease) = (Some(9), true, Some(TIME));
+    template.placement.require = vec!["os == linux".parse().unwrap()];
+    template.placement.prefer = vec!["zone not in a, b".parse().unwrap()];
+    template.placement.spread = Some("zone".into());
+    template.readiness = Some(Check::new(Probe::Http { port: Name::lossy("http"), path: "/".into() }));
+    template.liveness = Some(Check::new(Probe::Command(vec!["true".into()])));
+    spec
+}
+
+fn outcomes() -> Vec<Outcome> {
+    let exits = [Exit::Code(1), Exit::Signal(9), Exit::failed("why"), Exit::LeaseExpired, Exit::Lost];
+    let lacks = [
+        Shortfall::Cpu,
+        Shortfall::Memory,
+        Shortfall::Custom(Name::lossy("n")),
+        Shortfall::Port(1),
+        Shortfall::Instances,
+    ];
+    let refusals = [
+        Refusal::Runtime(RuntimeKind::Custom(Name::lossy("vm"))),
+        Refusal::Rule("r".into()),
+        Refusal::Owner("o".into()),
+    ];
+    let refused = refusals.into_iter().chain(lacks.map(Refusal::Room)).map(Outcome::Refused);
+    refused
+        .chain(exits.map(Outcome::Finished))
+        .chain([Outcome::Stopped, Outcome::LeaseExpired, Outcome::Withdrawn])
+        .collect()
+}
+
+#[test]
+fn messages_keep_their_bytes() {
+    let assignment = Assignment {
+        fence: FENCE,
+        workload: spec().name,
+        replica: 1,
+        template: spec().template,
+        lease: Some(TIME),
+    };
+    let (host, session, run) = (key(2).id(), SESSION, vec![assignment]);
+    let desired = Desired {
+        host,
+        session,
+        base: Some(VERSION),
+        version: VERSION,
+        run,
+        keep: vec![FENCE],
+        forget: vec![],
+    };
+    let activities = [
+        Activity::Accepted,
+        Activity::Starting,
+        Activity::Running { ready: true },
+        Activity::Backoff,
+        Activity::Stopping,
+    ];
+    let observed = |activity| {
+        let ports = [(Name::lossy("http"), 80)].into();
+        (FENCE, Observed { activity, restarts: 1, failures: 2, last_exit: Some(Exit::Lost), ports })
+    };
+    let instances =
+        activities.into_iter().chain(outcomes().into_iter().map(Activity::Over)).map(observed).collect();
+    let vitals = Vitals {
+        cpu_percent: 1.5,
+        disk_free: 2,
+        version: "v".into(),
+        extra: [("ab".into(), 3.0)].into(),
+        ..Vitals::default()
+    };
+    let heartbeat = Heartbeat {
+        session,
+        seq: 8,
+        received: VERSION,
+        presence: Presence::Restarting { grace: TIME },
+        report: Some(Report { number: 9, stored: VERSION, store_failing: true, instances }),
+        vitals: Some(Box::new(vitals)),
+    };
+    let down = [
+        ToHost::Hello { cluster: CLUSTER, reign: VERSION, nonce: 1 },
+        ToHost::Standby,
+        ToHost::Desired(key(1).sign(CLUSTER, &desired)),
+        ToHost::Ack(Ack { session, report: 9, presence: Some(Presence::Offline), interval: TIME }),
+        ToHost::Lease { session, seq: 8, fences: vec![FENCE] },
+        ToHost::ReadLogs { id: 1, fence: FENCE, offset: 2 },
+    ];
+    let up = [
+        ToController::Knock,
+        ToController::NotEnrolled,
+        ToController::Description(key(2).sign(CLUSTER, &Description { session, facts: facts() })),
+        ToController::Heartbeat(heartbeat),
+        ToController::Logs { id: 1, chunk: LogChunk { offset: 2, bytes: b"hi".to_vec() } },
+    ];
+    check("to-host", Kind::Message, &down.map(Message::ToHost));
+    check("to-controller", Kind::Message, &up.map(Message::ToController));
+}
+
+#[test]
+fn log_entries_keep_their_bytes() {
+    let (node, addr, workload) = (key(2).id(), || "edge:1".parse().unwrap(), || spec().name);
+    let list = PeerList::new(vec![PeerEntry::FirstUse { addr: addr(), tier: Tier::Paired }]).unwrap();
+    let trust = [
+        TrustCommand::SetPeers { list, keep: vec![addr()] },
+        TrustCommand::AddPeer(PeerEntry::Keyed { addr: Some(addr()), key: node, tier: Tier::Pinned }),
+        TrustCommand::RemovePeer(Selector::Key(node)),
+        TrustCommand::Forget(addr()),
+        TrustCommand::Answered { addr: addr(), key: node },
+        TrustCommand::SetTier { node, tier: Tier::Discovered, seen: true },
+    ];
+    let nodes = [
+        NodeCommand::RegisterSeed { node, name: workload(), tier: Tier::Paired },
+        NodeCommand::Describe { node, facts: facts() },
+        NodeCommand::SetPresence { node, presence: Presence::Online },
+        NodeCommand::SetHold { node, hold: Some(Hold::Draining { deadline: TIME }) },
+        NodeCommand::SetTiming(Timing { move_after: MoveAfter::Silence(TIME), lease: TIME }),
+    ];
+    let workloads = [
+        WorkloadCommand::Apply { specs: vec![spec()], force: true },
+        WorkloadCommand::Scale { workload: workload(), replicas: Replicas::EveryHost },
+        WorkloadCommand::Stop { workload: workload() },
+        WorkloadCommand::Start { workload: workload() },
+        WorkloadCommand::Unload { workload: workload() },
+        WorkloadCommand::Rollback { workload: workload() },
+        WorkloadCommand::Abandon { workload: workload(), revision: 2, reason: "why".into() },
+        WorkloadCommand::Settle { workload: workload(), revision: 2 },
+    ];
+    let instances = [
+        InstanceCommand::Place { fence: FENCE, workload: workload(), replica: 1, revision: 2, node },
+        InstanceCommand::Stop { fence: FENCE, cause: Cause::Failing },
+        InstanceCommand::End { fence: FENCE, outcome: Outcome::Stopped },
+    ];
+    let commands = (trust.into_iter().map(Command::Trust))
+        .chain(nodes.map(Command::Node))
+        .chain(workloads.map(Command::Workload))
+        .chain(instances.map(Command::Instance))
+        .chain([Command::Audit(AuditCommand::Refused { subject: "s".into(), detail: "d".into() })]);
+    let founding = Founding { cluster: CLUSTER, controllers: vec![(node, workload())], audit_span: 4 };
+    let bodies =
+        commands.map(|command| Body::Commands { seq: 1, commands: vec![(Some("who".into()), command)] });
+    let entry = |body| Entry { reign: 1, time_ms: 2, body };
+    let entries: Vec<_> =
+        [Body::Begin { after: VERSION, founding }].into_iter().chain(bodies).map(entry).collect();
+    check("entries", Kind::Entry, &entries);
+}

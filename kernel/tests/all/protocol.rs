@@ -1,0 +1,206 @@
+//! Rules 5 and 12 of `docs/trust.md`: what each side checks of the other's signed messages.
+
+use std::sync::Arc;
+
+use moorline_kernel::api::{Reply, Request};
+use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::base::{ClusterId, Identity, Name, Now};
+use moorline_kernel::model::{Assignment, Fence, Outcome, Refusal, RuntimeKind, Shortfall, Spec, Version};
+use moorline_kernel::port::*;
+use moorline_kernel::wire::*;
+use moorline_kernel::{Config, ControllerConfig, HostConfig, Kernel};
+
+use crate::{facts, key};
+
+const CLUSTER: ClusterId = ClusterId([7; 16]);
+const CONTROLLER: u8 = 1;
+const HOST: u8 = 2;
+const STRANGER: u8 = 3;
+
+/// One kernel on ports that never fail, with a connection to each key under that key's number.
+struct Bench {
+    kernel: Kernel,
+    index: u64,
+    sent: Vec<Message>,
+    started: Vec<u64>,
+    reply: Option<Reply>,
+}
+
+impl Bench {
+    fn new(me: u8) -> Self {
+        let host = HostConfig {
+            facts: facts(),
+            controllers: vec![(key(CONTROLLER).id(), None)],
+            admit: Some(Arc::new(|work| if work.replica() == 13 { Err("unlucky".into()) } else { Ok(()) })),
+            survivors: vec![],
+        };
+        let controller =
+            ControllerConfig { founders: vec![(key(me).id(), Name::lossy("c"))], audit_span: 64 };
+        let (controller, host) = ((me == CONTROLLER).then_some(controller), (me == HOST).then_some(host));
+        let config = Config { identity: key(me), entropy: [0; 32], controller, host, seeds: vec![] };
+        let kernel = Kernel::new(Now::default(), config, &Records::new()).unwrap();
+        let mut bench = Self { kernel, index: 0, sent: vec![], started: vec![], reply: None };
+        bench.handle(Input::Log(LogEvent::Leading { term: 1 }));
+        for peer in [CONTROLLER, HOST, STRANGER] {
+            bench.handle(Input::Net(NetEvent::Connected {
+                conn: ConnId(peer.into()),
+                peer: key(peer).id(),
+                dial: None,
+            }));
+        }
+        bench.sent.clear();
+        bench
+    }
+
+    fn handle(&mut self, input: Input) {
+        self.kernel.handle(Now::default(), input);
+        self.kernel.flush(Now::default());
+        while let Some(effect) = self.kernel.poll_effect() {
+            match effect {
+                Effect::Store(_) => self.handle(Input::Store(StoreEvent::Durable)),
+                Effect::Log(LogCommand::Propose(bytes)) => {
+                    self.index += 1;
+                    self.handle(Input::Log(LogEvent::Committed { index: self.index, bytes }));
+                }
+                Effect::Log(LogCommand::Confirm { id, .. }) => {
+                    self.handle(Input::Log(LogEvent::Confirmed { id, leading: true }))
+                }
+                Effect::Net(NetCommand::Send { bytes, .. }) => {
+                    self.sent.push(codec::decode(Kind::Message, &bytes).unwrap())
+                }
+                Effect::Runtime { command: RuntimeCommand::Start(launch), .. } => {
+                    self.started.push(launch.run.fence.get())
+                }
+                Effect::Reply { reply, .. } => self.reply = reply.ok(),
+                _ => {}
+            }
+        }
+    }
+
+    fn receive(&mut self, from: u8, message: Message) {
+        let bytes = codec::encode(Kind::Message, &message);
+        self.handle(Input::Net(NetEvent::Received { conn: ConnId(from.into()), bytes }));
+    }
+
+    /// Returns the session, if the host takes the greeting up.
+    fn greet(&mut self, from: u8, cluster: ClusterId, reign: u64) -> Option<Session> {
+        self.sent.clear();
+        self.receive(from, Message::ToHost(ToHost::Hello { cluster, reign: at(reign), nonce: reign }));
+        let Message::ToController(ToController::Description(signed)) = self.sent.first()? else {
+            return None;
+        };
+        Some(signed.open(key(HOST).id(), cluster).unwrap().session)
+    }
+
+    fn assign(&mut self, from: u8, signer: &Identity, cluster: ClusterId, desired: &Desired) {
+        self.receive(from, Message::ToHost(ToHost::Desired(signer.sign(cluster, desired))));
+    }
+}
+
+fn at(index: u64) -> Version {
+    Version { epoch: 0, index }
+}
+
+fn desired(session: Session, version: u64, fence: u64, edit: impl FnOnce(&mut Spec)) -> Desired {
+    let mut spec = Spec::new(Name::lossy("web"), RuntimeKind::Process);
+    edit(&mut spec);
+    let (workload, template) = (spec.name, spec.template);
+    let run =
+        vec![Assignment { fence: Fence::new(fence), workload, replica: fence as u32, template, lease: None }];
+    Desired {
+        host: key(HOST).id(),
+        session,
+        base: None,
+        version: at(version),
+        run,
+        keep: vec![],
+        forget: vec![],
+    }
+}
+
+#[test]
+fn rule_12_a_stranger_is_told_only_that_the_host_is_not_enrolled() {
+    let mut host = Bench::new(HOST);
+    assert_eq!(host.greet(STRANGER, CLUSTER, 1), None);
+    host.receive(STRANGER, Message::ToHost(ToHost::ReadLogs { id: 1, fence: Fence::new(1), offset: 0 }));
+    assert_eq!(host.sent, [Message::ToController(ToController::NotEnrolled)]);
+}
+
+#[test]
+fn rule_12_a_host_keeps_to_one_cluster_and_its_latest_reign() {
+    let mut host = Bench::new(HOST);
+    assert!(host.greet(CONTROLLER, CLUSTER, 5).is_some());
+    assert_eq!(host.greet(CONTROLLER, ClusterId([8; 16]), 6), None);
+    assert_eq!(host.greet(CONTROLLER, CLUSTER, 4), None);
+}
+
+#[test]
+fn rule_12_a_host_checks_sender_signer_cluster_addressee_and_session() {
+    let mut host = Bench::new(HOST);
+    let (old, session) =
+        (host.greet(CONTROLLER, CLUSTER, 1).unwrap(), host.greet(CONTROLLER, CLUSTER, 2).unwrap());
+    let (good, controller) = (desired(session, 5, 1, |_| {}), &key(CONTROLLER));
+    host.assign(STRANGER, controller, CLUSTER, &good);
+    host.assign(CONTROLLER, &key(STRANGER), CLUSTER, &good);
+    host.assign(CONTROLLER, controller, ClusterId([8; 16]), &good);
+    host.assign(CONTROLLER, controller, CLUSTER, &Desired { host: key(STRANGER).id(), ..good.clone() });
+    host.assign(CONTROLLER, controller, CLUSTER, &Desired { session: old, ..good.clone() });
+    assert_eq!(host.started, [0; 0]);
+    host.assign(CONTROLLER, controller, CLUSTER, &good);
+    assert_eq!(host.started, [1]);
+}
+
+#[test]
+fn rule_12_a_replayed_stale_or_gapped_assignment_does_nothing() {
+    let mut host = Bench::new(HOST);
+    let session = host.greet(CONTROLLER, CLUSTER, 1).unwrap();
+    let gapped = Desired { base: Some(at(6)), ..desired(session, 7, 4, |_| {}) };
+    for desired in
+        [(5, 1), (5, 2), (4, 3)].map(|(v, fence)| desired(session, v, fence, |_| {})).iter().chain([&gapped])
+    {
+        host.assign(CONTROLLER, &key(CONTROLLER), CLUSTER, desired);
+    }
+    assert_eq!(host.started, [1]);
+}
+
+#[test]
+fn rule_12_a_host_refuses_what_it_cannot_run_and_says_why() {
+    let gpu = || RuntimeKind::Custom(Name::lossy("gpu"));
+    let cases: [(u64, &dyn Fn(&mut Spec), Refusal); 4] = [
+        (1, &|spec| spec.template_mut().runtime = gpu(), Refusal::Runtime(gpu())),
+        (
+            1,
+            &|spec| spec.template_mut().placement.require.push("os == macos".parse().unwrap()),
+            Refusal::Rule("os == macos".into()),
+        ),
+        (1, &|spec| spec.template_mut().resources.cpu_millis = 1001, Refusal::Room(Shortfall::Cpu)),
+        (13, &|_| {}, Refusal::Owner("unlucky".into())),
+    ];
+    for (fence, edit, refusal) in cases {
+        let mut host = Bench::new(HOST);
+        let session = host.greet(CONTROLLER, CLUSTER, 1).unwrap();
+        host.assign(CONTROLLER, &key(CONTROLLER), CLUSTER, &desired(session, 5, fence, edit));
+        let Some(Message::ToController(ToController::Heartbeat(beat))) = host.sent.pop() else { panic!() };
+        assert_eq!(beat.report.unwrap().instances[0].1.activity, Activity::Over(Outcome::Refused(refusal)));
+        assert_eq!(host.started, [0; 0]);
+    }
+}
+
+#[test]
+fn rule_5_a_description_counts_only_fresh_and_under_the_nodes_own_signature() {
+    let mut leader = Bench::new(CONTROLLER);
+    leader.receive(HOST, Message::ToController(ToController::Knock));
+    let Some(Message::ToHost(ToHost::Hello { cluster, nonce, .. })) = leader.sent.pop() else { panic!() };
+    for (signer, nonce, learned) in [(STRANGER, nonce, false), (HOST, nonce ^ 1, false), (HOST, nonce, true)]
+    {
+        let description = Description { session: Session { nonce, boot: 1 }, facts: facts() };
+        leader.receive(
+            HOST,
+            Message::ToController(ToController::Description(key(signer).sign(cluster, &description))),
+        );
+        let request = Box::new(Request::Node { node: key(HOST).id().to_string() });
+        leader.handle(Input::Call { id: CallId(1), actor: "test".into(), request });
+        let Some(Reply::Nodes(nodes)) = leader.reply.take() else { panic!() };
+        assert_eq!(nodes[0].name == "edge", learned);
+    }
+}

@@ -1,0 +1,235 @@
+//! Each checker is shown a world that has gone wrong, and must say so.
+
+use std::time::Duration;
+
+use moorline::Tier;
+use moorline_kernel::api::Reply;
+use moorline_kernel::base::Name;
+use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::ledger::{Body, Cause, Command, Entry, InstanceCommand, TrustCommand};
+use moorline_kernel::model::{Assignment, Fence};
+use moorline_kernel::port::{CallId, Effect, Input, Launch, LogCommand, LogEvent, RunId, RuntimeCommand};
+
+use crate::world::{Event, Node, World, address};
+use crate::{Scenario, Setup};
+
+const C0: Node = 0;
+const H0: Node = 1;
+const H1: Node = 2;
+const X0: Node = 3;
+
+/// A calm cluster in which `web` runs on h0, with three of its four cores.
+fn calm() -> World {
+    let mut world = World::new(&Setup::new(1).hosts(2).stranger(), false);
+    world.boot_all();
+    world.say("peers list=[h0/paired,h1/paired] keep=[]");
+    world.say("disable node=c0");
+    world.say("apply name=web replicas=1 cpu=3 zone=a");
+    world
+}
+
+impl World {
+    fn say(&mut self, line: &str) {
+        self.wait(1);
+        self.act(&line.parse().unwrap());
+        self.wait(5);
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        self.run_to(self.now + Duration::from_secs(seconds));
+    }
+
+    /// Shows the checkers an entry that no kernel proposed.
+    fn forge(&mut self, command: Command) {
+        let (reign, seq) = self.checkers.model.reign;
+        let entry = Entry {
+            reign,
+            time_ms: 0,
+            body: Body::Commands { seq: seq + 1, commands: vec![(None, command)] },
+        };
+        self.check_entry(&codec::encode(Kind::Entry, &entry), self.now);
+    }
+
+    fn place(&mut self, fence: u64, replica: u32, node: Node) {
+        let (fence, workload, node) = (Fence::new(fence), Name::lossy("web"), self.machines[node].id);
+        self.forge(Command::Instance(InstanceCommand::Place { fence, workload, replica, revision: 1, node }));
+    }
+
+    fn first(&self) -> Assignment {
+        self.machines[H0].runtime.instances[&Fence::new(1)].assignment.clone()
+    }
+
+    fn launch(&mut self, node: Node, assignment: Assignment, fence: u64) {
+        let run = RunId { fence: Fence::new(fence), restarts: 0 };
+        self.command(
+            node,
+            RuntimeCommand::Start(Launch { run, assignment, ports: Default::default(), lease: None }),
+        );
+    }
+
+    fn command(&mut self, node: Node, command: RuntimeCommand) {
+        self.perform(node, Effect::Runtime { host: self.machines[node].id, command });
+    }
+}
+
+#[track_caller]
+fn fires(invariant: &str, message: &str, sabotage: impl FnOnce(&mut World)) {
+    let mut world = calm();
+    assert_eq!(world.violation, None);
+    sabotage(&mut world);
+    world.wait(5);
+    let found = world.violation.expect("nothing fired");
+    assert!(found.invariant == invariant && found.message.contains(message), "{found}");
+}
+
+fn place_and_launch(node: Node, replica: u32) -> impl FnOnce(&mut World) {
+    move |world| {
+        world.place(2, replica, node);
+        world.launch(node, world.first(), 2);
+    }
+}
+
+#[test]
+fn placed_on_trusted_hosts() {
+    fires("placed-on-trusted-hosts", "never placed there", place_and_launch(X0, 0));
+    fires("placed-on-trusted-hosts", "its host was discovered", |world| {
+        world.say("peers list=[] keep=[]");
+        place_and_launch(H0, 0)(world);
+    });
+}
+
+#[test]
+fn capacity_and_constraints() {
+    fires("capacity-and-constraints", "`zone == a` does not hold", place_and_launch(H1, 0));
+    fires("capacity-and-constraints", "no room", place_and_launch(H0, 0));
+}
+
+#[test]
+fn tiers_are_the_operators() {
+    fires("tiers-are-the-operators", "never did", |world| {
+        world
+            .forge(Command::Trust(TrustCommand::Answered { addr: address("h0"), key: world.machines[X0].id }))
+    });
+    fires("tiers-are-the-operators", "is paired, and the operator made it discovered", |world| {
+        world.checkers.model.nodes.get_mut(&world.machines[H1].id).unwrap().tier = Tier::Discovered;
+        world.say("scale name=web replicas=1");
+    });
+}
+
+#[test]
+fn acknowledged_changes_survive_and_calls_are_answered_once() {
+    fires("acknowledged-changes-survive", "is not in the log", |world| {
+        world.operator.waiting.insert(CallId(99), (C0, true));
+        world.perform(C0, Effect::Reply { id: CallId(99), reply: Ok(Reply::Done) });
+    });
+    // The log is compacted behind rows that the disk never kept.
+    fires("acknowledged-changes-survive", "`web` is not as it was last set", |world| {
+        world.say("scale name=web replicas=2");
+        world.say("disk node=c0 fault=lying");
+        world.say("scale name=web replicas=3");
+        world.say("crash node=c0 aim=now");
+        world.say("restart node=c0");
+    });
+    fires("calls-are-answered", "twice", |world| {
+        world.perform(C0, Effect::Reply { id: CallId(1), reply: Ok(Reply::Done) })
+    });
+    fires("calls-are-answered", "still waiting", |world| {
+        world.operator.waiting.insert(CallId(99), (C0, false));
+        world.say("settle broken=[]");
+    });
+}
+
+#[test]
+fn removed_work_never_returns() {
+    fires("removed-work-never-returns", "ended for good", |world| {
+        world.say("disk node=h0 fault=lying");
+        world.say("unload name=web");
+        world.say("crash node=c0 aim=now");
+        world.say("reboot node=h0 aim=now");
+        world.say("restart node=h0");
+    });
+}
+
+#[test]
+fn durable_before_visible() {
+    fires("durable-before-visible", "no durable record", |world| {
+        world.machines[H0].disk.records.clear();
+        world.say("disk node=h0 fault=full");
+        world.say("kill node=h0");
+    });
+}
+
+#[test]
+fn state_is_bounded() {
+    fires("state-is-bounded", "items in memory", |world| {
+        for _ in 0..200 {
+            let peer = moorline_kernel::base::Identity::from_secret(&world.dice.bytes()).id();
+            world.deliver(
+                C0,
+                Input::Net(moorline_kernel::port::NetEvent::Discovered { peer, addr: address("x0") }),
+            );
+        }
+        world.say("scale name=web replicas=1");
+    });
+}
+
+#[test]
+fn one_exclusive_owner_and_fences_rise() {
+    for fault in ["runtime node=h1 fault=ignore-leases", "drift node=h1 percent=-50"] {
+        fires("one-exclusive-owner", "still ran on h1", |world| {
+            world.say(fault);
+            world.say("apply name=db replicas=1 lease_s=5");
+            world.say("crash node=h1 aim=now");
+        });
+    }
+    fires("fences-rise", "fence 1 was given out after 1", |world| world.place(1, 1, H1));
+}
+
+#[test]
+fn healthy_work_stays() {
+    fires("healthy-work-stays", "nothing was wrong", |world| {
+        world.forge(Command::Instance(InstanceCommand::Stop { fence: Fence::new(1), cause: Cause::Lost }))
+    });
+}
+
+#[test]
+fn rollout_keeps_its_limits() {
+    fires("rollout-keeps-its-limits", "0 serving", |world| {
+        world.say("enable node=c0");
+        world.say("apply name=api replicas=1 version=1 zone=b");
+        world.act(&"apply name=api replicas=1 version=2 zone=b checked=true".parse().unwrap());
+        world.run_to(world.now + Duration::from_millis(100));
+        let run = RunId { fence: Fence::new(2), restarts: 0 };
+        world.command(H1, RuntimeCommand::Stop { run, grace: Duration::ZERO });
+    });
+}
+
+#[test]
+fn work_converges_and_placement_settles() {
+    fires("work-converges", "web/0 does not run", |world| {
+        world.machines[H0].runtime.instances.clear();
+        world.say("settle broken=[]");
+    });
+    fires("placement-settles", "keep moving", |world| {
+        world.checkers.model.changed_at = Duration::MAX;
+        world.say("settle broken=[]");
+    });
+}
+
+#[test]
+fn no_orphans_no_halt_no_panic_and_time_passes() {
+    fires("no-orphans", "given up while it ran", |world| {
+        world.command(H0, RuntimeCommand::Release { fence: Fence::new(1) })
+    });
+    fires("no-halt", "cannot be applied", |world| {
+        world.perform(C0, Effect::Log(LogCommand::Propose(vec![9; 9])))
+    });
+    fires("time-passes", "without end", |world| {
+        for _ in 0..100_000 {
+            let input = Input::Log(LogEvent::Confirmed { id: 0, leading: false });
+            world.after(Duration::ZERO, Event::Input { node: H0, life: u64::MAX, input });
+        }
+    });
+    let scenario = Scenario::new(Setup::new(1)).at(Duration::ZERO, "kill node=h7".parse().unwrap());
+    assert_eq!(scenario.run().violation.unwrap().invariant, "no-panic");
+}
