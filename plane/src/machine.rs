@@ -22,7 +22,8 @@ pub(crate) fn monotonic() -> Instant {
     Instant::from_micros(time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000)
 }
 
-pub(crate) fn now() -> Now {
+/// The clocks of this machine, as the kernel takes them.
+pub fn now() -> Now {
     let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     Now { mono: monotonic(), wall_ms: wall.as_millis() as u64 }
 }

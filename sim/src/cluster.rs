@@ -208,6 +208,12 @@ impl Cluster {
         Ok((environment, (inbox, inputs), uplinks))
     }
 
+    /// For tests that drive the ports by hand, which no invariant about the kernel allows for.
+    #[doc(hidden)]
+    pub fn ignore_invariants(&self) {
+        self.world().checked = false;
+    }
+
     /// The key that the machine of this name has, or will have once it is started.
     pub fn id(&self, name: &str) -> NodeId {
         let world = self.catch_up();

@@ -1,1 +1,18 @@
 //! What the multi-process tests and the benchmarks share.
+//!
+//! A [`Fleet`] is a scratch directory in which [`Member`]s run the real command. Everything here
+//! panics when it cannot do what was asked, and cleans up when it is dropped. It needs Linux's `/proc`.
+
+mod fleet;
+mod member;
+mod network;
+mod outcome;
+mod process;
+mod wait;
+
+pub use fleet::Fleet;
+pub use member::Member;
+pub use network::{ClosedPort, Network, Place};
+pub use outcome::{Lines, Outcome, column};
+pub use process::Process;
+pub use wait::{PATIENCE, eventually, throughout, until, until_eq};

@@ -210,7 +210,8 @@ impl<T: Send + 'static> Driver<T> {
     fn fail(&mut self, connection: ConnectionId, error: &DialError) {
         let Some(answer) = self.attempts.remove(&connection) else { return };
         let _ = answer.send(Err(match error {
-            DialError::LocalPeerId { .. } => Failure::Myself,
+            // Every dial has an address, and the swarm leaves out those that it listens on itself.
+            DialError::LocalPeerId { .. } | DialError::NoAddresses => Failure::Myself,
             DialError::Aborted => Failure::Other("the connection was closed".into()),
             DialError::Transport(errors) if !errors.is_empty() => Failure::Other(cause(&errors[0].1)),
             other => Failure::Other(cause(other)),

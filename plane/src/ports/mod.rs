@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 pub use self::network::Network;
 pub use self::store::Store;
 pub use crate::log::Log;
+pub use crate::machine::now;
 pub use crate::runtime::{Embedded, Processes};
 
 /// Network events that may wait for the driver. At the limit, connections stop reading.

@@ -43,6 +43,7 @@ pub(crate) struct World {
     pub checkers: Checkers,
     pub coverage: Coverage,
     pub violation: Option<Violation>,
+    pub checked: bool,
     pub timeline: Timeline,
     pub trace: blake3::Hasher,
     seed: u64,
@@ -95,6 +96,7 @@ impl World {
             checkers: Checkers::default(),
             coverage: Coverage::default(),
             violation: None,
+            checked: true,
             timeline: Timeline::new(recording),
             trace: blake3::Hasher::new(),
             seed,
@@ -180,6 +182,9 @@ impl World {
 
     /// Only the first violation is kept, and it ends the run.
     pub fn violate(&mut self, invariant: &str, node: Option<Node>, message: String) {
+        if !self.checked {
+            return;
+        }
         let node = node.map(|node| self.machines[node].name.clone());
         self.violation.get_or_insert(Violation { invariant: invariant.into(), at: self.now, node, message });
     }

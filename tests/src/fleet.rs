@@ -1,0 +1,86 @@
+//! A scratch directory, and the command that runs in it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use tempfile::TempDir;
+
+use crate::{Member, Outcome, Place};
+
+/// Commands run in its directory, so they can name its files by relative paths. Their arguments are
+/// one string, split at spaces. The directory goes when the last clone and the last member have gone.
+#[derive(Clone, Debug)]
+pub struct Fleet {
+    program: PathBuf,
+    root: Arc<TempDir>,
+}
+
+impl Fleet {
+    /// Pass `env!("CARGO_BIN_EXE_moorline-under-test")`, which only a test or a benchmark can read.
+    pub fn new(program: impl Into<PathBuf>) -> Self {
+        let temp = std::env::temp_dir().canonicalize().expect("there is a temporary directory");
+        let root =
+            tempfile::Builder::new().prefix("moorline-test-").tempdir_in(temp).expect("it is writable");
+        Self { program: program.into(), root: Arc::new(root) }
+    }
+
+    pub fn program(&self) -> &Path {
+        &self.program
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+        fs::write(self.path(name), contents).expect("the file can be written");
+        self.path(name)
+    }
+
+    /// A file's lines; none if it is missing.
+    pub fn lines(&self, name: &str) -> Vec<String> {
+        fs::read_to_string(self.path(name)).unwrap_or_default().lines().map(str::to_owned).collect()
+    }
+
+    /// Runs a command that needs no node.
+    pub fn run(&self, args: &str) -> Outcome {
+        Outcome::of(&mut self.command(None, args))
+    }
+
+    /// A node with a key and a directory of this name, which has not been started.
+    pub fn member(&self, name: &str) -> Member {
+        Member::new(self.clone(), name)
+    }
+
+    /// A running controller on loopback.
+    #[track_caller]
+    pub fn up(&self, name: &str, flags: &str) -> Member {
+        self.member(name).started(&format!("up --listen 127.0.0.1:0 {flags}"))
+    }
+
+    /// A running host that obeys `controller`, and waits on loopback to be dialled. It is not listed.
+    #[track_caller]
+    pub fn host(&self, name: &str, controller: &Member, flags: &str) -> Member {
+        self.member(name)
+            .started(&format!("host --listen 127.0.0.1:0 --controller {} {flags}", controller.id))
+    }
+
+    /// A controller that runs no work, and healthy `paired` hosts `h0`, `h1`, ... with these flags.
+    #[track_caller]
+    pub fn cluster<const N: usize>(&self, flags: [&str; N]) -> (Member, [Member; N]) {
+        let controller = self.up("controller", "--no-host");
+        let hosts = std::array::from_fn(|n| self.host(&format!("h{n}"), &controller, flags[n]));
+        controller.trust(&hosts);
+        (controller, hosts)
+    }
+
+    pub(crate) fn command(&self, place: Option<&Place>, args: &str) -> Command {
+        let mut command = place.map_or_else(|| Command::new(&self.program), |p| p.command(&self.program));
+        command.args(args.split_whitespace()).current_dir(self.root.path()).stdin(Stdio::null());
+        // No command may reach the state directory of whoever runs the tests.
+        command.env("MOORLINE_DIR", self.path("default")).env("TMPDIR", self.root.path());
+        command
+    }
+}

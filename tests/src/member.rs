@@ -1,0 +1,212 @@
+//! One node, as a process of the real command.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::{Fleet, Lines, Outcome, Place, Process, column, until, until_eq};
+
+/// Set for the node, and so for its keepers, which outlive it.
+const NODE_MARK: &str = "MOORLINE_TEST_MEMBER";
+/// Set by Moorline for each instance, to a path in the state directory.
+const INSTANCE_MARK: &str = "MOORLINE_INSTANCE";
+
+/// Dropping it kills the node, its keepers and its workloads. In a failing test it also prints the log.
+#[derive(Debug)]
+pub struct Member {
+    pub name: String,
+    pub id: String,
+    pub dir: PathBuf,
+    /// The multiaddrs of its last start.
+    pub listen: Vec<String>,
+    fleet: Fleet,
+    place: Option<Place>,
+    args: String,
+    running: Option<Lines>,
+}
+
+impl Member {
+    pub(crate) fn new(fleet: Fleet, name: &str) -> Self {
+        let dir = fleet.path(name);
+        let id = moorline::Node::identity(&dir).expect("a key can be made").to_string();
+        let (listen, place, args, running) = Default::default();
+        Self { name: name.into(), id, dir, listen, fleet, place, args, running }
+    }
+
+    /// Has it run in a network namespace.
+    pub fn at(mut self, place: Place) -> Self {
+        self.place = Some(place);
+        self
+    }
+
+    #[track_caller]
+    pub fn started(mut self, args: &str) -> Self {
+        self.start(args);
+        self
+    }
+
+    /// Runs `up ...` or `host ...`, and returns once the node is ready.
+    #[track_caller]
+    pub fn start(&mut self, args: &str) {
+        self.start_with(args, |_| {});
+    }
+
+    /// Like [`start`](Self::start), with a last word on the command.
+    #[track_caller]
+    pub fn start_with(&mut self, args: &str, adjust: impl FnOnce(&mut Command)) {
+        assert!(self.running.is_none(), "{} is running", self.name);
+        assert!(args.contains("--listen") || args.contains('@'), "it would listen on every interface");
+        let log = File::options().create(true).append(true).open(self.dir.with_added_extension("log"));
+        let mut command = self.command(self.place.as_ref(), &format!("{args} --name {}", self.name));
+        adjust(command.env(NODE_MARK, &self.dir).stderr(log.expect("the log can be opened")));
+        let ready = self.running.insert(Lines::of(&mut command)).next().unwrap_or_default();
+        assert_eq!(ready["id"], self.id, "{} did not start: {ready}", self.name);
+        self.listen = serde_json::from_value(ready["listen"].clone()).expect("`listen` is a list");
+        self.args = args.to_owned();
+    }
+
+    /// Starts it as it was last started, on the port that it had.
+    #[track_caller]
+    pub fn restart(&mut self) {
+        let again = |arg: &str| if arg.ends_with(":0") { self.addr() } else { arg.to_owned() };
+        self.start(&self.args.split_whitespace().map(again).collect::<Vec<_>>().join(" "));
+    }
+
+    /// Its first address, as `ip:port`.
+    pub fn addr(&self) -> String {
+        let parts: Vec<_> = self.listen[0].split('/').collect();
+        format!("{}:{}", parts[2], parts[4])
+    }
+
+    /// `ID@ADDR`, for the `--controller` of a host that dials out.
+    pub fn contact(&self) -> String {
+        format!("{}@{}", self.id, self.addr())
+    }
+
+    /// What it has written to standard error, over all its starts.
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.dir.with_added_extension("log")).unwrap_or_default()
+    }
+
+    fn command(&self, place: Option<&Place>, args: &str) -> Command {
+        let mut command = self.fleet.command(place, args);
+        command.arg("--json").arg("--dir").arg(&self.dir);
+        command
+    }
+
+    /// Runs a command on its directory, with `--json`.
+    pub fn run(&self, args: &str) -> Outcome {
+        Outcome::of(&mut self.command(None, args))
+    }
+
+    /// Runs a command that must succeed.
+    #[track_caller]
+    pub fn json(&self, args: &str) -> Value {
+        self.run(args).json()
+    }
+
+    /// Starts a streaming command.
+    pub fn stream(&self, args: &str) -> Lines {
+        Lines::of(&mut self.command(None, args))
+    }
+
+    /// Makes these hosts the peer list, each by address and key, and waits until they are healthy.
+    #[track_caller]
+    pub fn trust<'a>(&self, hosts: impl IntoIterator<Item = &'a Member> + Copy) {
+        let entries: String =
+            hosts.into_iter().map(|host| format!("{} {}\n", host.addr(), host.id)).collect();
+        self.fleet.write("trusted", format!("# hosts\n[]\n{entries}"));
+        assert_eq!(column(&self.json("peers apply trusted")["failed"], "message"), [""; 0]);
+        for host in hosts {
+            until_eq("healthy", || self.sees(host)["health"].clone());
+        }
+    }
+
+    /// This controller's row of `nodes` for another member, or null.
+    #[track_caller]
+    pub fn sees(&self, other: &Member) -> Value {
+        let nodes = self.json("nodes");
+        nodes.as_array().into_iter().flatten().find(|row| row["id"] == other.id).cloned().unwrap_or_default()
+    }
+
+    /// The node's own process.
+    pub fn process(&self) -> Process {
+        self.running.as_ref().expect("it is running").process()
+    }
+
+    /// Everything that its instances and their checks have running.
+    pub fn workers(&self) -> Vec<Process> {
+        self.marked(&[INSTANCE_MARK])
+    }
+
+    /// The node, its keepers and its workers.
+    pub fn processes(&self) -> Vec<Process> {
+        self.marked(&[NODE_MARK, INSTANCE_MARK])
+    }
+
+    fn marked(&self, marks: &[&str]) -> Vec<Process> {
+        let ours = |(key, value): (&String, &String)| {
+            marks.contains(&key.as_str()) && Path::new(value).starts_with(&self.dir)
+        };
+        Process::all().into_iter().filter(|process| process.env().iter().any(ours)).collect()
+    }
+
+    /// SIGKILL to the node alone.
+    pub fn kill(&mut self) {
+        self.running = None;
+    }
+
+    /// SIGTERM to the node, which must exit with 0.
+    #[track_caller]
+    pub fn terminate(&mut self) {
+        self.process().signal(Signal::TERM);
+        assert_eq!(self.exited(), Some(0));
+    }
+
+    /// Waits for the node to end by itself, and returns its exit status.
+    #[track_caller]
+    pub fn exited(&mut self) -> Option<i32> {
+        self.running.take().expect("it is running").status()
+    }
+
+    /// SIGSTOP to the node alone.
+    pub fn freeze(&self) {
+        self.process().signal(Signal::STOP);
+        until("the node to freeze", || self.process().status("State").filter(|state| state.starts_with('T')));
+    }
+
+    pub fn thaw(&self) {
+        self.process().signal(Signal::CONT);
+    }
+
+    /// SIGKILL to all its processes, as when a machine loses power.
+    pub fn power_off(&mut self) {
+        self.kill();
+        // A process shows no environment in the middle of `exec`, so one empty look proves nothing.
+        let mut empty_looks = 0;
+        while empty_looks < 2 {
+            let found = self.processes();
+            // Stopped first, so that no keeper lives to record its command's end.
+            for signal in [Signal::STOP, Signal::KILL] {
+                found.iter().for_each(|process| process.signal(signal));
+            }
+            empty_looks = if found.is_empty() { empty_looks + 1 } else { 0 };
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.power_off();
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<_> = log.lines().collect();
+            let tail = lines[lines.len().saturating_sub(30)..].join("\n");
+            eprintln!("--- {} ({})\n{tail}", self.name, self.id);
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Processes as `/proc` shows them.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+/// A process id, which may have ended since it was found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Process(pub u32);
+
+impl Process {
+    /// Every process on the machine, in order of id.
+    pub fn all() -> Vec<Self> {
+        let entries = fs::read_dir("/proc").expect("these tests need /proc").flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Self)).collect()
+    }
+
+    fn read(self, file: &str) -> String {
+        String::from_utf8_lossy(&fs::read(format!("/proc/{}/{file}", self.0)).unwrap_or_default()).into()
+    }
+
+    /// A line of its `status` file, such as `Name`, `State` or `Uid`, while it exists.
+    pub fn status(self, field: &str) -> Option<String> {
+        let status = self.read("status");
+        status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+    }
+
+    /// The environment that it was started with. A zombie has none.
+    pub fn env(self) -> BTreeMap<String, String> {
+        let text = self.read("environ");
+        let variables = text.split('\0').filter_map(|variable| variable.split_once('='));
+        variables.map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+    }
+
+    pub fn parent(self) -> Option<Self> {
+        self.status("PPid")?.parse().ok().map(Self)
+    }
+
+    /// Whether it exists, if only as a zombie.
+    pub fn exists(self) -> bool {
+        self.status("State").is_some()
+    }
+
+    pub fn is_running(self) -> bool {
+        self.status("State").is_some_and(|state| !state.starts_with(['Z', 'X']))
+    }
+
+    /// Does nothing to a process that has ended.
+    pub fn signal(self, signal: Signal) {
+        let _ = kill_process(Pid::from_raw(self.0 as i32).expect("ids are positive"), signal);
+    }
+}

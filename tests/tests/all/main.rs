@@ -1,0 +1,18 @@
+//! Moorline as its users run it: real processes, sockets and files. One binary, to link only once.
+
+mod cli;
+mod contract;
+mod crashes;
+mod failover;
+mod files;
+mod keeper;
+mod library;
+mod namespaces;
+mod peer_watch;
+mod restarts;
+mod seeds;
+mod state_dir;
+mod supervision;
+mod support;
+mod trust;
+mod updates;

@@ -1,0 +1,95 @@
+//! Workloads and questions that several subjects use.
+
+use std::time::Duration;
+
+use moorline::Node;
+use moorline_tests::{Fleet, Member, Process, until};
+use serde_json::{Value, json};
+
+/// Leaves a line in `NAME.starts` and stays.
+pub const IDLE: &str = "note; exec sleep 600";
+/// As `IDLE`, and holds a lock for life. The kernel, not a sampler, so finds any second owner.
+pub const SOLE: &str =
+    r#"exec 9>"$OUT/lock"; flock -n 9 || echo "$MOORLINE_FENCE" >>"$OUT/overlaps"; note; exec sleep 600"#;
+
+pub fn fleet() -> Fleet {
+    Fleet::new(env!("CARGO_BIN_EXE_moorline-under-test"))
+}
+
+pub fn seconds(seconds: f64) -> Duration {
+    Duration::from_secs_f64(seconds)
+}
+
+/// Writes `NAME.toml`: a shell script, and then `rest`. The script has the fleet's directory in `$OUT`,
+/// and the function `note`, which records a [`Start`].
+pub fn workload(fleet: &Fleet, name: &str, script: &str, rest: &str) {
+    let note =
+        r#"echo "$MOORLINE_REPLICA $MOORLINE_FENCE $MOORLINE_NODE $$" >>"$OUT/$MOORLINE_WORKLOAD.starts""#;
+    let command = json!(["sh", "-c", format!("note() {{ {note}; }}; {script}")]);
+    let out = json!(fleet.path(""));
+    fleet.write(
+        &format!("{name}.toml"),
+        format!("name = '{name}'\ncommand = {command}\nenv.OUT = {out}\n{rest}"),
+    );
+}
+
+/// Writes the workload, applies it, and waits until it is ready.
+#[track_caller]
+pub fn deploy(fleet: &Fleet, controller: &Member, name: &str, script: &str, rest: &str) {
+    workload(fleet, name, script, rest);
+    controller.json(&format!("apply {name}.toml --wait --timeout 60s"));
+}
+
+/// A process's own record of its start.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Start {
+    pub replica: u32,
+    pub fence: u64,
+    pub node: String,
+    pub process: Process,
+}
+
+pub fn starts(fleet: &Fleet, name: &str) -> Vec<Start> {
+    let parse = |line: String| {
+        let [replica, fence, node, id] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
+        let process = Process(id.parse().ok()?);
+        Some(Start { replica: replica.parse().ok()?, fence: fence.parse().ok()?, node: node.into(), process })
+    };
+    fleet.lines(&format!("{name}.starts")).into_iter().filter_map(parse).collect()
+}
+
+/// Waits for a workload's `N`th start, and fails if there have been more.
+#[track_caller]
+pub fn started<const N: usize>(fleet: &Fleet, name: &str) -> [Start; N] {
+    let found =
+        until(&format!("{N} starts of {name}"), || Some(starts(fleet, name)).filter(|s| s.len() >= N));
+    found.try_into().unwrap_or_else(|found| panic!("{name} should have started {N} times: {found:#?}"))
+}
+
+/// The starts whose process still runs.
+pub fn alive(fleet: &Fleet, name: &str) -> Vec<Start> {
+    starts(fleet, name).into_iter().filter(|start| start.process.is_running()).collect()
+}
+
+/// The lines that `logs` prints.
+#[track_caller]
+pub fn output(controller: &Member, name: &str) -> Vec<String> {
+    let line = |line: &str| serde_json::from_str::<Value>(line).unwrap()["line"].as_str().unwrap().to_owned();
+    controller.run(&format!("logs {name}")).text().lines().map(line).collect()
+}
+
+pub fn host_of<'a>(hosts: &'a mut [Member], start: &Start) -> &'a mut Member {
+    hosts.iter_mut().find(|host| host.id == start.node).expect("it started on one of the hosts")
+}
+
+/// `ID@ADDR` of a controller in this process.
+pub fn contact(node: &Node) -> String {
+    format!("{}@{}", node.id(), node.listen_addrs()[0])
+}
+
+#[track_caller]
+pub fn assert_has(text: impl AsRef<str>, parts: &[&str]) {
+    for part in parts {
+        assert!(text.as_ref().contains(part), "`{part}` is not in: {}", text.as_ref());
+    }
+}
