@@ -137,9 +137,10 @@ pub enum Activity {
     /// Waiting for its record to be durable, or for its lease.
     Accepted,
     Starting,
-    Running {
-        ready: bool,
-    },
+    /// Running, and its readiness check passes.
+    Ready,
+    /// Running, with what its readiness check last said.
+    Unready(String),
     Backoff,
     Stopping,
     Over(Outcome),

@@ -1,12 +1,13 @@
 //! The admin socket: one JSON line asks, and one answers, or one follows another for events.
 
 use std::fs::{self, Permissions};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net;
 use std::path::Path;
 use std::time::Duration;
 
-use futures::Stream;
+use futures::stream::{self, Stream, StreamExt};
 use moorline_kernel::api::{Event, Reply, Request};
 use moorline_kernel::base::{Error, ErrorCode};
 use serde::de::DeserializeOwned;
@@ -15,9 +16,9 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 
-use crate::Plane;
 use crate::ports::{Task, io_error};
 use crate::state_dir::{SOCKET, absent_is_fine, with_socket_path};
+use crate::{Events, Plane};
 
 /// Bytes in a request.
 const LONGEST: u64 = 64 << 20;
@@ -45,7 +46,8 @@ pub(crate) fn serve(dir: &Path, plane: Plane) -> Result<Task, Error> {
         loop {
             tokio::select! {
                 accepted = listener.accept(), if clients.len() < CLIENTS => match accepted {
-                    Ok((stream, _)) => drop(clients.spawn(answer(BufReader::new(stream), plane.clone()))),
+                    // Subscribed here, in the order of connecting, and so before any later client's call.
+                    Ok((stream, _)) => drop(clients.spawn(answer(BufReader::new(stream), plane.clone(), plane.events()))),
                     // Most likely out of descriptors, which passes.
                     Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
                 },
@@ -55,7 +57,7 @@ pub(crate) fn serve(dir: &Path, plane: Plane) -> Result<Task, Error> {
     }))
 }
 
-async fn answer(mut connection: Connection, plane: Plane) -> io::Result<()> {
+async fn answer(mut connection: Connection, plane: Plane, mut events: Events) -> io::Result<()> {
     // The mode is set a moment after the socket appears, so the caller is checked as well.
     let uid = connection.get_ref().peer_cred()?.uid();
     if uid != 0 && uid != rustix::process::geteuid().as_raw() {
@@ -63,19 +65,17 @@ async fn answer(mut connection: Connection, plane: Plane) -> io::Result<()> {
     }
     match receive(&mut connection, LONGEST).await {
         Ok(Ask::Call(request)) => {
+            drop(events);
             send(&mut connection, &plane.acting_as(&format!("uid {uid}")).call(*request).await).await
         }
-        Ok(Ask::Events) => {
-            let mut events = plane.events();
-            loop {
-                let event = tokio::select! {
-                    event = events.next() => event,
-                    _ = connection.read_u8() => None,
-                };
-                let Some(event) = event else { return Ok(()) };
-                send(&mut connection, &event).await?;
-            }
-        }
+        Ok(Ask::Events) => loop {
+            let event = tokio::select! {
+                event = events.next() => event,
+                _ = connection.read_u8() => None,
+            };
+            let Some(event) = event else { return Ok(()) };
+            send(&mut connection, &event).await?;
+        },
         Err(error) => {
             let message = format!(
                 "the node, of version {}, cannot read the request: {error}",
@@ -86,10 +86,14 @@ async fn answer(mut connection: Connection, plane: Plane) -> io::Result<()> {
     }
 }
 
-async fn send(connection: &mut Connection, value: &impl Serialize) -> io::Result<()> {
+fn line(value: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut line = serde_json::to_vec(value)?;
     line.push(b'\n');
-    connection.write_all(&line).await
+    Ok(line)
+}
+
+async fn send(connection: &mut Connection, value: &impl Serialize) -> io::Result<()> {
+    connection.write_all(&line(value)?).await
 }
 
 async fn receive<T: DeserializeOwned>(connection: &mut Connection, limit: u64) -> io::Result<T> {
@@ -98,11 +102,17 @@ async fn receive<T: DeserializeOwned>(connection: &mut Connection, limit: u64) -
     Ok(serde_json::from_slice(&line)?)
 }
 
+fn dial(dir: &Path) -> io::Result<net::UnixStream> {
+    with_socket_path(dir, SOCKET, |path| net::UnixStream::connect(path))
+}
+
+fn adopt(stream: net::UnixStream) -> io::Result<Connection> {
+    stream.set_nonblocking(true)?;
+    UnixStream::from_std(stream).map(BufReader::new)
+}
+
 pub(crate) async fn connect(dir: &Path) -> Result<Connection, Error> {
-    let stream = with_socket_path(dir, SOCKET, |path| std::os::unix::net::UnixStream::connect(path));
-    let stream =
-        stream.and_then(|stream| stream.set_nonblocking(true).and_then(|()| UnixStream::from_std(stream)));
-    stream.map(BufReader::new).map_err(|error| match error.kind() {
+    dial(dir).and_then(adopt).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => ErrorCode::NotRunning.with(format!(
             "no node is running in {}; start one with `moorline up`, or name its directory with --dir",
             dir.display()
@@ -130,19 +140,14 @@ pub(crate) async fn call(dir: &Path, request: Request) -> Result<Reply, Error> {
     }
 }
 
-pub(crate) fn events(dir: std::sync::Arc<Path>) -> impl Stream<Item = Event> + Send {
-    futures::stream::unfold(None, move |connection: Option<Connection>| {
-        let dir = dir.clone();
-        async move {
-            let mut connection = match connection {
-                Some(connection) => connection,
-                None => {
-                    let mut connection = connect(&dir).await.ok()?;
-                    send(&mut connection, &Ask::Events).await.ok()?;
-                    connection
-                }
-            };
+/// Connects at once, so that the stream holds the effects of every later call.
+pub(crate) fn events(dir: &Path) -> impl Stream<Item = Event> + Send + use<> {
+    let asked = dial(dir).and_then(|mut stream| stream.write_all(&line(&Ask::Events)?).map(|()| stream));
+    let connection = async { asked.and_then(adopt).ok() };
+    stream::once(connection).flat_map(|connection| {
+        stream::unfold(connection, async |connection| {
+            let mut connection = connection?;
             Some((receive(&mut connection, u64::MAX).await.ok()?, Some(connection)))
-        }
+        })
     })
 }

@@ -76,8 +76,12 @@ impl StateDir {
             return Err(damaged(&path, "it is missing"));
         }
         let secret = random()?;
-        replace_file(&path, |draft| fs::write(draft, hex::encode(secret) + "\n"))?;
-        Ok(Identity::from_secret(&secret))
+        let identity = Identity::from_secret(&secret);
+        // Any 32 bytes are a key, so without the id a flipped bit would pass for another node.
+        replace_file(&path, |draft| {
+            fs::write(draft, format!("{}\n{}\n", hex::encode(secret), identity.id()))
+        })?;
+        Ok(identity)
     }
 
     /// Whether a node has started here before. Refuses a change of role.
@@ -126,16 +130,21 @@ impl Drop for StateDir {
 }
 
 pub(crate) fn read_identity(dir: &Path) -> Result<Option<Identity>, Error> {
+    read_role(dir)?;
     let path = dir.join(KEY);
     let Some(text) = read_small(&path)? else { return Ok(None) };
-    let mut secret = [0; 32];
-    hex::decode_to_slice(text.trim(), &mut secret)
-        .map_err(|_| damaged(&path, "it does not hold 64 hex digits"))?;
+    let (mut words, mut secret) = (text.split_whitespace(), [0; 32]);
+    hex::decode_to_slice(words.next().unwrap_or_default(), &mut secret)
+        .map_err(|_| damaged(&path, "it does not begin with 64 hex digits"))?;
+    let identity = Identity::from_secret(&secret);
+    if !words.eq([identity.id().to_string()]) {
+        return Err(damaged(&path, "its key does not match the id after it"));
+    }
     if fs::metadata(&path).is_ok_and(|metadata| metadata.permissions().mode() & 0o077 != 0) {
         tracing::warn!(path = %path.display(), "others could read the node's key; making it owner-only");
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).map_err(io_error(path.display()))?;
     }
-    Ok(Some(Identity::from_secret(&secret)))
+    Ok(Some(identity))
 }
 
 fn read_role(dir: &Path) -> Result<Option<String>, Error> {

@@ -118,7 +118,7 @@ impl Member {
     pub fn trust<'a>(&self, hosts: impl IntoIterator<Item = &'a Member> + Copy) {
         let entries: String =
             hosts.into_iter().map(|host| format!("{} {}\n", host.addr(), host.id)).collect();
-        self.fleet.write("trusted", format!("# hosts\n[]\n{entries}"));
+        self.fleet.write("trusted", if entries.is_empty() { "[]" } else { &entries });
         assert_eq!(column(&self.json("peers apply trusted")["failed"], "message"), [""; 0]);
         for host in hosts {
             until_eq("healthy", || self.sees(host)["health"].clone());

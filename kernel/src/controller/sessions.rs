@@ -146,8 +146,10 @@ impl Leader {
                 && observed.ports.len() <= limits::ITEMS
             {
                 observed.last_exit.iter_mut().for_each(|exit| exit.sanitize());
-                if let Activity::Over(outcome) = &mut observed.activity {
-                    outcome.sanitize();
+                match &mut observed.activity {
+                    Activity::Over(outcome) => outcome.sanitize(),
+                    Activity::Unready(why) => *why = crate::base::clip(why, crate::limits::TEXT_BYTES),
+                    _ => {}
                 }
                 let same = before.as_ref().and_then(|seen| seen.instances.get(&fence));
                 let same = same.filter(|(old, _)| {
@@ -169,7 +171,7 @@ impl Leader {
                 self.reconciler.touch(&row.workload, row.replica);
             }
             let shown = |(observed, _): &(crate::wire::Observed, _)| {
-                matches!(observed.activity, Activity::Running { .. } | Activity::Backoff)
+                matches!(observed.activity, Activity::Ready | Activity::Unready(_) | Activity::Backoff)
             };
             if old.map(|(_, since)| since) != new.map(|(_, since)| since) && new.is_some_and(shown) {
                 io.emit(Event::Instance(self.instance_info(ledger, fence, row)));

@@ -286,9 +286,9 @@ impl Leader {
             }
             (Phase::Stopping { cause, .. }, _) => (State::Stopping, Some(cause.to_string())),
             (_, None | Some(Activity::Accepted | Activity::Starting)) => (State::Starting, last_exit),
-            (_, Some(Activity::Running { ready: true })) => (State::Running, None),
-            (_, Some(Activity::Running { ready: false })) => {
-                (State::Running, Some("its readiness check does not pass".into()))
+            (_, Some(Activity::Ready)) => (State::Running, None),
+            (_, Some(Activity::Unready(why))) => {
+                (State::Running, Some(format!("its readiness check does not pass: {why}")))
             }
             (_, Some(Activity::Backoff)) => (State::Restarting, last_exit),
             (_, Some(Activity::Stopping | Activity::Over(_))) => (State::Stopping, last_exit),

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::base::Instant;
+use crate::base::{Instant, clip};
+use crate::limits::TEXT_BYTES;
 use crate::model::{Check, Template};
 use crate::port::Purpose;
 
@@ -36,7 +37,7 @@ impl Checks {
             out: false,
             passed_once: false,
             failures: 0,
-            last_error: String::new(),
+            last_error: "no answer yet".into(),
         };
         Self {
             readiness: template.readiness.as_ref().map(|check| schedule(check, now)),
@@ -44,8 +45,10 @@ impl Checks {
         }
     }
 
-    pub fn is_ready(&self) -> bool {
-        self.readiness.as_ref().is_none_or(|s| s.passed_once && s.failures < s.check.failures)
+    /// The last error, while the readiness check has yet to pass or has failed often enough.
+    pub fn unready(&self) -> Option<&str> {
+        let failing = self.readiness.as_ref().filter(|s| !s.passed_once || s.failures >= s.check.failures);
+        failing.map(|s| s.last_error.as_str())
     }
 
     /// The last error, once the liveness check has failed often enough.
@@ -76,10 +79,11 @@ impl Checks {
         let age = now - schedule.started;
         match result {
             Ok(()) => (schedule.passed_once, schedule.failures) = (true, 0),
-            Err(error) if schedule.passed_once || age >= schedule.check.start_grace => {
-                (schedule.failures, schedule.last_error) = (schedule.failures.saturating_add(1), error);
+            Err(error) => {
+                let counts = schedule.passed_once || age >= schedule.check.start_grace;
+                schedule.failures = schedule.failures.saturating_add(counts.into());
+                schedule.last_error = clip(&error, TEXT_BYTES);
             }
-            Err(_) => {}
         }
         let eager = purpose == Purpose::Readiness && !schedule.passed_once;
         let interval = schedule.check.interval;

@@ -128,7 +128,9 @@ impl Instance {
     pub fn observe(&self, io: &Io) -> Option<Observed> {
         let activity = match (&self.state, &self.stored.life) {
             (State::Starting { .. }, _) => Activity::Starting,
-            (State::Running { checks, .. }, _) => Activity::Running { ready: checks.is_ready() },
+            (State::Running { checks, .. }, _) => {
+                checks.unready().map_or(Activity::Ready, |why| Activity::Unready(why.to_owned()))
+            }
             (State::Stopping { .. }, _) => Activity::Stopping,
             (State::Idle { .. }, Life::Over(_)) if self.stored.want != Want::Run => return None,
             (State::Idle { .. }, Life::Over(outcome)) if io.journal.is_durable(self.written) => {

@@ -99,7 +99,8 @@ fn messages_keep_their_bytes() {
     let activities = [
         Activity::Accepted,
         Activity::Starting,
-        Activity::Running { ready: true },
+        Activity::Ready,
+        Activity::Unready("refused".into()),
         Activity::Backoff,
         Activity::Stopping,
     ];

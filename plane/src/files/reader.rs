@@ -107,7 +107,7 @@ impl Reader {
 
     pub fn text<'a>(&mut self, field: Field<'a>) -> Option<&'a str> {
         match &field.item.value {
-            Value::Text(text) if text.contains('\u{fffd}') => {
+            Value::Text(text) if super::text::is_garbled(text) => {
                 self.expected(field, "valid text; save the file as UTF-8")
             }
             Value::Text(text) => Some(text),

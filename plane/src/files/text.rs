@@ -7,11 +7,27 @@ use std::path::{Path, PathBuf};
 use moorline_kernel::base::{Error, ErrorCode};
 
 const LARGEST: u64 = 8 << 20;
+/// A byte that is not UTF-8 is read as this private-use character plus the byte, so that an edit can
+/// write it back.
+const STAND_INS: u32 = 0x10_fe00;
+
+fn stand_in(byte: u8) -> char {
+    char::from_u32(STAND_INS + u32::from(byte)).expect("the last plane is whole")
+}
+
+fn stood_for(c: char) -> Option<u8> {
+    u32::from(c).checked_sub(STAND_INS)?.try_into().ok()
+}
+
+/// Whether this part of a body came from bytes that were not valid.
+pub(crate) fn is_garbled(text: &str) -> bool {
+    text.chars().any(|c| c == char::REPLACEMENT_CHARACTER || stood_for(c).is_some())
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Text {
     pub path: PathBuf,
-    /// Bytes that were not valid appear as U+FFFD. That is harmless in a comment, and an error in a value.
+    /// Bytes that were not valid appear as stand-ins. That is harmless in a comment, and an error in a value.
     pub body: String,
     encoding: Encoding,
     marked: bool,
@@ -43,7 +59,10 @@ impl Text {
             _ => Encoding::Utf8,
         };
         let raw = match encoding {
-            Encoding::Utf8 => String::from_utf8_lossy(bytes).into_owned(),
+            Encoding::Utf8 => bytes
+                .utf8_chunks()
+                .flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().copied().map(stand_in)))
+                .collect(),
             Encoding::Utf16 { big_endian } => {
                 let unit = if big_endian { u16::from_be_bytes } else { u16::from_le_bytes };
                 String::from_utf16_lossy(
@@ -72,7 +91,13 @@ impl Text {
         let mark = if self.marked { "\u{feff}" } else { "" };
         let raw = mark.to_owned() + &self.body.replace('\n', if self.crlf { "\r\n" } else { "\n" });
         match self.encoding {
-            Encoding::Utf8 => raw.into_bytes(),
+            Encoding::Utf8 => raw.chars().fold(Vec::new(), |mut bytes, c| {
+                match stood_for(c) {
+                    Some(byte) => bytes.push(byte),
+                    None => bytes.extend(c.encode_utf8(&mut [0; 4]).bytes()),
+                }
+                bytes
+            }),
             Encoding::Utf16 { big_endian } => raw
                 .encode_utf16()
                 .flat_map(if big_endian { u16::to_be_bytes } else { u16::to_le_bytes })

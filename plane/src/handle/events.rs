@@ -17,7 +17,7 @@ impl Plane {
     /// The events from now on.
     pub fn events(&self) -> Events {
         let receiver = match &self.link {
-            Link::Socket(dir) => return Events(admin::events(dir.clone()).fuse().boxed()),
+            Link::Socket(dir) => return Events(admin::events(dir).fuse().boxed()),
             Link::Local(caller, _) => caller.subscribe(),
         };
         let events = stream::unfold(receiver, |receiver| async {

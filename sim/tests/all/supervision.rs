@@ -85,7 +85,7 @@ fn a_failed_liveness_check_restarts_and_a_failed_readiness_check_does_not() {
     assert_eq!(shown.iter().map(|i| i.restarts).collect::<Vec<_>>(), [0, 1]);
     assert_eq!(
         (shown[0].ready, shown[0].reason.as_deref()),
-        (false, Some("its readiness check does not pass"))
+        (false, Some("its readiness check does not pass: no"))
     );
 }
 

@@ -155,7 +155,7 @@ async fn a_custom_runtime_adopts_what_is_wanted_and_stops_the_rest() {
 async fn work_that_an_owner_refuses_goes_to_the_next_host() {
     let fleet = fleet();
     let controller = controller(&fleet).await;
-    let host = |name: &str| Node::host(fleet.path(name)).label("name", name).task("miner", idle);
+    let host = |name: &str| Node::host(fleet.path(name)).name(name).task("miner", idle);
     let _picky =
         join(&controller, host("picky").admit(|work| Err(format!("no {} here", work.workload())))).await;
     let _broken = join(&controller, host("broken").admit(|_| panic!("a bug in the hook"))).await;

@@ -1,8 +1,6 @@
 //! Seeds: hosts inside the controller's process.
 
-use moorline::{
-    BoxError, Context, ErrorCode, InstanceState, Node, Plane, Role, Runtime, Seed, Tier, Workload,
-};
+use moorline::{BoxError, Context, ErrorCode, Node, Plane, Role, Runtime, Seed, Tier, Workload};
 use moorline_tests::{Fleet, PATIENCE, eventually};
 
 use crate::support::*;
@@ -32,8 +30,8 @@ async fn start(fleet: &Fleet) -> Node {
 /// Applies a workload, and returns the name of its host or, if it has to wait, nothing.
 async fn place(plane: &Plane, name: &str) -> Option<String> {
     plane.apply(Workload::custom(name, "lamp")).await.unwrap();
-    let settled =
-        |i: &moorline::InstanceInfo| i.ready || i.state == InstanceState::Pending && i.reason.is_some();
+    let hopeless = |reason: &str| reason.contains("2 hosts are below tier");
+    let settled = |i: &moorline::InstanceInfo| i.ready || i.reason.as_deref().is_some_and(hopeless);
     eventually("a decision", async || plane.instances(Some(name)).await.unwrap().pop().filter(settled))
         .await
         .node_name

@@ -249,8 +249,7 @@ impl Surveyor<'_> {
 
         let heard = contact.is_heard();
         let seen = contact.observed(fence).filter(|_| heard);
-        let ready_since =
-            seen.filter(|(o, _)| o.activity == Activity::Running { ready: true }).map(|(_, since)| *since);
+        let ready_since = seen.filter(|(o, _)| o.activity == Activity::Ready).map(|(_, since)| *since);
         let failures = seen
             .filter(|(o, _)| o.last_exit.as_ref().is_some_and(|e| !e.is_success()))
             .map_or(0, |(o, _)| o.failures);
