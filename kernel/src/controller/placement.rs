@@ -89,9 +89,9 @@ fn is_working(fleet: &Fleet, node: NodeId) -> bool {
         .is_some_and(|c| c.is_heard() && c.seen.as_ref().is_some_and(|seen| !seen.store_failing))
 }
 
-fn domain<'a>(ledger: &'a Ledger, node: NodeId, label: &str) -> Option<&'a str> {
-    let row = ledger.nodes.get(&node)?;
-    row.facts.as_ref()?.get(&row.name, label)
+/// The hosts without the label make one more domain, so that one labelled host does not draw everything.
+fn domain<'a>(ledger: &'a Ledger, node: NodeId, label: &str) -> &'a str {
+    ledger.nodes.get(&node).and_then(|row| row.facts.as_ref()?.get(&row.name, label)).unwrap_or_default()
 }
 
 impl Candidates {
@@ -133,10 +133,8 @@ impl Candidates {
     pub fn choose(&self, ledger: &Ledger, spread: &mut Spread, ask: &Ask) -> Option<(Score, NodeId)> {
         if let (Some(label), None) = (&ask.template.placement.spread, &spread.domains) {
             let domains = spread.domains.insert(BTreeMap::new());
-            for (value, count) in
-                spread.hosts.iter().filter_map(|(node, count)| Some((domain(ledger, *node, label)?, count)))
-            {
-                *domains.entry(value.to_owned()).or_default() += count;
+            for (node, count) in &spread.hosts {
+                *domains.entry(domain(ledger, *node, label).to_owned()).or_default() += count;
             }
         }
         let rate = |node| Some((self.score(ledger, spread, ask, node)?, node));
@@ -177,8 +175,8 @@ impl Candidates {
             None => usage.shortfall(&facts.capacity, ask.template),
         };
         let in_domain = |label: &String| {
-            let Some(value) = facts.get(&row.name, label) else { return u32::MAX };
-            let own = ask.home.is_some_and(|home| domain(ledger, home, label) == Some(value));
+            let value = domain(ledger, node, label);
+            let own = ask.home.is_some_and(|home| domain(ledger, home, label) == value);
             spread
                 .domains
                 .as_ref()

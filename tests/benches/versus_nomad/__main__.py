@@ -61,8 +61,10 @@ def measure(system: type[Cluster], program: str, args: argparse.Namespace) -> di
                     memory_mib(agent.pid, "Rss")
                 )
             for number in range(args.submits):
-                samples["submit_to_start_ms"].append(1000 * cluster.run(f"one{number}")[0])
-                cluster.stop(f"one{number}")
+                for name, prepared in [("submit_to_start_ms", True), ("new_client_to_start_ms", False)]:
+                    job = f"one{number}-{int(prepared)}"
+                    samples[name].append(1000 * cluster.run(job, prepared=prepared)[0])
+                    cluster.stop(job)
             cluster.run("victim")
             time.sleep(args.idle_seconds)
             victim, killed = cluster.agents[cluster.client_of("victim")], time.time()

@@ -30,6 +30,10 @@ class Cluster(ABC):
     def submit(self, job: str, command: list[str], count: int) -> None: ...
 
     @abstractmethod
+    def prepare(self) -> None:
+        """Have a client ready to submit, so that starting one is not timed."""
+
+    @abstractmethod
     def stop(self, job: str) -> None:
         """Return once the job's tasks have exited."""
 
@@ -50,9 +54,11 @@ class Cluster(ABC):
         wait(f"{count} starts of {job}", lambda: stamps.read_text().count("\n") >= count, 300)
         return sorted(map(float, stamps.read_text().split()))
 
-    def run(self, job: str, count: int = 1) -> list[float]:
+    def run(self, job: str, count: int = 1, prepared: bool = False) -> list[float]:
         """Submit a service; return the seconds from submission to each task start."""
         script = f"date +%s.%N >> '{self.root}/{job}.stamps'; exec sleep 3600"
+        if prepared:
+            self.prepare()
         submitted = time.time()
         self.submit(job, ["/bin/sh", "-c", script], count)
         return [start - submitted for start in self.starts(job, count)]

@@ -1,17 +1,36 @@
-"""Moorline, through its command. So each submission also pays for starting a process."""
+"""Moorline, through its command."""
 
 import json
 import subprocess
+from pathlib import Path
 from typing import Any
 
 from cluster import CLIENTS, Cluster
 from processes import wait
 
 
+def answer(client: subprocess.Popen[bytes], stdin: bytes) -> Any:
+    output = client.communicate(stdin)[0]
+    if client.returncode:
+        raise subprocess.CalledProcessError(client.returncode, client.args, output)
+    return json.loads(output)
+
+
 class Moorline(Cluster):
-    def ask(self, *args: str, node: str = "server", stdin: bytes = b"") -> Any:
-        command = [self.program, "--json", "--dir", str(self.root / node), *args]
-        return json.loads(subprocess.run(command, input=stdin, stdout=subprocess.PIPE, check=True).stdout)
+    waiting: subprocess.Popen[bytes] | None = None
+
+    def client(self, *args: str) -> subprocess.Popen[bytes]:
+        command = [self.program, "--json", "--dir", str(self.root / "server"), *args]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def ask(self, *args: str, stdin: bytes = b"") -> Any:
+        return answer(self.client(*args), stdin)
+
+    def prepare(self) -> None:
+        self.waiting = self.client("apply", "/dev/stdin")
+        descriptors = Path(f"/proc/{self.waiting.pid}/fd")
+        pipe = (descriptors / "0").readlink()
+        wait("apply to open its file", lambda: [fd.readlink() for fd in descriptors.iterdir()].count(pipe) > 1)
 
     def agent(self, name: str, args: list[str]) -> None:
         listen = f"127.0.0.1:{7420 + len(self.agents)}"
@@ -36,7 +55,8 @@ class Moorline(Cluster):
 
     def submit(self, job: str, command: list[str], count: int) -> None:
         workload = {"name": job, "command": command, "replicas": count, "resources": {"cpu": 0.01, "memory": "16MiB"}}
-        self.ask("apply", "/dev/stdin", stdin=json.dumps(workload).encode())
+        client, self.waiting = self.waiting or self.client("apply", "/dev/stdin"), None
+        answer(client, json.dumps(workload).encode())
 
     def stop(self, job: str) -> None:
         self.ask("stop", job, "--wait")

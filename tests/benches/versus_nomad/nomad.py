@@ -77,6 +77,9 @@ class Nomad(Cluster):
     def has_all_clients(self) -> bool:
         return [node["Status"] for node in api("GET", "nodes")] == ["ready"] * len(CLIENTS)
 
+    def prepare(self) -> None:
+        """The client is this process."""
+
     def submit(self, job: str, command: list[str], count: int) -> None:
         task = {
             "Name": "sleep",

@@ -14,8 +14,8 @@ from typing import Any
 
 def isolate() -> None:
     """Re-execute in a new network namespace and bring up its loopback."""
-    if os.environ.get("BASELINE_NETNS_PID") != str(os.getpid()):
-        os.environ["BASELINE_NETNS_PID"] = str(os.getpid())
+    if os.environ.get("VERSUS_NETNS_PID") != str(os.getpid()):
+        os.environ["VERSUS_NETNS_PID"] = str(os.getpid())
         user = ["--map-current-user", "--keep-caps"] if os.geteuid() else []
         os.execvp("unshare", ["unshare", "--net", *user, sys.executable, *sys.argv])
     if [name for _, name in socket.if_nameindex()] != ["lo"]:

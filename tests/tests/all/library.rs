@@ -167,6 +167,18 @@ async fn work_that_an_owner_refuses_goes_to_the_next_host() {
 }
 
 #[tokio::test]
+async fn one_labelled_host_does_not_draw_all_of_a_spread_workload() {
+    let fleet = fleet();
+    let controller = controller(&fleet).await;
+    let host = |name: &str| Node::host(fleet.path(name)).name(name).task("web", idle);
+    let _hosts = [join(&controller, host("a").label("rack", "1")).await, join(&controller, host("b")).await];
+    let plane = controller.plane();
+    run(&plane, Workload::task("web").replicas(4).spread("rack")).await;
+    let instances = plane.instances(None).await.unwrap();
+    assert_eq!(instances.iter().filter(|i| i.node_name.as_deref() == Some("a")).count(), 2);
+}
+
+#[tokio::test]
 async fn a_slow_reader_of_events_is_told_how_many_it_missed() {
     let fleet = fleet();
     let node = controller(&fleet).await;
