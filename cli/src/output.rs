@@ -7,6 +7,8 @@ use std::process::ExitCode;
 use moorline::{Error, ErrorCode};
 use serde::Serialize;
 use serde_json::json;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Output {
@@ -81,4 +83,16 @@ pub fn or_dash(value: Option<impl Display>) -> String {
 
 pub fn io_error(error: io::Error) -> Error {
     Error::new(ErrorCode::Io, error.to_string())
+}
+
+/// `MOORLINE_LOG` takes a level, or `target=level` pairs.
+pub fn log_to_stderr(default: LevelFilter) {
+    let default = || Targets::new().with_target("moorline", default);
+    let filter =
+        std::env::var("MOORLINE_LOG").ok().and_then(|text| text.parse().ok()).unwrap_or_else(default);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    tracing_subscriber::registry().with(lines).with(filter).init();
 }

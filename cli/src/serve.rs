@@ -7,8 +7,6 @@ use moorline::{Keeper, Node, NodeBuilder, Result, Workload};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::args::{Host, NodeFlags, Up};
 use crate::output::{Output, io_error, note};
@@ -50,7 +48,7 @@ fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> Node
 }
 
 async fn serve(builder: NodeBuilder, workloads: Vec<Workload>, out: Output) -> Result<()> {
-    log_to_stderr();
+    crate::output::log_to_stderr(LevelFilter::INFO);
     raise_descriptor_limit();
     let mut interrupted = interruption()?;
     let node = builder.start().await?;
@@ -84,18 +82,6 @@ pub fn interruption() -> Result<impl AsyncFnMut()> {
             _ = terminate.recv() => {}
         }
     })
-}
-
-/// `MOORLINE_LOG` takes a level, or `target=level` pairs.
-fn log_to_stderr() {
-    let default = || Targets::new().with_target("moorline", LevelFilter::INFO);
-    let filter =
-        std::env::var("MOORLINE_LOG").ok().and_then(|text| text.parse().ok()).unwrap_or_else(default);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    tracing_subscriber::registry().with(lines).with(filter).init();
 }
 
 /// Each connection and each instance takes a descriptor, and the usual soft limit is 1,024.

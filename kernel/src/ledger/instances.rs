@@ -54,6 +54,10 @@ pub enum Cause {
 }
 
 impl InstanceRow {
+    pub(crate) fn was_refused(&self) -> bool {
+        matches!(self.phase, Phase::Ended { outcome: Outcome::Refused(_), .. })
+    }
+
     pub fn is_ended(&self) -> bool {
         matches!(self.phase, Phase::Ended { .. })
     }
@@ -161,9 +165,13 @@ impl Ledger {
 
         let kept = if workload.goal == Goal::Unloaded { 0 } else { limits::HISTORY_PER_REPLICA };
         self.changed_instance(step, fence, action, detail);
-        let ended = self.replica(&name, replica).rev().filter(|(_, row)| row.is_ended());
-        for old in ended.skip(kept).map(|(fence, _)| fence).collect::<Vec<_>>() {
-            self.drop_instance(step, old);
+        // Only the latest refusal is kept, so that asking again and again cannot push out what ran.
+        let ended = self.replica(&name, replica).rev().filter(|(_, row)| row.is_ended()).enumerate();
+        let (repeats, history): (Vec<_>, Vec<_>) =
+            ended.partition(|(age, (_, row))| *age > 0 && row.was_refused());
+        let old = repeats.iter().chain(history.iter().skip(kept)).map(|(_, (fence, _))| *fence);
+        for fence in old.collect::<Vec<_>>() {
+            self.drop_instance(step, fence);
         }
         self.tidy_workload(step, &name);
     }

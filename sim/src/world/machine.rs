@@ -173,7 +173,13 @@ impl World {
         self.flush(node, false);
     }
 
+    /// Marks the kernel's log lines with their node and virtual time.
+    fn span(&self, node: Node) -> tracing::span::EnteredSpan {
+        tracing::error_span!("sim", at = ?self.now, node = %self.machines[node].name).entered()
+    }
+
     pub fn deliver(&mut self, node: Node, input: Input) {
+        let span = self.span(node);
         let machine = &mut self.machines[node];
         match (&mut machine.process, &mut machine.paused) {
             (Process::Down, _) => {}
@@ -183,6 +189,7 @@ impl World {
                 let (synced, logged) =
                     (matches!(input, Input::Store(StoreEvent::Durable)), matches!(input, Input::Log(_)));
                 kernel.handle(machine.clock.read(self.now), input);
+                drop(span);
                 self.flush(node, synced);
                 if logged {
                     self.check_ledger(node, false);
@@ -195,9 +202,11 @@ impl World {
         if synced && self.strike(node, Aim::BeforeSend) {
             return;
         }
+        let span = self.span(node);
         let machine = &mut self.machines[node];
         let Process::Kernel(kernel) = &mut machine.process else { return };
         kernel.flush(machine.clock.read(self.now));
+        drop(span);
         if let Some(delay) = kernel.deadline().map(|at| machine.clock.until(self.now, at))
             && machine.wake_at.is_none_or(|set| self.now + delay < set)
         {

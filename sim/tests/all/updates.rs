@@ -142,3 +142,18 @@ fn a_drain_without_room_names_its_blocker_and_ends_at_its_deadline() {
     sim.run_for(secs(1)).unwrap();
     assert_eq!((sim.node("h0").instances, sim.node("h0").reserved.cpu), (0, 0.0));
 }
+
+#[test]
+fn a_host_that_always_refuses_holds_up_no_update_of_every_host_work() {
+    let mut sim = fleet(3);
+    for version in ["1", "2"] {
+        sim.apply(Workload::process("picky", ["picky", version]).every_host()).unwrap();
+        sim.run_for(secs(60)).unwrap();
+    }
+    let instances = sim.instances().unwrap();
+    let running = instances.iter().filter(|instance| instance.ready).map(|instance| instance.revision);
+    assert_eq!(
+        (running.collect::<Vec<_>>(), sim.places()),
+        (vec![2; 3], ["c0", "h0", "h2"].map(String::from).into())
+    );
+}

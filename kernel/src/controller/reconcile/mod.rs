@@ -31,7 +31,7 @@ pub(super) struct Reconciler {
     every_host: BTreeSet<Name>,
     /// The host of each `every-host` replica.
     pub ordinals: BTreeMap<u32, NodeId>,
-    /// By replica, or for the whole workload when a host that refused it may be asked again.
+    /// By replica, or for the whole workload when a host that it shuns may be asked again.
     timers: Timers<(Name, Option<u32>)>,
 }
 

@@ -54,9 +54,8 @@ impl Planner<'_> {
             && self.replace(replica)
         {}
 
-        let refusals =
-            self.progress.shunned.values().filter(|shun| shun.refusal.is_some() && shun.until > self.now);
-        if let Some(at) = refusals.map(|shun| shun.until).min().filter(|_| self.progress.is_starved()) {
+        let pardons = self.progress.shunned.values().map(|shun| shun.until).filter(|until| *until > self.now);
+        if let Some(at) = pardons.min().filter(|_| self.progress.is_starved()) {
             self.timers.set((self.name.clone(), None), at);
         }
         // Replicas that have never had room say nothing against the revision.
@@ -123,6 +122,15 @@ impl Planner<'_> {
         if survey.summary.need != Need::Instance {
             // A deadline has passed since it was filed.
             self.review(replica);
+            return true;
+        }
+        if let Some(stray) = survey.stray() {
+            // This replica's own host is bare, so no update limit is a reason to wait.
+            let may_overlap = !stray.exclusive && !self.row.template().exclusive && survey.members.len() == 1;
+            match self.choose(&survey, None, false).filter(|_| may_overlap) {
+                Some((_, node)) => self.place(replica, &survey, node),
+                None => self.stop(replica, &survey, stray),
+            }
             return true;
         }
         let broken = survey.members.iter().find(|member| member.heard);

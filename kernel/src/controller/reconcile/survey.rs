@@ -30,7 +30,7 @@ pub(super) struct Survey {
     pub members: Vec<Member>,
     /// The host of the newest instance, ended or not.
     pub previous: Option<NodeId>,
-    /// The newest instance is of the current revision, and was refused.
+    /// It has served, and its newest instance, of the current revision, was refused.
     pub refused: bool,
     /// What can be done at once, with no host to choose and no limit to keep.
     pub commands: Vec<InstanceCommand>,
@@ -67,6 +67,11 @@ pub(super) struct Surveyor<'a> {
 }
 
 impl Survey {
+    /// An instance from before the workload became `every-host`, on another host than this replica's.
+    pub fn stray(&self) -> Option<&Member> {
+        self.members.iter().find(|member| self.only.is_some_and(|only| only != member.node))
+    }
+
     /// Whether `at` has come. If not, the replica is surveyed again then.
     fn reached(&mut self, now: Instant, at: Instant) -> bool {
         if now < at {
@@ -91,11 +96,17 @@ impl Surveyor<'_> {
         if row.replicas == Replicas::EveryHost {
             survey.only = self.ordinals.get(&replica).copied();
         }
-        let mut last = None;
+        let (mut last, mut displaced) = (None, false);
         for (fence, instance) in ledger.replica(self.name, replica) {
             if !instance.is_ended() {
                 survey.summary.home = Some(instance.node);
                 self.look_at(&mut survey, fence, instance);
+            }
+            if !instance.was_refused() {
+                displaced = matches!(
+                    instance.phase,
+                    Phase::Ended { cause: Some(Cause::Outdated | Cause::Drained), .. }
+                );
             }
             (survey.previous, last) = (Some(instance.node), Some((fence, instance)));
         }
@@ -121,7 +132,9 @@ impl Surveyor<'_> {
             }
             _ => None,
         });
-        survey.refused = matches!(ending, Some((Outcome::Refused(_), _, true)));
+        // A host that refuses a replica which never ran there says nothing against the revision.
+        let served = displaced || !survey.members.is_empty();
+        survey.refused = served && matches!(ending, Some((Outcome::Refused(_), _, true)));
         match ending {
             Some((Outcome::Finished(exit), None, true)) => {
                 (survey.summary.ready, survey.summary.failed) = (exit.is_success(), !exit.is_success());
@@ -133,11 +146,7 @@ impl Surveyor<'_> {
                     survey.stop_where(Cause::Surplus, |_| exit.is_success() || !row.is_rolling());
                 }
             }
-            _ => {
-                let displaced =
-                    survey.refused || matches!(ending, Some((_, Some(Cause::Outdated | Cause::Drained), _)));
-                self.judge(&mut survey, displaced);
-            }
+            _ => self.judge(&mut survey, displaced),
         }
         survey
     }
@@ -177,6 +186,7 @@ impl Surveyor<'_> {
         let need = match server {
             _ if heir.is_some() || !survey.commands.is_empty() => Need::Nothing,
             _ if survey.blocked => Need::Predecessor,
+            Some(_) if survey.stray().is_some() => Need::Instance,
             Some(_) => Need::Replacement,
             None if undecided => Need::Nothing,
             None => Need::Instance,
