@@ -93,8 +93,11 @@ impl Demo<'_> {
         }
         let output = output_of(&plane, &names).await;
         self.show(&output.join("\n"));
+        if placed.iter().all(|instance| instance.node.is_none()) {
+            return Err(failed("the demo's hosts can run none of this work"));
+        }
 
-        self.say("\n4. Kill alpha's machine. Its work moves to the host that is left.");
+        self.say("\n4. Kill alpha's machine. Work that it had moves to the host that is left.");
         let killed = Instant::now();
         self.kill_machine("alpha").await?;
         let moved = settled(&plane, Some(alpha)).await?;

@@ -67,8 +67,9 @@ fn describe(node: &NodeInfo) -> String {
         let extra: String = v.extra.iter().map(|(key, value)| format!(", {key} {value}")).collect();
         let (memory, disk) = (mib(v.memory_used), mib(v.disk_free));
         format!(
-            "cpu {:.0}%, memory {memory}, disk free {disk}, up {}s, version {}{extra}",
-            v.cpu_percent, v.uptime_seconds, v.version
+            "cpu {:.0}%, memory {memory}, disk free {disk}, up {}s, version {}, restarts {}, \
+             refused messages {}, dropped vitals {}{extra}",
+            v.cpu_percent, v.uptime_seconds, v.version, v.restarts, v.refused_messages, v.dropped
         )
     });
     let fields = [

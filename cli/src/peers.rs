@@ -19,10 +19,13 @@ pub async fn run(verb: PeersVerb, plane: impl AsyncFn() -> Result<Plane>, out: O
             plane().await?.apply_peers(peers).dry_run(dry_run).await?
         }
         PeersVerb::Add { words, tier, key } => {
-            let peer = entry(&words, tier, key)?;
-            plane().await?.add_peer(peer).await?
+            let (peer, plane) = (entry(&words, tier, key)?, plane().await?);
+            let doubts = doubts(&plane, &peer).await?;
+            let mut report = plane.add_peer(peer).await?;
+            report.warnings.extend(doubts);
+            report
         }
-        PeersVerb::Remove { which } => remove(&plane().await?, &which).await?,
+        PeersVerb::Remove { which } => plane().await?.remove_peer(&which).await?,
         PeersVerb::Forget { addr } => plane().await?.forget_peer(&addr).await?,
     };
     report.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
@@ -54,19 +57,22 @@ fn entry(words: &[String], mut tier: Option<Tier>, mut key: Option<NodeId>) -> R
     }
 }
 
-/// Takes the entry with that address or key or, failing that, those that resolve to that node.
-async fn remove(plane: &Plane, which: &str) -> Result<SyncReport> {
-    let missing = match plane.remove_peer(which).await {
-        Err(error) if error.code() == ErrorCode::NotFound => error,
-        result => return result,
-    };
-    let node = plane.node(which).await.map_err(|_| missing.clone())?.id;
-    let mut total = None;
-    for peer in plane.peers().await?.into_iter().filter(|peer| peer.node == Some(node)) {
-        let report = plane.remove_peer(&peer.addr.unwrap_or_else(|| node.to_string())).await?;
-        total.get_or_insert_with(SyncReport::default).changes.extend(report.changes);
-    }
-    total.ok_or(missing)
+/// Warnings about entries that are valid, but probably not what was meant.
+async fn doubts(plane: &Plane, peer: &Peer) -> Result<Vec<String>> {
+    let (Some(addr), None) = (peer.addr(), peer.key()) else { return Ok(Vec::new()) };
+    let is_addr = |other: &str| other.eq_ignore_ascii_case(addr) || other.strip_suffix(":7420") == Some(addr);
+    let pin = plane
+        .peers()
+        .await?
+        .into_iter()
+        .find_map(|old| old.key.filter(|_| old.addr.as_deref().is_some_and(is_addr)));
+    let namesake = plane.node(addr).await.ok().filter(|node| node.name == addr);
+    let pin =
+        pin.map(|key| format!("this replaces the entry that pinned {key}; name the key to keep the pin"));
+    let namesake = namesake.map(|node| {
+        format!("`{addr}` is taken as an address; to trust the node of that name, add its id {}", node.id)
+    });
+    Ok(pin.into_iter().chain(namesake).collect())
 }
 
 async fn list(plane: &Plane, out: Output) -> Result<()> {

@@ -20,6 +20,8 @@ pub(crate) const SOCKET: &str = "admin.sock";
 const FORMAT: &str = "format";
 const KEY: &str = "key";
 const LOCK: &str = "lock";
+/// The folders in which a node deletes what it does not know.
+const OWNED: [&str; 3] = ["instances", "logs", "cache"];
 
 /// Directories whose node was dropped in this process, and is still winding down.
 static CLOSING: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -75,7 +77,14 @@ impl StateDir {
         if [FORMAT, STORE, LOG].iter().any(|name| self.path.join(name).exists()) {
             return Err(damaged(&path, "it is missing"));
         }
-        let secret = random()?;
+        if let Some(name) = OWNED.iter().find(|name| self.path.join(name).exists()) {
+            return Err(ErrorCode::Conflict.with(format!("{} holds no node, but has its own `{name}`, which a node would clear out; use another directory", self.path.display())));
+        }
+        self.new_key()
+    }
+
+    fn new_key(&self) -> Result<Identity, Error> {
+        let (path, secret) = (self.path.join(KEY), random()?);
         let identity = Identity::from_secret(&secret);
         // Any 32 bytes are a key, so without the id a flipped bit would pass for another node.
         replace_file(&path, |draft| {
@@ -106,18 +115,22 @@ impl StateDir {
         damaged(&self.path.join(FORMAT), "it is missing")
     }
 
-    /// Forgets the key and everything that belonged to it.
-    pub fn reset(&self) -> Result<(), Error> {
-        if read_role(&self.path)?.is_some_and(|role| role == "controller") {
+    /// Replaces the key, and forgets everything that belonged to it.
+    pub fn reset(&self) -> Result<Identity, Error> {
+        let Some(role) = read_role(&self.path)? else {
+            // No node has started here, so at most the key is ours.
+            return self.identity().and_then(|_| self.new_key());
+        };
+        if role == "controller" {
             let message = "holds a cluster's ledger, which a new key would cut off; delete the directory to start afresh";
             return Err(ErrorCode::Conflict.with(format!("{} {message}", self.path.display())));
         }
         // The key goes last, so that an interrupted reset leaves no state under a new key.
-        for path in [STORE, FORMAT, "logs", "cache", KEY].map(|name| self.path.join(name)) {
+        for path in [STORE, "logs", "cache", FORMAT].map(|name| self.path.join(name)) {
             let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
             absent_is_fine(removed).map_err(io_error(path.display()))?;
         }
-        Ok(())
+        self.new_key()
     }
 }
 

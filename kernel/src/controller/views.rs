@@ -122,7 +122,8 @@ impl Leader {
         let progress = &self.reconciler.workloads[name];
         let totals = progress.totals;
         let calm = self.reconciler.is_current(name) && totals.unsettled == 0;
-        let settled = totals.wanted == 0 || (totals.ready > 0 && row.settled == Some(row.revision));
+        let settled = (totals.wanted == 0 && !row.spares_unsuited())
+            || (totals.ready > 0 && row.settled == Some(row.revision));
         let state = match row.goal {
             Goal::Running if totals.failed > 0 && self.reconciler.is_current(name) => WorkloadState::Failed,
             Goal::Running if !calm || !settled => WorkloadState::Converging,
@@ -136,6 +137,13 @@ impl Leader {
         let reasons = behind.map(|(replica, _)| {
             format!("replica {replica}: {}", self.replica_reason(ledger, name, *replica))
         });
+        let nowhere = row.goal == Goal::Running && row.replicas == Replicas::EveryHost && totals.wanted == 0;
+        let reasons = reasons.chain(nowhere.then(|| {
+            format!(
+                "no host suits it: {}",
+                placement::explain(ledger, &self.fleet, row.template(), None, &|_| None)
+            )
+        }));
         WorkloadInfo {
             name: name.to_string(),
             state,

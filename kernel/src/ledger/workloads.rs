@@ -25,6 +25,8 @@ pub struct WorkloadRow {
     pub previous: Option<u32>,
     /// The last revision that was seen ready everywhere. A failed rollout returns to it.
     pub settled: Option<u32>,
+    /// Where `rollback` went from that revision.
+    pub before_settled: Option<u32>,
     /// Why the last rollout was abandoned.
     pub rolled_back: Option<String>,
     /// Instances up to this fence belong to an earlier start, so their finishing no longer counts.
@@ -47,6 +49,12 @@ impl WorkloadRow {
     /// Whether a revision is replacing one that was known to work.
     pub fn is_rolling(&self) -> bool {
         self.settled.is_some_and(|settled| settled != self.revision)
+    }
+
+    /// Whether `every-host` instances stay on hosts that the new revision rules out. They do until it has
+    /// proved itself, so that a mistyped rule does not stop the workload everywhere.
+    pub(crate) fn spares_unsuited(&self) -> bool {
+        self.goal == Goal::Running && self.replicas == Replicas::EveryHost && self.is_rolling()
     }
 }
 
@@ -90,7 +98,8 @@ impl Ledger {
                     return Ok(Reply::Done);
                 };
                 let detail = format!("revision {revision} -> {to}: {reason}");
-                (row.revision, row.previous, row.rolled_back) = (to, None, Some(detail.clone()));
+                (row.revision, row.previous, row.rolled_back) =
+                    (to, row.before_settled, Some(detail.clone()));
                 (workload, "rollback", detail)
             }
             WorkloadCommand::Settle { workload, revision } => {
@@ -98,7 +107,7 @@ impl Ledger {
                 if row.revision != revision {
                     return Ok(Reply::Done);
                 }
-                row.settled = Some(revision);
+                (row.settled, row.before_settled) = (Some(revision), row.previous);
                 (workload, "settle", format!("revision {revision}"))
             }
         };
@@ -142,6 +151,7 @@ impl Ledger {
             last_revision: revision,
             previous: None,
             settled: None,
+            before_settled: None,
             rolled_back: None,
             started_after: self.cluster.last_fence,
             spec,
@@ -149,7 +159,10 @@ impl Ledger {
         if let Some(old) = self.workloads.remove(&name) {
             row.last_revision = revision.max(old.last_revision);
             if old.goal != Goal::Unloaded {
-                row.settled = old.settled;
+                (row.settled, row.before_settled) = (old.settled, old.before_settled);
+                if old.goal == Goal::Running && revision == old.revision && !force {
+                    row.started_after = old.started_after;
+                }
                 // An unfinished rollout is no place to go back to.
                 let back = old.settled.filter(|_| old.is_rolling()).unwrap_or(old.revision);
                 row.previous = if revision == old.revision { old.previous } else { Some(back) };
@@ -183,7 +196,7 @@ impl Ledger {
             self.workloads.remove(name);
             return step.outcome.changes.push(Change::Workload(name.clone()));
         }
-        let named = [Some(row.revision), row.previous, row.settled];
+        let named = [Some(row.revision), row.previous, row.settled, row.before_settled];
         let unused = |revision: &u32| !named.contains(&Some(*revision)) && !self.index.uses(name, *revision);
         for revision in row.templates.keys().copied().filter(unused).collect::<Vec<_>>() {
             self.workloads.get_mut(name).expect("it was just read").templates.remove(&revision);

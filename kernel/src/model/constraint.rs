@@ -33,6 +33,19 @@ impl Constraint {
     }
 }
 
+/// What Rust calls an `os` or `arch` that was written another way.
+fn rust_name(key: &str, value: &str) -> Option<String> {
+    let name = match (key, value.to_ascii_lowercase().as_str()) {
+        ("os", "darwin" | "osx") => "macos",
+        ("arch", "amd64" | "x64" | "x86-64") => "x86_64",
+        ("arch", "arm64") => "aarch64",
+        ("os" | "arch", lower) => lower,
+        _ => value,
+    }
+    .to_owned();
+    (name != value).then_some(name)
+}
+
 impl FromStr for Constraint {
     type Err = Error;
 
@@ -58,6 +71,9 @@ impl FromStr for Constraint {
         };
         if key.is_empty() || values.iter().any(bad) || (operator.ends_with('=') && values.len() > 1) {
             return Err(invalid());
+        }
+        if let Some((wrong, right)) = values.iter().find_map(|value| Some((value, rust_name(key, value)?))) {
+            return Err(ErrorCode::Invalid.with(format!("no host has the {key} `{wrong}`: write `{right}`")));
         }
         let key = key.to_owned();
         Ok(if matches!(operator, "==" | "in ") {

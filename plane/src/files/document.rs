@@ -58,9 +58,14 @@ impl Source<'_> {
         let (table, errors) = DeTable::parse_recoverable(self.text);
         for error in errors {
             let line = self.line(error.span().map_or(0, |span| span.start));
-            let written = self.text.lines().nth(line - 1).unwrap_or_default();
-            let hint =
-                if written.contains(['“', '”', '‘', '’']) { "; use straight quotes" } else { "" };
+            let written = &self.text[line.checked_sub(2).map_or(0, |before| self.line_ends[before])
+                ..self.line_ends.get(line - 1).copied().unwrap_or(self.text.len())];
+            let hint = written.chars().take(400).find_map(|c| match c {
+                '“' | '”' | '‘' | '’' => Some("; use straight quotes"),
+                '\u{a0}' => Some("; replace the no-break space with a plain one"),
+                _ => None,
+            });
+            let hint = hint.unwrap_or_default();
             self.reader.problem(line, format!("{}{hint}", error.message()));
         }
         Some(self.toml(&Spanned::new(0..0, DeValue::Table(table.into_inner())), 0))

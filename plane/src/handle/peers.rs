@@ -1,7 +1,7 @@
 use futures::future::BoxFuture;
 use moorline_kernel::api::{PeerInfo, Request, SyncReport};
-use moorline_kernel::base::{Error, NodeId};
-use moorline_kernel::model::Tier;
+use moorline_kernel::base::{Error, ErrorCode, NodeId};
+use moorline_kernel::model::{Selector, Tier};
 
 use super::{Plane, ask};
 use crate::peer::{self, Peer};
@@ -36,9 +36,36 @@ impl Plane {
         ask!(self, Request::AddPeer(peer.entry()?), Synced)
     }
 
-    /// Removes the entries with this address or key, and syncs. The address stays bound to its key.
-    pub async fn remove_peer(&self, addr_or_key: &str) -> Result<SyncReport, Error> {
-        ask!(self, Request::RemovePeer(peer::selector(addr_or_key)?), Synced)
+    /// Removes the entry with this address, or else every entry that resolves to the node with this id
+    /// or name, and syncs. Addresses stay bound to their keys.
+    pub async fn remove_peer(&self, addr_or_node: &str) -> Result<SyncReport, Error> {
+        let node = match peer::selector(addr_or_node) {
+            Ok(Selector::Key(key)) => key,
+            addr => match async { self.remove_entry(addr?).await }.await {
+                Err(error) if matches!(error.code(), ErrorCode::NotFound | ErrorCode::Invalid) => {
+                    self.node(addr_or_node).await.map_err(|_| error)?.id
+                }
+                result => return result,
+            },
+        };
+        let mut entries = self.peers().await?;
+        entries.retain(|entry| entry.node == Some(node));
+        // A key has the lowest tier of its entries, so in any other order it would rise for a moment.
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.tier));
+        let mut result = Err(ErrorCode::NotFound.with(format!("{addr_or_node} is not in the peer list")));
+        for entry in entries {
+            let selector = entry.addr.map_or(Ok(Selector::Key(node)), |addr| peer::selector(&addr))?;
+            match self.remove_entry(selector).await {
+                Ok(report) => result = Ok(report),
+                Err(error) if error.code() == ErrorCode::NotFound => {}
+                Err(error) => return Err(error),
+            }
+        }
+        result
+    }
+
+    async fn remove_entry(&self, selector: Selector) -> Result<SyncReport, Error> {
+        ask!(self, Request::RemovePeer(selector), Synced)
     }
 
     /// Drops an address's binding, so that the next key to answer there is trusted on first use.

@@ -63,9 +63,7 @@ impl Node {
     /// Makes a host's directory, such as one on a cloned machine, a new node that obeys nobody and has
     /// no work. The host must not be running. This blocks.
     pub fn reset_identity(dir: impl AsRef<Path>) -> Result<NodeId, Error> {
-        let dir = StateDir::lock(dir.as_ref())?;
-        dir.reset()?;
-        Ok(dir.identity()?.id())
+        Ok(StateDir::lock(dir.as_ref())?.reset()?.id())
     }
 
     /// Its public key.

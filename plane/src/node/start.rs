@@ -46,7 +46,8 @@ impl NodeBuilder {
             Ok::<_, Error>((dir, identity, store, records))
         })
         .await?;
-        let (keeper, run_as) = (self.keeper.clone(), self.settings.run_as.clone());
+        let (keeper, run_as) =
+            (self.keeper.clone().filter(|_| !self.settings.no_host), self.settings.run_as.clone());
         let (processes, survivors) =
             Processes::open(&dir.path, identity.id(), keeper, run_as, inbox.clone()).await?;
         let environment = Environment {

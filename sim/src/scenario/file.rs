@@ -160,13 +160,15 @@ impl FromStr for Scenario {
             .map(|line| line.split('#').next().unwrap_or_default().trim());
         let mut lines = (1..).zip(content).filter(|(_, line)| !line.is_empty());
         let (number, first) = lines.next().unwrap_or((1, ""));
-        let mut scenario =
-            Self::new(setup(first).map_err(|why| invalid(vec![format!("line {number}: {why}")]))?);
+        let mut scenario = Self::new(setup(first).map_err(|why| {
+            invalid(vec![format!("line {number}: {}", moorline_kernel::base::clip(&why.to_string(), 400))])
+        })?);
         let (names, mut problems) = (scenario.setup.names(), Vec::new());
         for (number, line) in lines {
             match step(line, &names) {
                 Ok((time, action)) => scenario.push(time, action),
-                Err(why) if problems.len() < 50 => problems.push(format!("line {number}: {why}")),
+                Err(why) if problems.len() < 50 => problems
+                    .push(format!("line {number}: {}", moorline_kernel::base::clip(&why.to_string(), 400))),
                 Err(_) => break,
             }
         }

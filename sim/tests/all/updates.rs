@@ -157,3 +157,43 @@ fn a_host_that_always_refuses_holds_up_no_update_of_every_host_work() {
         (vec![2; 3], ["c0", "h0", "h2"].map(String::from).into())
     );
 }
+
+#[test]
+fn a_lost_replica_does_not_take_the_room_that_an_update_freed() {
+    let mut sim = fleet(3);
+    sim.deploy(version(3, "1").cpu(3.0));
+    sim.power_off("h1");
+    sim.run_for(secs(20)).unwrap();
+    sim.deploy(version(3, "2").cpu(3.0));
+    let instances = sim.instances().unwrap();
+    assert_eq!(instances.iter().filter(|instance| instance.ready && instance.revision == 2).count(), 2);
+}
+
+#[test]
+fn an_update_that_fits_nowhere_stops_nothing_and_is_rolled_back_at_its_deadline() {
+    for shape in [|workload| workload, Workload::every_host] {
+        let mut sim = fleet(2);
+        sim.deploy(shape(version(2, "1")));
+        let before = sim.deploy(shape(version(2, "2")));
+        let typo = shape(version(2, "3")).require("os == linx");
+        sim.apply(typo.update(Update::default().deadline(secs(30)))).unwrap();
+        sim.run_for(secs(25)).unwrap();
+        let waiting = sim.workloads().unwrap().remove(0);
+        assert_eq!(waiting.state, WorkloadState::Converging);
+        assert!(waiting.reasons[0].contains("not matching `os == linx`"), "{waiting:?}");
+        sim.run_for(secs(10)).unwrap();
+        assert_eq!(sim.workloads().unwrap()[0].state, WorkloadState::RolledBack);
+        assert_eq!(sim.running(), before);
+
+        sim.say("rollback name=web");
+        assert_eq!(sim.workloads().unwrap()[0].revision, 1);
+    }
+}
+
+#[test]
+fn every_host_work_leaves_the_hosts_that_an_update_rules_out() {
+    let mut sim = fleet(2);
+    sim.deploy(version(1, "1").every_host());
+    sim.deploy(version(1, "1").every_host().require("name != h1"));
+    assert_eq!(sim.places(), ["h0"]);
+}

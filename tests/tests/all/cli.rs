@@ -292,3 +292,25 @@ fn the_audit_log_says_who_did_what() {
     let last = check["last"].as_u64().unwrap() as usize;
     assert_eq!((&check["first"], &check["head"]), (&json!(1), &controller.json("audit")[last - 1]["hash"]));
 }
+
+#[test]
+fn two_processes_give_a_campaign_the_same_trace_hash() {
+    let fleet = fleet();
+    let [one, two] =
+        [1, 2].map(|threads| fleet.run(&format!("sim run --seeds 0..8 --threads {threads} --json")).json());
+    assert_eq!((&one["seeds"], &one["failures"]), (&8.into(), &serde_json::json!([])));
+    assert_eq!(one["trace_hash"].as_str().map(str::len), Some(64));
+    assert_eq!(one["trace_hash"], two["trace_hash"]);
+}
+
+#[test]
+fn a_replay_that_breaks_an_invariant_names_it_and_draws_it() {
+    let fleet = fleet();
+    let steps = "1s apply name=web version=1 replicas=1\n2s disk node=c0 fault=lying\n3s scale name=web replicas=3\n\
+                 4s crash node=c0 aim=now\n5s restart node=c0\n6s settle broken=[]";
+    fleet.write("lie.scenario", format!("setup seed=1 controllers=1 hosts=0\n{steps}"));
+    let mut replay = fleet.member("unused").stream("sim replay lie.scenario --report lie.html");
+    let invariant = replay.next().unwrap()["failures"][0]["invariant"].clone();
+    assert_eq!((invariant.as_str(), replay.status()), (Some("acknowledged-changes-survive"), Some(1)));
+    assert_has(fleet.lines("lie.html").concat(), &["acknowledged-changes-survive", "<svg"]);
+}

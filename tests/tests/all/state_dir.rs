@@ -183,3 +183,14 @@ fn audit_verify_finds_a_record_that_was_edited_or_deleted_in_the_store() {
         );
     }
 }
+
+#[test]
+fn a_directory_with_someone_elses_logs_is_refused_and_left_whole() {
+    let fleet = fleet();
+    fs::create_dir_all(fleet.path("project/logs")).unwrap();
+    let log = fleet.write("project/logs/app.log", "mine");
+    for command in ["id --reset", UP] {
+        assert_has(fleet.run(&format!("{command} --json --dir project")).error(1, "conflict"), &["`logs`"]);
+    }
+    assert_eq!(fs::read(log).unwrap(), b"mine");
+}

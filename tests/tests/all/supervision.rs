@@ -179,3 +179,15 @@ fn a_failed_liveness_check_of_any_kind_restarts_the_process_in_place() {
         assert_has(node.log(), &["its liveness check failed"]);
     }
 }
+
+#[test]
+fn a_change_that_is_no_revision_does_not_rerun_finished_work() {
+    let fleet = fleet();
+    let node = fleet.up("solo", "");
+    for timing in ["", "move_after = '9s'"] {
+        workload(&fleet, "once", "note", &format!("restart = 'never'\n{timing}"));
+        node.json("apply once.toml");
+        until_eq(["succeeded"], || column(&node.json("ps --all"), "state"));
+    }
+    assert_eq!(starts(&fleet, "once").len(), 1);
+}

@@ -190,3 +190,14 @@ async fn an_oversized_or_malformed_frame_costs_only_its_sender() {
     deploy(&fleet, &controller, "web", IDLE, "");
     assert_eq!(started::<1>(&fleet, "web")[0].node, host.id);
 }
+
+#[test]
+fn removing_a_node_takes_all_its_entries_and_never_raises_it() {
+    let fleet = fleet();
+    let (controller, [host]) = fleet.cluster([""]);
+    fleet.write("both", format!("{} pinned\n{} paired\n", host.addr(), host.id));
+    controller.json("peers apply both");
+    controller.json(&format!("peers remove {}", host.id));
+    assert_eq!(controller.sees(&host)["tier"], "discovered");
+    assert!(!controller.json("audit").to_string().contains("paired -> pinned"));
+}

@@ -6,7 +6,7 @@ use super::progress::{Need, Progress, Summary};
 use super::survey::{Member, Survey, Surveyor};
 use crate::base::{Instant, Name, NodeId, Timers};
 use crate::controller::fleet::Fleet;
-use crate::controller::placement::{Ask, Candidates, Score};
+use crate::controller::placement::{self, Ask, Candidates, Score};
 use crate::ledger::{Cause, Command, InstanceCommand, Ledger, WorkloadCommand, WorkloadRow};
 use crate::limits;
 use crate::model::Fence;
@@ -37,8 +37,10 @@ impl Planner<'_> {
             }
         }
         self.progress.spread.begin_plan();
+        // The displaced go first, or another replica could take the room that they gave up.
         while self.has_room()
-            && let Some(replica) = self.progress.needy.pop_first()
+            && let Some(replica) =
+                self.progress.displaced.pop_first().or_else(|| self.progress.needy.pop_first())
         {
             if !self.fill(replica) {
                 self.progress.stuck.insert(replica);
@@ -54,8 +56,13 @@ impl Planner<'_> {
             && self.replace(replica)
         {}
 
+        let give_up_at = self.give_up_at();
+        if give_up_at.is_some_and(|at| at <= self.now) {
+            let why = placement::explain(self.ledger, self.fleet, self.row.template(), None, &|_| None);
+            return self.abandon(format!("no replica could be placed in time: {why}"));
+        }
         let pardons = self.progress.shunned.values().map(|shun| shun.until).filter(|until| *until > self.now);
-        if let Some(at) = pardons.min().filter(|_| self.progress.is_starved()) {
+        if let Some(at) = pardons.filter(|_| self.progress.is_starved()).chain(give_up_at).min() {
             self.timers.set((self.name.clone(), None), at);
         }
         // Replicas that have never had room say nothing against the revision.
@@ -69,6 +76,18 @@ impl Planner<'_> {
             let settle = WorkloadCommand::Settle { workload: self.name.clone(), revision: self.row.revision };
             self.commands.push(Command::Workload(settle));
         }
+    }
+
+    /// When a rollout that has nowhere to begin is abandoned. Hosts that are offline do not start this clock.
+    fn give_up_at(&mut self) -> Option<Instant> {
+        let Progress { totals, stuck, replicas, .. } = &*self.progress;
+        let hopeless = self.may_abandon()
+            && totals.ready == 0
+            && (self.row.spares_unsuited() && totals.wanted == 0
+                || stuck.iter().any(|replica| replicas[replica].need == Need::Replacement));
+        let since = &mut self.progress.hopeless_since;
+        *since = hopeless.then(|| since.unwrap_or(self.now));
+        since.map(|since| since + self.row.spec.update.deadline)
     }
 
     fn has_room(&self) -> bool {
@@ -105,6 +124,7 @@ impl Planner<'_> {
             progress.failing_on(self.now, member.node);
         }
         match survey.summary.need {
+            Need::Instance if survey.displaced => drop(progress.displaced.insert(replica)),
             Need::Instance if survey.members.is_empty() && survey.only.is_none() => {
                 progress.vacant.insert(replica);
                 progress.try_vacant = true;

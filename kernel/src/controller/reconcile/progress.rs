@@ -22,6 +22,10 @@ pub(in crate::controller) struct Progress {
     /// Replicas with no instance, which all ask the same: when one does not fit, none does.
     pub(super) vacant: BTreeSet<u32>,
     pub(super) try_vacant: bool,
+    /// Replicas that were stopped to make way for their own successors.
+    pub(super) displaced: BTreeSet<u32>,
+    /// Since when no host has been able to take any replica of a new revision.
+    pub(super) hopeless_since: Option<Instant>,
     /// Replicas that need an instance and each have their own particulars.
     pub(super) needy: BTreeSet<u32>,
     /// Replicas that serve, and wait for the update limits to let them be replaced.
@@ -85,6 +89,7 @@ impl Progress {
     pub(super) fn restart(&mut self, row: &WorkloadRow) {
         if std::mem::replace(&mut self.about, (row.revision, row.started_after)) != self.about {
             self.shunned.clear();
+            self.hopeless_since = None;
         }
         self.dirty.extend(self.replicas.keys());
     }
@@ -108,7 +113,8 @@ impl Progress {
         if old.home != new.home {
             self.spread.moved(old.home, new.home);
         }
-        for set in [&mut self.vacant, &mut self.needy, &mut self.queued, &mut self.stuck] {
+        for set in [&mut self.displaced, &mut self.vacant, &mut self.needy, &mut self.queued, &mut self.stuck]
+        {
             set.remove(&replica);
         }
     }

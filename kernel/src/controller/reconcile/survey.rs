@@ -32,6 +32,8 @@ pub(super) struct Survey {
     pub previous: Option<NodeId>,
     /// It has served, and its newest instance, of the current revision, was refused.
     pub refused: bool,
+    /// Its last instance that ran was stopped by an update or a drain.
+    pub displaced: bool,
     /// What can be done at once, with no host to choose and no limit to keep.
     pub commands: Vec<InstanceCommand>,
     /// Why the rollout has failed.
@@ -96,14 +98,14 @@ impl Surveyor<'_> {
         if row.replicas == Replicas::EveryHost {
             survey.only = self.ordinals.get(&replica).copied();
         }
-        let (mut last, mut displaced) = (None, false);
+        let mut last = None;
         for (fence, instance) in ledger.replica(self.name, replica) {
             if !instance.is_ended() {
                 survey.summary.home = Some(instance.node);
                 self.look_at(&mut survey, fence, instance);
             }
             if !instance.was_refused() {
-                displaced = matches!(
+                survey.displaced = matches!(
                     instance.phase,
                     Phase::Ended { cause: Some(Cause::Outdated | Cause::Drained), .. }
                 );
@@ -119,7 +121,9 @@ impl Surveyor<'_> {
                 .members
                 .iter_mut()
                 .for_each(|member| member.cause = member.cause.filter(|c| *c == Cause::Drained));
-            survey.stop_where(Cause::Unwanted, |_| true);
+            let spared = survey.only.filter(|_| row.spares_unsuited());
+            survey
+                .stop_where(Cause::Unwanted, |member| member.cause.is_some() || spared != Some(member.node));
             let unsettled = survey.lingering > 0 || !survey.commands.is_empty();
             survey.summary = Summary { unsettled, ..Summary::default() };
             return survey;
@@ -133,7 +137,7 @@ impl Surveyor<'_> {
             _ => None,
         });
         // A host that refuses a replica which never ran there says nothing against the revision.
-        let served = displaced || !survey.members.is_empty();
+        let served = survey.displaced || !survey.members.is_empty();
         survey.refused = served && matches!(ending, Some((Outcome::Refused(_), _, true)));
         match ending {
             Some((Outcome::Finished(exit), None, true)) => {
@@ -146,7 +150,7 @@ impl Surveyor<'_> {
                     survey.stop_where(Cause::Surplus, |_| exit.is_success() || !row.is_rolling());
                 }
             }
-            _ => self.judge(&mut survey, displaced),
+            _ => self.judge(&mut survey),
         }
         survey
     }
@@ -169,7 +173,7 @@ impl Surveyor<'_> {
     }
 
     /// Picks the instances that stay, and says what is missing.
-    fn judge(&self, survey: &mut Survey, displaced: bool) {
+    fn judge(&self, survey: &mut Survey) {
         let members = survey.members.clone();
         let sound = || members.iter().rev().filter(|member| member.cause.is_none());
         let winner = sound().find(|member| member.steady);
@@ -203,7 +207,9 @@ impl Surveyor<'_> {
         survey.summary = Summary {
             ready: winner.is_some(),
             unsettled: !parked && (winner.is_none() || members.len() > 1 || survey.lingering > 0),
-            unavailable: !parked && !members.iter().any(|member| member.steady) && (occupied || displaced),
+            unavailable: !parked
+                && !members.iter().any(|member| member.steady)
+                && (occupied || survey.displaced),
             surging: members.iter().filter(|member| !member.offline).count() + survey.lingering > 1,
             need,
             ..survey.summary
