@@ -22,6 +22,7 @@ const VERSION: Version = Version { epoch: 3, index: 4 };
 const FENCE: Fence = Fence::new(5);
 const TIME: Duration = Duration::from_millis(6500);
 
+#[expect(clippy::disallowed_methods, reason = "the test keeps its bytes in files")]
 fn check<T: Serialize + DeserializeOwned + PartialEq + Debug>(file: &str, kind: Kind, values: &[T]) {
     let path = format!("tests/golden/{file}.hex");
     let written: Vec<_> = values.iter().map(|value| hex::encode(codec::encode(kind, value))).collect();

@@ -166,7 +166,8 @@ fn rule_12_a_replayed_stale_or_gapped_assignment_does_nothing() {
 #[test]
 fn rule_12_a_host_refuses_what_it_cannot_run_and_says_why() {
     let gpu = || RuntimeKind::Custom(Name::lossy("gpu"));
-    let cases: [(u64, &dyn Fn(&mut Spec), Refusal); 4] = [
+    type Change<'a> = &'a dyn Fn(&mut Spec);
+    let cases: [(u64, Change, Refusal); 4] = [
         (1, &|spec| spec.template_mut().runtime = gpu(), Refusal::Runtime(gpu())),
         (
             1,

@@ -134,6 +134,15 @@ impl World {
                 {
                     *held = lease.max(*held);
                 }
+                let length = instances.get(&fence).and_then(|instance| instance.assignment.lease);
+                // A real node may be answered by its own controller within one tick of its clock.
+                if length.is_some_and(|length| lease.kill_at >= now + length)
+                    && self.machines[node].kernel().is_some()
+                {
+                    let message =
+                        format!("the lease of fence {fence} runs from its grant, and not from its request");
+                    self.violate("one-exclusive-owner", Some(node), message);
+                }
             }
             RuntimeCommand::Check { run, purpose, .. } => {
                 let passes = instances.get(&run.fence).is_some_and(|instance| instance.is_serving(self.now));
