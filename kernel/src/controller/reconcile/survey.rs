@@ -229,7 +229,7 @@ impl Surveyor<'_> {
             _ => None,
         };
         if let Some(outcome) = outcome {
-            return survey.commands.push(InstanceCommand::End { fence, outcome });
+            return self.end(survey, fence, outcome);
         }
         if instance.phase == Phase::Active {
             return self.look_at_active(survey, fence, instance, watch);
@@ -242,7 +242,7 @@ impl Surveyor<'_> {
             // A host in reach that says it still runs is believed over the clock.
             let running = heard && activity.is_some_and(|activity| *activity != Activity::Accepted);
             if !running && survey.reached(self.now, self.fleet.lease_over_at(&watch, lease)) {
-                survey.commands.push(InstanceCommand::End { fence, outcome: Outcome::LeaseExpired });
+                self.end(survey, fence, Outcome::LeaseExpired);
             }
         } else if heard {
             let patience = self.ledger.template_of(instance).stop_grace + STOP_PATIENCE;
@@ -250,13 +250,19 @@ impl Surveyor<'_> {
         }
     }
 
+    /// The entry may commit at any time from now on, so the instance must get no further lease. Even a
+    /// host that has reported its end can ask for one, after losing its disk.
+    fn end(&mut self, survey: &mut Survey, fence: Fence, outcome: Outcome) {
+        self.fleet.watches.get_mut(&fence).expect("it is watched").revoked = true;
+        survey.commands.push(InstanceCommand::End { fence, outcome });
+    }
+
     fn look_at_active(&mut self, survey: &mut Survey, fence: Fence, instance: &InstanceRow, watch: Watch) {
         let (now, row, node) = (self.now, self.row, instance.node);
         let fixed = survey.only == Some(node);
         let lost = !fixed && self.is_lost(survey, instance, &watch);
         if lost && instance.lease.is_some() {
-            self.fleet.watches.get_mut(&fence).expect("it is watched").revoked = true;
-            return survey.commands.push(InstanceCommand::End { fence, outcome: Outcome::LeaseExpired });
+            return self.end(survey, fence, Outcome::LeaseExpired);
         }
         let contact = &self.fleet.contacts[&node];
         if contact.drain.is_some_and(|(deadline, since)| survey.reached(now, since + deadline)) {
