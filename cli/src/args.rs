@@ -17,6 +17,9 @@ pub struct Args {
     /// Print one JSON value, or one a line from a streaming command
     #[arg(long, global = true)]
     pub json: bool,
+    /// Read without a quorum. What is shown may be out of date
+    #[arg(long, global = true)]
+    pub stale: bool,
     #[command(subcommand)]
     pub verb: Verb,
 }
@@ -48,6 +51,21 @@ pub enum Verb {
     /// Show, drain, disable or enable a node
     #[command(subcommand)]
     Node(NodeVerb),
+    /// List, add or remove controllers, or recover from a lost quorum
+    #[command(subcommand)]
+    Controllers(ControllersVerb),
+    /// Write a backup of the ledger and of this controller's key, or check one
+    Backup(Backup),
+    /// Fill a new state directory from a backup, as the cluster's only controller
+    Restore {
+        /// The backup
+        file: PathBuf,
+        /// The file with the key that the backup is sealed to
+        #[arg(long, value_name = "FILE")]
+        recovery_key: PathBuf,
+        #[command(flatten)]
+        epoch: Epoch,
+    },
     #[command(flatten)]
     Workload(WorkloadVerb),
     /// Show or set how patient the cluster is with silent hosts
@@ -59,6 +77,47 @@ pub enum Verb {
     /// Run the deterministic simulator
     #[command(subcommand)]
     Sim(SimVerb),
+}
+
+#[derive(Debug, Subcommand)]
+pub enum ControllersVerb {
+    /// Show the controllers, and which one leads
+    Ls,
+    /// Make a running, pinned host a controller too, and wait until it votes
+    Add {
+        node: String,
+        /// Stop waiting after this long. It goes on joining
+        #[arg(long, value_name = "TIME", default_value = "5m", value_parser = parse_duration)]
+        timeout: Duration,
+    },
+    /// Make a controller only a host again, even if it is dead or leads
+    Remove {
+        node: String,
+        /// Stop waiting after this long. It goes on leaving
+        #[arg(long, value_name = "TIME", default_value = "1m", value_parser = parse_duration)]
+        timeout: Duration,
+    },
+    /// Make this stopped controller the only one, when the others are gone for good
+    Recover(Epoch),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Epoch {
+    /// The new recovery epoch, if hosts have already seen the next one
+    #[arg(long, value_name = "N")]
+    pub epoch: Option<u32>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Backup {
+    /// The backup
+    pub file: PathBuf,
+    /// The recovery key's file, which is made if it is missing, or just the key's public half
+    #[arg(long, value_name = "FILE|ID", required_unless_present = "verify")]
+    pub recovery_key: Option<PathBuf>,
+    /// Check the backup instead, with no node running
+    #[arg(long)]
+    pub verify: bool,
 }
 
 #[derive(Debug, Subcommand)]
@@ -102,9 +161,6 @@ pub struct Up {
     /// Run no work on this node
     #[arg(long)]
     pub no_host: bool,
-    /// A peer file to apply now, and whenever it changes
-    #[arg(long, value_name = "FILE")]
-    pub peers: Option<PathBuf>,
     #[command(flatten)]
     pub node: NodeFlags,
 }
@@ -126,6 +182,12 @@ pub struct NodeFlags {
     /// An address to listen on. Repeatable [default: 0.0.0.0:7420, unless a host dials out]
     #[arg(long, value_name = "ADDR")]
     pub listen: Vec<String>,
+    /// Where others dial this node while it is a controller [default: the --listen address, unless a wildcard]
+    #[arg(long, value_name = "ADDR")]
+    pub advertise: Option<String>,
+    /// A peer file to apply whenever it changes, while this node is a controller
+    #[arg(long, value_name = "FILE")]
+    pub peers: Option<PathBuf>,
     /// A label for workloads' rules. Repeatable
     #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
     pub label: Vec<(String, String)>,

@@ -34,9 +34,9 @@ pub async fn audit(args: Audit, plane: &Plane, out: Output) -> Result<()> {
 }
 
 pub async fn events(plane: &Plane, out: Output) -> Result<()> {
-    // A host has no events, and should say so rather than stay silent.
-    plane.timing().await?;
     let mut events = plane.events();
+    // A host has no events, and should say so rather than stay silent.
+    plane.stale().timing().await?;
     while let Some(event) = events.next().await {
         out.show(&event, || describe(&event).replace('\n', " "));
     }

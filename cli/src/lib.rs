@@ -3,6 +3,8 @@
 //! This is a library only so that the workspace's tests can build the command too. It is no stable interface.
 
 mod args;
+mod backup;
+mod controllers;
 mod demo;
 mod journal;
 mod nodes;
@@ -19,7 +21,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use moorline::{Error, ErrorCode, Keeper, Plane, Result};
 
-use crate::args::{Args, Verb};
+use crate::args::{Args, ControllersVerb, Verb};
 use crate::output::Output;
 
 #[doc(hidden)]
@@ -32,12 +34,12 @@ pub fn main() -> ExitCode {
                 && std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json") =>
         {
             let message = error.render().to_string();
-            return Output { json: true }
+            return Output { json: true, stale: false }
                 .fail(&Error::new(ErrorCode::Invalid, message.trim_start_matches("error: ").trim_end()));
         }
         Err(error) => error.exit(),
     };
-    let out = Output { json: args.json };
+    let out = Output { json: args.json, stale: args.stale };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let result = runtime.map_err(output::io_error).and_then(|runtime| {
         let result = runtime.block_on(run(args, keeper, out));
@@ -50,7 +52,13 @@ pub fn main() -> ExitCode {
 
 async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
     let dir = || args.dir.clone().map_or_else(default_dir, Ok);
-    let plane = async || Plane::connect(dir()?).await;
+    let plane = async || {
+        let plane = Plane::connect(dir()?).await?;
+        if args.stale {
+            output::note("stale: no quorum has confirmed what follows, so it may be out of date");
+        }
+        Ok(if args.stale { plane.stale() } else { plane })
+    };
     match args.verb {
         Verb::Demo { file } => demo::run(file, out).await,
         Verb::Id { reset } => serve::id(&dir()?, reset, out),
@@ -62,6 +70,12 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Peers(verb) => peers::run(verb, plane, out).await,
         Verb::Nodes => nodes::list(&plane().await?, out).await,
         Verb::Node(verb) => nodes::run(verb, &plane().await?, out).await,
+        Verb::Controllers(ControllersVerb::Recover(epoch)) => backup::recover(dir()?, epoch, out),
+        Verb::Controllers(verb) => controllers::run(verb, &plane().await?, out).await,
+        Verb::Backup(backup) => backup::run(backup, plane, out).await,
+        Verb::Restore { file, recovery_key, epoch } => {
+            backup::restore(dir()?, &file, &recovery_key, epoch, out)
+        }
         Verb::Timing(timing) => nodes::timing(timing, &plane().await?, out).await,
         Verb::Workload(verb) => workloads::run(verb, plane, out).await,
         Verb::Audit(audit) => journal::audit(audit, &plane().await?, out).await,

@@ -13,12 +13,25 @@ use tracing_subscriber::prelude::*;
 #[derive(Clone, Copy, Debug)]
 pub struct Output {
     pub json: bool,
+    /// Marks every object, or every row, as possibly out of date.
+    pub stale: bool,
 }
 
 impl Output {
     /// Prints `value` under `--json`, and otherwise what `text` returns.
     pub fn show(self, value: &impl Serialize, text: impl FnOnce() -> String) {
         let line = match self.json {
+            true if self.stale => {
+                let mut value = json!(value);
+                let rows = match &mut value {
+                    serde_json::Value::Array(rows) => &mut rows[..],
+                    one => std::slice::from_mut(one),
+                };
+                rows.iter_mut()
+                    .filter_map(|row| row.as_object_mut())
+                    .for_each(|row| _ = row.insert("stale".into(), true.into()));
+                value.to_string()
+            }
             true => serde_json::to_string(value).expect("our types serialize"),
             false => printable(&text()),
         };
@@ -34,7 +47,7 @@ impl Output {
 
     pub fn fail(self, error: &Error) -> ExitCode {
         if self.json {
-            self.show(&json!({"error": error}), String::new);
+            Self { stale: false, ..self }.show(&json!({"error": error}), String::new);
         } else {
             error.message().lines().for_each(|line| note(format_args!("error: {line}")));
         }

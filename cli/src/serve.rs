@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use moorline::{Keeper, Node, NodeBuilder, Result, Workload};
+use moorline::{ErrorCode, Keeper, Node, NodeBuilder, Result, Workload};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
@@ -24,9 +24,7 @@ pub async fn up(dir: &Path, up: Up, keeper: Keeper, out: Output) -> Result<()> {
     if up.no_host {
         builder = builder.no_host();
     }
-    if let Some(file) = up.peers {
-        builder = builder.watch_peers(file);
-    }
+
     serve(builder, workloads, out).await
 }
 
@@ -41,6 +39,8 @@ fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> Node
     builder = flags.listen.iter().fold(builder, |builder, addr| builder.listen(addr));
     builder = flags.label.into_iter().fold(builder, |builder, (key, value)| builder.label(key, value));
     builder = flags.capacity.iter().fold(builder, |builder, capacity| builder.capacity(capacity));
+    builder = flags.advertise.iter().fold(builder, |builder, addr| builder.advertise(addr));
+    builder = flags.peers.into_iter().fold(builder, NodeBuilder::watch_peers);
     builder = flags.run_as.into_iter().fold(builder, NodeBuilder::run_as);
     builder = flags.restart_grace.into_iter().fold(builder, NodeBuilder::restart_grace);
     builder = flags.config.into_iter().fold(builder, NodeBuilder::config_file);
@@ -52,8 +52,19 @@ async fn serve(builder: NodeBuilder, workloads: Vec<Workload>, out: Output) -> R
     raise_descriptor_limit();
     let mut interrupted = interruption()?;
     let node = builder.start().await?;
-    if !workloads.is_empty() {
-        node.plane().acting_as("moorline up").apply_all(workloads).await?;
+    let plane = node.plane().acting_as("moorline up");
+    // The other controllers may not have started yet.
+    while !workloads.is_empty()
+        && let Err(error) = plane.apply_all(workloads.clone()).await
+    {
+        if error.code() != ErrorCode::NoQuorum {
+            return Err(error);
+        }
+        note(format_args!("waiting to apply the workloads: {error}"));
+        tokio::select! {
+        () = tokio::time::sleep(std::time::Duration::from_secs(2)) => {}
+        () = interrupted() => return node.shutdown().await,
+        }
     }
     let ready = match (out.json, node.listen_addrs()) {
         (true, listen) => json!({"id": node.id(), "listen": listen}).to_string(),

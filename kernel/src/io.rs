@@ -1,10 +1,12 @@
 //! The outside world as the controller and the hosts of one node share it.
 
-use std::collections::{BTreeSet, VecDeque};
+use crate::allegiance::Allegiance;
+use crate::ledger::Caller;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use crate::api::{Event, Reply};
 use crate::base::codec::{self, Kind};
-use crate::base::{Entropy, Error, Instant, NodeId};
+use crate::base::{Addr, Entropy, Error, Instant, NodeId, Now};
 use crate::journal::Journal;
 use crate::links::Links;
 use crate::port::{CallId, Effect};
@@ -23,41 +25,89 @@ pub(crate) struct Io {
     /// Messages between this node's controller and its local hosts, which need no socket.
     pub local: VecDeque<Local>,
     pub refused_messages: u64,
+    pub allegiance: Allegiance,
+    /// Where other nodes can dial this one.
+    pub addr: Option<Addr>,
+    /// The Seeds of other controllers, each with the controller that runs it. Only a leader has any.
+    pub remote_seeds: BTreeMap<NodeId, NodeId>,
+    /// The leader's answers, on their way to the controller that each call was made on.
+    pub answers: Vec<(Caller, Result<Reply, Error>)>,
+    /// The leader's events, on their way to the other controllers. Absent if there are none to tell.
+    pub relayed: Option<Vec<Event>>,
 }
 
-pub(crate) struct Local {
-    pub host: NodeId,
-    pub message: Message,
+/// Each names the local host that it is for, or from.
+pub(crate) enum Local {
+    ToHost(NodeId, ToHost),
+    ToController(NodeId, ToController),
 }
 
 impl Io {
+    pub fn new(now: Now, me: NodeId, entropy: &[u8; 32], allegiance: Allegiance) -> Self {
+        Self {
+            now: now.mono,
+            wall_ms: now.wall_ms,
+            me,
+            links: Links::new(me),
+            journal: Journal::default(),
+            entropy: Entropy::new(entropy),
+            effects: VecDeque::new(),
+            local_hosts: BTreeSet::new(),
+            local: VecDeque::new(),
+            refused_messages: 0,
+            allegiance,
+            addr: None,
+            remote_seeds: BTreeMap::new(),
+            answers: Vec::new(),
+            relayed: None,
+        }
+    }
+
+    /// The same moment, with nothing connected to it.
+    pub fn detached(&self) -> Self {
+        Self::new(Now { mono: self.now, wall_ms: self.wall_ms }, self.me, &[0; 32], Allegiance::default())
+    }
+
     pub fn tell_host(&mut self, host: NodeId, message: ToHost) {
-        let message = Message::ToHost(message);
         if self.local_hosts.contains(&host) {
-            self.local.push_back(Local { host, message });
+            self.local.push_back(Local::ToHost(host, message));
+        } else if let Some(&owner) = self.remote_seeds.get(&host) {
+            self.send(owner, &Message::ToSeed(host, message));
         } else {
-            self.links.send(host, codec::encode(Kind::Message, &message));
+            self.send(host, &Message::ToHost(message));
         }
     }
 
     pub fn tell_controller(&mut self, host: NodeId, controller: NodeId, message: ToController) {
-        let message = Message::ToController(message);
         if controller == self.me {
-            self.local.push_back(Local { host, message });
+            self.local.push_back(Local::ToController(host, message));
+        } else if host == self.me {
+            self.send(controller, &Message::ToController(message));
         } else {
-            self.links.send(controller, codec::encode(Kind::Message, &message));
+            self.send(controller, &Message::FromSeed(host, message));
         }
     }
 
+    pub fn send(&mut self, peer: NodeId, message: &Message) {
+        self.links.send(peer, codec::encode(Kind::Message, message));
+    }
+
     pub fn can_reach(&self, node: NodeId) -> bool {
-        node == self.me || self.local_hosts.contains(&node) || self.links.is_connected(node)
+        node == self.me
+            || self.local_hosts.contains(&node)
+            || self.links.is_connected(*self.remote_seeds.get(&node).unwrap_or(&node))
     }
 
     pub fn reply(&mut self, id: CallId, reply: Result<Reply, Error>) {
         self.effects.push_back(Effect::Reply { id, reply });
     }
 
+    pub fn answer(&mut self, caller: Caller, reply: Result<Reply, Error>) {
+        self.answers.push((caller, reply));
+    }
+
     pub fn emit(&mut self, event: Event) {
+        self.relayed.iter_mut().for_each(|relayed| relayed.push(event.clone()));
         self.effects.push_back(Effect::Event(event));
     }
 

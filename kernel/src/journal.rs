@@ -39,14 +39,26 @@ pub(crate) enum Space {
     Instances = 6,
     Audit = 7,
     Checkpoints = 8,
+    Rosters = 9,
+    Receipts = 10,
     Enrolments = 32,
     HostInstances = 33,
+    Allegiance = 34,
+}
+
+impl Space {
+    pub fn key(self, key: &impl Serialize) -> Vec<u8> {
+        postcard::to_extend(key, vec![self as u8]).expect("our keys encode")
+    }
 }
 
 impl Journal {
     pub fn write<K: Serialize, V: Serialize>(&mut self, space: Space, key: &K, value: Option<&V>) -> Ticket {
-        let key = postcard::to_extend(key, vec![space as u8]).expect("our keys encode");
-        self.pending.0.insert(key, value.map(|value| codec::encode(Kind::Record, value)));
+        self.write_encoded(space.key(key), value.map(|value| codec::encode(Kind::Record, value)))
+    }
+
+    pub fn write_encoded(&mut self, key: Vec<u8>, value: Option<Vec<u8>>) -> Ticket {
+        self.pending.0.insert(key, value);
         self.issued.0 += 1;
         self.issued
     }

@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 pub mod api;
+pub mod backup;
 pub mod base;
 pub mod ledger;
 pub mod limits;
@@ -17,6 +18,7 @@ pub mod model;
 pub mod port;
 pub mod wire;
 
+mod allegiance;
 mod controller;
 mod host;
 mod io;
@@ -26,4 +28,4 @@ mod node;
 
 pub use controller::ControllerConfig;
 pub use host::{Admission, AdmissionHook, HostConfig};
-pub use node::{Config, Kernel};
+pub use node::{Config, Kernel, LogStart};

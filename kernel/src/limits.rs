@@ -53,3 +53,17 @@ pub const COMMIT_DEADLINE: Duration = Duration::from_secs(10);
 pub const RESTART_GRACE: Duration = Duration::from_secs(600);
 /// The longest duration that a setting can hold.
 pub const DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+/// Controllers of one cluster. Each one more slows every write.
+pub const CONTROLLERS: usize = 7;
+/// Signed changes of the controllers that are kept for hosts that missed them.
+pub const ROSTERS: usize = 256;
+/// Starts of controllers whose calls are remembered, so that a retried one takes effect once.
+pub const CALL_SESSIONS: usize = 64;
+/// A longer message between controllers goes in pieces of this size.
+pub const PIECE_BYTES: usize = 128 << 10;
+/// The longest message between controllers, and so the largest ledger that a new one can fetch.
+pub const PARCEL_BYTES: usize = 1 << 30;
+/// How long calls wait for a leader, from when the last was lost.
+pub const LEADERLESS: Duration = Duration::from_secs(4);
+/// How long a call is retried.
+pub const CALL_DEADLINE: Duration = Duration::from_secs(25);

@@ -1,21 +1,22 @@
 //! One node: its controller, its hosts, and what they share.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use crate::allegiance::Allegiance;
 use crate::api::{Departure, Reply, Request};
 use crate::base::codec::{self, DecodeError, Kind};
-use crate::base::{Addr, Entropy, Error, ErrorCode, Identity, Instant, NodeId, Now};
+use crate::base::{Addr, Error, ErrorCode, Identity, Instant, Name, NodeId, Now};
 use crate::controller::{Controller, ControllerConfig};
 use crate::host::{Host, HostConfig};
 use crate::io::{Io, Local};
-use crate::journal::Journal;
-use crate::ledger::Ledger;
+use crate::journal::Ticket;
+use crate::ledger::{Ledger, SeatChange};
 use crate::limits;
-use crate::links::{LinkEvent, Links};
-use crate::model::Tier;
-use crate::port::{CallId, Effect, Input, Records};
+use crate::links::LinkEvent;
+use crate::model::{Tier, Version};
+use crate::port::{CallId, Effect, Input, LogCommand, Records};
 use crate::wire::{Message, ToController, ToHost};
 
 /// Being called this long after a deadline means that the whole process stood still.
@@ -27,7 +28,10 @@ const STALL: Duration = Duration::from_millis(500);
 /// its effects, and flush again by its [`deadline`](Self::deadline) at the latest.
 pub struct Kernel {
     io: Io,
+    seat: Seat,
     controller: Option<Controller>,
+    /// The write that ends this node's time as a controller. Its log goes once that is durable.
+    erasing: Option<Ticket>,
     hosts: BTreeMap<NodeId, Host>,
     /// The calls that wait for a shutdown.
     farewells: Vec<CallId>,
@@ -39,10 +43,36 @@ pub struct Config {
     pub identity: Identity,
     /// Fresh randomness for this start.
     pub entropy: [u8; 32],
-    pub controller: Option<ControllerConfig>,
+    /// For when it is a controller, from the start or from later on.
+    pub controller: ControllerConfig,
     pub host: Option<HostConfig>,
-    /// Each is named by its facts. Only a controller has any.
+    /// Each is named by its facts. They are of use while the node is a controller.
     pub seeds: Vec<(Tier, HostConfig)>,
+}
+
+/// What it takes to be a controller.
+struct Seat {
+    identity: Identity,
+    config: ControllerConfig,
+    seeds: Vec<(NodeId, Name, Tier)>,
+    founder: bool,
+}
+
+impl Seat {
+    fn take(&self, io: &mut Io, ledger: Ledger) -> Controller {
+        Controller::new(io, self.identity.clone(), self.config.clone(), self.seeds.clone(), ledger)
+    }
+}
+
+/// How a controller's log is to be opened when the node starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LogStart {
+    /// The last entry that the store's ledger includes. A log of an earlier epoch is to be emptied.
+    pub applied: Version,
+    /// It is the only controller. If the log is empty, it begins with this node as its one voter.
+    pub alone: bool,
+    /// It has never voted, so a log that is missing can be made afresh.
+    pub joining: bool,
 }
 
 impl Kernel {
@@ -50,34 +80,34 @@ impl Kernel {
     pub fn new(now: Now, config: Config, records: &Records) -> Result<Self, Error> {
         let Config { identity, entropy, controller, host, seeds } = config;
         let me = identity.id();
-        let mut io = Io {
-            now: now.mono,
-            wall_ms: now.wall_ms,
-            me,
-            links: Links::new(me),
-            journal: Journal::default(),
-            entropy: Entropy::new(&entropy),
-            effects: VecDeque::new(),
-            local_hosts: Default::default(),
-            local: VecDeque::new(),
-            refused_messages: 0,
-        };
+        let mut io = Io::new(now, me, &entropy, Allegiance::load(records)?);
+        let founder = !controller.founders.is_empty();
         let seeds: Vec<_> =
             seeds.into_iter().map(|(tier, seed)| (identity.seed(&seed.facts.name), tier, seed)).collect();
         let registered =
             seeds.iter().map(|(key, tier, seed)| (key.id(), seed.facts.name.clone(), *tier)).collect();
-        let controller =
-            controller.map(|config| Controller::new(identity.clone(), config, registered, records));
-        let controller = controller.transpose()?;
+        let seat = Seat { identity: identity.clone(), config: controller, seeds: registered, founder };
+        let controller = match io.allegiance.is_seated(me, founder) {
+            true => Some(seat.take(&mut io, Ledger::load(records)?)),
+            false => None,
+        };
 
         let mut hosts = BTreeMap::new();
         let own = host.map(|host| (identity, host));
         for (key, config) in own.into_iter().chain(seeds.into_iter().map(|(key, _, seed)| (key, seed))) {
             config.facts.validate()?;
             io.local_hosts.insert(key.id());
-            hosts.insert(key.id(), Host::new(&mut io, key, config, controller.is_some(), records)?);
+            hosts.insert(key.id(), Host::new(&mut io, key, config, founder, records)?);
         }
-        Ok(Self { io, controller, hosts, farewells: Vec::new(), deadline: Some(now.mono) })
+        Ok(Self {
+            io,
+            seat,
+            erasing: None,
+            controller,
+            hosts,
+            farewells: Vec::new(),
+            deadline: Some(now.mono),
+        })
     }
 
     pub fn handle(&mut self, now: Now, input: Input) {
@@ -87,11 +117,19 @@ impl Kernel {
             Input::Net(event) => {
                 let (me, host, controller) = (io.me, self.hosts.get(&io.me), &self.controller);
                 io.links.handle(io.now, event, |peer| {
-                    host.is_some_and(|host| host.obeys(me, peer))
+                    host.is_some_and(|host| host.obeys(me, &io.allegiance, peer))
+                        || io.allegiance.roster().is_some_and(|roster| roster.seats.contains_key(&peer))
                         || controller.as_ref().is_some_and(|c| c.ledger().nodes.contains_key(&peer))
                 });
             }
-            Input::Log(event) => self.controller.iter_mut().for_each(|c| c.on_log(io, event.clone())),
+            Input::Log(event) => {
+                if let Some(controller) =
+                    self.controller.as_mut().filter(|controller| controller.log_is_open())
+                {
+                    controller.on_log(io, event);
+                }
+            }
+            Input::Advertise(addr) => io.addr = Some(addr),
             Input::Store(event) => {
                 io.journal.handle(io.now, event);
                 self.hosts.values_mut().for_each(|host| host.on_stored(io));
@@ -142,14 +180,32 @@ impl Kernel {
         loop {
             if let Some(event) = self.io.links.poll_event() {
                 self.on_link(event);
-            } else if let Some(Local { host, message }) = self.io.local.pop_front() {
-                match message {
-                    Message::ToHost(message) => self.deliver_to_host(host, self.io.me, message),
-                    Message::ToController(message) => self.deliver_to_controller(host, message),
+            } else if let Some(local) = self.io.local.pop_front() {
+                match local {
+                    Local::ToHost(host, message) => self.deliver_to_host(host, self.io.me, message),
+                    Local::ToController(host, message) => self.deliver_to_controller(host, message),
                 }
             } else {
-                return;
+                return self.follow_roster();
             }
+        }
+    }
+
+    /// Makes this node a controller, or only a host again, as the roster says.
+    fn follow_roster(&mut self) {
+        let io = &mut self.io;
+        let seated = io.allegiance.is_seated(io.me, self.seat.founder);
+        if let Some(controller) = self.controller.take_if(|_| !seated) {
+            controller.retire(io);
+            self.erasing = Some(io.journal.latest());
+        }
+        if self.erasing.take_if(|ticket| io.journal.is_durable(*ticket)).is_some() {
+            io.effects.push_back(Effect::Log(LogCommand::Erase));
+        }
+        if seated && self.controller.is_none() && self.erasing.is_none() {
+            tracing::info!("becoming a controller");
+            self.controller =
+                Some(self.seat.take(io, Ledger::load(&Records::new()).expect("nothing was read")));
         }
     }
 
@@ -176,6 +232,16 @@ impl Kernel {
             LinkEvent::Received { peer, bytes } => match codec::decode(Kind::Message, &bytes) {
                 Ok(Message::ToHost(message)) => self.deliver_to_host(self.io.me, peer, message),
                 Ok(Message::ToController(message)) => self.deliver_to_controller(peer, message),
+                Ok(Message::ToSeed(seed, message)) if io.local_hosts.contains(&seed) => {
+                    self.deliver_to_host(seed, peer, message)
+                }
+                Ok(Message::FromSeed(seed, message)) if let Some(controller) = leader => {
+                    controller.on_seed(io, peer, seed, message)
+                }
+                Ok(Message::ToFellow { cluster, epoch, message }) if let Some(controller) = leader => {
+                    controller.on_fellow(io, peer, (cluster, epoch), message)
+                }
+                Ok(_) => io.refuse(peer, "this node has no such Seed, or is not a controller"),
                 Err(error) => {
                     io.refuse(peer, &error.to_string());
                     if let (DecodeError::Version(_), Some(leader)) = (&error, leader) {
@@ -189,6 +255,10 @@ impl Kernel {
 
     fn deliver_to_host(&mut self, host: NodeId, from: NodeId, message: ToHost) {
         tracing::trace!(%from, ?message, "received");
+        if let ToHost::Chain(chain) | ToHost::Hello { chain, .. } = &message {
+            self.controller.iter().for_each(|controller| controller.follow(&mut self.io, chain));
+            self.hosts.get(&self.io.me).into_iter().for_each(|host| host.follow(&mut self.io, chain));
+        }
         match self.hosts.get_mut(&host) {
             Some(host) => host.on_message(&mut self.io, from, message),
             None if matches!(message, ToHost::Hello { .. }) => {
@@ -202,6 +272,11 @@ impl Kernel {
         tracing::trace!(%from, ?message, "received");
         match &mut self.controller {
             Some(controller) => controller.on_message(&mut self.io, from, message),
+            None if let ToController::Knock(known) = message
+                && let Some(chain) = self.io.allegiance.chain_after(known) =>
+            {
+                self.io.tell_host(from, ToHost::Chain(chain));
+            }
             None => self.io.refuse(from, "this node is not a controller"),
         }
     }
@@ -231,7 +306,7 @@ impl Kernel {
             io.effects.extend(io.journal.poll_batch(io.now).map(Effect::Store));
         }
         let hosts = self.hosts.values().map(|host| host.deadline(io.now));
-        let controller = self.controller.as_ref().and_then(Controller::deadline);
+        let controller = self.controller.as_ref().and_then(|controller| controller.deadline(io));
         self.deadline = hosts.chain([controller, io.links.deadline(), io.journal.deadline()]).flatten().min();
     }
 
@@ -246,6 +321,17 @@ impl Kernel {
     /// This node's copy of the ledger, if it is a controller.
     pub fn ledger(&self) -> Option<&Ledger> {
         self.controller.as_ref().map(Controller::ledger)
+    }
+
+    /// Nothing, if the node is to start without a log. Any that it has is then a leftover.
+    pub fn log_start(&self) -> Option<LogStart> {
+        let controller = self.controller.as_ref().filter(|controller| controller.log_is_open())?;
+        let cluster = &controller.ledger().cluster;
+        Some(LogStart {
+            applied: cluster.version,
+            alone: controller.roster(&self.io).seats.len() <= 1,
+            joining: cluster.changing == Some(SeatChange::Joining(self.io.me)),
+        })
     }
 
     /// The controllers that this node's own host was told to obey, now or at an earlier start.

@@ -1,13 +1,13 @@
 //! What enters and leaves the kernel, and the contract of each of its four ports.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Event, Reply, Request};
 use crate::base::{Addr, Error, Instant, Name, NodeId, codec};
-use crate::model::{Assignment, Check, Exit, Fence, Ports, Vitals};
+use crate::model::{Assignment, Check, Exit, Fence, Ports, Version, Vitals};
 
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -20,6 +20,8 @@ pub enum Input {
         event: RuntimeEvent,
     },
     Vitals(Box<Vitals>),
+    /// Where other nodes can dial this one.
+    Advertise(Addr),
     /// Every call gets exactly one [`Effect::Reply`]. `actor` is who the audit log will name.
     Call {
         id: CallId,
@@ -110,6 +112,30 @@ pub enum LogCommand {
     Compact {
         index: u64,
     },
+    /// Makes these the members, if this node still leads in `term`. It may be lost, like a proposal.
+    /// A leader that is to go makes way for another instead, which has to be asked in its turn.
+    SetMembers {
+        term: u64,
+        members: Members,
+    },
+    /// What another controller's log has sent.
+    Receive {
+        from: NodeId,
+        bytes: Vec<u8>,
+    },
+    /// This node has become a controller, and its store holds the ledger as of `applied`.
+    Open {
+        applied: Version,
+    },
+    /// This node is no longer a controller.
+    Erase,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Members {
+    pub voters: BTreeSet<NodeId>,
+    /// They get every entry, and count for no quorum.
+    pub learners: BTreeSet<NodeId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -128,6 +154,19 @@ pub enum LogEvent {
     Confirmed {
         id: u64,
         leading: bool,
+    },
+    /// The members, as last committed. The leader is told after each `Leading`, and of each change.
+    Members(Members),
+    /// The entries that this node needs are gone. It can go on once its store holds a ledger as new as
+    /// the leader's, and it has said so with `Compact`.
+    Behind,
+    /// A leader can commit nothing, or a follower can store nothing, for want of disks that work. Without an
+    /// error, that is over.
+    Stalled(Option<Error>),
+    /// For another controller's log. It may be lost.
+    Send {
+        to: NodeId,
+        bytes: Vec<u8>,
     },
     Failed(Error),
 }

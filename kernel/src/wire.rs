@@ -1,4 +1,4 @@
-//! The messages between a controller and a host.
+//! The messages between nodes. Between a controller and a host, they go like this:
 //!
 //! ```text
 //! host                                leader
@@ -16,23 +16,39 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::{ClusterId, NodeId, Signable, Signed};
-use crate::model::{Assignment, Exit, Facts, Fence, Outcome, Ports, Presence, Version, Vitals};
-use crate::port::LogChunk;
+use crate::api::{Event, Reply, Request};
+use crate::base::{Addr, ClusterId, Error, Name, NodeId, Signable, Signed, codec};
+use crate::ledger::Caller;
+use crate::model::{
+    Assignment, Chain, Exit, Facts, Fence, Outcome, Ports, Presence, Roster, Tier, Version, Vitals,
+};
+use crate::port::{LogChunk, Records};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
     ToHost(ToHost),
     ToController(ToController),
+    /// Between a Seed and a leader elsewhere, over the connection of the controller that runs the Seed.
+    ToSeed(NodeId, ToHost),
+    FromSeed(NodeId, ToController),
+    /// Between two controllers of `cluster`, in one recovery epoch.
+    ToFellow {
+        cluster: ClusterId,
+        epoch: u32,
+        message: ToFellow,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToHost {
     /// `reign` is where this leader's first entry stands in the ledger. A host follows the latest.
     Hello {
-        cluster: ClusterId,
         reign: Version,
+        /// As in the leader's roster.
+        recovery: u64,
         nonce: u64,
+        /// The cluster, and the rosters that the host may need before it will obey the sender.
+        chain: Chain,
     },
     /// This controller does not lead.
     Standby,
@@ -49,11 +65,18 @@ pub enum ToHost {
         fence: Fence,
         offset: u64,
     },
+    /// Rosters that the node has missed. They count by their signatures, whoever sends them.
+    Chain(Chain),
+    /// Asks the host to take the seat that this roster adds for it.
+    Invite(Roster),
+    /// After a recovery, asks what the host has been told to run.
+    Survey,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToController {
-    Knock,
+    /// With the version of the host's roster.
+    Knock(Version),
     /// All that a stranger is told.
     NotEnrolled,
     Description(Signed<Description>),
@@ -62,6 +85,61 @@ pub enum ToController {
         id: u64,
         chunk: LogChunk,
     },
+    Accept(Signed<Roster>),
+    Inventory {
+        session: Session,
+        held: Vec<Fence>,
+        assignments: Vec<Assignment>,
+    },
+    /// The host follows this recovery epoch, which is later than the leader's or another of that number.
+    Superseded {
+        epoch: u32,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToFellow {
+    Ping(Ping),
+    Log(#[serde(with = "codec::bytes")] Vec<u8>),
+    Call {
+        caller: Caller,
+        actor: String,
+        #[serde(with = "codec::json")]
+        request: Box<Request>,
+    },
+    Answer {
+        caller: Caller,
+        #[serde(with = "codec::json")]
+        reply: Result<Reply, Error>,
+    },
+    Events(#[serde(with = "codec::json")] Vec<Event>),
+    /// Asks for the whole ledger.
+    Fetch,
+    Ledger(Records),
+    /// Part of a long message, which is an encoded `Message`.
+    Piece {
+        parcel: u64,
+        length: u64,
+        offset: u64,
+        #[serde(with = "codec::bytes")]
+        bytes: Vec<u8>,
+    },
+    Got {
+        parcel: u64,
+        offset: u64,
+    },
+}
+
+/// Each controller sends one to every other, twice a second.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ping {
+    pub roster: Version,
+    /// The ledger that its log goes on from. Absent while it has none.
+    pub applied: Option<Version>,
+    /// It cannot write to its disk.
+    pub stalled: bool,
+    pub addr: Option<Addr>,
+    pub seeds: Vec<(NodeId, Name, Tier)>,
 }
 
 /// Both sides contribute a fresh random number, so nothing recorded earlier belongs to a session.
@@ -75,6 +153,8 @@ pub struct Session {
 pub struct Description {
     pub session: Session,
     pub facts: Facts,
+    /// Where it says that it can be dialled.
+    pub addr: Option<Addr>,
 }
 
 impl Signable for Description {
@@ -106,6 +186,7 @@ pub struct Heartbeat {
     pub seq: u64,
     /// The version of the desired set that the host has in memory.
     pub received: Version,
+    pub roster: Version,
     pub presence: Presence,
     /// Absent while the leader has acknowledged the latest.
     pub report: Option<Report>,

@@ -130,9 +130,7 @@ impl Driver {
         drop(self.runtimes);
         self.uplinks.network.close().await;
         self.store.close().await;
-        if let Some(log) = self.uplinks.log {
-            log.close().await;
-        }
+        self.uplinks.log.close().await;
         result
     }
 
@@ -140,9 +138,7 @@ impl Driver {
         while let Some(effect) = self.kernel.poll_effect() {
             match effect {
                 Effect::Net(command) => self.uplinks.network.submit(command),
-                Effect::Log(command) => {
-                    self.uplinks.log.as_mut().expect("a controller has a log").submit(command)
-                }
+                Effect::Log(command) => self.uplinks.log.submit(command),
                 Effect::Store(batch) => self.store.submit(batch),
                 Effect::Runtime { host, command } => self.runtimes.submit(host, command),
                 Effect::Reply { id, reply } => {

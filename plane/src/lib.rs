@@ -20,6 +20,7 @@
 #![warn(missing_docs)]
 
 mod admin;
+mod backup;
 mod driver;
 mod files;
 mod handle;
@@ -35,13 +36,14 @@ mod timing;
 mod watch;
 mod workload;
 
+pub use backup::{RecoveryKey, Restore, verify_backup};
 pub use files::{parse_duration, read_peers, read_workloads};
 pub use handle::{ApplyAll, ApplyPeers, Deployment, Events, LogLine, Logs, Plane};
 pub use moorline_kernel::Admission;
 pub use moorline_kernel::api::{
-    Applied, AuditCheck, AuditRecord, Capacity, Event, Health, InstanceInfo, InstanceState, NodeInfo,
-    NodeVitals, PeerFailure, PeerInfo, Role, Status, SyncReport, TierChange, WorkloadChange, WorkloadInfo,
-    WorkloadState,
+    Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ControllerInfo, ControllerState, Event, Health,
+    InstanceInfo, InstanceState, NodeInfo, NodeVitals, PeerFailure, PeerInfo, Recovered, Role, Status,
+    SyncReport, TierChange, WorkloadChange, WorkloadInfo, WorkloadState,
 };
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
 pub use moorline_kernel::model::{Fence, RestartPolicy, Tier};

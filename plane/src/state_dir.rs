@@ -84,24 +84,33 @@ impl StateDir {
     }
 
     fn new_key(&self) -> Result<Identity, Error> {
-        let (path, secret) = (self.path.join(KEY), random()?);
-        let identity = Identity::from_secret(&secret);
-        // Any 32 bytes are a key, so without the id a flipped bit would pass for another node.
-        replace_file(&path, |draft| {
-            fs::write(draft, format!("{}\n{}\n", hex::encode(secret), identity.id()))
-        })?;
-        Ok(identity)
+        let identity = Identity::from_secret(&random()?);
+        write_key(&self.path.join(KEY), &identity).map(|()| identity)
     }
 
-    /// Whether a node has started here before. Refuses a change of role.
+    pub fn set_key(&self, identity: &Identity) -> Result<(), Error> {
+        write_key(&self.path.join(KEY), identity)
+    }
+
+    /// Whether a node has started here before. It may start in another role only if it has really become
+    /// that, by being added to the controllers or removed from them.
     pub fn is_established(&self, role: &str) -> Result<bool, Error> {
         match read_role(&self.path)? {
-            Some(stored) if stored != role => Err(ErrorCode::Conflict.with(format!(
+            Some(stored) if stored == role => Ok(true),
+            Some(_) if self.path.join(LOG).exists() == (role == "controller") => {
+                self.establish(role).map(|()| true)
+            }
+            Some(stored) => Err(ErrorCode::Conflict.with(format!(
                 "{} belongs to a {stored}; start it as one, or use another directory",
                 self.path.display()
             ))),
-            stored => Ok(stored.is_some()),
+            None => Ok(false),
         }
+    }
+
+    /// Whether neither a node nor its key is here.
+    pub fn is_new(&self) -> bool {
+        [FORMAT, KEY, STORE, LOG].iter().chain(&OWNED).all(|name| !self.path.join(name).exists())
     }
 
     /// From here on, a missing file is damage.
@@ -117,11 +126,11 @@ impl StateDir {
 
     /// Replaces the key, and forgets everything that belonged to it.
     pub fn reset(&self) -> Result<Identity, Error> {
-        let Some(role) = read_role(&self.path)? else {
+        if read_role(&self.path)?.is_none() {
             // No node has started here, so at most the key is ours.
             return self.identity().and_then(|_| self.new_key());
-        };
-        if role == "controller" {
+        }
+        if self.path.join(LOG).exists() {
             let message = "holds a cluster's ledger, which a new key would cut off; delete the directory to start afresh";
             return Err(ErrorCode::Conflict.with(format!("{} {message}", self.path.display())));
         }
@@ -142,9 +151,19 @@ impl Drop for StateDir {
     }
 }
 
+pub(crate) fn write_key(path: &Path, identity: &Identity) -> Result<(), Error> {
+    // Any 32 bytes are a key, so without the id a flipped bit would pass for another node.
+    replace_file(path, |draft| {
+        fs::write(draft, format!("{}\n{}\n", hex::encode(identity.secret()), identity.id()))
+    })
+}
+
 pub(crate) fn read_identity(dir: &Path) -> Result<Option<Identity>, Error> {
-    read_role(dir)?;
-    let path = dir.join(KEY);
+    read_role(dir).and_then(|_| read_key(&dir.join(KEY)))
+}
+
+pub(crate) fn read_key(path: &Path) -> Result<Option<Identity>, Error> {
+    let path = path.to_owned();
     let Some(text) = read_small(&path)? else { return Ok(None) };
     let (mut words, mut secret) = (text.split_whitespace(), [0; 32]);
     hex::decode_to_slice(words.next().unwrap_or_default(), &mut secret)
@@ -189,14 +208,21 @@ fn read_small(path: &Path) -> Result<Option<String>, Error> {
 }
 
 pub(crate) fn damaged(path: &Path, why: impl Display) -> Error {
-    ErrorCode::Damaged
-        .with(format!("{} is damaged: {why}. Restore the state directory from a copy", path.display()))
+    ErrorCode::Damaged.with(format!(
+        "{} is damaged: {why}. To rebuild the node from its cluster, move {STORE}, {LOG} and {FORMAT} aside \
+         and start it as a host; if it was the only controller, restore a backup",
+        path.display()
+    ))
 }
 
 pub(crate) fn random() -> Result<[u8; 32], Error> {
     let mut bytes = [0; 32];
     getrandom::fill(&mut bytes).map_err(|error| ErrorCode::Io.with(format!("no randomness: {error}")))?;
     Ok(bytes)
+}
+
+pub(crate) fn random_number() -> Result<u64, Error> {
+    Ok(u64::from_le_bytes(*random()?.first_chunk().expect("there are 32 bytes")))
 }
 
 pub(crate) fn private_dir(path: &Path) -> io::Result<()> {
@@ -221,7 +247,7 @@ pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&Path) -> io::Result<(
         fill(&draft)?;
         file.sync_all()?;
         fs::rename(&draft, path)?;
-        File::open(path.parent().unwrap_or(Path::new(".")))?.sync_all()
+        File::open(path.parent().filter(|dir| *dir != Path::new("")).unwrap_or(Path::new(".")))?.sync_all()
     };
     replace().map_err(io_error(format_args!("cannot write {}", path.display())))
 }

@@ -89,7 +89,7 @@ impl PeerWatch {
         *handled = Some(seen);
         let list = list.map_err(|error| self.report(error)).ok()?;
         // Not awaited here: a demotion in the next version of the file must not wait for these dials.
-        let (reply, watch) = (self.caller.call("peer file", sync(&list)), self.clone());
+        let (reply, watch) = (self.caller.call("peer file", sync(&list, false)), self.clone());
         Some(tokio::spawn(async move {
             match reply.await {
                 Ok(Reply::Synced(report)) => {
@@ -100,16 +100,22 @@ impl PeerWatch {
                         "applied the peer file"
                     );
                 }
+                Ok(_) => tracing::info!("the peer file has the list that was last applied from it"),
                 Err(error)
                     if matches!(
                         error.code(),
-                        ErrorCode::NotLeader | ErrorCode::Unconfirmed | ErrorCode::Busy
+                        ErrorCode::NoQuorum
+                            | ErrorCode::NotController
+                            | ErrorCode::Unconfirmed
+                            | ErrorCode::Busy
+                            | ErrorCode::Io
                     ) =>
                 {
+                    tokio::time::sleep(LOOK_EVERY * 3).await;
                     *watch.handled.lock().await = None;
                 }
                 Err(error) if error.code() != ErrorCode::NotRunning => watch.report(error),
-                _ => {}
+                Err(_) => {}
             }
         }))
     }
@@ -126,14 +132,14 @@ impl PeerWatch {
         let (list, written) =
             blocking(move || rewrite(&path, &edit).map(|list| (list, stamp(&path)))).await?;
         *handled = Some(written);
-        let reply = self.caller.call(actor, sync(&list));
+        let reply = self.caller.call(actor, sync(&list, true));
         drop(handled);
         reply.await
     }
 }
 
-fn sync(list: &PeerList) -> Request {
-    Request::ApplyPeers { entries: list.entries().to_vec(), keep: Vec::new(), dry_run: false }
+fn sync(list: &PeerList, edited: bool) -> Request {
+    Request::ApplyPeerFile { entries: list.entries().to_vec(), edited }
 }
 
 fn rewrite(path: &Path, edit: &Edit) -> Result<PeerList, Error> {

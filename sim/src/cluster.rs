@@ -166,7 +166,7 @@ impl Cluster {
             Some((_, machine)) if machine.controller != controller => return conflict("its role is stored"),
             Some((node, _)) => node,
             None if controller && world.log.voters().next().is_some() => {
-                return conflict("a cluster has one controller");
+                return conflict("a cluster has one founder; add further controllers");
             }
             None => {
                 name.parse::<moorline_kernel::base::Addr>().map(|_| world.add_machine(name, controller))?
@@ -203,7 +203,7 @@ impl Cluster {
         let uplinks = Uplinks {
             network: plug.port(false, Effect::Net),
             listening: vec![format!("/dns/{name}/tcp/7420")],
-            log: controller.then(|| plug.port(false, Effect::Log)),
+            log: plug.port(false, Effect::Log),
         };
         Ok((environment, (inbox, inputs), uplinks))
     }

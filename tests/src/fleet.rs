@@ -76,6 +76,18 @@ impl Fleet {
         (controller, hosts)
     }
 
+    /// Controllers `c0`, `c1`, ..., each with its own host.
+    #[track_caller]
+    pub fn controllers(&self, count: usize) -> Vec<Member> {
+        let mut all = vec![self.up("c0", "")];
+        for number in 1..count {
+            let host = self.host(&format!("c{number}"), &all[0], "");
+            all[0].seat(&host);
+            all.push(host);
+        }
+        all
+    }
+
     pub(crate) fn command(&self, place: Option<&Place>, args: &str) -> Command {
         let mut command = place.map_or_else(|| Command::new(&self.program), |p| p.command(&self.program));
         command.args(args.split_whitespace()).current_dir(self.root.path()).stdin(Stdio::null());

@@ -11,7 +11,7 @@ mod process;
 mod wait;
 
 pub use fleet::Fleet;
-pub use member::Member;
+pub use member::{Member, leader};
 pub use network::{ClosedPort, Network, Place};
 pub use outcome::{Lines, Outcome, column};
 pub use process::Process;

@@ -113,6 +113,14 @@ impl Member {
         Lines::of(&mut self.command(None, args))
     }
 
+    /// Lists a running host as `pinned`, and makes it a controller.
+    #[track_caller]
+    pub fn seat(&self, host: &Member) {
+        self.json(&format!("peers add {} pinned {}", host.addr(), host.id));
+        until_eq("healthy", || self.sees(host)["health"].clone());
+        self.json(&format!("controllers add {}", host.name));
+    }
+
     /// Makes these hosts the peer list, each by address and key, and waits until they are healthy.
     #[track_caller]
     pub fn trust<'a>(&self, hosts: impl IntoIterator<Item = &'a Member> + Copy) {
@@ -209,4 +217,17 @@ impl Drop for Member {
             eprintln!("--- {} ({})\n{tail}", self.name, self.id);
         }
     }
+}
+
+/// The position of the controller that leads, once one of those that are running says so of itself.
+#[track_caller]
+pub fn leader(controllers: &[Member]) -> usize {
+    until("a leader", || {
+        controllers.iter().position(|member| {
+            let listed =
+                member.running.as_ref().map(|_| member.run("controllers ls").stdout).unwrap_or_default();
+            let listed: Vec<Value> = serde_json::from_str(&listed).unwrap_or_default();
+            listed.iter().any(|row| row["id"] == member.id && row["leader"] == true)
+        })
+    })
 }

@@ -1,10 +1,12 @@
 //! Calls into the kernel, and what they return. These are neither stored nor sent between nodes, so
 //! unlike the [`model`](crate::model) they can gain fields.
 
+mod controllers;
 mod event;
 mod request;
 mod view;
 
+pub use controllers::{BackupInfo, ControllerInfo, ControllerState, Recovered};
 pub use event::Event;
 pub use request::{Departure, Reply, Request};
 pub use view::{

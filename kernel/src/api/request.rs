@@ -2,10 +2,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::ControllerInfo;
 use super::{Applied, AuditCheck, AuditRecord, InstanceInfo, NodeInfo, PeerInfo, SyncReport, WorkloadInfo};
 use crate::base::{Addr, Name, NodeId};
 use crate::ledger::Hold;
-use crate::model::{Fence, PeerEntry, Replicas, Selector, Spec, Tier, Timing};
+use crate::model::{Fence, PeerEntry, Replicas, Selector, Spec, Tier, Timing, Version};
 use crate::port::LogChunk;
 
 /// Where a `node` is a string, it is a name, an id, or an unambiguous part of an id.
@@ -15,6 +16,12 @@ pub enum Request {
         entries: Vec<PeerEntry>,
         keep: Vec<Addr>,
         dry_run: bool,
+    },
+    /// The list in this controller's watched file. Unless it was `edited` on request, a list that the
+    /// ledger has already had from that file changes nothing.
+    ApplyPeerFile {
+        entries: Vec<PeerEntry>,
+        edited: bool,
     },
     AddPeer(PeerEntry),
     RemovePeer(Selector),
@@ -71,8 +78,56 @@ pub enum Request {
         limit: usize,
     },
     VerifyAudit,
+    Controllers,
+    AddController {
+        node: String,
+    },
+    RemoveController {
+        node: String,
+    },
+    Backup {
+        recovery_key: NodeId,
+    },
+    /// A read that needs no quorum.
+    Stale(Box<Request>),
     /// The only request that a node without a controller takes.
     Shutdown(Departure),
+}
+
+impl Request {
+    /// Whether it changes nothing.
+    pub fn is_read(&self) -> bool {
+        match self {
+            Self::ApplyPeers { dry_run, .. } | Self::Apply { dry_run, .. } => *dry_run,
+            Self::Stale(request) => request.is_read(),
+            Self::Peers
+            | Self::Nodes
+            | Self::Node { .. }
+            | Self::Timing
+            | Self::Workloads { .. }
+            | Self::Instances { .. }
+            | Self::Logs { .. }
+            | Self::Audit { .. }
+            | Self::VerifyAudit
+            | Self::Controllers
+            | Self::Backup { .. } => true,
+            Self::ApplyPeerFile { .. }
+            | Self::AddPeer(_)
+            | Self::RemovePeer(_)
+            | Self::ForgetPeer(_)
+            | Self::SetTier { .. }
+            | Self::SetHold { .. }
+            | Self::SetTiming(_)
+            | Self::Scale { .. }
+            | Self::Stop { .. }
+            | Self::Start { .. }
+            | Self::Unload { .. }
+            | Self::Rollback { .. }
+            | Self::AddController { .. }
+            | Self::RemoveController { .. }
+            | Self::Shutdown(_) => false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,4 +152,9 @@ pub enum Reply {
     Logs(LogChunk),
     Audit(Vec<AuditRecord>),
     AuditChecked(AuditCheck),
+    Controllers(Vec<ControllerInfo>),
+    /// The leader's answer to `Backup`: how far the caller's ledger must be before it is copied.
+    Reached(Version),
+    /// In hex.
+    Backup(String),
 }

@@ -20,6 +20,8 @@ pub enum Kind {
     RaftEntry = 5,
     RaftState = 6,
     Keeper = 7,
+    RaftMessage = 8,
+    Backup = 9,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -77,5 +79,22 @@ pub mod bytes {
         } else {
             <&[u8] as de::Deserialize>::deserialize(deserializer).map(<[u8]>::to_vec)
         }
+    }
+}
+
+/// For a field of an API type, which is made for JSON: `#[serde(with = "codec::json")]`.
+pub mod json {
+    use serde::de::{DeserializeOwned, Error as _};
+    use serde::ser::Error as _;
+    use serde::{Deserializer, Serialize, Serializer};
+
+    pub fn serialize<T: Serialize, S: Serializer>(value: &T, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&serde_json::to_vec(value).map_err(S::Error::custom)?)
+    }
+
+    pub fn deserialize<'de, T: DeserializeOwned, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<T, D::Error> {
+        serde_json::from_slice(&super::bytes::deserialize(deserializer)?).map_err(D::Error::custom)
     }
 }

@@ -74,8 +74,10 @@ codes! {
     Incompatible = "incompatible",
     /// The call needs a controller, and this node is only a host.
     NotController = "not-controller",
-    /// This controller does not lead. Nothing was changed.
+    /// The leader changed while the call was under way.
     NotLeader = "not-leader",
+    /// Too few controllers are in reach. Nothing was changed.
+    NoQuorum = "no-quorum",
     /// The change was proposed and not confirmed. It may or may not have taken effect.
     Unconfirmed = "unconfirmed",
     /// No node is running there, or it has stopped.

@@ -1,188 +1,233 @@
-//! Turns each call into a command or a view.
+//! The calls made on this controller. Each goes to whichever controller leads, and is tried again
+//! across changes of leader under one [`Caller`], which the ledger lets take effect once.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::leader::Leader;
-use super::proposals::{self, Origin, Scope};
-use super::syncs;
-use crate::api::{Reply, Request, SyncReport};
-use crate::base::{Error, ErrorCode, Instant, NodeId, clip};
+use super::{Controller, Role, proposals};
+use crate::api::{Reply, Request};
+use crate::backup::Backup;
+use crate::base::{Error, ErrorCode, Instant, NodeId, Timers};
 use crate::io::Io;
-use crate::ledger::{Command, Ledger, NodeCommand, TrustCommand, WorkloadCommand};
+use crate::ledger::Caller;
 use crate::limits;
-use crate::model::{Fence, PeerList, Replicas, Selector, Spec};
-use crate::port::{CallId, LogChunk};
-use crate::wire::ToHost;
+use crate::model::Version;
+use crate::port::CallId;
+use crate::wire::ToFellow;
 
-/// Audit records in one reply.
-const AUDIT_PAGE: usize = 4096;
+/// A forwarded call or its answer may have been lost with a connection.
+const RESEND: Duration = Duration::from_secs(2);
+/// The pause after finding that a controller does not lead, or not yet.
+const PAUSE: Duration = Duration::from_millis(25);
 
-enum Handling {
-    Answer(Reply),
-    Propose(Command),
-    Sync(TrustCommand, Scope),
-    AskHost { host: NodeId, fence: Fence, offset: u64 },
+pub(super) struct Calls {
+    boot: u64,
+    next: u64,
+    pending: BTreeMap<u64, Call>,
+    timers: Timers<u64>,
+    route: Route,
+    routed_since: Instant,
 }
 
-impl Leader {
-    pub fn on_call(&mut self, io: &mut Io, ledger: &Ledger, id: CallId, actor: String, request: Request) {
-        let actor = Some(clip(&actor, limits::TEXT_BYTES));
-        match self.handling(io, ledger, request) {
-            Err(error) => io.reply(id, Err(error)),
-            Ok(Handling::Answer(reply)) => io.reply(id, Ok(reply)),
-            Ok(_) if self.proposals.len() + self.log_reads.0.len() >= limits::CALLS => {
-                io.reply(id, Err(proposals::busy()))
-            }
-            Ok(Handling::Propose(command)) => self.proposals.push(actor, command, Origin::Call(id)),
-            Ok(Handling::Sync(command, scope)) => {
-                self.proposals.push(actor, Command::Trust(command), Origin::Sync(id, scope))
-            }
-            Ok(Handling::AskHost { host, fence, offset }) => {
-                let read = io.entropy.u64();
-                self.log_reads.0.insert(read, (id, host, io.now + limits::DIAL_DEADLINE));
-                io.tell_host(host, ToHost::ReadLogs { id: read, fence, offset });
-            }
+struct Call {
+    id: CallId,
+    actor: String,
+    request: Request,
+    deadline: Instant,
+    sent: bool,
+    /// For a backup, how new this controller's ledger must be.
+    barrier: Option<Version>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    Nowhere,
+    /// This controller is about to lead.
+    Soon,
+    Here {
+        reign: u64,
+    },
+    Via(NodeId),
+}
+
+impl Calls {
+    pub fn new(io: &mut Io) -> Self {
+        let (pending, timers) = Default::default();
+        Self { boot: io.entropy.u64(), next: 0, pending, timers, route: Route::Nowhere, routed_since: io.now }
+    }
+
+    pub fn push(&mut self, io: &mut Io, id: CallId, actor: String, request: Request) {
+        if self.pending.len() >= limits::CALLS {
+            return io.reply(id, Err(proposals::busy()));
+        }
+        self.next += 1;
+        let deadline = io.now + limits::CALL_DEADLINE;
+        self.pending.insert(self.next, Call { id, actor, request, deadline, sent: false, barrier: None });
+        self.timers.set(self.next, io.now);
+    }
+
+    fn finish(&mut self, io: &mut Io, seq: u64, reply: Result<Reply, Error>) {
+        self.timers.cancel(&seq);
+        if let Some(call) = self.pending.remove(&seq) {
+            io.reply(call.id, reply);
         }
     }
 
-    fn handling(&self, io: &Io, ledger: &Ledger, request: Request) -> Result<Handling, Error> {
-        use Handling::{Answer, Propose, Sync};
-        let workload = |command| Propose(Command::Workload(command));
-        Ok(match request {
-            Request::ApplyPeers { entries, keep, dry_run } => {
-                let list = PeerList::new(entries)?;
-                if !dry_run {
-                    return Ok(Sync(TrustCommand::SetPeers { list, keep }, Scope::All));
-                }
-                Answer(Reply::Synced(SyncReport {
-                    changes: ledger.preview_sync(list.entries(), &keep.into_iter().collect()),
-                    failed: Vec::new(),
-                    warnings: list
-                        .entries()
-                        .iter()
-                        .filter_map(|entry| syncs::warning(ledger, entry))
-                        .collect(),
-                }))
-            }
-            Request::AddPeer(entry) => {
-                Sync(TrustCommand::AddPeer(entry.clone()), Scope::One(entry.selector()))
-            }
-            Request::RemovePeer(selector) => Sync(TrustCommand::RemovePeer(selector), Scope::None),
-            Request::ForgetPeer(addr) => {
-                Sync(TrustCommand::Forget(addr.clone()), Scope::One(Selector::Addr(addr)))
-            }
-            Request::Peers => Answer(Reply::Peers(self.peers(io, ledger))),
-            Request::SetTier { node, tier } => {
-                let seen = self.fleet.contacts.contains_key(&node);
-                Propose(Command::Trust(TrustCommand::SetTier { node, tier, seen }))
-            }
-            Request::Nodes => Answer(Reply::Nodes(self.nodes(io, ledger))),
-            Request::Node { node } => {
-                Answer(Reply::Nodes(vec![self.node(io, ledger, self.find_node(ledger, &node)?)]))
-            }
-            Request::SetHold { node, hold } => {
-                Propose(Command::Node(NodeCommand::SetHold { node: self.find_node(ledger, &node)?, hold }))
-            }
-            Request::SetTiming(timing) => {
-                timing.validate().map(|()| Propose(Command::Node(NodeCommand::SetTiming(timing))))?
-            }
-            Request::Timing => Answer(Reply::Timing(ledger.cluster.timing)),
-            Request::Apply { specs, force, dry_run } => {
-                validate(&specs)?;
-                match dry_run {
-                    true => Answer(Reply::Applied(
-                        specs.iter().map(|spec| ledger.preview_apply(spec, force)).collect(),
-                    )),
-                    false => workload(WorkloadCommand::Apply { specs, force }),
-                }
-            }
-            Request::Scale { replicas: Replicas::Count(count), .. } if count > limits::REPLICAS => {
-                return Err(
-                    ErrorCode::Limit.with(format!("there can be at most {} replicas", limits::REPLICAS))
-                );
-            }
-            Request::Scale { workload: name, replicas } => {
-                workload(WorkloadCommand::Scale { workload: name, replicas })
-            }
-            Request::Stop { workload: name } => workload(WorkloadCommand::Stop { workload: name }),
-            Request::Start { workload: name } => workload(WorkloadCommand::Start { workload: name }),
-            Request::Unload { workload: name } => workload(WorkloadCommand::Unload { workload: name }),
-            Request::Rollback { workload: name } => workload(WorkloadCommand::Rollback { workload: name }),
-            Request::Workloads { only } => Answer(Reply::Workloads(self.workloads(ledger, only)?)),
-            Request::Instances { workload, ended } => {
-                Answer(Reply::Instances(self.instances(ledger, workload, ended)?))
-            }
-            Request::Logs { fence, offset } => {
-                let gone = || ErrorCode::NotFound.with(format!("there is no instance {fence}"));
-                let host = ledger.instances.get(&fence).ok_or_else(gone)?.node;
-                if !self.fleet.contacts[&host].is_heard() {
-                    return Err(
-                        ErrorCode::Unreachable.with(format!("{} is out of reach", ledger.name_of(host)))
-                    );
-                }
-                Handling::AskHost { host, fence, offset }
-            }
-            Request::Audit { after, limit } => {
-                Answer(Reply::Audit(ledger.audit_records(after, limit.min(AUDIT_PAGE))))
-            }
-            Request::VerifyAudit => Answer(Reply::AuditChecked(ledger.verify_audit()?)),
-            Request::Shutdown(_) => unreachable!("the node handles its own shutdown"),
-        })
+    pub fn fail_all(self, io: &mut Io, error: &Error) {
+        self.pending.into_values().for_each(|call| io.reply(call.id, Err(error.clone())));
     }
 
-    /// A name, an id, or an unambiguous part of an id.
-    fn find_node(&self, ledger: &Ledger, text: &str) -> Result<NodeId, Error> {
-        let exact = text.parse().ok().or_else(|| ledger.node_named(text));
-        let mut found = self.fleet.contacts.keys().copied().filter(|id| match exact {
-            Some(exact) => *id == exact,
-            None => {
-                (!text.is_empty() && id.to_string().contains(text)) || &*self.name_of(ledger, *id) == text
-            }
-        });
-        match (found.next(), found.next()) {
-            (Some(id), None) => Ok(id),
-            (Some(a), Some(b)) => {
-                Err(ErrorCode::Ambiguous.with(format!("`{}` matches both {a} and {b}", clip(text, 80))))
-            }
-            (None, _) => Err(ErrorCode::NotFound.with(format!("there is no node `{}`", clip(text, 80)))),
-        }
+    pub fn deadline(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+
+    pub fn len(&self) -> usize {
+        self.pending.len()
     }
 }
 
-fn validate(specs: &[Spec]) -> Result<(), Error> {
-    let mut names = BTreeSet::new();
-    for spec in specs {
-        spec.validate()?;
-        if !names.insert(&spec.name) {
-            return Err(ErrorCode::Invalid.with(format!("there are two workloads called `{}`", spec.name)));
+impl Controller {
+    pub(super) fn flush_calls(&mut self, io: &mut Io) {
+        let route = match &self.role {
+            Role::Leading(leader) => Route::Here { reign: leader.reign },
+            Role::TakingOver { .. } => Route::Soon,
+            Role::Following { leader } => leader.map_or(Route::Nowhere, Route::Via),
+        };
+        let calls = &mut self.calls;
+        if std::mem::replace(&mut calls.route, route) != route {
+            calls.routed_since = io.now;
+            calls.pending.keys().for_each(|seq| calls.timers.set(*seq, io.now));
         }
-    }
-    Ok(())
-}
-
-/// Requests for logs that a host has yet to answer.
-#[derive(Debug, Default)]
-pub(super) struct LogReads(BTreeMap<u64, (CallId, NodeId, Instant)>);
-
-impl LogReads {
-    pub fn answer(&mut self, io: &mut Io, from: NodeId, read: u64, mut chunk: LogChunk) {
-        if let Some(&(call, ..)) = self.0.get(&read).filter(|(_, host, _)| *host == from) {
-            self.0.remove(&read);
-            chunk.bytes.truncate(limits::LOG_CHUNK_BYTES);
-            io.reply(call, Ok(Reply::Logs(chunk)));
+        while let Some(seq) = self.calls.timers.pop(io.now) {
+            self.attend(io, seq);
         }
     }
 
-    pub fn expire(&mut self, io: &mut Io) {
-        let now = io.now;
-        for (_, (call, host, _)) in self.0.extract_if(.., |_, (_, _, deadline)| *deadline <= now) {
-            io.reply(call, Err(ErrorCode::Unreachable.with(format!("{host} did not answer"))));
+    fn attend(&mut self, io: &mut Io, seq: u64) {
+        let Calls { boot, pending, timers, route, routed_since, .. } = &mut self.calls;
+        let floor = pending.keys().next().copied().unwrap_or(seq);
+        let (call, caller) =
+            (pending.get_mut(&seq).expect("it has a timer"), Caller { node: io.me, boot: *boot, seq, floor });
+        let leaderless = matches!(route, Route::Nowhere | Route::Soon);
+        let deadline = match route {
+            Route::Nowhere => call.deadline.min(*routed_since + limits::LEADERLESS),
+            _ => call.deadline,
+        };
+        if call.barrier.is_some_and(|barrier| self.ledger.cluster.version >= barrier)
+            || (leaderless && matches!(call.request, Request::Stale(_)))
+        {
+            let request = call.request.clone();
+            let reply = self.read_own_copy(io, caller, request);
+            return self.calls.finish(io, seq, reply);
+        }
+        if let Some(why) = self
+            .stalled
+            .as_ref()
+            .filter(|_| leaderless && !call.sent && self.ledger.cluster.roster.seats.len() <= 1)
+        {
+            let error = proposals::refused(why);
+            return self.calls.finish(io, seq, Err(error));
+        }
+        if io.now >= deadline {
+            let doubt = call.sent && !call.request.is_read();
+            let error = self.no_quorum(io, doubt);
+            return self.calls.finish(io, seq, Err(error));
+        }
+        let next = match route {
+            _ if call.barrier.is_some() => io.now + PAUSE,
+            Route::Via(_) => io.now + RESEND,
+            Route::Nowhere | Route::Soon | Route::Here { .. } => deadline,
+        };
+        timers.set(seq, next.min(deadline));
+        let under_way = |leader| call.sent && self.fellows.parcels.is_busy_with(leader);
+        if leaderless || call.barrier.is_some() || matches!(*route, Route::Via(leader) if under_way(leader)) {
+            return;
+        }
+        call.sent = true;
+        let (actor, request) = (call.actor.clone(), call.request.clone());
+        match *route {
+            Route::Via(leader) => {
+                self.tell(io, leader, ToFellow::Call { caller, actor, request: Box::new(request) })
+            }
+            _ => self.serve(io, caller, actor, request),
         }
     }
 
-    pub fn abandon(&mut self, io: &mut Io) {
-        for (call, ..) in std::mem::take(&mut self.0).into_values() {
-            io.reply(call, Err(proposals::deposed()));
+    fn no_quorum(&self, io: &Io, doubt: bool) -> Error {
+        let all = self.roster(io).seats.len().max(1);
+        let reached = 1 + self.others(io).into_iter().filter(|id| io.links.is_connected(*id)).count();
+        let state = match reached > all / 2 {
+            true => format!("{reached} of {all} controllers are connected here, and too few of them answer"),
+            false => format!(
+                "{reached} of {all} controllers are connected here, and a leader needs {}",
+                all / 2 + 1
+            ),
+        };
+        match doubt {
+            true => ErrorCode::Unconfirmed.with(format!(
+                "no quorum confirmed the change, which may or may not take effect; {state}"
+            )),
+            false => ErrorCode::NoQuorum.with(format!(
+                "there is no quorum, so nothing was changed or read; {state}. A read can be asked for as stale"
+            )),
+        }
+    }
+
+    fn read_own_copy(&self, io: &mut Io, caller: Caller, request: Request) -> Result<Reply, Error> {
+        match request {
+            _ if !self.ledger.is_founded() => {
+                Err(ErrorCode::NoQuorum.with("this controller has no ledger yet"))
+            }
+            Request::Stale(request) => self.read_own_copy(io, caller, *request),
+            Request::Backup { recovery_key } => {
+                let file =
+                    Backup::write(&self.ledger, &self.identity, recovery_key, io.wall_ms, io.entropy.bytes());
+                Ok(Reply::Backup(hex::encode(file)))
+            }
+            request => Leader::read_as_recorded(
+                io,
+                &self.ledger,
+                &self.identity,
+                &self.fellows.heard,
+                caller,
+                request,
+            ),
+        }
+    }
+
+    /// A call has arrived, from this controller or another.
+    pub(super) fn serve(&mut self, io: &mut Io, caller: Caller, actor: String, request: Request) {
+        match &mut self.role {
+            Role::Leading(leader) => leader.on_call(io, &self.ledger, caller, actor, request),
+            _ => io.answer(caller, Err(proposals::deposed())),
+        }
+    }
+
+    pub(super) fn flush_answers(&mut self, io: &mut Io) {
+        for (caller, reply) in std::mem::take(&mut io.answers) {
+            self.with_leader(|leader, _| _ = leader.serving.remove(&(caller.boot, caller.seq)));
+            match caller.node == io.me {
+                true => self.on_answer(io, caller, reply),
+                false => self.tell(io, caller.node, ToFellow::Answer { caller, reply }),
+            }
+        }
+    }
+
+    pub(super) fn on_answer(&mut self, io: &mut Io, caller: Caller, reply: Result<Reply, Error>) {
+        let calls = &mut self.calls;
+        let Some(call) = calls.pending.get_mut(&caller.seq).filter(|_| caller.boot == calls.boot) else {
+            return;
+        };
+        match reply {
+            Err(error) if error.code() == ErrorCode::NotLeader => {
+                calls.timers.set_by(caller.seq, io.now + PAUSE)
+            }
+            Ok(Reply::Reached(version)) => {
+                call.barrier = Some(version);
+                calls.timers.set(caller.seq, io.now);
+            }
+            reply => calls.finish(io, caller.seq, reply),
         }
     }
 }

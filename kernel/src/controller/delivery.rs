@@ -50,7 +50,10 @@ impl Leader {
     pub fn deliver(&mut self, io: &mut Io, ledger: &Ledger) {
         while let Some(host) = self.fleet.undelivered.pop_first() {
             let live = self.fleet.contacts.get_mut(&host).and_then(|contact| contact.live.as_mut());
-            let Some(live) = live.filter(|_| ledger.nodes.contains_key(&host)) else { continue };
+            let Some(live) = live.filter(|_| ledger.nodes.get(&host).is_some_and(|row| !row.unsurveyed))
+            else {
+                continue;
+            };
             let delivery = &mut live.delivery;
             let changed = std::mem::take(&mut delivery.changed);
             if !io.can_reach(host) {

@@ -51,6 +51,10 @@ pub(super) struct Contact {
     pub vitals: Option<Box<Vitals>>,
     pub problem: Option<Error>,
     pub found_at: Option<Addr>,
+    /// Where it says that it can be dialled.
+    pub advertised: Option<Addr>,
+    /// The roster that it knocked with, until it is greeted.
+    pub roster: Version,
     pub duties: Duties,
     /// The heartbeat interval that the host was last told.
     pub interval: Duration,
@@ -255,6 +259,8 @@ impl Contact {
             vitals: None,
             problem: None,
             found_at: None,
+            advertised: None,
+            roster: Version::default(),
             duties: Duties::NONE,
             interval: limits::HEARTBEAT,
             drain: None,

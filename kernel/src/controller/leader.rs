@@ -1,25 +1,28 @@
 //! One reign. Everything here is rebuilt from the ledger and from the hosts when the next begins.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::calls::LogReads;
 use super::fleet::Fleet;
-use super::leases::Leases;
 use super::placement::Candidates;
 use super::probes::Probes;
 use super::proposals::{Origin, Proposals};
+use super::quorum::Quorum;
 use super::reconcile::Reconciler;
+use super::requests::LogReads;
+use super::seating::{self, Seating};
 use super::syncs::Syncs;
 use crate::api::{Event, Reply};
-use crate::base::{Identity, Instant, Name, NodeId};
+use crate::base::{Error, Identity, Instant, Name, NodeId};
 use crate::io::Io;
-use crate::ledger::{AuditCommand, Change, Command, Ledger, NodeCommand, NodeKind, Outcome};
+use crate::ledger::{AuditCommand, Change, Command, Ledger, Outcome};
 use crate::model::Tier;
 
 /// The leader wakes at least this often, so that it notices having been paused.
 const PULSE: Duration = Duration::from_millis(250);
 
 pub(super) struct Leader {
+    /// 0 if it does not lead, and is only there to answer a stale read.
     pub term: u64,
     pub reign: u64,
     pub identity: Identity,
@@ -27,7 +30,13 @@ pub(super) struct Leader {
     pub fleet: Fleet,
     pub probes: Probes,
     pub syncs: Syncs,
-    pub leases: Leases,
+    pub quorum: Quorum,
+    pub seating: Seating,
+    /// The calls that it has taken and not answered, so that one which is sent again is not taken twice.
+    pub serving: BTreeSet<(u64, u64)>,
+    /// Why the log can commit nothing.
+    pub stalled: Option<Error>,
+    pub began: Instant,
     pub candidates: Candidates,
     pub reconciler: Reconciler,
     pub log_reads: LogReads,
@@ -50,17 +59,18 @@ impl Leader {
             fleet: Fleet::new(io.now),
             probes: Probes::default(),
             syncs: Syncs::default(),
-            leases: Leases::default(),
+            quorum: Quorum::default(),
+            seating: Seating::default(),
+            serving: BTreeSet::new(),
+            stalled: None,
+            began: io.now,
             candidates: Candidates::default(),
             reconciler: Reconciler::default(),
             log_reads: LogReads::default(),
             pulse: io.now,
         };
-        for (node, name, tier) in seeds.iter().cloned() {
-            if ledger.nodes.get(&node).is_none_or(|row| row.kind != NodeKind::Seed { registered: tier }) {
-                let command = Command::Node(NodeCommand::RegisterSeed { node, name, tier });
-                leader.proposals.push(Some("application".into()), command, Origin::Nobody);
-            }
+        for command in seating::unregistered(ledger, io.me, seeds) {
+            leader.proposals.push(Some("application".into()), command, Origin::Nobody);
         }
         for &node in ledger.nodes.keys() {
             leader.on_node_row(io, ledger, node);
@@ -112,7 +122,7 @@ impl Leader {
                 (Origin::Sync(id, scope), Ok(Reply::Synced(report))) => {
                     self.begin_sync(io, ledger, id, scope, report)
                 }
-                (Origin::Call(id) | Origin::Sync(id, _), reply) => io.reply(id, reply),
+                (Origin::Call(id) | Origin::Sync(id, _), reply) => io.answer(id, reply),
                 (Origin::Answer(addr), reply) => self.on_answer_applied(io, ledger, addr, reply),
                 (Origin::Nobody, _) => {}
             }
@@ -127,29 +137,46 @@ impl Leader {
         self.expire_strangers(io);
         self.flush_probes(io, ledger);
         self.flush_syncs(io, ledger);
-        self.log_reads.expire(io);
-        self.leases.flush(io, self.term);
+        self.log_reads.expire(io, ledger);
+        self.quorum.flush(io, self.term);
+        self.flush_seating(io, ledger);
         self.deliver(io, ledger);
-        if self.proposals.is_idle() {
-            let mut plan = self.fleet.unrecorded(ledger);
-            // Placements are judged against the rows as they are now, so they precede changes to them.
-            plan.splice(0..0, self.reconciler.plan(io.now, ledger, &mut self.fleet, &mut self.candidates));
-            plan.extend(
-                ledger.due_checkpoint(&self.identity).map(|c| Command::Audit(AuditCommand::Checkpoint(c))),
-            );
+        if let Some(why) = &self.stalled {
+            self.proposals.stall(io, why);
+        } else if self.proposals.is_idle() {
+            let plan = self.plan(io, ledger);
             self.proposals.propose(io, self.reign, ledger.cluster.reign.seq + 1, plan);
         }
+    }
+
+    pub fn plan(&mut self, io: &Io, ledger: &Ledger) -> Vec<Command> {
+        let mut plan = self.fleet.unrecorded(ledger);
+        if !self.awaits_surveys(io, ledger) {
+            // Placements are judged against the rows as they are now, so they precede changes to them.
+            plan.splice(0..0, self.reconciler.plan(io.now, ledger, &mut self.fleet, &mut self.candidates));
+        }
+        plan.extend(self.plan_seats(io, ledger));
+        plan.extend(self.plan_recovery(io, ledger));
+        plan.extend(
+            ledger.due_checkpoint(&self.identity).map(|c| Command::Audit(AuditCommand::Checkpoint(c))),
+        );
+        plan
     }
 
     pub fn resign(mut self, io: &mut Io) {
         self.syncs.abandon(io);
         self.log_reads.abandon(io);
+        self.seating.abandon(io);
+        self.quorum.abandon(io);
         self.proposals.abandon(io);
+        io.remote_seeds.clear();
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
-        let planning = self.reconciler.deadline().filter(|_| self.proposals.is_idle());
-        // Syncs, log reads and leases are timed by the pulse.
+    pub fn deadline(&self, ledger: &Ledger) -> Option<Instant> {
+        let planning = self.reconciler.deadline().filter(|_| {
+            self.proposals.is_idle() && self.stalled.is_none() && ledger.cluster.recovering.is_none()
+        });
+        // Everything else, and planning during a recovery, is timed by the pulse.
         [Some(self.pulse), self.fleet.timers.next(), self.probes.deadline(), planning]
             .into_iter()
             .flatten()

@@ -5,20 +5,26 @@
 
 mod calls;
 mod delivery;
+mod fellows;
 mod fleet;
 mod leader;
-mod leases;
+mod parcels;
 mod placement;
 mod probes;
 mod proposals;
+mod quorum;
 mod reconcile;
+mod recovery;
+mod requests;
+mod seating;
 mod sessions;
 mod syncs;
 mod views;
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
+use self::calls::Calls;
+use self::fellows::Fellows;
 use self::leader::Leader;
 use crate::api::Request;
 use crate::base::codec::{self, Kind};
@@ -26,10 +32,9 @@ use crate::base::{Addr, ClusterId, Error, ErrorCode, Identity, Instant, Name, No
 use crate::io::Io;
 use crate::journal::Ticket;
 use crate::ledger::{Body, Entry, Founding, Ledger};
-use crate::limits;
-use crate::model::Tier;
-use crate::port::{CallId, Effect, LogCommand, LogEvent, Records};
-use crate::wire::{ToController, ToHost};
+use crate::model::{Tier, Version};
+use crate::port::{CallId, Effect, LogCommand, LogEvent, Members};
+use crate::wire::{Heartbeat, Message, ToController, ToFellow, ToHost};
 
 /// The log is what makes a change durable, so its rows can follow at leisure.
 const STORE_DELAY: Duration = Duration::from_secs(1);
@@ -37,10 +42,12 @@ const BEGIN_RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub struct ControllerConfig {
-    /// The controllers of a cluster that is founded at this start.
+    /// The controllers of a cluster that is founded at this start. Empty if the node was started as a host.
     pub founders: Vec<(NodeId, Name)>,
     /// Audit records between checkpoints, in such a cluster.
     pub audit_span: u32,
+    /// A longer message to another controller goes in pieces of this size.
+    pub piece_bytes: usize,
 }
 
 pub(crate) struct Controller {
@@ -49,11 +56,16 @@ pub(crate) struct Controller {
     seeds: Vec<(NodeId, Name, Tier)>,
     ledger: Ledger,
     role: Role,
-    /// Calls that wait for this controller to lead, each until its deadline.
-    early_calls: VecDeque<(Instant, CallId, String, Request)>,
+    calls: Calls,
+    fellows: Fellows,
+    /// One that joins has no log until it has stored a ledger for the log to go on from.
+    log_is_open: bool,
+    /// What the log last said, for a reign that begins later.
+    members: Option<Members>,
+    stalled: Option<Error>,
     store_at: Option<Instant>,
     /// The index that the rows on their way to the store are true at.
-    storing: Option<(Ticket, u64)>,
+    storing: Vec<(Ticket, u64)>,
 }
 
 enum Role {
@@ -71,21 +83,33 @@ enum Role {
 
 impl Controller {
     pub fn new(
+        io: &mut Io,
         identity: Identity,
         config: ControllerConfig,
         seeds: Vec<(NodeId, Name, Tier)>,
-        records: &Records,
-    ) -> Result<Self, Error> {
-        Ok(Self {
+        ledger: Ledger,
+    ) -> Self {
+        let log_is_open = ledger.is_founded() || !io.allegiance.has_joined();
+        let mut fellows = Fellows::new(io.now, config.piece_bytes);
+        fellows.fetch_at = (!log_is_open).then_some(io.now);
+        Self {
             identity,
             config,
             seeds,
-            ledger: Ledger::load(records)?,
+            ledger,
+            fellows,
+            log_is_open,
+            members: None,
+            stalled: None,
             role: Role::Following { leader: None },
-            early_calls: VecDeque::new(),
+            calls: Calls::new(io),
             store_at: None,
-            storing: None,
-        })
+            storing: Vec::new(),
+        }
+    }
+
+    pub fn log_is_open(&self) -> bool {
+        self.log_is_open
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -94,7 +118,10 @@ impl Controller {
 
     pub fn on_log(&mut self, io: &mut Io, event: LogEvent) {
         match event {
-            LogEvent::Leading { term } => self.take_over(io, term),
+            LogEvent::Leading { term } => {
+                self.fellows.fetch_at = None;
+                self.take_over(io, term);
+            }
             LogEvent::Following { leader } => self.set_role(io, Role::Following { leader }),
             LogEvent::Committed { index, .. } if index <= self.ledger.cluster.version.index => {}
             LogEvent::Committed { index, bytes } => match codec::decode(Kind::Entry, &bytes) {
@@ -111,6 +138,22 @@ impl Controller {
                     leader.on_confirmed(io, &self.ledger, id, leading);
                 }
             }
+            LogEvent::Members(members) => {
+                self.with_leader(|leader, _| leader.seating.members = Some(members.clone()));
+                self.members = Some(members);
+            }
+            LogEvent::Stalled(why) => {
+                self.with_leader(|leader, _| leader.stalled = why.clone());
+                self.stalled = why;
+            }
+            LogEvent::Behind if self.storing.is_empty() && self.store_at.is_none() => {
+                // The log may only have missed hearing how far the store is.
+                io.effects
+                    .push_back(Effect::Log(LogCommand::Compact { index: self.ledger.cluster.version.index }));
+                self.fellows.fetch_at.get_or_insert(io.now);
+            }
+            LogEvent::Behind => {}
+            LogEvent::Send { to, bytes } => self.tell(io, to, ToFellow::Log(bytes)),
             LogEvent::Failed(error) => io.effects.push_back(Effect::Halt(Err(error))),
         }
     }
@@ -127,9 +170,14 @@ impl Controller {
         }
     }
 
+    fn on_ledger_changed(&mut self, io: &mut Io) {
+        self.store_at.get_or_insert(io.now + STORE_DELAY);
+        io.allegiance.adopt(&mut io.journal, self.ledger.cluster.id, &self.ledger.cluster.roster);
+    }
+
     fn on_committed(&mut self, io: &mut Io, index: u64, entry: Entry) {
         let outcome = self.ledger.apply(index, entry);
-        self.store_at.get_or_insert(io.now + STORE_DELAY);
+        self.on_ledger_changed(io);
         let reign = self.ledger.cluster.reign.number;
         if let Role::TakingOver { propose_at, .. } = &mut self.role
             && self.ledger.cluster.reign.began.index == index
@@ -139,7 +187,9 @@ impl Controller {
         match &mut self.role {
             Role::TakingOver { term, reign: mine, .. } if *mine == reign => {
                 tracing::info!(term = *term, "leading");
-                let leader = Leader::new(io, &self.ledger, *term, self.identity.clone(), &self.seeds);
+                let mut leader = Leader::new(io, &self.ledger, *term, self.identity.clone(), &self.seeds);
+                (leader.seating.members, leader.stalled) = (self.members.clone(), self.stalled.clone());
+                self.fellows.heard.iter().for_each(|(id, (at, ping))| leader.seating.hear(*id, *at, ping));
                 self.role = Role::Leading(Box::new(leader));
             }
             Role::Leading(leader) if leader.reign == reign => leader.on_applied(io, &self.ledger, outcome),
@@ -147,25 +197,30 @@ impl Controller {
                 let term = leader.term;
                 self.take_over(io, term);
             }
-            Role::TakingOver { .. } | Role::Following { .. } => {
-                outcome.events.into_iter().for_each(|event| io.emit(event));
-            }
+            Role::TakingOver { .. } | Role::Following { .. } => {}
         }
     }
 
     pub fn on_call(&mut self, io: &mut Io, id: CallId, actor: String, request: Request) {
-        match &mut self.role {
-            Role::Leading(leader) => leader.on_call(io, &self.ledger, id, actor, request),
-            _ if self.early_calls.len() >= limits::CALLS => io.reply(id, Err(proposals::busy())),
-            _ => self.early_calls.push_back((io.now + limits::COMMIT_DEADLINE, id, actor, request)),
-        }
+        self.calls.push(io, id, actor, request);
     }
 
     pub fn on_message(&mut self, io: &mut Io, from: NodeId, message: ToController) {
         match (&mut self.role, message) {
             (Role::Leading(leader), message) => leader.on_message(io, &self.ledger, from, message),
-            (_, ToController::Knock | ToController::Heartbeat(_)) => io.tell_host(from, ToHost::Standby),
+            (_, ToController::Knock(roster) | ToController::Heartbeat(Heartbeat { roster, .. })) => {
+                self.send_chain(io, from, roster);
+                io.tell_host(from, ToHost::Standby);
+            }
             _ => {}
+        }
+    }
+
+    /// A Seed on another controller speaks through that controller, and only to the leader.
+    pub fn on_seed(&mut self, io: &mut Io, via: NodeId, seed: NodeId, message: ToController) {
+        match io.remote_seeds.get(&seed) {
+            Some(owner) if *owner == via => self.on_message(io, seed, message),
+            _ => io.send(via, &Message::ToSeed(seed, ToHost::Standby)),
         }
     }
 
@@ -180,6 +235,7 @@ impl Controller {
     }
 
     pub fn on_answered(&mut self, io: &mut Io, addr: Addr, result: Result<NodeId, Error>) {
+        self.fellows.dialling.remove(&addr);
         self.with_leader(|leader, ledger| leader.on_answered(io, ledger, addr, result));
     }
 
@@ -197,13 +253,16 @@ impl Controller {
     }
 
     pub fn flush(&mut self, io: &mut Io) {
-        self.flush_early_calls(io);
+        self.flush_fellows(io);
         if let Role::Leading(leader) = &self.role
             && leader.proposals.is_overdue(io.now)
+            && self.stalled.is_none()
         {
             // The entry may yet be committed. A new reign settles it one way or the other.
             self.take_over(io, leader.term);
         }
+        self.flush_answers(io);
+        self.flush_calls(io);
         match &mut self.role {
             Role::Leading(leader) => leader.flush(io, &self.ledger),
             Role::TakingOver { reign, propose_at, .. } if *propose_at <= io.now => {
@@ -221,48 +280,75 @@ impl Controller {
             }
             Role::TakingOver { .. } | Role::Following { .. } => {}
         }
-        if let Some((_, index)) = self.storing.take_if(|(ticket, _)| io.journal.is_durable(*ticket)) {
-            io.effects.push_back(Effect::Log(LogCommand::Compact { index }));
+        self.flush_answers(io);
+        self.relay_events(io);
+        if let Some((_, index)) =
+            self.storing.extract_if(.., |(ticket, _)| io.journal.is_durable(*ticket)).last()
+        {
+            let command = match std::mem::replace(&mut self.log_is_open, true) {
+                true => LogCommand::Compact { index },
+                false => LogCommand::Open { applied: Version { index, ..self.ledger.cluster.version } },
+            };
+            if self.fellows.lent.is_none() || matches!(self.role, Role::Following { .. }) {
+                io.effects.push_back(Effect::Log(command));
+            }
         }
         if self.store_at.is_some_and(|at| at <= io.now) {
             self.store_ledger(io);
         }
     }
 
-    fn flush_early_calls(&mut self, io: &mut Io) {
-        let undecided = matches!(self.role, Role::TakingOver { .. } | Role::Following { leader: None });
-        while let Some((_, id, actor, request)) =
-            self.early_calls.pop_front_if(|call| !undecided || call.0 <= io.now)
-        {
-            let why = match &mut self.role {
-                Role::Leading(leader) => {
-                    leader.on_call(io, &self.ledger, id, actor, request);
-                    continue;
-                }
-                Role::Following { leader: Some(leader) } => format!("{leader} does"),
-                _ => "no leader was found in time".to_owned(),
-            };
-            io.reply(id, Err(ErrorCode::NotLeader.with(format!("this controller does not lead; {why}"))));
+    /// Passes the leader's events on to the other controllers, whose readers see the same stream.
+    fn relay_events(&mut self, io: &mut Io) {
+        let relaying = matches!(self.role, Role::Leading(_)) && self.roster(io).seats.len() > 1;
+        let events = std::mem::replace(&mut io.relayed, relaying.then(Vec::new)).unwrap_or_default();
+        for other in if events.is_empty() { Vec::new() } else { self.others(io) } {
+            self.tell(io, other, ToFellow::Events(events.clone()));
         }
+    }
+
+    /// This node is no longer a controller.
+    pub fn retire(mut self, io: &mut Io) {
+        tracing::info!("no longer a controller");
+        self.set_role(io, Role::Following { leader: None });
+        self.flush_answers(io);
+        io.relayed = None;
+        let error =
+            ErrorCode::NotController.with("this node has been removed from the controllers; ask one of them");
+        self.calls.fail_all(io, &error);
+        io.allegiance.inherit(&mut io.journal, &self.ledger.rosters);
+        self.ledger.erase(&mut io.journal);
     }
 
     pub fn store_ledger(&mut self, io: &mut Io) {
         if self.store_at.take().is_some() {
             self.ledger.flush(&mut io.journal);
-            self.storing.get_or_insert((io.journal.latest(), self.ledger.cluster.version.index));
+            // While the disk is slow, only the oldest and the newest matter.
+            self.storing.truncate(1);
+            self.storing.push((io.journal.latest(), self.ledger.cluster.version.index));
         }
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
+    pub fn deadline(&self, io: &Io) -> Option<Instant> {
         let role = match &self.role {
             Role::Following { .. } => None,
             Role::TakingOver { propose_at, .. } => Some(*propose_at),
-            Role::Leading(leader) => leader.deadline(),
+            Role::Leading(leader) => leader.deadline(&self.ledger),
         };
-        [role, self.store_at, self.early_calls.front().map(|call| call.0)].into_iter().flatten().min()
+        [
+            role,
+            self.store_at,
+            self.calls.deadline(),
+            (self.roster(io).seats.len() > 1).then_some(self.fellows.ping_at),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     pub fn footprint(&self) -> usize {
-        self.early_calls.len() + if let Role::Leading(leader) = &self.role { leader.footprint() } else { 0 }
+        self.calls.len()
+            + self.fellows.parcels.len()
+            + if let Role::Leading(leader) = &self.role { leader.footprint() } else { 0 }
     }
 }

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use crate::base::codec::{self, Kind};
 use crate::base::{Addr, Error, ErrorCode, Instant};
 use crate::io::Io;
-use crate::ledger::{Body, Command, Entry};
+use crate::ledger::{Asker, Body, Caller, Command, Entry};
 use crate::limits;
 use crate::model::Selector;
-use crate::port::{CallId, Effect, LogCommand};
+use crate::port::{Effect, LogCommand};
 
 #[derive(Debug, Default)]
 pub(super) struct Proposals {
@@ -20,9 +20,9 @@ pub(super) struct Proposals {
 #[derive(Debug)]
 pub(super) enum Origin {
     Nobody,
-    Call(CallId),
+    Call(Caller),
     /// A call that goes on to wait for dials.
-    Sync(CallId, Scope),
+    Sync(Caller, Scope),
     Answer(Addr),
 }
 
@@ -51,8 +51,11 @@ impl Proposals {
     pub fn propose(&mut self, io: &mut Io, reign: u64, seq: u64, plan: Vec<Command>) {
         let queued = self.queue.drain(..self.queue.len().min(limits::COMMANDS_PER_ENTRY));
         let all = plan.into_iter().map(|command| (None, command, Origin::Nobody)).chain(queued);
-        let (commands, origins): (Vec<_>, Vec<_>) =
-            all.map(|(actor, command, origin)| ((actor, command), origin)).unzip();
+        let (commands, origins): (Vec<_>, Vec<_>) = all
+            .map(|(actor, command, origin)| {
+                ((actor.map(|actor| Asker { actor, call: origin.caller() }), command), origin)
+            })
+            .unzip();
         if !commands.is_empty() {
             self.in_flight = Some((io.now + limits::COMMIT_DEADLINE, origins));
             propose(io, reign, Body::Commands { seq, commands });
@@ -72,18 +75,38 @@ impl Proposals {
         self.deadline().is_some_and(|deadline| deadline <= now)
     }
 
-    pub fn abandon(mut self, io: &mut Io) {
-        let unconfirmed = ErrorCode::Unconfirmed
-            .with("the log did not confirm the change, which may or may not take effect; look, or ask again");
-        let proposed = self.landed().into_iter().map(|origin| (origin, unconfirmed.clone()));
-        for (origin, error) in
-            proposed.chain(self.queue.into_iter().map(|(_, _, origin)| (origin, deposed())))
-        {
-            if let Origin::Call(id) | Origin::Sync(id, _) = origin {
-                io.reply(id, Err(error));
+    /// The entry in flight waits for a disk, however long that takes. Its callers cannot.
+    pub fn stall(&mut self, io: &mut Io, why: &Error) {
+        let doubt = ErrorCode::Unconfirmed.with(format!("the change may yet take effect: {why}"));
+        if let Some((deadline, origins)) = &mut self.in_flight {
+            *deadline = io.now + limits::COMMIT_DEADLINE;
+            for origin in origins {
+                if let Some(caller) = origin.caller() {
+                    *origin = Origin::Nobody;
+                    io.answer(caller, Err(doubt.clone()));
+                }
             }
         }
+        self.queue.retain(|(_, _, origin)| {
+            origin.caller().map(|caller| io.answer(caller, Err(refused(why)))).is_none()
+        });
     }
+
+    /// Callers try again under the next reign, by when the entry in flight has counted or never will.
+    pub fn abandon(mut self, io: &mut Io) {
+        let origins = self.landed().into_iter().chain(self.queue.into_iter().map(|(_, _, origin)| origin));
+        origins.filter_map(|origin| origin.caller()).for_each(|caller| io.answer(caller, Err(deposed())));
+    }
+}
+
+impl Origin {
+    fn caller(&self) -> Option<Caller> {
+        if let Self::Call(caller) | Self::Sync(caller, _) = self { Some(*caller) } else { None }
+    }
+}
+
+pub(super) fn refused(stalled: &Error) -> Error {
+    stalled.code().with(format!("nothing was changed: {stalled}"))
 }
 
 pub(super) fn propose(io: &mut Io, reign: u64, body: Body) {
@@ -96,5 +119,5 @@ pub(super) fn busy() -> Error {
 }
 
 pub(super) fn deposed() -> Error {
-    ErrorCode::NotLeader.with("this controller stopped leading; nothing was changed")
+    ErrorCode::NotLeader.with("this controller does not lead")
 }

@@ -10,7 +10,7 @@ use super::proposals::Origin;
 use crate::api::{Event, Health};
 use crate::base::{Addr, Error, ErrorCode, NodeId, Signed};
 use crate::io::Io;
-use crate::ledger::{AuditCommand, Command, Hold, Ledger};
+use crate::ledger::{AuditCommand, Command, Hold, Ledger, NodeKind};
 use crate::limits;
 use crate::model::{MoveAfter, Presence};
 use crate::wire::{Ack, Activity, Description, Heartbeat, Report, ToController, ToHost};
@@ -23,10 +23,24 @@ const OFFLINE_AFTER: Duration = Duration::from_secs(60);
 impl Leader {
     pub fn on_message(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, message: ToController) {
         match message {
-            ToController::Knock => self.greet(io, ledger, from),
+            ToController::Knock(roster) => {
+                self.fleet.contact(io.now, ledger, from).roster = roster;
+                self.greet(io, ledger, from);
+            }
+            ToController::Accept(signed) => self.on_accept(io, ledger, from, signed),
+            ToController::Inventory { session, held, assignments } => {
+                self.on_inventory(io, ledger, from, session, held, &assignments)
+            }
+            ToController::Superseded { epoch } => self.on_superseded(io, ledger, from, epoch),
+            // A controller without a host says so too.
+            ToController::NotEnrolled
+                if ledger.cluster.roster.seats.contains_key(&from)
+                    && self.seating.alive_until(from).is_some() => {}
             ToController::NotEnrolled => {
+                let recovered = ". If it saw this controller removed before the recovery, run `moorline id --reset` there first";
+                let hint = if ledger.cluster.version.epoch > 0 { recovered } else { "" };
                 let message = format!(
-                    "{from} has not been told to obey this cluster; on that machine, run `moorline host --controller {}`",
+                    "{from} has not been told to obey this cluster; on that machine, run `moorline host --controller {}`{hint}",
                     io.me
                 );
                 self.on_problem(io, ledger, from, ErrorCode::NotEnrolled.with(message));
@@ -38,11 +52,13 @@ impl Leader {
     }
 
     pub fn greet(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId) {
-        let nonce = *self.fleet.contact(io.now, ledger, node).offer.get_or_insert_with(|| io.entropy.u64());
-        io.tell_host(
-            node,
-            ToHost::Hello { cluster: ledger.cluster.id, reign: ledger.cluster.reign.began, nonce },
+        let contact = self.fleet.contact(io.now, ledger, node);
+        let (nonce, chain) = (
+            *contact.offer.get_or_insert_with(|| io.entropy.u64()),
+            ledger.chain_after(std::mem::take(&mut contact.roster)),
         );
+        let (reign, recovery) = (ledger.cluster.reign.began, ledger.cluster.roster.recovery);
+        io.tell_host(node, ToHost::Hello { reign, recovery, nonce, chain });
         self.assess(io, ledger, node);
     }
 
@@ -57,7 +73,7 @@ impl Leader {
             self.raise(io, node.to_string(), problem);
         }
         // A controller's connection serves its own host, which this node may obey.
-        if ledger.nodes.get(&node).is_none_or(|row| row.kind != crate::ledger::NodeKind::Controller) {
+        if ledger.nodes.get(&node).is_none_or(|row| row.kind != NodeKind::Controller) {
             io.links.disconnect(node);
         }
         self.syncs.touch_node(ledger, node);
@@ -80,7 +96,8 @@ impl Leader {
             return io.refuse(from, "a description that was not asked for");
         };
         let fresh = |description: &Description| Some(description.session.nonce) == contact.offer;
-        let Some(Description { session, facts }) = signed.open(from, ledger.cluster.id).filter(fresh) else {
+        let Some(Description { session, facts, addr }) = signed.open(from, ledger.cluster.id).filter(fresh)
+        else {
             return io.refuse(from, "a description that is stale, or signed by another key");
         };
         contact.offer = None;
@@ -88,7 +105,7 @@ impl Leader {
             return self.on_problem(io, ledger, from, error);
         }
         contact.live = Some(Live { session, seq: 0, report: 0, delivery: Delivery::default() });
-        (contact.facts, contact.problem) = (Some(facts), None);
+        (contact.facts, contact.advertised, contact.problem) = (Some(facts), addr, None);
         self.fleet.spoke.insert(from);
         self.fleet.undelivered.insert(from);
         self.probes.on_session(ledger, from);
@@ -123,11 +140,17 @@ impl Leader {
             contact.vitals = Some(Box::new(vitals.sanitized()));
         }
         if contact.duties.leases {
-            self.leases.request(from, beat.session, beat.seq);
+            self.quorum.request_lease(from, beat.session, beat.seq);
         }
         self.fleet.spoke.extend(spoke.then_some(from));
         self.fleet.undelivered.extend(resend.then_some(from));
         io.tell_host(from, ToHost::Ack(ack));
+        if beat.roster < ledger.cluster.roster.version {
+            io.tell_host(from, ToHost::Chain(ledger.chain_after(beat.roster)));
+        }
+        if ledger.nodes.get(&from).is_some_and(|row| row.unsurveyed) {
+            io.tell_host(from, ToHost::Survey);
+        }
         if reassess {
             self.assess(io, ledger, from);
         }
@@ -173,7 +196,9 @@ impl Leader {
             let shown = |(observed, _): &(crate::wire::Observed, _)| {
                 matches!(observed.activity, Activity::Ready | Activity::Unready(_) | Activity::Backoff)
             };
-            if old.map(|(_, since)| since) != new.map(|(_, since)| since) && new.is_some_and(shown) {
+            let [was, is] =
+                [old, new].map(|seen| seen.map(|(observed, _)| (&observed.activity, observed.restarts)));
+            if was != is && new.is_some_and(shown) {
                 io.emit(Event::Instance(self.instance_info(ledger, fence, row)));
             }
         }
@@ -196,6 +221,11 @@ impl Leader {
     /// The node's row was added, changed or removed.
     pub fn on_node_row(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId) {
         let Some(row) = ledger.nodes.get(&node) else { return self.fleet.remove(node) };
+        if let NodeKind::Seed { owner, .. } = row.kind
+            && owner != io.me
+        {
+            io.remote_seeds.insert(node, owner);
+        }
         let contact = self.fleet.contact(io.now, ledger, node);
         contact.drain = match row.hold {
             Some(Hold::Draining { deadline }) => {
@@ -203,7 +233,7 @@ impl Leader {
             }
             _ => None,
         };
-        if contact.live.is_none() && (io.local_hosts.contains(&node) || io.links.is_connected(node)) {
+        if contact.live.is_none() && io.can_reach(node) && (node != io.me || io.local_hosts.contains(&node)) {
             self.greet(io, ledger, node);
         }
         self.fleet.spoke.insert(node);
@@ -226,6 +256,8 @@ impl Leader {
         let row = ledger.nodes.get(&node);
         let stale_at =
             contact.heard.filter(|_| io.can_reach(node)).map(|heard| heard + contact.interval * 5 / 2);
+        let stale_at = stale_at
+            .or(self.seating.alive_until(node).filter(|_| row.is_some_and(|row| row.facts.is_none())));
         let silence = match ledger.cluster.timing.move_after {
             MoveAfter::Silence(silence) => silence,
             MoveAfter::Never => OFFLINE_AFTER,

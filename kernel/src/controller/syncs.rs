@@ -7,9 +7,9 @@ use super::proposals::Scope;
 use crate::api::{PeerFailure, Reply, SyncReport, TierChange};
 use crate::base::{Addr, Error, ErrorCode, Instant, NodeId};
 use crate::io::Io;
+use crate::ledger::Caller;
 use crate::ledger::Ledger;
 use crate::model::{PeerEntry, Selector, Tier};
-use crate::port::CallId;
 use crate::{limits, links};
 
 #[derive(Debug, Default)]
@@ -21,7 +21,7 @@ pub(super) struct Syncs {
 
 #[derive(Debug)]
 struct Sync {
-    call: CallId,
+    call: Caller,
     deadline: Instant,
     report: SyncReport,
     waiting: BTreeMap<Selector, PeerEntry>,
@@ -55,7 +55,7 @@ impl Syncs {
         for mut sync in self.syncs.drain(..) {
             let failed = sync.waiting.values().map(|entry| failure(entry, entry.key(), &error));
             sync.report.failed.extend(failed);
-            io.reply(sync.call, Ok(Reply::Synced(sync.report)));
+            io.answer(sync.call, Ok(Reply::Synced(sync.report)));
         }
     }
 }
@@ -84,7 +84,7 @@ impl Leader {
         &mut self,
         io: &mut Io,
         ledger: &Ledger,
-        call: CallId,
+        call: Caller,
         scope: Scope,
         report: SyncReport,
     ) {
@@ -138,8 +138,14 @@ impl Leader {
                 for change in &mut sync.report.changes {
                     change.name = ledger.name_of(change.node).to_string();
                 }
+                let seats = ledger.cluster.roster.seats.keys();
+                sync.report.warnings.extend(
+                    seats
+                        .filter_map(|id| ledger.seat_doubt(*id))
+                        .filter(|_| ledger.cluster.roster.seats.len() > 1),
+                );
                 sync.report.failed.sort_by(|a, b| a.addr.cmp(&b.addr));
-                io.reply(sync.call, Ok(Reply::Synced(sync.report)));
+                io.answer(sync.call, Ok(Reply::Synced(sync.report)));
             } else {
                 self.syncs.syncs.push(sync);
             }

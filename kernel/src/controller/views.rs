@@ -87,6 +87,12 @@ impl Leader {
             problem: (problem.min_by_key(|problem| problem.code() != ErrorCode::KeyMismatch))
                 .or_else(|| contact.problem.clone())
                 .or_else(|| {
+                    ledger
+                        .seat_doubt(id)
+                        .filter(|_| ledger.cluster.roster.seats.len() > 1)
+                        .map(|doubt| ErrorCode::Conflict.with(doubt))
+                })
+                .or_else(|| {
                     disk.map(|_| ErrorCode::Io.with("it cannot write to its disk, and takes no new work"))
                 }),
             addr: row.and_then(|row| row.addr.as_ref()).or(contact.found_at.as_ref()).map(Addr::to_string),
@@ -289,6 +295,7 @@ impl Leader {
                 };
                 (state, Some(outcome.to_string()))
             }
+            _ if self.term == 0 => (State::Lost, Some("a stale read cannot tell whether it runs".into())),
             _ if contact.health == Health::Offline || contact.seen.is_none() => {
                 (State::Lost, Some("its host is out of reach".into()))
             }

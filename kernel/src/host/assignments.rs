@@ -52,6 +52,15 @@ impl Host {
         self.storing.push((self.enrolment_ticket, desired.version));
     }
 
+    /// The instances that it was told to run, and the assignments of those that are not over.
+    pub(super) fn inventory(&self) -> (Vec<Fence>, Vec<Assignment>) {
+        let wanted = || self.instances.iter().filter(|(_, instance)| instance.stored.want == Want::Run);
+        (
+            wanted().map(|(fence, _)| *fence).collect(),
+            wanted().filter_map(|(_, i)| i.assignment().cloned()).collect(),
+        )
+    }
+
     pub(super) fn forget_all(&mut self, io: &mut Io) {
         // If the old cluster is named again, it must send everything.
         self.enrolment.version = Default::default();

@@ -3,6 +3,7 @@
 
 mod assignments;
 mod checks;
+mod dialling;
 mod instance;
 mod supervision;
 mod uplink;
@@ -14,8 +15,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use self::dialling::Dialling;
 use self::instance::{Instance, Stored};
 use self::uplink::Uplink;
+use crate::allegiance::Allegiance;
 use crate::api::Departure;
 use crate::base::{Addr, ClusterId, Error, Identity, Instant, NodeId, Timers};
 use crate::io::Io;
@@ -77,7 +80,7 @@ pub(crate) struct Host {
     identity: Identity,
     facts: Facts,
     admit: Option<AdmissionHook>,
-    /// Whether this node is also a controller, which its hosts obey without being told to.
+    /// Whether this node was started as a controller, which its hosts obey without being told to.
     beside_controller: bool,
     enrolment: Enrolment,
     /// The write of `enrolment`, and so of the desired set at its version.
@@ -91,6 +94,7 @@ pub(crate) struct Host {
     blocked: BTreeSet<Fence>,
     timers: Timers<Fence>,
     uplink: Uplink,
+    dialling: Dialling,
     leaving: Option<Leaving>,
     restarts: u64,
 }
@@ -142,10 +146,17 @@ impl Host {
             blocked: BTreeSet::new(),
             timers: Timers::default(),
             uplink: Uplink::new(io),
+            dialling: Dialling::default(),
             leaving: None,
             restarts: 0,
         };
         if !config.controllers.is_empty() && config.controllers != host.enrolment.controllers {
+            let named = |list: &[(NodeId, _)]| list.iter().map(|(id, _)| *id).collect::<BTreeSet<_>>();
+            if named(&config.controllers) != named(&host.enrolment.controllers)
+                && !io.allegiance.is_seated(io.me, beside_controller)
+            {
+                io.allegiance.reset(&mut io.journal);
+            }
             host.enrolment.controllers = config.controllers;
             host.save_enrolment(io);
         }
@@ -157,7 +168,7 @@ impl Host {
             }
         }
         host.recover(io, stored, config.survivors);
-        host.start_dialling(io);
+        host.list_addresses(io);
         Ok(host)
     }
 
@@ -165,12 +176,26 @@ impl Host {
         &self.enrolment.controllers
     }
 
-    fn controllers(&self) -> impl Iterator<Item = NodeId> {
-        self.enrolment.controllers.iter().map(|(id, _)| *id)
+    /// The controllers that its owner named.
+    fn named_ids(&self, me: NodeId) -> impl Iterator<Item = NodeId> {
+        self.enrolment.controllers.iter().map(|(id, _)| *id).chain(self.beside_controller.then_some(me))
     }
 
-    pub fn obeys(&self, me: NodeId, controller: NodeId) -> bool {
-        (self.beside_controller && controller == me) || self.controllers().any(|named| named == controller)
+    fn is_named(&self, me: NodeId, controller: NodeId) -> bool {
+        self.named_ids(me).any(|named| named == controller)
+    }
+
+    /// Those that it obeys: the roster's or, until it has one, those named.
+    fn controllers(&self, io: &Io) -> Vec<NodeId> {
+        io.allegiance
+            .roster()
+            .map_or_else(|| self.named_ids(io.me).collect(), |roster| roster.seats.keys().copied().collect())
+    }
+
+    pub fn obeys(&self, me: NodeId, allegiance: &Allegiance, controller: NodeId) -> bool {
+        allegiance
+            .roster()
+            .map_or_else(|| self.is_named(me, controller), |roster| roster.seats.contains_key(&controller))
     }
 
     fn save_enrolment(&mut self, io: &mut Io) {
@@ -237,7 +262,10 @@ impl Host {
 
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
         let leaving = self.leaving.map(|leaving| leaving.deadline).filter(|deadline| *deadline > now);
-        [self.timers.next(), Some(self.uplink.deadline()), leaving].into_iter().flatten().min()
+        [self.timers.next(), Some(self.uplink.deadline()), self.dialling.deadline(), leaving]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Instances and timers held, for checks that state stays bounded.

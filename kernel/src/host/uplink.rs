@@ -1,13 +1,13 @@
-//! A host's side of the protocol: dialling, the session with the leader, and heartbeats.
+//! A host's side of the protocol: the session with the leader, and heartbeats.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Host;
-use crate::base::{Addr, ClusterId, Instant, NodeId, Timers};
+use crate::base::{ClusterId, Instant, NodeId};
 use crate::io::Io;
 use crate::limits;
-use crate::model::{Fence, Presence, Version, Vitals};
+use crate::model::{Chain, Fence, Presence, Roster, Version, Vitals};
 use crate::port::{LogChunk, RuntimeCommand};
 use crate::wire::{Ack, Description, Heartbeat, Report, Session, ToController, ToHost};
 
@@ -32,9 +32,6 @@ pub(super) struct Uplink {
     /// Something may have changed since `report` was made.
     touched: bool,
     vitals: Option<Box<Vitals>>,
-    /// When each controller's address was last seen to be down.
-    down_since: BTreeMap<Addr, Instant>,
-    dials: Timers<Addr>,
 }
 
 struct Leader {
@@ -58,8 +55,6 @@ impl Uplink {
             report: Report { number: 1, ..Report::default() },
             touched: true,
             vitals: None,
-            down_since: BTreeMap::new(),
-            dials: Timers::default(),
         }
     }
 
@@ -85,61 +80,56 @@ impl Uplink {
     }
 
     pub fn deadline(&self) -> Instant {
-        self.dials.next().map_or(self.next_beat, |dial| dial.min(self.next_beat))
+        self.next_beat
     }
 }
 
 impl Host {
-    pub(super) fn start_dialling(&mut self, io: &Io) {
-        for addr in self.enrolment.controllers.iter().filter_map(|(_, addr)| addr.as_ref()) {
-            self.uplink.dials.set(addr.clone(), io.now);
-        }
-    }
-
     pub fn on_opened(&mut self, io: &mut Io, peer: NodeId) {
-        if self.obeys(io.me, peer) {
-            io.tell_controller(self.id, peer, ToController::Knock);
+        if self.obeys(io.me, &io.allegiance, peer) {
+            io.tell_controller(self.id, peer, ToController::Knock(io.allegiance.version()));
         }
     }
 
-    pub fn on_lost(&mut self, io: &mut Io, peer: NodeId) {
-        for (_, addr) in self.enrolment.controllers.iter().filter(|(id, _)| *id == peer) {
-            if let Some(addr) = addr {
-                let since = *self.uplink.down_since.entry(addr.clone()).or_insert(io.now);
-                // A controller that comes back waits only so long for its hosts, so the pause stays short.
-                let outage = (io.now - since).min(limits::HEARTBEAT * 4);
-                self.uplink.dials.set(addr.clone(), io.now + io.entropy.backoff(outage));
-            }
-        }
+    /// Whether it serves another cluster than this one, by its owner's standing wish.
+    fn serves_another(&self, me: NodeId, cluster: ClusterId) -> bool {
+        self.enrolment
+            .cluster
+            .is_some_and(|(pinned, sponsor)| pinned != cluster && self.is_named(me, sponsor))
     }
 
-    pub fn on_answered(&mut self, io: &mut Io, addr: &Addr, answered: Option<NodeId>) {
-        let Some(&(wanted, _)) = self.enrolment.controllers.iter().find(|(_, at)| at.as_ref() == Some(addr))
-        else {
-            return;
-        };
-        if answered != Some(wanted) {
-            if !self.uplink.down_since.contains_key(addr) {
-                tracing::warn!(%addr, controller = %wanted, ?answered, "the controller does not answer; retrying");
-            }
-            self.on_lost(io, wanted);
+    pub fn follow(&self, io: &mut Io, chain: &Chain) {
+        if !self.serves_another(io.me, chain.cluster) {
+            io.allegiance.follow(&mut io.journal, chain, |signer| self.is_named(io.me, signer));
         }
     }
 
     pub fn on_message(&mut self, io: &mut Io, from: NodeId, message: ToHost) {
-        if !self.obeys(io.me, from) {
+        if !self.obeys(io.me, &io.allegiance, from) {
             if matches!(message, ToHost::Hello { .. }) {
                 io.tell_controller(self.id, from, ToController::NotEnrolled);
             }
-            return io.refuse(from, "not a controller that the owner named");
+            return io.refuse(from, "not a controller of this host");
         }
-        if !self.uplink.down_since.is_empty() {
-            let controllers = &self.enrolment.controllers;
-            self.uplink.down_since.retain(|addr, _| !controllers.contains(&(from, Some(addr.clone()))));
-        }
+        self.dialling.on_heard(from);
         let current = self.uplink.session_with(from);
         match message {
-            ToHost::Hello { cluster, reign, nonce } => self.on_hello(io, from, cluster, reign, nonce),
+            ToHost::Hello { reign, recovery, nonce, chain } => {
+                let mine = io.allegiance.roster().map(|roster| (roster.version.epoch, roster.recovery));
+                match mine
+                    .filter(|mine| mine.0 > reign.epoch || (mine.0 == reign.epoch && mine.1 != recovery))
+                {
+                    Some((epoch, _)) => io.tell_controller(self.id, from, ToController::Superseded { epoch }),
+                    None => self.on_hello(io, from, chain.cluster, reign, nonce),
+                }
+            }
+            // The node has followed it already.
+            ToHost::Chain(_) => {}
+            ToHost::Invite(roster) if current.is_some() => self.on_invite(io, from, &roster),
+            ToHost::Survey if let Some(session) = current => {
+                let (held, assignments) = self.inventory();
+                io.tell_controller(self.id, from, ToController::Inventory { session, held, assignments });
+            }
             ToHost::Standby => drop(self.uplink.leader.take_if(|leader| leader.id == from)),
             ToHost::Desired(signed) => self.on_desired(io, from, &signed),
             ToHost::Ack(ack) if current == Some(ack.session) => {
@@ -155,16 +145,20 @@ impl Host {
             ToHost::ReadLogs { id, fence, offset } if current.is_some() => {
                 self.read_logs(io, id, fence, offset)
             }
-            ToHost::Ack(_) | ToHost::Lease { .. } | ToHost::ReadLogs { .. } => {
-                io.refuse(from, "another session")
-            }
+            ToHost::Ack(_)
+            | ToHost::Lease { .. }
+            | ToHost::ReadLogs { .. }
+            | ToHost::Invite(_)
+            | ToHost::Survey => io.refuse(from, "another session"),
         }
     }
 
     fn on_hello(&mut self, io: &mut Io, from: NodeId, cluster: ClusterId, reign: Version, nonce: u64) {
         match self.enrolment.cluster {
             Some((pinned, _)) if pinned == cluster => {}
-            Some((_, sponsor)) if self.obeys(io.me, sponsor) => {
+            _ if self.serves_another(io.me, cluster)
+                || io.allegiance.cluster().is_some_and(|known| known != cluster) =>
+            {
                 io.refuse(from, "another cluster");
                 return io.tell_controller(self.id, from, ToController::NotEnrolled);
             }
@@ -174,7 +168,9 @@ impl Host {
                 return self.forget_all(io);
             }
             _ => {
-                self.enrolment.cluster = Some((cluster, from));
+                let sponsor =
+                    self.named_ids(io.me).find(|named| *named == from).or(self.named_ids(io.me).next());
+                self.enrolment.cluster = Some((cluster, sponsor.unwrap_or(from)));
                 (self.enrolment.version, self.stored, self.uplink.reign) = Default::default();
                 self.storing.clear();
                 self.save_enrolment(io);
@@ -188,6 +184,18 @@ impl Host {
         self.uplink.leader =
             Some(Leader { id: from, session: Session { nonce, boot: self.uplink.boot }, ack: None });
         self.uplink.describe = true;
+    }
+
+    fn on_invite(&mut self, io: &mut Io, from: NodeId, roster: &Roster) {
+        let offered = roster.seats.get(&io.me).is_some_and(|seat| seat.since == roster.version);
+        let free = roster.version > io.allegiance.version()
+            && !io.allegiance.is_seated(io.me, self.beside_controller);
+        let Some((cluster, _)) = self.enrolment.cluster.filter(|_| offered && free && self.id == io.me)
+        else {
+            return io.refuse(from, "an invitation that does not fit");
+        };
+        io.allegiance.accept(&mut io.journal, roster.version);
+        io.tell_controller(self.id, from, ToController::Accept(self.identity.sign(cluster, roster)));
     }
 
     fn read_logs(&mut self, io: &mut Io, id: u64, fence: Fence, offset: u64) {
@@ -208,18 +216,18 @@ impl Host {
     }
 
     pub(super) fn flush_uplink(&mut self, io: &mut Io) {
-        while let Some(addr) = self.uplink.dials.pop(io.now) {
-            let mut there = self.enrolment.controllers.iter().filter(|(_, at)| at.as_ref() == Some(&addr));
-            if there.any(|(id, _)| !io.can_reach(*id)) {
-                io.links.dial(io.now, addr);
-            }
+        self.flush_dials(io);
+        let removed = |leader: &Leader| !self.obeys(io.me, &io.allegiance, leader.id);
+        if self.uplink.leader.as_ref().is_some_and(removed) {
+            self.uplink.leader = None;
         }
         let mut news = std::mem::take(&mut self.uplink.touched) && self.refresh_report(io);
         // A host whose disk is failing still has to be heard, to say so.
         if self.uplink.describe && io.journal.was_tried(self.enrolment_ticket) {
             self.uplink.describe = false;
             if let (Some(leader), Some((cluster, _))) = (&self.uplink.leader, self.enrolment.cluster) {
-                let description = Description { session: leader.session, facts: self.facts.clone() };
+                let description =
+                    Description { session: leader.session, facts: self.facts.clone(), addr: io.addr.clone() };
                 let signed = self.identity.sign(cluster, &description);
                 io.tell_controller(self.id, leader.id, ToController::Description(signed));
                 news = true;
@@ -228,9 +236,9 @@ impl Host {
         let due = io.now >= self.uplink.next_beat;
         if due {
             self.uplink.next_beat = io.now + if self.uplink.hurried { HURRIED } else { self.uplink.interval };
-            for controller in self.controllers().chain(self.beside_controller.then_some(io.me)) {
+            for controller in self.controllers(io) {
                 if self.uplink.session_with(controller).is_none() && io.can_reach(controller) {
-                    io.tell_controller(self.id, controller, ToController::Knock);
+                    io.tell_controller(self.id, controller, ToController::Knock(io.allegiance.version()));
                 }
             }
         }
@@ -273,6 +281,7 @@ impl Host {
             session: leader.session,
             seq: uplink.seq,
             received: self.enrolment.version,
+            roster: io.allegiance.version(),
             presence,
             report: (!known).then(|| uplink.report.clone()),
             vitals: if leader.ack.is_some() { uplink.vitals.take() } else { uplink.vitals.clone() },

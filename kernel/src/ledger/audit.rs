@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{AuditCommand, Ledger, NodeKind, Step};
+use super::{AuditCommand, Ledger, Step};
 use crate::api::{AuditCheck, AuditRecord};
 use crate::base::{Error, ErrorCode, Identity, NodeId, Signable, Signed, clip};
 use crate::limits;
@@ -114,7 +114,7 @@ impl Ledger {
         let broken = |seq: u64, how: &str| ErrorCode::AuditBroken.with(format!("audit record {seq} {how}"));
         let mut signed = Vec::new();
         for (&seq, Checkpoint { signer, signed: statement, .. }) in self.checkpoints.iter() {
-            let by_controller = self.nodes.get(signer).is_some_and(|node| node.kind == NodeKind::Controller);
+            let by_controller = self.cluster.signers.contains(signer);
             let link =
                 statement.open(*signer, self.cluster.id).filter(|link| by_controller && link.seq == seq);
             signed.push(link.ok_or_else(|| broken(seq, "has a checkpoint that no controller signed"))?);

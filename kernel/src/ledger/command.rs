@@ -3,7 +3,8 @@ use serde::{Deserialize, Serialize};
 use super::{Cause, Checkpoint, Hold};
 use crate::base::{Addr, ClusterId, Name, NodeId};
 use crate::model::{
-    Facts, Fence, Outcome, PeerEntry, PeerList, Presence, Replicas, Selector, Spec, Tier, Timing, Version,
+    Endorsed, Facts, Fence, Outcome, PeerEntry, PeerList, Presence, Replicas, Roster, Selector, Spec, Tier,
+    Timing, Version,
 };
 
 /// What one position in the log holds.
@@ -22,7 +23,26 @@ pub enum Body {
     /// late cannot bring an old reign back. The very first also founds the cluster.
     Begin { after: Version, founding: Founding },
     /// `seq` counts the reign's entries. Each command comes with who asked, unless the leader did.
-    Commands { seq: u64, commands: Vec<(Option<String>, Command)> },
+    Commands { seq: u64, commands: Vec<(Option<Asker>, Command)> },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Asker {
+    /// For the audit log.
+    pub actor: String,
+    pub call: Option<Caller>,
+}
+
+/// One call, the same on each try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Caller {
+    /// The controller that it was made on.
+    pub node: NodeId,
+    /// Random for each start of that controller.
+    pub boot: u64,
+    pub seq: u64,
+    /// Nobody waits any longer for that start's calls below this.
+    pub floor: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +59,33 @@ pub enum Command {
     Workload(WorkloadCommand),
     Instance(InstanceCommand),
     Audit(AuditCommand),
+    Seat(SeatCommand),
+    Recovery(RecoveryCommand),
+}
+
+/// One seat changes at a time: `Add` until `Seated`, or `Remove` until the `Amend` that leaves it out.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SeatCommand {
+    Add { node: NodeId, roster: Roster, link: Endorsed },
+    Seated(NodeId),
+    Remove(NodeId),
+    Amend { roster: Roster, link: Endorsed },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RecoveryCommand {
+    /// What a host still has from before a recovery, and those of them that the ledger can take on.
+    Adopt { node: NodeId, held: Vec<Fence>, unknown: Vec<Adoptee> },
+    /// Every lease from before the recovery has run out.
+    Finish,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Adoptee {
+    pub fence: Fence,
+    pub workload: Name,
+    pub replica: u32,
+    pub revision: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,6 +93,11 @@ pub enum TrustCommand {
     SetPeers {
         list: PeerList,
         keep: Vec<Addr>,
+    },
+    /// The list in a controller's watched file.
+    SetPeersFromFile {
+        list: PeerList,
+        watcher: NodeId,
     },
     AddPeer(PeerEntry),
     RemovePeer(Selector),
@@ -65,7 +117,7 @@ pub enum TrustCommand {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum NodeCommand {
-    RegisterSeed { node: NodeId, name: Name, tier: Tier },
+    RegisterSeed { node: NodeId, owner: NodeId, name: Name, tier: Tier },
     Describe { node: NodeId, facts: Facts },
     SetPresence { node: NodeId, presence: Presence },
     SetHold { node: NodeId, hold: Option<Hold> },

@@ -132,10 +132,21 @@ impl Ledger {
         let detail = format!("fence {fence}, revision {}, on {} ({})", row.revision, node.name, row.node);
         row.lease = template.exclusive.then(|| template.lease.unwrap_or(self.cluster.timing.lease));
         self.cluster.last_fence = fence;
-        self.index.add(fence, &row, Some(&template));
-        self.instances.insert(fence, row);
-        self.changed_instance(step, fence, "place", detail);
+        self.add_instance(step, fence, row, "place", detail);
         Ok(())
+    }
+
+    pub(super) fn add_instance(
+        &mut self,
+        step: &mut Step,
+        fence: Fence,
+        row: InstanceRow,
+        action: &str,
+        detail: String,
+    ) {
+        self.index.add(fence, &row, Some(&self.workloads[&row.workload].templates[&row.revision]));
+        self.instances.insert(fence, row);
+        self.changed_instance(step, fence, action, detail);
     }
 
     fn stop_instance(&mut self, step: &mut Step, fence: Fence, cause: Cause) {
@@ -152,7 +163,7 @@ impl Ledger {
         }
     }
 
-    fn end_instance(&mut self, step: &mut Step, fence: Fence, outcome: Outcome) {
+    pub(super) fn end_instance(&mut self, step: &mut Step, fence: Fence, outcome: Outcome) {
         let Some(row) = self.instances.get_mut(&fence).filter(|row| !row.is_ended()) else { return };
         let action = if matches!(outcome, Outcome::Refused(_)) { "refuse" } else { "end" };
         let detail = format!("fence {fence}: {outcome}");

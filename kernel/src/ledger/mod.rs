@@ -7,27 +7,35 @@ mod audit;
 mod command;
 mod instances;
 mod nodes;
+mod receipts;
+mod recovery;
+mod seats;
 mod table;
 mod trust;
 mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 pub use audit::{AuditRow, Checkpoint};
 pub use command::{
-    AuditCommand, Body, Command, Entry, Founding, InstanceCommand, NodeCommand, TrustCommand, WorkloadCommand,
+    Adoptee, Asker, AuditCommand, Body, Caller, Command, Entry, Founding, InstanceCommand, NodeCommand,
+    RecoveryCommand, SeatCommand, TrustCommand, WorkloadCommand,
 };
 pub use instances::{Cause, InstanceRow, Phase};
 pub use nodes::{Hold, NodeKind, NodeRow};
+pub use seats::SeatChange;
 pub use table::Table;
 pub use workloads::{Goal, WorkloadRow};
 
 use crate::api::{Event, Reply};
+use crate::base::codec::{self, Kind};
 use crate::base::{Addr, ClusterId, Error, ErrorCode, Name, NodeId};
 use crate::journal::{self, Journal, Space};
-use crate::model::{Fence, PeerEntry, Selector, Timing, Version};
+use crate::model::{Endorsed, Fence, PeerEntry, Roster, Selector, Timing, Version};
 use crate::port::Records;
 
 /// The highest feature level whose entries this build can apply.
@@ -43,6 +51,9 @@ pub struct Ledger {
     pub instances: Table<Fence, InstanceRow>,
     pub audit: Table<u64, AuditRow>,
     checkpoints: Table<u64, Checkpoint>,
+    pub(crate) rosters: Table<Version, Endorsed>,
+    /// By the `boot` of a [`Caller`].
+    receipts: Table<u64, receipts::Receipts>,
     // The rest is derived from the rows.
     names: BTreeMap<Name, NodeId>,
     /// The entries that resolve to each key.
@@ -64,6 +75,14 @@ pub struct ClusterRow {
     pub last_fence: Fence,
     pub next_ordinal: u32,
     pub audit: audit::Head,
+    pub roster: Roster,
+    pub changing: Option<SeatChange>,
+    /// Every node that has been a controller, and so may have signed a checkpoint.
+    signers: BTreeSet<NodeId>,
+    /// A digest of the list that was last applied from each controller's watched file.
+    peer_files: BTreeMap<NodeId, [u8; 32]>,
+    /// Leases from before a recovery may still be running. This is the longest that is known of.
+    pub recovering: Option<Duration>,
 }
 
 /// One leader's unbroken time in charge, from its `Begin` entry to the next.
@@ -118,6 +137,8 @@ impl Ledger {
             instances: Table::load(records, Space::Instances)?,
             audit: Table::load(records, Space::Audit)?,
             checkpoints: Table::load(records, Space::Checkpoints)?,
+            rosters: Table::load(records, Space::Rosters)?,
+            receipts: Table::load(records, Space::Receipts)?,
             names: BTreeMap::new(),
             resolved: BTreeMap::new(),
             index: instances::Index::default(),
@@ -141,6 +162,36 @@ impl Ledger {
         self.instances.flush(journal);
         self.audit.flush(journal);
         self.checkpoints.flush(journal);
+        self.rosters.flush(journal);
+        self.receipts.flush(journal);
+    }
+
+    /// Every row, as the store holds it. This is the snapshot, and what a backup carries.
+    pub fn export(&self) -> Records {
+        let mut records =
+            Records::from([(Space::Cluster.key(&()), codec::encode(Kind::Record, &self.cluster))]);
+        self.nodes.export(&mut records);
+        self.peers.export(&mut records);
+        self.bindings.export(&mut records);
+        self.workloads.export(&mut records);
+        self.instances.export(&mut records);
+        self.audit.export(&mut records);
+        self.checkpoints.export(&mut records);
+        self.rosters.export(&mut records);
+        self.receipts.export(&mut records);
+        records
+    }
+
+    /// Deletes every row from the store.
+    pub(crate) fn erase(mut self, journal: &mut Journal) {
+        self.flush(journal);
+        for key in self.export().into_keys() {
+            journal.write_encoded(key, None);
+        }
+    }
+
+    pub fn is_founded(&self) -> bool {
+        self.cluster.feature_level > 0
     }
 
     pub(crate) fn apply(&mut self, index: u64, entry: Entry) -> Outcome {
@@ -150,7 +201,7 @@ impl Ledger {
         match entry.body {
             Body::Begin { after, founding } if after == self.cluster.reign.began && !current => {
                 self.cluster.reign = Reign { number: entry.reign, began: self.cluster.version, seq: 0 };
-                if self.cluster.feature_level == 0 {
+                if !self.is_founded() {
                     self.found(
                         founding,
                         &mut Step { actor: "leader", time_ms: entry.time_ms, outcome: &mut outcome },
@@ -159,10 +210,13 @@ impl Ledger {
             }
             Body::Commands { seq, commands } if current && seq == self.cluster.reign.seq + 1 => {
                 self.cluster.reign.seq = seq;
-                for (actor, command) in commands {
-                    let actor = actor.as_deref().unwrap_or("leader");
-                    let reply =
-                        self.run(command, &mut Step { actor, time_ms: entry.time_ms, outcome: &mut outcome });
+                for (asker, command) in commands {
+                    let actor = asker.as_ref().map_or("leader", |asker| &asker.actor);
+                    let step = &mut Step { actor, time_ms: entry.time_ms, outcome: &mut outcome };
+                    let reply = match asker.as_ref().and_then(|asker| asker.call) {
+                        Some(call) => self.once(call, |ledger| ledger.run(command, step)),
+                        None => self.run(command, step),
+                    };
                     outcome.replies.push(reply);
                 }
             }
@@ -177,7 +231,7 @@ impl Ledger {
         self.cluster.audit.span = founding.audit_span;
         self.record(step, "found", &hex::encode(founding.cluster.0), String::new());
         for (node, name) in founding.controllers {
-            self.add_controller(step, node, &name);
+            self.add_founder(step, node, &name);
         }
     }
 
@@ -188,6 +242,10 @@ impl Ledger {
             Command::Workload(command) => ("workload", self.run_workload(command, step)),
             Command::Instance(command) => {
                 ("instance", self.run_instance(command, step).map(|()| Reply::Done))
+            }
+            Command::Seat(command) => ("controllers", self.run_seat(command, step).map(|()| Reply::Done)),
+            Command::Recovery(command) => {
+                ("recovery", self.run_recovery(command, step).map(|()| Reply::Done))
             }
             Command::Audit(command) => ("audit", self.run_audit(command, step).map(|()| Reply::Done)),
         };
@@ -207,6 +265,11 @@ impl ClusterRow {
             last_fence: Fence::default(),
             next_ordinal: 0,
             audit: audit::Head::default(),
+            roster: Roster::default(),
+            changing: None,
+            signers: BTreeSet::new(),
+            peer_files: BTreeMap::new(),
+            recovering: None,
         }
     }
 }

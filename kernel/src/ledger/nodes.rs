@@ -24,6 +24,8 @@ pub struct NodeRow {
     pub ordinal: Option<u32>,
     pub presence: Presence,
     pub hold: Option<Hold>,
+    /// It has yet to say what it runs, since a recovery. Until then it is told to stop nothing.
+    pub unsurveyed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +35,8 @@ pub enum NodeKind {
     /// `registered` is the tier that its application last gave it, which `set_tier` outlasts.
     Seed {
         registered: Tier,
+        /// The controller that runs it.
+        owner: NodeId,
     },
 }
 
@@ -65,7 +69,9 @@ impl NodeRow {
 impl Ledger {
     pub(super) fn run_node(&mut self, command: NodeCommand, step: &mut Step) -> Result<(), Error> {
         match command {
-            NodeCommand::RegisterSeed { node, name, tier } => self.register_seed(step, node, name, tier)?,
+            NodeCommand::RegisterSeed { node, owner, name, tier } => {
+                self.register_seed(step, node, owner, name, tier)?
+            }
             NodeCommand::Describe { node, facts } => self.describe(step, node, facts)?,
             NodeCommand::SetPresence { node, presence } => {
                 self.known(node)?;
@@ -103,17 +109,25 @@ impl Ledger {
         Ok(())
     }
 
-    pub(super) fn add_controller(&mut self, step: &mut Step, id: NodeId, name: &Name) {
+    pub(super) fn add_founder(&mut self, step: &mut Step, id: NodeId, name: &Name) {
         self.ensure_node(step, id);
-        self.node_mut(step, id).kind = NodeKind::Controller;
+        self.cluster.roster.seats.insert(id, Default::default());
+        self.make_controller(step, id);
         self.rename(step, id, name);
         self.set_tier(step, id, Tier::Pinned);
     }
 
-    fn register_seed(&mut self, step: &mut Step, id: NodeId, name: Name, tier: Tier) -> Result<(), Error> {
+    fn register_seed(
+        &mut self,
+        step: &mut Step,
+        id: NodeId,
+        owner: NodeId,
+        name: Name,
+        tier: Tier,
+    ) -> Result<(), Error> {
         self.check_room(usize::from(!self.nodes.contains_key(&id)), 0)?;
         self.ensure_node(step, id);
-        self.node_mut(step, id).kind = NodeKind::Seed { registered: tier };
+        self.node_mut(step, id).kind = NodeKind::Seed { registered: tier, owner };
         // The operator's name outranks one that a host chose for itself.
         let holder =
             self.names.get(&name).copied().filter(|holder| self.nodes[holder].kind == NodeKind::Host);
@@ -200,6 +214,7 @@ impl Ledger {
             ordinal: None,
             presence: Presence::Online,
             hold: None,
+            unsurveyed: false,
         };
         self.names.insert(node.name.clone(), id);
         self.nodes.insert(id, node);

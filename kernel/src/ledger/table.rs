@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::base::Error;
+use crate::base::codec::{self, Kind};
 use crate::journal::{self, Journal, Space};
 use crate::port::Records;
 
@@ -41,6 +42,12 @@ impl<K: Ord + Clone + Serialize + DeserializeOwned, V: Serialize + DeserializeOw
         let row = self.rows.get_mut(key)?;
         self.changed.insert(key.clone());
         Some(row)
+    }
+
+    pub(super) fn export(&self, records: &mut Records) {
+        records.extend(
+            self.rows.iter().map(|(key, row)| (self.space.key(key), codec::encode(Kind::Record, row))),
+        );
     }
 
     pub(super) fn flush(&mut self, journal: &mut Journal) {

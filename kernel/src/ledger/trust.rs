@@ -6,7 +6,11 @@ use super::{Change, Ledger, NodeKind, Step, TrustCommand};
 use crate::api::{Event, Reply, SyncReport, TierChange};
 use crate::base::{Addr, Error, ErrorCode, NodeId};
 use crate::limits;
-use crate::model::{PeerEntry, Selector, Tier};
+use crate::model::{PeerEntry, PeerList, Selector, Tier};
+
+fn digest(list: &PeerList) -> [u8; 32] {
+    blake3::hash(&postcard::to_stdvec(list.entries()).expect("entries encode")).into()
+}
 
 impl Ledger {
     pub(super) fn run_trust(&mut self, command: TrustCommand, step: &mut Step) -> Result<Reply, Error> {
@@ -14,6 +18,11 @@ impl Ledger {
         let changes = match command {
             TrustCommand::SetPeers { list, keep } => {
                 self.sync(step, list.entries(), keep.into_iter().collect())?
+            }
+            TrustCommand::SetPeersFromFile { list, watcher } => {
+                let changes = self.sync(step, list.entries(), BTreeSet::new())?;
+                self.cluster.peer_files.insert(watcher, digest(&list));
+                changes
             }
             TrustCommand::AddPeer(entry) => {
                 let selector = entry.selector();
@@ -35,6 +44,11 @@ impl Ledger {
             TrustCommand::SetTier { node, tier, seen } => return self.override_tier(step, node, tier, seen),
         };
         Ok(Reply::Synced(SyncReport { changes, ..SyncReport::default() }))
+    }
+
+    /// Whether this is the list that was last applied from that controller's file.
+    pub(crate) fn knows_file(&self, watcher: NodeId, list: &PeerList) -> bool {
+        self.cluster.peer_files.get(&watcher) == Some(&digest(list))
     }
 
     /// The one key that an entry stands for: its pin, or its address's binding.

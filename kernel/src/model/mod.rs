@@ -7,6 +7,7 @@ mod facts;
 mod instance;
 mod peer_list;
 mod resources;
+mod roster;
 mod tier;
 mod vitals;
 mod workload;
@@ -16,6 +17,7 @@ pub use facts::{Facts, Presence};
 pub use instance::{Assignment, Exit, Fence, Outcome, Ports, Refusal, Version};
 pub use peer_list::{PeerEntry, PeerList, Selector};
 pub use resources::{Resources, Shortfall, Usage};
+pub use roster::{Chain, Endorsed, Roster, Seat};
 pub use tier::Tier;
 pub use vitals::Vitals;
 pub use workload::{

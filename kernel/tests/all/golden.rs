@@ -5,6 +5,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
+use moorline_kernel::api::{Event, Reply, Request};
 use moorline_kernel::base::codec::{self, DecodeError, Kind};
 use moorline_kernel::base::{ClusterId, Name};
 use moorline_kernel::ledger::*;
@@ -122,27 +123,82 @@ fn messages_keep_their_bytes() {
         session,
         seq: 8,
         received: VERSION,
+        roster: VERSION,
         presence: Presence::Restarting { grace: TIME },
         report: Some(Report { number: 9, stored: VERSION, store_failing: true, instances }),
         vitals: Some(Box::new(vitals)),
     };
     let down = [
-        ToHost::Hello { cluster: CLUSTER, reign: VERSION, nonce: 1 },
+        ToHost::Hello { reign: VERSION, recovery: 2, nonce: 1, chain: chain() },
         ToHost::Standby,
         ToHost::Desired(key(1).sign(CLUSTER, &desired)),
         ToHost::Ack(Ack { session, report: 9, presence: Some(Presence::Offline), interval: TIME }),
         ToHost::Lease { session, seq: 8, fences: vec![FENCE] },
         ToHost::ReadLogs { id: 1, fence: FENCE, offset: 2 },
+        ToHost::Chain(chain()),
+        ToHost::Invite(roster()),
+        ToHost::Survey,
     ];
     let up = [
-        ToController::Knock,
+        ToController::Knock(VERSION),
         ToController::NotEnrolled,
-        ToController::Description(key(2).sign(CLUSTER, &Description { session, facts: facts() })),
+        ToController::Description(
+            key(2).sign(CLUSTER, &Description { session, facts: facts(), addr: "edge:1".parse().ok() }),
+        ),
         ToController::Heartbeat(heartbeat),
         ToController::Logs { id: 1, chunk: LogChunk { offset: 2, bytes: b"hi".to_vec() } },
+        ToController::Accept(key(2).sign(CLUSTER, &roster())),
+        ToController::Inventory { session, held: vec![FENCE], assignments: desired.run },
+        ToController::Superseded { epoch: 1 },
     ];
     check("to-host", Kind::Message, &down.map(Message::ToHost));
     check("to-controller", Kind::Message, &up.map(Message::ToController));
+}
+
+fn roster() -> Roster {
+    let seat = Seat { since: VERSION, addr: "edge:1".parse().ok() };
+    Roster { version: VERSION, recovery: 2, seats: [(key(1).id(), seat)].into() }
+}
+
+fn chain() -> Chain {
+    Chain { cluster: CLUSTER, links: vec![Endorsed(vec![(key(1).id(), key(1).sign(CLUSTER, &roster()))])] }
+}
+
+fn caller() -> Caller {
+    Caller { node: key(1).id(), boot: 1, seq: 3, floor: 2 }
+}
+
+#[test]
+fn messages_between_controllers_keep_their_bytes() {
+    let seeds = vec![(key(2).id(), spec().name, Tier::Paired)];
+    let messages = [
+        ToFellow::Ping(Ping {
+            roster: VERSION,
+            applied: Some(VERSION),
+            stalled: true,
+            addr: "edge:1".parse().ok(),
+            seeds,
+        }),
+        ToFellow::Log(vec![1]),
+        ToFellow::Call {
+            caller: caller(),
+            actor: "who".into(),
+            request: Box::new(Request::Stop { workload: spec().name }),
+        },
+        ToFellow::Answer { caller: caller(), reply: Ok(Reply::Done) },
+        ToFellow::Events(vec![Event::missed(1)]),
+        ToFellow::Fetch,
+        ToFellow::Ledger([(vec![1], vec![2])].into()),
+        ToFellow::Piece { parcel: 1, length: 3, offset: 2, bytes: vec![4] },
+        ToFellow::Got { parcel: 1, offset: 2 },
+    ];
+    let relayed = [
+        Message::ToSeed(key(2).id(), ToHost::Standby),
+        Message::FromSeed(key(2).id(), ToController::NotEnrolled),
+    ];
+    let messages =
+        messages.into_iter().map(|message| Message::ToFellow { cluster: CLUSTER, epoch: 1, message });
+    check("to-fellow", Kind::Message, &messages.chain(relayed).collect::<Vec<_>>());
 }
 
 #[test]
@@ -150,7 +206,8 @@ fn log_entries_keep_their_bytes() {
     let (node, addr, workload) = (key(2).id(), || "edge:1".parse().unwrap(), || spec().name);
     let list = PeerList::new(vec![PeerEntry::FirstUse { addr: addr(), tier: Tier::Paired }]).unwrap();
     let trust = [
-        TrustCommand::SetPeers { list, keep: vec![addr()] },
+        TrustCommand::SetPeers { list: list.clone(), keep: vec![addr()] },
+        TrustCommand::SetPeersFromFile { list, watcher: node },
         TrustCommand::AddPeer(PeerEntry::Keyed { addr: Some(addr()), key: node, tier: Tier::Pinned }),
         TrustCommand::RemovePeer(Selector::Key(node)),
         TrustCommand::Forget(addr()),
@@ -158,7 +215,7 @@ fn log_entries_keep_their_bytes() {
         TrustCommand::SetTier { node, tier: Tier::Discovered, seen: true },
     ];
     let nodes = [
-        NodeCommand::RegisterSeed { node, name: workload(), tier: Tier::Paired },
+        NodeCommand::RegisterSeed { node, owner: node, name: workload(), tier: Tier::Paired },
         NodeCommand::Describe { node, facts: facts() },
         NodeCommand::SetPresence { node, presence: Presence::Online },
         NodeCommand::SetHold { node, hold: Some(Hold::Draining { deadline: TIME }) },
@@ -179,14 +236,24 @@ fn log_entries_keep_their_bytes() {
         InstanceCommand::Stop { fence: FENCE, cause: Cause::Failing },
         InstanceCommand::End { fence: FENCE, outcome: Outcome::Stopped },
     ];
+    let seats = [
+        SeatCommand::Add { node, roster: roster(), link: chain().links.remove(0) },
+        SeatCommand::Seated(node),
+        SeatCommand::Remove(node),
+        SeatCommand::Amend { roster: roster(), link: chain().links.remove(0) },
+    ];
+    let unknown = vec![Adoptee { fence: FENCE, workload: workload(), replica: 1, revision: 2 }];
+    let recovery = [RecoveryCommand::Adopt { node, held: vec![FENCE], unknown }, RecoveryCommand::Finish];
+    let asker = || Some(Asker { actor: "who".into(), call: Some(caller()) });
     let commands = (trust.into_iter().map(Command::Trust))
         .chain(nodes.map(Command::Node))
         .chain(workloads.map(Command::Workload))
         .chain(instances.map(Command::Instance))
+        .chain(seats.map(Command::Seat))
+        .chain(recovery.map(Command::Recovery))
         .chain([Command::Audit(AuditCommand::Refused { subject: "s".into(), detail: "d".into() })]);
     let founding = Founding { cluster: CLUSTER, controllers: vec![(node, workload())], audit_span: 4 };
-    let bodies =
-        commands.map(|command| Body::Commands { seq: 1, commands: vec![(Some("who".into()), command)] });
+    let bodies = commands.map(|command| Body::Commands { seq: 1, commands: vec![(asker(), command)] });
     let entry = |body| Entry { reign: 1, time_ms: 2, body };
     let entries: Vec<_> =
         [Body::Begin { after: VERSION, founding }].into_iter().chain(bodies).map(entry).collect();

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::base::codec::{self, Kind};
 use moorline_kernel::base::{ClusterId, Identity, Name, Now};
-use moorline_kernel::model::{Assignment, Fence, Outcome, Refusal, RuntimeKind, Shortfall, Spec, Version};
+use moorline_kernel::model::{
+    Assignment, Chain, Fence, Outcome, Refusal, RuntimeKind, Shortfall, Spec, Version,
+};
 use moorline_kernel::port::*;
 use moorline_kernel::wire::*;
 use moorline_kernel::{Config, ControllerConfig, HostConfig, Kernel};
@@ -34,9 +36,9 @@ impl Bench {
             admit: Some(Arc::new(|work| if work.replica() == 13 { Err("unlucky".into()) } else { Ok(()) })),
             survivors: vec![],
         };
-        let controller =
-            ControllerConfig { founders: vec![(key(me).id(), Name::lossy("c"))], audit_span: 64 };
-        let (controller, host) = ((me == CONTROLLER).then_some(controller), (me == HOST).then_some(host));
+        let founders = Vec::from_iter((me == CONTROLLER).then(|| (key(me).id(), Name::lossy("c"))));
+        let (controller, host) =
+            (ControllerConfig { founders, audit_span: 64, piece_bytes: 4096 }, (me == HOST).then_some(host));
         let config = Config { identity: key(me), entropy: [0; 32], controller, host, seeds: vec![] };
         let kernel = Kernel::new(Now::default(), config, &Records::new()).unwrap();
         let mut bench = Self { kernel, index: 0, sent: vec![], started: vec![], reply: None };
@@ -85,7 +87,15 @@ impl Bench {
     /// Returns the session, if the host takes the greeting up.
     fn greet(&mut self, from: u8, cluster: ClusterId, reign: u64) -> Option<Session> {
         self.sent.clear();
-        self.receive(from, Message::ToHost(ToHost::Hello { cluster, reign: at(reign), nonce: reign }));
+        self.receive(
+            from,
+            Message::ToHost(ToHost::Hello {
+                reign: at(reign),
+                recovery: 0,
+                nonce: reign,
+                chain: Chain { cluster, links: vec![] },
+            }),
+        );
         let Message::ToController(ToController::Description(signed)) = self.sent.first()? else {
             return None;
         };
@@ -190,11 +200,14 @@ fn rule_12_a_host_refuses_what_it_cannot_run_and_says_why() {
 #[test]
 fn rule_5_a_description_counts_only_fresh_and_under_the_nodes_own_signature() {
     let mut leader = Bench::new(CONTROLLER);
-    leader.receive(HOST, Message::ToController(ToController::Knock));
-    let Some(Message::ToHost(ToHost::Hello { cluster, nonce, .. })) = leader.sent.pop() else { panic!() };
+    leader.receive(HOST, Message::ToController(ToController::Knock(at(0))));
+    let Some(Message::ToHost(ToHost::Hello { chain: Chain { cluster, .. }, nonce, .. })) = leader.sent.pop()
+    else {
+        panic!()
+    };
     for (signer, nonce, learned) in [(STRANGER, nonce, false), (HOST, nonce ^ 1, false), (HOST, nonce, true)]
     {
-        let description = Description { session: Session { nonce, boot: 1 }, facts: facts() };
+        let description = Description { session: Session { nonce, boot: 1 }, facts: facts(), addr: None };
         leader.receive(
             HOST,
             Message::ToController(ToController::Description(key(signer).sign(cluster, &description))),

@@ -12,6 +12,7 @@ use crate::node::{Settings, parse_controller};
 const KEYS: &[&str] = &[
     "name",
     "listen",
+    "advertise",
     "labels",
     "capacity",
     "run_as",
@@ -29,6 +30,7 @@ pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
         match field.key {
             "name" => settings.name = reader.parsed(field),
             "listen" => settings.listen = each(field, &mut reader, Addr::parse_listen),
+            "advertise" => settings.advertise = reader.parsed(field),
             "controllers" => settings.controllers = each(field, &mut reader, parse_controller),
             "labels" => {
                 for label in reader.table(field) {

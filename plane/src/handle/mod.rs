@@ -1,5 +1,6 @@
 //! The handle through which an application, or the command line, operates a cluster.
 
+mod controllers;
 mod events;
 mod logs;
 mod nodes;
@@ -26,11 +27,13 @@ use crate::watch::PeerWatch;
 /// A cheap, cloneable handle on a running node.
 ///
 /// A change is durable when its call returns. Dropping a call's future cancels nothing: the change
-/// may still take effect. On a node that is only a host, calls fail with `not-controller`.
+/// may still take effect. Every call works on any controller, and takes effect once even if the leader
+/// changes under it. On a node that is only a host, calls fail with `not-controller`.
 #[derive(Clone, Debug)]
 pub struct Plane {
     link: Link,
     actor: Arc<str>,
+    stale: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -53,24 +56,32 @@ use ask;
 
 impl Plane {
     pub(crate) fn local(caller: Caller, watch: Option<Arc<PeerWatch>>) -> Self {
-        Self { link: Link::Local(caller, watch), actor: "application".into() }
+        Self { link: Link::Local(caller, watch), actor: "application".into(), stale: false }
     }
 
     /// Reaches the node that runs in a state directory, from another process, through its
     /// [admin socket](crate::NodeBuilder::admin_socket).
     pub async fn connect(dir: impl AsRef<Path>) -> Result<Self, Error> {
         admin::connect(dir.as_ref()).await?;
-        Ok(Self { link: Link::Socket(dir.as_ref().into()), actor: "".into() })
+        Ok(Self { link: Link::Socket(dir.as_ref().into()), actor: "".into(), stale: false })
     }
 
     /// A handle whose changes the audit log puts down to `actor`. Over the admin socket, the log
     /// always names the caller's user id instead.
     #[must_use]
     pub fn acting_as(&self, actor: &str) -> Self {
-        Self { link: self.link.clone(), actor: actor.into() }
+        Self { actor: actor.into(), ..self.clone() }
+    }
+
+    /// A handle whose reads need no quorum, and so may be out of date. With no leader, they show this
+    /// controller's copy of the ledger, and no host as heard from. It refuses changes.
+    #[must_use]
+    pub fn stale(&self) -> Self {
+        Self { stale: true, ..self.clone() }
     }
 
     pub(crate) async fn call(&self, request: Request) -> Result<Reply, Error> {
+        let request = if self.stale { Request::Stale(Box::new(request)) } else { request };
         match (&self.link, request) {
             (Link::Local(_, Some(watch)), Request::AddPeer(entry)) => {
                 watch.edit(&self.actor, Edit::Add(entry)).await
@@ -82,9 +93,9 @@ impl Plane {
                 let mut reply = caller.call(&self.actor, request).await?;
                 if let Reply::Synced(report) = &mut reply {
                     let file = watch.path().display();
-                    report.warnings.push(format!(
-                        "{file} is watched, and replaces this list when it changes or the node restarts"
-                    ));
+                    report
+                        .warnings
+                        .push(format!("{file} is watched, and replaces this list when it changes"));
                 }
                 Ok(reply)
             }

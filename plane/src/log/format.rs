@@ -1,9 +1,9 @@
-//! What the log stores. These are our own types, so that a new openraft cannot change the format.
+//! What the log stores and sends. These are our own types, so that a new openraft cannot change the format.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
-use moorline_kernel::base::codec;
+use moorline_kernel::base::{NodeId, codec};
 use openraft::{
     CommittedLeaderId, Entry, EntryPayload, LogId, Membership, SnapshotMeta, StoredMembership, Vote,
 };
@@ -14,6 +14,18 @@ use super::Types;
 /// A controller's public key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(super) struct Voter(pub [u8; 32]);
+
+impl Voter {
+    pub fn id(self) -> Option<NodeId> {
+        NodeId::from_bytes(self.0).ok()
+    }
+}
+
+impl From<NodeId> for Voter {
+    fn from(id: NodeId) -> Self {
+        Self(*id.as_bytes())
+    }
+}
 
 impl fmt::Display for Voter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -41,7 +53,7 @@ enum Payload {
     Members(Members),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Members {
     /// Two sets while the membership changes.
     voters: Vec<BTreeSet<Voter>>,
@@ -56,11 +68,17 @@ pub(super) struct StoredVote {
 }
 
 /// The point up to which the store stands in for the log.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Compaction {
     position: Option<Position>,
     members_at: Option<Position>,
     members: Members,
+}
+
+impl Compaction {
+    pub fn index(&self) -> u64 {
+        self.position.map_or(0, |position| position.index)
+    }
 }
 
 pub(super) type Meta = SnapshotMeta<Voter, openraft::EmptyNode>;

@@ -4,7 +4,7 @@
 use std::io::Cursor;
 use std::sync::Arc;
 
-use moorline_kernel::port::{Input, LogEvent};
+use moorline_kernel::port::{Input, LogEvent, Members};
 use openraft::storage::RaftStateMachine;
 use openraft::{
     EmptyNode, Entry, EntryPayload, LogId, RaftLogReader, RaftSnapshotBuilder, Snapshot, StoredMembership,
@@ -33,7 +33,7 @@ struct State {
 impl Machine {
     #[expect(clippy::result_large_err, reason = "openraft's traits fix the error type")]
     pub fn new(storage: Storage, inbox: Inbox) -> Stored<Self> {
-        let compacted = storage.get::<Compaction>("compacted")?.map(Meta::from).unwrap_or_default();
+        let compacted = storage.compaction()?;
         let state = State { applied: compacted.clone(), compacted, limit: None };
         Ok(Self { storage, inbox, state: Arc::new(Mutex::new(state)) })
     }
@@ -46,15 +46,30 @@ impl Machine {
         self.state.lock().limit = Some(index);
     }
 
+    pub fn announce_members(&self) {
+        announce(&self.inbox, &self.state.lock().applied);
+    }
+
     async fn record(&self, meta: Meta) -> Stored<()> {
-        self.storage.set("compacted", Compaction::from(&meta)).await?;
-        self.state.lock().compacted = meta;
+        self.storage.record_compaction(Compaction::from(&meta)).await?;
+        let compacted = &mut self.state.lock().compacted;
+        if meta.last_log_id >= compacted.last_log_id {
+            *compacted = meta;
+        }
         Ok(())
     }
 }
 
-/// The ledger's rows are the snapshot, and a lone voter never sends one, so it carries no bytes.
-fn snapshot(meta: Meta) -> Snapshot<Types> {
+/// While the voters change, both the old and the new count as voters.
+fn announce(inbox: &Inbox, applied: &Meta) {
+    let members = applied.last_membership.membership();
+    let voters = members.voter_ids().filter_map(Voter::id).collect();
+    let learners = members.learner_ids().filter_map(Voter::id).collect();
+    inbox.send(Input::Log(LogEvent::Members(Members { voters, learners })));
+}
+
+/// The ledger's rows are the snapshot, and the kernels exchange those, so this carries no bytes.
+pub(super) fn snapshot(meta: Meta) -> Snapshot<Types> {
     Snapshot { meta, snapshot: Box::default() }
 }
 
@@ -65,10 +80,15 @@ impl RaftSnapshotBuilder<Types> for Machine {
             (state.applied.clone(), state.limit)
         };
         if let Some(limit) = limit {
-            meta.last_log_id =
-                self.storage.try_get_log_entries(limit..=limit).await?.first().map(|entry| entry.log_id);
+            // The store may be ahead of this log, and only the latest members are at hand.
+            let fits = meta.last_log_id.is_some_and(|id| limit <= id.index)
+                && meta.last_membership.log_id().is_none_or(|id| id.index <= limit);
+            let entries = self.storage.try_get_log_entries(limit..=limit).await?;
+            meta.last_log_id = entries.first().map(|entry| entry.log_id).filter(|_| fits);
         }
-        if meta.last_log_id < self.state.lock().compacted.last_log_id {
+        if meta.last_log_id < self.state.lock().compacted.last_log_id
+            || (limit.is_some() && meta.last_log_id.is_none())
+        {
             return Ok(snapshot(self.state.lock().compacted.clone()));
         }
         let meta = Meta::from(Compaction::from(&meta));
@@ -95,7 +115,8 @@ impl RaftStateMachine<Types> for Machine {
                     self.inbox.send(Input::Log(LogEvent::Committed { index: log_id.index, bytes }))
                 }
                 EntryPayload::Membership(members) => {
-                    applied.last_membership = StoredMembership::new(Some(log_id), members)
+                    applied.last_membership = StoredMembership::new(Some(log_id), members);
+                    announce(&self.inbox, applied);
                 }
             }
         };
@@ -112,6 +133,7 @@ impl RaftStateMachine<Types> for Machine {
 
     async fn install_snapshot(&mut self, meta: &Meta, _: Box<Cursor<Vec<u8>>>) -> Stored<()> {
         self.state.lock().applied = meta.clone();
+        self.announce_members();
         self.record(meta.clone()).await
     }
 
@@ -141,7 +163,7 @@ mod tests {
     impl StoreBuilder<Types, Storage, Machine, TempDir> for Fresh {
         async fn build(&self) -> Stored<(TempDir, Storage, Machine)> {
             let dir = tempfile::tempdir().unwrap();
-            Storage::create(&dir.path().join("log")).unwrap();
+            Storage::create(&dir.path().join("log"), 0).unwrap();
             let storage = Storage::open(&dir.path().join("log")).unwrap();
             Ok((dir, storage.clone(), Machine::new(storage, crate::ports::inbox().0)?))
         }

@@ -59,6 +59,13 @@ impl NodeBuilder {
         self
     }
 
+    /// Where other nodes should dial this one, while it is a controller that the peer list gives no
+    /// address. By default, the first address that it listens on, unless that is a wildcard.
+    pub fn advertise(mut self, addr: &str) -> Self {
+        self.settings.advertise = self.mistakes.note(addr.parse());
+        self
+    }
+
     /// If no address was given, listens on `0.0.0.0:7420` where that is free. A host that has an
     /// address for each of its controllers still only dials out.
     pub fn listen_by_default(self) -> Self {
@@ -130,7 +137,7 @@ impl NodeBuilder {
         Self { admit: Some(Arc::new(guarded)), ..self }
     }
 
-    /// Adds a Seed to a controller.
+    /// Adds a Seed. On a host, it is of use once the host has been made a controller.
     pub fn seed(mut self, mut seed: Seed) -> Self {
         self.mistakes.extend(std::mem::take(&mut seed.mistakes));
         self.seeds.push(seed);

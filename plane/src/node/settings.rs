@@ -12,6 +12,7 @@ use crate::files::units;
 pub(crate) struct Settings {
     pub name: Option<Name>,
     pub listen: Vec<Addr>,
+    pub advertise: Option<Addr>,
     pub labels: BTreeMap<String, String>,
     pub cpu_millis: Option<u64>,
     pub memory: Option<u64>,
@@ -29,6 +30,7 @@ impl Settings {
     pub fn over(self, file: Self) -> Self {
         Self {
             name: self.name.or(file.name),
+            advertise: self.advertise.or(file.advertise),
             listen: if self.listen.is_empty() { file.listen } else { self.listen },
             labels: file.labels.into_iter().chain(self.labels).collect(),
             cpu_millis: self.cpu_millis.or(file.cpu_millis),

@@ -16,19 +16,21 @@ use super::{Node, NodeBuilder};
 use crate::driver::{self, Driver};
 use crate::files::settings_file;
 use crate::ports::{
-    self, Environment, Inbox, Inputs, Log, Network, Port, Processes, Store, Task, Uplinks, blocking,
+    self, Environment, Inbox, Inputs, Log, Network, Processes, Store, Task, Uplinks, blocking,
 };
 use crate::runtime::{Embedded, Runtimes};
 use crate::state_dir::{self, LOG, STORE, StateDir};
 use crate::watch::PeerWatch;
 use crate::{Plane, admin, machine};
+use moorline_kernel::LogStart;
+use moorline_kernel::port::Input;
 
 const RESTART_GRACE: Duration = Duration::from_secs(30);
 /// How long a start waits for the watched file's peers, so that work applied next is spread over them.
 const FIRST_SYNC: Duration = Duration::from_secs(1);
 
 impl NodeBuilder {
-    /// Opens the state directory and starts the node. A controller is leading when this returns.
+    /// Opens the state directory and starts the node. A cluster's only controller is leading when this returns.
     /// Dropping the future shuts down whatever has been started.
     pub async fn start(mut self) -> Result<Node, Error> {
         if let Some(file) = self.settings_file.take() {
@@ -65,7 +67,7 @@ impl NodeBuilder {
         let (log_path, settings, by_default) =
             (dir.path.join(LOG), self.settings.clone(), self.listen_by_default);
         let sender = inbox.clone();
-        let connect = move |named: Vec<(NodeId, Option<Addr>)>, applied: Option<u64>| async move {
+        let connect = move |named: Vec<(NodeId, Option<Addr>)>, log_start: Option<LogStart>| async move {
             let dials_out = !named.is_empty() && named.iter().all(|(_, addr)| addr.is_some());
             let listen =
                 async |addrs: &[Addr]| Network::start(&identity, addrs, settings.mdns, &sender).await;
@@ -80,13 +82,7 @@ impl NodeBuilder {
             } else {
                 listen(&settings.listen).await?
             };
-            let log = match applied {
-                Some(applied) => {
-                    Some(Box::new(Log::open(&log_path, identity.id(), applied, sender).await?)
-                        as Box<dyn Port<_>>)
-                }
-                None => None,
-            };
+            let log = Box::new(Log::start(&log_path, identity.id(), log_start, sender).await?);
             Ok(Uplinks { listening: network.listening(), network: Box::new(network), log })
         };
         self.launch(environment, (inbox, inputs), connect, Some(dir)).await
@@ -122,37 +118,36 @@ impl NodeBuilder {
             format!("the name `{name}` is given twice")
         } else if self.controller && !settings.controllers.is_empty() {
             "a controller obeys no other; start this node as a host".into()
-        } else if !self.controller
-            && (settings.no_host || settings.peer_file.is_some() || !self.seeds.is_empty())
-        {
-            "only a controller can have Seeds, a peer file or no host".into()
+        } else if !self.controller && settings.no_host {
+            "only a controller can do without a host".into()
         } else {
             return Ok(());
         };
         Err(ErrorCode::Invalid.with(problem))
     }
 
-    /// `connect` is given the controllers that the host obeys, and how far the ledger has been applied.
+    /// `connect` is given the controllers that the host obeys, and how to open the log.
     async fn launch<F: Future<Output = Result<Uplinks, Error>>>(
         mut self,
         environment: Environment,
         (inbox, inputs): (Inbox, Inputs),
-        connect: impl FnOnce(Vec<(NodeId, Option<Addr>)>, Option<u64>) -> F,
+        connect: impl FnOnce(Vec<(NodeId, Option<Addr>)>, Option<LogStart>) -> F,
         dir: Option<StateDir>,
     ) -> Result<Node, Error> {
         let (config, embedded) = self.configure(&environment, &inbox).await;
         let Environment { identity, clock, sampler, records, store, processes, .. } = environment;
         let (id, local) = (identity.id(), embedded.keys().copied().collect::<Vec<_>>());
-        let kernel = Kernel::new(clock(), config, &records).map_err(|error| match (&dir, error.code()) {
-            (Some(dir), ErrorCode::Damaged) => state_dir::damaged(&dir.path.join(STORE), error),
-            _ => error,
-        })?;
+        let mut kernel =
+            Kernel::new(clock(), config, &records).map_err(|error| match (&dir, error.code()) {
+                (Some(dir), ErrorCode::Damaged) => state_dir::damaged(&dir.path.join(STORE), error),
+                _ => error,
+            })?;
         drop(records);
         if !self.controller && kernel.named_controllers().is_empty() {
             tracing::warn!("this host obeys no controller yet; name one with --controller");
         }
-        let applied = kernel.ledger().map(|ledger| ledger.cluster.version.index);
-        let uplinks = match connect(kernel.named_controllers().to_vec(), applied).await {
+        let log_start = kernel.log_start();
+        let uplinks = match connect(kernel.named_controllers().to_vec(), log_start).await {
             Ok(uplinks) => uplinks,
             Err(error) => {
                 store.close().await;
@@ -160,6 +155,11 @@ impl NodeBuilder {
             }
         };
 
+        if let Some(addr) =
+            self.settings.advertise.clone().or_else(|| dialable(&self.settings.listen, &uplinks.listening))
+        {
+            kernel.handle(clock(), Input::Advertise(addr));
+        }
         let (caller, calls) = driver::channel();
         let watch = self.settings.peer_file.take().map(|file| PeerWatch::new(file, caller.clone()));
         let plane = Plane::local(caller.clone(), watch.clone());
@@ -193,10 +193,12 @@ impl NodeBuilder {
             driver: task.abort_handle(),
             finished: task.map(|ended| ended.unwrap_or_else(|_| Err(driver::stopped()))).boxed().shared(),
         };
-        if self.controller {
+        // One of several must not wait for a quorum, which may need the caller to start the others.
+        if log_start.is_some_and(|start| start.alone) {
             node.await_hosts(&local).await?;
         }
         if let Some(watch) = watch
+            && log_start.is_some()
             && let Some(sync) = watch.apply_now().await
         {
             let _ = tokio::time::timeout(FIRST_SYNC, sync).await;
@@ -215,7 +217,7 @@ impl NodeBuilder {
         facts
             .runtimes
             .extend(self.runtimes.keys().cloned().chain(self.keeper.as_ref().map(|_| RuntimeKind::Process)));
-        let founders = vec![(identity.id(), facts.name.clone())];
+        let founders = Vec::from_iter(self.controller.then(|| (identity.id(), facts.name.clone())));
         let mut embedded = BTreeMap::new();
         let mut open = async |host, runtimes| {
             let mut runtimes = Embedded::new(host, inbox.clone(), environment.pick_port, runtimes);
@@ -237,7 +239,7 @@ impl NodeBuilder {
             seeds.push((seed.tier, HostConfig { facts, controllers: Vec::new(), admit: None, survivors }));
         }
         let controller =
-            self.controller.then_some(ControllerConfig { founders, audit_span: limits::AUDIT_SPAN });
+            ControllerConfig { founders, audit_span: limits::AUDIT_SPAN, piece_bytes: limits::PIECE_BYTES };
         (
             Config { identity: identity.clone(), entropy: environment.entropy, controller, host, seeds },
             embedded,
@@ -269,6 +271,13 @@ impl Node {
     }
 }
 
+/// The first address that it was told to listen on, with the port that it got. A wildcard is none.
+fn dialable(asked: &[Addr], listening: &[String]) -> Option<Addr> {
+    let mut addrs = listening.iter().filter_map(|multiaddr| multiaddr.parse::<Addr>().ok());
+    let specific = |addr: &Addr| addr.host().parse::<std::net::IpAddr>().is_ok_and(|ip| !ip.is_unspecified());
+    addrs.find(|addr| specific(addr) && asked.iter().any(|asked| asked.host() == addr.host()))
+}
+
 /// Opens the store, after making the databases if this is the node's first start.
 fn open_store(
     dir: &StateDir,
@@ -284,7 +293,7 @@ fn open_store(
     peer_file.map_or(Ok(()), PeerWatch::precheck)?;
     // An interrupted first start may have left either. One that holds anything is never replaced.
     if controller && !log.exists() {
-        Log::create(&log)?;
+        Log::create(&log, 0)?;
     }
     if !store.exists() {
         Store::create(&store)?;

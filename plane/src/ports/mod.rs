@@ -55,7 +55,7 @@ pub struct Environment {
 pub struct Uplinks {
     pub network: Box<dyn Port<NetCommand>>,
     pub listening: Vec<String>,
-    pub log: Option<Box<dyn Port<LogCommand>>>,
+    pub log: Box<dyn Port<LogCommand>>,
 }
 
 impl std::fmt::Debug for Environment {

@@ -88,6 +88,17 @@ fn commit(database: &Database, batch: &Batch) -> Result<(), redb::Error> {
     Ok(transaction.commit()?)
 }
 
+/// Reads a store that no node has open, and writes what `change` makes of its records. This blocks.
+pub(crate) fn rewrite<T>(
+    path: &Path,
+    change: impl FnOnce(&Records) -> Result<(Batch, T), Error>,
+) -> Result<T, Error> {
+    let database = open_database(path)?;
+    let (batch, result) = change(&read_all(&database).map_err(|error| state_dir::damaged(path, error))?)?;
+    commit(&database, &batch).map_err(|error| io_error(path.display())(std::io::Error::other(error)))?;
+    Ok(result)
+}
+
 impl Port<Batch> for Store {
     fn submit(&mut self, batch: Batch) {
         let _ = self.batches.send(batch);

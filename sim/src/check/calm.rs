@@ -65,9 +65,15 @@ impl World {
     pub(super) fn is_findable(&self, node: Node) -> bool {
         let (machine, model) = (&self.machines[node], &self.checkers.model);
         let own = address(&machine.name);
-        machine.dials
-            || machine.controller
-            || model.list.iter().any(|e| e.addr() == Some(&own) && model.resolve(e) == Some(machine.id))
+        // A host that only dials knows the founders. If it missed their replacement, it needs its owner.
+        let founder = |voter: Node| {
+            self.machines[voter].controller
+                && self.is_calm(voter, self.now)
+                && !self.network.isolated.contains(&voter)
+        };
+        let dials = (machine.dials || machine.controller)
+            && (!model.seats.changed || (machine.dials && self.log.voters().any(founder)));
+        dials || model.list.iter().any(|e| e.addr() == Some(&own) && model.resolve(e) == Some(machine.id))
     }
 
     /// The leader decided at `made_at` that an instance's host was lost.

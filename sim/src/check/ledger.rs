@@ -8,7 +8,6 @@ use moorline_kernel::ledger::{
 };
 use moorline_kernel::limits;
 use moorline_kernel::model::{Outcome, Replicas, Tier};
-use moorline_kernel::port::CallId;
 
 use super::model::{Model, Placement};
 use crate::coverage::Sign;
@@ -27,17 +26,23 @@ impl World {
             Body::Begin { after, founding } if reign != model.reign.0 && after.index == model.began => {
                 model.began = self.log.len() + 1;
                 if model.reign.0 == 0 {
-                    founding.controllers.iter().for_each(|(key, _)| model.protect(*key, Tier::Pinned));
+                    for (key, _) in founding.controllers {
+                        model.protect(key, Tier::Pinned);
+                        model.seats.now.insert(key, None);
+                        model.seats.ever.insert(key);
+                    }
                 }
                 model.reign = (reign, 0);
             }
             Body::Commands { seq, commands } if (reign, seq - 1) == model.reign => {
                 model.reign.1 = seq;
-                for (caller, command) in commands {
-                    if caller.is_some() {
+                for (asker, command) in commands {
+                    if let Some(asker) = asker {
+                        if !self.counts(&asker, &command) {
+                            continue;
+                        }
                         self.operator_spoke(&command);
                     }
-                    self.checkers.model.callers.extend(caller);
                     self.check_command(command, made_at);
                 }
                 self.timeline.tiers(
@@ -62,6 +67,8 @@ impl World {
                 }
             }
             Command::Node(command) => model.node(&command),
+            Command::Seat(command) => self.check_seat(command),
+            Command::Recovery(_) => {}
             Command::Workload(WorkloadCommand::Abandon { .. }) => self.coverage.hit(Sign::AutoRollback),
             Command::Workload(command) => model.workload(&command),
             Command::Instance(command) => self.check_instance(command, made_at),
@@ -94,6 +101,7 @@ impl World {
                     launched: false,
                     retracted: false,
                     ended: false,
+                    recovered: false,
                 };
                 model.placements.insert(fence, placement);
                 model.changed_at = self.now;
@@ -131,20 +139,12 @@ impl World {
         }
     }
 
-    pub fn check_acknowledged(&mut self, node: Node, call: CallId) {
-        if !self.checkers.model.callers.contains(&format!("call {}", call.0)) {
-            self.violate(
-                "acknowledged-changes-survive",
-                Some(node),
-                format!("call {} succeeded, and is not in the log", call.0),
-            );
-        }
-    }
-
     /// Compares a controller that has applied the whole log with the model.
     pub fn check_ledger(&mut self, node: Node, thorough: bool) {
         let Some(ledger) = self.machines[node].kernel().and_then(|kernel| kernel.ledger()) else { return };
-        if ledger.cluster.version.index != self.log.len() || !(thorough || self.machines.len() <= SMALL) {
+        if (ledger.cluster.version.epoch, ledger.cluster.version.index) != (self.log.epoch, self.log.len())
+            || !(thorough || self.machines.len() <= SMALL)
+        {
             return;
         }
         let model = &self.checkers.model;
@@ -152,6 +152,7 @@ impl World {
             .or_else(|| {
                 missing_change(ledger, model, thorough).map(|why| ("acknowledged-changes-survive", why))
             })
+            .or_else(|| self.repeated_effect(ledger).map(|why| ("calls-take-effect-once", why)))
             .or_else(|| self.excess(node, ledger, thorough).map(|why| ("state-is-bounded", why)));
         if thorough && ledger.audit.keys().next() > Some(&1) {
             self.coverage.hit(Sign::AuditPruned);
@@ -224,7 +225,7 @@ fn missing_change(ledger: &Ledger, model: &Model, thorough: bool) -> Option<Stri
     if let Some((fence, _)) = model
         .placements
         .iter()
-        .find(|(fence, p)| p.launched && !p.ended && !ledger.instances.contains_key(fence))
+        .find(|(fence, p)| p.launched && !p.ended && !p.recovered && !ledger.instances.contains_key(fence))
     {
         return Some(format!("instance {fence} has been forgotten"));
     }

@@ -33,6 +33,10 @@ impl World {
     pub fn check_liveness(&mut self, broken: &[Node]) {
         let deadline = self.now + DEADLINE;
         while self.violation.is_none() {
+            // With most voters wiped, only a recovery helps.
+            if !self.log.is_quorum(|voter| !broken.contains(&voter)) {
+                return;
+            }
             self.run_to(self.now + LOOK_EVERY);
             let looked_at = self.now;
             let verdict =
@@ -65,6 +69,7 @@ impl World {
 
     /// What is not yet as it should be. Otherwise, whether some workload can never be at rest.
     fn unsettled(&mut self, broken: &[Node]) -> Result<bool, String> {
+        self.unsettled_seats(broken)?;
         let asked =
             (self.call(Request::Nodes), self.call(Request::Instances { workload: None, ended: false }));
         let (Ok(Reply::Nodes(nodes)), Ok(Reply::Instances(instances))) = asked else {

@@ -3,12 +3,14 @@
 //! The world calls them at four points: an entry is committed, a controller has applied one, a runtime
 //! is told to start something, and something begins or ceases to run. [`liveness`] ends a run.
 
+mod calls;
 mod calm;
 mod ledger;
 mod liveness;
 mod model;
 mod rollout;
 mod running;
+mod seats;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -46,6 +48,7 @@ impl std::error::Error for Violation {}
 
 #[derive(Default)]
 pub(crate) struct Checkers {
+    pub calls: calls::Calls,
     pub model: Model,
     pub machines: Vec<MachineNotes>,
     /// When the network, the log or the set of leaders was last disturbed.

@@ -15,7 +15,7 @@ pub(crate) struct Model {
     /// The reign whose entries count, and how many of them there have been.
     pub reign: (u64, u64),
     pub began: u64,
-    pub callers: BTreeSet<String>,
+    pub seats: super::seats::Seats,
     /// Who really answered a controller's dial, and where.
     answers: BTreeSet<(Addr, NodeId)>,
     pub list: Vec<PeerEntry>,
@@ -55,6 +55,8 @@ pub(crate) struct Placement {
     pub launched: bool,
     pub retracted: bool,
     pub ended: bool,
+    /// It is from before a recovery, which ends instances without a command.
+    pub recovered: bool,
 }
 
 const UNKNOWN: Node = Node {
@@ -80,6 +82,19 @@ impl Model {
         (node.tier, node.protected) = (tier, true);
     }
 
+    pub fn recover(&mut self, survivor: NodeId) {
+        for (other, addr) in self.seats.keep_only(survivor) {
+            self.unprotect(other, addr);
+        }
+        self.placements.values_mut().for_each(|placement| placement.recovered = true);
+    }
+
+    /// It is no longer a controller, and is looked for where it was.
+    pub fn unprotect(&mut self, key: NodeId, addr: Option<Addr>) {
+        let node = self.nodes.entry(key).or_insert(UNKNOWN);
+        (node.protected, node.met_at) = (false, node.met_at.take().or(addr));
+    }
+
     pub fn resolve(&self, entry: &PeerEntry) -> Option<NodeId> {
         match entry {
             PeerEntry::Keyed { key, .. } => Some(*key),
@@ -94,6 +109,10 @@ impl Model {
     /// Fails if the command claims an answer that the network never gave.
     pub fn trust(&mut self, command: &TrustCommand) -> Result<(), String> {
         match command {
+            TrustCommand::SetPeersFromFile { list, .. } => {
+                (self.list, self.keep) = (list.entries().to_vec(), Vec::new());
+                self.sync();
+            }
             TrustCommand::SetPeers { list, keep } => {
                 (self.list, self.keep) = (list.entries().to_vec(), keep.clone());
                 self.sync();

@@ -233,3 +233,35 @@ fn no_orphans_no_halt_no_panic_and_time_passes() {
     let scenario = Scenario::new(Setup::new(1)).at(Duration::ZERO, "kill node=h7".parse().unwrap());
     assert_eq!(scenario.run().violation.unwrap().invariant, "no-panic");
 }
+
+#[test]
+fn reads_are_linearizable() {
+    fires("reads-are-linearizable", "had been replaced", |world| {
+        world.say("timing move_after_s=9 lease_s=15");
+        let call = world.request_of(C0, moorline_kernel::api::Request::Timing);
+        let reply = Ok(Reply::Timing(moorline_kernel::model::Timing::DEFAULT));
+        world.perform(C0, Effect::Reply { id: call, reply });
+    });
+}
+
+#[test]
+fn calls_take_effect_once() {
+    // A second try under another number gets past the ledger's receipts.
+    fires("calls-take-effect-once", "2 times", |world| {
+        for _ in 0..2 {
+            let request = Box::new(world.operation(&"start name=web".parse().unwrap()).unwrap());
+            world.operator.waiting.insert(CallId(99), (C0, true));
+            world.deliver(C0, Input::Call { id: CallId(99), actor: "call 99".into(), request });
+            world.wait(1);
+        }
+    });
+}
+
+#[test]
+fn voters_are_the_operators() {
+    fires("voters-are-the-operators", "without a seat", |world| {
+        let mut members = world.log.members().clone();
+        members.voters.insert(world.machines[H0].id);
+        world.perform(C0, Effect::Log(LogCommand::SetMembers { term: 1, members }));
+    });
+}

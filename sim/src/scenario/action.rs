@@ -80,6 +80,14 @@ pub enum Action {
     Enable { node: String },
     /// Sets the cluster's timing.
     Timing { move_after_s: u32, lease_s: u32 },
+    /// The operator asks any controller for the cluster's timing.
+    Read,
+    /// The operator makes a host a controller.
+    AddController { node: String },
+    /// The operator makes a controller only a host.
+    RemoveController { node: String },
+    /// The operator stops every controller, and recovers the cluster from this one.
+    Recover { node: String },
     /// Mends everything but the `broken` nodes, which are cut off, and then checks liveness.
     Settle { broken: Vec<String> },
 }

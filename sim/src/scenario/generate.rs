@@ -28,7 +28,14 @@ const FAULTS: &[Kind] = &[
     Generator::replay,
     Generator::lie,
 ];
-const OPERATIONS: &[Kind] = &[Generator::peers, Generator::tiers, Generator::lifecycle, Generator::status];
+const OPERATIONS: &[Kind] = &[
+    Generator::peers,
+    Generator::tiers,
+    Generator::lifecycle,
+    Generator::status,
+    Generator::seats,
+    Generator::reads,
+];
 const WORKLOADS: [&str; 4] = ["web", "db", "agent", "picky"];
 
 struct Generator {
@@ -318,6 +325,31 @@ impl Generator {
             _ => Action::Timing { move_after_s: self.dice.range(2..=12) as u32, lease_s: 15 },
         };
         self.add(0, action);
+    }
+
+    fn seats(&mut self) {
+        let node = self.node();
+        if self.dice.percent(15) {
+            return self.add(0, Action::Recover { node });
+        }
+        if self.dice.percent(35) {
+            return self.add(0, Action::RemoveController { node });
+        }
+        self.add(0, Action::SetTier { node: node.clone(), tier: Tier::Pinned });
+        self.add(300, Action::AddController { node });
+        if self.dice.percent(40) {
+            let (founder, after_ms) =
+                (self.dice.pick(&self.nodes[..self.scenario.setup.controllers]).clone(), self.length());
+            self.add(2000 + after_ms, Action::RemoveController { node: founder });
+        }
+    }
+
+    fn reads(&mut self) {
+        let move_after_s = self.dice.range(4..=12) as u32;
+        self.add(0, Action::Timing { move_after_s, lease_s: 15 });
+        for after_ms in [30, 200, 1000] {
+            self.add(after_ms, Action::Read);
+        }
     }
 
     fn status(&mut self) {

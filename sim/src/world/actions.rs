@@ -26,7 +26,7 @@ impl World {
             .map(|name| self.node(name));
         self.timeline.mark(self.now, subject, || action.to_string());
         match (self.operation(action), action, subject) {
-            (Some(request), ..) => drop(self.request(request)),
+            (Some(request), ..) => self.request_anywhere(request),
             (None, Action::Settle { broken }, _) => {
                 self.settle(broken.iter().map(|name| self.node(name)).collect())
             }
@@ -75,6 +75,9 @@ impl World {
             Action::Drain { node, deadline_s } => {
                 hold(node, Some(Hold::Draining { deadline: millis(*deadline_s) * 1000 }))
             }
+            Action::AddController { node } => Request::AddController { node: id(node).to_string() },
+            Action::RemoveController { node } => Request::RemoveController { node: id(node).to_string() },
+            Action::Read => Request::Timing,
             Action::Disable { node } => hold(node, Some(Hold::Disabled)),
             Action::Enable { node } => hold(node, None),
             Action::Timing { move_after_s, lease_s } => Request::SetTiming(Timing {
@@ -136,6 +139,7 @@ impl World {
                 self.request_of(node, Request::Shutdown(how));
             }
             Action::Restart { .. } => self.boot(node),
+            Action::Recover { .. } => self.recover(node),
             Action::Pause { ms, .. } => self.pause(node, millis(ms)),
             Action::Drift { percent, .. } => {
                 machine.clock.drift(self.now, percent);
@@ -178,6 +182,7 @@ impl World {
         self.end_process(node, !keep_key);
         let machine = &mut self.machines[node];
         machine.disk.records.clear();
+        self.log.erase(node);
         machine.runtime.instances.retain(|_, instance| instance.is_process());
         self.checkers.machines[node].wiped = true;
         if !keep_key {
@@ -199,7 +204,11 @@ impl World {
     }
 
     /// Mends everything but `broken`, and checks liveness.
-    pub fn settle(&mut self, broken: Vec<Node>) {
+    pub fn settle(&mut self, mut broken: Vec<Node>) {
+        // Who makes a quorum is not known when the scenario is written, and may be changing now.
+        if self.checkers.model.seats.changed {
+            broken.retain(|node| !self.checkers.model.seats.ever.contains(&self.machines[*node].id));
+        }
         self.operator.settles += 1;
         (self.network.weather, self.network.cuts, self.log.lose, self.log.late) = Default::default();
         self.network.isolated = broken.iter().copied().collect();

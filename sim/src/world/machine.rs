@@ -19,8 +19,12 @@ use crate::coverage::Sign;
 /// Short, so that runs reach checkpoints and the pruning behind them.
 pub(crate) const AUDIT_SPAN: u32 = 12;
 
+/// Small, so that ledgers travel in many pieces.
+const PIECE_BYTES: usize = 4096;
+
 pub(crate) struct Machine {
     pub name: String,
+    /// It is one of the founders, whom every owner names.
     pub controller: bool,
     pub identity: Identity,
     pub id: NodeId,
@@ -115,7 +119,7 @@ impl World {
         self.network.addresses.insert(address(name), node);
         self.checkers.add_machine();
         if controller {
-            self.log.add_voter(node);
+            self.log.add_founder(node, self.machines[node].id);
         }
         node
     }
@@ -136,17 +140,21 @@ impl World {
             return;
         }
         let (machine, entropy) = (&self.machines[node], self.dice.bytes());
-        let voters = || self.log.voters().map(|voter| &self.machines[voter]);
+        let voters = || self.machines.iter().take_while(|machine| machine.controller);
         let named = voters().filter(|voter| voter.id != machine.id);
         let hook: AdmissionHook =
             Arc::new(|admission| if admission.workload() == "picky" { Err("no".into()) } else { Ok(()) });
         let config = Config {
             identity: machine.identity.clone(),
             entropy,
-            controller: machine.controller.then(|| ControllerConfig {
-                founders: voters().map(|voter| (voter.id, voter.facts.name.clone())).collect(),
+            controller: ControllerConfig {
+                founders: voters()
+                    .filter(|_| machine.controller)
+                    .map(|voter| (voter.id, voter.facts.name.clone()))
+                    .collect(),
                 audit_span: AUDIT_SPAN,
-            }),
+                piece_bytes: PIECE_BYTES,
+            },
             host: Some(HostConfig {
                 facts: machine.facts.clone(),
                 controllers: named
@@ -158,7 +166,25 @@ impl World {
             seeds: Vec::new(),
         };
         match Kernel::new(machine.clock.read(self.now), config, &machine.disk.records) {
-            Ok(kernel) => self.start_process(node, Process::Kernel(Box::new(kernel))),
+            Ok(mut kernel) => {
+                if !machine.dial_only {
+                    kernel.handle(machine.clock.read(self.now), Input::Advertise(address(&machine.name)));
+                }
+                match kernel.log_start() {
+                    None => self.log.erase(node),
+                    Some(start) if start.applied.epoch < self.log.epoch => {}
+                    Some(start) if start.joining && !self.log.is_open(node) => {
+                        self.log.open(node, machine.id, start.applied.index as usize)
+                    }
+                    Some(_) if self.log.is_open(node) => {}
+                    Some(_) => self.violate(
+                        "acknowledged-changes-survive",
+                        Some(node),
+                        "it is a controller, and its log is gone".into(),
+                    ),
+                }
+                self.start_process(node, Process::Kernel(Box::new(kernel)));
+            }
             Err(error) => {
                 self.violate("acknowledged-changes-survive", Some(node), format!("it cannot start: {error}"))
             }

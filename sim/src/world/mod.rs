@@ -10,6 +10,7 @@ mod log;
 mod machine;
 mod network;
 mod operator;
+mod recovery;
 mod runtime;
 
 use std::cmp::Reverse;

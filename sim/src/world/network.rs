@@ -220,7 +220,8 @@ impl World {
         if !target.is_up() {
             return self.deliver(from, failed("connection refused"));
         }
-        if self.machines[from].controller {
+        if self.machines[from].controller || self.checkers.model.seats.ever.contains(&self.machines[from].id)
+        {
             self.checkers.model.answered(&addr, target.id);
         }
         if from == to {

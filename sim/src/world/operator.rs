@@ -1,4 +1,4 @@
-//! The operator: makes calls on whichever controller leads, and keeps the answers.
+//! The operator: makes calls on the controllers, and keeps the answers.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -61,26 +61,29 @@ impl World {
         Some(self.request_of(node, request))
     }
 
-    pub(super) fn request_of(&mut self, node: Node, request: Request) -> CallId {
-        use Request as R;
+    /// Makes a call on any controller that is up, which has to find the leader itself.
+    pub(super) fn request_anywhere(&mut self, request: Request) {
+        let up: Vec<Node> = self.log.voters().filter(|node| self.machines[*node].is_up()).collect();
+        if up.len() > 1 && self.dice.percent(60) {
+            let node = *self.dice.pick(&up);
+            if self.log.leader != Some(node) {
+                self.coverage.hit(Sign::Forwarded);
+            }
+            self.request_of(node, request);
+        } else {
+            self.request(request);
+        }
+    }
+
+    pub fn request_of(&mut self, node: Node, request: Request) -> CallId {
         self.operator.calls += 1;
         let id = CallId(self.operator.calls);
-        let reads = matches!(
-            request,
-            R::Peers
-                | R::Nodes
-                | R::Node { .. }
-                | R::Timing
-                | R::Workloads { .. }
-                | R::Instances { .. }
-                | R::Logs { .. }
-                | R::Audit { .. }
-                | R::VerifyAudit
-                | R::Shutdown(_)
-                | R::Apply { dry_run: true, .. }
-                | R::ApplyPeers { dry_run: true, .. }
-        );
-        self.operator.waiting.insert(id, (node, !reads));
+        let writes =
+            !request.is_read() && !matches!(request, Request::Shutdown(_) | Request::AddController { .. });
+        self.operator.waiting.insert(id, (node, writes));
+        if request == Request::Timing {
+            self.checkers.calls.begin_read(id);
+        }
         self.send(
             Duration::ZERO,
             node,
@@ -111,6 +114,7 @@ impl World {
         };
         match &reply {
             Ok(_) if writes => self.check_acknowledged(node, id),
+            Ok(Reply::Timing(timing)) => self.check_read(node, id, *timing),
             Err(error) if error.code() == ErrorCode::Unconfirmed => self.coverage.hit(Sign::Unconfirmed),
             _ => {}
         }

@@ -2,6 +2,7 @@
 
 mod campaign;
 mod cluster;
+mod controllers;
 mod failure;
 mod scenario_files;
 mod supervision;

@@ -1,10 +1,13 @@
 //! Moorline as its users run it: real processes, sockets and files. One binary, to link only once.
 
+mod backup;
 mod cli;
 mod contract;
+mod controllers;
 mod crashes;
 mod failover;
 mod files;
+mod history;
 mod keeper;
 mod library;
 mod namespaces;

@@ -40,7 +40,7 @@ fn a_truncated_missing_invalid_or_renamed_file_changes_no_tier() {
     fleet.write("peers", format!("{}\n{} trusted\n\n\n# five\n", hosts[0].addr(), hosts[1].addr()));
     reported("peers: line 2");
     fs::rename(fleet.write("peers.tmp", &whole), &path).unwrap();
-    until_eq(2, || controller.log().matches("applied the peer file").count());
+    until_eq(1, || controller.log().matches("the list that was last applied").count());
 
     controller.terminate();
     fleet.write("peers", "not a peer list");

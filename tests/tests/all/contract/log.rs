@@ -6,7 +6,7 @@ on_both!(entries_come_in_one_order_and_again_after_a_restart, only_the_present_t
 
 impl Machine {
     fn tell_log(&mut self, command: LogCommand) {
-        self.log.as_mut().unwrap().submit(command);
+        self.log.submit(command);
     }
 
     async fn leading(&mut self) -> u64 {

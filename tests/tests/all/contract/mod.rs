@@ -2,6 +2,7 @@
 
 mod log;
 mod network;
+mod replicated_log;
 mod runtime;
 mod store;
 
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use moorline::ports::{self, Clock, Inbox, Inputs, Log, Network, Port, Processes, Store};
 use moorline::{Keeper, NodeId};
+use moorline_kernel::LogStart;
 use moorline_kernel::base::{Addr, Identity};
 use moorline_kernel::port::{Batch, Input, LogCommand, NetCommand, Records, RuntimeCommand, Survivor};
 use moorline_sim::Cluster;
@@ -55,7 +57,7 @@ struct Machine {
     inputs: Inputs,
     unread: VecDeque<Input>,
     network: Box<dyn Port<NetCommand>>,
-    log: Option<Box<dyn Port<LogCommand>>>,
+    log: Box<dyn Port<LogCommand>>,
     store: Box<dyn Port<Batch>>,
     records: Records,
     runtime: Box<dyn Port<RuntimeCommand>>,
@@ -63,7 +65,7 @@ struct Machine {
 }
 
 impl Rig {
-    /// Opens the machine of this name, as it was left. Names that start with `c` have a log.
+    /// Opens the machine of this name, as it was left. A name that starts with `c` founds a log.
     async fn open(&self, name: &str) -> Machine {
         let controller = name.starts_with('c');
         match self {
@@ -91,7 +93,9 @@ impl Rig {
     async fn open_real(dir: PathBuf, name: &str, controller: bool) -> Machine {
         if std::fs::create_dir(&dir).is_ok() {
             Store::create(&dir.join("store")).unwrap();
-            Log::create(&dir.join("log")).unwrap();
+            if controller {
+                Log::create(&dir.join("log"), 0).unwrap();
+            }
         }
         let identity = Identity::from_secret(&std::array::from_fn(|at| name.as_bytes()[at % name.len()]));
         let ((inbox, inputs), id) = (ports::inbox(), identity.id());
@@ -101,10 +105,12 @@ impl Rig {
         let keeper = Keeper::at(env!("CARGO_BIN_EXE_moorline-under-test"));
         let (runtime, survivors) =
             Processes::open(&dir, id, Some(keeper), None, inbox.clone()).await.unwrap();
-        let log = match controller {
-            true => Some(Box::new(Log::open(&dir.join("log"), id, 0, inbox.clone()).await.unwrap()) as _),
-            false => None,
-        };
+        let start = dir.join("log").exists().then_some(LogStart {
+            applied: Default::default(),
+            alone: controller,
+            joining: false,
+        });
+        let log = Box::new(Log::start(&dir.join("log"), id, start, inbox.clone()).await.unwrap());
         Machine {
             id,
             addr: network.listening()[0].parse().unwrap(),
@@ -139,9 +145,7 @@ impl Machine {
 
     async fn close(self) {
         self.network.close().await;
-        if let Some(log) = self.log {
-            log.close().await;
-        }
+        self.log.close().await;
         self.runtime.close().await;
         self.store.close().await;
     }

@@ -1,0 +1,60 @@
+//! `controllers ls`, `add` and `remove`.
+
+use moorline::{ControllerInfo, ControllerState, Plane, Result};
+
+use crate::args::{ControllersVerb, Wait};
+use crate::output::{Output, note, or_dash, table};
+
+pub async fn run(verb: ControllersVerb, plane: &Plane, out: Output) -> Result<()> {
+    let progress = async || {
+        let all = match plane.controllers().await {
+            Ok(all) => all,
+            Err(error) => return error.to_string(),
+        };
+        let changing = all.iter().find(|controller| controller.state != ControllerState::Voting);
+        changing.map(|controller| format!("{} is {}", controller.name, controller.state)).unwrap_or_default()
+    };
+    let within = |timeout| Wait { wait: true, timeout: Some(timeout) };
+    let all = match verb {
+        ControllersVerb::Add { node, timeout } => {
+            within(timeout).on(plane.add_controller(node), progress).await?;
+            plane.controllers().await?
+        }
+        ControllersVerb::Remove { node, timeout } => {
+            // This node may be the one that goes, and then it can no longer be asked.
+            let (id, mut rest) = (plane.node(&node).await?.id, plane.controllers().await?);
+            within(timeout).on(plane.remove_controller(id), progress).await?;
+            rest.retain(|controller| controller.id != id);
+            plane.controllers().await.unwrap_or(rest)
+        }
+        ControllersVerb::Ls | ControllersVerb::Recover(_) => plane.controllers().await?,
+    };
+    out.show(&all, || describe(&all));
+    note(tolerance(all.iter().filter(|controller| controller.state == ControllerState::Voting).count()));
+    Ok(())
+}
+
+fn tolerance(voters: usize) -> String {
+    match voters {
+        0 | 1 => "with one controller, no failure is tolerated".into(),
+        2 => "warning: with two controllers, no failure is tolerated: if either stops, both do. Add a third"
+            .into(),
+        _ => format!("with {voters} controllers, {} can fail", (voters - 1) / 2),
+    }
+}
+
+fn describe(all: &[ControllerInfo]) -> String {
+    let row = |controller: &ControllerInfo| {
+        let role = if controller.leader { "leader".into() } else { controller.state.to_string() };
+        let reachable = if controller.reachable { "yes" } else { "no" };
+        [
+            controller.name.clone(),
+            role,
+            reachable.into(),
+            or_dash(controller.addr.as_ref()),
+            controller.id.to_string(),
+        ]
+    };
+    let problems: String = all.iter().filter_map(|c| Some(format!("\n{}", c.problem.as_ref()?))).collect();
+    table(["NAME", "STATE", "REACHABLE", "ADDRESS", "ID"], all.iter().map(row)) + &problems
+}

@@ -1,0 +1,168 @@
+//! Backups, and starting a cluster again from one or from what a surviving controller holds.
+
+use serde::{Deserialize, Serialize};
+
+use crate::allegiance::Allegiance;
+use crate::api::{BackupInfo, Recovered};
+use crate::base::codec::{self, DecodeError, Kind};
+use crate::base::{ClusterId, Error, ErrorCode, Identity, NodeId, Sealed, Signable, Signed};
+use crate::journal::Journal;
+use crate::ledger::Ledger;
+use crate::port::{Batch, Records};
+
+const SEALED_KEY: &str = "moorline/backup-key/1";
+/// Above this, a fence would no longer be exact as a number in JSON.
+const LAST_EPOCH: u32 = (1 << 13) - 1;
+
+#[derive(Serialize, Deserialize)]
+struct File {
+    cluster: ClusterId,
+    controller: NodeId,
+    contents: Signed<Contents>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Contents {
+    time_ms: u64,
+    recovery_key: NodeId,
+    controller_key: Sealed,
+    rows: Records,
+}
+
+impl Signable for Contents {
+    const DOMAIN: &'static str = "moorline/backup/1";
+}
+
+/// A backup whose signature, rows and audit chain have been checked.
+#[derive(Debug)]
+pub struct Backup {
+    pub info: BackupInfo,
+    controller_key: Sealed,
+    ledger: Ledger,
+}
+
+impl Backup {
+    pub(crate) fn write(
+        ledger: &Ledger,
+        identity: &Identity,
+        recovery_key: NodeId,
+        time_ms: u64,
+        entropy: [u8; 32],
+    ) -> Vec<u8> {
+        let controller_key = Sealed::new(recovery_key, SEALED_KEY, &identity.secret(), entropy);
+        let (cluster, rows) = (ledger.cluster.id, ledger.export());
+        let contents = identity.sign(cluster, &Contents { time_ms, recovery_key, controller_key, rows });
+        codec::encode(Kind::Backup, &File { cluster, controller: identity.id(), contents })
+    }
+
+    pub fn read(bytes: &[u8]) -> Result<Self, Error> {
+        let File { cluster, controller, contents } =
+            codec::decode(Kind::Backup, bytes).map_err(|error| match error {
+                DecodeError::Version(_) if bytes[1] == Kind::Backup as u8 => {
+                    ErrorCode::Incompatible.with(error.to_string())
+                }
+                _ => ErrorCode::Damaged.with("it is not a backup, or not a whole one"),
+            })?;
+        let altered = || ErrorCode::Damaged.with("it differs from what its controller signed");
+        let Contents { time_ms, recovery_key, controller_key, rows } =
+            contents.open(controller, cluster).ok_or_else(altered)?;
+        let ledger = Ledger::load(&rows)?;
+        ledger.verify_audit()?;
+        let info = BackupInfo {
+            cluster: hex::encode(cluster.0),
+            controller,
+            recovery_key,
+            time_ms,
+            epoch: ledger.cluster.version.epoch,
+            entry: ledger.cluster.version.index,
+            nodes: ledger.nodes.len(),
+            workloads: ledger.workloads.len(),
+        };
+        Ok(Self { info, controller_key, ledger })
+    }
+
+    /// The key of the controller that made it, and its ledger.
+    pub fn open(self, recovery_key: &Identity) -> Result<(Identity, Ledger), Error> {
+        let secret = self.controller_key.open(recovery_key, SEALED_KEY).and_then(|key| key.try_into().ok());
+        let wrong = || {
+            let (wanted, given) = (self.info.recovery_key, recovery_key.id());
+            ErrorCode::KeyMismatch
+                .with(format!("the backup is sealed to the recovery key {wanted}, and this is {given}"))
+        };
+        let identity = Identity::from_secret(&secret.ok_or_else(wrong)?);
+        // Anyone can sign rows of their own, and put the sealed key of a true backup beside them.
+        if identity.id() != self.info.controller {
+            return Err(
+                ErrorCode::Damaged.with("the backup was not signed by the controller whose key it holds")
+            );
+        }
+        Ok((identity, self.ledger))
+    }
+}
+
+/// The start of a new epoch.
+#[derive(Debug)]
+pub struct Recovery<'a> {
+    pub identity: &'a Identity,
+    /// By default, the one after the ledger's.
+    pub epoch: Option<u32>,
+    pub random: u64,
+    pub time_ms: u64,
+}
+
+impl Recovery<'_> {
+    /// What to write to the store, so that the node starts as the only controller, with an empty log.
+    ///
+    /// `tail` is what its old log holds past the ledger. Some of that may never have been committed,
+    /// but any of it may have been acknowledged, and all of it is a history that could have been.
+    pub fn run(self, mut ledger: Ledger, tail: &[(u64, Vec<u8>)]) -> Result<(Batch, Recovered), Error> {
+        for (index, bytes) in tail {
+            let unreadable =
+                |error| ErrorCode::Damaged.with(format!("log entry {index} cannot be read: {error}"));
+            ledger.apply(*index, codec::decode(Kind::Entry, bytes).map_err(unreadable)?);
+        }
+        let (me, old) = (self.identity.id(), ledger.cluster.version.epoch);
+        let unseated =
+            || ErrorCode::NotController.with(format!("{me} is not one of the cluster's controllers"));
+        let since = ledger.cluster.roster.seats.get(&me).ok_or_else(unseated)?.since;
+        let epoch = self.epoch.unwrap_or(old + 1);
+        if !(old + 1..=LAST_EPOCH).contains(&epoch) {
+            return Err(
+                ErrorCode::Invalid.with(format!("the epoch must be from {} to {LAST_EPOCH}", old + 1))
+            );
+        }
+        ledger.recover(self.identity, epoch, self.random, self.time_ms);
+
+        let (mut journal, mut allegiance) = (Journal::default(), Allegiance::default());
+        ledger.flush(&mut journal);
+        for (key, row) in ledger.export() {
+            journal.write_encoded(key, Some(row));
+        }
+        allegiance.accept(&mut journal, since);
+        allegiance.adopt(&mut journal, ledger.cluster.id, &ledger.cluster.roster);
+        let warning = "whatever happened after this copy of the ledger is lost: demotions and removed peers are \
+                       trusted again, and addresses that were bound later are open to first use. Apply the \
+                       current peer list and workloads, and keep the other old controllers stopped. \
+                       If a lease was lengthened since, wait that long before you start this one";
+        let batch = journal.poll_batch(Default::default()).expect("rows were written");
+        Ok((batch, Recovered { id: me, epoch, warning: warning.into() }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_true_sealed_key_does_not_vouch_for_rows_that_another_signed() {
+        let [controller, forger, recovery] = [1, 2, 3].map(|byte| Identity::from_secret(&[byte; 32]));
+        let ledger = Ledger::load(&Records::new()).unwrap();
+        let whole = Backup::write(&ledger, &controller, recovery.id(), 0, [4; 32]);
+        assert_eq!(Backup::read(&whole).unwrap().open(&recovery).unwrap().0.id(), controller.id());
+
+        let File { cluster, contents, .. } = codec::decode(Kind::Backup, &whole).unwrap();
+        let contents = forger.sign(cluster, &contents.open(controller.id(), cluster).unwrap());
+        let forged = codec::encode(Kind::Backup, &File { cluster, controller: forger.id(), contents });
+        assert_eq!(Backup::read(&forged).unwrap().open(&recovery).unwrap_err().code(), ErrorCode::Damaged);
+    }
+}

@@ -1,0 +1,52 @@
+//! Bytes that only one key can read: HPKE (RFC 9180), to the X25519 form of an Ed25519 key.
+
+use ed25519_dalek::{SigningKey, VerifyingKey};
+use hpke::aead::ChaCha20Poly1305;
+use hpke::kdf::HkdfSha256;
+use hpke::kem::X25519HkdfSha256;
+use hpke::rand_core::SeedableRng;
+use hpke::{Deserializable, OpModeR, OpModeS, Serializable};
+use rand_chacha::ChaCha20Rng;
+use serde::{Deserialize, Serialize};
+
+use super::{Identity, NodeId};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sealed {
+    encapsulated: [u8; 32],
+    ciphertext: Vec<u8>,
+}
+
+impl Sealed {
+    /// `purpose` must be the same to open it. `entropy` must be fresh and secret.
+    pub fn new(to: NodeId, purpose: &str, plain: &[u8], entropy: [u8; 32]) -> Self {
+        let point = VerifyingKey::from_bytes(to.as_bytes()).expect("an id is a point").to_montgomery();
+        let key = Deserializable::from_bytes(point.as_bytes()).expect("any 32 bytes are an X25519 key");
+        let (encapsulated, ciphertext) =
+            hpke::single_shot_seal_with_rng::<ChaCha20Poly1305, HkdfSha256, X25519HkdfSha256>(
+                &OpModeS::Base,
+                &key,
+                purpose.as_bytes(),
+                plain,
+                &[],
+                &mut ChaCha20Rng::from_seed(entropy),
+            )
+            .expect("only a weak key fails, and no id is one");
+        Self { encapsulated: encapsulated.to_bytes().into(), ciphertext }
+    }
+
+    pub fn open(&self, identity: &Identity, purpose: &str) -> Option<Vec<u8>> {
+        let key =
+            Deserializable::from_bytes(&SigningKey::from_bytes(&identity.secret()).to_scalar_bytes()).ok()?;
+        let encapsulated = Deserializable::from_bytes(&self.encapsulated).ok()?;
+        hpke::single_shot_open::<ChaCha20Poly1305, HkdfSha256, X25519HkdfSha256>(
+            &OpModeR::Base,
+            &key,
+            &encapsulated,
+            purpose.as_bytes(),
+            &self.ciphertext,
+            &[],
+        )
+        .ok()
+    }
+}

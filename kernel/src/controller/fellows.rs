@@ -1,0 +1,230 @@
+//! A controller's dealings with the others: a connection to each, pings, the log's messages, and
+//! fetching the ledger when the log cannot bring this one up to date.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::parcels::Parcels;
+use super::{Controller, Role};
+use crate::base::codec::{self, Kind};
+use crate::base::{Addr, ClusterId, ErrorCode, Instant, NodeId};
+use crate::io::Io;
+use crate::ledger::Ledger;
+use crate::limits;
+use crate::model::{Chain, Roster, Version};
+use crate::port::{Effect, LogCommand, Records};
+use crate::wire::{Message, Ping, ToFellow, ToHost};
+
+pub(super) const PING: Duration = Duration::from_millis(500);
+/// How long a controller may take to store the ledger that it has fetched.
+const CATCH_UP: Duration = Duration::from_secs(20);
+const FETCH_RETRY: Duration = Duration::from_secs(2);
+
+pub(super) struct Fellows {
+    pub parcels: Parcels,
+    /// The last ping from each.
+    pub heard: BTreeMap<NodeId, (Instant, Ping)>,
+    pub ping_at: Instant,
+    pub dialling: BTreeSet<Addr>,
+    /// When to ask for the ledger, if it is needed.
+    pub fetch_at: Option<Instant>,
+    /// Who last fetched this ledger. The log is not compacted until the given time, or under steady
+    /// writes it would always have moved on by when the copy was stored.
+    pub lent: Option<(NodeId, Instant)>,
+}
+
+impl Fellows {
+    pub fn new(now: Instant, piece_bytes: usize) -> Self {
+        let parcels = Parcels::new(piece_bytes);
+        Self {
+            parcels,
+            heard: BTreeMap::new(),
+            ping_at: now,
+            dialling: BTreeSet::new(),
+            fetch_at: None,
+            lent: None,
+        }
+    }
+}
+
+impl Controller {
+    /// The newest roster known here, which is ahead of the ledger's while that catches up.
+    pub fn roster<'a>(&'a self, io: &'a Io) -> &'a Roster {
+        io.allegiance.roster().unwrap_or(&self.ledger.cluster.roster)
+    }
+
+    fn era(&self, io: &Io) -> (ClusterId, u32) {
+        (io.allegiance.cluster().unwrap_or(self.ledger.cluster.id), self.roster(io).version.epoch)
+    }
+
+    pub(super) fn others(&self, io: &Io) -> Vec<NodeId> {
+        self.roster(io).seats.keys().copied().filter(|id| *id != io.me).collect()
+    }
+
+    pub fn follow(&self, io: &mut Io, chain: &Chain) {
+        if chain.cluster == self.ledger.cluster.id {
+            let seats = &self.ledger.cluster.roster.seats;
+            io.allegiance.follow(&mut io.journal, chain, |signer| seats.contains_key(&signer));
+        }
+    }
+
+    pub(super) fn tell(&mut self, io: &mut Io, to: NodeId, message: ToFellow) {
+        if !io.links.is_connected(to) {
+            return;
+        }
+        let (cluster, epoch) = self.era(io);
+        let whole = codec::encode(Kind::Message, &Message::ToFellow { cluster, epoch, message });
+        if whole.len() <= self.fellows.parcels.piece_bytes {
+            return io.links.send(to, whole);
+        }
+        if whole.len() > limits::PARCEL_BYTES {
+            return tracing::error!(%to, bytes = whole.len(), "a message to another controller is too long to send");
+        }
+        let pieces = self.fellows.parcels.begin(io.now, to, io.entropy.u64(), whole);
+        self.tell_briefly(io, to, pieces);
+    }
+
+    fn tell_briefly(&self, io: &mut Io, to: NodeId, messages: impl IntoIterator<Item = ToFellow>) {
+        let (cluster, epoch) = self.era(io);
+        messages.into_iter().for_each(|message| io.send(to, &Message::ToFellow { cluster, epoch, message }));
+    }
+
+    fn ping(&self, io: &Io) -> ToFellow {
+        ToFellow::Ping(Ping {
+            roster: io.allegiance.version(),
+            applied: self.log_is_open.then_some(self.ledger.cluster.version),
+
+            stalled: self.stalled.is_some() || io.journal.is_failing(),
+            addr: io.addr.clone(),
+            seeds: self.seeds.clone(),
+        })
+    }
+
+    /// Tells a node that knows the roster `known` of those that it has missed.
+    pub(super) fn send_chain(&self, io: &mut Io, to: NodeId, known: Version) {
+        if known < self.ledger.cluster.roster.version {
+            io.tell_host(to, ToHost::Chain(self.ledger.chain_after(known)));
+        }
+    }
+
+    pub fn on_fellow(&mut self, io: &mut Io, from: NodeId, era: (ClusterId, u32), message: ToFellow) {
+        let mine = self.era(io);
+        let is_fellow = era == mine && self.roster(io).seats.contains_key(&from);
+        if let ToFellow::Ping(ping) = &message
+            && era.0 == mine.0
+        {
+            // This is how a controller that slept learns who has joined, or that it was removed.
+            self.send_chain(io, from, ping.roster);
+            if !is_fellow && ping.roster > io.allegiance.version() {
+                self.tell_briefly(io, from, [self.ping(io)]);
+            }
+        }
+        if !is_fellow {
+            return io.refuse(from, "not a controller of this cluster and epoch");
+        }
+        match message {
+            ToFellow::Ping(ping) => {
+                self.with_leader(|leader, ledger| {
+                    leader.seating.hear(from, io.now, &ping);
+                    leader.assess(io, ledger, from);
+                });
+                self.fellows.heard.insert(from, (io.now, ping));
+            }
+            ToFellow::Log(bytes) if self.log_is_open => {
+                io.effects.push_back(Effect::Log(LogCommand::Receive { from, bytes }));
+            }
+            ToFellow::Call { caller, actor, request } if caller.node == from => {
+                self.serve(io, caller, actor, *request)
+            }
+            ToFellow::Answer { caller, reply } => self.on_answer(io, caller, reply),
+            ToFellow::Events(events) => io.effects.extend(events.into_iter().map(Effect::Event)),
+            ToFellow::Fetch if self.ledger.is_founded() => {
+                self.fellows.lent = Some((from, io.now + CATCH_UP));
+                self.tell(io, from, ToFellow::Ledger(self.ledger.export()));
+            }
+            ToFellow::Ledger(rows) if self.fellows.fetch_at.is_some() => self.install(io, rows),
+            ToFellow::Got { parcel, offset } => {
+                let pieces = self.fellows.parcels.on_got(io.now, from, parcel, offset);
+                self.tell_briefly(io, from, pieces);
+            }
+            ToFellow::Piece { parcel, length, offset, bytes } => {
+                self.tell_briefly(io, from, [ToFellow::Got { parcel, offset }]);
+                let whole = self.fellows.parcels.on_piece(io.now, (from, parcel), length, offset, bytes);
+                match whole.map(|whole| codec::decode(Kind::Message, &whole)) {
+                    Some(Ok(Message::ToFellow { cluster, epoch, message }))
+                        if !matches!(message, ToFellow::Piece { .. }) =>
+                    {
+                        self.on_fellow(io, from, (cluster, epoch), message);
+                    }
+                    Some(_) => io.refuse(from, "a parcel that cannot be read"),
+                    None => {}
+                }
+            }
+            ToFellow::Log(_) | ToFellow::Call { .. } | ToFellow::Fetch | ToFellow::Ledger(_) => {
+                io.refuse(from, "not expected now")
+            }
+        }
+    }
+
+    /// Any controller's ledger holds only committed entries, so a newer one can simply replace this one.
+    /// The log then skips what it already includes.
+    fn install(&mut self, io: &mut Io, rows: Records) {
+        let ledger = match Ledger::load(&rows) {
+            Ok(ledger) => ledger,
+            Err(error) => {
+                let error = ErrorCode::Incompatible
+                    .with(format!("another controller's ledger cannot be read: {error}"));
+                return io.effects.push_back(Effect::Halt(Err(error)));
+            }
+        };
+        // One from before this node had its seat would not show that the node is still only joining.
+        let since = |roster: &Roster| roster.seats.get(&io.me).map(|seat| seat.since);
+        if since(&ledger.cluster.roster) != since(self.roster(io))
+            || !matches!(self.role, Role::Following { .. })
+        {
+            return;
+        }
+        self.fellows.fetch_at = None;
+        if ledger.cluster.version > self.ledger.cluster.version {
+            tracing::info!(entry = ledger.cluster.version.index, "fetched the ledger");
+            std::mem::replace(&mut self.ledger, ledger).erase(&mut io.journal);
+            for (key, row) in rows {
+                io.journal.write_encoded(key, Some(row));
+            }
+            self.on_ledger_changed(io);
+            self.store_ledger(io);
+        }
+    }
+
+    pub(super) fn flush_fellows(&mut self, io: &mut Io) {
+        if io.now < self.fellows.ping_at {
+            return;
+        }
+        self.fellows.ping_at = io.now + PING;
+        self.fellows.parcels.expire(io.now);
+        self.fellows.lent =
+            self.fellows.lent.and_then(|(to, until)| match self.fellows.parcels.is_busy_with(to) {
+                true => Some((to, io.now + CATCH_UP)),
+                false => (io.now < until).then_some((to, until)),
+            });
+        let seats = self.roster(io).seats.clone();
+        self.fellows.heard.retain(|id, _| seats.contains_key(id));
+        for (id, seat) in seats.into_iter().filter(|(id, _)| *id != self.identity.id()) {
+            if io.links.is_connected(id) {
+                self.tell_briefly(io, id, [self.ping(io)]);
+            } else if let Some(addr) = seat.addr.filter(|addr| self.fellows.dialling.insert(addr.clone())) {
+                io.links.dial(io.now, addr);
+            }
+        }
+        // Not only a leader will do: the log may need this copy before anyone can lead.
+        let newest = self.fellows.heard.iter().filter(|(id, _)| io.links.is_connected(**id));
+        if let Some((&source, _)) =
+            newest.max_by_key(|(_, (at, ping))| (io.now < *at + PING * 4, ping.applied))
+            && self.fellows.fetch_at.is_some_and(|at| at <= io.now)
+            && !self.fellows.parcels.is_busy_with(source)
+        {
+            self.fellows.fetch_at = Some(io.now + FETCH_RETRY);
+            self.tell_briefly(io, source, [ToFellow::Fetch]);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! What a leader may do only once a quorum has confirmed that it still leads: answer a read, and grant
+//! a lease.
+//!
+//! A host counts its lease from when it sent the heartbeat that asked. The leader grants only after a
+//! quorum has confirmed it, in a round that began after the heartbeat arrived, so any later leader
+//! took over after the lease began. Each leader then waits a whole lease from its own last grant, or
+//! from its own start, and so outwaits every lease that any leader gave.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use super::fleet::{Fleet, Watch};
+use super::leader::Leader;
+use super::proposals;
+use crate::api::Reply;
+use crate::base::{Error, Instant, NodeId};
+use crate::io::Io;
+use crate::ledger::{Caller, Ledger, Phase};
+use crate::limits;
+use crate::port::{Effect, LogCommand};
+use crate::wire::{Session, ToHost};
+
+/// A slow round does not hold up the next for longer than this.
+const OVERLAP: Duration = Duration::from_millis(200);
+
+#[derive(Debug, Default)]
+struct Round {
+    leases: BTreeMap<NodeId, (Session, u64)>,
+    /// Worked out before the round began, and so true at a moment when this controller led.
+    answers: Vec<(Caller, Result<Reply, Error>)>,
+}
+
+impl Round {
+    fn abandon(self, io: &mut Io) {
+        self.answers.into_iter().for_each(|(caller, _)| io.answer(caller, Err(proposals::deposed())));
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Quorum {
+    waiting: Round,
+    rounds: VecDeque<(u64, Instant, Round)>,
+}
+
+impl Quorum {
+    pub fn request_lease(&mut self, host: NodeId, session: Session, seq: u64) {
+        self.waiting.leases.insert(host, (session, seq));
+    }
+
+    pub fn answer(&mut self, caller: Caller, reply: Result<Reply, Error>) {
+        self.waiting.answers.push((caller, reply));
+    }
+
+    pub fn flush(&mut self, io: &mut Io, term: u64) {
+        let overdue = |round: &mut (u64, Instant, Round)| round.1 + limits::LEADERLESS <= io.now;
+        if let Some((_, _, round)) = self.rounds.pop_front_if(overdue) {
+            round.abandon(io);
+        }
+        let idle = self.waiting.leases.is_empty() && self.waiting.answers.is_empty();
+        if idle || self.rounds.back().is_some_and(|(_, began, _)| io.now < *began + OVERLAP) {
+            return;
+        }
+        // Random, so that an answer to an earlier reign's round cannot pass for this one's.
+        let id = io.entropy.u64();
+        self.rounds.push_back((id, io.now, std::mem::take(&mut self.waiting)));
+        io.effects.push_back(Effect::Log(LogCommand::Confirm { id, term }));
+    }
+
+    pub fn abandon(self, io: &mut Io) {
+        self.rounds
+            .into_iter()
+            .map(|(_, _, round)| round)
+            .chain([self.waiting])
+            .for_each(|round| round.abandon(io));
+    }
+}
+
+/// How long a leader waits for a lease to be over, if no clock runs more than 4% fast or slow.
+pub(super) fn outwait(lease: Duration) -> Duration {
+    lease + lease / 10 + Duration::from_millis(250)
+}
+
+impl Leader {
+    pub fn on_confirmed(&mut self, io: &mut Io, ledger: &Ledger, id: u64, leading: bool) {
+        let Some(position) = self.quorum.rounds.iter().position(|round| round.0 == id) else { return };
+        let (_, _, round) = self.quorum.rounds.remove(position).expect("it was just found");
+        if !leading {
+            return round.abandon(io);
+        }
+        io.answers.extend(round.answers);
+        for (host, (session, seq)) in round.leases {
+            let mut fences = Vec::new();
+            for (fence, row) in ledger.instances_on(host).filter(|(_, row)| row.phase == Phase::Active) {
+                if row.lease.is_none() || self.old_lease_may_run(io, ledger) {
+                    continue;
+                }
+                if let Some(watch) = self.fleet.watches.get_mut(&fence).filter(|watch| !watch.revoked) {
+                    watch.leased_at = io.now;
+                    fences.push(fence);
+                }
+            }
+            io.tell_host(host, ToHost::Lease { session, seq, fences });
+        }
+    }
+}
+
+impl Fleet {
+    /// When the instance has certainly stopped.
+    pub fn lease_over_at(&self, watch: &Watch, lease: Duration) -> Instant {
+        watch.leased_at.max(self.listening_since) + outwait(lease)
+    }
+}

@@ -1,0 +1,253 @@
+//! Turns each call into a command or a view.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::leader::Leader;
+use super::proposals::{self, Origin, Scope};
+use super::syncs;
+use crate::api::{Reply, Request, SyncReport};
+use crate::base::{Error, ErrorCode, Identity, Instant, NodeId, clip};
+use crate::io::Io;
+use crate::ledger::{Caller, Command, Ledger, NodeCommand, SeatChange, TrustCommand, WorkloadCommand};
+use crate::limits;
+use crate::model::{Fence, PeerList, Replicas, Roster, Selector, Spec};
+use crate::port::LogChunk;
+use crate::wire::{Ping, ToHost};
+
+/// Audit records in one reply.
+const AUDIT_PAGE: usize = 4096;
+
+enum Handling {
+    Answer(Reply),
+    Propose(Command),
+    Sync(TrustCommand, Scope),
+    Invite(NodeId, Roster),
+    Unseat(NodeId),
+    AskHost { host: NodeId, fence: Fence, offset: u64 },
+}
+
+impl Leader {
+    pub fn on_call(&mut self, io: &mut Io, ledger: &Ledger, caller: Caller, actor: String, request: Request) {
+        if !self.serving.insert((caller.boot, caller.seq)) {
+            return;
+        }
+        let (actor, stale) = (clip(&actor, limits::TEXT_BYTES), matches!(request, Request::Stale(_)));
+        let refusal = match &self.stalled {
+            _ if self.serving.len() > limits::CALLS => Some(proposals::busy()),
+            Some(why) if !request.is_read() => Some(proposals::refused(why)),
+            _ => None,
+        };
+        let handling = refusal.map_or_else(|| self.handling(io, ledger, caller, request), Err);
+        match (handling, ledger.receipt(caller)) {
+            // It has taken effect on an earlier try. A sync still has its dials to wait for.
+            (handling, Some(result)) if !matches!(handling, Ok(Handling::Sync(..))) => {
+                io.answer(caller, result.clone())
+            }
+            (Ok(Handling::Answer(reply)), _) if stale => io.answer(caller, Ok(reply)),
+            (Ok(Handling::Answer(reply)), _) => self.quorum.answer(caller, Ok(reply)),
+            (Err(error), _) => self.quorum.answer(caller, Err(error)),
+            (Ok(Handling::Propose(command)), _) => {
+                self.proposals.push(Some(actor), command, Origin::Call(caller))
+            }
+            (Ok(Handling::Sync(command, scope)), _) => {
+                self.proposals.push(Some(actor), Command::Trust(command), Origin::Sync(caller, scope))
+            }
+            (Ok(Handling::Invite(node, roster)), _) => self.invite(io, caller, actor, node, roster),
+            (Ok(Handling::Unseat(node)), _) => self.begin_removal(io, caller, actor, node),
+            (Ok(Handling::AskHost { host, fence, offset }), _) => {
+                let read = io.entropy.u64();
+                self.log_reads.0.insert(read, (caller, host, io.now + limits::DIAL_DEADLINE));
+                io.tell_host(host, ToHost::ReadLogs { id: read, fence, offset });
+            }
+        }
+    }
+
+    /// Answers a read from the ledger alone, as a leader that had yet to hear from any host would.
+    pub fn read_as_recorded(
+        io: &Io,
+        ledger: &Ledger,
+        identity: &Identity,
+        heard: &BTreeMap<NodeId, (Instant, Ping)>,
+        caller: Caller,
+        request: Request,
+    ) -> Result<Reply, Error> {
+        let mut onlooker = Self::new(&mut io.detached(), ledger, 0, identity.clone(), &[]);
+        onlooker.plan(&io.detached(), ledger);
+        heard.iter().for_each(|(id, (at, ping))| onlooker.seating.hear(*id, *at, ping));
+        match onlooker.handling(io, ledger, caller, request)? {
+            Handling::Answer(reply) => Ok(reply),
+            _ => Err(ErrorCode::NoQuorum.with("only a leader can answer that")),
+        }
+    }
+
+    fn handling(
+        &self,
+        io: &Io,
+        ledger: &Ledger,
+        caller: Caller,
+        request: Request,
+    ) -> Result<Handling, Error> {
+        use Handling::{Answer, Propose, Sync};
+        let workload = |command| Propose(Command::Workload(command));
+        Ok(match request {
+            Request::ApplyPeers { entries, keep, dry_run } => {
+                let list = PeerList::new(entries)?;
+                if !dry_run {
+                    return Ok(Sync(TrustCommand::SetPeers { list, keep }, Scope::All));
+                }
+                Answer(Reply::Synced(SyncReport {
+                    changes: ledger.preview_sync(list.entries(), &keep.into_iter().collect()),
+                    failed: Vec::new(),
+                    warnings: list
+                        .entries()
+                        .iter()
+                        .filter_map(|entry| syncs::warning(ledger, entry))
+                        .collect(),
+                }))
+            }
+            Request::ApplyPeerFile { entries, edited } => match PeerList::new(entries)? {
+                list if !edited && ledger.knows_file(caller.node, &list) => Answer(Reply::Done),
+                list => Sync(TrustCommand::SetPeersFromFile { list, watcher: caller.node }, Scope::All),
+            },
+            Request::AddPeer(entry) => {
+                Sync(TrustCommand::AddPeer(entry.clone()), Scope::One(entry.selector()))
+            }
+            Request::RemovePeer(selector) => Sync(TrustCommand::RemovePeer(selector), Scope::None),
+            Request::ForgetPeer(addr) => {
+                Sync(TrustCommand::Forget(addr.clone()), Scope::One(Selector::Addr(addr)))
+            }
+            Request::Peers => Answer(Reply::Peers(self.peers(io, ledger))),
+            Request::SetTier { node, tier } => {
+                let seen = self.fleet.contacts.contains_key(&node);
+                Propose(Command::Trust(TrustCommand::SetTier { node, tier, seen }))
+            }
+            Request::Nodes => Answer(Reply::Nodes(self.nodes(io, ledger))),
+            Request::Node { node } => {
+                Answer(Reply::Nodes(vec![self.node(io, ledger, self.find_node(ledger, &node)?)]))
+            }
+            Request::SetHold { node, hold } => {
+                Propose(Command::Node(NodeCommand::SetHold { node: self.find_node(ledger, &node)?, hold }))
+            }
+            Request::SetTiming(timing) => {
+                timing.validate().map(|()| Propose(Command::Node(NodeCommand::SetTiming(timing))))?
+            }
+            Request::Timing => Answer(Reply::Timing(ledger.cluster.timing)),
+            Request::Apply { specs, force, dry_run } => {
+                validate(&specs)?;
+                match dry_run {
+                    true => Answer(Reply::Applied(
+                        specs.iter().map(|spec| ledger.preview_apply(spec, force)).collect(),
+                    )),
+                    false => workload(WorkloadCommand::Apply { specs, force }),
+                }
+            }
+            Request::Scale { replicas: Replicas::Count(count), .. } if count > limits::REPLICAS => {
+                return Err(
+                    ErrorCode::Limit.with(format!("there can be at most {} replicas", limits::REPLICAS))
+                );
+            }
+            Request::Scale { workload: name, replicas } => {
+                workload(WorkloadCommand::Scale { workload: name, replicas })
+            }
+            Request::Stop { workload: name } => workload(WorkloadCommand::Stop { workload: name }),
+            Request::Start { workload: name } => workload(WorkloadCommand::Start { workload: name }),
+            Request::Unload { workload: name } => workload(WorkloadCommand::Unload { workload: name }),
+            Request::Rollback { workload: name } => workload(WorkloadCommand::Rollback { workload: name }),
+            Request::Workloads { only } => Answer(Reply::Workloads(self.workloads(ledger, only)?)),
+            Request::Instances { workload, ended } => {
+                Answer(Reply::Instances(self.instances(ledger, workload, ended)?))
+            }
+            Request::Logs { fence, offset } => {
+                let gone = || ErrorCode::NotFound.with(format!("there is no instance {fence}"));
+                let host = ledger.instances.get(&fence).ok_or_else(gone)?.node;
+                if !self.fleet.contacts[&host].is_heard() {
+                    return Err(
+                        ErrorCode::Unreachable.with(format!("{} is out of reach", ledger.name_of(host)))
+                    );
+                }
+                Handling::AskHost { host, fence, offset }
+            }
+            Request::Audit { after, limit } => {
+                Answer(Reply::Audit(ledger.audit_records(after, limit.min(AUDIT_PAGE))))
+            }
+            Request::VerifyAudit => Answer(Reply::AuditChecked(ledger.verify_audit()?)),
+            Request::Controllers => Answer(Reply::Controllers(self.controllers(io, ledger))),
+            Request::AddController { node } => match self.find_node(ledger, &node)? {
+                node if ledger.cluster.roster.seats.contains_key(&node)
+                    && ledger.cluster.changing != Some(SeatChange::Leaving(node)) =>
+                {
+                    Answer(Reply::Done)
+                }
+                node => Handling::Invite(node, self.offer_seat(ledger, node)?),
+            },
+            Request::RemoveController { node } => {
+                let node = self.find_node(ledger, &node)?;
+                ledger.may_unseat(node).map(|()| Handling::Unseat(node))?
+            }
+            Request::Backup { .. } => Answer(Reply::Reached(ledger.cluster.version)),
+            Request::Stale(request) if request.is_read() => self.handling(io, ledger, caller, *request)?,
+            Request::Stale(_) | Request::Shutdown(_) => {
+                return Err(ErrorCode::Invalid.with("only a read can be asked for as stale"));
+            }
+        })
+    }
+
+    /// A name, an id, or an unambiguous part of an id.
+    fn find_node(&self, ledger: &Ledger, text: &str) -> Result<NodeId, Error> {
+        let exact = text.parse().ok().or_else(|| ledger.node_named(text));
+        let mut found = self.fleet.contacts.keys().copied().filter(|id| match exact {
+            Some(exact) => *id == exact,
+            None => {
+                (!text.is_empty() && id.to_string().contains(text)) || &*self.name_of(ledger, *id) == text
+            }
+        });
+        match (found.next(), found.next()) {
+            (Some(id), None) => Ok(id),
+            (Some(a), Some(b)) => {
+                Err(ErrorCode::Ambiguous.with(format!("`{}` matches both {a} and {b}", clip(text, 80))))
+            }
+            (None, _) => Err(ErrorCode::NotFound.with(format!("there is no node `{}`", clip(text, 80)))),
+        }
+    }
+}
+
+fn validate(specs: &[Spec]) -> Result<(), Error> {
+    let mut names = BTreeSet::new();
+    for spec in specs {
+        spec.validate()?;
+        if !names.insert(&spec.name) {
+            return Err(ErrorCode::Invalid.with(format!("there are two workloads called `{}`", spec.name)));
+        }
+    }
+    Ok(())
+}
+
+/// Requests for logs that a host has yet to answer.
+#[derive(Debug, Default)]
+pub(super) struct LogReads(BTreeMap<u64, (Caller, NodeId, Instant)>);
+
+impl LogReads {
+    pub fn answer(&mut self, io: &mut Io, from: NodeId, read: u64, mut chunk: LogChunk) {
+        if let Some(&(call, ..)) = self.0.get(&read).filter(|(_, host, _)| *host == from) {
+            self.0.remove(&read);
+            chunk.bytes.truncate(limits::LOG_CHUNK_BYTES);
+            io.answer(call, Ok(Reply::Logs(chunk)));
+        }
+    }
+
+    pub fn expire(&mut self, io: &mut Io, ledger: &Ledger) {
+        let now = io.now;
+        for (_, (call, host, _)) in self.0.extract_if(.., |_, (_, _, deadline)| *deadline <= now) {
+            io.answer(
+                call,
+                Err(ErrorCode::Unreachable.with(format!("{} did not answer", ledger.name_of(host)))),
+            );
+        }
+    }
+
+    pub fn abandon(&mut self, io: &mut Io) {
+        for (call, ..) in std::mem::take(&mut self.0).into_values() {
+            io.answer(call, Err(proposals::deposed()));
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! A ledger that may be out of date becomes the start of a new epoch, and catches up with the hosts.
+
+use std::collections::BTreeSet;
+
+use super::{Adoptee, Goal, InstanceRow, Ledger, Outcome, Phase, RecoveryCommand, Step};
+use crate::base::{Error, Identity, NodeId};
+use crate::model::{self, Assignment, Endorsed, Fence, Roster, Version};
+
+/// A fence holds its epoch above this many bits.
+const FENCE_BITS: u32 = 40;
+
+impl Ledger {
+    /// Begins `epoch`, with `identity`, which has a seat, as the only controller and an empty log.
+    pub(crate) fn recover(&mut self, identity: &Identity, epoch: u32, recovery: u64, time_ms: u64) {
+        let step = &mut Step { actor: "recovery", time_ms, outcome: &mut Outcome::default() };
+        let (me, from) = (identity.id(), self.cluster.version);
+        self.cluster.version = Version { epoch, index: 0 };
+        self.cluster.last_fence = self.epoch_fence();
+        let asked =
+            self.workloads.values().flat_map(|row| row.templates.values()).map(|template| template.lease);
+        let leases =
+            self.instances.values().map(|row| row.lease).chain(asked).chain([self.cluster.recovering]);
+        (self.cluster.changing, self.cluster.recovering) =
+            (None, leases.max().flatten().max(Some(self.cluster.timing.lease)));
+        let detail = format!("epoch {epoch}, from entry {} of epoch {}", from.index, from.epoch);
+        self.record(step, "recover", "cluster", detail);
+
+        let mut seats = self.cluster.roster.seats.clone();
+        for (other, seat) in seats.extract_if(.., |node, _| *node != me) {
+            self.make_host(step, other, seat);
+        }
+        let roster = Roster { version: self.cluster.version, recovery, seats };
+        let link = Endorsed(vec![(me, identity.sign(self.cluster.id, &roster))]);
+        self.set_roster(roster, link);
+
+        // Each may have had a successor since, with a higher fence, so none can go on.
+        let exclusive = self.instances.iter().filter(|(_, row)| row.lease.is_some());
+        for fence in exclusive.map(|(fence, _)| *fence).collect::<Vec<_>>() {
+            self.end_instance(step, fence, model::Outcome::LeaseExpired);
+        }
+        for node in self.nodes.keys().copied().collect::<Vec<_>>() {
+            self.node_mut(step, node).unsurveyed = true;
+        }
+    }
+
+    /// Every fence of an earlier epoch is below this.
+    fn epoch_fence(&self) -> Fence {
+        Fence::new(u64::from(self.cluster.version.epoch) << FENCE_BITS)
+    }
+
+    /// An instance that was placed in the part of history that is lost, if it can be taken on. Only what
+    /// the ledger itself describes can be, or a host could bring work of its own into the cluster.
+    pub(crate) fn adoptee(&self, node: NodeId, assignment: &Assignment) -> Option<Adoptee> {
+        let Assignment { fence, workload, replica, template, lease } = assignment;
+        let row = self.workloads.get(workload).filter(|row| row.goal == Goal::Running)?;
+        let (revision, _) = row.templates.iter().rfind(|(_, known)| *known == template)?;
+        let trusted = self.nodes.get(&node)?.tier >= template.placement.min_tier.max(model::Tier::Paired);
+        let fits = trusted && lease.is_none() && !template.exclusive && self.is_lost_fence(*fence);
+        fits.then(|| Adoptee {
+            fence: *fence,
+            workload: workload.clone(),
+            replica: *replica,
+            revision: *revision,
+        })
+    }
+
+    fn is_lost_fence(&self, fence: Fence) -> bool {
+        fence < self.epoch_fence() && !self.instances.contains_key(&fence)
+    }
+
+    pub(super) fn run_recovery(&mut self, command: RecoveryCommand, step: &mut Step) -> Result<(), Error> {
+        match command {
+            RecoveryCommand::Adopt { node, held, unknown } if self.known(node)?.unsurveyed => {
+                self.node_mut(step, node).unsurveyed = false;
+                self.adopt(step, node, held.into_iter().collect(), unknown);
+            }
+            RecoveryCommand::Adopt { .. } => {}
+            RecoveryCommand::Finish => self.cluster.recovering = None,
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, step: &mut Step, node: NodeId, held: BTreeSet<Fence>, unknown: Vec<Adoptee>) {
+        let gone = self
+            .instances_on(node)
+            .map(|(fence, _)| fence)
+            .filter(|fence| *fence < self.epoch_fence() && !held.contains(fence));
+        for fence in gone.collect::<Vec<_>>() {
+            self.end_instance(step, fence, model::Outcome::Withdrawn);
+        }
+        for Adoptee { fence, workload, replica, revision } in unknown {
+            let wanted = self
+                .workloads
+                .get(&workload)
+                .is_some_and(|row| row.goal == Goal::Running && row.templates.contains_key(&revision));
+            if wanted && self.is_lost_fence(fence) {
+                let row =
+                    InstanceRow { workload, replica, revision, node, lease: None, phase: Phase::Active };
+                self.add_instance(
+                    step,
+                    fence,
+                    row,
+                    "adopt",
+                    format!("fence {fence}, on {}", self.name_of(node)),
+                );
+            }
+        }
+        let strays = held.iter().filter(|fence| !self.instances.contains_key(fence)).count();
+        let detail = format!("it has {} instances; {strays} are unknown, and are stopped", held.len());
+        self.record(step, "survey", &node.to_string(), detail);
+    }
+}

@@ -1,0 +1,56 @@
+//! Who the controllers are, and the signed chain by which other nodes learn of changes.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+
+use serde::{Deserialize, Serialize};
+
+use super::Version;
+use crate::base::{Addr, ClusterId, NodeId, Signable, Signed};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roster {
+    /// Its index counts the changes. The founders' roster, at 0, is never signed: owners name them.
+    pub version: Version,
+    /// Random for each recovery, so that two which took the same epoch can be told apart.
+    pub recovery: u64,
+    pub seats: BTreeMap<NodeId, Seat>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    /// The roster that it joined with.
+    pub since: Version,
+    pub addr: Option<Addr>,
+}
+
+impl Signable for Roster {
+    const DOMAIN: &'static str = "moorline/roster/1";
+}
+
+impl Roster {
+    /// The same seats, as the next roster.
+    pub fn successor(&self) -> Self {
+        Self { version: Version { index: self.version.index + 1, ..self.version }, ..self.clone() }
+    }
+}
+
+/// One roster, signed by a controller of the roster before it, and by a controller that joins with it.
+/// So whichever of them an owner named, the host finds a signature to start from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endorsed(pub Vec<(NodeId, Signed<Roster>)>);
+
+/// Rosters, oldest first.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Chain {
+    pub cluster: ClusterId,
+    pub links: Vec<Endorsed>,
+}
+
+impl Chain {
+    /// Those of `links` that a node which knows the roster `known` has missed.
+    pub(crate) fn after(cluster: ClusterId, links: &BTreeMap<Version, Endorsed>, known: Version) -> Self {
+        let missed = links.range((Bound::Excluded(known), Bound::Unbounded));
+        Self { cluster, links: missed.map(|(_, link)| link.clone()).collect() }
+    }
+}

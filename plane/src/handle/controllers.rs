@@ -1,0 +1,85 @@
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+
+use moorline_kernel::api::{BackupInfo, ControllerInfo, ControllerState, Request};
+use moorline_kernel::backup::Backup;
+use moorline_kernel::base::codec::Kind;
+use moorline_kernel::base::{Error, ErrorCode, NodeId};
+
+use super::{Pauses, Plane, ask};
+use crate::ports::blocking;
+use crate::state_dir::replace_file;
+
+impl Plane {
+    /// The cluster's controllers. It works while a majority of them does, so two tolerate no failure,
+    /// three tolerate one, and five tolerate two.
+    pub async fn controllers(&self) -> Result<Vec<ControllerInfo>, Error> {
+        ask!(self, Request::Controllers, Controllers)
+    }
+
+    /// Makes a running, `pinned` host a controller too, and returns once it has caught up and votes.
+    /// If the future is dropped, it goes on joining until it votes or is removed.
+    pub async fn add_controller(&self, node: impl Display) -> Result<(), Error> {
+        let node = self.node(node).await?;
+        self.order(Request::AddController { node: node.id.to_string() }).await?;
+        let removed = || ErrorCode::Conflict.with(format!("{} was removed before it could vote", node.name));
+        self.seat_after(node.id, ControllerState::Joining)
+            .await?
+            .filter(|state| *state == ControllerState::Voting)
+            .map(drop)
+            .ok_or_else(removed)
+    }
+
+    /// Makes a controller only a host again, even if it is dead or leads, and returns once it no longer
+    /// votes. It is refused if the rest would have no quorum. Dropping the future cancels nothing.
+    pub async fn remove_controller(&self, node: impl Display) -> Result<(), Error> {
+        let node = self.node(node).await?.id;
+        let removal = async {
+            self.order(Request::RemoveController { node: node.to_string() }).await?;
+            self.seat_after(node, ControllerState::Leaving).await.map(drop)
+        };
+        // The first call worked, so this is the node that has just been removed.
+        removal
+            .await
+            .or_else(|error| if error.code() == ErrorCode::NotController { Ok(()) } else { Err(error) })
+    }
+
+    /// The node's state once it is no longer `passing`. A change of leader on the way is expected.
+    async fn seat_after(
+        &self,
+        node: NodeId,
+        passing: ControllerState,
+    ) -> Result<Option<ControllerState>, Error> {
+        let mut pauses = Pauses::new();
+        loop {
+            match self.controllers().await.map(|all| all.iter().find(|c| c.id == node).map(|c| c.state)) {
+                Ok(state) if state != Some(passing) => return Ok(state),
+                Err(error) if error.code() != ErrorCode::NoQuorum => return Err(error),
+                _ => pauses.next().await,
+            }
+        }
+    }
+
+    /// Writes a backup that includes every change acknowledged before this call. It holds this
+    /// controller's key, sealed to the [public half](crate::RecoveryKey::public) of a recovery key.
+    /// The file is owner-only, and appears whole or not at all, even if the future is dropped. It replaces only a backup.
+    pub async fn backup(&self, file: impl Into<PathBuf>, recovery_key: NodeId) -> Result<BackupInfo, Error> {
+        let (file, text) = (file.into(), ask!(self, Request::Backup { recovery_key }, Backup)?);
+        blocking(move || {
+            let bytes = hex::decode(text).map_err(|error| ErrorCode::Incompatible.with(error.to_string()))?;
+            let (info, mut old) = (Backup::read(&bytes)?.info, [0; 2]);
+            // The recovery key's file is only a slip of the hand away.
+            if File::open(&file).and_then(|mut file| file.read_exact(&mut old)).is_ok()
+                && old[1] != Kind::Backup as u8
+            {
+                return Err(
+                    ErrorCode::Conflict.with(format!("{} exists, and is not a backup", file.display()))
+                );
+            }
+            replace_file(&file, |draft| std::fs::write(draft, bytes)).map(|()| info)
+        })
+        .await
+    }
+}
