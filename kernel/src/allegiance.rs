@@ -79,7 +79,8 @@ impl Allegiance {
         for link in chain.links.iter().take(limits::ROSTERS) {
             let trusted =
                 |signer| self.roster().map_or_else(|| named(signer), |r| r.seats.contains_key(&signer));
-            let signature = link.0.iter().find(|(signer, _)| trusted(*signer));
+            let signature =
+                link.signatures.iter().find(|(signer, _)| link.version > self.version() && trusted(*signer));
             if let Some(roster) = signature.and_then(|(signer, signed)| signed.open(*signer, chain.cluster))
                 && roster.version > self.version()
             {

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use moorline::{Health, Node, Peer, Plane, Tier, Workload};
 use moorline_tests::{Fleet, eventually, leader};
 
-const WRITERS: usize = 64;
 const SPAN: Duration = Duration::from_secs(4);
 const ROWS: usize = 200_000;
 const KILLS: usize = 10;
@@ -58,7 +57,7 @@ async fn snapshot() -> (Duration, Duration) {
 
 /// Writes a second, with the writers shared evenly among the first `callers` controllers. All the
 /// controllers are in this process, and on one disk.
-async fn rate(controllers: usize, callers: usize) -> f64 {
+async fn rate(writers: usize, controllers: usize, callers: usize) -> f64 {
     let dir = tempfile::tempdir().unwrap();
     let nodes = cluster(dir.path(), controllers).await;
     let began = Instant::now();
@@ -78,7 +77,7 @@ async fn rate(controllers: usize, callers: usize) -> f64 {
         }
         count
     };
-    let writers = (0..WRITERS).map(|writer| tokio::spawn(write(writer, nodes[writer % callers].plane())));
+    let writers = (0..writers).map(|writer| tokio::spawn(write(writer, nodes[writer % callers].plane())));
     let total: u32 = futures::future::join_all(writers).await.into_iter().map(Result::unwrap).sum();
     let rate = f64::from(total) / began.elapsed().as_secs_f64();
     for node in nodes {
@@ -117,10 +116,16 @@ async fn until_all_answer(all: &[moorline_tests::Member]) {
 
 #[tokio::main]
 async fn main() {
-    let (one, at_leader, anywhere) = (rate(1, 1).await, rate(3, 1).await, rate(3, 3).await);
-    println!("{WRITERS} writers: one controller {one:.0} writes/s");
-    println!("three, all writers at the leader: {at_leader:.0} writes/s, {:.2} of one", at_leader / one);
-    println!("three, writers on all of them: {anywhere:.0} writes/s, {:.2} of one", anywhere / one);
+    for writers in [64, 512] {
+        let (one, at_leader, anywhere) =
+            (rate(writers, 1, 1).await, rate(writers, 3, 1).await, rate(writers, 3, 3).await);
+        println!("{writers} writers: one controller {one:.0} writes/s");
+        println!(
+            "  three, all writers at the leader: {at_leader:.0} writes/s, {:.2} of one",
+            at_leader / one
+        );
+        println!("  three, writers on all of them: {anywhere:.0} writes/s, {:.2} of one", anywhere / one);
+    }
     let pauses = pauses().await;
     println!(
         "writes resume after the leader's death: median {:.2?}, worst of {KILLS} {:.2?}",

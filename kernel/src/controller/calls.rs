@@ -10,7 +10,7 @@ use crate::api::{Reply, Request};
 use crate::backup::Backup;
 use crate::base::{Error, ErrorCode, Instant, NodeId, Timers};
 use crate::io::Io;
-use crate::ledger::Caller;
+use crate::ledger::{CallKey, Caller};
 use crate::limits;
 use crate::model::Version;
 use crate::port::CallId;
@@ -107,8 +107,10 @@ impl Controller {
     fn attend(&mut self, io: &mut Io, seq: u64) {
         let Calls { boot, pending, timers, route, routed_since, .. } = &mut self.calls;
         let floor = pending.keys().next().copied().unwrap_or(seq);
-        let (call, caller) =
-            (pending.get_mut(&seq).expect("it has a timer"), Caller { node: io.me, boot: *boot, seq, floor });
+        let (call, caller) = (
+            pending.get_mut(&seq).expect("it has a timer"),
+            Caller { node: io.me, call: CallKey { boot: *boot, seq, floor } },
+        );
         let leaderless = matches!(route, Route::Nowhere | Route::Soon);
         let deadline = match route {
             Route::Nowhere => call.deadline.min(*routed_since + limits::LEADERLESS),
@@ -206,7 +208,7 @@ impl Controller {
 
     pub(super) fn flush_answers(&mut self, io: &mut Io) {
         for (caller, reply) in std::mem::take(&mut io.answers) {
-            self.with_leader(|leader, _| _ = leader.serving.remove(&(caller.boot, caller.seq)));
+            self.with_leader(|leader, _| _ = leader.serving.remove(&(caller.call.boot, caller.call.seq)));
             match caller.node == io.me {
                 true => self.on_answer(io, caller, reply),
                 false => self.tell(io, caller.node, ToFellow::Answer { caller, reply }),
@@ -216,18 +218,19 @@ impl Controller {
 
     pub(super) fn on_answer(&mut self, io: &mut Io, caller: Caller, reply: Result<Reply, Error>) {
         let calls = &mut self.calls;
-        let Some(call) = calls.pending.get_mut(&caller.seq).filter(|_| caller.boot == calls.boot) else {
+        let Some(call) = calls.pending.get_mut(&caller.call.seq).filter(|_| caller.call.boot == calls.boot)
+        else {
             return;
         };
         match reply {
             Err(error) if error.code() == ErrorCode::NotLeader => {
-                calls.timers.set_by(caller.seq, io.now + PAUSE)
+                calls.timers.set_by(caller.call.seq, io.now + PAUSE)
             }
             Ok(Reply::Reached(version)) => {
                 call.barrier = Some(version);
-                calls.timers.set(caller.seq, io.now);
+                calls.timers.set(caller.call.seq, io.now);
             }
-            reply => calls.finish(io, caller.seq, reply),
+            reply => calls.finish(io, caller.call.seq, reply),
         }
     }
 }

@@ -25,6 +25,7 @@ pub(super) struct Fellows {
     /// The last ping from each.
     pub heard: BTreeMap<NodeId, (Instant, Ping)>,
     pub ping_at: Instant,
+    pub relay_at: Instant,
     pub dialling: BTreeSet<Addr>,
     /// When to ask for the ledger, if it is needed.
     pub fetch_at: Option<Instant>,
@@ -40,6 +41,7 @@ impl Fellows {
             parcels,
             heard: BTreeMap::new(),
             ping_at: now,
+            relay_at: now,
             dialling: BTreeSet::new(),
             fetch_at: None,
             lent: None,

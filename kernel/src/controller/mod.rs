@@ -38,6 +38,8 @@ use crate::wire::{Heartbeat, Message, ToController, ToFellow, ToHost};
 
 /// The log is what makes a change durable, so its rows can follow at leisure.
 const STORE_DELAY: Duration = Duration::from_secs(1);
+/// Under load, events share a message to the other controllers.
+const RELAY_GAP: Duration = Duration::from_millis(50);
 const BEGIN_RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
@@ -300,6 +302,13 @@ impl Controller {
 
     /// Passes the leader's events on to the other controllers, whose readers see the same stream.
     fn relay_events(&mut self, io: &mut Io) {
+        let waiting = io.relayed.as_ref().is_some_and(|events| !events.is_empty());
+        if waiting && io.now < self.fellows.relay_at {
+            return;
+        }
+        if waiting {
+            self.fellows.relay_at = io.now + RELAY_GAP;
+        }
         let relaying = matches!(self.role, Role::Leading(_)) && self.roster(io).seats.len() > 1;
         let events = std::mem::replace(&mut io.relayed, relaying.then(Vec::new)).unwrap_or_default();
         for other in if events.is_empty() { Vec::new() } else { self.others(io) } {
@@ -339,6 +348,7 @@ impl Controller {
             role,
             self.store_at,
             self.calls.deadline(),
+            io.relayed.as_ref().filter(|events| !events.is_empty()).map(|_| self.fellows.relay_at),
             (self.roster(io).seats.len() > 1).then_some(self.fellows.ping_at),
         ]
         .into_iter()

@@ -53,7 +53,13 @@ impl Proposals {
         let all = plan.into_iter().map(|command| (None, command, Origin::Nobody)).chain(queued);
         let (commands, origins): (Vec<_>, Vec<_>) = all
             .map(|(actor, command, origin)| {
-                ((actor.map(|actor| Asker { actor, call: origin.caller() }), command), origin)
+                (
+                    (
+                        actor.map(|actor| Asker { actor, call: origin.caller().map(|caller| caller.call) }),
+                        command,
+                    ),
+                    origin,
+                )
             })
             .unzip();
         if !commands.is_empty() {

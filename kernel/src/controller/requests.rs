@@ -28,7 +28,7 @@ enum Handling {
 
 impl Leader {
     pub fn on_call(&mut self, io: &mut Io, ledger: &Ledger, caller: Caller, actor: String, request: Request) {
-        if !self.serving.insert((caller.boot, caller.seq)) {
+        if !self.serving.insert((caller.call.boot, caller.call.seq)) {
             return;
         }
         let (actor, stale) = (clip(&actor, limits::TEXT_BYTES), matches!(request, Request::Stale(_)));
@@ -38,7 +38,7 @@ impl Leader {
             _ => None,
         };
         let handling = refusal.map_or_else(|| self.handling(io, ledger, caller, request), Err);
-        match (handling, ledger.receipt(caller)) {
+        match (handling, ledger.receipt(caller.call)) {
             // It has taken effect on an earlier try. A sync still has its dials to wait for.
             (handling, Some(result)) if !matches!(handling, Ok(Handling::Sync(..))) => {
                 io.answer(caller, result.clone())

@@ -12,7 +12,7 @@ use crate::base::{Error, ErrorCode, Instant, Name, NodeId, Signed};
 use crate::io::Io;
 use crate::ledger::{Caller, Command, Ledger, NodeCommand, NodeKind, SeatChange, SeatCommand};
 use crate::limits;
-use crate::model::{Endorsed, Roster, Seat, Tier};
+use crate::model::{Roster, Seat, Tier};
 use crate::port::{Effect, LogCommand, Members};
 use crate::wire::{Ping, ToHost};
 
@@ -113,7 +113,8 @@ impl Leader {
         else {
             return io.refuse(from, "it was not offered that seat");
         };
-        let link = Endorsed(vec![(io.me, self.identity.sign(cluster, &roster)), (node, signed)]);
+        let mut link = roster.endorsed_by(&self.identity, cluster);
+        link.signatures.push((node, signed));
         self.proposals.push(
             Some(actor),
             Command::Seat(SeatCommand::Add { node, roster, link }),
@@ -226,7 +227,7 @@ impl Leader {
         if roster.seats != old.seats && self.seating.invitation.is_none() && self.proposals.len() == 0
             || roster.seats.len() < old.seats.len()
         {
-            let link = Endorsed(vec![(io.me, self.identity.sign(ledger.cluster.id, &roster))]);
+            let link = roster.endorsed_by(&self.identity, ledger.cluster.id);
             commands.push(Command::Seat(SeatCommand::Amend { roster, link }));
         }
         if !std::mem::replace(&mut self.seating.registered, true) {

@@ -30,15 +30,20 @@ pub enum Body {
 pub struct Asker {
     /// For the audit log.
     pub actor: String,
-    pub call: Option<Caller>,
+    pub call: Option<CallKey>,
+}
+
+/// A call, and the controller that it was made on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Caller {
+    pub node: NodeId,
+    pub call: CallKey,
 }
 
 /// One call, the same on each try.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Caller {
-    /// The controller that it was made on.
-    pub node: NodeId,
-    /// Random for each start of that controller.
+pub struct CallKey {
+    /// Random for each start of a controller.
     pub boot: u64,
     pub seq: u64,
     /// Nobody waits any longer for that start's calls below this.

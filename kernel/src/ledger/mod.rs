@@ -22,8 +22,8 @@ use serde::{Deserialize, Serialize};
 
 pub use audit::{AuditRow, Checkpoint};
 pub use command::{
-    Adoptee, Asker, AuditCommand, Body, Caller, Command, Entry, Founding, InstanceCommand, NodeCommand,
-    RecoveryCommand, SeatCommand, TrustCommand, WorkloadCommand,
+    Adoptee, Asker, AuditCommand, Body, CallKey, Caller, Command, Entry, Founding, InstanceCommand,
+    NodeCommand, RecoveryCommand, SeatCommand, TrustCommand, WorkloadCommand,
 };
 pub use instances::{Cause, InstanceRow, Phase};
 pub use nodes::{Hold, NodeKind, NodeRow};
@@ -52,7 +52,7 @@ pub struct Ledger {
     pub audit: Table<u64, AuditRow>,
     checkpoints: Table<u64, Checkpoint>,
     pub(crate) rosters: Table<Version, Endorsed>,
-    /// By the `boot` of a [`Caller`].
+    /// By the `boot` of a [`CallKey`].
     receipts: Table<u64, receipts::Receipts>,
     // The rest is derived from the rows.
     names: BTreeMap<Name, NodeId>,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Ledger};
+use super::{CallKey, Ledger};
 use crate::api::Reply;
 use crate::base::{Error, ErrorCode, codec};
 use crate::limits;
@@ -20,13 +20,13 @@ pub(super) struct Receipts {
 }
 
 impl Ledger {
-    pub(crate) fn receipt(&self, call: Caller) -> Option<&Result<Reply, Error>> {
+    pub(crate) fn receipt(&self, call: CallKey) -> Option<&Result<Reply, Error>> {
         self.receipts.get(&call.boot)?.results.get(&call.seq)
     }
 
     pub(super) fn once(
         &mut self,
-        call: Caller,
+        call: CallKey,
         run: impl FnOnce(&mut Self) -> Result<Reply, Error>,
     ) -> Result<Reply, Error> {
         if let Some(result) = self.receipt(call) {

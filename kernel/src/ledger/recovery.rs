@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Adoptee, Goal, InstanceRow, Ledger, Outcome, Phase, RecoveryCommand, Step};
 use crate::base::{Error, Identity, NodeId};
-use crate::model::{self, Assignment, Endorsed, Fence, Roster, Version};
+use crate::model::{self, Assignment, Fence, Roster, Version};
 
 /// A fence holds its epoch above this many bits.
 const FENCE_BITS: u32 = 40;
@@ -30,7 +30,7 @@ impl Ledger {
             self.make_host(step, other, seat);
         }
         let roster = Roster { version: self.cluster.version, recovery, seats };
-        let link = Endorsed(vec![(me, identity.sign(self.cluster.id, &roster))]);
+        let link = roster.endorsed_by(identity, self.cluster.id);
         self.set_roster(roster, link);
 
         // Each may have had a successor since, with a higher fence, so none can go on.

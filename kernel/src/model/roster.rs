@@ -6,7 +6,7 @@ use std::ops::Bound;
 use serde::{Deserialize, Serialize};
 
 use super::Version;
-use crate::base::{Addr, ClusterId, NodeId, Signable, Signed};
+use crate::base::{Addr, ClusterId, Identity, NodeId, Signable, Signed};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Roster {
@@ -29,6 +29,10 @@ impl Signable for Roster {
 }
 
 impl Roster {
+    pub fn endorsed_by(&self, signer: &Identity, cluster: ClusterId) -> Endorsed {
+        Endorsed { version: self.version, signatures: vec![(signer.id(), signer.sign(cluster, self))] }
+    }
+
     /// The same seats, as the next roster.
     pub fn successor(&self) -> Self {
         Self { version: Version { index: self.version.index + 1, ..self.version }, ..self.clone() }
@@ -38,7 +42,11 @@ impl Roster {
 /// One roster, signed by a controller of the roster before it, and by a controller that joins with it.
 /// So whichever of them an owner named, the host finds a signature to start from.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Endorsed(pub Vec<(NodeId, Signed<Roster>)>);
+pub struct Endorsed {
+    /// Not signed, and only there so that a node need not verify a roster that it is already past.
+    pub version: Version,
+    pub signatures: Vec<(NodeId, Signed<Roster>)>,
+}
 
 /// Rosters, oldest first.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

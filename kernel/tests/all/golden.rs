@@ -161,11 +161,11 @@ fn roster() -> Roster {
 }
 
 fn chain() -> Chain {
-    Chain { cluster: CLUSTER, links: vec![Endorsed(vec![(key(1).id(), key(1).sign(CLUSTER, &roster()))])] }
+    Chain { cluster: CLUSTER, links: vec![roster().endorsed_by(&key(1), CLUSTER)] }
 }
 
 fn caller() -> Caller {
-    Caller { node: key(1).id(), boot: 1, seq: 3, floor: 2 }
+    Caller { node: key(1).id(), call: CallKey { boot: 1, seq: 3, floor: 2 } }
 }
 
 #[test]
@@ -244,7 +244,7 @@ fn log_entries_keep_their_bytes() {
     ];
     let unknown = vec![Adoptee { fence: FENCE, workload: workload(), replica: 1, revision: 2 }];
     let recovery = [RecoveryCommand::Adopt { node, held: vec![FENCE], unknown }, RecoveryCommand::Finish];
-    let asker = || Some(Asker { actor: "who".into(), call: Some(caller()) });
+    let asker = || Some(Asker { actor: "who".into(), call: Some(caller().call) });
     let commands = (trust.into_iter().map(Command::Trust))
         .chain(nodes.map(Command::Node))
         .chain(workloads.map(Command::Workload))

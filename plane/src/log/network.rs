@@ -25,6 +25,8 @@ use crate::ports::Inbox;
 
 /// How long a request is waited for, beyond the time that its size accounts for.
 const PATIENCE: Duration = Duration::from_millis(1400);
+/// For this long after an entry, another is expected.
+const BUSY: Duration = Duration::from_millis(50);
 /// The slowest link, in bytes a second, over which any entry gets through.
 const SLOWEST: usize = 256 << 10;
 
@@ -129,6 +131,8 @@ pub(super) struct Client {
     /// openraft gives up on any call after one heartbeat interval, and makes it again. An append that
     /// needs longer, for its size or a slow disk, is waited for again instead of being sent again.
     appending: Option<(Span, Asked)>,
+    /// The last entries that it took, and when.
+    appended: Option<(Span, Instant)>,
 }
 
 type Rpc<T> = Result<T, RPCError<Voter, EmptyNode, RaftError<Voter>>>;
@@ -141,7 +145,7 @@ impl RaftNetworkFactory<Types> for Post {
     type Network = Client;
 
     async fn new_client(&mut self, to: Voter, _: &EmptyNode) -> Client {
-        Client { post: self.clone(), to, appending: None }
+        Client { post: self.clone(), to, appending: None, appended: None }
     }
 }
 
@@ -151,6 +155,14 @@ impl RaftNetwork<Types> for Client {
         rpc: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Rpc<AppendEntriesResponse<Voter>> {
+        // openraft follows each commit with an empty append, which the next entry would have to wait
+        // behind. That entry, or the next heartbeat, carries the commit index as well.
+        let just_took = |((vote, _, last), at): (Span, Instant)| {
+            (vote, Some(last)) == (rpc.vote, rpc.prev_log_id) && at.elapsed() < BUSY
+        };
+        if rpc.entries.is_empty() && self.appended.is_some_and(just_took) {
+            return Ok(AppendEntriesResponse::Success);
+        }
         let span = rpc.entries.last().map(|last| (rpc.vote, rpc.prev_log_id, last.log_id));
         let ask = || {
             let (previous, committed) = (rpc.prev_log_id.map(Into::into), rpc.leader_commit.map(Into::into));
@@ -165,6 +177,8 @@ impl RaftNetwork<Types> for Client {
             None => asked.wait().await,
         };
         self.appending = None;
+        self.appended =
+            span.filter(|_| matches!(response, Some(Response::Appended))).map(|span| (span, Instant::now()));
         match response {
             Some(Response::Appended) => Ok(AppendEntriesResponse::Success),
             Some(Response::AppendedTo(last)) => {

@@ -202,6 +202,10 @@ impl Surveyor<'_> {
             }
             None => !members.is_empty() && members.iter().all(|member| member.offline),
         };
+        // A stray would wait for ever for an heir on a host that is away.
+        if let Some(only) = survey.only.filter(|_| parked) {
+            survey.stop_where(Cause::Surplus, |member| member.node != only);
+        }
         // An instance whose end is only now being recorded still counts, or its gap would go unseen.
         let occupied = survey.summary.home.is_some();
         survey.summary = Summary {
