@@ -181,9 +181,11 @@ impl Surveyor<'_> {
         // Nothing is stopped for an heir's sake until the heir serves, so the count never passes through zero.
         let server =
             winner.or_else(|| members.iter().find(|m| m.ready && Some(m.fence) != heir)).map(|m| m.fence);
-        survey.stop_where(Cause::Surplus, |member| {
-            ![heir, server].contains(&Some(member.fence))
-                && (server.is_some() || (heir.is_some() && member.heard))
+        // With neither, one that may yet come to serve is enough.
+        let hope = heir.or_else(|| members.iter().rfind(|member| member.heard).map(|member| member.fence));
+        survey.stop_where(Cause::Surplus, |member| match server {
+            Some(server) => member.fence != server && Some(member.fence) != heir,
+            None => member.heard && Some(member.fence) != hope,
         });
 
         let undecided = members.iter().any(|member| !member.heard && member.cause != Some(Cause::Lost));
