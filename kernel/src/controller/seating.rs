@@ -176,7 +176,10 @@ impl Leader {
                     self.seating.recent(io, node).filter(of_this_seat).and_then(|ping| ping.applied);
                 let near =
                     applied.is_some_and(|applied| applied.index + 1024 >= ledger.cluster.version.index);
-                if !(near && members.learners.contains(&node)) {
+                // Once asked for, its vote may already count, and must not be taken back.
+                let promoted =
+                    self.seating.asked.as_ref().is_some_and(|(asked, _)| asked.voters.contains(&node));
+                if !(promoted || (near && members.learners.contains(&node))) {
                     wanted.voters.remove(&node);
                     wanted.learners.insert(node);
                 }
