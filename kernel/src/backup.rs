@@ -7,30 +7,72 @@ use crate::api::{BackupInfo, Recovered};
 use crate::base::codec::{self, DecodeError, Kind};
 use crate::base::{ClusterId, Error, ErrorCode, Identity, NodeId, Sealed, Signable, Signed};
 use crate::journal::Journal;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Row, Snapshot};
 use crate::port::{Batch, Records};
 
 const SEALED_KEY: &str = "moorline/backup-key/1";
 /// Above this, a fence would no longer be exact as a number in JSON.
 const LAST_EPOCH: u32 = (1 << 13) - 1;
 
+/// A file is pages of rows and then one seal, each in an envelope of its own.
 #[derive(Serialize, Deserialize)]
-struct File {
-    cluster: ClusterId,
-    controller: NodeId,
-    contents: Signed<Contents>,
+enum Part {
+    Rows(Vec<Row>),
+    Seal { cluster: ClusterId, controller: NodeId, contents: Signed<Contents> },
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 struct Contents {
     time_ms: u64,
     recovery_key: NodeId,
     controller_key: Sealed,
-    rows: Records,
+    /// Of every byte before the seal.
+    digest: [u8; 32],
 }
 
 impl Signable for Contents {
     const DOMAIN: &'static str = "moorline/backup/1";
+}
+
+/// Makes a backup of the ledger as it is now, a page at a time.
+#[derive(Debug)]
+pub(crate) struct Writer {
+    snapshot: Snapshot,
+    contents: Contents,
+    hasher: blake3::Hasher,
+}
+
+impl Writer {
+    pub fn new(
+        ledger: &mut Ledger,
+        id: u64,
+        identity: &Identity,
+        recovery_key: NodeId,
+        time_ms: u64,
+        entropy: [u8; 32],
+    ) -> Self {
+        let controller_key = Sealed::new(recovery_key, SEALED_KEY, &identity.secret(), entropy);
+        let contents = Contents { time_ms, recovery_key, controller_key, digest: [0; 32] };
+        Self { snapshot: ledger.open_snapshot(id), contents, hasher: blake3::Hasher::new() }
+    }
+
+    /// The next bytes of the file, and whether they are the last.
+    pub fn write(&mut self, ledger: &mut Ledger, identity: &Identity, page_bytes: usize) -> (Vec<u8>, bool) {
+        let page = ledger.read_snapshot(&mut self.snapshot, page_bytes);
+        let mut bytes = codec::encode(Kind::Backup, &Part::Rows(page.rows));
+        self.hasher.update(&bytes);
+        if page.last {
+            self.contents.digest = self.hasher.finalize().into();
+            let (cluster, controller) = (ledger.cluster.id, identity.id());
+            let contents = identity.sign(cluster, &self.contents);
+            bytes.extend(codec::encode(Kind::Backup, &Part::Seal { cluster, controller, contents }));
+        }
+        (bytes, page.last)
+    }
+
+    pub fn abandon(self, ledger: &mut Ledger) {
+        ledger.close_snapshot(self.snapshot);
+    }
 }
 
 /// A backup whose signature, rows and audit chain have been checked.
@@ -42,30 +84,26 @@ pub struct Backup {
 }
 
 impl Backup {
-    pub(crate) fn write(
-        ledger: &Ledger,
-        identity: &Identity,
-        recovery_key: NodeId,
-        time_ms: u64,
-        entropy: [u8; 32],
-    ) -> Vec<u8> {
-        let controller_key = Sealed::new(recovery_key, SEALED_KEY, &identity.secret(), entropy);
-        let (cluster, rows) = (ledger.cluster.id, ledger.export());
-        let contents = identity.sign(cluster, &Contents { time_ms, recovery_key, controller_key, rows });
-        codec::encode(Kind::Backup, &File { cluster, controller: identity.id(), contents })
-    }
-
-    pub fn read(bytes: &[u8]) -> Result<Self, Error> {
-        let File { cluster, controller, contents } =
-            codec::decode(Kind::Backup, bytes).map_err(|error| match error {
-                DecodeError::Version(_) if bytes[1] == Kind::Backup as u8 => {
-                    ErrorCode::Incompatible.with(error.to_string())
+    pub fn read(file: &[u8]) -> Result<Self, Error> {
+        let (mut rows, mut rest) = (Records::new(), file);
+        let (cluster, controller, contents) = loop {
+            let (part, after) = codec::split_first(rest);
+            match codec::decode(Kind::Backup, part) {
+                Ok(Part::Rows(page)) => rows.extend(page.into_iter().map(|row| (row.key, row.value))),
+                Ok(Part::Seal { cluster, controller, contents }) if after.is_empty() => {
+                    break (cluster, controller, contents);
                 }
-                _ => ErrorCode::Damaged.with("it is not a backup, or not a whole one"),
-            })?;
-        let altered = || ErrorCode::Damaged.with("it differs from what its controller signed");
-        let Contents { time_ms, recovery_key, controller_key, rows } =
-            contents.open(controller, cluster).ok_or_else(altered)?;
+                Err(error @ DecodeError::Version(_)) if rows.is_empty() && part[1] == Kind::Backup as u8 => {
+                    return Err(ErrorCode::Incompatible.with(error.to_string()));
+                }
+                _ => return Err(ErrorCode::Damaged.with("it is not a backup, or not a whole one")),
+            }
+            rest = after;
+        };
+        let Contents { time_ms, recovery_key, controller_key, .. } = contents
+            .open(controller, cluster)
+            .filter(|contents| blake3::hash(&file[..file.len() - rest.len()]) == contents.digest)
+            .ok_or_else(|| ErrorCode::Damaged.with("it differs from what its controller signed"))?;
         let ledger = Ledger::load(&rows)?;
         ledger.verify_audit()?;
         let info = BackupInfo {
@@ -134,10 +172,9 @@ impl Recovery<'_> {
         ledger.recover(self.identity, epoch, self.random, self.time_ms);
 
         let (mut journal, mut allegiance) = (Journal::default(), Allegiance::default());
-        ledger.flush(&mut journal);
-        for (key, row) in ledger.export() {
-            journal.write_encoded(key, Some(row));
-        }
+        let mut snapshot = ledger.open_snapshot(0);
+        let rows = ledger.read_snapshot(&mut snapshot, usize::MAX).rows;
+        journal.replace_ledger(rows.into_iter().map(|row| (row.key, Some(row.value))).collect());
         allegiance.accept(&mut journal, since);
         allegiance.adopt(&mut journal, ledger.cluster.id, &ledger.cluster.roster);
         let warning = "whatever happened after this copy of the ledger is lost: demotions and removed peers are \
@@ -156,13 +193,13 @@ mod tests {
     #[test]
     fn a_true_sealed_key_does_not_vouch_for_rows_that_another_signed() {
         let [controller, forger, recovery] = [1, 2, 3].map(|byte| Identity::from_secret(&[byte; 32]));
-        let ledger = Ledger::load(&Records::new()).unwrap();
-        let whole = Backup::write(&ledger, &controller, recovery.id(), 0, [4; 32]);
+        let mut ledger = Ledger::empty();
+        let mut file = |signer| {
+            let mut writer = Writer::new(&mut ledger, 0, &controller, recovery.id(), 0, [4; 32]);
+            writer.write(&mut ledger, signer, usize::MAX).0
+        };
+        let (whole, forged) = (file(&controller), file(&forger));
         assert_eq!(Backup::read(&whole).unwrap().open(&recovery).unwrap().0.id(), controller.id());
-
-        let File { cluster, contents, .. } = codec::decode(Kind::Backup, &whole).unwrap();
-        let contents = forger.sign(cluster, &contents.open(controller.id(), cluster).unwrap());
-        let forged = codec::encode(Kind::Backup, &File { cluster, controller: forger.id(), contents });
         assert_eq!(Backup::read(&forged).unwrap().open(&recovery).unwrap_err().code(), ErrorCode::Damaged);
     }
 }

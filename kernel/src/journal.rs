@@ -1,5 +1,6 @@
 //! Batches a node's writes, and tells when each is durable.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -7,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use crate::base::codec::{self, DecodeError, Kind};
 use crate::base::{Error, ErrorCode, Instant};
-use crate::port::{Batch, Records, StoreEvent};
+use crate::port::{Batch, Changes, Records, StoreEvent};
 
 const RETRY: Duration = Duration::from_millis(500);
 
@@ -47,6 +48,30 @@ pub(crate) enum Space {
 }
 
 impl Space {
+    /// The spaces below this are the ledger's.
+    pub const LEDGER_END: u8 = 32;
+
+    pub fn of_ledger(key: &[u8]) -> Option<Self> {
+        use Space::*;
+        [Cluster, Nodes, Peers, Bindings, Workloads, Instances, Audit, Checkpoints, Rosters, Receipts]
+            .into_iter()
+            .find(|space| key.first() == Some(&(*space as u8)))
+    }
+
+    pub fn decode<K: DeserializeOwned, V: DeserializeOwned>(
+        self,
+        key: &[u8],
+        value: &[u8],
+    ) -> Result<(K, V), Error> {
+        let both =
+            codec::decode_bare(&key[1..]).and_then(|key| Ok((key, codec::decode(Kind::Record, value)?)));
+        both.map_err(|error| {
+            let newer = matches!(error, DecodeError::Version(version) if version > codec::VERSION);
+            let code = if newer { ErrorCode::Incompatible } else { ErrorCode::Damaged };
+            code.with(format!("a record in {self:?} cannot be read: {error}"))
+        })
+    }
+
     pub fn key(self, key: &impl Serialize) -> Vec<u8> {
         postcard::to_extend(key, vec![self as u8]).expect("our keys encode")
     }
@@ -54,13 +79,28 @@ impl Space {
 
 impl Journal {
     pub fn write<K: Serialize, V: Serialize>(&mut self, space: Space, key: &K, value: Option<&V>) -> Ticket {
-        self.write_encoded(space.key(key), value.map(|value| codec::encode(Kind::Record, value)))
-    }
-
-    pub fn write_encoded(&mut self, key: Vec<u8>, value: Option<Vec<u8>>) -> Ticket {
-        self.pending.0.insert(key, value);
+        let value = value.map(|value| codec::encode(Kind::Record, value));
+        Arc::make_mut(&mut self.pending.changes).insert(space.key(key), value);
         self.issued.0 += 1;
         self.issued
+    }
+
+    /// Deletes all of the ledger's rows and writes these, in a time that does not depend on their number.
+    pub fn replace_ledger(&mut self, rows: Changes) {
+        self.follow_with(Batch { clear_below: Space::LEDGER_END, changes: Arc::new(rows) });
+        self.issued.0 += 1;
+    }
+
+    fn follow_with(&mut self, later: Batch) {
+        let (pending, mut changes) = (&mut self.pending, Arc::unwrap_or_clone(later.changes));
+        if later.clear_below == 0 {
+            return Arc::make_mut(&mut pending.changes).extend(changes);
+        }
+        for (key, value) in pending.changes.range(vec![later.clear_below]..) {
+            changes.entry(key.clone()).or_insert_with(|| value.clone());
+        }
+        *pending =
+            Batch { clear_below: later.clear_below.max(pending.clear_below), changes: Arc::new(changes) };
     }
 
     /// The ticket of everything written so far.
@@ -81,7 +121,10 @@ impl Journal {
     }
 
     pub fn poll_batch(&mut self, now: Instant) -> Option<Batch> {
-        if self.in_flight.is_some() || self.pending.0.is_empty() || self.retry_at.is_some_and(|at| now < at) {
+        if self.in_flight.is_some()
+            || self.pending == Batch::default()
+            || self.retry_at.is_some_and(|at| now < at)
+        {
             return None;
         }
         self.retry_at = None;
@@ -99,7 +142,7 @@ impl Journal {
                     tracing::error!(%error, "cannot write to the store; retrying");
                 }
                 let newer = std::mem::replace(&mut self.pending, batch);
-                self.pending.0.extend(newer.0);
+                self.follow_with(newer);
                 self.retry_at = Some(now + RETRY);
             }
         }
@@ -116,13 +159,5 @@ pub(crate) fn read<K: DeserializeOwned, V: DeserializeOwned>(
     records: &Records,
     space: Space,
 ) -> impl Iterator<Item = Result<(K, V), Error>> {
-    records.range(vec![space as u8]..vec![space as u8 + 1]).map(move |(key, value)| {
-        let both =
-            codec::decode_bare(&key[1..]).and_then(|key| Ok((key, codec::decode(Kind::Record, value)?)));
-        both.map_err(|error| {
-            let newer = matches!(error, DecodeError::Version(version) if version > codec::VERSION);
-            let code = if newer { ErrorCode::Incompatible } else { ErrorCode::Damaged };
-            code.with(format!("a record in {space:?} cannot be read: {error}"))
-        })
-    })
+    records.range(vec![space as u8]..vec![space as u8 + 1]).map(move |(key, value)| space.decode(key, value))
 }

@@ -61,7 +61,11 @@ pub const ROSTERS: usize = 256;
 pub const CALL_SESSIONS: usize = 64;
 /// A longer message between controllers goes in pieces of this size.
 pub const PIECE_BYTES: usize = 128 << 10;
-/// The longest message between controllers, and so the largest ledger that a new one can fetch.
+/// A snapshot or a backup is read, sent and loaded in pages of this size.
+pub const PAGE_BYTES: usize = 512 << 10;
+/// Backups that one controller is writing. A further one fails with `busy`.
+pub const BACKUPS: usize = 4;
+/// The longest message between controllers.
 pub const PARCEL_BYTES: usize = 1 << 30;
 /// How long calls wait for a leader, from when the last was lost.
 pub const LEADERLESS: Duration = Duration::from_secs(4);

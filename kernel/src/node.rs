@@ -204,8 +204,7 @@ impl Kernel {
         }
         if seated && self.controller.is_none() && self.erasing.is_none() {
             tracing::info!("becoming a controller");
-            self.controller =
-                Some(self.seat.take(io, Ledger::load(&Records::new()).expect("nothing was read")));
+            self.controller = Some(self.seat.take(io, Ledger::empty()));
         }
     }
 

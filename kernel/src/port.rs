@@ -1,6 +1,7 @@
 //! What enters and leaves the kernel, and the contract of each of its four ports.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -174,9 +175,16 @@ pub enum LogEvent {
 /// Everything in a node's store.
 pub type Records = BTreeMap<Vec<u8>, Vec<u8>>;
 
-/// Changes that the store makes all at once or not at all. An absent value deletes its key.
+/// An absent value deletes its key.
+pub type Changes = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
+
+/// What the store does all at once or not at all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Batch(pub BTreeMap<Vec<u8>, Option<Vec<u8>>>);
+pub struct Batch {
+    /// First, every key whose first byte is below this is deleted.
+    pub clear_below: u8,
+    pub changes: Arc<Changes>,
+}
 
 /// The answer to a batch. The kernel has at most one outstanding.
 #[derive(Clone, Debug, PartialEq, Eq)]

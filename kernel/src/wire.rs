@@ -18,11 +18,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{Event, Reply, Request};
 use crate::base::{Addr, ClusterId, Error, Name, NodeId, Signable, Signed, codec};
-use crate::ledger::Caller;
+use crate::ledger::{Caller, Row};
 use crate::model::{
     Assignment, Chain, Exit, Facts, Fence, Outcome, Ports, Presence, Roster, Tier, Version, Vitals,
 };
-use crate::port::{LogChunk, Records};
+use crate::port::LogChunk;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
@@ -113,9 +113,13 @@ pub enum ToFellow {
         reply: Result<Reply, Error>,
     },
     Events(#[serde(with = "codec::json")] Vec<Event>),
-    /// Asks for the whole ledger.
+    /// Asks for the first page of a snapshot of the ledger.
     Fetch,
-    Ledger(Records),
+    Page(Page),
+    NextPage {
+        snapshot: u64,
+        number: u64,
+    },
     /// Part of a long message, which is an encoded `Message`.
     Piece {
         parcel: u64,
@@ -128,6 +132,15 @@ pub enum ToFellow {
         parcel: u64,
         offset: u64,
     },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Page {
+    /// Random, so that pages of two snapshots are never joined.
+    pub snapshot: u64,
+    pub number: u64,
+    pub rows: Vec<Row>,
+    pub last: bool,
 }
 
 /// Each controller sends one to every other, twice a second.

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use moorline_kernel::api::{BackupInfo, Recovered};
 use moorline_kernel::backup::{Backup, Recovery};
+use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{Error, ErrorCode, Identity, NodeId};
 use moorline_kernel::ledger::Ledger;
-use moorline_kernel::limits;
 
 use crate::machine;
 use crate::ports::store::rewrite;
@@ -55,9 +55,13 @@ pub fn verify_backup(file: impl AsRef<Path>, key: Option<&RecoveryKey>) -> Resul
 
 fn read(file: &Path) -> Result<Backup, Error> {
     let mut bytes = Vec::new();
-    std::fs::File::open(file)
-        .and_then(|file| file.take(limits::PARCEL_BYTES as u64).read_to_end(&mut bytes))
-        .map_err(io_error(file.display()))?;
+    let mut read = || {
+        let mut file = std::fs::File::open(file)?;
+        // Any other file is refused on its first bytes, however long it is.
+        file.by_ref().take(64).read_to_end(&mut bytes)?;
+        if bytes.get(1) == Some(&(Kind::Backup as u8)) { file.read_to_end(&mut bytes) } else { Ok(0) }
+    };
+    read().map_err(io_error(file.display()))?;
     Backup::read(&bytes)
         .map_err(|error| error.code().with(format!("{} cannot be used: {error}", file.display())))
 }

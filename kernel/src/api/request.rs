@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ControllerInfo;
 use super::{Applied, AuditCheck, AuditRecord, InstanceInfo, NodeInfo, PeerInfo, SyncReport, WorkloadInfo};
-use crate::base::{Addr, Name, NodeId};
+use crate::base::{Addr, Name, NodeId, codec};
 use crate::ledger::Hold;
 use crate::model::{Fence, PeerEntry, Replicas, Selector, Spec, Tier, Timing, Version};
 use crate::port::LogChunk;
@@ -88,6 +88,8 @@ pub enum Request {
     Backup {
         recovery_key: NodeId,
     },
+    /// The next part of a backup that this controller has begun.
+    MoreBackup(u64),
     /// A read that needs no quorum.
     Stale(Box<Request>),
     /// The only request that a node without a controller takes.
@@ -125,6 +127,7 @@ impl Request {
             | Self::Rollback { .. }
             | Self::AddController { .. }
             | Self::RemoveController { .. }
+            | Self::MoreBackup(_)
             | Self::Shutdown(_) => false,
         }
     }
@@ -155,6 +158,10 @@ pub enum Reply {
     Controllers(Vec<ControllerInfo>),
     /// The leader's answer to `Backup`: how far the caller's ledger must be before it is copied.
     Reached(Version),
-    /// In hex.
-    Backup(String),
+    /// The next bytes of the file, and how to ask for the rest.
+    Backup {
+        #[serde(with = "codec::bytes")]
+        bytes: Vec<u8>,
+        more: Option<u64>,
+    },
 }

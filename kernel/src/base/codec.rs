@@ -53,6 +53,12 @@ pub fn decode<T: DeserializeOwned>(kind: Kind, bytes: &[u8]) -> Result<T, Decode
     decode_bare(body)
 }
 
+/// Splits off the first of several envelopes that follow one another.
+pub fn split_first(bytes: &[u8]) -> (&[u8], &[u8]) {
+    let length = bytes.first_chunk::<HEADER>().map_or(0, |[_, _, length @ ..]| u32::from_le_bytes(*length));
+    bytes.split_at(bytes.len().min((length as usize).saturating_add(HEADER)))
+}
+
 /// Reads a postcard value that fills `bytes` exactly.
 pub(crate) fn decode_bare<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
     match postcard::take_from_bytes(bytes) {

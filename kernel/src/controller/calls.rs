@@ -7,7 +7,6 @@ use std::time::Duration;
 use super::leader::Leader;
 use super::{Controller, Role, proposals};
 use crate::api::{Reply, Request};
-use crate::backup::Backup;
 use crate::base::{Error, ErrorCode, Instant, NodeId, Timers};
 use crate::io::Io;
 use crate::ledger::{CallKey, Caller};
@@ -57,7 +56,7 @@ impl Calls {
         Self { boot: io.entropy.u64(), next: 0, pending, timers, route: Route::Nowhere, routed_since: io.now }
     }
 
-    pub fn push(&mut self, io: &mut Io, id: CallId, actor: String, request: Request) {
+    fn push(&mut self, io: &mut Io, id: CallId, actor: String, request: Request) {
         if self.pending.len() >= limits::CALLS {
             return io.reply(id, Err(proposals::busy()));
         }
@@ -88,6 +87,16 @@ impl Calls {
 }
 
 impl Controller {
+    pub fn on_call(&mut self, io: &mut Io, id: CallId, actor: String, request: Request) {
+        match request {
+            Request::MoreBackup(backup) => {
+                let reply = self.continue_backup(io, backup);
+                io.reply(id, reply);
+            }
+            request => self.calls.push(io, id, actor, request),
+        }
+    }
+
     pub(super) fn flush_calls(&mut self, io: &mut Io) {
         let route = match &self.role {
             Role::Leading(leader) => Route::Here { reign: leader.reign },
@@ -176,17 +185,13 @@ impl Controller {
         }
     }
 
-    fn read_own_copy(&self, io: &mut Io, caller: Caller, request: Request) -> Result<Reply, Error> {
+    fn read_own_copy(&mut self, io: &mut Io, caller: Caller, request: Request) -> Result<Reply, Error> {
         match request {
             _ if !self.ledger.is_founded() => {
                 Err(ErrorCode::NoQuorum.with("this controller has no ledger yet"))
             }
             Request::Stale(request) => self.read_own_copy(io, caller, *request),
-            Request::Backup { recovery_key } => {
-                let file =
-                    Backup::write(&self.ledger, &self.identity, recovery_key, io.wall_ms, io.entropy.bytes());
-                Ok(Reply::Backup(hex::encode(file)))
-            }
+            Request::Backup { recovery_key } => self.begin_backup(io, recovery_key),
             request => Leader::read_as_recorded(
                 io,
                 &self.ledger,

@@ -1,24 +1,19 @@
-//! A controller's dealings with the others: a connection to each, pings, the log's messages, and
-//! fetching the ledger when the log cannot bring this one up to date.
+//! A controller's dealings with the others: a connection to each, pings, and the log's messages.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::Controller;
 use super::parcels::Parcels;
-use super::{Controller, Role};
 use crate::base::codec::{self, Kind};
-use crate::base::{Addr, ClusterId, ErrorCode, Instant, NodeId};
+use crate::base::{Addr, ClusterId, Instant, NodeId};
 use crate::io::Io;
-use crate::ledger::Ledger;
 use crate::limits;
 use crate::model::{Chain, Roster, Version};
-use crate::port::{Effect, LogCommand, Records};
+use crate::port::{Effect, LogCommand};
 use crate::wire::{Message, Ping, ToFellow, ToHost};
 
 pub(super) const PING: Duration = Duration::from_millis(500);
-/// How long a controller may take to store the ledger that it has fetched.
-const CATCH_UP: Duration = Duration::from_secs(20);
-const FETCH_RETRY: Duration = Duration::from_secs(2);
 
 pub(super) struct Fellows {
     pub parcels: Parcels,
@@ -27,25 +22,12 @@ pub(super) struct Fellows {
     pub ping_at: Instant,
     pub relay_at: Instant,
     pub dialling: BTreeSet<Addr>,
-    /// When to ask for the ledger, if it is needed.
-    pub fetch_at: Option<Instant>,
-    /// Who last fetched this ledger. The log is not compacted until the given time, or under steady
-    /// writes it would always have moved on by when the copy was stored.
-    pub lent: Option<(NodeId, Instant)>,
 }
 
 impl Fellows {
     pub fn new(now: Instant, piece_bytes: usize) -> Self {
         let parcels = Parcels::new(piece_bytes);
-        Self {
-            parcels,
-            heard: BTreeMap::new(),
-            ping_at: now,
-            relay_at: now,
-            dialling: BTreeSet::new(),
-            fetch_at: None,
-            lent: None,
-        }
+        Self { parcels, heard: BTreeMap::new(), ping_at: now, relay_at: now, dialling: BTreeSet::new() }
     }
 }
 
@@ -95,7 +77,6 @@ impl Controller {
         ToFellow::Ping(Ping {
             roster: io.allegiance.version(),
             applied: self.log_is_open.then_some(self.ledger.cluster.version),
-
             stalled: self.stalled.is_some() || io.journal.is_failing(),
             addr: io.addr.clone(),
             seeds: self.seeds.clone(),
@@ -140,11 +121,9 @@ impl Controller {
             }
             ToFellow::Answer { caller, reply } => self.on_answer(io, caller, reply),
             ToFellow::Events(events) => io.effects.extend(events.into_iter().map(Effect::Event)),
-            ToFellow::Fetch if self.ledger.is_founded() => {
-                self.fellows.lent = Some((from, io.now + CATCH_UP));
-                self.tell(io, from, ToFellow::Ledger(self.ledger.export()));
-            }
-            ToFellow::Ledger(rows) if self.fellows.fetch_at.is_some() => self.install(io, rows),
+            ToFellow::Fetch if self.ledger.is_founded() => self.lend(io, from),
+            ToFellow::NextPage { snapshot, number } => self.on_next_page(io, from, snapshot, number),
+            ToFellow::Page(page) => self.on_page(io, from, page),
             ToFellow::Got { parcel, offset } => {
                 let pieces = self.fellows.parcels.on_got(io.now, from, parcel, offset);
                 self.tell_briefly(io, from, pieces);
@@ -162,39 +141,7 @@ impl Controller {
                     None => {}
                 }
             }
-            ToFellow::Log(_) | ToFellow::Call { .. } | ToFellow::Fetch | ToFellow::Ledger(_) => {
-                io.refuse(from, "not expected now")
-            }
-        }
-    }
-
-    /// Any controller's ledger holds only committed entries, so a newer one can simply replace this one.
-    /// The log then skips what it already includes.
-    fn install(&mut self, io: &mut Io, rows: Records) {
-        let ledger = match Ledger::load(&rows) {
-            Ok(ledger) => ledger,
-            Err(error) => {
-                let error = ErrorCode::Incompatible
-                    .with(format!("another controller's ledger cannot be read: {error}"));
-                return io.effects.push_back(Effect::Halt(Err(error)));
-            }
-        };
-        // One from before this node had its seat would not show that the node is still only joining.
-        let since = |roster: &Roster| roster.seats.get(&io.me).map(|seat| seat.since);
-        if since(&ledger.cluster.roster) != since(self.roster(io))
-            || !matches!(self.role, Role::Following { .. })
-        {
-            return;
-        }
-        self.fellows.fetch_at = None;
-        if ledger.cluster.version > self.ledger.cluster.version {
-            tracing::info!(entry = ledger.cluster.version.index, "fetched the ledger");
-            std::mem::replace(&mut self.ledger, ledger).erase(&mut io.journal);
-            for (key, row) in rows {
-                io.journal.write_encoded(key, Some(row));
-            }
-            self.on_ledger_changed(io);
-            self.store_ledger(io);
+            ToFellow::Log(_) | ToFellow::Call { .. } | ToFellow::Fetch => io.refuse(from, "not expected now"),
         }
     }
 
@@ -204,11 +151,6 @@ impl Controller {
         }
         self.fellows.ping_at = io.now + PING;
         self.fellows.parcels.expire(io.now);
-        self.fellows.lent =
-            self.fellows.lent.and_then(|(to, until)| match self.fellows.parcels.is_busy_with(to) {
-                true => Some((to, io.now + CATCH_UP)),
-                false => (io.now < until).then_some((to, until)),
-            });
         let seats = self.roster(io).seats.clone();
         self.fellows.heard.retain(|id, _| seats.contains_key(id));
         for (id, seat) in seats.into_iter().filter(|(id, _)| *id != self.identity.id()) {
@@ -218,15 +160,6 @@ impl Controller {
                 io.links.dial(io.now, addr);
             }
         }
-        // Not only a leader will do: the log may need this copy before anyone can lead.
-        let newest = self.fellows.heard.iter().filter(|(id, _)| io.links.is_connected(**id));
-        if let Some((&source, _)) =
-            newest.max_by_key(|(_, (at, ping))| (io.now < *at + PING * 4, ping.applied))
-            && self.fellows.fetch_at.is_some_and(|at| at <= io.now)
-            && !self.fellows.parcels.is_busy_with(source)
-        {
-            self.fellows.fetch_at = Some(io.now + FETCH_RETRY);
-            self.tell_briefly(io, source, [ToFellow::Fetch]);
-        }
+        self.flush_transfers(io);
     }
 }

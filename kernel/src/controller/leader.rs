@@ -117,7 +117,7 @@ impl Leader {
             self.on_node_row(io, ledger, node);
         }
         self.fleet.restock(ledger);
-        for (origin, reply) in self.proposals.landed().into_iter().zip(outcome.replies) {
+        for (origin, reply) in self.proposals.landed(io.now).into_iter().zip(outcome.replies) {
             match (origin, reply) {
                 (Origin::Sync(id, scope), Ok(Reply::Synced(report))) => {
                     self.begin_sync(io, ledger, id, scope, report)
@@ -141,9 +141,10 @@ impl Leader {
         self.quorum.flush(io, self.term);
         self.flush_seating(io, ledger);
         self.deliver(io, ledger);
+        let due = self.proposals.is_due(io.now);
         if let Some(why) = &self.stalled {
             self.proposals.stall(io, why);
-        } else if self.proposals.is_idle() {
+        } else if due {
             let plan = self.plan(io, ledger);
             self.proposals.propose(io, self.reign, ledger.cluster.reign.seq + 1, plan);
         }
@@ -177,7 +178,7 @@ impl Leader {
             self.proposals.is_idle() && self.stalled.is_none() && ledger.cluster.recovering.is_none()
         });
         // Everything else, and planning during a recovery, is timed by the pulse.
-        [Some(self.pulse), self.fleet.timers.next(), self.probes.deadline(), planning]
+        [Some(self.pulse), self.fleet.timers.next(), self.probes.deadline(), self.proposals.gathers_until(), planning]
             .into_iter()
             .flatten()
             .min()

@@ -3,6 +3,7 @@
 //! Three jobs are kept apart. [`reconcile`] decides what should exist, [`placement`] where it goes,
 //! and [`delivery`] how a host hears of it.
 
+mod backups;
 mod calls;
 mod delivery;
 mod fellows;
@@ -19,21 +20,23 @@ mod requests;
 mod seating;
 mod sessions;
 mod syncs;
+mod transfers;
 mod views;
 
 use std::time::Duration;
 
+use self::backups::Backups;
 use self::calls::Calls;
 use self::fellows::Fellows;
 use self::leader::Leader;
-use crate::api::Request;
+use self::transfers::Transfers;
 use crate::base::codec::{self, Kind};
 use crate::base::{Addr, ClusterId, Error, ErrorCode, Identity, Instant, Name, NodeId};
 use crate::io::Io;
 use crate::journal::Ticket;
 use crate::ledger::{Body, Entry, Founding, Ledger};
 use crate::model::{Tier, Version};
-use crate::port::{CallId, Effect, LogCommand, LogEvent, Members};
+use crate::port::{Effect, LogCommand, LogEvent, Members};
 use crate::wire::{Heartbeat, Message, ToController, ToFellow, ToHost};
 
 /// The log is what makes a change durable, so its rows can follow at leisure.
@@ -50,6 +53,8 @@ pub struct ControllerConfig {
     pub audit_span: u32,
     /// A longer message to another controller goes in pieces of this size.
     pub piece_bytes: usize,
+    /// A snapshot or a backup is made in pages of this size.
+    pub page_bytes: usize,
 }
 
 pub(crate) struct Controller {
@@ -60,6 +65,8 @@ pub(crate) struct Controller {
     role: Role,
     calls: Calls,
     fellows: Fellows,
+    transfers: Transfers,
+    backups: Backups,
     /// One that joins has no log until it has stored a ledger for the log to go on from.
     log_is_open: bool,
     /// What the log last said, for a reign that begins later.
@@ -92,14 +99,18 @@ impl Controller {
         ledger: Ledger,
     ) -> Self {
         let log_is_open = ledger.is_founded() || !io.allegiance.has_joined();
-        let mut fellows = Fellows::new(io.now, config.piece_bytes);
-        fellows.fetch_at = (!log_is_open).then_some(io.now);
+        let (fellows, mut transfers) = (Fellows::new(io.now, config.piece_bytes), Transfers::default());
+        if !log_is_open {
+            transfers.want(io.now);
+        }
         Self {
             identity,
             config,
             seeds,
             ledger,
             fellows,
+            transfers,
+            backups: Backups::new(),
             log_is_open,
             members: None,
             stalled: None,
@@ -121,7 +132,7 @@ impl Controller {
     pub fn on_log(&mut self, io: &mut Io, event: LogEvent) {
         match event {
             LogEvent::Leading { term } => {
-                self.fellows.fetch_at = None;
+                self.transfers.stop_fetching();
                 self.take_over(io, term);
             }
             LogEvent::Following { leader } => self.set_role(io, Role::Following { leader }),
@@ -152,7 +163,7 @@ impl Controller {
                 // The log may only have missed hearing how far the store is.
                 io.effects
                     .push_back(Effect::Log(LogCommand::Compact { index: self.ledger.cluster.version.index }));
-                self.fellows.fetch_at.get_or_insert(io.now);
+                self.transfers.want(io.now);
             }
             LogEvent::Behind => {}
             LogEvent::Send { to, bytes } => self.tell(io, to, ToFellow::Log(bytes)),
@@ -201,10 +212,6 @@ impl Controller {
             }
             Role::TakingOver { .. } | Role::Following { .. } => {}
         }
-    }
-
-    pub fn on_call(&mut self, io: &mut Io, id: CallId, actor: String, request: Request) {
-        self.calls.push(io, id, actor, request);
     }
 
     pub fn on_message(&mut self, io: &mut Io, from: NodeId, message: ToController) {
@@ -256,6 +263,7 @@ impl Controller {
 
     pub fn flush(&mut self, io: &mut Io) {
         self.flush_fellows(io);
+        self.expire_backups(io.now);
         if let Role::Leading(leader) = &self.role
             && leader.proposals.is_overdue(io.now)
             && self.stalled.is_none()
@@ -291,7 +299,7 @@ impl Controller {
                 true => LogCommand::Compact { index },
                 false => LogCommand::Open { applied: Version { index, ..self.ledger.cluster.version } },
             };
-            if self.fellows.lent.is_none() || matches!(self.role, Role::Following { .. }) {
+            if !self.transfers.is_lending() || matches!(self.role, Role::Following { .. }) {
                 io.effects.push_back(Effect::Log(command));
             }
         }
@@ -326,7 +334,7 @@ impl Controller {
             ErrorCode::NotController.with("this node has been removed from the controllers; ask one of them");
         self.calls.fail_all(io, &error);
         io.allegiance.inherit(&mut io.journal, &self.ledger.rosters);
-        self.ledger.erase(&mut io.journal);
+        io.journal.replace_ledger(Default::default());
     }
 
     pub fn store_ledger(&mut self, io: &mut Io) {
@@ -359,6 +367,7 @@ impl Controller {
     pub fn footprint(&self) -> usize {
         self.calls.len()
             + self.fellows.parcels.len()
+            + self.transfers.len()
             + if let Role::Leading(leader) = &self.role { leader.footprint() } else { 0 }
     }
 }

@@ -1,6 +1,7 @@
 //! The leader's way to the log: one entry in flight, and everything that waits shares the next.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use crate::base::codec::{self, Kind};
 use crate::base::{Addr, Error, ErrorCode, Instant};
@@ -10,10 +11,17 @@ use crate::limits;
 use crate::model::Selector;
 use crate::port::{Effect, LogCommand};
 
+/// With fewer callers than this, an entry never waits for more.
+const CROWD: usize = 8;
+const LONGEST_WAIT: Duration = Duration::from_millis(2);
+
 #[derive(Debug, Default)]
 pub(super) struct Proposals {
     queue: VecDeque<(Option<String>, Command, Origin)>,
     in_flight: Option<(Instant, Vec<Origin>)>,
+    proposed_at: Instant,
+    /// How many commands the next entry waits for, and until when.
+    gathering: Option<(usize, Instant)>,
 }
 
 /// Who waits for a command's result.
@@ -44,7 +52,7 @@ impl Proposals {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.in_flight.is_none()
+        self.in_flight.is_none() && self.gathering.is_none()
     }
 
     /// The plan goes first, so it meets exactly the ledger that it was made from.
@@ -63,14 +71,31 @@ impl Proposals {
             })
             .unzip();
         if !commands.is_empty() {
-            self.in_flight = Some((io.now + limits::COMMIT_DEADLINE, origins));
+            (self.in_flight, self.proposed_at) = (Some((io.now + limits::COMMIT_DEADLINE, origins)), io.now);
             propose(io, reign, Body::Commands { seq, commands });
         }
     }
 
     /// The entry in flight has been applied.
-    pub fn landed(&mut self) -> Vec<Origin> {
-        self.in_flight.take().map(|(_, origins)| origins).unwrap_or_default()
+    ///
+    /// Busy callers come back as soon as they are answered. If the next entry left at once they would just
+    /// miss it, and two halves of them would take turns. So it waits for them, for a part of a commit.
+    pub fn landed(&mut self, now: Instant) -> Vec<Origin> {
+        let origins = self.in_flight.take().map(|(_, origins)| origins).unwrap_or_default();
+        let callers = origins.iter().filter_map(Origin::caller).count();
+        let wait = LONGEST_WAIT.min((now - self.proposed_at) / 2);
+        self.gathering = (callers >= CROWD).then_some((callers + self.queue.len(), now + wait));
+        origins
+    }
+
+    /// Whether the next entry may be made now.
+    pub fn is_due(&mut self, now: Instant) -> bool {
+        self.gathering.take_if(|(commands, until)| self.queue.len() >= *commands || now >= *until);
+        self.is_idle()
+    }
+
+    pub fn gathers_until(&self) -> Option<Instant> {
+        self.gathering.map(|(_, until)| until)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -100,7 +125,7 @@ impl Proposals {
 
     /// Callers try again under the next reign, by when the entry in flight has counted or never will.
     pub fn abandon(mut self, io: &mut Io) {
-        let origins = self.landed().into_iter().chain(self.queue.into_iter().map(|(_, _, origin)| origin));
+        let origins = self.landed(io.now).into_iter().chain(self.queue.into_iter().map(|(_, _, origin)| origin));
         origins.filter_map(|origin| origin.caller()).for_each(|caller| io.answer(caller, Err(deposed())));
     }
 }

@@ -186,7 +186,7 @@ impl Leader {
             }
             Request::Backup { .. } => Answer(Reply::Reached(ledger.cluster.version)),
             Request::Stale(request) if request.is_read() => self.handling(io, ledger, caller, *request)?,
-            Request::Stale(_) | Request::Shutdown(_) => {
+            Request::Stale(_) | Request::MoreBackup(_) | Request::Shutdown(_) => {
                 return Err(ErrorCode::Invalid.with("only a read can be asked for as stale"));
             }
         })

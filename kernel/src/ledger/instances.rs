@@ -208,18 +208,16 @@ impl Ledger {
         step.outcome.changes.push(Change::Instance { fence, node, workload, replica });
     }
 
-    pub(super) fn index_instances(&mut self) -> Result<(), Error> {
-        for (fence, row) in self.instances.iter() {
-            let template =
-                self.workloads.get(&row.workload).map(|workload| workload.templates.get(&row.revision));
-            if !self.nodes.contains_key(&row.node) || template.is_none_or(|t| t.is_none() && !row.is_ended())
-            {
-                return Err(
-                    ErrorCode::Damaged.with(format!("instance {fence} has lost its workload or its node"))
-                );
-            }
-            self.index.add(*fence, row, template.flatten().filter(|_| !row.is_ended()).map(Arc::as_ref));
+    pub(super) fn index_instance(&mut self, fence: Fence) -> Result<(), Error> {
+        let row = &self.instances[&fence];
+        let template =
+            self.workloads.get(&row.workload).map(|workload| workload.templates.get(&row.revision));
+        if !self.nodes.contains_key(&row.node) || template.is_none_or(|t| t.is_none() && !row.is_ended()) {
+            return Err(
+                ErrorCode::Damaged.with(format!("instance {fence} has lost its workload or its node"))
+            );
         }
+        self.index.add(fence, row, template.flatten().filter(|_| !row.is_ended()).map(Arc::as_ref));
         Ok(())
     }
 

@@ -10,6 +10,7 @@ mod nodes;
 mod receipts;
 mod recovery;
 mod seats;
+mod snapshot;
 mod table;
 mod trust;
 mod workloads;
@@ -28,15 +29,15 @@ pub use command::{
 pub use instances::{Cause, InstanceRow, Phase};
 pub use nodes::{Hold, NodeKind, NodeRow};
 pub use seats::SeatChange;
+pub use snapshot::Row;
+pub(crate) use snapshot::Snapshot;
 pub use table::Table;
 pub use workloads::{Goal, WorkloadRow};
 
 use crate::api::{Event, Reply};
-use crate::base::codec::{self, Kind};
-use crate::base::{Addr, ClusterId, Error, ErrorCode, Name, NodeId};
-use crate::journal::{self, Journal, Space};
+use crate::base::{Addr, ClusterId, Error, Name, NodeId};
+use crate::journal::Space;
 use crate::model::{Endorsed, Fence, PeerEntry, Roster, Selector, Timing, Version};
-use crate::port::Records;
 
 /// The highest feature level whose entries this build can apply.
 const FEATURE_LEVEL: u32 = 1;
@@ -126,67 +127,21 @@ struct Step<'a> {
 }
 
 impl Ledger {
-    pub fn load(records: &Records) -> Result<Self, Error> {
-        let stored = journal::read::<(), ClusterRow>(records, Space::Cluster).next().transpose()?;
-        let mut ledger = Self {
-            cluster: stored.map_or_else(ClusterRow::unfounded, |((), row)| row),
-            nodes: Table::load(records, Space::Nodes)?,
-            peers: Table::load(records, Space::Peers)?,
-            bindings: Table::load(records, Space::Bindings)?,
-            workloads: Table::load(records, Space::Workloads)?,
-            instances: Table::load(records, Space::Instances)?,
-            audit: Table::load(records, Space::Audit)?,
-            checkpoints: Table::load(records, Space::Checkpoints)?,
-            rosters: Table::load(records, Space::Rosters)?,
-            receipts: Table::load(records, Space::Receipts)?,
+    pub(crate) fn empty() -> Self {
+        Self {
+            cluster: ClusterRow::unfounded(),
+            nodes: Table::new(Space::Nodes),
+            peers: Table::new(Space::Peers),
+            bindings: Table::new(Space::Bindings),
+            workloads: Table::new(Space::Workloads),
+            instances: Table::new(Space::Instances),
+            audit: Table::new(Space::Audit),
+            checkpoints: Table::new(Space::Checkpoints),
+            rosters: Table::new(Space::Rosters),
+            receipts: Table::new(Space::Receipts),
             names: BTreeMap::new(),
             resolved: BTreeMap::new(),
             index: instances::Index::default(),
-        };
-        if ledger.cluster.feature_level > FEATURE_LEVEL {
-            return Err(ErrorCode::Incompatible.with("the ledger uses features of a newer Moorline"));
-        }
-        ledger.names = ledger.nodes.iter().map(|(id, node)| (node.name.clone(), *id)).collect();
-        ledger.index_peers();
-        ledger.index_instances()?;
-        Ok(ledger)
-    }
-
-    /// Writes the changed rows, together with the version that they are true at.
-    pub(crate) fn flush(&mut self, journal: &mut Journal) {
-        journal.write(Space::Cluster, &(), Some(&self.cluster));
-        self.nodes.flush(journal);
-        self.peers.flush(journal);
-        self.bindings.flush(journal);
-        self.workloads.flush(journal);
-        self.instances.flush(journal);
-        self.audit.flush(journal);
-        self.checkpoints.flush(journal);
-        self.rosters.flush(journal);
-        self.receipts.flush(journal);
-    }
-
-    /// Every row, as the store holds it. This is the snapshot, and what a backup carries.
-    pub fn export(&self) -> Records {
-        let mut records =
-            Records::from([(Space::Cluster.key(&()), codec::encode(Kind::Record, &self.cluster))]);
-        self.nodes.export(&mut records);
-        self.peers.export(&mut records);
-        self.bindings.export(&mut records);
-        self.workloads.export(&mut records);
-        self.instances.export(&mut records);
-        self.audit.export(&mut records);
-        self.checkpoints.export(&mut records);
-        self.rosters.export(&mut records);
-        self.receipts.export(&mut records);
-        records
-    }
-
-    /// Deletes every row from the store.
-    pub(crate) fn erase(mut self, journal: &mut Journal) {
-        self.flush(journal);
-        for key in self.export().into_keys() {
-            journal.write_encoded(key, None);
         }
     }
 

@@ -1,14 +1,14 @@
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Deref;
+use std::ops::{Bound, Deref};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::snapshot::{Page, Row};
 use crate::base::Error;
 use crate::base::codec::{self, Kind};
-use crate::journal::{self, Journal, Space};
-use crate::port::Records;
+use crate::journal::{Journal, Space};
 
 /// Rows in memory that remember which of them the store has yet to see.
 #[derive(Debug)]
@@ -16,16 +16,40 @@ pub struct Table<K, V> {
     space: Space,
     rows: BTreeMap<K, V>,
     changed: BTreeSet<K>,
+    /// One for each open snapshot that has yet to read to the end of this table.
+    cursors: BTreeMap<u64, Cursor<K>>,
 }
 
-impl<K: Ord + Clone + Serialize + DeserializeOwned, V: Serialize + DeserializeOwned> Table<K, V> {
-    pub(super) fn load(records: &Records, space: Space) -> Result<Self, Error> {
-        let rows = journal::read(records, space).collect::<Result<_, _>>()?;
-        Ok(Self { space, rows, changed: BTreeSet::new() })
+#[derive(Debug)]
+struct Cursor<K> {
+    after: Option<K>,
+    /// The rows ahead that have changed, as they were when the snapshot was opened.
+    originals: BTreeMap<K, Option<Vec<u8>>>,
+}
+
+/// What can be done to a table without knowing its types.
+pub(super) trait Rows {
+    fn flush(&mut self, journal: &mut Journal);
+    fn open(&mut self, snapshot: u64);
+    fn close(&mut self, snapshot: u64);
+    /// Adds the snapshot's next rows until the page is full. Says whether it reached the end.
+    fn read(&mut self, snapshot: u64, page: &mut Page) -> bool;
+}
+
+impl<K: Ord + Clone + DeserializeOwned, V: Serialize + DeserializeOwned> Table<K, V> {
+    pub(super) fn new(space: Space) -> Self {
+        Self { space, rows: BTreeMap::new(), changed: BTreeSet::new(), cursors: BTreeMap::new() }
+    }
+
+    /// Takes a row that the store holds, or is about to.
+    pub(super) fn load(&mut self, key: &[u8], value: &[u8]) -> Result<K, Error> {
+        let (key, value): (K, V) = self.space.decode(key, value)?;
+        self.rows.insert(key.clone(), value);
+        Ok(key)
     }
 
     pub(super) fn insert(&mut self, key: K, value: V) -> Option<V> {
-        self.changed.insert(key.clone());
+        self.about_to_change(&key);
         self.rows.insert(key, value)
     }
 
@@ -33,27 +57,56 @@ impl<K: Ord + Clone + Serialize + DeserializeOwned, V: Serialize + DeserializeOw
     where
         K: Borrow<Q>,
     {
-        let (key, value) = self.rows.remove_entry(key)?;
-        self.changed.insert(key);
-        Some(value)
+        let owned = self.rows.get_key_value(key)?.0.clone();
+        self.about_to_change(&owned);
+        self.rows.remove(key)
     }
 
     pub(super) fn get_mut(&mut self, key: &K) -> Option<&mut V> {
-        let row = self.rows.get_mut(key)?;
+        self.rows.contains_key(key).then(|| self.about_to_change(key))?;
+        self.rows.get_mut(key)
+    }
+
+    fn about_to_change(&mut self, key: &K) {
         self.changed.insert(key.clone());
-        Some(row)
+        for cursor in self.cursors.values_mut().filter(|cursor| cursor.after.as_ref() < Some(key)) {
+            let original = || self.rows.get(key).map(|row| codec::encode(Kind::Record, row));
+            cursor.originals.entry(key.clone()).or_insert_with(original);
+        }
     }
+}
 
-    pub(super) fn export(&self, records: &mut Records) {
-        records.extend(
-            self.rows.iter().map(|(key, row)| (self.space.key(key), codec::encode(Kind::Record, row))),
-        );
-    }
-
-    pub(super) fn flush(&mut self, journal: &mut Journal) {
+impl<K: Ord + Clone + Serialize, V: Serialize> Rows for Table<K, V> {
+    fn flush(&mut self, journal: &mut Journal) {
         for key in std::mem::take(&mut self.changed) {
             journal.write(self.space, &key, self.rows.get(&key));
         }
+    }
+
+    fn open(&mut self, snapshot: u64) {
+        self.cursors.insert(snapshot, Cursor { after: None, originals: BTreeMap::new() });
+    }
+
+    fn close(&mut self, snapshot: u64) {
+        self.cursors.remove(&snapshot);
+    }
+
+    fn read(&mut self, snapshot: u64, page: &mut Page) -> bool {
+        let Some(Cursor { after, originals }) = self.cursors.get_mut(&snapshot) else { return true };
+        let start = after.clone().map_or(Bound::Unbounded, Bound::Excluded);
+        let mut live = self.rows.range((start, Bound::Unbounded)).peekable();
+        while let Some(key) = live.peek().map(|row| row.0).into_iter().chain(originals.keys().next()).min() {
+            if page.is_full() {
+                return false;
+            }
+            let key = key.clone();
+            let now = live.next_if(|row| *row.0 == key).map(|row| row.1);
+            let value = originals.remove(&key).unwrap_or_else(|| Some(codec::encode(Kind::Record, now?)));
+            page.add(value.map(|value| Row { key: self.space.key(&key), value }));
+            *after = Some(key);
+        }
+        self.close(snapshot);
+        true
     }
 }
 
@@ -62,5 +115,49 @@ impl<K, V> Deref for Table<K, V> {
 
     fn deref(&self) -> &Self::Target {
         &self.rows
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::Entropy;
+
+    #[test]
+    fn a_snapshot_shows_the_rows_as_they_were_however_they_change_between_its_pages() {
+        for seed in 0..200 {
+            let mut dice = Entropy::new(&[seed; 32]);
+            let mut table = Table::<u64, u64>::new(Space::Audit);
+            let mut open = BTreeMap::<u64, (BTreeMap<u64, u64>, Vec<(u64, u64)>)>::new();
+            let mut finished = 0;
+            for step in 0..2000 {
+                let (key, snapshot) = (dice.u64() % 40, dice.u64() % 3);
+                match dice.u64() % 5 {
+                    0 | 1 => drop(table.insert(key, step)),
+                    2 => drop(table.remove(&key)),
+                    3 => table.get_mut(&key).into_iter().for_each(|value| *value = step),
+                    _ => {
+                        let (wanted, got) = open.entry(snapshot).or_insert_with(|| {
+                            table.open(snapshot);
+                            (table.clone(), Vec::new())
+                        });
+                        let mut page = Page::new(100);
+                        let done = table.read(snapshot, &mut page);
+                        assert!(page.rows.len() <= 4);
+                        got.extend(
+                            page.rows
+                                .iter()
+                                .map(|row| Space::Audit.decode::<u64, u64>(&row.key, &row.value).unwrap()),
+                        );
+                        if done {
+                            assert_eq!(*got, Vec::from_iter(wanted.clone()), "seed {seed}");
+                            open.remove(&snapshot);
+                            finished += 1;
+                        }
+                    }
+                }
+            }
+            assert!(finished > 10 && table.cursors.len() == open.len());
+        }
     }
 }

@@ -188,7 +188,13 @@ fn messages_between_controllers_keep_their_bytes() {
         ToFellow::Answer { caller: caller(), reply: Ok(Reply::Done) },
         ToFellow::Events(vec![Event::missed(1)]),
         ToFellow::Fetch,
-        ToFellow::Ledger([(vec![1], vec![2])].into()),
+        ToFellow::Page(Page {
+            snapshot: 7,
+            number: 1,
+            rows: vec![Row { key: vec![1], value: vec![2] }],
+            last: true,
+        }),
+        ToFellow::NextPage { snapshot: 7, number: 2 },
         ToFellow::Piece { parcel: 1, length: 3, offset: 2, bytes: vec![4] },
         ToFellow::Got { parcel: 1, offset: 2 },
     ];

@@ -2,6 +2,7 @@
 
 mod golden;
 mod protocol;
+mod snapshots;
 
 use moorline_kernel::base::{Identity, Name};
 use moorline_kernel::model::{Facts, Resources, RuntimeKind};

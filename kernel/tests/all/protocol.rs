@@ -37,8 +37,10 @@ impl Bench {
             survivors: vec![],
         };
         let founders = Vec::from_iter((me == CONTROLLER).then(|| (key(me).id(), Name::lossy("c"))));
-        let (controller, host) =
-            (ControllerConfig { founders, audit_span: 64, piece_bytes: 4096 }, (me == HOST).then_some(host));
+        let (controller, host) = (
+            ControllerConfig { founders, audit_span: 64, piece_bytes: 4096, page_bytes: 4096 },
+            (me == HOST).then_some(host),
+        );
         let config = Config { identity: key(me), entropy: [0; 32], controller, host, seeds: vec![] };
         let kernel = Kernel::new(Now::default(), config, &Records::new()).unwrap();
         let mut bench = Self { kernel, index: 0, sent: vec![], started: vec![], reply: None };

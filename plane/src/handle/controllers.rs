@@ -3,7 +3,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
 
-use moorline_kernel::api::{BackupInfo, ControllerInfo, ControllerState, Request};
+use moorline_kernel::api::{BackupInfo, ControllerInfo, ControllerState, Reply, Request};
 use moorline_kernel::backup::Backup;
 use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
@@ -66,9 +66,15 @@ impl Plane {
     /// controller's key, sealed to the [public half](crate::RecoveryKey::public) of a recovery key.
     /// The file is owner-only, and appears whole or not at all, even if the future is dropped. It replaces only a backup.
     pub async fn backup(&self, file: impl Into<PathBuf>, recovery_key: NodeId) -> Result<BackupInfo, Error> {
-        let (file, text) = (file.into(), ask!(self, Request::Backup { recovery_key }, Backup)?);
+        let (file, mut bytes, mut next) = (file.into(), Vec::new(), Some(Request::Backup { recovery_key }));
+        while let Some(request) = next {
+            let Reply::Backup { bytes: part, more } = self.call(request).await? else {
+                return Err(ErrorCode::Incompatible.with("the node answered with something else"));
+            };
+            bytes.extend(part);
+            next = more.map(Request::MoreBackup);
+        }
         blocking(move || {
-            let bytes = hex::decode(text).map_err(|error| ErrorCode::Incompatible.with(error.to_string()))?;
             let (info, mut old) = (Backup::read(&bytes)?.info, [0; 2]);
             // The recovery key's file is only a slip of the hand away.
             if File::open(&file).and_then(|mut file| file.read_exact(&mut old)).is_ok()

@@ -81,7 +81,8 @@ impl Plane {
     }
 
     pub(crate) async fn call(&self, request: Request) -> Result<Reply, Error> {
-        let request = if self.stale { Request::Stale(Box::new(request)) } else { request };
+        let stale = self.stale && !matches!(request, Request::MoreBackup(_));
+        let request = if stale { Request::Stale(Box::new(request)) } else { request };
         match (&self.link, request) {
             (Link::Local(_, Some(watch)), Request::AddPeer(entry)) => {
                 watch.edit(&self.actor, Edit::Add(entry)).await

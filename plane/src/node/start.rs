@@ -238,8 +238,12 @@ impl NodeBuilder {
             let survivors = open(identity.seed(&facts.name).id(), seed.runtimes.into_iter().collect()).await;
             seeds.push((seed.tier, HostConfig { facts, controllers: Vec::new(), admit: None, survivors }));
         }
-        let controller =
-            ControllerConfig { founders, audit_span: limits::AUDIT_SPAN, piece_bytes: limits::PIECE_BYTES };
+        let controller = ControllerConfig {
+            founders,
+            audit_span: limits::AUDIT_SPAN,
+            piece_bytes: limits::PIECE_BYTES,
+            page_bytes: limits::PAGE_BYTES,
+        };
         (
             Config { identity: identity.clone(), entropy: environment.entropy, controller, host, seeds },
             embedded,

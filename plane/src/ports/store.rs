@@ -78,7 +78,8 @@ impl Writer {
 fn commit(database: &Database, batch: &Batch) -> Result<(), redb::Error> {
     let transaction = database.begin_write()?;
     let mut table = transaction.open_table(RECORDS)?;
-    for (key, value) in &batch.0 {
+    table.retain_in(..&[batch.clear_below][..], |_, _| false)?;
+    for (key, value) in batch.changes.iter() {
         match value {
             Some(value) => table.insert(&key[..], &value[..])?,
             None => table.remove(&key[..])?,

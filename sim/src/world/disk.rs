@@ -1,5 +1,7 @@
 //! The store port.
 
+use std::sync::Arc;
+
 use moorline_kernel::port::{Batch, Input, Records, StoreEvent};
 
 use super::{Event, Node, World};
@@ -17,24 +19,29 @@ pub(crate) struct Disk {
 }
 
 impl Disk {
-    fn sync(&mut self, batch: Batch) {
-        for (key, value) in self.cached.drain(..).chain([batch]).flat_map(|batch| batch.0) {
-            match value {
-                Some(value) => self.records.insert(key, value),
-                None => self.records.remove(&key),
-            };
+    pub(super) fn sync(&mut self, batch: Batch) {
+        for Batch { clear_below, changes } in self.cached.drain(..).chain([batch]) {
+            if clear_below > 0 {
+                self.records = self.records.split_off(&vec![clear_below]);
+            }
+            for (key, value) in Arc::unwrap_or_clone(changes) {
+                match value {
+                    Some(value) => self.records.insert(key, value),
+                    None => self.records.remove(&key),
+                };
+            }
         }
     }
 
     /// Whether it has told its node that it holds this key.
     pub fn claims(&self, key: &[u8]) -> bool {
-        self.records.contains_key(key) || self.cached.iter().any(|batch| batch.0.contains_key(key))
+        self.records.contains_key(key) || self.cached.iter().any(|batch| batch.changes.contains_key(key))
     }
 }
 
 impl World {
     pub(super) fn begin_write(&mut self, node: Node, batch: Batch) {
-        for (key, value) in &batch.0 {
+        for (key, value) in batch.changes.iter() {
             self.trace.update(key).update(value.as_deref().unwrap_or_default());
         }
         let machine = &mut self.machines[node];

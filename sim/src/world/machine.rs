@@ -19,8 +19,9 @@ use crate::coverage::Sign;
 /// Short, so that runs reach checkpoints and the pruning behind them.
 pub(crate) const AUDIT_SPAN: u32 = 12;
 
-/// Small, so that ledgers travel in many pieces.
-const PIECE_BYTES: usize = 4096;
+/// Small, so that ledgers travel in several pages, and those in pieces.
+const PIECE_BYTES: usize = 1024;
+const PAGE_BYTES: usize = 1536;
 
 pub(crate) struct Machine {
     pub name: String,
@@ -154,6 +155,7 @@ impl World {
                     .collect(),
                 audit_span: AUDIT_SPAN,
                 piece_bytes: PIECE_BYTES,
+                page_bytes: PAGE_BYTES,
             },
             host: Some(HostConfig {
                 facts: machine.facts.clone(),

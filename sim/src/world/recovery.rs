@@ -32,12 +32,7 @@ impl World {
             time_ms: 0,
         };
         let (batch, recovered) = recovery.run(ledger, &tail).expect("it has a seat");
-        for (key, row) in batch.0 {
-            match row {
-                Some(row) => machine.disk.records.insert(key, row),
-                None => machine.disk.records.remove(&key),
-            };
-        }
+        machine.disk.sync(batch);
         self.log.begin_epoch(recovered.epoch, node, recovered.id);
         self.checkers.model.recover(recovered.id);
         self.coverage.hit(Sign::Recovery);

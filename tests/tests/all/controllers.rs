@@ -97,6 +97,48 @@ fn a_dead_controller_and_the_leader_can_be_removed_but_not_the_quorum() {
 }
 
 #[test]
+fn a_change_of_controllers_is_finished_after_a_crash_in_the_middle_of_it() {
+    let fleet = fleet();
+    let mut all = fleet.controllers(3);
+    let states = |member: &Member| {
+        let listed = member.run("controllers ls");
+        serde_json::from_str(&listed.stdout)
+            .ok()
+            .filter(serde_json::Value::is_array)
+            .map(|rows| column(&rows, "state"))
+    };
+    let mut fourth = fleet.host("c3", &all[0], "");
+    all[0].json(&format!("peers add {} pinned {}", fourth.addr(), fourth.id));
+    until_eq("healthy", || all[0].sees(&fourth)["health"].clone());
+
+    // The newcomer dies once it has its seat and before it votes, and then the leader does.
+    let _adding = all[0].stream("controllers add c3");
+    until("the seat", || states(&all[0]).filter(|states| states.len() == 4));
+    fourth.kill();
+    let dead = leader(&all);
+    all[dead].kill();
+    fourth.restart();
+    let witness = (dead + 1) % 3;
+    until_eq(Some(vec!["voting".to_owned(); 4]), || states(&all[witness]));
+    all[dead].restart();
+
+    // The leader dies as soon as a removal is in the ledger.
+    until_eq(vec!["true"; 4], || column(&all[witness].json("controllers ls"), "reachable"));
+    all.push(fourth);
+    let dead = leader(&all);
+    let (leaving, witness) = ((dead + 1) % 4, (dead + 2) % 4);
+    all[leaving].freeze();
+    let _removing = all[witness].stream(&format!("controllers remove c{leaving}"));
+    until("the removal", || states(&all[witness]).filter(|states| *states != ["voting"; 4]));
+    all[dead].kill();
+    all[leaving].thaw();
+    all[dead].restart();
+    until_eq(Some(vec!["voting".to_owned(); 3]), || states(&all[witness]));
+    until_eq(false, || all[leaving].dir.join("log.redb").exists());
+    deploy(&fleet, &all[dead], "web", IDLE, "");
+}
+
+#[test]
 fn a_host_that_slept_while_every_controller_was_replaced_follows_the_chain() {
     let fleet = fleet();
     let mut first = fleet.up("first", "--no-host");
