@@ -1,11 +1,13 @@
 //! The command line's grammar.
 
-use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 use moorline::{NodeId, Tier, parse_duration};
+
+use crate::placement::PlacementVerb;
+use crate::sim::SimVerb;
 
 /// Run work on a fleet of machines, with no server beside it.
 #[derive(Debug, Parser)]
@@ -48,7 +50,7 @@ pub enum Verb {
     Peers(PeersVerb),
     /// List every known node
     Nodes,
-    /// Show, drain, disable or enable a node
+    /// Show, label, drain, disable or enable a node
     #[command(subcommand)]
     Node(NodeVerb),
     /// List, add or remove controllers, or recover from a lost quorum
@@ -68,6 +70,8 @@ pub enum Verb {
     },
     #[command(flatten)]
     Workload(WorkloadVerb),
+    #[command(flatten)]
+    Placement(PlacementVerb),
     /// Show or set how patient the cluster is with silent hosts
     Timing(Timing),
     /// Show or verify the audit log
@@ -120,40 +124,6 @@ pub struct Backup {
     pub verify: bool,
 }
 
-#[derive(Debug, Subcommand)]
-pub enum SimVerb {
-    /// Run a fault campaign, and shrink what fails
-    Run {
-        /// The seeds to run; B is excluded
-        #[arg(long, value_name = "A..B", default_value = "0..1000", value_parser = seeds)]
-        seeds: Range<u64>,
-        /// [default: every core]
-        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-        threads: Option<u16>,
-        /// Where to write the scenarios of failures
-        #[arg(long, value_name = "DIR", default_value = ".")]
-        out: PathBuf,
-        /// Write an HTML timeline of the first failure or, without one, of the first seed
-        #[arg(long, value_name = "FILE")]
-        report: Option<PathBuf>,
-    },
-    /// Run a scenario file
-    Replay {
-        file: PathBuf,
-        /// Write an HTML timeline
-        #[arg(long, value_name = "FILE")]
-        report: Option<PathBuf>,
-    },
-    /// Print a seed's scenario, as a file that `replay` runs
-    Show { seed: u64 },
-}
-
-fn seeds(text: &str) -> Result<Range<u64>, &'static str> {
-    let (start, end) = text.split_once("..").ok_or("write A..B, such as 0..1000")?;
-    let range = start.trim().parse().ok().zip(end.trim().parse().ok()).map(|(start, end)| start..end);
-    range.filter(|range| !range.is_empty()).ok_or("write A..B with whole numbers, B above A")
-}
-
 #[derive(Debug, clap::Args)]
 pub struct Up {
     /// Workload files to apply
@@ -194,6 +164,12 @@ pub struct NodeFlags {
     /// Override what was probed, as in cpu=4,memory=8GiB,slots=2
     #[arg(long)]
     pub capacity: Vec<String>,
+    /// What the host keeps for itself [default: cpu=0.1,memory=256MiB of what was probed]
+    #[arg(long, value_name = "CAPACITY")]
+    pub reserve: Vec<String>,
+    /// Declare a GPU that nvidia-smi does not find, as in model=m3,memory=24GiB; also id= or count=. Repeatable
+    #[arg(long)]
+    pub gpu: Vec<String>,
     /// Run processes as this user. Without it they can read the node's key
     #[arg(long, value_name = "USER")]
     pub run_as: Option<String>,
@@ -271,6 +247,16 @@ pub enum NodeVerb {
         #[command(flatten)]
         wait: Wait,
     },
+    /// Set labels as the operator. They win over the host's own
+    #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
+    Label {
+        node: String,
+        #[arg(value_name = "KEY=VALUE", value_parser = label, group = "change")]
+        labels: Vec<(String, String)>,
+        /// Remove a label that the operator set. Repeatable
+        #[arg(long, value_name = "KEY", group = "change")]
+        remove: Vec<String>,
+    },
     /// Change a known node's tier until the next sync of the peer list
     Tier { node: String, tier: Tier },
 }
@@ -296,7 +282,7 @@ pub enum WorkloadVerb {
         /// Apply even what equals the last one applied, undoing scale, stop and rollback
         #[arg(long)]
         force: bool,
-        /// Only show what would change
+        /// Only show what would change, and where the replicas would go
         #[arg(long)]
         dry_run: bool,
         #[command(flatten)]

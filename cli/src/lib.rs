@@ -10,6 +10,7 @@ mod journal;
 mod nodes;
 mod output;
 mod peers;
+mod placement;
 mod serve;
 mod sim;
 mod wait;
@@ -78,6 +79,7 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         }
         Verb::Timing(timing) => nodes::timing(timing, &plane().await?, out).await,
         Verb::Workload(verb) => workloads::run(verb, plane, out).await,
+        Verb::Placement(verb) => placement::run(verb, &plane().await?, out).await,
         Verb::Audit(audit) => journal::audit(audit, &plane().await?, out).await,
         Verb::Sim(verb) => return sim::run(verb, out),
         Verb::Events => journal::events(&plane().await?, out).await,

@@ -1,9 +1,12 @@
 //! `nodes`, `node` and `timing`.
 
-use moorline::{Capacity, NodeInfo, Plane, Result, Timing, parse_duration};
+use moorline::{Capacity, FactValue, GpuInfo, NodeInfo, Plane, Result, Timing, parse_duration};
 
 use crate::args::{self, NodeVerb};
 use crate::output::{Output, or_dash, table};
+
+/// Continues a field of `node show`.
+const NEXT_LINE: &str = "\n          ";
 
 pub async fn list(plane: &Plane, out: Output) -> Result<()> {
     let nodes = plane.nodes().await?;
@@ -29,6 +32,16 @@ pub async fn run(verb: NodeVerb, plane: &Plane, out: Output) -> Result<()> {
         NodeVerb::Show { node } => node,
         NodeVerb::Disable { node, wait: _ } => plane.disable(node).await.map(|()| node)?,
         NodeVerb::Enable { node, wait: _ } => plane.enable(node).await.map(|()| node)?,
+        NodeVerb::Label { node, labels, remove } => {
+            // Setting is what can be refused, so it goes first.
+            if !labels.is_empty() {
+                plane.set_labels(node, labels.clone()).await?;
+            }
+            if !remove.is_empty() {
+                plane.remove_labels(node, remove).await?;
+            }
+            node
+        }
         NodeVerb::Tier { node, tier } => {
             plane.set_tier(plane.node(node).await?.id, *tier).await.map(|_| node)?
         }
@@ -44,7 +57,13 @@ pub async fn run(verb: NodeVerb, plane: &Plane, out: Output) -> Result<()> {
         }
     };
     let info = plane.node(node).await?;
-    out.show(&info, || if matches!(verb, NodeVerb::Show { .. }) { describe(&info) } else { summary(&info) });
+    out.show(&info, || {
+        if matches!(verb, NodeVerb::Show { .. } | NodeVerb::Label { .. }) {
+            describe(&info)
+        } else {
+            summary(&info)
+        }
+    });
     Ok(())
 }
 
@@ -72,18 +91,27 @@ fn describe(node: &NodeInfo) -> String {
             v.cpu_percent, v.uptime_seconds, v.version, v.restarts, v.refused_messages, v.dropped
         )
     });
+    let facts = node.facts.iter().filter(|(key, _)| *key != "name").map(|(key, fact)| match fact.value {
+        FactValue::Number(bytes) if key == "memory.total" || key == "gpu.memory" => {
+            format!("{key} = {} ({})", mib(bytes as u64), fact.origin)
+        }
+        _ => format!("{key} = {} ({})", fact.value, fact.origin),
+    });
+    let gpu = |gpu: &GpuInfo| {
+        format!("{}: {}, {}, {:.0}% reserved", gpu.id, gpu.model, mib(gpu.memory), gpu.reserved * 100.0)
+    };
+    let gpus = node.gpus.iter().map(gpu).reduce(|all, next| all + NEXT_LINE + &next);
     let fields = [
         ("id", node.id.to_string()),
         ("health", node.health.to_string()),
         ("problem", or_dash(node.problem.as_ref())),
         ("address", or_dash(node.addr.as_ref())),
-        (
-            "labels",
-            node.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", "),
-        ),
+        ("facts", facts.collect::<Vec<_>>().join(NEXT_LINE)),
         ("runtimes", node.runtimes.join(", ")),
         ("capacity", amounts(&node.capacity)),
         ("reserved", amounts(&node.reserved)),
+        ("kept back", amounts(&node.host_reserve)),
+        ("gpus", or_dash(gpus)),
         ("vitals", or_dash(vitals)),
     ];
     summary(node) + &fields.map(|(key, value)| format!("\n{key:10}{value}")).concat()

@@ -39,6 +39,8 @@ fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> Node
     builder = flags.listen.iter().fold(builder, |builder, addr| builder.listen(addr));
     builder = flags.label.into_iter().fold(builder, |builder, (key, value)| builder.label(key, value));
     builder = flags.capacity.iter().fold(builder, |builder, capacity| builder.capacity(capacity));
+    builder = flags.reserve.iter().fold(builder, |builder, reserve| builder.reserve(reserve));
+    builder = flags.gpu.iter().fold(builder, |builder, gpu| builder.gpu(gpu));
     builder = flags.advertise.iter().fold(builder, |builder, addr| builder.advertise(addr));
     builder = flags.peers.into_iter().fold(builder, NodeBuilder::watch_peers);
     builder = flags.run_as.into_iter().fold(builder, NodeBuilder::run_as);

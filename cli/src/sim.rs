@@ -6,15 +6,59 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
+use clap::Subcommand;
 use moorline::{Error, ErrorCode, Result};
-use moorline_sim::{Campaign, Scenario, Summary};
+use moorline_sim::{Campaign, Packing, Scenario, Summary, Trace};
 use serde_json::json;
 
-use crate::args::SimVerb;
 use crate::output::{Output, note};
 
 /// Failures that are shrunk and written out, each of another invariant.
 const SHRUNK: usize = 5;
+
+#[derive(Debug, Subcommand)]
+pub enum SimVerb {
+    /// Run a fault campaign, and shrink what fails
+    Run {
+        /// The seeds to run; B is excluded
+        #[arg(long, value_name = "A..B", default_value = "0..1000", value_parser = seeds)]
+        seeds: Range<u64>,
+        /// [default: every core]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+        threads: Option<u16>,
+        /// Where to write the scenarios of failures
+        #[arg(long, value_name = "DIR", default_value = ".")]
+        out: PathBuf,
+        /// Write an HTML timeline of the first failure or, without one, of the first seed
+        #[arg(long, value_name = "FILE")]
+        report: Option<PathBuf>,
+    },
+    /// Run a scenario file
+    Replay {
+        file: PathBuf,
+        /// Write an HTML timeline
+        #[arg(long, value_name = "FILE")]
+        report: Option<PathBuf>,
+    },
+    /// Print a seed's scenario, as a file that `replay` runs
+    Show { seed: u64 },
+    /// Place a list of tasks on a list of nodes with the real engine, to see how much fits
+    Pack {
+        /// CSV with the columns sn, cpu_milli, memory_mib, gpu and model
+        nodes: PathBuf,
+        /// CSV with the columns name, cpu_milli, memory_mib, num_gpu, gpu_milli and perhaps gpu_spec
+        tasks: PathBuf,
+        /// Write where each task went, as CSV with the columns name, node and gpus
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+    },
+}
+
+fn seeds(text: &str) -> Result<Range<u64>, &'static str> {
+    let (start, end) = text.split_once("..").ok_or("write A..B, such as 0..1000")?;
+    let range = start.trim().parse().ok().zip(end.trim().parse().ok()).map(|(start, end)| start..end);
+    range.filter(|range| !range.is_empty()).ok_or("write A..B with whole numbers, B above A")
+}
 
 pub fn run(verb: SimVerb, out: Output) -> Result<ExitCode> {
     // A panic in a run is reported as a violation, and shrinking repeats it many times.
@@ -22,6 +66,7 @@ pub fn run(verb: SimVerb, out: Output) -> Result<ExitCode> {
     let passed = match verb {
         SimVerb::Run { seeds, threads, out: dir, report } => campaign(seeds, threads, &dir, report, out)?,
         SimVerb::Replay { file, report } => replay(&file, report, out)?,
+        SimVerb::Pack { nodes, tasks, out: file } => pack(&nodes, &tasks, file, out).map(|()| true)?,
         SimVerb::Show { seed } => {
             let text = Scenario::generate(seed).to_string();
             out.show(&json!({"scenario": text}), || text.trim_end().into());
@@ -31,7 +76,7 @@ pub fn run(verb: SimVerb, out: Output) -> Result<ExitCode> {
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn write(path: &Path, text: &str) -> Result<()> {
+fn write(path: &Path, text: &(impl AsRef<[u8]> + ?Sized)) -> Result<()> {
     std::fs::write(path, text)
         .map_err(|error| Error::new(ErrorCode::Io, format!("cannot write {}: {error}", path.display())))
 }
@@ -122,4 +167,23 @@ fn replay(file: &Path, report: Option<PathBuf>, out: Output) -> Result<bool> {
         || format!("every invariant held for {:.1} virtual seconds", outcome.virtual_time.as_secs_f64());
     out.show(&value, || outcome.violation.as_ref().map_or_else(held, ToString::to_string));
     Ok(outcome.violation.is_none())
+}
+
+fn pack(nodes: &Path, tasks: &Path, file: Option<PathBuf>, out: Output) -> Result<()> {
+    let trace = Trace::read(nodes, tasks)?;
+    let real = |path: &Path| path.canonicalize().ok();
+    if file.as_deref().and_then(real).is_some_and(|file| [nodes, tasks].map(real).contains(&Some(file))) {
+        return Err(Error::new(ErrorCode::Invalid, "--out would overwrite one of the trace's own files"));
+    }
+    let packing = trace.pack();
+    file.iter().try_for_each(|file| write(file, &trace.to_csv(&packing)))?;
+    let Packing { placed, unplaced, gpu_allocation_percent: gpu, decisions_per_second: speed, .. } = packing;
+    out.show(&packing, || {
+        format!(
+            "{placed} tasks placed and {unplaced} not, at {speed:.0} decisions a second\n\
+             allocated: {gpu:.2}% of GPUs, {:.2}% of CPU, {:.2}% of memory",
+            packing.cpu_allocation_percent, packing.memory_allocation_percent
+        )
+    });
+    Ok(())
 }

@@ -27,9 +27,11 @@ pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out
                     .await?;
             }
             let would = if dry_run { "would be " } else { "" };
-            let lines = applied
-                .iter()
-                .map(|a| format!("{}: {would}{} (revision {})", a.workload, a.change, a.revision));
+            let lines = applied.iter().map(|a| {
+                let forecast =
+                    a.placement.as_deref().map(crate::placement::describe_forecast).unwrap_or_default();
+                format!("{}: {would}{} (revision {}){forecast}", a.workload, a.change, a.revision)
+            });
             out.show(&applied, || lines.collect::<Vec<_>>().join("\n"));
         }
         WorkloadVerb::Workloads => {
@@ -111,7 +113,7 @@ async fn change(
     Ok(())
 }
 
-async fn settle(plane: &Plane, names: &[&str], wait: Wait) -> Result<()> {
+pub async fn settle(plane: &Plane, names: &[&str], wait: Wait) -> Result<()> {
     if !wait.is_asked() {
         return Ok(());
     }

@@ -9,6 +9,7 @@ use crate::base::codec::{self, Kind};
 use crate::base::{Addr, Entropy, Error, Instant, NodeId, Now};
 use crate::journal::Journal;
 use crate::links::Links;
+use crate::model::Templates;
 use crate::port::{CallId, Effect};
 use crate::wire::{Message, ToController, ToHost};
 
@@ -19,6 +20,8 @@ pub(crate) struct Io {
     pub links: Links,
     pub journal: Journal,
     pub entropy: Entropy,
+    /// Those of the local hosts' instances.
+    pub templates: Templates,
     pub effects: VecDeque<Effect>,
     /// The node's own host and its Seeds.
     pub local_hosts: BTreeSet<NodeId>,
@@ -51,6 +54,7 @@ impl Io {
             links: Links::new(me),
             journal: Journal::default(),
             entropy: Entropy::new(entropy),
+            templates: Templates::default(),
             effects: VecDeque::new(),
             local_hosts: BTreeSet::new(),
             local: VecDeque::new(),

@@ -15,6 +15,7 @@ pub mod base;
 pub mod ledger;
 pub mod limits;
 pub mod model;
+pub mod placement;
 pub mod port;
 pub mod wire;
 

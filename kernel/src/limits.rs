@@ -71,3 +71,11 @@ pub const PARCEL_BYTES: usize = 1 << 30;
 pub const LEADERLESS: Duration = Duration::from_secs(4);
 /// How long a call is retried.
 pub const CALL_DEADLINE: Duration = Duration::from_secs(25);
+/// Waiting replicas for which room is held, at or above any one priority. Others wait their turn.
+pub const HOLDS: usize = 256;
+/// How long a replica waits before room is held for it against work of its own priority.
+pub const OVERTAKEN: Duration = Duration::from_secs(30);
+/// Instances that one `rebalance` moves. Another call moves more.
+pub const MOVES: usize = 1_024;
+/// Replicas that one `rebalance` or dry run tries out.
+pub const TRIALS: usize = 20_000;

@@ -32,7 +32,7 @@ pub struct Kernel {
     controller: Option<Controller>,
     /// The write that ends this node's time as a controller. Its log goes once that is durable.
     erasing: Option<Ticket>,
-    hosts: BTreeMap<NodeId, Host>,
+    hosts: BTreeMap<NodeId, Box<Host>>,
     /// The calls that wait for a shutdown.
     farewells: Vec<CallId>,
     deadline: Option<Instant>,
@@ -97,7 +97,7 @@ impl Kernel {
         for (key, config) in own.into_iter().chain(seeds.into_iter().map(|(key, _, seed)| (key, seed))) {
             config.facts.validate()?;
             io.local_hosts.insert(key.id());
-            hosts.insert(key.id(), Host::new(&mut io, key, config, founder, records)?);
+            hosts.insert(key.id(), Box::new(Host::new(&mut io, key, config, founder, records)?));
         }
         Ok(Self {
             io,
@@ -335,12 +335,12 @@ impl Kernel {
 
     /// The controllers that this node's own host was told to obey, now or at an earlier start.
     pub fn named_controllers(&self) -> &[(NodeId, Option<Addr>)] {
-        self.hosts.get(&self.io.me).map_or(&[], Host::named)
+        self.hosts.get(&self.io.me).map_or(&[], |host| host.named())
     }
 
     /// How many items the node holds in memory outside the ledger, for checks that state stays bounded.
     pub fn footprint(&self) -> usize {
-        let hosts: usize = self.hosts.values().map(Host::footprint).sum();
+        let hosts: usize = self.hosts.values().map(|host| host.footprint()).sum();
         hosts + self.io.links.peers().count() + self.controller.as_ref().map_or(0, Controller::footprint)
     }
 }

@@ -27,6 +27,7 @@ mod handle;
 mod log;
 mod machine;
 mod node;
+mod nvidia;
 mod peer;
 #[doc(hidden)]
 pub mod ports;
@@ -38,15 +39,17 @@ mod workload;
 
 pub use backup::{RecoveryKey, Restore, verify_backup};
 pub use files::{parse_duration, read_peers, read_workloads};
-pub use handle::{ApplyAll, ApplyPeers, Deployment, Events, LogLine, Logs, Plane};
+pub use handle::{ApplyAll, ApplyPeers, Deployment, Events, LogLine, Logs, Plane, Rebalance};
 pub use moorline_kernel::Admission;
 pub use moorline_kernel::api::{
-    Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ControllerInfo, ControllerState, Event, Health,
-    InstanceInfo, InstanceState, NodeInfo, NodeVitals, PeerFailure, PeerInfo, Recovered, Role, Status,
-    SyncReport, TierChange, WorkloadChange, WorkloadInfo, WorkloadState,
+    Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ControllerInfo, ControllerState, Event,
+    Explanation, FactInfo, FactValue, Forecast, GpuInfo, Health, InstanceInfo, InstanceState, Lack, Miss,
+    Move, NodeInfo, NodeVitals, Origin, PeerFailure, PeerInfo, Recovered, Removal, Role, ScorePart, Scored,
+    Status, SyncReport, TierChange, WorkloadChange, WorkloadInfo, WorkloadState,
 };
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
-pub use moorline_kernel::model::{Fence, RestartPolicy, Tier};
+pub use moorline_kernel::model::{Fence, RestartPolicy, Strategy, Tier};
+pub use moorline_kernel::placement::Candidate;
 pub use node::{Node, NodeBuilder, Seed};
 pub use peer::Peer;
 pub use runtime::{BoxError, Context, Keeper, Runtime, TaskOutput};

@@ -29,19 +29,18 @@ pub fn now() -> Now {
 }
 
 /// Inside a container, the capacity is the container's.
-pub(crate) fn facts() -> Facts {
+pub(crate) fn facts(hosting: bool) -> Facts {
     let memory = System::new().map_or(0, |mut system| {
         system.refresh_memory();
         system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory).min(system.total_memory())
     });
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let name = Name::lossy(&System::host_name().unwrap_or_default());
     Facts {
-        name: Name::lossy(&System::host_name().unwrap_or_default()),
-        os: Name::lossy(std::env::consts::OS),
-        arch: Name::lossy(std::env::consts::ARCH),
         capacity: Resources { cpu_millis: cores as u64 * 1000, memory, custom: Default::default() },
-        runtimes: Default::default(),
-        labels: Default::default(),
+        gpus: if hosting { crate::nvidia::devices() } else { Vec::new() },
+        probed: Facts::BUILT_IN.into_iter().filter(|key| *key != "name").map(String::from).collect(),
+        ..Facts::new(name, Name::lossy(std::env::consts::OS), Name::lossy(std::env::consts::ARCH))
     }
 }
 

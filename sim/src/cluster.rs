@@ -187,6 +187,7 @@ impl Cluster {
             machine: moorline_kernel::model::Facts {
                 runtimes: Default::default(),
                 labels: Default::default(),
+                gpus: Vec::new(),
                 ..machine.facts.clone()
             },
             sampler: Box::new(|_| {}),

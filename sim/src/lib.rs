@@ -7,6 +7,7 @@
 //! - [`Cluster`] runs real [`moorline::Node`]s, with your tasks and hooks, inside a `#[test]`.
 //! - [`Scenario`] is a run as data: generated from a seed, shrunk on failure, kept as a file.
 //! - [`Campaign`] runs many seeds on every core.
+//! - [`Trace`] replays a list of tasks through the placement engine, for capacity planning.
 //!
 //! ```
 //! use std::time::Duration;
@@ -36,6 +37,7 @@ mod coverage;
 mod report;
 mod scenario;
 mod script;
+mod trace;
 mod world;
 
 pub use campaign::{Campaign, Failure, Summary};
@@ -44,3 +46,6 @@ pub use cluster::Cluster;
 pub use coverage::Coverage;
 pub use scenario::{Action, Aim, Behaviour, Deployment, DiskFault, Outcome, RuntimeFault, Scenario, Setup};
 pub use script::{Running, Sim};
+#[doc(hidden)]
+pub use trace::Row as TraceRow;
+pub use trace::{Packing, Trace};

@@ -1,7 +1,8 @@
 use std::time::Duration;
 
 use moorline::{
-    Error, Fence, InstanceInfo, NodeId, NodeInfo, Peer, SyncReport, Tier, Workload, WorkloadInfo,
+    Error, Explanation, Fence, InstanceInfo, Move, NodeId, NodeInfo, Peer, SyncReport, Tier, Workload,
+    WorkloadInfo,
 };
 use moorline_kernel::api::{Reply, Request};
 
@@ -38,6 +39,8 @@ pub struct Running {
     pub restarts: u32,
     /// Whether it would pass a readiness check, and has not been told to stop.
     pub serving: bool,
+    /// The ids of its devices.
+    pub gpus: Vec<String>,
     /// Its workload's variables.
     pub env: std::collections::BTreeMap<String, String>,
 }
@@ -192,6 +195,17 @@ impl Sim {
         ask!(self, Request::Instances { workload: None, ended: false }, Instances)
     }
 
+    /// Why a replica waits, or how the hosts compare for it.
+    pub fn explain(&mut self, workload: &str) -> Result<Explanation, Error> {
+        ask!(self, Request::Explain { workload: workload.parse()?, replica: None }, Explained)
+            .map(|found| *found)
+    }
+
+    /// Evens out the cluster, and returns the moves that have begun.
+    pub fn rebalance(&mut self) -> Result<Vec<Move>, Error> {
+        ask!(self, Request::Rebalance { only: None, dry_run: false }, Moves)
+    }
+
     /// What really runs, by machine and fence.
     pub fn running(&self) -> Vec<Running> {
         let all = self
@@ -206,6 +220,7 @@ impl Sim {
             fence: instance.run.fence,
             restarts: instance.run.restarts,
             serving: instance.is_serving(self.world.now),
+            gpus: instance.assignment.gpus.iter().map(|slice| slice.device.to_string()).collect(),
             env: instance.assignment.template.env.clone(),
         };
         all.filter(|(_, instance)| instance.is_live()).map(view).collect()

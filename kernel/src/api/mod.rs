@@ -3,11 +3,15 @@
 
 mod controllers;
 mod event;
+mod placement;
 mod request;
 mod view;
 
 pub use controllers::{BackupInfo, ControllerInfo, ControllerState, Recovered};
 pub use event::Event;
+pub use placement::{
+    Explanation, FactInfo, FactValue, Forecast, GpuInfo, Lack, Miss, Move, Origin, Removal, ScorePart, Scored,
+};
 pub use request::{Departure, Reply, Request};
 pub use view::{
     Applied, AuditCheck, AuditRecord, Capacity, Health, InstanceInfo, InstanceState, NodeInfo, NodeVitals,

@@ -2,11 +2,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::ControllerInfo;
 use super::{Applied, AuditCheck, AuditRecord, InstanceInfo, NodeInfo, PeerInfo, SyncReport, WorkloadInfo};
+use super::{ControllerInfo, Explanation, Move};
 use crate::base::{Addr, Name, NodeId, codec};
 use crate::ledger::Hold;
-use crate::model::{Fence, PeerEntry, Replicas, Selector, Spec, Tier, Timing, Version};
+use crate::model::{Fence, Labels, PeerEntry, Replicas, Selector, Spec, Tier, Timing, Version};
 use crate::port::LogChunk;
 
 /// Where a `node` is a string, it is a name, an id, or an unambiguous part of an id.
@@ -39,6 +39,11 @@ pub enum Request {
         node: String,
         hold: Option<Hold>,
     },
+    Label {
+        node: String,
+        set: Labels,
+        remove: Vec<String>,
+    },
     SetTiming(Timing),
     Timing,
     Apply {
@@ -61,6 +66,15 @@ pub enum Request {
     },
     Rollback {
         workload: Name,
+    },
+    /// Without a replica, the first that waits, or else the first.
+    Explain {
+        workload: Name,
+        replica: Option<u32>,
+    },
+    Rebalance {
+        only: Option<Name>,
+        dry_run: bool,
     },
     Workloads {
         only: Option<Name>,
@@ -100,12 +114,15 @@ impl Request {
     /// Whether it changes nothing.
     pub fn is_read(&self) -> bool {
         match self {
-            Self::ApplyPeers { dry_run, .. } | Self::Apply { dry_run, .. } => *dry_run,
+            Self::ApplyPeers { dry_run, .. }
+            | Self::Apply { dry_run, .. }
+            | Self::Rebalance { dry_run, .. } => *dry_run,
             Self::Stale(request) => request.is_read(),
             Self::Peers
             | Self::Nodes
             | Self::Node { .. }
             | Self::Timing
+            | Self::Explain { .. }
             | Self::Workloads { .. }
             | Self::Instances { .. }
             | Self::Logs { .. }
@@ -119,6 +136,7 @@ impl Request {
             | Self::ForgetPeer(_)
             | Self::SetTier { .. }
             | Self::SetHold { .. }
+            | Self::Label { .. }
             | Self::SetTiming(_)
             | Self::Scale { .. }
             | Self::Stop { .. }
@@ -152,6 +170,8 @@ pub enum Reply {
     Applied(Vec<Applied>),
     Workloads(Vec<WorkloadInfo>),
     Instances(Vec<InstanceInfo>),
+    Explained(Box<Explanation>),
+    Moves(Vec<Move>),
     Logs(LogChunk),
     Audit(Vec<AuditRecord>),
     AuditChecked(AuditCheck),

@@ -3,6 +3,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::{FactInfo, Forecast, GpuInfo};
 use crate::base::{Error, ErrorCode, NodeId};
 use crate::model::{Fence, Resources, Tier, Vitals};
 
@@ -48,12 +49,18 @@ pub struct NodeInfo {
     pub problem: Option<Error>,
     /// Where it last answered a dial, or was announced.
     pub addr: Option<String>,
-    /// Its labels, with `os` and `arch`.
+    /// Its labels, the operator's over its own, with `os` and `arch`.
     pub labels: BTreeMap<String, String>,
+    /// Everything that rules can ask about it.
+    pub facts: BTreeMap<String, FactInfo>,
     /// The runtimes that it offers: `process`, `task:NAME`, or the name of an application's own.
     pub runtimes: Vec<String>,
-    /// What it has.
+    /// What it offers to instances.
     pub capacity: Capacity,
+    /// What it has beyond that, and keeps for itself.
+    pub host_reserve: Capacity,
+    /// Its GPUs.
+    pub gpus: Vec<GpuInfo>,
     /// What its instances reserve. An instance counts until it has exited.
     pub reserved: Capacity,
     /// How many instances it holds.
@@ -235,6 +242,9 @@ pub struct Applied {
     pub change: WorkloadChange,
     /// Its revision now.
     pub revision: u32,
+    /// In a dry run, where its replicas would go.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub placement: Option<Box<Forecast>>,
 }
 
 words! {
@@ -309,6 +319,8 @@ pub struct InstanceInfo {
     pub restarts: u32,
     /// Its ports, by name.
     pub ports: BTreeMap<String, u16>,
+    /// The ids of the devices that it holds, whole or in part.
+    pub gpus: Vec<String>,
     /// Why it waits, restarts, stops or ended.
     pub reason: Option<String>,
 }

@@ -230,7 +230,7 @@ impl Fleet {
             let (Some(contact), Some(row)) = (self.contacts.get(&node), ledger.nodes.get(&node)) else {
                 continue;
             };
-            if let Some(facts) = contact.facts.as_ref().filter(|facts| row.facts.as_ref() != Some(facts)) {
+            if let Some(facts) = contact.facts.as_ref().filter(|facts| row.facts.as_deref() != Some(facts)) {
                 commands.push(Command::Node(NodeCommand::Describe { node, facts: facts.clone() }));
             }
             if let Some(presence) = contact.presence.filter(|presence| *presence != row.presence) {
@@ -272,6 +272,10 @@ impl Contact {
     /// Whether it is on time and has said what it runs.
     pub fn is_heard(&self) -> bool {
         self.health == Health::Healthy && self.seen.is_some()
+    }
+
+    pub fn is_working(&self) -> bool {
+        self.is_heard() && self.seen.as_ref().is_some_and(|seen| !seen.store_failing)
     }
 
     pub fn observed(&self, fence: Fence) -> Option<&(Observed, Instant)> {

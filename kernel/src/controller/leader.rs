@@ -1,10 +1,11 @@
 //! One reign. Everything here is rebuilt from the ledger and from the hosts when the next begins.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::candidates::Candidates;
 use super::fleet::Fleet;
-use super::placement::Candidates;
 use super::probes::Probes;
 use super::proposals::{Origin, Proposals};
 use super::quorum::Quorum;
@@ -17,6 +18,7 @@ use crate::base::{Error, Identity, Instant, Name, NodeId};
 use crate::io::Io;
 use crate::ledger::{AuditCommand, Change, Command, Ledger, Outcome};
 use crate::model::Tier;
+use crate::placement::Hooks;
 
 /// The leader wakes at least this often, so that it notices having been paused.
 const PULSE: Duration = Duration::from_millis(250);
@@ -39,6 +41,8 @@ pub(super) struct Leader {
     pub began: Instant,
     pub candidates: Candidates,
     pub reconciler: Reconciler,
+    /// The hosts that the view in hand has looked at, to say why replicas wait.
+    pub looks: Cell<usize>,
     pub log_reads: LogReads,
     pulse: Instant,
 }
@@ -50,13 +54,16 @@ impl Leader {
         term: u64,
         identity: Identity,
         seeds: &[(NodeId, Name, Tier)],
+        hooks: Hooks,
     ) -> Self {
+        let fleet = Fleet::new(io.now);
         let mut leader = Self {
             term,
             reign: ledger.cluster.reign.number,
             identity,
             proposals: Proposals::default(),
-            fleet: Fleet::new(io.now),
+            candidates: Candidates::new(ledger, &fleet, hooks),
+            fleet,
             probes: Probes::default(),
             syncs: Syncs::default(),
             quorum: Quorum::default(),
@@ -64,7 +71,7 @@ impl Leader {
             serving: BTreeSet::new(),
             stalled: None,
             began: io.now,
-            candidates: Candidates::default(),
+            looks: Cell::new(0),
             reconciler: Reconciler::default(),
             log_reads: LogReads::default(),
             pulse: io.now,
@@ -76,7 +83,7 @@ impl Leader {
             leader.on_node_row(io, ledger, node);
         }
         for name in ledger.workloads.keys() {
-            leader.reconciler.on_workload(ledger, name);
+            leader.reconciler.on_workload(ledger, &mut leader.candidates, name);
         }
         leader.probe_listed(io, ledger);
         leader
@@ -93,7 +100,7 @@ impl Leader {
                 Change::Node(node) => self.fleet.changed_rows.extend([node]),
                 Change::Workload(name) => {
                     self.fleet.reconsider(ledger.instances_of(&name).map(|(_, row)| row.node));
-                    self.reconciler.on_workload(ledger, &name);
+                    self.reconciler.on_workload(ledger, &mut self.candidates, &name);
                 }
                 Change::Timing => {
                     self.fleet.changed_rows.extend(ledger.nodes.keys());
@@ -103,11 +110,8 @@ impl Leader {
                     self.fleet.on_instance(io.now, ledger, fence, node);
                     self.reconciler.touch(&workload, replica);
                     self.candidates.touch(node);
-                    if ledger.instances.get(&fence).is_none_or(|row| row.is_ended()) {
-                        self.reconciler.on_opening(node);
-                    }
+                    self.reconciler.on_instance(io.now, node, ledger.instances.get(&fence));
                     if let Some(row) = ledger.instances.get(&fence) {
-                        self.reconciler.on_instance(io.now, row);
                         io.emit(Event::Instance(self.instance_info(ledger, fence, row)));
                     }
                 }
@@ -178,10 +182,16 @@ impl Leader {
             self.proposals.is_idle() && self.stalled.is_none() && ledger.cluster.recovering.is_none()
         });
         // Everything else, and planning during a recovery, is timed by the pulse.
-        [Some(self.pulse), self.fleet.timers.next(), self.probes.deadline(), self.proposals.gathers_until(), planning]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            Some(self.pulse),
+            self.fleet.timers.next(),
+            self.probes.deadline(),
+            self.proposals.gathers_until(),
+            planning,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     pub fn footprint(&self) -> usize {

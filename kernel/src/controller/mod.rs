@@ -1,19 +1,22 @@
 //! A controller: applies the log to its ledger and, while it leads, runs the cluster.
 //!
-//! Three jobs are kept apart. [`reconcile`] decides what should exist, [`placement`] where it goes,
+//! Three jobs are kept apart. [`reconcile`] decides what should exist, [`placement`](crate::placement) where it goes,
 //! and [`delivery`] how a host hears of it.
 
 mod backups;
 mod calls;
+mod candidates;
 mod delivery;
+mod explain;
 mod fellows;
 mod fleet;
 mod leader;
+mod objections;
 mod parcels;
-mod placement;
 mod probes;
 mod proposals;
 mod quorum;
+mod rebalance;
 mod reconcile;
 mod recovery;
 mod requests;
@@ -21,6 +24,7 @@ mod seating;
 mod sessions;
 mod syncs;
 mod transfers;
+mod trial;
 mod views;
 
 use std::time::Duration;
@@ -36,6 +40,7 @@ use crate::io::Io;
 use crate::journal::Ticket;
 use crate::ledger::{Body, Entry, Founding, Ledger};
 use crate::model::{Tier, Version};
+use crate::placement::Hooks;
 use crate::port::{Effect, LogCommand, LogEvent, Members};
 use crate::wire::{Heartbeat, Message, ToController, ToFellow, ToHost};
 
@@ -55,6 +60,7 @@ pub struct ControllerConfig {
     pub piece_bytes: usize,
     /// A snapshot or a backup is made in pages of this size.
     pub page_bytes: usize,
+    pub hooks: Hooks,
 }
 
 pub(crate) struct Controller {
@@ -200,7 +206,8 @@ impl Controller {
         match &mut self.role {
             Role::TakingOver { term, reign: mine, .. } if *mine == reign => {
                 tracing::info!(term = *term, "leading");
-                let mut leader = Leader::new(io, &self.ledger, *term, self.identity.clone(), &self.seeds);
+                let (identity, hooks) = (self.identity.clone(), self.config.hooks.clone());
+                let mut leader = Leader::new(io, &self.ledger, *term, identity, &self.seeds, hooks);
                 (leader.seating.members, leader.stalled) = (self.members.clone(), self.stalled.clone());
                 self.fellows.heard.iter().for_each(|(id, (at, ping))| leader.seating.hear(*id, *at, ping));
                 self.role = Role::Leading(Box::new(leader));

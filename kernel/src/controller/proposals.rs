@@ -125,7 +125,8 @@ impl Proposals {
 
     /// Callers try again under the next reign, by when the entry in flight has counted or never will.
     pub fn abandon(mut self, io: &mut Io) {
-        let origins = self.landed(io.now).into_iter().chain(self.queue.into_iter().map(|(_, _, origin)| origin));
+        let origins =
+            self.landed(io.now).into_iter().chain(self.queue.into_iter().map(|(_, _, origin)| origin));
         origins.filter_map(|origin| origin.caller()).for_each(|caller| io.answer(caller, Err(deposed())));
     }
 }

@@ -8,9 +8,11 @@ use super::syncs;
 use crate::api::{Reply, Request, SyncReport};
 use crate::base::{Error, ErrorCode, Identity, Instant, NodeId, clip};
 use crate::io::Io;
-use crate::ledger::{Caller, Command, Ledger, NodeCommand, SeatChange, TrustCommand, WorkloadCommand};
+use crate::ledger::{
+    Caller, Command, InstanceCommand, Ledger, NodeCommand, SeatChange, TrustCommand, WorkloadCommand,
+};
 use crate::limits;
-use crate::model::{Fence, PeerList, Replicas, Roster, Selector, Spec};
+use crate::model::{Facts, Fence, PeerList, Replicas, Roster, Selector, Spec};
 use crate::port::LogChunk;
 use crate::wire::{Ping, ToHost};
 
@@ -71,8 +73,9 @@ impl Leader {
         caller: Caller,
         request: Request,
     ) -> Result<Reply, Error> {
-        let mut onlooker = Self::new(&mut io.detached(), ledger, 0, identity.clone(), &[]);
-        onlooker.plan(&io.detached(), ledger);
+        let mut onlooker =
+            Self::new(&mut io.detached(), ledger, 0, identity.clone(), &[], Default::default());
+        onlooker.reconciler.survey_all(io.now, ledger, &mut onlooker.fleet, &mut onlooker.candidates);
         heard.iter().for_each(|(id, (at, ping))| onlooker.seating.hear(*id, *at, ping));
         match onlooker.handling(io, ledger, caller, request)? {
             Handling::Answer(reply) => Ok(reply),
@@ -88,6 +91,7 @@ impl Leader {
         request: Request,
     ) -> Result<Handling, Error> {
         use Handling::{Answer, Propose, Sync};
+        self.looks.set(0);
         let workload = |command| Propose(Command::Workload(command));
         Ok(match request {
             Request::ApplyPeers { entries, keep, dry_run } => {
@@ -128,6 +132,14 @@ impl Leader {
             Request::SetHold { node, hold } => {
                 Propose(Command::Node(NodeCommand::SetHold { node: self.find_node(ledger, &node)?, hold }))
             }
+            Request::Label { node, set, remove } => {
+                Facts::validate_labels(&set)?;
+                Propose(Command::Node(NodeCommand::Label {
+                    node: self.find_node(ledger, &node)?,
+                    set,
+                    remove,
+                }))
+            }
             Request::SetTiming(timing) => {
                 timing.validate().map(|()| Propose(Command::Node(NodeCommand::SetTiming(timing))))?
             }
@@ -135,9 +147,7 @@ impl Leader {
             Request::Apply { specs, force, dry_run } => {
                 validate(&specs)?;
                 match dry_run {
-                    true => Answer(Reply::Applied(
-                        specs.iter().map(|spec| ledger.preview_apply(spec, force)).collect(),
-                    )),
+                    true => Answer(Reply::Applied(self.dry_run(ledger, &specs, force))),
                     false => workload(WorkloadCommand::Apply { specs, force }),
                 }
             }
@@ -153,6 +163,13 @@ impl Leader {
             Request::Start { workload: name } => workload(WorkloadCommand::Start { workload: name }),
             Request::Unload { workload: name } => workload(WorkloadCommand::Unload { workload: name }),
             Request::Rollback { workload: name } => workload(WorkloadCommand::Rollback { workload: name }),
+            Request::Explain { workload, replica } => {
+                Answer(Reply::Explained(Box::new(self.explain(ledger, &workload, replica)?)))
+            }
+            Request::Rebalance { only, dry_run } => match self.plan_moves(ledger, only)? {
+                moves if dry_run => Answer(Reply::Moves(ledger.preview_moves(&moves))),
+                moves => Propose(Command::Instance(InstanceCommand::Move(moves))),
+            },
             Request::Workloads { only } => Answer(Reply::Workloads(self.workloads(ledger, only)?)),
             Request::Instances { workload, ended } => {
                 Answer(Reply::Instances(self.instances(ledger, workload, ended)?))

@@ -168,9 +168,9 @@ impl Leader {
     }
 
     fn is_learned(&self, io: &Io, ledger: &Ledger, key: NodeId) -> bool {
-        let recorded = |facts| ledger.nodes.get(&key).is_some_and(|row| row.facts == facts);
+        let recorded = |facts| ledger.nodes.get(&key).is_some_and(|row| row.facts.as_deref() == facts);
         key == io.me
-            || self.fleet.contacts.get(&key).is_some_and(|c| c.is_heard() && recorded(c.facts.clone()))
+            || self.fleet.contacts.get(&key).is_some_and(|c| c.is_heard() && recorded(c.facts.as_ref()))
     }
 
     pub fn entry_problem(&self, io: &Io, ledger: &Ledger, entry: &PeerEntry) -> Option<Error> {

@@ -1,19 +1,22 @@
 //! What the leader shows: the ledger, joined with what it has heard.
 
 use super::leader::Leader;
-use super::placement;
+use super::objections::Objections;
 use super::reconcile::{Need, Progress};
 use crate::api::{
-    Health, InstanceInfo, InstanceState, NodeInfo, PeerInfo, Role, Status, WorkloadInfo, WorkloadState,
+    GpuInfo, Health, InstanceInfo, InstanceState, NodeInfo, PeerInfo, Role, Status, WorkloadInfo,
+    WorkloadState,
 };
 use crate::base::{Addr, Error, ErrorCode, Name, NodeId};
 use crate::io::Io;
 use crate::ledger::{Goal, InstanceRow, Ledger, NodeKind, Phase, WorkloadRow};
-use crate::model::{Fence, Outcome, Replicas, Tier};
+use crate::model::{Fence, Gpu, Outcome, Profile, Replicas, Tier};
 use crate::wire::Activity;
 
 /// Replicas whose reasons a summary lists.
 const REASONS: usize = 5;
+/// Hosts that one view looks at to say why replicas wait. Further replicas get no particulars.
+const LOOKS: usize = 500_000;
 
 impl Leader {
     pub fn peers(&self, io: &Io, ledger: &Ledger) -> Vec<PeerInfo> {
@@ -67,7 +70,16 @@ impl Leader {
 
     fn node_info(&self, io: &Io, ledger: &Ledger, id: NodeId) -> NodeInfo {
         let (contact, row, usage) = (&self.fleet.contacts[&id], ledger.nodes.get(&id), ledger.usage(id));
-        let facts = row.and_then(|row| row.facts.as_ref()).or(contact.facts.as_ref());
+        let facts = row.and_then(|row| row.facts.as_deref()).or(contact.facts.as_ref());
+        let (name, labels) =
+            (self.name_of(ledger, id), row.map(|row| row.labels.clone()).unwrap_or_default());
+        let all = facts.into_iter().flat_map(|facts| Profile { name: &name, facts, labels: &labels }.all());
+        let gpu = |gpu: &Gpu| GpuInfo {
+            id: gpu.id.to_string(),
+            model: gpu.model.clone(),
+            memory: gpu.memory,
+            reserved: f64::from(Gpu::WHOLE - usage.free_parts(gpu)) / f64::from(Gpu::WHOLE),
+        };
         let built_in = facts
             .into_iter()
             .flat_map(|f| [("os".into(), f.os.to_string()), ("arch".into(), f.arch.to_string())]);
@@ -75,7 +87,7 @@ impl Leader {
         let problem = ledger.entries_of(id).filter_map(|entry| self.entry_problem(io, ledger, entry));
         NodeInfo {
             id,
-            name: self.name_of(ledger, id).to_string(),
+            name: name.to_string(),
             role: match row.map(|row| row.kind) {
                 Some(NodeKind::Controller) => Role::Controller,
                 Some(NodeKind::Seed { .. }) => Role::Seed,
@@ -96,7 +108,15 @@ impl Leader {
                     disk.map(|_| ErrorCode::Io.with("it cannot write to its disk, and takes no new work"))
                 }),
             addr: row.and_then(|row| row.addr.as_ref()).or(contact.found_at.as_ref()).map(Addr::to_string),
-            labels: facts.into_iter().flat_map(|facts| facts.labels.clone()).chain(built_in).collect(),
+            labels: facts
+                .into_iter()
+                .flat_map(|facts| facts.labels.clone())
+                .chain(labels.clone())
+                .chain(built_in)
+                .collect(),
+            facts: all.map(|(key, fact)| (key.to_owned(), fact.into())).collect(),
+            host_reserve: facts.map(|facts| (&facts.reserve).into()).unwrap_or_default(),
+            gpus: facts.into_iter().flat_map(|facts| &facts.gpus).map(gpu).collect(),
             runtimes: facts.into_iter().flat_map(|facts| &facts.runtimes).map(ToString::to_string).collect(),
             capacity: facts.map(|facts| (&facts.capacity).into()).unwrap_or_default(),
             reserved: (&usage.reserved).into(),
@@ -144,12 +164,8 @@ impl Leader {
             format!("replica {replica}: {}", self.replica_reason(ledger, name, *replica))
         });
         let nowhere = row.goal == Goal::Running && row.replicas == Replicas::EveryHost && totals.wanted == 0;
-        let reasons = reasons.chain(nowhere.then(|| {
-            format!(
-                "no host suits it: {}",
-                placement::explain(ledger, &self.fleet, row.template(), None, &|_| None)
-            )
-        }));
+        let reasons = reasons
+            .chain(nowhere.then(|| format!("no host suits it: {}", self.objections(ledger, name, None))));
         WorkloadInfo {
             name: name.to_string(),
             state,
@@ -186,21 +202,23 @@ impl Leader {
     }
 
     fn no_host(&self, ledger: &Ledger, name: &Name, progress: &Progress, replica: u32) -> String {
-        let row = &ledger.workloads[name];
-        let only =
-            self.reconciler.ordinals.get(&replica).copied().filter(|_| row.replicas == Replicas::EveryHost);
-        let shunned = |node| {
-            let refusal = &progress.shunned.get(&node)?.refusal;
-            Some(
-                refusal
-                    .as_ref()
-                    .map_or_else(|| "where it kept failing".into(), |why| format!("refusing it ({why})")),
-            )
-        };
-        format!(
-            "cannot place `{name}`: {}",
-            placement::explain(ledger, &self.fleet, row.template(), only, &shunned)
-        )
+        let everywhere = ledger.workloads[name].replicas == Replicas::EveryHost;
+        let only = self.reconciler.ordinals.get(&replica).copied().filter(|_| everywhere);
+        let held = progress.held_room(ledger).map(|text| format!("; {text}")).unwrap_or_default();
+        format!("cannot place `{name}`: {}{held}", self.objections(ledger, name, only))
+    }
+
+    fn objections(&self, ledger: &Ledger, name: &Name, only: Option<NodeId>) -> String {
+        if self.looks.get() > LOOKS {
+            return format!("`moorline explain {name}` says why");
+        }
+        let (wish, progress) =
+            (self.reconciler.wish(ledger, name, &ledger.workloads[name]), &self.reconciler.workloads[name]);
+        let ask = wish.ask(only);
+        let found =
+            Objections::find((ledger, &self.fleet, &self.candidates.engine), &ask, only, Some(progress));
+        self.looks.update(|looks| looks + found.len());
+        found.sentence()
     }
 
     pub fn instances(
@@ -272,6 +290,7 @@ impl Leader {
                 revision: row.revision,
                 restarts: 0,
                 ports: Default::default(),
+                gpus: Vec::new(),
                 reason: Some(reason),
             });
         }
@@ -323,6 +342,7 @@ impl Leader {
                 .flat_map(|o| &o.ports)
                 .map(|(name, port)| (name.to_string(), *port))
                 .collect(),
+            gpus: row.gpus.iter().map(|slice| slice.device.to_string()).collect(),
             reason,
         }
     }

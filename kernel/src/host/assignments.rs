@@ -6,7 +6,7 @@ use super::instance::{Instance, Want};
 use super::{Admission, Host};
 use crate::base::{NodeId, Signed};
 use crate::io::Io;
-use crate::model::{Assignment, Fence, Outcome, Refusal};
+use crate::model::{Assignment, Fence, Labels, Outcome, Profile, Refusal};
 use crate::wire::Desired;
 
 impl Host {
@@ -79,29 +79,30 @@ impl Host {
         }
     }
 
-    fn accept(&mut self, io: &mut Io, assignment: Assignment) {
+    fn accept(&mut self, io: &mut Io, mut assignment: Assignment) {
+        io.templates.share(&mut assignment.template);
         let fence = assignment.fence;
         let refusal = self.refusal(&assignment);
         match &refusal {
             Some(refusal) => tracing::info!(workload = %assignment.workload, %fence, %refusal, "refused"),
-            None => self.usage.add(&assignment.template),
+            None => self.usage.add(assignment.claim()),
         }
         let mut instance = Instance::new(assignment, refusal.map(Outcome::Refused));
         instance.save(io, self.id);
         instance.accepted = instance.written;
-        self.instances.insert(fence, instance);
+        self.instances.insert(fence, Box::new(instance));
         self.advance(io, fence);
     }
 
     fn refusal(&self, assignment: &Assignment) -> Option<Refusal> {
         let template = &assignment.template;
-        // Only the cluster knows what name it gave this host.
-        let mut rules = template.placement.require.iter().filter(|rule| rule.key() != "name");
+        let me = Profile { name: &self.facts.name, facts: &self.facts, labels: &Labels::new() };
+        let mut rules = template.placement.require.iter().filter(|rule| rule.is_about_the_machine());
         if !self.facts.runtimes.contains(&template.runtime) {
             Some(Refusal::Runtime(template.runtime.clone()))
-        } else if let Some(rule) = rules.find(|rule| !rule.holds(&self.facts.name, &self.facts)) {
+        } else if let Some(rule) = rules.find(|rule| !rule.holds(me)) {
             Some(Refusal::Rule(rule.to_string()))
-        } else if let Some(shortfall) = self.usage.shortfall(&self.facts.capacity, template) {
+        } else if let Some(shortfall) = self.usage.shortfall_of(&self.facts, assignment.claim()) {
             Some(Refusal::Room(shortfall))
         } else {
             let why = self.admit.as_ref()?(&Admission(assignment)).err()?;

@@ -13,8 +13,8 @@ const EAGER: Duration = Duration::from_millis(20);
 const SLACK: Duration = Duration::from_secs(1);
 
 pub(super) struct Checks {
-    readiness: Option<Schedule>,
-    liveness: Option<Schedule>,
+    readiness: Option<Box<Schedule>>,
+    liveness: Option<Box<Schedule>>,
 }
 
 struct Schedule {
@@ -30,14 +30,16 @@ struct Schedule {
 
 impl Checks {
     pub fn new(now: Instant, template: &Template) -> Self {
-        let schedule = |check: &Check, at| Schedule {
-            check: check.clone(),
-            started: now,
-            at,
-            out: false,
-            passed_once: false,
-            failures: 0,
-            last_error: "no answer yet".into(),
+        let schedule = |check: &Check, at| {
+            Box::new(Schedule {
+                check: check.clone(),
+                started: now,
+                at,
+                out: false,
+                passed_once: false,
+                failures: 0,
+                last_error: "no answer yet".into(),
+            })
         };
         Self {
             readiness: template.readiness.as_ref().map(|check| schedule(check, now)),
@@ -58,8 +60,8 @@ impl Checks {
 
     fn schedule(&mut self, purpose: Purpose) -> Option<&mut Schedule> {
         match purpose {
-            Purpose::Readiness => self.readiness.as_mut(),
-            Purpose::Liveness => self.liveness.as_mut(),
+            Purpose::Readiness => self.readiness.as_deref_mut(),
+            Purpose::Liveness => self.liveness.as_deref_mut(),
         }
     }
 

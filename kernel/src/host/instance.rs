@@ -64,7 +64,7 @@ pub(super) enum State {
     },
     Running {
         since: Instant,
-        checks: Box<Checks>,
+        checks: Checks,
     },
     /// The stop is repeated at `again_at`.
     Stopping {

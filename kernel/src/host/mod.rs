@@ -88,7 +88,7 @@ pub(crate) struct Host {
     /// The newest version known to be durable, and newer ones that wait for the store.
     stored: Version,
     storing: Vec<(Ticket, Version)>,
-    instances: BTreeMap<Fence, Instance>,
+    instances: BTreeMap<Fence, Box<Instance>>,
     usage: Usage,
     /// Instances that wait for the store.
     blocked: BTreeSet<Fence>,
@@ -221,7 +221,7 @@ impl Host {
         if self.leaving.is_some_and(|leaving| leaving.how == Departure::StopAll) {
             return;
         }
-        let graces = self.instances.values().map(Instance::stop_grace);
+        let graces = self.instances.values().map(|instance| instance.stop_grace());
         let deadline = io.now + graces.max().unwrap_or_default() + FAREWELL * 2;
         self.leaving = Some(Leaving { how, deadline, quiet: false });
         self.advance_all(io);
@@ -246,7 +246,7 @@ impl Host {
     pub fn has_left(&mut self, io: &Io) -> bool {
         let presence = self.presence();
         let Some(leaving) = &mut self.leaving else { return false };
-        if !leaving.quiet && !self.instances.values().any(Instance::is_stopping) {
+        if !leaving.quiet && !self.instances.values().any(|instance| instance.is_stopping()) {
             *leaving = Leaving { how: leaving.how, deadline: io.now + FAREWELL, quiet: true };
         }
         let told = io.journal.was_tried(io.journal.latest()) && self.uplink.leader_knows(io, presence);

@@ -29,17 +29,17 @@ impl Host {
             found.insert(run.fence, (run, survivor));
         }
         self.instances =
-            stored.into_iter().map(|(fence, s)| (fence, Instance::from_stored(fence, s))).collect();
+            stored.into_iter().map(|(fence, s)| (fence, Box::new(Instance::from_stored(fence, s)))).collect();
         for (&fence, (_, survivor)) in &found {
             let orphan = Stored { workload: None, life: Life::Orphaned, want: Want::Keep, restarts: 0 };
             let instance =
-                self.instances.entry(fence).or_insert_with(|| Instance::from_stored(fence, orphan));
+                self.instances.entry(fence).or_insert_with(|| Box::new(Instance::from_stored(fence, orphan)));
             if let (Life::Over(_), Survivor::Running { .. }) = (&instance.stored.life, survivor) {
                 instance.stored.life = Life::Orphaned;
             }
         }
-        for assignment in self.instances.values().filter_map(Instance::assignment) {
-            self.usage.add(&assignment.template);
+        for assignment in self.instances.values().filter_map(|instance| instance.assignment()) {
+            self.usage.add(assignment.claim());
         }
         for fence in self.instances.keys().copied().collect::<Vec<_>>() {
             self.recover_one(io, fence, found.remove(&fence));
@@ -86,10 +86,8 @@ impl Host {
         match (event, &mut instance.state, &instance.stored.life) {
             (RuntimeEvent::Started { ports, .. }, State::Starting { .. }, Life::Assigned(assignment)) => {
                 tracing::info!(workload = %assignment.workload, fence = %run.fence, run.restarts, "started");
-                instance.state = State::Running {
-                    since: io.now,
-                    checks: Box::new(Checks::new(io.now, &assignment.template)),
-                };
+                instance.state =
+                    State::Running { since: io.now, checks: Checks::new(io.now, &assignment.template) };
                 instance.ports = ports;
             }
             (RuntimeEvent::Checked { purpose, result, .. }, State::Running { checks, .. }, _) => {
@@ -254,7 +252,7 @@ impl Host {
         let instance = self.instances.get_mut(&fence).expect("the caller found it");
         if let Some(assignment) = instance.assignment() {
             tracing::info!(workload = %assignment.workload, %fence, %outcome, "over");
-            self.usage.remove(&assignment.template);
+            self.usage.remove(assignment.claim());
         }
         (instance.stored.life, instance.lease) = (Life::Over(outcome), None);
         instance.state = State::Idle { start_at: Instant::default() };

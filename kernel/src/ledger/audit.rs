@@ -68,7 +68,7 @@ impl Ledger {
         };
         row.hash = row.hash_after(&hash, seq + 1);
         self.cluster.audit.link = Link { seq: seq + 1, hash: row.hash };
-        self.audit.insert(seq + 1, row);
+        self.audit.insert(seq + 1, Box::new(row));
     }
 
     pub(super) fn run_audit(&mut self, command: AuditCommand, step: &mut Step) -> Result<(), Error> {
@@ -98,7 +98,7 @@ impl Ledger {
     }
 
     pub fn audit_records(&self, after: u64, limit: usize) -> Vec<AuditRecord> {
-        let view = |(seq, row): (&u64, &AuditRow)| AuditRecord {
+        let view = |seq: &u64, row: &AuditRow| AuditRecord {
             seq: *seq,
             time_ms: row.time_ms,
             actor: row.actor.clone(),
@@ -107,7 +107,7 @@ impl Ledger {
             detail: row.detail.clone(),
             hash: hex::encode(row.hash),
         };
-        self.audit.range(after.saturating_add(1)..).take(limit).map(view).collect()
+        self.audit.range(after.saturating_add(1)..).take(limit).map(|(seq, row)| view(seq, row)).collect()
     }
 
     pub fn verify_audit(&self) -> Result<AuditCheck, Error> {

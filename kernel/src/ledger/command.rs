@@ -3,8 +3,8 @@ use serde::{Deserialize, Serialize};
 use super::{Cause, Checkpoint, Hold};
 use crate::base::{Addr, ClusterId, Name, NodeId};
 use crate::model::{
-    Endorsed, Facts, Fence, Outcome, PeerEntry, PeerList, Presence, Replicas, Roster, Selector, Spec, Tier,
-    Timing, Version,
+    Endorsed, Facts, Fence, Labels, Outcome, PeerEntry, PeerList, Presence, Replicas, Roster, Selector,
+    Slice, Spec, Tier, Timing, Version,
 };
 
 /// What one position in the log holds.
@@ -91,6 +91,7 @@ pub struct Adoptee {
     pub workload: Name,
     pub replica: u32,
     pub revision: u32,
+    pub gpus: Vec<Slice>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -127,6 +128,7 @@ pub enum NodeCommand {
     SetPresence { node: NodeId, presence: Presence },
     SetHold { node: NodeId, hold: Option<Hold> },
     SetTiming(Timing),
+    Label { node: NodeId, set: Labels, remove: Vec<String> },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -172,6 +174,7 @@ pub enum InstanceCommand {
         replica: u32,
         revision: u32,
         node: NodeId,
+        gpus: Vec<Slice>,
     },
     Stop {
         fence: Fence,
@@ -182,6 +185,15 @@ pub enum InstanceCommand {
         fence: Fence,
         outcome: Outcome,
     },
+    /// Stops it to make room for a workload of a higher priority.
+    Preempt {
+        fence: Fence,
+        by: Name,
+    },
+    /// Each of these instances is to be replaced by one on that host.
+    Move(Vec<(Fence, NodeId)>),
+    /// Its move is called off.
+    Stay(Fence),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,9 +8,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Change, Goal, InstanceCommand, Ledger, Step};
+use crate::api::Reply;
 use crate::base::{Error, ErrorCode, Name, NodeId};
 use crate::limits;
-use crate::model::{Assignment, Fence, Outcome, Template, Usage, Version};
+use crate::model::{Assignment, Claim, Fence, Outcome, Slice, Template, Usage, Version};
 
 const FIRST: Fence = Fence::new(0);
 const LAST: Fence = Fence::new(u64::MAX);
@@ -24,6 +25,9 @@ pub struct InstanceRow {
     /// Present if it is exclusive. Fixed here, so that a later setting cannot shorten the leader's wait.
     pub lease: Option<Duration>,
     pub phase: Phase,
+    pub gpus: Vec<Slice>,
+    /// Where `rebalance` wants its successor.
+    pub move_to: Option<NodeId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,9 +55,20 @@ pub enum Cause {
     Drained,
     Lost,
     Failing,
+    Preempted,
+    Rebalanced,
+    Separated,
 }
 
 impl InstanceRow {
+    pub(super) fn new(workload: Name, replica: u32, revision: u32, node: NodeId, gpus: Vec<Slice>) -> Self {
+        Self { workload, replica, revision, node, lease: None, phase: Phase::Active, gpus, move_to: None }
+    }
+
+    fn claim<'a>(&'a self, template: &'a Template) -> Claim<'a> {
+        Claim { workload: &self.workload, template, gpus: &self.gpus }
+    }
+
     pub(crate) fn was_refused(&self) -> bool {
         matches!(self.phase, Phase::Ended { outcome: Outcome::Refused(_), .. })
     }
@@ -84,24 +99,25 @@ impl Index {
         self.by_replica.insert((row.workload.clone(), row.replica, fence));
         self.by_node.insert((row.node, fence));
         if let Some(template) = template {
-            self.usage.entry(row.node).or_default().add(template);
+            self.usage.entry(row.node).or_default().add(row.claim(template));
             self.by_revision.insert((row.workload.clone(), row.revision, fence));
         }
     }
 }
 
 impl Ledger {
-    pub(super) fn run_instance(&mut self, command: InstanceCommand, step: &mut Step) -> Result<(), Error> {
+    pub(super) fn run_instance(&mut self, command: InstanceCommand, step: &mut Step) -> Result<Reply, Error> {
         match command {
-            InstanceCommand::Place { fence, workload, replica, revision, node } => {
-                let row =
-                    InstanceRow { workload, replica, revision, node, lease: None, phase: Phase::Active };
-                return self.place(step, fence, row);
+            InstanceCommand::Place { fence, workload, replica, revision, node, gpus } => {
+                self.place(step, fence, InstanceRow::new(workload, replica, revision, node, gpus))?
             }
-            InstanceCommand::Stop { fence, cause } => self.stop_instance(step, fence, cause),
+            InstanceCommand::Stop { fence, cause } => self.retract(step, fence, cause, cause),
             InstanceCommand::End { fence, outcome } => self.end_instance(step, fence, outcome),
+            InstanceCommand::Preempt { fence, by } => self.preempt(step, fence, &by)?,
+            InstanceCommand::Move(moves) => return Ok(Reply::Moves(self.mark_moves(step, &moves))),
+            InstanceCommand::Stay(fence) => self.cancel_move(step, fence),
         }
-        Ok(())
+        Ok(Reply::Done)
     }
 
     fn place(&mut self, step: &mut Step, fence: Fence, mut row: InstanceRow) -> Result<(), Error> {
@@ -120,7 +136,7 @@ impl Ledger {
         let Some(facts) = node.facts.as_ref().filter(|_| node.admits(template.placement.min_tier)) else {
             return refuse("its tier or status does not allow it");
         };
-        if let Some(shortfall) = self.usage(row.node).shortfall(&facts.capacity, &template) {
+        if let Some(shortfall) = self.usage(row.node).shortfall_of(facts, row.claim(&template)) {
             return refuse(&format!("it is {shortfall}"));
         }
         if self
@@ -149,17 +165,17 @@ impl Ledger {
         self.changed_instance(step, fence, action, detail);
     }
 
-    fn stop_instance(&mut self, step: &mut Step, fence: Fence, cause: Cause) {
+    pub(super) fn retract(&mut self, step: &mut Step, fence: Fence, cause: Cause, why: impl fmt::Display) {
         let since = self.cluster.version;
         if let Some(row) = self.instances.get_mut(&fence).filter(|row| row.phase == Phase::Active) {
             row.phase = Phase::Stopping { since, cause };
-            self.changed_instance(step, fence, "retract", format!("fence {fence}: {cause}"));
+            self.changed_instance(step, fence, "retract", format!("fence {fence}: {why}"));
         }
     }
 
     pub(super) fn stop_instances(&mut self, step: &mut Step, workload: &Name, cause: Cause) {
         for fence in self.instances_of(workload).map(|(fence, _)| fence).collect::<Vec<_>>() {
-            self.stop_instance(step, fence, cause);
+            self.retract(step, fence, cause, cause);
         }
     }
 
@@ -169,9 +185,13 @@ impl Ledger {
         let detail = format!("fence {fence}: {outcome}");
         let cause = if let Phase::Stopping { cause, .. } = row.phase { Some(cause) } else { None };
         row.phase = Phase::Ended { outcome, cause };
-        let InstanceRow { workload: name, replica, revision, node, .. } = row.clone();
+        let (name, replica, revision, node) = (row.workload.clone(), row.replica, row.revision, row.node);
         let workload = &self.workloads[&name];
-        self.index.usage.get_mut(&node).expect("it held room").remove(&workload.templates[&revision]);
+        self.index
+            .usage
+            .get_mut(&node)
+            .expect("it held room")
+            .remove(row.claim(&workload.templates[&revision]));
         self.index.by_revision.remove(&(name.clone(), revision, fence));
 
         let kept = if workload.goal == Goal::Unloaded { 0 } else { limits::HISTORY_PER_REPLICA };
@@ -202,8 +222,9 @@ impl Ledger {
         step.outcome.changes.push(Change::Instance { fence, node, workload, replica });
     }
 
-    fn changed_instance(&mut self, step: &mut Step, fence: Fence, action: &str, detail: String) {
-        let InstanceRow { workload, replica, node, .. } = self.instances[&fence].clone();
+    pub(super) fn changed_instance(&mut self, step: &mut Step, fence: Fence, action: &str, detail: String) {
+        let row = &self.instances[&fence];
+        let (workload, replica, node) = (row.workload.clone(), row.replica, row.node);
         self.record(step, action, &format!("{workload}/{replica}"), detail);
         step.outcome.changes.push(Change::Instance { fence, node, workload, replica });
     }
@@ -231,6 +252,15 @@ impl Ledger {
         self.index.by_replica.range(range).map(|(_, _, fence)| (*fence, &self.instances[fence]))
     }
 
+    /// The hosts that the replica has run on, latest first. Each still has the workload's cache.
+    pub(crate) fn caches(&self, workload: &Name, replica: u32) -> Vec<NodeId> {
+        self.replica(workload, replica)
+            .rev()
+            .filter(|(_, row)| !row.was_refused())
+            .map(|(_, row)| row.node)
+            .collect()
+    }
+
     /// A workload's instances, by replica.
     pub(crate) fn instances_of(&self, workload: &Name) -> impl Iterator<Item = (Fence, &InstanceRow)> {
         let range = (workload.clone(), 0, FIRST)..=(workload.clone(), u32::MAX, LAST);
@@ -254,9 +284,21 @@ impl Ledger {
         &self.workloads[&row.workload].templates[&row.revision]
     }
 
+    /// What an instance that has not ended holds.
+    pub(crate) fn claim_of<'a>(&'a self, row: &'a InstanceRow) -> Claim<'a> {
+        row.claim(self.template_of(row))
+    }
+
     pub(crate) fn assignment(&self, fence: Fence, row: &InstanceRow) -> Assignment {
         let template = self.template_of(row).clone();
-        Assignment { fence, workload: row.workload.clone(), replica: row.replica, template, lease: row.lease }
+        Assignment {
+            fence,
+            workload: row.workload.clone(),
+            replica: row.replica,
+            template,
+            lease: row.lease,
+            gpus: row.gpus.clone(),
+        }
     }
 }
 
@@ -271,6 +313,9 @@ impl fmt::Display for Cause {
             Self::Drained => "its host is draining",
             Self::Lost => "its host fell silent",
             Self::Failing => "it kept failing on its host",
+            Self::Preempted => "preempted by work of a higher priority",
+            Self::Rebalanced => "moved by a rebalance",
+            Self::Separated => "a workload that it must be together with has moved",
         })
     }
 }

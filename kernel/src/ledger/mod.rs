@@ -6,6 +6,7 @@
 mod audit;
 mod command;
 mod instances;
+mod moves;
 mod nodes;
 mod receipts;
 mod recovery;
@@ -37,7 +38,7 @@ pub use workloads::{Goal, WorkloadRow};
 use crate::api::{Event, Reply};
 use crate::base::{Addr, ClusterId, Error, Name, NodeId};
 use crate::journal::Space;
-use crate::model::{Endorsed, Fence, PeerEntry, Roster, Selector, Timing, Version};
+use crate::model::{Endorsed, Fence, PeerEntry, Roster, Selector, Templates, Timing, Version};
 
 /// The highest feature level whose entries this build can apply.
 const FEATURE_LEVEL: u32 = 1;
@@ -50,7 +51,7 @@ pub struct Ledger {
     pub bindings: Table<Addr, NodeId>,
     pub workloads: Table<Name, WorkloadRow>,
     pub instances: Table<Fence, InstanceRow>,
-    pub audit: Table<u64, AuditRow>,
+    pub audit: Table<u64, Box<AuditRow>>,
     checkpoints: Table<u64, Checkpoint>,
     pub(crate) rosters: Table<Version, Endorsed>,
     /// By the `boot` of a [`CallKey`].
@@ -60,6 +61,7 @@ pub struct Ledger {
     /// The entries that resolve to each key.
     resolved: BTreeMap<NodeId, BTreeSet<Selector>>,
     index: instances::Index,
+    templates: Templates,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,6 +77,7 @@ pub struct ClusterRow {
     pub keep: BTreeSet<Addr>,
     pub last_fence: Fence,
     pub next_ordinal: u32,
+    next_serial: u64,
     pub audit: audit::Head,
     pub roster: Roster,
     pub changing: Option<SeatChange>,
@@ -142,6 +145,7 @@ impl Ledger {
             names: BTreeMap::new(),
             resolved: BTreeMap::new(),
             index: instances::Index::default(),
+            templates: Templates::default(),
         }
     }
 
@@ -195,9 +199,7 @@ impl Ledger {
             Command::Trust(command) => ("peers", self.run_trust(command, step)),
             Command::Node(command) => ("node", self.run_node(command, step).map(|()| Reply::Done)),
             Command::Workload(command) => ("workload", self.run_workload(command, step)),
-            Command::Instance(command) => {
-                ("instance", self.run_instance(command, step).map(|()| Reply::Done))
-            }
+            Command::Instance(command) => ("instance", self.run_instance(command, step)),
             Command::Seat(command) => ("controllers", self.run_seat(command, step).map(|()| Reply::Done)),
             Command::Recovery(command) => {
                 ("recovery", self.run_recovery(command, step).map(|()| Reply::Done))
@@ -219,6 +221,7 @@ impl ClusterRow {
             keep: BTreeSet::new(),
             last_fence: Fence::default(),
             next_ordinal: 0,
+            next_serial: 0,
             audit: audit::Head::default(),
             roster: Roster::default(),
             changing: None,

@@ -1,5 +1,6 @@
 //! Known nodes: their names, facts and status.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -7,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Change, Ledger, NodeCommand, Step};
 use crate::api::Status;
 use crate::base::{Addr, Error, ErrorCode, Name, NodeId, units};
-use crate::model::{Facts, Presence, Tier};
+use crate::model::{Facts, Labels, Presence, Profile, Tier};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NodeRow {
@@ -19,7 +20,9 @@ pub struct NodeRow {
     /// Where it last answered our dial.
     pub addr: Option<Addr>,
     /// Absent until it has described itself, and for a controller without a host.
-    pub facts: Option<Facts>,
+    pub facts: Option<Arc<Facts>>,
+    /// The operator's, which win over the host's own.
+    pub labels: Labels,
     /// Its replica number in `every-host` workloads, given with its first description.
     pub ordinal: Option<u32>,
     pub presence: Presence,
@@ -51,6 +54,10 @@ pub enum Hold {
 }
 
 impl NodeRow {
+    pub fn profile(&self) -> Option<Profile<'_>> {
+        Some(Profile { name: &self.name, facts: self.facts.as_ref()?, labels: &self.labels })
+    }
+
     pub fn status(&self) -> Status {
         match (self.hold, self.presence) {
             (Some(Hold::Draining { .. }), _) => Status::Draining,
@@ -97,6 +104,7 @@ impl Ledger {
                 };
                 self.record(step, action, &node.to_string(), detail);
             }
+            NodeCommand::Label { node, set, remove } => self.label(step, node, set, &remove)?,
             NodeCommand::SetTiming(timing) if timing == self.cluster.timing => {}
             NodeCommand::SetTiming(timing) => {
                 self.cluster.timing = timing;
@@ -106,6 +114,18 @@ impl Ledger {
                 self.record(step, "timing", "cluster", detail);
             }
         }
+        Ok(())
+    }
+
+    fn label(&mut self, step: &mut Step, node: NodeId, set: Labels, remove: &[String]) -> Result<(), Error> {
+        let mut labels = self.known(node)?.labels.clone();
+        labels.retain(|key, _| !remove.contains(key));
+        labels.extend(set);
+        Facts::validate_labels(&labels)?;
+        let detail =
+            labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ");
+        self.node_mut(step, node).labels = labels;
+        self.record(step, "label", &node.to_string(), detail);
         Ok(())
     }
 
@@ -154,7 +174,7 @@ impl Ledger {
             self.cluster.next_ordinal += 1;
         }
         let detail = format!("{}, {} {}", self.name_of(id), facts.os, facts.arch);
-        self.node_mut(step, id).facts = Some(facts);
+        self.node_mut(step, id).facts = Some(Arc::new(facts));
         self.record(step, "describe", &id.to_string(), detail);
         Ok(())
     }
@@ -211,6 +231,7 @@ impl Ledger {
             overridden: false,
             addr: None,
             facts: None,
+            labels: Labels::new(),
             ordinal: None,
             presence: Presence::Online,
             hold: None,

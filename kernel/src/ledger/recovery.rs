@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Adoptee, Goal, InstanceRow, Ledger, Outcome, Phase, RecoveryCommand, Step};
+use super::{Adoptee, Goal, InstanceRow, Ledger, Outcome, RecoveryCommand, Step};
 use crate::base::{Error, Identity, NodeId};
 use crate::model::{self, Assignment, Fence, Roster, Version};
 
@@ -51,16 +51,18 @@ impl Ledger {
     /// An instance that was placed in the part of history that is lost, if it can be taken on. Only what
     /// the ledger itself describes can be, or a host could bring work of its own into the cluster.
     pub(crate) fn adoptee(&self, node: NodeId, assignment: &Assignment) -> Option<Adoptee> {
-        let Assignment { fence, workload, replica, template, lease } = assignment;
+        let Assignment { fence, workload, replica, template, lease, gpus } = assignment;
         let row = self.workloads.get(workload).filter(|row| row.goal == Goal::Running)?;
         let (revision, _) = row.templates.iter().rfind(|(_, known)| *known == template)?;
         let trusted = self.nodes.get(&node)?.tier >= template.placement.min_tier.max(model::Tier::Paired);
-        let fits = trusted && lease.is_none() && !template.exclusive && self.is_lost_fence(*fence);
+        let devices = gpus.len() == template.gpu.as_ref().map_or(0, |ask| ask.count as usize);
+        let fits = trusted && devices && lease.is_none() && !template.exclusive && self.is_lost_fence(*fence);
         fits.then(|| Adoptee {
             fence: *fence,
             workload: workload.clone(),
             replica: *replica,
             revision: *revision,
+            gpus: gpus.clone(),
         })
     }
 
@@ -88,14 +90,13 @@ impl Ledger {
         for fence in gone.collect::<Vec<_>>() {
             self.end_instance(step, fence, model::Outcome::Withdrawn);
         }
-        for Adoptee { fence, workload, replica, revision } in unknown {
+        for Adoptee { fence, workload, replica, revision, gpus } in unknown {
             let wanted = self
                 .workloads
                 .get(&workload)
                 .is_some_and(|row| row.goal == Goal::Running && row.templates.contains_key(&revision));
             if wanted && self.is_lost_fence(fence) {
-                let row =
-                    InstanceRow { workload, replica, revision, node, lease: None, phase: Phase::Active };
+                let row = InstanceRow::new(workload, replica, revision, node, gpus);
                 self.add_instance(
                     step,
                     fence,

@@ -111,12 +111,19 @@ impl Ledger {
                 (self.cluster.feature_level <= FEATURE_LEVEL).then_some(()).ok_or_else(newer)
             }
             Space::Nodes => {
-                self.nodes.load(key, value).map(|id| _ = self.names.insert(self.nodes[&id].name.clone(), id))
+                self.nodes.load(key, value).map(|(id, row)| _ = self.names.insert(row.name.clone(), id))
             }
             Space::Peers => self.peers.load(key, value).map(drop),
             Space::Bindings => self.bindings.load(key, value).map(drop),
-            Space::Workloads => self.workloads.load(key, value).map(drop),
-            Space::Instances => self.instances.load(key, value).and_then(|fence| self.index_instance(fence)),
+            Space::Workloads => self.workloads.load(key, value).map(|(_, row)| {
+                row.templates
+                    .values_mut()
+                    .chain([&mut row.spec.template])
+                    .for_each(|one| self.templates.share(one))
+            }),
+            Space::Instances => {
+                self.instances.load(key, value).map(|row| row.0).and_then(|fence| self.index_instance(fence))
+            }
             Space::Audit => self.audit.load(key, value).map(drop),
             Space::Checkpoints => self.checkpoints.load(key, value).map(drop),
             Space::Rosters => self.rosters.load(key, value).map(drop),

@@ -42,10 +42,9 @@ impl<K: Ord + Clone + DeserializeOwned, V: Serialize + DeserializeOwned> Table<K
     }
 
     /// Takes a row that the store holds, or is about to.
-    pub(super) fn load(&mut self, key: &[u8], value: &[u8]) -> Result<K, Error> {
+    pub(super) fn load(&mut self, key: &[u8], value: &[u8]) -> Result<(K, &mut V), Error> {
         let (key, value): (K, V) = self.space.decode(key, value)?;
-        self.rows.insert(key.clone(), value);
-        Ok(key)
+        Ok((key.clone(), self.rows.entry(key).insert_entry(value).into_mut()))
     }
 
     pub(super) fn insert(&mut self, key: K, value: V) -> Option<V> {

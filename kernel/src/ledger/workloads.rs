@@ -31,6 +31,8 @@ pub struct WorkloadRow {
     pub rolled_back: Option<String>,
     /// Instances up to this fence belong to an earlier start, so their finishing no longer counts.
     pub started_after: Fence,
+    /// Rises with each workload that is created. Among equals, the oldest goes first.
+    pub serial: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -124,7 +126,7 @@ impl Ledger {
             Some(row) if *row.template() == spec.template => (WorkloadChange::Updated, row.revision),
             Some(row) => (WorkloadChange::Updated, row.last_revision + 1),
         };
-        Applied { workload: spec.name.to_string(), change, revision }
+        Applied { workload: spec.name.to_string(), change, revision, placement: None }
     }
 
     fn apply_specs(&mut self, step: &mut Step, specs: Vec<Spec>, force: bool) -> Result<Reply, Error> {
@@ -137,11 +139,12 @@ impl Ledger {
         Ok(Reply::Applied(specs.into_iter().map(|spec| self.apply_spec(step, spec, force)).collect()))
     }
 
-    fn apply_spec(&mut self, step: &mut Step, spec: Spec, force: bool) -> Applied {
+    fn apply_spec(&mut self, step: &mut Step, mut spec: Spec, force: bool) -> Applied {
         let applied = self.preview_apply(&spec, force);
         if applied.change == WorkloadChange::Unchanged {
             return applied;
         }
+        self.templates.share(&mut spec.template);
         let (name, revision) = (spec.name.clone(), applied.revision);
         let mut row = WorkloadRow {
             goal: Goal::Running,
@@ -154,12 +157,14 @@ impl Ledger {
             before_settled: None,
             rolled_back: None,
             started_after: self.cluster.last_fence,
+            serial: self.cluster.next_serial,
             spec,
         };
+        self.cluster.next_serial += u64::from(applied.change == WorkloadChange::Created);
         if let Some(old) = self.workloads.remove(&name) {
             row.last_revision = revision.max(old.last_revision);
             if old.goal != Goal::Unloaded {
-                (row.settled, row.before_settled) = (old.settled, old.before_settled);
+                (row.settled, row.before_settled, row.serial) = (old.settled, old.before_settled, old.serial);
                 if old.goal == Goal::Running && revision == old.revision && !force {
                     row.started_after = old.started_after;
                 }

@@ -3,33 +3,110 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Facts;
+use super::{Facts, Profile, Value};
+use crate::api::Origin;
 use crate::base::{Error, ErrorCode, clip};
 use crate::limits;
 
-/// A rule about a host's `os`, `arch`, `name` or labels.
+/// A rule about one of a host's facts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Constraint {
-    In { key: String, values: Vec<String> },
-    NotIn { key: String, values: Vec<String> },
+pub struct Constraint {
+    /// The rule insists on this origin: a fact of another one does not exist for it.
+    pub origin: Option<Origin>,
+    pub key: String,
+    pub test: Test,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Test {
+    In(Vec<String>),
+    NotIn(Vec<String>),
+    Exists,
+    Missing,
+    /// With the number as it was written.
+    Compare(Comparison, String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Comparison {
+    AtMost,
+    AtLeast,
+    Below,
+    Above,
+}
+
+impl Comparison {
+    /// No sign comes after one that it begins with.
+    const ALL: [(Self, &str); 4] =
+        [(Self::AtMost, "<="), (Self::AtLeast, ">="), (Self::Below, "<"), (Self::Above, ">")];
 }
 
 impl Constraint {
-    /// `name` is the one that the cluster gave the host, not the one that it asked for.
-    pub fn holds(&self, name: &str, facts: &Facts) -> bool {
-        let (Self::In { key, values } | Self::NotIn { key, values }) = self;
-        let found = facts.get(name, key).is_some_and(|value| values.iter().any(|wanted| wanted == value));
-        found == matches!(self, Self::In { .. })
+    pub fn holds(&self, host: Profile) -> bool {
+        let fact = host.fact(&self.key).filter(|fact| self.origin.is_none_or(|origin| origin == fact.origin));
+        let Some(value) = fact.map(|fact| fact.value) else {
+            // A host could otherwise pass `operator:zone != x` by never having been labelled.
+            return self.test == Test::Missing
+                || (matches!(self.test, Test::NotIn(_)) && self.origin.is_none());
+        };
+        match &self.test {
+            Test::In(values) => values.iter().any(|wanted| value.equals(wanted)),
+            Test::NotIn(values) => !values.iter().any(|unwanted| value.equals(unwanted)),
+            Test::Exists => true,
+            Test::Missing => false,
+            Test::Compare(how, limit) => {
+                value.number().zip(Value::Text(limit).number()).is_some_and(|(value, limit)| match how {
+                    Comparison::AtMost => value <= limit,
+                    Comparison::AtLeast => value >= limit,
+                    Comparison::Below => value < limit,
+                    Comparison::Above => value > limit,
+                })
+            }
+        }
     }
 
-    pub fn key(&self) -> &str {
-        let (Self::In { key, .. } | Self::NotIn { key, .. }) = self;
-        key
+    /// Whether a host can check it by itself. Only the cluster knows its name and the operator's labels.
+    pub fn is_about_the_machine(&self) -> bool {
+        self.key != "name" && Facts::BUILT_IN.contains(&self.key.as_str())
+    }
+
+    fn values(&self) -> &[String] {
+        match &self.test {
+            Test::In(values) | Test::NotIn(values) => values,
+            Test::Exists | Test::Missing => &[],
+            Test::Compare(_, limit) => std::slice::from_ref(limit),
+        }
     }
 
     pub(super) fn weight(&self) -> usize {
-        let (Self::In { key, values } | Self::NotIn { key, values }) = self;
-        key.len() + values.iter().map(|value| value.len() + 4).sum::<usize>() + 8
+        self.key.len() + self.values().iter().map(|value| value.len() + 4).sum::<usize>() + 12
+    }
+
+    /// Why it cannot be what its writer meant.
+    fn mistake(&self) -> Option<String> {
+        let (key, values) = (self.key.as_str(), self.values());
+        let numeric = matches!(key, "cpu.cores" | "memory.total" | "gpu.count" | "gpu.memory");
+        let compares = matches!(self.test, Test::Compare(..));
+        let number = |value: &String| Value::Text(value).number();
+        let small =
+            |value: &&String| number(value).is_some_and(|bytes| bytes > 0.0 && bytes < f64::from(1 << 20));
+        if let Some((wrong, right)) = values.iter().find_map(|value| Some((value, rust_name(key, value)?))) {
+            Some(format!("no host has the {key} `{wrong}`: write `{right}`"))
+        } else if let Some(value) =
+            values.iter().find(|value| (numeric || compares) && number(value).is_none())
+        {
+            Some(format!("`{value}` is not a number: write one such as 8, 0.5 or 16GiB"))
+        } else if let Some(value) = values.iter().find(small).filter(|_| numeric && key.contains("memory")) {
+            Some(format!("`{key}` is in bytes, so `{value}` needs a unit, such as GiB"))
+        } else {
+            match (self.origin, Facts::BUILT_IN.contains(&key)) {
+                (Some(Origin::Operator), true) => {
+                    Some(format!("the operator cannot set `{key}`, which is built in"))
+                }
+                (Some(Origin::Probed), false) => Some(format!("`{key}` is a label, and so is never probed")),
+                _ => None,
+            }
+        }
     }
 }
 
@@ -46,53 +123,68 @@ fn rust_name(key: &str, value: &str) -> Option<String> {
     (name != value).then_some(name)
 }
 
+fn test(text: &str) -> Option<Test> {
+    let list = |text: &str| -> Vec<String> {
+        text.split(',').map(|value| value.trim().trim_matches(['"', '\'']).to_owned()).collect()
+    };
+    let one = |text: &str| Some(list(text)).filter(|values| values.len() == 1);
+    let compared =
+        |(how, sign): (Comparison, &str)| Some(Test::Compare(how, one(text.strip_prefix(sign)?)?.pop()?));
+    match text.split_whitespace().collect::<Vec<_>>()[..] {
+        ["exists"] => Some(Test::Exists),
+        ["not", "exists"] => Some(Test::Missing),
+        ["in", ..] => Some(Test::In(list(&text[2..]))),
+        ["not", "in", ..] => Some(Test::NotIn(list(&text[3..].trim_start()[2..]))),
+        _ if let Some(value) = text.strip_prefix("==") => one(value).map(Test::In),
+        _ if let Some(value) = text.strip_prefix("!=") => one(value).map(Test::NotIn),
+        _ => Comparison::ALL.into_iter().find_map(compared),
+    }
+}
+
 impl FromStr for Constraint {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let invalid = || {
             ErrorCode::Invalid.with(format!(
-                "`{}` is not a rule: write `key == value`, `key != value`, `key in a, b` or `key not in a, b`",
+                "`{}` is not a rule: write `key == value`, `key != value`, `key in a, b`, `key not in a, b`, \
+                 `key >= 8` (or <, <=, >), `key exists` or `key not exists`",
                 clip(text, 80)
             ))
         };
-        let rule = text.trim();
+        let insisted =
+            |origin: Origin| Some((Some(origin), text.trim().strip_prefix(&format!("{origin}:"))?));
+        let (origin, rule) =
+            [Origin::Operator, Origin::Probed].into_iter().find_map(insisted).unwrap_or((None, text));
+        let rule = rule.trim();
         let (key, rest) = rule.split_at(rule.find(|c| !Facts::is_key_char(c)).ok_or_else(invalid)?);
-        let rest = rest.trim_start();
-        let (operator, list) = ["==", "!=", "in ", "not in "]
-            .into_iter()
-            .find_map(|operator| Some((operator, rest.strip_prefix(operator)?)))
-            .ok_or_else(invalid)?;
-        let values: Vec<String> =
-            list.split(',').map(|value| value.trim().trim_matches(['"', '\'']).to_owned()).collect();
+        let rule = Self { origin, key: key.to_owned(), test: test(rest.trim_start()).ok_or_else(invalid)? };
         // Brackets and operators in a value are nearly always another tool's syntax.
         let bad = |value: &String| {
-            value.is_empty() || value.len() > limits::TEXT_BYTES || value.contains(['=', '[', ']', '(', ')'])
+            value.is_empty()
+                || value.len() > limits::TEXT_BYTES
+                || value.contains(['=', '<', '>', '[', ']', '(', ')'])
+                || value.contains(char::is_control)
         };
-        if key.is_empty() || values.iter().any(bad) || (operator.ends_with('=') && values.len() > 1) {
+        if key.is_empty() || rule.values().iter().any(bad) {
             return Err(invalid());
         }
-        if let Some((wrong, right)) = values.iter().find_map(|value| Some((value, rust_name(key, value)?))) {
-            return Err(ErrorCode::Invalid.with(format!("no host has the {key} `{wrong}`: write `{right}`")));
-        }
-        let key = key.to_owned();
-        Ok(if matches!(operator, "==" | "in ") {
-            Self::In { key, values }
-        } else {
-            Self::NotIn { key, values }
-        })
+        rule.mistake().map_or(Ok(rule), |why| Err(ErrorCode::Invalid.with(why)))
     }
 }
 
 impl fmt::Display for Constraint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::In { key, values } | Self::NotIn { key, values }) = self;
-        let operator = match (self, values.len()) {
-            (Self::In { .. }, 1) => "==",
-            (Self::In { .. }, _) => "in",
-            (Self::NotIn { .. }, 1) => "!=",
-            (Self::NotIn { .. }, _) => "not in",
+        self.origin.iter().try_for_each(|origin| write!(f, "{origin}:"))?;
+        let sign = match (&self.test, self.values().len()) {
+            (Test::Exists, _) => return write!(f, "{} exists", self.key),
+            (Test::Missing, _) => return write!(f, "{} not exists", self.key),
+            (Test::In(_), 1) => "==",
+            (Test::In(_), _) => "in",
+            (Test::NotIn(_), 1) => "!=",
+            (Test::NotIn(_), _) => "not in",
+            (Test::Compare(how, _), _) => Comparison::ALL[*how as usize].1,
         };
-        write!(f, "{key} {operator} {}", values.join(", "))
+        write!(f, "{} {sign} {}", self.key, self.values().join(", "))
     }
 }

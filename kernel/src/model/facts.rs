@@ -1,33 +1,66 @@
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Resources, RuntimeKind};
+use super::{Gpu, Resources, RuntimeKind};
+use crate::api::Origin;
 use crate::base::{Error, ErrorCode, Name, clip};
 use crate::limits;
 
-/// What a host says about itself. Facts steer placement among trusted hosts, and never grant trust.
+pub type Labels = BTreeMap<String, String>;
+
+/// What a host says about itself, under its signature. Facts steer placement among trusted hosts, and
+/// never grant trust.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Facts {
     /// The name that the host asks for.
     pub name: Name,
     pub os: Name,
     pub arch: Name,
+    /// What it offers to instances.
     pub capacity: Resources,
+    /// What it has beyond that, and keeps for itself.
+    pub reserve: Resources,
+    pub gpus: Vec<Gpu>,
     pub runtimes: BTreeSet<RuntimeKind>,
-    pub labels: BTreeMap<String, String>,
+    pub labels: Labels,
+    /// The built-in facts that it found out, rather than being told by its owner.
+    pub probed: BTreeSet<String>,
+}
+
+/// All that rules see of a host.
+#[derive(Clone, Copy, Debug)]
+pub struct Profile<'a> {
+    /// The one that the cluster gave the host, not the one that it asked for.
+    pub name: &'a str,
+    pub facts: &'a Facts,
+    /// The operator's.
+    pub labels: &'a Labels,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fact<'a> {
+    pub value: Value<'a>,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value<'a> {
+    /// A label keeps its spelling, so that `1.10` does not equal `1.1`. It can still be read as a number.
+    Text(&'a str),
+    Number(f64),
 }
 
 impl Facts {
-    /// The value that a rule sees under `key`, for a host that the cluster calls `name`.
-    pub fn get<'a>(&'a self, name: &'a str, key: &str) -> Option<&'a str> {
-        match key {
-            "name" => Some(name),
-            "os" => Some(&self.os),
-            "arch" => Some(&self.arch),
-            _ => self.labels.get(key).map(String::as_str),
-        }
+    pub const BUILT_IN: [&str; 8] =
+        ["name", "os", "arch", "cpu.cores", "memory.total", "gpu.count", "gpu.model", "gpu.memory"];
+
+    /// A host that has and claims nothing else.
+    pub fn new(name: Name, os: Name, arch: Name) -> Self {
+        let (capacity, reserve, gpus, runtimes, labels, probed) = Default::default();
+        Self { name, os, arch, capacity, reserve, gpus, runtimes, labels, probed }
     }
 
     pub(super) fn is_key_char(c: char) -> bool {
@@ -35,16 +68,38 @@ impl Facts {
     }
 
     pub fn validate(&self) -> Result<(), Error> {
-        if self.labels.len().max(self.runtimes.len()).max(self.capacity.custom.len()) > limits::ITEMS {
-            let message = format!("a host has at most {} labels, runtimes and resources each", limits::ITEMS);
+        let counts =
+            [self.runtimes.len(), self.capacity.custom.len(), self.reserve.custom.len(), self.gpus.len()];
+        if counts.into_iter().any(|count| count > limits::ITEMS) {
+            let message = format!("a host has at most {} runtimes, resources and GPUs each", limits::ITEMS);
             return Err(ErrorCode::Limit.with(message));
         }
-        for (key, value) in &self.labels {
+        let mut ids = BTreeSet::new();
+        for Gpu { id, model, .. } in &self.gpus {
+            if !ids.insert(id) {
+                return Err(ErrorCode::Invalid.with(format!("two GPUs have the id `{id}`")));
+            } else if !is_short_text(model) {
+                let message =
+                    format!("the model of GPU `{id}` has more than 256 bytes, or a control character");
+                return Err(ErrorCode::Invalid.with(message));
+            }
+        }
+        if !self.probed.iter().all(|key| Self::BUILT_IN.contains(&key.as_str())) {
+            return Err(ErrorCode::Invalid.with("only a built-in fact can be probed"));
+        }
+        Self::validate_labels(&self.labels)
+    }
+
+    pub fn validate_labels(labels: &Labels) -> Result<(), Error> {
+        if labels.len() > limits::ITEMS {
+            return Err(ErrorCode::Limit.with(format!("a host has at most {} labels", limits::ITEMS)));
+        }
+        for (key, value) in labels {
             let problem = if key.is_empty() || key.len() > Name::MAX || !key.chars().all(Self::is_key_char) {
                 "its key needs 1 to 63 letters, digits, `-`, `_`, `.` or `/`"
-            } else if matches!(key.as_str(), "name" | "os" | "arch") {
+            } else if Self::BUILT_IN.contains(&key.as_str()) {
                 "that key is a built-in fact"
-            } else if value.len() > limits::TEXT_BYTES || value.contains(char::is_control) {
+            } else if !is_short_text(value) {
                 "its value can have at most 256 bytes, and no control characters"
             } else {
                 continue;
@@ -52,6 +107,72 @@ impl Facts {
             return Err(ErrorCode::Invalid.with(format!("bad label `{}`: {problem}", clip(key, 80))));
         }
         Ok(())
+    }
+}
+
+fn is_short_text(text: &str) -> bool {
+    text.len() <= limits::TEXT_BYTES && !text.contains(char::is_control)
+}
+
+impl<'a> Profile<'a> {
+    pub fn fact(self, key: &str) -> Option<Fact<'a>> {
+        let Facts { os, arch, capacity, reserve, gpus, labels, probed, .. } = self.facts;
+        let value = match key {
+            "name" => Value::Text(self.name),
+            "os" => Value::Text(os),
+            "arch" => Value::Text(arch),
+            "cpu.cores" => Value::Number((capacity.cpu_millis as f64 + reserve.cpu_millis as f64) / 1000.0),
+            "memory.total" => Value::Number(capacity.memory as f64 + reserve.memory as f64),
+            "gpu.count" => Value::Number(gpus.len() as f64),
+            "gpu.model" => {
+                Value::Text(&gpus.first().filter(|a| gpus.iter().all(|b| a.model == b.model))?.model)
+            }
+            "gpu.memory" => Value::Number(gpus.iter().map(|gpu| gpu.memory).max()? as f64),
+            _ => {
+                let set = self.labels.get(key).map(|text| (text, Origin::Operator));
+                let (text, origin) = set.or_else(|| Some((labels.get(key)?, Origin::Claimed)))?;
+                return Some(Fact { value: Value::Text(text), origin });
+            }
+        };
+        Some(Fact { value, origin: if probed.contains(key) { Origin::Probed } else { Origin::Claimed } })
+    }
+
+    pub fn all(self) -> BTreeMap<&'a str, Fact<'a>> {
+        let labels = self.facts.labels.keys().chain(self.labels.keys()).map(String::as_str);
+        labels.chain(Facts::BUILT_IN).filter_map(|key| Some((key, self.fact(key)?))).collect()
+    }
+}
+
+impl<'a> Value<'a> {
+    pub fn text(&self) -> Cow<'a, str> {
+        match self {
+            Self::Text(text) => Cow::Borrowed(text),
+            Self::Number(number) => number.to_string().into(),
+        }
+    }
+
+    /// Text is a number if it is a decimal, with or without a unit of size.
+    pub fn number(&self) -> Option<f64> {
+        let text = match self {
+            Self::Text(text) => text,
+            Self::Number(number) => return Some(*number),
+        };
+        let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+        let units = ["B", "KiB", "MiB", "GiB", "TiB", "KB", "MB", "GB", "TB"];
+        let scales: [u64; 9] =
+            [1, 1 << 10, 1 << 20, 1 << 30, 1 << 40, 1000, 1000u64.pow(2), 1000u64.pow(3), 1000u64.pow(4)];
+        let known = units
+            .iter()
+            .position(|known| known.eq_ignore_ascii_case(unit))
+            .or(unit.is_empty().then_some(0))?;
+        Some(number.trim_end().parse::<f64>().ok()? * scales[known] as f64)
+    }
+
+    pub(super) fn equals(&self, wanted: &str) -> bool {
+        match self {
+            Self::Text(text) => *text == wanted,
+            Self::Number(number) => Value::Text(wanted).number() == Some(*number),
+        }
     }
 }
 

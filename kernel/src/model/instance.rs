@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{RuntimeKind, Shortfall, Template};
+use super::{Claim, RuntimeKind, Shortfall, Slice, Template};
 use crate::base::{Name, clip};
 use crate::limits;
 
@@ -58,6 +58,13 @@ pub struct Assignment {
     pub template: Arc<Template>,
     /// Present if the instance is exclusive.
     pub lease: Option<Duration>,
+    pub gpus: Vec<Slice>,
+}
+
+impl Assignment {
+    pub fn claim(&self) -> Claim<'_> {
+        Claim { workload: &self.workload, template: &self.template, gpus: &self.gpus }
+    }
 }
 
 /// How one run of an instance ended.

@@ -4,23 +4,29 @@
 
 mod constraint;
 mod facts;
+mod gpu;
 mod instance;
 mod peer_list;
+mod placement;
 mod resources;
 mod roster;
+mod templates;
 mod tier;
+mod validation;
 mod vitals;
 mod workload;
 
-pub use constraint::Constraint;
-pub use facts::{Facts, Presence};
+pub use constraint::{Comparison, Constraint, Test};
+pub use facts::{Fact, Facts, Labels, Presence, Profile, Value};
+pub use gpu::{Gpu, GpuAsk, Slice};
 pub use instance::{Assignment, Exit, Fence, Outcome, Ports, Refusal, Version};
 pub use peer_list::{PeerEntry, PeerList, Selector};
-pub use resources::{Resources, Shortfall, Usage};
+pub use placement::{Placement, Priority, Strategy, Unsuited};
+pub use resources::{Claim, Resources, Shortfall, Usage};
 pub use roster::{Chain, Endorsed, Roster, Seat};
+pub(crate) use templates::Templates;
 pub use tier::Tier;
 pub use vitals::Vitals;
 pub use workload::{
-    Check, MoveAfter, Placement, Probe, Replicas, Restart, RestartPolicy, RuntimeKind, Spec, Template,
-    Timing, Update,
+    Check, MoveAfter, Probe, Replicas, Restart, RestartPolicy, RuntimeKind, Spec, Template, Timing, Update,
 };

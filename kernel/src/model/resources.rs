@@ -1,50 +1,133 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Template;
+use super::{Facts, Gpu, GpuAsk, Slice, Template};
 use crate::base::Name;
 use crate::limits;
 
 /// What a host has, or what an instance reserves.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Resources {
     pub cpu_millis: u64,
     pub memory: u64,
     pub custom: BTreeMap<Name, u64>,
 }
 
-/// What the instances on one host have reserved between them.
+/// What one instance holds on its host.
+#[derive(Clone, Copy, Debug)]
+pub struct Claim<'a> {
+    pub workload: &'a Name,
+    pub template: &'a Template,
+    pub gpus: &'a [Slice],
+}
+
+/// What the instances on one host hold between them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub reserved: Resources,
     pub instances: u32,
-    ports: BTreeSet<u16>,
+    /// Parts, by device.
+    gpus: BTreeMap<Name, u64>,
+    ports: BTreeMap<u16, u64>,
+    /// Instances by workload, and by each workload that they must be apart from.
+    residents: BTreeMap<Name, u64>,
+    repelled: BTreeMap<Name, u64>,
     weight: usize,
+}
+
+/// Adds or takes away. A count of zero has no entry.
+fn tally<K: Ord + Clone>(counts: &mut BTreeMap<K, u64>, key: &K, amount: u64, add: bool) {
+    match counts.get_mut(key) {
+        _ if amount == 0 => {}
+        None if add => _ = counts.insert(key.clone(), amount),
+        Some(count) if add => *count = count.wrapping_add(amount),
+        Some(count) if *count != amount => *count = count.wrapping_sub(amount),
+        _ => _ = counts.remove(key),
+    }
 }
 
 impl Usage {
     pub const NONE: Self = Self {
         reserved: Resources { cpu_millis: 0, memory: 0, custom: BTreeMap::new() },
         instances: 0,
-        ports: BTreeSet::new(),
+        gpus: BTreeMap::new(),
+        ports: BTreeMap::new(),
+        residents: BTreeMap::new(),
+        repelled: BTreeMap::new(),
         weight: 0,
     };
 
-    /// The first thing that one more instance of `template` would lack.
-    pub fn shortfall(&self, capacity: &Resources, template: &Template) -> Option<Shortfall> {
+    pub fn free(&self, capacity: &Resources) -> Resources {
+        let left = |(name, count): (&Name, &u64)| {
+            (name.clone(), count.saturating_sub(self.reserved.custom.get(name).copied().unwrap_or(0)))
+        };
+        Resources {
+            cpu_millis: capacity.cpu_millis.saturating_sub(self.reserved.cpu_millis),
+            memory: capacity.memory.saturating_sub(self.reserved.memory),
+            custom: capacity.custom.iter().map(left).collect(),
+        }
+    }
+
+    pub fn has(&self, workload: &Name) -> bool {
+        self.residents.contains_key(workload)
+    }
+
+    pub fn free_parts(&self, gpu: &Gpu) -> u32 {
+        u64::from(Gpu::WHOLE).saturating_sub(self.gpus.get(&gpu.id).copied().unwrap_or(0)) as u32
+    }
+
+    /// The first thing that one more instance would lack, whichever devices it took.
+    pub fn shortfall(&self, facts: &Facts, workload: &Name, template: &Template) -> Option<Shortfall> {
+        let has_gpus = |ask: &GpuAsk| {
+            let fits =
+                |gpu: &&Gpu| ask.parts_of(&gpu.model, gpu.memory).is_some_and(|p| p <= self.free_parts(gpu));
+            facts.gpus.iter().filter(fits).count() >= ask.count as usize
+        };
+        self.lack(&facts.capacity, template, template.gpu.as_ref().is_none_or(has_gpus))
+            .or_else(|| self.conflict(workload, template))
+    }
+
+    /// The same, on the very devices that the claim names.
+    pub fn shortfall_of(&self, facts: &Facts, claim: Claim) -> Option<Shortfall> {
+        let Claim { workload, template, gpus } = claim;
+        let fits = |(position, slice): (usize, &Slice)| {
+            let enough = |gpu: &Gpu| {
+                let needed = template.gpu.as_ref().and_then(|ask| ask.parts_of(&gpu.model, gpu.memory));
+                needed.is_some_and(|needed| (needed..=self.free_parts(gpu)).contains(&slice.parts))
+            };
+            facts.gpus.iter().any(|gpu| gpu.id == slice.device && enough(gpu))
+                && gpus[..position].iter().all(|earlier| earlier.device != slice.device)
+        };
+        let count = template.gpu.as_ref().map_or(0, |ask| ask.count as usize);
+        self.lack(&facts.capacity, template, gpus.len() == count && gpus.iter().enumerate().all(fits))
+            .or_else(|| self.conflict(workload, template))
+    }
+
+    fn lack(&self, capacity: &Resources, template: &Template, has_gpus: bool) -> Option<Shortfall> {
         let (used, asked) = (&self.reserved, &template.resources);
         let count = |of: &Resources, name| of.custom.get(name).copied().unwrap_or(0);
         let short = |name| count(asked, name) > count(capacity, name).saturating_sub(count(used, name));
-        if asked.cpu_millis > capacity.cpu_millis.saturating_sub(used.cpu_millis) {
+        if !has_gpus {
+            Some(Shortfall::Gpu)
+        } else if asked.cpu_millis > capacity.cpu_millis.saturating_sub(used.cpu_millis) {
             Some(Shortfall::Cpu)
         } else if asked.memory > capacity.memory.saturating_sub(used.memory) {
             Some(Shortfall::Memory)
-        } else if let Some(name) = asked.custom.keys().find(|name| short(*name)) {
-            Some(Shortfall::Custom(name.clone()))
-        } else if let Some(port) = template.fixed_ports().find(|port| self.ports.contains(port)) {
+        } else {
+            asked.custom.keys().find(|name| short(*name)).cloned().map(Shortfall::Custom)
+        }
+    }
+
+    /// What is in the way, other than an amount.
+    pub fn conflict(&self, workload: &Name, template: &Template) -> Option<Shortfall> {
+        if let Some(port) = template.fixed_ports().find(|port| self.ports.contains_key(port)) {
             Some(Shortfall::Port(port))
+        } else if let Some(other) = template.placement.apart_from.iter().find(|other| self.has(other)) {
+            Some(Shortfall::Apart(other.clone()))
+        } else if self.repelled.contains_key(workload) {
+            Some(Shortfall::Repelled)
         } else if self.instances >= limits::INSTANCES_PER_HOST
             || self.weight + template.weight() > limits::TEMPLATE_BYTES_PER_HOST
         {
@@ -54,30 +137,27 @@ impl Usage {
         }
     }
 
-    /// Callers check `shortfall` first, so no sum can overflow.
-    pub fn add(&mut self, template: &Template) {
-        self.reserved.cpu_millis += template.resources.cpu_millis;
-        self.reserved.memory += template.resources.memory;
-        for (name, count) in &template.resources.custom {
-            *self.reserved.custom.entry(name.clone()).or_default() += count;
-        }
-        self.ports.extend(template.fixed_ports());
-        self.instances += 1;
-        self.weight += template.weight();
+    pub fn add(&mut self, claim: Claim) {
+        self.change(claim, true);
     }
 
-    pub fn remove(&mut self, template: &Template) {
-        self.reserved.cpu_millis -= template.resources.cpu_millis;
-        self.reserved.memory -= template.resources.memory;
-        for (name, count) in &template.resources.custom {
-            *self.reserved.custom.entry(name.clone()).or_default() -= count;
-        }
-        self.reserved.custom.retain(|_, count| *count > 0);
-        for port in template.fixed_ports() {
-            self.ports.remove(&port);
-        }
-        self.instances -= 1;
-        self.weight -= template.weight();
+    pub fn remove(&mut self, claim: Claim) {
+        self.change(claim, false);
+    }
+
+    /// An adopted instance may be more than its host has room for. Sums wrap, so that it can leave again.
+    fn change(&mut self, Claim { workload, template, gpus }: Claim, add: bool) {
+        let step = if add { u64::wrapping_add } else { u64::wrapping_sub };
+        let (reserved, asked) = (&mut self.reserved, &template.resources);
+        reserved.cpu_millis = step(reserved.cpu_millis, asked.cpu_millis);
+        reserved.memory = step(reserved.memory, asked.memory);
+        self.instances = step(self.instances.into(), 1) as u32;
+        self.weight = step(self.weight as u64, template.weight() as u64) as usize;
+        asked.custom.iter().for_each(|(name, count)| tally(&mut reserved.custom, name, *count, add));
+        gpus.iter().for_each(|slice| tally(&mut self.gpus, &slice.device, slice.parts.into(), add));
+        template.fixed_ports().for_each(|port| tally(&mut self.ports, &port, 1, add));
+        tally(&mut self.residents, workload, 1, add);
+        template.placement.apart_from.iter().for_each(|other| tally(&mut self.repelled, other, 1, add));
     }
 }
 
@@ -88,6 +168,11 @@ pub enum Shortfall {
     Custom(Name),
     Port(u16),
     Instances,
+    Gpu,
+    /// The host runs this workload, which the template must be apart from.
+    Apart(Name),
+    /// The host runs a workload that must be apart from this one.
+    Repelled,
 }
 
 impl fmt::Display for Shortfall {
@@ -98,6 +183,9 @@ impl fmt::Display for Shortfall {
             Self::Custom(name) => write!(f, "short of `{name}`"),
             Self::Port(port) => write!(f, "already using port {port}"),
             Self::Instances => f.write_str("at the limit of instances"),
+            Self::Gpu => f.write_str("short of GPUs"),
+            Self::Apart(other) => write!(f, "running `{other}`, which it must be apart from"),
+            Self::Repelled => f.write_str("running work that must be apart from it"),
         }
     }
 }

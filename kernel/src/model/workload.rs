@@ -1,13 +1,12 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Constraint, Resources, Tier};
-use crate::base::{Error, ErrorCode, Name, clip, units};
-use crate::limits;
+use super::{Constraint, GpuAsk, Placement, Priority, Resources};
+use crate::base::{Name, units};
 
 /// A workload as the operator declared it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +16,7 @@ pub struct Spec {
     /// The cluster's setting applies if this is absent.
     pub move_after: Option<MoveAfter>,
     pub update: Update,
+    pub priority: Priority,
     pub template: Arc<Template>,
 }
 
@@ -29,6 +29,7 @@ pub struct Template {
     /// A port without a number is chosen by the host.
     pub ports: BTreeMap<Name, Option<u16>>,
     pub resources: Resources,
+    pub gpu: Option<GpuAsk>,
     pub memory_limit: Option<u64>,
     pub placement: Placement,
     pub exclusive: bool,
@@ -65,15 +66,6 @@ pub enum MoveAfter {
 pub struct Timing {
     pub move_after: MoveAfter,
     pub lease: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Placement {
-    pub min_tier: Tier,
-    pub require: Vec<Constraint>,
-    pub prefer: Vec<Constraint>,
-    /// A label to spread over, before spreading over hosts.
-    pub spread: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,8 +137,9 @@ impl Spec {
             env: BTreeMap::new(),
             ports: BTreeMap::new(),
             resources: Resources::default(),
+            gpu: None,
             memory_limit: None,
-            placement: Placement { min_tier: Tier::Paired, require: vec![], prefer: vec![], spread: None },
+            placement: Placement::default(),
             exclusive: false,
             lease: None,
             restart: Restart { policy: RestartPolicy::Always, backoff: secs(1) / 2, max_backoff: secs(60) },
@@ -154,42 +147,31 @@ impl Spec {
             readiness: None,
             liveness: None,
         };
-        let update = Update::default();
-        Self { name, replicas: Replicas::Count(1), move_after: None, update, template: Arc::new(template) }
+        let (update, priority) = Default::default();
+        Self {
+            name,
+            replicas: Replicas::Count(1),
+            move_after: None,
+            update,
+            priority,
+            template: Arc::new(template),
+        }
     }
 
     pub fn template_mut(&mut self) -> &mut Template {
         Arc::make_mut(&mut self.template)
     }
-
-    pub fn validate(&self) -> Result<(), Error> {
-        let problems = self.problems();
-        if problems.is_empty() {
-            return Ok(());
-        }
-        let lines: Vec<_> =
-            problems.iter().map(|(_, why)| format!("workload `{}`: {why}", self.name)).collect();
-        Err(ErrorCode::Invalid.with(lines.join("\n")))
-    }
-
-    /// Everything that is wrong, each with the key of the workload file that it concerns.
-    pub fn problems(&self) -> Vec<(&'static str, String)> {
-        let mut found = Problems::default();
-        let many = matches!(self.replicas, Replicas::Count(count) if count > limits::REPLICAS);
-        found.flag(many, "replicas", format_args!("there can be at most {} replicas", limits::REPLICAS));
-        if let Some(MoveAfter::Silence(silence)) = self.move_after {
-            found.duration("move_after", silence, Timing::SHORTEST);
-        }
-        let stuck = self.update.max_surge == Some(0) && self.update.max_unavailable == 0;
-        found.flag(stuck, "update", "max_surge and max_unavailable cannot both be 0");
-        found.duration("update.min_ready", self.update.min_ready, Duration::ZERO);
-        found.duration("update.deadline", self.update.deadline, self.update.min_ready.max(Timing::SHORTEST));
-        self.template.check(&mut found);
-        found.0
-    }
 }
 
 impl Template {
+    /// The variable that tells an instance its devices.
+    pub const DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+
+    /// Whether an instance may end by itself, and so give its room back.
+    pub fn is_finite(&self) -> bool {
+        self.restart.policy != RestartPolicy::Always
+    }
+
     pub fn fixed_ports(&self) -> impl Iterator<Item = u16> {
         self.ports.values().flatten().copied()
     }
@@ -205,80 +187,12 @@ impl Template {
         let Placement { require, prefer, spread, .. } = &self.placement;
         640 + text(&self.args)
             + self.env.iter().map(|(key, value)| key.len() + value.len() + 8).sum::<usize>()
-            + (self.ports.len() + self.resources.custom.len()) * (Name::MAX + 12)
+            + (self.ports.len() + self.resources.custom.len() + self.placement.names().count())
+                * (Name::MAX + 12)
+            + self.gpu.as_ref().map_or(0, |gpu| text(&gpu.models) + gpu.count as usize * (Name::MAX + 8))
             + require.iter().chain(prefer).map(Constraint::weight).sum::<usize>()
             + spread.as_ref().map_or(0, String::len)
             + self.readiness.iter().chain(&self.liveness).map(probe).sum::<usize>()
-    }
-
-    fn check(&self, found: &mut Problems) {
-        let process = self.runtime == RuntimeKind::Process;
-        found.flag(
-            process && self.args.first().is_none_or(String::is_empty),
-            "command",
-            "the command is empty",
-        );
-        for (key, text) in
-            self.args.iter().map(|a| ("command", a)).chain(self.env.values().map(|v| ("env", v)))
-        {
-            found.flag(text.contains('\0'), key, "text cannot hold a NUL character");
-            for port in text.split("{{port.").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)) {
-                let why = format_args!("`{{{{port.{}}}}}` names no port in `ports`", clip(port, 80));
-                found.flag(!self.ports.contains_key(port), key, why);
-            }
-        }
-        for key in self.env.keys() {
-            let bad = key.is_empty() || key.contains(['=', '\0']) || key.starts_with("MOORLINE_");
-            found.flag(bad, "env", format_args!("a variable cannot be called `{}`", clip(key, 80)));
-        }
-        let fixed: BTreeSet<u16> = self.fixed_ports().collect();
-        let clash = fixed.contains(&0) || fixed.len() < self.fixed_ports().count();
-        found.flag(clash, "ports", "each port needs its own number from 1 to 65535, or \"auto\"");
-        let Placement { require, prefer, .. } = &self.placement;
-        let items = self.ports.len().max(self.resources.custom.len()).max(require.len() + prefer.len());
-        let why = format_args!("there can be at most {} ports, resources and rules each", limits::ITEMS);
-        found.flag(items > limits::ITEMS, "name", why);
-        let why = format_args!("its text is larger than {}", units::size(limits::TEMPLATE_BYTES as u64));
-        found.flag(self.weight() > limits::TEMPLATE_BYTES, "name", why);
-        if let Some(limit) = self.memory_limit {
-            found.flag(!process, "limits", "only a process can have a memory limit");
-            found.flag(limit < 1 << 20, "limits", "a memory limit must be at least 1MiB");
-        }
-        if let Some(lease) = self.lease {
-            found.flag(!self.exclusive, "lease", "a lease needs `exclusive = true`");
-            found.duration("lease", lease, Timing::SHORTEST);
-        }
-        found.duration("stop_grace", self.stop_grace, Duration::ZERO);
-        found.duration("restart.backoff", self.restart.backoff, Duration::from_millis(10));
-        found.duration("restart.max_backoff", self.restart.max_backoff, self.restart.backoff);
-        for (key, check) in [("readiness", &self.readiness), ("liveness", &self.liveness)] {
-            if let Some(check) = check {
-                self.check_check(key, check, found);
-            }
-        }
-    }
-
-    fn check_check(&self, key: &'static str, check: &Check, found: &mut Problems) {
-        let process = self.runtime == RuntimeKind::Process;
-        found.duration(key, check.interval.min(check.timeout), Duration::from_millis(10));
-        found.duration(key, check.interval.max(check.timeout).max(check.start_grace), Duration::ZERO);
-        found.flag(check.failures == 0, key, "`failures` must be at least 1");
-        match &check.probe {
-            Probe::Command(command) => {
-                found.flag(!process, key, "only a process can be checked by a command");
-                let bad = command.first().is_none_or(String::is_empty) || command.concat().contains('\0');
-                found.flag(bad, key, "the check's command is empty, or holds a NUL character");
-            }
-            Probe::Tcp { port } | Probe::Http { port, .. } => {
-                let known = self.ports.contains_key(port) || port.parse::<u16>().is_ok_and(|port| port > 0);
-                found.flag(!known, key, format_args!("`{port}` is neither a number nor a name in `ports`"));
-            }
-            Probe::Reported => found.flag(process, key, "a process cannot report; use command, tcp or http"),
-        }
-        if let Probe::Http { path, .. } = &check.probe {
-            let bad = !path.starts_with('/') || !path.bytes().all(|b| b.is_ascii_graphic());
-            found.flag(bad, key, "the path must start with `/`, and hold only visible ASCII");
-        }
     }
 }
 
@@ -287,16 +201,6 @@ impl Timing {
         Self { move_after: MoveAfter::Silence(Duration::from_secs(4)), lease: Duration::from_secs(15) };
     pub const POOR_LINKS: Self =
         Self { move_after: MoveAfter::Silence(Duration::from_secs(120)), lease: Duration::from_secs(120) };
-    const SHORTEST: Duration = Duration::from_secs(1);
-
-    pub fn validate(&self) -> Result<(), Error> {
-        let mut found = Problems::default();
-        if let MoveAfter::Silence(silence) = self.move_after {
-            found.duration("move_after", silence, Self::SHORTEST);
-        }
-        found.duration("lease", self.lease, Self::SHORTEST);
-        found.0.pop().map_or(Ok(()), |(_, why)| Err(ErrorCode::Invalid.with(why)))
-    }
 }
 
 impl Default for Update {
@@ -316,23 +220,6 @@ impl Check {
     pub fn new(probe: Probe) -> Self {
         let secs = Duration::from_secs;
         Self { probe, interval: secs(2), timeout: secs(2), failures: 3, start_grace: secs(10) }
-    }
-}
-
-#[derive(Default)]
-struct Problems(Vec<(&'static str, String)>);
-
-impl Problems {
-    fn flag(&mut self, wrong: bool, key: &'static str, why: impl fmt::Display) {
-        if wrong {
-            self.0.push((key, why.to_string()));
-        }
-    }
-
-    fn duration(&mut self, key: &'static str, value: Duration, least: Duration) {
-        if value < least || value > limits::DURATION {
-            self.0.push((key, format!("`{key}` takes times from {} to 365d", units::duration(least))));
-        }
     }
 }
 

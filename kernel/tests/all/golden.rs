@@ -44,18 +44,37 @@ fn check<T: Serialize + DeserializeOwned + PartialEq + Debug>(file: &str, kind: 
 fn spec() -> Spec {
     let mut spec = Spec::new(Name::lossy("web"), RuntimeKind::Task(Name::lossy("serve")));
     (spec.move_after, spec.update.max_surge) = (Some(MoveAfter::Never), Some(2));
+    spec.priority = Priority { level: -3, preempt: true, preemptible: false };
     let template = spec.template_mut();
     template.args = vec!["-v".into()];
     template.env = [("A".into(), "b".into())].into();
     template.ports = [(Name::lossy("http"), Some(80)), (Name::lossy("any"), None)].into();
     template.resources = facts().capacity;
     (template.memory_limit, template.exclusive, template.lease) = (Some(9), true, Some(TIME));
-    template.placement.require = vec!["os == linux".parse().unwrap()];
+    template.gpu = Some(GpuAsk { count: 1, millis: 250, memory: 1 << 30, models: vec!["A10".into()] });
+    let rules = [
+        "os == linux",
+        "operator:a exists",
+        "b not exists",
+        "c < 1",
+        "c <= 2",
+        "c > 3",
+        "probed:gpu.count >= 4",
+    ];
+    template.placement.require = rules.map(|rule| rule.parse().unwrap()).into();
+    let placement = &mut template.placement;
+    (placement.host, placement.spread_group) = (Some(Name::lossy("edge")), Some(Name::lossy("all")));
+    (placement.together_with, placement.apart_from) = (vec![Name::lossy("cache")], vec![Name::lossy("db")]);
+    placement.strategy = Some(Strategy::Spread);
     template.placement.prefer = vec!["zone not in a, b".parse().unwrap()];
     template.placement.spread = Some("zone".into());
     template.readiness = Some(Check::new(Probe::Http { port: Name::lossy("http"), path: "/".into() }));
     template.liveness = Some(Check::new(Probe::Command(vec!["true".into()])));
     spec
+}
+
+fn slices() -> Vec<Slice> {
+    vec![Slice { device: Name::lossy("GPU-1"), parts: Gpu::WHOLE / 4 }]
 }
 
 fn outcomes() -> Vec<Outcome> {
@@ -66,6 +85,9 @@ fn outcomes() -> Vec<Outcome> {
         Shortfall::Custom(Name::lossy("n")),
         Shortfall::Port(1),
         Shortfall::Instances,
+        Shortfall::Gpu,
+        Shortfall::Apart(Name::lossy("db")),
+        Shortfall::Repelled,
     ];
     let refusals = [
         Refusal::Runtime(RuntimeKind::Custom(Name::lossy("vm"))),
@@ -82,6 +104,7 @@ fn outcomes() -> Vec<Outcome> {
 #[test]
 fn messages_keep_their_bytes() {
     let assignment = Assignment {
+        gpus: slices(),
         fence: FENCE,
         workload: spec().name,
         replica: 1,
@@ -225,6 +248,7 @@ fn log_entries_keep_their_bytes() {
         NodeCommand::Describe { node, facts: facts() },
         NodeCommand::SetPresence { node, presence: Presence::Online },
         NodeCommand::SetHold { node, hold: Some(Hold::Draining { deadline: TIME }) },
+        NodeCommand::Label { node, set: facts().labels, remove: vec!["rack".into()] },
         NodeCommand::SetTiming(Timing { move_after: MoveAfter::Silence(TIME), lease: TIME }),
     ];
     let workloads = [
@@ -238,7 +262,18 @@ fn log_entries_keep_their_bytes() {
         WorkloadCommand::Settle { workload: workload(), revision: 2 },
     ];
     let instances = [
-        InstanceCommand::Place { fence: FENCE, workload: workload(), replica: 1, revision: 2, node },
+        InstanceCommand::Place {
+            fence: FENCE,
+            workload: workload(),
+            replica: 1,
+            revision: 2,
+            node,
+            gpus: slices(),
+        },
+        InstanceCommand::Preempt { fence: FENCE, by: workload() },
+        InstanceCommand::Move(vec![(FENCE, node)]),
+        InstanceCommand::Stay(FENCE),
+        InstanceCommand::Stop { fence: FENCE, cause: Cause::Rebalanced },
         InstanceCommand::Stop { fence: FENCE, cause: Cause::Failing },
         InstanceCommand::End { fence: FENCE, outcome: Outcome::Stopped },
     ];
@@ -248,7 +283,8 @@ fn log_entries_keep_their_bytes() {
         SeatCommand::Remove(node),
         SeatCommand::Amend { roster: roster(), link: chain().links.remove(0) },
     ];
-    let unknown = vec![Adoptee { fence: FENCE, workload: workload(), replica: 1, revision: 2 }];
+    let unknown =
+        vec![Adoptee { fence: FENCE, workload: workload(), replica: 1, revision: 2, gpus: slices() }];
     let recovery = [RecoveryCommand::Adopt { node, held: vec![FENCE], unknown }, RecoveryCommand::Finish];
     let asker = || Some(Asker { actor: "who".into(), call: Some(caller().call) });
     let commands = (trust.into_iter().map(Command::Trust))

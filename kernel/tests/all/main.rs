@@ -1,11 +1,13 @@
 //! The kernel from outside, message by message and byte by byte.
 
 mod golden;
+mod placement;
 mod protocol;
+mod rules;
 mod snapshots;
 
 use moorline_kernel::base::{Identity, Name};
-use moorline_kernel::model::{Facts, Resources, RuntimeKind};
+use moorline_kernel::model::{Facts, Gpu, Resources, RuntimeKind};
 
 fn key(number: u8) -> Identity {
     Identity::from_secret(&[number; 32])
@@ -13,11 +15,11 @@ fn key(number: u8) -> Identity {
 
 fn facts() -> Facts {
     Facts {
-        name: Name::lossy("edge"),
-        os: Name::lossy("linux"),
-        arch: Name::lossy("arm"),
+        gpus: vec![Gpu { id: Name::lossy("GPU-1"), model: "A10".into(), memory: 24 << 30 }],
+        probed: ["os".into()].into(),
         capacity: Resources { cpu_millis: 1000, memory: 1 << 30, custom: [(Name::lossy("slots"), 2)].into() },
         runtimes: [RuntimeKind::Process].into(),
         labels: [("zone".into(), "a".into())].into(),
+        ..Facts::new(Name::lossy("edge"), Name::lossy("linux"), Name::lossy("arm"))
     }
 }

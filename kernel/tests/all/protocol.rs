@@ -38,7 +38,13 @@ impl Bench {
         };
         let founders = Vec::from_iter((me == CONTROLLER).then(|| (key(me).id(), Name::lossy("c"))));
         let (controller, host) = (
-            ControllerConfig { founders, audit_span: 64, piece_bytes: 4096, page_bytes: 4096 },
+            ControllerConfig {
+                founders,
+                audit_span: 64,
+                piece_bytes: 4096,
+                page_bytes: 4096,
+                hooks: Default::default(),
+            },
             (me == HOST).then_some(host),
         );
         let config = Config { identity: key(me), entropy: [0; 32], controller, host, seeds: vec![] };
@@ -117,8 +123,14 @@ fn desired(session: Session, version: u64, fence: u64, edit: impl FnOnce(&mut Sp
     let mut spec = Spec::new(Name::lossy("web"), RuntimeKind::Process);
     edit(&mut spec);
     let (workload, template) = (spec.name, spec.template);
-    let run =
-        vec![Assignment { fence: Fence::new(fence), workload, replica: fence as u32, template, lease: None }];
+    let run = vec![Assignment {
+        fence: Fence::new(fence),
+        workload,
+        replica: fence as u32,
+        template,
+        lease: None,
+        gpus: vec![],
+    }];
     Desired {
         host: key(HOST).id(),
         session,

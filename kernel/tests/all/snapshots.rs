@@ -33,8 +33,13 @@ struct Rig {
 impl Rig {
     fn new(me: u8, other: u8) -> Self {
         let founders = [1, 2].map(|n| (key(n).id(), Name::lossy(&n.to_string()))).into();
-        let controller =
-            ControllerConfig { founders, audit_span: 1 << 20, piece_bytes: 1024, page_bytes: PAGE };
+        let controller = ControllerConfig {
+            founders,
+            audit_span: 1 << 20,
+            piece_bytes: 1024,
+            page_bytes: PAGE,
+            hooks: Default::default(),
+        };
         let config = Config { identity: key(me), entropy: [me; 32], controller, host: None, seeds: vec![] };
         let (now, entries, sent, records) = Default::default();
         let kernel = Kernel::new(now, config, &records).unwrap();

@@ -4,6 +4,7 @@ mod document;
 mod normal_form;
 pub(crate) mod peer_edit;
 pub(crate) mod peer_file;
+mod placement;
 mod reader;
 pub(crate) mod settings_file;
 pub(crate) mod text;

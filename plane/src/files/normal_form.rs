@@ -13,6 +13,7 @@ impl Serialize for Workload {
         let (spec, template) = (&self.spec, &*self.spec.template);
         let (resources, placement, restart, update) =
             (&template.resources, &template.placement, template.restart, spec.update);
+        let gpu = template.gpu.as_ref();
         let rules = |rules: &[Constraint]| rules.iter().map(ToString::to_string).collect::<Vec<_>>();
         let ports = template
             .ports
@@ -32,18 +33,33 @@ impl Serialize for Workload {
                 Replicas::Count(count) => json!(count),
                 Replicas::EveryHost => json!("every-host"),
             },
+            "priority": spec.priority.level,
+            "preempt": spec.priority.preempt,
+            "preemptible": spec.priority.preemptible,
             "exclusive": template.exclusive,
             "lease": template.lease.map(duration),
             "move_after": spec.move_after.map(|after| after.to_string()),
             "stop_grace": duration(template.stop_grace),
             "restart": {"policy": restart.policy, "backoff": duration(restart.backoff), "max_backoff": duration(restart.max_backoff)},
-            "resources": {"cpu": resources.cpu_millis as f64 / 1000.0, "memory": exact_size(resources.memory), "custom": resources.custom},
+            "resources": {
+                "cpu": resources.cpu_millis as f64 / 1000.0,
+                "memory": exact_size(resources.memory),
+                "gpu": gpu.filter(|gpu| gpu.millis > 0).map(|gpu| f64::from(gpu.count * gpu.millis) / 1000.0),
+                "gpu_memory": gpu.filter(|gpu| gpu.memory > 0).map(|gpu| exact_size(gpu.memory)),
+                "gpu_model": gpu.map_or(&[][..], |gpu| &gpu.models),
+                "custom": resources.custom,
+            },
             "limits": {"memory": template.memory_limit.map(exact_size)},
             "placement": {
                 "min_tier": placement.min_tier,
                 "require": rules(&placement.require),
                 "prefer": rules(&placement.prefer),
+                "host": placement.host,
+                "together_with": placement.together_with,
+                "apart_from": placement.apart_from,
                 "spread": placement.spread,
+                "spread_group": placement.spread_group,
+                "strategy": placement.strategy,
             },
             "readiness": template.readiness.as_ref().map(check),
             "liveness": template.liveness.as_ref().map(check),

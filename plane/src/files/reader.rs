@@ -129,6 +129,11 @@ impl Reader {
         self.note(field.item.line, text.trim().parse())
     }
 
+    /// Each of a list, or a single value.
+    pub fn each<T: FromStr<Err = Error>>(&mut self, field: Field) -> Vec<T> {
+        self.some(field).into_iter().filter_map(|item| self.parsed(item)).collect()
+    }
+
     /// Whether the value is this keyword, in any letter case.
     pub fn is(field: Field, keyword: &str) -> bool {
         matches!(&field.item.value, Value::Text(text) if text.trim().eq_ignore_ascii_case(keyword))
@@ -155,12 +160,16 @@ impl Reader {
         self.whole(field, "a whole number from 0, without quotes")
     }
 
+    pub fn number(&mut self, field: Field, of: &str) -> Option<f64> {
+        match field.item.value {
+            Value::Integer(number) => Some(number as f64),
+            Value::Float(number) => Some(number),
+            _ => self.expected(field, &format!("a number of {of} without quotes, such as 0.5")),
+        }
+    }
+
     pub fn cpu(&mut self, field: Field) -> Option<u64> {
-        let cores = match field.item.value {
-            Value::Integer(cores) => cores as f64,
-            Value::Float(cores) => cores,
-            _ => return self.expected(field, "a number of cores without quotes, such as 0.5"),
-        };
+        let cores = self.number(field, "cores")?;
         self.note(field.item.line, units::cpu_millis(cores))
     }
 

@@ -7,7 +7,7 @@ use moorline_kernel::base::{Addr, Error};
 use super::document;
 use super::reader::{Field, Reader, set};
 use super::text::Text;
-use crate::node::{Settings, parse_controller};
+use crate::node::{Amounts, Declared, Settings, parse_controller};
 
 const KEYS: &[&str] = &[
     "name",
@@ -15,6 +15,8 @@ const KEYS: &[&str] = &[
     "advertise",
     "labels",
     "capacity",
+    "reserve",
+    "gpus",
     "run_as",
     "mdns",
     "controllers",
@@ -37,18 +39,11 @@ pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
                     settings.labels.extend(reader.word(label).map(|value| (label.key.to_owned(), value)));
                 }
             }
-            "capacity" => {
-                for resource in reader.table(field) {
-                    match resource.key {
-                        "cpu" => settings.cpu_millis = reader.cpu(resource),
-                        "memory" => settings.memory = reader.size(resource),
-                        key => settings.custom.extend(
-                            reader
-                                .note(resource.item.line, key.parse())
-                                .zip(reader.count_of::<u64>(resource)),
-                        ),
-                    }
-                }
+            "capacity" => settings.capacity = amounts(field, &mut reader),
+            "reserve" => settings.reserve = amounts(field, &mut reader),
+            "gpus" => {
+                settings.gpus =
+                    reader.some(field).into_iter().filter_map(|one| gpu(one, &mut reader)).collect()
             }
             "run_as" => settings.run_as = reader.word(field),
             "mdns" => set(&mut settings.mdns, reader.flag(field)),
@@ -59,6 +54,34 @@ pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
         }
     }
     reader.finish(path, settings)
+}
+
+fn amounts(table: Field, reader: &mut Reader) -> Amounts {
+    let mut amounts = Amounts::default();
+    for field in reader.table(table) {
+        match field.key {
+            "cpu" => amounts.cpu_millis = reader.cpu(field),
+            "memory" => amounts.memory = reader.size(field),
+            key => amounts.custom.extend(
+                reader.note(field.item.line, Amounts::counted(key)).zip(reader.count_of::<u64>(field)),
+            ),
+        }
+    }
+    amounts
+}
+
+fn gpu(table: Field, reader: &mut Reader) -> Option<Declared> {
+    let (before, mut gpu) = (reader.count(), Declared::default());
+    for field in reader.table(table) {
+        match field.key {
+            "model" => gpu.model = reader.word(field),
+            "memory" => gpu.memory = reader.size(field),
+            "id" | "uuid" => gpu.id = reader.parsed(field),
+            "count" => gpu.count = reader.count_of(field),
+            _ => reader.unknown(field, &["model", "memory", "id", "count"]),
+        }
+    }
+    (reader.count() == before).then(|| reader.note(table.item.line, gpu.checked()))?
 }
 
 fn each<T>(field: Field, reader: &mut Reader, parse: fn(&str) -> Result<T, Error>) -> Vec<T> {

@@ -42,10 +42,14 @@ enum Encoding {
 
 impl Text {
     pub fn read(path: &Path) -> Result<Self, Error> {
+        Self::read_up_to(path, LARGEST)
+    }
+
+    pub fn read_up_to(path: &Path, largest: u64) -> Result<Self, Error> {
         let mut bytes = Vec::new();
-        let problem = match File::open(path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes)) {
-            Ok(length) if length as u64 <= LARGEST => return Ok(Self::decode(path, &bytes)),
-            Ok(_) => "it is larger than 8 MiB".to_owned(),
+        let problem = match File::open(path).and_then(|file| file.take(largest + 1).read_to_end(&mut bytes)) {
+            Ok(length) if length as u64 <= largest => return Ok(Self::decode(path, &bytes)),
+            Ok(_) => format!("it is larger than {} MiB", largest >> 20),
             Err(error) => error.to_string(),
         };
         Err(ErrorCode::InvalidFile.with(format!("{}: {problem}", path.display())))

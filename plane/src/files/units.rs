@@ -95,6 +95,19 @@ pub(crate) fn cpu_millis(cores: f64) -> Result<u64, Error> {
     }
 }
 
+/// The number of devices, and the thousandths of each.
+pub(crate) fn gpu_amount(devices: f64) -> Result<(u32, u32), Error> {
+    if (0.001..1.0).contains(&devices) {
+        // Down, so that three thirds fit.
+        Ok((1, (devices * 1000.0 + 1e-6) as u32))
+    } else if devices.fract() == 0.0 && (0.0..=limits::ITEMS as f64).contains(&devices) {
+        Ok((devices as u32, 1000))
+    } else {
+        let advice = "a share of one device from 0.001, or a whole number of devices up to 128";
+        Err(ErrorCode::Invalid.with(format!("gpu must be {advice}, not {devices}")))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,10 +5,11 @@ use std::path::Path;
 
 use moorline_kernel::base::{Error, Name};
 use moorline_kernel::model::{
-    Check, Placement, Probe, Replicas, Resources, Restart, RestartPolicy, RuntimeKind, Spec, Template, Update,
+    Check, Probe, Replicas, Restart, RestartPolicy, RuntimeKind, Spec, Template, Update,
 };
 
 use super::document::{self, Item, Value};
+use super::placement;
 use super::reader::{Field, Reader, set};
 use super::text::Text;
 use crate::Workload;
@@ -22,6 +23,9 @@ const KEYS: &[&str] = &[
     "env",
     "ports",
     "replicas",
+    "priority",
+    "preempt",
+    "preemptible",
     "exclusive",
     "lease",
     "move_after",
@@ -89,6 +93,12 @@ fn workload(table: Field, reader: &mut Reader) -> Option<Spec> {
                 reader.whole(field, "a whole number, or \"every-host\"").map(Replicas::Count),
             ),
             "move_after" => spec.move_after = reader.move_after(field),
+            "priority" => set(
+                &mut spec.priority.level,
+                reader.whole(field, "a whole number without quotes, such as 10 or -1"),
+            ),
+            "preempt" => set(&mut spec.priority.preempt, reader.flag(field)),
+            "preemptible" => set(&mut spec.priority.preemptible, reader.flag(field)),
             "update" => update(field, &mut spec.update, reader),
             _ => template(field, spec.template_mut(), reader),
         }
@@ -150,7 +160,7 @@ fn template(field: Field, template: &mut Template, reader: &mut Reader) {
         "lease" => template.lease = reader.duration(field),
         "stop_grace" => set(&mut template.stop_grace, reader.duration(field)),
         "restart" => restart(field, &mut template.restart, reader),
-        "resources" => resources(field, &mut template.resources, reader),
+        "resources" => placement::resources(field, template, reader),
         "limits" => {
             for limit in reader.table(field) {
                 match limit.key {
@@ -159,13 +169,13 @@ fn template(field: Field, template: &mut Template, reader: &mut Reader) {
                 }
             }
         }
-        "placement" => placement(field, &mut template.placement, reader),
+        "placement" => placement::rules(field, &mut template.placement, reader),
         "readiness" => template.readiness = check(field, reader),
         "liveness" => template.liveness = check(field, reader),
-        "cpu" | "memory" => {
+        key if placement::RESOURCES.contains(&key) => {
             reader.problem(field.item.line, format!("`{}` belongs under [resources]", field.key))
         }
-        "min_tier" | "require" | "prefer" | "spread" => {
+        key if placement::RULES.contains(&key) => {
             reader.problem(field.item.line, format!("`{}` belongs under [placement]", field.key));
         }
         _ => reader.unknown(field, KEYS),
@@ -178,36 +188,6 @@ fn command(field: Field, reader: &mut Reader) -> Vec<String> {
         return reader.expected(field, advice).unwrap_or_default();
     }
     reader.list(field).into_iter().filter_map(|arg| reader.word(arg)).collect()
-}
-
-fn resources(table: Field, resources: &mut Resources, reader: &mut Reader) {
-    for field in reader.table(table) {
-        match field.key {
-            "cpu" => set(&mut resources.cpu_millis, reader.cpu(field)),
-            "memory" => set(&mut resources.memory, reader.size(field)),
-            "custom" => {
-                for custom in reader.table(field) {
-                    resources.custom.extend(
-                        reader.note(custom.item.line, custom.key.parse()).zip(reader.count_of::<u64>(custom)),
-                    );
-                }
-            }
-            _ => reader.unknown(field, &["cpu", "memory", "custom"]),
-        }
-    }
-}
-
-fn placement(table: Field, placement: &mut Placement, reader: &mut Reader) {
-    for field in reader.table(table) {
-        let mut rules = || reader.some(field).into_iter().filter_map(|rule| reader.parsed(rule)).collect();
-        match field.key {
-            "require" => placement.require = rules(),
-            "prefer" => placement.prefer = rules(),
-            "min_tier" => set(&mut placement.min_tier, reader.parsed(field)),
-            "spread" => placement.spread = reader.text(field).map(|label| label.trim().to_owned()),
-            _ => reader.unknown(field, &["min_tier", "require", "prefer", "spread"]),
-        }
-    }
 }
 
 fn restart(field: Field, restart: &mut Restart, reader: &mut Reader) {

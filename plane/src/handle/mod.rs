@@ -5,6 +5,7 @@ mod events;
 mod logs;
 mod nodes;
 mod peers;
+mod placement;
 mod workloads;
 
 use std::path::Path;
@@ -17,6 +18,7 @@ use moorline_kernel::base::{Error, ErrorCode};
 pub use self::events::Events;
 pub use self::logs::{LogLine, Logs};
 pub use self::peers::ApplyPeers;
+pub use self::placement::Rebalance;
 pub use self::workloads::{ApplyAll, Deployment};
 use crate::admin;
 use crate::driver::Caller;

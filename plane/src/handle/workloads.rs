@@ -137,7 +137,7 @@ impl ApplyAll {
         Self { force, ..self }
     }
 
-    /// If `true`, only reports what would change.
+    /// If `true`, only reports what would change, and where the replicas would go.
     pub fn dry_run(self, dry_run: bool) -> Self {
         Self { dry_run, ..self }
     }

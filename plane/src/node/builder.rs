@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use moorline_kernel::base::{Addr, ErrorCode};
 use moorline_kernel::model::RuntimeKind;
+use moorline_kernel::placement::Hooks;
 use moorline_kernel::{Admission, AdmissionHook};
 
-use super::{Seed, Settings, parse_controller};
+use super::{Declared, Seed, Settings, parse_controller};
 use crate::runtime::{Context, DynRuntime, Keeper, Runtime, TaskFn, TaskOutput};
 use crate::workload::Mistakes;
 
@@ -26,6 +27,7 @@ pub struct NodeBuilder {
     pub(super) runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
     pub(super) seeds: Vec<Seed>,
     pub(super) admit: Option<AdmissionHook>,
+    pub(super) hooks: Hooks,
     pub(super) mistakes: Mistakes,
 }
 
@@ -42,6 +44,7 @@ impl NodeBuilder {
             runtimes: BTreeMap::new(),
             seeds: Vec::new(),
             admit: None,
+            hooks: Hooks::default(),
             mistakes: Mistakes::default(),
         }
     }
@@ -88,7 +91,21 @@ impl NodeBuilder {
     /// Overrides the probed capacity, upwards too: `cpu=4,memory=8GiB,slots=2`. Names other than `cpu`
     /// and `memory` are counted resources.
     pub fn capacity(mut self, capacity: &str) -> Self {
-        self.mistakes.note(self.settings.set_capacity(capacity));
+        self.mistakes.note(self.settings.capacity.set(capacity));
+        self
+    }
+
+    /// What the host keeps for itself, written like a capacity. By default it keeps 0.1 cores and 256 MiB,
+    /// or a tenth if that is less, of amounts that were probed, and nothing of those that were given.
+    pub fn reserve(mut self, reserve: &str) -> Self {
+        self.mistakes.note(self.settings.reserve.set(reserve));
+        self
+    }
+
+    /// Declares a GPU, beside those that `nvidia-smi` finds: `model=m3,memory=24GiB`, perhaps with `id=...`
+    /// or `count=4`. Repeatable.
+    pub fn gpu(mut self, gpu: &str) -> Self {
+        self.settings.gpus.extend(self.mistakes.note(Declared::parse(gpu)));
         self
     }
 

@@ -1,6 +1,8 @@
 //! A running node, and how one is configured and started.
 
 mod builder;
+mod capacity;
+mod placement;
 mod seed;
 mod settings;
 mod start;
@@ -16,6 +18,7 @@ use moorline_kernel::model::Vitals;
 use parking_lot::Mutex;
 
 pub use self::builder::NodeBuilder;
+pub(crate) use self::capacity::{Amounts, Declared};
 pub use self::seed::Seed;
 pub(crate) use self::settings::{Settings, parse_controller};
 use crate::Plane;

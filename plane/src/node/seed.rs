@@ -3,7 +3,7 @@ use std::sync::Arc;
 use moorline_kernel::base::Name;
 use moorline_kernel::model::{Facts, RuntimeKind, Tier};
 
-use super::Settings;
+use super::{Declared, Settings};
 use crate::runtime::{DynRuntime, Runtime};
 use crate::workload::Mistakes;
 
@@ -55,21 +55,20 @@ impl Seed {
 
     /// Sets capacity, as [`NodeBuilder::capacity`](crate::NodeBuilder::capacity) does.
     pub fn capacity(mut self, capacity: &str) -> Self {
-        self.mistakes.note(self.settings.set_capacity(capacity));
+        self.mistakes.note(self.settings.capacity.set(capacity));
+        self
+    }
+
+    /// Declares a GPU, as [`NodeBuilder::gpu`](crate::NodeBuilder::gpu) does.
+    pub fn gpu(mut self, gpu: &str) -> Self {
+        self.settings.gpus.extend(self.mistakes.note(Declared::parse(gpu)));
         self
     }
 
     pub(super) fn facts(&self) -> Facts {
-        let (capacity, labels) = Default::default();
         let runtimes = self.runtimes.iter().map(|(kind, _)| kind.clone()).collect();
-        self.settings.facts(Facts {
-            name: Name::lossy(""),
-            os: self.os.clone(),
-            arch: self.arch.clone(),
-            capacity,
-            runtimes,
-            labels,
-        })
+        self.settings
+            .facts(Facts { runtimes, ..Facts::new(Name::lossy(""), self.os.clone(), self.arch.clone()) })
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use moorline_kernel::base::{Addr, Error, ErrorCode, Name, NodeId};
 use moorline_kernel::model::Facts;
 
-use crate::files::units;
+use super::capacity::{self, Amounts, Declared};
 
 /// What both a builder and a settings file can say.
 #[derive(Clone, Debug, Default)]
@@ -14,9 +14,9 @@ pub(crate) struct Settings {
     pub listen: Vec<Addr>,
     pub advertise: Option<Addr>,
     pub labels: BTreeMap<String, String>,
-    pub cpu_millis: Option<u64>,
-    pub memory: Option<u64>,
-    pub custom: BTreeMap<Name, u64>,
+    pub capacity: Amounts,
+    pub reserve: Amounts,
+    pub gpus: Vec<Declared>,
     pub run_as: Option<String>,
     pub mdns: bool,
     pub controllers: Vec<(NodeId, Option<Addr>)>,
@@ -33,9 +33,9 @@ impl Settings {
             advertise: self.advertise.or(file.advertise),
             listen: if self.listen.is_empty() { file.listen } else { self.listen },
             labels: file.labels.into_iter().chain(self.labels).collect(),
-            cpu_millis: self.cpu_millis.or(file.cpu_millis),
-            memory: self.memory.or(file.memory),
-            custom: file.custom.into_iter().chain(self.custom).collect(),
+            capacity: self.capacity.over(file.capacity),
+            reserve: self.reserve.over(file.reserve),
+            gpus: if self.gpus.is_empty() { file.gpus } else { self.gpus },
             run_as: self.run_as.or(file.run_as),
             mdns: self.mdns || file.mdns,
             controllers: if self.controllers.is_empty() { file.controllers } else { self.controllers },
@@ -45,33 +45,12 @@ impl Settings {
         }
     }
 
-    /// Reads `cpu=4,memory=8GiB,slots=2`.
-    pub fn set_capacity(&mut self, text: &str) -> Result<(), Error> {
-        for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
-            let invalid = || {
-                ErrorCode::Invalid
-                    .with(format!("`{part}` is not a capacity: write cpu=4, memory=8GiB or slots=2"))
-            };
-            let (name, amount) = part
-                .split_once('=')
-                .map(|(name, amount)| (name.trim(), amount.trim()))
-                .ok_or_else(invalid)?;
-            match name.to_ascii_lowercase().as_str() {
-                "cpu" => self.cpu_millis = Some(units::cpu_millis(amount.parse().map_err(|_| invalid())?)?),
-                "memory" => self.memory = Some(units::parse_size(amount)?),
-                _ => _ = self.custom.insert(name.parse()?, amount.parse().map_err(|_| invalid())?),
-            }
-        }
-        Ok(())
-    }
-
     /// What was probed, with these settings over it.
     pub fn facts(&self, mut facts: Facts) -> Facts {
         facts.name = self.name.clone().unwrap_or(facts.name);
         facts.labels.extend(self.labels.clone());
-        facts.capacity.cpu_millis = self.cpu_millis.unwrap_or(facts.capacity.cpu_millis);
-        facts.capacity.memory = self.memory.unwrap_or(facts.capacity.memory);
-        facts.capacity.custom.extend(self.custom.clone());
+        capacity::offer(&mut facts, &self.capacity, &self.reserve);
+        capacity::declare(&mut facts, &self.gpus);
         facts
     }
 }

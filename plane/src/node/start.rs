@@ -52,11 +52,12 @@ impl NodeBuilder {
             (self.keeper.clone().filter(|_| !self.settings.no_host), self.settings.run_as.clone());
         let (processes, survivors) =
             Processes::open(&dir.path, identity.id(), keeper, run_as, inbox.clone()).await?;
+        let hosting = !self.settings.no_host;
         let environment = Environment {
             identity: identity.clone(),
             entropy: state_dir::random()?,
             clock: Arc::new(machine::now),
-            machine: blocking(machine::facts).await,
+            machine: blocking(move || machine::facts(hosting)).await,
             sampler: machine::sampler(dir.path.clone()),
             pick_port: machine::pick_port,
             records,
@@ -243,6 +244,7 @@ impl NodeBuilder {
             audit_span: limits::AUDIT_SPAN,
             piece_bytes: limits::PIECE_BYTES,
             page_bytes: limits::PAGE_BYTES,
+            hooks: self.hooks.clone(),
         };
         (
             Config { identity: identity.clone(), entropy: environment.entropy, controller, host, seeds },

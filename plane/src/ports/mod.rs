@@ -113,8 +113,8 @@ impl Inputs {
 }
 
 /// A text file, read as peer and workload files are.
-pub fn read_text(path: &std::path::Path) -> Result<String, Error> {
-    crate::files::text::Text::read(path).map(|text| text.body)
+pub fn read_text(path: &std::path::Path, largest: u64) -> Result<String, Error> {
+    crate::files::text::Text::read_up_to(path, largest).map(|text| text.body)
 }
 
 /// Runs blocking work off the runtime. A panic in it is passed on.

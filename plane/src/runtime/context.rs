@@ -86,7 +86,12 @@ impl Context {
 
     /// One of the workload's `env` values. The process's own environment is not consulted.
     pub fn env(&self, key: &str) -> Option<&str> {
-        self.0.prepared.env.get(key).map(String::as_str)
+        self.0.prepared.env.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
+    }
+
+    /// The ids of the GPUs that the instance was given, whole or in part. Nothing keeps it from the others.
+    pub fn gpus(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.0.launch.assignment.gpus.iter().map(|slice| &*slice.device)
     }
 
     /// One of the workload's ports.

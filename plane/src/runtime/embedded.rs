@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::channel::oneshot;
+use futures::StreamExt;
+use futures::channel::{mpsc, oneshot};
 use moorline_kernel::base::NodeId;
 use moorline_kernel::model::{Check, Exit, Fence, Probe, RuntimeKind};
 use moorline_kernel::port::{Launch, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
 use tokio::task::JoinError;
 
 use super::context::{Context, Log};
@@ -110,7 +110,7 @@ impl Embedded {
         runtime: Arc<dyn DynRuntime>,
         work: Option<(Context, oneshot::Sender<()>)>,
     ) {
-        let (stops, mut asked) = mpsc::unbounded_channel();
+        let (stops, mut asked) = mpsc::unbounded();
         let (reporter, context) = (self.reporter.clone(), work.as_ref().map(|(context, _)| context.clone()));
         let supervisor = Task::spawn(async move {
             let (exit, told) = match work {
@@ -119,10 +119,13 @@ impl Embedded {
             };
             loop {
                 let runtime = runtime.clone();
-                let Err(error) = guarded(async move { runtime.stop(run.fence).await }).await else { break };
+                // Boxed, like all that only stopping needs, so that a running instance does not hold room for it.
+                let Err(error) = Box::pin(guarded(async move { runtime.stop(run.fence).await })).await else {
+                    break;
+                };
                 tracing::warn!(fence = %run.fence, %error, "the runtime could not stop the instance");
                 while asked.try_recv().is_ok() {}
-                if !told || asked.recv().await.is_none() {
+                if !told || asked.next().await.is_none() {
                     break;
                 }
             }
@@ -160,12 +163,12 @@ async fn run_once(
     let grace = tokio::select! {
         biased;
         ended = &mut task.0 => return (exit(ended), false),
-        grace = asked.recv() => grace,
+        grace = asked.next() => grace,
     };
     // Without a grace the node is going away, which is no reason to stop what the runtime started.
     let Some(grace) = grace else { return std::future::pending().await };
     drop(stop);
-    if let Ok(ended) = tokio::time::timeout(grace, &mut task.0).await {
+    if let Ok(ended) = Box::pin(tokio::time::timeout(grace, &mut task.0)).await {
         return (exit(ended), true);
     }
     task.0.abort();
@@ -209,7 +212,11 @@ impl Port<RuntimeCommand> for Embedded {
             RuntimeCommand::Stop { run, grace } => {
                 if let Some(runtime) = self.survivors.get(&run.fence) {
                     self.supervise(run, runtime.clone(), None);
-                } else if self.runs.get(&run.fence).is_none_or(|live| live.stops.send(grace).is_err()) {
+                } else if self
+                    .runs
+                    .get(&run.fence)
+                    .is_none_or(|live| live.stops.unbounded_send(grace).is_err())
+                {
                     self.reporter.send(RuntimeEvent::Exited { run, exit: Exit::Lost });
                 }
             }

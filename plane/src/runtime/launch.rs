@@ -1,8 +1,6 @@
 //! What every runtime works out before it starts an instance: its ports, and its text with them filled in.
 
-use std::collections::BTreeMap;
-
-use moorline_kernel::model::{Exit, Ports};
+use moorline_kernel::model::{Exit, Ports, Template};
 use moorline_kernel::port::Launch;
 
 use crate::ports::PickPort;
@@ -10,7 +8,7 @@ use crate::ports::PickPort;
 pub(super) struct Prepared {
     pub ports: Ports,
     pub args: Vec<String>,
-    pub env: BTreeMap<String, String>,
+    pub env: Vec<(String, String)>,
 }
 
 /// `taken` says whether another instance has been given a port, which it may not have bound yet.
@@ -34,9 +32,11 @@ pub(super) fn prepare(
 
 pub(super) fn with_ports(launch: &Launch, ports: Ports) -> Prepared {
     let template = &launch.assignment.template;
+    let devices: Vec<&str> = launch.assignment.gpus.iter().map(|slice| &*slice.device).collect();
+    let env = template.env.iter().map(|(key, value)| (key.clone(), expand(value, &ports)));
     Prepared {
         args: template.args.iter().map(|arg| expand(arg, &ports)).collect(),
-        env: template.env.iter().map(|(key, value)| (key.clone(), expand(value, &ports))).collect(),
+        env: env.chain([(Template::DEVICES.to_owned(), devices.join(","))]).collect(),
         ports,
     }
 }

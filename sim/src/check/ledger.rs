@@ -81,7 +81,7 @@ impl World {
     }
 
     fn check_instance(&mut self, command: InstanceCommand, made_at: Duration) {
-        let model = &mut self.checkers.model;
+        let (model, entry) = (&mut self.checkers.model, self.log.len());
         match command {
             InstanceCommand::Place { fence, workload, replica, node, .. } => {
                 let counted = |replicas| !matches!(replicas, Replicas::Count(count) if replica >= count);
@@ -93,7 +93,19 @@ impl World {
                     .range(fence..)
                     .find(|(_, other)| other.launched)
                     .map(|(fence, _)| *fence);
+                // An entry is planned against the ledger as it was before it.
+                let beside = model
+                    .placements
+                    .values()
+                    .filter(|other| other.node == node && other.ended_in.is_none_or(|at| at == entry));
+                // Only a rule about company needs them, and a large cluster could not afford the scan.
+                let followed = model.has_followers;
                 let placement = Placement {
+                    neighbours: if followed {
+                        beside.map(|other| other.replica.0.clone()).collect()
+                    } else {
+                        Default::default()
+                    },
                     node,
                     host,
                     replica,
@@ -101,6 +113,7 @@ impl World {
                     launched: false,
                     retracted: false,
                     ended: false,
+                    ended_in: None,
                     recovered: false,
                 };
                 model.placements.insert(fence, placement);
@@ -125,11 +138,20 @@ impl World {
                     Cause::Surplus if older() => self.coverage.hit(Sign::OriginalKept),
                     Cause::Failing => self.coverage.hit(Sign::MovedForFailing),
                     Cause::Drained => self.coverage.hit(Sign::Drained),
+                    Cause::Separated => self.coverage.hit(Sign::Followed),
+                    Cause::Rebalanced => self.coverage.hit(Sign::Rebalanced),
                     _ => {}
                 }
             }
+            InstanceCommand::Preempt { fence, by } => self.check_preemption(fence, &by),
+            InstanceCommand::Move(_) => {}
+            InstanceCommand::Stay(_) => self.coverage.hit(Sign::MoveCalledOff),
             InstanceCommand::End { fence, outcome } => {
-                model.placements.get_mut(&fence).into_iter().for_each(|placement| placement.ended = true);
+                model
+                    .placements
+                    .get_mut(&fence)
+                    .into_iter()
+                    .for_each(|p| (p.ended, p.ended_in) = (true, Some(entry)));
                 match outcome {
                     Outcome::Refused(_) => self.coverage.hit(Sign::Refused),
                     Outcome::LeaseExpired => self.coverage.hit(Sign::LeaseExpired),

@@ -1,6 +1,7 @@
 //! Once enough of the cluster is mended, all work that can run does, the rest has a reason, and
 //! placement stops changing.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -8,10 +9,10 @@ use moorline::{Health, InstanceInfo, InstanceState, Tier};
 use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::base::{Name, NodeId};
 use moorline_kernel::ledger::Hold;
-use moorline_kernel::model::{Fence, MoveAfter, Replicas, Template};
+use moorline_kernel::model::{Fence, MoveAfter, Priority, Replicas, Template};
 
 use super::model::Workload;
-use super::running::{broken_rule, fits};
+use super::placement::{fits, is_sure};
 use crate::Behaviour;
 use crate::coverage::Sign;
 use crate::world::{Instance, Machine, Node, World, behaviour};
@@ -22,11 +23,18 @@ const LOOK_EVERY: Duration = Duration::from_secs(5);
 const STILLNESS: Duration = Duration::from_secs(15);
 
 /// The machines that the leader hears, and what it shows.
+#[derive(Default)]
 struct View<'a> {
     core: Vec<&'a Machine>,
     /// Their instances, by workload and replica.
     running: BTreeMap<(&'a str, u32), Vec<(&'a Machine, &'a Instance)>>,
     shown: BTreeMap<(&'a str, u32), Vec<&'a InstanceInfo>>,
+    /// The workloads with a replica that waits for a host, or for a better one.
+    unserved: Vec<(&'a Name, &'a Template)>,
+    /// The workloads with a `together_with`.
+    followers: BTreeSet<&'a Name>,
+    /// Some work would fit, and may be waiting for one of those.
+    held: Cell<bool>,
 }
 
 impl World {
@@ -77,7 +85,7 @@ impl World {
         };
         let healthy: BTreeSet<NodeId> =
             nodes.iter().filter(|node| node.health == Health::Healthy).map(|node| node.id).collect();
-        let mut view = View { core: Vec::new(), running: BTreeMap::new(), shown: BTreeMap::new() };
+        let mut view = View::default();
         for (node, machine) in self.machines.iter().enumerate().filter(|(node, _)| !broken.contains(node)) {
             if healthy.contains(&machine.id) {
                 view.core.push(machine);
@@ -118,6 +126,19 @@ impl World {
             .leader
             .and_then(|leader| self.machines[leader].kernel()?.ledger())
             .ok_or("there is no leader")?;
+        for info in &instances {
+            let Some((name, row)) = ledger.workloads.get_key_value(&*info.workload) else { continue };
+            if info.state == InstanceState::Pending
+                || info.revision != row.revision
+                || !row.template().placement.together_with.is_empty()
+            {
+                view.unserved.push((name, row.template()));
+            }
+        }
+        view.unserved.dedup_by_key(|(name, _)| *name);
+        let follows =
+            ledger.workloads.iter().filter(|(_, row)| !row.template().placement.together_with.is_empty());
+        view.followers = follows.map(|(name, _)| name).collect();
         let (mut restless, mut waiting) = (
             view.running
                 .values()
@@ -135,33 +156,77 @@ impl World {
                 _ => restless = true,
             }
         }
+        if view.held.get() {
+            self.coverage.hit(Sign::RoomHeld);
+        }
         if waiting {
             self.coverage.hit(Sign::Infeasible);
         }
         Ok(restless)
     }
 
-    /// Whether the machine could take one more instance, with `without` gone.
+    /// Whether the machine could take one more instance, beside those that `stay`.
+    fn has_room(
+        &self,
+        machine: &Machine,
+        name: &Name,
+        template: &Template,
+        stay: impl Fn(&Instance) -> bool,
+    ) -> bool {
+        let allowed = |node: &super::model::Node| {
+            node.tier >= template.placement.min_tier.max(Tier::Paired)
+                && node.hold.is_none()
+                && is_sure(template, &machine.facts, node)
+        };
+        let instances = || machine.runtime.instances.values();
+        self.checkers.model.nodes.get(&machine.id).is_some_and(allowed)
+            && machine.facts.runtimes.contains(&template.runtime)
+            && template
+                .placement
+                .together_with
+                .iter()
+                .all(|other| instances().any(|i| i.assignment.workload == *other))
+            && fits(
+                &machine.facts,
+                instances().filter(|i| stay(i)).map(|i| &i.assignment),
+                Some((name, template)),
+            )
+    }
+
+    /// Whether it would, with `without` gone. Room may be held there for work that outranks this.
     fn could_take(
         &self,
+        view: &View,
         machine: &Machine,
         name: &Name,
         template: &Template,
         without: Option<Fence>,
     ) -> bool {
-        let allowed = |node: &super::model::Node| {
-            node.tier >= template.placement.min_tier.max(Tier::Paired) && node.hold.is_none()
+        let priority =
+            |name: &Name| self.checkers.model.workloads.get(name).map(|workload| workload.spec.priority);
+        let Some(mine) = priority(name) else { return false };
+        let outranks = |other: &Name| {
+            other != name
+                && priority(other)
+                    .is_some_and(|p| p.level > mine.level || (p.level == mine.level && p.preempt))
         };
-        let held = machine.runtime.instances.values().filter(|instance| Some(instance.run.fence) != without);
-        self.checkers.model.nodes.get(&machine.id).is_some_and(allowed)
-            && machine.facts.runtimes.contains(&template.runtime)
-            && broken_rule(template, &machine.facts).is_none()
-            && template.placement.require.iter().all(|rule| rule.key() != "name")
-            && !machine.refuses(name)
-            && fits(
-                &machine.facts.capacity,
-                held.map(|instance| &*instance.assignment.template).chain([template]),
-            )
+        let held = view
+            .unserved
+            .iter()
+            .any(|(other, theirs)| outranks(other) && self.has_room(machine, other, theirs, |_| false));
+        // Only a replica that nothing serves is sure to preempt.
+        let victim = |instance: &Instance| {
+            let weak = |theirs: Priority| theirs.preemptible && theirs.level < mine.level;
+            let other = &instance.assignment.workload;
+            mine.preempt
+                && without.is_none()
+                && !template.placement.together_with.contains(other)
+                && priority(other).is_some_and(weak)
+        };
+        let room = !machine.refuses(name)
+            && self.has_room(machine, name, template, |i| Some(i.run.fence) != without && !victim(i));
+        view.held.set(view.held.get() || (room && held));
+        room && !held
     }
 
     /// Says whether some replica rightly waits.
@@ -173,16 +238,31 @@ impl World {
         template: &Template,
         count: u32,
     ) -> Result<bool, String> {
-        let taker =
-            |without| view.core.iter().find(|machine| self.could_take(machine, name, template, without));
+        let taker = |without| {
+            view.core.iter().find(|machine| self.could_take(view, machine, name, template, without))
+        };
         let (mut waiting, mut outdated) = (false, None);
         for replica in 0..count {
             let shown = view.shown.get(&(&**name, replica)).map_or(&[][..], Vec::as_slice);
             let parked = workload.spec.move_after == Some(MoveAfter::Never)
                 && shown.iter().any(|info| info.state == InstanceState::Lost);
             match view.running.get(&(&**name, replica)).map_or(&[][..], Vec::as_slice) {
-                [(_, instance)]
-                    if *instance.assignment.template == *template && instance.is_serving(self.now) => {}
+                [(machine, instance)]
+                    if *instance.assignment.template == *template && instance.is_serving(self.now) =>
+                {
+                    let here = |other: &Name| {
+                        machine.runtime.instances.values().any(|i| i.assignment.workload == *other)
+                    };
+                    // Workloads that follow followers may be in a circle, and then stay where they are.
+                    let leads = |other: &Name| !view.followers.contains(other);
+                    let company = &template.placement.together_with;
+                    if !company.iter().all(here)
+                        && company.iter().all(leads)
+                        && taker(Some(instance.run.fence)).is_some()
+                    {
+                        outdated = Some(format!("{name}/{replica} has been left behind by {company:?}"));
+                    }
+                }
                 [(_, instance)] if *instance.assignment.template != *template => {
                     match taker(Some(instance.run.fence)) {
                         Some(machine) => {
@@ -230,10 +310,10 @@ impl World {
             match here[..] {
                 [instance] if *instance.assignment.template == *template && instance.is_serving(self.now) => {
                 }
-                [] if self.could_take(machine, name, template, None) => {
+                [] if self.could_take(view, machine, name, template, None) => {
                     return Err(format!("`{name}` does not run on {}", machine.name));
                 }
-                [instance] if self.could_take(machine, name, template, Some(instance.run.fence)) => {
+                [instance] if self.could_take(view, machine, name, template, Some(instance.run.fence)) => {
                     outdated = Some(format!("`{name}` is not serving as it should on {}", machine.name));
                 }
                 [] | [_] => waiting = true,

@@ -8,6 +8,7 @@ mod calm;
 mod ledger;
 mod liveness;
 mod model;
+mod placement;
 mod rollout;
 mod running;
 mod seats;

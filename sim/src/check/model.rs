@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use moorline_kernel::base::{Addr, Name, NodeId};
 use moorline_kernel::ledger::{Hold, NodeCommand, TrustCommand, WorkloadCommand};
-use moorline_kernel::model::{Facts, Fence, PeerEntry, Replicas, Spec, Tier};
+use moorline_kernel::model::{Facts, Fence, Labels, PeerEntry, Replicas, Spec, Tier};
 
 #[derive(Default)]
 pub(crate) struct Model {
@@ -24,6 +24,8 @@ pub(crate) struct Model {
     pub nodes: BTreeMap<NodeId, Node>,
     pub workloads: BTreeMap<Name, Workload>,
     pub placements: BTreeMap<Fence, Placement>,
+    /// Some workload has had a `together_with`.
+    pub has_followers: bool,
     /// When a replica was last placed or told to stop.
     pub changed_at: Duration,
 }
@@ -33,6 +35,7 @@ pub(crate) struct Node {
     pub tier: Tier,
     pub hold: Option<Hold>,
     pub facts: Option<Facts>,
+    pub labels: Labels,
     /// A controller or a Seed.
     protected: bool,
     overridden: bool,
@@ -52,9 +55,13 @@ pub(crate) struct Placement {
     pub host: Option<Node>,
     pub replica: (Name, u32),
     pub wanted: bool,
+    /// The workloads that had an instance on the host.
+    pub neighbours: BTreeSet<Name>,
     pub launched: bool,
     pub retracted: bool,
     pub ended: bool,
+    /// The length of the log when it ended.
+    pub ended_in: Option<u64>,
     /// It is from before a recovery, which ends instances without a command.
     pub recovered: bool,
 }
@@ -63,6 +70,7 @@ const UNKNOWN: Node = Node {
     tier: Tier::Discovered,
     hold: None,
     facts: None,
+    labels: Labels::new(),
     protected: false,
     overridden: false,
     met_at: None,
@@ -204,6 +212,10 @@ impl Model {
             NodeCommand::SetHold { node, hold } => {
                 self.nodes.get_mut(node).into_iter().for_each(|n| n.hold = *hold)
             }
+            NodeCommand::Label { node, set, remove } => self.nodes.get_mut(node).into_iter().for_each(|n| {
+                n.labels.retain(|key, _| !remove.contains(key));
+                n.labels.extend(set.clone());
+            }),
             NodeCommand::SetPresence { .. } | NodeCommand::SetTiming(_) => {}
         }
     }
@@ -215,6 +227,7 @@ impl Model {
         match command {
             WorkloadCommand::Apply { specs, force } => {
                 for spec in specs {
+                    self.has_followers |= !spec.template.placement.together_with.is_empty();
                     if *force || self.workloads.get(&spec.name).is_none_or(|old| old.spec != *spec) {
                         self.workloads.insert(
                             spec.name.clone(),

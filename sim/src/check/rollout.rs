@@ -2,8 +2,8 @@
 //! and for as long as nothing else happens.
 
 use moorline_kernel::base::Name;
-use moorline_kernel::ledger::{Command, WorkloadCommand};
-use moorline_kernel::model::{Replicas, Spec};
+use moorline_kernel::ledger::{Command, InstanceCommand, WorkloadCommand};
+use moorline_kernel::model::{Replicas, Spec, Template};
 
 use crate::Behaviour;
 use crate::coverage::Sign;
@@ -34,12 +34,25 @@ impl World {
     /// An operator's command is about to take effect.
     pub(super) fn operator_spoke(&mut self, command: &Command) {
         self.checkers.rollouts.clear();
-        if let Command::Workload(WorkloadCommand::Apply { specs, .. }) = command
-            && let [spec] = &specs[..]
-            && let Some(limits) = self.limits(spec)
-        {
+        let model = &self.checkers.model;
+        let specs: Vec<&Spec> = match command {
+            Command::Workload(WorkloadCommand::Apply { specs, .. }) if specs.len() == 1 => vec![&specs[0]],
+            // A rebalance keeps the same limits.
+            Command::Instance(InstanceCommand::Move(moves)) => {
+                let spec = |(fence, _): &(_, _)| {
+                    Some(&model.workloads.get(&model.placements.get(fence)?.replica.0)?.spec)
+                };
+                let current = |spec: &&Spec| {
+                    self.instances_of(&spec.name).all(|i| i.assignment.template == spec.template)
+                };
+                moves.iter().filter_map(spec).filter(current).collect()
+            }
+            _ => Vec::new(),
+        };
+        self.checkers.rollouts =
+            specs.into_iter().filter_map(|spec| Some((spec.name.clone(), self.limits(spec)?))).collect();
+        if !self.checkers.rollouts.is_empty() {
             self.coverage.hit(Sign::RolloutWatched);
-            self.checkers.rollouts.insert(spec.name.clone(), limits);
         }
     }
 
@@ -57,11 +70,13 @@ impl World {
         let (update, new) = (spec.update, &spec.template);
         let exclusive = new.exclusive
             || self.instances_of(&spec.name).any(|instance| instance.assignment.lease.is_some());
-        let needs_room = new.resources.cpu_millis > 0 || !new.ports.is_empty();
-        let stops_first = exclusive
-            || needs_room
-            || old.spec.template.resources.cpu_millis > 0
-            || !old.spec.template.ports.is_empty();
+        let needs_room = |t: &Template| {
+            t.resources.cpu_millis > 0
+                || !t.ports.is_empty()
+                || t.gpu.is_some()
+                || !t.placement.apart_from.is_empty()
+        };
+        let stops_first = exclusive || needs_room(new) || needs_room(&old.spec.template);
         let unavailable =
             update.max_unavailable.max((stops_first || update.max_surge == Some(0)).into()) as usize;
         let surge = if new.exclusive {

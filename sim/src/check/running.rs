@@ -1,38 +1,10 @@
 //! Invariants about what the runtimes are told to start, and what really runs.
 
-use std::collections::BTreeSet;
+use moorline_kernel::model::{Fence, Tier};
 
-use moorline_kernel::model::{Constraint, Facts, Fence, Resources, Template, Tier};
-
+use super::placement::{broken_rule, fits};
 use crate::coverage::Sign;
 use crate::world::{Instance, Node, Stage, World};
-
-/// The first rule that does not hold. The cluster may have changed a host's name, so that is left out.
-pub(super) fn broken_rule<'a>(template: &'a Template, facts: &Facts) -> Option<&'a Constraint> {
-    template.placement.require.iter().find(|rule| {
-        let (Constraint::In { key, values } | Constraint::NotIn { key, values }) = rule;
-        let value = match key.as_str() {
-            "name" => return false,
-            "os" => Some(facts.os.to_string()),
-            "arch" => Some(facts.arch.to_string()),
-            _ => facts.labels.get(key).cloned(),
-        };
-        value.is_some_and(|value| values.contains(&value)) != matches!(rule, Constraint::In { .. })
-    })
-}
-
-/// Whether there is room for all of these at once.
-pub(super) fn fits<'a>(capacity: &Resources, templates: impl Iterator<Item = &'a Template>) -> bool {
-    let (mut cpu, mut memory, mut ports) = (0, 0, BTreeSet::new());
-    for template in templates {
-        cpu += template.resources.cpu_millis;
-        memory += template.resources.memory;
-        if !template.ports.values().flatten().all(|port| ports.insert(*port)) {
-            return false;
-        }
-    }
-    cpu <= capacity.cpu_millis && memory <= capacity.memory
-}
 
 impl World {
     /// A runtime has been told to start something that is not running.
@@ -44,6 +16,14 @@ impl World {
                 assignment.workload, assignment.replica
             );
             return self.violate(invariant, Some(node), message);
+        }
+        let instances = &self.machines[node].runtime.instances;
+        let own = &instances[&fence].assignment.gpus;
+        let shares = |other: &Instance| {
+            other.run.fence != fence && own.iter().any(|slice| other.assignment.gpus.contains(slice))
+        };
+        if !own.is_empty() && instances.values().any(shares) {
+            self.coverage.hit(Sign::SharedGpu);
         }
         let placement = self.checkers.model.placements.get_mut(&fence).expect("it was checked");
         if std::mem::replace(&mut placement.launched, true) {
@@ -77,11 +57,15 @@ impl World {
                 "placed-on-trusted-hosts",
                 format!("its host was {} when it was placed, with the hold {:?}", host.tier, host.hold),
             )
-        } else if let Some(rule) = broken_rule(template, facts) {
-            ("capacity-and-constraints", format!("`{rule}` does not hold"))
+        } else if let Some(why) = broken_rule(template, host.facts.as_ref().unwrap_or(facts), host) {
+            ("capacity-and-constraints", why)
+        } else if let Some(other) =
+            template.placement.together_with.iter().find(|w| !placement.neighbours.contains(*w))
+        {
+            ("capacity-and-constraints", format!("`{other}` was not on its host"))
         } else if machine.refuses(&placement.replica.0) || !facts.runtimes.contains(&template.runtime) {
             ("capacity-and-constraints", "its host does not take it".into())
-        } else if !wiped && !fits(&facts.capacity, present.map(|instance| &*instance.assignment.template)) {
+        } else if !wiped && !fits(facts, present.map(|instance| &instance.assignment), None) {
             ("capacity-and-constraints", "its host has no room for it".into())
         } else if !placement.wanted {
             ("removed-work-never-returns", "it was not wanted when it was placed".into())

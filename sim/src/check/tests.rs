@@ -52,7 +52,14 @@ impl World {
 
     fn place(&mut self, fence: u64, replica: u32, node: Node) {
         let (fence, workload, node) = (Fence::new(fence), Name::lossy("web"), self.machines[node].id);
-        self.forge(Command::Instance(InstanceCommand::Place { fence, workload, replica, revision: 1, node }));
+        self.forge(Command::Instance(InstanceCommand::Place {
+            gpus: vec![],
+            fence,
+            workload,
+            replica,
+            revision: 1,
+            node,
+        }));
     }
 
     fn first(&self) -> Assignment {
@@ -102,6 +109,50 @@ fn placed_on_trusted_hosts() {
 fn capacity_and_constraints() {
     fires("capacity-and-constraints", "`zone == a` does not hold", place_and_launch(H1, 0));
     fires("capacity-and-constraints", "no room", place_and_launch(H0, 0));
+}
+
+#[test]
+fn devices_and_neighbours() {
+    let launch = |edit: fn(&mut Assignment)| {
+        move |world: &mut World| {
+            world.say("apply name=web replicas=1 gpu=600");
+            let mut twin = world.machines[H1].runtime.instances.values().next().unwrap().assignment.clone();
+            edit(&mut twin);
+            world.place(9, 0, H1);
+            world.launch(H1, twin, 9);
+        }
+    };
+    fires("capacity-and-constraints", "no room", launch(|_| {}));
+    fires("capacity-and-constraints", "no room", launch(|twin| twin.gpus.clear()));
+    fn placement(twin: &mut Assignment) -> &mut moorline_kernel::model::Placement {
+        twin.gpus[0].device = Name::lossy("GPU-1");
+        &mut std::sync::Arc::make_mut(&mut twin.template).placement
+    }
+    fires(
+        "capacity-and-constraints",
+        "no room",
+        launch(|twin| placement(twin).apart_from.push(Name::lossy("web"))),
+    );
+    fires(
+        "capacity-and-constraints",
+        "`db` was not",
+        launch(|twin| placement(twin).together_with.push(Name::lossy("db"))),
+    );
+    fires("capacity-and-constraints", "reserved", |world| {
+        world.say("label node=h0 key=reserved value=team");
+        place_and_launch(H0, 0)(world);
+    });
+}
+
+#[test]
+fn preemption_follows_priority() {
+    fires("preemption-follows-priority", "preempted instance 1", |world| {
+        world.say("apply name=db replicas=0 preempt=true");
+        world.forge(Command::Instance(InstanceCommand::Preempt {
+            fence: Fence::new(1),
+            by: Name::lossy("db"),
+        }));
+    });
 }
 
 #[test]

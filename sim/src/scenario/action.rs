@@ -1,6 +1,8 @@
 use moorline::Tier;
 use serde::{Deserialize, Serialize};
 
+use super::Deployment;
+
 /// One thing that is done to a simulated cluster. Nodes are named `c0`, `c1`, ... (controllers),
 /// `h0`, `h1`, ... (hosts) and `x0` (a host that the generator never lists).
 ///
@@ -72,6 +74,12 @@ pub enum Action {
     Unload { name: String },
     /// Rolls a workload back.
     Rollback { name: String },
+    /// Evens out the cluster.
+    Rebalance,
+    /// Asks where a workload would go.
+    Explain { name: String },
+    /// Sets one of the operator's labels on a node or, if `value` is empty, removes it.
+    Label { node: String, key: String, value: String },
     /// Drains a node.
     Drain { node: String, deadline_s: u32 },
     /// Disables a node.
@@ -161,75 +169,4 @@ pub enum Behaviour {
     Finish,
     /// It runs, and fails every check.
     Hang,
-}
-
-/// A workload, in the few terms that scenarios vary. Fields left out of a file take their defaults.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Deployment {
-    /// Its name. Hosts with odd numbers refuse one called `picky`.
-    pub name: String,
-    /// Changing it starts a rollout.
-    pub version: u32,
-    /// Ignored under `every_host`.
-    pub replicas: u32,
-    /// One replica on each host.
-    pub every_host: bool,
-    /// A task instead of a process.
-    pub task: bool,
-    /// If not 0, it is exclusive, with this lease.
-    pub lease_s: u32,
-    /// If not 0, its own `move_after`.
-    pub move_after_s: u32,
-    /// Reserved cores, of a host's four.
-    pub cpu: u32,
-    /// If not 0, a fixed port.
-    pub port: u16,
-    /// It needs the tier `pinned`.
-    pub pinned: bool,
-    /// If not empty, the zone that it needs: `a` (even hosts) or `b`.
-    pub zone: String,
-    /// It has readiness and liveness checks.
-    pub checked: bool,
-    /// If not 0, its `max_surge`.
-    pub surge: u32,
-    /// Its `max_unavailable`.
-    pub unavailable: u32,
-    /// What its instances do.
-    pub behaviour: Behaviour,
-}
-
-impl Deployment {
-    pub(crate) fn workload(&self) -> moorline::Workload {
-        use moorline::{Check, Update, Workload};
-        let seconds = |seconds: u32| std::time::Duration::from_secs(seconds.into());
-        let behaviour = serde_json::json!(self.behaviour).as_str().unwrap_or_default().to_owned();
-        let mut update = Update::default().max_unavailable(self.unavailable).deadline(seconds(20));
-        if self.surge > 0 {
-            update = update.max_surge(self.surge);
-        }
-        let base = if self.task {
-            Workload::task("sim").named(&self.name)
-        } else {
-            Workload::process(&self.name, ["sim"])
-        };
-        let base =
-            base.env("SIM", behaviour).env("VERSION", self.version.to_string()).replicas(self.replicas);
-        let options: [(bool, &dyn Fn(Workload) -> Workload); 7] = [
-            (self.every_host, &Workload::every_host),
-            (self.lease_s > 0, &|w| w.exclusive().lease(seconds(self.lease_s))),
-            (self.move_after_s > 0, &|w| w.move_after(seconds(self.move_after_s))),
-            (self.port > 0, &|w| w.port("main", self.port)),
-            (self.pinned, &|w| w.min_tier(Tier::Pinned)),
-            (!self.zone.is_empty(), &|w| w.require(&format!("zone == {}", self.zone))),
-            (self.checked, &|w| w.readiness(Check::tcp("1")).liveness(Check::tcp("1"))),
-        ];
-        let base = base
-            .cpu(self.cpu.into())
-            .stop_grace(seconds(3))
-            .backoff(seconds(1) / 2, seconds(8))
-            .update(update);
-        options.into_iter().fold(base, |workload, (on, option)| if on { option(workload) } else { workload })
-    }
 }

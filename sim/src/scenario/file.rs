@@ -13,6 +13,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use moorline::{Error, ErrorCode};
+use moorline_kernel::model::Facts;
 use serde_json::{Map, Value, json};
 
 use super::{Action, Scenario, Setup};
@@ -137,6 +138,8 @@ impl Action {
             Self::Peers { list, .. } => {
                 list.iter().try_for_each(|entry| crate::world::parse_entry(entry).map(drop))
             }
+            Self::Label { key, value, .. } => Facts::validate_labels(&[(key.clone(), value.clone())].into())
+                .map_err(|error| error.to_string()),
             Self::Drift { percent, .. } if percent.unsigned_abs() > 90 => {
                 Err("a drift is at most 90 percent".into())
             }
@@ -180,7 +183,7 @@ impl Scenario {
     /// Reads a scenario file, in any encoding that a peer file may have.
     pub fn read(path: impl AsRef<std::path::Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        moorline::ports::read_text(path)?.parse().map_err(|error: Error| {
+        moorline::ports::read_text(path, 8 << 20)?.parse().map_err(|error: Error| {
             let lines: Vec<_> =
                 error.message().lines().map(|line| format!("{}: {line}", path.display())).collect();
             Error::new(error.code(), lines.join("\n"))

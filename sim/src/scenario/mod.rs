@@ -1,6 +1,7 @@
 //! A run as data: a setup, and actions at given times.
 
 mod action;
+mod deployment;
 mod file;
 mod generate;
 mod shrink;
@@ -10,7 +11,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::action::{Action, Aim, Behaviour, Deployment, DiskFault, RuntimeFault};
+pub use self::action::{Action, Aim, Behaviour, DiskFault, RuntimeFault};
+pub use self::deployment::Deployment;
 use crate::world::World;
 use crate::{Coverage, Violation, report};
 
@@ -21,7 +23,8 @@ pub struct Scenario {
     steps: Vec<(Duration, Action)>,
 }
 
-/// The machines of a simulation. Every controller is a host too, and each host has four cores.
+/// The machines of a simulation. Every controller is a host too, and each host has four cores and 8 GiB.
+/// Those with an odd number also have two GPUs of 12 GiB.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[must_use]

@@ -92,12 +92,16 @@ impl Shrinker {
     }
 
     fn simplify_steps(&mut self) {
-        let plainer: [fn(&mut Deployment); 7] = [
+        let plainer: [fn(&mut Deployment); 11] = [
             |d| d.replicas = d.replicas.min(1),
             |d| (d.cpu, d.port) = (0, 0),
             |d| (d.pinned, d.zone) = (false, String::new()),
             |d| (d.task, d.checked, d.behaviour) = (false, false, Default::default()),
             |d| (d.surge, d.unavailable, d.move_after_s) = (0, 0, 0),
+            |d| d.gpu = 0,
+            |d| (d.priority, d.preempt, d.protected) = (0, false, false),
+            |d| (d.pack, d.grouped, d.reserved) = (false, false, false),
+            |d| (d.with, d.apart) = Default::default(),
             |d| d.lease_s = 0,
             |d| d.every_host = false,
         ];

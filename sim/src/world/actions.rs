@@ -72,6 +72,12 @@ impl World {
             Action::Start { name } => Request::Start { workload: Name::lossy(name) },
             Action::Unload { name } => Request::Unload { workload: Name::lossy(name) },
             Action::Rollback { name } => Request::Rollback { workload: Name::lossy(name) },
+            Action::Rebalance => Request::Rebalance { only: None, dry_run: false },
+            Action::Explain { name } => Request::Explain { workload: Name::lossy(name), replica: None },
+            Action::Label { node, key, value } => {
+                let set = (!value.is_empty()).then(|| (key.clone(), value.clone())).into_iter().collect();
+                Request::Label { node: id(node).to_string(), set, remove: vec![key.clone()] }
+            }
             Action::Drain { node, deadline_s } => {
                 hold(node, Some(Hold::Draining { deadline: millis(*deadline_s) * 1000 }))
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use moorline::ports::Inbox;
 use moorline_kernel::base::{Addr, Identity, Name, NodeId};
-use moorline_kernel::model::{Facts, Resources, RuntimeKind};
+use moorline_kernel::model::{Facts, Gpu, Resources, RuntimeKind};
 use moorline_kernel::port::{Input, StoreEvent};
 use moorline_kernel::{AdmissionHook, Config, ControllerConfig, HostConfig, Kernel};
 
@@ -89,13 +89,14 @@ impl World {
     pub fn add_machine(&mut self, name: &str, controller: bool) -> Node {
         let node = self.machines.len();
         let identity = self.identity_of(name);
+        let gpu =
+            |index| Gpu { id: Name::lossy(&format!("GPU-{index}")), model: "sim".into(), memory: 12 << 30 };
         let facts = Facts {
-            name: Name::lossy(name),
-            os: Name::lossy("linux"),
-            arch: Name::lossy("x86_64"),
+            gpus: (0..if is_odd(name) { 2 } else { 0 }).map(gpu).collect(),
             capacity: Resources { cpu_millis: 4000, memory: 8 << 30, custom: Default::default() },
             runtimes: [RuntimeKind::Process, RuntimeKind::Task(Name::lossy("sim"))].into(),
             labels: [("zone".into(), if is_odd(name) { "b" } else { "a" }.into())].into(),
+            ..Facts::new(Name::lossy(name), Name::lossy("linux"), Name::lossy("x86_64"))
         };
         self.machines.push(Machine {
             name: name.into(),
@@ -156,6 +157,7 @@ impl World {
                 audit_span: AUDIT_SPAN,
                 piece_bytes: PIECE_BYTES,
                 page_bytes: PAGE_BYTES,
+                hooks: Default::default(),
             },
             host: Some(HostConfig {
                 facts: machine.facts.clone(),

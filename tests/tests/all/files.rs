@@ -109,7 +109,10 @@ fn every_saving_of_a_workload_reads_the_same_as_does_its_normal_form() {
     let normal = read(&fleet, "check", TOML);
     let web = &normal[0];
     assert_eq!(web["command"], json!(["server", "--port", "{{port.http}}", "grüß $USER"]));
-    assert_eq!(web["resources"], json!({"cpu": 0.5, "memory": "256MiB", "custom": {}}));
+    assert_eq!(
+        web["resources"],
+        json!({"cpu": 0.5, "memory": "256MiB", "gpu": null, "gpu_memory": null, "gpu_model": [], "custom": {}})
+    );
     assert_eq!((&web["replicas"], &web["move_after"]), (&json!(3), &json!("90s")));
     assert_eq!(web["placement"]["min_tier"], "pinned");
     assert_eq!(web["placement"]["require"], json!(["os == linux", "zone in eu-1, eu-2"]));

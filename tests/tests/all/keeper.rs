@@ -38,6 +38,7 @@ fn a_process_gets_a_clean_environment_and_no_descriptor_or_ignored_signal() {
     let (row, process) = (node.json("ps")[0].clone(), until("the process", || node.workers().pop()));
     let (fence, port, dir) = (&row["fence"], &row["ports"]["http"], node.dir.display());
     let wanted = [
+        ("CUDA_VISIBLE_DEVICES", String::new()),
         ("HOME", format!("{dir}/instances/{fence}/home")),
         ("MOORLINE_CACHE", format!("{dir}/cache/web")),
         ("MOORLINE_FENCE", fence.to_string()),

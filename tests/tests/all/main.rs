@@ -12,6 +12,7 @@ mod keeper;
 mod library;
 mod namespaces;
 mod peer_watch;
+mod placement;
 mod restarts;
 mod seeds;
 mod state_dir;

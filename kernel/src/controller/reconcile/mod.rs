@@ -3,56 +3,82 @@
 //! Work is proportional to change. An event marks the replicas that it concerns, a [`survey`] of each
 //! says what it needs, and running totals in [`progress`] hold a rollout to its limits.
 
+mod census;
+mod company;
 mod plan;
 mod progress;
+mod room;
 mod survey;
+mod waking;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
+use self::census::Census;
 use self::plan::Planner;
+use self::progress::Rank;
 pub(super) use self::progress::{Need, Progress};
+pub(super) use self::room::Seeker;
+use super::candidates::{Candidates, Wish};
 use super::fleet::Fleet;
-use super::placement::{self, Candidates};
 use crate::base::{Instant, Name, NodeId, Timers};
-use crate::ledger::{Command, Goal, InstanceRow, Ledger, Phase};
+use crate::ledger::{Command, Goal, InstanceRow, Ledger, Phase, WorkloadRow};
 use crate::limits;
 use crate::model::{Outcome, Replicas};
+use crate::placement::Spread;
+
+/// After this much effort a plan is cut short, so that heartbeats are answered, and goes on after a pause.
+const EFFORT: usize = 50_000;
+const PAUSE: Duration = Duration::from_millis(1);
 
 #[derive(Debug, Default)]
 pub(super) struct Reconciler {
-    pub workloads: BTreeMap<Name, Progress>,
-    dirty: BTreeSet<Name>,
+    pub workloads: BTreeMap<Name, Box<Progress>>,
+    pub groups: BTreeMap<Name, Spread>,
+    dirty: BTreeSet<(Rank, Name)>,
     /// The workloads in the entry in flight, whose totals are ahead of the ledger.
     planned: BTreeSet<Name>,
     /// Workloads with a replica that no host can take.
     starved: BTreeSet<Name>,
     /// Hosts that may be able to take more than before.
     openings: BTreeSet<NodeId>,
+    /// Each workload that is named in a `together_with`, and the workloads that name it.
+    followers: BTreeMap<Name, BTreeSet<Name>>,
+    /// Those of them that have gained or lost an instance.
+    wandered: BTreeSet<Name>,
+    census: Census,
     every_host: BTreeSet<Name>,
     /// The host of each `every-host` replica.
     pub ordinals: BTreeMap<u32, NodeId>,
-    /// By replica, or for the whole workload when a host that it shuns may be asked again.
+    /// By replica, or for the whole workload when time alone may let it fit.
     timers: Timers<(Name, Option<u32>)>,
+    resume_at: Option<Instant>,
 }
 
 impl Reconciler {
     pub fn touch(&mut self, workload: &Name, replica: u32) {
         if let Some(progress) = self.workloads.get_mut(workload) {
             progress.dirty.insert(replica);
-            self.dirty.insert(workload.clone());
+            self.dirty.insert((progress.rank, workload.clone()));
         }
     }
 
-    pub fn on_workload(&mut self, ledger: &Ledger, name: &Name) {
-        self.every_host.remove(name);
+    pub fn on_workload(&mut self, ledger: &Ledger, candidates: &mut Candidates, name: &Name) {
+        let old = self.workloads.remove(name).map(|progress| self.withdraw(candidates, name, progress));
         let Some(row) = ledger.workloads.get(name) else {
-            self.workloads.remove(name);
             self.starved.remove(name);
             return;
         };
-        let progress = self.workloads.entry(name.clone()).or_default();
+        let mut progress = old.unwrap_or_default();
+        let reranked = std::mem::replace(&mut progress.priority, row.spec.priority) != row.spec.priority;
         progress.restart(row);
-        progress.dirty.extend(ledger.instances_of(name).map(|(_, instance)| instance.replica));
+        for (_, instance) in ledger.instances_of(name) {
+            progress.dirty.insert(instance.replica);
+            // Others may now be able to make room there.
+            if reranked || instance.phase != Phase::Active {
+                self.on_opening(instance.node);
+            }
+        }
         match row.replicas {
             _ if row.goal != Goal::Running => {}
             Replicas::Count(count) => progress.dirty.extend(0..count),
@@ -61,10 +87,64 @@ impl Reconciler {
                 self.every_host.insert(name.clone());
             }
         }
-        self.dirty.insert(name.clone());
+        self.census.count_workload(progress.priority.level, progress.finite, true);
+        if let Some(group) = &progress.group {
+            self.groups.entry(group.clone()).or_default().merge(&progress.spread, 1);
+        }
+        progress.follows = row.template().placement.together_with.clone();
+        for other in &progress.follows {
+            self.followers.entry(other.clone()).or_default().insert(name.clone());
+        }
+        self.dirty.insert((progress.rank, name.clone()));
+        self.workloads.insert(name.clone(), progress);
     }
 
-    pub fn on_instance(&mut self, now: Instant, row: &InstanceRow) {
+    /// Takes a workload out of everything that is kept across workloads.
+    fn withdraw(
+        &mut self,
+        candidates: &mut Candidates,
+        name: &Name,
+        mut progress: Box<Progress>,
+    ) -> Box<Progress> {
+        self.every_host.remove(name);
+        self.dirty.remove(&(progress.rank, name.clone()));
+        self.census.count_workload(progress.priority.level, progress.finite, false);
+        self.census.count_holds(progress.priority.level, progress.holds.len(), 0);
+        for node in std::mem::take(&mut progress.holds) {
+            candidates.engine.release(node, name);
+            self.on_opening(node);
+        }
+        if let Some(group) = &progress.group {
+            let mut spread = self.groups.remove(group).unwrap_or_default();
+            spread.merge(&progress.spread, -1);
+            self.groups.extend((!spread.is_empty()).then(|| (group.clone(), spread)));
+        }
+        for other in &progress.follows {
+            if self.followers.get_mut(other).is_some_and(|all| all.remove(name) && all.is_empty()) {
+                self.followers.remove(other);
+            }
+        }
+        progress
+    }
+
+    pub fn followers(&self, name: &Name) -> impl Iterator<Item = &Name> {
+        self.followers.get(name).into_iter().flatten()
+    }
+
+    pub fn wish<'a>(&'a self, ledger: &Ledger, name: &'a Name, row: &'a WorkloadRow) -> Wish<'a> {
+        wish(ledger, &self.workloads, name, row)
+    }
+
+    /// `row` is absent if the instance has been dropped.
+    pub fn on_instance(&mut self, now: Instant, node: NodeId, row: Option<&InstanceRow>) {
+        // A new instance opens nothing, but may have taken room that was held.
+        if row.is_none_or(InstanceRow::is_ended) || self.census.has_holds() {
+            self.on_opening(node);
+        }
+        let Some(row) = row else { return };
+        if self.followers.contains_key(&row.workload) {
+            self.wandered.insert(row.workload.clone());
+        }
         if let (Phase::Ended { outcome: Outcome::Refused(refusal), .. }, Some(progress)) =
             (&row.phase, self.workloads.get_mut(&row.workload))
         {
@@ -85,15 +165,9 @@ impl Reconciler {
         self.on_opening(node);
     }
 
-    pub fn on_opening(&mut self, node: NodeId) {
-        if !self.starved.is_empty() {
-            self.openings.insert(node);
-        }
-    }
-
     /// Whether the workload's totals say all that the leader knows.
     pub fn is_current(&self, name: &Name) -> bool {
-        !self.dirty.contains(name) && !self.planned.contains(name)
+        !self.dirty.contains(&(self.workloads[name].rank, name.clone())) && !self.planned.contains(name)
     }
 
     pub fn plan(
@@ -105,80 +179,94 @@ impl Reconciler {
     ) -> Vec<Command> {
         candidates.begin_plan(ledger, fleet);
         self.planned.clear();
-        while let Some((name, replica)) = self.timers.pop(now) {
-            match replica {
-                Some(replica) => self.touch(&name, replica),
-                None => self.retry(&name),
-            }
-        }
-        let openings: Vec<_> =
-            std::mem::take(&mut self.openings).into_iter().filter(|n| candidates.contains(*n)).collect();
-        if !openings.is_empty() {
-            let suits = |name: &&Name| {
-                openings.iter().map(|node| &ledger.nodes[node]).any(|row| {
-                    let template = ledger.workloads[*name].template();
-                    row.facts
-                        .as_ref()
-                        .is_some_and(|facts| placement::unsuited(row, facts, template).is_none())
-                })
-            };
-            for name in self.starved.iter().filter(suits).cloned().collect::<Vec<_>>() {
-                self.retry(&name);
-            }
-        }
+        self.wake(now, ledger, &candidates.engine);
 
-        let mut commands = Vec::new();
-        let mut last_fence = ledger.cluster.last_fence;
+        let (mut commands, mut last_fence, mut effort) = (Vec::new(), ledger.cluster.last_fence, 0);
         while commands.len() < limits::COMMANDS_PER_ENTRY
-            && let Some(name) = self.dirty.pop_first()
+            && effort < EFFORT
+            && let Some((_, name)) = self.dirty.pop_first()
         {
-            let (Some(progress), Some(row)) = (self.workloads.get_mut(&name), ledger.workloads.get(&name))
-            else {
+            // One that has planned something is ahead of the ledger, and cannot be surveyed against it.
+            let Some(row) = ledger.workloads.get(&name).filter(|_| !self.planned.contains(&name)) else {
                 continue;
             };
+            let mut progress = self.workloads.remove(&name).expect("it is dirty");
             let before = commands.len();
-            let (ordinals, timers) = (&self.ordinals, &mut self.timers);
-            Planner {
+            let mut planner = Planner {
                 now,
                 ledger,
                 fleet,
                 candidates,
-                ordinals,
-                timers,
+                ordinals: &self.ordinals,
+                timers: &mut self.timers,
+                census: &mut self.census,
+                openings: &mut self.openings,
                 name: &name,
                 row,
-                progress,
+                wish: &wish(ledger, &self.workloads, &name, row),
+                group: progress.group.clone().map(|group| self.groups.entry(group).or_default()),
+                progress: &mut progress,
                 commands: &mut commands,
                 last_fence: &mut last_fence,
-            }
-            .run();
+                effort: &mut effort,
+                arrived: false,
+                gated: false,
+            };
+            planner.run();
+            let arrived = planner.arrived;
+            effort += 1;
             if progress.is_starved() {
                 self.starved.insert(name.clone());
             } else {
                 self.starved.remove(&name);
             }
+            self.workloads.insert(name.clone(), progress);
+            if arrived {
+                self.followers(&name)
+                    .cloned()
+                    .collect::<Vec<_>>()
+                    .iter()
+                    .for_each(|follower| self.retry(follower));
+            }
             if commands.len() > before {
                 self.planned.insert(name);
             }
         }
+        self.resume_at = (!self.dirty.is_empty() || !self.openings.is_empty()).then(|| now + PAUSE);
         // Each is looked at again once its commands have been applied, in case the entry was full.
-        self.dirty.extend(self.planned.iter().cloned());
+        self.dirty.extend(self.planned.iter().map(|name| (self.workloads[name].rank, name.clone())));
         commands
     }
 
-    fn retry(&mut self, name: &Name) {
-        if let Some(progress) = self.workloads.get_mut(name) {
-            progress.retry();
-            self.dirty.insert(name.clone());
+    /// Plans until every workload has been looked at, for a view alone. Nothing comes of the commands.
+    pub fn survey_all(
+        &mut self,
+        now: Instant,
+        ledger: &Ledger,
+        fleet: &mut Fleet,
+        candidates: &mut Candidates,
+    ) {
+        while !self.dirty.is_empty() {
+            self.plan(now, ledger, fleet, candidates);
+            self.dirty.retain(|(_, name)| !self.planned.contains(name));
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.timers.next()
+        self.timers.next().into_iter().chain(self.resume_at).min()
     }
 
     pub fn footprint(&self) -> usize {
         self.workloads.values().map(|progress| 1 + progress.replicas.len()).sum::<usize>()
             + self.ordinals.len()
     }
+}
+
+fn wish<'a>(
+    ledger: &Ledger,
+    all: &'a BTreeMap<Name, Box<Progress>>,
+    name: &'a Name,
+    row: &'a WorkloadRow,
+) -> Wish<'a> {
+    Wish::new(ledger, (name, row.template(), row.spec.priority.level), |other| Some(&all.get(other)?.spread))
 }

@@ -1,15 +1,24 @@
 //! Turns one workload's surveys into commands, within its update limits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
+use super::census::Census;
 use super::progress::{Need, Progress, Summary};
 use super::survey::{Member, Survey, Surveyor};
+use crate::api::Health;
 use crate::base::{Instant, Name, NodeId, Timers};
+use crate::controller::candidates::{Candidates, Wish};
 use crate::controller::fleet::Fleet;
-use crate::controller::placement::{self, Ask, Candidates, Score};
+use crate::controller::objections::Objections;
 use crate::ledger::{Cause, Command, InstanceCommand, Ledger, WorkloadCommand, WorkloadRow};
 use crate::limits;
 use crate::model::Fence;
+use crate::placement::{Ask, Choice, Spread, Unplaced};
+
+/// Nothing tells the leader when the application's gate has changed its mind. It is asked again after
+/// this long, doubling up to 32 times as long.
+const GATE_RETRY: Duration = Duration::from_millis(500);
 
 pub(super) struct Planner<'a> {
     pub now: Instant,
@@ -18,15 +27,24 @@ pub(super) struct Planner<'a> {
     pub candidates: &'a mut Candidates,
     pub ordinals: &'a BTreeMap<u32, NodeId>,
     pub timers: &'a mut Timers<(Name, Option<u32>)>,
+    pub census: &'a mut Census,
+    pub openings: &'a mut BTreeSet<NodeId>,
     pub name: &'a Name,
     pub row: &'a WorkloadRow,
+    pub wish: &'a Wish<'a>,
     pub progress: &'a mut Progress,
+    pub group: Option<&'a mut Spread>,
     pub commands: &'a mut Vec<Command>,
     pub last_fence: &'a mut Fence,
+    /// Roughly, the replicas, hosts and instances that the plan has looked at.
+    pub effort: &'a mut usize,
+    /// A replica has come to a host, or was kept from every host by the gate alone.
+    pub arrived: bool,
+    pub gated: bool,
 }
 
 impl Planner<'_> {
-    pub fn run(mut self) {
+    pub fn run(&mut self) {
         let before = self.commands.len();
         // Spreading and the limits need the totals of every replica, so all surveys come first.
         while self.has_room()
@@ -36,7 +54,7 @@ impl Planner<'_> {
                 return self.abandon(reason);
             }
         }
-        self.progress.spread.begin_plan();
+        self.group.as_deref_mut().unwrap_or(&mut self.progress.spread).refresh();
         // The displaced go first, or another replica could take the room that they gave up.
         while self.has_room()
             && let Some(replica) =
@@ -56,14 +74,16 @@ impl Planner<'_> {
             && self.replace(replica)
         {}
 
+        self.make_room();
+
         let give_up_at = self.give_up_at();
         if give_up_at.is_some_and(|at| at <= self.now) {
-            let why = placement::explain(self.ledger, self.fleet, self.row.template(), None, &|_| None);
+            let (ask, cluster) = (self.wish.ask(None), (self.ledger, &*self.fleet, &self.candidates.engine));
+            let why = Objections::find(cluster, &ask, None, None).sentence();
             return self.abandon(format!("no replica could be placed in time: {why}"));
         }
-        let pardons = self.progress.shunned.values().map(|shun| shun.until).filter(|until| *until > self.now);
-        if let Some(at) = pardons.filter(|_| self.progress.is_starved()).chain(give_up_at).min() {
-            self.timers.set((self.name.clone(), None), at);
+        if let Some(at) = self.retry_at().into_iter().chain(give_up_at).min() {
+            self.timers.set_by((self.name.clone(), None), at);
         }
         // Replicas that have never had room say nothing against the revision.
         let totals = self.progress.totals;
@@ -78,13 +98,28 @@ impl Planner<'_> {
         }
     }
 
+    /// When time alone could help a replica that waits.
+    fn retry_at(&mut self) -> Option<Instant> {
+        let progress = &mut *self.progress;
+        progress.gated = if progress.is_starved() { progress.gated + u32::from(self.gated) } else { 0 };
+        let gate = self.gated.then(|| self.now + GATE_RETRY * (1 << progress.gated.saturating_sub(1).min(5)));
+        let overtaken = progress
+            .waiting_since
+            .map(|since| since + limits::OVERTAKEN)
+            .filter(|_| self.census.has_finite());
+        let pardons = progress.shunned.values().map(|shun| shun.until);
+        pardons.chain(gate).chain(overtaken).filter(|at| *at > self.now && progress.is_starved()).min()
+    }
+
     /// When a rollout that has nowhere to begin is abandoned. Hosts that are offline do not start this clock.
     fn give_up_at(&mut self) -> Option<Instant> {
         let Progress { totals, stuck, replicas, .. } = &*self.progress;
         let hopeless = self.may_abandon()
             && totals.ready == 0
             && (self.row.spares_unsuited() && totals.wanted == 0
-                || stuck.iter().any(|replica| replicas[replica].need == Need::Replacement));
+                || stuck.iter().any(|replica| {
+                    replicas.get(replica).is_some_and(|summary| summary.need == Need::Replacement)
+                }));
         let since = &mut self.progress.hopeless_since;
         *since = hopeless.then(|| since.unwrap_or(self.now));
         since.map(|since| since + self.row.spec.update.deadline)
@@ -104,9 +139,18 @@ impl Planner<'_> {
         self.commands.push(Command::Workload(command));
     }
 
-    fn survey(&mut self, replica: u32) -> Survey {
+    fn set(&mut self, replica: u32, summary: Summary) {
+        let home = self.progress.set(replica, summary);
+        if home != summary.home {
+            self.group.iter_mut().for_each(|group| group.moved(home, summary.home));
+            self.arrived |= summary.home.is_some();
+        }
+    }
+
+    pub(super) fn survey(&mut self, replica: u32) -> Survey {
         let Self { now, ledger, ordinals, name, row, .. } = *self;
-        Surveyor { now, ledger, fleet: self.fleet, ordinals, name, row }.survey(replica)
+        Surveyor { now, ledger, fleet: self.fleet, ordinals, name, row, company: self.wish.ask(None).company }
+            .survey(replica)
     }
 
     /// Surveys a replica and files it under what it needs. Returns why the rollout has failed, if it has.
@@ -118,8 +162,9 @@ impl Planner<'_> {
             None => self.timers.cancel(&key),
         }
         self.commands.extend(survey.commands.into_iter().map(Command::Instance));
+        *self.effort += 1;
+        self.set(replica, survey.summary);
         let progress = &mut *self.progress;
-        progress.set(replica, survey.summary);
         for member in survey.members.iter().filter(|member| member.cause == Some(Cause::Failing)) {
             progress.failing_on(self.now, member.node);
         }
@@ -147,18 +192,19 @@ impl Planner<'_> {
         if let Some(stray) = survey.stray() {
             // This replica's own host is bare, so no update limit is a reason to wait.
             let may_overlap = !stray.exclusive && !self.row.template().exclusive && survey.members.len() == 1;
-            match self.choose(&survey, None, false).filter(|_| may_overlap) {
-                Some((_, node)) => self.place(replica, &survey, node),
+            match self.choose(replica, &survey, None, false).filter(|_| may_overlap) {
+                Some(choice) => self.place(replica, &survey, choice),
                 None => self.stop(replica, &survey, stray),
             }
             return true;
         }
         let broken = survey.members.iter().find(|member| member.heard);
-        let mut choice = self.choose(&survey, broken, true);
-        if choice.is_none() && broken.is_none() {
-            choice = self.choose(&survey, None, false);
+        let mut choice =
+            self.choose_target(replica, &survey).or_else(|| self.choose(replica, &survey, broken, true));
+        if choice.is_none() && broken.is_none() && !self.progress.shunned.is_empty() {
+            choice = self.choose(replica, &survey, None, false);
         }
-        let Some((_, node)) = choice else {
+        let Some(choice) = choice else {
             if survey.refused && self.may_abandon() {
                 self.abandon(format!("replica {replica} was refused, and no other host can take it"));
             }
@@ -171,7 +217,7 @@ impl Planner<'_> {
                 if self.row.template().exclusive {
                     survey.members.iter().for_each(|member| self.stop(replica, &survey, member));
                 }
-                self.place(replica, &survey, node);
+                self.place(replica, &survey, choice);
             }
         }
         true
@@ -193,20 +239,38 @@ impl Planner<'_> {
             self.review(replica);
             return true;
         };
-        let Some((best, _)) = self.choose(&survey, Some(old), true) else {
+        let moving = old.cause == Some(Cause::Rebalanced);
+        let best = match moving {
+            true => self.choose_target(replica, &survey),
+            false => self.choose(replica, &survey, Some(old), true),
+        };
+        let Some(best) = best else {
             self.progress.queued.remove(&replica);
-            self.progress.stuck.insert(replica);
+            // A new leader hears the hosts one after another.
+            let target = survey.target.and_then(|target| self.fleet.contacts.get(&target));
+            let expected = target.is_some_and(|host| !host.is_heard() && host.health != Health::Offline);
+            match moving {
+                true if expected => {
+                    self.timers.set_by((self.name.clone(), Some(replica)), self.now + limits::HEARTBEAT)
+                }
+                true => self.commands.push(Command::Instance(InstanceCommand::Stay(old.fence))),
+                false => _ = self.progress.stuck.insert(replica),
+            }
             return true;
         };
         let may_overlap =
             !old.exclusive && !self.row.template().exclusive && survey.only.is_none() && max_surge > 0;
-        // A surge to a worse host would leave the workload less even than it was.
-        let beside = may_overlap
-            .then(|| self.choose(&survey, None, true))
-            .flatten()
-            .filter(|(score, _)| *score <= best);
+        let standing = best.score.standing;
+        let beside = match (may_overlap, moving) {
+            (false, _) => None,
+            (true, true) => Some(best),
+            // A surge to a worse host would leave the workload less even than it was.
+            (true, false) => {
+                self.choose(replica, &survey, None, true).filter(|choice| choice.score.standing <= standing)
+            }
+        };
         match beside {
-            Some((_, node)) if totals.surging < max_surge => self.place(replica, &survey, node),
+            Some(choice) if totals.surging < max_surge => self.place(replica, &survey, choice),
             Some(_) if totals.unavailable >= update.max_unavailable => return false,
             None if !may_stop => return false,
             _ => self.stop(replica, &survey, old),
@@ -214,37 +278,56 @@ impl Planner<'_> {
         true
     }
 
+    /// The host that `rebalance` picked, if it can still take the replica.
+    fn choose_target(&mut self, replica: u32, survey: &Survey) -> Option<Choice> {
+        let target = survey.target.filter(|_| survey.only.is_none())?;
+        self.choose(
+            replica,
+            &Survey { only: Some(target), summary: survey.summary, ..Survey::default() },
+            None,
+            true,
+        )
+    }
+
     fn choose(
         &mut self,
+        replica: u32,
         survey: &Survey,
         frees: Option<&Member>,
         avoid_failures: bool,
-    ) -> Option<(Score, NodeId)> {
+    ) -> Option<Choice> {
         let (now, ledger, shunned) = (self.now, self.ledger, &self.progress.shunned);
-        let ask = Ask {
-            template: self.row.template(),
-            shunned: &|node| {
-                shunned.get(&node).is_some_and(|s| s.until > now && (avoid_failures || s.refusal.is_some()))
-            },
-            only: survey.only,
-            home: survey.summary.home,
-            previous: survey.previous,
-            frees: frees.map(|member| (member.node, &**ledger.template_of(&ledger.instances[&member.fence]))),
+        let is_shunned = |node| {
+            shunned.get(&node).is_some_and(|s| s.until > now && (avoid_failures || s.refusal.is_some()))
         };
-        self.candidates.choose(ledger, &mut self.progress.spread, &ask)
+        let ask = Ask {
+            shunned: (!shunned.is_empty()).then_some(&is_shunned),
+            home: survey.summary.home,
+            cached: &ledger.caches(self.name, replica),
+            frees: frees.map(|old| (old.node, old.fence, ledger.claim_of(&ledger.instances[&old.fence]))),
+            ..self.wish.ask(survey.only)
+        };
+        let choice = self
+            .candidates
+            .engine
+            .choose(&ask, self.group.as_deref_mut().unwrap_or(&mut self.progress.spread));
+        self.gated |= choice == Err(Unplaced::Gated);
+        choice.ok()
     }
 
-    fn place(&mut self, replica: u32, survey: &Survey, node: NodeId) {
+    fn place(&mut self, replica: u32, survey: &Survey, choice: Choice) {
+        self.candidates.place(&self.wish.ask(None), &choice);
         *self.last_fence = self.last_fence.next();
         let (fence, workload, revision) = (*self.last_fence, self.name.clone(), self.row.revision);
+        let Choice { node, gpus, .. } = choice;
         self.commands.push(Command::Instance(InstanceCommand::Place {
             fence,
             workload,
             replica,
             revision,
             node,
+            gpus,
         }));
-        self.candidates.reserve(self.ledger, node, self.row.template());
         let surging = survey.summary.need == Need::Replacement;
         let summary = Summary {
             home: Some(node),
@@ -253,12 +336,12 @@ impl Planner<'_> {
             need: Need::Nothing,
             ..survey.summary
         };
-        self.progress.set(replica, summary);
+        self.set(replica, summary);
     }
 
     fn stop(&mut self, replica: u32, survey: &Survey, member: &Member) {
         let cause = member.cause.unwrap_or(Cause::Surplus);
         self.commands.push(Command::Instance(InstanceCommand::Stop { fence: member.fence, cause }));
-        self.progress.set(replica, Summary { unavailable: true, need: Need::Predecessor, ..survey.summary });
+        self.set(replica, Summary { unavailable: true, need: Need::Predecessor, ..survey.summary });
     }
 }

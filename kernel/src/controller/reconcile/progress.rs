@@ -1,12 +1,14 @@
 //! One workload's running totals, and its replicas that wait for something.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::base::{Instant, NodeId};
-use crate::controller::placement::Spread;
-use crate::ledger::WorkloadRow;
-use crate::model::{Fence, Refusal};
+use crate::base::{Few, Instant, Name, NodeId};
+use crate::ledger::{Ledger, WorkloadRow};
+use crate::limits;
+use crate::model::{Fence, Priority, Refusal};
+use crate::placement::Spread;
 
 /// A host that refuses is asked again after this long, doubling each time.
 const ASK_AGAIN: Duration = Duration::from_secs(2);
@@ -15,10 +17,17 @@ const SHUN: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Default)]
 pub(in crate::controller) struct Progress {
-    pub replicas: BTreeMap<u32, Summary>,
+    pub replicas: Few<u32, Summary>,
     pub totals: Totals,
     pub(super) dirty: BTreeSet<u32>,
-    pub(super) spread: Spread,
+    pub rank: Rank,
+    pub(super) priority: Priority,
+    pub(super) finite: bool,
+    pub spread: Spread,
+    /// The group whose spread counts these replicas too.
+    pub group: Option<Name>,
+    /// Its `together_with`.
+    pub(super) follows: Vec<Name>,
     /// Replicas with no instance, which all ask the same: when one does not fit, none does.
     pub(super) vacant: BTreeSet<u32>,
     pub(super) try_vacant: bool,
@@ -35,6 +44,32 @@ pub(in crate::controller) struct Progress {
     pub shunned: BTreeMap<NodeId, Shun>,
     /// The revision and start that `shunned` is about.
     about: (u32, Fence),
+    /// Times in a row that the application's gate has been all that was in the way.
+    pub(super) gated: u32,
+    pub(super) waiting_since: Option<Instant>,
+    /// The host of each hold.
+    pub(super) holds: Vec<NodeId>,
+    pub(super) searched: Option<Search>,
+    /// Hosts that have changed since that search.
+    pub(super) leads: BTreeSet<NodeId>,
+    /// It would hold more room, but for the limit on holds.
+    pub(super) crowded_out: bool,
+}
+
+/// The order in which workloads are planned. An update goes before its equals, so that it gets back the
+/// room that it gave up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::controller) struct Rank {
+    level: Reverse<i32>,
+    rolling: Reverse<bool>,
+    serial: u64,
+}
+
+/// What the last search of every host for room was for.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Search {
+    pub overtaken: bool,
+    pub wanted: usize,
 }
 
 /// What the last survey of one replica found.
@@ -92,9 +127,14 @@ impl Progress {
             self.hopeless_since = None;
         }
         self.dirty.extend(self.replicas.keys());
+        let (level, rolling) = (Reverse(row.spec.priority.level), Reverse(row.is_rolling()));
+        (self.rank, self.searched) = (Rank { level, rolling, serial: row.serial }, None);
+        (self.finite, self.group) =
+            (row.template().is_finite(), row.template().placement.spread_group.clone());
     }
 
-    pub(super) fn set(&mut self, replica: u32, new: Summary) {
+    /// Returns the replica's home before.
+    pub(super) fn set(&mut self, replica: u32, new: Summary) -> Option<NodeId> {
         let old = match new == Summary::default() {
             true => self.replicas.remove(&replica),
             false => self.replicas.insert(replica, new),
@@ -115,8 +155,12 @@ impl Progress {
         }
         for set in [&mut self.displaced, &mut self.vacant, &mut self.needy, &mut self.queued, &mut self.stuck]
         {
-            set.remove(&replica);
+            // An empty set keeps its node, and there are several for each workload.
+            if set.remove(&replica) && set.is_empty() {
+                *set = BTreeSet::new();
+            }
         }
+        old.home
     }
 
     /// Something has changed that might let a waiting replica fit.
@@ -127,6 +171,18 @@ impl Progress {
 
     pub(super) fn is_starved(&self) -> bool {
         !self.vacant.is_empty() || !self.stuck.is_empty()
+    }
+
+    pub(super) fn is_overtaken(&self, now: Instant) -> bool {
+        self.waiting_since.is_some_and(|since| since + limits::OVERTAKEN <= now)
+    }
+
+    pub fn held_room(&self, ledger: &Ledger) -> Option<String> {
+        let hosts: BTreeSet<_> = self.holds.iter().map(|node| ledger.name_of(*node)).collect();
+        let named: Vec<&str> = hosts.iter().take(5).map(|name| &**name).collect();
+        let more = if hosts.len() > named.len() { " and others" } else { "" };
+        (!named.is_empty())
+            .then(|| format!("room is held for it on {}{more}, as instances there end", named.join(", ")))
     }
 
     pub(super) fn refused_by(&mut self, now: Instant, node: NodeId, revision: u32, refusal: &Refusal) {

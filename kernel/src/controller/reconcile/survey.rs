@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::company;
 use super::progress::{Need, Summary};
 use crate::api::Health;
 use crate::base::{Instant, Name, NodeId, units};
 use crate::controller::fleet::{Fleet, Watch};
-use crate::controller::placement;
 use crate::ledger::{Cause, Goal, InstanceCommand, InstanceRow, Ledger, Phase, WorkloadRow};
 use crate::model::{Fence, MoveAfter, Outcome, Presence, Replicas};
+use crate::placement::Spread;
 use crate::wire::Activity;
 
 /// Failures in a row after which a replica is tried on another host.
@@ -28,11 +29,11 @@ pub(super) struct Survey {
     pub only: Option<NodeId>,
     /// The active instances, oldest first.
     pub members: Vec<Member>,
-    /// The host of the newest instance, ended or not.
-    pub previous: Option<NodeId>,
+    /// Where `rebalance` wants its next instance.
+    pub target: Option<NodeId>,
     /// It has served, and its newest instance, of the current revision, was refused.
     pub refused: bool,
-    /// Its last instance that ran was stopped by an update or a drain.
+    /// Its last instance that ran was stopped by an update, a drain or a move.
     pub displaced: bool,
     /// What can be done at once, with no host to choose and no limit to keep.
     pub commands: Vec<InstanceCommand>,
@@ -40,8 +41,8 @@ pub(super) struct Survey {
     pub abandon: Option<String>,
     pub wake_at: Option<Instant>,
     /// Instances that are stopping on hosts in reach.
-    lingering: usize,
-    blocked: bool,
+    pub lingering: usize,
+    pub blocked: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -66,6 +67,8 @@ pub(super) struct Surveyor<'a> {
     pub ordinals: &'a BTreeMap<u32, NodeId>,
     pub name: &'a Name,
     pub row: &'a WorkloadRow,
+    /// Where the workloads in `together_with` are, or are about to be.
+    pub company: &'a [&'a Spread],
 }
 
 impl Survey {
@@ -107,10 +110,13 @@ impl Surveyor<'_> {
             if !instance.was_refused() {
                 survey.displaced = matches!(
                     instance.phase,
-                    Phase::Ended { cause: Some(Cause::Outdated | Cause::Drained), .. }
+                    Phase::Ended {
+                        cause: Some(Cause::Outdated | Cause::Drained | Cause::Rebalanced | Cause::Separated),
+                        ..
+                    }
                 );
             }
-            (survey.previous, last) = (Some(instance.node), Some((fence, instance)));
+            (survey.target, last) = (instance.move_to, Some((fence, instance)));
         }
         if let Some(newest) = survey.members.last() {
             survey.summary.home = Some(newest.node);
@@ -158,12 +164,15 @@ impl Surveyor<'_> {
     fn is_wanted(&self, survey: &Survey, replica: u32) -> bool {
         let on = |node: NodeId| {
             let (host, template) = (&self.ledger.nodes[&node], self.row.template());
-            let suited =
-                host.facts.as_ref().is_some_and(|facts| placement::unsuited(host, facts, template).is_none());
-            // Demotion and `disable` evict nothing, so what is there stays wanted.
-            let allowed =
-                host.admits(template.placement.min_tier) || survey.members.iter().any(|m| m.node == node);
-            suited && allowed && self.fleet.contacts[&node].drain.is_none()
+            let Some(profile) = host.profile().filter(|profile| template.unsuited(node, *profile).is_none())
+            else {
+                return false;
+            };
+            // Demotion, `disable` and reserving a host evict nothing, so what is there stays wanted.
+            let open =
+                host.admits(template.placement.min_tier) && !template.placement.is_shut_out_of(profile);
+            (open || survey.members.iter().any(|m| m.node == node))
+                && self.fleet.contacts[&node].drain.is_none()
         };
         self.row.goal == Goal::Running
             && match self.row.replicas {
@@ -294,6 +303,8 @@ impl Surveyor<'_> {
             (contact.drain.is_some(), Cause::Drained),
             (!current, Cause::Outdated),
             (failing && !fixed, Cause::Failing),
+            (company::has_left(self.ledger, self.name, self.company, node), Cause::Separated),
+            (instance.move_to.is_some() && !fixed, Cause::Rebalanced),
         ];
         let on_trial = current && row.is_rolling();
         let steady = ready_since

@@ -1,10 +1,9 @@
-use std::str::FromStr;
+mod placement;
+
 use std::time::Duration;
 
 use moorline_kernel::base::{Error, ErrorCode, Name};
-use moorline_kernel::model::{self, Probe, Replicas, RestartPolicy, RuntimeKind, Spec, Template, Tier};
-
-use crate::files::units::cpu_millis;
+use moorline_kernel::model::{self, Probe, Replicas, RestartPolicy, RuntimeKind, Spec, Template};
 
 /// Something to keep running. Mistakes are reported when it is applied.
 ///
@@ -126,50 +125,9 @@ impl Workload {
         self
     }
 
-    /// Reserves cores.
-    pub fn cpu(self, cores: f64) -> Self {
-        self.edit(|template, mistakes| {
-            template.resources.cpu_millis = mistakes.note(cpu_millis(cores)).unwrap_or(0)
-        })
-    }
-
-    /// Reserves bytes of memory.
-    pub fn memory(self, bytes: u64) -> Self {
-        self.edit(|template, _| template.resources.memory = bytes)
-    }
-
-    /// Reserves some of a resource that hosts declare, such as `slots`.
-    pub fn resource(self, name: &str, count: u64) -> Self {
-        self.edit(|template, mistakes| _ = template.resources.custom.insert(mistakes.name(name), count))
-    }
-
     /// Kills a process whose descendants, with it, use more than this many bytes.
     pub fn memory_limit(self, bytes: u64) -> Self {
         self.edit(|template, _| template.memory_limit = Some(bytes))
-    }
-
-    /// The lowest tier to run on. Nothing is placed below `paired`, whatever this says.
-    pub fn min_tier(self, tier: Tier) -> Self {
-        self.edit(|template, _| template.placement.min_tier = tier)
-    }
-
-    /// Runs only where the rule holds: `os == linux`, `zone in eu-1, eu-2`, or with `!=` or `not in`.
-    pub fn require(self, rule: &str) -> Self {
-        self.edit(|template, mistakes| {
-            template.placement.require.extend(mistakes.note(FromStr::from_str(rule)))
-        })
-    }
-
-    /// Prefers hosts where the rule holds.
-    pub fn prefer(self, rule: &str) -> Self {
-        self.edit(|template, mistakes| {
-            template.placement.prefer.extend(mistakes.note(FromStr::from_str(rule)))
-        })
-    }
-
-    /// Spreads replicas over the values of a label, and only then over hosts.
-    pub fn spread(self, label: impl Into<String>) -> Self {
-        self.edit(|template, _| template.placement.spread = Some(label.into()))
     }
 
     /// When its host starts it again; always, by default.

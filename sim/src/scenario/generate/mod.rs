@@ -1,11 +1,11 @@
 //! Turns a seed into a scenario. Each seed picks the cluster's size, which kinds of fault are on, and
 //! their rates, so that one kind is not always drowned by the others.
 
+mod operations;
+
 use std::time::Duration;
 
-use moorline::Tier;
-
-use super::{Action, Aim, Behaviour, Deployment, DiskFault, RuntimeFault, Scenario, Setup};
+use super::{Action, Aim, Deployment, DiskFault, RuntimeFault, Scenario, Setup};
 use crate::world::Dice;
 
 /// Each adds one burst of actions at the generator's present time.
@@ -35,8 +35,8 @@ const OPERATIONS: &[Kind] = &[
     Generator::status,
     Generator::seats,
     Generator::reads,
+    Generator::placement,
 ];
-const WORKLOADS: [&str; 4] = ["web", "db", "agent", "picky"];
 
 struct Generator {
     dice: Dice,
@@ -45,6 +45,8 @@ struct Generator {
     nodes: Vec<String>,
     hosts: Vec<String>,
     deployed: Vec<Deployment>,
+    /// Its workloads compete for room, and have rules about each other.
+    crowded: bool,
 }
 
 impl Scenario {
@@ -67,8 +69,9 @@ impl Scenario {
                 _ => {}
             }
         }
+        let (crowded, scenario) = (dice.percent(40), Self::new(setup));
         let mut generator =
-            Generator { dice, scenario: Self::new(setup), now_ms: 700, nodes, hosts, deployed: Vec::new() };
+            Generator { dice, scenario, now_ms: 700, nodes, hosts, deployed: Vec::new(), crowded };
         generator.run();
         generator.scenario
     }
@@ -83,7 +86,7 @@ impl Generator {
         }
         let (kinds, gap_ms): (Vec<Kind>, u64) = match self.dice.range(0..=9) {
             // Two calm climates, for the invariants that only hold while hosts are healthy.
-            0 => (vec![Self::deploy], 40_000),
+            0 => (vec![Self::deploy, Self::deploy, Self::placement], 40_000),
             1 => (vec![Self::leader], 40_000),
             _ => {
                 let share = self.dice.range(15..=70) as u8;
@@ -251,113 +254,5 @@ impl Generator {
     fn lie(&mut self) {
         let Some(node) = self.host() else { return };
         self.add(0, Action::Lie { node });
-    }
-
-    fn peers(&mut self) {
-        let (mut list, mut keep) = (Vec::new(), Vec::new());
-        for host in &self.hosts {
-            let tier = self.dice.pick(&["paired", "paired", "paired", "pinned", "pinned", "discovered"]);
-            let hidden = self.scenario.setup.dial_only.contains(host);
-            match self.dice.range(0..=9) {
-                0 => {}
-                1 => keep.push(host.clone()),
-                2..=7 if hidden => list.push(format!("{host}/{tier}/key-only")),
-                2..=6 => list.push(format!("{host}/{tier}")),
-                7 => list.extend([format!("{host}/{tier}"), format!("{host}/paired/key-only")]),
-                _ => list.push(format!("{host}/{tier}/key")),
-            }
-        }
-        self.add(0, Action::Peers { list, keep });
-    }
-
-    fn tiers(&mut self) {
-        let action = match (self.node(), self.dice.percent(40)) {
-            (node, true) => Action::Forget { node },
-            (node, false) => Action::SetTier {
-                node,
-                tier: *self.dice.pick(&[Tier::Discovered, Tier::Paired, Tier::Pinned]),
-            },
-        };
-        self.add(0, action);
-    }
-
-    fn deploy(&mut self) {
-        let name = *self.dice.pick(&WORKLOADS);
-        let known = self.deployed.iter().position(|deployment| deployment.name == name);
-        let old = known.map(|index| self.deployed.swap_remove(index));
-        let version = old.as_ref().map_or(1, |old| old.version + 1);
-        let dice = &mut self.dice;
-        let mut deployment = old.filter(|_| dice.percent(75)).unwrap_or_else(|| Deployment {
-            name: name.into(),
-            replicas: dice.range(1..=5) as u32,
-            every_host: dice.percent(if name == "agent" { 70 } else { 3 }),
-            task: dice.percent(25),
-            lease_s: if dice.percent(if name == "db" { 90 } else { 10 }) {
-                *dice.pick(&[2, 5, 15])
-            } else {
-                0
-            },
-            move_after_s: *dice.pick(&[0, 0, 0, 1, 10]),
-            cpu: *dice.pick(&[0, 0, 1, 1, 3]),
-            port: *dice.pick(&[0, 0, 0, 0, 80]),
-            pinned: dice.percent(15),
-            zone: dice.pick(&["", "", "", "", "a", "b"]).to_string(),
-            checked: dice.percent(40),
-            surge: *dice.pick(&[0, 1, 3]),
-            unavailable: *dice.pick(&[0, 0, 2]),
-            ..Deployment::default()
-        });
-        let bad = [Behaviour::Crash, if deployment.checked { Behaviour::Hang } else { Behaviour::Crash }];
-        deployment.behaviour = if dice.percent(15) { *dice.pick(&bad) } else { Behaviour::Good };
-        deployment.version = version;
-        self.deployed.push(deployment.clone());
-        self.add(0, Action::Apply(deployment));
-    }
-
-    fn lifecycle(&mut self) {
-        let name = self.dice.pick(&self.deployed).name.clone();
-        let action = match self.dice.range(0..=6) {
-            0 | 1 => Action::Scale { name, replicas: self.dice.range(0..=7) as u32 },
-            2 => return self.spell(Action::Stop { name: name.clone() }, Action::Start { name }),
-            3 => Action::Stop { name },
-            4 => Action::Unload { name },
-            5 => Action::Rollback { name },
-            _ => Action::Timing { move_after_s: self.dice.range(2..=12) as u32, lease_s: 15 },
-        };
-        self.add(0, action);
-    }
-
-    fn seats(&mut self) {
-        let node = self.node();
-        if self.dice.percent(15) {
-            return self.add(0, Action::Recover { node });
-        }
-        if self.dice.percent(35) {
-            return self.add(0, Action::RemoveController { node });
-        }
-        self.add(0, Action::SetTier { node: node.clone(), tier: Tier::Pinned });
-        self.add(300, Action::AddController { node });
-        if self.dice.percent(40) {
-            let (founder, after_ms) =
-                (self.dice.pick(&self.nodes[..self.scenario.setup.controllers]).clone(), self.length());
-            self.add(2000 + after_ms, Action::RemoveController { node: founder });
-        }
-    }
-
-    fn reads(&mut self) {
-        let move_after_s = self.dice.range(4..=12) as u32;
-        self.add(0, Action::Timing { move_after_s, lease_s: 15 });
-        for after_ms in [30, 200, 1000] {
-            self.add(after_ms, Action::Read);
-        }
-    }
-
-    fn status(&mut self) {
-        let (node, deadline_s) = (self.node(), self.dice.range(1..=40) as u32);
-        let begin = match self.dice.percent(70) {
-            true => Action::Drain { node: node.clone(), deadline_s },
-            false => Action::Disable { node: node.clone() },
-        };
-        self.spell(begin, Action::Enable { node });
     }
 }

@@ -1,0 +1,98 @@
+//! The leader's placement engine, kept in step with the ledger and with what is heard from the hosts.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::fleet::Fleet;
+use crate::base::{Name, NodeId};
+use crate::ledger::Ledger;
+use crate::model::{Template, Tier};
+use crate::placement::{Ask, Choice, Engine, Hooks, Listing, Spread};
+
+#[derive(Debug)]
+pub(super) struct Candidates {
+    /// Ahead of the ledger by the plan in hand.
+    pub engine: Engine,
+    touched: BTreeSet<NodeId>,
+}
+
+/// What every replica of one workload asks.
+pub(super) struct Wish<'a> {
+    workload: &'a Name,
+    template: &'a Arc<Template>,
+    priority: i32,
+    host: Option<NodeId>,
+    company: Vec<&'a Spread>,
+}
+
+impl<'a> Wish<'a> {
+    /// `whereabouts` finds another workload's replicas.
+    pub fn new(
+        ledger: &Ledger,
+        (workload, template, priority): (&'a Name, &'a Arc<Template>, i32),
+        whereabouts: impl Fn(&Name) -> Option<&'a Spread>,
+    ) -> Self {
+        static NOWHERE: Spread = Spread::NONE;
+        let placement = &template.placement;
+        let host =
+            placement.host.as_ref().and_then(|host| ledger.node_named(host).or_else(|| host.parse().ok()));
+        let company =
+            placement.together_with.iter().map(|other| whereabouts(other).unwrap_or(&NOWHERE)).collect();
+        Self { workload, template, priority, host, company }
+    }
+
+    /// `only` is the host of an `every-host` replica.
+    pub fn ask(&self, only: Option<NodeId>) -> Ask<'_> {
+        let (priority, company) = (self.priority, &self.company);
+        Ask { priority, only: only.or(self.host), company, ..Ask::new(self.workload, self.template) }
+    }
+}
+
+impl Candidates {
+    /// No host takes work until it has been heard.
+    pub fn new(ledger: &Ledger, fleet: &Fleet, hooks: Hooks) -> Self {
+        let mut engine = Engine::new(hooks);
+        ledger.nodes.keys().for_each(|node| sync(&mut engine, ledger, fleet, *node));
+        ledger
+            .instances
+            .values()
+            .filter(|row| !row.is_ended())
+            .for_each(|row| engine.learn(ledger.template_of(row)));
+        Self { engine, touched: BTreeSet::new() }
+    }
+
+    pub fn touch(&mut self, node: NodeId) {
+        self.touched.insert(node);
+    }
+
+    /// Catches up with the ledger, which by now holds the last plan.
+    pub fn begin_plan(&mut self, ledger: &Ledger, fleet: &Fleet) {
+        std::mem::take(&mut self.touched)
+            .into_iter()
+            .for_each(|node| sync(&mut self.engine, ledger, fleet, node));
+    }
+
+    pub fn place(&mut self, ask: &Ask, choice: &Choice) {
+        self.engine.place(ask, choice);
+        // The ledger may yet refuse it.
+        self.touch(choice.node);
+    }
+
+    /// An engine that agrees with the ledger, to try things out on.
+    pub fn fork(&self, ledger: &Ledger, fleet: &Fleet) -> Engine {
+        let mut engine = self.engine.fork();
+        self.touched.iter().for_each(|node| sync(&mut engine, ledger, fleet, *node));
+        engine
+    }
+}
+
+fn sync(engine: &mut Engine, ledger: &Ledger, fleet: &Fleet, node: NodeId) {
+    let Some((row, facts)) = ledger.nodes.get(&node).and_then(|row| Some((row, row.facts.clone()?))) else {
+        return;
+    };
+    let open =
+        row.admits(Tier::Paired) && fleet.contacts.get(&node).is_some_and(|contact| contact.is_working());
+    let listing = Listing { name: row.name.clone(), tier: row.tier, facts, labels: row.labels.clone(), open };
+    let remains = |fence| ledger.instances.get(&fence).is_some_and(|row| !row.is_ended());
+    engine.set_host(node, listing, ledger.usage(node), remains);
+}

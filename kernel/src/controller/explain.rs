@@ -1,0 +1,182 @@
+//! The answers to `explain` and to a dry run.
+
+use std::cmp::Reverse;
+
+use super::leader::Leader;
+use super::objections::Objections;
+use super::reconcile::{Need, Seeker};
+use super::trial::{Trial, Turn};
+use crate::api::{Applied, Explanation, Forecast, Lack, Miss, Scored};
+use crate::base::{Error, ErrorCode, Name, NodeId};
+use crate::ledger::{Goal, Ledger};
+use crate::model::{Priority, Replicas, Spec};
+use crate::placement::{Ask, Choice};
+
+/// Nearest misses that are shown.
+const MISSES: usize = 5;
+/// Workloads of one dry run that are explained. Each takes a look at every host.
+const EXPLAINED: usize = 64;
+
+impl Leader {
+    pub fn explain(&self, ledger: &Ledger, name: &Name, replica: Option<u32>) -> Result<Explanation, Error> {
+        let (row, progress) = (ledger.loaded(name)?, &self.reconciler.workloads[name]);
+        let wanted = || progress.replicas.iter().filter(|(_, summary)| summary.wanted);
+        let waiting =
+            wanted().find(|(_, summary)| matches!(summary.need, Need::Instance | Need::Replacement));
+        let chosen = replica.or(waiting.or_else(|| wanted().next()).map(|(replica, _)| *replica));
+        let only = chosen.and_then(|replica| self.reconciler.ordinals.get(&replica).copied());
+        let only = only.filter(|_| row.replicas == Replicas::EveryHost);
+        if let Some(replica) = replica
+            && !matches!(row.replicas, Replicas::Count(count) if replica < count)
+            && only.is_none()
+        {
+            return Err(ErrorCode::NotFound.with(format!("`{name}` has no replica {replica}")));
+        }
+        let who = (name, row.template(), row.spec.priority.level);
+        let mut explanation = Trial::new(self, ledger)
+            .turn(who, |turn| turn.explain(chosen.unwrap_or(0), only, row.spec.priority));
+        if row.goal == Goal::Stopped || row.replicas == Replicas::Count(0) {
+            explanation.summary = format!("no replica is wanted now; if one were, {}", explanation.summary);
+        }
+        Ok(explanation)
+    }
+
+    /// What applying the workloads together would do.
+    pub fn dry_run(&self, ledger: &Ledger, specs: &[Spec], force: bool) -> Vec<Applied> {
+        let mut applied: Vec<_> = specs.iter().map(|spec| ledger.preview_apply(spec, force)).collect();
+        let mut order: Vec<_> = (0..specs.len()).collect();
+        // A workload that follows another is placed once that one has been.
+        order.sort_by_key(|at| {
+            (!specs[*at].template.placement.together_with.is_empty(), Reverse(specs[*at].priority.level))
+        });
+        let mut trial = Trial::new(self, ledger);
+        for (position, at) in order.into_iter().enumerate() {
+            let (spec, who) = (&specs[at], (&specs[at].name, &specs[at].template, specs[at].priority.level));
+            applied[at].placement =
+                Some(Box::new(trial.turn(who, |turn| turn.forecast(spec, position < EXPLAINED))));
+        }
+        applied
+    }
+}
+
+impl Turn<'_> {
+    fn forecast(&mut self, spec: &Spec, explained: bool) -> Forecast {
+        let suits = |node: &NodeId| {
+            let (row, placement) = (&self.ledger.nodes[node], &spec.template.placement);
+            let suited =
+                |host| spec.template.unsuited(*node, host).is_none() && !placement.is_shut_out_of(host);
+            row.admits(placement.min_tier) && row.profile().is_some_and(suited)
+        };
+        let replicas: Vec<(u32, Option<NodeId>)> = match spec.replicas {
+            Replicas::Count(count) => (0..count).map(|replica| (replica, None)).collect(),
+            Replicas::EveryHost => self
+                .leader
+                .reconciler
+                .ordinals
+                .iter()
+                .filter(|(_, node)| suits(node))
+                .map(|(r, node)| (*r, Some(*node)))
+                .collect(),
+        };
+        let mut forecast = Forecast { fitting: 0, waiting: 0, explanation: None };
+        for &(replica, only) in &replicas {
+            if self.instance(replica).is_some_and(|(_, row)| *self.ledger.template_of(row) == spec.template) {
+                forecast.fitting += 1;
+                continue;
+            } else if !self.may_go_on() {
+                break;
+            }
+            let cached = self.ledger.caches(&spec.name, replica);
+            let ask = Ask { cached: &cached, ..self.ask(replica, only) };
+            let choice = self.choose(&ask);
+            if explained && (forecast.explanation.is_none() || (choice.is_none() && forecast.waiting == 0)) {
+                forecast.explanation = Some(self.explain(replica, only, spec.priority));
+            }
+            match choice {
+                Some(choice) => {
+                    self.place(&ask, &choice);
+                    forecast.fitting += 1;
+                }
+                None => forecast.waiting += 1,
+            }
+        }
+        if explained && replicas.is_empty() && spec.replicas == Replicas::EveryHost {
+            forecast.explanation = Some(self.explain(0, None, spec.priority));
+        }
+        forecast
+    }
+
+    fn explain(&mut self, replica: u32, only: Option<NodeId>, priority: Priority) -> Explanation {
+        let (leader, ledger, ask) = (self.leader, self.ledger, self.ask(replica, only));
+        let (cached, progress) = (
+            ledger.caches(ask.workload, replica),
+            leader.reconciler.workloads.get(ask.workload).map(|p| &**p),
+        );
+        let ask = Ask { cached: &cached, ..ask };
+        // A host's refusal was of the revision that the ledger has.
+        let same = ledger.workloads.get(ask.workload).is_some_and(|row| row.template() == ask.template);
+        let objections =
+            Objections::find((ledger, &leader.fleet, self.engine), &ask, only, progress.filter(|_| same));
+        let mut choices: Vec<_> =
+            objections.willing().iter().filter_map(|node| self.rate(&ask, *node)).collect();
+        choices.sort_by_key(|choice| choice.score);
+        let scored = |choice: &Choice| Scored {
+            node: choice.node,
+            name: ledger.name_of(choice.node).to_string(),
+            gpus: choice.gpus.iter().map(|slice| slice.device.to_string()).collect(),
+            score: choice.score.parts(ask.template),
+        };
+
+        let miss = |node| Miss {
+            node,
+            name: ledger.name_of(node).to_string(),
+            lacks: self.engine.lacks(&ask, node),
+        };
+        let mut nearest: Vec<_> =
+            objections.short().map(miss).filter(|miss| !miss.lacks.is_empty()).collect();
+        let missing =
+            |miss: &Miss| miss.lacks.iter().map(|Lack { needed, free, .. }| 1.0 - free / needed).sum::<f64>();
+        nearest.sort_by(|a, b| missing(a).total_cmp(&missing(b)).then_with(|| a.name.cmp(&b.name)));
+        nearest.truncate(MISSES);
+
+        let summary = match choices.first() {
+            Some(best) => {
+                let (can, all) = (choices.len(), objections.len());
+                format!("{can} of {all} hosts can take it, and {} is the best", ledger.name_of(best.node))
+            }
+            None => {
+                let remedy = progress.filter(|_| same).and_then(|progress| progress.held_room(ledger));
+                let remedy = remedy.or_else(|| self.victims(&ask, priority)).map(|text| format!("; {text}"));
+                format!(
+                    "cannot place `{}`: {}{}",
+                    ask.workload,
+                    objections.sentence(),
+                    remedy.unwrap_or_default()
+                )
+            }
+        };
+        Explanation {
+            workload: ask.workload.to_string(),
+            replica,
+            placed_on: self.instance(replica).map(|(_, row)| ledger.name_of(row.node).to_string()),
+            summary,
+            hosts: objections.len(),
+            removed: objections.removals(),
+            nearest,
+            winner: choices.first().map(scored),
+            runner_up: choices.get(1).map(scored),
+        }
+    }
+
+    fn victims(&self, ask: &Ask, priority: Priority) -> Option<String> {
+        let (ask, ledger) = (&Ask { frees: None, ..*ask }, self.ledger);
+        let mut seeker = Seeker { ledger, ask, priority, overtaken: false, gone: self.gone, effort: 0 };
+        let hosts = self.engine.open_hosts().filter(|_| priority.preempt);
+        let best = hosts.filter_map(|node| seeker.offer(self.engine, node)).min_by_key(|offer| offer.cost)?;
+        let name =
+            |fence| format!("{}/{}", ledger.instances[fence].workload, ledger.instances[fence].replica);
+        let victims: Vec<_> = best.victims.iter().map(name).collect();
+        (!victims.is_empty())
+            .then(|| format!("it would preempt {} on {}", victims.join(", "), ledger.name_of(best.node)))
+    }
+}

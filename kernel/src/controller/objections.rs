@@ -1,0 +1,155 @@
+//! Why each host cannot take a replica, in words. Worked out on request, so that placing does not pay for it.
+
+use std::collections::BTreeMap;
+
+use super::fleet::Fleet;
+use super::reconcile::Progress;
+use crate::api::Removal;
+use crate::base::{NodeId, units};
+use crate::ledger::{Ledger, NodeKind};
+use crate::model::{Placement, Shortfall, Tier, Unsuited};
+use crate::placement::{Ask, Engine, Objection};
+
+/// Hosts that are named for one reason, and reasons in one sentence.
+const NAMED: usize = 100;
+const REASONS: usize = 8;
+
+/// The hosts, by the first thing that rules each out.
+pub(super) struct Objections<'a> {
+    ledger: &'a Ledger,
+    ask: &'a Ask<'a>,
+    groups: BTreeMap<Why, Vec<NodeId>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Why {
+    Status(String),
+    Unheard,
+    OutOfReach,
+    Disk,
+    Engine(Objection),
+    Refused(String),
+    Nothing,
+}
+
+impl<'a> Objections<'a> {
+    /// `only` is the host of an `every-host` replica, which leaves the others out of account.
+    pub fn find(
+        (ledger, fleet, engine): (&'a Ledger, &Fleet, &Engine),
+        ask: &'a Ask<'a>,
+        only: Option<NodeId>,
+        progress: Option<&Progress>,
+    ) -> Self {
+        let (mut groups, needed) =
+            (BTreeMap::<_, Vec<_>>::new(), ask.template.placement.min_tier.max(Tier::Paired));
+        let range = only.map_or_else(|| fleet.contacts.range(..), |only| fleet.contacts.range(only..=only));
+        for (&node, contact) in range {
+            let shun = || progress?.shunned.get(&node).and_then(|shun| shun.refusal.as_ref());
+            let why = match ledger.nodes.get(&node).map(|row| (row, row.profile())) {
+                Some((row, None)) if row.kind == NodeKind::Controller => continue,
+                Some((row, _)) if row.tier >= needed && row.hold.is_some() => {
+                    Why::Status(row.status().to_string())
+                }
+                Some((row, None)) if row.tier >= needed => Why::Unheard,
+                Some((row, Some(host))) if row.tier >= needed => match ask.template.unsuited(node, host) {
+                    Some(why) => Why::Engine(Objection::Unsuited(why)),
+                    None if !contact.is_heard() || !row.admits(needed) => Why::OutOfReach,
+                    None if !contact.is_working() => Why::Disk,
+                    None => match (engine.objection(ask, node), shun()) {
+                        (None, Some(refusal)) => Why::Refused(refusal.to_string()),
+                        (None | Some(Objection::Closed), _) => Why::Nothing,
+                        (Some(objection), _) => Why::Engine(objection),
+                    },
+                },
+                _ => Why::Engine(Objection::Tier),
+            };
+            groups.entry(why).or_default().push(node);
+        }
+        Self { ledger, ask, groups }
+    }
+
+    pub fn len(&self) -> usize {
+        self.groups.values().map(Vec::len).sum()
+    }
+
+    /// The hosts that nothing rules out.
+    pub fn willing(&self) -> &[NodeId] {
+        self.groups.get(&Why::Nothing).map_or(&[], Vec::as_slice)
+    }
+
+    /// The hosts that lack only room.
+    pub fn short(&self) -> impl Iterator<Item = NodeId> {
+        let short = self.groups.iter().filter(|(why, _)| matches!(why, Why::Engine(Objection::Short(_))));
+        short.flat_map(|(_, nodes)| nodes).copied()
+    }
+
+    pub fn removals(&self) -> Vec<Removal> {
+        let removal = |(why, nodes): (&Why, &Vec<NodeId>)| {
+            let mut hosts: Vec<_> = nodes.iter().map(|node| self.ledger.name_of(*node)).collect();
+            hosts.sort();
+            let hosts = hosts.iter().take(NAMED).map(ToString::to_string).collect();
+            Removal { reason: self.words(why), count: nodes.len(), hosts }
+        };
+        self.groups.iter().filter(|(why, _)| **why != Why::Nothing).take(NAMED).map(removal).collect()
+    }
+
+    /// `3 hosts are short of cpu (most free: 0.5), 1 host is draining`
+    pub fn sentence(&self) -> String {
+        let mut groups: Vec<_> = self.groups.iter().collect();
+        groups.sort_by_key(|(_, nodes)| std::cmp::Reverse(nodes.len()));
+        let describe = |(why, nodes): (&Why, &Vec<NodeId>)| {
+            let free = |node: &NodeId| {
+                Some(self.ledger.usage(*node).free(&self.ledger.nodes[node].facts.as_ref()?.capacity))
+            };
+            let most = match why {
+                Why::Engine(Objection::Short(Shortfall::Cpu)) => nodes
+                    .iter()
+                    .filter_map(free)
+                    .map(|free| free.cpu_millis)
+                    .max()
+                    .map(|most| (most as f64 / 1000.0).to_string()),
+                Why::Engine(Objection::Short(Shortfall::Memory)) => {
+                    nodes.iter().filter_map(free).map(|free| free.memory).max().map(units::size)
+                }
+                _ => None,
+            };
+            let (most, count) =
+                (most.map(|most| format!(" (most free: {most})")).unwrap_or_default(), nodes.len());
+            format!("{count} {} {}{most}", if count == 1 { "host is" } else { "hosts are" }, self.words(why))
+        };
+        match groups.is_empty() {
+            true => "there are no hosts".into(),
+            false => groups.into_iter().take(REASONS).map(describe).collect::<Vec<_>>().join(", "),
+        }
+    }
+
+    fn words(&self, why: &Why) -> String {
+        let (template, placement) = (self.ask.template, &self.ask.template.placement);
+        let objection = match why {
+            Why::Status(status) => return status.clone(),
+            Why::Unheard => return "not yet heard from".into(),
+            Why::OutOfReach => return "out of reach".into(),
+            Why::Disk => return "unable to write to disk".into(),
+            Why::Refused(refusal) => return format!("refusing it ({refusal})"),
+            Why::Nothing => return "about to be tried".into(),
+            Why::Engine(objection) => objection,
+        };
+        match objection {
+            Objection::Closed => "out of reach".into(),
+            Objection::Tier => format!("below tier `{}`", placement.min_tier.max(Tier::Paired)),
+            Objection::Unsuited(Unsuited::OtherHost) => {
+                format!("not the host `{}`", placement.host.as_deref().unwrap_or_default())
+            }
+            Objection::Unsuited(Unsuited::Runtime) => format!("without the runtime `{}`", template.runtime),
+            Objection::Unsuited(Unsuited::Rule(at)) => format!("not matching `{}`", placement.require[*at]),
+            Objection::Reserved => format!("kept for other work by the label `{}`", Placement::RESERVED),
+            Objection::Without(other) => format!("without `{other}`, which it must be together with"),
+            Objection::Short(Shortfall::Gpu) if let Some(gpu) = &template.gpu => format!("short of {gpu}"),
+            Objection::Short(shortfall) => shortfall.to_string(),
+            Objection::Held(holder) => format!("holding room for `{holder}`"),
+            Objection::Shunned => "where it kept failing".into(),
+            Objection::Filtered => "left out by the application's filter".into(),
+            Objection::Gated(why) => format!("refused by the application's gate ({why})"),
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! What makes a workload or a timing unusable, and how that is said.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::time::Duration;
+
+use super::{
+    Check, Facts, GpuAsk, MoveAfter, Placement, Probe, Replicas, RuntimeKind, Spec, Template, Timing,
+};
+use crate::base::{Error, ErrorCode, clip, units};
+use crate::limits;
+
+impl Spec {
+    pub fn validate(&self) -> Result<(), Error> {
+        let problems = self.problems();
+        if problems.is_empty() {
+            return Ok(());
+        }
+        let lines: Vec<_> =
+            problems.iter().map(|(_, why)| format!("workload `{}`: {why}", self.name)).collect();
+        Err(ErrorCode::Invalid.with(lines.join("\n")))
+    }
+
+    /// Everything that is wrong, each with the key of the workload file that it concerns.
+    pub fn problems(&self) -> Vec<(&'static str, String)> {
+        let mut found = Problems::default();
+        let many = matches!(self.replicas, Replicas::Count(count) if count > limits::REPLICAS);
+        found.flag(many, "replicas", format_args!("there can be at most {} replicas", limits::REPLICAS));
+        if let Some(MoveAfter::Silence(silence)) = self.move_after {
+            found.duration("move_after", silence, Timing::SHORTEST);
+        }
+        let stuck = self.update.max_surge == Some(0) && self.update.max_unavailable == 0;
+        found.flag(stuck, "update", "max_surge and max_unavailable cannot both be 0");
+        found.duration("update.min_ready", self.update.min_ready, Duration::ZERO);
+        found.duration("update.deadline", self.update.deadline, self.update.min_ready.max(Timing::SHORTEST));
+        self.template.check(&mut found);
+        self.check_placement(&mut found);
+        found.0
+    }
+
+    fn check_placement(&self, found: &mut Problems) {
+        let Placement { together_with, apart_from, spread, .. } = &self.template.placement;
+        let mut flag = |wrong, why| found.flag(wrong, "placement", why);
+        flag(
+            together_with.contains(&self.name),
+            "a workload cannot be `together_with` itself; use strategy = \"pack\"",
+        );
+        flag(
+            together_with.iter().any(|w| apart_from.contains(w)),
+            "a workload is in both `together_with` and `apart_from`",
+        );
+        let everywhere = self.replicas == Replicas::EveryHost;
+        flag(everywhere && !together_with.is_empty(), "an every-host workload cannot use `together_with`");
+        let is_key = |key: &String| !key.is_empty() && key.chars().all(Facts::is_key_char);
+        flag(!spread.iter().all(is_key), "`spread` must be the key of one label or fact, such as \"zone\"");
+    }
+}
+
+impl Template {
+    fn check(&self, found: &mut Problems) {
+        let process = self.runtime == RuntimeKind::Process;
+        found.flag(
+            process && self.args.first().is_none_or(String::is_empty),
+            "command",
+            "the command is empty",
+        );
+        for (key, text) in
+            self.args.iter().map(|a| ("command", a)).chain(self.env.values().map(|v| ("env", v)))
+        {
+            found.flag(text.contains('\0'), key, "text cannot hold a NUL character");
+            for port in text.split("{{port.").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)) {
+                let why = format_args!("`{{{{port.{}}}}}` names no port in `ports`", clip(port, 80));
+                found.flag(!self.ports.contains_key(port), key, why);
+            }
+        }
+        for key in self.env.keys() {
+            let bad = key.is_empty() || key.contains(['=', '\0']) || key.starts_with("MOORLINE_");
+            found.flag(bad, "env", format_args!("a variable cannot be called `{}`", clip(key, 80)));
+        }
+        let why = "`CUDA_VISIBLE_DEVICES` is set for each instance; ask for `gpu` under [resources] instead";
+        found.flag(self.env.contains_key(Template::DEVICES), "env", why);
+        self.gpu.iter().for_each(|gpu| gpu.check(found));
+        let fixed: BTreeSet<u16> = self.fixed_ports().collect();
+        let clash = fixed.contains(&0) || fixed.len() < self.fixed_ports().count();
+        found.flag(clash, "ports", "each port needs its own number from 1 to 65535, or \"auto\"");
+        let Placement { require, prefer, .. } = &self.placement;
+        let items = self
+            .ports
+            .len()
+            .max(self.resources.custom.len())
+            .max(require.len() + prefer.len() + self.placement.names().count());
+        let why = format_args!("there can be at most {} ports, resources and rules each", limits::ITEMS);
+        found.flag(items > limits::ITEMS, "name", why);
+        let why = format_args!("its text is larger than {} KiB", limits::TEMPLATE_BYTES >> 10);
+        found.flag(self.weight() > limits::TEMPLATE_BYTES, "name", why);
+        if let Some(limit) = self.memory_limit {
+            found.flag(!process, "limits", "only a process can have a memory limit");
+            found.flag(limit < 1 << 20, "limits", "a memory limit must be at least 1MiB");
+        }
+        if let Some(lease) = self.lease {
+            found.flag(!self.exclusive, "lease", "a lease needs `exclusive = true`");
+            found.duration("lease", lease, Timing::SHORTEST);
+        }
+        found.duration("stop_grace", self.stop_grace, Duration::ZERO);
+        found.duration("restart.backoff", self.restart.backoff, Duration::from_millis(10));
+        found.duration("restart.max_backoff", self.restart.max_backoff, self.restart.backoff);
+        for (key, check) in [("readiness", &self.readiness), ("liveness", &self.liveness)] {
+            if let Some(check) = check {
+                self.check_check(key, check, found);
+            }
+        }
+    }
+
+    fn check_check(&self, key: &'static str, check: &Check, found: &mut Problems) {
+        let process = self.runtime == RuntimeKind::Process;
+        found.duration(key, check.interval.min(check.timeout), Duration::from_millis(10));
+        found.duration(key, check.interval.max(check.timeout).max(check.start_grace), Duration::ZERO);
+        found.flag(check.failures == 0, key, "`failures` must be at least 1");
+        match &check.probe {
+            Probe::Command(command) => {
+                found.flag(!process, key, "only a process can be checked by a command");
+                let bad = command.first().is_none_or(String::is_empty) || command.concat().contains('\0');
+                found.flag(bad, key, "the check's command is empty, or holds a NUL character");
+            }
+            Probe::Tcp { port } | Probe::Http { port, .. } => {
+                let known = self.ports.contains_key(port) || port.parse::<u16>().is_ok_and(|port| port > 0);
+                found.flag(!known, key, format_args!("`{port}` is neither a number nor a name in `ports`"));
+            }
+            Probe::Reported => found.flag(process, key, "a process cannot report; use command, tcp or http"),
+        }
+        if let Probe::Http { path, .. } = &check.probe {
+            let bad = !path.starts_with('/') || !path.bytes().all(|b| b.is_ascii_graphic());
+            found.flag(bad, key, "the path must start with `/`, and hold only visible ASCII");
+        }
+    }
+}
+
+impl GpuAsk {
+    fn check(&self, found: &mut Problems) {
+        let mut flag = |wrong, why| found.flag(wrong, "resources", why);
+        flag(self.millis == 0 && self.memory == 0, "`gpu_model` needs `gpu` or `gpu_memory` beside it");
+        let amounts = (1..=limits::ITEMS as u32).contains(&self.count) && self.millis <= 1000;
+        flag(!amounts, "`gpu` must be a share of one device, or a whole number of devices up to 128");
+        let unnamed =
+            |model: &String| !model.contains(char::is_alphanumeric) || model.contains(char::is_control);
+        flag(self.models.iter().any(unnamed), "each `gpu_model` needs a name, such as \"A10\"");
+    }
+}
+
+impl Timing {
+    const SHORTEST: Duration = Duration::from_secs(1);
+
+    pub fn validate(&self) -> Result<(), Error> {
+        let mut found = Problems::default();
+        if let MoveAfter::Silence(silence) = self.move_after {
+            found.duration("move_after", silence, Self::SHORTEST);
+        }
+        found.duration("lease", self.lease, Self::SHORTEST);
+        found.0.pop().map_or(Ok(()), |(_, why)| Err(ErrorCode::Invalid.with(why)))
+    }
+}
+
+#[derive(Default)]
+struct Problems(Vec<(&'static str, String)>);
+
+impl Problems {
+    fn flag(&mut self, wrong: bool, key: &'static str, why: impl fmt::Display) {
+        if wrong {
+            self.0.push((key, why.to_string()));
+        }
+    }
+
+    fn duration(&mut self, key: &'static str, value: Duration, least: Duration) {
+        if value < least || value > limits::DURATION {
+            self.0.push((key, format!("`{key}` takes times from {} to 365d", units::duration(least))));
+        }
+    }
+}

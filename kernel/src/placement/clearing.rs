@@ -1,0 +1,170 @@
+//! Making room: the fewest instances that have to leave a host, and holding what they leave behind.
+
+use std::sync::Arc;
+
+use super::outlook::Outlook;
+use super::room::{Need, Shape};
+use super::{Ask, Engine};
+use crate::base::{Name, NodeId};
+use crate::model::{Assignment, Claim, Fence, Slice, Template, Usage};
+
+/// Sets that are tried on one host for a smaller one than the greedy choice.
+const TRIES: usize = 2_000;
+
+/// A waiting replica's claim on the room that some instances are to leave.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hold {
+    pub workload: Name,
+    pub priority: i32,
+    /// It also holds against work of its own priority.
+    pub firm: bool,
+    template: Arc<Template>,
+    gpus: Vec<Slice>,
+    pub(super) leaving: Vec<Assignment>,
+}
+
+#[derive(Debug)]
+pub struct Clearing {
+    pub node: NodeId,
+    /// The positions of the chosen among the candidates, in order.
+    pub chosen: Vec<usize>,
+    pub hold: Hold,
+}
+
+impl Hold {
+    pub(super) fn binds(&self, ask: &Ask) -> bool {
+        self.workload != *ask.workload
+            && (ask.priority < self.priority || (self.firm && ask.priority == self.priority))
+    }
+
+    pub(super) fn claim(&self) -> Claim<'_> {
+        Claim { workload: &self.workload, template: &self.template, gpus: &self.gpus }
+    }
+
+    pub(super) fn forget_unless(&mut self, remains: impl Fn(Fence) -> bool) {
+        self.leaving.retain(|leaving| remains(leaving.fence));
+    }
+}
+
+impl Engine {
+    /// Whether the host would take the replica if it were empty.
+    pub fn could_ever_take(&self, ask: &Ask, node: NodeId) -> bool {
+        self.host(node).is_some_and(|host| {
+            host.welcomes(ask).is_ok()
+                && Usage::NONE.shortfall(&host.listing.facts, ask.workload, ask.template).is_none()
+        })
+    }
+
+    /// How one more replica comes to fit on the host, beside those that the workload holds room for.
+    ///
+    /// The instances in `going` are leaving anyway. Of the `candidates`, the fewest are chosen, and among
+    /// as few the earliest. `effort` counts the sets that are tried. Past [`TRIES`] of them, or if not
+    /// `thorough`, the choice may not be the smallest, but none of the chosen could stay.
+    pub fn clearing(
+        &self,
+        ask: &Ask,
+        node: NodeId,
+        (going, candidates): (&[Assignment], &[Assignment]),
+        thorough: bool,
+        effort: &mut usize,
+    ) -> Option<Clearing> {
+        let (host, slot) = (self.host(node).filter(|_| self.could_ever_take(ask, node))?, self.slots[&node]);
+        let mut outlook = Outlook::new(host, ask);
+        host.holds.iter().filter(|hold| hold.workload == *ask.workload).for_each(|hold| outlook.assume(hold));
+        going.iter().chain(candidates).for_each(|other| outlook.lose(other.fence, other.claim()));
+        *effort += 1 + candidates.len();
+        outlook.check().and_then(|()| self.is_wanted(ask, host)).and_then(|()| self.gate(ask, slot)).ok()?;
+
+        let present: Vec<_> = (0..candidates.len()).filter(|at| outlook.has(candidates[*at].fence)).collect();
+        let mut search = Search { outlook, candidates, tries: if thorough { TRIES } else { 0 } };
+        let greedy = search.greedy(&present);
+        greedy.iter().for_each(|at| search.keep(*at));
+        let fewer = (1..greedy.len()).find_map(|count| search.exactly(count, &present));
+        *effort += if thorough { TRIES - search.tries } else { 0 };
+        let chosen = fewer.unwrap_or_else(|| {
+            greedy.iter().for_each(|at| search.lose(*at));
+            greedy
+        });
+
+        let gpus = search.outlook.devices(self, &Need::new(0, Shape::of(ask.template), &self.kinds));
+        let mut leaving: Vec<_> =
+            going.iter().chain(chosen.iter().map(|at| &candidates[*at])).cloned().collect();
+        leaving.sort_by_key(|leaving| leaving.fence);
+        let (workload, template) = (ask.workload.clone(), ask.template.clone());
+        Some(Clearing {
+            node,
+            chosen,
+            hold: Hold { workload, priority: ask.priority, firm: false, template, gpus, leaving },
+        })
+    }
+
+    pub fn hold(&mut self, node: NodeId, hold: Hold) {
+        self.hosts[self.slots[&node] as usize].holds.push(hold);
+    }
+
+    /// Ends the workload's holds on the host, and returns them.
+    pub fn release(&mut self, node: NodeId, workload: &Name) -> Vec<Hold> {
+        self.hosts[self.slots[&node] as usize]
+            .holds
+            .extract_if(.., |hold| hold.workload == *workload)
+            .collect()
+    }
+
+    pub fn holds(&self, node: NodeId) -> &[Hold] {
+        self.host(node).map_or(&[], |host| &host.holds)
+    }
+}
+
+struct Search<'a> {
+    outlook: Outlook<'a>,
+    candidates: &'a [Assignment],
+    tries: usize,
+}
+
+impl Search<'_> {
+    fn lose(&mut self, at: usize) {
+        self.outlook.lose(self.candidates[at].fence, self.candidates[at].claim());
+    }
+
+    fn keep(&mut self, at: usize) {
+        self.outlook.keep(self.candidates[at].fence, self.candidates[at].claim());
+    }
+
+    /// With all of them gone, takes back each that can stay, from the last. Returns the others.
+    fn greedy(&mut self, all: &[usize]) -> Vec<usize> {
+        let mut chosen = Vec::new();
+        for &at in all.iter().rev() {
+            self.keep(at);
+            if self.outlook.check().is_err() {
+                self.lose(at);
+                chosen.insert(0, at);
+            }
+        }
+        chosen
+    }
+
+    /// The earliest `count` of `among` whose leaving is enough. If there are such, they are left gone.
+    fn exactly(&mut self, count: usize, among: &[usize]) -> Option<Vec<usize>> {
+        if count == 0 {
+            return self.outlook.check().is_ok().then(Vec::new);
+        }
+        let candidates = self.candidates;
+        let alike = |a: usize, b: usize| {
+            Arc::ptr_eq(&candidates[a].template, &candidates[b].template)
+                && candidates[a].gpus == candidates[b].gpus
+        };
+        for (position, &at) in among.iter().enumerate().take((among.len() + 1).saturating_sub(count)) {
+            if position > 0 && alike(among[position - 1], at) {
+                continue;
+            }
+            self.tries = self.tries.checked_sub(1)?;
+            self.lose(at);
+            if let Some(mut rest) = self.exactly(count - 1, &among[position + 1..]) {
+                rest.insert(0, at);
+                return Some(rest);
+            }
+            self.keep(at);
+        }
+        None
+    }
+}

@@ -1,0 +1,112 @@
+//! Rules, room and priority, worked out in the plainest way from `docs/placement.md`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use moorline_kernel::base::Name;
+use moorline_kernel::model::{Assignment, Constraint, Facts, Fence, Gpu, Template, Test};
+
+use super::model::Node;
+use crate::coverage::Sign;
+use crate::world::World;
+
+/// Nothing, for a rule that is not followed here: one on a name, which the cluster may have changed, on a
+/// number, or on an origin.
+fn holds(rule: &Constraint, facts: &Facts, host: &Node) -> Option<bool> {
+    let value = match rule.key.as_str() {
+        "os" => Some(facts.os.to_string()),
+        "arch" => Some(facts.arch.to_string()),
+        key if Facts::BUILT_IN.contains(&key) => return None,
+        key => host.labels.get(key).or(facts.labels.get(key)).cloned(),
+    };
+    match (&rule.test, rule.origin) {
+        (Test::In(values), None) => Some(value.is_some_and(|value| values.contains(&value))),
+        (Test::NotIn(values), None) => Some(value.is_none_or(|value| !values.contains(&value))),
+        (Test::Exists | Test::Missing, None) => Some(value.is_some() == (rule.test == Test::Exists)),
+        _ => None,
+    }
+}
+
+/// The first rule that certainly does not hold on a host with these facts.
+pub(super) fn broken_rule(template: &Template, facts: &Facts, host: &Node) -> Option<String> {
+    let placement = &template.placement;
+    let reserved = host.labels.contains_key("reserved") || facts.labels.contains_key("reserved");
+    let asks = placement.host.is_some()
+        || placement.require.iter().chain(&placement.prefer).any(|r| r.key == "reserved");
+    let broken = placement.require.iter().find(|rule| holds(rule, facts, host) == Some(false));
+    broken
+        .map(|rule| format!("`{rule}` does not hold"))
+        .or((reserved && !asks).then(|| "its host is reserved".into()))
+}
+
+/// Whether every rule certainly holds.
+pub(super) fn is_sure(template: &Template, facts: &Facts, host: &Node) -> bool {
+    broken_rule(template, facts, host).is_none()
+        && template.placement.host.is_none()
+        && template.placement.require.iter().all(|rule| holds(rule, facts, host).is_some())
+}
+
+/// The share of the device that the template takes, if it can use it.
+fn share(template: &Template, gpu: &Gpu) -> Option<f64> {
+    let ask = template.gpu.as_ref()?;
+    let by_size = if ask.memory == 0 { 0.0 } else { ask.memory as f64 / gpu.memory as f64 };
+    let named = |model: &String| gpu.model.to_lowercase().contains(&model.to_lowercase());
+    (ask.models.is_empty() || ask.models.iter().any(named))
+        .then_some(by_size.max(f64::from(ask.millis) / 1000.0))
+}
+
+/// Whether there is room for all of these at once, each on its own devices, and for `newcomer` on any.
+pub(super) fn fits<'a>(
+    facts: &Facts,
+    present: impl Iterator<Item = &'a Assignment>,
+    newcomer: Option<(&Name, &Template)>,
+) -> bool {
+    let (present, mut used): (Vec<_>, _) = (present.collect(), BTreeMap::new());
+    for Assignment { template, gpus, .. } in &present {
+        let devices = facts.gpus.iter().filter(|gpu| gpus.iter().any(|slice| slice.device == gpu.id));
+        if devices.clone().count() != template.gpu.as_ref().map_or(0, |ask| ask.count as usize) {
+            return false;
+        }
+        devices.for_each(|gpu| *used.entry(&gpu.id).or_default() += share(template, gpu).unwrap_or(2.0));
+    }
+    let within = |share: f64| share <= 1.0 + 1e-6;
+    let has_gpus = |(_, template): (_, &Template)| {
+        let takes = |gpu: &&Gpu| {
+            share(template, gpu).is_some_and(|share| within(share + used.get(&gpu.id).unwrap_or(&0.0)))
+        };
+        facts.gpus.iter().filter(takes).count() >= template.gpu.as_ref().map_or(0, |ask| ask.count as usize)
+    };
+    let all: Vec<_> = present.iter().map(|one| (&one.workload, &*one.template)).chain(newcomer).collect();
+    let (mut cpu, mut memory, mut ports) = (0, 0, BTreeSet::new());
+    for (position, (_, template)) in all.iter().enumerate() {
+        cpu += template.resources.cpu_millis;
+        memory += template.resources.memory;
+        let beside =
+            |name: &Name| all.iter().enumerate().any(|(at, other)| at != position && other.0 == name);
+        if template.placement.apart_from.iter().any(beside)
+            || !template.ports.values().flatten().all(|p| ports.insert(*p))
+        {
+            return false;
+        }
+    }
+    (cpu <= facts.capacity.cpu_millis && memory <= facts.capacity.memory)
+        && used.values().all(|share| within(*share))
+        && newcomer.is_none_or(has_gpus)
+}
+
+impl World {
+    pub(super) fn check_preemption(&mut self, fence: Fence, by: &Name) {
+        self.coverage.hit(Sign::Preempted);
+        // A rollout cannot answer for the instances that others take from it.
+        self.checkers.rollouts.clear();
+        let model = &mut self.checkers.model;
+        model.changed_at = self.now;
+        let Some(placement) = model.placements.get_mut(&fence) else { return };
+        placement.retracted = true;
+        let [victim, urgent] =
+            [&placement.replica.0, by].map(|name| Some(model.workloads.get(name)?.spec.priority));
+        if !victim.zip(urgent).is_some_and(|(v, u)| u.preempt && v.preemptible && v.level < u.level) {
+            let message = format!("`{by}` ({urgent:?}) preempted instance {fence} ({victim:?})");
+            self.violate("preemption-follows-priority", None, message);
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! A trace's CSV files.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use moorline::{Error, ErrorCode};
+use moorline_kernel::base::clip;
+use moorline_kernel::limits;
+
+use super::{Packing, Row, Trace};
+
+const LARGEST: u64 = 256 << 20;
+const TASKS: usize = 2_000_000;
+/// Problems that are shown for one file.
+const SHOWN: usize = 25;
+
+/// The names of a file's columns: its rows' name, GPU count, share of each, and models.
+struct Columns {
+    name: &'static str,
+    gpus: &'static str,
+    share: Option<&'static str>,
+    models: &'static str,
+    most: usize,
+}
+
+const NODE: Columns = Columns { name: "sn", gpus: "gpu", share: None, models: "model", most: limits::NODES };
+const TASK: Columns =
+    Columns { name: "name", gpus: "num_gpu", share: Some("gpu_milli"), models: "gpu_spec", most: TASKS };
+
+pub(super) fn read(nodes: &Path, tasks: &Path) -> Result<Trace, Error> {
+    let mut problems = Vec::new();
+    let [nodes, tasks] = [(nodes, NODE), (tasks, TASK)].map(|(path, columns)| {
+        let mut found = Vec::new();
+        let text =
+            moorline::ports::read_text(path, LARGEST).map_err(|error| problems.push(error.to_string()));
+        let rows = text.map(|text| rows(&text, &columns, &mut found)).unwrap_or_default();
+        problems.extend(
+            found.iter().map(|(line, why)| format!("{}: line {line}: {}", path.display(), clip(why, 400))),
+        );
+        rows
+    });
+    if problems.is_empty() {
+        Ok(Trace { nodes, tasks })
+    } else {
+        Err(Error::new(ErrorCode::InvalidFile, problems.join("\n")))
+    }
+}
+
+fn rows(text: &str, columns: &Columns, problems: &mut Vec<(usize, String)>) -> Vec<Row> {
+    // Spreadsheets save with semicolons in some countries, or with tabs.
+    let first = text.lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
+    let delimiter =
+        [b'\t', b';', b','].into_iter().max_by_key(|mark| first.bytes().filter(|byte| byte == mark).count());
+    let mut reader = csv::ReaderBuilder::new();
+    reader.has_headers(false).flexible(true).trim(csv::Trim::All).delimiter(delimiter.unwrap_or(b','));
+    let records = reader
+        .from_reader(text.as_bytes())
+        .into_records()
+        .map(|record| record.expect("it is text, in memory"));
+    // The reader gives a record the position at which it began to skip blank lines.
+    let line = |record: &csv::StringRecord| {
+        record.position().map_or(1, |at| {
+            at.line() as usize + text[at.byte() as usize..].bytes().take_while(|b| *b == b'\n').count()
+        })
+    };
+    let mut records = records.filter(|record| record.iter().any(|field| !field.is_empty()));
+    let header = records.next().unwrap_or_default();
+    let position = |column: &str| header.iter().position(|name| name.eq_ignore_ascii_case(column));
+    for column in [columns.name, "cpu_milli", "memory_mib", columns.gpus].into_iter().chain(columns.share) {
+        match header.iter().filter(|name| name.eq_ignore_ascii_case(column)).count() {
+            0 => problems
+                .push((line(&header), format!("the first line must name the columns, and lacks `{column}`"))),
+            1 => {}
+            _ => problems.push((line(&header), format!("there are two columns called `{column}`"))),
+        }
+    }
+    let (mut rows, mut names) = (Vec::new(), BTreeSet::new());
+    for record in records.take(if problems.is_empty() { usize::MAX } else { 0 }) {
+        let row = match record.iter().skip(header.len()).any(|field| !field.is_empty()) {
+            true => Err(format!("it has {} fields, and the first line has {}", record.len(), header.len())),
+            false => {
+                row(columns, |column| position(column).and_then(|at| record.get(at)).unwrap_or_default())
+            }
+        };
+        match row {
+            _ if problems.len() >= SHOWN => break,
+            _ if rows.len() >= columns.most => {
+                problems.push((line(&record), format!("there can be at most {} rows", columns.most)));
+                break;
+            }
+            Ok(row) if columns.share.is_none() && !names.insert(row.name.clone()) => {
+                problems.push((line(&record), format!("there are two nodes called `{}`", row.name)))
+            }
+            Ok(row) => rows.push(row),
+            Err(why) => problems.push((line(&record), why)),
+        }
+    }
+    rows
+}
+
+fn row<'a>(columns: &Columns, field: impl Fn(&str) -> &'a str) -> Result<Row, String> {
+    let number = |column: &str, most: u64| {
+        let whole =
+            field(column).parse::<f64>().ok().filter(|n| n.fract() == 0.0 && (0.0..=most as f64).contains(n));
+        let wrong = || format!("`{column}` must be a whole number from 0 to {most}, not `{}`", field(column));
+        whole.map(|number| number as u64).ok_or_else(wrong)
+    };
+    let models = field(columns.models).split('|').map(str::trim).filter(|model| !model.is_empty());
+    let row = Row {
+        name: field(columns.name).to_owned(),
+        cpu_millis: number("cpu_milli", 1_000_000_000)?,
+        memory: number("memory_mib", 1 << 33)? << 20,
+        gpus: number(columns.gpus, limits::ITEMS as u64)? as u32,
+        gpu_millis: columns.share.map_or(Ok(1000), |column| number(column, 1000))? as u32,
+        models: models.map(str::to_owned).collect(),
+    };
+    if row.name.is_empty() {
+        Err(format!("`{}` is empty", columns.name))
+    } else if row.gpus > 0 && row.gpu_millis == 0 {
+        Err("it asks for GPUs, and for 0 thousandths of each; write 1000 for whole devices".into())
+    } else {
+        Ok(row)
+    }
+}
+
+pub(super) fn write(trace: &Trace, packing: &Packing) -> Vec<u8> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    let mut write = |fields: [&str; 3]| writer.write_record(fields).expect("it is written to memory");
+    write(["name", "node", "gpus"]);
+    for (task, place) in trace.tasks.iter().zip(&packing.places) {
+        let devices: Vec<_> = place.iter().flat_map(|(_, devices)| devices).map(usize::to_string).collect();
+        write([
+            &task.name,
+            place.as_ref().map_or("", |(node, _)| &trace.nodes[*node].name),
+            &devices.join("|"),
+        ]);
+    }
+    writer.into_inner().expect("it is written to memory")
+}

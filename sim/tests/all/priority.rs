@@ -1,0 +1,159 @@
+//! Who goes first, who is preempted, and for whom room is held. Each host has four cores.
+
+use moorline::RestartPolicy;
+
+use super::placement::{hosts, places, work};
+use super::*;
+
+fn names(sim: &Sim) -> Vec<String> {
+    let mut names: Vec<_> = sim.running().into_iter().map(|run| run.workload).collect();
+    names.sort();
+    names
+}
+
+fn preempted(sim: &Sim) -> u64 {
+    sim.coverage().counts().find(|(name, _)| *name == "state/instance-preempted").unwrap().1
+}
+
+fn urgent(cpu: f64) -> Workload {
+    work("urgent").cpu(cpu).priority(10).preempt(true)
+}
+
+/// It ends by itself after a second.
+fn job(name: &str, cpu: f64) -> Workload {
+    work(name).cpu(cpu).env("SIM", "finish").restart(RestartPolicy::Never)
+}
+
+/// Four one-core jobs a second, which never leave the host empty. Returns how long `big` waited.
+fn wait_behind_a_stream(big: Workload) -> Duration {
+    let mut sim = hosts(1);
+    // The stream is the older workload, and so goes first among equals.
+    sim.apply(job("stream", 1.0).replicas(0)).unwrap();
+    sim.apply(job("impossible", 5.0).priority(100)).unwrap();
+    let mut asked = None;
+    for count in 1..1000 {
+        sim.act(&format!("scale name=stream replicas={count}").parse().unwrap());
+        if count == 20 {
+            assert!(sim.running().len() >= 3, "the impossible job is in the way");
+            asked = Some(sim.now());
+            sim.apply(big.clone()).unwrap();
+        }
+        for _ in 0..5 {
+            sim.run_for(Duration::from_millis(50)).unwrap();
+            if !places(&sim, "big").is_empty() {
+                let waited = sim.now() - asked.unwrap();
+                sim.run_until(secs(3), |sim| places(sim, "stream").len() == 4).unwrap();
+                assert_eq!(preempted(&sim), 0);
+                return waited;
+            }
+        }
+    }
+    panic!("it starves");
+}
+
+#[test]
+fn a_large_job_behind_a_stream_of_small_ones_has_a_bounded_wait_and_an_impossible_one_blocks_nobody() {
+    assert!(wait_behind_a_stream(job("big", 4.0).priority(10)) < secs(2));
+    assert!((secs(30)..secs(33)).contains(&wait_behind_a_stream(job("big", 4.0))));
+}
+
+#[test]
+fn one_eviction_makes_room_and_the_room_is_held_while_small_work_keeps_arriving() {
+    let mut sim = hosts(1);
+    for (name, cpu) in [("a", 2.0), ("b", 1.0), ("c", 0.5)] {
+        sim.deploy(work(name).cpu(cpu).stop_grace(secs(8)));
+    }
+    sim.say("runtime node=h0 fault=ignore-stops");
+    sim.apply(urgent(2.5)).unwrap();
+    for number in 0..4 {
+        // Each would fit in the half core that is free. The last even has the same priority.
+        sim.apply(work(&format!("small{number}")).cpu(0.5).priority(if number == 3 { 10 } else { 0 }))
+            .unwrap();
+        sim.run_for(secs(1)).unwrap();
+    }
+    for (name, why) in
+        [("small0", "1 host is holding room for `urgent`"), ("urgent", "room is held for it on h0")]
+    {
+        let summary = sim.explain(name).unwrap().summary;
+        assert!(summary.contains(why), "{summary}");
+    }
+
+    // A new leader finds the same room.
+    sim.crash("c0");
+    sim.restart("c0");
+    sim.say("runtime node=h0 fault=none");
+    sim.run_for(secs(600)).unwrap();
+    assert_eq!((names(&sim), preempted(&sim)), (["b", "c", "urgent"].map(String::from).into(), 1));
+}
+
+#[test]
+fn the_fewest_victims_of_the_lowest_priority_are_taken_and_go_elsewhere_if_they_can() {
+    let mut sim = hosts(4);
+    sim.deploy(work("many").cpu(1.0).replicas(4).priority(-5).host("h0"));
+    sim.deploy(work("dear").cpu(4.0).priority(5).host("h1"));
+    sim.deploy(work("cheap").cpu(3.0).priority(1).prefer("name == h2"));
+    sim.deploy(work("safe").cpu(1.0).priority(-9).preemptible(false).host("h3"));
+    sim.deploy(urgent(4.0));
+    assert_eq!(
+        (places(&sim, "urgent"), places(&sim, "cheap"), preempted(&sim)),
+        (vec!["h2".into()], vec!["h3".into()], 1)
+    );
+}
+
+#[test]
+fn nothing_is_preempted_without_leave_or_by_an_equal_or_in_vain() {
+    let mut sim = hosts(2);
+    sim.deploy(work("low").cpu(2.0).replicas(4));
+    let before = sim.running();
+    sim.apply(work("polite").cpu(2.0).priority(5)).unwrap();
+    sim.apply(work("equal").cpu(2.0).preempt(true)).unwrap();
+    sim.apply(urgent(5.0)).unwrap();
+    sim.run_for(secs(120)).unwrap();
+    assert_eq!(sim.running(), before);
+
+    // Room that comes free goes to the highest priority that fits.
+    sim.say("scale name=low replicas=3");
+    sim.run_for(secs(5)).unwrap();
+    assert_eq!(names(&sim), ["low", "low", "low", "polite"]);
+}
+
+#[test]
+fn a_host_that_refuses_the_preemptor_loses_its_work_only_once() {
+    let mut sim = hosts(2);
+    sim.say("disable node=h0");
+    sim.deploy(work("low").cpu(4.0));
+    sim.apply(urgent(4.0).named("picky")).unwrap();
+    sim.run_for(secs(3600)).unwrap();
+    assert_eq!((names(&sim), preempted(&sim)), (vec!["low".into()], 1));
+}
+
+#[test]
+fn an_update_that_grows_preempts_and_a_preemptor_spares_its_own_company() {
+    let mut sim = hosts(1);
+    sim.deploy(urgent(1.0));
+    sim.deploy(work("low").cpu(3.0));
+    sim.apply(urgent(2.0).exclusive()).unwrap();
+    sim.run_for(secs(60)).unwrap();
+    assert_eq!(
+        (names(&sim), preempted(&sim), sim.instances().unwrap()[1].revision),
+        (vec!["urgent".into()], 1, 2)
+    );
+
+    sim.apply(work("top").cpu(3.0).priority(20).preempt(true).together_with("urgent")).unwrap();
+    sim.run_for(secs(60)).unwrap();
+    assert_eq!(preempted(&sim), 1);
+}
+
+#[test]
+fn waiting_work_is_woken_by_the_change_and_costs_nothing_meanwhile() {
+    let mut sim = hosts(1);
+    sim.deploy(work("first").cpu(4.0));
+    sim.apply(work("second").cpu(4.0).priority(1)).unwrap();
+    sim.run_for(secs(5)).unwrap();
+    let stored = sim.disk_bytes("c0");
+    sim.run_for(secs(3600)).unwrap();
+    assert_eq!(sim.disk_bytes("c0"), stored);
+    sim.act(&"unload name=first".parse().unwrap());
+    sim.run_until(secs(11), |sim| sim.running().is_empty()).unwrap();
+    sim.run_until(Duration::from_millis(200), |sim| names(sim) == ["second"]).unwrap();
+}

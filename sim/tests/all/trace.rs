@@ -1,0 +1,72 @@
+//! Traces, for capacity planning.
+
+use moorline_sim::Trace;
+
+const NODES: &str = "sn,cpu_milli,memory_mib,gpu,model\nplain,8000,1024,0,\nsmall,8000,1024,1,V100\nlarge,8000,1024,2,V100-32G\n";
+const TASKS: &str = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n\
+                     pair,1000,1,2,1000,\n\"a, b\",1000,1,1,600,V100|T4\nrest,1000,1,1,400,\nlate,1,1,1,1,\nwide,8000,1,0,0,\n";
+
+fn read(nodes: impl AsRef<[u8]>, tasks: impl AsRef<[u8]>) -> Result<Trace, moorline::Error> {
+    let dir = tempfile::tempdir().unwrap();
+    let paths = ["nodes.csv", "tasks.csv"].map(|name| dir.path().join(name));
+    std::fs::write(&paths[0], nodes).and_then(|()| std::fs::write(&paths[1], tasks)).unwrap();
+    Trace::read(&paths[0], &paths[1])
+}
+
+fn packed(trace: Trace) -> String {
+    String::from_utf8(trace.to_csv(&trace.pack())).unwrap()
+}
+
+#[test]
+fn tasks_are_placed_in_order_on_their_devices_however_the_files_were_saved() {
+    let expected = "name,node,gpus\npair,large,0|1\n\"a, b\",small,0\nrest,small,0\nlate,,\nwide,plain,\n";
+    let packing = read(NODES, TASKS).unwrap().pack();
+    assert_eq!((packing.placed, packing.unplaced, packing.gpu_allocation_percent), (4, 1, 100.0));
+    assert_eq!(packed(read(NODES, TASKS).unwrap()), expected);
+
+    let spreadsheet = format!(
+        "\u{feff}\r\n{};;;;\r\n",
+        NODES.replace("sn", "SN").replace(',', " ; ").replace('\n', "\r\n")
+    );
+    let utf16: Vec<_> = TASKS.replace("600", "600.0").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(packed(read(spreadsheet, utf16).unwrap()), expected);
+}
+
+#[test]
+fn every_problem_is_named_with_its_file_and_line() {
+    let nodes = format!("{NODES}\n\nsmall,1,1,1,x\nhuge,1,1,999,x\n");
+    let error =
+        read(nodes, "name,cpu_milli,memory_mib,num_gpu,gpu_milli\na,-1,1,0,0\nb,1,1,1,0\nc,1\n").unwrap_err();
+    for part in [
+        "nodes.csv: line 7: there are two nodes called `small`",
+        "nodes.csv: line 8: `gpu` must be a whole number from 0 to 128",
+        "tasks.csv: line 2: `cpu_milli`",
+        "tasks.csv: line 3: it asks for GPUs",
+        "tasks.csv: line 4: `memory_mib`",
+    ] {
+        assert!(error.message().contains(part), "{error}");
+    }
+    assert!(read(TASKS, NODES).unwrap_err().message().contains("lacks `sn`"));
+}
+
+/// Shares that pair up badly, and tasks that can use up a host's CPU before its GPUs.
+#[test]
+fn packing_wastes_less_than_taking_the_first_host_that_fits() {
+    let nodes: String = (0..60).map(|n| format!("n{n},{},65536,4,m\n", [24_000, 64_000][n % 2])).collect();
+    let shapes =
+        [(2000, 700), (3000, 450), (2000, 300), (14_000, 1000), (4000, 1000), (9000, 0), (3000, 550)];
+    let task = |n: usize| shapes[n * n / 3 % 101 % shapes.len()];
+    let tasks: String =
+        (0..520).map(task).map(|(cpu, gpu)| format!("t,{cpu},1,{},{gpu}\n", u8::from(gpu > 0))).collect();
+    let trace = read(
+        format!("sn,cpu_milli,memory_mib,gpu,model\n{nodes}"),
+        format!("name,cpu_milli,memory_mib,num_gpu,gpu_milli\n{tasks}"),
+    )
+    .unwrap();
+    let first_fit = trace.pack_with(|engine, ask| {
+        let hosts: Vec<_> = engine.open_hosts().collect();
+        hosts.into_iter().find_map(|node| engine.rate(ask, &mut Default::default(), node).ok())
+    });
+    let [first_fit, packed] = [first_fit, trace.pack()].map(|packing| 100.0 - packing.gpu_allocation_percent);
+    assert!(packed < first_fit / 2.0, "{packed} against {first_fit}");
+}
