@@ -46,6 +46,8 @@ use crate::wire::{Heartbeat, Message, ToController, ToFellow, ToHost};
 
 /// The log is what makes a change durable, so its rows can follow at leisure.
 const STORE_DELAY: Duration = Duration::from_secs(1);
+/// Unless this many have changed, which keeps the step that encodes them short, and its batch small.
+const STORE_ROWS: usize = 8192;
 /// Under load, events share a message to the other controllers.
 const RELAY_GAP: Duration = Duration::from_millis(50);
 const BEGIN_RETRY: Duration = Duration::from_secs(1);
@@ -310,7 +312,7 @@ impl Controller {
                 io.effects.push_back(Effect::Log(command));
             }
         }
-        if self.store_at.is_some_and(|at| at <= io.now) {
+        if self.store_at.is_some_and(|at| at <= io.now || self.ledger.unflushed() >= STORE_ROWS) {
             self.store_ledger(io);
         }
     }

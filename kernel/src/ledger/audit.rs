@@ -14,10 +14,10 @@ const DETAIL_BYTES: usize = 1024;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AuditRow {
     pub time_ms: u64,
-    pub actor: String,
-    pub action: String,
-    pub subject: String,
-    pub detail: String,
+    pub actor: Box<str>,
+    pub action: Box<str>,
+    pub subject: Box<str>,
+    pub detail: Box<str>,
     pub hash: Hash,
 }
 
@@ -60,10 +60,12 @@ impl Ledger {
         let Link { seq, hash } = self.cluster.audit.link;
         let mut row = AuditRow {
             time_ms: step.time_ms,
-            actor: step.actor.to_owned(),
-            action: action.to_owned(),
-            subject: subject.to_owned(),
-            detail: if detail.len() > DETAIL_BYTES { clip(&detail, DETAIL_BYTES) } else { detail },
+            actor: step.actor.into(),
+            action: action.into(),
+            subject: subject.into(),
+            detail: if detail.len() > DETAIL_BYTES { clip(&detail, DETAIL_BYTES) } else { detail }
+                .as_str()
+                .into(),
             hash,
         };
         row.hash = row.hash_after(&hash, seq + 1);
@@ -101,10 +103,10 @@ impl Ledger {
         let view = |seq: &u64, row: &AuditRow| AuditRecord {
             seq: *seq,
             time_ms: row.time_ms,
-            actor: row.actor.clone(),
-            action: row.action.clone(),
-            subject: row.subject.clone(),
-            detail: row.detail.clone(),
+            actor: row.actor.to_string(),
+            action: row.action.to_string(),
+            subject: row.subject.to_string(),
+            detail: row.detail.to_string(),
             hash: hex::encode(row.hash),
         };
         self.audit.range(after.saturating_add(1)..).take(limit).map(|(seq, row)| view(seq, row)).collect()

@@ -75,6 +75,11 @@ impl Ledger {
         self.tables().into_iter().for_each(|table| table.flush(journal));
     }
 
+    /// The rows that have changed since.
+    pub(crate) fn unflushed(&mut self) -> usize {
+        self.tables().into_iter().map(|table| table.unflushed()).sum()
+    }
+
     pub(crate) fn open_snapshot(&mut self, id: u64) -> Snapshot {
         self.tables().into_iter().for_each(|table| table.open(id));
         let cluster = Row { key: Space::Cluster.key(&()), value: codec::encode(Kind::Record, &self.cluster) };

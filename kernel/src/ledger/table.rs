@@ -30,6 +30,7 @@ struct Cursor<K> {
 /// What can be done to a table without knowing its types.
 pub(super) trait Rows {
     fn flush(&mut self, journal: &mut Journal);
+    fn unflushed(&self) -> usize;
     fn open(&mut self, snapshot: u64);
     fn close(&mut self, snapshot: u64);
     /// Adds the snapshot's next rows until the page is full. Says whether it reached the end.
@@ -80,6 +81,10 @@ impl<K: Ord + Clone + Serialize, V: Serialize> Rows for Table<K, V> {
         for key in std::mem::take(&mut self.changed) {
             journal.write(self.space, &key, self.rows.get(&key));
         }
+    }
+
+    fn unflushed(&self) -> usize {
+        self.changed.len()
     }
 
     fn open(&mut self, snapshot: u64) {

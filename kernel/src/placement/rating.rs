@@ -123,12 +123,14 @@ impl Engine {
         Ok(Score { standing, application, cold, fit, fingerprint: room.fingerprint, slot })
     }
 
-    /// What is particular to this request, on a host that has the amounts.
+    /// What is particular to this request, on a host whose [`Room`] fits it.
     pub(super) fn admits(&self, ask: &Ask, host: &Host) -> Result<(), Objection> {
         if host.holds.is_empty() && ask.frees.is_none_or(|(node, ..)| node != host.id) {
-            host.usage
-                .conflict(ask.workload, ask.template)
-                .map_or(Ok(()), |why| Err(Objection::Short(why)))?;
+            let lack = match host.usage.instances {
+                0 => host.usage.shortfall(&host.listing.facts, ask.workload, ask.template),
+                _ => host.usage.conflict(ask.workload, ask.template),
+            };
+            lack.map_or(Ok(()), |why| Err(Objection::Short(why)))?;
         } else {
             Outlook::new(host, ask).check()?;
         }

@@ -10,12 +10,21 @@ use crate::model::{Gpu, GpuAsk, Resources, Shortfall, Strategy, Template, Usage}
 /// A loss is counted in these parts of a device. Finer differences are rounding errors.
 const LOSS_UNITS: f32 = 10_000.0;
 
+/// The significant bits to which an idle host's cores and bytes are rounded.
+const CPU_BITS: u32 = 4;
+const MEMORY_BITS: u32 = 3;
+
 /// All that a [`Fit`] depends on. Hosts with equal rooms are scored once.
+///
+/// Hardly any two machines have quite the same size, and which idle one is opened matters little. So an
+/// idle host is scored by a round size near its own. Whether a request fits it is checked apart from this.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Room {
     /// A hash of the rest, which settles nearly every comparison.
     pub fingerprint: u64,
     free: Resources,
+    /// The most CPU and memory that a host with this room can have free.
+    most: (u64, u64),
     cpu_millis: u64,
     memory: u64,
     instances: u32,
@@ -148,7 +157,14 @@ impl Room {
         }
         let mut devices: Vec<_> = Self::devices(host, usages).collect();
         devices.sort_unstable();
-        let (cpu_millis, memory, instances) = (capacity.cpu_millis, capacity.memory, usages[0].instances);
+        let (mut cpu_millis, mut memory, instances) =
+            (capacity.cpu_millis, capacity.memory, usages[0].instances);
+        let mut most = (free.cpu_millis, free.memory);
+        if instances == 0 && usages.len() == 1 {
+            ((cpu_millis, most.0), (memory, most.1)) =
+                (round(cpu_millis, 1000, CPU_BITS), round(memory, 1, MEMORY_BITS));
+            (free.cpu_millis, free.memory) = (cpu_millis, memory);
+        }
         let name =
             |name: &Name| name.bytes().fold(0, |hash: u64, byte| hash.rotate_left(7) ^ u64::from(byte));
         let words = [free.cpu_millis, free.memory, cpu_millis, memory, instances.into()]
@@ -157,7 +173,7 @@ impl Room {
             .chain(devices.iter().map(|device| u64::from(device.kind) << 32 | u64::from(device.free)));
         let fingerprint = words
             .fold(1, |hash: u64, word| (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29));
-        Self { fingerprint, free, cpu_millis, memory, instances, devices }
+        Self { fingerprint, free, most, cpu_millis, memory, instances, devices }
     }
 
     /// In the host's order.
@@ -192,8 +208,8 @@ impl Room {
             _ if self.devices.iter().filter_map(|device| need.parts(*device)).count() < need.count() => {
                 Shortfall::Gpu
             }
-            _ if asked.cpu_millis > self.free.cpu_millis => Shortfall::Cpu,
-            Some(name) if asked.memory <= self.free.memory => Shortfall::Custom(name.clone()),
+            _ if asked.cpu_millis > self.most.0 => Shortfall::Cpu,
+            Some(name) if asked.memory <= self.most.1 => Shortfall::Custom(name.clone()),
             _ => Shortfall::Memory,
         }
     }
@@ -201,11 +217,14 @@ impl Room {
     /// `worth` caches what the room is worth to the mix as it is.
     pub fn fit(&self, need: &Need, mix: &Mix, worth: &mut Option<f32>) -> Option<(Fit, Picked)> {
         let Shape { resources: asked, order, .. } = &need.shape;
-        let cpu = self.free.cpu_millis.checked_sub(asked.cpu_millis)?;
-        let memory = self.free.memory.checked_sub(asked.memory)?;
-        if self.short_of_custom(asked).is_some() {
+        if asked.cpu_millis > self.most.0
+            || asked.memory > self.most.1
+            || self.short_of_custom(asked).is_some()
+        {
             return None;
         }
+        let cpu = self.free.cpu_millis.saturating_sub(asked.cpu_millis);
+        let memory = self.free.memory.saturating_sub(asked.memory);
         let mut best: Option<((i64, i64), i32, u64, Picked)> = None;
         for picked in self.options(need) {
             let taken =
@@ -250,8 +269,17 @@ impl Room {
             (asked.memory, self.free.memory, self.memory),
             (parts, free_gpus, gpus),
         ];
-        let share =
-            |(asked, free, all): (u64, u64, u64)| ((all - free + asked) as f64 * 1000.0 / all as f64) as i32;
+        let share = |(asked, free, all): (u64, u64, u64)| {
+            ((all - free.saturating_sub(asked)) as f64 * 1000.0 / all as f64) as i32
+        };
         amounts.into_iter().filter(|(asked, ..)| *asked > 0).map(share).max().unwrap_or(0)
     }
+}
+
+/// The nearest number of units with so few significant bits, and a bound on the amounts that give it.
+fn round(amount: u64, unit: u64, bits: u32) -> (u64, u64) {
+    let dropped = f64::MANTISSA_DIGITS - bits;
+    let units = (amount as f64 / unit as f64).to_bits();
+    let round = (f64::from_bits((units + (1 << (dropped - 1))) >> dropped << dropped) * unit as f64) as u64;
+    (round, round.saturating_add((round >> bits) + 2))
 }

@@ -35,7 +35,8 @@ fn slots(count: u64) -> BTreeMap<Name, u64> {
 
 fn listing() -> impl Values<Value = Listing> {
     let gpus = vec(select(vec![("A", 12), ("A", 24), ("B", 24)]), 0..=4);
-    let amounts = (select(vec![4, 8]), select(vec![8, 16]), select(vec![0, 3]));
+    let amounts =
+        (select(vec![2950, 3000, 4000, 8000]), select(vec![6143, 6144, 8192, 16_384]), select(vec![0, 3]));
     (amounts, gpus, select(vec!["a", "b", "c", ""]), any::<bool>(), 0..8).prop_map(
         |(amounts, gpus, zone, ssd, odd)| {
             let gpu = |(id, (model, gib)): (usize, &(&str, u64))| Gpu {
@@ -50,8 +51,8 @@ fn listing() -> impl Values<Value = Listing> {
             ];
             let facts = Facts {
                 capacity: Resources {
-                    cpu_millis: amounts.0 * 1000,
-                    memory: amounts.1 * GIB,
+                    cpu_millis: amounts.0,
+                    memory: amounts.1 << 20,
                     custom: slots(amounts.2),
                 },
                 gpus: gpus.iter().enumerate().map(gpu).collect(),

@@ -82,7 +82,7 @@ impl World {
     pub(super) fn repeated_effect(&self, ledger: &Ledger) -> Option<String> {
         self.checkers.calls.repeated.iter().rev().take(8).find_map(|actor| {
             let times: BTreeSet<u64> =
-                ledger.audit.values().filter(|row| row.actor == *actor).map(|row| row.time_ms).collect();
+                ledger.audit.values().filter(|row| *row.actor == **actor).map(|row| row.time_ms).collect();
             (times.len() > 1).then(|| format!("{actor} took effect {} times", times.len()))
         })
     }

@@ -30,13 +30,16 @@ fn cost(trace: &Trace, skipped: usize) -> f64 {
     })
 }
 
-/// The same mix of nodes and tasks, and as many tasks for each node. If they `differ`, no two nodes have the
-/// same CPU or the same memory as each other.
+/// The same mix of nodes and tasks, and as many tasks for each node. If they `differ`, each node's CPU and
+/// memory are multiplied by factors of its own, from 0.5 to 1.5.
 fn scaled(trace: &Trace, hosts: usize, differ: bool) -> Trace {
     let node = |n: usize| {
         let row = trace.nodes[n * trace.nodes.len() / hosts].clone();
-        let step = if differ { (n * 7919 % hosts) as u64 } else { 0 };
-        TraceRow { cpu_millis: row.cpu_millis + step, memory: row.memory + (step << 20), ..row }
+        let vary = |amount: u64, prime: usize| match differ {
+            true => (amount as f64 * (0.5 + (n * prime % hosts) as f64 / hosts as f64)) as u64,
+            false => amount,
+        };
+        TraceRow { cpu_millis: vary(row.cpu_millis, 7919), memory: vary(row.memory, 3571), ..row }
     };
     let tasks = trace.tasks.iter().cycle().take(trace.tasks.len() * hosts / trace.nodes.len());
     let mut scaled = Trace::default();
