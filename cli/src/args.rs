@@ -185,7 +185,12 @@ pub struct NodeFlags {
 }
 
 fn label(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.trim().into(), value.trim().into())).ok_or("write KEY=VALUE")
+    match text.split_once('=').ok_or("write KEY=VALUE")? {
+        (_, value) if value.contains(',') && value.contains('=') => {
+            Err("give each KEY=VALUE as an argument of its own")
+        }
+        (key, value) => Ok((key.trim().into(), value.trim().into())),
+    }
 }
 
 #[derive(Debug, Subcommand)]

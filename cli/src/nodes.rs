@@ -91,7 +91,7 @@ fn describe(node: &NodeInfo) -> String {
             v.cpu_percent, v.uptime_seconds, v.version, v.restarts, v.refused_messages, v.dropped
         )
     });
-    let facts = node.facts.iter().filter(|(key, _)| *key != "name").map(|(key, fact)| match fact.value {
+    let facts = node.facts.iter().map(|(key, fact)| match fact.value {
         FactValue::Number(bytes) if key == "memory.total" || key == "gpu.memory" => {
             format!("{key} = {} ({})", mib(bytes as u64), fact.origin)
         }

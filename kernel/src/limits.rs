@@ -79,3 +79,5 @@ pub const OVERTAKEN: Duration = Duration::from_secs(30);
 pub const MOVES: usize = 1_024;
 /// Replicas that one `rebalance` or dry run tries out.
 pub const TRIALS: usize = 20_000;
+/// Looks at a host that they take for that, or that one view takes to say why replicas wait.
+pub const LOOKS: usize = 1_000_000;

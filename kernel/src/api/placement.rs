@@ -96,7 +96,7 @@ pub struct Explanation {
     pub hosts: usize,
     /// The hosts that cannot take it, each under the first rule that it failed.
     pub removed: Vec<Removal>,
-    /// The hosts that lack only room, nearest first.
+    /// The hosts that lack only room, nearest first, and then those that miss a rule about a number.
     pub nearest: Vec<Miss>,
     /// The best of the hosts that can take it.
     pub winner: Option<Scored>,
@@ -116,7 +116,7 @@ pub struct Removal {
     pub hosts: Vec<String>,
 }
 
-/// A host that suits a replica, and has too little room for it.
+/// A host that has too little of something for a replica.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Miss {
@@ -132,7 +132,7 @@ pub struct Miss {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Lack {
-    /// `cpu` in cores, `memory` and `gpu_memory` in bytes, `gpu` in devices, or a counted resource.
+    /// `cpu` in cores, `memory` and `gpu_memory` in bytes, `gpu` in devices, a counted resource, or a fact's key.
     pub resource: String,
     /// How much the replica asks for.
     pub needed: f64,

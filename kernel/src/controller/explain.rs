@@ -6,7 +6,7 @@ use super::leader::Leader;
 use super::objections::Objections;
 use super::reconcile::{Need, Seeker};
 use super::trial::{Trial, Turn};
-use crate::api::{Applied, Explanation, Forecast, Lack, Miss, Scored};
+use crate::api::{Applied, Explanation, Forecast, Lack, Miss, Scored, WorkloadChange};
 use crate::base::{Error, ErrorCode, Name, NodeId};
 use crate::ledger::{Goal, Ledger};
 use crate::model::{Priority, Replicas, Spec};
@@ -44,6 +44,15 @@ impl Leader {
     /// What applying the workloads together would do.
     pub fn dry_run(&self, ledger: &Ledger, specs: &[Spec], force: bool) -> Vec<Applied> {
         let mut applied: Vec<_> = specs.iter().map(|spec| ledger.preview_apply(spec, force)).collect();
+        // A spec that is unchanged does not undo `scale`, `stop` or `rollback`.
+        let in_force = |(spec, applied): (&Spec, &Applied)| match ledger.workloads.get(&spec.name) {
+            Some(row) if applied.change == WorkloadChange::Unchanged => {
+                let replicas = if row.goal == Goal::Running { row.replicas } else { Replicas::Count(0) };
+                Spec { replicas, template: row.template().clone(), ..spec.clone() }
+            }
+            _ => spec.clone(),
+        };
+        let specs: Vec<_> = specs.iter().zip(&applied).map(in_force).collect();
         let mut order: Vec<_> = (0..specs.len()).collect();
         // A workload that follows another is placed once that one has been.
         order.sort_by_key(|at| {
@@ -137,6 +146,7 @@ impl Turn<'_> {
         let missing =
             |miss: &Miss| miss.lacks.iter().map(|Lack { needed, free, .. }| 1.0 - free / needed).sum::<f64>();
         nearest.sort_by(|a, b| missing(a).total_cmp(&missing(b)).then_with(|| a.name.cmp(&b.name)));
+        nearest.extend(objections.near_a_rule());
         nearest.truncate(MISSES);
 
         let summary = match choices.first() {
@@ -170,9 +180,12 @@ impl Turn<'_> {
 
     fn victims(&self, ask: &Ask, priority: Priority) -> Option<String> {
         let (ask, ledger) = (&Ask { frees: None, ..*ask }, self.ledger);
-        let mut seeker = Seeker { ledger, ask, priority, overtaken: false, gone: self.gone, effort: 0 };
+        let mut seeker =
+            Seeker { ledger, ask, priority, overtaken: false, gone: self.gone, effort: 0, gated: false };
         let hosts = self.engine.open_hosts().filter(|_| priority.preempt);
-        let best = hosts.filter_map(|node| seeker.offer(self.engine, node)).min_by_key(|offer| offer.cost)?;
+        let best = hosts
+            .filter_map(|node| seeker.offer(self.engine, node))
+            .min_by_key(|offer| (offer.cost, offer.node))?;
         let name =
             |fence| format!("{}/{}", ledger.instances[fence].workload, ledger.instances[fence].replica);
         let victims: Vec<_> = best.victims.iter().map(name).collect();

@@ -110,7 +110,7 @@ impl Leader {
                     self.fleet.on_instance(io.now, ledger, fence, node);
                     self.reconciler.touch(&workload, replica);
                     self.candidates.touch(node);
-                    self.reconciler.on_instance(io.now, node, ledger.instances.get(&fence));
+                    self.reconciler.on_instance(io.now, node, ledger.instances.get(&fence).map(Box::as_ref));
                     if let Some(row) = ledger.instances.get(&fence) {
                         io.emit(Event::Instance(self.instance_info(ledger, fence, row)));
                     }

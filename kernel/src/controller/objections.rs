@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use super::fleet::Fleet;
 use super::reconcile::Progress;
-use crate::api::Removal;
+use crate::api::{Lack, Miss, Removal};
 use crate::base::{NodeId, units};
 use crate::ledger::{Ledger, NodeKind};
-use crate::model::{Placement, Shortfall, Tier, Unsuited};
+use crate::model::{Constraint, Placement, Shortfall, Test, Tier, Unsuited, Value};
 use crate::placement::{Ask, Engine, Objection};
 
 /// Hosts that are named for one reason, and reasons in one sentence.
@@ -19,6 +19,8 @@ pub(super) struct Objections<'a> {
     ledger: &'a Ledger,
     ask: &'a Ask<'a>,
     groups: BTreeMap<Why, Vec<NodeId>>,
+    /// Of the hosts that are short of CPU, and of those that are short of memory.
+    most_free: (u64, u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,7 +67,16 @@ impl<'a> Objections<'a> {
             };
             groups.entry(why).or_default().push(node);
         }
-        Self { ledger, ask, groups }
+        let free = |lack| {
+            groups
+                .get(&Why::Engine(Objection::Short(lack)))
+                .into_iter()
+                .flatten()
+                .filter_map(|n| engine.free(*n))
+        };
+        let most_free =
+            (free(Shortfall::Cpu).map(|free| free.0).max(), free(Shortfall::Memory).map(|free| free.1).max());
+        Self { ledger, ask, most_free: (most_free.0.unwrap_or(0), most_free.1.unwrap_or(0)), groups }
     }
 
     pub fn len(&self) -> usize {
@@ -83,6 +94,31 @@ impl<'a> Objections<'a> {
         short.flat_map(|(_, nodes)| nodes).copied()
     }
 
+    /// The hosts whose number for a fact is on the wrong side of a rule's, nearest first.
+    pub fn near_a_rule(&self) -> Vec<Miss> {
+        let miss = |rule: &Constraint, node: NodeId| {
+            let Test::Compare(_, limit) = &rule.test else { return None };
+            let fact = self.ledger.nodes[&node].profile()?.fact(&rule.key)?;
+            let (needed, free) = (Value::Text(limit).number()?, fact.value.number()?);
+            let sized = matches!(fact.value, Value::Number(_)) && rule.key.contains("memory");
+            let has = if sized { units::size(free as u64) } else { fact.value.text().into() };
+            let message = format!("needs `{rule}`; it has {has} ({})", fact.origin);
+            let lacks = vec![Lack { resource: rule.key.clone(), needed, free, message }];
+            Some(Miss { node, name: self.ledger.name_of(node).to_string(), lacks })
+        };
+        let mut misses = Vec::new();
+        for (why, nodes) in &self.groups {
+            if let Why::Engine(Objection::Unsuited(Unsuited::Rule(at))) = why {
+                misses.extend(
+                    nodes.iter().filter_map(|node| miss(&self.ask.template.placement.require[*at], *node)),
+                );
+            }
+        }
+        let distance = |Miss { lacks, .. }: &Miss| (lacks[0].free / lacks[0].needed - 1.0).abs();
+        misses.sort_by(|a, b| distance(a).total_cmp(&distance(b)).then_with(|| a.name.cmp(&b.name)));
+        misses
+    }
+
     pub fn removals(&self) -> Vec<Removal> {
         let removal = |(why, nodes): (&Why, &Vec<NodeId>)| {
             let mut hosts: Vec<_> = nodes.iter().map(|node| self.ledger.name_of(*node)).collect();
@@ -98,19 +134,11 @@ impl<'a> Objections<'a> {
         let mut groups: Vec<_> = self.groups.iter().collect();
         groups.sort_by_key(|(_, nodes)| std::cmp::Reverse(nodes.len()));
         let describe = |(why, nodes): (&Why, &Vec<NodeId>)| {
-            let free = |node: &NodeId| {
-                Some(self.ledger.usage(*node).free(&self.ledger.nodes[node].facts.as_ref()?.capacity))
-            };
             let most = match why {
-                Why::Engine(Objection::Short(Shortfall::Cpu)) => nodes
-                    .iter()
-                    .filter_map(free)
-                    .map(|free| free.cpu_millis)
-                    .max()
-                    .map(|most| (most as f64 / 1000.0).to_string()),
-                Why::Engine(Objection::Short(Shortfall::Memory)) => {
-                    nodes.iter().filter_map(free).map(|free| free.memory).max().map(units::size)
+                Why::Engine(Objection::Short(Shortfall::Cpu)) => {
+                    Some((self.most_free.0 as f64 / 1000.0).to_string())
                 }
+                Why::Engine(Objection::Short(Shortfall::Memory)) => Some(units::size(self.most_free.1)),
                 _ => None,
             };
             let (most, count) =
@@ -138,11 +166,17 @@ impl<'a> Objections<'a> {
             Objection::Closed => "out of reach".into(),
             Objection::Tier => format!("below tier `{}`", placement.min_tier.max(Tier::Paired)),
             Objection::Unsuited(Unsuited::OtherHost) => {
-                format!("not the host `{}`", placement.host.as_deref().unwrap_or_default())
+                let host = placement.host.as_deref().unwrap_or_default();
+                let known = self.ledger.node_named(host).is_some()
+                    || host.parse().is_ok_and(|id| self.ledger.nodes.contains_key(&id));
+                format!("not the host `{host}`{}", if known { "" } else { ", which is not known" })
             }
             Objection::Unsuited(Unsuited::Runtime) => format!("without the runtime `{}`", template.runtime),
             Objection::Unsuited(Unsuited::Rule(at)) => format!("not matching `{}`", placement.require[*at]),
             Objection::Reserved => format!("kept for other work by the label `{}`", Placement::RESERVED),
+            Objection::Without(other) if self.ledger.loaded(other).is_err() => {
+                format!("without `{other}`, which it must be together with and which has not been applied")
+            }
             Objection::Without(other) => format!("without `{other}`, which it must be together with"),
             Objection::Short(Shortfall::Gpu) if let Some(gpu) = &template.gpu => format!("short of {gpu}"),
             Objection::Short(shortfall) => shortfall.to_string(),

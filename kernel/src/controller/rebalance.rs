@@ -15,7 +15,7 @@ impl Leader {
     pub fn plan_moves(&self, ledger: &Ledger, only: Option<Name>) -> Result<Vec<(Fence, NodeId)>, Error> {
         let mut rows: Vec<_> = match &only {
             Some(name) => vec![(name, ledger.loaded(name)?)],
-            None => ledger.workloads.iter().collect(),
+            None => ledger.workloads.iter().map(|(name, row)| (name, &**row)).collect(),
         };
         // Work that ends by itself would lose what it has done, and others might have no room to follow work
         // that they are together with.

@@ -1,7 +1,7 @@
 //! Fetching the ledger from another controller, when the log cannot bring this one up to date.
 //!
-//! The fetcher asks for one page at a time. So neither side does more than a page of work in one step, and
-//! no heartbeat waits behind more than a page on the connection.
+//! The fetcher asks for one page at a time. So neither side encodes or decodes more than a page in one
+//! step, and no heartbeat waits behind more than a page on the connection.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -157,9 +157,13 @@ impl Controller {
         for (_, loan) in self.transfers.loans.extract_if(.., over) {
             self.ledger.close_snapshot(loan.snapshot);
         }
-        // Not only a leader will do: the log may need this copy before anyone can lead.
+        // The leader is best, since it keeps its log for whoever it lends to. But the log may need this copy
+        // before anyone can lead.
         let connected = fellows.heard.iter().filter(|(id, _)| io.links.is_connected(**id));
-        let best = connected.max_by_key(|(_, (at, ping))| (now < *at + PING * 4, ping.applied)).map(|f| *f.0);
+        let leads = |id: &NodeId| matches!(self.role, Role::Following { leader } if leader == Some(*id));
+        let best = connected
+            .max_by_key(|(id, (at, ping))| (now < *at + PING * 4, leads(id), ping.applied))
+            .map(|f| *f.0);
         if let Some(source) = self.transfers.fetch.as_ref().map(|fetch| fetch.source).or(best)
             && self.transfers.ask_at.is_some_and(|at| at <= now)
             && !fellows.parcels.is_busy_with(source)

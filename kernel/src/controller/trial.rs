@@ -70,6 +70,7 @@ impl<'a> Trial<'a> {
 impl<'a> Turn<'a> {
     /// Whether one more replica may be tried.
     pub fn may_go_on(&mut self) -> bool {
+        *self.left = if self.engine.looks() < limits::LOOKS { *self.left } else { 0 };
         self.left.checked_sub(1).map(|left| *self.left = left).is_some()
     }
 

@@ -10,13 +10,12 @@ use crate::api::{
 use crate::base::{Addr, Error, ErrorCode, Name, NodeId};
 use crate::io::Io;
 use crate::ledger::{Goal, InstanceRow, Ledger, NodeKind, Phase, WorkloadRow};
+use crate::limits;
 use crate::model::{Fence, Gpu, Outcome, Profile, Replicas, Tier};
 use crate::wire::Activity;
 
 /// Replicas whose reasons a summary lists.
 const REASONS: usize = 5;
-/// Hosts that one view looks at to say why replicas wait. Further replicas get no particulars.
-const LOOKS: usize = 500_000;
 
 impl Leader {
     pub fn peers(&self, io: &Io, ledger: &Ledger) -> Vec<PeerInfo> {
@@ -105,6 +104,15 @@ impl Leader {
                         .map(|doubt| ErrorCode::Conflict.with(doubt))
                 })
                 .or_else(|| {
+                    let lost = usage
+                        .devices()
+                        .find(|id| facts.is_some_and(|f| f.gpus.iter().all(|gpu| gpu.id != **id)))?;
+                    let message = format!(
+                        "instances hold the GPU `{lost}`, which it no longer has; drain it to move them"
+                    );
+                    Some(ErrorCode::Conflict.with(message))
+                })
+                .or_else(|| {
                     disk.map(|_| ErrorCode::Io.with("it cannot write to its disk, and takes no new work"))
                 }),
             addr: row.and_then(|row| row.addr.as_ref()).or(contact.found_at.as_ref()).map(Addr::to_string),
@@ -129,9 +137,9 @@ impl Leader {
     /// An unloaded workload can be asked for by name until its last instance has ended.
     fn selected(ledger: &Ledger, only: Option<Name>) -> Result<Vec<(&Name, &WorkloadRow)>, Error> {
         match only {
-            None => Ok(ledger.workloads.iter().collect()),
+            None => Ok(ledger.workloads.iter().map(|(name, row)| (name, &**row)).collect()),
             Some(name) => match ledger.workloads.get_key_value(&name) {
-                Some(found) => Ok(vec![found]),
+                Some((name, row)) => Ok(vec![(name, row)]),
                 None => ledger.loaded(&name).map(|_| Vec::new()),
             },
         }
@@ -209,7 +217,7 @@ impl Leader {
     }
 
     fn objections(&self, ledger: &Ledger, name: &Name, only: Option<NodeId>) -> String {
-        if self.looks.get() > LOOKS {
+        if self.looks.get() > limits::LOOKS {
             return format!("`moorline explain {name}` says why");
         }
         let (wish, progress) =
@@ -230,7 +238,7 @@ impl Leader {
         let mut infos = Vec::new();
         for (name, row) in Self::selected(ledger, only)? {
             let progress = &self.reconciler.workloads[name];
-            let start = infos.len();
+            let (start, mut shared) = (infos.len(), None);
             for (fence, instance) in ledger.instances_of(name) {
                 let resting = || {
                     let newest = ledger
@@ -244,7 +252,19 @@ impl Leader {
                     Phase::Stopping { .. } => self.fleet.contacts[&instance.node].health != Health::Offline,
                     Phase::Ended { outcome, .. } => matches!(outcome, Outcome::Finished(_)) && resting(),
                 };
-                infos.extend((current || ended).then(|| self.instance_info(ledger, fence, instance)));
+                let mut info = (current || ended).then(|| self.instance_info(ledger, fence, instance));
+                let summary = progress.replicas.get(&instance.replica);
+                if let Some(info) =
+                    info.as_mut().filter(|info| info.ready && progress.stuck.contains(&info.replica))
+                    && summary.is_some_and(|summary| summary.need == Need::Replacement)
+                {
+                    let why = match row.replicas {
+                        Replicas::EveryHost => self.no_host(ledger, name, progress, info.replica),
+                        _ => shared.get_or_insert_with(|| self.no_host(ledger, name, progress, 0)).clone(),
+                    };
+                    info.reason = Some(format!("its replacement waits: {why}"));
+                }
+                infos.extend(info);
             }
             self.add_pending(ledger, name, row, &mut infos);
             infos[start..].sort_by_key(|info| (info.replica, info.fence.is_none(), info.fence));

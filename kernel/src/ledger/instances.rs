@@ -147,7 +147,7 @@ impl Ledger {
         }
         let detail = format!("fence {fence}, revision {}, on {} ({})", row.revision, node.name, row.node);
         row.lease = template.exclusive.then(|| template.lease.unwrap_or(self.cluster.timing.lease));
-        self.cluster.last_fence = fence;
+        (row.workload, self.cluster.last_fence) = (workload.spec.name.clone(), fence);
         self.add_instance(step, fence, row, "place", detail);
         Ok(())
     }
@@ -161,7 +161,7 @@ impl Ledger {
         detail: String,
     ) {
         self.index.add(fence, &row, Some(&self.workloads[&row.workload].templates[&row.revision]));
-        self.instances.insert(fence, row);
+        self.instances.insert(fence, Box::new(row));
         self.changed_instance(step, fence, action, detail);
     }
 
@@ -216,7 +216,7 @@ impl Ledger {
 
     fn drop_instance(&mut self, step: &mut Step, fence: Fence) {
         let InstanceRow { workload, replica, node, .. } =
-            self.instances.remove(&fence).expect("it is indexed");
+            *self.instances.remove(&fence).expect("it is indexed");
         self.index.by_replica.remove(&(workload.clone(), replica, fence));
         self.index.by_node.remove(&(node, fence));
         step.outcome.changes.push(Change::Instance { fence, node, workload, replica });
@@ -249,7 +249,7 @@ impl Ledger {
         replica: u32,
     ) -> impl DoubleEndedIterator<Item = (Fence, &InstanceRow)> {
         let range = (workload.clone(), replica, FIRST)..=(workload.clone(), replica, LAST);
-        self.index.by_replica.range(range).map(|(_, _, fence)| (*fence, &self.instances[fence]))
+        self.index.by_replica.range(range).map(|(_, _, fence)| (*fence, &*self.instances[fence]))
     }
 
     /// The hosts that the replica has run on, latest first. Each still has the workload's cache.
@@ -264,14 +264,14 @@ impl Ledger {
     /// A workload's instances, by replica.
     pub(crate) fn instances_of(&self, workload: &Name) -> impl Iterator<Item = (Fence, &InstanceRow)> {
         let range = (workload.clone(), 0, FIRST)..=(workload.clone(), u32::MAX, LAST);
-        self.index.by_replica.range(range).map(|(_, _, fence)| (*fence, &self.instances[fence]))
+        self.index.by_replica.range(range).map(|(_, _, fence)| (*fence, &*self.instances[fence]))
     }
 
     pub(crate) fn instances_on(&self, node: NodeId) -> impl Iterator<Item = (Fence, &InstanceRow)> {
         self.index
             .by_node
             .range((node, FIRST)..=(node, LAST))
-            .map(|(_, fence)| (*fence, &self.instances[fence]))
+            .map(|(_, fence)| (*fence, &*self.instances[fence]))
     }
 
     pub(crate) fn usage(&self, node: NodeId) -> &Usage {

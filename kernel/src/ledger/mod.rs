@@ -46,11 +46,12 @@ const FEATURE_LEVEL: u32 = 1;
 #[derive(Debug)]
 pub struct Ledger {
     pub cluster: ClusterRow,
+    // Large rows are boxed where keys mostly rise, which leaves the nodes of a map half empty.
     pub nodes: Table<NodeId, NodeRow>,
     pub peers: Table<Selector, PeerEntry>,
     pub bindings: Table<Addr, NodeId>,
-    pub workloads: Table<Name, WorkloadRow>,
-    pub instances: Table<Fence, InstanceRow>,
+    pub workloads: Table<Name, Box<WorkloadRow>>,
+    pub instances: Table<Fence, Box<InstanceRow>>,
     pub audit: Table<u64, Box<AuditRow>>,
     checkpoints: Table<u64, Checkpoint>,
     pub(crate) rosters: Table<Version, Endorsed>,

@@ -1,4 +1,4 @@
-//! The whole ledger, out and in, a page at a time. No step costs more than a page, so a controller that
+//! The whole ledger, out and in, a page at a time. No step encodes or decodes more, so a controller that
 //! copies a large ledger goes on applying entries and answering heartbeats in between.
 
 use serde::{Deserialize, Serialize};

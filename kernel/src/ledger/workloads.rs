@@ -175,7 +175,7 @@ impl Ledger {
             row.templates.extend(old.templates);
         }
         let detail = format!("{}, revision {revision}, replicas {}", applied.change, row.replicas);
-        self.workloads.insert(name.clone(), row);
+        self.workloads.insert(name.clone(), Box::new(row));
         self.changed_workload(step, &name, "apply", detail);
         applied
     }
@@ -210,7 +210,7 @@ impl Ledger {
 
     pub(crate) fn loaded(&self, name: &Name) -> Result<&WorkloadRow, Error> {
         let row = self.workloads.get(name).filter(|row| row.goal != Goal::Unloaded);
-        row.ok_or_else(|| ErrorCode::NotFound.with(format!("there is no workload `{name}`")))
+        row.map(Box::as_ref).ok_or_else(|| ErrorCode::NotFound.with(format!("there is no workload `{name}`")))
     }
 
     fn loaded_mut(&mut self, name: &Name) -> Result<&mut WorkloadRow, Error> {

@@ -3,7 +3,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Facts, Profile, Value};
+use super::{Facts, Gpu, Profile, Value};
 use crate::api::Origin;
 use crate::base::{Error, ErrorCode, clip};
 use crate::limits;
@@ -49,9 +49,13 @@ impl Constraint {
             return self.test == Test::Missing
                 || (matches!(self.test, Test::NotIn(_)) && self.origin.is_none());
         };
+        let is = |wanted: &String| match value {
+            Value::Text(model) if self.key == "gpu.model" => Gpu::is_model(model, wanted),
+            _ => value.equals(wanted),
+        };
         match &self.test {
-            Test::In(values) => values.iter().any(|wanted| value.equals(wanted)),
-            Test::NotIn(values) => !values.iter().any(|unwanted| value.equals(unwanted)),
+            Test::In(values) => values.iter().any(is),
+            Test::NotIn(values) => !values.iter().any(is),
             Test::Exists => true,
             Test::Missing => false,
             Test::Compare(how, limit) => {
@@ -92,6 +96,8 @@ impl Constraint {
             |value: &&String| number(value).is_some_and(|bytes| bytes > 0.0 && bytes < f64::from(1 << 20));
         if let Some((wrong, right)) = values.iter().find_map(|value| Some((value, rust_name(key, value)?))) {
             Some(format!("no host has the {key} `{wrong}`: write `{right}`"))
+        } else if compares && !numeric && Facts::BUILT_IN.contains(&key) {
+            Some(format!("`{key}` is text, and cannot be compared with a number"))
         } else if let Some(value) =
             values.iter().find(|value| (numeric || compares) && number(value).is_none())
         {
@@ -130,11 +136,16 @@ fn test(text: &str) -> Option<Test> {
     let one = |text: &str| Some(list(text)).filter(|values| values.len() == 1);
     let compared =
         |(how, sign): (Comparison, &str)| Some(Test::Compare(how, one(text.strip_prefix(sign)?)?.pop()?));
+    // `in a b` has most likely lost its comma.
+    let several = |text: &str| {
+        let unquoted = |value: &str| value.contains(char::is_whitespace) && !value.starts_with(['"', '\'']);
+        (!text.split(',').map(str::trim).any(unquoted)).then(|| list(text))
+    };
     match text.split_whitespace().collect::<Vec<_>>()[..] {
         ["exists"] => Some(Test::Exists),
         ["not", "exists"] => Some(Test::Missing),
-        ["in", ..] => Some(Test::In(list(&text[2..]))),
-        ["not", "in", ..] => Some(Test::NotIn(list(&text[3..].trim_start()[2..]))),
+        ["in", ..] => several(&text[2..]).map(Test::In),
+        ["not", "in", ..] => several(&text[3..].trim_start()[2..]).map(Test::NotIn),
         _ if let Some(value) = text.strip_prefix("==") => one(value).map(Test::In),
         _ if let Some(value) = text.strip_prefix("!=") => one(value).map(Test::NotIn),
         _ => Comparison::ALL.into_iter().find_map(compared),
@@ -185,6 +196,10 @@ impl fmt::Display for Constraint {
             (Test::NotIn(_), _) => "not in",
             (Test::Compare(how, _), _) => Comparison::ALL[*how as usize].1,
         };
-        write!(f, "{} {sign} {}", self.key, self.values().join(", "))
+        let quoted = |value: &String| match sign.ends_with("in") && value.contains(char::is_whitespace) {
+            true => format!("\"{value}\""),
+            false => value.clone(),
+        };
+        write!(f, "{} {sign} {}", self.key, self.values().iter().map(quoted).collect::<Vec<_>>().join(", "))
     }
 }

@@ -40,6 +40,17 @@ impl Gpu {
     /// So fine that a size can be rounded down to it: thirds fit exactly, and no mebibyte is given twice.
     pub const WHOLE: u32 = 1_000_000_000;
     pub const THOUSANDTH: u32 = Self::WHOLE / 1000;
+
+    /// A name matches whole words, in any letter case: `a10` is `NVIDIA A10`, and not `NVIDIA A100`.
+    pub(super) fn is_model(model: &str, wanted: &str) -> bool {
+        fn words(text: &str) -> impl Iterator<Item = &str> {
+            text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
+        }
+        (0..words(model).count()).any(|start| {
+            let mut rest = words(model).skip(start);
+            words(wanted).all(|word| rest.next().is_some_and(|other| other.eq_ignore_ascii_case(word)))
+        })
+    }
 }
 
 impl GpuAsk {
@@ -50,17 +61,8 @@ impl GpuAsk {
         (asked <= has && self.takes(model)).then(|| by_size.max(self.millis * Gpu::THOUSANDTH).max(1))
     }
 
-    /// A name matches whole words, in any letter case: `a10` is `NVIDIA A10`, and not `NVIDIA A100`.
     pub fn takes(&self, model: &str) -> bool {
-        fn words(text: &str) -> impl Iterator<Item = &str> + Clone {
-            text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
-        }
-        let found_at = |wanted: &str, start: usize| {
-            let mut rest = words(model).skip(start);
-            words(wanted).all(|word| rest.next().is_some_and(|other| other.eq_ignore_ascii_case(word)))
-        };
-        let starts = || 0..words(model).count();
-        self.models.is_empty() || self.models.iter().any(|wanted| starts().any(|at| found_at(wanted, at)))
+        self.models.is_empty() || self.models.iter().any(|wanted| Gpu::is_model(model, wanted))
     }
 }
 

@@ -65,7 +65,7 @@ impl Placement {
             rule.key == Self::RESERVED && matches!(rule.test, Test::In(_) | Test::Exists) && rule.holds(host)
         };
         self.host.is_none()
-            && host.fact(Self::RESERVED).is_some()
+            && host.fact(Self::RESERVED).is_some_and(|fact| !fact.value.text().eq_ignore_ascii_case("false"))
             && !self.require.iter().chain(&self.prefer).any(asks)
     }
 

@@ -74,6 +74,11 @@ impl Usage {
         self.residents.contains_key(workload)
     }
 
+    /// The devices of which any part is held.
+    pub fn devices(&self) -> impl Iterator<Item = &Name> {
+        self.gpus.keys()
+    }
+
     pub fn free_parts(&self, gpu: &Gpu) -> u32 {
         u64::from(Gpu::WHOLE).saturating_sub(self.gpus.get(&gpu.id).copied().unwrap_or(0)) as u32
     }

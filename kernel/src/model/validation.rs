@@ -79,6 +79,8 @@ impl Template {
         }
         let why = "`CUDA_VISIBLE_DEVICES` is set for each instance; ask for `gpu` under [resources] instead";
         found.flag(self.env.contains_key(Template::DEVICES), "env", why);
+        let own_key = self.resources.custom.keys().any(|name| matches!(&**name, "cpu" | "memory" | "gpu"));
+        found.flag(own_key, "resources", "`cpu`, `memory` and `gpu` go beside `custom`, not in it");
         self.gpu.iter().for_each(|gpu| gpu.check(found));
         let fixed: BTreeSet<u16> = self.fixed_ports().collect();
         let clash = fixed.contains(&0) || fixed.len() < self.fixed_ports().count();
@@ -144,6 +146,8 @@ impl GpuAsk {
         let unnamed =
             |model: &String| !model.contains(char::is_alphanumeric) || model.contains(char::is_control);
         flag(self.models.iter().any(unnamed), "each `gpu_model` needs a name, such as \"A10\"");
+        let joined = self.models.iter().any(|model| model.contains([',', '|']));
+        flag(joined, "write a choice of models as a list, such as [\"A10\", \"T4\"]");
     }
 }
 

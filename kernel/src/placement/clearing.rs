@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::outlook::Outlook;
 use super::room::{Need, Shape};
-use super::{Ask, Engine};
+use super::{Ask, Engine, Unplaced};
 use crate::base::{Name, NodeId};
 use crate::model::{Assignment, Claim, Fence, Slice, Template, Usage};
 
@@ -67,13 +67,17 @@ impl Engine {
         (going, candidates): (&[Assignment], &[Assignment]),
         thorough: bool,
         effort: &mut usize,
-    ) -> Option<Clearing> {
-        let (host, slot) = (self.host(node).filter(|_| self.could_ever_take(ask, node))?, self.slots[&node]);
+    ) -> Result<Clearing, Unplaced> {
+        let (host, slot) = (
+            self.host(node).filter(|_| self.could_ever_take(ask, node)).ok_or(Unplaced::NoHost)?,
+            self.slots[&node],
+        );
         let mut outlook = Outlook::new(host, ask);
         host.holds.iter().filter(|hold| hold.workload == *ask.workload).for_each(|hold| outlook.assume(hold));
         going.iter().chain(candidates).for_each(|other| outlook.lose(other.fence, other.claim()));
         *effort += 1 + candidates.len();
-        outlook.check().and_then(|()| self.is_wanted(ask, host)).and_then(|()| self.gate(ask, slot)).ok()?;
+        outlook.check().and_then(|()| self.is_wanted(ask, host)).map_err(|_| Unplaced::NoHost)?;
+        self.gate(ask, slot).map_err(|_| Unplaced::Gated)?;
 
         let present: Vec<_> = (0..candidates.len()).filter(|at| outlook.has(candidates[*at].fence)).collect();
         let mut search = Search { outlook, candidates, tries: if thorough { TRIES } else { 0 } };
@@ -91,7 +95,7 @@ impl Engine {
             going.iter().chain(chosen.iter().map(|at| &candidates[*at])).cloned().collect();
         leaving.sort_by_key(|leaving| leaving.fence);
         let (workload, template) = (ask.workload.clone(), ask.template.clone());
-        Some(Clearing {
+        Ok(Clearing {
             node,
             chosen,
             hold: Hold { workload, priority: ask.priority, firm: false, template, gpus, leaving },
@@ -150,8 +154,8 @@ impl Search<'_> {
         }
         let candidates = self.candidates;
         let alike = |a: usize, b: usize| {
-            Arc::ptr_eq(&candidates[a].template, &candidates[b].template)
-                && candidates[a].gpus == candidates[b].gpus
+            let (a, b) = (&candidates[a], &candidates[b]);
+            Arc::ptr_eq(&a.template, &b.template) && (&a.workload, &a.gpus) == (&b.workload, &b.gpus)
         };
         for (position, &at) in among.iter().enumerate().take((among.len() + 1).saturating_sub(count)) {
             if position > 0 && alike(among[position - 1], at) {

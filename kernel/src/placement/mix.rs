@@ -25,6 +25,8 @@ const LANES: usize = 8;
 const COUNTED: usize = 4096;
 /// The counts are halved at this total, so that the mix follows the work as it changes.
 const MEMORY: u32 = 1 << 16;
+/// Requests for a whole device that are assumed, so that a few shares are no reason to break into one.
+const WHOLE_DEVICES: u32 = 16;
 
 type Lanes = [f32; LANES];
 
@@ -103,7 +105,7 @@ impl Mix {
         // A whole device may always be asked for, although none has been yet.
         let whole =
             Shape { cpu_millis: 0, memory: 0, gpu: GpuAsk { count: 1, millis: 1000, ..GpuAsk::default() } };
-        usual.push((&whole, 1 + self.total / SHAPES as u32));
+        usual.push((&whole, WHOLE_DEVICES + self.total / SHAPES as u32));
         let sum: u32 = usual.iter().map(|(_, count)| count).sum();
         self.usual =
             usual.into_iter().map(|(shape, count)| (shape.clone(), count as f32 / sum as f32)).collect();

@@ -13,6 +13,7 @@ mod rating;
 mod room;
 mod spread;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -46,6 +47,7 @@ pub struct Engine {
     needs: BTreeMap<Shape, Arc<Need>>,
     pools: Pools,
     hooks: Hooks,
+    looks: Cell<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -189,6 +191,21 @@ impl Engine {
 
     fn host(&self, node: NodeId) -> Option<&Host> {
         self.slots.get(&node).map(|slot| &self.hosts[*slot as usize])
+    }
+
+    /// How often a host or a class has been looked at, so that a caller can bound the work of one step.
+    pub fn looks(&self) -> usize {
+        self.looks.get()
+    }
+
+    fn look(&self, times: usize) {
+        self.looks.update(|looks| looks.wrapping_add(times));
+    }
+
+    /// The CPU and memory that are not reserved on a host.
+    pub fn free(&self, node: NodeId) -> Option<(u64, u64)> {
+        let free = self.host(node).map(|host| host.usage.free(&host.listing.facts.capacity))?;
+        Some((free.cpu_millis, free.memory))
     }
 
     /// The hosts that take new work, in the order that breaks ties.

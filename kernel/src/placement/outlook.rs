@@ -153,7 +153,7 @@ impl<'a> Outlook<'a> {
             let has = all
                 .first()
                 .map_or("no GPU".into(), |gpu| format!("only other models, such as {}", gpu.model));
-            ("gpu", f64::from(ask.count), 0.0, has)
+            ("gpu", f64::from(ask.count * if ask.millis == 0 { 1000 } else { ask.millis }) / 1000.0, 0.0, has)
         } else if ask.memory > bytes {
             (
                 "gpu_memory",

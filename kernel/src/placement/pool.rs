@@ -11,7 +11,6 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::sync::Arc;
 
-use super::mix::Mix;
 use super::rating::{COLD, Score, Standing};
 use super::room::{Fit, Need, Room};
 use super::{Ask, Engine, Slot, Spread};
@@ -117,6 +116,7 @@ impl Pool {
         self.class_of.resize(engine.hosts.len(), 0);
         for (&change, &slot) in engine.changes.range(self.seen + 1..) {
             self.seen = change;
+            engine.look(1);
             let (host, old) =
                 (&engine.hosts[slot as usize], std::mem::take(&mut self.class_of[slot as usize]));
             if self
@@ -138,14 +138,15 @@ impl Pool {
         }
     }
 
-    fn rank(&mut self, need: &Need, mix: &Mix) {
+    fn rank(&mut self, engine: &Engine, need: &Need) {
         let Ranking { seen, heap } = self.rankings.entry(need.number).or_default();
         let before = heap.len();
         if before > 2 * self.classes.len() + 64 {
             heap.retain(|entry| self.classes.contains_key(&entry.0.class));
         }
         heap.extend(self.classes.range_mut(*seen + 1..).filter_map(|(serial, class)| {
-            let (fit, _) = class.room.fit(need, mix, &mut class.worth)?;
+            engine.look(1);
+            let (fit, _) = class.room.fit(need, &engine.mix, &mut class.worth)?;
             let Class { unmet_preferences, ref room, .. } = *class;
             Some(Reverse(Entry { unmet_preferences, fit, fingerprint: room.fingerprint, class: *serial }))
         }));
@@ -162,6 +163,7 @@ impl Pool {
             let values = slots.map(|slot| engine.hosts[*slot as usize].domain(key).into_owned());
             (key.clone(), engine.listings, values.collect())
         });
+        engine.look(domains.len());
         domains.iter().map(|domain| engine.in_domain(ask, spread, key, domain)).min().unwrap_or(0)
     }
 
@@ -170,17 +172,18 @@ impl Pool {
         engine: &Engine,
         ask: &Ask,
         need: &Need,
-        spread: &Spread,
+        spread: &mut Spread,
         mut best: Option<Score>,
     ) -> Option<Score> {
         let in_domain = self.least_in_domain(engine, ask, spread);
         let floor = if is_plain(ask) { spread.floor } else { Standing::default() };
         let heap = &mut self.rankings.get_mut(&need.number).expect("it was just ranked").heap;
-        let (mut passed, before) = (Vec::new(), heap.len());
+        let (mut passed, before, on_host) = (Vec::new(), heap.len(), spread.least_on_host);
+        let mut least = u32::MAX;
         'search: while let Some(&Reverse(entry)) = heap.peek() {
             let Entry { unmet_preferences, fit, fingerprint, class } = entry;
             let class = self.classes.get(&class);
-            let standing = floor.max(Standing { unmet_preferences, in_domain, on_host: 0 });
+            let standing = floor.max(Standing { unmet_preferences, in_domain, on_host });
             // A class that would stand better than the floor has been found to have no host that will do.
             for &slot in class
                 .filter(|_| unmet_preferences >= floor.unmet_preferences)
@@ -192,6 +195,8 @@ impl Pool {
                 let host = &engine.hosts[slot as usize];
                 let score =
                     Score { standing: engine.standing(ask, spread, host, unmet_preferences), ..bound };
+                least = least.min(score.standing.on_host);
+                engine.look(1);
                 let rated = ask.frees.is_some_and(|(node, ..)| node == host.id);
                 if !rated && best.is_none_or(|best| score < best) && engine.admits(ask, host).is_ok() {
                     best = Some(score);
@@ -201,6 +206,9 @@ impl Pool {
                 }
             }
             passed.extend(heap.pop().filter(|_| class.is_some()));
+        }
+        if heap.is_empty() && least < u32::MAX {
+            spread.least_on_host = least;
         }
         heap.extend(passed);
         self.entries = self.entries + heap.len() - before;
@@ -225,7 +233,7 @@ impl Engine {
         let mut pools = std::mem::take(&mut self.pools);
         let pool = pools.select(ask.template);
         pool.catch_up(self);
-        pool.rank(need, &self.mix);
+        pool.rank(self, need);
         let best = pool.search(self, ask, need, spread, best);
         self.pools = pools;
         if let Some(best) = best.filter(|_| is_plain(ask)) {

@@ -110,6 +110,7 @@ impl Engine {
         spread: &Spread,
         slot: Slot,
     ) -> Result<Score, Objection> {
+        self.look(1);
         let host = &self.hosts[slot as usize];
         let unmet = host.welcomes(ask)?;
         let freed =

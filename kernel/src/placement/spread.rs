@@ -15,6 +15,8 @@ pub struct Spread {
     /// No host stands better than this. Placing only worsens standings, so a search can stop at the first
     /// host that equals the last winner's.
     pub(super) floor: Standing,
+    /// No host with room has fewer replicas, as a search that had to look at all of them found.
+    pub(super) least_on_host: u32,
 }
 
 /// The same counts, by the value of the `spread` fact.
@@ -29,6 +31,7 @@ impl Spread {
     pub const NONE: Self = Self {
         hosts: Few::NONE,
         domains: None,
+        least_on_host: 0,
         floor: Standing { unmet_preferences: 0, in_domain: 0, on_host: 0 },
     };
 
@@ -42,7 +45,7 @@ impl Spread {
 
     /// Call it before asking for another workload, and once hosts have changed in any way but by `place`.
     pub fn refresh(&mut self) {
-        (self.domains, self.floor) = (None, Standing::default());
+        (self.domains, self.floor, self.least_on_host) = (None, Standing::default(), 0);
     }
 
     pub fn moved(&mut self, from: Option<NodeId>, to: Option<NodeId>) {
@@ -66,6 +69,7 @@ impl Spread {
         };
         if change < 0 {
             self.floor = Standing::default();
+            self.least_on_host = self.least_on_host.min(self.hosts.get(&node).copied().unwrap_or(0));
         }
         self.domains.iter_mut().for_each(|domains| domains.behind.push((node, change)));
     }

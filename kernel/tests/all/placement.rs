@@ -125,7 +125,7 @@ fn step() -> impl Values<Value = Step> {
     let rarely = || proptest::option::weighted(0.2, any::<Index>());
     proptest::prop_oneof![
         6 => (any::<Index>(), 1..8usize, rarely(), rarely()).prop_map(|(w, n, cache, shun)| Step::Place(w, n, cache, shun)),
-        2 => any::<Index>().prop_map(Step::Replace),
+        6 => any::<Index>().prop_map(Step::Replace),
         3 => any::<Index>().prop_map(Step::End),
         1 => (any::<Index>(), listing()).prop_map(|(host, listing)| Step::Relist(host, listing)),
     ]
@@ -225,8 +225,19 @@ fn the_index_agrees_with_a_scan_never_overcommits_and_leaves_nothing_waiting_tha
         .prop_map(|kinds| kinds.into_iter().flat_map(|(l, n)| vec![l; n]).collect());
     check(400, (hosts, vec(template(), 1..8), vec(step(), 1..60)), |(hosts, templates, steps)| {
         let (mut fleet, mut spreads) = (Fleet::new(hosts), vec![Spread::default(); templates.len()]);
+        let mut last = None;
         for step in steps {
-            spreads.iter_mut().for_each(Spread::refresh);
+            // What a spread remembers holds for as long as only its own workload is placed or replaced.
+            let turn = match &step {
+                Step::Place(workload, ..) => Some(name(workload.index(templates.len()))),
+                Step::Replace(which) if !fleet.running.is_empty() => {
+                    Some(which.get(&fleet.running).1.workload.clone())
+                }
+                _ => None,
+            };
+            if std::mem::replace(&mut last, turn) != last {
+                spreads.iter_mut().for_each(Spread::refresh);
+            }
             match step {
                 Step::Place(workload, replicas, cache, shun) => {
                     let at = workload.index(templates.len());
@@ -297,7 +308,7 @@ fn a_clearing_has_the_fewest_victims_and_its_hold_keeps_the_room() {
             let fewest =
                 (0..1 << candidates.len()).filter(enough).map(|gone| gone.count_ones() as usize).min();
 
-            let clearing = fleet.engine.clearing(&ask, node, (&[], &candidates), true, &mut 0);
+            let clearing = fleet.engine.clearing(&ask, node, (&[], &candidates), true, &mut 0).ok();
             assert_eq!(clearing.as_ref().map(|clearing| clearing.chosen.len()), fewest);
             let Some(Clearing { chosen, hold, .. }) = clearing else { return };
             cleared.set(cleared.get() + usize::from(chosen.len() > 1));

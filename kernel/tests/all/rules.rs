@@ -31,7 +31,8 @@ fn each_kind_of_rule_holds_where_it_should_and_reads_back_as_itself() {
         "cpu.cores <= 1",
         "gpu.count == 1",
         "gpu.memory >= 24GiB",
-        "gpu.model == A10",
+        "gpu.model == a10",
+        "zone not in 'a b', c",
         "probed:os == linux",
         "absent not exists",
     ];
@@ -62,6 +63,8 @@ fn a_rule_that_cannot_be_what_was_meant_is_refused_with_advice() {
         ("zone = a", "is not a rule"),
         ("zone", "is not a rule"),
         ("zone in", "is not a rule"),
+        ("zone not in a b", "is not a rule"),
+        ("os > 3", "is text"),
         ("rack => 3", "is not a rule"),
         ("rack <> 3", "is not a rule"),
         ("admin:zone == a", "is not a rule"),

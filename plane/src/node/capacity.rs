@@ -119,12 +119,20 @@ pub(super) fn offer(facts: &mut Facts, capacity: &Amounts, reserve: &Amounts) {
         let (total, usual) =
             (given.unwrap_or(found), if probed.contains(key) { usual.min(found / 10) } else { 0 });
         let kept = reserve.unwrap_or(usual).min(total);
+        if kept == total && total > 0 {
+            tracing::warn!(
+                "the reserve takes all of this host's `{key}`, so no work that asks for any will fit"
+            );
+        }
         (total - kept, kept)
     };
     (offered.cpu_millis, kept.cpu_millis) =
         split("cpu.cores", offered.cpu_millis, capacity.cpu_millis, reserve.cpu_millis, CPU_RESERVE);
     (offered.memory, kept.memory) =
         split("memory.total", offered.memory, capacity.memory, reserve.memory, MEMORY_RESERVE);
+    for name in reserve.custom.keys().filter(|name| !capacity.custom.contains_key(*name)) {
+        tracing::warn!("`{name}` has a reserve, and no capacity");
+    }
     for (name, &total) in &capacity.custom {
         let reserve = reserve.custom.get(name).map_or(0, |count| total.min(*count));
         offered.custom.insert(name.clone(), total - reserve);
@@ -132,12 +140,14 @@ pub(super) fn offer(facts: &mut Facts, capacity: &Amounts, reserve: &Amounts) {
     }
 }
 
-/// A declared device replaces a probed one with its id. One without an id is numbered after the others.
+/// A declared device replaces a probed one with its id. One without an id is numbered, but beside NVIDIA
+/// devices not with a bare number, which CUDA would take for one of those.
 pub(super) fn declare(facts: &mut Facts, declared: &[Declared]) {
+    let prefix = if facts.gpus.is_empty() { "" } else { "other-" };
     facts.gpus.retain(|found| declared.iter().all(|gpu| gpu.id.as_ref() != Some(&found.id)));
     facts.probed.retain(|key| declared.is_empty() || !key.starts_with("gpu."));
     for gpu in declared.iter().flat_map(|gpu| std::iter::repeat_n(gpu, gpu.count.unwrap_or(1))) {
-        let id = gpu.id.clone().unwrap_or_else(|| Name::lossy(&facts.gpus.len().to_string()));
+        let id = gpu.id.clone().unwrap_or_else(|| Name::lossy(&format!("{prefix}{}", facts.gpus.len())));
         facts.gpus.push(Gpu {
             id,
             model: gpu.model.clone().unwrap_or_default(),

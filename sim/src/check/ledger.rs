@@ -233,7 +233,7 @@ fn missing_change(ledger: &Ledger, model: &Model, thorough: bool) -> Option<Stri
                 && row.replicas == wanted.replicas
                 && row.goal == if wanted.running { Goal::Running } else { Goal::Stopped }
         };
-        if !ledger.workloads.get(name).is_some_and(same) {
+        if !ledger.workloads.get(name).is_some_and(|row| same(row)) {
             return Some(format!("`{name}` is not as it was last set"));
         }
     }

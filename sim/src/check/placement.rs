@@ -29,7 +29,8 @@ fn holds(rule: &Constraint, facts: &Facts, host: &Node) -> Option<bool> {
 /// The first rule that certainly does not hold on a host with these facts.
 pub(super) fn broken_rule(template: &Template, facts: &Facts, host: &Node) -> Option<String> {
     let placement = &template.placement;
-    let reserved = host.labels.contains_key("reserved") || facts.labels.contains_key("reserved");
+    let label = host.labels.get("reserved").or(facts.labels.get("reserved"));
+    let reserved = label.is_some_and(|value| !value.eq_ignore_ascii_case("false"));
     let asks = placement.host.is_some()
         || placement.require.iter().chain(&placement.prefer).any(|r| r.key == "reserved");
     let broken = placement.require.iter().find(|rule| holds(rule, facts, host) == Some(false));

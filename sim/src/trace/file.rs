@@ -64,7 +64,7 @@ fn rows(text: &str, columns: &Columns, problems: &mut Vec<(usize, String)>) -> V
         })
     };
     let mut records = records.filter(|record| record.iter().any(|field| !field.is_empty()));
-    let header = records.next().unwrap_or_default();
+    let header = records.find(|record| !record[0].starts_with("sep=")).unwrap_or_default();
     let position = |column: &str| header.iter().position(|name| name.eq_ignore_ascii_case(column));
     for column in [columns.name, "cpu_milli", "memory_mib", columns.gpus].into_iter().chain(columns.share) {
         match header.iter().filter(|name| name.eq_ignore_ascii_case(column)).count() {
@@ -102,10 +102,14 @@ fn row<'a>(columns: &Columns, field: impl Fn(&str) -> &'a str) -> Result<Row, St
     let number = |column: &str, most: u64| {
         let whole =
             field(column).parse::<f64>().ok().filter(|n| n.fract() == 0.0 && (0.0..=most as f64).contains(n));
+        // In some countries `64.000` is sixty-four thousand.
+        let whole =
+            whole.filter(|_| field(column).split_once('.').is_none_or(|(_, digits)| digits.len() != 3));
         let wrong = || format!("`{column}` must be a whole number from 0 to {most}, not `{}`", field(column));
         whole.map(|number| number as u64).ok_or_else(wrong)
     };
-    let models = field(columns.models).split('|').map(str::trim).filter(|model| !model.is_empty());
+    let models =
+        field(columns.models).split('|').map(str::trim).filter(|model| !matches!(*model, "" | "nan" | "NaN"));
     let row = Row {
         name: field(columns.name).to_owned(),
         cpu_millis: number("cpu_milli", 1_000_000_000)?,

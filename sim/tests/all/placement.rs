@@ -78,6 +78,9 @@ fn gpus_are_given_device_by_device_and_shares_pack() {
     let lack = sim.explain("large").unwrap().nearest[0].lacks[0].clone();
     assert_eq!((&*lack.resource, lack.needed / lack.free), ("gpu_memory", 2.0));
     sim.say("unload name=large");
+    // What has run before is no reason to break into a second device.
+    sim.deploy(work("earlier").gpu(0.6).replicas(2));
+    sim.say("unload name=earlier");
 
     let thirds = sim.deploy(work("thirds").gpu_memory(4 << 30).replicas(3));
     assert!(thirds.iter().all(|run| (&run.node, &run.gpus) == (&thirds[0].node, &thirds[0].gpus)));
@@ -127,6 +130,7 @@ fn the_operators_labels_win_and_a_rule_can_insist_on_them() {
 fn a_reserved_host_takes_only_work_that_asks_for_it() {
     let mut sim = hosts(2);
     sim.say("label node=h1 key=reserved value=ml");
+    sim.say("label node=h0 key=reserved value=False");
     sim.deploy(work("plain").replicas(2).require("reserved != web"));
     sim.deploy(work("other").replicas(2).prefer("reserved == web"));
     sim.deploy(work("agent").every_host());
@@ -195,7 +199,7 @@ fn explain_gives_the_removed_hosts_the_nearest_misses_and_the_score_in_parts() {
         .map(Option::unwrap)
         .map(|host| (host.name, host.score.iter().find(|part| part.name == "share-reserved").unwrap().value));
     assert_eq!(shares, [("h2".into(), 0.75), ("h4".into(), 1.0)]);
-    assert!(rest.explanation.unwrap().summary.contains("3 hosts are short of cpu"));
+    assert!(rest.explanation.unwrap().summary.contains("3 hosts are short of cpu (most free: 0.5)"));
     sim.run_for(secs(5)).unwrap();
     assert_eq!(sim.running().len(), 3);
 }
@@ -224,4 +228,32 @@ fn rebalance_evens_out_a_cluster_within_the_update_limits_and_only_on_request() 
     sim.run_for(secs(30)).unwrap();
     assert_eq!((counts(&sim), places(&sim, "db")), (vec![4; 3], ["h0", "h1", "h2"].map(String::from).into()));
     assert_eq!(sim.rebalance().unwrap(), []);
+}
+
+#[test]
+fn a_rule_about_a_number_and_an_update_with_nowhere_to_go_are_explained() {
+    let mut sim = hosts(1);
+    sim.deploy(work("w"));
+    sim.apply(work("w").require("memory.total >= 32GiB")).unwrap();
+    sim.run_for(secs(1)).unwrap();
+    assert!(
+        sim.instances().unwrap()[0]
+            .reason
+            .as_ref()
+            .unwrap()
+            .starts_with("its replacement waits: cannot place")
+    );
+    let lack = &sim.explain("w").unwrap().nearest[0].lacks[0];
+    assert_eq!(lack.message, "needs `memory.total >= 32GiB`; it has 8.0 GiB (claimed)");
+}
+
+#[test]
+fn a_long_queue_is_woken_in_order_until_the_room_is_used() {
+    let mut sim = hosts(1);
+    sim.deploy(work("first").cpu(4.0));
+    let queue = (0..2500).map(|n| work(&format!("q{n}")).cpu(if n < 2400 { 3.0 } else { 1.0 }));
+    let specs = queue.map(|workload| workload.into_spec().unwrap()).collect();
+    sim.call(Request::Apply { specs, force: false, dry_run: false }).unwrap();
+    sim.say("unload name=first");
+    assert_eq!(sim.running().into_iter().map(|run| run.workload).collect::<Vec<_>>(), ["q0", "q2400"]);
 }

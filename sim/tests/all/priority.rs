@@ -1,6 +1,7 @@
 //! Who goes first, who is preempted, and for whom room is held. Each host has four cores.
 
 use moorline::RestartPolicy;
+use moorline_kernel::api::{Reply, Request};
 
 use super::placement::{hosts, places, work};
 use super::*;
@@ -156,4 +157,48 @@ fn waiting_work_is_woken_by_the_change_and_costs_nothing_meanwhile() {
     sim.act(&"unload name=first".parse().unwrap());
     sim.run_until(secs(11), |sim| sim.running().is_empty()).unwrap();
     sim.run_until(Duration::from_millis(200), |sim| names(sim) == ["second"]).unwrap();
+}
+
+#[test]
+fn a_dry_run_names_the_very_victims() {
+    let mut sim = hosts(3);
+    sim.deploy(work("low").cpu(1.0).replicas(12));
+    let specs = vec![urgent(2.0).into_spec().unwrap()];
+    let Ok(Reply::Applied(mut applied)) = sim.call(Request::Apply { specs, force: false, dry_run: true })
+    else {
+        panic!()
+    };
+    let summary = applied.remove(0).placement.unwrap().explanation.unwrap().summary;
+    sim.apply(urgent(2.0)).unwrap();
+    sim.run_for(secs(2)).unwrap();
+    let gone: Vec<_> =
+        sim.instances().unwrap().into_iter().filter(|i| i.node.is_none()).map(|i| i.replica).collect();
+    let wanted = format!("preempt low/{}, low/{} on {}", gone[1], gone[0], places(&sim, "urgent")[0]);
+    assert!(summary.ends_with(&wanted), "{summary}; {wanted}");
+    // Any other host would lose an instance that is older than both.
+    assert_eq!(gone, [8, 9]);
+}
+
+#[test]
+fn a_new_leader_preempts_nothing_until_it_has_heard_the_hosts() {
+    let mut sim = hosts(2);
+    sim.deploy(work("low").cpu(4.0).host("h0"));
+    sim.crash("c0");
+    sim.pause("h1", secs(2));
+    sim.restart("c0");
+    sim.deploy(urgent(4.0));
+    assert_eq!((places(&sim, "urgent"), preempted(&sim)), (vec!["h1".into()], 0));
+}
+
+#[test]
+fn a_follower_preempts_once_its_company_has_arrived_however_many_others_hold_room() {
+    let mut sim = hosts(2);
+    sim.deploy(work("low").cpu(3.0).host("h0"));
+    sim.deploy(work("lasting").cpu(0.01).replicas(400).host("h1"));
+    sim.apply(work("patient").cpu(0.01).replicas(300).priority(10).host("h1")).unwrap();
+    sim.apply(urgent(3.0).together_with("db")).unwrap();
+    sim.run_for(secs(60)).unwrap();
+    sim.apply(work("db").host("h0")).unwrap();
+    sim.run_for(secs(5)).unwrap();
+    assert_eq!((places(&sim, "urgent"), preempted(&sim)), (vec!["h0".into()], 1));
 }

@@ -25,18 +25,23 @@ fn tasks_are_placed_in_order_on_their_devices_however_the_files_were_saved() {
     assert_eq!(packed(read(NODES, TASKS).unwrap()), expected);
 
     let spreadsheet = format!(
-        "\u{feff}\r\n{};;;;\r\n",
+        "\u{feff}sep=;\r\n\r\n{};;;;\r\n",
         NODES.replace("sn", "SN").replace(',', " ; ").replace('\n', "\r\n")
     );
-    let utf16: Vec<_> = TASKS.replace("600", "600.0").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<_> = TASKS
+        .replace("600", "600.0")
+        .replace("400,", "400,nan")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     assert_eq!(packed(read(spreadsheet, utf16).unwrap()), expected);
 }
 
 #[test]
 fn every_problem_is_named_with_its_file_and_line() {
     let nodes = format!("{NODES}\n\nsmall,1,1,1,x\nhuge,1,1,999,x\n");
-    let error =
-        read(nodes, "name,cpu_milli,memory_mib,num_gpu,gpu_milli\na,-1,1,0,0\nb,1,1,1,0\nc,1\n").unwrap_err();
+    let error = read(nodes, "name,cpu_milli,memory_mib,num_gpu,gpu_milli\na,64.000,1,0,0\nb,1,1,1,0\nc,1\n")
+        .unwrap_err();
     for part in [
         "nodes.csv: line 7: there are two nodes called `small`",
         "nodes.csv: line 8: `gpu` must be a whole number from 0 to 128",

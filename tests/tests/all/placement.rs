@@ -27,7 +27,7 @@ fn a_process_is_told_its_devices_which_nvidia_smi_found_or_the_owner_declared() 
     let fleet = fleet();
     let listing = "echo 'GPU-aa, NVIDIA A10, 12288'; echo 'GPU-bb, NVIDIA A10, 12288'";
     let mut node = with_nvidia_smi(&fleet, listing, "--gpu model=m3,memory=16GiB");
-    assert_eq!(column(&node.json("nodes")[0]["gpus"], "id"), ["GPU-aa", "GPU-bb", "2"]);
+    assert_eq!(column(&node.json("nodes")[0]["gpus"], "id"), ["GPU-aa", "GPU-bb", "other-2"]);
     let devices = |name: &str| alive(&fleet, name)[0].process.env()["CUDA_VISIBLE_DEVICES"].clone();
     let run = |name: &str, resources: &str| {
         deploy(&fleet, &node, name, IDLE, &format!("[resources]\n{resources}"));
@@ -43,12 +43,13 @@ fn a_process_is_told_its_devices_which_nvidia_smi_found_or_the_owner_declared() 
     run("pair", "gpu = 2\ngpu_model = 'a10'");
     run("share", "gpu = 0.25");
     run("none", "");
-    assert_eq!(["pair", "share", "none"].map(devices), ["GPU-aa,GPU-bb", "2", ""]);
+    assert_eq!(["pair", "share", "none"].map(devices), ["GPU-aa,GPU-bb", "other-2", ""]);
 
     // The devices stay taken across a restart.
     node.terminate();
     node.start_with("up --listen 127.0.0.1:0 --gpu model=A10,memory=12GiB,id=GPU-aa", |_| {});
     until_eq(vec!["1.0".to_owned()], || column(&node.json("nodes")[0]["gpus"], "reserved"));
+    assert_has(node.json("nodes")[0]["problem"].to_string(), &["`GPU-bb`, which it no longer has"]);
 }
 
 #[test]
@@ -144,6 +145,8 @@ fn placement_keys_read_back_from_their_normal_form_and_mistakes_name_their_line(
         ("resources.gpu = 1.5", "a whole number of devices"),
         ("resources.gpu = '1'", "without quotes"),
         ("resources.gpu_model = 'A10'", "needs `gpu` or `gpu_memory`"),
+        ("resources = { gpu = 1, gpu_model = 'A10,T4' }", "as a list"),
+        ("resources.custom.gpu = 1", "beside `custom`"),
         ("gpu = 1", "belongs under [resources]"),
         ("placement.priority = 1", "belongs beside `name`"),
         ("placement.strategy = 'binpack'", "\"pack\" or \"spread\""),

@@ -2,14 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use crate::limits;
+use crate::model::Priority;
+
 #[derive(Debug, Default)]
 pub(super) struct Census {
     /// Workloads by priority.
     levels: BTreeMap<i32, usize>,
     /// Workloads whose instances end by themselves.
     finite: usize,
-    /// Holds by priority.
-    holds: BTreeMap<i32, usize>,
+    holds: usize,
+    /// The holds of workloads that do not preempt, by priority. Such a hold may last for ever.
+    patient: BTreeMap<i32, usize>,
 }
 
 fn recount(counts: &mut BTreeMap<i32, usize>, level: i32, less: usize, more: usize) {
@@ -25,8 +29,11 @@ impl Census {
         self.finite = self.finite + usize::from(finite && present) - usize::from(finite && !present);
     }
 
-    pub fn count_holds(&mut self, level: i32, less: usize, more: usize) {
-        recount(&mut self.holds, level, less, more);
+    pub fn count_holds(&mut self, priority: Priority, less: usize, more: usize) {
+        self.holds = self.holds + more - less;
+        if !priority.preempt {
+            recount(&mut self.patient, priority.level, less, more);
+        }
     }
 
     pub fn has_finite(&self) -> bool {
@@ -38,12 +45,13 @@ impl Census {
         self.levels.range(..level).next().is_some() || (overtaken && self.has_finite())
     }
 
-    /// The holds at this priority and above.
-    pub fn holds_from(&self, level: i32) -> usize {
-        self.holds.range(level..).map(|(_, count)| count).sum()
+    /// How many more holds such a workload may take. One that preempts has the limit to itself.
+    pub fn holds_left(&self, priority: Priority) -> usize {
+        let taken = self.patient.range(priority.level..).filter(|_| !priority.preempt);
+        limits::HOLDS.saturating_sub(taken.map(|(_, count)| count).sum())
     }
 
     pub fn has_holds(&self) -> bool {
-        !self.holds.is_empty()
+        self.holds > 0
     }
 }

@@ -8,6 +8,7 @@ mod company;
 mod plan;
 mod progress;
 mod room;
+mod seeker;
 mod survey;
 mod waking;
 
@@ -15,10 +16,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use self::census::Census;
-use self::plan::Planner;
+use self::plan::{Effort, Planner};
 use self::progress::Rank;
 pub(super) use self::progress::{Need, Progress};
-pub(super) use self::room::Seeker;
+pub(super) use self::seeker::Seeker;
 use super::candidates::{Candidates, Wish};
 use super::fleet::Fleet;
 use crate::base::{Instant, Name, NodeId, Timers};
@@ -27,8 +28,7 @@ use crate::limits;
 use crate::model::{Outcome, Replicas};
 use crate::placement::Spread;
 
-/// After this much effort a plan is cut short, so that heartbeats are answered, and goes on after a pause.
-const EFFORT: usize = 50_000;
+/// Before a plan that was cut short goes on.
 const PAUSE: Duration = Duration::from_millis(1);
 
 #[derive(Debug, Default)]
@@ -39,7 +39,9 @@ pub(super) struct Reconciler {
     /// The workloads in the entry in flight, whose totals are ahead of the ledger.
     planned: BTreeSet<Name>,
     /// Workloads with a replica that no host can take.
-    starved: BTreeSet<Name>,
+    starved: BTreeSet<(Rank, Name)>,
+    /// The last of them to be woken, if the openings have yet to be put to the rest.
+    woken: Option<(Rank, Name)>,
     /// Hosts that may be able to take more than before.
     openings: BTreeSet<NodeId>,
     /// Each workload that is named in a `together_with`, and the workloads that name it.
@@ -65,10 +67,7 @@ impl Reconciler {
 
     pub fn on_workload(&mut self, ledger: &Ledger, candidates: &mut Candidates, name: &Name) {
         let old = self.workloads.remove(name).map(|progress| self.withdraw(candidates, name, progress));
-        let Some(row) = ledger.workloads.get(name) else {
-            self.starved.remove(name);
-            return;
-        };
+        let Some(row) = ledger.workloads.get(name) else { return };
         let mut progress = old.unwrap_or_default();
         let reranked = std::mem::replace(&mut progress.priority, row.spec.priority) != row.spec.priority;
         progress.restart(row);
@@ -108,8 +107,9 @@ impl Reconciler {
     ) -> Box<Progress> {
         self.every_host.remove(name);
         self.dirty.remove(&(progress.rank, name.clone()));
+        self.starved.remove(&(progress.rank, name.clone()));
         self.census.count_workload(progress.priority.level, progress.finite, false);
-        self.census.count_holds(progress.priority.level, progress.holds.len(), 0);
+        self.census.count_holds(progress.priority, progress.holds.len(), 0);
         for node in std::mem::take(&mut progress.holds) {
             candidates.engine.release(node, name);
             self.on_opening(node);
@@ -181,9 +181,10 @@ impl Reconciler {
         self.planned.clear();
         self.wake(now, ledger, &candidates.engine);
 
-        let (mut commands, mut last_fence, mut effort) = (Vec::new(), ledger.cluster.last_fence, 0);
+        let (mut commands, mut last_fence, mut effort) =
+            (Vec::new(), ledger.cluster.last_fence, Effort::new(&candidates.engine));
         while commands.len() < limits::COMMANDS_PER_ENTRY
-            && effort < EFFORT
+            && !effort.is_spent(&candidates.engine)
             && let Some((_, name)) = self.dirty.pop_first()
         {
             // One that has planned something is ahead of the ledger, and cannot be surveyed against it.
@@ -211,22 +212,23 @@ impl Reconciler {
                 effort: &mut effort,
                 arrived: false,
                 gated: false,
+                unfinished: false,
             };
             planner.run();
-            let arrived = planner.arrived;
-            effort += 1;
+            let Planner { arrived, unfinished, .. } = planner;
+            let key = (progress.rank, name.clone());
+            effort.items += 1;
+            self.dirty.extend(unfinished.then(|| key.clone()));
             if progress.is_starved() {
-                self.starved.insert(name.clone());
+                self.starved.insert(key);
             } else {
-                self.starved.remove(&name);
+                self.starved.remove(&key);
             }
             self.workloads.insert(name.clone(), progress);
             if arrived {
-                self.followers(&name)
-                    .cloned()
-                    .collect::<Vec<_>>()
-                    .iter()
-                    .for_each(|follower| self.retry(follower));
+                for follower in self.followers(&name).cloned().collect::<Vec<_>>() {
+                    self.retry_everywhere(&follower);
+                }
             }
             if commands.len() > before {
                 self.planned.insert(name);

@@ -14,7 +14,7 @@ use crate::controller::objections::Objections;
 use crate::ledger::{Cause, Command, InstanceCommand, Ledger, WorkloadCommand, WorkloadRow};
 use crate::limits;
 use crate::model::Fence;
-use crate::placement::{Ask, Choice, Spread, Unplaced};
+use crate::placement::{Ask, Choice, Engine, Spread, Unplaced};
 
 /// Nothing tells the leader when the application's gate has changed its mind. It is asked again after
 /// this long, doubling up to 32 times as long.
@@ -36,11 +36,31 @@ pub(super) struct Planner<'a> {
     pub group: Option<&'a mut Spread>,
     pub commands: &'a mut Vec<Command>,
     pub last_fence: &'a mut Fence,
-    /// Roughly, the replicas, hosts and instances that the plan has looked at.
-    pub effort: &'a mut usize,
+    pub effort: &'a mut Effort,
     /// A replica has come to a host, or was kept from every host by the gate alone.
     pub arrived: bool,
     pub gated: bool,
+    /// The plan was full before it had done.
+    pub unfinished: bool,
+}
+
+/// What one plan has looked at. A long one is cut short, so that heartbeats are answered.
+pub(super) struct Effort {
+    /// Replicas and instances.
+    pub items: usize,
+    looks_before: usize,
+}
+
+impl Effort {
+    const MOST: usize = 50_000;
+
+    pub fn new(engine: &Engine) -> Self {
+        Self { items: 0, looks_before: engine.looks() }
+    }
+
+    pub fn is_spent(&self, engine: &Engine) -> bool {
+        self.items + engine.looks().wrapping_sub(self.looks_before) / 4 >= Self::MOST
+    }
 }
 
 impl Planner<'_> {
@@ -74,6 +94,11 @@ impl Planner<'_> {
             && self.replace(replica)
         {}
 
+        // What has not been tried yet is not known to be waiting.
+        if !self.has_room() {
+            self.unfinished = true;
+            return;
+        }
         self.make_room();
 
         let give_up_at = self.give_up_at();
@@ -126,7 +151,7 @@ impl Planner<'_> {
     }
 
     fn has_room(&self) -> bool {
-        self.commands.len() < limits::COMMANDS_PER_ENTRY
+        self.commands.len() < limits::COMMANDS_PER_ENTRY && !self.effort.is_spent(&self.candidates.engine)
     }
 
     fn may_abandon(&self) -> bool {
@@ -162,7 +187,7 @@ impl Planner<'_> {
             None => self.timers.cancel(&key),
         }
         self.commands.extend(survey.commands.into_iter().map(Command::Instance));
-        *self.effort += 1;
+        self.effort.items += 1;
         self.set(replica, survey.summary);
         let progress = &mut *self.progress;
         for member in survey.members.iter().filter(|member| member.cause == Some(Cause::Failing)) {
