@@ -212,18 +212,19 @@ impl Leader {
     /// A name, an id, or an unambiguous part of an id.
     fn find_node(&self, ledger: &Ledger, text: &str) -> Result<NodeId, Error> {
         let exact = text.parse().ok().or_else(|| ledger.node_named(text));
-        let mut found = self.fleet.contacts.keys().copied().filter(|id| match exact {
-            Some(exact) => *id == exact,
-            None => {
-                (!text.is_empty() && id.to_string().contains(text)) || &*self.name_of(ledger, *id) == text
-            }
-        });
-        match (found.next(), found.next()) {
-            (Some(id), None) => Ok(id),
-            (Some(a), Some(b)) => {
+        let resembles = |id: &NodeId| {
+            (!text.is_empty() && id.to_string().contains(text)) || &*self.name_of(ledger, *id) == text
+        };
+        let found: Vec<_> = match exact {
+            Some(id) => self.fleet.contacts.contains_key(&id).then_some(id).into_iter().collect(),
+            None => self.fleet.contacts.keys().copied().filter(resembles).take(2).collect(),
+        };
+        match found[..] {
+            [id] => Ok(id),
+            [a, b, ..] => {
                 Err(ErrorCode::Ambiguous.with(format!("`{}` matches both {a} and {b}", clip(text, 80))))
             }
-            (None, _) => Err(ErrorCode::NotFound.with(format!("there is no node `{}`", clip(text, 80)))),
+            [] => Err(ErrorCode::NotFound.with(format!("there is no node `{}`", clip(text, 80)))),
         }
     }
 }
