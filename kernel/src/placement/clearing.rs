@@ -58,7 +58,7 @@ impl Engine {
     /// How one more replica comes to fit on the host, beside those that the workload holds room for.
     ///
     /// The instances in `going` are leaving anyway. Of the `candidates`, the fewest are chosen, and among
-    /// as few the earliest. `effort` counts the sets that are tried. Past [`TRIES`] of them, or if not
+    /// as few the earliest. `effort` counts the sets that are tried. Past `TRIES` of them, or if not
     /// `thorough`, the choice may not be the smallest, but none of the chosen could stay.
     pub fn clearing(
         &self,
