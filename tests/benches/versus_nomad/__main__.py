@@ -19,9 +19,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cluster import CLIENTS, NOBODY, Cluster
+from isolation import isolate
 from moorline import Moorline
 from nomad import Nomad
-from processes import isolate, kill_tree, memory_mib, process_tree, wait
+from processes import kill_tree, memory_mib, process_tree, wait
 
 Samples = defaultdict[str, list[float]]
 

@@ -3,24 +3,11 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-
-def isolate() -> None:
-    """Re-execute in a new network namespace and bring up its loopback."""
-    if os.environ.get("VERSUS_NETNS_PID") != str(os.getpid()):
-        os.environ["VERSUS_NETNS_PID"] = str(os.getpid())
-        user = ["--map-current-user", "--keep-caps"] if os.geteuid() else []
-        os.execvp("unshare", ["unshare", "--net", *user, sys.executable, *sys.argv])
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit("the network namespace has interfaces other than loopback")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 def wait(what: str, ready: Callable[[], Any], timeout: float = 120) -> None:
