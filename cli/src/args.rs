@@ -6,7 +6,9 @@ use std::time::Duration;
 use clap::{Parser, Subcommand};
 use moorline::{NodeId, Tier, parse_duration};
 
+use crate::admission::AdmissionVerb;
 use crate::placement::PlacementVerb;
+use crate::services::ServiceVerb;
 use crate::sim::SimVerb;
 
 /// Run work on a fleet of machines, with no server beside it.
@@ -48,9 +50,11 @@ pub enum Verb {
     /// Check, apply, edit or show the peer list
     #[command(subcommand)]
     Peers(PeersVerb),
+    #[command(flatten)]
+    Admission(AdmissionVerb),
     /// List every known node
     Nodes,
-    /// Show, label, drain, disable or enable a node
+    /// Show, label, drain, disable, enable or revoke a node
     #[command(subcommand)]
     Node(NodeVerb),
     /// List, add or remove controllers, or recover from a lost quorum
@@ -72,6 +76,8 @@ pub enum Verb {
     Workload(WorkloadVerb),
     #[command(flatten)]
     Placement(PlacementVerb),
+    #[command(flatten)]
+    Service(ServiceVerb),
     /// Show or set how patient the cluster is with silent hosts
     Timing(Timing),
     /// Show or verify the audit log
@@ -140,6 +146,12 @@ pub struct Host {
     /// A controller to obey; with an address, the host dials it. Repeatable, and remembered
     #[arg(long, value_name = "ID[@ADDR]")]
     pub controller: Vec<String>,
+    /// Join a cluster with a token from `moorline invite` or `moorline join-secret`. Remembered
+    #[arg(long, value_name = "TOKEN", env = "MOORLINE_JOIN", hide_env_values = true)]
+    pub join: Option<String>,
+    /// The same, from a file, which keeps the token out of the process list
+    #[arg(long, value_name = "FILE")]
+    pub join_file: Option<PathBuf>,
     #[command(flatten)]
     pub node: NodeFlags,
 }
@@ -152,7 +164,7 @@ pub struct NodeFlags {
     /// An address to listen on. Repeatable [default: 0.0.0.0:7420, unless a host dials out]
     #[arg(long, value_name = "ADDR")]
     pub listen: Vec<String>,
-    /// Where others dial this node while it is a controller [default: the --listen address, unless a wildcard]
+    /// Where others dial this node [default: where it listens]
     #[arg(long, value_name = "ADDR")]
     pub advertise: Option<String>,
     /// A peer file to apply whenever it changes, while this node is a controller
@@ -176,6 +188,9 @@ pub struct NodeFlags {
     /// Announce this node on the local network, and show the hosts found there
     #[arg(long)]
     pub mdns: bool,
+    /// Find nodes, and be found, through the node at this address. Repeatable
+    #[arg(long, value_name = "ADDR")]
+    pub bootstrap: Vec<String>,
     /// How long the leader should wait for this node after SIGINT or SIGTERM [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub restart_grace: Option<Duration>,
@@ -200,14 +215,18 @@ pub enum PeersVerb {
     /// Replace the peer list, and sync. Peers that do not answer are retried
     Apply {
         file: PathBuf,
+        /// Also demote the invited hosts that the file does not name
+        #[arg(long)]
+        prune_invited: bool,
         /// Only show the tier changes that need no dial
         #[arg(long)]
         dry_run: bool,
     },
     /// Add an entry, or replace the one for its address
     Add {
-        /// As a line of a peer file: an address, a key or both, and perhaps a tier
-        #[arg(required = true, num_args = 1..=3, value_name = "ADDR [TIER] [KEY]")]
+        /// As a line of a peer file: an address, a key or both, and perhaps a tier. A node that
+        /// `moorline nodes` shows stands for its key
+        #[arg(required = true, num_args = 1..=3, value_name = "ADDR|NODE [TIER] [KEY]")]
         words: Vec<String>,
         /// [default: paired]
         #[arg(long)]
@@ -216,7 +235,7 @@ pub enum PeersVerb {
         #[arg(long)]
         key: Option<NodeId>,
     },
-    /// Remove an entry. Its address stays bound to its key
+    /// Remove an entry, or an invited host. An address stays bound to its key
     Remove {
         #[arg(value_name = "ADDR|NODE")]
         which: String,
@@ -262,6 +281,8 @@ pub enum NodeVerb {
         #[arg(long, value_name = "KEY", group = "change")]
         remove: Vec<String>,
     },
+    /// Refuse a node's key for good, move its work, and free its name
+    Revoke { node: String },
     /// Change a known node's tier until the next sync of the peer list
     Tier { node: String, tier: Tier },
 }

@@ -73,7 +73,7 @@ impl Demo<'_> {
         let (beta, beta_addr) =
             self.start("beta", &["host", "--controller", &obey, "--listen", "127.0.0.1:0"])?;
         let (gamma, _) = self.start("gamma", &["host", "--controller", &dial])?;
-        let plane = Plane::connect(self.root.join("controller")).await?;
+        let plane = Plane::attach(self.root.join("controller")).await?;
 
         self.say(
             "\n2. List alpha by address, to be trusted on first use, and beta by its key. Leave gamma out.",
@@ -163,7 +163,7 @@ impl Demo<'_> {
     /// Hosts first, so that the controller is there to hear them leave.
     async fn clear_up(&mut self) {
         while let Some(mut member) = self.members.pop() {
-            if let Ok(plane) = Plane::connect(self.root.join(member.name)).await {
+            if let Ok(plane) = Plane::attach(self.root.join(member.name)).await {
                 let _ = plane.stop_node().await;
             }
             let _ = member.process.kill().and_then(|()| member.process.wait());

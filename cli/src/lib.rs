@@ -2,6 +2,7 @@
 //!
 //! This is a library only so that the workspace's tests can build the command too. It is no stable interface.
 
+mod admission;
 mod args;
 mod backup;
 mod controllers;
@@ -12,6 +13,7 @@ mod output;
 mod peers;
 mod placement;
 mod serve;
+mod services;
 mod sim;
 mod wait;
 mod workloads;
@@ -54,7 +56,7 @@ pub fn main() -> ExitCode {
 async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
     let dir = || args.dir.clone().map_or_else(default_dir, Ok);
     let plane = async || {
-        let plane = Plane::connect(dir()?).await?;
+        let plane = Plane::attach(dir()?).await?;
         if args.stale {
             output::note("stale: no quorum has confirmed what follows, so it may be out of date");
         }
@@ -69,6 +71,8 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
             plane().await?.stop_node().await.map(|()| out.done("the node and its instances have stopped"))
         }
         Verb::Peers(verb) => peers::run(verb, plane, out).await,
+        Verb::Admission(verb) => admission::run(verb, &plane().await?, out).await,
+        Verb::Service(verb) => services::run(verb, &plane().await?, out).await,
         Verb::Nodes => nodes::list(&plane().await?, out).await,
         Verb::Node(verb) => nodes::run(verb, &plane().await?, out).await,
         Verb::Controllers(ControllersVerb::Recover(epoch)) => backup::recover(dir()?, epoch, out),

@@ -1,6 +1,6 @@
 //! `nodes`, `node` and `timing`.
 
-use moorline::{Capacity, FactValue, GpuInfo, NodeInfo, Plane, Result, Timing, parse_duration};
+use moorline::{Capacity, FactValue, GpuInfo, NodeId, NodeInfo, Plane, Result, Timing, parse_duration};
 
 use crate::args::{self, NodeVerb};
 use crate::output::{Output, or_dash, table};
@@ -28,7 +28,17 @@ pub fn describe_all(nodes: &[NodeInfo]) -> String {
 
 pub async fn run(verb: NodeVerb, plane: &Plane, out: Output) -> Result<()> {
     // `disable` and `enable` have taken effect when they return, so they have nothing to wait for.
+    let revoked;
     let node = match &verb {
+        NodeVerb::Revoke { node } => {
+            // Its name is about to change.
+            revoked = match node.parse::<NodeId>() {
+                Ok(id) => id,
+                Err(_) => plane.node(node).await?.id,
+            }
+            .to_string();
+            plane.revoke_node(&revoked).await.map(|()| &revoked)?
+        }
         NodeVerb::Show { node } => node,
         NodeVerb::Disable { node, wait: _ } => plane.disable(node).await.map(|()| node)?,
         NodeVerb::Enable { node, wait: _ } => plane.enable(node).await.map(|()| node)?,

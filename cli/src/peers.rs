@@ -14,13 +14,13 @@ pub async fn run(verb: PeersVerb, plane: impl AsyncFn() -> Result<Plane>, out: O
             return Ok(());
         }
         PeersVerb::Ls => return list(&plane().await?, out).await,
-        PeersVerb::Apply { file, dry_run } => {
+        PeersVerb::Apply { file, prune_invited, dry_run } => {
             let peers = read_peers(file)?;
-            plane().await?.apply_peers(peers).dry_run(dry_run).await?
+            plane().await?.apply_peers(peers).prune_invited(prune_invited).dry_run(dry_run).await?
         }
         PeersVerb::Add { words, tier, key } => {
             let (peer, plane) = (entry(&words, tier, key)?, plane().await?);
-            let doubts = doubts(&plane, &peer).await?;
+            let (peer, doubts) = interpret(&plane, peer).await?;
             let mut report = plane.add_peer(peer).await?;
             report.warnings.extend(doubts);
             report
@@ -39,7 +39,10 @@ fn entry(words: &[String], mut tier: Option<Tier>, mut key: Option<NodeId>) -> R
         let repeated = match (word.parse::<NodeId>(), word.parse::<Tier>()) {
             (Ok(id), _) => key.replace(id).is_some(),
             (_, Ok(named)) => tier.replace(named).is_some(),
-            (Err(error), _) if word.starts_with("12D3Koo") || (position > 0 && word.len() > 20) => {
+            (Err(error), _)
+                if (word.starts_with("12D3Koo") && (position > 0 || word.len() >= 52))
+                    || (position > 0 && word.len() > 20) =>
+            {
                 return Err(error);
             }
             (_, Err(error)) if position > 0 => return Err(error),
@@ -57,28 +60,40 @@ fn entry(words: &[String], mut tier: Option<Tier>, mut key: Option<NodeId>) -> R
     }
 }
 
-/// Warnings about entries that are valid, but probably not what was meant.
-async fn doubts(plane: &Plane, peer: &Peer) -> Result<Vec<String>> {
-    let (Some(addr), None) = (peer.addr(), peer.key()) else { return Ok(Vec::new()) };
-    let is_addr = |other: &str| other.eq_ignore_ascii_case(addr) || other.strip_suffix(":7420") == Some(addr);
-    let pin = plane
-        .peers()
-        .await?
-        .into_iter()
-        .find_map(|old| old.key.filter(|_| old.addr.as_deref().is_some_and(is_addr)));
-    let namesake = plane.node(addr).await.ok().filter(|node| node.name == addr);
-    let pin =
-        pin.map(|key| format!("this replaces the entry that pinned {key}; name the key to keep the pin"));
-    let namesake = namesake.map(|node| {
-        format!("`{addr}` is taken as an address; to trust the node of that name, add its id {}", node.id)
-    });
-    Ok(pin.into_iter().chain(namesake).collect())
+/// A bare word that stands for a known node means that node's key, and otherwise an address. Also returns
+/// warnings about what may not have been meant.
+async fn interpret(plane: &Plane, peer: Peer) -> Result<(Peer, Option<String>)> {
+    let (Some(word), None) = (peer.addr(), peer.key()) else { return Ok((peer, None)) };
+    let is_addr = |other: &str| other.eq_ignore_ascii_case(word) || other.strip_suffix(":7420") == Some(word);
+    if let Some(old) = plane.peers().await?.into_iter().find(|old| old.addr.as_deref().is_some_and(is_addr)) {
+        let warning = old
+            .key
+            .map(|key| format!("this replaces the entry that pinned {key}; name the key to keep the pin"));
+        return Ok((peer, warning));
+    }
+    // Anyone can choose a name, so one that reads as a domain or an IP address stays an address.
+    let found = if word.contains(['.', ':', '/']) { None } else { Some(plane.node(word).await) };
+    match found {
+        Some(Ok(node)) if node.name == word || word.len() >= 6 => {
+            let warning =
+                format!("`{word}` is taken as the node {}; for the address, write {word}:7420", node.id);
+            Ok((Peer::by_key(node.id, peer.tier()), Some(warning)))
+        }
+        Some(Err(error)) if word.starts_with("12D3Koo") => Err(error),
+        _ => Ok((peer, None)),
+    }
 }
 
 async fn list(plane: &Plane, out: Output) -> Result<()> {
     let peers = plane.peers().await?;
     let row = |peer: &moorline::PeerInfo| {
-        let trust = if peer.key.is_some() { "key" } else { "first use" };
+        let trust = if peer.invited {
+            "token"
+        } else if peer.key.is_some() {
+            "key"
+        } else {
+            "first use"
+        };
         [
             or_dash(peer.addr.as_ref()),
             peer.tier.to_string(),

@@ -30,6 +30,11 @@ pub async fn up(dir: &Path, up: Up, keeper: Keeper, out: Output) -> Result<()> {
 
 pub async fn host(dir: &Path, host: Host, keeper: Keeper, out: Output) -> Result<()> {
     let builder = host.controller.iter().fold(Node::host(dir), NodeBuilder::obey);
+    let builder = match host.join_file {
+        Some(file) => builder.join_file(file),
+        // A unit file may well set the variable to nothing.
+        None => host.join.iter().filter(|token| !token.is_empty()).fold(builder, NodeBuilder::join),
+    };
     serve(configure(builder, host.node, keeper), Vec::new(), out).await
 }
 
@@ -42,6 +47,7 @@ fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> Node
     builder = flags.reserve.iter().fold(builder, |builder, reserve| builder.reserve(reserve));
     builder = flags.gpu.iter().fold(builder, |builder, gpu| builder.gpu(gpu));
     builder = flags.advertise.iter().fold(builder, |builder, addr| builder.advertise(addr));
+    builder = flags.bootstrap.iter().fold(builder, |builder, addr| builder.bootstrap(addr));
     builder = flags.peers.into_iter().fold(builder, NodeBuilder::watch_peers);
     builder = flags.run_as.into_iter().fold(builder, NodeBuilder::run_as);
     builder = flags.restart_grace.into_iter().fold(builder, NodeBuilder::restart_grace);
@@ -98,7 +104,7 @@ pub fn interruption() -> Result<impl AsyncFnMut()> {
 }
 
 /// Each connection and each instance takes a descriptor, and the usual soft limit is 1,024.
-fn raise_descriptor_limit() {
+pub fn raise_descriptor_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let limit = getrlimit(Resource::Nofile);
     let raised = limit.maximum.unwrap_or(u64::MAX).min(65_536);

@@ -121,7 +121,8 @@ impl Backup {
 
     /// The key of the controller that made it, and its ledger.
     pub fn open(self, recovery_key: &Identity) -> Result<(Identity, Ledger), Error> {
-        let secret = self.controller_key.open(recovery_key, SEALED_KEY).and_then(|key| key.try_into().ok());
+        let secret =
+            self.controller_key.open(recovery_key, SEALED_KEY).and_then(|key| key[..].try_into().ok());
         let wrong = || {
             let (wanted, given) = (self.info.recovery_key, recovery_key.id());
             ErrorCode::KeyMismatch
@@ -177,8 +178,8 @@ impl Recovery<'_> {
         journal.replace_ledger(rows.into_iter().map(|row| (row.key, Some(row.value))).collect());
         allegiance.accept(&mut journal, since);
         allegiance.adopt(&mut journal, ledger.cluster.id, &ledger.cluster.roster);
-        let warning = "whatever happened after this copy of the ledger is lost: demotions and removed peers are \
-                       trusted again, and addresses that were bound later are open to first use. Apply the \
+        let warning = "whatever happened after this copy of the ledger is lost: demotions, removed peers and revocations are \
+                       undone, and addresses that were bound later are open to first use. Apply the \
                        current peer list and workloads, and keep the other old controllers stopped. \
                        If a lease was lengthened since, wait that long before you start this one";
         let batch = journal.poll_batch(Default::default()).expect("rows were written");

@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use crate::api::{Event, Reply};
 use crate::base::codec::{self, Kind};
-use crate::base::{Addr, Entropy, Error, Instant, NodeId, Now};
+use crate::base::{Addr, Entropy, Error, Instant, NodeId, Now, Site};
 use crate::journal::Journal;
+use crate::limits;
 use crate::links::Links;
 use crate::model::Templates;
 use crate::port::{CallId, Effect};
@@ -17,6 +18,7 @@ pub(crate) struct Io {
     pub now: Instant,
     pub wall_ms: u64,
     pub me: NodeId,
+    pub site: Site,
     pub links: Links,
     pub journal: Journal,
     pub entropy: Entropy,
@@ -27,10 +29,16 @@ pub(crate) struct Io {
     pub local_hosts: BTreeSet<NodeId>,
     /// Messages between this node's controller and its local hosts, which need no socket.
     pub local: VecDeque<Local>,
+    /// Keys that may have become something else to this node.
+    pub reviews: BTreeSet<NodeId>,
     pub refused_messages: u64,
     pub allegiance: Allegiance,
     /// Where other nodes can dial this one.
     pub addr: Option<Addr>,
+    /// Where it listens, without loopback unless that is all.
+    pub listening: Vec<Addr>,
+    /// Why the node must stop, once its hosts have left.
+    pub failure: Option<Error>,
     /// The Seeds of other controllers, each with the controller that runs it. Only a leader has any.
     pub remote_seeds: BTreeMap<NodeId, NodeId>,
     /// The leader's answers, on their way to the controller that each call was made on.
@@ -46,11 +54,12 @@ pub(crate) enum Local {
 }
 
 impl Io {
-    pub fn new(now: Now, me: NodeId, entropy: &[u8; 32], allegiance: Allegiance) -> Self {
+    pub fn new(now: Now, (me, site): (NodeId, Site), entropy: &[u8; 32], allegiance: Allegiance) -> Self {
         Self {
             now: now.mono,
             wall_ms: now.wall_ms,
             me,
+            site,
             links: Links::new(me),
             journal: Journal::default(),
             entropy: Entropy::new(entropy),
@@ -58,9 +67,12 @@ impl Io {
             effects: VecDeque::new(),
             local_hosts: BTreeSet::new(),
             local: VecDeque::new(),
+            reviews: BTreeSet::new(),
             refused_messages: 0,
             allegiance,
             addr: None,
+            listening: Vec::new(),
+            failure: None,
             remote_seeds: BTreeMap::new(),
             answers: Vec::new(),
             relayed: None,
@@ -69,7 +81,24 @@ impl Io {
 
     /// The same moment, with nothing connected to it.
     pub fn detached(&self) -> Self {
-        Self::new(Now { mono: self.now, wall_ms: self.wall_ms }, self.me, &[0; 32], Allegiance::default())
+        Self::new(
+            Now { mono: self.now, wall_ms: self.wall_ms },
+            (self.me, self.site),
+            &[0; 32],
+            Allegiance::default(),
+        )
+    }
+
+    /// Says whether that changes what others are told. A QUIC address is dialled over TCP as well, and is
+    /// the one that fails under a wrong clock, so it counts only where there is no other.
+    pub fn set_listening(&mut self, mut addrs: Vec<Addr>) -> bool {
+        // A link-local address means nothing without its interface.
+        addrs.retain(|addr| !addr.host().starts_with("fe80:"));
+        let rank = |addr: &Addr| (addr.is_loopback(), addr.is_quic());
+        let best = addrs.iter().map(rank).min();
+        addrs.retain(|addr| Some(rank(addr)) == best);
+        addrs.truncate(limits::ADDRESSES);
+        std::mem::replace(&mut self.listening, addrs) != self.listening
     }
 
     pub fn tell_host(&mut self, host: NodeId, message: ToHost) {

@@ -42,6 +42,9 @@ pub(crate) enum Space {
     Checkpoints = 8,
     Rosters = 9,
     Receipts = 10,
+    Invitations = 11,
+    Redemptions = 12,
+    Federations = 13,
     Enrolments = 32,
     HostInstances = 33,
     Allegiance = 34,
@@ -53,9 +56,23 @@ impl Space {
 
     pub fn of_ledger(key: &[u8]) -> Option<Self> {
         use Space::*;
-        [Cluster, Nodes, Peers, Bindings, Workloads, Instances, Audit, Checkpoints, Rosters, Receipts]
-            .into_iter()
-            .find(|space| key.first() == Some(&(*space as u8)))
+        [
+            Cluster,
+            Nodes,
+            Peers,
+            Bindings,
+            Workloads,
+            Instances,
+            Audit,
+            Checkpoints,
+            Rosters,
+            Receipts,
+            Invitations,
+            Redemptions,
+            Federations,
+        ]
+        .into_iter()
+        .find(|space| key.first() == Some(&(*space as u8)))
     }
 
     pub fn decode<K: DeserializeOwned, V: DeserializeOwned>(

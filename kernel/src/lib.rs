@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod access;
 pub mod api;
 pub mod backup;
 pub mod base;
@@ -27,6 +28,6 @@ mod journal;
 mod links;
 mod node;
 
-pub use controller::ControllerConfig;
+pub use controller::{ControllerConfig, Founder};
 pub use host::{Admission, AdmissionHook, HostConfig};
 pub use node::{Config, Kernel, LogStart};

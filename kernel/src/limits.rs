@@ -81,3 +81,23 @@ pub const MOVES: usize = 1_024;
 pub const TRIALS: usize = 20_000;
 /// Looks at a host that they take for that, or that one view takes to say why replicas wait.
 pub const LOOKS: usize = 1_000_000;
+/// Bytes in one message from a node that is no member. A larger one closes the connection.
+pub const STRANGER_FRAME_BYTES: usize = 256 << 10;
+/// How long a stranger stays connected, and is shown after it was last noticed.
+pub const STRANGER_LIFE: Duration = Duration::from_secs(600);
+/// Audit records of refused joins in that time, and separately of other refusals. Further ones get none.
+pub const REFUSAL_RECORDS: u32 = 256;
+/// Addresses of one node that others are told.
+pub const ADDRESSES: usize = 4;
+/// Invitations that have not expired. A further one is refused.
+pub const INVITATIONS: usize = 10_000;
+/// The longest life of an invitation, and the longest grace of a signing key.
+pub const INVITATION_LIFE: Duration = Duration::from_secs(3653 * 24 * 3600);
+/// Signing keys in their grace period. A further rotation with a grace is refused.
+pub const SIGNING_KEYS: usize = 256;
+/// Clusters whose invitations are accepted. A further one is refused.
+pub const FEDERATIONS: usize = 64;
+/// Characters in a token.
+pub const TOKEN_CHARS: usize = 16 << 10;
+/// Bytes of what one host is told about others' instances. It is not told the rest.
+pub const NOTICE_BYTES: usize = 6 << 20;

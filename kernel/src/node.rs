@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::allegiance::Allegiance;
 use crate::api::{Departure, Reply, Request};
 use crate::base::codec::{self, DecodeError, Kind};
-use crate::base::{Addr, Error, ErrorCode, Identity, Instant, Name, NodeId, Now};
+use crate::base::{Addr, Error, ErrorCode, Identity, Instant, Name, NodeId, Now, Site};
 use crate::controller::{Controller, ControllerConfig};
 use crate::host::{Host, HostConfig};
 use crate::io::{Io, Local};
@@ -16,7 +16,7 @@ use crate::ledger::{Ledger, SeatChange};
 use crate::limits;
 use crate::links::LinkEvent;
 use crate::model::{Tier, Version};
-use crate::port::{CallId, Effect, Input, LogCommand, Records};
+use crate::port::{CallId, Effect, Input, LogCommand, NetEvent, Records, Regard};
 use crate::wire::{Message, ToController, ToHost};
 
 /// Being called this long after a deadline means that the whole process stood still.
@@ -35,12 +35,15 @@ pub struct Kernel {
     hosts: BTreeMap<NodeId, Box<Host>>,
     /// The calls that wait for a shutdown.
     farewells: Vec<CallId>,
+    /// The calls that wait for the host to be let in.
+    joins: Vec<CallId>,
     deadline: Option<Instant>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Config {
     pub identity: Identity,
+    pub site: Site,
     /// Fresh randomness for this start.
     pub entropy: [u8; 32],
     /// For when it is a controller, from the start or from later on.
@@ -78,9 +81,9 @@ pub struct LogStart {
 impl Kernel {
     /// Starts from what the store holds.
     pub fn new(now: Now, config: Config, records: &Records) -> Result<Self, Error> {
-        let Config { identity, entropy, controller, host, seeds } = config;
+        let Config { identity, site, entropy, controller, host, seeds } = config;
         let me = identity.id();
-        let mut io = Io::new(now, me, &entropy, Allegiance::load(records)?);
+        let mut io = Io::new(now, (me, site), &entropy, Allegiance::load(records)?);
         let founder = !controller.founders.is_empty();
         let seeds: Vec<_> =
             seeds.into_iter().map(|(tier, seed)| (identity.seed(&seed.facts.name), tier, seed)).collect();
@@ -106,6 +109,7 @@ impl Kernel {
             controller,
             hosts,
             farewells: Vec::new(),
+            joins: Vec::new(),
             deadline: Some(now.mono),
         })
     }
@@ -114,14 +118,12 @@ impl Kernel {
         self.set_time(now);
         let io = &mut self.io;
         match input {
-            Input::Net(event) => {
-                let (me, host, controller) = (io.me, self.hosts.get(&io.me), &self.controller);
-                io.links.handle(io.now, event, |peer| {
-                    host.is_some_and(|host| host.obeys(me, &io.allegiance, peer))
-                        || io.allegiance.roster().is_some_and(|roster| roster.seats.contains_key(&peer))
-                        || controller.as_ref().is_some_and(|c| c.ledger().nodes.contains_key(&peer))
-                });
+            Input::Net(NetEvent::Listening(addrs)) => {
+                if io.set_listening(addrs) {
+                    self.hosts.get_mut(&io.me).into_iter().for_each(|host| host.start_over(io));
+                }
             }
+            Input::Net(event) => io.links.handle(io.now, event),
             Input::Log(event) => {
                 if let Some(controller) =
                     self.controller.as_mut().filter(|controller| controller.log_is_open())
@@ -167,6 +169,7 @@ impl Kernel {
                 self.farewells.push(id);
                 self.hosts.values_mut().for_each(|host| host.leave(&mut self.io, how));
             }
+            (Request::Joined, _) => self.joins.push(id),
             (request, Some(controller)) => controller.on_call(&mut self.io, id, actor, request),
             (_, None) => {
                 let message = "this node is only a host; ask one of its controllers";
@@ -180,6 +183,8 @@ impl Kernel {
         loop {
             if let Some(event) = self.io.links.poll_event() {
                 self.on_link(event);
+            } else if let Some(peer) = self.io.reviews.pop_first() {
+                self.review(peer);
             } else if let Some(local) = self.io.local.pop_front() {
                 match local {
                     Local::ToHost(host, message) => self.deliver_to_host(host, self.io.me, message),
@@ -208,7 +213,27 @@ impl Kernel {
         }
     }
 
+    /// Tells the links what a key is to this node now.
+    fn review(&mut self, peer: NodeId) {
+        let io = &mut self.io;
+        let relay = self.hosts.get(&io.me).is_some_and(|host| host.obeys(io.me, &io.allegiance, peer))
+            || io.allegiance.roster().is_some_and(|roster| roster.seats.contains_key(&peer));
+        let row = self.controller.as_ref().and_then(|controller| controller.ledger().nodes.get(&peer));
+        let regard = Regard {
+            member: relay || row.is_some_and(|row| !row.revoked),
+            relayed: self.controller.is_some()
+                && (relay || row.is_some_and(|row| row.tier > Tier::Discovered)),
+            relay,
+            reserve: relay && self.hosts.values().any(|host| host.serves()),
+        };
+        io.links.regard(peer, regard);
+    }
+
     fn on_link(&mut self, event: LinkEvent) {
+        // Every connection is heard each second, which catches the changes that nothing announces.
+        if let LinkEvent::Opened(peer) | LinkEvent::Received { peer, .. } = event {
+            self.review(peer);
+        }
         let io = &mut self.io;
         let (host, leader) = (self.hosts.get_mut(&io.me), self.controller.as_mut());
         match event {
@@ -223,7 +248,9 @@ impl Kernel {
                     leader.on_answered(io, addr, result);
                 }
             }
+            LinkEvent::Twins(peer) => leader.into_iter().for_each(|leader| leader.on_twins(io, peer)),
             LinkEvent::Discovered { peer, addr } => {
+                host.into_iter().for_each(|host| host.on_discovered(io, peer, &addr));
                 if let Some(leader) = leader {
                     leader.on_discovered(io, peer, addr);
                 }
@@ -240,6 +267,8 @@ impl Kernel {
                 Ok(Message::ToFellow { cluster, epoch, message }) if let Some(controller) = leader => {
                     controller.on_fellow(io, peer, (cluster, epoch), message)
                 }
+                Ok(Message::Probe(nonce)) => io.send(peer, &Message::Echo(nonce)),
+                Ok(Message::Echo(nonce)) => io.links.on_echo(peer, nonce),
                 Ok(_) => io.refuse(peer, "this node has no such Seed, or is not a controller"),
                 Err(error) => {
                     io.refuse(peer, &error.to_string());
@@ -286,7 +315,13 @@ impl Kernel {
         self.io.links.tick(self.io.now);
         loop {
             self.dispatch();
-            self.hosts.values_mut().for_each(|host| host.flush(&mut self.io));
+            let failed = self.io.failure.is_some();
+            for host in self.hosts.values_mut() {
+                if failed && !host.is_leaving() {
+                    host.leave(&mut self.io, Departure::Restart { grace: Duration::ZERO });
+                }
+                host.flush(&mut self.io);
+            }
             self.dispatch();
             self.controller.iter_mut().for_each(|controller| controller.flush(&mut self.io));
             if self.io.local.is_empty() && !self.io.links.has_events() {
@@ -294,13 +329,16 @@ impl Kernel {
             }
         }
         let io = &mut self.io;
-        if !self.farewells.is_empty()
+        if io.failure.is_none() && self.hosts.get(&io.me).is_none_or(|host| host.has_joined(io)) {
+            std::mem::take(&mut self.joins).into_iter().for_each(|id| io.reply(id, Ok(Reply::Done)));
+        }
+        if (!self.farewells.is_empty() || io.failure.is_some())
             && self.hosts.values_mut().filter_map(|h| (!h.has_left(io)).then_some(())).count() == 0
         {
             self.controller.iter_mut().for_each(|controller| controller.store_ledger(io));
             std::mem::take(&mut self.farewells).into_iter().for_each(|id| io.reply(id, Ok(Reply::Done)));
             io.effects.extend(io.journal.poll_batch(io.now).map(Effect::Store));
-            io.effects.push_back(Effect::Halt(Ok(())));
+            io.effects.push_back(Effect::Halt(io.failure.clone().map_or(Ok(()), Err)));
         } else {
             io.effects.extend(io.journal.poll_batch(io.now).map(Effect::Store));
         }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::access::{Access, Credential};
 use crate::api::{Event, Reply, Request};
-use crate::base::{Addr, Error, Instant, Name, NodeId, codec};
+use crate::base::{Addr, Error, Instant, Name, NodeId, Site, codec};
 use crate::model::{Assignment, Check, Exit, Fence, Ports, Version, Vitals};
 
 #[derive(Clone, Debug)]
@@ -45,6 +46,11 @@ pub enum Effect {
         reply: Result<Reply, Error>,
     },
     Event(Event),
+    /// Replaces what the host's streams are judged by.
+    Access {
+        host: NodeId,
+        access: Arc<Access>,
+    },
     /// The last effect: the node has shut down, or cannot go on.
     Halt(Result<(), Error>),
 }
@@ -64,9 +70,40 @@ pub struct ConnId(pub u64);
 /// protocol survives messages that are lost, repeated or reordered.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum NetCommand {
-    Dial { dial: DialId, addr: Addr },
-    Send { conn: ConnId, bytes: Vec<u8> },
-    Close { conn: ConnId },
+    Dial {
+        dial: DialId,
+        addr: Addr,
+    },
+    Send {
+        conn: ConnId,
+        bytes: Vec<u8>,
+    },
+    Close {
+        conn: ConnId,
+    },
+    /// Stands until the next for that key. Every key starts with the default.
+    Regard {
+        peer: NodeId,
+        regard: Regard,
+    },
+    /// While a key is wanted, a network that can discover keeps looking for it.
+    Seek {
+        peer: NodeId,
+        wanted: bool,
+    },
+}
+
+/// What a connected key is to this node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Regard {
+    /// The limits on strangers do not apply to it.
+    pub member: bool,
+    /// This node relays its streams. When that ends, so do they.
+    pub relayed: bool,
+    /// It may relay this node's streams.
+    pub relay: bool,
+    /// This node is to be reachable through it.
+    pub reserve: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,6 +112,7 @@ pub enum NetEvent {
     Connected {
         conn: ConnId,
         peer: NodeId,
+        site: Site,
         dial: Option<DialId>,
     },
     DialFailed {
@@ -92,6 +130,8 @@ pub enum NetEvent {
     Closed {
         conn: ConnId,
     },
+    /// All the addresses that this node listens on now.
+    Listening(Vec<Addr>),
     /// An announcement, which proves nothing.
     Discovered {
         peer: NodeId,
@@ -208,6 +248,8 @@ pub enum RuntimeCommand {
     Release { fence: Fence },
     /// Its logs can go too, and the cache of `last_of`, which has no instance left on this host.
     Forget { fence: Fence, last_of: Option<Name> },
+    /// Gives a process the way into the ingress gateway on that port, or takes it away.
+    Entrust { fence: Fence, gateway: Option<(u16, Credential)> },
     /// Answered by `Logs`.
     ReadLogs { id: u64, fence: Fence, offset: u64 },
 }

@@ -17,10 +17,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Event, Reply, Request};
-use crate::base::{Addr, ClusterId, Error, Name, NodeId, Signable, Signed, codec};
+use crate::base::{Addr, ClusterId, Error, Name, NodeId, Sealed, Signable, Signed, Site, codec};
 use crate::ledger::{Caller, Row};
 use crate::model::{
-    Assignment, Chain, Exit, Facts, Fence, Outcome, Ports, Presence, Roster, Tier, Version, Vitals,
+    Applicant, Assignment, Chain, Exit, Facts, Fence, Notice, Outcome, Pass, Ports, Presence, Roster, Tier,
+    Topic, Version, Vitals,
 };
 use crate::port::LogChunk;
 
@@ -37,6 +38,9 @@ pub enum Message {
         epoch: u32,
         message: ToFellow,
     },
+    /// Asks whether the process on this connection is still alive.
+    Probe(u64),
+    Echo(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,6 +75,16 @@ pub enum ToHost {
     Invite(Roster),
     /// After a recovery, asks what the host has been told to run.
     Survey,
+    /// The answer to `Join`.
+    Verdict {
+        session: Session,
+        result: Result<(), Error>,
+    },
+    Routes(Routes),
+    /// This key is revoked.
+    Revoked(NodeId),
+    /// The leader works with another process that has the host's key, and not with the one at this site.
+    Duplicate(Site),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -95,6 +109,31 @@ pub enum ToController {
     Superseded {
         epoch: u32,
     },
+    Join {
+        session: Session,
+        pass: Pass,
+        proof: Signed<Applicant>,
+    },
+}
+
+/// What one host needs to know of instances that its own call, or are called by.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Routes {
+    pub session: Session,
+    /// A delta applies to this number. Without one, the message is all there is.
+    pub base: Option<u64>,
+    pub number: u64,
+    pub entries: Vec<((Topic, Fence), Route)>,
+    /// The ingress and its credential, for a host that runs it. Never in a delta.
+    pub ingress: Option<(Name, Sealed)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Route {
+    Listed(Notice),
+    /// A new leader has yet to hear from its host, so whatever the last one said stands.
+    AsBefore,
+    Gone,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -168,6 +207,10 @@ pub struct Description {
     pub facts: Facts,
     /// Where it says that it can be dialled.
     pub addr: Option<Addr>,
+    /// Where else it may be.
+    pub listening: Vec<Addr>,
+    /// The key to seal to.
+    pub opener: NodeId,
 }
 
 impl Signable for Description {
@@ -199,6 +242,8 @@ pub struct Heartbeat {
     pub seq: u64,
     /// The version of the desired set that the host has in memory.
     pub received: Version,
+    /// The number of the session's latest `Routes` that it has.
+    pub routes: u64,
     pub roster: Version,
     pub presence: Presence,
     /// Absent while the leader has acknowledged the latest.

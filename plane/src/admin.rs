@@ -1,4 +1,5 @@
-//! The admin socket: one JSON line asks, and one answers, or one follows another for events.
+//! The admin socket: one JSON line asks, and one answers, or one follows another for events, or
+//! the connection becomes a stream.
 
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
@@ -9,7 +10,8 @@ use std::time::Duration;
 
 use futures::stream::{self, Stream, StreamExt};
 use moorline_kernel::api::{Event, Reply, Request};
-use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::base::{Error, ErrorCode, NodeId};
+use moorline_kernel::model::Target;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -29,6 +31,8 @@ const CLIENTS: usize = 128;
 enum Ask {
     Call(Box<Request>),
     Events,
+    /// Answered by the node and the workload at the far end, and then by the stream.
+    Connect(String),
 }
 
 type Connection = BufReader<UnixStream>;
@@ -66,7 +70,27 @@ async fn answer(mut connection: Connection, plane: Plane, mut events: Events) ->
     match receive(&mut connection, LONGEST).await {
         Ok(Ask::Call(request)) => {
             drop(events);
-            send(&mut connection, &plane.acting_as(&format!("uid {uid}")).call(*request).await).await
+            let reply = match *request {
+                Request::Resolve { workload } => plane.resolve(&workload).await.map(Reply::Endpoints),
+                request => plane.acting_as(&format!("uid {uid}")).call(request).await,
+            };
+            send(&mut connection, &reply).await
+        }
+        Ok(Ask::Connect(target)) => {
+            drop(events);
+            // It ends with either side, and must not take up the room of the calls.
+            tokio::spawn(async move {
+                let stream = plane.connect(&target).await;
+                send(&mut connection, &stream.as_ref().map(|stream| (stream.peer(), stream.workload())))
+                    .await
+                    .ok()?;
+                let stream = stream.ok()?;
+                crate::Stream::over(Box::new(connection), stream.peer(), None, std::future::pending())
+                    .splice(stream)
+                    .await;
+                Some(())
+            });
+            Ok(())
         }
         Ok(Ask::Events) => loop {
             let event = tokio::select! {
@@ -138,6 +162,16 @@ pub(crate) async fn call(dir: &Path, request: Request) -> Result<Reply, Error> {
         Ok(Err(_)) => Err(ErrorCode::Unconfirmed.with("the node stopped before it answered")),
         Err(_) => Err(ErrorCode::Timeout.with("the node did not answer within a minute")),
     }
+}
+
+pub(crate) async fn stream(dir: &Path, target: &Target) -> Result<crate::Stream, Error> {
+    let mut connection = connect(dir).await?;
+    let exchange = async {
+        send(&mut connection, &Ask::Connect(target.to_string())).await?;
+        receive::<Result<(NodeId, Option<String>), Error>>(&mut connection, LONGEST).await
+    };
+    let (peer, workload) = exchange.await.map_err(|_| crate::driver::stopped())??;
+    Ok(crate::Stream::over(Box::new(connection), peer, workload, std::future::pending()))
 }
 
 /// Connects at once, so that the stream holds the effects of every later call.

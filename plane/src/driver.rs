@@ -145,6 +145,7 @@ impl Driver {
                     drop(calls.waiting.remove(&id).map(|caller| caller.send(reply)))
                 }
                 Effect::Event(event) => drop(calls.events.send(Arc::new(event))),
+                Effect::Access { host, access } => self.runtimes.follow(host, &access),
                 Effect::Halt(result) => return Some(result),
             }
         }

@@ -26,6 +26,7 @@ mod files;
 mod handle;
 mod log;
 mod machine;
+mod mesh;
 mod node;
 mod nvidia;
 mod peer;
@@ -38,17 +39,21 @@ mod watch;
 mod workload;
 
 pub use backup::{RecoveryKey, Restore, verify_backup};
-pub use files::{parse_duration, read_peers, read_workloads};
-pub use handle::{ApplyAll, ApplyPeers, Deployment, Events, LogLine, Logs, Plane, Rebalance};
+pub use files::{parse_duration, parse_lifetime, read_bundle, read_peers, read_workloads};
+pub use handle::{
+    ApplyAll, ApplyPeers, Deployment, Endpoints, Events, Invitation, Invite, LogLine, Logs, Plane, Rebalance,
+};
+pub use mesh::{Incoming, Stream};
 pub use moorline_kernel::Admission;
 pub use moorline_kernel::api::{
-    Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ControllerInfo, ControllerState, Event,
-    Explanation, FactInfo, FactValue, Forecast, GpuInfo, Health, InstanceInfo, InstanceState, Lack, Miss,
-    Move, NodeInfo, NodeVitals, Origin, PeerFailure, PeerInfo, Recovered, Removal, Role, ScorePart, Scored,
-    Status, SyncReport, TierChange, WorkloadChange, WorkloadInfo, WorkloadState,
+    Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ControllerInfo, ControllerState, Endpoint, Event,
+    Explanation, FactInfo, FactValue, FederationInfo, Forecast, GpuInfo, Health, IngressInfo, InstanceInfo,
+    InstanceState, InvitationInfo, InvitationState, JoinInfo, JoinToken, Lack, Miss, Move, NodeInfo,
+    NodeVitals, Origin, PeerFailure, PeerInfo, Recovered, Removal, Role, ScorePart, Scored, SigningKeyInfo,
+    Status, SyncReport, TierChange, TrustBundle, WorkloadChange, WorkloadInfo, WorkloadState,
 };
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
-pub use moorline_kernel::model::{Fence, RestartPolicy, Strategy, Tier};
+pub use moorline_kernel::model::{Fence, JoinPolicy, RestartPolicy, Strategy, Tier};
 pub use moorline_kernel::placement::Candidate;
 pub use node::{Node, NodeBuilder, Seed};
 pub use peer::Peer;

@@ -28,6 +28,12 @@ pub fn now() -> Now {
     Now { mono: monotonic(), wall_ms: wall.as_millis() as u64 }
 }
 
+/// Differs after each boot. Linux's id also differs between clones that boot in the same second.
+pub(crate) fn boot() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_else(|_| format!("{:?}", System::boot_time()))
+}
+
 /// Inside a container, the capacity is the container's.
 pub(crate) fn facts(hosting: bool) -> Facts {
     let memory = System::new().map_or(0, |mut system| {

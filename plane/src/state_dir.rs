@@ -8,8 +8,9 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use moorline_kernel::base::{Error, ErrorCode, Identity};
+use moorline_kernel::base::{Error, ErrorCode, Identity, Site};
 use parking_lot::Mutex;
+use std::os::unix::fs::MetadataExt;
 
 use crate::ports::io_error;
 
@@ -140,6 +141,15 @@ impl StateDir {
             absent_is_fine(removed).map_err(io_error(path.display()))?;
         }
         self.new_key()
+    }
+
+    /// Changes with a reboot, and differs in a copy of the directory.
+    pub fn site(&self) -> Result<Site, Error> {
+        let files = [fs::metadata(&self.path), self.lock.metadata()]
+            .map(|file| file.map(|file| (file.dev(), file.ino())));
+        let [dir, lock] = files.map(|file| file.map_err(io_error(self.path.display())));
+        let hash = blake3::hash(format!("{} {:?} {:?}", crate::machine::boot(), dir?, lock?).as_bytes());
+        Ok(Site(u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer"))))
     }
 }
 

@@ -1,10 +1,11 @@
 use std::time::Duration;
 
 use moorline::{
-    Error, Explanation, Fence, InstanceInfo, Move, NodeId, NodeInfo, Peer, SyncReport, Tier, Workload,
-    WorkloadInfo,
+    Endpoint, Error, Explanation, Fence, InstanceInfo, Move, NodeId, NodeInfo, Peer, SyncReport, Tier,
+    Workload, WorkloadInfo,
 };
 use moorline_kernel::api::{Reply, Request};
+use moorline_kernel::base::Name;
 
 use crate::world::World;
 use crate::{Action, Aim, Coverage, Setup, Violation};
@@ -171,7 +172,11 @@ impl Sim {
     /// Replaces the peer list. A node's address is its name.
     pub fn apply_peers(&mut self, peers: impl IntoIterator<Item = Peer>) -> Result<SyncReport, Error> {
         let entries = peers.into_iter().map(|peer| peer.entry()).collect::<Result<_, _>>()?;
-        ask!(self, Request::ApplyPeers { entries, keep: Vec::new(), dry_run: false }, Synced)
+        ask!(
+            self,
+            Request::ApplyPeers { entries, keep: Vec::new(), prune_invited: false, dry_run: false },
+            Synced
+        )
     }
 
     /// Applies a workload.
@@ -204,6 +209,11 @@ impl Sim {
     /// Evens out the cluster, and returns the moves that have begun.
     pub fn rebalance(&mut self) -> Result<Vec<Move>, Error> {
         ask!(self, Request::Rebalance { only: None, dry_run: false }, Moves)
+    }
+
+    /// The ready instances of a workload that a machine's own instances have been told of.
+    pub fn endpoints(&self, node: &str, workload: &str) -> Vec<Endpoint> {
+        self.world.machines[self.world.node(node)].access.resolve(&Name::lossy(workload))
     }
 
     /// What really runs, by machine and fence.

@@ -93,7 +93,7 @@ async fn pauses() -> Vec<Duration> {
     for _ in 0..KILLS {
         until_all_answer(&all).await;
         let dead = leader(&all);
-        let plane = Plane::connect(&all[(dead + 1) % 3].dir).await.unwrap();
+        let plane = Plane::attach(&all[(dead + 1) % 3].dir).await.unwrap();
         let began = Instant::now();
         all[dead].kill();
         plane.apply(Workload::task("idle").env("N", pauses.len().to_string()).replicas(0)).await.unwrap();
@@ -106,7 +106,7 @@ async fn pauses() -> Vec<Duration> {
 
 async fn until_all_answer(all: &[moorline_tests::Member]) {
     for member in all {
-        let plane = Plane::connect(&member.dir).await.unwrap();
+        let plane = Plane::attach(&member.dir).await.unwrap();
         eventually("the controllers", async || {
             plane.controllers().await.ok().filter(|all| all.iter().all(|c| c.reachable))
         })

@@ -1,45 +1,67 @@
-//! A libp2p behaviour that opens one stream on each connection, and hands it out.
+//! A libp2p behaviour that opens and accepts Moorline's two kinds of stream, and hands them out.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::future::{Ready, ready};
 use std::task::{Context, Poll};
 
 use libp2p::core::transport::PortUse;
-use libp2p::core::upgrade::ReadyUpgrade;
+use libp2p::core::upgrade::{InboundUpgrade, ReadyUpgrade, UpgradeInfo};
 use libp2p::core::{Endpoint, Multiaddr};
 use libp2p::swarm::handler::ConnectionEvent;
 use libp2p::swarm::{
     ConnectionDenied, ConnectionHandler, ConnectionHandlerEvent, ConnectionId, FromSwarm, NetworkBehaviour,
-    SubstreamProtocol, ToSwarm,
+    NotifyHandler, StreamUpgradeError, SubstreamProtocol, ToSwarm,
 };
 use libp2p::{PeerId, Stream, StreamProtocol};
+use tokio::sync::oneshot;
 
-const PROTOCOL: StreamProtocol = StreamProtocol::new("/moorline/control/1");
+/// Frames for the kernel. The dialler opens one on each connection that the kernel asked for.
+pub(crate) const CONTROL: StreamProtocol = StreamProtocol::new("/moorline/control/1");
+/// Bytes for a workload. Either end opens any number, on any connection.
+pub(crate) const DATA: StreamProtocol = StreamProtocol::new("/moorline/stream/1");
 
 #[derive(Default)]
-pub(crate) struct Control {
-    opened: VecDeque<Opened>,
+pub(crate) struct Opener {
+    queue: VecDeque<ToSwarm<Accepted, Open>>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Opened {
-    pub peer: PeerId,
-    pub connection: ConnectionId,
-    pub stream: Result<Stream, String>,
+pub(crate) struct Open {
+    pub protocol: StreamProtocol,
+    /// Dropped if the connection closes first.
+    pub answer: oneshot::Sender<Result<Stream, String>>,
 }
 
-impl NetworkBehaviour for Control {
+#[derive(Debug)]
+pub(crate) struct Accepted {
+    pub connection: ConnectionId,
+    pub protocol: StreamProtocol,
+    pub stream: Stream,
+}
+
+impl Opener {
+    pub fn open(&mut self, peer_id: PeerId, connection: ConnectionId, event: Open) {
+        self.queue.push_back(ToSwarm::NotifyHandler {
+            peer_id,
+            handler: NotifyHandler::One(connection),
+            event,
+        });
+    }
+}
+
+impl NetworkBehaviour for Opener {
     type ConnectionHandler = Handler;
-    type ToSwarm = Opened;
+    type ToSwarm = Accepted;
 
     fn handle_established_inbound_connection(
         &mut self,
         _: ConnectionId,
         _: PeerId,
-        _: &Multiaddr,
+        local: &Multiaddr,
         _: &Multiaddr,
     ) -> Result<Handler, ConnectionDenied> {
-        Ok(Handler { to_open: false, to_accept: true, opened: None })
+        Ok(Handler { takes_control: !crate::relay::is_circuit(local), ..Handler::default() })
     }
 
     fn handle_established_outbound_connection(
@@ -50,70 +72,100 @@ impl NetworkBehaviour for Control {
         _: Endpoint,
         _: PortUse,
     ) -> Result<Handler, ConnectionDenied> {
-        Ok(Handler { to_open: true, to_accept: false, opened: None })
+        Ok(Handler::default())
     }
 
     fn on_swarm_event(&mut self, _: FromSwarm) {}
 
     fn on_connection_handler_event(
         &mut self,
-        peer: PeerId,
+        _: PeerId,
         connection: ConnectionId,
-        stream: Result<Stream, String>,
+        (protocol, stream): (StreamProtocol, Stream),
     ) {
-        self.opened.push_back(Opened { peer, connection, stream });
+        self.queue.push_back(ToSwarm::GenerateEvent(Accepted { connection, protocol, stream }));
     }
 
-    fn poll(&mut self, _: &mut Context<'_>) -> Poll<ToSwarm<Opened, Infallible>> {
-        self.opened.pop_front().map_or(Poll::Pending, |opened| Poll::Ready(ToSwarm::GenerateEvent(opened)))
+    fn poll(&mut self, _: &mut Context<'_>) -> Poll<ToSwarm<Accepted, Open>> {
+        self.queue.pop_front().map_or(Poll::Pending, Poll::Ready)
     }
 }
 
-/// The dialler opens the stream. While it is open it keeps the connection alive; a connection that
-/// never gets one is closed as idle.
+/// An open stream keeps its connection alive. One that has none is closed as idle.
+#[derive(Default)]
 pub(crate) struct Handler {
-    to_open: bool,
-    to_accept: bool,
-    opened: Option<Result<Stream, String>>,
+    takes_control: bool,
+    to_open: VecDeque<Open>,
+    accepted: VecDeque<(StreamProtocol, Stream)>,
 }
 
-type Upgrade = ReadyUpgrade<StreamProtocol>;
+/// Takes any of these protocols, and says which it was.
+pub(crate) struct AnyOf(Vec<StreamProtocol>);
+
+impl UpgradeInfo for AnyOf {
+    type Info = StreamProtocol;
+    type InfoIter = Vec<StreamProtocol>;
+
+    fn protocol_info(&self) -> Vec<StreamProtocol> {
+        self.0.clone()
+    }
+}
+
+impl InboundUpgrade<Stream> for AnyOf {
+    type Output = (StreamProtocol, Stream);
+    type Error = Infallible;
+    type Future = Ready<Result<Self::Output, Infallible>>;
+
+    fn upgrade_inbound(self, stream: Stream, protocol: StreamProtocol) -> Self::Future {
+        ready(Ok((protocol, stream)))
+    }
+}
+
+type One = ReadyUpgrade<StreamProtocol>;
 
 impl ConnectionHandler for Handler {
-    type FromBehaviour = Infallible;
-    type ToBehaviour = Result<Stream, String>;
-    type InboundProtocol = Upgrade;
-    type OutboundProtocol = Upgrade;
+    type FromBehaviour = Open;
+    type ToBehaviour = (StreamProtocol, Stream);
+    type InboundProtocol = AnyOf;
+    type OutboundProtocol = One;
     type InboundOpenInfo = ();
-    type OutboundOpenInfo = ();
+    type OutboundOpenInfo = Open;
 
-    fn listen_protocol(&self) -> SubstreamProtocol<Upgrade> {
-        SubstreamProtocol::new(ReadyUpgrade::new(PROTOCOL), ())
+    fn listen_protocol(&self) -> SubstreamProtocol<AnyOf> {
+        SubstreamProtocol::new(AnyOf(vec![CONTROL, DATA]), ())
     }
 
-    fn poll(&mut self, _: &mut Context<'_>) -> Poll<ConnectionHandlerEvent<Upgrade, (), Self::ToBehaviour>> {
-        if std::mem::take(&mut self.to_open) {
-            return Poll::Ready(ConnectionHandlerEvent::OutboundSubstreamRequest {
-                protocol: self.listen_protocol(),
-            });
+    fn poll(&mut self, _: &mut Context<'_>) -> Poll<ConnectionHandlerEvent<One, Open, Self::ToBehaviour>> {
+        if let Some(open) = self.to_open.pop_front() {
+            let protocol = SubstreamProtocol::new(ReadyUpgrade::new(open.protocol.clone()), open);
+            return Poll::Ready(ConnectionHandlerEvent::OutboundSubstreamRequest { protocol });
         }
-        self.opened
-            .take()
+        self.accepted
+            .pop_front()
             .map_or(Poll::Pending, |stream| Poll::Ready(ConnectionHandlerEvent::NotifyBehaviour(stream)))
     }
 
-    fn on_behaviour_event(&mut self, never: Infallible) {
-        match never {}
+    fn on_behaviour_event(&mut self, open: Open) {
+        self.to_open.push_back(open);
     }
 
-    fn on_connection_event(&mut self, event: ConnectionEvent<Upgrade, Upgrade>) {
+    fn on_connection_event(&mut self, event: ConnectionEvent<AnyOf, One, (), Open>) {
         match event {
-            ConnectionEvent::FullyNegotiatedInbound(inbound) if self.to_accept => {
-                (self.to_accept, self.opened) = (false, Some(Ok(inbound.protocol)));
+            ConnectionEvent::FullyNegotiatedInbound(inbound) => {
+                let wanted = inbound.protocol.0 == DATA || std::mem::take(&mut self.takes_control);
+                self.accepted.extend(wanted.then_some(inbound.protocol));
             }
-            ConnectionEvent::FullyNegotiatedOutbound(outbound) => self.opened = Some(Ok(outbound.protocol)),
-            ConnectionEvent::DialUpgradeError(_) => {
-                self.opened = Some(Err(format!("the libp2p node there does not speak {PROTOCOL}")));
+            ConnectionEvent::FullyNegotiatedOutbound(outbound) => {
+                drop(outbound.info.answer.send(Ok(outbound.protocol)))
+            }
+            ConnectionEvent::DialUpgradeError(failed) => {
+                let why = match failed.error {
+                    StreamUpgradeError::NegotiationFailed => {
+                        format!("the libp2p node there does not speak {}", failed.info.protocol)
+                    }
+                    other => crate::swarm::cause(&other),
+                };
+                let _ = failed.info.answer.send(Err(why));
             }
             _ => {}
         }

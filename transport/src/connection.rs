@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use futures::io::{BufReader, BufWriter};
 use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use libp2p::Stream;
-use libp2p::swarm::ConnectionId;
+use libp2p::{PeerId, Stream};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::swarm::Order;
-use crate::{Event, Key, Sink};
+use crate::driver::{Order, Orders};
+use crate::pool::Handle;
+use crate::{Config, Event, Key, Regards, Sink};
 
 /// A connection may have this many of the largest frames' worth of bytes waiting to be written.
 const QUEUED_FRAMES: usize = 4;
@@ -24,7 +24,10 @@ const BUFFER: usize = 4096;
 pub(crate) struct Connections {
     outboxes: Mutex<HashMap<u64, Outbox>>,
     next: AtomicU64,
+    pub regards: Regards,
+    site: u64,
     max_frame: usize,
+    max_stranger_frame: usize,
 }
 
 #[derive(Debug)]
@@ -38,23 +41,41 @@ struct Outbox {
 /// An authenticated stream. Dropping it closes its libp2p connection.
 #[derive(Debug)]
 pub(crate) struct Link {
-    pub peer: Key,
-    pub stream: Stream,
-    pub closer: Closer,
+    peer: Key,
+    site: u64,
+    stream: Stream,
+    closer: Closer,
 }
 
 #[derive(Debug)]
-pub(crate) struct Closer(pub ConnectionId, pub mpsc::UnboundedSender<Order>);
+pub(crate) struct Closer(pub Handle, pub Orders);
 
 impl Drop for Closer {
     fn drop(&mut self) {
-        let _ = self.1.send(Order::Close(self.0));
+        self.1.send(Order::Close(self.0.id));
     }
 }
 
 impl Connections {
-    pub fn new(max_frame: usize) -> Self {
-        Self { outboxes: Mutex::default(), next: AtomicU64::new(1), max_frame }
+    pub fn new(config: &Config) -> Self {
+        let Config { site, max_frame, max_stranger_frame, .. } = *config;
+        Self {
+            outboxes: Mutex::default(),
+            next: AtomicU64::new(1),
+            regards: Regards::default(),
+            site,
+            max_frame,
+            max_stranger_frame,
+        }
+    }
+
+    /// Before any frame, each end sends its site.
+    pub async fn greet(&self, peer: Key, mut stream: Stream, closer: Closer) -> io::Result<Link> {
+        let mut site = [0; 8];
+        stream.write_all(&self.site.to_be_bytes()).await?;
+        stream.flush().await?;
+        stream.read_exact(&mut site).await?;
+        Ok(Link { peer, site: u64::from_be_bytes(site), stream, closer })
     }
 
     pub fn send(&self, conn: u64, bytes: Vec<u8>) {
@@ -74,17 +95,17 @@ impl Connections {
 
     /// Carries frames until either side closes.
     pub async fn serve<T>(&self, link: Link, dial: Option<u64>, sink: &Sink<T>) {
-        let Link { peer, stream, closer } = link;
+        let Link { peer, site, stream, closer } = link;
         let conn = self.next.fetch_add(1, Ordering::Relaxed);
         let ((frames, outgoing), (open, closed)) = (mpsc::unbounded_channel(), oneshot::channel());
         let queued = Arc::new(AtomicUsize::new(0));
         self.outboxes.lock().insert(conn, Outbox { frames, queued: queued.clone(), _open: open });
-        sink.send(Event::Connected { conn, peer, dial }).await;
+        sink.send(Event::Connected { conn, peer, site, dial }).await;
 
         let (reader, writer) = stream.split();
         let result = tokio::select! {
             result = write_frames(writer, outgoing, &queued) => result,
-            result = self.read_frames(reader, conn, sink) => result,
+            result = self.read_frames(reader, conn, closer.0.peer, sink) => result,
             _ = closed => Ok(()),
         };
         tracing::trace!(conn, ?result, "closed");
@@ -97,6 +118,7 @@ impl Connections {
         &self,
         reader: impl AsyncRead + Unpin,
         conn: u64,
+        peer: PeerId,
         sink: &Sink<T>,
     ) -> io::Result<()> {
         let mut reader = BufReader::with_capacity(BUFFER, reader);
@@ -104,8 +126,9 @@ impl Connections {
             let mut header = [0; 4];
             reader.read_exact(&mut header).await?;
             let length = u32::from_be_bytes(header) as usize;
-            if length > self.max_frame {
-                tracing::warn!(conn, length, limit = self.max_frame, "refused a frame that is too large");
+            if length > self.max_frame || (length > self.max_stranger_frame && !self.regards.of(&peer).member)
+            {
+                tracing::warn!(%peer, length, "refused a frame that is too large");
                 return Err(io::ErrorKind::InvalidData.into());
             }
             // Memory grows with the bytes that arrive, not with the length that a peer claims.

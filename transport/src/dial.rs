@@ -1,59 +1,77 @@
 //! One dial: resolves a name, and races the addresses that it stands for.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use libp2p::Multiaddr;
 use libp2p::multiaddr::Protocol;
-use tokio::sync::{mpsc, oneshot};
+use libp2p::{Multiaddr, PeerId, Stream, StreamProtocol};
 
 use crate::Endpoint;
-use crate::connection::Link;
-use crate::swarm::Order;
+use crate::behaviour::Open;
+use crate::driver::{Order, Orders};
+use crate::pool::Handle;
 
 /// The head start that each address has over the next.
 const STAGGER: Duration = Duration::from_millis(250);
 const ADDRESSES: usize = 8;
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
+    #[error("the address is this node's own")]
     Myself,
+    #[error("{0}")]
     Other(String),
 }
 
-pub(crate) async fn connect(
-    endpoint: &Endpoint,
-    orders: &mpsc::UnboundedSender<Order>,
-) -> Result<Link, Failure> {
-    let sockets = resolve(endpoint).await.map_err(|error| Failure::Other(error.to_string()))?;
+/// A connection to whoever is there.
+pub(crate) async fn connect(endpoint: &Endpoint, orders: &Orders) -> Result<Handle, Failure> {
+    race(addresses(endpoint).await.map_err(|error| Failure::Other(error.to_string()))?, None, orders).await
+}
+
+pub(crate) async fn addresses(endpoint: &Endpoint) -> io::Result<Vec<Multiaddr>> {
+    let sockets = resolve(endpoint).await?;
     // QUIC's certificates are invalid on a machine whose clock reads 1970, so TCP always follows.
     let quic = sockets
         .iter()
         .filter(|_| endpoint.quic && cfg!(feature = "quic"))
         .map(|socket| multiaddr(*socket, true));
-    let addresses: Vec<_> = quic.chain(sockets.iter().map(|socket| multiaddr(*socket, false))).collect();
+    Ok(quic.chain(sockets.iter().map(|socket| multiaddr(*socket, false))).collect())
+}
+
+/// The first connection that is made, to `peer` if that is given. Later ones are left to close as idle.
+pub(crate) async fn race(
+    addresses: Vec<Multiaddr>,
+    peer: Option<PeerId>,
+    orders: &Orders,
+) -> Result<Handle, Failure> {
     let mut addresses = addresses.into_iter().peekable();
     let mut attempts = FuturesUnordered::new();
-    let mut failure = Failure::Other("the name has no address".into());
+    let mut failure = Failure::Other("it has no address".into());
     loop {
         if let Some(address) = addresses.next() {
-            let (answer, answered) = oneshot::channel();
-            let _ = orders.send(Order::Attempt { address, answer });
-            attempts.push(answered);
+            attempts.push(orders.ask(|answer| Order::Attempt { address, peer, answer }));
         }
         tokio::select! {
-            finished = attempts.next() => match finished {
-                Some(Ok(Ok(link))) => return Ok(link),
-                Some(Ok(Err(Failure::Myself))) => return Err(Failure::Myself),
-                Some(Ok(Err(other))) => failure = other,
-                Some(Err(_)) | None => return Err(failure),
+            finished = attempts.next() => match finished.map(Result::flatten) {
+                Some(Ok(connection)) => return Ok(connection),
+                Some(Err(Failure::Myself)) if peer.is_none() => return Err(Failure::Myself),
+                Some(Err(other)) => failure = other,
+                None => return Err(failure),
             },
             () = tokio::time::sleep(STAGGER), if addresses.peek().is_some() => {}
         }
     }
+}
+
+pub(crate) async fn open(
+    connection: &Handle,
+    protocol: StreamProtocol,
+    orders: &Orders,
+) -> Result<Stream, Failure> {
+    orders.ask(|answer| Order::Open(connection.id, Open { protocol, answer })).await?.map_err(Failure::Other)
 }
 
 /// The system's resolver honours the hosts file, and works without a `resolv.conf`.
@@ -68,4 +86,16 @@ pub(crate) fn multiaddr(socket: SocketAddr, quic: bool) -> Multiaddr {
     } else {
         ip.with(Protocol::Tcp(socket.port()))
     }
+}
+
+pub(crate) fn ip_of(address: &Multiaddr) -> Option<IpAddr> {
+    match address.iter().next()? {
+        Protocol::Ip4(ip) => Some(ip.into()),
+        Protocol::Ip6(ip) => Some(ip.to_canonical()),
+        _ => None,
+    }
+}
+
+pub(crate) fn is_tcp(address: &Multiaddr) -> bool {
+    address.iter().any(|part| matches!(part, Protocol::Tcp(_)))
 }

@@ -1,26 +1,42 @@
 //! Moves bytes between Ed25519 keys over libp2p, and reports who answered at an address and who was
 //! discovered. It does not know what the bytes mean, and decides nothing about trust.
 //!
-//! Each connection carries one long-lived stream of length-prefixed frames. Applications use the
-//! `moorline` crate; nothing here is a stable interface.
+//! A connection that the kernel asked for carries one long-lived stream of length-prefixed frames. Any
+//! connection carries streams for workloads. Applications use the `moorline` crate;
+//! nothing here is a stable interface.
 
 #![forbid(unsafe_code)]
 
 mod behaviour;
 mod connection;
 mod dial;
+mod discovery;
+mod doorman;
+mod driver;
 mod listen;
+mod pool;
+mod relay;
+mod routing;
+mod streams;
 mod swarm;
 
+use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use libp2p::PeerId;
+use libp2p::identity::{PublicKey, ed25519};
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use crate::connection::Connections;
-use crate::swarm::Order;
+use crate::driver::{Driver, Order, Orders};
+pub use crate::streams::{Stream, Streams};
+
+/// Streams that have arrived and have not been taken.
+const ARRIVALS: usize = 256;
 
 /// An Ed25519 public key.
 pub type Key = [u8; 32];
@@ -28,7 +44,7 @@ pub type Key = [u8; 32];
 /// A running libp2p node. Dropping it closes every connection and listener.
 #[derive(Debug)]
 pub struct Transport {
-    orders: mpsc::UnboundedSender<Order>,
+    orders: Orders,
     connections: Arc<Connections>,
     listening: Vec<String>,
     task: JoinHandle<()>,
@@ -36,11 +52,19 @@ pub struct Transport {
 
 pub struct Config {
     pub secret: [u8; 32],
+    /// Told to the far end of each connection.
+    pub site: u64,
     /// A TCP endpoint also listens on QUIC, where that is built in.
     pub listen: Vec<Endpoint>,
     pub mdns: bool,
+    /// With any of these, the node walks Kademlia from them, and lets itself be found there.
+    pub bootstrap: Vec<Endpoint>,
+    /// Where it can be dialled besides, as through a forwarded port.
+    pub advertise: Option<Endpoint>,
     /// A longer frame closes its connection, before any of it is read.
     pub max_frame: usize,
+    /// The same, for a peer that is not regarded as a member.
+    pub max_stranger_frame: usize,
     pub dial_deadline: Duration,
     /// Peers whose keys fail this test never appear in an event.
     pub usable_key: fn(&Key) -> bool,
@@ -62,12 +86,71 @@ pub struct Endpoint {
 
 #[derive(Debug)]
 pub enum Event {
-    Connected { conn: u64, peer: Key, dial: Option<u64> },
-    DialFailed { dial: u64, reason: String },
-    DialedSelf { dial: u64 },
-    Received { conn: u64, bytes: Vec<u8> },
-    Closed { conn: u64 },
-    Discovered { peer: Key, multiaddr: String },
+    Connected {
+        conn: u64,
+        peer: Key,
+        site: u64,
+        dial: Option<u64>,
+    },
+    DialFailed {
+        dial: u64,
+        reason: String,
+    },
+    DialedSelf {
+        dial: u64,
+    },
+    Received {
+        conn: u64,
+        bytes: Vec<u8>,
+    },
+    Closed {
+        conn: u64,
+    },
+    Discovered {
+        peer: Key,
+        multiaddr: String,
+    },
+    /// The multiaddrs that it listens on have changed to these.
+    Listening(Vec<String>),
+}
+
+/// What a peer is allowed, and is used for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Regard {
+    /// The limits on strangers do not apply to it.
+    pub member: bool,
+    /// This node relays for it.
+    pub relayed: bool,
+    /// It is tried as a relay.
+    pub relay: bool,
+    /// A reservation is kept there.
+    pub reserve: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Regards(Arc<Mutex<HashMap<PeerId, Regard>>>);
+
+impl Regards {
+    fn of(&self, peer: &PeerId) -> Regard {
+        self.0.lock().get(peer).copied().unwrap_or_default()
+    }
+
+    fn set(&self, peer: PeerId, regard: Regard) {
+        if regard == Regard::default() {
+            self.0.lock().remove(&peer)
+        } else {
+            self.0.lock().insert(peer, regard)
+        };
+    }
+}
+
+fn peer_id(key: &Key) -> Option<PeerId> {
+    Some(PublicKey::from(ed25519::PublicKey::try_from_bytes(key).ok()?).to_peer_id())
+}
+
+/// An Ed25519 peer id holds the key itself.
+fn key_of(peer: &PeerId) -> Option<Key> {
+    Some(PublicKey::try_decode_protobuf(peer.as_ref().digest()).ok()?.try_into_ed25519().ok()?.to_bytes())
 }
 
 /// Where events go. When it is full, connections stop reading.
@@ -83,6 +166,11 @@ impl<T> Clone for Sink<T> {
 }
 
 impl<T> Sink<T> {
+    /// Says whether there was room.
+    fn offer(&self, event: Event) -> bool {
+        (self.wrap)(event).is_none_or(|event| self.events.try_send(event).is_ok())
+    }
+
     async fn send(&self, event: Event) {
         if let Some(event) = (self.wrap)(event) {
             // The receiver goes first when a node stops.
@@ -92,22 +180,29 @@ impl<T> Sink<T> {
 }
 
 impl Transport {
-    /// Returns once every listener is open. Each event is passed through `wrap` into `events`.
+    /// Returns once every listener is open, with the streams that others will open. Each event is passed
+    /// through `wrap` into `events`.
     pub async fn start<T: Send + 'static>(
         config: Config,
         events: mpsc::Sender<T>,
         wrap: fn(Event) -> Option<T>,
-    ) -> io::Result<Self> {
-        let mut swarm = swarm::build(&config)?;
+    ) -> io::Result<(Self, mpsc::Receiver<(Key, Stream)>)> {
+        let connections = Arc::new(Connections::new(&config));
+        let mut swarm = swarm::build(&config, &connections.regards)?;
+        if let Some(Endpoint { host, port, quic }) = &config.advertise
+            && let Ok(ip) = host.parse()
+        {
+            swarm.add_external_address(dial::multiaddr(std::net::SocketAddr::new(ip, *port), *quic));
+        }
         let mut listening = Vec::new();
         for endpoint in &config.listen {
             listening.extend(listen::open(&mut swarm, endpoint).await?);
         }
-        let (orders, inbox) = mpsc::unbounded_channel();
-        let connections = Arc::new(Connections::new(config.max_frame));
+        let ((orders, inbox), (arrivals, arrived)) = (mpsc::unbounded_channel(), mpsc::channel(ARRIVALS));
+        let orders = Orders(orders);
         let driver =
-            swarm::Driver::new(swarm, &config, connections.clone(), orders.clone(), Sink { events, wrap });
-        Ok(Self { orders, connections, listening, task: tokio::spawn(driver.run(inbox)) })
+            Driver::new(swarm, config, connections.clone(), orders.clone(), Sink { events, wrap }, arrivals);
+        Ok((Self { orders, connections, listening, task: tokio::spawn(driver.run(inbox)) }, arrived))
     }
 
     /// The multiaddrs that it listens on.
@@ -117,7 +212,22 @@ impl Transport {
 
     /// Answered by `Connected`, `DialFailed` or `DialedSelf` within the dial deadline.
     pub fn dial(&self, dial: u64, endpoint: Endpoint) {
-        let _ = self.orders.send(Order::Dial { dial, endpoint });
+        self.orders.send(Order::Dial { dial, endpoint });
+    }
+
+    pub fn streams(&self) -> Streams {
+        Streams::new(self.orders.clone())
+    }
+
+    pub fn regard(&self, peer: Key, regard: Regard) {
+        let Some(peer) = peer_id(&peer) else { return };
+        self.connections.regards.set(peer, regard);
+        self.orders.send(Order::Regard(peer, regard));
+    }
+
+    /// While a key is wanted, it is looked up and reported as `Discovered` again and again.
+    pub fn seek(&self, peer: Key, wanted: bool) {
+        peer_id(&peer).into_iter().for_each(|peer| self.orders.send(Order::Seek(peer, wanted)));
     }
 
     /// Queues a frame. A peer that lets its queue overflow is disconnected.

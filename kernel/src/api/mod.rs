@@ -1,18 +1,25 @@
 //! Calls into the kernel, and what they return. These are neither stored nor sent between nodes, so
 //! unlike the [`model`](crate::model) they can gain fields.
 
+mod admission;
 mod controllers;
 mod event;
 mod placement;
 mod request;
+mod services;
 mod view;
 
+pub use admission::{
+    AdmissionRequest, FederationInfo, InvitationInfo, InvitationState, JoinInfo, JoinToken, SigningKeyInfo,
+    TrustBundle,
+};
 pub use controllers::{BackupInfo, ControllerInfo, ControllerState, Recovered};
 pub use event::Event;
 pub use placement::{
     Explanation, FactInfo, FactValue, Forecast, GpuInfo, Lack, Miss, Move, Origin, Removal, ScorePart, Scored,
 };
 pub use request::{Departure, Reply, Request};
+pub use services::{Endpoint, IngressInfo};
 pub use view::{
     Applied, AuditCheck, AuditRecord, Capacity, Health, InstanceInfo, InstanceState, NodeInfo, NodeVitals,
     PeerFailure, PeerInfo, Role, Status, SyncReport, TierChange, WorkloadChange, WorkloadInfo, WorkloadState,

@@ -2,8 +2,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::{AdmissionRequest, ControllerInfo, Endpoint, Explanation, FederationInfo, IngressInfo};
 use super::{Applied, AuditCheck, AuditRecord, InstanceInfo, NodeInfo, PeerInfo, SyncReport, WorkloadInfo};
-use super::{ControllerInfo, Explanation, Move};
+use super::{InvitationInfo, JoinInfo, JoinToken, Move, TrustBundle};
 use crate::base::{Addr, Name, NodeId, codec};
 use crate::ledger::Hold;
 use crate::model::{Fence, Labels, PeerEntry, Replicas, Selector, Spec, Tier, Timing, Version};
@@ -15,6 +16,7 @@ pub enum Request {
     ApplyPeers {
         entries: Vec<PeerEntry>,
         keep: Vec<Addr>,
+        prune_invited: bool,
         dry_run: bool,
     },
     /// The list in this controller's watched file. Unless it was `edited` on request, a list that the
@@ -25,6 +27,8 @@ pub enum Request {
     },
     AddPeer(PeerEntry),
     RemovePeer(Selector),
+    /// Takes an invited host off the list.
+    Dismiss(NodeId),
     ForgetPeer(Addr),
     Peers,
     SetTier {
@@ -43,6 +47,19 @@ pub enum Request {
         node: String,
         set: Labels,
         remove: Vec<String>,
+    },
+    RevokeNode {
+        node: String,
+    },
+    Admission(AdmissionRequest),
+    Resolve {
+        workload: Name,
+    },
+    Ingress,
+    /// A workload with its revision, or none.
+    SetIngress {
+        workload: Option<(Name, u32)>,
+        designation: u64,
     },
     SetTiming(Timing),
     Timing,
@@ -106,7 +123,9 @@ pub enum Request {
     MoreBackup(u64),
     /// A read that needs no quorum.
     Stale(Box<Request>),
-    /// The only request that a node without a controller takes.
+    /// Answered once this node's host has been let in with its token, or at once if it has none.
+    Joined,
+    /// This and `Joined` are all that a node without a controller takes.
     Shutdown(Departure),
 }
 
@@ -118,7 +137,11 @@ impl Request {
             | Self::Apply { dry_run, .. }
             | Self::Rebalance { dry_run, .. } => *dry_run,
             Self::Stale(request) => request.is_read(),
+            Self::Admission(request) => request.is_read(),
             Self::Peers
+            | Self::Resolve { .. }
+            | Self::Ingress
+            | Self::Joined
             | Self::Nodes
             | Self::Node { .. }
             | Self::Timing
@@ -133,6 +156,9 @@ impl Request {
             Self::ApplyPeerFile { .. }
             | Self::AddPeer(_)
             | Self::RemovePeer(_)
+            | Self::Dismiss(_)
+            | Self::RevokeNode { .. }
+            | Self::SetIngress { .. }
             | Self::ForgetPeer(_)
             | Self::SetTier { .. }
             | Self::SetHold { .. }
@@ -176,6 +202,14 @@ pub enum Reply {
     Audit(Vec<AuditRecord>),
     AuditChecked(AuditCheck),
     Controllers(Vec<ControllerInfo>),
+    Token(JoinToken),
+    Invitation(InvitationInfo),
+    Invitations(Vec<InvitationInfo>),
+    Join(JoinInfo),
+    Bundle(TrustBundle),
+    Federations(Vec<FederationInfo>),
+    Endpoints(Vec<Endpoint>),
+    Ingress(IngressInfo),
     /// The leader's answer to `Backup`: how far the caller's ledger must be before it is copied.
     Reached(Version),
     /// The next bytes of the file, and how to ask for the rest.

@@ -94,6 +94,8 @@ words! {
         Offline = "offline",
         /// The operator said that it gets no new work.
         Disabled = "disabled",
+/// The operator revoked its key, for good.
+Revoked = "revoked",
     }
 }
 
@@ -188,6 +190,8 @@ pub struct PeerInfo {
     pub key: Option<String>,
     /// The key that the entry resolves to: its pin, or its address's binding.
     pub node: Option<NodeId>,
+    /// It is not in the operator's list, and came with a token.
+    pub invited: bool,
     /// Why it could not be learned.
     pub problem: Option<Error>,
 }

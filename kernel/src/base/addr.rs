@@ -51,6 +51,10 @@ impl Addr {
         self.port
     }
 
+    pub fn is_loopback(&self) -> bool {
+        self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    }
+
     pub fn is_quic(&self) -> bool {
         self.quic
     }

@@ -22,6 +22,8 @@ pub enum Kind {
     Keeper = 7,
     RaftMessage = 8,
     Backup = 9,
+    Token = 10,
+    Stream = 11,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,7 +1,8 @@
 use std::time::Duration;
 
 /// The kernel's only source of randomness: a stream expanded from the seed in its `Config`.
-pub(crate) struct Entropy(blake3::OutputReader);
+#[derive(Debug)]
+pub struct Entropy(blake3::OutputReader);
 
 impl Entropy {
     pub fn new(seed: &[u8; 32]) -> Self {

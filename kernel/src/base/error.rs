@@ -92,6 +92,20 @@ codes! {
     Failed = "failed",
     /// The operating system refused something.
     Io = "io",
+    /// The invitation has no use left, or this key has spent its own.
+    InvitationUsed = "invitation-used",
+    /// The invitation is past its expiry.
+    InvitationExpired = "invitation-expired",
+    /// The invitation was revoked.
+    InvitationRevoked = "invitation-revoked",
+    /// The cluster does not accept the token: for its signer, its kind, or a join secret that is gone.
+    TokenRefused = "token-refused",
+    /// The node's key was revoked for good.
+    Revoked = "revoked",
+    /// Two live nodes use one key.
+    DuplicateIdentity = "duplicate-identity",
+    /// The caller has no access to that workload.
+    Forbidden = "forbidden",
 }
 
 impl ErrorCode {

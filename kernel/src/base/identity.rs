@@ -19,6 +19,9 @@ pub struct NodeId([u8; 32]);
 const PEER_ID_PREFIX: [u8; 6] = [0x00, 0x24, 0x08, 0x01, 0x12, 0x20];
 
 impl NodeId {
+    /// The start of a range. It is no key.
+    pub(crate) const LEAST: Self = Self([0; 32]);
+
     /// The id of this public key. Refuses a weak key, for which anyone could forge signatures.
     pub fn from_bytes(key: [u8; 32]) -> Result<Self, Error> {
         match VerifyingKey::from_bytes(&key) {
@@ -98,6 +101,11 @@ impl<'de> Deserialize<'de> for NodeId {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClusterId(pub [u8; 16]);
 
+/// Where a key is in use: one state directory, during one boot of its machine. The directory's lock lets
+/// one process at a time run there, so two processes with one key and one site never overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Site(pub u64);
+
 /// A node's private key.
 #[derive(Clone)]
 pub struct Identity(SigningKey);
@@ -119,6 +127,11 @@ impl Identity {
     pub fn seed(&self, name: &Name) -> Self {
         let material = [&self.secret()[..], name.as_bytes()].concat();
         Self::from_secret(&blake3::derive_key("moorline seed key v1", &material))
+    }
+
+    /// The key that opens what is sealed to this node. It is not the one that signs.
+    pub fn opener(&self) -> Self {
+        Self::from_secret(&blake3::derive_key("moorline opener key v1", &self.secret()))
     }
 
     pub fn sign<T: Signable>(&self, cluster: ClusterId, value: &T) -> Signed<T> {

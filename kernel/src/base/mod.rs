@@ -1,6 +1,7 @@
 //! What everything else is made of: time, keys, names, addresses, errors and the encoding.
 
 mod addr;
+mod cipher;
 pub mod codec;
 mod entropy;
 mod error;
@@ -13,10 +14,11 @@ mod timers;
 pub mod units;
 
 pub use addr::{Addr, DEFAULT_PORT};
-pub(crate) use entropy::Entropy;
+pub use cipher::{DataKey, Encrypted, Wrap};
+pub use entropy::Entropy;
 pub use error::{Error, ErrorCode};
 pub(crate) use few::Few;
-pub use identity::{ClusterId, Identity, NodeId, Signable, Signed};
+pub use identity::{ClusterId, Identity, NodeId, Signable, Signed, Site};
 pub use name::{Name, clip};
 pub use seal::Sealed;
 pub use time::{Instant, Now};

@@ -1,4 +1,4 @@
-//! Bytes that only one key can read: HPKE (RFC 9180), to the X25519 form of an Ed25519 key.
+//! Bytes that only one key can read: HPKE (RFC 9180) over X25519.
 
 use ed25519_dalek::{SigningKey, VerifyingKey};
 use hpke::aead::ChaCha20Poly1305;
@@ -8,6 +8,7 @@ use hpke::rand_core::SeedableRng;
 use hpke::{Deserializable, OpModeR, OpModeS, Serializable};
 use rand_chacha::ChaCha20Rng;
 use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
 
 use super::{Identity, NodeId};
 
@@ -18,7 +19,8 @@ pub struct Sealed {
 }
 
 impl Sealed {
-    /// `purpose` must be the same to open it. `entropy` must be fresh and secret.
+    /// Seals to the X25519 form of `to`, which must be a key that never signs: a recovery key, or a
+    /// node's [`Identity::opener`]. `purpose` must be the same to open it. `entropy` must be fresh and secret.
     pub fn new(to: NodeId, purpose: &str, plain: &[u8], entropy: [u8; 32]) -> Self {
         let point = VerifyingKey::from_bytes(to.as_bytes()).expect("an id is a point").to_montgomery();
         let key = Deserializable::from_bytes(point.as_bytes()).expect("any 32 bytes are an X25519 key");
@@ -35,7 +37,7 @@ impl Sealed {
         Self { encapsulated: encapsulated.to_bytes().into(), ciphertext }
     }
 
-    pub fn open(&self, identity: &Identity, purpose: &str) -> Option<Vec<u8>> {
+    pub fn open(&self, identity: &Identity, purpose: &str) -> Option<Zeroizing<Vec<u8>>> {
         let key =
             Deserializable::from_bytes(&SigningKey::from_bytes(&identity.secret()).to_scalar_bytes()).ok()?;
         let encapsulated = Deserializable::from_bytes(&self.encapsulated).ok()?;
@@ -48,5 +50,6 @@ impl Sealed {
             &[],
         )
         .ok()
+        .map(Zeroizing::new)
     }
 }

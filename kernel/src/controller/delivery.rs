@@ -8,7 +8,7 @@ use super::leader::Leader;
 use crate::base::Instant;
 use crate::io::Io;
 use crate::ledger::{Ledger, Phase};
-use crate::model::{Fence, Version};
+use crate::model::Fence;
 use crate::wire::{Desired, ToHost};
 
 /// How long a message may be on its way before it counts as lost. Each repeat doubles this, so a
@@ -16,22 +16,46 @@ use crate::wire::{Desired, ToHost};
 const PATIENCE: Duration = Duration::from_millis(250);
 const DOUBLINGS: u32 = 5;
 
-#[derive(Debug, Default)]
-pub(super) struct Delivery {
+/// One host's progress through a state that has versions `V`, and parts `K` that change.
+#[derive(Debug)]
+pub(super) struct Delivery<V, K> {
     /// What the host will have once all that was sent arrives. Without it, everything is sent.
-    sent: Option<Version>,
+    sent: Option<V>,
     /// The oldest version that the host has not acknowledged, and when that was sent.
-    awaited: Option<(Version, Instant)>,
+    awaited: Option<(V, Instant)>,
     repeats: u32,
-    changed: BTreeSet<Fence>,
+    changed: BTreeSet<K>,
 }
 
-impl Delivery {
-    pub fn changed(&mut self, fence: Fence) {
-        self.changed.insert(fence);
+impl<V: Copy + Ord, K: Ord> Delivery<V, K> {
+    pub fn new() -> Self {
+        Self { sent: None, awaited: None, repeats: 0, changed: BTreeSet::new() }
     }
 
-    pub fn needs_resend(&mut self, now: Instant, received: Version) -> bool {
+    pub fn changed(&mut self, part: K) {
+        self.changed.insert(part);
+    }
+
+    /// Has the next message be everything.
+    pub fn restart(&mut self) {
+        self.sent = None;
+    }
+
+    /// Counts `version` as sent, if there is anything to send. Returns the version that the message is a
+    /// delta to, and the parts in it. Without such a version, it must hold everything.
+    pub fn next(&mut self, now: Instant, reachable: bool, version: V) -> Option<(Option<V>, BTreeSet<K>)> {
+        if !reachable {
+            *self = Self::new();
+            return None;
+        }
+        if self.sent.is_some() && self.changed.is_empty() {
+            return None;
+        }
+        self.awaited.get_or_insert((version, now));
+        Some((self.sent.replace(version), std::mem::take(&mut self.changed)))
+    }
+
+    pub fn needs_resend(&mut self, now: Instant, received: V) -> bool {
         match self.awaited {
             Some((version, _)) if received >= version => {
                 self.awaited = self.sent.filter(|sent| received < *sent).map(|sent| (sent, now));
@@ -49,25 +73,19 @@ impl Delivery {
 impl Leader {
     pub fn deliver(&mut self, io: &mut Io, ledger: &Ledger) {
         while let Some(host) = self.fleet.undelivered.pop_first() {
-            let live = self.fleet.contacts.get_mut(&host).and_then(|contact| contact.live.as_mut());
+            let live = self.fleet.live(host);
             let Some(live) = live.filter(|_| ledger.nodes.get(&host).is_some_and(|row| !row.unsurveyed))
             else {
                 continue;
             };
-            let delivery = &mut live.delivery;
-            let changed = std::mem::take(&mut delivery.changed);
-            if !io.can_reach(host) {
-                *delivery = Delivery::default();
+            let version = ledger.cluster.version;
+            let Some((base, changed)) = live.delivery.next(io.now, io.can_reach(host), version) else {
                 continue;
-            }
-            let fences: Vec<Fence> = match delivery.sent {
-                Some(_) if changed.is_empty() => continue,
+            };
+            let fences: Vec<Fence> = match base {
                 Some(_) => changed.into_iter().collect(),
                 None => ledger.instances_on(host).map(|(fence, _)| fence).collect(),
             };
-            let version = ledger.cluster.version;
-            let base = delivery.sent.replace(version);
-            delivery.awaited.get_or_insert((version, io.now));
             let mut desired = Desired {
                 host,
                 session: live.session,

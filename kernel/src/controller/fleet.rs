@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::delivery::Delivery;
 use crate::api::{Health, Status};
-use crate::base::{Addr, Error, Instant, NodeId, Timers};
+use crate::base::{Addr, Error, Instant, NodeId, Site, Timers};
 use crate::ledger::{Command, Ledger, NodeCommand, Phase};
 use crate::limits;
-use crate::model::{Facts, Fence, MoveAfter, Presence, Version, Vitals};
+use crate::model::{Facts, Fence, MoveAfter, Presence, Topic, Version, Vitals};
 use crate::wire::{Observed, Session};
 
 /// While most hosts are silent, the work of one of them is moved this often.
@@ -53,6 +53,11 @@ pub(super) struct Contact {
     pub found_at: Option<Addr>,
     /// Where it says that it can be dialled.
     pub advertised: Option<Addr>,
+    pub listening: Vec<Addr>,
+    /// That of its session, or the one that is being recorded before it gets one. A Seed has none.
+    pub site: Option<Site>,
+    /// When two live processes last had its key.
+    pub twins_at: Option<Instant>,
     /// The roster that it knocked with, until it is greeted.
     pub roster: Version,
     pub duties: Duties,
@@ -68,7 +73,11 @@ pub(super) struct Live {
     pub session: Session,
     pub seq: u64,
     pub report: u64,
-    pub delivery: Delivery,
+    pub delivery: Delivery<Version, Fence>,
+    pub routes: Delivery<u64, (Topic, Fence)>,
+    /// The key to seal to.
+    pub opener: NodeId,
+    pub next_join: Instant,
 }
 
 /// A host's latest report.
@@ -143,6 +152,10 @@ impl Fleet {
         self.contacts.get_mut(&node).expect("it was just made")
     }
 
+    pub fn live(&mut self, node: NodeId) -> Option<&mut Live> {
+        self.contacts.get_mut(&node)?.live.as_mut()
+    }
+
     pub fn remove(&mut self, node: NodeId) {
         self.set_health(node, Health::Offline);
         self.stranger_count -=
@@ -159,7 +172,7 @@ impl Fleet {
         } else {
             self.watches.remove(&fence);
         }
-        if let Some(live) = self.contacts.get_mut(&node).and_then(|contact| contact.live.as_mut()) {
+        if let Some(live) = self.live(node) {
             live.delivery.changed(fence);
             self.undelivered.insert(node);
         }
@@ -222,14 +235,19 @@ impl Fleet {
     }
 
     /// Commands that bring the rows up to date with what their nodes have said.
-    pub fn unrecorded(&mut self, ledger: &Ledger) -> Vec<Command> {
+    pub fn unrecorded(&mut self, ledger: &Ledger, me: NodeId) -> Vec<Command> {
         let mut commands = Vec::new();
         while commands.len() < limits::COMMANDS_PER_ENTRY
             && let Some(node) = self.spoke.pop_first()
         {
-            let (Some(contact), Some(row)) = (self.contacts.get(&node), ledger.nodes.get(&node)) else {
+            let (Some(contact), Some(row)) =
+                (self.contacts.get(&node), ledger.nodes.get(&node).filter(|row| !row.revoked))
+            else {
                 continue;
             };
+            if let Some(site) = contact.site.filter(|site| row.site != Some(*site)) {
+                commands.push(Command::Node(NodeCommand::Arrive { node, site, vouched: node == me }));
+            }
             if let Some(facts) = contact.facts.as_ref().filter(|facts| row.facts.as_deref() != Some(facts)) {
                 commands.push(Command::Node(NodeCommand::Describe { node, facts: facts.clone() }));
             }
@@ -260,6 +278,9 @@ impl Contact {
             problem: None,
             found_at: None,
             advertised: None,
+            listening: Vec::new(),
+            site: None,
+            twins_at: None,
             roster: Version::default(),
             duties: Duties::NONE,
             interval: limits::HEARTBEAT,

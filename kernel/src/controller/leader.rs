@@ -5,11 +5,13 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::candidates::Candidates;
+use super::directory::Directory;
 use super::fleet::Fleet;
 use super::probes::Probes;
 use super::proposals::{Origin, Proposals};
 use super::quorum::Quorum;
 use super::reconcile::Reconciler;
+use super::refusals::Refusals;
 use super::requests::LogReads;
 use super::seating::{self, Seating};
 use super::syncs::Syncs;
@@ -19,6 +21,7 @@ use crate::io::Io;
 use crate::ledger::{AuditCommand, Change, Command, Ledger, Outcome};
 use crate::model::Tier;
 use crate::placement::Hooks;
+use crate::wire::ToHost;
 
 /// The leader wakes at least this often, so that it notices having been paused.
 const PULSE: Duration = Duration::from_millis(250);
@@ -30,6 +33,8 @@ pub(super) struct Leader {
     pub identity: Identity,
     pub proposals: Proposals,
     pub fleet: Fleet,
+    pub directory: Directory,
+    pub refusals: Refusals,
     pub probes: Probes,
     pub syncs: Syncs,
     pub quorum: Quorum,
@@ -64,6 +69,8 @@ impl Leader {
             proposals: Proposals::default(),
             candidates: Candidates::new(ledger, &fleet, hooks),
             fleet,
+            directory: Directory::default(),
+            refusals: Refusals::default(),
             probes: Probes::default(),
             syncs: Syncs::default(),
             quorum: Quorum::default(),
@@ -102,6 +109,9 @@ impl Leader {
                     self.fleet.reconsider(ledger.instances_of(&name).map(|(_, row)| row.node));
                     self.reconciler.on_workload(ledger, &mut self.candidates, &name);
                 }
+                Change::Ingress(name) => {
+                    self.directory.dirty.extend(ledger.instances_of(&name).map(|(_, row)| row.node))
+                }
                 Change::Timing => {
                     self.fleet.changed_rows.extend(ledger.nodes.keys());
                     self.fleet.reconsider(ledger.nodes.keys().copied());
@@ -110,6 +120,7 @@ impl Leader {
                     self.fleet.on_instance(io.now, ledger, fence, node);
                     self.reconciler.touch(&workload, replica);
                     self.candidates.touch(node);
+                    self.directory.dirty.insert(node);
                     self.reconciler.on_instance(io.now, node, ledger.instances.get(&fence).map(Box::as_ref));
                     if let Some(row) = ledger.instances.get(&fence) {
                         io.emit(Event::Instance(self.instance_info(ledger, fence, row)));
@@ -128,6 +139,9 @@ impl Leader {
                 }
                 (Origin::Call(id) | Origin::Sync(id, _), reply) => io.answer(id, reply),
                 (Origin::Answer(addr), reply) => self.on_answer_applied(io, ledger, addr, reply),
+                (Origin::Join(host, session), reply) => {
+                    io.tell_host(host, ToHost::Verdict { session, result: reply.map(drop) })
+                }
                 (Origin::Nobody, _) => {}
             }
         }
@@ -144,6 +158,8 @@ impl Leader {
         self.log_reads.expire(io, ledger);
         self.quorum.flush(io, self.term);
         self.flush_seating(io, ledger);
+        // Routes go first, so that an instance can reach its targets as soon as it starts.
+        self.flush_directory(io, ledger);
         self.deliver(io, ledger);
         let due = self.proposals.is_due(io.now);
         if let Some(why) = &self.stalled {
@@ -155,7 +171,7 @@ impl Leader {
     }
 
     pub fn plan(&mut self, io: &Io, ledger: &Ledger) -> Vec<Command> {
-        let mut plan = self.fleet.unrecorded(ledger);
+        let mut plan = self.fleet.unrecorded(ledger, io.me);
         if !self.awaits_surveys(io, ledger) {
             // Placements are judged against the rows as they are now, so they precede changes to them.
             plan.splice(0..0, self.reconciler.plan(io.now, ledger, &mut self.fleet, &mut self.candidates));
@@ -195,6 +211,10 @@ impl Leader {
     }
 
     pub fn footprint(&self) -> usize {
-        self.proposals.len() + self.fleet.footprint() + self.probes.len() + self.reconciler.footprint()
+        self.proposals.len()
+            + self.fleet.footprint()
+            + self.directory.len()
+            + self.probes.len()
+            + self.reconciler.footprint()
     }
 }

@@ -3,13 +3,16 @@
 //! Three jobs are kept apart. [`reconcile`] decides what should exist, [`placement`](crate::placement) where it goes,
 //! and [`delivery`] how a host hears of it.
 
+mod admission;
 mod backups;
 mod calls;
 mod candidates;
 mod delivery;
+mod directory;
 mod explain;
 mod fellows;
 mod fleet;
+mod joins;
 mod leader;
 mod objections;
 mod parcels;
@@ -19,9 +22,11 @@ mod quorum;
 mod rebalance;
 mod reconcile;
 mod recovery;
+mod refusals;
 mod requests;
 mod seating;
 mod sessions;
+mod sites;
 mod syncs;
 mod transfers;
 mod trial;
@@ -35,10 +40,10 @@ use self::fellows::Fellows;
 use self::leader::Leader;
 use self::transfers::Transfers;
 use crate::base::codec::{self, Kind};
-use crate::base::{Addr, ClusterId, Error, ErrorCode, Identity, Instant, Name, NodeId};
+use crate::base::{Addr, ClusterId, Entropy, Error, ErrorCode, Identity, Instant, Name, NodeId};
 use crate::io::Io;
 use crate::journal::Ticket;
-use crate::ledger::{Body, Entry, Founding, Ledger};
+use crate::ledger::{Body, Change, Entry, FirstKeys, Founding, Ledger};
 use crate::model::{Tier, Version};
 use crate::placement::Hooks;
 use crate::port::{Effect, LogCommand, LogEvent, Members};
@@ -55,7 +60,7 @@ const BEGIN_RETRY: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug)]
 pub struct ControllerConfig {
     /// The controllers of a cluster that is founded at this start. Empty if the node was started as a host.
-    pub founders: Vec<(NodeId, Name)>,
+    pub founders: Vec<Founder>,
     /// Audit records between checkpoints, in such a cluster.
     pub audit_span: u32,
     /// A longer message to another controller goes in pieces of this size.
@@ -63,6 +68,33 @@ pub struct ControllerConfig {
     /// A snapshot or a backup is made in pages of this size.
     pub page_bytes: usize,
     pub hooks: Hooks,
+}
+
+#[derive(Clone, Debug)]
+pub struct Founder {
+    id: NodeId,
+    opener: NodeId,
+    name: Name,
+}
+
+impl Founder {
+    pub fn new(identity: &Identity, name: Name) -> Self {
+        Self { id: identity.id(), opener: identity.opener().id(), name }
+    }
+}
+
+impl ControllerConfig {
+    fn founding(&self, entropy: &mut Entropy) -> Founding {
+        Founding {
+            cluster: ClusterId(entropy.bytes()),
+            controllers: self.founders.iter().map(|founder| (founder.id, founder.name.clone())).collect(),
+            audit_span: self.audit_span,
+            keys: Box::new(FirstKeys::new(
+                self.founders.iter().map(|founder| (founder.id, founder.opener)),
+                entropy,
+            )),
+        }
+    }
 }
 
 pub(crate) struct Controller {
@@ -199,6 +231,12 @@ impl Controller {
     fn on_committed(&mut self, io: &mut Io, index: u64, entry: Entry) {
         let outcome = self.ledger.apply(index, entry);
         self.on_ledger_changed(io);
+        io.reviews.extend(
+            outcome
+                .changes
+                .iter()
+                .filter_map(|change| if let Change::Node(node) = change { Some(*node) } else { None }),
+        );
         let reign = self.ledger.cluster.reign.number;
         if let Role::TakingOver { propose_at, .. } = &mut self.role
             && self.ledger.cluster.reign.began.index == index
@@ -225,6 +263,7 @@ impl Controller {
 
     pub fn on_message(&mut self, io: &mut Io, from: NodeId, message: ToController) {
         match (&mut self.role, message) {
+            _ if self.ledger.is_revoked(from) => io.tell_host(from, ToHost::Revoked(from)),
             (Role::Leading(leader), message) => leader.on_message(io, &self.ledger, from, message),
             (_, ToController::Knock(roster) | ToController::Heartbeat(Heartbeat { roster, .. })) => {
                 self.send_chain(io, from, roster);
@@ -261,6 +300,10 @@ impl Controller {
         self.with_leader(|leader, ledger| leader.on_discovered(io, ledger, peer, addr));
     }
 
+    pub fn on_twins(&mut self, io: &mut Io, peer: NodeId) {
+        self.with_leader(|leader, ledger| leader.on_twins(io, ledger, peer));
+    }
+
     pub fn on_problem(&mut self, io: &mut Io, peer: NodeId, problem: Error) {
         self.with_leader(|leader, ledger| leader.on_problem(io, ledger, peer, problem));
     }
@@ -286,11 +329,7 @@ impl Controller {
             Role::Leading(leader) => leader.flush(io, &self.ledger),
             Role::TakingOver { reign, propose_at, .. } if *propose_at <= io.now => {
                 *propose_at = io.now + BEGIN_RETRY;
-                let founding = Founding {
-                    cluster: ClusterId(io.entropy.bytes()),
-                    controllers: self.config.founders.clone(),
-                    audit_span: self.config.audit_span,
-                };
+                let founding = (!self.ledger.is_founded()).then(|| self.config.founding(&mut io.entropy));
                 proposals::propose(
                     io,
                     *reign,

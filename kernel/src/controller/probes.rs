@@ -7,7 +7,7 @@ use super::proposals::Origin;
 use crate::api::Reply;
 use crate::base::{Addr, Error, ErrorCode, Instant, NodeId, Timers};
 use crate::io::Io;
-use crate::ledger::{Command, Ledger, TrustCommand};
+use crate::ledger::{Command, Ledger, NodeKind, TrustCommand};
 use crate::model::{PeerEntry, Selector, Tier};
 
 #[derive(Debug, Default)]
@@ -94,6 +94,13 @@ impl Leader {
         if io.can_reach(node) {
             return;
         }
+        io.links.seek(
+            node,
+            ledger
+                .nodes
+                .get(&node)
+                .is_some_and(|row| row.tier > Tier::Discovered && !matches!(row.kind, NodeKind::Seed { .. })),
+        );
         for addr in ledger.entries_of(node).filter_map(PeerEntry::addr) {
             self.probes.schedule(io, addr);
         }
@@ -155,6 +162,10 @@ impl Leader {
                 return self.finish_probe(io, addr, Some(problem));
             }
         };
+        if let Err(problem) = ledger.check_not_revoked(key) {
+            self.greet(io, ledger, key);
+            return self.finish_probe(io, addr, Some(problem));
+        }
         let entry = listed(ledger, &addr);
         let expected = entry.and_then(|entry| ledger.resolve(entry));
         let recorded = ledger.nodes.get(&key).is_some_and(|row| row.addr.as_ref() == Some(&addr));

@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::base::codec::{self, Kind};
-use crate::base::{Addr, Error, ErrorCode, Instant};
+use crate::base::{Addr, Error, ErrorCode, Instant, NodeId};
 use crate::io::Io;
 use crate::ledger::{Asker, Body, Caller, Command, Entry};
 use crate::limits;
 use crate::model::Selector;
 use crate::port::{Effect, LogCommand};
+use crate::wire::Session;
 
 /// With fewer callers than this, an entry never waits for more.
 const CROWD: usize = 8;
@@ -32,6 +33,7 @@ pub(super) enum Origin {
     /// A call that goes on to wait for dials.
     Sync(Caller, Scope),
     Answer(Addr),
+    Join(NodeId, Session),
 }
 
 /// The entries that a call waits for.
@@ -124,9 +126,12 @@ impl Proposals {
     }
 
     /// Callers try again under the next reign, by when the entry in flight has counted or never will.
-    pub fn abandon(mut self, io: &mut Io) {
-        let origins =
-            self.landed(io.now).into_iter().chain(self.queue.into_iter().map(|(_, _, origin)| origin));
+    pub fn abandon(self, io: &mut Io) {
+        let origins = self
+            .in_flight
+            .into_iter()
+            .flat_map(|(_, origins)| origins)
+            .chain(self.queue.into_iter().map(|(_, _, origin)| origin));
         origins.filter_map(|origin| origin.caller()).for_each(|caller| io.answer(caller, Err(deposed())));
     }
 }

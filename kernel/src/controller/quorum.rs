@@ -28,6 +28,8 @@ struct Round {
     leases: BTreeMap<NodeId, (Session, u64)>,
     /// Worked out before the round began, and so true at a moment when this controller led.
     answers: Vec<(Caller, Result<Reply, Error>)>,
+    /// The same, for hosts, which ask again if they get none.
+    verdicts: BTreeMap<NodeId, ToHost>,
 }
 
 impl Round {
@@ -51,12 +53,18 @@ impl Quorum {
         self.waiting.answers.push((caller, reply));
     }
 
+    pub fn tell(&mut self, host: NodeId, verdict: ToHost) {
+        self.waiting.verdicts.insert(host, verdict);
+    }
+
     pub fn flush(&mut self, io: &mut Io, term: u64) {
         let overdue = |round: &mut (u64, Instant, Round)| round.1 + limits::LEADERLESS <= io.now;
         if let Some((_, _, round)) = self.rounds.pop_front_if(overdue) {
             round.abandon(io);
         }
-        let idle = self.waiting.leases.is_empty() && self.waiting.answers.is_empty();
+        let idle = self.waiting.leases.is_empty()
+            && self.waiting.answers.is_empty()
+            && self.waiting.verdicts.is_empty();
         if idle || self.rounds.back().is_some_and(|(_, began, _)| io.now < *began + OVERLAP) {
             return;
         }
@@ -88,6 +96,7 @@ impl Leader {
             return round.abandon(io);
         }
         io.answers.extend(round.answers);
+        round.verdicts.into_iter().for_each(|(host, verdict)| io.tell_host(host, verdict));
         for (host, (session, seq)) in round.leases {
             let mut fences = Vec::new();
             for (fence, row) in ledger.instances_on(host).filter(|(_, row)| row.phase == Phase::Active) {

@@ -5,11 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::leader::Leader;
 use super::proposals::{self, Origin, Scope};
 use super::syncs;
+use crate::access::Credential;
 use crate::api::{Reply, Request, SyncReport};
-use crate::base::{Error, ErrorCode, Identity, Instant, NodeId, clip};
+use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, NodeId, clip};
 use crate::io::Io;
 use crate::ledger::{
-    Caller, Command, InstanceCommand, Ledger, NodeCommand, SeatChange, TrustCommand, WorkloadCommand,
+    Caller, Command, Designate, InstanceCommand, Ledger, NodeCommand, SeatChange, TrustCommand,
+    WorkloadCommand,
 };
 use crate::limits;
 use crate::model::{Facts, Fence, PeerList, Replicas, Roster, Selector, Spec};
@@ -19,7 +21,7 @@ use crate::wire::{Ping, ToHost};
 /// Audit records in one reply.
 const AUDIT_PAGE: usize = 4096;
 
-enum Handling {
+pub(super) enum Handling {
     Answer(Reply),
     Propose(Command),
     Sync(TrustCommand, Scope),
@@ -39,7 +41,8 @@ impl Leader {
             Some(why) if !request.is_read() => Some(proposals::refused(why)),
             _ => None,
         };
-        let handling = refusal.map_or_else(|| self.handling(io, ledger, caller, request), Err);
+        let mut entropy = Entropy::new(&io.entropy.bytes());
+        let handling = refusal.map_or_else(|| self.handling(io, ledger, caller, request, &mut entropy), Err);
         match (handling, ledger.receipt(caller.call)) {
             // It has taken effect on an earlier try. A sync still has its dials to wait for.
             (handling, Some(result)) if !matches!(handling, Ok(Handling::Sync(..))) => {
@@ -77,8 +80,9 @@ impl Leader {
             Self::new(&mut io.detached(), ledger, 0, identity.clone(), &[], Default::default());
         onlooker.reconciler.survey_all(io.now, ledger, &mut onlooker.fleet, &mut onlooker.candidates);
         heard.iter().for_each(|(id, (at, ping))| onlooker.seating.hear(*id, *at, ping));
-        match onlooker.handling(io, ledger, caller, request)? {
-            Handling::Answer(reply) => Ok(reply),
+        match onlooker.handling(io, ledger, caller, request, &mut Entropy::new(&[0; 32]))? {
+            // It would have been made without randomness.
+            Handling::Answer(reply) if !matches!(reply, Reply::Token(_)) => Ok(reply),
             _ => Err(ErrorCode::NoQuorum.with("only a leader can answer that")),
         }
     }
@@ -89,18 +93,19 @@ impl Leader {
         ledger: &Ledger,
         caller: Caller,
         request: Request,
+        entropy: &mut Entropy,
     ) -> Result<Handling, Error> {
         use Handling::{Answer, Propose, Sync};
         self.looks.set(0);
         let workload = |command| Propose(Command::Workload(command));
         Ok(match request {
-            Request::ApplyPeers { entries, keep, dry_run } => {
+            Request::ApplyPeers { entries, keep, prune_invited, dry_run } => {
                 let list = PeerList::new(entries)?;
                 if !dry_run {
-                    return Ok(Sync(TrustCommand::SetPeers { list, keep }, Scope::All));
+                    return Ok(Sync(TrustCommand::SetPeers { list, keep, prune_invited }, Scope::All));
                 }
                 Answer(Reply::Synced(SyncReport {
-                    changes: ledger.preview_sync(list.entries(), &keep.into_iter().collect()),
+                    changes: ledger.preview_sync(list.entries(), &keep.into_iter().collect(), prune_invited),
                     failed: Vec::new(),
                     warnings: list
                         .entries()
@@ -119,6 +124,25 @@ impl Leader {
             Request::RemovePeer(selector) => Sync(TrustCommand::RemovePeer(selector), Scope::None),
             Request::ForgetPeer(addr) => {
                 Sync(TrustCommand::Forget(addr.clone()), Scope::One(Selector::Addr(addr)))
+            }
+            Request::Dismiss(node) => Sync(TrustCommand::Dismiss(node), Scope::None),
+            Request::RevokeNode { node } => {
+                // A key can be revoked before it is ever seen.
+                Propose(Command::Node(NodeCommand::Revoke(
+                    node.parse().or_else(|_| self.find_node(ledger, &node))?,
+                )))
+            }
+            Request::Admission(request) => self.admission(io, ledger, request, entropy)?,
+            Request::Resolve { workload } => Answer(Reply::Endpoints(self.resolve(ledger, &workload)?)),
+            Request::Ingress => Answer(Reply::Ingress(ledger.cluster.ingress.info())),
+            Request::SetIngress { workload, designation } => {
+                let credential = ledger.data_key(&self.identity)?.encrypt(
+                    Credential::PURPOSE,
+                    &entropy.bytes::<32>(),
+                    entropy,
+                );
+                let holder = workload.map(|(name, revision)| (name, revision, credential));
+                Propose(Command::Ingress(Designate { after: designation, holder }))
             }
             Request::Peers => Answer(Reply::Peers(self.peers(io, ledger))),
             Request::SetTier { node, tier } => {
@@ -202,8 +226,10 @@ impl Leader {
                 ledger.may_unseat(node).map(|()| Handling::Unseat(node))?
             }
             Request::Backup { .. } => Answer(Reply::Reached(ledger.cluster.version)),
-            Request::Stale(request) if request.is_read() => self.handling(io, ledger, caller, *request)?,
-            Request::Stale(_) | Request::MoreBackup(_) | Request::Shutdown(_) => {
+            Request::Stale(request) if request.is_read() => {
+                self.handling(io, ledger, caller, *request, entropy)?
+            }
+            Request::Stale(_) | Request::MoreBackup(_) | Request::Joined | Request::Shutdown(_) => {
                 return Err(ErrorCode::Invalid.with("only a read can be asked for as stale"));
             }
         })

@@ -113,11 +113,22 @@ impl Leader {
         else {
             return io.refuse(from, "it was not offered that seat");
         };
+        let opener = self.fleet.live(node).map(|live| live.opener);
+        let left = || {
+            ErrorCode::Unreachable.with(format!("{} has no session with the leader", ledger.name_of(node)))
+        };
+        let wrap = match ledger
+            .data_key(&self.identity)
+            .and_then(|key| Ok(key.wrap(opener.ok_or_else(left)?, &mut io.entropy)))
+        {
+            Ok(wrap) => wrap,
+            Err(error) => return io.answer(caller, Err(error)),
+        };
         let mut link = roster.endorsed_by(&self.identity, cluster);
         link.signatures.push((node, signed));
         self.proposals.push(
             Some(actor),
-            Command::Seat(SeatCommand::Add { node, roster, link }),
+            Command::Seat(SeatCommand::Add { node, roster, link, wrap }),
             Origin::Call(caller),
         );
     }

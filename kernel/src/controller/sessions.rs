@@ -6,17 +6,15 @@ use std::time::Duration;
 use super::delivery::Delivery;
 use super::fleet::{Live, Seen};
 use super::leader::Leader;
-use super::proposals::Origin;
+use super::sites;
 use crate::api::{Event, Health};
 use crate::base::{Addr, Error, ErrorCode, NodeId, Signed};
 use crate::io::Io;
-use crate::ledger::{AuditCommand, Command, Hold, Ledger, NodeKind};
+use crate::ledger::{Hold, Ledger, NodeKind};
 use crate::limits;
 use crate::model::{MoveAfter, Presence};
 use crate::wire::{Ack, Activity, Description, Heartbeat, Report, ToController, ToHost};
 
-/// How long a node that was never listed is shown after it was last noticed.
-const STRANGER_LIFE: Duration = Duration::from_secs(600);
 /// When a node is offline in a cluster whose `move_after` is `never`.
 const OFFLINE_AFTER: Duration = Duration::from_secs(60);
 
@@ -47,11 +45,21 @@ impl Leader {
             }
             ToController::Description(signed) => self.on_description(io, ledger, from, &signed),
             ToController::Heartbeat(heartbeat) => self.on_heartbeat(io, ledger, from, heartbeat),
+            ToController::Join { session, pass, proof } => {
+                self.on_join(io, ledger, from, session, &pass, &proof)
+            }
             ToController::Logs { id, chunk } => self.log_reads.answer(io, from, id, chunk),
         }
     }
 
     pub fn greet(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId) {
+        self.fleet.contact(io.now, ledger, node);
+        if ledger.is_revoked(node) {
+            return io.tell_host(node, ToHost::Revoked(node));
+        }
+        if self.is_arriving(ledger, node) {
+            return;
+        }
         let contact = self.fleet.contact(io.now, ledger, node);
         let (nonce, chain) = (
             *contact.offer.get_or_insert_with(|| io.entropy.u64()),
@@ -79,42 +87,43 @@ impl Leader {
         self.syncs.touch_node(ledger, node);
     }
 
-    /// Tells the operator of a refusal, in the log, the events and the audit chain.
-    pub fn raise(&mut self, io: &mut Io, subject: String, error: Error) {
-        tracing::warn!(subject, code = %error.code(), "{error}");
-        let command =
-            AuditCommand::Refused { subject: subject.clone(), detail: format!("{}: {error}", error.code()) };
-        if self.proposals.len() < limits::CALLS {
-            self.proposals.push(None, Command::Audit(command), Origin::Nobody);
-        }
-        io.emit(Event::Problem { subject, error });
-    }
-
     fn on_description(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, signed: &Signed<Description>) {
         let Some(contact) = self.fleet.contacts.get_mut(&from).filter(|contact| contact.offer.is_some())
         else {
             return io.refuse(from, "a description that was not asked for");
         };
         let fresh = |description: &Description| Some(description.session.nonce) == contact.offer;
-        let Some(Description { session, facts, addr }) = signed.open(from, ledger.cluster.id).filter(fresh)
+        let Some(Description { session, facts, addr, mut listening, opener }) =
+            signed.open(from, ledger.cluster.id).filter(fresh)
         else {
             return io.refuse(from, "a description that is stale, or signed by another key");
         };
         contact.offer = None;
-        if let Err(error) = facts.validate() {
+        if let Err(error) = facts.validate().and(NodeId::from_bytes(*opener.as_bytes())) {
             return self.on_problem(io, ledger, from, error);
         }
-        contact.live = Some(Live { session, seq: 0, report: 0, delivery: Delivery::default() });
+        if !self.may_begin(io, ledger, from) {
+            return;
+        }
+        let contact = self.fleet.contact(io.now, ledger, from);
+        let (delivery, routes) = (Delivery::new(), Delivery::new());
+        contact.live = Some(Live { session, seq: 0, report: 0, delivery, routes, opener, next_join: io.now });
+        listening.truncate(limits::ADDRESSES);
+        contact.listening = listening;
         (contact.facts, contact.advertised, contact.problem) = (Some(facts), addr, None);
         self.fleet.spoke.insert(from);
         self.fleet.undelivered.insert(from);
+        self.directory.untold.insert(from);
+        self.directory.dirty.insert(from);
         self.probes.on_session(ledger, from);
         self.syncs.touch_node(ledger, from);
     }
 
     fn on_heartbeat(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, mut beat: Heartbeat) {
         let contact = self.fleet.contact(io.now, ledger, from);
-        let Some(live) = contact.live.as_mut().filter(|live| live.session == beat.session) else {
+        // A copy of a whole machine's memory would know the session too.
+        let here = io.links.site(from).is_none_or(|site| contact.site == Some(site));
+        let Some(live) = contact.live.as_mut().filter(|live| here && live.session == beat.session) else {
             return self.greet(io, ledger, from);
         };
         if beat.seq <= live.seq {
@@ -124,6 +133,7 @@ impl Leader {
         live.seq = beat.seq;
         live.report = report.as_ref().map_or(live.report, |report| report.number);
         let resend = live.delivery.needs_resend(io.now, beat.received);
+        self.directory.untold.extend(live.routes.needs_resend(io.now, beat.routes).then_some(from));
         let ack = Ack {
             session: beat.session,
             report: live.report,
@@ -139,7 +149,7 @@ impl Leader {
         if let Some(vitals) = beat.vitals {
             contact.vitals = Some(Box::new(vitals.sanitized()));
         }
-        if contact.duties.leases {
+        if contact.duties.leases && contact.site == sites::recorded(ledger, from) {
             self.quorum.request_lease(from, beat.session, beat.seq);
         }
         self.fleet.spoke.extend(spoke.then_some(from));
@@ -181,6 +191,7 @@ impl Leader {
                 instances.insert(fence, (observed, same.map_or(io.now, |(_, since)| *since)));
             }
         }
+        self.directory.dirty.insert(from);
         contact.seen = Some(Seen { stored: report.stored, store_failing: report.store_failing, instances });
         if before.as_ref().is_none_or(|seen| seen.store_failing != report.store_failing) {
             self.on_standing(ledger, from);
@@ -211,7 +222,7 @@ impl Leader {
     }
 
     pub fn on_discovered(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId, addr: Addr) {
-        if node != io.me {
+        if node != io.me && !ledger.is_revoked(node) {
             self.fleet.contact(io.now, ledger, node).found_at = Some(addr);
             self.assess(io, ledger, node);
             self.probe_node(io, ledger, node);
@@ -220,13 +231,19 @@ impl Leader {
 
     /// The node's row was added, changed or removed.
     pub fn on_node_row(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId) {
-        let Some(row) = ledger.nodes.get(&node) else { return self.fleet.remove(node) };
+        let Some(row) = ledger.nodes.get(&node) else {
+            io.links.seek(node, false);
+            return self.fleet.remove(node);
+        };
         if let NodeKind::Seed { owner, .. } = row.kind
             && owner != io.me
         {
             io.remote_seeds.insert(node, owner);
         }
         let contact = self.fleet.contact(io.now, ledger, node);
+        if row.revoked {
+            (contact.live, contact.offer) = (None, None);
+        }
         contact.drain = match row.hold {
             Some(Hold::Draining { deadline }) => {
                 contact.drain.filter(|(old, _)| *old == deadline).or(Some((deadline, io.now)))
@@ -245,6 +262,7 @@ impl Leader {
 
     /// Something has changed that bears on what the node may be given, or may keep.
     fn on_standing(&mut self, ledger: &Ledger, node: NodeId) {
+        self.directory.dirty.insert(node);
         self.candidates.touch(node);
         self.reconciler.on_node(ledger, node);
         self.syncs.touch_node(ledger, node);
@@ -293,7 +311,7 @@ impl Leader {
             .fleet
             .strangers
             .next()
-            .filter(|at| *at + STRANGER_LIFE <= io.now)
+            .filter(|at| *at + limits::STRANGER_LIFE <= io.now)
             .and_then(|at| self.fleet.strangers.pop(at))
         {
             self.fleet.remove(node);

@@ -175,13 +175,19 @@ impl Leader {
 
     pub fn entry_problem(&self, io: &Io, ledger: &Ledger, entry: &PeerEntry) -> Option<Error> {
         let key = ledger.resolve(entry);
+        let revoked = key.and_then(|key| ledger.check_not_revoked(key).err());
         let dial = entry.addr().and_then(|addr| self.probes.problem(addr));
+        if revoked.is_some() && dial.is_none_or(|problem| problem.code() != ErrorCode::KeyMismatch) {
+            return revoked;
+        }
         let connected = key.is_some_and(|key| io.can_reach(key));
         if let Some(problem) = dial.filter(|problem| !connected || problem.code() == ErrorCode::KeyMismatch) {
             return Some(problem.clone());
         }
         let key = key?;
-        let never_met = entry.addr().is_none() && !connected && ledger.nodes.get(&key)?.facts.is_none();
+        let found = self.fleet.contacts.get(&key)?.found_at.is_some();
+        let never_met =
+            entry.addr().is_none() && !connected && !found && ledger.nodes.get(&key)?.facts.is_none();
         self.fleet.contacts.get(&key)?.problem.clone().or_else(|| {
             let advice = format!("on that machine, run `moorline host --controller {}@ADDRESS`", io.me);
             never_met.then(|| {

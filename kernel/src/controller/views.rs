@@ -3,6 +3,7 @@
 use super::leader::Leader;
 use super::objections::Objections;
 use super::reconcile::{Need, Progress};
+use super::sites;
 use crate::api::{
     GpuInfo, Health, InstanceInfo, InstanceState, NodeInfo, PeerInfo, Role, Status, WorkloadInfo,
     WorkloadState,
@@ -24,9 +25,18 @@ impl Leader {
             tier: entry.tier(),
             key: entry.key().map(|key| key.to_hex()),
             node: ledger.resolve(entry),
+            invited: false,
             problem: self.entry_problem(io, ledger, entry),
         };
-        ledger.peers.values().map(view).collect()
+        let invited = |node: NodeId| PeerInfo {
+            addr: None,
+            tier: ledger.nodes[&node].tier,
+            key: Some(node.to_hex()),
+            node: Some(node),
+            invited: true,
+            problem: None,
+        };
+        ledger.peers.values().map(view).chain(ledger.invited().map(invited)).collect()
     }
 
     pub fn nodes(&self, io: &Io, ledger: &Ledger) -> Vec<NodeInfo> {
@@ -95,7 +105,8 @@ impl Leader {
             tier: row.map_or(Tier::Discovered, |row| row.tier),
             status: row.map_or(Status::Online, |row| row.status()),
             health: contact.health,
-            problem: (problem.min_by_key(|problem| problem.code() != ErrorCode::KeyMismatch))
+            problem: (io.links.has_twins(id).then(|| sites::duplicate(id)))
+                .or_else(|| problem.min_by_key(|problem| problem.code() != ErrorCode::KeyMismatch))
                 .or_else(|| contact.problem.clone())
                 .or_else(|| {
                     ledger
@@ -115,7 +126,12 @@ impl Leader {
                 .or_else(|| {
                     disk.map(|_| ErrorCode::Io.with("it cannot write to its disk, and takes no new work"))
                 }),
-            addr: row.and_then(|row| row.addr.as_ref()).or(contact.found_at.as_ref()).map(Addr::to_string),
+            addr: io
+                .links
+                .dialled(id)
+                .or(row.and_then(|row| row.addr.as_ref()))
+                .or(contact.found_at.as_ref())
+                .map(Addr::to_string),
             labels: facts
                 .into_iter()
                 .flat_map(|facts| facts.labels.clone())

@@ -16,6 +16,8 @@ pub(super) struct Dialling {
     /// When each address was last seen to be down.
     down_since: BTreeMap<Addr, Instant>,
     timers: Timers<Addr>,
+    /// When an announcement may next cause a dial.
+    next_hunch: Instant,
 }
 
 impl Dialling {
@@ -42,7 +44,7 @@ impl Host {
         let mut timers = Timers::default();
         addresses.iter().for_each(|(_, addr)| timers.set(addr.clone(), io.now));
         self.dialling =
-            Dialling { addresses, roster: io.allegiance.version(), down_since: BTreeMap::new(), timers };
+            Dialling { addresses, roster: io.allegiance.version(), timers, ..Dialling::default() };
     }
 
     pub fn on_lost(&mut self, io: &mut Io, peer: NodeId) {
@@ -52,6 +54,15 @@ impl Host {
             // A controller that comes back waits only so long for its hosts, so the pause stays short.
             let outage = (io.now - since).min(limits::HEARTBEAT * 4);
             timers.set(addr.clone(), io.now + io.entropy.backoff(outage));
+        }
+    }
+
+    /// A controller may have moved. Whoever is there has to prove its key, as at any address.
+    pub fn on_discovered(&mut self, io: &mut Io, peer: NodeId, addr: &Addr) {
+        let lost = self.obeys(io.me, &io.allegiance, peer) && !io.can_reach(peer);
+        if lost && io.now >= self.dialling.next_hunch && io.links.can_dial() {
+            self.dialling.next_hunch = io.now + limits::HEARTBEAT / 4;
+            io.links.dial(io.now, addr.clone());
         }
     }
 
@@ -67,6 +78,7 @@ impl Host {
 
     pub(super) fn flush_dials(&mut self, io: &mut Io) {
         if self.dialling.roster != io.allegiance.version() {
+            self.uplink.touch();
             self.list_addresses(io);
         }
         while let Some(addr) = self.dialling.timers.pop(io.now) {

@@ -5,6 +5,8 @@ mod assignments;
 mod checks;
 mod dialling;
 mod instance;
+mod joining;
+mod routes;
 mod supervision;
 mod uplink;
 
@@ -17,13 +19,15 @@ use serde::{Deserialize, Serialize};
 
 use self::dialling::Dialling;
 use self::instance::{Instance, Stored};
+use self::joining::Joining;
+use self::routes::Neighbours;
 use self::uplink::Uplink;
 use crate::allegiance::Allegiance;
 use crate::api::Departure;
-use crate::base::{Addr, ClusterId, Error, Identity, Instant, NodeId, Timers};
+use crate::base::{Addr, ClusterId, Error, Identity, Instant, Name, NodeId, Timers};
 use crate::io::Io;
 use crate::journal::{self, Space, Ticket};
-use crate::model::{Assignment, Facts, Fence, Presence, Usage, Version};
+use crate::model::{Assignment, Facts, Fence, Presence, Token, TokenId, Usage, Version};
 use crate::port::{Effect, Records, RuntimeCommand, Survivor};
 
 /// What the host's owner is asked about each new assignment. An `Err` is the reason for refusing.
@@ -65,6 +69,9 @@ pub struct HostConfig {
     pub facts: Facts,
     /// The controllers to obey, with addresses to dial. If empty, those named last time.
     pub controllers: Vec<(NodeId, Option<Addr>)>,
+    pub token: Option<Token>,
+    /// Its owner chose the name in `facts`, which then outranks an invitation's.
+    pub named: bool,
     pub admit: Option<AdmissionHook>,
     pub survivors: Vec<Survivor>,
 }
@@ -95,6 +102,7 @@ pub(crate) struct Host {
     timers: Timers<Fence>,
     uplink: Uplink,
     dialling: Dialling,
+    neighbours: Neighbours,
     leaving: Option<Leaving>,
     restarts: u64,
 }
@@ -106,6 +114,11 @@ struct Enrolment {
     /// The cluster that it serves, and the controller that introduced it.
     cluster: Option<(ClusterId, NodeId)>,
     version: Version,
+    /// From the first invitation that had one.
+    name: Option<Name>,
+    joining: Option<Joining>,
+    /// The token that let it in, which it is likely to be started with again.
+    joined: Option<TokenId>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -147,10 +160,12 @@ impl Host {
             timers: Timers::default(),
             uplink: Uplink::new(io),
             dialling: Dialling::default(),
+            neighbours: Neighbours::default(),
             leaving: None,
             restarts: 0,
         };
-        if !config.controllers.is_empty() && config.controllers != host.enrolment.controllers {
+        let owner_named = !config.controllers.is_empty();
+        if owner_named && config.controllers != host.enrolment.controllers {
             let named = |list: &[(NodeId, _)]| list.iter().map(|(id, _)| *id).collect::<BTreeSet<_>>();
             if named(&config.controllers) != named(&host.enrolment.controllers)
                 && !io.allegiance.is_seated(io.me, beside_controller)
@@ -168,6 +183,10 @@ impl Host {
             }
         }
         host.recover(io, stored, config.survivors);
+        config.token.map_or(Ok(()), |token| host.take_token(io, token, owner_named))?;
+        if let Some(name) = host.enrolment.name.clone().filter(|_| !config.named) {
+            host.facts.name = name;
+        }
         host.list_addresses(io);
         Ok(host)
     }
@@ -226,6 +245,10 @@ impl Host {
         self.leaving = Some(Leaving { how, deadline, quiet: false });
         self.advance_all(io);
         self.uplink.hurry(io.now);
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.leaving.is_some()
     }
 
     fn advance_all(&mut self, io: &mut Io) {

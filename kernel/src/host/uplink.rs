@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Host;
+use crate::api::Departure;
 use crate::base::{ClusterId, Instant, NodeId};
 use crate::io::Io;
-use crate::limits;
 use crate::model::{Chain, Fence, Presence, Roster, Version, Vitals};
 use crate::port::{LogChunk, RuntimeCommand};
 use crate::wire::{Ack, Description, Heartbeat, Report, Session, ToController, ToHost};
+use crate::{ledger, limits};
 
 /// Heartbeats whose sending time is remembered, for the leases that answer them.
 const REMEMBERED: usize = 64;
@@ -28,6 +29,8 @@ pub(super) struct Uplink {
     next_beat: Instant,
     interval: Duration,
     hurried: bool,
+    /// It has been told that it is a duplicate, and has had no session since.
+    rebuffed: bool,
     report: Report,
     /// Something may have changed since `report` was made.
     touched: bool,
@@ -52,6 +55,7 @@ impl Uplink {
             next_beat: io.now,
             interval: limits::HEARTBEAT,
             hurried: false,
+            rebuffed: false,
             report: Report { number: 1, ..Report::default() },
             touched: true,
             vitals: None,
@@ -91,6 +95,24 @@ impl Host {
         }
     }
 
+    /// Ends the session, so that the next begins with a new description.
+    pub fn start_over(&mut self, io: &Io) {
+        (self.uplink.leader, self.uplink.next_beat) = (None, io.now);
+    }
+
+    /// What it runs was copied with the key, or has been replaced meanwhile.
+    fn on_duplicate(&mut self, io: &mut Io) {
+        if !std::mem::replace(&mut self.uplink.rebuffed, true) {
+            tracing::error!(
+                code = "duplicate-identity",
+                "another live node has this one's key, so this one runs nothing. Stop it, run `moorline id --reset`, and join again"
+            );
+            self.uplink.leader = None;
+            self.forget_all(io);
+            self.forget_routes();
+        }
+    }
+
     /// Whether it serves another cluster than this one, by its owner's standing wish.
     fn serves_another(&self, me: NodeId, cluster: ClusterId) -> bool {
         self.enrolment
@@ -125,6 +147,14 @@ impl Host {
             }
             // The node has followed it already.
             ToHost::Chain(_) => {}
+            ToHost::Revoked(node) if node == self.id && io.failure.is_none() => {
+                io.failure = Some(ledger::revoked(node));
+                self.uplink.leader = None;
+                self.leave(io, Departure::StopAll);
+            }
+            ToHost::Duplicate(site) if site == io.site => self.on_duplicate(io),
+            ToHost::Verdict { session, result } if current == Some(session) => self.on_verdict(io, result),
+            ToHost::Routes(routes) if current == Some(routes.session) => self.on_routes(routes),
             ToHost::Invite(roster) if current.is_some() => self.on_invite(io, from, &roster),
             ToHost::Survey if let Some(session) = current => {
                 let (held, assignments) = self.inventory();
@@ -149,6 +179,10 @@ impl Host {
             | ToHost::Lease { .. }
             | ToHost::ReadLogs { .. }
             | ToHost::Invite(_)
+            | ToHost::Verdict { .. }
+            | ToHost::Routes(_)
+            | ToHost::Revoked(_)
+            | ToHost::Duplicate(_)
             | ToHost::Survey => io.refuse(from, "another session"),
         }
     }
@@ -181,8 +215,12 @@ impl Host {
             return io.refuse(from, "an older reign");
         }
         self.uplink.reign = reign;
-        self.uplink.leader =
-            Some(Leader { id: from, session: Session { nonce, boot: self.uplink.boot }, ack: None });
+        let session = Session { nonce, boot: self.uplink.boot };
+        if self.uplink.session_with(from) != Some(session) {
+            self.neighbours.number = 0;
+        }
+        (self.uplink.leader, self.uplink.rebuffed) = (Some(Leader { id: from, session, ack: None }), false);
+        self.uplink.touch();
         self.uplink.describe = true;
     }
 
@@ -221,13 +259,22 @@ impl Host {
         if self.uplink.leader.as_ref().is_some_and(removed) {
             self.uplink.leader = None;
         }
-        let mut news = std::mem::take(&mut self.uplink.touched) && self.refresh_report(io);
+        let mut news = false;
+        if std::mem::take(&mut self.uplink.touched) {
+            self.publish_access(io);
+            news = self.refresh_report(io);
+        }
         // A host whose disk is failing still has to be heard, to say so.
         if self.uplink.describe && io.journal.was_tried(self.enrolment_ticket) {
             self.uplink.describe = false;
             if let (Some(leader), Some((cluster, _))) = (&self.uplink.leader, self.enrolment.cluster) {
-                let description =
-                    Description { session: leader.session, facts: self.facts.clone(), addr: io.addr.clone() };
+                let description = Description {
+                    session: leader.session,
+                    facts: self.facts.clone(),
+                    addr: io.addr.clone(),
+                    listening: io.listening.clone(),
+                    opener: self.identity.opener().id(),
+                };
                 let signed = self.identity.sign(cluster, &description);
                 io.tell_controller(self.id, leader.id, ToController::Description(signed));
                 news = true;
@@ -237,6 +284,7 @@ impl Host {
         if due {
             self.uplink.next_beat = io.now + if self.uplink.hurried { HURRIED } else { self.uplink.interval };
             for controller in self.controllers(io) {
+                io.links.seek(controller, !io.can_reach(controller));
                 if self.uplink.session_with(controller).is_none() && io.can_reach(controller) {
                     io.tell_controller(self.id, controller, ToController::Knock(io.allegiance.version()));
                 }
@@ -281,11 +329,14 @@ impl Host {
             session: leader.session,
             seq: uplink.seq,
             received: self.enrolment.version,
+            routes: self.neighbours.number,
             roster: io.allegiance.version(),
             presence,
             report: (!known).then(|| uplink.report.clone()),
             vitals: if leader.ack.is_some() { uplink.vitals.take() } else { uplink.vitals.clone() },
         };
-        io.tell_controller(self.id, leader.id, ToController::Heartbeat(heartbeat));
+        let (leader, session) = (leader.id, leader.session);
+        io.tell_controller(self.id, leader, ToController::Heartbeat(heartbeat));
+        self.application(session).into_iter().for_each(|join| io.tell_controller(self.id, leader, join));
     }
 }

@@ -152,8 +152,8 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::base::Name;
-    use crate::ledger::{Founding, Outcome};
+    use crate::base::{Entropy, Name};
+    use crate::ledger::{FirstKeys, Founding, Outcome};
 
     /// A chain of 2 + `records` records, with a checkpoint after every four.
     fn chain(records: u64) -> Ledger {
@@ -161,7 +161,8 @@ mod tests {
         let mut ledger = Ledger::load(&Default::default()).unwrap();
         let step = &mut Step { actor: "test", time_ms: 0, outcome: &mut Outcome::default() };
         let controllers = vec![(identity.id(), Name::lossy("c"))];
-        ledger.found(Founding { cluster: Default::default(), controllers, audit_span: 4 }, step);
+        let keys = Box::new(FirstKeys::new([].into_iter(), &mut Entropy::new(&[0; 32])));
+        ledger.found(Founding { cluster: Default::default(), controllers, audit_span: 4, keys }, step);
         for n in 0..records {
             ledger.record(step, "note", "subject", n.to_string());
             while let Some(checkpoint) = ledger.due_checkpoint(&identity) {

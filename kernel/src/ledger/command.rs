@@ -1,10 +1,12 @@
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, Checkpoint, Hold};
-use crate::base::{Addr, ClusterId, Name, NodeId};
+use super::{Cause, Checkpoint, Designate, Federation, FirstKeys, HeldKey, Hold};
+use crate::base::{Addr, ClusterId, Name, NodeId, Site, Wrap};
 use crate::model::{
-    Endorsed, Facts, Fence, Labels, Outcome, PeerEntry, PeerList, Presence, Replicas, Roster, Selector,
-    Slice, Spec, Tier, Timing, Version,
+    Endorsed, Entitlement, Facts, Fence, JoinPolicy, Labels, Outcome, PeerEntry, PeerList, Presence,
+    Replicas, Roster, Selector, Slice, Spec, Stub, Tier, Timing, Version,
 };
 
 /// What one position in the log holds.
@@ -21,7 +23,7 @@ pub struct Entry {
 pub enum Body {
     /// Starts a reign, if the one that began at `after` still stands. So a repeat that is committed
     /// late cannot bring an old reign back. The very first also founds the cluster.
-    Begin { after: Version, founding: Founding },
+    Begin { after: Version, founding: Option<Founding> },
     /// `seq` counts the reign's entries. Each command comes with who asked, unless the leader did.
     Commands { seq: u64, commands: Vec<(Option<Asker>, Command)> },
 }
@@ -55,6 +57,7 @@ pub struct Founding {
     pub cluster: ClusterId,
     pub controllers: Vec<(NodeId, Name)>,
     pub audit_span: u32,
+    pub keys: Box<FirstKeys>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,12 +69,40 @@ pub enum Command {
     Audit(AuditCommand),
     Seat(SeatCommand),
     Recovery(RecoveryCommand),
+    Admission(AdmissionCommand),
+    Ingress(Designate),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum AdmissionCommand {
+    Invite(Stub),
+    Revoke(Stub),
+    /// The leader has checked the signatures. Whether their keys count is checked here.
+    Redeem {
+        node: NodeId,
+        entitlement: Entitlement,
+    },
+    Rotate {
+        key: HeldKey,
+        grace: Duration,
+    },
+    SetPolicy(JoinPolicy),
+    SetSecret {
+        key: HeldKey,
+        tier: Tier,
+    },
+    WipeSecret,
+    Import {
+        name: Name,
+        federation: Federation,
+    },
+    Unfederate(Name),
 }
 
 /// One seat changes at a time: `Add` until `Seated`, or `Remove` until the `Amend` that leaves it out.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SeatCommand {
-    Add { node: NodeId, roster: Roster, link: Endorsed },
+    Add { node: NodeId, roster: Roster, link: Endorsed, wrap: Wrap },
     Seated(NodeId),
     Remove(NodeId),
     Amend { roster: Roster, link: Endorsed },
@@ -99,6 +130,7 @@ pub enum TrustCommand {
     SetPeers {
         list: PeerList,
         keep: Vec<Addr>,
+        prune_invited: bool,
     },
     /// The list in a controller's watched file.
     SetPeersFromFile {
@@ -107,6 +139,7 @@ pub enum TrustCommand {
     },
     AddPeer(PeerEntry),
     RemovePeer(Selector),
+    Dismiss(NodeId),
     Forget(Addr),
     /// `key` answered the leader's own dial at `addr`.
     Answered {
@@ -123,12 +156,37 @@ pub enum TrustCommand {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum NodeCommand {
-    RegisterSeed { node: NodeId, owner: NodeId, name: Name, tier: Tier },
-    Describe { node: NodeId, facts: Facts },
-    SetPresence { node: NodeId, presence: Presence },
-    SetHold { node: NodeId, hold: Option<Hold> },
+    RegisterSeed {
+        node: NodeId,
+        owner: NodeId,
+        name: Name,
+        tier: Tier,
+    },
+    Describe {
+        node: NodeId,
+        facts: Facts,
+    },
+    SetPresence {
+        node: NodeId,
+        presence: Presence,
+    },
+    SetHold {
+        node: NodeId,
+        hold: Option<Hold>,
+    },
     SetTiming(Timing),
-    Label { node: NodeId, set: Labels, remove: Vec<String> },
+    Label {
+        node: NodeId,
+        set: Labels,
+        remove: Vec<String>,
+    },
+    Revoke(NodeId),
+    /// `vouched` says that the node is the leader itself, and so no copy.
+    Arrive {
+        node: NodeId,
+        site: Site,
+        vouched: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

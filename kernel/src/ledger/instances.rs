@@ -58,6 +58,8 @@ pub enum Cause {
     Preempted,
     Rebalanced,
     Separated,
+    Revoked,
+    Displaced,
 }
 
 impl InstanceRow {
@@ -315,6 +317,8 @@ impl fmt::Display for Cause {
             Self::Failing => "it kept failing on its host",
             Self::Preempted => "preempted by work of a higher priority",
             Self::Rebalanced => "moved by a rebalance",
+            Self::Revoked => "its host's key was revoked",
+            Self::Displaced => "its host came back after a reboot, or as a copy",
             Self::Separated => "a workload that it must be together with has moved",
         })
     }

@@ -5,7 +5,11 @@
 
 mod audit;
 mod command;
+mod door;
+mod ingress;
 mod instances;
+mod invitations;
+mod keys;
 mod moves;
 mod nodes;
 mod receipts;
@@ -14,6 +18,7 @@ mod seats;
 mod snapshot;
 mod table;
 mod trust;
+mod vault;
 mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,21 +29,26 @@ use serde::{Deserialize, Serialize};
 
 pub use audit::{AuditRow, Checkpoint};
 pub use command::{
-    Adoptee, Asker, AuditCommand, Body, CallKey, Caller, Command, Entry, Founding, InstanceCommand,
-    NodeCommand, RecoveryCommand, SeatCommand, TrustCommand, WorkloadCommand,
+    AdmissionCommand, Adoptee, Asker, AuditCommand, Body, CallKey, Caller, Command, Entry, Founding,
+    InstanceCommand, NodeCommand, RecoveryCommand, SeatCommand, TrustCommand, WorkloadCommand,
 };
+pub use door::{Door, Federation};
+pub use ingress::{Designate, Ingress};
 pub use instances::{Cause, InstanceRow, Phase};
+pub use invitations::InvitationRow;
+pub(crate) use keys::revoked;
 pub use nodes::{Hold, NodeKind, NodeRow};
 pub use seats::SeatChange;
 pub use snapshot::Row;
 pub(crate) use snapshot::Snapshot;
 pub use table::Table;
+pub use vault::{FirstKeys, HeldKey};
 pub use workloads::{Goal, WorkloadRow};
 
 use crate::api::{Event, Reply};
-use crate::base::{Addr, ClusterId, Error, Name, NodeId};
+use crate::base::{Addr, ClusterId, Error, Name, NodeId, Wrap};
 use crate::journal::Space;
-use crate::model::{Endorsed, Fence, PeerEntry, Roster, Selector, Templates, Timing, Version};
+use crate::model::{Endorsed, Fence, PeerEntry, Roster, Selector, Templates, Timing, TokenId, Version};
 
 /// The highest feature level whose entries this build can apply.
 const FEATURE_LEVEL: u32 = 1;
@@ -57,6 +67,10 @@ pub struct Ledger {
     pub(crate) rosters: Table<Version, Endorsed>,
     /// By the `boot` of a [`CallKey`].
     receipts: Table<u64, receipts::Receipts>,
+    pub invitations: Table<TokenId, InvitationRow>,
+    /// The keys that each invitation has let in.
+    redemptions: Table<(TokenId, NodeId), ()>,
+    pub federations: Table<Name, Federation>,
     // The rest is derived from the rows.
     names: BTreeMap<Name, NodeId>,
     /// The entries that resolve to each key.
@@ -88,6 +102,10 @@ pub struct ClusterRow {
     peer_files: BTreeMap<NodeId, [u8; 32]>,
     /// Leases from before a recovery may still be running. This is the longest that is known of.
     pub recovering: Option<Duration>,
+    /// The data key, for each controller.
+    pub wraps: BTreeMap<NodeId, Wrap>,
+    pub door: Door,
+    pub ingress: Ingress,
 }
 
 /// One leader's unbroken time in charge, from its `Begin` entry to the next.
@@ -115,6 +133,8 @@ pub(crate) enum Change {
     Node(NodeId),
     Timing,
     Workload(Name),
+    /// The workload has become the ingress, or ceased to be.
+    Ingress(Name),
     Instance {
         fence: Fence,
         node: NodeId,
@@ -143,6 +163,9 @@ impl Ledger {
             checkpoints: Table::new(Space::Checkpoints),
             rosters: Table::new(Space::Rosters),
             receipts: Table::new(Space::Receipts),
+            invitations: Table::new(Space::Invitations),
+            redemptions: Table::new(Space::Redemptions),
+            federations: Table::new(Space::Federations),
             names: BTreeMap::new(),
             resolved: BTreeMap::new(),
             index: instances::Index::default(),
@@ -161,7 +184,7 @@ impl Ledger {
         match entry.body {
             Body::Begin { after, founding } if after == self.cluster.reign.began && !current => {
                 self.cluster.reign = Reign { number: entry.reign, began: self.cluster.version, seq: 0 };
-                if !self.is_founded() {
+                if let Some(founding) = founding.filter(|_| !self.is_founded()) {
                     self.found(
                         founding,
                         &mut Step { actor: "leader", time_ms: entry.time_ms, outcome: &mut outcome },
@@ -189,6 +212,7 @@ impl Ledger {
         self.cluster.id = founding.cluster;
         self.cluster.feature_level = FEATURE_LEVEL;
         self.cluster.audit.span = founding.audit_span;
+        self.take_first_keys(*founding.keys);
         self.record(step, "found", &hex::encode(founding.cluster.0), String::new());
         for (node, name) in founding.controllers {
             self.add_founder(step, node, &name);
@@ -205,6 +229,8 @@ impl Ledger {
             Command::Recovery(command) => {
                 ("recovery", self.run_recovery(command, step).map(|()| Reply::Done))
             }
+            Command::Admission(command) => ("admission", self.run_admission(command, step)),
+            Command::Ingress(command) => ("ingress", self.designate(step, command).map(Reply::Ingress)),
             Command::Audit(command) => ("audit", self.run_audit(command, step).map(|()| Reply::Done)),
         };
         result.inspect_err(|error| self.record(step, "refuse", subject, format!("{}: {error}", error.code())))
@@ -229,6 +255,9 @@ impl ClusterRow {
             signers: BTreeSet::new(),
             peer_files: BTreeMap::new(),
             recovering: None,
+            wraps: BTreeMap::new(),
+            door: Door::default(),
+            ingress: Ingress::default(),
         }
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Change, Ledger, NodeCommand, Step};
 use crate::api::Status;
-use crate::base::{Addr, Error, ErrorCode, Name, NodeId, units};
+use crate::base::{Addr, Error, ErrorCode, Name, NodeId, Site, units};
 use crate::model::{Facts, Labels, Presence, Profile, Tier};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,6 +29,11 @@ pub struct NodeRow {
     pub hold: Option<Hold>,
     /// It has yet to say what it runs, since a recovery. Until then it is told to stop nothing.
     pub unsurveyed: bool,
+    /// A token let it in, and the peer list has not named it since.
+    pub invited: bool,
+    pub revoked: bool,
+    /// Only a session from here is given leases.
+    pub site: Option<Site>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +65,7 @@ impl NodeRow {
 
     pub fn status(&self) -> Status {
         match (self.hold, self.presence) {
+            _ if self.revoked => Status::Revoked,
             (Some(Hold::Draining { .. }), _) => Status::Draining,
             (Some(Hold::Disabled), _) => Status::Disabled,
             (None, Presence::Offline) => Status::Offline,
@@ -79,6 +85,8 @@ impl Ledger {
             NodeCommand::RegisterSeed { node, owner, name, tier } => {
                 self.register_seed(step, node, owner, name, tier)?
             }
+            NodeCommand::Revoke(node) => self.revoke(step, node)?,
+            NodeCommand::Arrive { node, site, vouched } => self.arrive(step, node, site, vouched)?,
             NodeCommand::Describe { node, facts } => self.describe(step, node, facts)?,
             NodeCommand::SetPresence { node, presence } => {
                 self.known(node)?;
@@ -93,6 +101,7 @@ impl Ledger {
                 self.record(step, "presence", &node.to_string(), detail);
             }
             NodeCommand::SetHold { node, hold } => {
+                self.check_not_revoked(node)?;
                 self.known(node)?;
                 self.node_mut(step, node).hold = hold;
                 let (action, detail) = match hold {
@@ -163,6 +172,7 @@ impl Ledger {
     }
 
     fn describe(&mut self, step: &mut Step, id: NodeId, facts: Facts) -> Result<(), Error> {
+        self.check_not_revoked(id)?;
         let node = self.known(id)?;
         let (renamed, first) =
             (node.facts.as_ref().is_none_or(|old| old.name != facts.name), node.ordinal.is_none());
@@ -179,7 +189,7 @@ impl Ledger {
         Ok(())
     }
 
-    fn rename(&mut self, step: &mut Step, id: NodeId, wanted: &Name) {
+    pub(super) fn rename(&mut self, step: &mut Step, id: NodeId, wanted: &Name) {
         let name = self.free_name(id, wanted, false);
         let old = std::mem::replace(&mut self.node_mut(step, id).name, name.clone());
         if self.names.get(&old) == Some(&id) {
@@ -236,6 +246,9 @@ impl Ledger {
             presence: Presence::Online,
             hold: None,
             unsurveyed: false,
+            invited: false,
+            revoked: false,
+            site: None,
         };
         self.names.insert(node.name.clone(), id);
         self.nodes.insert(id, node);

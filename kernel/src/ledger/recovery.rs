@@ -39,7 +39,8 @@ impl Ledger {
             self.end_instance(step, fence, model::Outcome::LeaseExpired);
         }
         for node in self.nodes.keys().copied().collect::<Vec<_>>() {
-            self.node_mut(step, node).unsurveyed = true;
+            let row = self.node_mut(step, node);
+            row.unsurveyed = !row.revoked;
         }
     }
 

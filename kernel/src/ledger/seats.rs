@@ -17,10 +17,11 @@ pub enum SeatChange {
 impl Ledger {
     pub(super) fn run_seat(&mut self, command: SeatCommand, step: &mut Step) -> Result<(), Error> {
         match command {
-            SeatCommand::Add { node, roster, link } => {
+            SeatCommand::Add { node, roster, link, wrap } => {
                 self.may_seat(node)?;
                 self.amend(roster, link)?;
                 self.cluster.changing = Some(SeatChange::Joining(node));
+                self.cluster.wraps.insert(node, wrap);
                 self.make_controller(step, node);
                 self.record(step, "controller", &node.to_string(), "joining".into());
             }
@@ -111,6 +112,7 @@ impl Ledger {
         // A founder was never dialled, and from now on it has to be.
         (row.kind, row.addr) = (NodeKind::Host, row.addr.take().or(seat.addr));
         self.cluster.peer_files.remove(&node);
+        self.cluster.wraps.remove(&node);
         self.record(step, "controller", &node.to_string(), "removed".into());
     }
 
@@ -122,7 +124,8 @@ impl Ledger {
     /// What the operator should know if the peer list no longer vouches for a controller.
     pub(crate) fn seat_doubt(&self, node: NodeId) -> Option<String> {
         let (seat, row) = (self.cluster.roster.seats.get(&node)?, self.nodes.get(&node)?);
-        let unlisted = seat.since != Version::default() && self.entries_of(node).next().is_none();
+        let unlisted =
+            seat.since != Version::default() && !row.invited && self.entries_of(node).next().is_none();
         let what = match row.tier {
             Tier::Pinned if unlisted => "is not in the peer list".to_owned(),
             Tier::Pinned => return None,

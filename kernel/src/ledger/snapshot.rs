@@ -55,7 +55,7 @@ impl Page {
 
 impl Ledger {
     /// In the order of their spaces, which puts each row after those that it refers to.
-    fn tables(&mut self) -> [&mut dyn Rows; 9] {
+    fn tables(&mut self) -> [&mut dyn Rows; 12] {
         [
             &mut self.nodes,
             &mut self.peers,
@@ -66,6 +66,9 @@ impl Ledger {
             &mut self.checkpoints,
             &mut self.rosters,
             &mut self.receipts,
+            &mut self.invitations,
+            &mut self.redemptions,
+            &mut self.federations,
         ]
     }
 
@@ -133,6 +136,9 @@ impl Ledger {
             Space::Checkpoints => self.checkpoints.load(key, value).map(drop),
             Space::Rosters => self.rosters.load(key, value).map(drop),
             Space::Receipts => self.receipts.load(key, value).map(drop),
+            Space::Invitations => self.invitations.load(key, value).map(drop),
+            Space::Redemptions => self.redemptions.load(key, value).map(drop),
+            Space::Federations => self.federations.load(key, value).map(drop),
             Space::Enrolments | Space::HostInstances | Space::Allegiance => Err(newer()),
         }
     }

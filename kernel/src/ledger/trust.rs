@@ -16,8 +16,12 @@ impl Ledger {
     pub(super) fn run_trust(&mut self, command: TrustCommand, step: &mut Step) -> Result<Reply, Error> {
         let mut keep = self.cluster.keep.clone();
         let changes = match command {
-            TrustCommand::SetPeers { list, keep } => {
-                self.sync(step, list.entries(), keep.into_iter().collect())?
+            TrustCommand::SetPeers { list, keep, prune_invited } => {
+                let mut changes = self.sync(step, list.entries(), keep.into_iter().collect())?;
+                for node in self.invited().filter(|_| prune_invited).collect::<Vec<_>>() {
+                    changes.extend(self.dismiss(step, node)?);
+                }
+                changes
             }
             TrustCommand::SetPeersFromFile { list, watcher } => {
                 let changes = self.sync(step, list.entries(), BTreeSet::new())?;
@@ -39,6 +43,7 @@ impl Ledger {
                 keep.retain(|addr| gone.iter().all(|entry| entry.addr() != Some(addr)));
                 self.sync(step, &rest, keep)?
             }
+            TrustCommand::Dismiss(node) => self.dismiss(step, node)?.into_iter().collect(),
             TrustCommand::Forget(addr) => self.forget(step, addr)?.into_iter().collect(),
             TrustCommand::Answered { addr, key } => self.answered(step, addr, key)?.into_iter().collect(),
             TrustCommand::SetTier { node, tier, seen } => return self.override_tier(step, node, tier, seen),
@@ -78,7 +83,7 @@ impl Ledger {
             keep.iter().filter_map(|addr| self.bindings.get(*addr).copied()).collect();
         for (id, node) in self.nodes.iter() {
             let kept = bound.contains(id) || node.addr.as_ref().is_some_and(|addr| keep.contains(addr));
-            if node.kind == NodeKind::Host && !kept {
+            if node.kind == NodeKind::Host && !kept && !node.invited {
                 tiers.entry(*id).or_insert(Tier::Discovered);
             }
         }
@@ -86,11 +91,17 @@ impl Ledger {
     }
 
     /// The changes that a sync would make before any dial.
-    pub(crate) fn preview_sync(&self, entries: &[PeerEntry], keep: &BTreeSet<Addr>) -> Vec<TierChange> {
-        self.tiers_after(entries, keep)
-            .into_iter()
-            .filter_map(|(id, tier)| self.tier_change(id, tier))
-            .collect()
+    pub(crate) fn preview_sync(
+        &self,
+        entries: &[PeerEntry],
+        keep: &BTreeSet<Addr>,
+        prune_invited: bool,
+    ) -> Vec<TierChange> {
+        let mut tiers = self.tiers_after(entries, keep);
+        for node in self.invited().filter(|node| prune_invited && self.nodes[node].kind == NodeKind::Host) {
+            tiers.entry(node).or_insert(Tier::Discovered);
+        }
+        tiers.into_iter().filter_map(|(id, tier)| self.tier_change(id, tier)).collect()
     }
 
     fn sync(
@@ -134,11 +145,16 @@ impl Ledger {
         for (id, tier) in tiers {
             changes.extend(self.set_tier(step, id, tier));
             let node = &self.nodes[&id];
-            if node.facts.is_none() && node.addr.is_none() && !self.resolved.contains_key(&id) {
+            if node.facts.is_none()
+                && node.addr.is_none()
+                && !node.revoked
+                && !self.resolved.contains_key(&id)
+            {
                 // It was only ever a key in the list, perhaps a mistyped one.
                 self.remove_node(step, id);
-            } else if node.overridden {
-                self.node_mut(step, id).overridden = false;
+            } else if node.overridden || node.invited {
+                let node = self.node_mut(step, id);
+                (node.overridden, node.invited) = (false, false);
             }
         }
         Ok(changes)
@@ -146,6 +162,7 @@ impl Ledger {
 
     fn answered(&mut self, step: &mut Step, addr: Addr, key: NodeId) -> Result<Option<TierChange>, Error> {
         let selector = Selector::Addr(addr.clone());
+        self.check_not_revoked(key)?;
         let mut change = None;
         // The entry may have been removed, or pinned, while the answer was in flight.
         if self.peers.contains_key(&selector) && !self.bindings.contains_key(&addr) {
@@ -154,6 +171,7 @@ impl Ledger {
             self.record(step, "bind", &addr.to_string(), format!("first use, to {key}"));
             self.resolved.entry(key).or_default().insert(selector);
             change = self.follow_list(step, key);
+            self.node_mut(step, key).invited = false;
         }
         if self.bindings.get(&addr) == Some(&key) && self.nodes.contains_key(&key) {
             self.node_mut(step, key).addr = Some(addr);
@@ -175,6 +193,19 @@ impl Ledger {
         Ok(if self.peers.contains_key(&selector) { self.follow_list(step, key) } else { None })
     }
 
+    pub(crate) fn invited(&self) -> impl Iterator<Item = NodeId> {
+        self.nodes.iter().filter(|(_, row)| row.invited).map(|(id, _)| *id)
+    }
+
+    fn dismiss(&mut self, step: &mut Step, node: NodeId) -> Result<Option<TierChange>, Error> {
+        if !self.known(node)?.invited {
+            return Err(ErrorCode::NotFound.with(format!("{node} is not listed as invited")));
+        }
+        self.node_mut(step, node).invited = false;
+        self.record(step, "unlist", &node.to_string(), "invited".into());
+        Ok(self.follow_list(step, node))
+    }
+
     /// Gives one key the tier of its entries, between syncs.
     fn follow_list(&mut self, step: &mut Step, key: NodeId) -> Option<TierChange> {
         let listed = self.entries_of(key).map(PeerEntry::tier).min();
@@ -194,6 +225,7 @@ impl Ledger {
         tier: Tier,
         seen: bool,
     ) -> Result<Reply, Error> {
+        self.check_not_revoked(node)?;
         let known = self.nodes.contains_key(&node);
         if known || seen {
             self.check_room(usize::from(!known), 0)?;
@@ -213,9 +245,15 @@ impl Ledger {
         Some(change)
     }
 
+    /// Every change of tier passes here, and none raises a revoked key.
     fn tier_change(&self, node: NodeId, to: Tier) -> Option<TierChange> {
         let from = self.nodes.get(&node).map_or(Tier::Discovered, |row| row.tier);
-        (from != to).then(|| TierChange { node, name: self.name_of(node).to_string(), from, to })
+        (from != to && !self.is_revoked(node)).then(|| TierChange {
+            node,
+            name: self.name_of(node).to_string(),
+            from,
+            to,
+        })
     }
 
     pub(super) fn check_room(&self, nodes: usize, bindings: usize) -> Result<(), Error> {

@@ -84,6 +84,10 @@ impl Ledger {
             WorkloadCommand::Unload { workload } => {
                 self.loaded_mut(&workload)?.goal = Goal::Unloaded;
                 self.stop_instances(step, &workload, Cause::Unloaded);
+                // A later workload of that name is not the one that the operator looked at.
+                if self.cluster.ingress.is(&workload) {
+                    self.set_ingress(step, None);
+                }
                 (workload, "unload", String::new())
             }
             WorkloadCommand::Rollback { workload } => {

@@ -5,9 +5,9 @@ use std::fmt;
 use std::time::Duration;
 
 use super::{
-    Check, Facts, GpuAsk, MoveAfter, Placement, Probe, Replicas, RuntimeKind, Spec, Template, Timing,
+    Check, Facts, GpuAsk, MoveAfter, Placement, Probe, Replicas, RuntimeKind, Spec, Target, Template, Timing,
 };
-use crate::base::{Error, ErrorCode, clip, units};
+use crate::base::{Error, ErrorCode, Name, clip, units};
 use crate::limits;
 
 impl Spec {
@@ -70,7 +70,11 @@ impl Template {
             found.flag(text.contains('\0'), key, "text cannot hold a NUL character");
             for port in text.split("{{port.").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)) {
                 let why = format_args!("`{{{{port.{}}}}}` names no port in `ports`", clip(port, 80));
-                found.flag(!self.ports.contains_key(port), key, why);
+                found.flag(
+                    !self.ports.contains_key(port) && self.doors().all(|(door, _)| *door != *port),
+                    key,
+                    why,
+                );
             }
         }
         for key in self.env.keys() {
@@ -85,13 +89,18 @@ impl Template {
         let fixed: BTreeSet<u16> = self.fixed_ports().collect();
         let clash = fixed.contains(&0) || fixed.len() < self.fixed_ports().count();
         found.flag(clash, "ports", "each port needs its own number from 1 to 65535, or \"auto\"");
+        self.check_targets(found);
         let Placement { require, prefer, .. } = &self.placement;
         let items = self
             .ports
             .len()
+            .saturating_add(self.connects_to.len())
             .max(self.resources.custom.len())
             .max(require.len() + prefer.len() + self.placement.names().count());
-        let why = format_args!("there can be at most {} ports, resources and rules each", limits::ITEMS);
+        let why = format_args!(
+            "there can be at most {} ports and targets, resources, and rules each",
+            limits::ITEMS
+        );
         found.flag(items > limits::ITEMS, "name", why);
         let why = format_args!("its text is larger than {} KiB", limits::TEMPLATE_BYTES >> 10);
         found.flag(self.weight() > limits::TEMPLATE_BYTES, "name", why);
@@ -110,6 +119,24 @@ impl Template {
             if let Some(check) = check {
                 self.check_check(key, check, found);
             }
+        }
+    }
+
+    fn check_targets(&self, found: &mut Problems) {
+        let reserved = self.ports.keys().any(|name| name.starts_with(Target::DOORS));
+        found.flag(reserved, "ports", "a port's name cannot start with `to.`, which is for `connects_to`");
+        // Ports become variables, in which letter case and punctuation no longer tell them apart.
+        let variable = |name: &Name| name.to_ascii_uppercase().replace(['-', '.'], "_");
+        let mut taken: BTreeSet<_> = self.ports.keys().map(variable).collect();
+        for (door, target) in self.doors() {
+            found.flag(
+                *door != target.door(),
+                "connects_to",
+                format_args!("`{target}` is longer than 60 characters"),
+            );
+            let why =
+                format_args!("`{target}` would share MOORLINE_PORT_{} with another port", variable(&door));
+            found.flag(!taken.insert(variable(&door)), "connects_to", why);
         }
     }
 

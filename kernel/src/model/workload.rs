@@ -1,11 +1,11 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Constraint, GpuAsk, Placement, Priority, Resources};
+use super::{Constraint, GpuAsk, Placement, Priority, Resources, Target};
 use crate::base::{Name, units};
 
 /// A workload as the operator declared it.
@@ -28,6 +28,7 @@ pub struct Template {
     pub env: BTreeMap<String, String>,
     /// A port without a number is chosen by the host.
     pub ports: BTreeMap<Name, Option<u16>>,
+    pub connects_to: BTreeSet<Target>,
     pub resources: Resources,
     pub gpu: Option<GpuAsk>,
     pub memory_limit: Option<u64>,
@@ -136,6 +137,7 @@ impl Spec {
             args: Vec::new(),
             env: BTreeMap::new(),
             ports: BTreeMap::new(),
+            connects_to: BTreeSet::new(),
             resources: Resources::default(),
             gpu: None,
             memory_limit: None,
@@ -187,7 +189,10 @@ impl Template {
         let Placement { require, prefer, spread, .. } = &self.placement;
         640 + text(&self.args)
             + self.env.iter().map(|(key, value)| key.len() + value.len() + 8).sum::<usize>()
-            + (self.ports.len() + self.resources.custom.len() + self.placement.names().count())
+            + (self.ports.len()
+                + 2 * self.connects_to.len()
+                + self.resources.custom.len()
+                + self.placement.names().count())
                 * (Name::MAX + 12)
             + self.gpu.as_ref().map_or(0, |gpu| text(&gpu.models) + gpu.count as usize * (Name::MAX + 8))
             + require.iter().chain(prefer).map(Constraint::weight).sum::<usize>()

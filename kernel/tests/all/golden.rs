@@ -5,9 +5,10 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
+use moorline_kernel::access::Opening;
 use moorline_kernel::api::{Event, Reply, Request};
 use moorline_kernel::base::codec::{self, DecodeError, Kind};
-use moorline_kernel::base::{ClusterId, Name};
+use moorline_kernel::base::{ClusterId, DataKey, Entropy, ErrorCode, Name, Sealed, Site};
 use moorline_kernel::ledger::*;
 use moorline_kernel::model::*;
 use moorline_kernel::port::LogChunk;
@@ -49,6 +50,7 @@ fn spec() -> Spec {
     template.args = vec!["-v".into()];
     template.env = [("A".into(), "b".into())].into();
     template.ports = [(Name::lossy("http"), Some(80)), (Name::lossy("any"), None)].into();
+    template.connects_to = ["db".parse().unwrap(), "cache:main".parse().unwrap()].into();
     template.resources = facts().capacity;
     (template.memory_limit, template.exclusive, template.lease) = (Some(9), true, Some(TIME));
     template.gpu = Some(GpuAsk { count: 1, millis: 250, memory: 1 << 30, models: vec!["A10".into()] });
@@ -146,6 +148,7 @@ fn messages_keep_their_bytes() {
         session,
         seq: 8,
         received: VERSION,
+        routes: 3,
         roster: VERSION,
         presence: Presence::Restarting { grace: TIME },
         report: Some(Report { number: 9, stored: VERSION, store_failing: true, instances }),
@@ -161,21 +164,70 @@ fn messages_keep_their_bytes() {
         ToHost::Chain(chain()),
         ToHost::Invite(roster()),
         ToHost::Survey,
+        ToHost::Verdict { session, result: Err(ErrorCode::InvitationUsed.with("why")) },
+        ToHost::Routes(routes()),
+        ToHost::Revoked(host),
+        ToHost::Duplicate(Site(1)),
     ];
     let up = [
         ToController::Knock(VERSION),
         ToController::NotEnrolled,
-        ToController::Description(
-            key(2).sign(CLUSTER, &Description { session, facts: facts(), addr: "edge:1".parse().ok() }),
-        ),
+        ToController::Description(key(2).sign(
+            CLUSTER,
+            &Description {
+                session,
+                facts: facts(),
+                addr: "edge:1".parse().ok(),
+                listening: vec!["[::1]:2".parse().unwrap()],
+                opener: key(2).opener().id(),
+            },
+        )),
         ToController::Heartbeat(heartbeat),
         ToController::Logs { id: 1, chunk: LogChunk { offset: 2, bytes: b"hi".to_vec() } },
         ToController::Accept(key(2).sign(CLUSTER, &roster())),
         ToController::Inventory { session, held: vec![FENCE], assignments: desired.run },
         ToController::Superseded { epoch: 1 },
+        ToController::Join { session, pass: token().pass, proof: token().prove(CLUSTER, host) },
     ];
     check("to-host", Kind::Message, &down.map(Message::ToHost));
     check("to-controller", Kind::Message, &up.map(Message::ToController));
+}
+
+fn routes() -> Routes {
+    let (host, ports) = (key(2).id(), [(Name::lossy("http"), 80)].into());
+    let notice = Notice {
+        workload: spec().name,
+        replica: 1,
+        host,
+        machine: host,
+        addrs: vec!["edge:1".parse().unwrap()],
+        ports,
+    };
+    let topics = [Topic::Ingress, Topic::Callers(spec().name), Topic::Instances(spec().name)]
+        .map(|topic| (topic, FENCE));
+    let entries = topics.into_iter().zip([Route::Gone, Route::AsBefore, Route::Listed(notice)]).collect();
+    Routes {
+        session: SESSION,
+        base: Some(1),
+        number: 2,
+        entries,
+        ingress: Some((spec().name, Sealed::new(host, "p", b"x", [1; 32]))),
+    }
+}
+
+fn token() -> Token {
+    let offer = Offer { name: Some(spec().name), tier: Tier::Paired, expires_ms: 9, uses: 2 };
+    Token::new(CLUSTER, &key(1), &key(3), vec![(key(1).id(), vec!["edge:1".parse().unwrap()])], Some(offer))
+}
+
+#[test]
+fn tokens_and_the_openings_of_streams_keep_their_bytes() {
+    check("token", Kind::Token, &[token()]);
+    check(
+        "opening",
+        Kind::Stream,
+        &[Opening { instance: FENCE, port: Name::lossy("http"), caller: Some(FENCE) }],
+    );
 }
 
 fn roster() -> Roster {
@@ -224,6 +276,8 @@ fn messages_between_controllers_keep_their_bytes() {
     let relayed = [
         Message::ToSeed(key(2).id(), ToHost::Standby),
         Message::FromSeed(key(2).id(), ToController::NotEnrolled),
+        Message::Probe(1),
+        Message::Echo(1),
     ];
     let messages =
         messages.into_iter().map(|message| Message::ToFellow { cluster: CLUSTER, epoch: 1, message });
@@ -235,7 +289,8 @@ fn log_entries_keep_their_bytes() {
     let (node, addr, workload) = (key(2).id(), || "edge:1".parse().unwrap(), || spec().name);
     let list = PeerList::new(vec![PeerEntry::FirstUse { addr: addr(), tier: Tier::Paired }]).unwrap();
     let trust = [
-        TrustCommand::SetPeers { list: list.clone(), keep: vec![addr()] },
+        TrustCommand::SetPeers { list: list.clone(), keep: vec![addr()], prune_invited: true },
+        TrustCommand::Dismiss(node),
         TrustCommand::SetPeersFromFile { list, watcher: node },
         TrustCommand::AddPeer(PeerEntry::Keyed { addr: Some(addr()), key: node, tier: Tier::Pinned }),
         TrustCommand::RemovePeer(Selector::Key(node)),
@@ -249,6 +304,8 @@ fn log_entries_keep_their_bytes() {
         NodeCommand::SetPresence { node, presence: Presence::Online },
         NodeCommand::SetHold { node, hold: Some(Hold::Draining { deadline: TIME }) },
         NodeCommand::Label { node, set: facts().labels, remove: vec!["rack".into()] },
+        NodeCommand::Revoke(node),
+        NodeCommand::Arrive { node, site: Site(1), vouched: true },
         NodeCommand::SetTiming(Timing { move_after: MoveAfter::Silence(TIME), lease: TIME }),
     ];
     let workloads = [
@@ -277,8 +334,34 @@ fn log_entries_keep_their_bytes() {
         InstanceCommand::Stop { fence: FENCE, cause: Cause::Failing },
         InstanceCommand::End { fence: FENCE, outcome: Outcome::Stopped },
     ];
+    let (data_key, entropy) = (DataKey::new([1; 32]), &mut Entropy::new(&[2; 32]));
+    let entitlement = token().pass.entitlement(token().pass.terms().unwrap());
+    let Entitlement::Invitation(stub) = entitlement.clone() else { panic!() };
+    let keys = vec![serde_json::from_value(serde_json::json!({"key": node, "until_ms": 3})).unwrap()];
+    let admission = [
+        AdmissionCommand::Invite(stub.clone()),
+        AdmissionCommand::Revoke(stub),
+        AdmissionCommand::Redeem { node, entitlement },
+        AdmissionCommand::Redeem { node, entitlement: Entitlement::Secret(token().id()) },
+        AdmissionCommand::Rotate { key: HeldKey::new(&data_key, entropy), grace: TIME },
+        AdmissionCommand::SetPolicy(JoinPolicy::Both),
+        AdmissionCommand::SetSecret { key: HeldKey::new(&data_key, entropy), tier: Tier::Paired },
+        AdmissionCommand::WipeSecret,
+        AdmissionCommand::Import {
+            name: workload(),
+            federation: Federation { cluster: CLUSTER, keys, tier: Tier::Pinned },
+        },
+        AdmissionCommand::Unfederate(workload()),
+    ];
+    let designate =
+        Designate { after: 1, holder: Some((workload(), 2, data_key.encrypt("p", b"x", entropy))) };
     let seats = [
-        SeatCommand::Add { node, roster: roster(), link: chain().links.remove(0) },
+        SeatCommand::Add {
+            node,
+            roster: roster(),
+            link: chain().links.remove(0),
+            wrap: data_key.wrap(node, entropy),
+        },
         SeatCommand::Seated(node),
         SeatCommand::Remove(node),
         SeatCommand::Amend { roster: roster(), link: chain().links.remove(0) },
@@ -293,8 +376,12 @@ fn log_entries_keep_their_bytes() {
         .chain(instances.map(Command::Instance))
         .chain(seats.map(Command::Seat))
         .chain(recovery.map(Command::Recovery))
+        .chain(admission.map(Command::Admission))
+        .chain([Command::Ingress(designate)])
         .chain([Command::Audit(AuditCommand::Refused { subject: "s".into(), detail: "d".into() })]);
-    let founding = Founding { cluster: CLUSTER, controllers: vec![(node, workload())], audit_span: 4 };
+    let keys = Box::new(FirstKeys::new([(node, node)].into_iter(), entropy));
+    let founding =
+        Some(Founding { cluster: CLUSTER, controllers: vec![(node, workload())], audit_span: 4, keys });
     let bodies = commands.map(|command| Body::Commands { seq: 1, commands: vec![(asker(), command)] });
     let entry = |body| Entry { reign: 1, time_ms: 2, body };
     let entries: Vec<_> =

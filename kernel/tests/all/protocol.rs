@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::base::codec::{self, Kind};
-use moorline_kernel::base::{ClusterId, Identity, Name, Now};
+use moorline_kernel::base::{ClusterId, Identity, Name, Now, Site};
 use moorline_kernel::model::{
     Assignment, Chain, Fence, Outcome, Refusal, RuntimeKind, Shortfall, Spec, Version,
 };
 use moorline_kernel::port::*;
 use moorline_kernel::wire::*;
-use moorline_kernel::{Config, ControllerConfig, HostConfig, Kernel};
+use moorline_kernel::{Config, ControllerConfig, Founder, HostConfig, Kernel};
 
 use crate::{facts, key};
 
@@ -33,10 +33,12 @@ impl Bench {
         let host = HostConfig {
             facts: facts(),
             controllers: vec![(key(CONTROLLER).id(), None)],
+            token: None,
+            named: true,
             admit: Some(Arc::new(|work| if work.replica() == 13 { Err("unlucky".into()) } else { Ok(()) })),
             survivors: vec![],
         };
-        let founders = Vec::from_iter((me == CONTROLLER).then(|| (key(me).id(), Name::lossy("c"))));
+        let founders = Vec::from_iter((me == CONTROLLER).then(|| Founder::new(&key(me), Name::lossy("c"))));
         let (controller, host) = (
             ControllerConfig {
                 founders,
@@ -47,7 +49,8 @@ impl Bench {
             },
             (me == HOST).then_some(host),
         );
-        let config = Config { identity: key(me), entropy: [0; 32], controller, host, seeds: vec![] };
+        let config =
+            Config { identity: key(me), site: Site(0), entropy: [0; 32], controller, host, seeds: vec![] };
         let kernel = Kernel::new(Now::default(), config, &Records::new()).unwrap();
         let mut bench = Self { kernel, index: 0, sent: vec![], started: vec![], reply: None };
         bench.handle(Input::Log(LogEvent::Leading { term: 1 }));
@@ -55,6 +58,7 @@ impl Bench {
             bench.handle(Input::Net(NetEvent::Connected {
                 conn: ConnId(peer.into()),
                 peer: key(peer).id(),
+                site: Site(0),
                 dial: None,
             }));
         }
@@ -221,7 +225,13 @@ fn rule_5_a_description_counts_only_fresh_and_under_the_nodes_own_signature() {
     };
     for (signer, nonce, learned) in [(STRANGER, nonce, false), (HOST, nonce ^ 1, false), (HOST, nonce, true)]
     {
-        let description = Description { session: Session { nonce, boot: 1 }, facts: facts(), addr: None };
+        let description = Description {
+            session: Session { nonce, boot: 1 },
+            facts: facts(),
+            addr: None,
+            listening: vec![],
+            opener: key(HOST).opener().id(),
+        };
         leader.receive(
             HOST,
             Message::ToController(ToController::Description(key(signer).sign(cluster, &description))),

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::backup::Backup;
-use moorline_kernel::base::{Name, Now};
+use moorline_kernel::base::{Name, Now, Site};
 use moorline_kernel::model::{Replicas, RuntimeKind, Spec};
 use moorline_kernel::port::*;
-use moorline_kernel::{Config, ControllerConfig, Kernel};
+use moorline_kernel::{Config, ControllerConfig, Founder, Kernel};
 
 use crate::key;
 
@@ -32,7 +32,7 @@ struct Rig {
 
 impl Rig {
     fn new(me: u8, other: u8) -> Self {
-        let founders = [1, 2].map(|n| (key(n).id(), Name::lossy(&n.to_string()))).into();
+        let founders = [1, 2].map(|n| Founder::new(&key(n), Name::lossy(&n.to_string()))).into();
         let controller = ControllerConfig {
             founders,
             audit_span: 1 << 20,
@@ -40,11 +40,23 @@ impl Rig {
             page_bytes: PAGE,
             hooks: Default::default(),
         };
-        let config = Config { identity: key(me), entropy: [me; 32], controller, host: None, seeds: vec![] };
+        let config = Config {
+            site: Site(0),
+            identity: key(me),
+            entropy: [me; 32],
+            controller,
+            host: None,
+            seeds: vec![],
+        };
         let (now, entries, sent, records) = Default::default();
         let kernel = Kernel::new(now, config, &records).unwrap();
         let mut rig = Self { kernel, now, entries, sent, records, reply: None, largest_step: 0 };
-        rig.handle(Input::Net(NetEvent::Connected { conn: ConnId(1), peer: key(other).id(), dial: None }));
+        rig.handle(Input::Net(NetEvent::Connected {
+            site: Site(0),
+            conn: ConnId(1),
+            peer: key(other).id(),
+            dial: None,
+        }));
         rig
     }
 

@@ -1,5 +1,6 @@
 //! The files that users write: peer lists, workloads and a node's settings.
 
+mod bundle;
 mod document;
 mod normal_form;
 pub(crate) mod peer_edit;
@@ -8,9 +9,11 @@ mod placement;
 mod reader;
 pub(crate) mod settings_file;
 pub(crate) mod text;
+pub(crate) mod token;
 pub(crate) mod units;
 mod workload_file;
 
+pub use bundle::read_bundle;
 pub use peer_file::read_peers;
-pub use units::parse_duration;
+pub use units::{parse_duration, parse_lifetime};
 pub use workload_file::read_workloads;

@@ -29,6 +29,7 @@ impl Serialize for Workload {
         let how = json!({
             "env": template.env,
             "ports": ports.collect::<Map<_, _>>(),
+            "connects_to": template.connects_to.iter().map(ToString::to_string).collect::<Vec<_>>(),
             "replicas": match spec.replicas {
                 Replicas::Count(count) => json!(count),
                 Replicas::EveryHost => json!("every-host"),

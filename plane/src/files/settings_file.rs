@@ -19,6 +19,8 @@ const KEYS: &[&str] = &[
     "gpus",
     "run_as",
     "mdns",
+    "bootstrap",
+    "join_file",
     "controllers",
     "peers",
     "no_host",
@@ -47,6 +49,10 @@ pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
             }
             "run_as" => settings.run_as = reader.word(field),
             "mdns" => set(&mut settings.mdns, reader.flag(field)),
+            "bootstrap" => settings.bootstrap = reader.each(field),
+            "join_file" => {
+                settings.join_file = reader.text(field).map(|file| path.with_file_name("").join(file))
+            }
             "no_host" => set(&mut settings.no_host, reader.flag(field)),
             "peers" => settings.peer_file = reader.text(field).map(|file| path.with_file_name("").join(file)),
             "restart_grace" => settings.restart_grace = reader.duration(field),

@@ -16,6 +16,15 @@ fn quantity(text: &str) -> Option<(f64, &str, &str)> {
 
 /// Reads a duration as files and flags spell it: `500ms`, `30s`, `5m`, `1h30m` or `2d`, up to a year.
 pub fn parse_duration(text: &str) -> Result<Duration, Error> {
+    duration(text, limits::DURATION)
+}
+
+/// Reads the life of an invitation or the grace of a key: a duration of up to ten years, in which `y` is 365 days.
+pub fn parse_lifetime(text: &str) -> Result<Duration, Error> {
+    duration(text, limits::INVITATION_LIFE)
+}
+
+fn duration(text: &str, longest: Duration) -> Result<Duration, Error> {
     let invalid =
         |fix: &str| ErrorCode::Invalid.with(format!("`{}` is not a duration: {fix}", clip(text, 60)));
     let advice = "write a number and a unit, such as 500ms, 30s, 5m, 1h or 2d";
@@ -35,14 +44,16 @@ pub fn parse_duration(text: &str) -> Result<Duration, Error> {
                 "m" | "min" | "mins" | "minute" | "minutes" => 60e3,
                 "h" | "hr" | "hour" | "hours" => 3600e3,
                 "d" | "day" | "days" => 86400e3,
+                "w" | "week" | "weeks" => 7.0 * 86400e3,
+                "y" | "year" | "years" if longest > limits::DURATION => 365.0 * 86400e3,
                 _ => return Err(invalid(advice)),
             };
         if after.is_empty() {
             let duration = Duration::from_millis(millis.round() as u64);
-            return if duration <= limits::DURATION {
+            return if duration <= longest {
                 Ok(duration)
             } else {
-                Err(invalid("the longest is 365d"))
+                Err(invalid(&format!("the longest is {}d", longest.as_secs() / 86400)))
             };
         }
         rest = after;
@@ -135,5 +146,7 @@ mod tests {
         for text in ["5", "1M", "", "-1s", "1y", "366d", "1s5"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
+        assert_eq!(parse_lifetime("10y"), Ok(Duration::from_secs(3650 * 86400)));
+        assert!(parse_lifetime("10y 1w").is_err());
     }
 }

@@ -22,6 +22,7 @@ const KEYS: &[&str] = &[
     "args",
     "env",
     "ports",
+    "connects_to",
     "replicas",
     "priority",
     "preempt",
@@ -156,6 +157,7 @@ fn template(field: Field, template: &mut Template, reader: &mut Reader) {
                     .extend(reader.note(port.item.line, port.key.parse()).map(|name| (name, number)));
             }
         }
+        "connects_to" => template.connects_to = reader.each(field).into_iter().collect(),
         "exclusive" => set(&mut template.exclusive, reader.flag(field)),
         "lease" => template.lease = reader.duration(field),
         "stop_grace" => set(&mut template.stop_grace, reader.duration(field)),

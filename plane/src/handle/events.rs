@@ -18,7 +18,7 @@ impl Plane {
     pub fn events(&self) -> Events {
         let receiver = match &self.link {
             Link::Socket(dir) => return Events(admin::events(dir).fuse().boxed()),
-            Link::Local(caller, _) => caller.subscribe(),
+            Link::Local(caller, ..) => caller.subscribe(),
         };
         let events = stream::unfold(receiver, |receiver| async {
             let mut receiver = receiver?;

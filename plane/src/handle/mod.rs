@@ -1,11 +1,13 @@
 //! The handle through which an application, or the command line, operates a cluster.
 
+mod admission;
 mod controllers;
 mod events;
 mod logs;
 mod nodes;
 mod peers;
 mod placement;
+mod services;
 mod workloads;
 
 use std::path::Path;
@@ -15,14 +17,17 @@ use std::time::Duration;
 use moorline_kernel::api::{AuditCheck, AuditRecord, Departure, Reply, Request};
 use moorline_kernel::base::{Error, ErrorCode};
 
+pub use self::admission::{Invitation, Invite};
 pub use self::events::Events;
 pub use self::logs::{LogLine, Logs};
 pub use self::peers::ApplyPeers;
 pub use self::placement::Rebalance;
+pub use self::services::Endpoints;
 pub use self::workloads::{ApplyAll, Deployment};
 use crate::admin;
 use crate::driver::Caller;
 use crate::files::peer_edit::Edit;
+use crate::mesh::Mesh;
 use crate::state_dir::StateDir;
 use crate::watch::PeerWatch;
 
@@ -40,7 +45,7 @@ pub struct Plane {
 
 #[derive(Clone, Debug)]
 enum Link {
-    Local(Caller, Option<Arc<PeerWatch>>),
+    Local(Caller, Option<Arc<PeerWatch>>, Mesh),
     Socket(Arc<Path>),
 }
 
@@ -57,13 +62,13 @@ macro_rules! ask {
 use ask;
 
 impl Plane {
-    pub(crate) fn local(caller: Caller, watch: Option<Arc<PeerWatch>>) -> Self {
-        Self { link: Link::Local(caller, watch), actor: "application".into(), stale: false }
+    pub(crate) fn local(caller: Caller, watch: Option<Arc<PeerWatch>>, mesh: Mesh) -> Self {
+        Self { link: Link::Local(caller, watch, mesh), actor: "application".into(), stale: false }
     }
 
     /// Reaches the node that runs in a state directory, from another process, through its
     /// [admin socket](crate::NodeBuilder::admin_socket).
-    pub async fn connect(dir: impl AsRef<Path>) -> Result<Self, Error> {
+    pub async fn attach(dir: impl AsRef<Path>) -> Result<Self, Error> {
         admin::connect(dir.as_ref()).await?;
         Ok(Self { link: Link::Socket(dir.as_ref().into()), actor: "".into(), stale: false })
     }
@@ -86,13 +91,13 @@ impl Plane {
         let stale = self.stale && !matches!(request, Request::MoreBackup(_));
         let request = if stale { Request::Stale(Box::new(request)) } else { request };
         match (&self.link, request) {
-            (Link::Local(_, Some(watch)), Request::AddPeer(entry)) => {
+            (Link::Local(_, Some(watch), _), Request::AddPeer(entry)) => {
                 watch.edit(&self.actor, Edit::Add(entry)).await
             }
-            (Link::Local(_, Some(watch)), Request::RemovePeer(which)) => {
+            (Link::Local(_, Some(watch), _), Request::RemovePeer(which)) => {
                 watch.edit(&self.actor, Edit::Remove(which)).await
             }
-            (Link::Local(caller, Some(watch)), request @ Request::ApplyPeers { .. }) => {
+            (Link::Local(caller, Some(watch), _), request @ Request::ApplyPeers { .. }) => {
                 let mut reply = caller.call(&self.actor, request).await?;
                 if let Reply::Synced(report) = &mut reply {
                     let file = watch.path().display();
@@ -102,7 +107,7 @@ impl Plane {
                 }
                 Ok(reply)
             }
-            (Link::Local(caller, _), request) => caller.call(&self.actor, request).await,
+            (Link::Local(caller, ..), request) => caller.call(&self.actor, request).await,
             (Link::Socket(dir), request) => admin::call(dir, request).await,
         }
     }

@@ -14,11 +14,13 @@ pub struct ApplyPeers {
     plane: Plane,
     peers: Vec<Peer>,
     keep: Vec<String>,
+    prune_invited: bool,
     dry_run: bool,
 }
 
 impl Plane {
-    /// Replaces the peer list. Listed hosts get their tier, and other known hosts drop to `discovered`.
+    /// Replaces the peer list. Listed hosts get their tier, and other known hosts drop to `discovered`,
+    /// unless they came with a token.
     ///
     /// Demotions take effect first. The listed addresses are then dialled side by side for up to five
     /// seconds. A peer that could not be learned is in the report, is not an error, and is retried.
@@ -27,6 +29,7 @@ impl Plane {
             plane: self.clone(),
             peers: peers.into_iter().collect(),
             keep: Vec::new(),
+            prune_invited: false,
             dry_run: false,
         }
     }
@@ -37,7 +40,7 @@ impl Plane {
     }
 
     /// Removes the entry with this address, or else every entry that resolves to the node with this id
-    /// or name, and syncs. Addresses stay bound to their keys.
+    /// or name, and syncs. Addresses stay bound to their keys. It also ends an invited host's membership.
     pub async fn remove_peer(&self, addr_or_node: &str) -> Result<SyncReport, Error> {
         let node = match peer::selector(addr_or_node) {
             Ok(Selector::Key(key)) => key,
@@ -54,6 +57,9 @@ impl Plane {
         entries.sort_by_key(|entry| std::cmp::Reverse(entry.tier));
         let mut result = Err(ErrorCode::NotFound.with(format!("{addr_or_node} is not in the peer list")));
         for entry in entries {
+            if entry.invited {
+                return ask!(self, Request::Dismiss(node), Synced);
+            }
             let selector = entry.addr.map_or(Ok(Selector::Key(node)), |addr| peer::selector(&addr))?;
             match self.remove_entry(selector).await {
                 Ok(report) => result = Ok(report),
@@ -92,6 +98,11 @@ impl ApplyPeers {
         self
     }
 
+    /// If `true`, also demotes the invited hosts that the list does not name.
+    pub fn prune_invited(self, prune_invited: bool) -> Self {
+        Self { prune_invited, ..self }
+    }
+
     /// If `true`, only reports the changes that need no dial, and makes none.
     pub fn dry_run(self, dry_run: bool) -> Self {
         Self { dry_run, ..self }
@@ -108,7 +119,16 @@ impl IntoFuture for ApplyPeers {
             let entries = self.peers.iter().filter_map(|peer| mistakes.note(peer.entry())).collect();
             let keep = self.keep.iter().filter_map(|addr| mistakes.note(addr.parse())).collect();
             mistakes.check()?;
-            ask!(self.plane, Request::ApplyPeers { entries, keep, dry_run: self.dry_run }, Synced)
+            ask!(
+                self.plane,
+                Request::ApplyPeers {
+                    entries,
+                    keep,
+                    prune_invited: self.prune_invited,
+                    dry_run: self.dry_run
+                },
+                Synced
+            )
         })
     }
 }

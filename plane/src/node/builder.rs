@@ -62,8 +62,8 @@ impl NodeBuilder {
         self
     }
 
-    /// Where other nodes should dial this one, while it is a controller that the peer list gives no
-    /// address. By default, the first address that it listens on, unless that is a wildcard.
+    /// Where other nodes should dial this one, if that is not where it listens. It goes into invitations,
+    /// and to the hosts that connect to this one's workloads.
     pub fn advertise(mut self, addr: &str) -> Self {
         self.settings.advertise = self.mistakes.note(addr.parse());
         self
@@ -79,6 +79,21 @@ impl NodeBuilder {
     /// Repeatable. The controllers are remembered until others are named.
     pub fn obey(mut self, controller: impl Display) -> Self {
         self.settings.controllers.extend(self.mistakes.note(parse_controller(&controller.to_string())));
+        self
+    }
+
+    /// Has a host join a cluster with an [invitation](crate::Plane::invite) or a join secret, which sets up
+    /// trust both ways. [`start`](Self::start) fails if it is refused. A host that has joined ignores it.
+    ///
+    /// With [`obey`](Self::obey), the token is shown to those controllers instead of its own.
+    pub fn join(mut self, token: impl AsRef<str>) -> Self {
+        self.settings.token = self.mistakes.note(token.as_ref().parse());
+        self
+    }
+
+    /// Like [`join`](Self::join), with the token in a file.
+    pub fn join_file(mut self, file: impl Into<PathBuf>) -> Self {
+        self.settings.join_file = Some(file.into());
         self
     }
 
@@ -181,8 +196,16 @@ impl NodeBuilder {
         self
     }
 
+    /// Finds other nodes through the node at this address, and lets this one be found, by Kademlia.
+    /// Repeatable. Any node that listens can be a bootstrap point. Being found grants nothing.
+    #[cfg(feature = "kad")]
+    pub fn bootstrap(mut self, addr: &str) -> Self {
+        self.settings.bootstrap.extend(self.mistakes.note(addr.parse::<Addr>()));
+        self
+    }
+
     /// Opens an owner-only socket in the state directory, so that the `moorline` command and
-    /// [`Plane::connect`](crate::Plane::connect) work against this node.
+    /// [`Plane::attach`](crate::Plane::attach) work against this node.
     pub fn admin_socket(self) -> Self {
         Self { admin_socket: true, ..self }
     }

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use moorline_kernel::base::{Addr, Error, ErrorCode, Name, NodeId};
-use moorline_kernel::model::Facts;
+use moorline_kernel::model::{Facts, Token};
 
 use super::capacity::{self, Amounts, Declared};
 
@@ -19,6 +19,9 @@ pub(crate) struct Settings {
     pub gpus: Vec<Declared>,
     pub run_as: Option<String>,
     pub mdns: bool,
+    pub bootstrap: Vec<Addr>,
+    pub token: Option<Token>,
+    pub join_file: Option<PathBuf>,
     pub controllers: Vec<(NodeId, Option<Addr>)>,
     pub peer_file: Option<PathBuf>,
     pub no_host: bool,
@@ -38,6 +41,9 @@ impl Settings {
             gpus: if self.gpus.is_empty() { file.gpus } else { self.gpus },
             run_as: self.run_as.or(file.run_as),
             mdns: self.mdns || file.mdns,
+            bootstrap: if self.bootstrap.is_empty() { file.bootstrap } else { self.bootstrap },
+            token: self.token,
+            join_file: self.join_file.or(file.join_file),
             controllers: if self.controllers.is_empty() { file.controllers } else { self.controllers },
             peer_file: self.peer_file.or(file.peer_file),
             no_host: self.no_host || file.no_host,

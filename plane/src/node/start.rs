@@ -5,36 +5,43 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use moorline_kernel::api::Health;
+use moorline_kernel::api::{Health, Request};
 use moorline_kernel::base::{Addr, DEFAULT_PORT, Error, ErrorCode, NodeId};
 use moorline_kernel::model::{RuntimeKind, Vitals};
 use moorline_kernel::port::Records;
-use moorline_kernel::{Config, ControllerConfig, HostConfig, Kernel, limits};
+use moorline_kernel::{Config, ControllerConfig, Founder, HostConfig, Kernel, limits};
 use parking_lot::Mutex;
 
 use super::{Node, NodeBuilder};
 use crate::driver::{self, Driver};
-use crate::files::settings_file;
+use crate::files::{settings_file, token};
+use crate::mesh::{Doors, Mesh};
 use crate::ports::{
-    self, Environment, Inbox, Inputs, Log, Network, Processes, Store, Task, Uplinks, blocking,
+    self, Discovery, Environment, Inbox, Inputs, Log, Network, Processes, Store, Task, Uplinks, blocking,
 };
 use crate::runtime::{Embedded, Runtimes};
 use crate::state_dir::{self, LOG, STORE, StateDir};
 use crate::watch::PeerWatch;
 use crate::{Plane, admin, machine};
 use moorline_kernel::LogStart;
-use moorline_kernel::port::Input;
+use moorline_kernel::port::{Input, NetEvent};
 
 const RESTART_GRACE: Duration = Duration::from_secs(30);
+/// How long a start waits to be let in. A device may well boot before its network does.
+const ADMISSION: Duration = Duration::from_secs(10);
 /// How long a start waits for the watched file's peers, so that work applied next is spread over them.
 const FIRST_SYNC: Duration = Duration::from_secs(1);
 
 impl NodeBuilder {
     /// Opens the state directory and starts the node. A cluster's only controller is leading when this returns.
+    /// A host with a token has been let in or, if no leader answered within ten seconds, goes on trying.
     /// Dropping the future shuts down whatever has been started.
     pub async fn start(mut self) -> Result<Node, Error> {
         if let Some(file) = self.settings_file.take() {
             self.settings = self.settings.over(blocking(move || settings_file::read(&file)).await?);
+        }
+        if let Some(file) = self.settings.join_file.take().filter(|_| self.settings.token.is_none()) {
+            self.settings.token = Some(blocking(move || token::read(&file)).await?);
         }
         self.validate()?;
         let (inbox, inputs) = ports::inbox();
@@ -53,7 +60,9 @@ impl NodeBuilder {
         let (processes, survivors) =
             Processes::open(&dir.path, identity.id(), keeper, run_as, inbox.clone()).await?;
         let hosting = !self.settings.no_host;
+        let site = dir.site()?;
         let environment = Environment {
+            site,
             identity: identity.clone(),
             entropy: state_dir::random()?,
             clock: Arc::new(machine::now),
@@ -70,9 +79,15 @@ impl NodeBuilder {
         let sender = inbox.clone();
         let connect = move |named: Vec<(NodeId, Option<Addr>)>, log_start: Option<LogStart>| async move {
             let dials_out = !named.is_empty() && named.iter().all(|(_, addr)| addr.is_some());
+            let discovery = Discovery {
+                mdns: settings.mdns,
+                bootstrap: settings.bootstrap,
+                advertise: settings.advertise,
+            };
+            let findable = discovery.mdns || !discovery.bootstrap.is_empty();
             let listen =
-                async |addrs: &[Addr]| Network::start(&identity, addrs, settings.mdns, &sender).await;
-            let network = if by_default && settings.listen.is_empty() && (settings.mdns || !dials_out) {
+                async |addrs: &[Addr]| Network::start(&identity, site, addrs, &discovery, &sender).await;
+            let network = if by_default && settings.listen.is_empty() && (findable || !dials_out) {
                 match listen(&[Addr::parse_listen(&format!("0.0.0.0:{DEFAULT_PORT}"))?]).await {
                     Ok(network) => network,
                     Err(error) => {
@@ -84,7 +99,12 @@ impl NodeBuilder {
                 listen(&settings.listen).await?
             };
             let log = Box::new(Log::start(&log_path, identity.id(), log_start, sender).await?);
-            Ok(Uplinks { listening: network.listening(), network: Box::new(network), log })
+            Ok(Uplinks {
+                listening: network.listening(),
+                carrier: network.carrier(),
+                network: Box::new(network),
+                log,
+            })
         };
         self.launch(environment, (inbox, inputs), connect, Some(dir)).await
     }
@@ -98,7 +118,11 @@ impl NodeBuilder {
         uplinks: Uplinks,
     ) -> Result<Node, Error> {
         self.validate()?;
-        if self.admin_socket || self.settings.peer_file.is_some() || self.settings_file.is_some() {
+        if self.admin_socket
+            || self.settings.peer_file.is_some()
+            || self.settings.join_file.is_some()
+            || self.settings_file.is_some()
+        {
             return Err(ErrorCode::Invalid.with("a simulated node has no admin socket, and reads no files"));
         }
         self.launch(environment, inbox, |_, _| async { Ok(uplinks) }, None).await
@@ -117,7 +141,7 @@ impl NodeBuilder {
         names.sort();
         let problem = if let Some([name, _]) = names.windows(2).find(|pair| pair[0] == pair[1]) {
             format!("the name `{name}` is given twice")
-        } else if self.controller && !settings.controllers.is_empty() {
+        } else if self.controller && (!settings.controllers.is_empty() || settings.token.is_some()) {
             "a controller obeys no other; start this node as a host".into()
         } else if !self.controller && settings.no_host {
             "only a controller can do without a host".into()
@@ -135,7 +159,8 @@ impl NodeBuilder {
         connect: impl FnOnce(Vec<(NodeId, Option<Addr>)>, Option<LogStart>) -> F,
         dir: Option<StateDir>,
     ) -> Result<Node, Error> {
-        let (config, embedded) = self.configure(&environment, &inbox).await;
+        let mesh = Mesh::new(environment.identity.id(), dir.is_some());
+        let (config, embedded) = self.configure(&environment, &inbox, &mesh).await;
         let Environment { identity, clock, sampler, records, store, processes, .. } = environment;
         let (id, local) = (identity.id(), embedded.keys().copied().collect::<Vec<_>>());
         let mut kernel =
@@ -145,7 +170,7 @@ impl NodeBuilder {
             })?;
         drop(records);
         if !self.controller && kernel.named_controllers().is_empty() {
-            tracing::warn!("this host obeys no controller yet; name one with --controller");
+            tracing::warn!("this host obeys no controller yet; give it --join or --controller");
         }
         let log_start = kernel.log_start();
         let uplinks = match connect(kernel.named_controllers().to_vec(), log_start).await {
@@ -161,9 +186,12 @@ impl NodeBuilder {
         {
             kernel.handle(clock(), Input::Advertise(addr));
         }
+        let addrs = uplinks.listening.iter().filter_map(|multiaddr| multiaddr.parse().ok()).collect();
+        kernel.handle(clock(), Input::Net(NetEvent::Listening(addrs)));
+        let gate = Task::spawn(mesh.clone().serve(uplinks.carrier.clone()));
         let (caller, calls) = driver::channel();
         let watch = self.settings.peer_file.take().map(|file| PeerWatch::new(file, caller.clone()));
-        let plane = Plane::local(caller.clone(), watch.clone());
+        let plane = Plane::local(caller.clone(), watch.clone(), mesh.clone());
         let path = dir.as_ref().map(|dir| dir.path.clone());
         let admin = path
             .as_ref()
@@ -173,14 +201,15 @@ impl NodeBuilder {
         let watcher = watch.clone().map(|watch| Task::spawn(watch.run()));
         let vitals =
             Arc::new(Mutex::new(Vitals { version: env!("CARGO_PKG_VERSION").into(), ..Vitals::default() }));
-        let (listening, runtimes) = (uplinks.listening.clone(), Runtimes { me: id, embedded, processes });
+        let (listening, runtimes) =
+            (uplinks.listening.clone(), Runtimes { me: id, embedded, processes, doors: Doors::new(mesh) });
         let driver =
             Driver { kernel, clock, inputs, uplinks, store, runtimes, sampler, vitals: vitals.clone() };
         let task = tokio::spawn(async move {
             let result =
                 driver.run(calls).await.inspect_err(|error| tracing::error!(%error, "the node has halted"));
             // The lock goes last.
-            drop((admin, watcher, dir));
+            drop((gate, admin, watcher, dir));
             result
         });
         let node = Node {
@@ -198,6 +227,9 @@ impl NodeBuilder {
         if log_start.is_some_and(|start| start.alone) {
             node.await_hosts(&local).await?;
         }
+        if self.settings.token.is_some() {
+            node.await_admission().await?;
+        }
         if let Some(watch) = watch
             && log_start.is_some()
             && let Some(sync) = watch.apply_now().await
@@ -212,16 +244,18 @@ impl NodeBuilder {
         &mut self,
         environment: &Environment,
         inbox: &Inbox,
+        mesh: &Mesh,
     ) -> (Config, BTreeMap<NodeId, Embedded>) {
         let identity = &environment.identity;
         let mut facts = self.settings.facts(environment.machine.clone());
         facts
             .runtimes
             .extend(self.runtimes.keys().cloned().chain(self.keeper.as_ref().map(|_| RuntimeKind::Process)));
-        let founders = Vec::from_iter(self.controller.then(|| (identity.id(), facts.name.clone())));
+        let founders = Vec::from_iter(self.controller.then(|| Founder::new(identity, facts.name.clone())));
         let mut embedded = BTreeMap::new();
         let mut open = async |host, runtimes| {
-            let mut runtimes = Embedded::new(host, inbox.clone(), environment.pick_port, runtimes);
+            let mut runtimes =
+                Embedded::new(host, inbox.clone(), environment.pick_port, mesh.clone(), runtimes);
             let survivors = runtimes.find_survivors().await;
             embedded.insert(host, runtimes);
             survivors
@@ -231,13 +265,30 @@ impl NodeBuilder {
             let mut survivors = open(identity.id(), std::mem::take(&mut self.runtimes)).await;
             survivors.extend(environment.survivors.iter().cloned());
             let controllers = self.settings.controllers.clone();
-            host = Some(HostConfig { facts, controllers, admit: self.admit.take(), survivors });
+            host = Some(HostConfig {
+                facts,
+                controllers,
+                token: self.settings.token.clone(),
+                named: self.settings.name.is_some(),
+                admit: self.admit.take(),
+                survivors,
+            });
         }
         let mut seeds = Vec::new();
         for seed in std::mem::take(&mut self.seeds) {
             let facts = seed.facts();
             let survivors = open(identity.seed(&facts.name).id(), seed.runtimes.into_iter().collect()).await;
-            seeds.push((seed.tier, HostConfig { facts, controllers: Vec::new(), admit: None, survivors }));
+            seeds.push((
+                seed.tier,
+                HostConfig {
+                    facts,
+                    controllers: Vec::new(),
+                    token: None,
+                    named: true,
+                    admit: None,
+                    survivors,
+                },
+            ));
         }
         let controller = ControllerConfig {
             founders,
@@ -247,13 +298,31 @@ impl NodeBuilder {
             hooks: self.hooks.clone(),
         };
         (
-            Config { identity: identity.clone(), entropy: environment.entropy, controller, host, seeds },
+            Config {
+                identity: identity.clone(),
+                site: environment.site,
+                entropy: environment.entropy,
+                controller,
+                host,
+                seeds,
+            },
             embedded,
         )
     }
 }
 
 impl Node {
+    async fn await_admission(&self) -> Result<(), Error> {
+        match tokio::time::timeout(ADMISSION, self.plane.call(Request::Joined)).await {
+            Ok(Ok(_)) => Ok(()),
+            Ok(Err(error)) => self.stopped().await.and(Err(error)),
+            Err(_) => {
+                tracing::warn!("no controller has answered the token yet; this host goes on trying");
+                Ok(())
+            }
+        }
+    }
+
     /// Waits until this controller leads, and has heard from its own hosts.
     async fn await_hosts(&self, local: &[NodeId]) -> Result<(), Error> {
         let heard = async {

@@ -7,15 +7,16 @@ use std::io;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use moorline_kernel::base::{Error, ErrorCode, Identity, Now};
+use moorline_kernel::base::{Error, ErrorCode, Identity, Now, Site};
 use moorline_kernel::model::{Facts, Vitals};
 use moorline_kernel::port::{Batch, Input, LogCommand, NetCommand, Records, RuntimeCommand, Survivor};
 use tokio::sync::mpsc;
 
-pub use self::network::Network;
+pub use self::network::{Discovery, Network};
 pub use self::store::Store;
 pub use crate::log::Log;
 pub use crate::machine::now;
+pub use crate::mesh::{Carrier, Pipe};
 pub use crate::runtime::{Embedded, Processes};
 
 /// Network events that may wait for the driver. At the limit, connections stop reading.
@@ -39,6 +40,7 @@ pub type Sampler = Box<dyn FnMut(&mut Vitals) + Send>;
 /// All that a node gets from the world around it.
 pub struct Environment {
     pub identity: Identity,
+    pub site: Site,
     pub entropy: [u8; 32],
     pub clock: Clock,
     /// The machine's name, system and capacity, before the builder's settings.
@@ -55,6 +57,7 @@ pub struct Environment {
 pub struct Uplinks {
     pub network: Box<dyn Port<NetCommand>>,
     pub listening: Vec<String>,
+    pub carrier: Arc<dyn Carrier>,
     pub log: Box<dyn Port<LogCommand>>,
 }
 

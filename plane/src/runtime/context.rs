@@ -6,13 +6,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::Shared;
-use moorline_kernel::base::NodeId;
+use moorline_kernel::api::Endpoint;
+use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
 use moorline_kernel::limits;
 use moorline_kernel::model::Fence;
 use moorline_kernel::port::{Launch, LogChunk};
 use parking_lot::Mutex;
 
 use super::launch::Prepared;
+use crate::mesh::{Mesh, Source};
+use crate::{Endpoints, Incoming, Stream};
 
 /// Bytes of an instance's log that are kept in memory. The oldest lines give way.
 const LOG_BYTES: usize = 64 << 10;
@@ -29,6 +32,7 @@ struct Inner {
     ready: AtomicBool,
     alive: AtomicBool,
     log: Arc<Mutex<Log>>,
+    mesh: Mesh,
 }
 
 impl Context {
@@ -37,10 +41,23 @@ impl Context {
         launch: Launch,
         prepared: Prepared,
         log: Arc<Mutex<Log>>,
+        mesh: Mesh,
     ) -> (Self, oneshot::Sender<()>) {
         let (stop, stopped) = oneshot::channel();
         let (ready, alive) = Default::default();
-        (Self(Arc::new(Inner { node, launch, prepared, stopped: stopped.shared(), ready, alive, log })), stop)
+        (
+            Self(Arc::new(Inner {
+                node,
+                launch,
+                prepared,
+                stopped: stopped.shared(),
+                ready,
+                alive,
+                log,
+                mesh,
+            })),
+            stop,
+        )
     }
 
     /// Completes when the instance is asked to stop. If the task has not returned by the end of its
@@ -97,6 +114,49 @@ impl Context {
     /// One of the workload's ports.
     pub fn port(&self, name: &str) -> Option<u16> {
         self.0.prepared.ports.get(name).copied()
+    }
+
+    /// Opens a stream to a workload that this one [connects to](crate::Workload::connects_to), as
+    /// [`Plane::connect`](crate::Plane::connect) does. It needs no controller, unless as a relay.
+    pub async fn connect(&self, target: &str) -> Result<Stream, Error> {
+        self.0.mesh.connect_from(&self.source(), &target.parse()?).await
+    }
+
+    /// The ready instances of a workload that this one connects to, as far as this host has been told.
+    pub fn resolve(&self, workload: &str) -> Result<Vec<Endpoint>, Error> {
+        self.0.mesh.resolve(&self.source(), &workload.parse()?)
+    }
+
+    /// Follows what [`resolve`](Self::resolve) gives.
+    pub fn watch(&self, workload: &str) -> Result<Endpoints, Error> {
+        let state = (self.0.mesh.clone(), self.source(), workload.parse::<Name>()?);
+        Ok(Endpoints::new(self.resolve(workload)?, state, |(mesh, source, workload), known| async move {
+            Some((mesh.changed(&source, &workload, &known).await?, (mesh, source, workload)))
+        }))
+    }
+
+    /// Takes the streams that others open to one of the workload's ports, which then needs no socket.
+    pub fn listen(&self, port: &str) -> Result<Incoming, Error> {
+        let known = self.0.launch.assignment.template.ports.get_key_value(port);
+        let missing = || ErrorCode::NotFound.with(format!("`{}` has no port `{port}`", self.workload()));
+        Ok(self.0.mesh.listen(self.fence(), known.ok_or_else(missing)?.0.clone()))
+    }
+
+    /// While the workload is the [ingress](crate::Plane::set_ingress): the URL, with the credential in it, of
+    /// a proxy that leads to every exposed port. It changes with each designation. A task needs no proxy,
+    /// since [`connect`](Self::connect) then reaches them all.
+    pub fn ingress_gateway(&self) -> Option<String> {
+        self.0.mesh.gateway_of(&self.source())
+    }
+
+    fn source(&self) -> Source {
+        let assignment = &self.0.launch.assignment;
+        Source {
+            host: self.0.node,
+            fence: assignment.fence,
+            workload: assignment.workload.clone(),
+            template: assignment.template.clone(),
+        }
     }
 
     /// The answer to a [`Check::reported`](crate::Check::reported) readiness check. It starts as `false`.

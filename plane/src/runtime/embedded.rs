@@ -14,6 +14,7 @@ use tokio::task::JoinError;
 
 use super::context::{Context, Log};
 use super::{BoxError, DynRuntime, Reporter, Runtime, checks, launch};
+use crate::mesh::Mesh;
 use crate::ports::{Inbox, PickPort, Port, Task};
 
 /// How long a runtime has to list its survivors, or for one try at `stop`.
@@ -23,6 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub struct Embedded {
     reporter: Reporter,
     pick_port: PickPort,
+    mesh: Mesh,
     runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
     /// Found at start-up, and neither adopted nor stopped yet.
     survivors: BTreeMap<Fence, Arc<dyn DynRuntime>>,
@@ -42,15 +44,22 @@ impl Embedded {
         host: NodeId,
         inbox: Inbox,
         pick_port: PickPort,
+        mesh: Mesh,
         runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
     ) -> Self {
         let (survivors, runs, logs) = Default::default();
-        Self { reporter: Reporter { host, inbox }, pick_port, runtimes, survivors, runs, logs }
+        Self { reporter: Reporter { host, inbox }, pick_port, mesh, runtimes, survivors, runs, logs }
     }
 
     /// A host with a single runtime.
     pub fn with(host: NodeId, inbox: Inbox, kind: RuntimeKind, runtime: impl Runtime) -> Self {
-        Self::new(host, inbox, crate::machine::pick_port, BTreeMap::from([(kind, Arc::new(runtime) as _)]))
+        Self::new(
+            host,
+            inbox,
+            crate::machine::pick_port,
+            Mesh::new(host, true),
+            BTreeMap::from([(kind, Arc::new(runtime) as _)]),
+        )
     }
 
     pub(crate) async fn find_survivors(&mut self) -> Vec<Survivor> {
@@ -99,7 +108,11 @@ impl Embedded {
             others().any(|c| c.ports().values().any(|p| *p == port))
         })?;
         self.reporter.send(RuntimeEvent::Started { run, ports: prepared.ports.clone() });
-        self.supervise(run, runtime, Some(Context::new(self.reporter.host, launch, prepared, log)));
+        self.supervise(
+            run,
+            runtime,
+            Some(Context::new(self.reporter.host, launch, prepared, log, self.mesh.clone())),
+        );
         Ok(())
     }
 
@@ -222,6 +235,8 @@ impl Port<RuntimeCommand> for Embedded {
             }
             // The kernel stops these itself when their lease ends; nothing here outlives it.
             RuntimeCommand::Renew { .. } => {}
+            // These ask their context instead.
+            RuntimeCommand::Entrust { .. } => {}
             RuntimeCommand::Check { run, purpose, check } => self.check(run, purpose, check),
             RuntimeCommand::Release { fence } => drop(self.runs.remove(&fence)),
             RuntimeCommand::Forget { fence, .. } => {

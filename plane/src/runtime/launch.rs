@@ -18,7 +18,9 @@ pub(super) fn prepare(
     taken: impl Fn(u16) -> bool,
 ) -> Result<Prepared, Exit> {
     let template = &launch.assignment.template;
-    let mut ports = Ports::new();
+    // The node listens on the doors already.
+    let mut ports: Ports =
+        template.doors().filter_map(|(door, _)| Some((door.clone(), *launch.ports.get(&door)?))).collect();
     for (name, fixed) in &template.ports {
         let free = |port: &u16| {
             !taken(*port) && !template.fixed_ports().chain(ports.values().copied()).any(|p| p == *port)

@@ -11,14 +11,17 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use futures::future::BoxFuture;
+use moorline_kernel::access::Access;
 use moorline_kernel::base::NodeId;
 use moorline_kernel::model::{Fence, RuntimeKind};
 use moorline_kernel::port::{Input, RuntimeCommand, RuntimeEvent};
+use std::sync::Arc;
 
 pub use self::context::Context;
 pub use self::embedded::Embedded;
 pub use self::keeper::Keeper;
 pub use self::process::Processes;
+use crate::mesh::Doors;
 use crate::ports::{Inbox, Port};
 
 /// Any error that a [`Runtime`] wants to return.
@@ -122,10 +125,18 @@ pub(crate) struct Runtimes {
     pub me: NodeId,
     pub embedded: BTreeMap<NodeId, Embedded>,
     pub processes: Box<dyn Port<RuntimeCommand>>,
+    pub doors: Doors,
 }
 
 impl Runtimes {
-    pub fn submit(&mut self, host: NodeId, command: RuntimeCommand) {
+    pub fn follow(&mut self, host: NodeId, access: &Arc<Access>) {
+        self.doors.follow(host, access).into_iter().for_each(|command| self.submit(host, command));
+    }
+
+    pub fn submit(&mut self, host: NodeId, mut command: RuntimeCommand) {
+        if let RuntimeCommand::Start(launch) = &mut command {
+            self.doors.prepare(host, launch);
+        }
         let embedded = self.embedded.get_mut(&host).expect("every local host has runtimes");
         let inside = match &command {
             _ if host != self.me => true,
@@ -134,6 +145,7 @@ impl Runtimes {
             RuntimeCommand::Renew { fence, .. }
             | RuntimeCommand::Release { fence }
             | RuntimeCommand::ReadLogs { fence, .. } => embedded.has(*fence),
+            RuntimeCommand::Entrust { .. } => false,
             RuntimeCommand::Forget { .. } => {
                 // The workload may have been a process at another revision, and have left a cache.
                 self.processes.submit(command.clone());

@@ -97,6 +97,16 @@ impl Workload {
         self.edit(|template, mistakes| _ = template.ports.insert(mistakes.name(name), number.into()))
     }
 
+    /// Lets it reach another workload: `web` or, to name one of several ports, `web:http`. Repeatable.
+    ///
+    /// A task then uses [`Context::connect`](crate::Context::connect). Anything else is given a port on
+    /// loopback that leads there, named `to.web` or `to.web.http`.
+    pub fn connects_to(self, target: &str) -> Self {
+        self.edit(|template, mistakes| {
+            template.connects_to.extend(mistakes.note(target.parse::<model::Target>()))
+        })
+    }
+
     /// How many to keep running; 1 by default.
     pub fn replicas(mut self, count: u32) -> Self {
         self.spec.replicas = Replicas::Count(count);

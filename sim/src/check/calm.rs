@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use moorline_kernel::base::NodeId;
-use moorline_kernel::model::Fence;
+use moorline_kernel::model::{Fence, PeerEntry, Tier};
 
 use crate::coverage::Sign;
 use crate::world::{Node, World, address};
@@ -58,7 +58,9 @@ impl World {
     pub(super) fn is_all_calm(&self) -> bool {
         self.is_network_calm(self.now)
             && self.is_past(self.checkers.leader_troubled_at, self.now)
-            && (0..self.machines.len()).all(|node| self.is_calm(node, self.now))
+            && (0..self.machines.len()).all(|node| {
+                if self.is_spare(node) { self.twin().is_none() } else { self.is_calm(node, self.now) }
+            })
     }
 
     /// Whether a leader that tries will find the machine.
@@ -73,14 +75,26 @@ impl World {
         };
         let dials = (machine.dials || machine.controller)
             && (!model.seats.changed || (machine.dials && self.log.voters().any(founder)));
-        dials || model.list.iter().any(|e| e.addr() == Some(&own) && model.resolve(e) == Some(machine.id))
+        let listed =
+            |entry: &PeerEntry| entry.addr() == Some(&own) && model.resolve(entry) == Some(machine.id);
+        let at_home = self.network.addresses.get(&own) == Some(&node);
+        let sought =
+            self.network.discovery && !machine.dial_only && model.tier(machine.id) > Tier::Discovered;
+        // What a token has a host dial may be gone since, and it obeys no founder that the token left out.
+        let introduced = machine.token.is_some() && model.seats.changed;
+        !self.is_spare(node) && !introduced && (dials || sought || (at_home && model.list.iter().any(listed)))
     }
 
     /// The leader decided at `made_at` that an instance's host was lost.
     pub(super) fn check_move(&mut self, host: NodeId, fence: Fence, made_at: Duration) {
         self.coverage.hit(Sign::Failover);
         let Some(node) = self.machines.iter().position(|machine| machine.id == host) else { return };
-        if self.is_network_calm(made_at) && self.is_calm(node, made_at) && self.is_findable(node) {
+        if !self.checkers.cloned.contains(&host)
+            && !self.checkers.model.is_revoked(host)
+            && self.is_network_calm(made_at)
+            && self.is_calm(node, made_at)
+            && self.is_findable(node)
+        {
             self.violate(
                 "healthy-work-stays",
                 Some(node),

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use moorline_kernel::base::codec::{self, Kind};
 use moorline_kernel::ledger::{
-    AuditCommand, Body, Cause, Command, Entry, Goal, InstanceCommand, Ledger, WorkloadCommand,
+    AuditCommand, Body, Cause, Command, Entry, Goal, InstanceCommand, Ledger, NodeCommand, TrustCommand,
+    WorkloadCommand,
 };
 use moorline_kernel::limits;
 use moorline_kernel::model::{Outcome, Replicas, Tier};
@@ -20,12 +21,13 @@ impl World {
     /// An entry that was proposed at `made_at` is being committed.
     pub fn check_entry(&mut self, bytes: &[u8], made_at: Duration) {
         // The ports' contract suite commits bytes that are no entry.
-        let Ok(Entry { reign, body, .. }) = codec::decode(Kind::Entry, bytes) else { return };
+        let Ok(Entry { reign, time_ms, body }) = codec::decode(Kind::Entry, bytes) else { return };
         let model = &mut self.checkers.model;
         match body {
             Body::Begin { after, founding } if reign != model.reign.0 && after.index == model.began => {
                 model.began = self.log.len() + 1;
-                if model.reign.0 == 0 {
+                if let Some(founding) = founding.filter(|_| model.reign.0 == 0) {
+                    model.admission.found(&founding);
                     for (key, _) in founding.controllers {
                         model.protect(key, Tier::Pinned);
                         model.seats.now.insert(key, None);
@@ -35,7 +37,7 @@ impl World {
                 model.reign = (reign, 0);
             }
             Body::Commands { seq, commands } if (reign, seq - 1) == model.reign => {
-                model.reign.1 = seq;
+                (model.reign.1, model.time_ms) = (seq, time_ms);
                 for (asker, command) in commands {
                     if let Some(asker) = asker {
                         if !self.counts(&asker, &command) {
@@ -45,6 +47,7 @@ impl World {
                     }
                     self.check_command(command, made_at);
                 }
+                self.note_trusted();
                 self.timeline.tiers(
                     self.now,
                     self.machines.iter().map(|machine| self.checkers.model.tier(machine.id)),
@@ -55,10 +58,26 @@ impl World {
         }
     }
 
+    fn note_trusted(&mut self) {
+        let model = &mut self.checkers.model;
+        if std::mem::take(&mut model.declared.stale) {
+            model.declared.trusted.extend(
+                model.nodes.iter().filter(|(_, node)| node.tier > Tier::Discovered).map(|(key, _)| *key),
+            );
+        }
+    }
+
     fn check_command(&mut self, command: Command, made_at: Duration) {
         let model = &mut self.checkers.model;
+        model.declared.stale |=
+            matches!(command, Command::Trust(_) | Command::Admission(_) | Command::Seat(_));
         match command {
             Command::Trust(command) => {
+                if let TrustCommand::Dismiss(key) = &command
+                    && model.nodes.get(key).is_some_and(|node| node.invited)
+                {
+                    self.coverage.hit(Sign::Dismissed);
+                }
                 let bound = model.bindings.len();
                 match model.trust(&command) {
                     Err(why) => self.violate("tiers-are-the-operators", None, why),
@@ -66,7 +85,32 @@ impl World {
                     Ok(()) => {}
                 }
             }
-            Command::Node(command) => model.node(&command),
+            Command::Node(command) => {
+                model.node(&command);
+                match command {
+                    NodeCommand::Revoke(key) if model.is_revoked(key) => {
+                        for placement in model.placements.values_mut().filter(|p| p.node == key && !p.ended) {
+                            // The ledger ends these without a command.
+                            (placement.retracted, placement.recovered) = (true, true);
+                            self.coverage.hit(Sign::RevokedWithWork);
+                        }
+                        self.trouble_network();
+                    }
+                    NodeCommand::Arrive { node, vouched: false, .. } => {
+                        let exclusive = |p: &Placement| {
+                            model.workloads.get(&p.replica.0).is_some_and(|w| w.spec.template.exclusive)
+                        };
+                        if model.placements.values().any(|p| p.node == node && !p.ended && exclusive(p)) {
+                            self.coverage.hit(Sign::Displaced);
+                        }
+                    }
+                    _ => {}
+                }
+            }
+            Command::Admission(command) => self.check_admission(command),
+            Command::Ingress(command) => {
+                model.declared.ingresses.extend(command.holder.map(|(name, ..)| name))
+            }
             Command::Seat(command) => self.check_seat(command),
             Command::Recovery(_) => {}
             Command::Workload(WorkloadCommand::Abandon { .. }) => self.coverage.hit(Sign::AutoRollback),
@@ -75,6 +119,18 @@ impl World {
             Command::Audit(AuditCommand::Checkpoint(_)) => self.coverage.hit(Sign::Checkpoint),
             Command::Audit(AuditCommand::Refused { detail, .. }) if detail.starts_with("key-mismatch") => {
                 self.coverage.hit(Sign::KeyMismatch)
+            }
+            Command::Audit(AuditCommand::Refused { subject, detail })
+                if detail.starts_with("duplicate-identity") =>
+            {
+                self.coverage.hit(Sign::Duplicate);
+                if !subject.parse().is_ok_and(|key| self.checkers.cloned.contains(&key)) {
+                    self.violate(
+                        "duplicates-are-real",
+                        None,
+                        format!("{subject} is said to be on two machines, and never was"),
+                    );
+                }
             }
             Command::Audit(AuditCommand::Refused { .. }) => {}
         }
@@ -86,6 +142,7 @@ impl World {
             InstanceCommand::Place { fence, workload, replica, node, .. } => {
                 let counted = |replicas| !matches!(replicas, Replicas::Count(count) if replica >= count);
                 let wanted = model.workloads.get(&workload).is_some_and(|w| w.running && counted(w.replicas));
+                model.hosted.insert((node, workload.clone()));
                 let (host, replica) = (model.nodes.get(&node).cloned(), (workload, replica));
                 // A placement that the ledger refused leaves its number free.
                 let higher = model
@@ -173,6 +230,12 @@ impl World {
         let found = (differing_trust(ledger, model).map(|why| ("tiers-are-the-operators", why)))
             .or_else(|| {
                 missing_change(ledger, model, thorough).map(|why| ("acknowledged-changes-survive", why))
+            })
+            .or_else(|| model.admission.differs(ledger).map(|why| ("admitted-by-token", why)))
+            .or_else(|| {
+                thorough
+                    .then(|| self.locked_out(node, ledger))?
+                    .map(|why| ("controllers-hold-the-data-key", why))
             })
             .or_else(|| self.repeated_effect(ledger).map(|why| ("calls-take-effect-once", why)))
             .or_else(|| self.excess(node, ledger, thorough).map(|why| ("state-is-bounded", why)));

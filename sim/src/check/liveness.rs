@@ -89,6 +89,13 @@ impl World {
         for (node, machine) in self.machines.iter().enumerate().filter(|(node, _)| !broken.contains(node)) {
             if healthy.contains(&machine.id) {
                 view.core.push(machine);
+            } else if self.checkers.model.is_revoked(machine.id) {
+                if machine.dials
+                    && !self.checkers.model.seats.changed
+                    && machine.runtime.instances.values().any(Instance::is_live)
+                {
+                    return Err(format!("{} is revoked, and has not stopped its work", machine.name));
+                }
             } else if self.is_findable(node) && self.checkers.model.nodes.contains_key(&machine.id) {
                 return Err(format!("the leader does not hear {}", machine.name));
             }
@@ -156,7 +163,12 @@ impl World {
                 _ => restless = true,
             }
         }
-        if view.held.get() {
+        let core: Vec<Node> = view.core.iter().map(|machine| self.node(&machine.name)).collect();
+        let reached =
+            self.unsettled_access(&core, ledger.cluster.ingress.holder.as_ref().map(|(name, _)| name))?;
+        let held = view.held.get();
+        reached.into_iter().for_each(|sign| self.coverage.hit(sign));
+        if held {
             self.coverage.hit(Sign::RoomHeld);
         }
         if waiting {

@@ -3,6 +3,8 @@
 //! The world calls them at four points: an entry is committed, a controller has applied one, a runtime
 //! is told to start something, and something begins or ceases to run. [`liveness`] ends a run.
 
+mod access;
+mod admission;
 mod calls;
 mod calm;
 mod ledger;
@@ -13,11 +15,11 @@ mod rollout;
 mod running;
 mod seats;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
-use moorline_kernel::base::Name;
+use moorline_kernel::base::{Name, NodeId};
 use moorline_kernel::model::Fence;
 use serde::Serialize;
 
@@ -52,6 +54,8 @@ pub(crate) struct Checkers {
     pub calls: calls::Calls,
     pub model: Model,
     pub machines: Vec<MachineNotes>,
+    /// The keys that have been on two machines.
+    pub cloned: BTreeSet<NodeId>,
     /// When the network, the log or the set of leaders was last disturbed.
     network_troubled_at: Duration,
     leader_troubled_at: Duration,

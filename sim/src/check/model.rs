@@ -16,6 +16,12 @@ pub(crate) struct Model {
     pub reign: (u64, u64),
     pub began: u64,
     pub seats: super::seats::Seats,
+    pub admission: super::admission::Admission,
+    pub declared: super::access::Declared,
+    /// The workloads that each key has ever been given.
+    pub hosted: BTreeSet<(NodeId, Name)>,
+    /// Of the last entry.
+    pub time_ms: u64,
     /// Who really answered a controller's dial, and where.
     answers: BTreeSet<(Addr, NodeId)>,
     pub list: Vec<PeerEntry>,
@@ -39,6 +45,8 @@ pub(crate) struct Node {
     /// A controller or a Seed.
     protected: bool,
     overridden: bool,
+    pub invited: bool,
+    revoked: bool,
     met_at: Option<Addr>,
 }
 
@@ -73,6 +81,8 @@ const UNKNOWN: Node = Node {
     labels: Labels::new(),
     protected: false,
     overridden: false,
+    invited: false,
+    revoked: false,
     met_at: None,
 };
 
@@ -83,6 +93,30 @@ impl Model {
 
     pub fn tier(&self, key: NodeId) -> Tier {
         self.nodes.get(&key).map_or(Tier::Discovered, |node| node.tier)
+    }
+
+    pub fn is_revoked(&self, key: NodeId) -> bool {
+        self.nodes.get(&key).is_some_and(|node| node.revoked)
+    }
+
+    /// A valid token offers the key this tier. Says whether that changes anything.
+    pub fn admit(&mut self, key: NodeId, tier: Tier) -> bool {
+        let free = self
+            .nodes
+            .get(&key)
+            .is_none_or(|node| !node.protected && !node.overridden && !node.revoked && node.tier < tier);
+        if !free || self.listed_tier(key).is_some() {
+            return false;
+        }
+        let node = self.nodes.entry(key).or_insert(UNKNOWN);
+        (node.tier, node.invited) = (tier, true);
+        true
+    }
+
+    fn dismiss(&mut self, key: NodeId) {
+        if self.nodes.get_mut(&key).is_some_and(|node| std::mem::take(&mut node.invited)) {
+            self.follow_list(key);
+        }
     }
 
     pub fn protect(&mut self, key: NodeId, tier: Tier) {
@@ -121,9 +155,19 @@ impl Model {
                 (self.list, self.keep) = (list.entries().to_vec(), Vec::new());
                 self.sync();
             }
-            TrustCommand::SetPeers { list, keep } => {
+            TrustCommand::Dismiss(key) => self.dismiss(*key),
+            TrustCommand::Answered { key, .. } | TrustCommand::SetTier { node: key, .. }
+                if self.is_revoked(*key) => {}
+            TrustCommand::SetPeers { list, keep, prune_invited } => {
                 (self.list, self.keep) = (list.entries().to_vec(), keep.clone());
                 self.sync();
+                self.nodes
+                    .keys()
+                    .copied()
+                    .filter(|_| *prune_invited)
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|key| self.dismiss(key));
             }
             TrustCommand::AddPeer(entry) => {
                 self.list.retain(|old| old.selector() != entry.selector());
@@ -154,6 +198,7 @@ impl Model {
                 {
                     self.bindings.insert(addr.clone(), *key);
                     self.follow_list(*key);
+                    self.nodes.entry(*key).and_modify(|node| node.invited = false);
                 }
                 if let Some(node) = self.nodes.get_mut(key).filter(|_| self.bindings.get(addr) == Some(key)) {
                     node.met_at = Some(addr.clone());
@@ -186,10 +231,13 @@ impl Model {
         let bindings = &self.bindings;
         self.nodes.retain(|key, node| {
             let there = |addr: &Addr| bindings.get(addr) == Some(key) || node.met_at.as_ref() == Some(addr);
-            if !listed.contains_key(key) && (node.protected || kept.iter().any(there)) {
+            if node.revoked
+                || !listed.contains_key(key) && (node.protected || node.invited || kept.iter().any(there))
+            {
                 return true;
             }
             (node.tier, node.overridden) = (listed.get(key).copied().unwrap_or(Tier::Discovered), false);
+            node.invited = false;
             listed.contains_key(key) || node.facts.is_some() || node.met_at.is_some()
         });
     }
@@ -197,7 +245,7 @@ impl Model {
     fn follow_list(&mut self, key: NodeId) {
         let listed = self.listed_tier(key);
         let node = self.nodes.entry(key).or_insert(UNKNOWN);
-        if listed.is_some() || !node.protected {
+        if !node.revoked && (listed.is_some() || !node.protected) {
             let tier = listed.unwrap_or(Tier::Discovered);
             node.tier = if node.overridden { tier.min(node.tier) } else { tier };
         }
@@ -206,6 +254,15 @@ impl Model {
     pub fn node(&mut self, command: &NodeCommand) {
         match command {
             NodeCommand::RegisterSeed { node, tier, .. } => self.protect(*node, *tier),
+            NodeCommand::Describe { node, .. } | NodeCommand::SetHold { node, .. }
+                if self.is_revoked(*node) => {}
+            NodeCommand::Revoke(key) => {
+                let node = self.nodes.entry(*key).or_insert(UNKNOWN);
+                if !node.protected {
+                    (node.tier, node.revoked, node.invited, node.hold) =
+                        (Tier::Discovered, true, false, None);
+                }
+            }
             NodeCommand::Describe { node, facts } => {
                 self.nodes.get_mut(node).into_iter().for_each(|n| n.facts = Some(facts.clone()))
             }
@@ -216,7 +273,7 @@ impl Model {
                 n.labels.retain(|key, _| !remove.contains(key));
                 n.labels.extend(set.clone());
             }),
-            NodeCommand::SetPresence { .. } | NodeCommand::SetTiming(_) => {}
+            NodeCommand::Arrive { .. } | NodeCommand::SetPresence { .. } | NodeCommand::SetTiming(_) => {}
         }
     }
 
@@ -227,6 +284,12 @@ impl Model {
         match command {
             WorkloadCommand::Apply { specs, force } => {
                 for spec in specs {
+                    self.declared.calls.extend(
+                        spec.template
+                            .connects_to
+                            .iter()
+                            .map(|target| (spec.name.clone(), target.workload.clone())),
+                    );
                     self.has_followers |= !spec.template.placement.together_with.is_empty();
                     if *force || self.workloads.get(&spec.name).is_none_or(|old| old.spec != *spec) {
                         self.workloads.insert(

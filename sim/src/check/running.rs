@@ -4,7 +4,7 @@ use moorline_kernel::model::{Fence, Tier};
 
 use super::placement::{broken_rule, fits};
 use crate::coverage::Sign;
-use crate::world::{Instance, Node, Stage, World};
+use crate::world::{Instance, Machine, Node, Stage, World};
 
 impl World {
     /// A runtime has been told to start something that is not running.
@@ -89,6 +89,17 @@ impl World {
             (assignment.workload.clone(), assignment.replica),
             format!("{}/{}", assignment.workload, assignment.replica),
         );
+        let also = |(other, machine): (Node, &Machine)| {
+            other != node
+                && machine.runtime.instances.get(&fence).is_some_and(|i| i.is_live() && !i.uncooperative)
+        };
+        if !self.checkers.cloned.is_empty() && self.machines.iter().enumerate().any(also) {
+            return self.violate(
+                "one-exclusive-owner",
+                Some(node),
+                format!("{name} began with fence {fence} on two machines"),
+            );
+        }
         let Some((old, at)) =
             self.checkers.owners.insert(replica, (fence, node)).filter(|(old, _)| *old != fence)
         else {

@@ -1,4 +1,4 @@
-use moorline::Tier;
+use moorline::{JoinPolicy, Tier};
 use serde::{Deserialize, Serialize};
 
 use super::Deployment;
@@ -56,6 +56,30 @@ pub enum Action {
     Lie { node: String },
     /// Announces the node's key at another node's address.
     Announce { node: String, at: String },
+    /// Gives a host a new address, which nobody is told.
+    Move { node: String },
+    /// Copies a host's disk to the machine `t0`, and starts that. The next `settle` switches it off.
+    Clone { node: String },
+    /// Makes an invitation, to be known by `name`. A `foreign` one is another cluster's.
+    Invite { name: String, tier: Tier, uses: u32, life_s: u32, foreign: bool },
+    /// Restarts a host with the token of that name. The join secret's is `secret`.
+    Join { node: String, name: String },
+    /// Revokes an invitation.
+    RevokeInvitation { name: String },
+    /// Rotates the signing key.
+    Rotate { grace_s: u32 },
+    /// Sets the join policy.
+    Policy { policy: JoinPolicy },
+    /// Makes a join secret or, with the tier `discovered`, wipes it.
+    Secret { tier: Tier },
+    /// Imports the other cluster's bundle or, with the tier `discovered`, removes it.
+    Federate { tier: Tier },
+    /// Takes an invited host off the list.
+    Dismiss { node: String },
+    /// Revokes a node's key.
+    Revoke { node: String },
+    /// Makes a workload the ingress, quoting what the leader has now.
+    Ingress { name: String },
     /// Replaces the peer list. An entry is `NODE/TIER`, `NODE/TIER/key` or `NODE/TIER/key-only`.
     Peers { list: Vec<String>, keep: Vec<String> },
     /// Forgets the binding of the node's address.

@@ -44,6 +44,10 @@ pub struct Deployment {
     pub reserved: bool,
     /// If not 0, a fixed port.
     pub port: u16,
+    /// It has a port that its host picks.
+    pub serves: bool,
+    /// If not empty, the workload that it connects to.
+    pub calls: String,
     /// It needs the tier `pinned`.
     pub pinned: bool,
     /// If not empty, the zone that it needs: `a` (even hosts) or `b`.
@@ -73,7 +77,9 @@ impl Deployment {
         };
         let base =
             base.env("SIM", behaviour).env("VERSION", self.version.to_string()).replicas(self.replicas);
-        let options: [(bool, &dyn Fn(Workload) -> Workload); 12] = [
+        let options: [(bool, &dyn Fn(Workload) -> Workload); 14] = [
+            (self.serves, &|w| w.port("api", None)),
+            (!self.calls.is_empty(), &|w| w.connects_to(&self.calls)),
             (self.every_host, &Workload::every_host),
             (self.lease_s > 0, &|w| w.exclusive().lease(seconds(self.lease_s))),
             (self.move_after_s > 0, &|w| w.move_after(seconds(self.move_after_s))),

@@ -54,7 +54,10 @@ impl fmt::Display for Scenario {
         writeln!(
             f,
             "setup{}",
-            fields(&json!(self.setup), &json!({"dial_out": [], "dial_only": [], "stranger": false}))
+            fields(
+                &json!(self.setup),
+                &json!({"dial_out": [], "dial_only": [], "stranger": false, "discovery": false})
+            )
         )?;
         self.steps.iter().try_for_each(|(time, action)| writeln!(f, "{:.3}s {action}", time.as_secs_f64()))
     }
@@ -143,7 +146,13 @@ impl Action {
             Self::Drift { percent, .. } if percent.unsigned_abs() > 90 => {
                 Err("a drift is at most 90 percent".into())
             }
-            Self::Wipe { node, .. } | Self::Lie { node } if node.starts_with('c') => {
+            Self::Wipe { node, .. }
+            | Self::Lie { node }
+            | Self::Move { node }
+            | Self::Clone { node }
+            | Self::Join { node, .. }
+                if node.starts_with('c') =>
+            {
                 Err("that is for hosts only".into())
             }
             _ => Ok(()),

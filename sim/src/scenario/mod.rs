@@ -41,12 +41,23 @@ pub struct Setup {
     /// Whether there is an `x0`.
     #[serde(default)]
     pub(crate) stranger: bool,
+    /// Whether a node that is looked for by its key is found.
+    #[serde(default)]
+    pub(crate) discovery: bool,
 }
 
 impl Setup {
     /// One controller and no other host. The seed decides keys, delays and every other chance.
     pub fn new(seed: u64) -> Self {
-        Self { seed, controllers: 1, hosts: 0, dial_out: Vec::new(), dial_only: Vec::new(), stranger: false }
+        Self {
+            seed,
+            controllers: 1,
+            hosts: 0,
+            dial_out: Vec::new(),
+            dial_only: Vec::new(),
+            stranger: false,
+            discovery: false,
+        }
     }
 
     /// The number of controllers, named `c0` on.
@@ -68,6 +79,11 @@ impl Setup {
     /// Adds `x0`, a host that obeys the controllers and that `trust_all` leaves out.
     pub fn stranger(self) -> Self {
         Self { stranger: true, ..self }
+    }
+
+    /// Has a node that is looked for by its key be found, as by mDNS or Kademlia.
+    pub fn discovery(self) -> Self {
+        Self { discovery: true, ..self }
     }
 
     pub(crate) fn names(&self) -> Vec<String> {

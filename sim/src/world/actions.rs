@@ -26,7 +26,11 @@ impl World {
             .map(|name| self.node(name));
         self.timeline.mark(self.now, subject, || action.to_string());
         match (self.operation(action), action, subject) {
-            (Some(request), ..) => self.request_anywhere(request),
+            // A key that is on two machines is never made a controller's.
+            (_, Action::AddController { .. }, Some(node))
+                if self.checkers.cloned.contains(&self.machines[node].id) => {}
+            (Some(request), ..) => drop(self.request_anywhere(request)),
+            (None, _, _) if self.admit(action) => {}
             (None, Action::Settle { broken }, _) => {
                 self.settle(broken.iter().map(|name| self.node(name)).collect())
             }
@@ -57,6 +61,7 @@ impl World {
             Action::Peers { list, keep } => Request::ApplyPeers {
                 entries: list.iter().map(|entry| self.entry(entry)).collect(),
                 keep: keep.iter().map(|name| address(name)).collect(),
+                prune_invited: false,
                 dry_run: false,
             },
             Action::Forget { node } => Request::ForgetPeer(address(node)),
@@ -83,6 +88,15 @@ impl World {
             }
             Action::AddController { node } => Request::AddController { node: id(node).to_string() },
             Action::RemoveController { node } => Request::RemoveController { node: id(node).to_string() },
+            Action::Dismiss { node } => Request::Dismiss(id(node)),
+            Action::Revoke { node } => Request::RevokeNode { node: id(node).to_string() },
+            Action::Ingress { name } => {
+                let ledger = self.log.leader.and_then(|leader| self.machines[leader].kernel()?.ledger());
+                let revision =
+                    ledger.and_then(|ledger| ledger.workloads.get(&name[..])).map_or(1, |row| row.revision);
+                let designation = ledger.map_or(0, |ledger| ledger.cluster.ingress.designation);
+                Request::SetIngress { workload: Some((Name::lossy(name), revision)), designation }
+            }
             Action::Read => Request::Timing,
             Action::Disable { node } => hold(node, Some(Hold::Disabled)),
             Action::Enable { node } => hold(node, None),
@@ -163,6 +177,8 @@ impl World {
             Action::Runtime { fault, .. } => machine.runtime.fault = fault,
             Action::Kill { .. } => self.kill_one(node),
             Action::Swap { ref b, .. } => self.swap(node, self.node(b)),
+            Action::Move { .. } => self.relocate(node),
+            Action::Clone { .. } => self.clone_disk(node),
             Action::Lie { .. } => {
                 machine.facts.name = Name::lossy("c0");
                 machine.facts.capacity.cpu_millis = 40_000;
@@ -193,9 +209,16 @@ impl World {
         self.checkers.machines[node].wiped = true;
         if !keep_key {
             machine.identity = Identity::from_secret(&self.dice.bytes());
-            machine.id = machine.identity.id();
+            (machine.id, machine.token) = (machine.identity.id(), None);
             machine.runtime.instances.clear();
         }
+    }
+
+    fn relocate(&mut self, node: Node) {
+        self.coverage.hit(Sign::Moved);
+        self.network.addresses.retain(|_, at| *at != node);
+        self.network.addresses.insert(address(&format!("{}-new", self.machines[node].name)), node);
+        self.drop_connections(node, false);
     }
 
     fn swap(&mut self, a: Node, b: Node) {
@@ -218,7 +241,10 @@ impl World {
         self.operator.settles += 1;
         (self.network.weather, self.network.cuts, self.log.lose, self.log.late) = Default::default();
         self.network.isolated = broken.iter().copied().collect();
-        for node in (0..self.machines.len()).filter(|node| !broken.contains(node)) {
+        for node in (0..self.machines.len())
+            .filter(|node| !broken.contains(node) && !self.is_spare(*node))
+            .collect::<Vec<_>>()
+        {
             let machine = &mut self.machines[node];
             (machine.disk.fault, machine.runtime.fault) = (DiskFault::None, RuntimeFault::None);
             if let Some((until, _)) = &mut machine.paused {
@@ -228,12 +254,22 @@ impl World {
             self.boot(node);
         }
         for node in 0..self.machines.len() {
+            // Where there is discovery, a host that has moved stays there, and has to be found.
+            let new = address(&format!("{}-new", self.machines[node].name));
+            if self.network.discovery && self.network.addresses.contains_key(&new) {
+                self.network.addresses.insert(new, node);
+                self.network.addresses.remove(&address(&self.machines[node].name));
+                continue;
+            }
+            self.network.addresses.remove(&new);
             if self.network.addresses.insert(address(&self.machines[node].name), node) != Some(node) {
                 self.drop_connections(node, true);
             }
         }
         self.inform_all();
         self.network_changed();
+        self.check_twins(&broken);
+        self.retire_twin();
         self.check_liveness(&broken);
     }
 }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moorline::ports::Inbox;
-use moorline_kernel::base::{Addr, Identity, Name, NodeId};
-use moorline_kernel::model::{Facts, Gpu, Resources, RuntimeKind};
+use moorline_kernel::access::Access;
+use moorline_kernel::base::{Addr, Identity, Name, NodeId, Site};
+use moorline_kernel::model::{Facts, Gpu, Resources, RuntimeKind, Token};
 use moorline_kernel::port::{Input, StoreEvent};
-use moorline_kernel::{AdmissionHook, Config, ControllerConfig, HostConfig, Kernel};
+use moorline_kernel::{AdmissionHook, Config, ControllerConfig, Founder, HostConfig, Kernel};
 
 use super::clock::Clock;
 use super::disk::Disk;
@@ -34,6 +35,12 @@ pub(crate) struct Machine {
     /// Whether it dials its controllers, and whether that is the only way to meet it.
     pub dials: bool,
     pub dial_only: bool,
+    /// What its owner starts it with.
+    pub token: Option<Token>,
+    /// New with each boot.
+    pub site: Site,
+    /// What its process last made of its routes.
+    pub access: Arc<Access>,
     pub process: Process,
     /// Counts the processes that have run here.
     pub life: u64,
@@ -106,6 +113,9 @@ impl World {
             facts,
             dials: false,
             dial_only: false,
+            token: None,
+            site: Site((node as u64) << 32),
+            access: Arc::default(),
             process: Process::Down,
             life: 0,
             powered: true,
@@ -122,6 +132,7 @@ impl World {
         self.checkers.add_machine();
         if controller {
             self.log.add_founder(node, self.machines[node].id);
+            self.operator.seated.insert(self.machines[node].id);
         }
         node
     }
@@ -143,16 +154,18 @@ impl World {
         }
         let (machine, entropy) = (&self.machines[node], self.dice.bytes());
         let voters = || self.machines.iter().take_while(|machine| machine.controller);
-        let named = voters().filter(|voter| voter.id != machine.id);
+        let introduced = machine.token.as_ref().is_some_and(Self::introduces);
+        let named = voters().filter(|voter| voter.id != machine.id && !introduced);
         let hook: AdmissionHook =
             Arc::new(|admission| if admission.workload() == "picky" { Err("no".into()) } else { Ok(()) });
         let config = Config {
             identity: machine.identity.clone(),
+            site: machine.site,
             entropy,
             controller: ControllerConfig {
                 founders: voters()
                     .filter(|_| machine.controller)
-                    .map(|voter| (voter.id, voter.facts.name.clone()))
+                    .map(|voter| Founder::new(&voter.identity, voter.facts.name.clone()))
                     .collect(),
                 audit_span: AUDIT_SPAN,
                 piece_bytes: PIECE_BYTES,
@@ -164,6 +177,8 @@ impl World {
                 controllers: named
                     .map(|v| (v.id, (machine.dials || machine.controller).then(|| address(&v.name))))
                     .collect(),
+                token: machine.token.clone(),
+                named: true,
                 admit: machine.refuses("picky").then_some(hook),
                 survivors: machine.runtime.survivors(),
             }),
@@ -318,8 +333,11 @@ impl World {
         (machine.process, machine.paused, machine.aim, machine.leaving, machine.wake_at) =
             (Process::Down, None, None, None, None);
         machine.life += 1;
+        machine.access = Arc::default();
+        self.network.forget(node);
         if power {
             machine.powered = false;
+            machine.site.0 += 1;
             machine.clock.reboot(self.now);
             self.coverage.hit(Sign::Reboot);
         }

@@ -3,6 +3,7 @@
 //! Each port's module holds its state, the events that it schedules, and its faults.
 
 mod actions;
+mod admission;
 mod clock;
 mod dice;
 mod disk;
@@ -12,6 +13,7 @@ mod network;
 mod operator;
 mod recovery;
 mod runtime;
+mod twins;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -41,6 +43,7 @@ pub(crate) struct World {
     pub network: network::Network,
     pub log: log::Log,
     pub operator: operator::Operator,
+    tokens: admission::Tokens,
     pub checkers: Checkers,
     pub coverage: Coverage,
     pub violation: Option<Violation>,
@@ -77,6 +80,7 @@ pub(crate) enum Event {
 impl World {
     pub fn new(setup: &Setup, recording: bool) -> Self {
         let mut world = Self::empty(setup.seed, recording);
+        world.network.discovery = setup.discovery;
         for name in setup.names() {
             let node = world.add_machine(&name, name.starts_with('c'));
             world.machines[node].dial_only = setup.dial_only.contains(&name);
@@ -94,6 +98,7 @@ impl World {
             network: Default::default(),
             log: Default::default(),
             operator: Default::default(),
+            tokens: Default::default(),
             checkers: Checkers::default(),
             coverage: Coverage::default(),
             violation: None,
@@ -177,7 +182,8 @@ impl World {
             Effect::Reply { id, reply } => self.on_reply(id, reply),
             Effect::Event(_) => {}
             Effect::Halt(Ok(())) => self.exit(node),
-            Effect::Halt(Err(error)) => self.violate("no-halt", Some(node), error.to_string()),
+            Effect::Halt(Err(error)) => self.on_failure(node, &error),
+            Effect::Access { host, access } => self.on_access(node, host, access),
         }
     }
 

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use moorline_kernel::base::Addr;
-use moorline_kernel::port::{ConnId, DialId, Input, NetCommand, NetEvent};
+use moorline_kernel::base::{Addr, NodeId};
+use moorline_kernel::limits;
+use moorline_kernel::port::{ConnId, DialId, Input, NetCommand, NetEvent, Regard};
 
 use super::{Event, Node, World};
 use crate::coverage::Sign;
@@ -12,6 +13,8 @@ use crate::coverage::Sign;
 /// A dial that gets no answer is sent again this often, as a SYN is, up to `DIAL_TRIES` times.
 const RETRANSMIT: Duration = Duration::from_secs(1);
 const DIAL_TRIES: u8 = 5;
+/// How often a key that is sought is looked up.
+const LOOKUP: Duration = Duration::from_secs(3);
 /// Messages kept for replaying.
 const RECORDED: usize = 128;
 
@@ -23,6 +26,11 @@ pub(crate) struct Network {
     /// Nodes that are cut off from all others.
     pub isolated: BTreeSet<Node>,
     pub weather: Weather,
+    pub discovery: bool,
+    regards: BTreeMap<(Node, NodeId), Regard>,
+    /// Each with the number of its search.
+    sought: BTreeMap<(Node, NodeId), u64>,
+    searches: u64,
     /// The open ends of connections. The two ends of one differ in their lowest bit.
     ends: BTreeMap<u64, End>,
     opened: u64,
@@ -59,6 +67,11 @@ pub(crate) enum Step {
         at: Node,
         bytes: Option<Vec<u8>>,
     },
+    Lookup {
+        node: Node,
+        peer: NodeId,
+        search: u64,
+    },
     Flap {
         node: Node,
         period: Duration,
@@ -73,6 +86,20 @@ impl Network {
             || !(self.cuts.contains(&(from, to))
                 || self.isolated.contains(&from)
                 || self.isolated.contains(&to))
+    }
+
+    /// The node's process has ended.
+    pub fn forget(&mut self, node: Node) {
+        self.regards.retain(|(owner, _), _| *owner != node);
+        self.sought.retain(|(owner, _), _| *owner != node);
+    }
+
+    pub fn regard(&self, node: Node, peer: NodeId) -> Regard {
+        self.regards.get(&(node, peer)).copied().unwrap_or_default()
+    }
+
+    pub fn address_of(&self, node: Node) -> Option<&Addr> {
+        self.addresses.iter().find(|(_, at)| **at == node).map(|(addr, _)| addr)
     }
 
     pub fn is_perfect(&self) -> bool {
@@ -97,6 +124,19 @@ impl World {
                 self.send_on(conn.0, bytes);
             }
             NetCommand::Close { conn } => self.close_end(conn.0, true),
+            NetCommand::Regard { peer, regard } => {
+                self.network.regards.insert((node, peer), regard);
+                self.check_regard(node, peer, regard);
+            }
+            NetCommand::Seek { peer, wanted: true } if self.network.discovery => {
+                self.network.searches += 1;
+                self.network.sought.insert((node, peer), self.network.searches);
+                self.after(
+                    LOOKUP,
+                    Event::Network(Step::Lookup { node, peer, search: self.network.searches }),
+                );
+            }
+            NetCommand::Seek { peer, .. } => drop(self.network.sought.remove(&(node, peer))),
         }
     }
 
@@ -166,6 +206,12 @@ impl World {
             Step::Arrive { from, at, .. }
                 if !self.network.carries(from, at) || !self.machines[at].powered => {}
             Step::Arrive { to, from, at, bytes } => match (self.network.ends.contains_key(&to), bytes) {
+                (true, Some(bytes))
+                    if bytes.len() > limits::STRANGER_FRAME_BYTES
+                        && !self.network.regard(at, self.machines[from].id).member =>
+                {
+                    self.close_end(to, true)
+                }
                 (true, Some(bytes)) => {
                     self.deliver(at, Input::Net(NetEvent::Received { conn: ConnId(to), bytes }))
                 }
@@ -189,6 +235,24 @@ impl World {
                 }
             }
             Step::Flap { .. } => {}
+            Step::Lookup { node, peer, search }
+                if self.network.sought.get(&(node, peer)) == Some(&search) =>
+            {
+                self.after(LOOKUP, Event::Network(Step::Lookup { node, peer, search }));
+                let found = self
+                    .machines
+                    .iter()
+                    .position(|machine| machine.id == peer && machine.is_awake() && !machine.dial_only);
+                if let Some(addr) = found
+                    .filter(|at| self.network.carries(*at, node))
+                    .and_then(|at| self.network.address_of(at))
+                    .cloned()
+                {
+                    self.coverage.hit(Sign::FoundAgain);
+                    self.deliver(node, Input::Net(NetEvent::Discovered { peer, addr }));
+                }
+            }
+            Step::Lookup { .. } => {}
         }
     }
 
@@ -235,9 +299,38 @@ impl World {
         for (conn, node, peer, dial) in [(conn, from, to, Some(dial)), (conn + 1, to, from, None)] {
             self.deliver(
                 node,
-                Input::Net(NetEvent::Connected { conn: ConnId(conn), peer: self.machines[peer].id, dial }),
+                Input::Net(NetEvent::Connected {
+                    conn: ConnId(conn),
+                    peer: self.machines[peer].id,
+                    site: self.machines[peer].site,
+                    dial,
+                }),
             );
         }
+    }
+
+    /// Whether a stream could be opened now and, if so, whether it would need a relay.
+    pub fn stream_path(&self, from: Node, to: Node, addrs: &[Addr]) -> Option<bool> {
+        let network = &self.network;
+        let linked = |a: Node, b: Node| {
+            network.carries(a, b)
+                && network.carries(b, a)
+                && self.machines[a].is_up()
+                && self.machines[b].is_up()
+        };
+        let regard = |node: Node, peer: Node| network.regard(node, self.machines[peer].id);
+        let dialled =
+            !self.machines[to].dial_only && addrs.iter().any(|addr| network.addresses.get(addr) == Some(&to));
+        if linked(from, to)
+            && (from == to || dialled || network.ends.values().any(|end| (end.node, end.peer) == (from, to)))
+        {
+            return Some(false);
+        }
+        let serves = |relay: Node, end: Node| linked(relay, end) && regard(relay, end).relayed;
+        let relays = |relay: Node| {
+            regard(from, relay).relay && regard(to, relay).reserve && serves(relay, from) && serves(relay, to)
+        };
+        (0..self.machines.len()).any(relays).then_some(true)
     }
 
     pub(super) fn flap(&mut self, node: Node, period: Duration, times: u8) {

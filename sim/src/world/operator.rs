@@ -1,9 +1,9 @@
 //! The operator: makes calls on the controllers, and keeps the answers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use moorline::{Error, ErrorCode, Tier};
+use moorline::{Error, ErrorCode, NodeId, Tier};
 use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::model::PeerEntry;
 use moorline_kernel::port::{CallId, Input};
@@ -23,6 +23,8 @@ pub(crate) struct Operator {
     awaited: Option<(CallId, Option<Result<Reply, Error>>)>,
     /// How often everything has been mended, which calls off faults that would repeat.
     pub settles: u64,
+    /// The keys that are controllers, or have been asked to be.
+    pub seated: BTreeSet<NodeId>,
 }
 
 impl Operator {
@@ -62,16 +64,16 @@ impl World {
     }
 
     /// Makes a call on any controller that is up, which has to find the leader itself.
-    pub(super) fn request_anywhere(&mut self, request: Request) {
+    pub(super) fn request_anywhere(&mut self, request: Request) -> Option<CallId> {
         let up: Vec<Node> = self.log.voters().filter(|node| self.machines[*node].is_up()).collect();
         if up.len() > 1 && self.dice.percent(60) {
             let node = *self.dice.pick(&up);
             if self.log.leader != Some(node) {
                 self.coverage.hit(Sign::Forwarded);
             }
-            self.request_of(node, request);
+            Some(self.request_of(node, request))
         } else {
-            self.request(request);
+            self.request(request)
         }
     }
 
@@ -81,6 +83,11 @@ impl World {
         let writes =
             !request.is_read() && !matches!(request, Request::Shutdown(_) | Request::AddController { .. });
         self.operator.waiting.insert(id, (node, writes));
+        if let Request::AddController { node } = &request {
+            self.operator.seated.extend(
+                node.parse::<NodeId>().ok().or_else(|| Some(self.machines[*self.names.get(node)?].id)),
+            );
+        }
         if request == Request::Timing {
             self.checkers.calls.begin_read(id);
         }
@@ -118,6 +125,7 @@ impl World {
             Err(error) if error.code() == ErrorCode::Unconfirmed => self.coverage.hit(Sign::Unconfirmed),
             _ => {}
         }
+        self.follow_up(id, &reply);
         if let Some((_, slot)) = self.operator.awaited.as_mut().filter(|(awaited, _)| *awaited == id) {
             *slot = Some(reply);
         }

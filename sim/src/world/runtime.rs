@@ -162,6 +162,7 @@ impl World {
                     );
                 }
             }
+            RuntimeCommand::Entrust { .. } => {}
             RuntimeCommand::ReadLogs { id, offset, .. } => {
                 self.report(
                     soon,

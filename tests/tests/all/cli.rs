@@ -232,8 +232,7 @@ fn peers_are_added_listed_and_removed() {
     controller.json(&format!("peers remove {}", closed.addr));
     controller.json(&format!("peers add {} pinned {}", host.addr(), host.id));
     let key = host.json("id")["key"].clone();
-    let listed =
-        json!([{"addr": host.addr(), "tier": "pinned", "key": key, "node": host.id, "problem": null}]);
+    let listed = json!([{"addr": host.addr(), "tier": "pinned", "key": key, "node": host.id, "invited": false, "problem": null}]);
     assert_eq!(controller.json("peers ls"), listed);
     assert_eq!(column(&controller.json("peers remove gpu1")["changes"], "to"), ["discovered"]);
     assert_eq!(controller.json("peers ls"), json!([]));

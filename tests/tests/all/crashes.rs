@@ -57,7 +57,7 @@ async fn a_killed_controller_loses_nothing_acknowledged_and_starts_nothing_twice
     let hosts: Vec<_> = (0..ROUNDS).map(|n| fleet.host(&format!("h{n}"), &controller, "")).collect();
     let mut told = Told::default();
     for (round, host) in hosts.iter().enumerate() {
-        let plane = Plane::connect(&controller.dir).await.unwrap();
+        let plane = Plane::attach(&controller.dir).await.unwrap();
         let ((step, mut steps), node) = (watch::channel(0), controller.process());
         // The kill sweeps over the steps, and over the milliseconds that one takes.
         let kill = async {

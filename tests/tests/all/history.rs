@@ -24,7 +24,7 @@ fn write_until(done: &AtomicBool, next: &AtomicU32, dir: PathBuf) -> Vec<Write> 
     let mut writes = Vec::new();
     while !done.load(Ordering::Relaxed) {
         let (value, began) = (next.fetch_add(1, Ordering::Relaxed), Instant::now());
-        let result = runtime.block_on(async { Plane::connect(&dir).await?.scale("register", value).await });
+        let result = runtime.block_on(async { Plane::attach(&dir).await?.scale("register", value).await });
         writes.push(Write {
             value,
             began,

@@ -42,6 +42,7 @@ fn a_process_gets_a_clean_environment_and_no_descriptor_or_ignored_signal() {
         ("HOME", format!("{dir}/instances/{fence}/home")),
         ("MOORLINE_CACHE", format!("{dir}/cache/web")),
         ("MOORLINE_FENCE", fence.to_string()),
+        ("MOORLINE_INGRESS_FILE", format!("{dir}/instances/{fence}/ingress")),
         ("MOORLINE_INSTANCE", format!("{dir}/instances/{fence}")),
         ("MOORLINE_NODE", node.id.clone()),
         ("MOORLINE_PORT_HTTP", port.to_string()),

@@ -207,7 +207,7 @@ async fn a_slow_reader_of_events_is_told_how_many_it_missed() {
 async fn events_over_the_admin_socket_begin_when_they_are_asked_for() {
     let fleet = fleet();
     let node = fleet.up("solo", "");
-    let plane = Plane::connect(&node.dir).await.unwrap();
+    let plane = Plane::attach(&node.dir).await.unwrap();
     let mut events = plane.events();
     plane.apply(Workload::task("first").replicas(0)).await.unwrap();
     let applied = async {

@@ -161,13 +161,17 @@ async fn an_oversized_or_malformed_frame_costs_only_its_sender() {
     let config = Config {
         secret: [7; 32],
         listen: Vec::new(),
+        site: 0,
         mdns: false,
+        bootstrap: Vec::new(),
+        advertise: None,
+        max_stranger_frame: limits::FRAME_BYTES,
         max_frame: limits::FRAME_BYTES * 2,
         dial_deadline: PATIENCE,
         usable_key: |_| true,
     };
     let (sender, mut events) = mpsc::channel(64);
-    let stranger = Transport::start(config, sender, Some).await.unwrap();
+    let (stranger, _) = Transport::start(config, sender, Some).await.unwrap();
     for (dial, node) in (1..).zip([&controller, &host]) {
         let port = node.addr().rsplit(':').next().unwrap().parse().unwrap();
         stranger.dial(dial, Endpoint { host: "127.0.0.1".into(), port, quic: false });

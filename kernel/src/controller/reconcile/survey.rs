@@ -236,6 +236,8 @@ impl Surveyor<'_> {
         let activity = contact.observed(fence).map(|(observed, _)| &observed.activity);
         let needed = if let Phase::Stopping { since, .. } = instance.phase { since } else { watch.placed_by };
         let outcome = match activity {
+            // Its host's word may be that of a copy, which never ran it.
+            _ if matches!(instance.phase, Phase::Stopping { cause: Cause::Displaced, .. }) => None,
             Some(Activity::Over(outcome)) => Some(outcome.clone()),
             // The host has the version that speaks of it, durably, and does not mention it.
             None if contact.seen.as_ref().is_some_and(|seen| seen.stored >= needed) => {

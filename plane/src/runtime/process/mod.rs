@@ -18,6 +18,7 @@ use super::keeper::protocol::{FromKeeper, Job, ToKeeper};
 use super::keeper::{Keeper, log_files};
 use super::{Reporter, checks, launch};
 use crate::machine;
+use crate::mesh::gateway_url;
 use crate::ports::{Inbox, Port, Task, blocking};
 
 /// The processes of one host.
@@ -180,6 +181,14 @@ impl Port<RuntimeCommand> for Processes {
             }
             RuntimeCommand::Renew { fence, lease } => drop(self.order(fence, ToKeeper::Renew(lease))),
             RuntimeCommand::Check { run, purpose, check } => self.check(run, purpose, check),
+            RuntimeCommand::Entrust { fence, gateway } => {
+                // Not left to another thread, which could write it after the instance's directory is gone.
+                if let Err(error) =
+                    site.entrust(fence, gateway.map(|(port, credential)| gateway_url(port, &credential)))
+                {
+                    tracing::warn!(%fence, %error, "cannot give the ingress its credential");
+                }
+            }
             RuntimeCommand::Release { fence } => {
                 self.runs.remove(&fence);
                 tokio::task::spawn_blocking(move || site.release(fence));

@@ -4,13 +4,14 @@
 //! instances/FENCE/home         working directory and HOME, deleted when the instance is over
 //! instances/FENCE/keeper.sock  the keeper's socket
 //! instances/FENCE/exit         how the last run ended
+//! instances/FENCE/ingress       the gateway's URL and credential, while the workload is the ingress
 //! logs/FENCE/                  output, kept as long as the ledger remembers the instance
 //! cache/WORKLOAD/              MOORLINE_CACHE
 //! ```
 
 use std::ffi::{CString, OsString};
 use std::fs::{self, Permissions};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
@@ -29,10 +30,11 @@ use crate::ports::io_error;
 use crate::runtime::keeper::protocol::{self, Dirs, Job};
 use crate::runtime::keeper::{Keeper, tree};
 use crate::runtime::launch::Prepared;
-use crate::state_dir::{absent_is_fine, private_dir, with_socket_path};
+use crate::state_dir::{absent_is_fine, private_dir, private_file, with_socket_path};
 
 /// Names an instance's directory in its environment, so that what a killed keeper left can be found.
 const MARK: &str = "MOORLINE_INSTANCE";
+const INGRESS: &str = "ingress";
 
 #[derive(Debug)]
 pub(super) struct Site {
@@ -108,6 +110,7 @@ impl Site {
             ("MOORLINE_NODE", self.node.to_string().into()),
             ("MOORLINE_FENCE", fence.to_string().into()),
             ("MOORLINE_CACHE", self.cache(&assignment.workload).into()),
+            ("MOORLINE_INGRESS_FILE", instance.join(INGRESS).into()),
             (MARK, instance.clone().into()),
         ];
         let port = |(name, port): (&Name, &u16)| {
@@ -159,6 +162,19 @@ impl Site {
             command.stdout(OwnedFd::from(listener));
         }
         Ok(Spawned(Unreaped(Some(command.spawn()?)), ours))
+    }
+
+    /// Replaces or removes the instance's ingress file, which only its user can read.
+    pub fn entrust(&self, fence: Fence, url: Option<String>) -> io::Result<()> {
+        let path = self.instance(fence).join(INGRESS);
+        let Some(url) = url else { return absent_is_fine(fs::remove_file(path)) };
+        self.passage(&self.instance(fence))?;
+        let draft = path.with_extension("new");
+        absent_is_fine(fs::remove_file(&draft))?;
+        let mut file = private_file().create_new(true).open(&draft)?;
+        file.write_all(url.as_bytes())?;
+        self.user.map_or(Ok(()), |(uid, gid)| std::os::unix::fs::fchown(&file, Some(uid), Some(gid)))?;
+        fs::rename(draft, path)
     }
 
     pub fn connect(&self, fence: Fence) -> io::Result<UnixStream> {

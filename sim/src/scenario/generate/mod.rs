@@ -1,6 +1,7 @@
 //! Turns a seed into a scenario. Each seed picks the cluster's size, which kinds of fault are on, and
 //! their rates, so that one kind is not always drowned by the others.
 
+mod admission;
 mod operations;
 
 use std::time::Duration;
@@ -27,6 +28,8 @@ const FAULTS: &[Kind] = &[
     Generator::impostor,
     Generator::replay,
     Generator::lie,
+    Generator::relocate,
+    Generator::clone_disk,
 ];
 const OPERATIONS: &[Kind] = &[
     Generator::peers,
@@ -36,6 +39,9 @@ const OPERATIONS: &[Kind] = &[
     Generator::seats,
     Generator::reads,
     Generator::placement,
+    Generator::invitations,
+    Generator::revocation,
+    Generator::ingress,
 ];
 
 struct Generator {
@@ -54,7 +60,8 @@ impl Scenario {
     pub fn generate(seed: u64) -> Self {
         let mut dice = Dice::new(seed, 1);
         let (controllers, hosts) = (*dice.pick(&[1, 1, 1, 3, 3, 5]), dice.range(1..=6) as usize);
-        Self::generate_for(Setup::new(seed).controllers(controllers).hosts(hosts).stranger())
+        let setup = Setup::new(seed).controllers(controllers).hosts(hosts).stranger();
+        Self::generate_for(Setup { discovery: dice.percent(40), ..setup })
     }
 
     /// The scenario of the setup's seed, on the setup's machines.
@@ -249,6 +256,16 @@ impl Generator {
 
     fn replay(&mut self) {
         self.add(0, Action::Replay { count: 40 });
+    }
+
+    fn relocate(&mut self) {
+        let Some(node) = self.host() else { return };
+        self.add(0, Action::Move { node });
+    }
+
+    fn clone_disk(&mut self) {
+        let Some(node) = self.host() else { return };
+        self.add(0, Action::Clone { node });
     }
 
     fn lie(&mut self) {

@@ -77,6 +77,8 @@ impl Generator {
             port: *dice.pick(&[0, 0, 0, 0, 80]),
             pinned: dice.percent(15),
             zone: dice.pick(&["", "", "", "", "a", "b"]).to_string(),
+            serves: dice.percent(40),
+            calls: if dice.percent(40) { *dice.pick(&WORKLOADS) } else { "" }.into(),
             checked: dice.percent(40),
             surge: *dice.pick(&[0, 1, 3]),
             unavailable: *dice.pick(&[0, 0, 2]),
@@ -161,6 +163,11 @@ impl Generator {
             }
             _ => self.add(0, Action::Rebalance),
         }
+    }
+
+    pub(super) fn ingress(&mut self) {
+        let name = self.dice.pick(&self.deployed).name.clone();
+        self.add(0, Action::Ingress { name });
     }
 
     pub(super) fn status(&mut self) {

@@ -11,10 +11,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline::ports::{self, Clock, Inbox, Inputs, Log, Network, Port, Processes, Store};
+use moorline::ports::{self, Carrier, Clock, Inbox, Inputs, Log, Network, Port, Processes, Store};
 use moorline::{Keeper, NodeId};
 use moorline_kernel::LogStart;
-use moorline_kernel::base::{Addr, Identity};
+use moorline_kernel::base::{Addr, Identity, Site};
 use moorline_kernel::port::{Batch, Input, LogCommand, NetCommand, Records, RuntimeCommand, Survivor};
 use moorline_sim::Cluster;
 
@@ -43,6 +43,8 @@ macro_rules! on_both {
 }
 use on_both;
 
+const SITE: Site = Site(7);
+
 enum Rig {
     Real(PathBuf),
     Simulated(Cluster),
@@ -52,6 +54,8 @@ enum Rig {
 struct Machine {
     id: NodeId,
     addr: Addr,
+    site: Site,
+    carrier: Arc<dyn Carrier>,
     clock: Clock,
     inbox: Inbox,
     inputs: Inputs,
@@ -75,6 +79,8 @@ impl Rig {
                 Machine {
                     id: environment.identity.id(),
                     addr: uplinks.listening[0].parse().unwrap(),
+                    site: environment.site,
+                    carrier: uplinks.carrier,
                     clock: environment.clock,
                     inbox,
                     inputs,
@@ -100,7 +106,7 @@ impl Rig {
         let identity = Identity::from_secret(&std::array::from_fn(|at| name.as_bytes()[at % name.len()]));
         let ((inbox, inputs), id) = (ports::inbox(), identity.id());
         let listen = [Addr::parse_listen("127.0.0.1:0").unwrap()];
-        let network = Network::start(&identity, &listen, false, &inbox).await.unwrap();
+        let network = Network::start(&identity, SITE, &listen, &Default::default(), &inbox).await.unwrap();
         let (store, records) = Store::open(&dir.join("store"), inbox.clone()).unwrap();
         let keeper = Keeper::at(env!("CARGO_BIN_EXE_moorline-under-test"));
         let (runtime, survivors) =
@@ -114,6 +120,8 @@ impl Rig {
         Machine {
             id,
             addr: network.listening()[0].parse().unwrap(),
+            site: SITE,
+            carrier: network.carrier(),
             clock: Arc::new(ports::now),
             inbox,
             inputs,

@@ -1,4 +1,6 @@
-use moorline_kernel::port::{ConnId, DialId, Input, NetCommand, NetEvent};
+use moorline_kernel::limits;
+use moorline_kernel::port::{ConnId, DialId, Input, NetCommand, NetEvent, Regard};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Machine, Rig, on_both};
 
@@ -6,6 +8,8 @@ on_both!(
     a_connection_names_both_keys_and_carries_frames_in_order,
     either_end_hears_of_a_close_and_numbers_are_not_reused,
     a_dial_to_oneself_or_to_nobody_says_so,
+    a_strangers_frames_are_held_to_a_lower_limit,
+    a_stream_names_its_opener_and_reaches_no_other_key,
 );
 
 impl Machine {
@@ -16,10 +20,15 @@ impl Machine {
 
 pub(super) async fn connect(from: &mut Machine, to: &mut Machine) -> (ConnId, ConnId) {
     from.network.submit(NetCommand::Dial { dial: DialId(7), addr: to.addr.clone() });
-    let NetEvent::Connected { conn: near, peer, dial } = from.net().await else { panic!("no connection") };
-    assert_eq!((peer, dial), (to.id, Some(DialId(7))));
-    let NetEvent::Connected { conn: far, peer, dial } = to.net().await else { panic!("no connection") };
-    assert_eq!((peer, dial), (from.id, None));
+    let NetEvent::Connected { conn: near, peer, site, dial } = from.net().await else {
+        panic!("no connection")
+    };
+    assert_eq!((peer, site, dial), (to.id, to.site, Some(DialId(7))));
+    let NetEvent::Connected { conn: far, peer, site, dial } = to.net().await else { panic!("no connection") };
+    assert_eq!((peer, site, dial), (from.id, from.site, None));
+    let regard = Regard { member: true, ..Regard::default() };
+    from.network.submit(NetCommand::Regard { peer: to.id, regard });
+    to.network.submit(NetCommand::Regard { peer: from.id, regard });
     (near, far)
 }
 
@@ -62,4 +71,26 @@ async fn a_dial_to_oneself_or_to_nobody_says_so(rig: &Rig) {
     );
     a.network.submit(NetCommand::Dial { dial, addr: a.addr.clone() });
     assert_eq!(a.net().await, NetEvent::DialedSelf { dial });
+}
+
+async fn a_strangers_frames_are_held_to_a_lower_limit(rig: &Rig) {
+    let (mut a, mut b) = (rig.open("a").await, rig.open("b").await);
+    let (near, far) = connect(&mut a, &mut b).await;
+    b.network.submit(NetCommand::Regard { peer: a.id, regard: Regard::default() });
+    for extra in [0, 1] {
+        a.network
+            .submit(NetCommand::Send { conn: near, bytes: vec![0; limits::STRANGER_FRAME_BYTES + extra] });
+    }
+    assert!(matches!(b.net().await, NetEvent::Received { .. }));
+    assert_eq!(b.net().await, NetEvent::Closed { conn: far });
+}
+
+async fn a_stream_names_its_opener_and_reaches_no_other_key(rig: &Rig) {
+    let (a, b, other) = (rig.open("a").await, rig.open("b").await, rig.open("d").await);
+    assert!(a.carrier.open(other.id, vec![b.addr.clone()]).await.is_err());
+
+    let mut near = a.carrier.open(b.id, vec![other.addr.clone(), b.addr.clone()]).await.unwrap();
+    near.write_u8(7).await.and(near.flush().await).unwrap();
+    let (peer, mut far) = b.carrier.accept().await.unwrap();
+    assert_eq!((peer, far.read_u8().await.unwrap()), (a.id, 7));
 }

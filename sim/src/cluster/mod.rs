@@ -1,3 +1,5 @@
+mod carrier;
+
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -5,11 +7,11 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use moorline::ports::{self, Environment, Inbox, Inputs, Port, Uplinks};
+use moorline::ports::{self, Environment, Inbox, Inputs, Pipe, Port, Uplinks};
 use moorline::{Error, ErrorCode, Node, NodeBuilder, NodeId};
 use moorline_kernel::port::Effect;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, mpsc};
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
@@ -48,6 +50,8 @@ struct Shared {
     /// Tells the task that runs the world's events that there may be an earlier one.
     changed: Notify,
     drivers: Mutex<BTreeMap<String, AbortHandle>>,
+    /// Where the streams to each machine go.
+    arrivals: Mutex<BTreeMap<usize, mpsc::UnboundedSender<(NodeId, Pipe)>>>,
 }
 
 thread_local! {
@@ -95,6 +99,7 @@ impl Cluster {
                 began: Instant::now(),
                 changed: Notify::new(),
                 drivers: Mutex::default(),
+                arrivals: Mutex::default(),
             }));
             let mut trace = Vec::new();
             let value = tokio::select! {
@@ -180,6 +185,7 @@ impl Cluster {
         let host = machine.id;
         let environment = Environment {
             identity: machine.identity.clone(),
+            site: machine.site,
             entropy,
             clock: Arc::new(move || {
                 cluster.0.world.lock().machines[node].clock.read(cluster.0.began.elapsed())
@@ -205,6 +211,7 @@ impl Cluster {
             network: plug.port(false, Effect::Net),
             listening: vec![format!("/dns/{name}/tcp/7420")],
             log: plug.port(false, Effect::Log),
+            carrier: Arc::new(carrier::Pipes::new(plug.clone())),
         };
         Ok((environment, (inbox, inputs), uplinks))
     }

@@ -1,18 +1,25 @@
 //! Connections by key: who is connected, which dials are out, and when to give up on either.
 
+mod rivals;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use crate::base::{Addr, Error, ErrorCode, Instant, NodeId, Timers, clip, units};
+use self::rivals::Rivals;
+use crate::base::{Addr, Error, ErrorCode, Instant, NodeId, Site, Timers, clip, units};
 use crate::limits;
-use crate::port::{ConnId, DialId, NetCommand, NetEvent};
+use crate::port::{ConnId, DialId, NetCommand, NetEvent, Regard};
 
 #[derive(Debug)]
 pub(crate) struct Links {
     me: NodeId,
     conns: BTreeMap<ConnId, Conn>,
-    /// A key's connections. Messages go out on the last, which was most recently opened or heard.
+    /// A key's connections, all from one site. Messages go out on the last, which was most recently opened or heard.
     peers: BTreeMap<NodeId, Vec<ConnId>>,
+    rivals: BTreeMap<NodeId, Rivals>,
+    regards: BTreeMap<NodeId, Regard>,
+    /// Connections that keys which are no members have dialled.
     strangers: BTreeSet<ConnId>,
+    sought: BTreeSet<NodeId>,
     dials: BTreeMap<DialId, Addr>,
     next_dial: u64,
     timers: Timers<Timer>,
@@ -23,6 +30,8 @@ pub(crate) struct Links {
 #[derive(Debug)]
 struct Conn {
     peer: NodeId,
+    site: Site,
+    opened: Instant,
     heard: Instant,
     dialled: Option<Addr>,
 }
@@ -31,6 +40,7 @@ struct Conn {
 enum Timer {
     Silence(ConnId),
     Dial(DialId),
+    Probe(NodeId),
 }
 
 #[derive(Debug)]
@@ -43,6 +53,8 @@ pub(crate) enum LinkEvent {
     Opened(NodeId),
     /// The key's last connection has closed.
     Lost(NodeId),
+    /// Two live processes have the key. It repeats while that lasts.
+    Twins(NodeId),
     Received {
         peer: NodeId,
         bytes: Vec<u8>,
@@ -59,7 +71,10 @@ impl Links {
             me,
             conns: BTreeMap::new(),
             peers: BTreeMap::new(),
+            rivals: BTreeMap::new(),
+            regards: BTreeMap::new(),
             strangers: BTreeSet::new(),
+            sought: BTreeSet::new(),
             dials: BTreeMap::new(),
             next_dial: 0,
             timers: Timers::default(),
@@ -68,24 +83,14 @@ impl Links {
         }
     }
 
-    pub fn handle(&mut self, now: Instant, event: NetEvent, is_member: impl Fn(NodeId) -> bool) {
+    pub fn handle(&mut self, now: Instant, event: NetEvent) {
         match event {
-            NetEvent::Connected { conn, peer, dial } => {
+            NetEvent::Connected { conn, peer, site, dial } => {
                 let dialled = dial.and_then(|dial| self.finish_dial(dial, Ok(peer)));
                 if peer == self.me || (dial.is_some() && dialled.is_none()) {
                     return self.commands.push_back(NetCommand::Close { conn });
                 }
-                if dialled.is_none() && !is_member(peer) {
-                    self.strangers.insert(conn);
-                }
-                self.open(conn, Conn { peer, heard: now, dialled });
-                while self.strangers.len() > limits::STRANGERS {
-                    let oldest = self.strangers.pop_first().expect("the set is not empty");
-                    // It may have been listed since it connected.
-                    if !is_member(self.conns[&oldest].peer) {
-                        self.close(oldest);
-                    }
-                }
+                self.open(conn, Conn { peer, site, opened: now, heard: now, dialled });
             }
             NetEvent::DialFailed { dial, reason } => {
                 self.finish_dial(dial, Err(ErrorCode::Unreachable.with(clip(&reason, limits::TEXT_BYTES))));
@@ -94,10 +99,15 @@ impl Links {
             NetEvent::Received { conn, bytes } => {
                 let Some(state) = self.conns.get_mut(&conn) else { return };
                 state.heard = now;
-                let conns = self.peers.get_mut(&state.peer).expect("every connection is indexed");
-                conns.sort_by_key(|&other| other == conn);
-                self.events.push_back(LinkEvent::Received { peer: state.peer, bytes });
+                let peer = state.peer;
+                let conns = self.peers.get_mut(&peer).expect("every key is indexed");
+                // A rival is not listened to.
+                if conns.contains(&conn) {
+                    conns.sort_by_key(|&other| other == conn);
+                    self.events.push_back(LinkEvent::Received { peer, bytes });
+                }
             }
+            NetEvent::Listening(_) => {}
             NetEvent::Closed { conn } => self.forget(conn),
             NetEvent::Discovered { peer, addr } => {
                 self.events.push_back(LinkEvent::Discovered { peer, addr })
@@ -106,14 +116,61 @@ impl Links {
     }
 
     fn open(&mut self, id: ConnId, conn: Conn) {
-        self.timers.set(Timer::Silence(id), conn.heard + limits::SILENCE);
-        self.events.push_back(LinkEvent::Opened(conn.peer));
-        let conns = self.peers.entry(conn.peer).or_default();
-        conns.push(id);
-        let surplus = (conns.len() > limits::CONNECTIONS_PER_PEER).then(|| conns[0]);
+        let (peer, now) = (conn.peer, conn.opened);
+        let rival = self.site(peer).is_some_and(|site| site != conn.site);
+        self.timers.set(Timer::Silence(id), now + limits::SILENCE);
         self.conns.insert(id, conn);
-        if let Some(oldest) = surplus {
+        self.seek(peer, false);
+        let conns = if rival {
+            self.challenge(now, peer)
+        } else {
+            self.events.push_back(LinkEvent::Opened(peer));
+            self.peers.entry(peer).or_default()
+        };
+        conns.push(id);
+        if let Some(oldest) = (conns.len() > limits::CONNECTIONS_PER_PEER).then(|| conns[0]) {
             self.close(oldest);
+        }
+        if self.regards.contains_key(&peer) {
+            self.count_strangers(peer);
+        }
+    }
+
+    /// Says what a connected key is to this node. It is owed after each `Opened`.
+    pub fn regard(&mut self, peer: NodeId, regard: Regard) {
+        if !self.is_connected(peer) || self.regards.get(&peer) == Some(&regard) {
+            return;
+        }
+        if self.regards.insert(peer, regard).unwrap_or_default() != regard {
+            self.commands.push_back(NetCommand::Regard { peer, regard });
+        }
+        self.count_strangers(peer);
+    }
+
+    fn count_strangers(&mut self, peer: NodeId) {
+        for conn in self.conns_of(peer).collect::<Vec<_>>() {
+            match self.regards[&peer].member || self.conns[&conn].dialled.is_some() {
+                true => self.strangers.remove(&conn),
+                false => self.strangers.insert(conn),
+            };
+        }
+        while let Some(&oldest) = self.strangers.first().filter(|_| self.strangers.len() > limits::STRANGERS)
+        {
+            self.close(oldest);
+        }
+    }
+
+    /// Its rivals' too.
+    fn conns_of(&self, peer: NodeId) -> impl Iterator<Item = ConnId> {
+        let rivals = self.rivals.get(&peer).map(|rivals| &rivals.conns);
+        rivals.into_iter().chain(self.peers.get(&peer)).flatten().copied()
+    }
+
+    /// Has the network look for a key, until it connects or is no longer wanted.
+    pub fn seek(&mut self, peer: NodeId, wanted: bool) {
+        let changed = if wanted { self.sought.insert(peer) } else { self.sought.remove(&peer) };
+        if changed {
+            self.commands.push_back(NetCommand::Seek { peer, wanted });
         }
     }
 
@@ -133,11 +190,18 @@ impl Links {
         let Some(Conn { peer, .. }) = self.conns.remove(&conn) else { return };
         self.timers.cancel(&Timer::Silence(conn));
         self.strangers.remove(&conn);
-        let conns = self.peers.get_mut(&peer).expect("every connection is indexed");
+        self.forget_rival(peer, conn);
+        let conns = self.peers.get_mut(&peer).expect("every key is indexed");
         conns.retain(|&other| other != conn);
-        if conns.is_empty() {
+        if !conns.is_empty() {
+            return;
+        }
+        self.events.push_back(LinkEvent::Lost(peer));
+        if !self.promote(peer) {
             self.peers.remove(&peer);
-            self.events.push_back(LinkEvent::Lost(peer));
+            if self.regards.remove(&peer).is_some_and(|regard| regard != Regard::default()) {
+                self.commands.push_back(NetCommand::Regard { peer, regard: Regard::default() });
+            }
         }
     }
 
@@ -162,7 +226,7 @@ impl Links {
     }
 
     pub fn disconnect(&mut self, peer: NodeId) {
-        for conn in self.peers.get(&peer).cloned().unwrap_or_default() {
+        for conn in self.conns_of(peer).collect::<Vec<_>>() {
             self.close(conn);
         }
     }
@@ -173,11 +237,16 @@ impl Links {
 
     /// Whether `peer` is on a connection that we dialled to `addr`.
     pub fn is_connected_at(&self, peer: NodeId, addr: &Addr) -> bool {
-        self.peers
-            .get(&peer)
-            .into_iter()
-            .flatten()
-            .any(|conn| self.conns[conn].dialled.as_ref() == Some(addr))
+        self.conns_of(peer).any(|conn| self.conns[&conn].dialled.as_ref() == Some(addr))
+    }
+
+    /// Where the process that is listened to answered our dial.
+    pub fn dialled(&self, peer: NodeId) -> Option<&Addr> {
+        self.peers.get(&peer)?.iter().find_map(|conn| self.conns[conn].dialled.as_ref())
+    }
+
+    pub fn site(&self, peer: NodeId) -> Option<Site> {
+        Some(self.conns[self.peers.get(&peer)?.last()?].site)
     }
 
     pub fn peers(&self) -> impl Iterator<Item = NodeId> {
@@ -188,6 +257,13 @@ impl Links {
         while let Some(timer) = self.timers.pop(now) {
             match timer {
                 Timer::Dial(dial) => drop(self.finish_dial(dial, Err(no_answer()))),
+                Timer::Probe(peer) => self.probe(now, peer),
+                Timer::Silence(conn)
+                    if self.strangers.contains(&conn)
+                        && self.conns[&conn].opened + limits::STRANGER_LIFE <= now =>
+                {
+                    self.close(conn)
+                }
                 Timer::Silence(conn) => match self.conns[&conn].heard + limits::SILENCE {
                     due if due <= now => self.close(conn),
                     due => self.timers.set(timer, due),

@@ -1,0 +1,134 @@
+//! `resolve`, `forward` and `ingress`.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use clap::Subcommand;
+use moorline::{Endpoint, Error, ErrorCode, IngressInfo, Plane, Result};
+use serde_json::json;
+use tokio::net::TcpListener;
+use tracing::level_filters::LevelFilter;
+
+use crate::output::{Output, io_error, log_to_stderr, note, or_dash, table};
+use crate::serve::{interruption, raise_descriptor_limit};
+
+#[derive(Debug, Subcommand)]
+pub enum ServiceVerb {
+    /// List a workload's ready instances, with their ports
+    Resolve {
+        workload: String,
+        /// Print them again after each change
+        #[arg(long, short)]
+        watch: bool,
+    },
+    /// Listen on a local port, and carry each connection to a ready instance
+    Forward {
+        #[arg(value_name = "WORKLOAD[:PORT]")]
+        target: String,
+        /// Where to listen, such as 127.0.0.1:8080. A bare port is on loopback, and 0 is any
+        #[arg(value_name = "ADDR", value_parser = local)]
+        listen: SocketAddr,
+    },
+    /// Show or designate the one workload that may reach every exposed port
+    Ingress {
+        #[command(subcommand)]
+        verb: Option<IngressVerb>,
+    },
+}
+
+#[derive(Debug, Subcommand)]
+pub enum IngressVerb {
+    /// Show the designation
+    Show,
+    /// Designate a workload, and give it a new credential
+    Set {
+        workload: String,
+        /// Refuse unless the workload is at this revision [default: the present one]
+        #[arg(long, value_name = "N")]
+        if_revision: Option<u32>,
+        #[command(flatten)]
+        seen: Seen,
+    },
+    /// Designate none
+    Clear(Seen),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Seen {
+    /// Refuse unless this is the designation [default: the present one]
+    #[arg(long, value_name = "N")]
+    if_designation: Option<u64>,
+}
+
+fn local(text: &str) -> Result<SocketAddr, &'static str> {
+    let port = text.strip_prefix("localhost:").or(text.strip_prefix(':')).unwrap_or(text).parse::<u16>();
+    port.map(|port| (Ipv4Addr::LOCALHOST, port).into())
+        .or_else(|_| text.parse())
+        .map_err(|_| "write IP:PORT, or a port")
+}
+
+pub async fn run(verb: ServiceVerb, plane: &Plane, out: Output) -> Result<()> {
+    match verb {
+        ServiceVerb::Resolve { workload, watch } => {
+            let mut changes = plane.watch(&workload).await?;
+            while let Some(all) = changes.next().await {
+                out.show(&all, || describe(&all));
+                if !watch {
+                    break;
+                }
+            }
+            Ok(())
+        }
+        ServiceVerb::Forward { target, listen } => forward(&target, listen, plane, out).await,
+        ServiceVerb::Ingress { verb } => {
+            let info = ingress(verb.unwrap_or(IngressVerb::Show), plane).await?;
+            out.show(&info, || {
+                format!("ingress      {}\ndesignation  {}", or_dash(info.workload.as_ref()), info.designation)
+            });
+            Ok(())
+        }
+    }
+}
+
+fn describe(all: &[Endpoint]) -> String {
+    let row = |one: &Endpoint| {
+        let ports: Vec<_> = one.ports.iter().map(|(name, port)| format!("{name}={port}")).collect();
+        [
+            one.replica.to_string(),
+            one.fence.to_string(),
+            ports.join(","),
+            or_dash(one.addrs.first()),
+            one.node.to_string(),
+        ]
+    };
+    table(["REPLICA", "FENCE", "PORTS", "NODE ADDRESS", "NODE"], all.iter().map(row))
+}
+
+async fn forward(target: &str, listen: SocketAddr, plane: &Plane, out: Output) -> Result<()> {
+    log_to_stderr(LevelFilter::WARN);
+    raise_descriptor_limit();
+    plane.check_target(target).await?;
+    let bound = TcpListener::bind(listen).await;
+    let listener =
+        bound.map_err(|error| Error::new(ErrorCode::Io, format!("cannot listen on {listen}: {error}")))?;
+    let (listen, mut interrupted) = (listener.local_addr().map_err(io_error)?, interruption()?);
+    if !listen.ip().is_loopback() {
+        note(format_args!("warning: whoever can reach {listen} can reach `{target}`, unauthenticated"));
+    }
+    out.show(&json!({"target": target, "listen": listen}), || format!("forwarding {listen} to `{target}`"));
+    tokio::select! {
+        ended = plane.forward(target, listener) => ended,
+        () = interrupted() => Ok(()),
+    }
+}
+
+async fn ingress(verb: IngressVerb, plane: &Plane) -> Result<IngressInfo> {
+    let now = plane.ingress().await?;
+    match verb {
+        IngressVerb::Show => Ok(now),
+        IngressVerb::Clear(seen) => plane.clear_ingress(seen.if_designation.unwrap_or(now.designation)).await,
+        IngressVerb::Set { workload, if_revision, seen } => {
+            let revision = if_revision.unwrap_or(plane.workload(&workload).await?.revision);
+            plane.set_ingress(&workload, revision, seen.if_designation.unwrap_or(now.designation)).await
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! What a workload connects to, and what hosts are told of each other's instances so that it can.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Fence, Ports, RuntimeKind, Template};
+use crate::base::{Addr, Error, Name, NodeId};
+
+/// A workload, and which of its ports if it has several: `web`, or `web:http`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Target {
+    pub workload: Name,
+    pub port: Option<Name>,
+}
+
+/// Why an instance concerns other hosts.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Topic {
+    /// It is the ingress, and may connect to any workload.
+    Ingress,
+    /// It may connect to this workload.
+    Callers(Name),
+    /// It is a ready instance of this workload.
+    Instances(Name),
+}
+
+pub type Notices = BTreeMap<(Topic, Fence), Notice>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Notice {
+    pub workload: Name,
+    pub replica: u32,
+    pub host: NodeId,
+    /// The key that has the connections: the host's own or, for a Seed, its controller's.
+    pub machine: NodeId,
+    /// These two are empty for a caller.
+    pub addrs: Vec<Addr>,
+    pub ports: Ports,
+}
+
+impl Target {
+    /// The prefix of the ports on which a process finds its targets.
+    pub const DOORS: &str = "to.";
+
+    /// The name of the loopback port that leads here.
+    pub fn door(&self) -> String {
+        format!("{}{}", Self::DOORS, self.to_string().replace(':', "."))
+    }
+}
+
+impl FromStr for Target {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let (workload, port) = text.split_once(':').map_or((text, None), |(name, port)| (name, Some(port)));
+        Ok(Self { workload: workload.parse()?, port: port.map(str::parse).transpose()? })
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.workload.fmt(f)?;
+        self.port.iter().try_for_each(|port| write!(f, ":{port}"))
+    }
+}
+
+impl Template {
+    /// The loopback ports that lead to its targets. A task has none, since it can open streams itself.
+    pub fn doors(&self) -> impl Iterator<Item = (Name, &Target)> {
+        let wanted = !matches!(self.runtime, RuntimeKind::Task(_));
+        self.connects_to.iter().filter(move |_| wanted).map(|target| (Name::lossy(&target.door()), target))
+    }
+
+    /// Whether it serves other workloads, or calls them.
+    pub(crate) fn is_connected(&self) -> bool {
+        !self.ports.is_empty() || !self.connects_to.is_empty()
+    }
+
+    /// Those of an instance's ports that others may reach.
+    pub(crate) fn exposed(&self, ports: &Ports) -> Ports {
+        ports
+            .iter()
+            .filter(|(name, _)| self.ports.contains_key(*name))
+            .map(|(name, port)| (name.clone(), *port))
+            .collect()
+    }
+
+    /// The topics under which an instance is listed as a caller.
+    pub(crate) fn calls(&self) -> impl Iterator<Item = Topic> {
+        self.connects_to.iter().map(|target| Topic::Callers(target.workload.clone()))
+    }
+}
+
+impl Notice {
+    /// An upper bound on its encoded size, with its key.
+    pub(crate) fn weight(&self) -> usize {
+        let addrs: usize = self.addrs.iter().map(|addr| addr.host().len() + 32).sum();
+        96 + Name::MAX
+            + self.workload.len()
+            + addrs
+            + self.ports.keys().map(|name| name.len() + 4).sum::<usize>()
+    }
+}

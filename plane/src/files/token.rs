@@ -1,0 +1,17 @@
+//! Reads a token from a file.
+
+use std::path::Path;
+
+use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::model::Token;
+
+use super::text::Text;
+
+/// The file holds the token, perhaps wrapped and with comments, or what `moorline invite --json` prints.
+pub(crate) fn read(path: &Path) -> Result<Token, Error> {
+    let text = Text::read_up_to(path, 1 << 20)?;
+    let json = serde_json::from_str::<serde_json::Value>(&text.body).unwrap_or_default();
+    let word =
+        json["token"].as_str().map_or_else(|| text.content().map(|(_, line)| line).collect(), str::to_owned);
+    word.parse().map_err(|error| ErrorCode::InvalidFile.with(format!("{}: {error}", path.display())))
+}

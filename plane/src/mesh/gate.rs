@@ -1,0 +1,118 @@
+//! Streams that arrive: each is judged, and then goes to a task or to the instance's port on loopback.
+
+use std::net::Ipv4Addr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use moorline_kernel::access::Opening;
+use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
+use moorline_kernel::model::Fence;
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::{Carrier, Mesh, Pipe, Stream, stream};
+
+/// How long a stream may take to say what it wants, and to be given it.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Streams that are being judged, or lead to ports. Further ones are reset.
+const STREAMS: usize = 8192;
+/// Streams that wait for a task to take them.
+const BACKLOG: usize = 128;
+
+/// The streams that others open to one port of a task. Dropping it sends them to the port on loopback again.
+#[derive(Debug)]
+pub struct Incoming(mpsc::Receiver<Stream>);
+
+enum Taker {
+    Task(mpsc::OwnedPermit<Stream>),
+    Port(TcpStream),
+}
+
+impl Mesh {
+    /// Runs until the network closes.
+    pub fn serve(self, carrier: Arc<dyn Carrier>) -> impl Future<Output = ()> + use<> {
+        self.0.carrier.get_or_init(|| carrier.clone());
+        async move {
+            let mut streams = JoinSet::new();
+            while let Some((peer, pipe)) = carrier.accept().await {
+                while streams.try_join_next().is_some() {}
+                if streams.len() < STREAMS && self.0.board.find(|access| access.knows(peer)).is_some() {
+                    streams.spawn(self.clone().receive(peer, pipe));
+                }
+            }
+        }
+    }
+
+    pub(super) async fn receive(self, peer: NodeId, mut pipe: Pipe) {
+        let judged = async {
+            let opening: Opening = stream::receive(&mut pipe).await.ok()?;
+            let verdict = self.judge(peer, &opening).await;
+            stream::send(&mut pipe, &verdict.as_ref().map(drop)).await.ok()?;
+            verdict
+                .inspect_err(|error| tracing::debug!(%peer, %error, "refused a stream"))
+                .ok()
+                .zip(Some(opening))
+        };
+        let Ok(Some(((host, caller, taker), opening))) = tokio::time::timeout(PATIENCE, judged).await else {
+            return;
+        };
+        let revoked = async move {
+            let board = &self.0.board;
+            board.until(|| board.of(host).ok()?.permits(peer, &opening).err()).await;
+        };
+        let stream = Stream::over(pipe, peer, caller.map(|name| name.to_string()), revoked);
+        match taker {
+            Taker::Task(place) => drop(place.send(stream)),
+            Taker::Port(socket) => stream.splice(socket).await,
+        }
+    }
+
+    /// The instance's host, the calling workload, and where the bytes go.
+    async fn judge(&self, peer: NodeId, opening: &Opening) -> Result<(NodeId, Option<Name>, Taker), Error> {
+        let found = self.0.board.find(|access| access.tenants.contains_key(&opening.instance));
+        let (host, access) = found.unwrap_or_else(|| (self.0.me, Arc::default()));
+        let (caller, port) = (access.permits(peer, opening)?.cloned(), access.admit(peer, opening)?);
+        let listener = self.0.listeners.lock().get(&(opening.instance, opening.port.clone())).cloned();
+        let closed = |why: &dyn std::fmt::Display| {
+            ErrorCode::Unreachable.with(format!("nothing takes it on port {port}: {why}"))
+        };
+        let taker = match listener.filter(|listener| !listener.is_closed()) {
+            Some(listener) => Taker::Task(listener.reserve_owned().await.map_err(|error| closed(&error))?),
+            None if !self.0.sockets => return Err(closed(&"a simulation has no sockets")),
+            None => {
+                let socket =
+                    TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.map_err(|error| closed(&error))?;
+                let _ = socket.set_nodelay(true);
+                Taker::Port(socket)
+            }
+        };
+        Ok((host, caller, taker))
+    }
+
+    pub fn listen(&self, fence: Fence, port: Name) -> Incoming {
+        let (sender, receiver) = mpsc::channel(BACKLOG);
+        let mut listeners = self.0.listeners.lock();
+        listeners.retain(|_, listener| !listener.is_closed());
+        listeners.insert((fence, port), sender);
+        Incoming(receiver)
+    }
+}
+
+impl Incoming {
+    /// The next stream. Nothing, once the node has stopped or the port has been listened on again.
+    /// Dropping the future loses none.
+    pub async fn accept(&mut self) -> Option<Stream> {
+        self.0.recv().await
+    }
+}
+
+impl futures::Stream for Incoming {
+    type Item = Stream;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Stream>> {
+        self.0.poll_recv(cx)
+    }
+}

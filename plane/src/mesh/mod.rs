@@ -1,0 +1,215 @@
+//! Streams between workloads. The kernel's [`Access`] decides who may open which; this carries the bytes.
+
+mod board;
+mod doors;
+mod gate;
+mod gateway;
+mod stream;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::{FuturesUnordered, StreamExt};
+use moorline_kernel::access::{Access, Credential, Opening};
+use moorline_kernel::api::Endpoint;
+use moorline_kernel::base::{Addr, Error, ErrorCode, Name, NodeId, clip};
+use moorline_kernel::model::{Fence, Target, Template};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep};
+
+use self::board::Board;
+pub(crate) use self::doors::{Doors, forward};
+pub use self::gate::Incoming;
+pub use self::stream::Stream;
+
+/// How long a connection is tried for, and how long a workload may have no ready instance meanwhile.
+const DEADLINE: Duration = Duration::from_secs(10);
+const VACANCY: Duration = Duration::from_secs(3);
+/// The head start that one instance has over the next.
+const STAGGER: Duration = Duration::from_secs(1);
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+/// Bytes to and from an authenticated key.
+pub type Pipe = Box<dyn Duplex>;
+
+/// The part of the network port that the kernel has no hand in.
+pub trait Carrier: Send + Sync {
+    /// Directly at one of `addrs`, or else through a controller.
+    fn open(&self, peer: NodeId, addrs: Vec<Addr>) -> BoxFuture<'_, Result<Pipe, String>>;
+    /// The next pipe that another node has opened. Nothing, once the network has closed.
+    fn accept(&self) -> BoxFuture<'_, Option<(NodeId, Pipe)>>;
+}
+
+#[derive(Clone)]
+pub(crate) struct Mesh(Arc<Shared>);
+
+struct Shared {
+    me: NodeId,
+    /// A simulated machine has no ports on loopback.
+    sockets: bool,
+    board: Board,
+    carrier: OnceLock<Arc<dyn Carrier>>,
+    /// The tasks that take streams themselves.
+    listeners: Mutex<BTreeMap<(Fence, Name), mpsc::Sender<Stream>>>,
+    /// Spreads connections over instances.
+    turn: AtomicUsize,
+    gateway_port: OnceLock<u16>,
+}
+
+/// An instance on this node, as the source of a stream.
+#[derive(Clone, Debug)]
+pub(crate) struct Source {
+    pub host: NodeId,
+    pub fence: Fence,
+    pub workload: Name,
+    pub template: Arc<Template>,
+}
+
+impl Mesh {
+    pub fn new(me: NodeId, sockets: bool) -> Self {
+        let (board, carrier, listeners, gateway_port) = Default::default();
+        let turn = AtomicUsize::new(me.as_bytes()[0].into());
+        Self(Arc::new(Shared { me, sockets, board, carrier, listeners, turn, gateway_port }))
+    }
+
+    /// The ready instances of a workload that `source` connects to.
+    pub fn resolve(&self, source: &Source, workload: &Name) -> Result<Vec<Endpoint>, Error> {
+        let access = self.0.board.of(source.host)?;
+        if !access.may_call(&source.workload, &source.template, workload) {
+            let message =
+                format!("`{}` may not reach `{workload}`; add it to its `connects_to`", source.workload);
+            return Err(ErrorCode::Forbidden.with(message));
+        }
+        Ok(access.resolve(workload))
+    }
+
+    /// Those instances, once they differ from `known`. Nothing, once the node has stopped.
+    pub async fn changed(
+        &self,
+        source: &Source,
+        workload: &Name,
+        known: &[Endpoint],
+    ) -> Option<Vec<Endpoint>> {
+        self.0
+            .board
+            .until(|| Some(self.resolve(source, workload).unwrap_or_default()).filter(|now| now != known))
+            .await
+    }
+
+    /// On a node that is only a host, the operator has the access of its instances.
+    pub fn borrow_source(&self, workload: &Name) -> Result<Source, Error> {
+        let access = self.0.board.of(self.0.me)?;
+        let source = access.caller_of(workload).and_then(|fence| Source::of(self.0.me, &access, fence));
+        source.ok_or_else(|| {
+            let why = "this node is only a host, and nothing on it";
+            ErrorCode::Forbidden.with(format!("{why} `connects_to` `{workload}`; ask on a controller"))
+        })
+    }
+
+    pub async fn connect_from(&self, source: &Source, target: &Target) -> Result<Stream, Error> {
+        self.connect(target, || {
+            std::future::ready(self.resolve(source, &target.workload).map(|all| (Some(source.fence), all)))
+        })
+        .await
+    }
+
+    /// Tries one ready instance after another. `resolve` gives them, and the instance to call as.
+    pub async fn connect<F: Future<Output = Result<(Option<Fence>, Vec<Endpoint>), Error>>>(
+        &self,
+        target: &Target,
+        resolve: impl Fn() -> F,
+    ) -> Result<Stream, Error> {
+        let (began, first) = (Instant::now(), self.0.turn.fetch_add(1, Ordering::Relaxed));
+        let (mut attempts, mut busy, mut failure) = (FuturesUnordered::new(), BTreeSet::new(), None);
+        for round in 0.. {
+            let (caller, mut endpoints) = resolve().await?;
+            let waited = began.elapsed();
+            if waited >= DEADLINE || (waited >= VACANCY && endpoints.is_empty() && attempts.is_empty()) {
+                break;
+            }
+            let all = endpoints.len();
+            endpoints.retain(|endpoint| !busy.contains(&endpoint.fence));
+            if !endpoints.is_empty() {
+                let endpoint = endpoints.swap_remove(first.wrapping_add(round) % endpoints.len());
+                let opening = Opening { instance: endpoint.fence, port: endpoint.port_of(target)?, caller };
+                busy.insert(endpoint.fence);
+                attempts.push(async move { (self.attempt(&endpoint, &opening).await, endpoint) });
+            }
+            match tokio::time::timeout(STAGGER, attempts.next()).await {
+                Ok(Some((Ok(stream), _))) => return Ok(stream),
+                Ok(Some((Err(error), endpoint))) => {
+                    busy.remove(&endpoint.fence);
+                    failure = Some(error.code().with(format!(
+                        "replica {}: {}",
+                        endpoint.replica,
+                        clip(error.message(), 512)
+                    )));
+                }
+                Ok(None) => {}
+                Err(_) => failure = failure.or(Some(ErrorCode::Timeout.with("no instance answers"))),
+            }
+            // News of a new caller may reach its target's host a moment after its own.
+            if round + 1 >= all {
+                sleep((waited / 4).clamp(Duration::from_millis(5), Duration::from_millis(500))).await;
+            }
+        }
+        let why = failure
+            .unwrap_or_else(|| ErrorCode::Unreachable.with("it has no ready instance on a trusted host"));
+        Err(why.code().with(format!("cannot connect to `{target}`: {why}")))
+    }
+
+    async fn attempt(&self, endpoint: &Endpoint, opening: &Opening) -> Result<Stream, Error> {
+        let unreachable =
+            |why: String| ErrorCode::Unreachable.with(format!("{} is out of reach: {why}", endpoint.via));
+        let mut pipe: Pipe = if endpoint.via == self.0.me {
+            let (near, far) = tokio::io::duplex(stream::BUFFER);
+            tokio::spawn(self.clone().receive(self.0.me, Box::new(far)));
+            Box::new(near)
+        } else {
+            let addrs = endpoint.addrs.iter().filter_map(|addr| addr.parse().ok()).collect();
+            let carrier = self.0.carrier.get().ok_or_else(crate::driver::stopped)?;
+            carrier.open(endpoint.via, addrs).await.map_err(unreachable)?
+        };
+        let answer = async {
+            stream::send(&mut pipe, opening).await?;
+            stream::receive::<Result<(), Error>>(&mut pipe).await
+        };
+        answer.await.map_err(|_| {
+            ErrorCode::Unreachable.with(format!("{} did not take the stream", endpoint.via))
+        })??;
+        let mesh = self.clone();
+        let stopped = async move { _ = mesh.0.board.until(|| None::<()>).await };
+        Ok(Stream::over(pipe, endpoint.node, Some(endpoint.workload.clone()), stopped))
+    }
+
+    /// The proxy URL with which the ingress reaches every exposed port.
+    pub fn gateway_of(&self, source: &Source) -> Option<String> {
+        let access = self.0.board.of(source.host).ok()?;
+        let (_, credential) = access.ingress.as_ref().filter(|_| access.is_ingress(&source.workload))?;
+        Some(gateway_url(self.0.gateway_port.get().copied().unwrap_or_default(), credential))
+    }
+}
+
+pub(crate) fn gateway_url(port: u16, credential: &Credential) -> String {
+    format!("http://ingress:{}@127.0.0.1:{port}", credential.expose())
+}
+
+impl Source {
+    fn of(host: NodeId, access: &Access, fence: Fence) -> Option<Self> {
+        let tenant = access.tenants.get(&fence)?;
+        Some(Self { host, fence, workload: tenant.workload.clone(), template: tenant.template.clone() })
+    }
+}
+
+impl std::fmt::Debug for Mesh {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Mesh").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,62 @@
+//! Streams between simulated machines. They have no latency, and break within a second of losing their path.
+
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use moorline::NodeId;
+use moorline::ports::{Carrier, Pipe};
+use moorline_kernel::base::Addr;
+use tokio::sync::{Mutex, mpsc};
+
+use super::Plug;
+
+const BUFFER: usize = 64 << 10;
+
+pub(super) struct Pipes {
+    plug: Plug,
+    arrivals: Mutex<mpsc::UnboundedReceiver<(NodeId, Pipe)>>,
+}
+
+impl Pipes {
+    pub fn new(plug: Plug) -> Self {
+        let (sender, arrivals) = mpsc::unbounded_channel();
+        plug.cluster.0.arrivals.lock().insert(plug.node, sender);
+        Self { plug, arrivals: Mutex::new(arrivals) }
+    }
+}
+
+impl Carrier for Pipes {
+    fn open(&self, peer: NodeId, addrs: Vec<Addr>) -> BoxFuture<'_, Result<Pipe, String>> {
+        Box::pin(async move {
+            let (cluster, from) = (self.plug.cluster.clone(), self.plug.node);
+            let (me, to) = {
+                let world = cluster.catch_up();
+                let to = world.machines.iter().position(|machine| machine.id == peer);
+                (
+                    world.machines[from].id,
+                    to.filter(|to| world.stream_path(from, *to, &addrs).is_some())
+                        .ok_or("there is no path")?,
+                )
+            };
+            let ((near, mut a), (far, mut b)) = (tokio::io::duplex(BUFFER), tokio::io::duplex(BUFFER));
+            cluster.0.arrivals.lock()[&to].send((me, Box::new(far))).map_err(|_| "it has stopped")?;
+            tokio::spawn(async move {
+                let lost = async {
+                    while cluster.catch_up().stream_path(from, to, &addrs).is_some() {
+                        tokio::time::sleep(Duration::from_secs(1)).await;
+                    }
+                };
+                tokio::select! {
+                    biased;
+                    _ = tokio::io::copy_bidirectional(&mut a, &mut b) => {}
+                    () = lost => {}
+                }
+            });
+            Ok(Box::new(near) as Pipe)
+        })
+    }
+
+    fn accept(&self) -> BoxFuture<'_, Option<(NodeId, Pipe)>> {
+        Box::pin(async { self.arrivals.lock().await.recv().await })
+    }
+}

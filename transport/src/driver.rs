@@ -1,0 +1,391 @@
+//! The task that owns the swarm, and the orders that others give it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use libp2p::swarm::dial_opts::{DialOpts, PeerCondition};
+use libp2p::swarm::{ConnectionId, DialError, SwarmEvent};
+use libp2p::{Multiaddr, PeerId, Swarm, identify, ping};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+
+use crate::behaviour::{Accepted, CONTROL, Open};
+use crate::connection::{Closer, Connections};
+use crate::dial::{self, Failure};
+use crate::discovery::Discovery;
+use crate::pool::{Handle, Pool};
+use crate::relay::{self, Relaying};
+use crate::swarm::{Behaviour, BehaviourEvent, cause};
+use crate::{Config, Endpoint, Event, Key, Regard, Regards, Sink, Stream, routing};
+
+const TICK: Duration = Duration::from_secs(1);
+/// In ticks: looking for sought keys, closing idle strangers, and repeating announcements.
+const LOOK: u64 = 3;
+const SWEEP: u64 = 10;
+const REPEAT: u64 = 60;
+/// Between calls on a bootstrap point. The pause begins at a tick, and doubles up to this.
+const CALL: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub(crate) enum Order {
+    Dial {
+        dial: u64,
+        endpoint: Endpoint,
+    },
+    Attempt {
+        address: Multiaddr,
+        peer: Option<PeerId>,
+        answer: oneshot::Sender<Result<Handle, Failure>>,
+    },
+    Open(ConnectionId, Open),
+    /// Answered by a connection with room for a stream, or else by the relays to try.
+    Pick {
+        peer: PeerId,
+        answer: oneshot::Sender<Result<Handle, Vec<PeerId>>>,
+    },
+    Suspect(ConnectionId),
+    Close(ConnectionId),
+    /// This is a bootstrap point.
+    Met(ConnectionId),
+    Regard(PeerId, Regard),
+    Seek(PeerId, bool),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Orders(pub mpsc::UnboundedSender<Order>);
+
+impl Orders {
+    /// Does nothing once the transport has stopped.
+    pub fn send(&self, order: Order) {
+        let _ = self.0.send(order);
+    }
+
+    /// The order is given at once.
+    pub fn ask<T, F: FnOnce(oneshot::Sender<T>) -> Order>(
+        &self,
+        order: F,
+    ) -> impl Future<Output = Result<T, Failure>> + use<T, F> {
+        let (answer, answered) = oneshot::channel();
+        self.send(order(answer));
+        async { answered.await.map_err(|_| Failure::Other("the connection was closed".into())) }
+    }
+}
+
+pub(crate) struct Driver<T> {
+    swarm: Swarm<Behaviour>,
+    connections: Arc<Connections>,
+    regards: Regards,
+    orders: Orders,
+    sink: Sink<T>,
+    arrivals: mpsc::Sender<(Key, Stream)>,
+    config: Config,
+    attempts: HashMap<ConnectionId, oneshot::Sender<Result<Handle, Failure>>>,
+    pool: Pool,
+    discovery: Discovery,
+    relaying: Relaying,
+    /// The listeners have changed since that was last reported.
+    moved: bool,
+    /// Dials and open connections, which end with the driver.
+    tasks: JoinSet<()>,
+    /// One for each bootstrap address.
+    calls: JoinSet<()>,
+}
+
+impl<T: Send + 'static> Driver<T> {
+    pub fn new(
+        swarm: Swarm<Behaviour>,
+        config: Config,
+        connections: Arc<Connections>,
+        orders: Orders,
+        sink: Sink<T>,
+        arrivals: mpsc::Sender<(Key, Stream)>,
+    ) -> Self {
+        let (attempts, pool, discovery, relaying, tasks, calls) = Default::default();
+        let regards = connections.regards.clone();
+        Self {
+            swarm,
+            connections,
+            regards,
+            orders,
+            sink,
+            arrivals,
+            config,
+            attempts,
+            pool,
+            discovery,
+            relaying,
+            moved: false,
+            tasks,
+            calls,
+        }
+    }
+
+    pub async fn run(mut self, mut orders: mpsc::UnboundedReceiver<Order>) {
+        let (mut clock, mut ticks) = (tokio::time::interval(TICK), 0);
+        clock.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        self.call_bootstrap_points();
+        loop {
+            tokio::select! {
+                event = self.swarm.select_next_some() => self.on_event(event),
+                Some(order) = orders.recv() => self.on_order(order),
+                Some(_) = self.tasks.join_next() => {}
+                _ = clock.tick() => {
+                    ticks += 1;
+                    self.on_tick(ticks);
+                }
+            }
+            // Announcements repeat, so one that finds the queue full is dropped.
+            for (peer, address) in std::mem::take(&mut self.discovery.news) {
+                self.key_of(&peer)
+                    .map(|peer| self.sink.offer(Event::Discovered { peer, multiaddr: address.to_string() }));
+            }
+        }
+    }
+
+    /// Starts over, since a node that has moved must be met again soon.
+    fn call_bootstrap_points(&mut self) {
+        self.calls = JoinSet::new();
+        for endpoint in self.config.bootstrap.clone() {
+            let orders = self.orders.clone();
+            self.calls.spawn(async move {
+                let mut pause = TICK;
+                loop {
+                    match dial::connect(&endpoint, &orders).await {
+                        Ok(connection) => orders.send(Order::Met(connection.id)),
+                        Err(Failure::Myself) => return,
+                        Err(why) if pause == TICK => tracing::warn!(endpoint.host, endpoint.port, %why, "a bootstrap point does not answer; retrying"),
+                        Err(_) => {}
+                    }
+                    tokio::time::sleep(pause).await;
+                    pause = CALL.min(pause * 2);
+                }
+            });
+        }
+    }
+
+    fn on_tick(&mut self, ticks: u64) {
+        if self.moved {
+            let direct = self.swarm.listeners().filter(|address| !relay::is_circuit(address));
+            let mut addresses: Vec<_> = direct.map(ToString::to_string).collect();
+            addresses.sort();
+            self.moved = !self.sink.offer(Event::Listening(addresses));
+            self.call_bootstrap_points();
+        }
+        self.relaying.relays.clone().into_iter().for_each(|relay| self.reserve(relay));
+        let kademlia = &mut self.swarm.behaviour_mut().kademlia;
+        if ticks.is_multiple_of(LOOK) {
+            self.discovery.look(kademlia, !self.config.bootstrap.is_empty());
+        }
+        if ticks.is_multiple_of(REPEAT) {
+            self.discovery.repeat(kademlia);
+        }
+        if ticks.is_multiple_of(SWEEP) {
+            self.pool.expired(&self.regards).into_iter().for_each(|id| _ = self.swarm.close_connection(id));
+        }
+    }
+
+    fn reserve(&mut self, relay: PeerId) {
+        let wanted = self.regards.of(&relay).reserve && cfg!(feature = "relay");
+        if wanted
+            && !self.relaying.reservations.contains_key(&relay)
+            && let Ok(listener) = self.swarm.listen_on(relay::circuit(relay))
+        {
+            self.relaying.reservations.insert(relay, listener);
+        }
+    }
+
+    fn on_order(&mut self, order: Order) {
+        match order {
+            Order::Dial { dial, endpoint } => self.dial(dial, endpoint),
+            Order::Attempt { address, peer, answer } => self.attempt(address, peer, answer),
+            Order::Open(id, open) => {
+                let Some(pooled) = self.pool.get_mut(id) else { return };
+                pooled.control |= open.protocol == CONTROL;
+                self.swarm.behaviour_mut().opener.open(pooled.handle.peer, id, open);
+            }
+            Order::Pick { peer, answer } => {
+                let _ = answer.send(
+                    self.pool.pick(&peer).ok_or_else(|| self.relaying.relays.iter().copied().collect()),
+                );
+            }
+            Order::Suspect(id) => self.pool.get_mut(id).into_iter().for_each(|pooled| pooled.suspect = true),
+            Order::Close(id) => drop(self.swarm.close_connection(id)),
+            Order::Met(id) => {
+                let (Some(pooled), kademlia) =
+                    (self.pool.get_mut(id), &mut self.swarm.behaviour_mut().kademlia)
+                else {
+                    return;
+                };
+                self.discovery.meet(kademlia, pooled.handle.peer, pooled.remote.clone(), &self.regards);
+                routing::walk(kademlia);
+            }
+            Order::Regard(peer, regard) => {
+                if regard.relay {
+                    self.relaying.relays.insert(peer)
+                } else {
+                    self.relaying.relays.remove(&peer)
+                };
+                // libp2p cannot end a circuit or a reservation other than with its connection.
+                if !regard.relayed && self.relaying.served.remove(&peer) {
+                    let _ = self.swarm.disconnect_peer_id(peer);
+                }
+                self.reserve(peer);
+            }
+            Order::Seek(peer, wanted) => self.discovery.seek(peer, wanted),
+        }
+    }
+
+    fn dial(&mut self, dial: u64, endpoint: Endpoint) {
+        let (connections, orders, sink) = (self.connections.clone(), self.orders.clone(), self.sink.clone());
+        let Config { dial_deadline, usable_key, .. } = self.config;
+        self.tasks.spawn(async move {
+            let greeted = async {
+                let closer = Closer(dial::connect(&endpoint, &orders).await?, orders.clone());
+                let unusable = || {
+                    Failure::Other(format!("{} answered, whose key is weak or not Ed25519", closer.0.peer))
+                };
+                let key = crate::key_of(&closer.0.peer).filter(usable_key).ok_or_else(unusable)?;
+                let stream = dial::open(&closer.0, CONTROL, &orders).await?;
+                connections
+                    .greet(key, stream, closer)
+                    .await
+                    .map_err(|error| Failure::Other(error.to_string()))
+            };
+            match tokio::time::timeout(dial_deadline, greeted).await {
+                Ok(Ok(link)) => connections.serve(link, Some(dial), &sink).await,
+                Ok(Err(Failure::Myself)) => sink.send(Event::DialedSelf { dial }).await,
+                Ok(Err(Failure::Other(reason))) => sink.send(Event::DialFailed { dial, reason }).await,
+                Err(_) => sink.send(Event::DialFailed { dial, reason: "no answer".into() }).await,
+            }
+        });
+    }
+
+    fn attempt(
+        &mut self,
+        address: Multiaddr,
+        peer: Option<PeerId>,
+        answer: oneshot::Sender<Result<Handle, Failure>>,
+    ) {
+        // Two nodes that dial each other from their listening ports both fail.
+        let options = match (peer, dial::is_tcp(&address)) {
+            (Some(peer), _) => DialOpts::peer_id(peer)
+                .condition(PeerCondition::Always)
+                .addresses(vec![address])
+                .allocate_new_port()
+                .build(),
+            (None, true) => DialOpts::unknown_peer_id().address(address).allocate_new_port().build(),
+            (None, false) => DialOpts::unknown_peer_id().address(address).build(),
+        };
+        let connection = options.connection_id();
+        self.attempts.insert(connection, answer);
+        let before = std::mem::replace(&mut self.swarm.behaviour_mut().doorman.dialling, true);
+        let dialled = self.swarm.dial(options);
+        self.swarm.behaviour_mut().doorman.dialling = before;
+        if let Err(error) = dialled {
+            self.fail(connection, &error);
+        }
+    }
+
+    fn on_event(&mut self, event: SwarmEvent<BehaviourEvent>) {
+        match event {
+            SwarmEvent::Behaviour(event) => self.on_behaviour(event),
+            SwarmEvent::ConnectionEstablished { peer_id, connection_id, endpoint, .. } => {
+                let remote = endpoint.get_remote_address().clone();
+                let handle = self.pool.add(
+                    connection_id,
+                    peer_id,
+                    remote,
+                    endpoint.is_dialer(),
+                    endpoint.is_relayed(),
+                );
+                self.attempts.remove(&connection_id).map(|answer| answer.send(Ok(handle)));
+                self.pool.displaced(&self.regards).map(|old| self.swarm.close_connection(old));
+            }
+            SwarmEvent::OutgoingConnectionError { connection_id, error, .. } => {
+                self.fail(connection_id, &error)
+            }
+            SwarmEvent::ConnectionClosed { peer_id, connection_id, num_established, .. } => {
+                self.pool.remove(connection_id, peer_id);
+                if num_established == 0 {
+                    self.relaying.served.remove(&peer_id);
+                }
+            }
+            SwarmEvent::NewListenAddr { address, .. } | SwarmEvent::ExpiredListenAddr { address, .. } => {
+                self.moved |= !relay::is_circuit(&address);
+            }
+            SwarmEvent::ListenerClosed { listener_id, .. } => {
+                self.relaying.reservations.retain(|_, listener| *listener != listener_id)
+            }
+            _ => {}
+        }
+    }
+
+    fn on_behaviour(&mut self, event: BehaviourEvent) {
+        match event {
+            BehaviourEvent::Opener(accepted) => self.on_accepted(accepted),
+            BehaviourEvent::Identify(identify::Event::Received { connection_id, info, .. }) => {
+                let (Some(via), kademlia) =
+                    (self.pool.get_mut(connection_id), &mut self.swarm.behaviour_mut().kademlia)
+                else {
+                    return;
+                };
+                self.discovery.on_identified(kademlia, via, info, &self.regards);
+            }
+            // The kernel judges those that carry its frames.
+            BehaviourEvent::Ping(ping::Event { connection, result: Err(ping::Failure::Timeout), .. })
+                if self.pool.get_mut(connection).is_some_and(|pooled| !pooled.control) =>
+            {
+                self.swarm.close_connection(connection);
+            }
+            #[cfg(feature = "mdns")]
+            BehaviourEvent::Mdns(event) => self.discovery.on_mdns(event, &self.regards),
+            #[cfg(feature = "relay")]
+            BehaviourEvent::RelayServer(
+                libp2p::relay::Event::ReservationReqAccepted { src_peer_id: peer, .. }
+                | libp2p::relay::Event::CircuitReqAccepted { src_peer_id: peer, .. },
+            ) => {
+                self.relaying.served.insert(peer);
+                // It may have lost the right while that was being granted.
+                self.on_order(Order::Regard(peer, self.regards.of(&peer)));
+            }
+            _ => {}
+        }
+    }
+
+    fn on_accepted(&mut self, Accepted { connection, protocol, stream }: Accepted) {
+        let Some(pooled) = self.pool.get_mut(connection) else { return };
+        pooled.control |= protocol == CONTROL;
+        let handle = pooled.handle.clone();
+        let Some(key) = self.key_of(&handle.peer) else { return };
+        if protocol != CONTROL {
+            // If the queue is full the stream is reset, and its opener tries again.
+            return drop(self.arrivals.try_send((key, Stream::new(stream, handle))));
+        }
+        let (connections, sink, deadline) =
+            (self.connections.clone(), self.sink.clone(), self.config.dial_deadline);
+        let closer = Closer(handle, self.orders.clone());
+        self.tasks.spawn(async move {
+            if let Ok(Ok(link)) = tokio::time::timeout(deadline, connections.greet(key, stream, closer)).await
+            {
+                connections.serve(link, None, &sink).await;
+            }
+        });
+    }
+
+    fn fail(&mut self, connection: ConnectionId, error: &DialError) {
+        let Some(answer) = self.attempts.remove(&connection) else { return };
+        let _ = answer.send(Err(match error {
+            // Every dial has an address, and the swarm leaves out those that it listens on itself.
+            DialError::LocalPeerId { .. } | DialError::NoAddresses => Failure::Myself,
+            DialError::Aborted => Failure::Other("the connection was closed".into()),
+            DialError::Transport(errors) if !errors.is_empty() => Failure::Other(cause(&errors[0].1)),
+            other => Failure::Other(cause(other)),
+        }));
+    }
+
+    fn key_of(&self, peer: &PeerId) -> Option<Key> {
+        crate::key_of(peer).filter(self.config.usable_key)
+    }
+}

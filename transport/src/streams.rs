@@ -1,0 +1,118 @@
+//! Streams for workloads: over a connection that is open, a new one, or one through a relay.
+
+use std::collections::HashMap;
+use std::io;
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
+
+use libp2p::PeerId;
+use libp2p::multiaddr::Protocol;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
+
+use crate::behaviour::DATA;
+use crate::dial::{self, Failure};
+use crate::driver::{Order, Orders};
+use crate::pool::Handle;
+use crate::{Endpoint, Key, relay};
+
+/// Opens streams. Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Streams {
+    orders: Orders,
+    /// Callers that want one peer at once share one dial.
+    turns: Arc<Mutex<HashMap<PeerId, Weak<tokio::sync::Mutex<()>>>>>,
+}
+
+/// Bytes to and from an authenticated key. The end of its input may be a broken connection.
+#[derive(Debug)]
+pub struct Stream {
+    inner: Compat<libp2p::Stream>,
+    _connection: Handle,
+}
+
+impl Streams {
+    pub(crate) fn new(orders: Orders) -> Self {
+        Self { orders, turns: Arc::default() }
+    }
+
+    /// `endpoints` are where the peer may be. They have a head start over the relays. It has no deadline.
+    pub async fn open(&self, peer: Key, endpoints: &[Endpoint]) -> Result<Stream, String> {
+        let connection = self.connection(crate::peer_id(&peer).ok_or("that is no key")?, endpoints).await;
+        let connection = connection.map_err(|failure| failure.to_string())?;
+        let mut doubt = Doubt(Some(&connection), &self.orders);
+        let stream =
+            dial::open(&connection, DATA, &self.orders).await.map_err(|failure| failure.to_string())?;
+        doubt.0 = None;
+        Ok(Stream::new(stream, connection.clone()))
+    }
+
+    async fn connection(&self, peer: PeerId, endpoints: &[Endpoint]) -> Result<Handle, Failure> {
+        let turn = {
+            let mut turns = self.turns.lock();
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let turn = turns.get(&peer).and_then(Weak::upgrade).unwrap_or_default();
+            turns.insert(peer, Arc::downgrade(&turn));
+            turn
+        };
+        let _turn = turn.lock().await;
+        let relays = match self.orders.ask(|answer| Order::Pick { peer, answer }).await? {
+            Ok(connection) => return Ok(connection),
+            Err(relays) => relays,
+        };
+        let mut addresses = Vec::new();
+        for endpoint in endpoints {
+            addresses.extend(dial::addresses(endpoint).await.unwrap_or_default());
+        }
+        addresses.extend(
+            relays.into_iter().filter(|relay| *relay != peer && cfg!(feature = "relay")).map(relay::circuit),
+        );
+        dial::race(
+            addresses.into_iter().map(|address| address.with(Protocol::P2p(peer))).collect(),
+            Some(peer),
+            &self.orders,
+        )
+        .await
+    }
+}
+
+/// Unless it is cleared, says that the connection may be dead. The caller's deadline drops it too.
+struct Doubt<'a>(Option<&'a Handle>, &'a Orders);
+
+impl Drop for Doubt<'_> {
+    fn drop(&mut self) {
+        self.0.into_iter().for_each(|connection| self.1.send(Order::Suspect(connection.id)));
+    }
+}
+
+impl Stream {
+    pub(crate) fn new(stream: libp2p::Stream, connection: Handle) -> Self {
+        Self { inner: stream.compat(), _connection: connection }
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_shutdown(cx)
+    }
+}
