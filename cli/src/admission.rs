@@ -153,7 +153,12 @@ async fn federation(verb: FederationVerb, plane: &Plane, out: Output) -> Result<
             return Ok(());
         }
         FederationVerb::Import { file, tier } => plane.import_bundle(read_bundle(file)?, tier).await?,
-        FederationVerb::Remove { name } => plane.remove_bundle(&name).await?,
+        FederationVerb::Remove { name } => {
+            if plane.federations().await?.iter().all(|one| one.name != name) {
+                note(format_args!("no bundle is called `{name}`"));
+            }
+            plane.remove_bundle(&name).await?
+        }
         FederationVerb::Ls => plane.federations().await?,
     };
     let row = |one: &FederationInfo| {

@@ -69,7 +69,7 @@ fn local(text: &str) -> Result<SocketAddr, &'static str> {
 pub async fn run(verb: ServiceVerb, plane: &Plane, out: Output) -> Result<()> {
     match verb {
         ServiceVerb::Resolve { workload, watch } => {
-            let mut changes = plane.watch(&workload).await?;
+            let mut changes = plane.watch(workload.split(':').next().unwrap_or_default()).await?;
             while let Some(all) = changes.next().await {
                 out.show(&all, || describe(&all));
                 if !watch {
@@ -90,6 +90,9 @@ pub async fn run(verb: ServiceVerb, plane: &Plane, out: Output) -> Result<()> {
 }
 
 fn describe(all: &[Endpoint]) -> String {
+    if all.is_empty() {
+        return "no instance is ready".into();
+    }
     let row = |one: &Endpoint| {
         let ports: Vec<_> = one.ports.iter().map(|(name, port)| format!("{name}={port}")).collect();
         [

@@ -22,6 +22,11 @@ pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out
             let workloads = read_all(&files)?;
             let plane = plane().await?;
             let applied = plane.apply_all(workloads).force(force).dry_run(dry_run).await?;
+            for one in &applied {
+                one.warnings
+                    .iter()
+                    .for_each(|warning| note(format_args!("warning: {}: {warning}", one.workload)));
+            }
             if !dry_run {
                 settle(&plane, &applied.iter().map(|a| a.workload.as_str()).collect::<Vec<_>>(), wait)
                     .await?;

@@ -102,6 +102,11 @@ impl Access {
         self.tenants.iter().rfind(allowed).map(|(fence, _)| *fence)
     }
 
+    /// Whether a stream from here to this instance may go on.
+    pub fn lists(&self, workload: &Name, fence: Fence) -> bool {
+        self.notices.contains_key(&(Topic::Instances(workload.clone()), fence))
+    }
+
     /// The workload's ready instances, by replica.
     pub fn resolve(&self, workload: &Name) -> Vec<Endpoint> {
         let key = |fence| (Topic::Instances(workload.clone()), Fence::new(fence));

@@ -86,7 +86,7 @@ pub const STRANGER_FRAME_BYTES: usize = 256 << 10;
 /// How long a stranger stays connected, and is shown after it was last noticed.
 pub const STRANGER_LIFE: Duration = Duration::from_secs(600);
 /// Audit records of refused joins in that time, and separately of other refusals. Further ones get none.
-pub const REFUSAL_RECORDS: u32 = 256;
+pub const REFUSAL_RECORDS: usize = 256;
 /// Addresses of one node that others are told.
 pub const ADDRESSES: usize = 4;
 /// Invitations that have not expired. A further one is refused.

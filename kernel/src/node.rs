@@ -224,6 +224,7 @@ impl Kernel {
             relayed: self.controller.is_some()
                 && (relay || row.is_some_and(|row| row.tier > Tier::Discovered)),
             relay,
+            site: io.links.site(peer).filter(|_| io.links.heir(peer).is_some()),
             reserve: relay && self.hosts.values().any(|host| host.serves()),
         };
         io.links.regard(peer, regard);
@@ -231,7 +232,7 @@ impl Kernel {
 
     fn on_link(&mut self, event: LinkEvent) {
         // Every connection is heard each second, which catches the changes that nothing announces.
-        if let LinkEvent::Opened(peer) | LinkEvent::Received { peer, .. } = event {
+        if let LinkEvent::Opened(peer) | LinkEvent::Twins(peer) | LinkEvent::Received { peer, .. } = event {
             self.review(peer);
         }
         let io = &mut self.io;

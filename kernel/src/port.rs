@@ -51,6 +51,8 @@ pub enum Effect {
         host: NodeId,
         access: Arc<Access>,
     },
+    /// The host is no longer trusted, so the streams that this controller has opened to it are to end.
+    Distrust(NodeId),
     /// The last effect: the node has shut down, or cannot go on.
     Halt(Result<(), Error>),
 }
@@ -104,6 +106,8 @@ pub struct Regard {
     pub relay: bool,
     /// This node is to be reachable through it.
     pub reserve: bool,
+    /// Connections from any other site are a twin's, and carry no streams.
+    pub site: Option<Site>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -292,6 +292,8 @@ pub struct Ack {
     pub report: u64,
     /// The presence that the ledger holds, if it knows the host.
     pub presence: Option<Presence>,
+    /// Whether the host is at least `paired`.
+    pub trusted: bool,
     /// How often the leader wants to hear from the host.
     pub interval: Duration,
 }

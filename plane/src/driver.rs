@@ -146,6 +146,7 @@ impl Driver {
                 }
                 Effect::Event(event) => drop(calls.events.send(Arc::new(event))),
                 Effect::Access { host, access } => self.runtimes.follow(host, &access),
+                Effect::Distrust(host) => self.runtimes.doors.distrust(host),
                 Effect::Halt(result) => return Some(result),
             }
         }

@@ -67,6 +67,12 @@ impl Fleet {
             .started(&format!("host --listen 127.0.0.1:0 --controller {} {flags}", controller.id))
     }
 
+    /// A running host that has joined with an invitation, and only dials out unless `flags` say otherwise.
+    #[track_caller]
+    pub fn joined(&self, name: &str, controller: &Member, flags: &str) -> Member {
+        self.member(name).started(&format!("host --join {} {flags}", controller.invite("")))
+    }
+
     /// A controller that runs no work, and healthy `paired` hosts `h0`, `h1`, ... with these flags.
     #[track_caller]
     pub fn cluster<const N: usize>(&self, flags: [&str; N]) -> (Member, [Member; N]) {
@@ -92,7 +98,10 @@ impl Fleet {
         let mut command = place.map_or_else(|| Command::new(&self.program), |p| p.command(&self.program));
         command.args(args.split_whitespace()).current_dir(self.root.path()).stdin(Stdio::null());
         // No command may reach the state directory of whoever runs the tests.
-        command.env("MOORLINE_DIR", self.path("default")).env("TMPDIR", self.root.path());
+        command
+            .env_remove("MOORLINE_JOIN")
+            .env("MOORLINE_DIR", self.path("default"))
+            .env("TMPDIR", self.root.path());
         command
     }
 }

@@ -1,6 +1,7 @@
 //! One node, as a process of the real command.
 
 use std::fs::{self, File};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -58,7 +59,10 @@ impl Member {
     #[track_caller]
     pub fn start_with(&mut self, args: &str, adjust: impl FnOnce(&mut Command)) {
         assert!(self.running.is_none(), "{} is running", self.name);
-        assert!(args.contains("--listen") || args.contains('@'), "it would listen on every interface");
+        assert!(
+            ["--listen", "@", "--join"].iter().any(|flag| args.contains(flag)),
+            "it would listen on every interface"
+        );
         let log = File::options().create(true).append(true).open(self.dir.with_added_extension("log"));
         let mut command = self.command(self.place.as_ref(), &format!("{args} --name {}", self.name));
         adjust(command.env(NODE_MARK, &self.dir).stderr(log.expect("the log can be opened")));
@@ -111,6 +115,24 @@ impl Member {
     /// Starts a streaming command.
     pub fn stream(&self, args: &str) -> Lines {
         Lines::of(&mut self.command(None, args))
+    }
+
+    /// A token from `invite` with these flags.
+    #[track_caller]
+    pub fn invite(&self, flags: &str) -> String {
+        self.json(&format!("invite {flags}"))["token"].as_str().expect("a token is text").to_owned()
+    }
+
+    /// Starts `forward` on a free port of loopback.
+    #[track_caller]
+    pub fn forward(&self, target: &str) -> (Lines, SocketAddr) {
+        let mut command = self.stream(&format!("forward {target} 127.0.0.1:0"));
+        let ready = command.next().unwrap_or_default();
+        (
+            command,
+            serde_json::from_value(ready["listen"].clone())
+                .unwrap_or_else(|_| panic!("`forward` said {ready}")),
+        )
     }
 
     /// Lists a running host as `pinned`, and makes it a controller.

@@ -10,11 +10,11 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::Outcome;
 
-/// Machines on one switch, with no way out. It needs root and iproute2, and changes nothing in the
+/// Machines on one switch or around one router, with no way out. It needs root and iproute2, and changes nothing in the
 /// namespace of the tests. Declare it before its members, so that it is dropped after them.
 #[derive(Debug)]
 pub struct Network {
-    /// The namespace that holds a bridge for each side of a partition.
+    /// The namespace that holds a bridge for each side of a partition, or is the router.
     switch: String,
     places: Vec<Place>,
 }
@@ -24,6 +24,7 @@ pub struct Network {
 pub struct Place {
     pub ip: Ipv4Addr,
     namespace: String,
+    route: String,
 }
 
 #[track_caller]
@@ -33,25 +34,73 @@ fn ip(args: &str) {
 
 impl Network {
     pub fn new(machines: u8) -> Self {
-        static NEXT: AtomicU32 = AtomicU32::new(0);
-        let switch = format!("moorline-{}-{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed));
-        let mut network = Self { switch: switch.clone(), places: Vec::new() };
-        ip(&format!("netns add {switch}"));
+        let mut network = Self::empty();
+        let switch = network.switch.clone();
         for side in ["whole", "apart"] {
             ip(&format!("-n {switch} link add {side} up type bridge mcast_snooping 0"));
         }
         for n in 0..machines {
-            let (namespace, address) = (format!("{switch}-{n}"), Ipv4Addr::new(192, 0, 2, n + 1));
-            network.places.push(Place { ip: address, namespace: namespace.clone() });
-            ip(&format!("netns add {namespace}"));
-            ip(&format!("-n {switch} link add port{n} type veth peer name eth0 netns {namespace}"));
+            network.plug_in(Ipv4Addr::new(192, 0, 2, n + 1), "224.0.0.0/4 dev eth0");
             ip(&format!("-n {switch} link set port{n} master whole up"));
-            for step in [&format!("addr add {address}/24 dev eth0"), "link set lo up", "link set eth0 up"] {
-                ip(&format!("-n {namespace} {step}"));
-            }
-            ip(&format!("-n {namespace} route add 224.0.0.0/4 dev eth0"));
         }
         network
+    }
+
+    /// Machines in a subnet each, around a router that passes no multicast. Those in `behind_nat` can call
+    /// out, under the router's address, and cannot be called. That needs nftables.
+    pub fn routed(machines: u8, behind_nat: &[u8]) -> Self {
+        let mut network = Self::empty();
+        let router = network.switch.clone();
+        for n in 0..machines {
+            network.plug_in(Ipv4Addr::new(10, n, 0, 2), &format!("default via 10.{n}.0.1"));
+            ip(&format!("-n {router} addr add 10.{n}.0.1/24 dev port{n}"));
+            ip(&format!("-n {router} link set port{n} up"));
+        }
+        let nat = |n: &u8| {
+            format!(
+                "nft 'add table ip nat{n}; \
+                 add chain ip nat{n} leaving {{ type nat hook postrouting priority 100; }}; \
+                 add rule ip nat{n} leaving ip saddr 10.{n}.0.0/24 masquerade; \
+                 add chain ip nat{n} entering {{ type filter hook forward priority 0; }}; \
+                 add rule ip nat{n} entering ip daddr 10.{n}.0.0/24 ct state new drop'"
+            )
+        };
+        for script in behind_nat.iter().map(nat).chain(["echo 1 >/proc/sys/net/ipv4/ip_forward".into()]) {
+            Outcome::of(Command::new("ip").args(["netns", "exec", &router, "sh", "-c", &script])).text();
+        }
+        network
+    }
+
+    fn empty() -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        let switch = format!("moorline-{}-{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed));
+        ip(&format!("netns add {switch}"));
+        Self { switch, places: Vec::new() }
+    }
+
+    fn plug_in(&mut self, address: Ipv4Addr, route: &str) {
+        let (switch, n) = (&self.switch, self.places.len());
+        let namespace = format!("{switch}-{n}");
+        self.places.push(Place { ip: address, namespace: namespace.clone(), route: route.into() });
+        ip(&format!("netns add {namespace}"));
+        ip(&format!("-n {switch} link add port{n} type veth peer name eth0 netns {namespace}"));
+        for device in ["lo", "eth0"] {
+            ip(&format!("-n {namespace} link set {device} up"));
+        }
+        self.readdress(n, address);
+    }
+
+    /// Gives a machine this address in place of its own, as a new DHCP lease would.
+    pub fn readdress(&mut self, machine: usize, address: Ipv4Addr) {
+        let place = &mut self.places[machine];
+        for step in [
+            "-4 addr flush dev eth0",
+            &format!("addr add {address}/24 dev eth0"),
+            &format!("route replace {}", place.route),
+        ] {
+            ip(&format!("-n {} {step}", place.namespace));
+        }
+        place.ip = address;
     }
 
     pub fn place(&self, machine: usize) -> Place {

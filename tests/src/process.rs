@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -31,6 +32,15 @@ impl Process {
         let text = self.read("environ");
         let variables = text.split('\0').filter_map(|variable| variable.split_once('='));
         variables.map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+    }
+
+    /// The processor time that it has used, in all its threads.
+    pub fn cpu_time(self) -> Duration {
+        let stat = self.read("stat");
+        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+        let ticks: u64 = fields.skip(11).take(2).filter_map(|field| field.parse::<u64>().ok()).sum();
+        // Linux reports a hundred ticks a second on every architecture that Rust supports.
+        Duration::from_millis(ticks * 10)
     }
 
     pub fn parent(self) -> Option<Self> {

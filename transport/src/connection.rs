@@ -75,7 +75,9 @@ impl Connections {
         stream.write_all(&self.site.to_be_bytes()).await?;
         stream.flush().await?;
         stream.read_exact(&mut site).await?;
-        Ok(Link { peer, site: u64::from_be_bytes(site), stream, closer })
+        let site = u64::from_be_bytes(site);
+        closer.1.send(Order::Sited(closer.0.id, site));
+        Ok(Link { peer, site, stream, closer })
     }
 
     pub fn send(&self, conn: u64, bytes: Vec<u8>) {

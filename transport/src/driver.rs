@@ -46,6 +46,7 @@ pub(crate) enum Order {
         answer: oneshot::Sender<Result<Handle, Vec<PeerId>>>,
     },
     Suspect(ConnectionId),
+    Sited(ConnectionId, u64),
     Close(ConnectionId),
     /// This is a bootstrap point.
     Met(ConnectionId),
@@ -207,10 +208,15 @@ impl<T: Send + 'static> Driver<T> {
             }
             Order::Pick { peer, answer } => {
                 let _ = answer.send(
-                    self.pool.pick(&peer).ok_or_else(|| self.relaying.relays.iter().copied().collect()),
+                    self.pool
+                        .pick(&peer, self.regards.of(&peer).site)
+                        .ok_or_else(|| self.relaying.relays.iter().copied().collect()),
                 );
             }
             Order::Suspect(id) => self.pool.get_mut(id).into_iter().for_each(|pooled| pooled.suspect = true),
+            Order::Sited(id, site) => {
+                self.pool.get_mut(id).into_iter().for_each(|pooled| pooled.site = Some(site))
+            }
             Order::Close(id) => drop(self.swarm.close_connection(id)),
             Order::Met(id) => {
                 let (Some(pooled), kademlia) =

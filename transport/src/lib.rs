@@ -125,6 +125,8 @@ pub struct Regard {
     pub relay: bool,
     /// A reservation is kept there.
     pub reserve: bool,
+    /// Its connections from any other site get no streams.
+    pub site: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -14,8 +14,9 @@ use crate::Regards;
 /// or after `LOITER`. The kernel bounds those that have a control stream.
 const NEWER: usize = 512;
 const LOITER: Duration = Duration::from_secs(60);
-/// Streams on one connection. yamux closes it at 512, and a relay's circuits count too.
-const STREAMS: usize = 200;
+/// Streams on one connection. Past `MUXED`, which a relay's circuits count towards too, yamux closes it.
+const STREAMS: usize = 1024;
+pub(crate) const MUXED: u32 = 4096;
 
 #[derive(Default)]
 pub(crate) struct Pool {
@@ -30,6 +31,8 @@ pub(crate) struct Pooled {
     pub dialled: bool,
     pub relayed: bool,
     pub control: bool,
+    /// Known once a control stream is open.
+    pub site: Option<u64>,
     /// A stream failed to open on it.
     pub suspect: bool,
     used_at: Instant,
@@ -72,6 +75,7 @@ impl Pool {
                 dialled,
                 relayed,
                 control: false,
+                site: None,
                 suspect: false,
                 used_at,
             },
@@ -95,9 +99,11 @@ impl Pool {
     }
 
     /// A direct connection before a relayed one, and one that carries no heartbeats before one that does.
-    pub fn pick(&self, peer: &PeerId) -> Option<Handle> {
+    pub fn pick(&self, peer: &PeerId, site: Option<u64>) -> Option<Handle> {
         let all = self.by_peer.get(peer)?.iter().rev().map(|id| &self.all[id]);
-        let fit = all.filter(|pooled| pooled.uses() < STREAMS && (pooled.control || !pooled.suspect));
+        let fit = all
+            .filter(|pooled| pooled.site.zip(site).is_none_or(|(its, wanted)| its == wanted))
+            .filter(|pooled| pooled.uses() < STREAMS && (pooled.control || !pooled.suspect));
         fit.min_by_key(|pooled| (pooled.relayed, pooled.control)).map(|pooled| pooled.handle.clone())
     }
 

@@ -59,7 +59,8 @@ pub(crate) fn server(me: PeerId, regards: &crate::Regards) -> Server {
         reservation_duration: for_ever,
         reservation_rate_limiters: members_only(),
         max_circuits: 16_384,
-        max_circuits_per_peer: 200,
+        // libp2p holds only the caller to this.
+        max_circuits_per_peer: 1024,
         max_circuit_duration: for_ever,
         max_circuit_bytes: 0,
         circuit_src_rate_limiters: members_only(),

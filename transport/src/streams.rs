@@ -5,7 +5,9 @@ use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
+use futures::future::join_all;
 use libp2p::PeerId;
 use libp2p::multiaddr::Protocol;
 use parking_lot::Mutex;
@@ -17,6 +19,9 @@ use crate::dial::{self, Failure};
 use crate::driver::{Order, Orders};
 use crate::pool::Handle;
 use crate::{Endpoint, Key, relay};
+
+/// A name that takes longer is left out, so that it does not hold up the relays.
+const RESOLVE: Duration = Duration::from_secs(1);
 
 /// Opens streams. Cheap to clone.
 #[derive(Clone, Debug)]
@@ -62,10 +67,11 @@ impl Streams {
             Ok(connection) => return Ok(connection),
             Err(relays) => relays,
         };
-        let mut addresses = Vec::new();
-        for endpoint in endpoints {
-            addresses.extend(dial::addresses(endpoint).await.unwrap_or_default());
-        }
+        let resolved = join_all(
+            endpoints.iter().map(|endpoint| tokio::time::timeout(RESOLVE, dial::addresses(endpoint))),
+        )
+        .await;
+        let mut addresses: Vec<_> = resolved.into_iter().flatten().flatten().flatten().collect();
         addresses.extend(
             relays.into_iter().filter(|relay| *relay != peer && cfg!(feature = "relay")).map(relay::circuit),
         );

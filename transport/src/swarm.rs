@@ -13,6 +13,7 @@ use libp2p::{Swarm, Transport, identify, noise, ping, tcp, yamux};
 use crate::behaviour::Opener;
 use crate::discovery::{self, Mdns};
 use crate::doorman::Doorman;
+use crate::pool::MUXED;
 use crate::routing::{self, Kademlia};
 use crate::{Config, Regards, relay};
 
@@ -45,16 +46,18 @@ pub(crate) fn build(config: &Config, regards: &Regards) -> io::Result<Swarm<Beha
     let transport = circuits.or_transport(transport);
     #[cfg(not(feature = "relay"))]
     let (relay_client, relay_server) = (libp2p::swarm::dummy::Behaviour, libp2p::swarm::dummy::Behaviour);
+    let mut muxer = yamux::Config::default();
+    muxer.set_max_num_streams(MUXED as usize);
     let transport = transport
         .upgrade(Version::V1Lazy)
         .authenticate(noise::Config::new(&keypair).map_err(io::Error::other)?)
-        .multiplex(yamux::Config::default())
+        .multiplex(muxer)
         .timeout(config.dial_deadline)
         .map(|(peer, muxer), _| (peer, StreamMuxerBox::new(muxer)));
     #[cfg(feature = "quic")]
     let transport = {
         let mut quic = libp2p::quic::Config::new(&keypair);
-        quic.max_concurrent_stream_limit = 512;
+        quic.max_concurrent_stream_limit = MUXED;
         let quic = libp2p::quic::tokio::Transport::new(quic)
             .map(|(peer, muxer), _| (peer, StreamMuxerBox::new(muxer)));
         quic.or_transport(transport).map(|either, _| either.into_inner())

@@ -36,7 +36,7 @@ impl Endpoint {
             addrs: notice.addrs.iter().map(Addr::to_string).collect(),
             ports: notice.ports.iter().map(|(name, port)| (name.to_string(), *port)).collect(),
         };
-        let mut all: Vec<_> = notices.map(endpoint).collect();
+        let mut all: Vec<_> = notices.filter(|(_, notice)| !notice.ports.is_empty()).map(endpoint).collect();
         all.sort_by_key(|endpoint| endpoint.replica);
         all
     }

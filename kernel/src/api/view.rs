@@ -246,6 +246,9 @@ pub struct Applied {
     pub change: WorkloadChange,
     /// Its revision now.
     pub revision: u32,
+    /// What is valid, and probably not meant.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
     /// In a dry run, where its replicas would go.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub placement: Option<Box<Forecast>>,

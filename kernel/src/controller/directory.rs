@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::leader::Leader;
+use super::proposals;
 use crate::access::Credential;
 use crate::api::{Endpoint, Health};
 use crate::base::{Addr, Error, ErrorCode, Name, NodeId, Sealed};
@@ -146,14 +147,14 @@ impl Leader {
             }
 
             share.interests.extend([Topic::Callers(workload.clone()), Topic::Ingress].map(Interest::Topic));
+            let serving = instance.phase == Phase::Active && contact.health != Health::Offline;
             let route = match contact.observed(fence) {
-                _ if instance.phase != Phase::Active || contact.health == Health::Offline => continue,
-                Some((observed, _)) if observed.activity == Activity::Ready => {
+                Some((observed, _)) if serving && observed.activity == Activity::Ready => {
                     let addrs = addrs.get_or_insert_with(|| self.addresses(io, ledger, machine));
                     notice(addrs.clone(), template.exposed(&observed.ports))
                 }
-                None if contact.seen.is_none() => Route::AsBefore,
-                _ => continue,
+                None if serving && contact.seen.is_none() => Route::AsBefore,
+                _ => notice(Vec::new(), Ports::new()),
             };
             routes.insert((Topic::Instances(workload.clone()), fence), route);
         }
@@ -228,7 +229,7 @@ impl Leader {
         );
     }
 
-    pub fn resolve(&self, ledger: &Ledger, workload: &Name) -> Result<Vec<Endpoint>, Error> {
+    pub fn resolve(&self, io: &Io, ledger: &Ledger, workload: &Name) -> Result<Vec<Endpoint>, Error> {
         if ledger.loaded(workload)?.templates.values().all(|template| template.ports.is_empty()) {
             let message =
                 format!("`{workload}` names no port; give it one, as in ports = {{ http = \"auto\" }}");
@@ -239,6 +240,16 @@ impl Leader {
             Route::Listed(notice) => Some((*fence, notice)),
             Route::AsBefore | Route::Gone => None,
         });
-        Ok(Endpoint::all(listed))
+        let (ready, age) = (Endpoint::all(listed), io.now - self.began);
+        let unheard = self.directory.under(&interest).any(|(_, route)| *route == Route::AsBefore);
+        if unheard && age < if ready.is_empty() { limits::LEADERLESS } else { limits::HEARTBEAT * 3 / 2 } {
+            // The call is tried again, so that a change of leader does not look like an outage.
+            return Err(if self.term > 0 {
+                proposals::deposed()
+            } else {
+                ErrorCode::NoQuorum.with("only a leader knows which instances are ready")
+            });
+        }
+        Ok(ready)
     }
 }

@@ -56,8 +56,8 @@ pub(super) struct Contact {
     pub listening: Vec<Addr>,
     /// That of its session, or the one that is being recorded before it gets one. A Seed has none.
     pub site: Option<Site>,
-    /// When two live processes last had its key.
-    pub twins_at: Option<Instant>,
+    /// The other live process with its key that was last turned away, and when.
+    pub twin: Option<(Site, Instant)>,
     /// The roster that it knocked with, until it is greeted.
     pub roster: Version,
     pub duties: Duties,
@@ -280,7 +280,7 @@ impl Contact {
             advertised: None,
             listening: Vec::new(),
             site: None,
-            twins_at: None,
+            twin: None,
             roster: Version::default(),
             duties: Duties::NONE,
             interval: limits::HEARTBEAT,

@@ -45,7 +45,7 @@ impl Leader {
             }
             verdict => {
                 if let Err(error) = &verdict {
-                    self.raise_stranger(io, from.to_string(), error.clone());
+                    self.refuse_join(io, from, ledger.recognises(&entitlement, io.wall_ms), error);
                 }
                 // A host takes the answer as final, and a deposed leader may not know of the invitation.
                 self.quorum.tell(from, ToHost::Verdict { session, result: verdict.map(drop) });

@@ -93,6 +93,7 @@ impl Leader {
             leader.reconciler.on_workload(ledger, &mut leader.candidates, name);
         }
         leader.probe_listed(io, ledger);
+        leader.flush_directory(io, ledger);
         leader
     }
 

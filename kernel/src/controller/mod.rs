@@ -39,6 +39,7 @@ use self::calls::Calls;
 use self::fellows::Fellows;
 use self::leader::Leader;
 use self::transfers::Transfers;
+use crate::api::Event;
 use crate::base::codec::{self, Kind};
 use crate::base::{Addr, ClusterId, Entropy, Error, ErrorCode, Identity, Instant, Name, NodeId};
 use crate::io::Io;
@@ -237,6 +238,13 @@ impl Controller {
                 .iter()
                 .filter_map(|change| if let Change::Node(node) = change { Some(*node) } else { None }),
         );
+        for event in &outcome.events {
+            if let Event::Tier(change) = event
+                && change.to == Tier::Discovered
+            {
+                io.effects.push_back(Effect::Distrust(change.node));
+            }
+        }
         let reign = self.ledger.cluster.reign.number;
         if let Role::TakingOver { propose_at, .. } = &mut self.role
             && self.ledger.cluster.reign.began.index == index

@@ -1,48 +1,49 @@
 //! Telling the operator of refusals, without letting those who are refused fill the audit log.
 
+use std::collections::BTreeSet;
+
 use super::leader::Leader;
 use super::proposals::Origin;
 use crate::api::Event;
-use crate::base::{Error, Instant};
+use crate::base::{Error, Instant, NodeId};
 use crate::io::Io;
 use crate::ledger::{AuditCommand, Command};
 use crate::limits;
+use crate::model::TokenId;
 
+/// What has been recorded in the present period.
 #[derive(Default)]
 pub(super) struct Refusals {
-    listed: Budget,
-    strangers: Budget,
-}
-
-#[derive(Default)]
-struct Budget {
-    left: u32,
     until: Instant,
+    listed: usize,
+    tokens: BTreeSet<TokenId>,
 }
 
-impl Budget {
-    fn spend(&mut self, now: Instant) -> bool {
+impl Refusals {
+    fn at(&mut self, now: Instant) -> &mut Self {
         if now >= self.until {
-            *self = Self { left: limits::REFUSAL_RECORDS, until: now + limits::STRANGER_LIFE };
+            *self = Self { until: now + limits::STRANGER_LIFE, ..Self::default() };
         }
-        let left = self.left;
-        self.left = left.saturating_sub(1);
-        left > 0
+        self
     }
 }
 
 impl Leader {
     /// Tells of a refusal that concerns a listed peer, in the log, the events and the audit chain.
     pub fn raise(&mut self, io: &mut Io, subject: String, error: Error) {
-        let recorded = self.refusals.listed.spend(io.now);
+        let refusals = self.refusals.at(io.now);
+        refusals.listed += 1;
+        let recorded = refusals.listed <= limits::REFUSAL_RECORDS;
         self.report(io, subject, error, recorded);
     }
 
-    /// Anyone can cause this, so past the limit it is not even logged.
-    pub fn raise_stranger(&mut self, io: &mut Io, subject: String, error: Error) {
-        match self.refusals.strangers.spend(io.now) {
-            true => self.report(io, subject, error, true),
-            false => io.refused_messages += 1,
+    /// Anyone can cause this. So it is told only of a true `token`, and once for each, or a stranger could
+    /// push all else out of the audit chain.
+    pub fn refuse_join(&mut self, io: &mut Io, node: NodeId, token: Option<TokenId>, error: &Error) {
+        let tokens = &mut self.refusals.at(io.now).tokens;
+        match token.is_some_and(|token| tokens.len() < limits::REFUSAL_RECORDS && tokens.insert(token)) {
+            true => self.report(io, node.to_string(), error.clone(), true),
+            false => io.refuse(node, error.message()),
         }
     }
 

@@ -6,7 +6,7 @@ use super::leader::Leader;
 use super::proposals::{self, Origin, Scope};
 use super::syncs;
 use crate::access::Credential;
-use crate::api::{Reply, Request, SyncReport};
+use crate::api::{Applied, Reply, Request, SyncReport};
 use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, NodeId, clip};
 use crate::io::Io;
 use crate::ledger::{
@@ -119,6 +119,7 @@ impl Leader {
                 list => Sync(TrustCommand::SetPeersFromFile { list, watcher: caller.node }, Scope::All),
             },
             Request::AddPeer(entry) => {
+                entry.key().map_or(Ok(()), |key| ledger.check_not_revoked(key))?;
                 Sync(TrustCommand::AddPeer(entry.clone()), Scope::One(entry.selector()))
             }
             Request::RemovePeer(selector) => Sync(TrustCommand::RemovePeer(selector), Scope::None),
@@ -133,7 +134,7 @@ impl Leader {
                 )))
             }
             Request::Admission(request) => self.admission(io, ledger, request, entropy)?,
-            Request::Resolve { workload } => Answer(Reply::Endpoints(self.resolve(ledger, &workload)?)),
+            Request::Resolve { workload } => Answer(Reply::Endpoints(self.resolve(io, ledger, &workload)?)),
             Request::Ingress => Answer(Reply::Ingress(ledger.cluster.ingress.info())),
             Request::SetIngress { workload, designation } => {
                 let credential = ledger.data_key(&self.identity)?.encrypt(
@@ -171,7 +172,15 @@ impl Leader {
             Request::Apply { specs, force, dry_run } => {
                 validate(&specs)?;
                 match dry_run {
-                    true => Answer(Reply::Applied(self.dry_run(ledger, &specs, force))),
+                    true => {
+                        let tried = self
+                            .dry_run(ledger, &specs, force)
+                            .into_iter()
+                            .zip(ledger.doubtful_targets(&specs));
+                        Answer(Reply::Applied(
+                            tried.map(|(applied, warnings)| Applied { warnings, ..applied }).collect(),
+                        ))
+                    }
                     false => workload(WorkloadCommand::Apply { specs, force }),
                 }
             }

@@ -12,7 +12,7 @@ use crate::base::{Addr, Error, ErrorCode, NodeId, Signed};
 use crate::io::Io;
 use crate::ledger::{Hold, Ledger, NodeKind};
 use crate::limits;
-use crate::model::{MoveAfter, Presence};
+use crate::model::{MoveAfter, Presence, Tier};
 use crate::wire::{Ack, Activity, Description, Heartbeat, Report, ToController, ToHost};
 
 /// When a node is offline in a cluster whose `move_after` is `never`.
@@ -57,7 +57,7 @@ impl Leader {
         if ledger.is_revoked(node) {
             return io.tell_host(node, ToHost::Revoked(node));
         }
-        if self.is_arriving(ledger, node) {
+        if self.holds_off(io, ledger, node) {
             return;
         }
         let contact = self.fleet.contact(io.now, ledger, node);
@@ -138,6 +138,7 @@ impl Leader {
             session: beat.session,
             report: live.report,
             presence: ledger.nodes.get(&from).map(|row| row.presence),
+            trusted: ledger.nodes.get(&from).is_some_and(|row| row.tier > Tier::Discovered),
             interval: contact.duties.interval,
         };
         if let Presence::Restarting { grace } = &mut beat.presence {
@@ -283,6 +284,7 @@ impl Leader {
         let expected = contact.heard.is_some() || row.is_some_and(|row| row.facts.is_some());
         let offline_at = contact.heard.unwrap_or_default().max(self.fleet.listening_since) + silence;
         let (health, until) = match stale_at {
+            _ if ledger.is_revoked(node) => (Health::Offline, None),
             _ if node == io.me && !io.local_hosts.contains(&node) => (Health::Healthy, None),
             Some(at) if io.now < at => (Health::Healthy, Some(at)),
             _ if expected && io.now < offline_at => (Health::Stale, Some(offline_at)),

@@ -105,7 +105,7 @@ impl Leader {
             tier: row.map_or(Tier::Discovered, |row| row.tier),
             status: row.map_or(Status::Online, |row| row.status()),
             health: contact.health,
-            problem: (io.links.has_twins(id).then(|| sites::duplicate(id)))
+            problem: (sites::conflict(io.now, id, contact))
                 .or_else(|| problem.min_by_key(|problem| problem.code() != ErrorCode::KeyMismatch))
                 .or_else(|| contact.problem.clone())
                 .or_else(|| {

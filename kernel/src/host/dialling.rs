@@ -31,11 +31,11 @@ impl Dialling {
 }
 
 impl Host {
-    /// A host whose owner gave no address dials nobody, and waits for the leader to dial it.
+    /// A host that has no address and does not discover dials nobody, and waits for the leader to dial it.
     pub(super) fn list_addresses(&mut self, io: &Io) {
         let named = self.enrolment.controllers.iter().filter_map(|(id, addr)| Some((*id, addr.clone()?)));
         let mut addresses: Vec<_> = named.collect();
-        if let Some(roster) = io.allegiance.roster().filter(|_| !addresses.is_empty()) {
+        if let Some(roster) = io.allegiance.roster().filter(|_| self.discovers || !addresses.is_empty()) {
             addresses.extend(roster.seats.iter().filter_map(|(id, seat)| Some((*id, seat.addr.clone()?))));
             addresses.retain(|(id, _)| *id != io.me && roster.seats.contains_key(id));
         }

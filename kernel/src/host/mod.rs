@@ -69,6 +69,8 @@ pub struct HostConfig {
     pub facts: Facts,
     /// The controllers to obey, with addresses to dial. If empty, those named last time.
     pub controllers: Vec<(NodeId, Option<Addr>)>,
+    /// It looks for other nodes, and so also dials the controllers that it learns of.
+    pub discovers: bool,
     pub token: Option<Token>,
     /// Its owner chose the name in `facts`, which then outranks an invitation's.
     pub named: bool,
@@ -89,6 +91,7 @@ pub(crate) struct Host {
     admit: Option<AdmissionHook>,
     /// Whether this node was started as a controller, which its hosts obey without being told to.
     beside_controller: bool,
+    discovers: bool,
     enrolment: Enrolment,
     /// The write of `enrolment`, and so of the desired set at its version.
     enrolment_ticket: Ticket,
@@ -149,6 +152,7 @@ impl Host {
             identity,
             facts: config.facts,
             admit: config.admit,
+            discovers: config.discovers,
             beside_controller,
             stored: enrolment.version,
             enrolment,

@@ -59,7 +59,8 @@ impl Host {
 
     /// Whether others may want to reach it.
     pub fn serves(&self) -> bool {
-        self.neighbours.published.tenants.values().any(|tenant| !tenant.template.ports.is_empty())
+        !self.uplink.rebuffed
+            && self.neighbours.published.tenants.values().any(|tenant| !tenant.template.ports.is_empty())
     }
 
     pub(super) fn publish_access(&mut self, io: &mut Io) {
@@ -106,8 +107,8 @@ impl Host {
     fn own_notices(&self, io: &Io, tenants: &BTreeMap<Fence, Tenant>) -> Notices {
         let mut notices = Notices::new();
         for (fence, Tenant { workload, replica, template, ports, ready }) in tenants {
-            let ports = template.exposed(ports);
-            let serving = (*ready && !ports.is_empty()).then(|| Topic::Instances(workload.clone()));
+            let ports = if *ready { template.exposed(ports) } else { Default::default() };
+            let serving = (!template.ports.is_empty()).then(|| Topic::Instances(workload.clone()));
             let notice = Notice {
                 workload: workload.clone(),
                 replica: *replica,

@@ -30,7 +30,7 @@ pub(super) struct Uplink {
     interval: Duration,
     hurried: bool,
     /// It has been told that it is a duplicate, and has had no session since.
-    rebuffed: bool,
+    pub rebuffed: bool,
     report: Report,
     /// Something may have changed since `report` was made.
     touched: bool,
@@ -110,6 +110,8 @@ impl Host {
             self.uplink.leader = None;
             self.forget_all(io);
             self.forget_routes();
+            // Its reservations at their relays end only with the connections.
+            self.controllers(io).into_iter().for_each(|controller| io.links.disconnect(controller));
         }
     }
 
@@ -165,7 +167,17 @@ impl Host {
             ToHost::Ack(ack) if current == Some(ack.session) => {
                 self.uplink.interval = ack.interval.clamp(limits::HEARTBEAT / 10, limits::HEARTBEAT);
                 self.uplink.next_beat = self.uplink.next_beat.min(io.now + self.uplink.interval);
-                self.uplink.leader.as_mut().expect("there is a session").ack = Some(ack);
+                let trusted = ack.trusted;
+                let before = self.uplink.leader.as_mut().expect("there is a session").ack.replace(ack);
+                if !trusted
+                    && before.is_none_or(|ack| ack.trusted)
+                    && self.enrolment.joined.is_some()
+                    && self.enrolment.joining.is_none()
+                {
+                    tracing::warn!(
+                        "this host is no longer a member, and gets no new work; it needs a new invitation"
+                    );
+                }
             }
             ToHost::Lease { session, seq, fences } if current == Some(session) => {
                 if let Some(&(_, sent)) = self.uplink.sent.iter().find(|(number, _)| *number == seq) {

@@ -52,7 +52,9 @@ impl Ledger {
         {
             return moved(format!("`{name}` is at revision {revision}, not {seen}"));
         }
-        self.set_ingress(step, holder.map(|(name, _, credential)| (name, credential)));
+        if holder.is_some() || self.cluster.ingress.holder.is_some() {
+            self.set_ingress(step, holder.map(|(name, _, credential)| (name, credential)));
+        }
         Ok(self.cluster.ingress.info())
     }
 

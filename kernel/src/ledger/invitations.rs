@@ -113,6 +113,22 @@ impl Ledger {
         }
     }
 
+    /// The token's id, if this cluster or one that it trusts made it. Anyone can make others.
+    pub(crate) fn recognises(&self, entitlement: &Entitlement, now_ms: u64) -> Option<TokenId> {
+        match entitlement {
+            Entitlement::Invitation(stub) => (self.invitations.contains_key(&stub.id)
+                || self.ceiling(stub, now_ms).is_ok())
+            .then_some(stub.id),
+            Entitlement::Secret(id) => self
+                .cluster
+                .door
+                .secret
+                .as_ref()
+                .map(|(key, _)| TokenId::of(self.cluster.id, key.public))
+                .filter(|own| own == id),
+        }
+    }
+
     fn offered_tier(&self, node: NodeId, entitlement: &Entitlement, now_ms: u64) -> Result<Tier, Error> {
         let (door, refused) = (&self.cluster.door, |why: &str| Err(ErrorCode::TokenRefused.with(why)));
         let stub = match (entitlement, &door.secret) {

@@ -1,6 +1,6 @@
 //! What can befall a node's key: it is revoked, or it turns up at another site.
 
-use super::{Cause, Ledger, NodeKind, Phase, Step};
+use super::{Cause, Ledger, NodeKind, NodeRow, Phase, Step};
 use crate::base::{Error, ErrorCode, Name, NodeId, Site};
 use crate::model::{Fence, Outcome, Tier};
 
@@ -29,6 +29,18 @@ impl Ledger {
             }
             row => self.check_room(usize::from(row.is_none()), 0)?,
         }
+        // The keys of a former controller's Seeds follow from its own.
+        let owned = |(_, row): &(&NodeId, &NodeRow)| {
+            !row.revoked && matches!(row.kind, NodeKind::Seed { owner, .. } if owner == node)
+        };
+        for key in self.nodes.iter().filter(owned).map(|(id, _)| *id).chain([node]).collect::<Vec<_>>() {
+            self.shut_out(step, key);
+        }
+        Ok(())
+    }
+
+    fn shut_out(&mut self, step: &mut Step, node: NodeId) {
+        let name = self.name_of(node);
         self.set_tier(step, node, Tier::Discovered);
         let row = self.node_mut(step, node);
         (row.revoked, row.invited, row.hold, row.unsurveyed) = (true, false, None, false);
@@ -50,7 +62,6 @@ impl Ledger {
         if let Some((&heir, _)) = heir {
             self.rename(step, heir, &name);
         }
-        Ok(())
     }
 
     /// The machine has rebooted, or this is a copy of it. In the second case the original may be running

@@ -9,7 +9,7 @@ use super::{Cause, Change, Ledger, Step, WorkloadCommand};
 use crate::api::{Applied, Event, Reply, WorkloadChange};
 use crate::base::{Error, ErrorCode, Name};
 use crate::limits;
-use crate::model::{Fence, Replicas, Spec, Template};
+use crate::model::{Fence, Replicas, Spec, Target, Template};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WorkloadRow {
@@ -130,7 +130,7 @@ impl Ledger {
             Some(row) if *row.template() == spec.template => (WorkloadChange::Updated, row.revision),
             Some(row) => (WorkloadChange::Updated, row.last_revision + 1),
         };
-        Applied { workload: spec.name.to_string(), change, revision, placement: None }
+        Applied { workload: spec.name.to_string(), change, revision, warnings: Vec::new(), placement: None }
     }
 
     fn apply_specs(&mut self, step: &mut Step, specs: Vec<Spec>, force: bool) -> Result<Reply, Error> {
@@ -140,7 +140,32 @@ impl Ledger {
                 ErrorCode::Limit.with(format!("a cluster holds at most {} workloads", limits::WORKLOADS))
             );
         }
-        Ok(Reply::Applied(specs.into_iter().map(|spec| self.apply_spec(step, spec, force)).collect()))
+        let warnings = self.doubtful_targets(&specs);
+        let applied = specs
+            .into_iter()
+            .zip(warnings)
+            .map(|(spec, warnings)| Applied { warnings, ..self.apply_spec(step, spec, force) });
+        Ok(Reply::Applied(applied.collect()))
+    }
+
+    /// For each of these, its targets that will lead nowhere once they are all applied.
+    pub(crate) fn doubtful_targets(&self, specs: &[Spec]) -> Vec<Vec<String>> {
+        let batch: BTreeMap<_, _> = specs.iter().map(|spec| (&spec.name, &spec.template)).collect();
+        let doubt = |target: &Target| {
+            let template = batch
+                .get(&target.workload)
+                .copied()
+                .or_else(|| Some(self.loaded(&target.workload).ok()?.template()));
+            let why = match (template.map(|template| &template.ports), &target.port) {
+                (None, _) => "there is no such workload yet",
+                (Some(ports), None) if ports.is_empty() => "it names no port",
+                (Some(ports), None) if ports.len() > 1 => "it has several ports; write WORKLOAD:PORT",
+                (Some(ports), Some(port)) if !ports.contains_key(port) => "it has no such port",
+                _ => return None,
+            };
+            Some(format!("it connects to `{target}`, but {why}"))
+        };
+        specs.iter().map(|spec| spec.template.connects_to.iter().filter_map(doubt).collect()).collect()
     }
 
     fn apply_spec(&mut self, step: &mut Step, mut spec: Spec, force: bool) -> Applied {

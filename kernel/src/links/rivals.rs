@@ -53,10 +53,6 @@ impl Links {
         }
     }
 
-    pub fn has_twins(&self, peer: NodeId) -> bool {
-        self.rivals.get(&peer).is_some_and(|rivals| rivals.probes_left.is_none())
-    }
-
     /// The site that would take over.
     pub fn heir(&self, peer: NodeId) -> Option<Site> {
         Some(self.conns[self.rivals.get(&peer)?.conns.last()?].site)

@@ -23,7 +23,7 @@ pub enum Topic {
     Ingress,
     /// It may connect to this workload.
     Callers(Name),
-    /// It is a ready instance of this workload.
+    /// It is an instance of this workload, on a trusted host. Streams to it last as long as that.
     Instances(Name),
 }
 
@@ -36,7 +36,7 @@ pub struct Notice {
     pub host: NodeId,
     /// The key that has the connections: the host's own or, for a Seed, its controller's.
     pub machine: NodeId,
-    /// These two are empty for a caller.
+    /// These two are empty for a caller, and for an instance that is not ready.
     pub addrs: Vec<Addr>,
     pub ports: Ports,
 }

@@ -138,7 +138,7 @@ impl FromStr for Token {
         }
         let text = text
             .trim()
-            .trim_matches(['"', '\'', '`'])
+            .trim_matches(['"', '\'', '`', '“', '”', '‘', '’'])
             .split_whitespace()
             .collect::<String>()
             .to_ascii_lowercase();

@@ -69,7 +69,12 @@ impl Template {
         {
             found.flag(text.contains('\0'), key, "text cannot hold a NUL character");
             for port in text.split("{{port.").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)) {
-                let why = format_args!("`{{{{port.{}}}}}` names no port in `ports`", clip(port, 80));
+                let place = if port.starts_with(Target::DOORS) {
+                    "target of a process in `connects_to`"
+                } else {
+                    "port in `ports`"
+                };
+                let why = format_args!("`{{{{port.{}}}}}` names no {place}", clip(port, 80));
                 found.flag(
                     !self.ports.contains_key(port) && self.doors().all(|(door, _)| *door != *port),
                     key,

@@ -1,12 +1,12 @@
-//! Rules 5 and 12 of `docs/trust.md`: what each side checks of the other's signed messages.
+//! Rules 5 and 12 of `docs/trust.md`, and 1 and 2 of `docs/joining.md`: what each side checks of the other's signed messages.
 
 use std::sync::Arc;
 
-use moorline_kernel::api::{Reply, Request};
+use moorline_kernel::api::{AdmissionRequest, Reply, Request};
 use moorline_kernel::base::codec::{self, Kind};
 use moorline_kernel::base::{ClusterId, Identity, Name, Now, Site};
 use moorline_kernel::model::{
-    Assignment, Chain, Fence, Outcome, Refusal, RuntimeKind, Shortfall, Spec, Version,
+    Assignment, Chain, Fence, Outcome, Refusal, RuntimeKind, Shortfall, Spec, Tier, Token, Version,
 };
 use moorline_kernel::port::*;
 use moorline_kernel::wire::*;
@@ -30,10 +30,15 @@ struct Bench {
 
 impl Bench {
     fn new(me: u8) -> Self {
+        Self::with(me, None)
+    }
+
+    fn with(me: u8, token: Option<Token>) -> Self {
         let host = HostConfig {
             facts: facts(),
-            controllers: vec![(key(CONTROLLER).id(), None)],
-            token: None,
+            controllers: Vec::from_iter(token.is_none().then(|| (key(CONTROLLER).id(), None))),
+            token,
+            discovers: false,
             named: true,
             admit: Some(Arc::new(|work| if work.replica() == 13 { Err("unlucky".into()) } else { Ok(()) })),
             survivors: vec![],
@@ -240,5 +245,62 @@ fn rule_5_a_description_counts_only_fresh_and_under_the_nodes_own_signature() {
         leader.handle(Input::Call { id: CallId(1), actor: "test".into(), request });
         let Some(Reply::Nodes(nodes)) = leader.reply.take() else { panic!() };
         assert_eq!(nodes[0].name == "edge", learned);
+    }
+}
+
+#[test]
+fn joining_rule_1_a_token_is_shown_only_to_its_own_controllers_and_cluster_and_never_whole() {
+    let token = Token::new(CLUSTER, &key(8), &key(9), vec![(key(CONTROLLER).id(), vec![])], None);
+    let mut host = Bench::with(HOST, Some(token));
+    for (from, cluster, shown) in
+        [(STRANGER, CLUSTER, false), (CONTROLLER, ClusterId([8; 16]), false), (CONTROLLER, CLUSTER, true)]
+    {
+        host.greet(from, cluster, 1);
+        assert_eq!(
+            host.sent.iter().any(|sent| matches!(sent, Message::ToController(ToController::Join { .. }))),
+            shown
+        );
+    }
+    let sent = codec::encode(Kind::Message, &host.sent);
+    assert!(!sent.windows(32).any(|bytes| bytes == key(9).secret()));
+}
+
+#[test]
+fn joining_rule_2_a_proof_counts_for_one_key_in_one_cluster() {
+    for (applicant, elsewhere, admitted) in
+        [(STRANGER, false, false), (HOST, true, false), (HOST, false, true)]
+    {
+        let mut leader = Bench::new(CONTROLLER);
+        leader.handle(Input::Advertise("a:1".parse().unwrap()));
+        let mut call = |request| {
+            leader.handle(Input::Call {
+                id: CallId(1),
+                actor: "test".into(),
+                request: Box::new(Request::Admission(request)),
+            });
+            leader.reply.take().unwrap()
+        };
+        call(AdmissionRequest::NewSecret { tier: Tier::Paired });
+        call(AdmissionRequest::SetPolicy("secret".parse().unwrap()));
+        let Reply::Token(text) = call(AdmissionRequest::Secret) else { panic!() };
+        let token: Token = text.as_str().parse().unwrap();
+
+        leader.receive(HOST, Message::ToController(ToController::Knock(at(0))));
+        let Some(Message::ToHost(ToHost::Hello { nonce, .. })) = leader.sent.pop() else { panic!() };
+        let (session, cluster) = (Session { nonce, boot: 1 }, token.pass.issuer);
+        let description = Description {
+            session,
+            facts: facts(),
+            addr: None,
+            listening: vec![],
+            opener: key(HOST).opener().id(),
+        };
+        leader.receive(
+            HOST,
+            Message::ToController(ToController::Description(key(HOST).sign(cluster, &description))),
+        );
+        let proof = token.prove(if elsewhere { CLUSTER } else { cluster }, key(applicant).id());
+        leader.receive(HOST, Message::ToController(ToController::Join { session, pass: token.pass, proof }));
+        assert_eq!(leader.kernel.ledger().unwrap().nodes.contains_key(&key(HOST).id()), admitted);
     }
 }

@@ -11,7 +11,8 @@ use super::text::Text;
 pub(crate) fn read(path: &Path) -> Result<Token, Error> {
     let text = Text::read_up_to(path, 1 << 20)?;
     let json = serde_json::from_str::<serde_json::Value>(&text.body).unwrap_or_default();
-    let word =
-        json["token"].as_str().map_or_else(|| text.content().map(|(_, line)| line).collect(), str::to_owned);
+    // A line with a space in it is prose, such as the advice that `invite` gives.
+    let bare = || text.content().map(|(_, line)| line).filter(|line| !line.contains(' ')).collect();
+    let word = json["token"].as_str().map_or_else(bare, str::to_owned);
     word.parse().map_err(|error| ErrorCode::InvalidFile.with(format!("{}: {error}", path.display())))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream, StreamExt};
 use moorline_kernel::api::{Endpoint, Event, IngressInfo, Request};
 use moorline_kernel::base::{Error, ErrorCode, Name};
-use moorline_kernel::model::{Fence, Target};
+use moorline_kernel::model::Target;
 use tokio::net::TcpListener;
 
 use super::{Events, Link, Plane, ask};
@@ -28,13 +28,12 @@ impl Plane {
         Ok(self.locate(workload.parse()?).await?.1)
     }
 
-    /// With the instance whose access a host uses.
-    pub(crate) async fn locate(&self, workload: Name) -> Result<(Option<Fence>, Vec<Endpoint>), Error> {
+    pub(crate) async fn locate(&self, workload: Name) -> Result<mesh::Located, Error> {
         let asked = async { ask!(self, Request::Resolve { workload: workload.clone() }, Endpoints) };
         match (asked.await, &self.link) {
             (Err(error), Link::Local(_, _, mesh)) if error.code() == ErrorCode::NotController => {
                 let source = mesh.borrow_source(&workload)?;
-                Ok((Some(source.fence), mesh.resolve(&source, &workload)?))
+                Ok((Some((source.host, source.fence)), mesh.resolve(&source, &workload)?))
             }
             (endpoints, _) => Ok((None, endpoints?)),
         }

@@ -21,6 +21,8 @@ pub(super) struct Board {
 #[derive(Default)]
 struct State {
     hosts: BTreeMap<NodeId, Arc<Access>>,
+    /// How often each host has been demoted.
+    demotions: BTreeMap<NodeId, u64>,
     closed: bool,
 }
 
@@ -30,8 +32,17 @@ impl Board {
         self.changed.notify_waiters();
     }
 
+    pub fn distrust(&self, host: NodeId) {
+        *self.state.lock().demotions.entry(host).or_default() += 1;
+        self.changed.notify_waiters();
+    }
+
+    pub fn demotions(&self, host: NodeId) -> u64 {
+        self.state.lock().demotions.get(&host).copied().unwrap_or_default()
+    }
+
     pub fn close(&self) {
-        *self.state.lock() = State { hosts: BTreeMap::new(), closed: true };
+        *self.state.lock() = State { closed: true, ..State::default() };
         self.changed.notify_waiters();
     }
 

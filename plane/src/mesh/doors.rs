@@ -73,6 +73,10 @@ impl Doors {
             .ok()
     }
 
+    pub fn distrust(&self, host: NodeId) {
+        self.mesh.0.board.distrust(host);
+    }
+
     /// Takes a host's new access. Returns what the process runtime is to be told.
     pub fn follow(&mut self, host: NodeId, access: &Arc<Access>) -> Vec<RuntimeCommand> {
         self.open.retain(|(owner, fence, _), _| *owner != host || access.tenants.contains_key(fence));
@@ -142,7 +146,7 @@ pub(crate) async fn forward<F: Future<Output = Result<Stream, Error>> + Send + '
                 Ok(stream) => stream.splice(socket).await,
                 Err(error) => {
                     tracing::warn!("{error}");
-                    socket.abort();
+                    socket.distrust_drop(true);
                 }
             }
         }

@@ -62,14 +62,18 @@ impl Mesh {
             listed.filter(|name| name.eq_ignore_ascii_case(text)).max_by_key(|name| ***name == *text).cloned()
         };
         let ported = || {
-            request
-                .host
-                .split_once('.')
-                .and_then(|(port, rest)| Some((named(rest)?, port.parse::<Name>().ok())))
+            let (port, rest) = request.host.split_once('.')?;
+            let workload = named(rest)?;
+            let spelled = access
+                .resolve(&workload)
+                .into_iter()
+                .flat_map(|endpoint| endpoint.ports.into_keys())
+                .find(|name| name.eq_ignore_ascii_case(port));
+            Some((workload, Some(spelled.as_deref().unwrap_or(port).parse::<Name>().ok()?)))
         };
         let found = named(&request.host).map(|workload| (workload, None)).or_else(ported);
         let (workload, port) =
-            found.ok_or(("503 Service Unavailable", "no workload of that name is ready".into()))?;
+            found.ok_or(("503 Service Unavailable", "no workload of that name has an instance".into()))?;
 
         let mut stream = self.connect_from(&source, &Target { workload, port }).await.map_err(|error| {
             match error.code() {

@@ -39,6 +39,9 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 /// Bytes to and from an authenticated key.
 pub type Pipe = Box<dyn Duplex>;
 
+/// The instance to call as, with its host, and the instances that can be called.
+pub(crate) type Located = (Option<(NodeId, Fence)>, Vec<Endpoint>);
+
 /// The part of the network port that the kernel has no hand in.
 pub trait Carrier: Send + Sync {
     /// Directly at one of `addrs`, or else through a controller.
@@ -115,13 +118,15 @@ impl Mesh {
 
     pub async fn connect_from(&self, source: &Source, target: &Target) -> Result<Stream, Error> {
         self.connect(target, || {
-            std::future::ready(self.resolve(source, &target.workload).map(|all| (Some(source.fence), all)))
+            std::future::ready(
+                self.resolve(source, &target.workload).map(|all| (Some((source.host, source.fence)), all)),
+            )
         })
         .await
     }
 
-    /// Tries one ready instance after another. `resolve` gives them, and the instance to call as.
-    pub async fn connect<F: Future<Output = Result<(Option<Fence>, Vec<Endpoint>), Error>>>(
+    /// Tries one ready instance after another.
+    pub async fn connect<F: Future<Output = Result<Located, Error>>>(
         &self,
         target: &Target,
         resolve: impl Fn() -> F,
@@ -138,9 +143,15 @@ impl Mesh {
             endpoints.retain(|endpoint| !busy.contains(&endpoint.fence));
             if !endpoints.is_empty() {
                 let endpoint = endpoints.swap_remove(first.wrapping_add(round) % endpoints.len());
-                let opening = Opening { instance: endpoint.fence, port: endpoint.port_of(target)?, caller };
+                let opening = Opening {
+                    instance: endpoint.fence,
+                    port: endpoint.port_of(target)?,
+                    caller: caller.map(|(_, fence)| fence),
+                };
                 busy.insert(endpoint.fence);
-                attempts.push(async move { (self.attempt(&endpoint, &opening).await, endpoint) });
+                attempts.push(async move {
+                    (self.attempt(caller.map(|(host, _)| host), &endpoint, &opening).await, endpoint)
+                });
             }
             match tokio::time::timeout(STAGGER, attempts.next()).await {
                 Ok(Some((Ok(stream), _))) => return Ok(stream),
@@ -160,12 +171,20 @@ impl Mesh {
                 sleep((waited / 4).clamp(Duration::from_millis(5), Duration::from_millis(500))).await;
             }
         }
-        let why = failure
-            .unwrap_or_else(|| ErrorCode::Unreachable.with("it has no ready instance on a trusted host"));
+        let why = failure.unwrap_or_else(|| {
+            ErrorCode::Unreachable.with("it has no ready instance on a trusted host, or does not exist")
+        });
         Err(why.code().with(format!("cannot connect to `{target}`: {why}")))
     }
 
-    async fn attempt(&self, endpoint: &Endpoint, opening: &Opening) -> Result<Stream, Error> {
+    /// `caller` is the host of the instance that calls.
+    async fn attempt(
+        &self,
+        caller: Option<NodeId>,
+        endpoint: &Endpoint,
+        opening: &Opening,
+    ) -> Result<Stream, Error> {
+        let demotions = self.0.board.demotions(endpoint.node);
         let unreachable =
             |why: String| ErrorCode::Unreachable.with(format!("{} is out of reach: {why}", endpoint.via));
         let mut pipe: Pipe = if endpoint.via == self.0.me {
@@ -184,9 +203,19 @@ impl Mesh {
         answer.await.map_err(|_| {
             ErrorCode::Unreachable.with(format!("{} did not take the stream", endpoint.via))
         })??;
-        let mesh = self.clone();
-        let stopped = async move { _ = mesh.0.board.until(|| None::<()>).await };
-        Ok(Stream::over(pipe, endpoint.node, Some(endpoint.workload.clone()), stopped))
+        let (mesh, callee, workload) = (self.clone(), endpoint.node, endpoint.workload.parse()?);
+        let fence = endpoint.fence;
+        // The far end may be cut off from the leader, or not care.
+        let lapsed = async move {
+            let board = &mesh.0.board;
+            let stands = || {
+                caller.map_or(board.demotions(callee) == demotions, |host| {
+                    board.of(host).is_ok_and(|access| access.lists(&workload, fence))
+                })
+            };
+            board.until(|| (!stands()).then_some(())).await;
+        };
+        Ok(Stream::over(pipe, endpoint.node, Some(endpoint.workload.clone()), lapsed))
     }
 
     /// The proxy URL with which the ingress reaches every exposed port.

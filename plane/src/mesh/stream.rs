@@ -93,30 +93,32 @@ impl Stream {
         self.workload.as_deref()
     }
 
-    /// Copies both ways until both have ended. If either side breaks, so does the other.
+    /// Copies both ways until both have ended. If either side breaks, or this is cut short, so is the other.
     pub(crate) async fn splice(mut self, mut other: impl End) {
-        if tokio::io::copy_bidirectional_with_sizes(&mut self, &mut other, BUFFER, BUFFER).await.is_err() {
-            self.abort();
-            other.abort();
+        self.distrust_drop(true);
+        other.distrust_drop(true);
+        if tokio::io::copy_bidirectional_with_sizes(&mut self, &mut other, BUFFER, BUFFER).await.is_ok() {
+            other.distrust_drop(false);
         }
     }
 }
 
 /// What a stream can be spliced to.
 pub(crate) trait End: AsyncRead + AsyncWrite + Unpin {
-    /// Has the drop that follows show as a break, and not as an orderly end.
-    fn abort(&self);
+    /// Whether a drop shows at the far end as a break. A shutdown is an orderly end in any case.
+    fn distrust_drop(&self, on: bool);
 }
 
 impl End for Stream {
-    fn abort(&self) {
-        self.state.aborted.store(true, Ordering::Release);
+    fn distrust_drop(&self, on: bool) {
+        self.state.aborted.store(on, Ordering::Release);
     }
 }
 
+/// This also holds if the process is killed.
 impl End for TcpStream {
-    fn abort(&self) {
-        let _ = self.set_zero_linger();
+    fn distrust_drop(&self, on: bool) {
+        let _ = rustix::net::sockopt::set_socket_linger(self, on.then_some(Duration::ZERO));
     }
 }
 
@@ -135,7 +137,9 @@ async fn send_frames(
         wire.write_all(&frame[..HEADER + length]).await?;
         wire.flush().await?;
         if length == 0 {
-            return wire.shutdown().await;
+            // The wire is not shut down: yamux resets only a stream that is dropped while open, and without
+            // a reset the far end would wait for ever for room to write.
+            return Ok(());
         }
     }
 }
@@ -199,6 +203,7 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.distrust_drop(false);
         Pin::new(&mut self.output).poll_shutdown(cx)
     }
 }
@@ -237,7 +242,7 @@ mod tests {
         for aborted in [false, true] {
             let (mut near, far, cut) = pair();
             let _kept = if aborted {
-                far.abort();
+                far.distrust_drop(true);
                 drop(far);
                 (None, Some(cut))
             } else {

@@ -51,6 +51,10 @@ impl Settings {
         }
     }
 
+    pub fn discovers(&self) -> bool {
+        self.mdns || !self.bootstrap.is_empty()
+    }
+
     /// What was probed, with these settings over it.
     pub fn facts(&self, mut facts: Facts) -> Facts {
         facts.name = self.name.clone().unwrap_or(facts.name);

@@ -41,7 +41,11 @@ impl NodeBuilder {
             self.settings = self.settings.over(blocking(move || settings_file::read(&file)).await?);
         }
         if let Some(file) = self.settings.join_file.take().filter(|_| self.settings.token.is_none()) {
-            self.settings.token = Some(blocking(move || token::read(&file)).await?);
+            // A spent token may well have been deleted.
+            let dir = self.dir.clone();
+            let read =
+                move || (file.exists() || !dir.join(STORE).exists()).then(|| token::read(&file)).transpose();
+            self.settings.token = blocking(read).await?;
         }
         self.validate()?;
         let (inbox, inputs) = ports::inbox();
@@ -79,12 +83,13 @@ impl NodeBuilder {
         let sender = inbox.clone();
         let connect = move |named: Vec<(NodeId, Option<Addr>)>, log_start: Option<LogStart>| async move {
             let dials_out = !named.is_empty() && named.iter().all(|(_, addr)| addr.is_some());
+            let findable = settings.discovers();
             let discovery = Discovery {
                 mdns: settings.mdns,
                 bootstrap: settings.bootstrap,
                 advertise: settings.advertise,
             };
-            let findable = discovery.mdns || !discovery.bootstrap.is_empty();
+
             let listen =
                 async |addrs: &[Addr]| Network::start(&identity, site, addrs, &discovery, &sender).await;
             let network = if by_default && settings.listen.is_empty() && (findable || !dials_out) {
@@ -268,6 +273,7 @@ impl NodeBuilder {
             host = Some(HostConfig {
                 facts,
                 controllers,
+                discovers: self.settings.discovers(),
                 token: self.settings.token.clone(),
                 named: self.settings.name.is_some(),
                 admit: self.admit.take(),
@@ -283,6 +289,7 @@ impl NodeBuilder {
                 HostConfig {
                     facts,
                     controllers: Vec::new(),
+                    discovers: false,
                     token: None,
                     named: true,
                     admit: None,

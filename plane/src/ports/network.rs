@@ -112,9 +112,18 @@ impl Port<NetCommand> for Network {
             NetCommand::Dial { dial, addr } => self.0.dial(dial.0, endpoint(&addr)),
             NetCommand::Send { conn, bytes } => self.0.send(conn.0, bytes),
             NetCommand::Close { conn } => self.0.close(conn.0),
-            NetCommand::Regard { peer, regard: Regard { member, relayed, relay, reserve } } => self
-                .0
-                .regard(*peer.as_bytes(), moorline_transport::Regard { member, relayed, relay, reserve }),
+            NetCommand::Regard { peer, regard: Regard { member, relayed, relay, reserve, site } } => {
+                self.0.regard(
+                    *peer.as_bytes(),
+                    moorline_transport::Regard {
+                        member,
+                        relayed,
+                        relay,
+                        reserve,
+                        site: site.map(|site| site.0),
+                    },
+                )
+            }
             NetCommand::Seek { peer, wanted } => self.0.seek(*peer.as_bytes(), wanted),
         }
     }

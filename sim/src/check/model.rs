@@ -256,6 +256,7 @@ impl Model {
             NodeCommand::RegisterSeed { node, tier, .. } => self.protect(*node, *tier),
             NodeCommand::Describe { node, .. } | NodeCommand::SetHold { node, .. }
                 if self.is_revoked(*node) => {}
+            // Seeds are only on real nodes, whose ledgers are not compared with this.
             NodeCommand::Revoke(key) => {
                 let node = self.nodes.entry(*key).or_insert(UNKNOWN);
                 if !node.protected {

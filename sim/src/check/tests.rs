@@ -1,14 +1,20 @@
 //! Each checker is shown a world that has gone wrong, and must say so.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use moorline::Tier;
+use moorline_kernel::access::Access;
 use moorline_kernel::api::Reply;
-use moorline_kernel::base::Name;
 use moorline_kernel::base::codec::{self, Kind};
-use moorline_kernel::ledger::{Body, Cause, Command, Entry, InstanceCommand, TrustCommand};
-use moorline_kernel::model::{Assignment, Fence};
-use moorline_kernel::port::{CallId, Effect, Input, Launch, LogCommand, LogEvent, RunId, RuntimeCommand};
+use moorline_kernel::base::{DataKey, Entropy, Name};
+use moorline_kernel::ledger::{
+    AdmissionCommand, AuditCommand, Body, Cause, Command, Entry, InstanceCommand, Ledger, TrustCommand,
+};
+use moorline_kernel::model::{Assignment, Entitlement, Fence, Notice, TokenId, Topic};
+use moorline_kernel::port::{
+    CallId, Effect, Input, Launch, LogCommand, LogEvent, NetCommand, Regard, RunId, RuntimeCommand,
+};
 
 use crate::world::{Event, Node, World, address};
 use crate::{Scenario, Setup};
@@ -315,4 +321,67 @@ fn voters_are_the_operators() {
         members.voters.insert(world.machines[H0].id);
         world.perform(C0, Effect::Log(LogCommand::SetMembers { term: 1, members }));
     });
+}
+
+fn broken(world: &World) -> Option<&str> {
+    world.violation.as_ref().map(|violation| &violation.invariant[..])
+}
+
+#[test]
+fn a_redemption_without_a_token_and_a_conflict_without_a_clone_are_caught() {
+    let mut world = calm();
+    let node = world.machines[X0].id;
+    let entitlement = Entitlement::Secret(TokenId::of(Default::default(), node));
+    world.forge(Command::Admission(AdmissionCommand::Redeem { node, entitlement }));
+    assert_eq!(broken(&world), Some("admitted-by-token"));
+
+    let mut world = calm();
+    world.forge(Command::Audit(AuditCommand::Refused {
+        subject: node.to_string(),
+        detail: "duplicate-identity".into(),
+    }));
+    assert_eq!(broken(&world), Some("duplicates-are-real"));
+}
+
+#[test]
+fn an_undeclared_notice_and_a_relay_for_a_stranger_are_caught() {
+    let mut world = calm();
+    let [host, other, peer] = [H1, H0, X0].map(|node| world.machines[node].id);
+    let notice = Notice {
+        workload: Name::lossy("web"),
+        replica: 0,
+        host: other,
+        machine: other,
+        addrs: vec![],
+        ports: Default::default(),
+    };
+    let notices = Arc::new([((Topic::Instances(Name::lossy("web")), Fence::new(1)), notice)].into());
+    world.perform(H1, Effect::Access { host, access: Arc::new(Access { notices, ..Access::default() }) });
+    assert_eq!(broken(&world), Some("access-is-declared"));
+
+    let mut world = calm();
+    world.perform(
+        C0,
+        Effect::Net(NetCommand::Regard { peer, regard: Regard { relayed: true, ..Regard::default() } }),
+    );
+    assert_eq!(broken(&world), Some("relays-serve-members"));
+}
+
+#[test]
+fn a_controller_that_cannot_open_the_data_key_and_a_clone_that_goes_unnoticed_are_caught() {
+    let mut world = calm();
+    let mut ledger = Ledger::load(&world.machines[C0].disk.records).unwrap();
+    assert_eq!(world.locked_out(C0, &ledger), None);
+    let wrap =
+        DataKey::new([1; 32]).wrap(world.machines[C0].identity.opener().id(), &mut Entropy::new(&[2; 32]));
+    ledger.cluster.wraps.insert(world.machines[C0].id, wrap);
+    assert!(world.locked_out(C0, &ledger).is_some());
+
+    world.machines[H0].dials = true;
+    world.isolate("c0");
+    world.say("clone node=h0");
+    world.network.isolated = [world.twin().unwrap()].into();
+    world.network_changed();
+    world.check_twins(&[]);
+    assert_eq!(broken(&world), Some("twins-do-no-double-work"));
 }

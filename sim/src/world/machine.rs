@@ -177,6 +177,7 @@ impl World {
                 controllers: named
                     .map(|v| (v.id, (machine.dials || machine.controller).then(|| address(&v.name))))
                     .collect(),
+                discovers: self.network.discovery,
                 token: machine.token.clone(),
                 named: true,
                 admit: machine.refuses("picky").then_some(hook),

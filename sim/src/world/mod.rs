@@ -180,7 +180,7 @@ impl World {
             Effect::Store(batch) => self.begin_write(node, batch),
             Effect::Runtime { command, .. } => self.runtime_command(node, command),
             Effect::Reply { id, reply } => self.on_reply(id, reply),
-            Effect::Event(_) => {}
+            Effect::Event(_) | Effect::Distrust(_) => {}
             Effect::Halt(Ok(())) => self.exit(node),
             Effect::Halt(Err(error)) => self.on_failure(node, &error),
             Effect::Access { host, access } => self.on_access(node, host, access),

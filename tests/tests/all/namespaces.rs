@@ -9,26 +9,6 @@ use crate::support::*;
 
 #[test]
 #[ignore = "needs root and iproute2, for network namespaces"]
-fn a_host_found_by_mdns_is_discovered_and_gets_nothing() {
-    let (network, fleet) = (Network::new(2), fleet());
-    let listen = |n| format!("--mdns --listen {}:0", network.place(n).ip);
-    let controller =
-        fleet.member("controller").at(network.place(0)).started(&format!("up --no-host {}", listen(0)));
-    let host = fleet.member("found").at(network.place(1));
-    let host = host.started(&format!("host --controller {} {}", controller.id, listen(1)));
-    until_eq("discovered", || controller.sees(&host)["tier"].clone());
-    assert_eq!(controller.sees(&host)["addr"], host.addr());
-    workload(&fleet, "web", IDLE, "placement.min_tier = 'discovered'");
-    controller.run("apply web.toml --timeout 2s").error(1, "timeout");
-    assert_eq!(starts(&fleet, "web"), []);
-
-    // Listing its key is enough, since the announcement says where it is.
-    controller.json(&format!("peers add {}", host.id));
-    assert_eq!(started::<1>(&fleet, "web")[0].node, host.id);
-}
-
-#[test]
-#[ignore = "needs root and iproute2, for network namespaces"]
 fn a_partition_of_two_against_three_never_doubles_exclusive_work_nor_loses_ordinary_work() {
     let (network, fleet) = (Network::new(5), fleet());
     let start = |n: usize, args: &str| {

@@ -1,9 +1,12 @@
 //! Workloads and questions that several subjects use.
 
+use std::process::Command;
 use std::time::Duration;
 
 use moorline::Node;
-use moorline_tests::{Fleet, Member, Process, until};
+use moorline_kernel::limits;
+use moorline_tests::{Fleet, Member, Outcome, PATIENCE, Process, until, until_eq};
+use moorline_transport::{Config, Endpoint};
 use serde_json::{Value, json};
 
 /// Leaves a line in `NAME.starts` and stays.
@@ -85,6 +88,40 @@ pub fn host_of<'a>(hosts: &'a mut [Member], start: &Start) -> &'a mut Member {
 /// `ID@ADDR` of a controller in this process.
 pub fn contact(node: &Node) -> String {
     format!("{}@{}", node.id(), node.listen_addrs()[0])
+}
+
+/// Restarts a host, and then starts `copy` on what its directory held in between.
+pub fn clone_of(fleet: &Fleet, original: &mut Member, controller: &Member) -> Member {
+    original.kill();
+    Outcome::of(Command::new("cp").arg("-a").args([&original.dir, &fleet.path("copy")])).text();
+    original.restart();
+    until_eq("healthy", || controller.sees(original)["health"].clone());
+    assert!(!controller.log().contains("duplicate-identity"));
+    fleet.member("copy").started("host --listen 127.0.0.1:0")
+}
+
+/// For a libp2p node with no kernel behind it, which keeps to no limit.
+pub fn bare_transport() -> Config {
+    Config {
+        secret: [7; 32],
+        site: 0,
+        listen: Vec::new(),
+        mdns: false,
+        bootstrap: Vec::new(),
+        advertise: None,
+        max_frame: limits::FRAME_BYTES * 2,
+        max_stranger_frame: limits::FRAME_BYTES * 2,
+        dial_deadline: PATIENCE,
+        usable_key: |_| true,
+    }
+}
+
+pub fn endpoint(member: &Member) -> Endpoint {
+    Endpoint {
+        host: "127.0.0.1".into(),
+        port: member.addr().rsplit(':').next().unwrap().parse().unwrap(),
+        quic: false,
+    }
 }
 
 #[track_caller]

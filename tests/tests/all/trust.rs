@@ -2,7 +2,7 @@
 
 use moorline_kernel::limits;
 use moorline_tests::{Member, PATIENCE, column, until, until_eq};
-use moorline_transport::{Config, Endpoint, Event, Transport};
+use moorline_transport::{Event, Transport};
 use tokio::sync::mpsc;
 
 use crate::support::*;
@@ -158,23 +158,10 @@ fn a_demoted_host_keeps_its_work_and_gets_no_more() {
 async fn an_oversized_or_malformed_frame_costs_only_its_sender() {
     let fleet = fleet();
     let (controller, [host]) = fleet.cluster([""]);
-    let config = Config {
-        secret: [7; 32],
-        listen: Vec::new(),
-        site: 0,
-        mdns: false,
-        bootstrap: Vec::new(),
-        advertise: None,
-        max_stranger_frame: limits::FRAME_BYTES,
-        max_frame: limits::FRAME_BYTES * 2,
-        dial_deadline: PATIENCE,
-        usable_key: |_| true,
-    };
     let (sender, mut events) = mpsc::channel(64);
-    let (stranger, _) = Transport::start(config, sender, Some).await.unwrap();
+    let (stranger, _) = Transport::start(bare_transport(), sender, Some).await.unwrap();
     for (dial, node) in (1..).zip([&controller, &host]) {
-        let port = node.addr().rsplit(':').next().unwrap().parse().unwrap();
-        stranger.dial(dial, Endpoint { host: "127.0.0.1".into(), port, quic: false });
+        stranger.dial(dial, endpoint(node));
         loop {
             match tokio::time::timeout(PATIENCE, events.recv()).await.unwrap().unwrap() {
                 Event::Connected { conn, .. } => stranger.send(conn, vec![0; limits::FRAME_BYTES + 1]),
@@ -185,8 +172,7 @@ async fn an_oversized_or_malformed_frame_costs_only_its_sender() {
         }
         until("the refusal to be logged", || node.log().find("frame that is too large"));
     }
-    let port = host.addr().rsplit(':').next().unwrap().parse().unwrap();
-    stranger.dial(3, Endpoint { host: "127.0.0.1".into(), port, quic: false });
+    stranger.dial(3, endpoint(&host));
     let Some(Event::Connected { conn, .. }) = events.recv().await else { panic!("the host is gone") };
     stranger.send(conn, b"not a message".to_vec());
     until_eq(1, || controller.sees(&host)["vitals"]["refused_messages"].clone());

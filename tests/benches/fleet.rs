@@ -1,0 +1,67 @@
+//! A thousand hosts on one controller: what they cost it, and how soon they are back after its restart.
+//!
+//! The controller is a process of the command. The hosts are whole nodes in this process, each with its own
+//! key, state directory and libp2p connection.
+
+use std::time::{Duration, Instant};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use moorline::{Event, Health, Node, Plane, Role, Workload};
+use moorline_tests::{Fleet, eventually};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+const HOSTS: usize = 1000;
+const SPAN: Duration = Duration::from_secs(300);
+
+async fn all_healthy(plane: &Plane) {
+    eventually("every host", async || {
+        // Listing a thousand nodes is work for the controller too.
+        tokio::time::sleep(Duration::from_millis(60)).await;
+        let nodes = plane.nodes().await.ok()?;
+        let healthy = nodes.iter().filter(|node| node.role == Role::Host && node.health == Health::Healthy);
+        (healthy.count() == HOSTS).then_some(())
+    })
+    .await
+}
+
+#[tokio::main]
+async fn main() {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    let fleet = Fleet::new(env!("CARGO_BIN_EXE_moorline-under-test"));
+    let mut controller = fleet.up("controller", "--no-host");
+    let plane = Plane::attach(&controller.dir).await.unwrap();
+
+    let (token, began) = (plane.invite().uses(HOSTS as u32).await.unwrap().token, Instant::now());
+    let host =
+        |n| Node::host(fleet.path(&format!("h{n}"))).join(&token).task("idle", |ctx| ctx.stopped()).start();
+    let _hosts: Vec<Node> =
+        stream::iter(0..HOSTS).map(host).buffer_unordered(32).try_collect().await.unwrap();
+    all_healthy(&plane).await;
+    println!("{HOSTS} hosts started and joined with one invitation in {:.1?}", began.elapsed());
+    plane.apply(Workload::task("idle").every_host()).await.unwrap().ready().await.unwrap();
+
+    let (process, mut events, mut lapses) = (controller.process(), plane.events(), 0);
+    let (before, began) = (process.cpu_time(), Instant::now());
+    let watch = async {
+        while let Some(event) = events.next().await {
+            lapses += usize::from(matches!(event, Event::Node { .. } | Event::Missed { .. }));
+        }
+    };
+    tokio::time::timeout(SPAN, watch).await.expect_err("the controller stays up");
+    let cores = (process.cpu_time() - before).as_secs_f64() / began.elapsed().as_secs_f64();
+    println!("over {SPAN:?}: {lapses} changes of health; the controller used {cores:.3} of a core");
+    println!("its peak resident memory: {}", process.status("VmHWM").unwrap());
+
+    for _ in 0..5 {
+        controller.kill();
+        let began = Instant::now();
+        controller.restart();
+        all_healthy(&plane).await;
+        let (took, peak) = (began.elapsed(), controller.process().status("VmHWM").unwrap());
+        println!("after SIGKILL and a restart, all were healthy in {took:.2?}; peak memory {peak}");
+        tokio::time::sleep(Duration::from_secs(5)).await;
+    }
+    let replaced = plane.all_instances(None).await.unwrap().len() - HOSTS;
+    println!("instances replaced meanwhile: {replaced}");
+}
