@@ -3,7 +3,7 @@
 import json
 import sys
 
-import multiaddr
+import multiaddr  # type: ignore[import-untyped]
 import trio
 from libp2p import new_host
 from libp2p.abc import INetStream

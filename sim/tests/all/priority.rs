@@ -202,3 +202,17 @@ fn a_follower_preempts_once_its_company_has_arrived_however_many_others_hold_roo
     sim.run_for(secs(5)).unwrap();
     assert_eq!((places(&sim, "urgent"), preempted(&sim)), (vec!["h0".into()], 1));
 }
+
+#[test]
+fn a_wait_for_work_that_never_ends_does_not_keep_equals_out_however_long_it_lasts() {
+    let mut sim = hosts(1);
+    sim.deploy(work("low").cpu(3.0).priority(-1));
+    sim.apply(work("large").cpu(4.0)).unwrap();
+    sim.run_for(secs(60)).unwrap();
+    // Whatever has it looked at again.
+    sim.apply(work("large").cpu(4.0).replicas(2)).unwrap();
+    sim.run_for(secs(1)).unwrap();
+    sim.apply(work("small").cpu(1.0)).unwrap();
+    sim.run_for(secs(1)).unwrap();
+    assert_eq!(names(&sim), ["low", "small"]);
+}

@@ -94,7 +94,9 @@ impl Planner<'_> {
         if wanted == 0 {
             self.progress.searched = None;
             return;
-        } else if priority.preempt && self.awaits_hosts() {
+        }
+        let defers = priority.preempt && self.awaits_hosts();
+        if defers {
             // It holds against its equals meanwhile, as it will once it has victims.
             (priority, overtaken) = (Priority { preempt: false, ..priority }, true);
             self.timers.set_by((self.name.clone(), None), self.now + LOOK_AGAIN);
@@ -126,8 +128,9 @@ impl Planner<'_> {
                 offers.extend(others.filter_map(|node| offer(engine, node)).map(rank));
                 searched = true;
             }
-            let Some((_, Offer { node, victims: more, hold, .. })) = offers.pop_first() else { break };
+            let Some((_, Offer { node, victims: more, mut hold, .. })) = offers.pop_first() else { break };
             victims.extend(more);
+            hold.firm |= defers;
             engine.hold(node, hold);
             holds.push(node);
             offers.extend(

@@ -80,7 +80,7 @@ impl Seeker<'_> {
             self.gated |= matches!(clearing, Err(Unplaced::Gated));
             clearing.ok()
         };
-        let (preempt, firm) = (self.priority.preempt, self.overtaken);
+        let preempt = self.priority.preempt;
         let weak: Vec<_> =
             others.iter().filter(|(theirs, _)| theirs.preemptible && theirs.level < level).collect();
         if let Some(mut clearing) = preempt.then(|| clear(&weak)).flatten() {
@@ -96,7 +96,8 @@ impl Seeker<'_> {
         awaited.sort_by_key(|(_, other)| (!other.template.is_finite(), other.fence));
         let mut clearing = (!going.is_empty() || !awaited.is_empty()).then(|| clear(&awaited))??;
         let finite = clearing.chosen.iter().filter(|at| awaited[**at].1.template.is_finite()).count();
-        clearing.hold.firm = firm;
+        // Its equals are not kept out for a wait that may never end.
+        clearing.hold.firm = self.overtaken && finite == clearing.chosen.len();
         let cost = Cost { lasting: clearing.chosen.len() - finite, finite, ..Cost::default() };
         Some(Offer { node, cost, victims: Vec::new(), hold: clearing.hold })
     }
