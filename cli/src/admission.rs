@@ -1,7 +1,7 @@
 //! `invite`, `join-policy`, `join-secret` and `federation`.
 
 use std::path::PathBuf;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use clap::Subcommand;
 use moorline::{
@@ -10,7 +10,7 @@ use moorline::{
 };
 use serde_json::json;
 
-use crate::output::{Output, note, or_dash, table};
+use crate::output::{Output, date, note, or_dash, table};
 
 #[derive(Debug, Subcommand)]
 pub enum AdmissionVerb {
@@ -39,7 +39,7 @@ pub enum AdmissionVerb {
     },
     /// Make, show or wipe the shared token for imaging many devices
     #[command(subcommand)]
-    JoinSecret(SecretVerb),
+    JoinSecret(JoinSecretVerb),
     /// Accept another cluster's invitations, or have it accept this one's
     #[command(subcommand)]
     Federation(FederationVerb),
@@ -63,7 +63,7 @@ pub enum InviteVerb {
 }
 
 #[derive(Debug, Subcommand)]
-pub enum SecretVerb {
+pub enum JoinSecretVerb {
     /// Make a join secret in place of any other, and print it
     New {
         /// The tier that its hosts get
@@ -124,13 +124,13 @@ pub async fn run(verb: AdmissionVerb, plane: &Plane, out: Output) -> Result<()> 
         }
         AdmissionVerb::JoinPolicy { policy: Some(policy) } => plane.set_join_policy(policy).await?,
         AdmissionVerb::JoinPolicy { policy: None } => plane.join_info().await?,
-        AdmissionVerb::JoinSecret(SecretVerb::New { tier }) => {
+        AdmissionVerb::JoinSecret(JoinSecretVerb::New { tier }) => {
             return show_secret(plane.new_join_secret(tier).await?, plane, out).await;
         }
-        AdmissionVerb::JoinSecret(SecretVerb::Show) => {
+        AdmissionVerb::JoinSecret(JoinSecretVerb::Show) => {
             return show_secret(plane.join_secret().await?, plane, out).await;
         }
-        AdmissionVerb::JoinSecret(SecretVerb::Wipe) => plane.wipe_join_secret().await?,
+        AdmissionVerb::JoinSecret(JoinSecretVerb::Wipe) => plane.wipe_join_secret().await?,
         AdmissionVerb::Federation(verb) => return federation(verb, plane, out).await,
     };
     out.show(&info, || ways_in(&info));
@@ -194,10 +194,4 @@ fn ways_in(info: &JoinInfo) -> String {
         )
     });
     format!("policy       {}\njoin secret  {secret}{}", info.policy, keys.collect::<String>())
-}
-
-/// Another cluster chooses its own expiries, and humantime cannot show a year past 9999.
-fn date(ms: u64) -> String {
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs((ms / 1000).min(253_402_300_799)))
-        .to_string()
 }

@@ -8,6 +8,7 @@ use moorline::{NodeId, Tier, parse_duration};
 
 use crate::admission::AdmissionVerb;
 use crate::placement::PlacementVerb;
+use crate::secrets::SecretVerb;
 use crate::services::ServiceVerb;
 use crate::sim::SimVerb;
 
@@ -78,6 +79,9 @@ pub enum Verb {
     Placement(PlacementVerb),
     #[command(flatten)]
     Service(ServiceVerb),
+    /// Set, list or remove secrets, or rotate the key that they are under
+    #[command(subcommand)]
+    Secret(SecretVerb),
     /// Show or set how patient the cluster is with silent hosts
     Timing(Timing),
     /// Show or verify the audit log

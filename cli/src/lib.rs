@@ -12,6 +12,7 @@ mod nodes;
 mod output;
 mod peers;
 mod placement;
+mod secrets;
 mod serve;
 mod services;
 mod sim;
@@ -73,6 +74,7 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Peers(verb) => peers::run(verb, plane, out).await,
         Verb::Admission(verb) => admission::run(verb, &plane().await?, out).await,
         Verb::Service(verb) => services::run(verb, &plane().await?, out).await,
+        Verb::Secret(verb) => secrets::run(verb, &plane().await?, out).await,
         Verb::Nodes => nodes::list(&plane().await?, out).await,
         Verb::Node(verb) => nodes::run(verb, &plane().await?, out).await,
         Verb::Controllers(ControllersVerb::Recover(epoch)) => backup::recover(dir()?, epoch, out),

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::{Duration, UNIX_EPOCH};
 
 use moorline::{Error, ErrorCode};
 use serde::Serialize;
@@ -92,6 +93,12 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".into(), |value| value.to_string())
+}
+
+/// Another cluster chooses its own expiries, and humantime cannot show a year past 9999.
+pub fn date(ms: u64) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs((ms / 1000).min(253_402_300_799)))
+        .to_string()
 }
 
 pub fn io_error(error: io::Error) -> Error {

@@ -45,6 +45,8 @@ pub(crate) enum Space {
     Invitations = 11,
     Redemptions = 12,
     Federations = 13,
+    Secrets = 14,
+    Exposures = 15,
     Enrolments = 32,
     HostInstances = 33,
     Allegiance = 34,
@@ -70,6 +72,8 @@ impl Space {
             Invitations,
             Redemptions,
             Federations,
+            Secrets,
+            Exposures,
         ]
         .into_iter()
         .find(|space| key.first() == Some(&(*space as u8)))

@@ -101,3 +101,14 @@ pub const FEDERATIONS: usize = 64;
 pub const TOKEN_CHARS: usize = 16 << 10;
 /// Bytes of what one host is told about others' instances. It is not told the rest.
 pub const NOTICE_BYTES: usize = 6 << 20;
+/// Secrets, counting removed ones, whose receipts are kept. The longest removed gives way; without one, a
+/// further secret is refused.
+pub const SECRETS: usize = 50_000;
+/// Bytes in one secret.
+pub const SECRET_BYTES: usize = 64 << 10;
+/// Secrets that one workload names, and that one call sets.
+pub const SECRETS_AT_ONCE: usize = 32;
+/// Receipts of one secret. The oldest is dropped.
+pub const SECRET_RECEIPTS: usize = 64;
+/// Bytes of secrets in one answer to a host, or one step of a rotation. The rest go in the next.
+pub const SECRET_BATCH_BYTES: usize = 1 << 20;

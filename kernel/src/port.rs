@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::access::{Access, Credential};
 use crate::api::{Event, Reply, Request};
 use crate::base::{Addr, Error, Instant, Name, NodeId, Site, codec};
-use crate::model::{Assignment, Check, Exit, Fence, Ports, Version, Vitals};
+use crate::model::{Assignment, Check, Exit, Fence, Ports, Secrets, Version, Vitals};
 
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -294,6 +294,8 @@ pub struct Launch {
     /// The ports of the previous run, to use again if they are free.
     pub ports: Ports,
     pub lease: Option<LeaseEnd>,
+    /// All that it names. Only a run that is being adopted may lack them.
+    pub secrets: Secrets,
 }
 
 /// When an exclusive instance is asked to stop, and when it must be gone.

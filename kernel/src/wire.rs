@@ -20,8 +20,8 @@ use crate::api::{Event, Reply, Request};
 use crate::base::{Addr, ClusterId, Error, Name, NodeId, Sealed, Signable, Signed, Site, codec};
 use crate::ledger::{Caller, Row};
 use crate::model::{
-    Applicant, Assignment, Chain, Exit, Facts, Fence, Notice, Outcome, Pass, Ports, Presence, Roster, Tier,
-    Topic, Version, Vitals,
+    Applicant, Assignment, Chain, Exit, Facts, Fence, Notice, Outcome, Pass, Ports, Presence, Roster,
+    SealedSecrets, Tier, Topic, Version, Vitals,
 };
 use crate::port::LogChunk;
 
@@ -85,6 +85,11 @@ pub enum ToHost {
     Revoked(NodeId),
     /// The leader works with another process that has the host's key, and not with the one at this site.
     Duplicate(Site),
+    /// The answer to `NeedSecrets`, once a quorum has confirmed the leader: each instance's secrets, or why not.
+    Secrets {
+        session: Session,
+        grants: Vec<(Fence, Result<SealedSecrets, String>)>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -113,6 +118,11 @@ pub enum ToController {
         session: Session,
         pass: Pass,
         proof: Signed<Applicant>,
+    },
+    /// Repeated until these instances have their secrets, or have ended.
+    NeedSecrets {
+        session: Session,
+        fences: Vec<Fence>,
     },
 }
 

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
+use zeroize::Zeroizing;
 
 use crate::ports::{Task, io_error};
 use crate::state_dir::{SOCKET, absent_is_fine, with_socket_path};
@@ -110,8 +111,8 @@ async fn answer(mut connection: Connection, plane: Plane, mut events: Events) ->
     }
 }
 
-fn line(value: &impl Serialize) -> io::Result<Vec<u8>> {
-    let mut line = serde_json::to_vec(value)?;
+fn line(value: &impl Serialize) -> io::Result<Zeroizing<Vec<u8>>> {
+    let mut line = Zeroizing::new(serde_json::to_vec(value)?);
     line.push(b'\n');
     Ok(line)
 }
@@ -121,7 +122,7 @@ async fn send(connection: &mut Connection, value: &impl Serialize) -> io::Result
 }
 
 async fn receive<T: DeserializeOwned>(connection: &mut Connection, limit: u64) -> io::Result<T> {
-    let mut line = Vec::new();
+    let mut line = Zeroizing::new(Vec::new());
     connection.take(limit).read_until(b'\n', &mut line).await?;
     Ok(serde_json::from_slice(&line)?)
 }

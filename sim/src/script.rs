@@ -1,10 +1,10 @@
 use std::time::Duration;
 
 use moorline::{
-    Endpoint, Error, Explanation, Fence, InstanceInfo, Move, NodeId, NodeInfo, Peer, SyncReport, Tier,
-    Workload, WorkloadInfo,
+    Endpoint, Error, Explanation, Fence, InstanceInfo, Move, NodeId, NodeInfo, Peer, SecretInfo, SyncReport,
+    Tier, Workload, WorkloadInfo,
 };
-use moorline_kernel::api::{Reply, Request};
+use moorline_kernel::api::{Reply, Request, SecretRequest};
 use moorline_kernel::base::Name;
 
 use crate::world::World;
@@ -183,6 +183,11 @@ impl Sim {
     pub fn apply(&mut self, workload: Workload) -> Result<(), Error> {
         self.call(Request::Apply { specs: vec![workload.into_spec()?], force: false, dry_run: false })
             .map(drop)
+    }
+
+    /// A secret, as the leader shows it.
+    pub fn secret(&mut self, name: &str) -> Result<SecretInfo, Error> {
+        ask!(self, Request::Secret(SecretRequest::Show(name.parse()?)), Secrets).map(|mut one| one.remove(0))
     }
 
     /// The nodes, as the leader shows them.

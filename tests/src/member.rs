@@ -1,6 +1,7 @@
 //! One node, as a process of the real command.
 
 use std::fs::{self, File};
+use std::io::{Seek, Write};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -104,6 +105,13 @@ impl Member {
     /// Runs a command on its directory, with `--json`.
     pub fn run(&self, args: &str) -> Outcome {
         Outcome::of(&mut self.command(None, args))
+    }
+
+    /// Runs a command with this on its standard input.
+    pub fn feed(&self, args: &str, input: impl AsRef<[u8]>) -> Outcome {
+        let mut file = tempfile::tempfile().expect("there is a temporary directory");
+        file.write_all(input.as_ref()).and_then(|()| file.rewind()).expect("it is writable");
+        Outcome::of(self.command(None, args).stdin(file))
     }
 
     /// Runs a command that must succeed.

@@ -6,6 +6,7 @@ mod controllers;
 mod event;
 mod placement;
 mod request;
+mod secrets;
 mod services;
 mod view;
 
@@ -19,6 +20,7 @@ pub use placement::{
     Explanation, FactInfo, FactValue, Forecast, GpuInfo, Lack, Miss, Move, Origin, Removal, ScorePart, Scored,
 };
 pub use request::{Departure, Reply, Request};
+pub use secrets::{DataKeyInfo, NewSecret, SecretInfo, SecretReceipt, SecretRequest};
 pub use services::{Endpoint, IngressInfo};
 pub use view::{
     Applied, AuditCheck, AuditRecord, Capacity, Health, InstanceInfo, InstanceState, NodeInfo, NodeVitals,

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{AdmissionRequest, ControllerInfo, Endpoint, Explanation, FederationInfo, IngressInfo};
 use super::{Applied, AuditCheck, AuditRecord, InstanceInfo, NodeInfo, PeerInfo, SyncReport, WorkloadInfo};
+use super::{DataKeyInfo, SecretInfo, SecretRequest};
 use super::{InvitationInfo, JoinInfo, JoinToken, Move, TrustBundle};
 use crate::base::{Addr, Name, NodeId, codec};
 use crate::ledger::Hold;
@@ -52,6 +53,7 @@ pub enum Request {
         node: String,
     },
     Admission(AdmissionRequest),
+    Secret(SecretRequest),
     Resolve {
         workload: Name,
     },
@@ -138,6 +140,7 @@ impl Request {
             | Self::Rebalance { dry_run, .. } => *dry_run,
             Self::Stale(request) => request.is_read(),
             Self::Admission(request) => request.is_read(),
+            Self::Secret(request) => request.is_read(),
             Self::Peers
             | Self::Resolve { .. }
             | Self::Ingress
@@ -210,6 +213,8 @@ pub enum Reply {
     Federations(Vec<FederationInfo>),
     Endpoints(Vec<Endpoint>),
     Ingress(IngressInfo),
+    Secrets(Vec<SecretInfo>),
+    Vault(DataKeyInfo),
     /// The leader's answer to `Backup`: how far the caller's ledger must be before it is copied.
     Reached(Version),
     /// The next bytes of the file, and how to ask for the rest.

@@ -1,5 +1,6 @@
 //! The cluster's data key, and what is encrypted under it: XChaCha20-Poly1305, with random nonces.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use chacha20poly1305::XChaCha20Poly1305;
@@ -7,15 +8,18 @@ use chacha20poly1305::aead::{Aead, KeyInit, Payload};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::{Entropy, Identity, NodeId, Sealed, codec};
+use super::codec::{self, Kind};
+use super::{Entropy, Identity, NodeId, Plain, Sealed};
 
 const WRAP: &str = "moorline/data-key/1";
 
+/// The newest generation of the key and, during a rotation, the earlier ones that values are still under.
 /// It exists only in the memory of a controller that is using it.
-pub struct DataKey(Zeroizing<[u8; 32]>);
+pub struct DataKey(BTreeMap<u32, Plain>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Encrypted {
+    pub generation: u32,
     nonce: [u8; 24],
     #[serde(with = "codec::bytes")]
     ciphertext: Vec<u8>,
@@ -26,36 +30,62 @@ pub struct Encrypted {
 pub struct Wrap {
     /// The controller's [`Identity::opener`].
     pub to: NodeId,
+    /// The newest in it.
+    pub generation: u32,
     sealed: Sealed,
 }
 
 impl DataKey {
+    /// The first generation.
     pub fn new(random: [u8; 32]) -> Self {
-        Self(Zeroizing::new(random))
+        Self(BTreeMap::new()).with_next(random)
+    }
+
+    pub fn with_next(mut self, random: [u8; 32]) -> Self {
+        self.0.insert(self.generation() + 1, Zeroizing::new(random).to_vec().into());
+        self
+    }
+
+    pub fn without_earlier(mut self) -> Self {
+        Self(self.0.pop_last().into_iter().collect())
+    }
+
+    fn generation(&self) -> u32 {
+        self.0.last_key_value().map_or(0, |(generation, _)| *generation)
     }
 
     pub fn wrap(&self, to: NodeId, entropy: &mut Entropy) -> Wrap {
-        Wrap { to, sealed: Sealed::new(to, WRAP, &*self.0, entropy.bytes()) }
+        let sealed = Sealed::new(to, WRAP, &codec::encode_plain(Kind::Record, &self.0), entropy.bytes());
+        Wrap { to, generation: self.generation(), sealed }
     }
 
     pub fn unwrap(wrap: &Wrap, controller: &Identity) -> Option<Self> {
-        wrap.sealed.open(&controller.opener(), WRAP)?[..].try_into().ok().map(Self::new)
+        let key = Self(codec::decode(Kind::Record, &wrap.sealed.open(&controller.opener(), WRAP)?).ok()?);
+        key.cipher(wrap.generation).filter(|_| key.generation() == wrap.generation).map(|_| key)
     }
 
     /// `purpose` must be the same to decrypt it, so that one value cannot be put in another's place.
     pub fn encrypt(&self, purpose: &str, plain: &[u8], entropy: &mut Entropy) -> Encrypted {
-        let (nonce, payload) = (entropy.bytes(), Payload { msg: plain, aad: purpose.as_bytes() });
-        let ciphertext = self.cipher().encrypt(&nonce.into(), payload).expect("values are far below 256 GiB");
-        Encrypted { nonce, ciphertext }
+        let (generation, nonce) = (self.generation(), entropy.bytes());
+        let cipher = self.cipher(generation).expect("a key has its newest generation");
+        let payload = Payload { msg: plain, aad: purpose.as_bytes() };
+        let ciphertext = cipher.encrypt(&nonce.into(), payload).expect("values are far below 256 GiB");
+        Encrypted { generation, nonce, ciphertext }
     }
 
     pub fn decrypt(&self, purpose: &str, value: &Encrypted) -> Option<Zeroizing<Vec<u8>>> {
         let payload = Payload { msg: &value.ciphertext, aad: purpose.as_bytes() };
-        self.cipher().decrypt(&value.nonce.into(), payload).ok().map(Zeroizing::new)
+        self.cipher(value.generation)?.decrypt(&value.nonce.into(), payload).ok().map(Zeroizing::new)
     }
 
-    fn cipher(&self) -> XChaCha20Poly1305 {
-        XChaCha20Poly1305::new((&*self.0).into())
+    fn cipher(&self, generation: u32) -> Option<XChaCha20Poly1305> {
+        XChaCha20Poly1305::new_from_slice(self.0.get(&generation)?).ok()
+    }
+}
+
+impl Encrypted {
+    pub(crate) fn weight(&self) -> usize {
+        self.ciphertext.len() + 32
     }
 }
 
@@ -80,5 +110,15 @@ mod tests {
         let key = DataKey::unwrap(&wrap, &ours).unwrap();
         assert_eq!(*key.decrypt("a", &value).unwrap(), b"plain");
         assert!(key.decrypt("b", &value).is_none() && DataKey::new([5; 32]).decrypt("a", &value).is_none());
+    }
+
+    #[test]
+    fn a_generation_opens_what_is_under_it_until_it_is_dropped_and_nothing_later() {
+        let (first, entropy) = (|| DataKey::new([1; 32]), &mut Entropy::new(&[3; 32]));
+        let (old, both) = (first().encrypt("a", b"old", entropy), first().with_next([2; 32]));
+        let new = both.encrypt("a", b"new", entropy);
+        let opens = |key: &DataKey| [&old, &new].map(|value| key.decrypt("a", value).is_some());
+        assert_eq!([opens(&first()), opens(&both)], [[true, false], [true, true]]);
+        assert_eq!(opens(&both.without_earlier()), [false, true]);
     }
 }

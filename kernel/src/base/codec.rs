@@ -6,6 +6,8 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::Plain;
+
 /// The version of the wire protocol and of stored records.
 pub const VERSION: u8 = 1;
 const HEADER: usize = 6;
@@ -35,7 +37,16 @@ pub enum DecodeError {
 }
 
 pub fn encode<T: Serialize>(kind: Kind, value: &T) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(64);
+    encode_into(Vec::with_capacity(64), kind, value)
+}
+
+/// For what holds a secret. The buffer never grows, since that would leave a copy behind.
+pub fn encode_plain<T: Serialize>(kind: Kind, value: &T) -> Plain {
+    let size = postcard::serialize_with_flavor(value, postcard::ser_flavors::Size::default());
+    encode_into(Vec::with_capacity(HEADER + size.expect("our types encode")), kind, value).into()
+}
+
+fn encode_into<T: Serialize>(mut bytes: Vec<u8>, kind: Kind, value: &T) -> Vec<u8> {
     bytes.extend([VERSION, kind as u8, 0, 0, 0, 0]);
     let mut bytes = postcard::to_extend(value, bytes).expect("our types encode");
     let length = u32::try_from(bytes.len() - HEADER).expect("limits keep values below 4 GiB");

@@ -10,11 +10,12 @@ use rand_chacha::ChaCha20Rng;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use super::{Identity, NodeId};
+use super::{Identity, NodeId, codec};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sealed {
     encapsulated: [u8; 32],
+    #[serde(with = "codec::bytes")]
     ciphertext: Vec<u8>,
 }
 

@@ -22,6 +22,7 @@ pub(super) struct Wish<'a> {
     template: &'a Arc<Template>,
     priority: i32,
     host: Option<NodeId>,
+    entitled: Option<BTreeSet<NodeId>>,
     company: Vec<&'a Spread>,
 }
 
@@ -38,13 +39,26 @@ impl<'a> Wish<'a> {
             placement.host.as_ref().and_then(|host| ledger.node_named(host).or_else(|| host.parse().ok()));
         let company =
             placement.together_with.iter().map(|other| whereabouts(other).unwrap_or(&NOWHERE)).collect();
-        Self { workload, template, priority, host, company }
+        Self {
+            workload,
+            template,
+            priority,
+            host,
+            entitled: ledger.entitled_hosts(workload, template),
+            company,
+        }
     }
 
     /// `only` is the host of an `every-host` replica.
     pub fn ask(&self, only: Option<NodeId>) -> Ask<'_> {
-        let (priority, company) = (self.priority, &self.company);
-        Ask { priority, only: only.or(self.host), company, ..Ask::new(self.workload, self.template) }
+        let (priority, entitled, company) = (self.priority, self.entitled.as_ref(), &self.company);
+        Ask {
+            priority,
+            only: only.or(self.host),
+            entitled,
+            company,
+            ..Ask::new(self.workload, self.template)
+        }
     }
 }
 

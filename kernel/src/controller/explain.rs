@@ -74,7 +74,9 @@ impl Turn<'_> {
             let (row, placement) = (&self.ledger.nodes[node], &spec.template.placement);
             let suited =
                 |host| spec.template.unsuited(*node, host).is_none() && !placement.is_shut_out_of(host);
-            row.admits(placement.min_tier) && row.profile().is_some_and(suited)
+            row.admits(spec.template.min_tier())
+                && row.profile().is_some_and(suited)
+                && self.ledger.secret_kept_from(&spec.template, *node).is_none()
         };
         let replicas: Vec<(u32, Option<NodeId>)> = match spec.replicas {
             Replicas::Count(count) => (0..count).map(|replica| (replica, None)).collect(),

@@ -43,6 +43,8 @@ pub(super) struct Leader {
     pub serving: BTreeSet<(u64, u64)>,
     /// Why the log can commit nothing.
     pub stalled: Option<Error>,
+    /// Something under the data key would not open.
+    pub cannot_rotate: bool,
     pub began: Instant,
     pub candidates: Candidates,
     pub reconciler: Reconciler,
@@ -77,6 +79,7 @@ impl Leader {
             seating: Seating::default(),
             serving: BTreeSet::new(),
             stalled: None,
+            cannot_rotate: false,
             began: io.now,
             looks: Cell::new(0),
             reconciler: Reconciler::default(),
@@ -171,12 +174,14 @@ impl Leader {
         }
     }
 
-    pub fn plan(&mut self, io: &Io, ledger: &Ledger) -> Vec<Command> {
+    pub fn plan(&mut self, io: &mut Io, ledger: &Ledger) -> Vec<Command> {
         let mut plan = self.fleet.unrecorded(ledger, io.me);
         if !self.awaits_surveys(io, ledger) {
             // Placements are judged against the rows as they are now, so they precede changes to them.
             plan.splice(0..0, self.reconciler.plan(io.now, ledger, &mut self.fleet, &mut self.candidates));
         }
+        // Its wraps are for the controllers as they are now.
+        plan.extend(self.plan_rotation(io, ledger));
         plan.extend(self.plan_seats(io, ledger));
         plan.extend(self.plan_recovery(io, ledger));
         plan.extend(

@@ -25,6 +25,7 @@ mod recovery;
 mod refusals;
 mod requests;
 mod seating;
+mod secrets;
 mod sessions;
 mod sites;
 mod syncs;

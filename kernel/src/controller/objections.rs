@@ -7,7 +7,7 @@ use super::reconcile::Progress;
 use crate::api::{Lack, Miss, Removal};
 use crate::base::{NodeId, units};
 use crate::ledger::{Ledger, NodeKind};
-use crate::model::{Constraint, Placement, Shortfall, Test, Tier, Unsuited, Value};
+use crate::model::{Constraint, Placement, Shortfall, Test, Unsuited, Value};
 use crate::placement::{Ask, Engine, Objection};
 
 /// Hosts that are named for one reason, and reasons in one sentence.
@@ -42,8 +42,7 @@ impl<'a> Objections<'a> {
         only: Option<NodeId>,
         progress: Option<&Progress>,
     ) -> Self {
-        let (mut groups, needed) =
-            (BTreeMap::<_, Vec<_>>::new(), ask.template.placement.min_tier.max(Tier::Paired));
+        let (mut groups, needed) = (BTreeMap::<_, Vec<_>>::new(), ask.template.min_tier());
         let range = only.map_or_else(|| fleet.contacts.range(..), |only| fleet.contacts.range(only..=only));
         for (&node, contact) in range {
             let shun = || progress?.shunned.get(&node).and_then(|shun| shun.refusal.as_ref());
@@ -131,6 +130,9 @@ impl<'a> Objections<'a> {
 
     /// `3 hosts are short of cpu (most free: 0.5), 1 host is draining`
     pub fn sentence(&self) -> String {
+        if let Some(why) = self.ledger.secret_lacking(self.ask.workload, self.ask.template) {
+            return why;
+        }
         let mut groups: Vec<_> = self.groups.iter().collect();
         groups.sort_by_key(|(_, nodes)| std::cmp::Reverse(nodes.len()));
         let describe = |(why, nodes): (&Why, &Vec<NodeId>)| {
@@ -164,7 +166,7 @@ impl<'a> Objections<'a> {
         };
         match objection {
             Objection::Closed => "out of reach".into(),
-            Objection::Tier => format!("below tier `{}`", placement.min_tier.max(Tier::Paired)),
+            Objection::Tier => format!("below tier `{}`", template.min_tier()),
             Objection::Unsuited(Unsuited::OtherHost) => {
                 let host = placement.host.as_deref().unwrap_or_default();
                 let known = self.ledger.node_named(host).is_some()
@@ -174,6 +176,7 @@ impl<'a> Objections<'a> {
             Objection::Unsuited(Unsuited::Runtime) => format!("without the runtime `{}`", template.runtime),
             Objection::Unsuited(Unsuited::Rule(at)) => format!("not matching `{}`", placement.require[*at]),
             Objection::Reserved => format!("kept for other work by the label `{}`", Placement::RESERVED),
+            Objection::Unentitled => "not allowed one of its secrets".into(),
             Objection::Without(other) if self.ledger.loaded(other).is_err() => {
                 format!("without `{other}`, which it must be together with and which has not been applied")
             }

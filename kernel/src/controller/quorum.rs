@@ -1,5 +1,5 @@
-//! What a leader may do only once a quorum has confirmed that it still leads: answer a read, and grant
-//! a lease.
+//! What a leader may do only once a quorum has confirmed that it still leads: answer a read, hand
+//! out a secret, and grant a lease.
 //!
 //! A host counts its lease from when it sent the heartbeat that asked. The leader grants only after a
 //! quorum has confirmed it, in a round that began after the heartbeat arrived, so any later leader
@@ -17,6 +17,7 @@ use crate::base::{Error, Instant, NodeId};
 use crate::io::Io;
 use crate::ledger::{Caller, Ledger, Phase};
 use crate::limits;
+use crate::model::Fence;
 use crate::port::{Effect, LogCommand};
 use crate::wire::{Session, ToHost};
 
@@ -26,6 +27,7 @@ const OVERLAP: Duration = Duration::from_millis(200);
 #[derive(Debug, Default)]
 struct Round {
     leases: BTreeMap<NodeId, (Session, u64)>,
+    secrets: BTreeMap<NodeId, (Session, Vec<Fence>)>,
     /// Worked out before the round began, and so true at a moment when this controller led.
     answers: Vec<(Caller, Result<Reply, Error>)>,
     /// The same, for hosts, which ask again if they get none.
@@ -49,6 +51,10 @@ impl Quorum {
         self.waiting.leases.insert(host, (session, seq));
     }
 
+    pub fn request_secrets(&mut self, host: NodeId, session: Session, fences: Vec<Fence>) {
+        self.waiting.secrets.insert(host, (session, fences));
+    }
+
     pub fn answer(&mut self, caller: Caller, reply: Result<Reply, Error>) {
         self.waiting.answers.push((caller, reply));
     }
@@ -62,9 +68,8 @@ impl Quorum {
         if let Some((_, _, round)) = self.rounds.pop_front_if(overdue) {
             round.abandon(io);
         }
-        let idle = self.waiting.leases.is_empty()
-            && self.waiting.answers.is_empty()
-            && self.waiting.verdicts.is_empty();
+        let Round { leases, secrets, answers, verdicts } = &self.waiting;
+        let idle = leases.is_empty() && secrets.is_empty() && answers.is_empty() && verdicts.is_empty();
         if idle || self.rounds.back().is_some_and(|(_, began, _)| io.now < *began + OVERLAP) {
             return;
         }
@@ -97,6 +102,9 @@ impl Leader {
         }
         io.answers.extend(round.answers);
         round.verdicts.into_iter().for_each(|(host, verdict)| io.tell_host(host, verdict));
+        for (host, (session, fences)) in round.secrets {
+            self.give_secrets(io, ledger, host, session, fences);
+        }
         for (host, (session, seq)) in round.leases {
             let mut fences = Vec::new();
             for (fence, row) in ledger.instances_on(host).filter(|(_, row)| row.phase == Phase::Active) {

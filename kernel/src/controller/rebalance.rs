@@ -50,7 +50,7 @@ impl Turn<'_> {
                 continue;
             };
             // `disable` and demotion promise to leave what is there.
-            if !self.ledger.nodes[&instance.node].admits(row.template().placement.min_tier) {
+            if !self.ledger.nodes[&instance.node].admits(row.template().min_tier()) {
                 continue;
             } else if moves.len() >= limits::MOVES || !self.may_go_on() {
                 return false;

@@ -134,6 +134,7 @@ impl Leader {
                 )))
             }
             Request::Admission(request) => self.admission(io, ledger, request, entropy)?,
+            Request::Secret(request) => self.secret_call(ledger, request, entropy)?,
             Request::Resolve { workload } => Answer(Reply::Endpoints(self.resolve(io, ledger, &workload)?)),
             Request::Ingress => Answer(Reply::Ingress(ledger.cluster.ingress.info())),
             Request::SetIngress { workload, designation } => {
@@ -173,10 +174,8 @@ impl Leader {
                 validate(&specs)?;
                 match dry_run {
                     true => {
-                        let tried = self
-                            .dry_run(ledger, &specs, force)
-                            .into_iter()
-                            .zip(ledger.doubtful_targets(&specs));
+                        let tried =
+                            self.dry_run(ledger, &specs, force).into_iter().zip(ledger.doubts(&specs));
                         Answer(Reply::Applied(
                             tried.map(|(applied, warnings)| Applied { warnings, ..applied }).collect(),
                         ))
@@ -245,7 +244,7 @@ impl Leader {
     }
 
     /// A name, an id, or an unambiguous part of an id.
-    fn find_node(&self, ledger: &Ledger, text: &str) -> Result<NodeId, Error> {
+    pub fn find_node(&self, ledger: &Ledger, text: &str) -> Result<NodeId, Error> {
         let exact = text.parse().ok().or_else(|| ledger.node_named(text));
         let resembles = |id: &NodeId| {
             (!text.is_empty() && id.to_string().contains(text)) || &*self.name_of(ledger, *id) == text

@@ -105,6 +105,10 @@ impl Leader {
     }
 
     pub fn on_accept(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, signed: Signed<Roster>) {
+        // Its wrap would lack the generation that is about to begin. It is invited again in a moment.
+        if ledger.cluster.vault.due && !self.cannot_rotate {
+            return;
+        }
         let cluster = ledger.cluster.id;
         let answers = |asked: &mut Invitation| {
             asked.node == from && signed.open(from, cluster).as_ref() == Some(&asked.roster)

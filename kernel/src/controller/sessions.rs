@@ -48,6 +48,7 @@ impl Leader {
             ToController::Join { session, pass, proof } => {
                 self.on_join(io, ledger, from, session, &pass, &proof)
             }
+            ToController::NeedSecrets { session, fences } => self.on_need_secrets(io, from, session, fences),
             ToController::Logs { id, chunk } => self.log_reads.answer(io, from, id, chunk),
         }
     }

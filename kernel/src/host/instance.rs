@@ -8,7 +8,7 @@ use super::checks::Checks;
 use crate::base::{Instant, Name, NodeId};
 use crate::io::Io;
 use crate::journal::{Space, Ticket};
-use crate::model::{Assignment, Exit, Fence, Outcome, Ports};
+use crate::model::{Assignment, Exit, Fence, Outcome, Ports, SealedSecrets};
 use crate::port::{LeaseEnd, RunId};
 use crate::wire::{Activity, Observed};
 
@@ -34,6 +34,8 @@ pub(super) struct Stored {
     pub life: Life,
     pub want: Want,
     pub restarts: u32,
+    /// Kept for as long as it is assigned.
+    pub secrets: Option<SealedSecrets>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -87,7 +89,7 @@ impl Instance {
     pub fn new(assignment: Assignment, refused: Option<Outcome>) -> Self {
         let (fence, workload) = (assignment.fence, Some(assignment.workload.clone()));
         let life = refused.map_or(Life::Assigned(assignment), Life::Over);
-        Self::from_stored(fence, Stored { workload, life, want: Want::Run, restarts: 0 })
+        Self::from_stored(fence, Stored { workload, life, want: Want::Run, restarts: 0, secrets: None })
     }
 
     pub fn from_stored(fence: Fence, stored: Stored) -> Self {

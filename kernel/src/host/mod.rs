@@ -7,6 +7,7 @@ mod dialling;
 mod instance;
 mod joining;
 mod routes;
+mod secrets;
 mod supervision;
 mod uplink;
 
@@ -21,6 +22,7 @@ use self::dialling::Dialling;
 use self::instance::{Instance, Stored};
 use self::joining::Joining;
 use self::routes::Neighbours;
+use self::secrets::Asking;
 use self::uplink::Uplink;
 use crate::allegiance::Allegiance;
 use crate::api::Departure;
@@ -106,6 +108,7 @@ pub(crate) struct Host {
     uplink: Uplink,
     dialling: Dialling,
     neighbours: Neighbours,
+    asking: Asking,
     leaving: Option<Leaving>,
     restarts: u64,
 }
@@ -165,6 +168,7 @@ impl Host {
             uplink: Uplink::new(io),
             dialling: Dialling::default(),
             neighbours: Neighbours::default(),
+            asking: Asking::default(),
             leaving: None,
             restarts: 0,
         };

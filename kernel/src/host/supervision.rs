@@ -31,7 +31,8 @@ impl Host {
         self.instances =
             stored.into_iter().map(|(fence, s)| (fence, Box::new(Instance::from_stored(fence, s)))).collect();
         for (&fence, (_, survivor)) in &found {
-            let orphan = Stored { workload: None, life: Life::Orphaned, want: Want::Keep, restarts: 0 };
+            let orphan =
+                Stored { workload: None, life: Life::Orphaned, want: Want::Keep, restarts: 0, secrets: None };
             let instance =
                 self.instances.entry(fence).or_insert_with(|| Box::new(Instance::from_stored(fence, orphan)));
             if let (Life::Over(_), Survivor::Running { .. }) = (&instance.stored.life, survivor) {
@@ -141,6 +142,7 @@ impl Host {
                 self.end(io, fence, outcome);
                 return self.advance(io, fence);
             }
+            (State::Idle { .. }, _) if instance.lacks_secrets() => self.await_secrets(io, fence),
             (&State::Idle { start_at }, _) => {
                 let leased =
                     instance.lease.is_some() || instance.assignment().is_some_and(|a| a.lease.is_none());
@@ -189,11 +191,17 @@ impl Host {
     }
 
     fn start(&mut self, io: &mut Io, fence: Fence) {
+        let secrets = self.open_secrets(&self.instances[&fence]);
         let instance = self.instances.get_mut(&fence).expect("the caller found it");
         instance.state = State::Starting { since: io.now };
         let assignment = instance.assignment().expect("only assigned instances start").clone();
-        let launch =
-            Launch { run: instance.run(), assignment, ports: instance.ports.clone(), lease: instance.lease };
+        let launch = Launch {
+            run: instance.run(),
+            assignment,
+            ports: instance.ports.clone(),
+            lease: instance.lease,
+            secrets,
+        };
         self.command(io, RuntimeCommand::Start(launch));
     }
 
@@ -248,13 +256,13 @@ impl Host {
         self.restarts += 1;
     }
 
-    fn end(&mut self, io: &mut Io, fence: Fence, outcome: Outcome) {
+    pub(super) fn end(&mut self, io: &mut Io, fence: Fence, outcome: Outcome) {
         let instance = self.instances.get_mut(&fence).expect("the caller found it");
         if let Some(assignment) = instance.assignment() {
             tracing::info!(workload = %assignment.workload, %fence, %outcome, "over");
             self.usage.remove(assignment.claim());
         }
-        (instance.stored.life, instance.lease) = (Life::Over(outcome), None);
+        (instance.stored.life, instance.stored.secrets, instance.lease) = (Life::Over(outcome), None, None);
         instance.state = State::Idle { start_at: Instant::default() };
         instance.save(io, self.id);
         self.blocked.insert(fence);

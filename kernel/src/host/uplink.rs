@@ -157,6 +157,7 @@ impl Host {
             ToHost::Duplicate(site) if site == io.site => self.on_duplicate(io),
             ToHost::Verdict { session, result } if current == Some(session) => self.on_verdict(io, result),
             ToHost::Routes(routes) if current == Some(routes.session) => self.on_routes(routes),
+            ToHost::Secrets { session, grants } if current == Some(session) => self.on_secrets(io, grants),
             ToHost::Invite(roster) if current.is_some() => self.on_invite(io, from, &roster),
             ToHost::Survey if let Some(session) = current => {
                 let (held, assignments) = self.inventory();
@@ -193,6 +194,7 @@ impl Host {
             | ToHost::Invite(_)
             | ToHost::Verdict { .. }
             | ToHost::Routes(_)
+            | ToHost::Secrets { .. }
             | ToHost::Revoked(_)
             | ToHost::Duplicate(_)
             | ToHost::Survey => io.refuse(from, "another session"),
@@ -349,6 +351,8 @@ impl Host {
         };
         let (leader, session) = (leader.id, leader.session);
         io.tell_controller(self.id, leader, ToController::Heartbeat(heartbeat));
-        self.application(session).into_iter().for_each(|join| io.tell_controller(self.id, leader, join));
+        for request in [self.application(session), self.secrets_needed(io, session)].into_iter().flatten() {
+            io.tell_controller(self.id, leader, request);
+        }
     }
 }

@@ -2,7 +2,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, Checkpoint, Designate, Federation, FirstKeys, HeldKey, Hold};
+use super::{
+    Cause, Checkpoint, Designate, Federation, FirstKeys, HeldKey, Hold, RotationCommand, SecretWrite,
+};
 use crate::base::{Addr, ClusterId, Name, NodeId, Site, Wrap};
 use crate::model::{
     Endorsed, Entitlement, Facts, Fence, JoinPolicy, Labels, Outcome, PeerEntry, PeerList, Presence,
@@ -71,6 +73,14 @@ pub enum Command {
     Recovery(RecoveryCommand),
     Admission(AdmissionCommand),
     Ingress(Designate),
+    Secret(SecretCommand),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SecretCommand {
+    /// All of them, or none.
+    Write(Vec<SecretWrite>),
+    Rotation(RotationCommand),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -51,6 +51,9 @@ impl Ledger {
         command: AdmissionCommand,
         step: &mut Step,
     ) -> Result<Reply, Error> {
+        if let AdmissionCommand::Rotate { key, .. } | AdmissionCommand::SetSecret { key, .. } = &command {
+            self.check_generation(&key.secret)?;
+        }
         let door = &mut self.cluster.door;
         match command {
             AdmissionCommand::Invite(stub) => return self.register(step, stub).map(Reply::Invitation),

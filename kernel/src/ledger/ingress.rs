@@ -52,6 +52,7 @@ impl Ledger {
         {
             return moved(format!("`{name}` is at revision {revision}, not {seen}"));
         }
+        holder.iter().try_for_each(|(_, _, credential)| self.check_generation(credential))?;
         if holder.is_some() || self.cluster.ingress.holder.is_some() {
             self.set_ingress(step, holder.map(|(name, _, credential)| (name, credential)));
         }

@@ -135,9 +135,12 @@ impl Ledger {
         {
             return refuse("the decision is out of date");
         }
-        let Some(facts) = node.facts.as_ref().filter(|_| node.admits(template.placement.min_tier)) else {
+        let Some(facts) = node.facts.as_ref().filter(|_| node.admits(template.min_tier())) else {
             return refuse("its tier or status does not allow it");
         };
+        if let Some(why) = self.secret_withheld(&row.workload, &template, row.node) {
+            return refuse(&why);
+        }
         if let Some(shortfall) = self.usage(row.node).shortfall_of(facts, row.claim(&template)) {
             return refuse(&format!("it is {shortfall}"));
         }
@@ -162,7 +165,9 @@ impl Ledger {
         action: &str,
         detail: String,
     ) {
-        self.index.add(fence, &row, Some(&self.workloads[&row.workload].templates[&row.revision]));
+        let template = self.template_of(&row).clone();
+        self.index.add(fence, &row, Some(&template));
+        self.expose(row.node, &template);
         self.instances.insert(fence, Box::new(row));
         self.changed_instance(step, fence, action, detail);
     }

@@ -14,7 +14,9 @@ mod moves;
 mod nodes;
 mod receipts;
 mod recovery;
+mod rotation;
 mod seats;
+mod secrets;
 mod snapshot;
 mod table;
 mod trust;
@@ -30,7 +32,7 @@ use serde::{Deserialize, Serialize};
 pub use audit::{AuditRow, Checkpoint};
 pub use command::{
     AdmissionCommand, Adoptee, Asker, AuditCommand, Body, CallKey, Caller, Command, Entry, Founding,
-    InstanceCommand, NodeCommand, RecoveryCommand, SeatCommand, TrustCommand, WorkloadCommand,
+    InstanceCommand, NodeCommand, RecoveryCommand, SeatCommand, SecretCommand, TrustCommand, WorkloadCommand,
 };
 pub use door::{Door, Federation};
 pub use ingress::{Designate, Ingress};
@@ -38,17 +40,22 @@ pub use instances::{Cause, InstanceRow, Phase};
 pub use invitations::InvitationRow;
 pub(crate) use keys::revoked;
 pub use nodes::{Hold, NodeKind, NodeRow};
+pub use rotation::{RotationCommand, Slot, Vault};
 pub use seats::SeatChange;
+pub use secrets::{SecretRow, SecretWrite};
 pub use snapshot::Row;
 pub(crate) use snapshot::Snapshot;
 pub use table::Table;
+pub(crate) use vault::damaged;
 pub use vault::{FirstKeys, HeldKey};
 pub use workloads::{Goal, WorkloadRow};
 
 use crate::api::{Event, Reply};
-use crate::base::{Addr, ClusterId, Error, Name, NodeId, Wrap};
+use crate::base::{Addr, ClusterId, Error, Name, NodeId};
 use crate::journal::Space;
-use crate::model::{Endorsed, Fence, PeerEntry, Roster, Selector, Templates, Timing, TokenId, Version};
+use crate::model::{
+    Endorsed, Fence, PeerEntry, Roster, SecretName, Selector, Templates, Timing, TokenId, Version,
+};
 
 /// The highest feature level whose entries this build can apply.
 const FEATURE_LEVEL: u32 = 1;
@@ -71,12 +78,17 @@ pub struct Ledger {
     /// The keys that each invitation has let in.
     redemptions: Table<(TokenId, NodeId), ()>,
     pub federations: Table<Name, Federation>,
+    pub secrets: Table<SecretName, SecretRow>,
+    /// The secrets that each host may have been given.
+    pub exposures: Table<(NodeId, SecretName), ()>,
     // The rest is derived from the rows.
     names: BTreeMap<Name, NodeId>,
     /// The entries that resolve to each key.
     resolved: BTreeMap<NodeId, BTreeSet<Selector>>,
     index: instances::Index,
     templates: Templates,
+    /// The workloads whose present revision names any secret.
+    with_secrets: BTreeSet<Name>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -102,8 +114,7 @@ pub struct ClusterRow {
     peer_files: BTreeMap<NodeId, [u8; 32]>,
     /// Leases from before a recovery may still be running. This is the longest that is known of.
     pub recovering: Option<Duration>,
-    /// The data key, for each controller.
-    pub wraps: BTreeMap<NodeId, Wrap>,
+    pub vault: Vault,
     pub door: Door,
     pub ingress: Ingress,
 }
@@ -166,6 +177,9 @@ impl Ledger {
             invitations: Table::new(Space::Invitations),
             redemptions: Table::new(Space::Redemptions),
             federations: Table::new(Space::Federations),
+            secrets: Table::new(Space::Secrets),
+            exposures: Table::new(Space::Exposures),
+            with_secrets: BTreeSet::new(),
             names: BTreeMap::new(),
             resolved: BTreeMap::new(),
             index: instances::Index::default(),
@@ -231,6 +245,7 @@ impl Ledger {
             }
             Command::Admission(command) => ("admission", self.run_admission(command, step)),
             Command::Ingress(command) => ("ingress", self.designate(step, command).map(Reply::Ingress)),
+            Command::Secret(command) => ("secret", self.run_secret(command, step)),
             Command::Audit(command) => ("audit", self.run_audit(command, step).map(|()| Reply::Done)),
         };
         result.inspect_err(|error| self.record(step, "refuse", subject, format!("{}: {error}", error.code())))
@@ -255,7 +270,7 @@ impl ClusterRow {
             signers: BTreeSet::new(),
             peer_files: BTreeMap::new(),
             recovering: None,
-            wraps: BTreeMap::new(),
+            vault: Vault::EMPTY,
             door: Door::default(),
             ingress: Ingress::default(),
         }

@@ -55,7 +55,7 @@ impl Ledger {
         let Assignment { fence, workload, replica, template, lease, gpus } = assignment;
         let row = self.workloads.get(workload).filter(|row| row.goal == Goal::Running)?;
         let (revision, _) = row.templates.iter().rfind(|(_, known)| *known == template)?;
-        let trusted = self.nodes.get(&node)?.tier >= template.placement.min_tier.max(model::Tier::Paired);
+        let trusted = self.nodes.get(&node)?.tier >= template.min_tier();
         let devices = gpus.len() == template.gpu.as_ref().map_or(0, |ask| ask.count as usize);
         let fits = trusted && devices && lease.is_none() && !template.exclusive && self.is_lost_fence(*fence);
         fits.then(|| Adoptee {

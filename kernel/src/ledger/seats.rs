@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ledger, NodeKind, SeatCommand, Step};
+use super::{Ledger, NodeKind, SeatCommand, Step, rotation};
 use crate::base::{Error, ErrorCode, NodeId};
 use crate::limits;
 use crate::model::{Chain, Endorsed, Roster, Seat, Tier, Version};
@@ -19,9 +19,12 @@ impl Ledger {
         match command {
             SeatCommand::Add { node, roster, link, wrap } => {
                 self.may_seat(node)?;
+                if wrap.generation != self.cluster.vault.newest {
+                    return Err(rotation::rotated());
+                }
                 self.amend(roster, link)?;
                 self.cluster.changing = Some(SeatChange::Joining(node));
-                self.cluster.wraps.insert(node, wrap);
+                self.cluster.vault.wraps.insert(node, wrap);
                 self.make_controller(step, node);
                 self.record(step, "controller", &node.to_string(), "joining".into());
             }
@@ -112,7 +115,9 @@ impl Ledger {
         // A founder was never dialled, and from now on it has to be.
         (row.kind, row.addr) = (NodeKind::Host, row.addr.take().or(seat.addr));
         self.cluster.peer_files.remove(&node);
-        self.cluster.wraps.remove(&node);
+        // It knows the data key, so that must change.
+        self.cluster.vault.wraps.remove(&node);
+        self.cluster.vault.due = true;
         self.record(step, "controller", &node.to_string(), "removed".into());
     }
 

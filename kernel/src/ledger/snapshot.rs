@@ -55,7 +55,7 @@ impl Page {
 
 impl Ledger {
     /// In the order of their spaces, which puts each row after those that it refers to.
-    fn tables(&mut self) -> [&mut dyn Rows; 12] {
+    fn tables(&mut self) -> [&mut dyn Rows; 14] {
         [
             &mut self.nodes,
             &mut self.peers,
@@ -69,6 +69,8 @@ impl Ledger {
             &mut self.invitations,
             &mut self.redemptions,
             &mut self.federations,
+            &mut self.secrets,
+            &mut self.exposures,
         ]
     }
 
@@ -123,7 +125,10 @@ impl Ledger {
             }
             Space::Peers => self.peers.load(key, value).map(drop),
             Space::Bindings => self.bindings.load(key, value).map(drop),
-            Space::Workloads => self.workloads.load(key, value).map(|(_, row)| {
+            Space::Workloads => self.workloads.load(key, value).map(|(name, row)| {
+                let template = row.templates.get(&row.revision);
+                self.with_secrets
+                    .extend(template.is_some_and(|template| !template.secrets.is_empty()).then_some(name));
                 row.templates
                     .values_mut()
                     .chain([&mut row.spec.template])
@@ -139,6 +144,8 @@ impl Ledger {
             Space::Invitations => self.invitations.load(key, value).map(drop),
             Space::Redemptions => self.redemptions.load(key, value).map(drop),
             Space::Federations => self.federations.load(key, value).map(drop),
+            Space::Secrets => self.secrets.load(key, value).map(drop),
+            Space::Exposures => self.exposures.load(key, value).map(drop),
             Space::Enrolments | Space::HostInstances | Space::Allegiance => Err(newer()),
         }
     }

@@ -18,7 +18,7 @@ pub struct FirstKeys {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HeldKey {
     pub public: NodeId,
-    secret: Encrypted,
+    pub(super) secret: Encrypted,
 }
 
 impl FirstKeys {
@@ -37,9 +37,12 @@ impl HeldKey {
         Self { public, secret: key.encrypt(&purpose(public), &identity.secret(), entropy) }
     }
 
+    pub(super) fn purpose(&self) -> String {
+        purpose(self.public)
+    }
+
     pub fn open(&self, key: &DataKey) -> Result<Identity, Error> {
-        let secret =
-            key.decrypt(&purpose(self.public), &self.secret).and_then(|secret| secret[..].try_into().ok());
+        let secret = key.decrypt(&self.purpose(), &self.secret).and_then(|secret| secret[..].try_into().ok());
         secret.map(|secret| Identity::from_secret(&secret)).ok_or_else(damaged)
     }
 }
@@ -48,17 +51,18 @@ fn purpose(public: NodeId) -> String {
     format!("moorline/held-key/1 {public}")
 }
 
-pub(super) fn damaged() -> Error {
+pub(crate) fn damaged() -> Error {
     ErrorCode::Damaged.with("this controller cannot open the cluster's data key, or what is kept under it")
 }
 
 impl Ledger {
     pub(super) fn take_first_keys(&mut self, FirstKeys { wraps, signer }: FirstKeys) {
-        (self.cluster.wraps, self.cluster.door.signer) = (wraps, Some(signer));
+        (self.cluster.vault.wraps, self.cluster.door.signer) = (wraps, Some(signer));
     }
 
     pub fn data_key(&self, controller: &Identity) -> Result<DataKey, Error> {
         self.cluster
+            .vault
             .wraps
             .get(&controller.id())
             .and_then(|wrap| DataKey::unwrap(wrap, controller))

@@ -140,7 +140,7 @@ impl Ledger {
                 ErrorCode::Limit.with(format!("a cluster holds at most {} workloads", limits::WORKLOADS))
             );
         }
-        let warnings = self.doubtful_targets(&specs);
+        let warnings = self.doubts(&specs);
         let applied = specs
             .into_iter()
             .zip(warnings)
@@ -148,8 +148,8 @@ impl Ledger {
         Ok(Reply::Applied(applied.collect()))
     }
 
-    /// For each of these, its targets that will lead nowhere once they are all applied.
-    pub(crate) fn doubtful_targets(&self, specs: &[Spec]) -> Vec<Vec<String>> {
+    /// For each of these, its targets that will lead nowhere once they are all applied, and a secret that it lacks.
+    pub(crate) fn doubts(&self, specs: &[Spec]) -> Vec<Vec<String>> {
         let batch: BTreeMap<_, _> = specs.iter().map(|spec| (&spec.name, &spec.template)).collect();
         let doubt = |target: &Target| {
             let template = batch
@@ -165,7 +165,12 @@ impl Ledger {
             };
             Some(format!("it connects to `{target}`, but {why}"))
         };
-        specs.iter().map(|spec| spec.template.connects_to.iter().filter_map(doubt).collect()).collect()
+        let doubts = |spec: &Spec| {
+            let lacking =
+                self.secret_lacking(&spec.name, &spec.template).map(|why| format!("it waits, since {why}"));
+            spec.template.connects_to.iter().filter_map(doubt).chain(lacking).collect()
+        };
+        specs.iter().map(doubts).collect()
     }
 
     fn apply_spec(&mut self, step: &mut Step, mut spec: Spec, force: bool) -> Applied {
@@ -209,6 +214,16 @@ impl Ledger {
         applied
     }
 
+    /// Replaces its instances with equal ones, under the update limits.
+    pub(super) fn roll(&mut self, step: &mut Step, name: &Name) {
+        let row = self.workloads.get_mut(name).expect("the caller found it");
+        let revision = row.last_revision + 1;
+        row.templates.insert(revision, row.template().clone());
+        (row.revision, row.last_revision, row.rolled_back) = (revision, revision, None);
+        row.started_after = self.cluster.last_fence;
+        self.changed_workload(step, name, "roll", format!("revision {revision}, for a new secret"));
+    }
+
     fn changed_workload(&mut self, step: &mut Step, name: &Name, action: &str, detail: String) {
         self.record(step, action, name, detail.clone());
         step.outcome.events.push(Event::Workload {
@@ -217,6 +232,11 @@ impl Ledger {
             detail,
         });
         step.outcome.changes.push(Change::Workload(name.clone()));
+        let row = &self.workloads[name];
+        match row.goal == Goal::Unloaded || row.template().secrets.is_empty() {
+            true => self.with_secrets.remove(name),
+            false => self.with_secrets.insert(name.clone()),
+        };
         if self.workloads[name].goal == Goal::Unloaded {
             self.drop_history(step, name);
         }
@@ -228,6 +248,7 @@ impl Ledger {
         let row = &self.workloads[name];
         if row.goal == Goal::Unloaded && self.instances_of(name).next().is_none() {
             self.workloads.remove(name);
+            self.with_secrets.remove(name);
             return step.outcome.changes.push(Change::Workload(name.clone()));
         }
         let named = [Some(row.revision), row.previous, row.settled, row.before_settled];

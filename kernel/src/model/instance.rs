@@ -124,7 +124,7 @@ impl Outcome {
     pub(crate) fn sanitize(&mut self) {
         match self {
             Self::Finished(exit) => exit.sanitize(),
-            Self::Refused(Refusal::Rule(text) | Refusal::Owner(text)) => {
+            Self::Refused(Refusal::Rule(text) | Refusal::Owner(text) | Refusal::Withheld(text)) => {
                 *text = clip(text, limits::TEXT_BYTES)
             }
             _ => {}
@@ -153,6 +153,8 @@ pub enum Refusal {
     Room(Shortfall),
     /// The admission hook of the host's owner said no.
     Owner(String),
+    /// The leader would not give it a secret that the instance names.
+    Withheld(String),
 }
 
 impl fmt::Display for Refusal {
@@ -162,6 +164,7 @@ impl fmt::Display for Refusal {
             Self::Rule(rule) => write!(f, "needs `{rule}`"),
             Self::Room(shortfall) => write!(f, "the host is {shortfall}"),
             Self::Owner(why) => write!(f, "its owner's admission hook said: {why}"),
+            Self::Withheld(why) => f.write_str(why),
         }
     }
 }

@@ -95,6 +95,7 @@ impl Template {
         let clash = fixed.contains(&0) || fixed.len() < self.fixed_ports().count();
         found.flag(clash, "ports", "each port needs its own number from 1 to 65535, or \"auto\"");
         self.check_targets(found);
+        self.check_secrets(found);
         let Placement { require, prefer, .. } = &self.placement;
         let items = self
             .ports
@@ -124,6 +125,26 @@ impl Template {
             if let Some(check) = check {
                 self.check_check(key, check, found);
             }
+        }
+    }
+
+    fn check_secrets(&self, found: &mut Problems) {
+        let why = format_args!("a workload names at most {} secrets", limits::SECRETS_AT_ONCE);
+        found.flag(self.secrets.len() > limits::SECRETS_AT_ONCE, "secrets", why);
+        for key in self.secrets.keys() {
+            // It may become a file's name too.
+            let plain = key.len() <= 128 && key.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_');
+            let why = match () {
+                _ if key.is_empty() || !plain => "use up to 128 letters, digits or `_`",
+                _ if key.starts_with("MOORLINE_") || key == Template::DEVICES => "Moorline sets that one",
+                _ if self.env.contains_key(key) => "`env` sets it too",
+                _ => continue,
+            };
+            found.flag(
+                true,
+                "secrets",
+                format_args!("a secret's variable cannot be `{}`: {why}", clip(key, 80)),
+            );
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Constraint, GpuAsk, Placement, Priority, Resources, Target};
+use super::{Constraint, GpuAsk, Placement, Priority, Resources, SecretUse, Target};
 use crate::base::{Name, units};
 
 /// A workload as the operator declared it.
@@ -26,6 +26,8 @@ pub struct Template {
     pub runtime: RuntimeKind,
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// By variable.
+    pub secrets: BTreeMap<String, SecretUse>,
     /// A port without a number is chosen by the host.
     pub ports: BTreeMap<Name, Option<u16>>,
     pub connects_to: BTreeSet<Target>,
@@ -136,6 +138,7 @@ impl Spec {
             runtime,
             args: Vec::new(),
             env: BTreeMap::new(),
+            secrets: BTreeMap::new(),
             ports: BTreeMap::new(),
             connects_to: BTreeSet::new(),
             resources: Resources::default(),
@@ -189,6 +192,7 @@ impl Template {
         let Placement { require, prefer, spread, .. } = &self.placement;
         640 + text(&self.args)
             + self.env.iter().map(|(key, value)| key.len() + value.len() + 8).sum::<usize>()
+            + self.secrets.keys().map(|key| key.len() + 2 * Name::MAX + 8).sum::<usize>()
             + (self.ports.len()
                 + 2 * self.connects_to.len()
                 + self.resources.custom.len()

@@ -14,7 +14,7 @@ mod room;
 mod spread;
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use self::clearing::{Clearing, Hold};
@@ -81,6 +81,8 @@ pub struct Ask<'a> {
     pub priority: i32,
     /// No other host is considered.
     pub only: Option<NodeId>,
+    /// The only hosts that may be given its secrets.
+    pub entitled: Option<&'a BTreeSet<NodeId>>,
     /// Where the workloads in `together_with` are, in that order.
     pub company: &'a [&'a Spread],
     /// Hosts to leave out.
@@ -122,8 +124,8 @@ impl Listing {
 impl<'a> Ask<'a> {
     /// For a replica with no past, at the default priority.
     pub fn new(workload: &'a Name, template: &'a Arc<Template>) -> Self {
-        let (priority, only, company, shunned, home, cached, frees) = Default::default();
-        Self { workload, template, priority, only, company, shunned, home, cached, frees }
+        let (priority, only, entitled, company, shunned, home, cached, frees) = Default::default();
+        Self { workload, template, priority, only, entitled, company, shunned, home, cached, frees }
     }
 }
 
@@ -263,6 +265,7 @@ impl Engine {
         let rate = |node: &NodeId| self.score(ask, &need, spread, *self.slots.get(node)?).ok();
         let best = match (ask.only, ask.company.iter().min_by_key(|other| other.hosts.len())) {
             (Some(only), _) => rate(&only),
+            (None, _) if let Some(entitled) = ask.entitled => entitled.iter().filter_map(rate).min(),
             (None, Some(other)) => other.hosts.keys().filter_map(rate).min(),
             (None, None) if self.hooks.score.is_some() => self.scores(ask, &need, spread).min(),
             (None, None) => {

@@ -84,8 +84,8 @@ impl Pools {
         let same = |pool: &Pool| {
             let (a, b) = (&pool.rules.placement, &template.placement);
             pool.rules.runtime == template.runtime
-                && (a.min_tier, &a.require, &a.prefer, &a.host)
-                    == (b.min_tier, &b.require, &b.prefer, &b.host)
+                && pool.rules.min_tier() == template.min_tier()
+                && (&a.require, &a.prefer, &a.host) == (&b.require, &b.prefer, &b.host)
         };
         match self.0.iter().rposition(same) {
             Some(at) => self.0[at..].rotate_left(1),

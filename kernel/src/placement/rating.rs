@@ -7,7 +7,7 @@ use super::room::{Fit, Need, Order, Room};
 use super::{Ask, Choice, Engine, Host, Slot, Spread};
 use crate::api::{Lack, ScorePart};
 use crate::base::{Name, NodeId};
-use crate::model::{Gpu, Shortfall, Slice, Template, Tier, Unsuited, Usage};
+use crate::model::{Gpu, Shortfall, Slice, Template, Unsuited, Usage};
 
 /// Why a host cannot take a replica. They are looked for in this order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,6 +16,8 @@ pub enum Objection {
     Tier,
     Unsuited(Unsuited),
     Reserved,
+    /// It may not be given one of the secrets.
+    Unentitled,
     /// It lacks this workload of `together_with`.
     Without(Name),
     Short(Shortfall),
@@ -79,7 +81,7 @@ impl Host {
         let (profile, placement) = (self.listing.profile(), &template.placement);
         if !self.listing.open {
             Err(Objection::Closed)
-        } else if self.listing.tier < placement.min_tier.max(Tier::Paired) {
+        } else if self.listing.tier < template.min_tier() {
             Err(Objection::Tier)
         } else if let Some(why) = template.unsuited(self.id, profile) {
             Err(Objection::Unsuited(why))
@@ -96,6 +98,9 @@ impl Host {
             return Err(Objection::Unsuited(Unsuited::OtherHost));
         }
         let unmet = self.suits(ask.template)?;
+        if ask.entitled.is_some_and(|entitled| !entitled.contains(&self.id)) {
+            return Err(Objection::Unentitled);
+        }
         let mut company = ask.template.placement.together_with.iter().zip(ask.company);
         let absent = company.find(|(name, other)| !other.is_on(self.id) || !self.usage.has(name));
         absent.map_or(Ok(unmet), |(name, _)| Err(Objection::Without(name.clone())))

@@ -49,6 +49,7 @@ fn spec() -> Spec {
     let template = spec.template_mut();
     template.args = vec!["-v".into()];
     template.env = [("A".into(), "b".into())].into();
+    template.secrets = [("B".into(), SecretUse { name: secret(), file: true })].into();
     template.ports = [(Name::lossy("http"), Some(80)), (Name::lossy("any"), None)].into();
     template.connects_to = ["db".parse().unwrap(), "cache:main".parse().unwrap()].into();
     template.resources = facts().capacity;
@@ -75,6 +76,10 @@ fn spec() -> Spec {
     spec
 }
 
+fn secret() -> SecretName {
+    "db/password".parse().unwrap()
+}
+
 fn slices() -> Vec<Slice> {
     vec![Slice { device: Name::lossy("GPU-1"), parts: Gpu::WHOLE / 4 }]
 }
@@ -95,6 +100,7 @@ fn outcomes() -> Vec<Outcome> {
         Refusal::Runtime(RuntimeKind::Custom(Name::lossy("vm"))),
         Refusal::Rule("r".into()),
         Refusal::Owner("o".into()),
+        Refusal::Withheld("w".into()),
     ];
     let refused = refusals.into_iter().chain(lacks.map(Refusal::Room)).map(Outcome::Refused);
     refused
@@ -174,6 +180,21 @@ fn messages_keep_their_bytes() {
         ToHost::Routes(routes()),
         ToHost::Revoked(host),
         ToHost::Duplicate(Site(1)),
+        ToHost::Secrets {
+            session,
+            grants: vec![
+                (
+                    FENCE,
+                    Ok(SealedSecrets::new(
+                        host,
+                        FENCE,
+                        &[("B".into(), b"x".to_vec().into())].into(),
+                        [1; 32],
+                    )),
+                ),
+                (FENCE, Err("why".into())),
+            ],
+        },
     ];
     let up = [
         ToController::Knock(VERSION),
@@ -194,6 +215,7 @@ fn messages_keep_their_bytes() {
         ToController::Inventory { session, held: vec![FENCE], assignments: desired.run },
         ToController::Superseded { epoch: 1 },
         ToController::Join { session, pass: token().pass, proof: token().prove(CLUSTER, host) },
+        ToController::NeedSecrets { session, fences: vec![FENCE] },
     ];
     check("to-host", Kind::Message, &down.map(Message::ToHost));
     check("to-controller", Kind::Message, &up.map(Message::ToController));
@@ -361,6 +383,24 @@ fn log_entries_keep_their_bytes() {
     ];
     let designate =
         Designate { after: 1, holder: Some((workload(), 2, data_key.encrypt("p", b"x", entropy))) };
+    let (value, wraps) = (data_key.encrypt("p", b"x", entropy), || {
+        [(node, data_key.wrap(node, &mut Entropy::new(&[2; 32])))].into()
+    });
+    let slots = [Slot::SigningKey, Slot::JoinSecret, Slot::Ingress, Slot::Secret(secret())];
+    let rotation = [
+        RotationCommand::Ask,
+        RotationCommand::Begin(wraps()),
+        RotationCommand::Move(slots.map(|slot| (slot, value.clone())).into()),
+        RotationCommand::Finish(wraps()),
+    ];
+    let write = SecretWrite {
+        name: secret(),
+        value: Some(value),
+        if_revision: Some(1),
+        workloads: Some([workload()].into()),
+        hosts: Some([node].into()),
+        roll: true,
+    };
     let seats = [
         SeatCommand::Add {
             node,
@@ -383,7 +423,8 @@ fn log_entries_keep_their_bytes() {
         .chain(seats.map(Command::Seat))
         .chain(recovery.map(Command::Recovery))
         .chain(admission.map(Command::Admission))
-        .chain([Command::Ingress(designate)])
+        .chain([Command::Ingress(designate), Command::Secret(SecretCommand::Write(vec![write]))])
+        .chain(rotation.map(SecretCommand::Rotation).map(Command::Secret))
         .chain([Command::Audit(AuditCommand::Refused { subject: "s".into(), detail: "d".into() })]);
     let keys = Box::new(FirstKeys::new([(node, node)].into_iter(), entropy));
     let founding =

@@ -19,6 +19,10 @@ impl Serialize for Workload {
             .ports
             .iter()
             .map(|(name, port)| (name.to_string(), port.map_or(json!("auto"), Value::from)));
+        let secrets = template.secrets.iter().map(|(variable, secret)| {
+            let name = json!(secret.name.to_string());
+            (variable.clone(), if secret.file { json!({"file": name}) } else { name })
+        });
         let what = match &template.runtime {
             RuntimeKind::Process => json!({"name": spec.name, "command": template.args}),
             RuntimeKind::Task(task) => json!({"name": spec.name, "task": task, "args": template.args}),
@@ -28,6 +32,7 @@ impl Serialize for Workload {
         };
         let how = json!({
             "env": template.env,
+            "secrets": secrets.collect::<Map<_, _>>(),
             "ports": ports.collect::<Map<_, _>>(),
             "connects_to": template.connects_to.iter().map(ToString::to_string).collect::<Vec<_>>(),
             "replicas": match spec.replicas {

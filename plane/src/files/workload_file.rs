@@ -5,7 +5,7 @@ use std::path::Path;
 
 use moorline_kernel::base::{Error, Name};
 use moorline_kernel::model::{
-    Check, Probe, Replicas, Restart, RestartPolicy, RuntimeKind, Spec, Template, Update,
+    Check, Probe, Replicas, Restart, RestartPolicy, RuntimeKind, SecretUse, Spec, Template, Update,
 };
 
 use super::document::{self, Item, Value};
@@ -21,6 +21,7 @@ const KEYS: &[&str] = &[
     "runtime",
     "args",
     "env",
+    "secrets",
     "ports",
     "connects_to",
     "replicas",
@@ -145,6 +146,13 @@ fn template(field: Field, template: &mut Template, reader: &mut Reader) {
                 template.env.extend(reader.word(variable).map(|value| (variable.key.to_owned(), value)));
             }
         }
+        "secrets" => {
+            for variable in reader.table(field) {
+                template
+                    .secrets
+                    .extend(secret(variable, reader).map(|secret| (variable.key.to_owned(), secret)));
+            }
+        }
         "ports" => {
             for port in reader.table(field) {
                 let number = if Reader::is(port, "auto") {
@@ -190,6 +198,16 @@ fn command(field: Field, reader: &mut Reader) -> Vec<String> {
         return reader.expected(field, advice).unwrap_or_default();
     }
     reader.list(field).into_iter().filter_map(|arg| reader.word(arg)).collect()
+}
+
+fn secret(field: Field, reader: &mut Reader) -> Option<SecretUse> {
+    if !matches!(field.item.value, Value::Table(_)) {
+        return Some(SecretUse { name: reader.parsed(field)?, file: false });
+    }
+    match reader.table(field)[..] {
+        [only] if only.key == "file" => Some(SecretUse { name: reader.parsed(only)?, file: true }),
+        _ => reader.expected(field, "a secret's name, or { file = \"NAME\" }"),
+    }
 }
 
 fn restart(field: Field, restart: &mut Restart, reader: &mut Reader) {

@@ -7,6 +7,7 @@ mod logs;
 mod nodes;
 mod peers;
 mod placement;
+mod secrets;
 mod services;
 mod workloads;
 
@@ -22,6 +23,7 @@ pub use self::events::Events;
 pub use self::logs::{LogLine, Logs};
 pub use self::peers::ApplyPeers;
 pub use self::placement::Rebalance;
+pub use self::secrets::Secret;
 pub use self::services::Endpoints;
 pub use self::workloads::{ApplyAll, Deployment};
 use crate::admin;

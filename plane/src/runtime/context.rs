@@ -106,6 +106,12 @@ impl Context {
         self.0.prepared.env.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
     }
 
+    /// The value of the [secret](crate::Workload::secret) that the workload names by this variable. It stays
+    /// the same for the life of the instance. Other secrets cannot be asked for.
+    pub fn secret(&self, variable: &str) -> Option<&[u8]> {
+        self.0.launch.secrets.get(variable).map(|value| &**value)
+    }
+
     /// The ids of the GPUs that the instance was given, whole or in part. Nothing keeps it from the others.
     pub fn gpus(&self) -> impl ExactSizeIterator<Item = &str> {
         self.0.launch.assignment.gpus.iter().map(|slice| &*slice.device)

@@ -92,6 +92,25 @@ impl Workload {
         self.edit(|template, _| drop(template.env.insert(key.into(), value.into())))
     }
 
+    /// Gives it a [secret](crate::Plane::set_secret): a process in this variable, and a task through
+    /// [`Context::secret`](crate::Context::secret). It then runs only on `pinned` hosts.
+    pub fn secret(self, variable: impl Into<String>, name: &str) -> Self {
+        self.use_secret(variable.into(), name, false)
+    }
+
+    /// Like [`secret`](Self::secret), but a process gets an owner-only file, whose path is in the variable.
+    pub fn secret_file(self, variable: impl Into<String>, name: &str) -> Self {
+        self.use_secret(variable.into(), name, true)
+    }
+
+    fn use_secret(self, variable: String, name: &str, file: bool) -> Self {
+        self.edit(|template, mistakes| {
+            template
+                .secrets
+                .extend(mistakes.note(name.parse()).map(|name| (variable, model::SecretUse { name, file })))
+        })
+    }
+
     /// Names a port: a fixed number, or `None` for one that the host picks.
     pub fn port(self, name: &str, number: impl Into<Option<u16>>) -> Self {
         self.edit(|template, mistakes| _ = template.ports.insert(mistakes.name(name), number.into()))

@@ -173,7 +173,7 @@ impl World {
     /// Every controller can open what is kept under the data key, and nobody else has a wrap of it.
     pub(super) fn locked_out(&self, node: Node, ledger: &Ledger) -> Option<String> {
         let (cluster, identity) = (&ledger.cluster, &self.machines[node].identity);
-        if !cluster.wraps.keys().eq(cluster.roster.seats.keys()) {
+        if !cluster.vault.wraps.keys().eq(cluster.roster.seats.keys()) {
             return Some("the data key is not sealed to exactly the controllers".into());
         }
         let opened = ledger.data_key(identity).and_then(|key| cluster.door.signer()?.open(&key));

@@ -8,7 +8,7 @@ use moorline_kernel::ledger::{
     WorkloadCommand,
 };
 use moorline_kernel::limits;
-use moorline_kernel::model::{Outcome, Replicas, Tier};
+use moorline_kernel::model::{Outcome, Refusal, Replicas, Tier};
 
 use super::model::{Model, Placement};
 use crate::coverage::Sign;
@@ -39,15 +39,16 @@ impl World {
             Body::Commands { seq, commands } if (reign, seq - 1) == model.reign => {
                 (model.reign.1, model.time_ms) = (seq, time_ms);
                 for (asker, command) in commands {
-                    if let Some(asker) = asker {
-                        if !self.counts(&asker, &command) {
+                    if let Some(asker) = &asker {
+                        if !self.counts(asker, &command) {
                             continue;
                         }
                         self.operator_spoke(&command);
                     }
-                    self.check_command(command, made_at);
+                    self.check_command(command, asker.as_ref().map_or("", |asker| &asker.actor), made_at);
                 }
                 self.note_trusted();
+                self.checkers.model.note_entitlements();
                 self.timeline.tiers(
                     self.now,
                     self.machines.iter().map(|machine| self.checkers.model.tier(machine.id)),
@@ -67,7 +68,7 @@ impl World {
         }
     }
 
-    fn check_command(&mut self, command: Command, made_at: Duration) {
+    fn check_command(&mut self, command: Command, actor: &str, made_at: Duration) {
         let model = &mut self.checkers.model;
         model.declared.stale |=
             matches!(command, Command::Trust(_) | Command::Admission(_) | Command::Seat(_));
@@ -111,6 +112,7 @@ impl World {
             Command::Ingress(command) => {
                 model.declared.ingresses.extend(command.holder.map(|(name, ..)| name))
             }
+            Command::Secret(command) => self.check_secret_command(command, actor),
             Command::Seat(command) => self.check_seat(command),
             Command::Recovery(_) => {}
             Command::Workload(WorkloadCommand::Abandon { .. }) => self.coverage.hit(Sign::AutoRollback),
@@ -174,6 +176,7 @@ impl World {
                     recovered: false,
                 };
                 model.placements.insert(fence, placement);
+                model.note_placed(fence);
                 model.changed_at = self.now;
                 if let Some(higher) = higher {
                     self.violate("fences-rise", None, format!("fence {fence} was given out after {higher}"));
@@ -210,6 +213,7 @@ impl World {
                     .into_iter()
                     .for_each(|p| (p.ended, p.ended_in) = (true, Some(entry)));
                 match outcome {
+                    Outcome::Refused(Refusal::Withheld(_)) => self.coverage.hit(Sign::SecretWithheld),
                     Outcome::Refused(_) => self.coverage.hit(Sign::Refused),
                     Outcome::LeaseExpired => self.coverage.hit(Sign::LeaseExpired),
                     _ => {}
@@ -237,6 +241,7 @@ impl World {
                     .then(|| self.locked_out(node, ledger))?
                     .map(|why| ("controllers-hold-the-data-key", why))
             })
+            .or_else(|| self.unreadable_secret(node, ledger).map(|why| ("secrets-stay-readable", why)))
             .or_else(|| self.repeated_effect(ledger).map(|why| ("calls-take-effect-once", why)))
             .or_else(|| self.excess(node, ledger, thorough).map(|why| ("state-is-bounded", why)));
         if thorough && ledger.audit.keys().next() > Some(&1) {

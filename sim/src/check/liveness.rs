@@ -133,6 +133,9 @@ impl World {
             .leader
             .and_then(|leader| self.machines[leader].kernel()?.ledger())
             .ok_or("there is no leader")?;
+        if ledger.cluster.vault.due || ledger.cluster.vault.oldest < ledger.cluster.vault.newest {
+            return Err("the data key is still being rotated".into());
+        }
         for info in &instances {
             let Some((name, row)) = ledger.workloads.get_key_value(&*info.workload) else { continue };
             if info.state == InstanceState::Pending
@@ -192,6 +195,7 @@ impl World {
         };
         let instances = || machine.runtime.instances.values();
         self.checkers.model.nodes.get(&machine.id).is_some_and(allowed)
+            && self.checkers.model.may_have_secrets(name, template, machine.id)
             && machine.facts.runtimes.contains(&template.runtime)
             && template
                 .placement

@@ -14,6 +14,7 @@ mod placement;
 mod rollout;
 mod running;
 mod seats;
+mod secrets;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -24,6 +25,7 @@ use moorline_kernel::model::Fence;
 use serde::Serialize;
 
 use self::model::Model;
+pub(crate) use self::secrets::secret_value;
 
 /// An invariant that broke.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

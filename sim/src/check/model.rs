@@ -17,6 +17,7 @@ pub(crate) struct Model {
     pub began: u64,
     pub seats: super::seats::Seats,
     pub admission: super::admission::Admission,
+    pub vault: super::secrets::Vault,
     pub declared: super::access::Declared,
     /// The workloads that each key has ever been given.
     pub hosted: BTreeSet<(NodeId, Name)>,

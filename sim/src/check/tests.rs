@@ -76,7 +76,13 @@ impl World {
         let run = RunId { fence: Fence::new(fence), restarts: 0 };
         self.command(
             node,
-            RuntimeCommand::Start(Launch { run, assignment, ports: Default::default(), lease: None }),
+            RuntimeCommand::Start(Launch {
+                run,
+                assignment,
+                ports: Default::default(),
+                lease: None,
+                secrets: Default::default(),
+            }),
         );
     }
 
@@ -374,7 +380,7 @@ fn a_controller_that_cannot_open_the_data_key_and_a_clone_that_goes_unnoticed_ar
     assert_eq!(world.locked_out(C0, &ledger), None);
     let wrap =
         DataKey::new([1; 32]).wrap(world.machines[C0].identity.opener().id(), &mut Entropy::new(&[2; 32]));
-    ledger.cluster.wraps.insert(world.machines[C0].id, wrap);
+    ledger.cluster.vault.wraps.insert(world.machines[C0].id, wrap);
     assert!(world.locked_out(C0, &ledger).is_some());
 
     world.machines[H0].dials = true;

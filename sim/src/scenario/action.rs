@@ -80,6 +80,13 @@ pub enum Action {
     Revoke { node: String },
     /// Makes a workload the ingress, quoting what the leader has now.
     Ingress { name: String },
+    /// Sets a secret to a value that is new each time, limited to `workload` and to the hosts in `list` unless they
+    /// are empty. If `quoted`, it quotes the revision that the leader has now.
+    SetSecret { name: String, workload: String, list: Vec<String>, quoted: bool, roll: bool },
+    /// Removes a secret.
+    RemoveSecret { name: String },
+    /// Rotates the data key.
+    RotateDataKey,
     /// Replaces the peer list. An entry is `NODE/TIER`, `NODE/TIER/key` or `NODE/TIER/key-only`.
     Peers { list: Vec<String>, keep: Vec<String> },
     /// Forgets the binding of the node's address.

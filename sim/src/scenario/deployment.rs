@@ -48,6 +48,8 @@ pub struct Deployment {
     pub serves: bool,
     /// If not empty, the workload that it connects to.
     pub calls: String,
+    /// If not empty, the secret that it names.
+    pub secret: String,
     /// It needs the tier `pinned`.
     pub pinned: bool,
     /// If not empty, the zone that it needs: `a` (even hosts) or `b`.
@@ -77,7 +79,8 @@ impl Deployment {
         };
         let base =
             base.env("SIM", behaviour).env("VERSION", self.version.to_string()).replicas(self.replicas);
-        let options: [(bool, &dyn Fn(Workload) -> Workload); 14] = [
+        let options: [(bool, &dyn Fn(Workload) -> Workload); 15] = [
+            (!self.secret.is_empty(), &|w| w.secret("SECRET", &self.secret)),
             (self.serves, &|w| w.port("api", None)),
             (!self.calls.is_empty(), &|w| w.connects_to(&self.calls)),
             (self.every_host, &Workload::every_host),

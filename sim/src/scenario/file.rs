@@ -13,7 +13,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use moorline::{Error, ErrorCode};
-use moorline_kernel::model::Facts;
+use moorline_kernel::model::{Facts, SecretName};
 use serde_json::{Map, Value, json};
 
 use super::{Action, Scenario, Setup};
@@ -143,6 +143,9 @@ impl Action {
             }
             Self::Label { key, value, .. } => Facts::validate_labels(&[(key.clone(), value.clone())].into())
                 .map_err(|error| error.to_string()),
+            Self::SetSecret { name, .. } | Self::RemoveSecret { name } => {
+                name.parse::<SecretName>().map(drop).map_err(|error| error.to_string())
+            }
             Self::Drift { percent, .. } if percent.unsigned_abs() > 90 => {
                 Err("a drift is at most 90 percent".into())
             }

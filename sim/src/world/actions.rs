@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use moorline_kernel::api::{Departure, Request};
+use moorline_kernel::api::{Departure, NewSecret, Request, SecretRequest};
 use moorline_kernel::base::{Identity, Name};
 use moorline_kernel::ledger::Hold;
-use moorline_kernel::model::{MoveAfter, Replicas, Timing};
+use moorline_kernel::model::{MoveAfter, Replicas, SecretName, Timing};
 use moorline_kernel::port::{Input, NetEvent};
 
 use super::network::Weather;
 use super::{Node, World, address};
+use crate::check::secret_value;
 use crate::coverage::Sign;
 use crate::{Action, Aim, DiskFault, RuntimeFault};
 
@@ -56,6 +57,7 @@ impl World {
     /// The call that an operator's action stands for.
     pub fn operation(&self, action: &Action) -> Option<Request> {
         let id = |name: &str| self.machines[self.node(name)].id;
+        let secret = |name: &str| name.parse::<SecretName>().unwrap_or_else(|error| panic!("{error}"));
         let hold = |node: &str, hold| Request::SetHold { node: id(node).to_string(), hold };
         Some(match action {
             Action::Peers { list, keep } => Request::ApplyPeers {
@@ -97,6 +99,26 @@ impl World {
                 let designation = ledger.map_or(0, |ledger| ledger.cluster.ingress.designation);
                 Request::SetIngress { workload: Some((Name::lossy(name), revision)), designation }
             }
+            Action::SetSecret { name, workload, list, quoted, roll } => {
+                let name = secret(name);
+                let ledger = self.log.leader.and_then(|leader| self.machines[leader].kernel()?.ledger());
+                let revision =
+                    ledger.and_then(|ledger| ledger.secrets.get(&name)).map_or(0, |row| row.revision);
+                Request::Secret(SecretRequest::Set(vec![NewSecret {
+                    value: secret_value(&name, &self.operator.next_actor()).into(),
+                    name,
+                    if_revision: quoted.then_some(revision),
+                    workloads: Some(
+                        (!workload.is_empty()).then(|| Name::lossy(workload)).into_iter().collect(),
+                    ),
+                    hosts: Some(list.iter().map(|host| id(host).to_string()).collect()),
+                    roll: *roll,
+                }]))
+            }
+            Action::RemoveSecret { name } => {
+                Request::Secret(SecretRequest::Remove { name: secret(name), if_revision: None })
+            }
+            Action::RotateDataKey => Request::Secret(SecretRequest::Rotate),
             Action::Read => Request::Timing,
             Action::Disable { node } => hold(node, Some(Hold::Disabled)),
             Action::Enable { node } => hold(node, None),

@@ -174,6 +174,7 @@ impl World {
     /// Hands one of a node's effects to its port.
     pub fn perform(&mut self, node: Node, effect: Effect) {
         self.trace.update(&(self.now.as_micros() as u64 ^ (node as u64) << 48).to_le_bytes());
+        self.check_for_leaks(node, &effect);
         match effect {
             Effect::Net(command) => self.network_command(node, command),
             Effect::Log(command) => self.log_command(node, command),

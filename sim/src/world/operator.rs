@@ -28,6 +28,11 @@ pub(crate) struct Operator {
 }
 
 impl Operator {
+    /// Whom the audit log will name for the next call.
+    pub fn next_actor(&self) -> String {
+        format!("call {}", self.calls + 1)
+    }
+
     pub fn forget_calls_to(&mut self, node: Node) {
         self.waiting.retain(|_, (to, _)| *to != node);
     }
@@ -78,6 +83,7 @@ impl World {
     }
 
     pub fn request_of(&mut self, node: Node, request: Request) -> CallId {
+        let actor = self.operator.next_actor();
         self.operator.calls += 1;
         let id = CallId(self.operator.calls);
         let writes =
@@ -91,11 +97,7 @@ impl World {
         if request == Request::Timing {
             self.checkers.calls.begin_read(id);
         }
-        self.send(
-            Duration::ZERO,
-            node,
-            Input::Call { id, actor: format!("call {}", id.0), request: Box::new(request) },
-        );
+        self.send(Duration::ZERO, node, Input::Call { id, actor, request: Box::new(request) });
         id
     }
 

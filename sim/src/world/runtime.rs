@@ -173,7 +173,7 @@ impl World {
         }
     }
 
-    fn start(&mut self, node: Node, Launch { run, assignment, lease, .. }: Launch) {
+    fn start(&mut self, node: Node, Launch { run, assignment, lease, secrets, .. }: Launch) {
         self.trace.update(&run.fence.get().to_le_bytes());
         let (machine, fence) = (&mut self.machines[node], run.fence);
         if let Some(live) =
@@ -191,6 +191,7 @@ impl World {
         let keeper =
             lease.filter(|_| instance.is_process()).map(|lease| machine.clock.until(self.now, lease.stop_at));
         machine.runtime.instances.insert(fence, instance);
+        self.check_secrets(node, fence, &secrets);
         self.check_launch(node, fence);
         let delay = self.dice.millis(1..=20);
         match fault {

@@ -9,6 +9,7 @@ mod joining;
 mod placement;
 mod priority;
 mod scenario_files;
+mod secrets;
 mod services;
 mod supervision;
 mod trace;

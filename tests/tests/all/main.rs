@@ -17,6 +17,7 @@ mod peer_watch;
 mod placement;
 mod reach;
 mod restarts;
+mod secrets;
 mod seeds;
 mod services;
 mod state_dir;

@@ -169,8 +169,9 @@ impl Surveyor<'_> {
                 return false;
             };
             // Demotion, `disable` and reserving a host evict nothing, so what is there stays wanted.
-            let open =
-                host.admits(template.placement.min_tier) && !template.placement.is_shut_out_of(profile);
+            let open = host.admits(template.min_tier())
+                && !template.placement.is_shut_out_of(profile)
+                && self.ledger.secret_kept_from(template, node).is_none();
             (open || survey.members.iter().any(|m| m.node == node))
                 && self.fleet.contacts[&node].drain.is_none()
         };
@@ -208,7 +209,7 @@ impl Surveyor<'_> {
         };
         let parked = match survey.only {
             Some(node) => {
-                let admits = self.ledger.nodes[&node].admits(self.row.template().placement.min_tier);
+                let admits = self.ledger.nodes[&node].admits(self.row.template().min_tier());
                 !admits || self.fleet.contacts[&node].health == Health::Offline
             }
             None => !members.is_empty() && members.iter().all(|member| member.offline),

@@ -7,15 +7,17 @@ use std::io;
 use std::time::Duration;
 
 use moorline_kernel::base::codec::{self, Kind};
-use moorline_kernel::model::{Exit, Ports};
+use moorline_kernel::model::{Exit, Ports, Secrets};
 use moorline_kernel::port::{LeaseEnd, RunId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use zeroize::{Zeroize, Zeroizing};
 
 pub(crate) const SOCKET: &str = "keeper.sock";
 /// Holds the `(RunId, Exit)` of the last run, for a host that was not there to hear it.
 pub(crate) const EXIT: &str = "exit";
-const LONGEST: usize = 1 << 20;
+/// Room for a workload's text and all its secrets.
+const LONGEST: usize = 4 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToKeeper {
@@ -44,6 +46,8 @@ pub(crate) struct Job {
     pub ports: Ports,
     pub args: Vec<String>,
     pub env: BTreeMap<String, OsString>,
+    /// Further variables.
+    pub secrets: Secrets,
     pub home: OsString,
     /// A user id and a group id.
     pub user: Option<(u32, u32)>,
@@ -60,9 +64,9 @@ pub(crate) struct Dirs {
     pub logs: OsString,
 }
 
-pub(crate) fn frame(message: &impl Serialize) -> Vec<u8> {
-    let body = codec::encode(Kind::Keeper, message);
-    [&(body.len() as u32).to_le_bytes()[..], &body].concat()
+pub(crate) fn frame(message: &impl Serialize) -> Zeroizing<Vec<u8>> {
+    let body = codec::encode_plain(Kind::Keeper, message);
+    [&(body.len() as u32).to_le_bytes()[..], &body].concat().into()
 }
 
 /// Takes the first message off `buffer`, if all of it has arrived.
@@ -75,6 +79,7 @@ pub(crate) fn take<T: DeserializeOwned>(buffer: &mut Vec<u8>) -> io::Result<Opti
     }
     let Some(body) = buffer.get(4..4 + length) else { return Ok(None) };
     let message = codec::decode(Kind::Keeper, body).map_err(io::Error::other)?;
+    buffer[..4 + length].zeroize();
     buffer.drain(..4 + length);
     Ok(Some(message))
 }

@@ -1,7 +1,9 @@
 //! The keeper's own process, from start to finish.
 
+use std::ffi::OsStr;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -16,6 +18,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::FdFlags;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
+use zeroize::Zeroizing;
 
 use super::log_files::Writer;
 use super::protocol::{self, FromKeeper, Job, ToKeeper};
@@ -116,10 +119,20 @@ fn close_inherited() {
 }
 
 fn fill(stream: &mut UnixStream, buffer: &mut Vec<u8>) -> io::Result<()> {
-    let mut chunk = [0; 4096];
-    match stream.read(&mut chunk)? {
+    let mut chunk = Zeroizing::new([0; 4096]);
+    match stream.read(&mut *chunk)? {
         0 => Err(io::ErrorKind::UnexpectedEof.into()),
-        length => buffer.write_all(&chunk[..length]),
+        length => {
+            // A job holds secrets, and a buffer that grew in place would leave a copy of them behind.
+            if buffer.capacity() < buffer.len() + length {
+                let old = Zeroizing::new(std::mem::replace(
+                    buffer,
+                    Vec::with_capacity(2 * (buffer.len() + length)),
+                ));
+                buffer.extend_from_slice(&old);
+            }
+            buffer.write_all(&chunk[..length])
+        }
     }
 }
 
@@ -142,9 +155,11 @@ impl Keeper {
     }
 
     fn spawn(&mut self) -> io::Result<()> {
+        let secrets = std::mem::take(&mut self.job.secrets);
         let job = &self.job;
         let mut command = Command::new(&job.args[0]);
         command.args(&job.args[1..]).env_clear().envs(&job.env).current_dir(&job.home).process_group(0);
+        command.envs(secrets.iter().map(|(variable, value)| (variable, OsStr::from_bytes(value))));
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         if let Some(dirs) = &job.dirs {
             let (reader, writer) = io::pipe()?;

@@ -80,10 +80,19 @@ impl Processes {
         }
         let taken = |port| self.runs.values().any(|other| other.ports.values().any(|p| *p == port));
         let job = self.site.job(launch, launch::prepare(launch, machine::pick_port, taken)?);
-        let (site, workload) = (self.site.clone(), launch.assignment.workload.clone());
+        if let Some((variable, _)) = job.secrets.iter().find(|(_, value)| value.contains(&0)) {
+            return Err(Exit::failed(&format!(
+                "the secret for {variable} holds a NUL byte, which no variable can; deliver it as a file"
+            )));
+        }
+        let (site, workload, files) =
+            (self.site.clone(), launch.assignment.workload.clone(), site::secrets(launch, true));
         self.watch(run, job.ports.clone(), Some(job.clone()), async move {
-            let spawned =
-                blocking(move || site.spawn(&job, Some(&workload)).map(|keeper| (keeper, job))).await;
+            let spawned = blocking(move || {
+                site.write_secrets(run.fence, &files)?;
+                site.spawn(&job, Some(&workload)).map(|keeper| (keeper, job))
+            })
+            .await;
             let (keeper, job) =
                 spawned.map_err(|error| Exit::failed(&format!("cannot start a keeper: {error}")))?;
             Link::begin(keeper, job).await

@@ -5,6 +5,7 @@
 //! instances/FENCE/keeper.sock  the keeper's socket
 //! instances/FENCE/exit         how the last run ended
 //! instances/FENCE/ingress       the gateway's URL and credential, while the workload is the ingress
+//! instances/FENCE/secret.NAME  a secret that is delivered as a file
 //! logs/FENCE/                  output, kept as long as the ledger remembers the instance
 //! cache/WORKLOAD/              MOORLINE_CACHE
 //! ```
@@ -21,7 +22,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
-use moorline_kernel::model::{Exit, Fence};
+use moorline_kernel::model::{Exit, Fence, Secrets};
 use moorline_kernel::port::{Launch, RunId};
 use rustix::process::{Signal, geteuid, kill_process};
 
@@ -122,12 +123,18 @@ impl Site {
         let env = (defaults.chain(ours).map(|(key, value)| (key.to_owned(), value)))
             .chain(ports.iter().map(port))
             .chain(env.into_iter().map(|(key, value)| (key, value.into())))
+            .chain(
+                secrets(launch, true)
+                    .into_keys()
+                    .map(|variable| (variable.clone(), self.secret_file(fence, &variable).into())),
+            )
             .collect();
         Job {
             run: launch.run,
             ports,
             args,
             env,
+            secrets: secrets(launch, false),
             home: home.into(),
             user: self.user,
             memory_limit: assignment.template.memory_limit,
@@ -168,11 +175,26 @@ impl Site {
     pub fn entrust(&self, fence: Fence, url: Option<String>) -> io::Result<()> {
         let path = self.instance(fence).join(INGRESS);
         let Some(url) = url else { return absent_is_fine(fs::remove_file(path)) };
+        self.hand_over(fence, &path, url.as_bytes())
+    }
+
+    fn secret_file(&self, fence: Fence, variable: &str) -> PathBuf {
+        self.instance(fence).join(format!("secret.{variable}"))
+    }
+
+    pub fn write_secrets(&self, fence: Fence, files: &Secrets) -> io::Result<()> {
+        files.iter().try_for_each(|(variable, value)| {
+            self.hand_over(fence, &self.secret_file(fence, variable), value)
+        })
+    }
+
+    /// Replaces a file in the instance's directory with one that only its user can read.
+    fn hand_over(&self, fence: Fence, path: &Path, bytes: &[u8]) -> io::Result<()> {
         self.passage(&self.instance(fence))?;
-        let draft = path.with_extension("new");
+        let draft = path.with_added_extension("new");
         absent_is_fine(fs::remove_file(&draft))?;
         let mut file = private_file().create_new(true).open(&draft)?;
-        file.write_all(url.as_bytes())?;
+        file.write_all(bytes)?;
         self.user.map_or(Ok(()), |(uid, gid)| std::os::unix::fs::fchown(&file, Some(uid), Some(gid)))?;
         fs::rename(draft, path)
     }
@@ -214,6 +236,16 @@ impl Site {
     pub fn forget(&self, fence: Fence, cache: Option<PathBuf>) {
         [self.instance(fence), self.logs(fence)].iter().chain(&cache).for_each(|dir| remove_tree(dir));
     }
+}
+
+/// Those of an instance's secrets that are delivered as files, or the others.
+pub(super) fn secrets(launch: &Launch, files: bool) -> Secrets {
+    let named = &launch.assignment.template.secrets;
+    let wanted = launch
+        .secrets
+        .iter()
+        .filter(|(variable, _)| named.get(*variable).is_some_and(|one| one.file == files));
+    wanted.map(|(variable, value)| (variable.clone(), value.clone())).collect()
 }
 
 /// Removes a tree, even one in which a tool has left read-only directories.

@@ -3,6 +3,7 @@
 
 mod admission;
 mod operations;
+mod secrets;
 
 use std::time::Duration;
 
@@ -42,6 +43,7 @@ const OPERATIONS: &[Kind] = &[
     Generator::invitations,
     Generator::revocation,
     Generator::ingress,
+    Generator::secrets,
 ];
 
 struct Generator {

@@ -33,7 +33,7 @@ fn launch(kind: &RuntimeKind, run: RunId, crashes: bool) -> Launch {
         template: spec.template,
         lease: None,
     };
-    Launch { run, assignment, ports: Default::default(), lease: None }
+    Launch { run, assignment, ports: Default::default(), lease: None, secrets: Default::default() }
 }
 
 struct Task;

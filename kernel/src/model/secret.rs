@@ -1,0 +1,88 @@
+//! How a workload names its secrets, and how their values reach one instance.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Fence, Template, Tier};
+use crate::base::codec::{self, Kind};
+use crate::base::{Error, ErrorCode, Identity, Name, NodeId, Plain, Sealed, clip};
+
+/// `scope/name`, or a name alone.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SecretName {
+    scope: Option<Name>,
+    name: Name,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SecretUse {
+    pub name: SecretName,
+    /// A process gets a file, and the variable holds its path.
+    pub file: bool,
+}
+
+/// One instance's secrets, by variable.
+pub type Secrets = BTreeMap<String, Plain>;
+
+/// [`Secrets`] that only one host can open, and only for one instance.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SealedSecrets(Sealed);
+
+impl SecretName {
+    /// What its value is encrypted for.
+    pub fn purpose(&self) -> String {
+        format!("moorline/secret/1 {self}")
+    }
+}
+
+impl FromStr for SecretName {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let (scope, name) = text.split_once('/').map_or((None, text), |(scope, name)| (Some(scope), name));
+        match (scope.map(str::parse).transpose(), name.parse()) {
+            (Ok(scope), Ok(name)) => Ok(Self { scope, name }),
+            // What follows `=` is most likely the value.
+            _ => Err(ErrorCode::Invalid.with(format!(
+                "`{}` is not a secret's name: write NAME or SCOPE/NAME, each of 1 to 63 letters, digits, \
+                 `-`, `_` or `.`, starting with a letter or digit",
+                clip(text.split_inclusive('=').next().unwrap_or_default(), 80)
+            ))),
+        }
+    }
+}
+
+impl fmt::Display for SecretName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.scope.iter().try_for_each(|scope| write!(f, "{scope}/"))?;
+        f.write_str(&self.name)
+    }
+}
+
+impl SealedSecrets {
+    pub fn new(opener: NodeId, fence: Fence, secrets: &Secrets, entropy: [u8; 32]) -> Self {
+        Self(Sealed::new(opener, &Self::purpose(fence), &codec::encode_plain(Kind::Record, secrets), entropy))
+    }
+
+    pub fn open(&self, host: &Identity, fence: Fence) -> Option<Secrets> {
+        codec::decode(Kind::Record, &self.0.open(&host.opener(), &Self::purpose(fence))?).ok()
+    }
+
+    fn purpose(fence: Fence) -> String {
+        format!("moorline/instance-secrets/1 {fence}")
+    }
+}
+
+impl Template {
+    /// The lowest tier that may run it, whatever less its placement asks for.
+    pub fn min_tier(&self) -> Tier {
+        self.placement.min_tier.max(if self.secrets.is_empty() { Tier::Paired } else { Tier::Pinned })
+    }
+
+    pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
+        self.secrets.values().map(|secret| &secret.name)
+    }
+}
