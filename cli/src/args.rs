@@ -11,6 +11,7 @@ use crate::placement::PlacementVerb;
 use crate::secrets::SecretVerb;
 use crate::services::ServiceVerb;
 use crate::sim::SimVerb;
+use crate::volumes::VolumeVerb;
 
 /// Run work on a fleet of machines, with no server beside it.
 #[derive(Debug, Parser)]
@@ -82,6 +83,9 @@ pub enum Verb {
     /// Set, list or remove secrets, or rotate the key that they are under
     #[command(subcommand)]
     Secret(SecretVerb),
+    /// List, create, adopt, move or delete volumes
+    #[command(subcommand)]
+    Volume(VolumeVerb),
     /// Show or set how patient the cluster is with silent hosts
     Timing(Timing),
     /// Show or verify the audit log
@@ -189,6 +193,9 @@ pub struct NodeFlags {
     /// Run processes as this user. Without it they can read the node's key
     #[arg(long, value_name = "USER")]
     pub run_as: Option<String>,
+    /// Let the operator adopt directories below this one as volumes
+    #[arg(long, value_name = "DIR")]
+    pub adopt_under: Option<PathBuf>,
     /// Announce this node on the local network, and show the hosts found there
     #[arg(long)]
     pub mdns: bool,

@@ -16,6 +16,7 @@ mod secrets;
 mod serve;
 mod services;
 mod sim;
+mod volumes;
 mod wait;
 mod workloads;
 
@@ -75,6 +76,7 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Admission(verb) => admission::run(verb, &plane().await?, out).await,
         Verb::Service(verb) => services::run(verb, &plane().await?, out).await,
         Verb::Secret(verb) => secrets::run(verb, &plane().await?, out).await,
+        Verb::Volume(verb) => volumes::run(verb, &plane().await?, out).await,
         Verb::Nodes => nodes::list(&plane().await?, out).await,
         Verb::Node(verb) => nodes::run(verb, &plane().await?, out).await,
         Verb::Controllers(ControllersVerb::Recover(epoch)) => backup::recover(dir()?, epoch, out),

@@ -49,6 +49,7 @@ fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> Node
     builder = flags.advertise.iter().fold(builder, |builder, addr| builder.advertise(addr));
     builder = flags.bootstrap.iter().fold(builder, |builder, addr| builder.bootstrap(addr));
     builder = flags.peers.into_iter().fold(builder, NodeBuilder::watch_peers);
+    builder = flags.adopt_under.into_iter().fold(builder, NodeBuilder::adopt_under);
     builder = flags.run_as.into_iter().fold(builder, NodeBuilder::run_as);
     builder = flags.restart_grace.into_iter().fold(builder, NodeBuilder::restart_grace);
     builder = flags.config.into_iter().fold(builder, NodeBuilder::config_file);

@@ -9,7 +9,7 @@ use zeroize::Zeroizing;
 
 use crate::api::Endpoint;
 use crate::base::{Error, ErrorCode, Name, NodeId};
-use crate::model::{Fence, Notices, Ports, Template, Topic};
+use crate::model::{Fence, Header, Notices, Ports, Template, Topic};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Access {
@@ -33,6 +33,13 @@ pub struct Tenant {
 }
 
 /// The first thing on a stream.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Errand {
+    Connect(Opening),
+    /// The files of the manifest with this header.
+    Fetch(Header),
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Opening {
     pub instance: Fence,

@@ -47,9 +47,11 @@ pub(crate) enum Space {
     Federations = 13,
     Secrets = 14,
     Exposures = 15,
+    Volumes = 16,
     Enrolments = 32,
     HostInstances = 33,
     Allegiance = 34,
+    HostVolumes = 35,
 }
 
 impl Space {
@@ -74,6 +76,7 @@ impl Space {
             Federations,
             Secrets,
             Exposures,
+            Volumes,
         ]
         .into_iter()
         .find(|space| key.first() == Some(&(*space as u8)))

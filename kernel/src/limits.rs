@@ -112,3 +112,15 @@ pub const SECRETS_AT_ONCE: usize = 32;
 pub const SECRET_RECEIPTS: usize = 64;
 /// Bytes of secrets in one answer to a host, or one step of a rotation. The rest go in the next.
 pub const SECRET_BATCH_BYTES: usize = 1 << 20;
+/// Volumes. A further one is refused, and a workload that names one waits.
+pub const VOLUMES: usize = 50_000;
+/// Volumes on one host, counting copies that are arriving or are yet to be deleted.
+pub const VOLUMES_PER_HOST: usize = 256;
+/// Volumes that one workload names.
+pub const VOLUMES_PER_WORKLOAD: usize = 16;
+/// Bytes in a path: of an adopted directory, inside a volume, or of a link's target.
+pub const PATH_BYTES: usize = 4_000;
+/// Bytes in a manifest, at about 100 and its path for each entry. A larger volume cannot be moved.
+pub const MANIFEST_BYTES: usize = 128 << 20;
+/// Bytes in one page of a manifest.
+pub const MANIFEST_PAGE_BYTES: usize = 48 << 10;

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use crate::access::{Access, Credential};
 use crate::api::{Event, Reply, Request};
 use crate::base::{Addr, Error, Instant, Name, NodeId, Site, codec};
-use crate::model::{Assignment, Check, Exit, Fence, Ports, Secrets, Version, Vitals};
+use crate::model::{
+    Assignment, Check, Duty, Exit, Fence, Ports, Secrets, Standing, Version, Vitals, VolumeId,
+};
 
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -254,6 +256,10 @@ pub enum RuntimeCommand {
     Forget { fence: Fence, last_of: Option<Name> },
     /// Gives a process the way into the ingress gateway on that port, or takes it away.
     Entrust { fence: Fence, gateway: Option<(u16, Credential)> },
+    /// Does what the duty asks of the disk, in place of whatever was asked about that volume before. Answered by
+    /// `Volume`: any number of times with `Working`, and then once with `Done`, `Listed` or `Failed`. What is
+    /// reported is durable. Files are served for as long as the last duty is to lend them.
+    Volume(Duty),
     /// Answered by `Logs`.
     ReadLogs { id: u64, fence: Fence, offset: u64 },
 }
@@ -273,6 +279,11 @@ pub enum RuntimeEvent {
         run: RunId,
         purpose: Purpose,
         result: Result<(), String>,
+    },
+    Volume {
+        id: VolumeId,
+        fence: u64,
+        standing: Standing,
     },
     Logs {
         id: u64,
@@ -296,6 +307,7 @@ pub struct Launch {
     pub lease: Option<LeaseEnd>,
     /// All that it names. Only a run that is being adopted may lack them.
     pub secrets: Secrets,
+    pub volumes: Vec<Duty>,
 }
 
 /// When an exclusive instance is asked to stop, and when it must be gone.

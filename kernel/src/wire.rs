@@ -20,8 +20,8 @@ use crate::api::{Event, Reply, Request};
 use crate::base::{Addr, ClusterId, Error, Name, NodeId, Sealed, Signable, Signed, Site, codec};
 use crate::ledger::{Caller, Row};
 use crate::model::{
-    Applicant, Assignment, Chain, Exit, Facts, Fence, Notice, Outcome, Pass, Ports, Presence, Roster,
-    SealedSecrets, Tier, Topic, Version, Vitals,
+    Applicant, Assignment, Chain, Duty, Exit, Facts, Fence, Notice, Outcome, Pass, Ports, Presence, Roster,
+    SealedSecrets, Standing, Tier, Topic, Version, Vitals, VolumeId,
 };
 use crate::port::LogChunk;
 
@@ -89,6 +89,11 @@ pub enum ToHost {
     Secrets {
         session: Session,
         grants: Vec<(Fence, Result<SealedSecrets, String>)>,
+    },
+    /// A quorum has confirmed that these grants stand, since the host said that it has their copies.
+    GrantsStand {
+        session: Session,
+        grants: Vec<(VolumeId, u64)>,
     },
 }
 
@@ -240,6 +245,8 @@ pub struct Desired {
     pub keep: Vec<Fence>,
     /// Instances to stop and forget. In a whole set, these are simply left out.
     pub forget: Vec<Fence>,
+    /// All of them, in a delta too. A directory that none names is left alone.
+    pub volumes: Vec<Duty>,
 }
 
 impl Signable for Desired {
@@ -269,6 +276,8 @@ pub struct Report {
     pub stored: Version,
     pub store_failing: bool,
     pub instances: Vec<(Fence, Observed)>,
+    /// Each with the fence of the duty.
+    pub volumes: Vec<(VolumeId, u64, Standing)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -52,7 +52,7 @@ pub use moorline_kernel::api::{
     IngressInfo, InstanceInfo, InstanceState, InvitationInfo, InvitationState, JoinInfo, JoinToken, Lack,
     Miss, Move, NodeInfo, NodeVitals, Origin, PeerFailure, PeerInfo, Recovered, Removal, Role, ScorePart,
     Scored, SecretInfo, SecretReceipt, SigningKeyInfo, Status, SyncReport, TierChange, TrustBundle,
-    WorkloadChange, WorkloadInfo, WorkloadState,
+    VolumeInfo, VolumeState, WorkloadChange, WorkloadInfo, WorkloadState,
 };
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
 pub use moorline_kernel::model::{Fence, JoinPolicy, RestartPolicy, Strategy, Tier};

@@ -275,3 +275,21 @@ pub(crate) fn with_socket_path<T>(
     let dir = File::open(dir)?;
     open(Path::new(&format!("/proc/self/fd/{}/{name}", dir.as_raw_fd())))
 }
+
+/// Removes a tree, even one in which a tool has left read-only directories.
+pub(crate) fn remove_tree(root: &Path) -> io::Result<()> {
+    if absent_is_fine(fs::remove_dir_all(root)).is_ok() {
+        return Ok(());
+    }
+    let mut dirs = vec![root.to_owned()];
+    while let Some(dir) = dirs.pop() {
+        let _ = fs::set_permissions(&dir, fs::Permissions::from_mode(0o700));
+        let entries = fs::read_dir(&dir).into_iter().flatten().flatten();
+        dirs.extend(
+            entries
+                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                .map(|entry| entry.path()),
+        );
+    }
+    absent_is_fine(fs::remove_dir_all(root))
+}

@@ -2,9 +2,9 @@ use std::time::Duration;
 
 use moorline::{
     Endpoint, Error, Explanation, Fence, InstanceInfo, Move, NodeId, NodeInfo, Peer, SecretInfo, SyncReport,
-    Tier, Workload, WorkloadInfo,
+    Tier, VolumeInfo, Workload, WorkloadInfo,
 };
-use moorline_kernel::api::{Reply, Request, SecretRequest};
+use moorline_kernel::api::{Reply, Request, SecretRequest, VolumeRequest};
 use moorline_kernel::base::Name;
 
 use crate::world::World;
@@ -188,6 +188,11 @@ impl Sim {
     /// A secret, as the leader shows it.
     pub fn secret(&mut self, name: &str) -> Result<SecretInfo, Error> {
         ask!(self, Request::Secret(SecretRequest::Show(name.parse()?)), Secrets).map(|mut one| one.remove(0))
+    }
+
+    /// The volumes, as the leader shows them.
+    pub fn volumes(&mut self) -> Result<Vec<VolumeInfo>, Error> {
+        ask!(self, Request::Volume(VolumeRequest::List { only: None }), Volumes)
     }
 
     /// The nodes, as the leader shows them.

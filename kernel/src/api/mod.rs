@@ -9,6 +9,7 @@ mod request;
 mod secrets;
 mod services;
 mod view;
+mod volumes;
 
 pub use admission::{
     AdmissionRequest, FederationInfo, InvitationInfo, InvitationState, JoinInfo, JoinToken, SigningKeyInfo,
@@ -26,3 +27,4 @@ pub use view::{
     Applied, AuditCheck, AuditRecord, Capacity, Health, InstanceInfo, InstanceState, NodeInfo, NodeVitals,
     PeerFailure, PeerInfo, Role, Status, SyncReport, TierChange, WorkloadChange, WorkloadInfo, WorkloadState,
 };
+pub use volumes::{VolumeInfo, VolumeRequest, VolumeState};

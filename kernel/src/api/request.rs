@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{AdmissionRequest, ControllerInfo, Endpoint, Explanation, FederationInfo, IngressInfo};
 use super::{Applied, AuditCheck, AuditRecord, InstanceInfo, NodeInfo, PeerInfo, SyncReport, WorkloadInfo};
-use super::{DataKeyInfo, SecretInfo, SecretRequest};
+use super::{DataKeyInfo, SecretInfo, SecretRequest, VolumeInfo, VolumeRequest};
 use super::{InvitationInfo, JoinInfo, JoinToken, Move, TrustBundle};
 use crate::base::{Addr, Name, NodeId, codec};
 use crate::ledger::Hold;
@@ -54,6 +54,7 @@ pub enum Request {
     },
     Admission(AdmissionRequest),
     Secret(SecretRequest),
+    Volume(VolumeRequest),
     Resolve {
         workload: Name,
     },
@@ -141,6 +142,7 @@ impl Request {
             Self::Stale(request) => request.is_read(),
             Self::Admission(request) => request.is_read(),
             Self::Secret(request) => request.is_read(),
+            Self::Volume(request) => matches!(request, VolumeRequest::List { .. }),
             Self::Peers
             | Self::Resolve { .. }
             | Self::Ingress
@@ -215,6 +217,7 @@ pub enum Reply {
     Ingress(IngressInfo),
     Secrets(Vec<SecretInfo>),
     Vault(DataKeyInfo),
+    Volumes(Vec<VolumeInfo>),
     /// The leader's answer to `Backup`: how far the caller's ledger must be before it is copied.
     Reached(Version),
     /// The next bytes of the file, and how to ask for the rest.

@@ -16,6 +16,11 @@ pub struct Name(Arc<str>);
 impl Name {
     pub const MAX: usize = 63;
 
+    /// As a part of a variable's name, in which letter case and punctuation no longer tell names apart.
+    pub fn as_variable(&self) -> String {
+        self.to_ascii_uppercase().replace(['-', '.'], "_")
+    }
+
     /// The nearest valid name, for text such as a machine's host name.
     pub fn lossy(text: &str) -> Self {
         let tidy = text.trim_start_matches(|c: char| !c.is_ascii_alphanumeric());

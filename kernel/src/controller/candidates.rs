@@ -39,14 +39,7 @@ impl<'a> Wish<'a> {
             placement.host.as_ref().and_then(|host| ledger.node_named(host).or_else(|| host.parse().ok()));
         let company =
             placement.together_with.iter().map(|other| whereabouts(other).unwrap_or(&NOWHERE)).collect();
-        Self {
-            workload,
-            template,
-            priority,
-            host,
-            entitled: ledger.entitled_hosts(workload, template),
-            company,
-        }
+        Self { workload, template, priority, host, entitled: entitled(ledger, workload, template), company }
     }
 
     /// `only` is the host of an `every-host` replica.
@@ -98,6 +91,23 @@ impl Candidates {
         self.touched.iter().for_each(|node| sync(&mut engine, ledger, fleet, *node));
         engine
     }
+}
+
+/// The only hosts that its secrets and its volumes leave to it, unless they leave all.
+fn entitled(ledger: &Ledger, workload: &Name, template: &Template) -> Option<BTreeSet<NodeId>> {
+    let by_secrets = ledger.entitled_hosts(workload, template);
+    let mut hosts = match ledger.volumes_home(workload, template) {
+        _ if template.volumes.is_empty() => return by_secrets,
+        Ok(Some(home)) => BTreeSet::from([home]),
+        // Only until its first instance is placed.
+        Ok(None) => ledger.nodes.keys().copied().collect(),
+        Err(_) => BTreeSet::new(),
+    };
+    hosts.retain(|host| {
+        ledger.can_start_volumes(template, *host)
+            && by_secrets.as_ref().is_none_or(|some| some.contains(host))
+    });
+    Some(hosts)
 }
 
 fn sync(engine: &mut Engine, ledger: &Ledger, fleet: &Fleet, node: NodeId) {

@@ -25,15 +25,21 @@ pub(super) struct Delivery<V, K> {
     awaited: Option<(V, Instant)>,
     repeats: u32,
     changed: BTreeSet<K>,
+    /// Something has changed that every message holds.
+    touched: bool,
 }
 
 impl<V: Copy + Ord, K: Ord> Delivery<V, K> {
     pub fn new() -> Self {
-        Self { sent: None, awaited: None, repeats: 0, changed: BTreeSet::new() }
+        Self { sent: None, awaited: None, repeats: 0, changed: BTreeSet::new(), touched: false }
     }
 
     pub fn changed(&mut self, part: K) {
         self.changed.insert(part);
+    }
+
+    pub fn touch(&mut self) {
+        self.touched = true;
     }
 
     /// Has the next message be everything.
@@ -48,7 +54,7 @@ impl<V: Copy + Ord, K: Ord> Delivery<V, K> {
             *self = Self::new();
             return None;
         }
-        if self.sent.is_some() && self.changed.is_empty() {
+        if !std::mem::take(&mut self.touched) && self.sent.is_some() && self.changed.is_empty() {
             return None;
         }
         self.awaited.get_or_insert((version, now));
@@ -94,6 +100,7 @@ impl Leader {
                 run: vec![],
                 keep: vec![],
                 forget: vec![],
+                volumes: ledger.volumes_on(host).map(|(name, row)| row.duty(name, host)).collect(),
             };
             for fence in fences {
                 match ledger.instances.get(&fence) {

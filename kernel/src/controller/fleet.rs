@@ -8,7 +8,7 @@ use crate::api::{Health, Status};
 use crate::base::{Addr, Error, Instant, NodeId, Site, Timers};
 use crate::ledger::{Command, Ledger, NodeCommand, Phase};
 use crate::limits;
-use crate::model::{Facts, Fence, MoveAfter, Presence, Topic, Version, Vitals};
+use crate::model::{Facts, Fence, MoveAfter, Presence, Standing, Topic, Version, Vitals, VolumeId};
 use crate::wire::{Observed, Session};
 
 /// While most hosts are silent, the work of one of them is moved this often.
@@ -86,6 +86,8 @@ pub(super) struct Seen {
     pub store_failing: bool,
     /// Each with the time since which it has been in that state.
     pub instances: BTreeMap<Fence, (Observed, Instant)>,
+    /// Each with the fence of its duty.
+    pub volumes: BTreeMap<VolumeId, (u64, Standing)>,
 }
 
 /// What a host's active instances ask of the leader.

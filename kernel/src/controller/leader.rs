@@ -45,6 +45,8 @@ pub(super) struct Leader {
     pub stalled: Option<Error>,
     /// Something under the data key would not open.
     pub cannot_rotate: bool,
+    /// Hosts with a volume that may be ready for its next step.
+    pub volume_hosts: BTreeSet<NodeId>,
     pub began: Instant,
     pub candidates: Candidates,
     pub reconciler: Reconciler,
@@ -80,6 +82,7 @@ impl Leader {
             serving: BTreeSet::new(),
             stalled: None,
             cannot_rotate: false,
+            volume_hosts: BTreeSet::new(),
             began: io.now,
             looks: Cell::new(0),
             reconciler: Reconciler::default(),
@@ -115,6 +118,12 @@ impl Leader {
                 }
                 Change::Ingress(name) => {
                     self.directory.dirty.extend(ledger.instances_of(&name).map(|(_, row)| row.node))
+                }
+                Change::Volumes(node) => {
+                    self.fleet.live(node).into_iter().for_each(|live| live.delivery.touch());
+                    self.fleet.undelivered.insert(node);
+                    self.volume_hosts.insert(node);
+                    self.reconciler.on_opening(node);
                 }
                 Change::Timing => {
                     self.fleet.changed_rows.extend(ledger.nodes.keys());
@@ -180,6 +189,7 @@ impl Leader {
             // Placements are judged against the rows as they are now, so they precede changes to them.
             plan.splice(0..0, self.reconciler.plan(io.now, ledger, &mut self.fleet, &mut self.candidates));
         }
+        plan.extend(self.plan_volumes(io, ledger));
         // Its wraps are for the controllers as they are now.
         plan.extend(self.plan_rotation(io, ledger));
         plan.extend(self.plan_seats(io, ledger));

@@ -32,6 +32,7 @@ mod syncs;
 mod transfers;
 mod trial;
 mod views;
+mod volumes;
 
 use std::time::Duration;
 

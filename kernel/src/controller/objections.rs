@@ -130,7 +130,12 @@ impl<'a> Objections<'a> {
 
     /// `3 hosts are short of cpu (most free: 0.5), 1 host is draining`
     pub fn sentence(&self) -> String {
-        if let Some(why) = self.ledger.secret_lacking(self.ask.workload, self.ask.template) {
+        let Ask { workload, template, .. } = self.ask;
+        if let Some(why) = self
+            .ledger
+            .secret_lacking(workload, template)
+            .or_else(|| self.ledger.volumes_home(workload, template).err())
+        {
             return why;
         }
         let mut groups: Vec<_> = self.groups.iter().collect();
@@ -176,7 +181,11 @@ impl<'a> Objections<'a> {
             Objection::Unsuited(Unsuited::Runtime) => format!("without the runtime `{}`", template.runtime),
             Objection::Unsuited(Unsuited::Rule(at)) => format!("not matching `{}`", placement.require[*at]),
             Objection::Reserved => format!("kept for other work by the label `{}`", Placement::RESERVED),
-            Objection::Unentitled => "not allowed one of its secrets".into(),
+            Objection::Unentitled => match (template.secrets.is_empty(), template.volumes.is_empty()) {
+                (_, true) => "not allowed one of its secrets".into(),
+                (true, _) => "without its volumes".into(),
+                _ => "without its volumes, or not allowed one of its secrets".into(),
+            },
             Objection::Without(other) if self.ledger.loaded(other).is_err() => {
                 format!("without `{other}`, which it must be together with and which has not been applied")
             }

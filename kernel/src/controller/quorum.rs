@@ -28,6 +28,7 @@ const OVERLAP: Duration = Duration::from_millis(200);
 struct Round {
     leases: BTreeMap<NodeId, (Session, u64)>,
     secrets: BTreeMap<NodeId, (Session, Vec<Fence>)>,
+    grants: BTreeMap<NodeId, Session>,
     /// Worked out before the round began, and so true at a moment when this controller led.
     answers: Vec<(Caller, Result<Reply, Error>)>,
     /// The same, for hosts, which ask again if they get none.
@@ -55,6 +56,10 @@ impl Quorum {
         self.waiting.secrets.insert(host, (session, fences));
     }
 
+    pub fn confirm_grants(&mut self, host: NodeId, session: Session) {
+        self.waiting.grants.insert(host, session);
+    }
+
     pub fn answer(&mut self, caller: Caller, reply: Result<Reply, Error>) {
         self.waiting.answers.push((caller, reply));
     }
@@ -68,8 +73,12 @@ impl Quorum {
         if let Some((_, _, round)) = self.rounds.pop_front_if(overdue) {
             round.abandon(io);
         }
-        let Round { leases, secrets, answers, verdicts } = &self.waiting;
-        let idle = leases.is_empty() && secrets.is_empty() && answers.is_empty() && verdicts.is_empty();
+        let Round { leases, secrets, grants, answers, verdicts } = &self.waiting;
+        let idle = leases.is_empty()
+            && secrets.is_empty()
+            && grants.is_empty()
+            && answers.is_empty()
+            && verdicts.is_empty();
         if idle || self.rounds.back().is_some_and(|(_, began, _)| io.now < *began + OVERLAP) {
             return;
         }
@@ -105,6 +114,7 @@ impl Leader {
         for (host, (session, fences)) in round.secrets {
             self.give_secrets(io, ledger, host, session, fences);
         }
+        round.grants.into_iter().for_each(|(host, session)| self.confirm_grants(io, ledger, host, session));
         for (host, (session, seq)) in round.leases {
             let mut fences = Vec::new();
             for (fence, row) in ledger.instances_on(host).filter(|(_, row)| row.phase == Phase::Active) {

@@ -135,6 +135,7 @@ impl Leader {
             }
             Request::Admission(request) => self.admission(io, ledger, request, entropy)?,
             Request::Secret(request) => self.secret_call(ledger, request, entropy)?,
+            Request::Volume(request) => self.volume_call(ledger, request)?,
             Request::Resolve { workload } => Answer(Reply::Endpoints(self.resolve(io, ledger, &workload)?)),
             Request::Ingress => Answer(Reply::Ingress(ledger.cluster.ingress.info())),
             Request::SetIngress { workload, designation } => {

@@ -169,6 +169,7 @@ impl Leader {
         if let Some(report) = report {
             self.on_report(io, ledger, from, report);
         }
+        self.check_grants(ledger, from, beat.session);
     }
 
     fn on_report(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, report: Report) {
@@ -194,7 +195,15 @@ impl Leader {
             }
         }
         self.directory.dirty.insert(from);
-        contact.seen = Some(Seen { stored: report.stored, store_failing: report.store_failing, instances });
+        let volumes = report
+            .volumes
+            .into_iter()
+            .take(limits::VOLUMES_PER_HOST)
+            .map(|(id, fence, standing)| (id, (fence, standing)))
+            .collect();
+        self.volume_hosts.extend(ledger.volumes_on(from).next().map(|_| from));
+        contact.seen =
+            Some(Seen { stored: report.stored, store_failing: report.store_failing, instances, volumes });
         if before.as_ref().is_none_or(|seen| seen.store_failing != report.store_failing) {
             self.on_standing(ledger, from);
         }

@@ -40,6 +40,7 @@ impl Host {
         for fence in desired.keep {
             self.retract(io, fence, Want::Keep);
         }
+        self.take_duties(io, desired.volumes);
         for assignment in desired.run {
             if !self.instances.contains_key(&assignment.fence) {
                 self.accept(io, assignment);
@@ -65,6 +66,7 @@ impl Host {
         // If the old cluster is named again, it must send everything.
         self.enrolment.version = Default::default();
         self.save_enrolment(io);
+        self.take_duties(io, Vec::new());
         for fence in self.instances.keys().copied().collect::<Vec<_>>() {
             self.retract(io, fence, Want::Forget);
         }

@@ -10,6 +10,7 @@ mod routes;
 mod secrets;
 mod supervision;
 mod uplink;
+mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -24,6 +25,7 @@ use self::joining::Joining;
 use self::routes::Neighbours;
 use self::secrets::Asking;
 use self::uplink::Uplink;
+use self::volumes::Volumes;
 use crate::allegiance::Allegiance;
 use crate::api::Departure;
 use crate::base::{Addr, ClusterId, Error, Identity, Instant, Name, NodeId, Timers};
@@ -109,6 +111,7 @@ pub(crate) struct Host {
     dialling: Dialling,
     neighbours: Neighbours,
     asking: Asking,
+    volumes: Volumes,
     leaving: Option<Leaving>,
     restarts: u64,
 }
@@ -169,6 +172,7 @@ impl Host {
             dialling: Dialling::default(),
             neighbours: Neighbours::default(),
             asking: Asking::default(),
+            volumes: Volumes::load(id, records)?,
             leaving: None,
             restarts: 0,
         };
@@ -288,15 +292,22 @@ impl Host {
         while let Some(fence) = self.timers.pop(io.now) {
             self.advance(io, fence);
         }
+        self.flush_volumes(io);
         self.flush_uplink(io);
     }
 
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
         let leaving = self.leaving.map(|leaving| leaving.deadline).filter(|deadline| *deadline > now);
-        [self.timers.next(), Some(self.uplink.deadline()), self.dialling.deadline(), leaving]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.timers.next(),
+            self.volumes.deadline(),
+            Some(self.uplink.deadline()),
+            self.dialling.deadline(),
+            leaving,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Instances and timers held, for checks that state stays bounded.

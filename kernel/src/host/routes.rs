@@ -60,7 +60,8 @@ impl Host {
     /// Whether others may want to reach it.
     pub fn serves(&self) -> bool {
         !self.uplink.rebuffed
-            && self.neighbours.published.tenants.values().any(|tenant| !tenant.template.ports.is_empty())
+            && (self.volumes.lends()
+                || self.neighbours.published.tenants.values().any(|tenant| !tenant.template.ports.is_empty()))
     }
 
     pub(super) fn publish_access(&mut self, io: &mut Io) {

@@ -76,6 +76,7 @@ impl Host {
     pub fn on_runtime(&mut self, io: &mut Io, event: RuntimeEvent) {
         let run = match event {
             RuntimeEvent::Logs { id, chunk } => return self.send_logs(io, id, chunk),
+            RuntimeEvent::Volume { id, fence, standing } => return self.on_volume(io, id, fence, standing),
             RuntimeEvent::Started { run, .. }
             | RuntimeEvent::Exited { run, .. }
             | RuntimeEvent::Checked { run, .. } => run,
@@ -146,7 +147,10 @@ impl Host {
             (&State::Idle { start_at }, _) => {
                 let leased =
                     instance.lease.is_some() || instance.assignment().is_some_and(|a| a.lease.is_none());
-                let allowed = leased && instance.stored.want == Want::Run && self.leaving.is_none();
+                let allowed = leased
+                    && instance.stored.want == Want::Run
+                    && self.leaving.is_none()
+                    && self.has_its_volumes(instance);
                 if allowed && start_at <= io.now && io.journal.is_durable(instance.accepted) {
                     self.start(io, fence);
                 }
@@ -191,6 +195,7 @@ impl Host {
     }
 
     fn start(&mut self, io: &mut Io, fence: Fence) {
+        let volumes = self.volumes_of(&self.instances[&fence]).cloned().collect();
         let secrets = self.open_secrets(&self.instances[&fence]);
         let instance = self.instances.get_mut(&fence).expect("the caller found it");
         instance.state = State::Starting { since: io.now };
@@ -201,6 +206,7 @@ impl Host {
             ports: instance.ports.clone(),
             lease: instance.lease,
             secrets,
+            volumes,
         };
         self.command(io, RuntimeCommand::Start(launch));
     }
@@ -266,6 +272,7 @@ impl Host {
         instance.state = State::Idle { start_at: Instant::default() };
         instance.save(io, self.id);
         self.blocked.insert(fence);
+        self.advance_writers(io);
     }
 
     /// Clears up after an instance that is over, once a crash could no longer revive it.

@@ -158,6 +158,9 @@ impl Host {
             ToHost::Verdict { session, result } if current == Some(session) => self.on_verdict(io, result),
             ToHost::Routes(routes) if current == Some(routes.session) => self.on_routes(routes),
             ToHost::Secrets { session, grants } if current == Some(session) => self.on_secrets(io, grants),
+            ToHost::GrantsStand { session, grants } if current == Some(session) => {
+                self.sign_for_volumes(session, &grants)
+            }
             ToHost::Invite(roster) if current.is_some() => self.on_invite(io, from, &roster),
             ToHost::Survey if let Some(session) = current => {
                 let (held, assignments) = self.inventory();
@@ -195,6 +198,7 @@ impl Host {
             | ToHost::Verdict { .. }
             | ToHost::Routes(_)
             | ToHost::Secrets { .. }
+            | ToHost::GrantsStand { .. }
             | ToHost::Revoked(_)
             | ToHost::Duplicate(_)
             | ToHost::Survey => io.refuse(from, "another session"),
@@ -318,6 +322,7 @@ impl Host {
             stored: self.stored,
             store_failing: io.journal.is_failing(),
             instances: observed.collect(),
+            volumes: self.volumes.report(),
         };
         let changed = report != self.uplink.report;
         report.number += u64::from(changed);

@@ -3,12 +3,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cause, Checkpoint, Designate, Federation, FirstKeys, HeldKey, Hold, RotationCommand, SecretWrite,
+    Cause, Checkpoint, Designate, Federation, FirstKeys, Grant, HeldKey, Hold, RotationCommand, SecretWrite,
 };
-use crate::base::{Addr, ClusterId, Name, NodeId, Site, Wrap};
+use crate::base::{Addr, ClusterId, Name, NodeId, Signed, Site, Wrap};
 use crate::model::{
     Endorsed, Entitlement, Facts, Fence, JoinPolicy, Labels, Outcome, PeerEntry, PeerList, Presence,
-    Replicas, Roster, Selector, Slice, Spec, Stub, Tier, Timing, Version,
+    Replicas, Roster, Selector, Slice, Spec, Stub, Tier, Timing, Version, VolumeReceipt,
 };
 
 /// What one position in the log holds.
@@ -74,6 +74,42 @@ pub enum Command {
     Admission(AdmissionCommand),
     Ingress(Designate),
     Secret(SecretCommand),
+    Volume(VolumeCommand),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum VolumeCommand {
+    /// With a path, it adopts that directory.
+    Create {
+        name: Name,
+        node: NodeId,
+        path: Option<String>,
+    },
+    Move {
+        names: Vec<Name>,
+        to: NodeId,
+    },
+    Delete(Name),
+    /// The operator says which copy of a quarantined volume is the true one.
+    Reclaim {
+        name: Name,
+        node: NodeId,
+    },
+    /// The host has created, or deleted, its copy.
+    Done {
+        name: Name,
+        node: NodeId,
+        fence: u64,
+    },
+    Grant {
+        name: Name,
+        fence: u64,
+        grant: Box<Grant>,
+    },
+    Consume {
+        name: Name,
+        receipt: Signed<VolumeReceipt>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

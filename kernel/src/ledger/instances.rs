@@ -60,6 +60,7 @@ pub enum Cause {
     Separated,
     Revoked,
     Displaced,
+    Handoff,
 }
 
 impl InstanceRow {
@@ -138,7 +139,8 @@ impl Ledger {
         let Some(facts) = node.facts.as_ref().filter(|_| node.admits(template.min_tier())) else {
             return refuse("its tier or status does not allow it");
         };
-        if let Some(why) = self.secret_withheld(&row.workload, &template, row.node) {
+        let withheld = self.secret_withheld(&row.workload, &template, row.node);
+        if let Some(why) = withheld.or_else(|| self.volume_refusal(&row.workload, &template, row.node)) {
             return refuse(&why);
         }
         if let Some(shortfall) = self.usage(row.node).shortfall_of(facts, row.claim(&template)) {
@@ -153,6 +155,11 @@ impl Ledger {
         let detail = format!("fence {fence}, revision {}, on {} ({})", row.revision, node.name, row.node);
         row.lease = template.exclusive.then(|| template.lease.unwrap_or(self.cluster.timing.lease));
         (row.workload, self.cluster.last_fence) = (workload.spec.name.clone(), fence);
+        for volume in &template.volumes {
+            if !self.volumes.contains_key(volume) {
+                self.create_volume(step, volume, row.node, None);
+            }
+        }
         self.add_instance(step, fence, row, "place", detail);
         Ok(())
     }
@@ -202,7 +209,13 @@ impl Ledger {
         self.index.by_revision.remove(&(name.clone(), revision, fence));
 
         let kept = if workload.goal == Goal::Unloaded { 0 } else { limits::HISTORY_PER_REPLICA };
+        let volumes = workload.templates[&revision].volumes.clone();
         self.changed_instance(step, fence, action, detail);
+        for volume in &volumes {
+            step.outcome.changes.push(Change::Volumes(node));
+            self.wake_users(step, volume);
+        }
+
         // Only the latest refusal is kept, so that asking again and again cannot push out what ran.
         let ended = self.replica(&name, replica).rev().filter(|(_, row)| row.is_ended()).enumerate();
         let (repeats, history): (Vec<_>, Vec<_>) =
@@ -324,6 +337,7 @@ impl fmt::Display for Cause {
             Self::Rebalanced => "moved by a rebalance",
             Self::Revoked => "its host's key was revoked",
             Self::Displaced => "its host came back after a reboot, or as a copy",
+            Self::Handoff => "its volume is moving, or is quarantined",
             Self::Separated => "a workload that it must be together with has moved",
         })
     }

@@ -55,6 +55,7 @@ impl Ledger {
             }
         }
 
+        self.abandon_volumes(step, node);
         // A successor that came first had to take a suffix.
         let heir = self.nodes.iter().find(|(_, row)| {
             row.tier > Tier::Discovered && row.facts.as_ref().is_some_and(|facts| facts.name == name)

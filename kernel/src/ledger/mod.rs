@@ -6,6 +6,7 @@
 mod audit;
 mod command;
 mod door;
+mod handoff;
 mod ingress;
 mod instances;
 mod invitations;
@@ -21,6 +22,7 @@ mod snapshot;
 mod table;
 mod trust;
 mod vault;
+mod volumes;
 mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -32,7 +34,8 @@ use serde::{Deserialize, Serialize};
 pub use audit::{AuditRow, Checkpoint};
 pub use command::{
     AdmissionCommand, Adoptee, Asker, AuditCommand, Body, CallKey, Caller, Command, Entry, Founding,
-    InstanceCommand, NodeCommand, RecoveryCommand, SeatCommand, SecretCommand, TrustCommand, WorkloadCommand,
+    InstanceCommand, NodeCommand, RecoveryCommand, SeatCommand, SecretCommand, TrustCommand, VolumeCommand,
+    WorkloadCommand,
 };
 pub use door::{Door, Federation};
 pub use ingress::{Designate, Ingress};
@@ -48,6 +51,7 @@ pub(crate) use snapshot::Snapshot;
 pub use table::Table;
 pub(crate) use vault::damaged;
 pub use vault::{FirstKeys, HeldKey};
+pub use volumes::{Grant, Stage, VolumeRow};
 pub use workloads::{Goal, WorkloadRow};
 
 use crate::api::{Event, Reply};
@@ -81,14 +85,16 @@ pub struct Ledger {
     pub secrets: Table<SecretName, SecretRow>,
     /// The secrets that each host may have been given.
     pub exposures: Table<(NodeId, SecretName), ()>,
+    pub volumes: Table<Name, VolumeRow>,
     // The rest is derived from the rows.
     names: BTreeMap<Name, NodeId>,
     /// The entries that resolve to each key.
     resolved: BTreeMap<NodeId, BTreeSet<Selector>>,
     index: instances::Index,
     templates: Templates,
-    /// The workloads whose present revision names any secret.
-    with_secrets: BTreeSet<Name>,
+    /// The workloads whose present revision names any secret or volume.
+    with_needs: BTreeSet<Name>,
+    volumes_by_host: BTreeMap<NodeId, BTreeSet<Name>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -105,6 +111,7 @@ pub struct ClusterRow {
     pub last_fence: Fence,
     pub next_ordinal: u32,
     next_serial: u64,
+    volumes_made: u64,
     pub audit: audit::Head,
     pub roster: Roster,
     pub changing: Option<SeatChange>,
@@ -146,6 +153,8 @@ pub(crate) enum Change {
     Workload(Name),
     /// The workload has become the ingress, or ceased to be.
     Ingress(Name),
+    /// The host's duties to volumes may have changed.
+    Volumes(NodeId),
     Instance {
         fence: Fence,
         node: NodeId,
@@ -179,7 +188,9 @@ impl Ledger {
             federations: Table::new(Space::Federations),
             secrets: Table::new(Space::Secrets),
             exposures: Table::new(Space::Exposures),
-            with_secrets: BTreeSet::new(),
+            volumes: Table::new(Space::Volumes),
+            with_needs: BTreeSet::new(),
+            volumes_by_host: BTreeMap::new(),
             names: BTreeMap::new(),
             resolved: BTreeMap::new(),
             index: instances::Index::default(),
@@ -246,6 +257,7 @@ impl Ledger {
             Command::Admission(command) => ("admission", self.run_admission(command, step)),
             Command::Ingress(command) => ("ingress", self.designate(step, command).map(Reply::Ingress)),
             Command::Secret(command) => ("secret", self.run_secret(command, step)),
+            Command::Volume(command) => ("volume", self.run_volume(command, step).map(|()| Reply::Done)),
             Command::Audit(command) => ("audit", self.run_audit(command, step).map(|()| Reply::Done)),
         };
         result.inspect_err(|error| self.record(step, "refuse", subject, format!("{}: {error}", error.code())))
@@ -264,6 +276,7 @@ impl ClusterRow {
             last_fence: Fence::default(),
             next_ordinal: 0,
             next_serial: 0,
+            volumes_made: 0,
             audit: audit::Head::default(),
             roster: Roster::default(),
             changing: None,

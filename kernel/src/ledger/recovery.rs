@@ -38,6 +38,7 @@ impl Ledger {
         for fence in exclusive.map(|(fence, _)| *fence).collect::<Vec<_>>() {
             self.end_instance(step, fence, model::Outcome::LeaseExpired);
         }
+        self.doubt_volumes(step);
         for node in self.nodes.keys().copied().collect::<Vec<_>>() {
             let row = self.node_mut(step, node);
             row.unsurveyed = !row.revoked;
@@ -45,7 +46,7 @@ impl Ledger {
     }
 
     /// Every fence of an earlier epoch is below this.
-    fn epoch_fence(&self) -> Fence {
+    pub(super) fn epoch_fence(&self) -> Fence {
         Fence::new(u64::from(self.cluster.version.epoch) << FENCE_BITS)
     }
 
@@ -57,7 +58,12 @@ impl Ledger {
         let (revision, _) = row.templates.iter().rfind(|(_, known)| *known == template)?;
         let trusted = self.nodes.get(&node)?.tier >= template.min_tier();
         let devices = gpus.len() == template.gpu.as_ref().map_or(0, |ask| ask.count as usize);
-        let fits = trusted && devices && lease.is_none() && !template.exclusive && self.is_lost_fence(*fence);
+        let fits = trusted
+            && devices
+            && lease.is_none()
+            && !template.exclusive
+            && template.volumes.is_empty()
+            && self.is_lost_fence(*fence);
         fits.then(|| Adoptee {
             fence: *fence,
             workload: workload.clone(),

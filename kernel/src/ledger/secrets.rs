@@ -151,7 +151,7 @@ impl Ledger {
         let names_one = |workload: &&Name| {
             self.workloads[*workload].template().secret_names().any(|one| names.contains(one))
         };
-        self.with_secrets.iter().filter(|_| !names.is_empty()).filter(names_one).cloned().collect()
+        self.with_needs.iter().filter(|_| !names.is_empty()).filter(names_one).cloned().collect()
     }
 
     /// Why no host at all may have the secrets that this workload names.

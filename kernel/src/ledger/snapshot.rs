@@ -55,7 +55,7 @@ impl Page {
 
 impl Ledger {
     /// In the order of their spaces, which puts each row after those that it refers to.
-    fn tables(&mut self) -> [&mut dyn Rows; 14] {
+    fn tables(&mut self) -> [&mut dyn Rows; 15] {
         [
             &mut self.nodes,
             &mut self.peers,
@@ -71,6 +71,7 @@ impl Ledger {
             &mut self.federations,
             &mut self.secrets,
             &mut self.exposures,
+            &mut self.volumes,
         ]
     }
 
@@ -127,8 +128,7 @@ impl Ledger {
             Space::Bindings => self.bindings.load(key, value).map(drop),
             Space::Workloads => self.workloads.load(key, value).map(|(name, row)| {
                 let template = row.templates.get(&row.revision);
-                self.with_secrets
-                    .extend(template.is_some_and(|template| !template.secrets.is_empty()).then_some(name));
+                self.with_needs.extend(template.is_some_and(|template| template.has_needs()).then_some(name));
                 row.templates
                     .values_mut()
                     .chain([&mut row.spec.template])
@@ -146,7 +146,10 @@ impl Ledger {
             Space::Federations => self.federations.load(key, value).map(drop),
             Space::Secrets => self.secrets.load(key, value).map(drop),
             Space::Exposures => self.exposures.load(key, value).map(drop),
-            Space::Enrolments | Space::HostInstances | Space::Allegiance => Err(newer()),
+            Space::Volumes => {
+                self.volumes.load(key, value).map(|row| row.0).map(|name| self.index_volume(&name))
+            }
+            Space::HostVolumes | Space::Enrolments | Space::HostInstances | Space::Allegiance => Err(newer()),
         }
     }
 

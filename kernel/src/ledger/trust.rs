@@ -241,6 +241,7 @@ impl Ledger {
         let change = self.tier_change(id, tier)?;
         self.node_mut(step, id).tier = tier;
         self.record(step, "tier", &id.to_string(), format!("{} -> {tier}", change.from));
+        self.call_off_moves_to(step, id);
         step.outcome.events.push(Event::Tier(change.clone()));
         Some(change)
     }

@@ -67,6 +67,11 @@ impl Ledger {
             WorkloadCommand::Apply { specs, force } => return self.apply_specs(step, specs, force),
             WorkloadCommand::Scale { workload, replicas } => {
                 let row = self.loaded_mut(&workload)?;
+                if !row.template().volumes.is_empty() && !matches!(replicas, Replicas::Count(0 | 1)) {
+                    return Err(
+                        ErrorCode::Conflict.with(format!("`{workload}` has a volume, which has one writer"))
+                    );
+                }
                 let before = std::mem::replace(&mut row.replicas, replicas);
                 row.rolled_back = None;
                 (workload, "scale", format!("{before} -> {replicas}"))
@@ -233,9 +238,9 @@ impl Ledger {
         });
         step.outcome.changes.push(Change::Workload(name.clone()));
         let row = &self.workloads[name];
-        match row.goal == Goal::Unloaded || row.template().secrets.is_empty() {
-            true => self.with_secrets.remove(name),
-            false => self.with_secrets.insert(name.clone()),
+        match row.goal == Goal::Unloaded || !row.template().has_needs() {
+            true => self.with_needs.remove(name),
+            false => self.with_needs.insert(name.clone()),
         };
         if self.workloads[name].goal == Goal::Unloaded {
             self.drop_history(step, name);
@@ -248,7 +253,7 @@ impl Ledger {
         let row = &self.workloads[name];
         if row.goal == Goal::Unloaded && self.instances_of(name).next().is_none() {
             self.workloads.remove(name);
-            self.with_secrets.remove(name);
+            self.with_needs.remove(name);
             return step.outcome.changes.push(Change::Workload(name.clone()));
         }
         let named = [Some(row.revision), row.previous, row.settled, row.before_settled];

@@ -6,6 +6,7 @@ mod constraint;
 mod facts;
 mod gpu;
 mod instance;
+mod manifest;
 mod notice;
 mod peer_list;
 mod placement;
@@ -17,12 +18,14 @@ mod tier;
 mod token;
 mod validation;
 mod vitals;
+mod volume;
 mod workload;
 
 pub use constraint::{Comparison, Constraint, Test};
 pub use facts::{Fact, Facts, Labels, Presence, Profile, Value};
 pub use gpu::{Gpu, GpuAsk, Slice};
 pub use instance::{Assignment, Exit, Fence, Outcome, Ports, Refusal, Version};
+pub use manifest::{Content, Header, Manifest, ManifestEntry, ManifestPage, PageReader};
 pub use notice::{Notice, Notices, Target, Topic};
 pub use peer_list::{PeerEntry, PeerList, Selector};
 pub use placement::{Placement, Priority, Strategy, Unsuited};
@@ -33,6 +36,7 @@ pub(crate) use templates::Templates;
 pub use tier::Tier;
 pub use token::{Applicant, Entitlement, JoinPolicy, Offer, Pass, Stub, Terms, Token, TokenId};
 pub use vitals::Vitals;
+pub use volume::{Duty, Part, Standing, VolumeId, VolumeReceipt};
 pub use workload::{
     Check, MoveAfter, Probe, Replicas, Restart, RestartPolicy, RuntimeKind, Spec, Template, Timing, Update,
 };

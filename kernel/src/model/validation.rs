@@ -33,6 +33,12 @@ impl Spec {
         found.flag(stuck, "update", "max_surge and max_unavailable cannot both be 0");
         found.duration("update.min_ready", self.update.min_ready, Duration::ZERO);
         found.duration("update.deadline", self.update.deadline, self.update.min_ready.max(Timing::SHORTEST));
+        let several = !matches!(self.replicas, Replicas::Count(0 | 1));
+        found.flag(
+            several && !self.template.volumes.is_empty(),
+            "volumes",
+            "a volume has one writer, so its workload has one replica",
+        );
         self.template.check(&mut found);
         self.check_placement(&mut found);
         found.0
@@ -96,6 +102,7 @@ impl Template {
         found.flag(clash, "ports", "each port needs its own number from 1 to 65535, or \"auto\"");
         self.check_targets(found);
         self.check_secrets(found);
+        self.check_volumes(found);
         let Placement { require, prefer, .. } = &self.placement;
         let items = self
             .ports
@@ -128,6 +135,25 @@ impl Template {
         }
     }
 
+    fn check_volumes(&self, found: &mut Problems) {
+        let why = format_args!("a workload names at most {} volumes", limits::VOLUMES_PER_WORKLOAD);
+        found.flag(self.volumes.len() > limits::VOLUMES_PER_WORKLOAD, "volumes", why);
+        let variables: BTreeSet<_> = self.volumes.iter().map(Name::as_variable).collect();
+        found.flag(
+            variables.len() < self.volumes.len(),
+            "volumes",
+            "two volumes would share one MOORLINE_VOLUME_ variable",
+        );
+        for (key, text) in
+            self.args.iter().map(|a| ("command", a)).chain(self.env.values().map(|v| ("env", v)))
+        {
+            for volume in text.split("{{volume.").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)) {
+                let why = format_args!("`{{{{volume.{}}}}}` names nothing in `volumes`", clip(volume, 80));
+                found.flag(!self.volumes.contains(volume), key, why);
+            }
+        }
+    }
+
     fn check_secrets(&self, found: &mut Problems) {
         let why = format_args!("a workload names at most {} secrets", limits::SECRETS_AT_ONCE);
         found.flag(self.secrets.len() > limits::SECRETS_AT_ONCE, "secrets", why);
@@ -151,8 +177,7 @@ impl Template {
     fn check_targets(&self, found: &mut Problems) {
         let reserved = self.ports.keys().any(|name| name.starts_with(Target::DOORS));
         found.flag(reserved, "ports", "a port's name cannot start with `to.`, which is for `connects_to`");
-        // Ports become variables, in which letter case and punctuation no longer tell them apart.
-        let variable = |name: &Name| name.to_ascii_uppercase().replace(['-', '.'], "_");
+        let variable = Name::as_variable;
         let mut taken: BTreeSet<_> = self.ports.keys().map(variable).collect();
         for (door, target) in self.doors() {
             found.flag(

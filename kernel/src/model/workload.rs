@@ -30,6 +30,7 @@ pub struct Template {
     pub secrets: BTreeMap<String, SecretUse>,
     /// A port without a number is chosen by the host.
     pub ports: BTreeMap<Name, Option<u16>>,
+    pub volumes: BTreeSet<Name>,
     pub connects_to: BTreeSet<Target>,
     pub resources: Resources,
     pub gpu: Option<GpuAsk>,
@@ -140,6 +141,7 @@ impl Spec {
             env: BTreeMap::new(),
             secrets: BTreeMap::new(),
             ports: BTreeMap::new(),
+            volumes: BTreeSet::new(),
             connects_to: BTreeSet::new(),
             resources: Resources::default(),
             gpu: None,
@@ -177,6 +179,11 @@ impl Template {
         self.restart.policy != RestartPolicy::Always
     }
 
+    /// Whether it names anything else in the ledger, which it may have to wait for.
+    pub(crate) fn has_needs(&self) -> bool {
+        !self.secrets.is_empty() || !self.volumes.is_empty()
+    }
+
     pub fn fixed_ports(&self) -> impl Iterator<Item = u16> {
         self.ports.values().flatten().copied()
     }
@@ -194,6 +201,7 @@ impl Template {
             + self.env.iter().map(|(key, value)| key.len() + value.len() + 8).sum::<usize>()
             + self.secrets.keys().map(|key| key.len() + 2 * Name::MAX + 8).sum::<usize>()
             + (self.ports.len()
+                + self.volumes.len()
                 + 2 * self.connects_to.len()
                 + self.resources.custom.len()
                 + self.placement.names().count())

@@ -81,7 +81,7 @@ pub struct Ask<'a> {
     pub priority: i32,
     /// No other host is considered.
     pub only: Option<NodeId>,
-    /// The only hosts that may be given its secrets.
+    /// The only hosts that its secrets and its volumes allow.
     pub entitled: Option<&'a BTreeSet<NodeId>>,
     /// Where the workloads in `together_with` are, in that order.
     pub company: &'a [&'a Spread],

@@ -16,7 +16,7 @@ pub enum Objection {
     Tier,
     Unsuited(Unsuited),
     Reserved,
-    /// It may not be given one of the secrets.
+    /// It may not be given one of the secrets, or lacks the volumes.
     Unentitled,
     /// It lacks this workload of `together_with`.
     Without(Name),

@@ -5,10 +5,10 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use moorline_kernel::access::Opening;
+use moorline_kernel::access::{Errand, Opening};
 use moorline_kernel::api::{Event, Reply, Request};
 use moorline_kernel::base::codec::{self, DecodeError, Kind};
-use moorline_kernel::base::{ClusterId, DataKey, Entropy, ErrorCode, Name, Sealed, Site};
+use moorline_kernel::base::{ClusterId, DataKey, Entropy, ErrorCode, Name, Sealed, Signed, Site};
 use moorline_kernel::ledger::*;
 use moorline_kernel::model::*;
 use moorline_kernel::port::LogChunk;
@@ -50,6 +50,7 @@ fn spec() -> Spec {
     template.args = vec!["-v".into()];
     template.env = [("A".into(), "b".into())].into();
     template.secrets = [("B".into(), SecretUse { name: secret(), file: true })].into();
+    template.volumes = [Name::lossy("data")].into();
     template.ports = [(Name::lossy("http"), Some(80)), (Name::lossy("any"), None)].into();
     template.connects_to = ["db".parse().unwrap(), "cache:main".parse().unwrap()].into();
     template.resources = facts().capacity;
@@ -78,6 +79,56 @@ fn spec() -> Spec {
 
 fn secret() -> SecretName {
     "db/password".parse().unwrap()
+}
+
+fn manifest() -> Manifest {
+    let contents = [
+        ("", Content::Directory),
+        ("a", Content::File { size: 1, digest: [2; 32] }),
+        ("b", Content::Symlink(b"a".into())),
+        ("c", Content::HardLink(1)),
+    ];
+    let entries = contents.map(|(path, content)| ManifestEntry {
+        path: path.into(),
+        mode: 0o750,
+        modified: (-1, 2),
+        content,
+    });
+    Manifest::new(VolumeId(1), 2, entries.into()).unwrap()
+}
+
+fn duties() -> Vec<Duty> {
+    let receive = Part::Receive {
+        from: key(1).id(),
+        addrs: vec!["edge:1".parse().unwrap()],
+        header: manifest().header(),
+        session: SESSION,
+    };
+    let parts = [Part::Create, Part::Write, Part::Lend(key(1).id()), receive, Part::Keep, Part::Delete];
+    parts
+        .map(|part| Duty {
+            id: VolumeId(1),
+            name: Name::lossy("data"),
+            fence: 2,
+            path: Some("/srv".into()),
+            part,
+        })
+        .into()
+}
+
+fn receipt() -> Signed<VolumeReceipt> {
+    key(2).sign(CLUSTER, &VolumeReceipt { header: manifest().header(), fence: 3 })
+}
+
+fn standings() -> Vec<(VolumeId, u64, Standing)> {
+    let all = [
+        Standing::Working(1),
+        Standing::Failed("why".into()),
+        Standing::Done,
+        Standing::Listed(manifest().header()),
+        Standing::Received(receipt()),
+    ];
+    all.map(|standing| (VolumeId(1), 2, standing)).into()
 }
 
 fn slices() -> Vec<Slice> {
@@ -128,6 +179,7 @@ fn messages_keep_their_bytes() {
         run,
         keep: vec![FENCE],
         forget: vec![],
+        volumes: duties(),
     };
     let activities = [
         Activity::Accepted,
@@ -157,7 +209,13 @@ fn messages_keep_their_bytes() {
         routes: 3,
         roster: VERSION,
         presence: Presence::Restarting { grace: TIME },
-        report: Some(Report { number: 9, stored: VERSION, store_failing: true, instances }),
+        report: Some(Report {
+            number: 9,
+            stored: VERSION,
+            store_failing: true,
+            instances,
+            volumes: standings(),
+        }),
         vitals: Some(Box::new(vitals)),
     };
     let down = [
@@ -180,6 +238,7 @@ fn messages_keep_their_bytes() {
         ToHost::Routes(routes()),
         ToHost::Revoked(host),
         ToHost::Duplicate(Site(1)),
+        ToHost::GrantsStand { session, grants: vec![(VolumeId(1), 2)] },
         ToHost::Secrets {
             session,
             grants: vec![
@@ -254,8 +313,12 @@ fn tokens_and_the_openings_of_streams_keep_their_bytes() {
     check(
         "opening",
         Kind::Stream,
-        &[Opening { instance: FENCE, port: Name::lossy("http"), caller: Some(FENCE) }],
+        &[
+            Errand::Connect(Opening { instance: FENCE, port: Name::lossy("http"), caller: Some(FENCE) }),
+            Errand::Fetch(manifest().header()),
+        ],
     );
+    check("manifest", Kind::Stream, &Vec::from_iter(manifest().pages()));
 }
 
 fn roster() -> Roster {
@@ -401,6 +464,16 @@ fn log_entries_keep_their_bytes() {
         hosts: Some([node].into()),
         roll: true,
     };
+    let grant = Box::new(Grant { session: SESSION, header: manifest().header(), addrs: vec![addr()] });
+    let volumes = [
+        VolumeCommand::Create { name: workload(), node, path: Some("/srv".into()) },
+        VolumeCommand::Move { names: vec![workload()], to: node },
+        VolumeCommand::Delete(workload()),
+        VolumeCommand::Reclaim { name: workload(), node },
+        VolumeCommand::Done { name: workload(), node, fence: 2 },
+        VolumeCommand::Grant { name: workload(), fence: 2, grant },
+        VolumeCommand::Consume { name: workload(), receipt: receipt() },
+    ];
     let seats = [
         SeatCommand::Add {
             node,
@@ -421,6 +494,7 @@ fn log_entries_keep_their_bytes() {
         .chain(workloads.map(Command::Workload))
         .chain(instances.map(Command::Instance))
         .chain(seats.map(Command::Seat))
+        .chain(volumes.map(Command::Volume))
         .chain(recovery.map(Command::Recovery))
         .chain(admission.map(Command::Admission))
         .chain([Command::Ingress(designate), Command::Secret(SecretCommand::Write(vec![write]))])

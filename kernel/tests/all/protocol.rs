@@ -148,6 +148,7 @@ fn desired(session: Session, version: u64, fence: u64, edit: impl FnOnce(&mut Sp
         run,
         keep: vec![],
         forget: vec![],
+        volumes: vec![],
     }
 }
 

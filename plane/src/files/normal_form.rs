@@ -33,6 +33,7 @@ impl Serialize for Workload {
         let how = json!({
             "env": template.env,
             "secrets": secrets.collect::<Map<_, _>>(),
+            "volumes": template.volumes,
             "ports": ports.collect::<Map<_, _>>(),
             "connects_to": template.connects_to.iter().map(ToString::to_string).collect::<Vec<_>>(),
             "replicas": match spec.replicas {

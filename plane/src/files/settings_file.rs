@@ -18,6 +18,7 @@ const KEYS: &[&str] = &[
     "reserve",
     "gpus",
     "run_as",
+    "adopt_under",
     "mdns",
     "bootstrap",
     "join_file",
@@ -50,6 +51,9 @@ pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
             "run_as" => settings.run_as = reader.word(field),
             "mdns" => set(&mut settings.mdns, reader.flag(field)),
             "bootstrap" => settings.bootstrap = reader.each(field),
+            "adopt_under" => {
+                settings.adopt_under = reader.text(field).map(|dir| path.with_file_name("").join(dir))
+            }
             "join_file" => {
                 settings.join_file = reader.text(field).map(|file| path.with_file_name("").join(file))
             }

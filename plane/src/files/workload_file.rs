@@ -22,6 +22,7 @@ const KEYS: &[&str] = &[
     "args",
     "env",
     "secrets",
+    "volumes",
     "ports",
     "connects_to",
     "replicas",
@@ -165,6 +166,7 @@ fn template(field: Field, template: &mut Template, reader: &mut Reader) {
                     .extend(reader.note(port.item.line, port.key.parse()).map(|name| (name, number)));
             }
         }
+        "volumes" => template.volumes = reader.each(field).into_iter().collect(),
         "connects_to" => template.connects_to = reader.each(field).into_iter().collect(),
         "exclusive" => set(&mut template.exclusive, reader.flag(field)),
         "lease" => template.lease = reader.duration(field),

@@ -9,6 +9,7 @@ mod peers;
 mod placement;
 mod secrets;
 mod services;
+mod volumes;
 mod workloads;
 
 use std::path::Path;

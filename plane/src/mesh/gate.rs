@@ -1,4 +1,5 @@
-//! Streams that arrive: each is judged, and then goes to a task or to the instance's port on loopback.
+//! Streams that arrive: each is judged, and then goes to a task, to the instance's port on loopback, or to a
+//! volume that is being lent.
 
 use std::net::Ipv4Addr;
 use std::pin::Pin;
@@ -6,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use moorline_kernel::access::Opening;
+use moorline_kernel::access::{Errand, Opening};
 use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
 use moorline_kernel::model::Fence;
 use tokio::net::TcpStream;
@@ -39,7 +40,9 @@ impl Mesh {
             let mut streams = JoinSet::new();
             while let Some((peer, pipe)) = carrier.accept().await {
                 while streams.try_join_next().is_some() {}
-                if streams.len() < STREAMS && self.0.board.find(|access| access.knows(peer)).is_some() {
+                let known =
+                    self.0.board.find(|access| access.knows(peer)).is_some() || self.0.loans.expects(peer);
+                if streams.len() < STREAMS && known {
                     streams.spawn(self.clone().receive(peer, pipe));
                 }
             }
@@ -47,8 +50,26 @@ impl Mesh {
     }
 
     pub(super) async fn receive(self, peer: NodeId, mut pipe: Pipe) {
+        match tokio::time::timeout(PATIENCE, stream::receive(&mut pipe)).await {
+            Ok(Ok(Errand::Connect(opening))) => self.lead_in(peer, opening, pipe).await,
+            Ok(Ok(Errand::Fetch(header))) => {
+                let taker = self.0.loans.taker(peer, header);
+                let verdict = taker
+                    .as_ref()
+                    .map(drop)
+                    .ok_or_else(|| ErrorCode::Forbidden.with("it does not lend those files now"));
+                if let (Ok(Ok(())), Some(taker)) =
+                    (tokio::time::timeout(PATIENCE, stream::send(&mut pipe, &verdict)).await, taker)
+                {
+                    taker.send(pipe);
+                }
+            }
+            Ok(Err(_)) | Err(_) => {}
+        }
+    }
+
+    async fn lead_in(self, peer: NodeId, opening: Opening, mut pipe: Pipe) {
         let judged = async {
-            let opening: Opening = stream::receive(&mut pipe).await.ok()?;
             let verdict = self.judge(peer, &opening).await;
             stream::send(&mut pipe, &verdict.as_ref().map(drop)).await.ok()?;
             verdict

@@ -7,16 +7,17 @@ mod gateway;
 mod stream;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::stream::{FuturesUnordered, StreamExt};
-use moorline_kernel::access::{Access, Credential, Opening};
+use moorline_kernel::access::{Access, Credential, Errand, Opening};
 use moorline_kernel::api::Endpoint;
 use moorline_kernel::base::{Addr, Error, ErrorCode, Name, NodeId, clip};
-use moorline_kernel::model::{Fence, Target, Template};
+use moorline_kernel::model::{Fence, Header, Target, Template};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
@@ -26,6 +27,7 @@ use self::board::Board;
 pub(crate) use self::doors::{Doors, forward};
 pub use self::gate::Incoming;
 pub use self::stream::Stream;
+use crate::runtime::Loans;
 
 /// How long a connection is tried for, and how long a workload may have no ready instance meanwhile.
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -64,6 +66,7 @@ struct Shared {
     /// Spreads connections over instances.
     turn: AtomicUsize,
     gateway_port: OnceLock<u16>,
+    loans: Loans,
 }
 
 /// An instance on this node, as the source of a stream.
@@ -77,9 +80,9 @@ pub(crate) struct Source {
 
 impl Mesh {
     pub fn new(me: NodeId, sockets: bool) -> Self {
-        let (board, carrier, listeners, gateway_port) = Default::default();
+        let (board, carrier, listeners, gateway_port, loans) = Default::default();
         let turn = AtomicUsize::new(me.as_bytes()[0].into());
-        Self(Arc::new(Shared { me, sockets, board, carrier, listeners, turn, gateway_port }))
+        Self(Arc::new(Shared { me, sockets, board, carrier, listeners, turn, gateway_port, loans }))
     }
 
     /// The ready instances of a workload that `source` connects to.
@@ -197,7 +200,7 @@ impl Mesh {
             carrier.open(endpoint.via, addrs).await.map_err(unreachable)?
         };
         let answer = async {
-            stream::send(&mut pipe, opening).await?;
+            stream::send(&mut pipe, &Errand::Connect(opening.clone())).await?;
             stream::receive::<Result<(), Error>>(&mut pipe).await
         };
         answer.await.map_err(|_| {
@@ -216,6 +219,22 @@ impl Mesh {
             board.until(|| (!stands()).then_some(())).await;
         };
         Ok(Stream::over(pipe, endpoint.node, Some(endpoint.workload.clone()), lapsed))
+    }
+
+    pub fn loans(&self) -> &Loans {
+        &self.0.loans
+    }
+
+    /// A pipe on which a volume's source sends the files of this manifest.
+    pub async fn fetch(&self, source: NodeId, addrs: Vec<Addr>, header: Header) -> io::Result<Pipe> {
+        let opened = async {
+            let carrier = self.0.carrier.get().ok_or_else(|| io::Error::other(crate::driver::stopped()))?;
+            let mut pipe = carrier.open(source, addrs).await.map_err(io::Error::other)?;
+            stream::send(&mut pipe, &Errand::Fetch(header)).await?;
+            stream::receive::<Result<(), Error>>(&mut pipe).await?.map(|()| pipe).map_err(io::Error::other)
+        };
+        let opened = tokio::time::timeout(DEADLINE, opened).await.unwrap_or_else(|late| Err(late.into()));
+        opened.map_err(|error| io::Error::other(format!("cannot fetch from the source: {error}")))
     }
 
     /// The proxy URL with which the ingress reaches every exposed port.

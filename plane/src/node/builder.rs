@@ -159,6 +159,13 @@ impl NodeBuilder {
         self
     }
 
+    /// Lets the operator [adopt](crate::Plane::adopt_volume) directories below this one as volumes, and so read
+    /// them and move them to other hosts. By default, none can be.
+    pub fn adopt_under(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.settings.adopt_under = Some(dir.into());
+        self
+    }
+
     /// Gives the host's owner the last word on each assignment. An `Err`, or a panic, refuses it, and
     /// the controller tries another host. The hook must not block.
     pub fn admit(self, hook: impl Fn(&Admission<'_>) -> Result<(), String> + Send + Sync + 'static) -> Self {

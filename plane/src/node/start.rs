@@ -19,7 +19,7 @@ use crate::mesh::{Doors, Mesh};
 use crate::ports::{
     self, Discovery, Environment, Inbox, Inputs, Log, Network, Processes, Store, Task, Uplinks, blocking,
 };
-use crate::runtime::{Embedded, Runtimes};
+use crate::runtime::{Embedded, Runtimes, Shelf, Volumes};
 use crate::state_dir::{self, LOG, STORE, StateDir};
 use crate::watch::PeerWatch;
 use crate::{Plane, admin, machine};
@@ -63,6 +63,11 @@ impl NodeBuilder {
             (self.keeper.clone().filter(|_| !self.settings.no_host), self.settings.run_as.clone());
         let (processes, survivors) =
             Processes::open(&dir.path, identity.id(), keeper, run_as, inbox.clone()).await?;
+        let shelf = Shelf {
+            state: dir.path.clone(),
+            adopt_under: self.settings.adopt_under.clone(),
+            owner: processes.user(),
+        };
         let hosting = !self.settings.no_host;
         let site = dir.site()?;
         let environment = Environment {
@@ -111,7 +116,7 @@ impl NodeBuilder {
                 log,
             })
         };
-        self.launch(environment, (inbox, inputs), connect, Some(dir)).await
+        self.launch(environment, (inbox, inputs), connect, Some((dir, shelf))).await
     }
 
     /// Starts the node in the simulator's surroundings.
@@ -162,8 +167,9 @@ impl NodeBuilder {
         environment: Environment,
         (inbox, inputs): (Inbox, Inputs),
         connect: impl FnOnce(Vec<(NodeId, Option<Addr>)>, Option<LogStart>) -> F,
-        dir: Option<StateDir>,
+        disk: Option<(StateDir, Shelf)>,
     ) -> Result<Node, Error> {
+        let (dir, shelf) = disk.unzip();
         let mesh = Mesh::new(environment.identity.id(), dir.is_some());
         let (config, embedded) = self.configure(&environment, &inbox, &mesh).await;
         let Environment { identity, clock, sampler, records, store, processes, .. } = environment;
@@ -206,8 +212,11 @@ impl NodeBuilder {
         let watcher = watch.clone().map(|watch| Task::spawn(watch.run()));
         let vitals =
             Arc::new(Mutex::new(Vitals { version: env!("CARGO_PKG_VERSION").into(), ..Vitals::default() }));
-        let (listening, runtimes) =
-            (uplinks.listening.clone(), Runtimes { me: id, embedded, processes, doors: Doors::new(mesh) });
+        let volumes = shelf.map(|shelf| Volumes::new(id, inbox.clone(), shelf, mesh.clone()));
+        let (listening, runtimes) = (
+            uplinks.listening.clone(),
+            Runtimes { me: id, embedded, processes, volumes, doors: Doors::new(mesh) },
+        );
         let driver =
             Driver { kernel, clock, inputs, uplinks, store, runtimes, sampler, vitals: vitals.clone() };
         let task = tokio::spawn(async move {

@@ -1,5 +1,6 @@
 use std::collections::VecDeque;
 use std::fmt::Display;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -110,6 +111,12 @@ impl Context {
     /// the same for the life of the instance. Other secrets cannot be asked for.
     pub fn secret(&self, variable: &str) -> Option<&[u8]> {
         self.0.launch.secrets.get(variable).map(|value| &**value)
+    }
+
+    /// The directory of one of the workload's [volumes](crate::Workload::volume). Nothing may write there once
+    /// the run has ended. In a simulation there is none.
+    pub fn volume(&self, name: &str) -> Option<&Path> {
+        self.0.launch.volumes.iter().find(|duty| &*duty.name == name)?.path.as_deref().map(Path::new)
     }
 
     /// The ids of the GPUs that the instance was given, whole or in part. Nothing keeps it from the others.

@@ -237,6 +237,7 @@ impl Port<RuntimeCommand> for Embedded {
             RuntimeCommand::Renew { .. } => {}
             // These ask their context instead.
             RuntimeCommand::Entrust { .. } => {}
+            RuntimeCommand::Volume(_) => {}
             RuntimeCommand::Check { run, purpose, check } => self.check(run, purpose, check),
             RuntimeCommand::Release { fence } => drop(self.runs.remove(&fence)),
             RuntimeCommand::Forget { fence, .. } => {

@@ -1,6 +1,6 @@
-//! What every runtime works out before it starts an instance: its ports, and its text with them filled in.
+//! What every runtime works out before it starts an instance: its ports, and its text with ports and volumes filled in.
 
-use moorline_kernel::model::{Exit, Ports, Template};
+use moorline_kernel::model::{Duty, Exit, Ports, Template};
 use moorline_kernel::port::Launch;
 
 use crate::ports::PickPort;
@@ -35,18 +35,25 @@ pub(super) fn prepare(
 pub(super) fn with_ports(launch: &Launch, ports: Ports) -> Prepared {
     let template = &launch.assignment.template;
     let devices: Vec<&str> = launch.assignment.gpus.iter().map(|slice| &*slice.device).collect();
-    let env = template.env.iter().map(|(key, value)| (key.clone(), expand(value, &ports)));
+    let env = template.env.iter().map(|(key, value)| (key.clone(), expand(value, &ports, &launch.volumes)));
     Prepared {
-        args: template.args.iter().map(|arg| expand(arg, &ports)).collect(),
+        args: template.args.iter().map(|arg| expand(arg, &ports, &launch.volumes)).collect(),
         env: env.chain([(Template::DEVICES.to_owned(), devices.join(","))]).collect(),
         ports,
     }
 }
 
-/// Replaces each `{{port.NAME}}`, and leaves any other `{{...}}` as it is.
-pub(super) fn expand(text: &str, ports: &Ports) -> String {
+/// Replaces each `{{port.NAME}}` and `{{volume.NAME}}`, and leaves any other `{{...}}` as it is.
+pub(super) fn expand(text: &str, ports: &Ports, volumes: &[Duty]) -> String {
     let fill = |text: String, (name, port): (_, &u16)| {
         text.replace(&format!("{{{{port.{name}}}}}"), &port.to_string())
     };
-    ports.iter().fold(text.to_owned(), fill)
+    let place =
+        |text: String, duty: &Duty| text.replace(&format!("{{{{volume.{}}}}}", duty.name), volume_path(duty));
+    volumes.iter().fold(ports.iter().fold(text.to_owned(), fill), place)
+}
+
+/// A simulated volume has none.
+pub(super) fn volume_path(duty: &Duty) -> &str {
+    duty.path.as_deref().unwrap_or_default()
 }

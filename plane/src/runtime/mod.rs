@@ -6,6 +6,7 @@ mod embedded;
 mod keeper;
 mod launch;
 mod process;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -21,6 +22,7 @@ pub use self::context::Context;
 pub use self::embedded::Embedded;
 pub use self::keeper::Keeper;
 pub use self::process::Processes;
+pub(crate) use self::volumes::{Loans, Shelf, Volumes};
 use crate::mesh::Doors;
 use crate::ports::{Inbox, Port};
 
@@ -126,6 +128,8 @@ pub(crate) struct Runtimes {
     pub embedded: BTreeMap<NodeId, Embedded>,
     pub processes: Box<dyn Port<RuntimeCommand>>,
     pub doors: Doors,
+    /// Without a disk, `processes` stands in for it.
+    pub volumes: Option<Volumes>,
 }
 
 impl Runtimes {
@@ -134,8 +138,15 @@ impl Runtimes {
     }
 
     pub fn submit(&mut self, host: NodeId, mut command: RuntimeCommand) {
-        if let RuntimeCommand::Start(launch) = &mut command {
-            self.doors.prepare(host, launch);
+        match (&mut command, &mut self.volumes) {
+            (RuntimeCommand::Volume(duty), Some(volumes)) => return volumes.submit(duty.clone()),
+            (RuntimeCommand::Start(launch), volumes) => {
+                if volumes.as_ref().is_some_and(|volumes| !volumes.locate(launch)) {
+                    return;
+                }
+                self.doors.prepare(host, launch);
+            }
+            _ => {}
         }
         let embedded = self.embedded.get_mut(&host).expect("every local host has runtimes");
         let inside = match &command {
@@ -145,7 +156,7 @@ impl Runtimes {
             RuntimeCommand::Renew { fence, .. }
             | RuntimeCommand::Release { fence }
             | RuntimeCommand::ReadLogs { fence, .. } => embedded.has(*fence),
-            RuntimeCommand::Entrust { .. } => false,
+            RuntimeCommand::Entrust { .. } | RuntimeCommand::Volume(_) => false,
             RuntimeCommand::Forget { .. } => {
                 // The workload may have been a process at another revision, and have left a cache.
                 self.processes.submit(command.clone());

@@ -111,6 +111,12 @@ impl Workload {
         })
     }
 
+    /// Gives it a directory that outlasts it, on the host where it first runs unless the volume exists already.
+    /// `{{volume.NAME}}` expands to the path. The workload has one replica, which runs where the volume is.
+    pub fn volume(self, name: &str) -> Self {
+        self.edit(|template, mistakes| _ = template.volumes.insert(mistakes.name(name)))
+    }
+
     /// Names a port: a fixed number, or `None` for one that the host picks.
     pub fn port(self, name: &str, number: impl Into<Option<u16>>) -> Self {
         self.edit(|template, mistakes| _ = template.ports.insert(mistakes.name(name), number.into()))

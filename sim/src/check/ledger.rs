@@ -113,6 +113,7 @@ impl World {
                 model.declared.ingresses.extend(command.holder.map(|(name, ..)| name))
             }
             Command::Secret(command) => self.check_secret_command(command, actor),
+            Command::Volume(command) => self.check_volume_command(command),
             Command::Seat(command) => self.check_seat(command),
             Command::Recovery(_) => {}
             Command::Workload(WorkloadCommand::Abandon { .. }) => self.coverage.hit(Sign::AutoRollback),

@@ -136,6 +136,7 @@ impl World {
         if ledger.cluster.vault.due || ledger.cluster.vault.oldest < ledger.cluster.vault.newest {
             return Err("the data key is still being rotated".into());
         }
+        self.unsettled_volumes(ledger, &view.core)?;
         for info in &instances {
             let Some((name, row)) = ledger.workloads.get_key_value(&*info.workload) else { continue };
             if info.state == InstanceState::Pending
@@ -159,6 +160,7 @@ impl World {
         for (name, workload) in model.workloads.iter().filter(|(_, workload)| workload.running) {
             let template = ledger.workloads.get(name).ok_or("the leader is behind")?.template();
             match (behaviour(template), workload.replicas) {
+                _ if self.lacks_volume(ledger, template) => restless = true,
                 (Behaviour::Good, Replicas::Count(count)) => {
                     waiting |= self.counted(&view, name, workload, template, count)?
                 }
@@ -196,6 +198,7 @@ impl World {
         let instances = || machine.runtime.instances.values();
         self.checkers.model.nodes.get(&machine.id).is_some_and(allowed)
             && self.checkers.model.may_have_secrets(name, template, machine.id)
+            && self.volumes_allow(machine, name, template)
             && machine.facts.runtimes.contains(&template.runtime)
             && template
                 .placement

@@ -15,6 +15,7 @@ mod rollout;
 mod running;
 mod seats;
 mod secrets;
+mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;

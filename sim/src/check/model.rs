@@ -18,6 +18,7 @@ pub(crate) struct Model {
     pub seats: super::seats::Seats,
     pub admission: super::admission::Admission,
     pub vault: super::secrets::Vault,
+    pub volumes: super::volumes::Volumes,
     pub declared: super::access::Declared,
     /// The workloads that each key has ever been given.
     pub hosted: BTreeSet<(NodeId, Name)>,
@@ -301,7 +302,11 @@ impl Model {
                     }
                 }
             }
-            WorkloadCommand::Scale { workload, replicas } => edit(workload, &|w| w.replicas = *replicas),
+            WorkloadCommand::Scale { workload, replicas } => edit(workload, &|w| {
+                if w.spec.template.volumes.is_empty() || matches!(replicas, Replicas::Count(0 | 1)) {
+                    w.replicas = *replicas
+                }
+            }),
             WorkloadCommand::Stop { workload } => edit(workload, &|w| w.running = false),
             WorkloadCommand::Start { workload } => edit(workload, &|w| w.running = true),
             WorkloadCommand::Unload { workload } => drop(self.workloads.remove(workload)),

@@ -74,6 +74,7 @@ impl World {
             t.resources.cpu_millis > 0
                 || !t.ports.is_empty()
                 || t.gpu.is_some()
+                || !t.volumes.is_empty()
                 || !t.placement.apart_from.is_empty()
         };
         let stops_first = exclusive || needs_room(new) || needs_room(&old.spec.template);

@@ -87,6 +87,12 @@ pub enum Action {
     RemoveSecret { name: String },
     /// Rotates the data key.
     RotateDataKey,
+    /// Moves a volume to a host.
+    MoveVolume { name: String, node: String },
+    /// Deletes a volume.
+    DeleteVolume { name: String },
+    /// Ends a volume's quarantine, if a host that is not revoked has all its data.
+    ReclaimVolume { name: String },
     /// Replaces the peer list. An entry is `NODE/TIER`, `NODE/TIER/key` or `NODE/TIER/key-only`.
     Peers { list: Vec<String>, keep: Vec<String> },
     /// Forgets the binding of the node's address.

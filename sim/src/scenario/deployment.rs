@@ -50,6 +50,8 @@ pub struct Deployment {
     pub calls: String,
     /// If not empty, the secret that it names.
     pub secret: String,
+    /// If not empty, its volume.
+    pub volume: String,
     /// It needs the tier `pinned`.
     pub pinned: bool,
     /// If not empty, the zone that it needs: `a` (even hosts) or `b`.
@@ -79,7 +81,8 @@ impl Deployment {
         };
         let base =
             base.env("SIM", behaviour).env("VERSION", self.version.to_string()).replicas(self.replicas);
-        let options: [(bool, &dyn Fn(Workload) -> Workload); 15] = [
+        let options: [(bool, &dyn Fn(Workload) -> Workload); 16] = [
+            (!self.volume.is_empty(), &|w| w.volume(&self.volume)),
             (!self.secret.is_empty(), &|w| w.secret("SECRET", &self.secret)),
             (self.serves, &|w| w.port("api", None)),
             (!self.calls.is_empty(), &|w| w.connects_to(&self.calls)),

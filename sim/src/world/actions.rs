@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use moorline_kernel::api::{Departure, NewSecret, Request, SecretRequest};
+use moorline_kernel::api::{Departure, NewSecret, Request, SecretRequest, VolumeRequest};
 use moorline_kernel::base::{Identity, Name};
 use moorline_kernel::ledger::Hold;
 use moorline_kernel::model::{MoveAfter, Replicas, SecretName, Timing};
@@ -32,6 +32,7 @@ impl World {
                 if self.checkers.cloned.contains(&self.machines[node].id) => {}
             (Some(request), ..) => drop(self.request_anywhere(request)),
             (None, _, _) if self.admit(action) => {}
+            (None, Action::ReclaimVolume { name }, _) => self.reclaim(name),
             (None, Action::Settle { broken }, _) => {
                 self.settle(broken.iter().map(|name| self.node(name)).collect())
             }
@@ -119,6 +120,11 @@ impl World {
                 Request::Secret(SecretRequest::Remove { name: secret(name), if_revision: None })
             }
             Action::RotateDataKey => Request::Secret(SecretRequest::Rotate),
+            Action::MoveVolume { name, node } => Request::Volume(VolumeRequest::Move {
+                names: vec![Name::lossy(name)],
+                to: id(node).to_string(),
+            }),
+            Action::DeleteVolume { name } => Request::Volume(VolumeRequest::Delete(Name::lossy(name))),
             Action::Read => Request::Timing,
             Action::Disable { node } => hold(node, Some(Hold::Disabled)),
             Action::Enable { node } => hold(node, None),
@@ -233,6 +239,7 @@ impl World {
             machine.identity = Identity::from_secret(&self.dice.bytes());
             (machine.id, machine.token) = (machine.identity.id(), None);
             machine.runtime.instances.clear();
+            machine.runtime.shelf = Default::default();
         }
     }
 

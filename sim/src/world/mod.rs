@@ -14,6 +14,7 @@ mod operator;
 mod recovery;
 mod runtime;
 mod twins;
+mod volumes;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -75,6 +76,7 @@ pub(crate) enum Event {
         life: u64,
     },
     Runtime(runtime::Step),
+    Volume(volumes::Step),
 }
 
 impl World {
@@ -160,6 +162,7 @@ impl World {
             Event::Network(step) => self.network_step(step),
             Event::Log(step) => self.log_step(step),
             Event::Runtime(step) => self.runtime_step(step),
+            Event::Volume(step) => self.volume_step(step),
         }
         true
     }

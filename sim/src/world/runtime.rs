@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use moorline_kernel::model::{Assignment, Exit, Fence, Ports, RuntimeKind, Template};
+use moorline_kernel::model::{Assignment, Exit, Fence, Ports, RuntimeKind, Template, VolumeId};
 use moorline_kernel::port::{
     Input, Launch, LeaseEnd, LogChunk, RunId, RuntimeCommand, RuntimeEvent, Survivor,
 };
@@ -20,12 +20,14 @@ pub(crate) struct Runtime {
     /// From its first start until it is released.
     pub instances: BTreeMap<Fence, Instance>,
     pub fault: RuntimeFault,
+    pub shelf: super::volumes::Shelf,
     launches: u64,
 }
 
 pub(crate) struct Instance {
     pub run: RunId,
     pub assignment: Assignment,
+    pub volumes: Vec<VolumeId>,
     pub stage: Stage,
     /// It is a task that could not heed a stop in time, so only its fence protects others from it.
     pub uncooperative: bool,
@@ -112,7 +114,7 @@ impl Runtime {
 }
 
 impl World {
-    fn report(&mut self, delay: Duration, node: Node, event: RuntimeEvent) {
+    pub(super) fn report(&mut self, delay: Duration, node: Node, event: RuntimeEvent) {
         self.send(delay, node, Input::Runtime { host: self.machines[node].id, event });
     }
 
@@ -162,6 +164,7 @@ impl World {
                     );
                 }
             }
+            RuntimeCommand::Volume(duty) => self.take_duty(node, duty),
             RuntimeCommand::Entrust { .. } => {}
             RuntimeCommand::ReadLogs { id, offset, .. } => {
                 self.report(
@@ -173,7 +176,7 @@ impl World {
         }
     }
 
-    fn start(&mut self, node: Node, Launch { run, assignment, lease, secrets, .. }: Launch) {
+    fn start(&mut self, node: Node, Launch { run, assignment, lease, secrets, volumes, .. }: Launch) {
         self.trace.update(&run.fence.get().to_le_bytes());
         let (machine, fence) = (&mut self.machines[node], run.fence);
         if let Some(live) =
@@ -186,13 +189,21 @@ impl World {
         }
         machine.runtime.launches += 1;
         let (launch, fault) = (machine.runtime.launches, machine.runtime.fault);
-        let instance =
-            Instance { run, assignment, stage: Stage::Starting, uncooperative: false, lease, launch };
+        let instance = Instance {
+            run,
+            assignment,
+            volumes: volumes.iter().map(|duty| duty.id).collect(),
+            stage: Stage::Starting,
+            uncooperative: false,
+            lease,
+            launch,
+        };
         let keeper =
             lease.filter(|_| instance.is_process()).map(|lease| machine.clock.until(self.now, lease.stop_at));
         machine.runtime.instances.insert(fence, instance);
         self.check_secrets(node, fence, &secrets);
         self.check_launch(node, fence);
+        self.check_writer(node, fence, &volumes);
         let delay = self.dice.millis(1..=20);
         match fault {
             RuntimeFault::HangStarts => self.coverage.hit(Sign::HungStart),

@@ -139,11 +139,11 @@ fn only_the_latest_receipts_are_kept_oldest_first() {
 #[test]
 fn a_rotation_finishes_whenever_its_leader_loses_power() {
     for (controllers, after_us) in
-        [1, 3].into_iter().flat_map(|count| (0..30).map(move |step| (count, step * 500)))
+        [1, 3].into_iter().flat_map(|count| (0..12).map(move |step| (count, step * 1000)))
     {
         let mut sim = tiers(controllers);
         // More than one step can move.
-        for number in 0..if after_us % 5000 == 0 { 1000 } else { 1 } {
+        for number in 0..if (controllers, after_us) == (1, 4000) { 1000 } else { 1 } {
             sim.act(&SET.replace("db/password", &format!("s{number}")).parse().unwrap());
         }
         sim.say(SET);

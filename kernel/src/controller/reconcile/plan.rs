@@ -283,8 +283,8 @@ impl Planner<'_> {
             }
             return true;
         };
-        let may_overlap =
-            !old.exclusive && !self.row.template().exclusive && survey.only.is_none() && max_surge > 0;
+        let alone = old.exclusive || self.row.template().exclusive || !self.row.template().volumes.is_empty();
+        let may_overlap = !alone && survey.only.is_none() && max_surge > 0;
         let standing = best.score.standing;
         let beside = match (may_overlap, moving) {
             (false, _) => None,

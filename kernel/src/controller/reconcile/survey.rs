@@ -111,7 +111,13 @@ impl Surveyor<'_> {
                 survey.displaced = matches!(
                     instance.phase,
                     Phase::Ended {
-                        cause: Some(Cause::Outdated | Cause::Drained | Cause::Rebalanced | Cause::Separated),
+                        cause: Some(
+                            Cause::Outdated
+                                | Cause::Drained
+                                | Cause::Rebalanced
+                                | Cause::Separated
+                                | Cause::Handoff
+                        ),
                         ..
                     }
                 );

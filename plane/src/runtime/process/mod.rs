@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use moorline_kernel::base::{Error, NodeId};
-use moorline_kernel::model::{Check, Exit, Fence, Ports, Probe};
+use moorline_kernel::model::{Check, Duty, Exit, Fence, Ports, Probe};
 use moorline_kernel::port::{Launch, LeaseEnd, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
 use tokio::sync::mpsc;
 
@@ -34,6 +34,7 @@ struct Run {
     ports: Ports,
     /// What its command checks are modelled on. A survivor has none until it is adopted.
     job: Option<Job>,
+    volumes: Vec<Duty>,
     /// Closed just before the run's end is reported.
     orders: mpsc::UnboundedSender<ToKeeper>,
     _watcher: Task,
@@ -67,10 +68,16 @@ impl Processes {
         Ok((processes, survivors))
     }
 
+    /// The user and the group that processes run as, unless those are the node's own.
+    pub(crate) fn user(&self) -> Option<(u32, u32)> {
+        self.site.user
+    }
+
     fn start(&mut self, launch: &Launch) -> Result<(), Exit> {
         let run = launch.run;
         if let Some(live) = self.runs.get_mut(&run.fence).filter(|live| !live.orders.is_closed()) {
             live.job = Some(self.site.job(launch, launch::with_ports(launch, live.ports.clone())));
+            live.volumes = launch.volumes.clone();
             self.reporter.send(RuntimeEvent::Started { run, ports: live.ports.clone() });
             return Ok(());
         }
@@ -97,6 +104,7 @@ impl Processes {
                 spawned.map_err(|error| Exit::failed(&format!("cannot start a keeper: {error}")))?;
             Link::begin(keeper, job).await
         });
+        self.runs.entry(run.fence).and_modify(|live| live.volumes = launch.volumes.clone());
         Ok(())
     }
 
@@ -127,7 +135,7 @@ impl Processes {
             queue.close();
             reporter.send(RuntimeEvent::Exited { run, exit });
         });
-        self.runs.insert(run.fence, Run { ports, job, orders, _watcher: watcher });
+        self.runs.insert(run.fence, Run { ports, job, volumes: Vec::new(), orders, _watcher: watcher });
     }
 
     fn order(&self, fence: Fence, order: ToKeeper) -> bool {
@@ -135,11 +143,18 @@ impl Processes {
     }
 
     fn check(&self, run: RunId, purpose: Purpose, check: Check) {
-        let Some(job) = self.runs.get(&run.fence).and_then(|live| live.job.clone()) else { return };
+        let Some((job, volumes)) =
+            self.runs.get(&run.fence).and_then(|live| Some((live.job.clone()?, live.volumes.clone())))
+        else {
+            return;
+        };
         let (reporter, site) = (self.reporter.clone(), self.site.clone());
         tokio::spawn(async move {
             let result = match &check.probe {
-                Probe::Command(command) => run_check(site, job, command, &check).await,
+                Probe::Command(command) => {
+                    let args = command.iter().map(|arg| launch::expand(arg, &job.ports, &volumes)).collect();
+                    run_check(site, job, args, &check).await
+                }
                 probe => checks::over_network(probe, &job.ports, check.timeout).await,
             };
             reporter.send(RuntimeEvent::Checked { run, purpose, result });
@@ -148,10 +163,10 @@ impl Processes {
 }
 
 /// A check's command gets a keeper too, with its timeout as a lease, so that it leaves nothing behind.
-async fn run_check(site: Arc<Site>, instance: Job, command: &[String], check: &Check) -> Result<(), String> {
+async fn run_check(site: Arc<Site>, instance: Job, args: Vec<String>, check: &Check) -> Result<(), String> {
     let deadline = machine::monotonic() + check.timeout;
     let job = Job {
-        args: command.iter().map(|arg| launch::expand(arg, &instance.ports)).collect(),
+        args,
         lease: Some(LeaseEnd { stop_at: deadline, kill_at: deadline }),
         memory_limit: None,
         dirs: None,
@@ -188,6 +203,7 @@ impl Port<RuntimeCommand> for Processes {
                     reporter.send(RuntimeEvent::Exited { run, exit: Exit::Lost });
                 }
             }
+            RuntimeCommand::Volume(_) => {}
             RuntimeCommand::Renew { fence, lease } => drop(self.order(fence, ToKeeper::Renew(lease))),
             RuntimeCommand::Check { run, purpose, check } => self.check(run, purpose, check),
             RuntimeCommand::Entrust { fence, gateway } => {

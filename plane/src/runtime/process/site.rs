@@ -30,8 +30,8 @@ use super::link::{Spawned, Unreaped};
 use crate::ports::io_error;
 use crate::runtime::keeper::protocol::{self, Dirs, Job};
 use crate::runtime::keeper::{Keeper, tree};
-use crate::runtime::launch::Prepared;
-use crate::state_dir::{absent_is_fine, private_dir, private_file, with_socket_path};
+use crate::runtime::launch::{Prepared, volume_path};
+use crate::state_dir::{absent_is_fine, private_dir, private_file, remove_tree, with_socket_path};
 
 /// Names an instance's directory in its environment, so that what a killed keeper left can be found.
 const MARK: &str = "MOORLINE_INSTANCE";
@@ -42,7 +42,7 @@ pub(super) struct Site {
     state: PathBuf,
     node: NodeId,
     keeper: Option<Keeper>,
-    user: Option<(u32, u32)>,
+    pub user: Option<(u32, u32)>,
     path: Option<OsString>,
 }
 
@@ -65,7 +65,12 @@ impl Site {
             );
         }
         let site = Self { state, node, keeper, user, path: std::env::var_os("PATH") };
-        for dir in [site.state.clone(), site.state.join("instances"), site.state.join("cache")] {
+        for dir in [
+            site.state.clone(),
+            site.state.join("instances"),
+            site.state.join("cache"),
+            site.state.join("volumes"),
+        ] {
             site.passage(&dir).map_err(io_error(dir.display()))?;
         }
         Ok(site)
@@ -115,13 +120,13 @@ impl Site {
             (MARK, instance.clone().into()),
         ];
         let port = |(name, port): (&Name, &u16)| {
-            (
-                format!("MOORLINE_PORT_{}", name.to_ascii_uppercase().replace(['-', '.'], "_")),
-                port.to_string().into(),
-            )
+            (format!("MOORLINE_PORT_{}", name.as_variable()), port.to_string().into())
         };
         let env = (defaults.chain(ours).map(|(key, value)| (key.to_owned(), value)))
             .chain(ports.iter().map(port))
+            .chain(launch.volumes.iter().map(|duty| {
+                (format!("MOORLINE_VOLUME_{}", duty.name.as_variable()), volume_path(duty).into())
+            }))
             .chain(env.into_iter().map(|(key, value)| (key, value.into())))
             .chain(
                 secrets(launch, true)
@@ -225,7 +230,7 @@ impl Site {
     }
 
     pub fn release(&self, fence: Fence) {
-        remove_tree(&self.instance(fence));
+        discard(&self.instance(fence));
     }
 
     pub fn set_cache_aside(&self, workload: &Name, fence: Fence) -> Option<PathBuf> {
@@ -234,7 +239,7 @@ impl Site {
     }
 
     pub fn forget(&self, fence: Fence, cache: Option<PathBuf>) {
-        [self.instance(fence), self.logs(fence)].iter().chain(&cache).for_each(|dir| remove_tree(dir));
+        [self.instance(fence), self.logs(fence)].iter().chain(&cache).for_each(|dir| discard(dir));
     }
 }
 
@@ -248,22 +253,8 @@ pub(super) fn secrets(launch: &Launch, files: bool) -> Secrets {
     wanted.map(|(variable, value)| (variable.clone(), value.clone())).collect()
 }
 
-/// Removes a tree, even one in which a tool has left read-only directories.
-fn remove_tree(root: &Path) {
-    if absent_is_fine(fs::remove_dir_all(root)).is_ok() {
-        return;
-    }
-    let mut dirs = vec![root.to_owned()];
-    while let Some(dir) = dirs.pop() {
-        let _ = fs::set_permissions(&dir, Permissions::from_mode(0o700));
-        let entries = fs::read_dir(&dir).into_iter().flatten().flatten();
-        dirs.extend(
-            entries
-                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-                .map(|entry| entry.path()),
-        );
-    }
-    if let Err(error) = absent_is_fine(fs::remove_dir_all(root)) {
+fn discard(root: &Path) {
+    if let Err(error) = remove_tree(root) {
         tracing::warn!(path = %root.display(), %error, "cannot remove a directory");
     }
 }

@@ -4,6 +4,7 @@
 mod admission;
 mod operations;
 mod secrets;
+mod volumes;
 
 use std::time::Duration;
 
@@ -44,6 +45,7 @@ const OPERATIONS: &[Kind] = &[
     Generator::revocation,
     Generator::ingress,
     Generator::secrets,
+    Generator::volumes,
 ];
 
 struct Generator {

@@ -33,7 +33,14 @@ fn launch(kind: &RuntimeKind, run: RunId, crashes: bool) -> Launch {
         template: spec.template,
         lease: None,
     };
-    Launch { run, assignment, ports: Default::default(), lease: None, secrets: Default::default() }
+    Launch {
+        run,
+        assignment,
+        ports: Default::default(),
+        lease: None,
+        secrets: Default::default(),
+        volumes: Vec::new(),
+    }
 }
 
 struct Task;

@@ -1,0 +1,194 @@
+//! Volumes on disk. The kernel says what is due for each; this does it, on a thread of its own.
+//!
+//! ```text
+//! volumes/NAME.ID         a whole copy
+//! volumes/NAME.ID.part    one that is arriving
+//! volumes/NAME.ID.whole   the header of the manifest that an arrived copy was checked against
+//! ```
+
+mod fetch;
+mod lend;
+mod scan;
+mod shelf;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use moorline_kernel::base::NodeId;
+use moorline_kernel::model::{Duty, Exit, Part, Standing, VolumeId};
+use moorline_kernel::port::{Launch, RuntimeEvent};
+
+pub(crate) use self::lend::Loans;
+pub(crate) use self::shelf::Shelf;
+use self::wire::Wire;
+use super::Reporter;
+use crate::mesh::Mesh;
+use crate::ports::{Inbox, Task, blocking};
+
+/// How often progress is reported.
+const PROGRESS: Duration = Duration::from_millis(250);
+
+/// The volumes of one host.
+pub(crate) struct Volumes {
+    reporter: Reporter,
+    shelf: Arc<Shelf>,
+    mesh: Mesh,
+    chores: BTreeMap<VolumeId, Chore>,
+}
+
+struct Chore {
+    meter: Arc<Meter>,
+    /// Held by the thread that works on the volume, which may outlast its chore by a moment.
+    turn: Arc<parking_lot::Mutex<()>>,
+    _task: Task,
+}
+
+/// How a thread tells of its progress, and hears that it is to stop.
+#[derive(Default)]
+struct Meter {
+    bytes: AtomicU64,
+    cancelled: AtomicBool,
+}
+
+impl Meter {
+    fn add(&self, bytes: u64) -> io::Result<()> {
+        self.bytes.fetch_add(bytes, Ordering::Relaxed);
+        if self.cancelled.load(Ordering::Relaxed) {
+            Err(io::Error::other("it was called off"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Drop for Chore {
+    fn drop(&mut self) {
+        self.meter.cancelled.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Volumes {
+    pub fn new(host: NodeId, inbox: Inbox, shelf: Shelf, mesh: Mesh) -> Self {
+        Self { reporter: Reporter { host, inbox }, shelf: Arc::new(shelf), mesh, chores: BTreeMap::new() }
+    }
+
+    pub fn submit(&mut self, duty: Duty) {
+        let turn = self.chores.remove(&duty.id).map(|old| old.turn.clone()).unwrap_or_default();
+        self.chores.retain(|_, chore| Arc::strong_count(&chore.turn) > 1);
+        let (id, fence, meter, reporter) =
+            (duty.id, duty.fence, Arc::<Meter>::default(), self.reporter.clone());
+        let worker = Worker {
+            duty,
+            shelf: self.shelf.clone(),
+            mesh: self.mesh.clone(),
+            meter: meter.clone(),
+            turn: turn.clone(),
+        };
+        let task = Task::spawn(async move {
+            let report = |standing| reporter.send(RuntimeEvent::Volume { id, fence, standing });
+            let progress = async {
+                let mut told = 0;
+                loop {
+                    tokio::time::sleep(PROGRESS).await;
+                    let bytes = worker.meter.bytes.load(Ordering::Relaxed);
+                    if std::mem::replace(&mut told, bytes) != bytes {
+                        report(Standing::Working(bytes));
+                    }
+                }
+            };
+            tokio::select! {
+                biased;
+                result = worker.run(&report) => report(result.map_or_else(|error| Standing::Failed(error.to_string()), |()| Standing::Done)),
+                () = progress => {}
+            }
+        });
+        self.chores.insert(id, Chore { meter, turn, _task: task });
+    }
+
+    /// Gives each of an instance's volumes its full path. Says whether the instance can start.
+    pub fn locate(&self, launch: &mut Launch) -> bool {
+        for duty in &mut launch.volumes {
+            match self.shelf.open(duty).and_then(|dir| {
+                dir.into_os_string().into_string().map_err(|_| io::Error::other("its path is not UTF-8"))
+            }) {
+                Ok(path) => duty.path = Some(path),
+                Err(error) => {
+                    let exit = Exit::failed(&format!("the volume `{}` cannot be used: {error}", duty.name));
+                    self.reporter.send(RuntimeEvent::Exited { run: launch.run, exit });
+                    return false;
+                }
+            }
+        }
+        true
+    }
+}
+
+#[derive(Clone)]
+struct Worker {
+    duty: Duty,
+    shelf: Arc<Shelf>,
+    mesh: Mesh,
+    meter: Arc<Meter>,
+    turn: Arc<parking_lot::Mutex<()>>,
+}
+
+impl Worker {
+    async fn run(&self, report: &(impl Fn(Standing) + Sync)) -> io::Result<()> {
+        match &self.duty.part {
+            Part::Keep => Ok(()),
+            Part::Create => self.on_thread(|me| me.shelf.create(&me.duty)).await,
+            Part::Write => self.on_thread(|me| me.shelf.open(&me.duty).map(drop)).await,
+            Part::Delete => self.on_thread(|me| me.shelf.delete(&me.duty)).await,
+            Part::Lend(to) => {
+                let list = |me: &Self| {
+                    let root = me.shelf.open(&me.duty)?;
+                    scan::manifest(&root, &me.duty, &me.meter).map(|manifest| (root, manifest))
+                };
+                let (root, manifest) = self.on_thread(list).await?;
+                let header = manifest.header();
+                let lending = self.mesh.loans().lend(*to, root, manifest);
+                report(Standing::Listed(header));
+                Err(lending.await)
+            }
+            Part::Receive { from, addrs, header, .. } => {
+                let header = *header;
+                if self.on_thread(move |me| Ok(me.shelf.has_whole(&me.duty, header))).await? {
+                    return Ok(());
+                }
+                let (wire, pump) = Wire::over(self.mesh.fetch(*from, addrs.clone(), header).await?);
+                let pump = Task::spawn(pump);
+                let fetched =
+                    self.on_thread(move |me| fetch::copy(wire, &me.shelf, &me.duty, header, &me.meter)).await;
+                drop(pump);
+                fetched
+            }
+        }
+    }
+
+    async fn on_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let me = self.clone();
+        blocking(move || {
+            let _turn = me.turn.lock();
+            me.meter.add(0).and_then(|()| work(&me))
+        })
+        .await
+    }
+}
+
+fn within(root: &Path, path: &[u8]) -> PathBuf {
+    if path.is_empty() { root.to_owned() } else { root.join(OsStr::from_bytes(path)) }
+}
+
+fn about(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{error}: {}", path.display()))
+}

@@ -1,0 +1,78 @@
+//! Lists a directory as a manifest. No link is followed.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use moorline_kernel::limits;
+use moorline_kernel::model::{Content, Duty, Manifest, ManifestEntry};
+
+use super::{Meter, about, within};
+
+/// Sockets, pipes and devices hold no data, and are left out.
+pub(super) fn manifest(root: &Path, duty: &Duty, meter: &Meter) -> io::Result<Manifest> {
+    let (mut entries, mut weight, mut first_names) = (Vec::new(), 0, BTreeMap::new());
+    let (mut pending, mut buffer) = (vec![Vec::new()], vec![0; 256 << 10]);
+    while let Some(path) = pending.pop() {
+        let full = within(root, &path);
+        let meta = fs::symlink_metadata(&full).map_err(about(&full))?;
+        let position = entries.len() as u64;
+        let content = if meta.is_dir() {
+            pending.extend(children(&full, &path).map_err(about(&full))?.into_iter().rev());
+            Content::Directory
+        } else if meta.is_symlink() {
+            Content::Symlink(fs::read_link(&full).map_err(about(&full))?.into_os_string().into_vec())
+        } else if !meta.is_file() {
+            continue;
+        } else if meta.nlink() > 1
+            && let first = *first_names.entry((meta.dev(), meta.ino())).or_insert(position)
+            && first < position
+        {
+            Content::HardLink(first)
+        } else {
+            let hasher = open(&full)
+                .and_then(|mut file| digest(&mut file, &mut buffer, meter))
+                .map_err(about(&full))?;
+            Content::File { size: hasher.count(), digest: hasher.finalize().into() }
+        };
+        let entry = ManifestEntry { path, mode: meta.mode() & 0o7777, modified: modified(&meta), content };
+        weight += entry.weight();
+        if weight > limits::MANIFEST_BYTES {
+            return Err(io::Error::other(format!("it has too many files to move: over {position}")));
+        }
+        entries.push(entry);
+        meter.add(0)?;
+    }
+    Manifest::new(duty.id, duty.fence, entries).map_err(io::Error::other)
+}
+
+/// The paths in a directory whose own is `path`, in order.
+pub(super) fn children(dir: &Path, path: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+    let slash: &[u8] = if path.is_empty() { b"" } else { b"/" };
+    let paths = fs::read_dir(dir)?.map(|child| Ok([path, slash, child?.file_name().as_bytes()].concat()));
+    let mut paths = paths.collect::<io::Result<Vec<_>>>()?;
+    paths.sort();
+    Ok(paths)
+}
+
+pub(super) fn modified(meta: &Metadata) -> (i64, u32) {
+    (meta.mtime(), meta.mtime_nsec() as u32)
+}
+
+/// Neither follows a link, nor waits for a pipe that has taken the file's place.
+pub(super) fn open(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)
+}
+
+/// Of the rest of the file.
+pub(super) fn digest(file: &mut File, buffer: &mut [u8], meter: &Meter) -> io::Result<blake3::Hasher> {
+    let mut hasher = blake3::Hasher::new();
+    while let length @ 1.. = file.read(buffer)? {
+        hasher.update(&buffer[..length]);
+        meter.add(length as u64)?;
+    }
+    Ok(hasher)
+}

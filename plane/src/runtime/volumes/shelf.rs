@@ -1,0 +1,101 @@
+//! Where volumes lie. All of this blocks, and returns once its work is durable.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::model::{Duty, Header};
+
+use super::about;
+use crate::state_dir::{absent_is_fine, private_dir, remove_tree};
+
+#[derive(Debug)]
+pub(crate) struct Shelf {
+    pub state: PathBuf,
+    /// The only directory under which others may be adopted.
+    pub adopt_under: Option<PathBuf>,
+    /// The user and group that processes run as, who own the files.
+    pub owner: Option<(u32, u32)>,
+}
+
+impl Shelf {
+    fn path(&self, duty: &Duty, suffix: &str) -> PathBuf {
+        self.state.join(format!("volumes/{}.{}{suffix}", duty.name, duty.id))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        [self.state.join("volumes"), self.state.clone()]
+            .iter()
+            .try_for_each(|dir| File::open(dir)?.sync_all())
+    }
+
+    /// The directory of a whole copy.
+    pub(super) fn open(&self, duty: &Duty) -> io::Result<PathBuf> {
+        let dir = duty
+            .path
+            .as_ref()
+            .map_or_else(|| Ok(self.path(duty, "")), |path| self.adopted(Path::new(path)))?;
+        fs::read_dir(&dir).map_err(about(&dir)).map(|_| dir.clone())
+    }
+
+    fn adopted(&self, path: &Path) -> io::Result<PathBuf> {
+        let refusal = |why: &str| about(path)(io::Error::other(why));
+        let outside =
+            || refusal("start this host with --adopt-under DIR, for a directory that holds this one");
+        let allowed = self.adopt_under.as_ref().ok_or_else(outside)?;
+        let (real, state) = (path.canonicalize().map_err(about(path))?, self.state.canonicalize()?);
+        if !real.starts_with(allowed.canonicalize().map_err(about(allowed))?) {
+            Err(outside())
+        } else if real != path {
+            // Two volumes could otherwise be one directory.
+            Err(refusal(&format!("it leads through a link; adopt {} instead", real.display())))
+        } else if real.starts_with(&state) || state.starts_with(&real) {
+            Err(refusal("it overlaps the node's state directory"))
+        } else {
+            Ok(real)
+        }
+    }
+
+    pub(super) fn create(&self, duty: &Duty) -> io::Result<()> {
+        if duty.path.is_some() {
+            return self.open(duty).map(drop);
+        }
+        let dir = self.path(duty, "");
+        private_dir(&dir).and_then(|()| self.hand_over(&dir)).and_then(|()| self.sync()).map_err(about(&dir))
+    }
+
+    pub(super) fn hand_over(&self, path: &Path) -> io::Result<()> {
+        self.owner.map_or(Ok(()), |(uid, gid)| std::os::unix::fs::lchown(path, Some(uid), Some(gid)))
+    }
+
+    /// An adopted directory stays. What is half deleted is never where a whole copy would be.
+    pub(super) fn delete(&self, duty: &Duty) -> io::Result<()> {
+        let part = self.set_aside(duty)?;
+        remove_tree(&part).map_err(about(&part)).and_then(|()| self.sync())
+    }
+
+    /// The directory of a copy that is not to be trusted. It may not exist yet.
+    pub(super) fn set_aside(&self, duty: &Duty) -> io::Result<PathBuf> {
+        let (whole, part) = (self.path(duty, ""), self.path(duty, ".part"));
+        absent_is_fine(fs::remove_file(self.path(duty, ".whole")))?;
+        if whole.exists() {
+            remove_tree(&part).and_then(|()| fs::rename(&whole, &part)).map_err(about(&whole))?;
+        }
+        self.sync().map(|()| part)
+    }
+
+    /// The copy that was set aside now matches the header, and is durable.
+    pub(super) fn accept(&self, duty: &Duty, header: Header) -> io::Result<()> {
+        fs::rename(self.path(duty, ".part"), self.path(duty, ""))?;
+        let mut mark = File::create(self.path(duty, ".whole"))?;
+        mark.write_all(&codec::encode(Kind::Record, &header)).and_then(|()| mark.sync_all())?;
+        self.sync()
+    }
+
+    pub(super) fn has_whole(&self, duty: &Duty, header: Header) -> bool {
+        let marked = fs::read(self.path(duty, ".whole"))
+            .is_ok_and(|mark| mark == codec::encode(Kind::Record, &header));
+        marked && self.open(duty).is_ok() && self.sync().is_ok()
+    }
+}
