@@ -7,6 +7,7 @@ use clap::{Parser, Subcommand};
 use moorline::{NodeId, Tier, parse_duration};
 
 use crate::admission::AdmissionVerb;
+use crate::cutovers::CutoverVerb;
 use crate::placement::PlacementVerb;
 use crate::secrets::SecretVerb;
 use crate::services::ServiceVerb;
@@ -56,7 +57,7 @@ pub enum Verb {
     Admission(AdmissionVerb),
     /// List every known node
     Nodes,
-    /// Show, label, drain, disable, enable or revoke a node
+    /// Show, label, drain, disable, enable, retire or revoke a node
     #[command(subcommand)]
     Node(NodeVerb),
     /// List, add or remove controllers, or recover from a lost quorum
@@ -86,6 +87,9 @@ pub enum Verb {
     /// List, create, adopt, move or delete volumes
     #[command(subcommand)]
     Volume(VolumeVerb),
+    /// Move many volumes and workloads as one plan
+    #[command(subcommand)]
+    Cutover(CutoverVerb),
     /// Show or set how patient the cluster is with silent hosts
     Timing(Timing),
     /// Show or verify the audit log
@@ -292,6 +296,23 @@ pub enum NodeVerb {
         #[arg(long, value_name = "KEY", group = "change")]
         remove: Vec<String>,
     },
+    /// Take a host out for good: move its work and volumes, and then revoke its key
+    Retire {
+        node: String,
+        /// It is gone: abandon its instances, and quarantine its volumes
+        #[arg(long)]
+        lost: bool,
+        /// Only if its retirement is at this generation; 0 if there must be none
+        #[arg(long, value_name = "N")]
+        if_generation: Option<u64>,
+        /// Stop the work that has not moved by then
+        #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
+        deadline: Duration,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Delete a retired node's record. Its key stays refused
+    Forget { node: String },
     /// Refuse a node's key for good, move its work, and free its name
     Revoke { node: String },
     /// Change a known node's tier until the next sync of the peer list

@@ -6,6 +6,7 @@ mod admission;
 mod args;
 mod backup;
 mod controllers;
+mod cutovers;
 mod demo;
 mod journal;
 mod nodes;
@@ -77,6 +78,7 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Service(verb) => services::run(verb, &plane().await?, out).await,
         Verb::Secret(verb) => secrets::run(verb, &plane().await?, out).await,
         Verb::Volume(verb) => volumes::run(verb, &plane().await?, out).await,
+        Verb::Cutover(verb) => cutovers::run(verb, &plane().await?, out).await,
         Verb::Nodes => nodes::list(&plane().await?, out).await,
         Verb::Node(verb) => nodes::run(verb, &plane().await?, out).await,
         Verb::Controllers(ControllersVerb::Recover(epoch)) => backup::recover(dir()?, epoch, out),

@@ -1,9 +1,12 @@
 //! `nodes`, `node` and `timing`.
 
-use moorline::{Capacity, FactValue, GpuInfo, NodeId, NodeInfo, Plane, Result, Timing, parse_duration};
+use moorline::{
+    Capacity, FactValue, GpuInfo, NodeId, NodeInfo, Plane, Result, Retire, RetirementInfo, RetirementState,
+    Timing, parse_duration,
+};
 
 use crate::args::{self, NodeVerb};
-use crate::output::{Output, or_dash, table};
+use crate::output::{Output, date, or_dash, table};
 
 /// Continues a field of `node show`.
 const NEXT_LINE: &str = "\n          ";
@@ -38,6 +41,23 @@ pub async fn run(verb: NodeVerb, plane: &Plane, out: Output) -> Result<()> {
             }
             .to_string();
             plane.revoke_node(&revoked).await.map(|()| &revoked)?
+        }
+        NodeVerb::Retire { node, lost, if_generation, deadline, wait } => {
+            let retire = plane.retire(node).lost(*lost).deadline(*deadline);
+            revoked = if_generation.iter().copied().fold(retire, Retire::if_generation).await?.id.to_string();
+            if wait.is_asked() {
+                wait.on(plane.retired(&revoked), async || {
+                    plane.node(&revoked).await.map(|info| summary(&info)).unwrap_or_default()
+                })
+                .await?;
+            }
+            &revoked
+        }
+        NodeVerb::Forget { node } => {
+            return plane
+                .forget_retired(node)
+                .await
+                .map(|()| out.done("its record is deleted, and its key stays refused"));
         }
         NodeVerb::Show { node } => node,
         NodeVerb::Disable { node, wait: _ } => plane.disable(node).await.map(|()| node)?,
@@ -79,10 +99,32 @@ pub async fn run(verb: NodeVerb, plane: &Plane, out: Output) -> Result<()> {
 
 fn summary(node: &NodeInfo) -> String {
     let blockers: String = node.blockers.iter().map(|blocker| format!("\n  {blocker}")).collect();
+    if let Some(record) = &node.retirement {
+        return retirement(record) + &blockers;
+    }
     format!(
         "{} is {} and {}; instances on it: {}{blockers}",
         node.name, node.tier, node.status, node.instances
     )
+}
+
+fn retirement(record: &RetirementInfo) -> String {
+    let RetirementInfo { name, state, disposition, actor, generation, .. } = record;
+    let (confirmed, abandoned) = (record.confirmed.len(), record.abandoned.len());
+    let mut text = format!(
+        "{name} is {state}, as {disposition} by {actor} at {}; generation {generation}",
+        date(record.time_ms)
+    );
+    if *state == RetirementState::Retired {
+        text += &format!("\ninstances signed for: {confirmed}; abandoned: {abandoned}");
+        for (what, names) in [
+            ("volumes quarantined", &record.quarantined[..]),
+            ("secrets that it has seen", record.secrets.as_deref().unwrap_or_default()),
+        ] {
+            text += &format!("\n{what}: {}", if names.is_empty() { "none".into() } else { names.join(", ") });
+        }
+    }
+    text
 }
 
 fn describe(node: &NodeInfo) -> String {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 use moorline::{Error, ErrorCode, Plane, Result, Secret, SecretInfo, SecretReceipt};
-use rustix::termios::{self, LocalModes, OptionalActions};
+use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex};
 use zeroize::Zeroizing;
 
 use crate::output::{Output, date, note, or_dash, table};
@@ -106,7 +106,7 @@ impl Set {
         }
         for (name, path) in &self.file {
             let unreadable = |error| {
-                Error::new(ErrorCode::InvalidFile, format!("cannot read {}: {error}", path.display()))
+                Error::new(ErrorCode::InvalidFile, format!("cannot read the file for `{name}`: {error}"))
             };
             secrets.push(self.secret(name, &File::open(path).and_then(bounded).map_err(unreadable)?));
         }
@@ -138,7 +138,10 @@ fn from_stdin(name: &str) -> io::Result<Zeroizing<Vec<u8>>> {
     }
     let before = termios::tcgetattr(&stdin)?;
     let mut quiet = before.clone();
-    quiet.local_modes.remove(LocalModes::ECHO);
+    // An interrupt ends the line instead of the process, which could then not turn the echo on again.
+    let interrupt = before.special_codes[SpecialCodeIndex::VINTR];
+    quiet.local_modes.remove(LocalModes::ECHO | LocalModes::ISIG);
+    quiet.special_codes[SpecialCodeIndex::VEOL] = interrupt;
     termios::tcsetattr(&stdin, OptionalActions::Flush, &quiet)?;
     note(format_args!("type the value of `{name}` on one line, which is not shown"));
     let mut line = Zeroizing::new(vec![0; MOST]);
@@ -146,7 +149,14 @@ fn from_stdin(name: &str) -> io::Result<Zeroizing<Vec<u8>>> {
     // Further lines of a paste are dropped, or the shell would run them.
     termios::tcsetattr(&stdin, OptionalActions::Flush, &before)?;
     line.truncate(length?);
-    Ok(line)
+    match line.last() {
+        Some(last) if *last == interrupt => Err(io::Error::other("interrupted; nothing was changed")),
+        // A terminal drops the rest of a long line, and some hold no more than this.
+        _ if line.len() >= 1024 => {
+            Err(io::Error::other("a terminal may have cut a value this long; pipe it in"))
+        }
+        _ => Ok(line),
+    }
 }
 
 /// What `echo` or an editor adds to a password is no part of it. Anything longer is kept as it is.

@@ -39,7 +39,12 @@ pub enum VolumeVerb {
         wait: Wait,
     },
     /// End a quarantine, by saying which host has the true copy
-    Reclaim { name: String, node: String },
+    Reclaim {
+        name: String,
+        node: String,
+        #[command(flatten)]
+        wait: Wait,
+    },
     /// Delete a volume's data for good. An adopted directory stays
     Rm { name: String },
 }
@@ -66,8 +71,8 @@ pub async fn run(verb: VolumeVerb, plane: &Plane, out: Output) -> Result<()> {
         VolumeVerb::Adopt { name, node, path, wait } => {
             plane.adopt_volume(&name, node, &path).await.map(|()| (name, Some(wait)))?
         }
-        VolumeVerb::Reclaim { name, node } => {
-            plane.reclaim_volume(&name, node).await.map(|()| (name, None))?
+        VolumeVerb::Reclaim { name, node, wait } => {
+            plane.reclaim_volume(&name, node).await.map(|()| (name, Some(wait)))?
         }
     };
     let info = settled(plane, &name, wait).await?;

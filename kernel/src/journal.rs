@@ -48,6 +48,8 @@ pub(crate) enum Space {
     Secrets = 14,
     Exposures = 15,
     Volumes = 16,
+    Retirements = 17,
+    Cutovers = 18,
     Enrolments = 32,
     HostInstances = 33,
     Allegiance = 34,
@@ -77,6 +79,8 @@ impl Space {
             Secrets,
             Exposures,
             Volumes,
+            Retirements,
+            Cutovers,
         ]
         .into_iter()
         .find(|space| key.first() == Some(&(*space as u8)))

@@ -124,3 +124,11 @@ pub const PATH_BYTES: usize = 4_000;
 pub const MANIFEST_BYTES: usize = 128 << 20;
 /// Bytes in one page of a manifest.
 pub const MANIFEST_PAGE_BYTES: usize = 48 << 10;
+/// Cutovers, finished ones too. A further one is refused.
+pub const CUTOVERS: usize = 16;
+/// Items in one cutover, and batches of edits to it.
+pub const CUTOVER_ITEMS: usize = 4_096;
+/// Items in one batch.
+pub const CUTOVER_BATCH: usize = 256;
+/// How long evidence for a cutover counts as fresh, from when it was asked for.
+pub const EVIDENCE_LIFE: Duration = Duration::from_secs(5);

@@ -308,6 +308,8 @@ pub struct Launch {
     /// All that it names. Only a run that is being adopted may lack them.
     pub secrets: Secrets,
     pub volumes: Vec<Duty>,
+    /// It was found running, so it must not be said to have exited for want of anything.
+    pub survived: bool,
 }
 
 /// When an exclusive instance is asked to stop, and when it must be gone.

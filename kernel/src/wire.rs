@@ -20,8 +20,8 @@ use crate::api::{Event, Reply, Request};
 use crate::base::{Addr, ClusterId, Error, Name, NodeId, Sealed, Signable, Signed, Site, codec};
 use crate::ledger::{Caller, Row};
 use crate::model::{
-    Applicant, Assignment, Chain, Duty, Exit, Facts, Fence, Notice, Outcome, Pass, Ports, Presence, Roster,
-    SealedSecrets, Standing, Tier, Topic, Version, Vitals, VolumeId,
+    Applicant, Assignment, Chain, Duty, Evidence, Exit, Facts, Fence, Notice, Outcome, Parting, Pass, Ports,
+    Presence, Roster, SealedSecrets, Standing, Tier, Topic, Version, Vitals, VolumeId,
 };
 use crate::port::LogChunk;
 
@@ -95,6 +95,8 @@ pub enum ToHost {
         session: Session,
         grants: Vec<(VolumeId, u64)>,
     },
+    /// Asks for evidence about a cutover.
+    Challenge(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -129,6 +131,7 @@ pub enum ToController {
         session: Session,
         fences: Vec<Fence>,
     },
+    Evidence(Signed<Evidence>),
 }
 
 /// What one host needs to know of instances that its own call, or are called by.
@@ -247,6 +250,8 @@ pub struct Desired {
     pub forget: Vec<Fence>,
     /// All of them, in a delta too. A directory that none names is left alone.
     pub volumes: Vec<Duty>,
+    /// Present while it is retiring: the instances that it is to sign for, once it runs nothing.
+    pub owed: Option<Vec<Fence>>,
 }
 
 impl Signable for Desired {
@@ -278,6 +283,7 @@ pub struct Report {
     pub instances: Vec<(Fence, Observed)>,
     /// Each with the fence of the duty.
     pub volumes: Vec<(VolumeId, u64, Standing)>,
+    pub parting: Option<Signed<Parting>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

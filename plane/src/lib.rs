@@ -41,18 +41,19 @@ mod workload;
 pub use backup::{RecoveryKey, Restore, verify_backup};
 pub use files::{parse_duration, parse_lifetime, read_bundle, read_peers, read_workloads};
 pub use handle::{
-    ApplyAll, ApplyPeers, Deployment, Endpoints, Events, Invitation, Invite, LogLine, Logs, Plane, Rebalance,
-    Secret,
+    ApplyAll, ApplyPeers, CutoverBatch, Deployment, Endpoints, Events, Invitation, Invite, LogLine, Logs,
+    Plane, Rebalance, Retire, Secret,
 };
 pub use mesh::{Incoming, Stream};
 pub use moorline_kernel::Admission;
 pub use moorline_kernel::api::{
-    Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ControllerInfo, ControllerState, DataKeyInfo,
-    Endpoint, Event, Explanation, FactInfo, FactValue, FederationInfo, Forecast, GpuInfo, Health,
-    IngressInfo, InstanceInfo, InstanceState, InvitationInfo, InvitationState, JoinInfo, JoinToken, Lack,
-    Miss, Move, NodeInfo, NodeVitals, Origin, PeerFailure, PeerInfo, Recovered, Removal, Role, ScorePart,
-    Scored, SecretInfo, SecretReceipt, SigningKeyInfo, Status, SyncReport, TierChange, TrustBundle,
-    VolumeInfo, VolumeState, WorkloadChange, WorkloadInfo, WorkloadState,
+    Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ControllerInfo, ControllerState, CutoverInfo,
+    CutoverItem, CutoverState, DataKeyInfo, Disposition, Endpoint, Event, Explanation, FactInfo, FactValue,
+    FederationInfo, Forecast, GpuInfo, Health, IngressInfo, InstanceInfo, InstanceState, InvitationInfo,
+    InvitationState, JoinInfo, JoinToken, Lack, Miss, Move, NodeInfo, NodeVitals, Origin, PeerFailure,
+    PeerInfo, Recovered, Removal, RetirementInfo, RetirementState, Role, ScorePart, Scored, SecretInfo,
+    SecretReceipt, SigningKeyInfo, Status, SyncReport, TierChange, TrustBundle, VolumeInfo, VolumeState,
+    WorkloadChange, WorkloadInfo, WorkloadState,
 };
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
 pub use moorline_kernel::model::{Fence, JoinPolicy, RestartPolicy, Strategy, Tier};

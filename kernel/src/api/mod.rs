@@ -3,9 +3,11 @@
 
 mod admission;
 mod controllers;
+mod cutover;
 mod event;
 mod placement;
 mod request;
+mod retirement;
 mod secrets;
 mod services;
 mod view;
@@ -16,11 +18,13 @@ pub use admission::{
     TrustBundle,
 };
 pub use controllers::{BackupInfo, ControllerInfo, ControllerState, Recovered};
+pub use cutover::{CutoverInfo, CutoverItem, CutoverRequest, CutoverState, Heading};
 pub use event::Event;
 pub use placement::{
     Explanation, FactInfo, FactValue, Forecast, GpuInfo, Lack, Miss, Move, Origin, Removal, ScorePart, Scored,
 };
 pub use request::{Departure, Reply, Request};
+pub use retirement::{Disposition, RetirementInfo, RetirementState};
 pub use secrets::{DataKeyInfo, NewSecret, SecretInfo, SecretReceipt, SecretRequest};
 pub use services::{Endpoint, IngressInfo};
 pub use view::{

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{AdmissionRequest, ControllerInfo, Endpoint, Explanation, FederationInfo, IngressInfo};
 use super::{Applied, AuditCheck, AuditRecord, InstanceInfo, NodeInfo, PeerInfo, SyncReport, WorkloadInfo};
+use super::{CutoverInfo, CutoverRequest};
 use super::{DataKeyInfo, SecretInfo, SecretRequest, VolumeInfo, VolumeRequest};
 use super::{InvitationInfo, JoinInfo, JoinToken, Move, TrustBundle};
 use crate::base::{Addr, Name, NodeId, codec};
@@ -55,6 +56,16 @@ pub enum Request {
     Admission(AdmissionRequest),
     Secret(SecretRequest),
     Volume(VolumeRequest),
+    Cutover(CutoverRequest),
+    Retire {
+        node: String,
+        lost: bool,
+        if_generation: Option<u64>,
+        deadline: Duration,
+    },
+    ForgetRetired {
+        node: String,
+    },
     Resolve {
         workload: Name,
     },
@@ -141,6 +152,7 @@ impl Request {
             | Self::Rebalance { dry_run, .. } => *dry_run,
             Self::Stale(request) => request.is_read(),
             Self::Admission(request) => request.is_read(),
+            Self::Cutover(request) => matches!(request, CutoverRequest::List { .. }),
             Self::Secret(request) => request.is_read(),
             Self::Volume(request) => matches!(request, VolumeRequest::List { .. }),
             Self::Peers
@@ -163,6 +175,8 @@ impl Request {
             | Self::RemovePeer(_)
             | Self::Dismiss(_)
             | Self::RevokeNode { .. }
+            | Self::Retire { .. }
+            | Self::ForgetRetired { .. }
             | Self::SetIngress { .. }
             | Self::ForgetPeer(_)
             | Self::SetTier { .. }
@@ -218,6 +232,7 @@ pub enum Reply {
     Secrets(Vec<SecretInfo>),
     Vault(DataKeyInfo),
     Volumes(Vec<VolumeInfo>),
+    Cutovers(Vec<CutoverInfo>),
     /// The leader's answer to `Backup`: how far the caller's ledger must be before it is copied.
     Reached(Version),
     /// The next bytes of the file, and how to ask for the rest.

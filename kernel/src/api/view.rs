@@ -3,7 +3,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{FactInfo, Forecast, GpuInfo};
+use super::{FactInfo, Forecast, GpuInfo, RetirementInfo};
 use crate::base::{Error, ErrorCode, NodeId};
 use crate::model::{Fence, Resources, Tier, Vitals};
 
@@ -65,7 +65,9 @@ pub struct NodeInfo {
     pub reserved: Capacity,
     /// How many instances it holds.
     pub instances: u32,
-    /// While it drains: why each remaining instance has not left. Filled in for a single node only.
+    /// The record of its retirement.
+    pub retirement: Option<RetirementInfo>,
+    /// While it drains or retires: what it waits for. Filled in for a single node only.
     pub blockers: Vec<String>,
     /// Its latest readings.
     pub vitals: Option<NodeVitals>,
@@ -96,6 +98,10 @@ words! {
         Disabled = "disabled",
 /// The operator revoked its key, for good.
 Revoked = "revoked",
+        /// The operator is taking it out of the cluster, for good.
+        Retiring = "retiring",
+        /// That is done.
+        Retired = "retired",
     }
 }
 

@@ -106,6 +106,10 @@ codes! {
     DuplicateIdentity = "duplicate-identity",
     /// The caller has no access to that workload.
     Forbidden = "forbidden",
+    /// A node cannot be retired as lost while it may still be heard from.
+    NodeStillReporting = "node-still-reporting",
+    /// The node has been retired, or is being.
+    NodeAlreadyRetired = "node-already-retired",
 }
 
 impl ErrorCode {

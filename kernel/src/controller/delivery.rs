@@ -38,6 +38,11 @@ impl<V: Copy + Ord, K: Ord> Delivery<V, K> {
         self.changed.insert(part);
     }
 
+    /// Whether the host has acknowledged all that there is.
+    pub fn is_settled(&self) -> bool {
+        self.sent.is_some() && self.awaited.is_none() && self.changed.is_empty()
+    }
+
     pub fn touch(&mut self) {
         self.touched = true;
     }
@@ -100,6 +105,7 @@ impl Leader {
                 run: vec![],
                 keep: vec![],
                 forget: vec![],
+                owed: ledger.retirements.get(&host).map(|record| record.owed.clone()),
                 volumes: ledger.volumes_on(host).map(|(name, row)| row.duty(name, host)).collect(),
             };
             for fence in fences {

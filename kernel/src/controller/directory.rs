@@ -64,6 +64,11 @@ impl Directory {
         })
     }
 
+    /// The trusted hosts with an instance that others may connect to.
+    pub fn servers(&self) -> impl Iterator<Item = NodeId> {
+        self.followers_of(&Topic::Ingress)
+    }
+
     pub fn len(&self) -> usize {
         self.routes.len() + self.shares.len()
     }

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::delivery::Delivery;
 use crate::api::{Health, Status};
-use crate::base::{Addr, Error, Instant, NodeId, Site, Timers};
+use crate::base::{Addr, Error, Instant, NodeId, Signed, Site, Timers};
 use crate::ledger::{Command, Ledger, NodeCommand, Phase};
 use crate::limits;
-use crate::model::{Facts, Fence, MoveAfter, Presence, Standing, Topic, Version, Vitals, VolumeId};
+use crate::model::{Facts, Fence, MoveAfter, Parting, Presence, Standing, Topic, Version, Vitals, VolumeId};
 use crate::wire::{Observed, Session};
 
 /// While most hosts are silent, the work of one of them is moved this often.
@@ -88,6 +88,7 @@ pub(super) struct Seen {
     pub instances: BTreeMap<Fence, (Observed, Instant)>,
     /// Each with the fence of its duty.
     pub volumes: BTreeMap<VolumeId, (u64, Standing)>,
+    pub parting: Option<Signed<Parting>>,
 }
 
 /// What a host's active instances ask of the leader.

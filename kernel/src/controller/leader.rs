@@ -1,10 +1,11 @@
 //! One reign. Everything here is rebuilt from the ledger and from the hosts when the next begins.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::candidates::Candidates;
+use super::cutovers::Inquiry;
 use super::directory::Directory;
 use super::fleet::Fleet;
 use super::probes::Probes;
@@ -47,6 +48,9 @@ pub(super) struct Leader {
     pub cannot_rotate: bool,
     /// Hosts with a volume that may be ready for its next step.
     pub volume_hosts: BTreeSet<NodeId>,
+    pub inquiries: BTreeMap<Name, Inquiry>,
+    /// When retirements are next looked at.
+    pub retire_at: Instant,
     pub began: Instant,
     pub candidates: Candidates,
     pub reconciler: Reconciler,
@@ -82,6 +86,8 @@ impl Leader {
             serving: BTreeSet::new(),
             stalled: None,
             cannot_rotate: false,
+            inquiries: BTreeMap::new(),
+            retire_at: io.now,
             volume_hosts: BTreeSet::new(),
             began: io.now,
             looks: Cell::new(0),
@@ -190,6 +196,8 @@ impl Leader {
             plan.splice(0..0, self.reconciler.plan(io.now, ledger, &mut self.fleet, &mut self.candidates));
         }
         plan.extend(self.plan_volumes(io, ledger));
+        plan.extend(self.plan_cutovers(io, ledger));
+        plan.extend(self.plan_retirements(io, ledger));
         // Its wraps are for the controllers as they are now.
         plan.extend(self.plan_rotation(io, ledger));
         plan.extend(self.plan_seats(io, ledger));

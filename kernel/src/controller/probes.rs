@@ -109,12 +109,14 @@ impl Leader {
         }
     }
 
-    /// Where a node that matters was last met. A demoted host matters while it holds instances.
+    /// Where a node that matters was last met. A demoted host matters while it holds instances, and one
+    /// that was retired as lost has to be told if it returns.
     fn haunts<'a>(&'a self, ledger: &'a Ledger, node: NodeId) -> impl Iterator<Item = &'a Addr> {
-        let row = ledger
-            .nodes
-            .get(&node)
-            .filter(|row| row.tier > Tier::Discovered || ledger.instances_on(node).next().is_some());
+        let row = ledger.nodes.get(&node).filter(|row| {
+            row.tier > Tier::Discovered
+                || ledger.instances_on(node).next().is_some()
+                || ledger.retirements.get(&node).is_some_and(|record| record.lost)
+        });
         let found = self.fleet.contacts.get(&node).and_then(|contact| contact.found_at.as_ref());
         row.into_iter().flat_map(move |row| row.addr.iter().chain(found))
     }

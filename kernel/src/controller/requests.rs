@@ -10,8 +10,8 @@ use crate::api::{Applied, Reply, Request, SyncReport};
 use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, NodeId, clip};
 use crate::io::Io;
 use crate::ledger::{
-    Caller, Command, Designate, InstanceCommand, Ledger, NodeCommand, SeatChange, TrustCommand,
-    WorkloadCommand,
+    Caller, Command, Designate, InstanceCommand, Ledger, NodeCommand, RetireCommand, SeatChange,
+    TrustCommand, WorkloadCommand,
 };
 use crate::limits;
 use crate::model::{Facts, Fence, PeerList, Replicas, Roster, Selector, Spec};
@@ -136,6 +136,13 @@ impl Leader {
             Request::Admission(request) => self.admission(io, ledger, request, entropy)?,
             Request::Secret(request) => self.secret_call(ledger, request, entropy)?,
             Request::Volume(request) => self.volume_call(ledger, request)?,
+            Request::Cutover(request) => self.cutover_call(ledger, request)?,
+            Request::Retire { node, lost, if_generation, deadline } => {
+                self.retire(ledger, &node, lost, if_generation, deadline)?
+            }
+            Request::ForgetRetired { node } => {
+                Propose(Command::Retire(RetireCommand::Forget(self.find_even_retired(ledger, &node)?)))
+            }
             Request::Resolve { workload } => Answer(Reply::Endpoints(self.resolve(io, ledger, &workload)?)),
             Request::Ingress => Answer(Reply::Ingress(ledger.cluster.ingress.info())),
             Request::SetIngress { workload, designation } => {
@@ -154,7 +161,7 @@ impl Leader {
             }
             Request::Nodes => Answer(Reply::Nodes(self.nodes(io, ledger))),
             Request::Node { node } => {
-                Answer(Reply::Nodes(vec![self.node(io, ledger, self.find_node(ledger, &node)?)]))
+                Answer(Reply::Nodes(vec![self.node(io, ledger, self.find_even_retired(ledger, &node)?)]))
             }
             Request::SetHold { node, hold } => {
                 Propose(Command::Node(NodeCommand::SetHold { node: self.find_node(ledger, &node)?, hold }))

@@ -33,10 +33,13 @@ impl Leader {
             SecretRequest::Show(name) => {
                 return Ok(Answer(Reply::Secrets(vec![ledger.secret_info(&name, true)])));
             }
+            SecretRequest::DataKey | SecretRequest::Rotate if self.cannot_rotate => {
+                return Err(ledger::damaged());
+            }
             SecretRequest::DataKey => return Ok(Answer(Reply::Vault(ledger.cluster.vault.info()))),
             SecretRequest::Rotate => SecretCommand::Rotation(RotationCommand::Ask),
             SecretRequest::Remove { name, if_revision } => {
-                let (workloads, hosts) = (Some(BTreeSet::new()), Some(BTreeSet::new()));
+                let (workloads, hosts) = (None, None);
                 SecretCommand::Write(vec![SecretWrite {
                     name,
                     value: None,

@@ -49,6 +49,12 @@ impl Leader {
                 self.on_join(io, ledger, from, session, &pass, &proof)
             }
             ToController::NeedSecrets { session, fences } => self.on_need_secrets(io, from, session, fences),
+            ToController::Evidence(signed)
+                if self.fleet.live(from).is_some() && ledger.nodes.contains_key(&from) =>
+            {
+                self.on_evidence(io, ledger, from, signed)
+            }
+            ToController::Evidence(_) => io.refuse(from, "evidence outside a session"),
             ToController::Logs { id, chunk } => self.log_reads.answer(io, from, id, chunk),
         }
     }
@@ -202,8 +208,13 @@ impl Leader {
             .map(|(id, fence, standing)| (id, (fence, standing)))
             .collect();
         self.volume_hosts.extend(ledger.volumes_on(from).next().map(|_| from));
-        contact.seen =
-            Some(Seen { stored: report.stored, store_failing: report.store_failing, instances, volumes });
+        contact.seen = Some(Seen {
+            stored: report.stored,
+            store_failing: report.store_failing,
+            instances,
+            volumes,
+            parting: report.parting,
+        });
         if before.as_ref().is_none_or(|seen| seen.store_failing != report.store_failing) {
             self.on_standing(ledger, from);
         }

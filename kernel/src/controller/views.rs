@@ -40,18 +40,24 @@ impl Leader {
     }
 
     pub fn nodes(&self, io: &Io, ledger: &Ledger) -> Vec<NodeInfo> {
+        let is_shown = |id: &&NodeId| {
+            ledger.retirements.contains_key(id)
+                || ledger.nodes.get(id).is_none_or(|row| row.retirement.is_none())
+        };
         let mut nodes: Vec<_> =
-            self.fleet.contacts.keys().map(|id| self.node_info(io, ledger, *id)).collect();
+            self.fleet.contacts.keys().filter(is_shown).map(|id| self.node_info(io, ledger, *id)).collect();
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
         nodes
     }
 
     pub fn node(&self, io: &Io, ledger: &Ledger, id: NodeId) -> NodeInfo {
         let mut info = self.node_info(io, ledger, id);
-        if info.status == Status::Draining {
+        info.retirement = ledger.retirement_info(id, true);
+        if matches!(info.status, Status::Draining | Status::Retiring) {
             let blocker = |(fence, row): (Fence, &InstanceRow)| {
                 let why = match row.phase {
                     Phase::Active => self.replica_reason(ledger, &row.workload, row.replica),
+                    _ if ledger.is_revoked(id) => "its lease has yet to run out".into(),
                     _ if info.health == Health::Healthy => "it is stopping".into(),
                     _ => "its host is out of reach, and has not confirmed that it stopped".into(),
                 };
@@ -59,6 +65,9 @@ impl Leader {
             };
             info.blockers =
                 ledger.instances_on(id).filter(|(_, row)| !row.is_ended()).take(20).map(blocker).collect();
+        }
+        if info.status == Status::Retiring {
+            info.blockers.extend(self.retirement_blockers(ledger, id));
         }
         info
     }
@@ -145,6 +154,7 @@ impl Leader {
             capacity: facts.map(|facts| (&facts.capacity).into()).unwrap_or_default(),
             reserved: (&usage.reserved).into(),
             instances: usage.instances,
+            retirement: ledger.retirement_info(id, false),
             blockers: Vec::new(),
             vitals: contact.vitals.as_deref().map(Into::into),
         }

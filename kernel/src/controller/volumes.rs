@@ -7,7 +7,7 @@ use super::requests::Handling::{self, Answer, Propose};
 use crate::api::{Reply, VolumeInfo, VolumeRequest, VolumeState};
 use crate::base::{Error, ErrorCode, Name, NodeId, clip};
 use crate::io::Io;
-use crate::ledger::{Command, Grant, Ledger, Stage, VolumeCommand, VolumeRow};
+use crate::ledger::{Command, Goal, Grant, Ledger, Stage, VolumeCommand, VolumeRow};
 use crate::limits;
 use crate::model::{Part, Standing, VolumeReceipt};
 use crate::wire::{Session, ToHost};
@@ -36,7 +36,9 @@ impl Leader {
                     .with(format!("one call moves 1 to {} volumes", limits::VOLUMES_PER_HOST)));
             }
             VolumeRequest::Move { names, to } => {
-                VolumeCommand::Move { names, to: self.find_node(ledger, &to)? }
+                let to = self.find_node(ledger, &to)?;
+                names.iter().try_for_each(|name| check_users_can_follow(ledger, name, &names, to))?;
+                VolumeCommand::Move { names, to }
             }
             VolumeRequest::Delete(name) => VolumeCommand::Delete(name),
             VolumeRequest::Reclaim { name, node } => {
@@ -69,6 +71,7 @@ impl Leader {
             |node: NodeId| {
                 let duty = row.duty(name, node);
                 let due = duty.part == Part::Create
+                    || (duty.part == Part::Write && row.unchecked)
                     || (duty.part == Part::Delete && (node != row.home || row.leftovers.is_empty()));
                 (due && self.standing(name, row, node) == Some(&Standing::Done))
                     .then(|| VolumeCommand::Done { name: name.clone(), node, fence: duty.fence })
@@ -134,7 +137,7 @@ impl Leader {
         io.tell_host(host, ToHost::GrantsStand { session, grants });
     }
 
-    fn volume_info(&self, ledger: &Ledger, name: &Name, row: &VolumeRow) -> VolumeInfo {
+    pub fn volume_info(&self, ledger: &Ledger, name: &Name, row: &VolumeRow) -> VolumeInfo {
         let writer = ledger.writer_of(name).map(|(_, writer)| writer.workload.to_string());
         let bytes = if let Stage::Moving { grant: Some(grant), .. } = &row.stage {
             Some(grant.header.bytes)
@@ -143,6 +146,7 @@ impl Leader {
         };
         let state = match row.stage {
             Stage::Creating => VolumeState::Creating,
+            Stage::Ready if row.unchecked => VolumeState::Creating,
             Stage::Ready => VolumeState::Ready,
             Stage::Moving { grant: None, .. } => VolumeState::Freezing,
             Stage::Moving { .. } => VolumeState::Copying,
@@ -172,7 +176,7 @@ impl Leader {
             state,
             node: row.home,
             node_name: ledger.name_of(row.home).to_string(),
-            path: row.path.clone().unwrap_or_else(|| format!("volumes/{name}.{}", row.id)),
+            path: row.path().map_or_else(|| format!("volumes/{name}.{}", row.id), str::to_owned),
             fence: row.fence,
             writer,
             moving_to: row.target(),
@@ -183,6 +187,38 @@ impl Leader {
             problem,
         }
     }
+}
+
+/// A move that would leave a running workload with nowhere to run is most likely a mistake.
+fn check_users_can_follow(ledger: &Ledger, name: &Name, moving: &[Name], to: NodeId) -> Result<(), Error> {
+    let Some(host) =
+        ledger.nodes.get(&to).filter(|_| ledger.volumes.get(name).is_some_and(|row| row.home != to))
+    else {
+        return Ok(());
+    };
+    for user in ledger.users_of(name).filter(|user| ledger.workloads[*user].goal == Goal::Running) {
+        let template = ledger.workloads[user].template();
+        let stays = |other: &&Name| {
+            !moving.contains(other)
+                && ledger.volumes.get(*other).is_some_and(|row| row.target().unwrap_or(row.home) != to)
+        };
+        let why = match template.volumes.iter().find(stays) {
+            Some(other) => format!("its volume `{other}` would not be there; move them together"),
+            None if host.tier < template.min_tier() => format!("it needs the tier `{}`", template.min_tier()),
+            None if let Some(secret) = ledger.secret_kept_from(template, to) => {
+                format!("the secret `{secret}` is limited to other hosts")
+            }
+            None if host.profile().is_some_and(|host| template.unsuited(to, host).is_some()) => {
+                "its rules or its runtime do not fit there".into()
+            }
+            None => continue,
+        };
+        return Err(ErrorCode::Conflict.with(format!(
+            "`{user}` could not follow `{name}` to {}: {why}. To move it even so, stop `{user}`",
+            host.name
+        )));
+    }
+    Ok(())
 }
 
 /// So that two spellings of one directory compare equal. Its host looks for links.

@@ -46,7 +46,7 @@ impl Host {
                 self.accept(io, assignment);
             }
         }
-        self.enrolment.version = desired.version;
+        (self.enrolment.version, self.enrolment.owed) = (desired.version, desired.owed);
         self.save_enrolment(io);
         // While the disk fails, only the oldest and the newest version matter.
         self.storing.truncate(1);
@@ -64,7 +64,7 @@ impl Host {
 
     pub(super) fn forget_all(&mut self, io: &mut Io) {
         // If the old cluster is named again, it must send everything.
-        self.enrolment.version = Default::default();
+        (self.enrolment.version, self.enrolment.owed) = Default::default();
         self.save_enrolment(io);
         self.take_duties(io, Vec::new());
         for fence in self.instances.keys().copied().collect::<Vec<_>>() {

@@ -4,6 +4,7 @@
 mod assignments;
 mod checks;
 mod dialling;
+mod evidence;
 mod instance;
 mod joining;
 mod routes;
@@ -128,6 +129,8 @@ struct Enrolment {
     joining: Option<Joining>,
     /// The token that let it in, which it is likely to be started with again.
     joined: Option<TokenId>,
+    /// As in the desired set.
+    owed: Option<Vec<Fence>>,
 }
 
 #[derive(Clone, Copy, Debug)]

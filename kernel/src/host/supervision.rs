@@ -195,10 +195,13 @@ impl Host {
     }
 
     fn start(&mut self, io: &mut Io, fence: Fence) {
-        let volumes = self.volumes_of(&self.instances[&fence]).cloned().collect();
+        let volumes = self.volumes_to_launch(&self.instances[&fence]);
         let secrets = self.open_secrets(&self.instances[&fence]);
         let instance = self.instances.get_mut(&fence).expect("the caller found it");
-        instance.state = State::Starting { since: io.now };
+        let survived = matches!(
+            std::mem::replace(&mut instance.state, State::Starting { since: io.now }),
+            State::Starting { .. }
+        );
         let assignment = instance.assignment().expect("only assigned instances start").clone();
         let launch = Launch {
             run: instance.run(),
@@ -207,6 +210,7 @@ impl Host {
             lease: instance.lease,
             secrets,
             volumes,
+            survived,
         };
         self.command(io, RuntimeCommand::Start(launch));
     }

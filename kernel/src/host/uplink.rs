@@ -161,6 +161,7 @@ impl Host {
             ToHost::GrantsStand { session, grants } if current == Some(session) => {
                 self.sign_for_volumes(session, &grants)
             }
+            ToHost::Challenge(challenge) if current.is_some() => self.on_challenge(io, from, challenge),
             ToHost::Invite(roster) if current.is_some() => self.on_invite(io, from, &roster),
             ToHost::Survey if let Some(session) = current => {
                 let (held, assignments) = self.inventory();
@@ -199,6 +200,7 @@ impl Host {
             | ToHost::Routes(_)
             | ToHost::Secrets { .. }
             | ToHost::GrantsStand { .. }
+            | ToHost::Challenge(_)
             | ToHost::Revoked(_)
             | ToHost::Duplicate(_)
             | ToHost::Survey => io.refuse(from, "another session"),
@@ -323,6 +325,7 @@ impl Host {
             store_failing: io.journal.is_failing(),
             instances: observed.collect(),
             volumes: self.volumes.report(),
+            parting: self.parting(io),
         };
         let changed = report != self.uplink.report;
         report.number += u64::from(changed);

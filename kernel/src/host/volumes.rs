@@ -54,6 +54,13 @@ impl Volumes {
         self.retries.next()
     }
 
+    pub fn writable(&self) -> impl Iterator<Item = &Duty> {
+        let open = |held: &&Held| {
+            held.duty.part == Part::Write && held.standing == Standing::Done && held.disputed.is_none()
+        };
+        self.held.values().filter(open).map(|held| &held.duty)
+    }
+
     /// Whether another host is to fetch one from here.
     pub fn lends(&self) -> bool {
         self.held.values().any(|held| matches!(held.duty.part, Part::Lend(_)))
@@ -125,6 +132,7 @@ impl Host {
                 held.failures += 1;
                 Standing::Failed(clip(&why, limits::TEXT_BYTES))
             }
+            Standing::Working(_) if matches!(held.standing, Standing::Listed(_)) => return,
             standing => standing,
         };
         self.uplink.touch();
@@ -162,13 +170,19 @@ impl Host {
     }
 
     /// The duties of an instance's volumes, of those that it may write to.
-    pub(super) fn volumes_of(&self, instance: &Instance) -> impl Iterator<Item = &Duty> {
-        let open = |held: &&Held| {
-            held.duty.part == Part::Write && held.standing == Standing::Done && held.disputed.is_none()
+    fn volumes_of(&self, instance: &Instance) -> impl Iterator<Item = &Duty> {
+        self.volumes
+            .writable()
+            .filter(|duty| instance.assignment().is_some_and(|a| a.template.volumes.contains(&duty.name)))
+    }
+
+    /// A survivor goes on with its volumes before they have been looked for again.
+    pub(super) fn volumes_to_launch(&self, instance: &Instance) -> Vec<Duty> {
+        let named = |duty: &&Duty| {
+            duty.part == Part::Write
+                && instance.assignment().is_some_and(|a| a.template.volumes.contains(&duty.name))
         };
-        let named =
-            |duty: &&Duty| instance.assignment().is_some_and(|a| a.template.volumes.contains(&duty.name));
-        self.volumes.held.values().filter(open).map(|held| &held.duty).filter(named)
+        self.volumes.held.values().map(|held| &held.duty).filter(named).cloned().collect()
     }
 
     pub(super) fn has_its_volumes(&self, instance: &Instance) -> bool {

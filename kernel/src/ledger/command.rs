@@ -3,12 +3,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cause, Checkpoint, Designate, Federation, FirstKeys, Grant, HeldKey, Hold, RotationCommand, SecretWrite,
+    Cause, Checkpoint, Designate, Edits, Federation, FirstKeys, Grant, HeldKey, Hold, RotationCommand,
+    SecretWrite,
 };
+use crate::api::CutoverState;
 use crate::base::{Addr, ClusterId, Name, NodeId, Signed, Site, Wrap};
 use crate::model::{
-    Endorsed, Entitlement, Facts, Fence, JoinPolicy, Labels, Outcome, PeerEntry, PeerList, Presence,
-    Replicas, Roster, Selector, Slice, Spec, Stub, Tier, Timing, Version, VolumeReceipt,
+    Endorsed, Entitlement, Evidence, Facts, Fence, JoinPolicy, Labels, Outcome, Parting, PeerEntry, PeerList,
+    Presence, Replicas, Roster, Selector, Slice, Spec, Stub, Tier, Timing, Version, VolumeReceipt,
 };
 
 /// What one position in the log holds.
@@ -75,6 +77,46 @@ pub enum Command {
     Ingress(Designate),
     Secret(SecretCommand),
     Volume(VolumeCommand),
+    Retire(RetireCommand),
+    Cutover(Name, CutoverCommand),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RetireCommand {
+    /// For a `lost` one, the leader has found that its reports have ceased.
+    Begin {
+        node: NodeId,
+        lost: bool,
+        if_generation: Option<u64>,
+        deadline: Duration,
+    },
+    Release {
+        node: NodeId,
+        receipt: Signed<Parting>,
+    },
+    /// Its leases have run out, and the other hosts have withdrawn its access.
+    Finish(NodeId),
+    Forget(NodeId),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum CutoverCommand {
+    /// At revision 0, it makes the plan.
+    Edit {
+        mutation: Name,
+        revision: u64,
+        edits: Edits,
+    },
+    Start {
+        revision: u64,
+    },
+    /// The leader vouches that the challenge is recent.
+    Advance {
+        from: CutoverState,
+        challenge: u64,
+        evidence: Vec<(NodeId, Signed<Evidence>)>,
+    },
+    Delete,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -95,7 +137,7 @@ pub enum VolumeCommand {
         name: Name,
         node: NodeId,
     },
-    /// The host has created, or deleted, its copy.
+    /// The host has created, found or deleted its copy.
     Done {
         name: Name,
         node: NodeId,

@@ -19,6 +19,10 @@ impl Ledger {
     pub(super) fn may_move(&self, name: &Name, to: NodeId, together: usize) -> Result<(), Error> {
         let row = self.volume(name)?;
         let why = match &row.stage {
+            Stage::Ready if row.unchecked => format!(
+                "has not been found on {}; if it is elsewhere, reclaim it there",
+                self.name_of(row.home)
+            ),
             Stage::Ready | Stage::Moving { .. } if row.home == to || row.target() == Some(to) => {
                 return Ok(());
             }
@@ -37,8 +41,8 @@ impl Ledger {
             return;
         }
         let fence = self.next_fence_of(&row);
-        row.leftovers.extend(row.target().filter(|old| !self.is_revoked(*old)).map(|old| (old, fence)));
-        row.leftovers.remove(&to);
+        row.leftovers
+            .extend(row.granted_target().filter(|old| !self.is_revoked(*old)).map(|old| (old, fence)));
         if to == row.home {
             return self.set_stage(step, name, row, Stage::Ready, "its move is called off".into());
         }
@@ -50,12 +54,13 @@ impl Ledger {
     }
 
     pub(super) fn grant(&mut self, step: &mut Step, name: &Name, fence: u64, grant: Box<Grant>) {
-        let Some(row) = self.volumes.get(name).filter(|row| row.fence == fence).cloned() else { return };
+        let Some(mut row) = self.volumes.get(name).filter(|row| row.fence == fence).cloned() else { return };
         let header = grant.header;
         if let Stage::Moving { to, frozen, .. } = row.stage
             && (header.volume, header.revision) == (row.id, frozen)
             && self.writer_of(name).is_none()
         {
+            row.leftovers.remove(&to);
             let detail =
                 format!("{} may copy {} entries, {} bytes", self.name_of(to), header.entries, header.bytes);
             self.set_stage(step, name, row, Stage::Moving { to, frozen, grant: Some(grant) }, detail);
@@ -77,7 +82,7 @@ impl Ledger {
             return Err(void());
         }
         // An adopted directory was never Moorline's to delete.
-        if row.path.take().is_none() {
+        if row.adopted.take().is_none_or(|(node, _)| node != row.home) {
             row.leftovers.insert(row.home, self.next_fence_of(&row));
         }
         row.home = to;
@@ -92,8 +97,7 @@ impl Ledger {
 
     pub(super) fn reclaim(&mut self, step: &mut Step, name: &Name, node: NodeId) -> Result<(), Error> {
         let mut row = self.volume(name)?.clone();
-        // After a recovery, a volume may be `Ready` on a host that it has since left.
-        let doubtful = row.stage == Stage::Ready && row.fence <= self.epoch_fence().get();
+        let doubtful = row.stage == Stage::Ready && row.unchecked;
         if !matches!(row.stage, Stage::Quarantined(_)) && !doubtful {
             return Err(
                 ErrorCode::Conflict.with(format!("the volume `{name}` is not quarantined; move it instead"))
@@ -103,7 +107,7 @@ impl Ledger {
             return Err(ErrorCode::Conflict.with(message));
         }
         self.may_keep_volumes(node, 1)?;
-        (row.path, row.home) = (row.path.take().filter(|_| row.home == node), node);
+        (row.home, row.unchecked) = (node, true);
         row.leftovers.remove(&node);
         self.set_stage(
             step,
@@ -115,11 +119,12 @@ impl Ledger {
         Ok(())
     }
 
-    /// The host has lost its tier, so nothing more is sent to it.
+    /// If the host has lost its tier, or is retiring, nothing more is sent to it.
     pub(super) fn call_off_moves_to(&mut self, step: &mut Step, node: NodeId) {
-        let coming = self
-            .volumes_on(node)
-            .filter(|(_, row)| row.target() == Some(node) && self.nodes[&node].tier < Tier::Paired);
+        let coming = self.volumes_on(node).filter(|(_, row)| {
+            row.target() == Some(node)
+                && (self.nodes[&node].tier < Tier::Paired || self.nodes[&node].retirement.is_some())
+        });
         for (name, home) in coming.map(|(name, row)| (name.clone(), row.home)).collect::<Vec<_>>() {
             self.begin_move(step, &name, home);
         }
@@ -133,6 +138,7 @@ impl Ledger {
             row.leftovers.remove(&node);
             match row.stage {
                 Stage::Creating | Stage::Ready | Stage::Moving { .. } if row.home == node => {
+                    self.note_quarantine(node, &name);
                     self.quarantine(step, &name, format!("its host {} is gone", self.name_of(node)))
                 }
                 _ => self.put_volume(step, &name, Some(row)),
@@ -158,7 +164,15 @@ impl Ledger {
     pub(super) fn doubt_volumes(&mut self, step: &mut Step) {
         for (name, mut row) in self.volumes.clone() {
             match row.stage {
+                // The host would still have the directory, and no memory of having given it up.
+                Stage::Ready if row.path().is_some() => self.quarantine(
+                    step,
+                    &name,
+                    "it is adopted, and may have moved since the ledger that the cluster was recovered from"
+                        .into(),
+                ),
                 Stage::Ready | Stage::Quarantined(_) => {
+                    row.unchecked = true;
                     row.leftovers.clear();
                     self.put_volume(step, &name, Some(row));
                 }

@@ -175,6 +175,9 @@ impl Ledger {
         let template = self.template_of(&row).clone();
         self.index.add(fence, &row, Some(&template));
         self.expose(row.node, &template);
+        if !template.connects_to.is_empty() && !self.nodes[&row.node].has_called {
+            self.nodes.get_mut(&row.node).expect("it is known").has_called = true;
+        }
         self.instances.insert(fence, Box::new(row));
         self.changed_instance(step, fence, action, detail);
     }

@@ -5,6 +5,7 @@
 
 mod audit;
 mod command;
+mod cutover;
 mod door;
 mod handoff;
 mod ingress;
@@ -15,6 +16,7 @@ mod moves;
 mod nodes;
 mod receipts;
 mod recovery;
+mod retirement;
 mod rotation;
 mod seats;
 mod secrets;
@@ -33,16 +35,18 @@ use serde::{Deserialize, Serialize};
 
 pub use audit::{AuditRow, Checkpoint};
 pub use command::{
-    AdmissionCommand, Adoptee, Asker, AuditCommand, Body, CallKey, Caller, Command, Entry, Founding,
-    InstanceCommand, NodeCommand, RecoveryCommand, SeatCommand, SecretCommand, TrustCommand, VolumeCommand,
-    WorkloadCommand,
+    AdmissionCommand, Adoptee, Asker, AuditCommand, Body, CallKey, Caller, Command, CutoverCommand, Entry,
+    Founding, InstanceCommand, NodeCommand, RecoveryCommand, RetireCommand, SeatCommand, SecretCommand,
+    TrustCommand, VolumeCommand, WorkloadCommand,
 };
+pub use cutover::{CutoverRow, Destination, Edits, Subject};
 pub use door::{Door, Federation};
 pub use ingress::{Designate, Ingress};
 pub use instances::{Cause, InstanceRow, Phase};
 pub use invitations::InvitationRow;
 pub(crate) use keys::revoked;
 pub use nodes::{Hold, NodeKind, NodeRow};
+pub use retirement::Retirement;
 pub use rotation::{RotationCommand, Slot, Vault};
 pub use seats::SeatChange;
 pub use secrets::{SecretRow, SecretWrite};
@@ -86,7 +90,10 @@ pub struct Ledger {
     /// The secrets that each host may have been given.
     pub exposures: Table<(NodeId, SecretName), ()>,
     pub volumes: Table<Name, VolumeRow>,
+    pub retirements: Table<NodeId, Retirement>,
+    pub cutovers: Table<Name, CutoverRow>,
     // The rest is derived from the rows.
+    pub(crate) retiring: BTreeSet<NodeId>,
     names: BTreeMap<Name, NodeId>,
     /// The entries that resolve to each key.
     resolved: BTreeMap<NodeId, BTreeSet<Selector>>,
@@ -153,7 +160,7 @@ pub(crate) enum Change {
     Workload(Name),
     /// The workload has become the ingress, or ceased to be.
     Ingress(Name),
-    /// The host's duties to volumes may have changed.
+    /// The host's duties to volumes may have changed, or it is to retire.
     Volumes(NodeId),
     Instance {
         fence: Fence,
@@ -189,6 +196,9 @@ impl Ledger {
             secrets: Table::new(Space::Secrets),
             exposures: Table::new(Space::Exposures),
             volumes: Table::new(Space::Volumes),
+            retirements: Table::new(Space::Retirements),
+            cutovers: Table::new(Space::Cutovers),
+            retiring: BTreeSet::new(),
             with_needs: BTreeSet::new(),
             volumes_by_host: BTreeMap::new(),
             names: BTreeMap::new(),
@@ -258,6 +268,10 @@ impl Ledger {
             Command::Ingress(command) => ("ingress", self.designate(step, command).map(Reply::Ingress)),
             Command::Secret(command) => ("secret", self.run_secret(command, step)),
             Command::Volume(command) => ("volume", self.run_volume(command, step).map(|()| Reply::Done)),
+            Command::Retire(command) => ("retire", self.run_retire(command, step).map(|()| Reply::Done)),
+            Command::Cutover(name, command) => {
+                ("cutover", self.run_cutover(&name, command, step).map(|()| Reply::Done))
+            }
             Command::Audit(command) => ("audit", self.run_audit(command, step).map(|()| Reply::Done)),
         };
         result.inspect_err(|error| self.record(step, "refuse", subject, format!("{}: {error}", error.code())))

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Change, Ledger, NodeCommand, Step};
-use crate::api::Status;
+use crate::api::{RetirementState, Status};
 use crate::base::{Addr, Error, ErrorCode, Name, NodeId, Site, units};
 use crate::model::{Facts, Labels, Presence, Profile, Tier};
 
@@ -32,6 +32,10 @@ pub struct NodeRow {
     /// A token let it in, and the peer list has not named it since.
     pub invited: bool,
     pub revoked: bool,
+    /// It outlasts the record of the retirement.
+    pub retirement: Option<RetirementState>,
+    /// It has had an instance that connects to others.
+    pub has_called: bool,
     /// Only a session from here is given leases.
     pub site: Option<Site>,
 }
@@ -65,6 +69,8 @@ impl NodeRow {
 
     pub fn status(&self) -> Status {
         match (self.hold, self.presence) {
+            _ if self.retirement == Some(RetirementState::Retired) => Status::Retired,
+            _ if self.retirement.is_some() => Status::Retiring,
             _ if self.revoked => Status::Revoked,
             (Some(Hold::Draining { .. }), _) => Status::Draining,
             (Some(Hold::Disabled), _) => Status::Disabled,
@@ -101,6 +107,7 @@ impl Ledger {
                 self.record(step, "presence", &node.to_string(), detail);
             }
             NodeCommand::SetHold { node, hold } => {
+                self.check_not_retiring(node)?;
                 self.check_not_revoked(node)?;
                 self.known(node)?;
                 self.node_mut(step, node).hold = hold;
@@ -248,6 +255,8 @@ impl Ledger {
             unsurveyed: false,
             invited: false,
             revoked: false,
+            retirement: None,
+            has_called: false,
             site: None,
         };
         self.names.insert(node.name.clone(), id);

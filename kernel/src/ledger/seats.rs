@@ -53,6 +53,7 @@ impl Ledger {
 
     pub(crate) fn may_seat(&self, node: NodeId) -> Result<(), Error> {
         let row = self.known(node)?;
+        self.check_not_retiring(node)?;
         self.check_no_change(None)?;
         if row.kind != NodeKind::Host {
             Err(ErrorCode::Conflict.with(format!("{} is a Seed, and cannot be a controller", row.name)))

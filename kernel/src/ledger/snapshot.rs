@@ -55,7 +55,7 @@ impl Page {
 
 impl Ledger {
     /// In the order of their spaces, which puts each row after those that it refers to.
-    fn tables(&mut self) -> [&mut dyn Rows; 15] {
+    fn tables(&mut self) -> [&mut dyn Rows; 17] {
         [
             &mut self.nodes,
             &mut self.peers,
@@ -72,6 +72,8 @@ impl Ledger {
             &mut self.secrets,
             &mut self.exposures,
             &mut self.volumes,
+            &mut self.retirements,
+            &mut self.cutovers,
         ]
     }
 
@@ -149,6 +151,11 @@ impl Ledger {
             Space::Volumes => {
                 self.volumes.load(key, value).map(|row| row.0).map(|name| self.index_volume(&name))
             }
+            Space::Retirements => self
+                .retirements
+                .load(key, value)
+                .map(|(node, record)| self.retiring.extend((!record.is_over()).then_some(node))),
+            Space::Cutovers => self.cutovers.load(key, value).map(drop),
             Space::HostVolumes | Space::Enrolments | Space::HostInstances | Space::Allegiance => Err(newer()),
         }
     }

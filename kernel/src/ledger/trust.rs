@@ -148,6 +148,7 @@ impl Ledger {
             if node.facts.is_none()
                 && node.addr.is_none()
                 && !node.revoked
+                && node.retirement.is_none()
                 && !self.resolved.contains_key(&id)
             {
                 // It was only ever a key in the list, perhaps a mistyped one.

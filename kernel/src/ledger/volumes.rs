@@ -15,8 +15,10 @@ pub struct VolumeRow {
     pub id: VolumeId,
     /// The host whose copy counts.
     pub home: NodeId,
-    /// Where that copy is, if it was adopted.
-    pub path: Option<String>,
+    /// The directory that it was adopted from, and its host, until it has moved.
+    pub(super) adopted: Option<(NodeId, String)>,
+    /// The home has yet to say that it has that copy, since a recovery or the operator's `Reclaim`.
+    pub unchecked: bool,
     /// Rises with each change of `stage`. A host's word counts only for the fence that it names.
     pub fence: u64,
     pub stage: Stage,
@@ -49,6 +51,16 @@ pub struct Grant {
 }
 
 impl VolumeRow {
+    /// Where the home's copy is, if it was adopted.
+    pub fn path(&self) -> Option<&str> {
+        self.adopted.as_ref().filter(|(node, _)| *node == self.home).map(|(_, path)| &**path)
+    }
+
+    /// A target that has had no grant has been sent nothing. Whatever it has is not ours to delete.
+    pub(super) fn granted_target(&self) -> Option<NodeId> {
+        self.target().filter(|_| matches!(self.stage, Stage::Moving { grant: Some(_), .. }))
+    }
+
     pub fn target(&self) -> Option<NodeId> {
         if let Stage::Moving { to, .. } = self.stage { Some(to) } else { None }
     }
@@ -71,7 +83,13 @@ impl VolumeRow {
             }
             _ => self.leftovers.get(&host).map_or((self.fence, Part::Keep), |fence| (*fence, Part::Delete)),
         };
-        Duty { id: self.id, name: name.clone(), fence, path: self.path.clone().filter(|_| at_home), part }
+        Duty {
+            id: self.id,
+            name: name.clone(),
+            fence,
+            path: self.path().filter(|_| at_home).map(str::to_owned),
+            part,
+        }
     }
 }
 
@@ -104,7 +122,7 @@ impl Ledger {
     }
 
     /// Whether `more` further copies may come to the host.
-    pub(super) fn may_keep_volumes(&self, node: NodeId, more: usize) -> Result<(), Error> {
+    pub(crate) fn may_keep_volumes(&self, node: NodeId, more: usize) -> Result<(), Error> {
         let row = self.known(node)?;
         let (code, why) = match () {
             _ if matches!(row.kind, NodeKind::Seed { .. }) => {
@@ -133,9 +151,8 @@ impl Ledger {
     ) -> Result<(), Error> {
         let nested = |a: &str, b: &str| format!("{a}/").starts_with(&format!("{b}/"));
         let overlaps = |other: &str| path.is_some_and(|path| nested(path, other) || nested(other, path));
-        let rival = self
-            .volumes_on(node)
-            .find(|(_, row)| row.home == node && row.path.as_deref().is_some_and(overlaps));
+        let rival =
+            self.volumes_on(node).find(|(_, row)| row.home == node && row.path().is_some_and(overlaps));
         if self.volumes.contains_key(name) {
             Err(ErrorCode::Conflict.with(format!("there is a volume `{name}` already")))
         } else if let Some((other, _)) = rival {
@@ -157,7 +174,15 @@ impl Ledger {
             path.as_ref().map_or("created".into(), |path| format!("adopted from {path}")),
             self.name_of(home)
         );
-        let row = VolumeRow { id, home, path, fence: 0, stage: Stage::Creating, leftovers: BTreeMap::new() };
+        let row = VolumeRow {
+            id,
+            home,
+            adopted: path.map(|path| (home, path)),
+            unchecked: false,
+            fence: 0,
+            stage: Stage::Creating,
+            leftovers: BTreeMap::new(),
+        };
         self.set_stage(step, name, row, Stage::Creating, detail);
     }
 
@@ -228,6 +253,11 @@ impl Ledger {
         workload: &Name,
         template: &Template,
     ) -> Result<Option<NodeId>, String> {
+        if let Some((name, plan)) =
+            template.volumes.iter().find_map(|name| Some((name, self.adopting_cutover(name)?)))
+        {
+            return Err(format!("the volume `{name}` is to come with the cutover `{plan}`"));
+        }
         let mut home = None;
         for (name, row) in template.volumes.iter().filter_map(|name| self.volumes.get_key_value(name)) {
             let writer = self
@@ -287,7 +317,7 @@ impl Ledger {
             return Err(ErrorCode::Conflict.with(message));
         }
         if row.stage != Stage::Deleting {
-            row.leftovers.extend(row.target().map(|target| (target, self.next_fence_of(&row))));
+            row.leftovers.extend(row.granted_target().map(|target| (target, self.next_fence_of(&row))));
             self.set_stage(step, name, row, Stage::Deleting, "to be deleted".into());
         }
         Ok(())
@@ -299,6 +329,9 @@ impl Ledger {
         match duty.part {
             _ if duty.fence != fence => {}
             Part::Create => self.set_stage(step, name, row, Stage::Ready, "ready".into()),
+            Part::Write if row.unchecked => {
+                self.put_volume(step, name, Some(VolumeRow { unchecked: false, ..row }))
+            }
             Part::Delete if node != row.home => {
                 row.leftovers.remove(&node);
                 self.record(step, "volume", name, format!("the old copy on {} is gone", self.name_of(node)));

@@ -46,6 +46,8 @@ pub struct ManifestEntry {
     #[serde(with = "codec::bytes")]
     pub path: Vec<u8>,
     pub mode: u32,
+    /// A user id and a group id.
+    pub owner: (u32, u32),
     /// Seconds since 1970, and nanoseconds.
     pub modified: (i64, u32),
     pub content: Content,
@@ -75,7 +77,7 @@ pub struct PageReader {
 impl ManifestEntry {
     /// An upper bound on its encoded size, and near what it takes in memory.
     pub fn weight(&self) -> usize {
-        96 + self.path.len() + if let Content::Symlink(target) = &self.content { target.len() } else { 0 }
+        104 + self.path.len() + if let Content::Symlink(target) = &self.content { target.len() } else { 0 }
     }
 }
 
@@ -170,7 +172,7 @@ fn check_paths(entries: &[ManifestEntry]) -> Result<(), Error> {
         return Err(damaged("it does not start with the volume's own directory"));
     }
     let (mut directories, mut paths) = (BTreeSet::from([&root.path[..]]), BTreeSet::new());
-    for (at, ManifestEntry { path, mode, modified, content }) in (1..).zip(rest) {
+    for (at, ManifestEntry { path, mode, modified, content, .. }) in (1..).zip(rest) {
         let (parent, name) = match path.iter().rposition(|byte| *byte == b'/') {
             Some(slash) if slash > 0 => (&path[..slash], &path[slash + 1..]),
             _ => (&path[..0], &path[..]),
@@ -207,7 +209,7 @@ mod tests {
     use super::*;
 
     fn entry(path: &str, content: Content) -> ManifestEntry {
-        ManifestEntry { path: path.into(), mode: 0o644, modified: (1, 2), content }
+        ManifestEntry { path: path.into(), mode: 0o644, owner: (3, 4), modified: (1, 2), content }
     }
 
     fn file(path: &str) -> ManifestEntry {

@@ -3,6 +3,7 @@
 //! These types are stored and sent, so their encoding is frozen; see [`codec`](crate::base::codec).
 
 mod constraint;
+mod evidence;
 mod facts;
 mod gpu;
 mod instance;
@@ -22,6 +23,7 @@ mod volume;
 mod workload;
 
 pub use constraint::{Comparison, Constraint, Test};
+pub use evidence::{Evidence, Parting};
 pub use facts::{Fact, Facts, Labels, Presence, Profile, Value};
 pub use gpu::{Gpu, GpuAsk, Slice};
 pub use instance::{Assignment, Exit, Fence, Outcome, Ports, Refusal, Version};

@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use moorline_kernel::access::{Errand, Opening};
-use moorline_kernel::api::{Event, Reply, Request};
+use moorline_kernel::api::{CutoverState, Event, Reply, Request};
 use moorline_kernel::base::codec::{self, DecodeError, Kind};
 use moorline_kernel::base::{ClusterId, DataKey, Entropy, ErrorCode, Name, Sealed, Signed, Site};
 use moorline_kernel::ledger::*;
@@ -91,6 +91,7 @@ fn manifest() -> Manifest {
     let entries = contents.map(|(path, content)| ManifestEntry {
         path: path.into(),
         mode: 0o750,
+        owner: (3, 4),
         modified: (-1, 2),
         content,
     });
@@ -129,6 +130,14 @@ fn standings() -> Vec<(VolumeId, u64, Standing)> {
         Standing::Received(receipt()),
     ];
     all.map(|standing| (VolumeId(1), 2, standing)).into()
+}
+
+fn parting() -> Signed<Parting> {
+    key(2).sign(CLUSTER, &Parting { removed: vec![FENCE] })
+}
+
+fn evidence() -> Signed<Evidence> {
+    key(2).sign(CLUSTER, &Evidence { challenge: 1, writable: vec![(VolumeId(1), 2)], ready: vec![FENCE] })
 }
 
 fn slices() -> Vec<Slice> {
@@ -180,6 +189,7 @@ fn messages_keep_their_bytes() {
         keep: vec![FENCE],
         forget: vec![],
         volumes: duties(),
+        owed: Some(vec![FENCE]),
     };
     let activities = [
         Activity::Accepted,
@@ -215,6 +225,7 @@ fn messages_keep_their_bytes() {
             store_failing: true,
             instances,
             volumes: standings(),
+            parting: Some(parting()),
         }),
         vitals: Some(Box::new(vitals)),
     };
@@ -238,6 +249,7 @@ fn messages_keep_their_bytes() {
         ToHost::Routes(routes()),
         ToHost::Revoked(host),
         ToHost::Duplicate(Site(1)),
+        ToHost::Challenge(1),
         ToHost::GrantsStand { session, grants: vec![(VolumeId(1), 2)] },
         ToHost::Secrets {
             session,
@@ -275,6 +287,7 @@ fn messages_keep_their_bytes() {
         ToController::Superseded { epoch: 1 },
         ToController::Join { session, pass: token().pass, proof: token().prove(CLUSTER, host) },
         ToController::NeedSecrets { session, fences: vec![FENCE] },
+        ToController::Evidence(evidence()),
     ];
     check("to-host", Kind::Message, &down.map(Message::ToHost));
     check("to-controller", Kind::Message, &up.map(Message::ToController));
@@ -474,6 +487,26 @@ fn log_entries_keep_their_bytes() {
         VolumeCommand::Grant { name: workload(), fence: 2, grant },
         VolumeCommand::Consume { name: workload(), receipt: receipt() },
     ];
+    let retire = [
+        RetireCommand::Begin { node, lost: true, if_generation: Some(1), deadline: TIME },
+        RetireCommand::Release { node, receipt: parting() },
+        RetireCommand::Finish(node),
+        RetireCommand::Forget(node),
+    ];
+    let edits = vec![
+        (Subject::Volume(workload()), Some(Destination { to: node, from: Some((node, "/srv".into())) })),
+        (Subject::Workload(workload()), None),
+    ];
+    let cutover = [
+        CutoverCommand::Edit { mutation: workload(), revision: 1, edits },
+        CutoverCommand::Start { revision: 2 },
+        CutoverCommand::Advance {
+            from: CutoverState::Draining,
+            challenge: 1,
+            evidence: vec![(node, evidence())],
+        },
+        CutoverCommand::Delete,
+    ];
     let seats = [
         SeatCommand::Add {
             node,
@@ -495,6 +528,8 @@ fn log_entries_keep_their_bytes() {
         .chain(instances.map(Command::Instance))
         .chain(seats.map(Command::Seat))
         .chain(volumes.map(Command::Volume))
+        .chain(retire.map(Command::Retire))
+        .chain(cutover.map(|command| Command::Cutover(workload(), command)))
         .chain(recovery.map(Command::Recovery))
         .chain(admission.map(Command::Admission))
         .chain([Command::Ingress(designate), Command::Secret(SecretCommand::Write(vec![write]))])

@@ -149,6 +149,7 @@ fn desired(session: Session, version: u64, fence: u64, edit: impl FnOnce(&mut Sp
         keep: vec![],
         forget: vec![],
         volumes: vec![],
+        owed: None,
     }
 }
 

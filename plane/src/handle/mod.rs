@@ -2,11 +2,13 @@
 
 mod admission;
 mod controllers;
+mod cutovers;
 mod events;
 mod logs;
 mod nodes;
 mod peers;
 mod placement;
+mod retirement;
 mod secrets;
 mod services;
 mod volumes;
@@ -20,10 +22,12 @@ use moorline_kernel::api::{AuditCheck, AuditRecord, Departure, Reply, Request};
 use moorline_kernel::base::{Error, ErrorCode};
 
 pub use self::admission::{Invitation, Invite};
+pub use self::cutovers::CutoverBatch;
 pub use self::events::Events;
 pub use self::logs::{LogLine, Logs};
 pub use self::peers::ApplyPeers;
 pub use self::placement::Rebalance;
+pub use self::retirement::Retire;
 pub use self::secrets::Secret;
 pub use self::services::Endpoints;
 pub use self::workloads::{ApplyAll, Deployment};

@@ -71,7 +71,7 @@ impl Plane {
         ask!(self, Request::Secret(SecretRequest::Set(secrets)), Secrets)
     }
 
-    /// Removes a secret's value and its limits, perhaps only if it is at a revision. Instances that have the
+    /// Removes a secret's value, perhaps only if it is at a revision. Its limits stay. Instances that have the
     /// value keep it, and new ones wait.
     pub async fn remove_secret(&self, name: &str, if_revision: Option<u64>) -> Result<SecretInfo, Error> {
         self.one_secret(SecretRequest::Remove { name: name.parse()?, if_revision }).await

@@ -16,7 +16,7 @@ use crate::world::{Node, World};
 pub(crate) struct Admission {
     /// The keys that have really been given each token.
     pub given: BTreeSet<(TokenId, NodeId)>,
-    cluster: ClusterId,
+    pub cluster: ClusterId,
     policy: JoinPolicy,
     /// Each with the end of its grace.
     keys: BTreeMap<NodeId, u64>,

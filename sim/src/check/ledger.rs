@@ -86,28 +86,9 @@ impl World {
                     Ok(()) => {}
                 }
             }
-            Command::Node(command) => {
-                model.node(&command);
-                match command {
-                    NodeCommand::Revoke(key) if model.is_revoked(key) => {
-                        for placement in model.placements.values_mut().filter(|p| p.node == key && !p.ended) {
-                            // The ledger ends these without a command.
-                            (placement.retracted, placement.recovered) = (true, true);
-                            self.coverage.hit(Sign::RevokedWithWork);
-                        }
-                        self.trouble_network();
-                    }
-                    NodeCommand::Arrive { node, vouched: false, .. } => {
-                        let exclusive = |p: &Placement| {
-                            model.workloads.get(&p.replica.0).is_some_and(|w| w.spec.template.exclusive)
-                        };
-                        if model.placements.values().any(|p| p.node == node && !p.ended && exclusive(p)) {
-                            self.coverage.hit(Sign::Displaced);
-                        }
-                    }
-                    _ => {}
-                }
-            }
+            Command::Node(command) => self.check_node_command(command),
+            Command::Retire(command) => self.check_retirement(command),
+            Command::Cutover(_, command) => self.check_cutover(command),
             Command::Admission(command) => self.check_admission(command),
             Command::Ingress(command) => {
                 model.declared.ingresses.extend(command.holder.map(|(name, ..)| name))
@@ -136,6 +117,30 @@ impl World {
                 }
             }
             Command::Audit(AuditCommand::Refused { .. }) => {}
+        }
+    }
+
+    pub(super) fn check_node_command(&mut self, command: NodeCommand) {
+        let model = &mut self.checkers.model;
+        model.node(&command);
+        match command {
+            NodeCommand::Revoke(key) if model.is_revoked(key) => {
+                for placement in model.placements.values_mut().filter(|p| p.node == key && !p.ended) {
+                    // The ledger ends these without a command.
+                    (placement.retracted, placement.recovered) = (true, true);
+                    self.coverage.hit(Sign::RevokedWithWork);
+                }
+                self.trouble_network();
+            }
+            NodeCommand::Arrive { node, vouched: false, .. } => {
+                let exclusive = |p: &Placement| {
+                    model.workloads.get(&p.replica.0).is_some_and(|w| w.spec.template.exclusive)
+                };
+                if model.placements.values().any(|p| p.node == node && !p.ended && exclusive(p)) {
+                    self.coverage.hit(Sign::Displaced);
+                }
+            }
+            _ => {}
         }
     }
 
@@ -243,6 +248,7 @@ impl World {
                     .map(|why| ("controllers-hold-the-data-key", why))
             })
             .or_else(|| self.unreadable_secret(node, ledger).map(|why| ("secrets-stay-readable", why)))
+            .or_else(|| self.returned_from_retirement(ledger).map(|why| ("retired-never-returns", why)))
             .or_else(|| self.repeated_effect(ledger).map(|why| ("calls-take-effect-once", why)))
             .or_else(|| self.excess(node, ledger, thorough).map(|why| ("state-is-bounded", why)));
         if thorough && ledger.audit.keys().next() > Some(&1) {

@@ -137,6 +137,7 @@ impl World {
             return Err("the data key is still being rotated".into());
         }
         self.unsettled_volumes(ledger, &view.core)?;
+        self.unsettled_retirement(ledger, &view.core)?;
         for info in &instances {
             let Some((name, row)) = ledger.workloads.get_key_value(&*info.workload) else { continue };
             if info.state == InstanceState::Pending

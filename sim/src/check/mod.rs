@@ -11,6 +11,7 @@ mod ledger;
 mod liveness;
 mod model;
 mod placement;
+mod retirement;
 mod rollout;
 mod running;
 mod seats;

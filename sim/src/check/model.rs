@@ -19,6 +19,7 @@ pub(crate) struct Model {
     pub admission: super::admission::Admission,
     pub vault: super::secrets::Vault,
     pub volumes: super::volumes::Volumes,
+    pub retirements: super::retirement::Retirements,
     pub declared: super::access::Declared,
     /// The workloads that each key has ever been given.
     pub hosted: BTreeSet<(NodeId, Name)>,
@@ -230,7 +231,7 @@ impl Model {
         for key in listed.keys() {
             self.nodes.entry(*key).or_insert(UNKNOWN);
         }
-        let bindings = &self.bindings;
+        let (bindings, retirements) = (&self.bindings, &self.retirements);
         self.nodes.retain(|key, node| {
             let there = |addr: &Addr| bindings.get(addr) == Some(key) || node.met_at.as_ref() == Some(addr);
             if node.revoked
@@ -240,7 +241,10 @@ impl Model {
             }
             (node.tier, node.overridden) = (listed.get(key).copied().unwrap_or(Tier::Discovered), false);
             node.invited = false;
-            listed.contains_key(key) || node.facts.is_some() || node.met_at.is_some()
+            listed.contains_key(key)
+                || retirements.contains_key(key)
+                || node.facts.is_some()
+                || node.met_at.is_some()
         });
     }
 
@@ -258,6 +262,7 @@ impl Model {
             NodeCommand::RegisterSeed { node, tier, .. } => self.protect(*node, *tier),
             NodeCommand::Describe { node, .. } | NodeCommand::SetHold { node, .. }
                 if self.is_revoked(*node) => {}
+            NodeCommand::SetHold { node, .. } if self.retirements.contains_key(node) => {}
             // Seeds are only on real nodes, whose ledgers are not compared with this.
             NodeCommand::Revoke(key) => {
                 let node = self.nodes.entry(*key).or_insert(UNKNOWN);

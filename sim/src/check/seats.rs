@@ -38,7 +38,8 @@ impl World {
                 let seats = &model.seats;
                 let allowed = seats.changing.is_none()
                     && seats.now.len() < limits::CONTROLLERS
-                    && model.tier(node) == Tier::Pinned;
+                    && model.tier(node) == Tier::Pinned
+                    && !model.retirements.contains_key(&node);
                 if !allowed || roster.version.index != seats.number + 1 {
                     return;
                 }

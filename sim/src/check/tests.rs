@@ -82,6 +82,7 @@ impl World {
                 ports: Default::default(),
                 lease: None,
                 secrets: Default::default(),
+                survived: false,
                 volumes: Vec::new(),
             }),
         );

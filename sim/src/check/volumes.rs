@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use moorline::CutoverState;
 use moorline_kernel::base::Name;
-use moorline_kernel::ledger::{Ledger, Stage as VolumeStage, VolumeCommand};
+use moorline_kernel::ledger::{CutoverCommand, Ledger, Stage as VolumeStage, VolumeCommand};
 use moorline_kernel::model::{Duty, Fence, Part, Template, VolumeId};
 
 use crate::coverage::Sign;
@@ -34,6 +35,25 @@ impl World {
             }
             VolumeCommand::Reclaim { .. } => self.coverage.hit(Sign::VolumeReclaimed),
             VolumeCommand::Create { .. } | VolumeCommand::Done { .. } => {}
+        }
+    }
+
+    /// Evidence is signed by the hosts that it is said to be from, for the challenge that it is said to answer.
+    pub(super) fn check_cutover(&mut self, command: CutoverCommand) {
+        let CutoverCommand::Advance { from, challenge, evidence } = command else { return };
+        let cluster = self.checkers.model.admission.cluster;
+        if evidence
+            .iter()
+            .any(|(node, signed)| signed.open(*node, cluster).is_none_or(|said| said.challenge != challenge))
+        {
+            self.violate(
+                "cutovers-rest-on-evidence",
+                None,
+                "a step rests on evidence for another challenge".into(),
+            );
+        }
+        if from == CutoverState::Draining {
+            self.coverage.hit(Sign::CutoverDone);
         }
     }
 

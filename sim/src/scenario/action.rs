@@ -93,6 +93,16 @@ pub enum Action {
     DeleteVolume { name: String },
     /// Ends a volume's quarantine, if a host that is not revoked has all its data.
     ReclaimVolume { name: String },
+    /// Adds a volume and a workload, unless their names are empty, to a new cutover that takes them to a host.
+    PlanCutover { name: String, volume: String, workload: String, node: String },
+    /// Starts a cutover that has had one batch.
+    StartCutover { name: String },
+    /// Deletes a cutover.
+    DeleteCutover { name: String },
+    /// Retires a host.
+    Retire { node: String, lost: bool },
+    /// Deletes a retired host's record.
+    ForgetRetired { node: String },
     /// Replaces the peer list. An entry is `NODE/TIER`, `NODE/TIER/key` or `NODE/TIER/key-only`.
     Peers { list: Vec<String>, keep: Vec<String> },
     /// Forgets the binding of the node's address.

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use moorline_kernel::api::{Departure, NewSecret, Request, SecretRequest, VolumeRequest};
+use moorline_kernel::api::{
+    CutoverRequest, Departure, Heading, NewSecret, Request, SecretRequest, VolumeRequest,
+};
 use moorline_kernel::base::{Identity, Name};
-use moorline_kernel::ledger::Hold;
+use moorline_kernel::ledger::{Hold, Subject};
 use moorline_kernel::model::{MoveAfter, Replicas, SecretName, Timing};
 use moorline_kernel::port::{Input, NetEvent};
 
@@ -125,6 +127,31 @@ impl World {
                 to: id(node).to_string(),
             }),
             Action::DeleteVolume { name } => Request::Volume(VolumeRequest::Delete(Name::lossy(name))),
+            Action::PlanCutover { name, volume, workload, node } => {
+                let subjects =
+                    [(volume, Subject::Volume as fn(Name) -> Subject), (workload, Subject::Workload)];
+                let edit = |(name, kind): (&String, fn(Name) -> Subject)| {
+                    (kind(Name::lossy(name)), Some(Heading { to: id(node).to_string(), from: None }))
+                };
+                let edits = subjects.into_iter().filter(|(name, _)| !name.is_empty()).map(edit).collect();
+                Request::Cutover(CutoverRequest::Edit {
+                    name: Name::lossy(name),
+                    mutation: Name::lossy("first"),
+                    revision: 0,
+                    edits,
+                })
+            }
+            Action::StartCutover { name } => {
+                Request::Cutover(CutoverRequest::Start { name: Name::lossy(name), revision: 1 })
+            }
+            Action::DeleteCutover { name } => Request::Cutover(CutoverRequest::Delete(Name::lossy(name))),
+            Action::Retire { node, lost } => Request::Retire {
+                node: id(node).to_string(),
+                lost: *lost,
+                if_generation: None,
+                deadline: millis(20_000),
+            },
+            Action::ForgetRetired { node } => Request::ForgetRetired { node: id(node).to_string() },
             Action::Read => Request::Timing,
             Action::Disable { node } => hold(node, Some(Hold::Disabled)),
             Action::Enable { node } => hold(node, None),

@@ -10,7 +10,6 @@ use moorline_kernel::port::RuntimeEvent;
 
 use super::{Event, Machine, Node, World};
 use crate::DiskFault;
-use crate::coverage::Sign;
 
 /// Steps in a transfer, between which it may break.
 const PIECES: u64 = 4;
@@ -146,7 +145,6 @@ impl World {
             shelf.copies.insert(duty.id, header.entries);
         }
         if let Some(content) = replaced {
-            self.coverage.hit(Sign::VolumeReturned);
             self.check_loss(node, duty, content);
         }
         if pieces == PIECES { Standing::Done } else { Standing::Working(pieces) }

@@ -8,6 +8,7 @@ mod identity;
 mod joining;
 mod placement;
 mod priority;
+mod retirement;
 mod scenario_files;
 mod secrets;
 mod services;
@@ -16,6 +17,7 @@ mod trace;
 mod trust;
 mod trust_model;
 mod updates;
+mod volumes;
 
 use std::time::Duration;
 

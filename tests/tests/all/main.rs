@@ -25,3 +25,4 @@ mod supervision;
 mod support;
 mod trust;
 mod updates;
+mod volumes;

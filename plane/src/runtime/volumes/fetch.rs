@@ -49,6 +49,7 @@ pub(super) fn copy(
             (differing, source_is_sound) = (Some(path), source_is_sound && offset > 0);
         }
     }
+    wire.receive::<()>()?;
     let told = wire.send(&source_is_sound).and_then(|()| wire.flush());
     if let Some(path) = differing {
         // The source closes the stream once it has heard.
@@ -157,9 +158,12 @@ impl Copy<'_> {
             let path = within(self.root, &entry.path);
             let time = Timespec { tv_sec: entry.modified.0, tv_nsec: entry.modified.1.into() };
             let stamp = || {
-                shelf.hand_over(&path)?;
+                shelf.hand_over(&path, Some(entry.owner))?;
+                // No host is trusted to plant a program that runs as someone else.
+                let mode =
+                    if entry.content == Content::Directory { entry.mode } else { entry.mode & !0o6000 };
                 if !matches!(entry.content, Content::Symlink(_)) {
-                    fs::set_permissions(&path, Permissions::from_mode(entry.mode))?;
+                    fs::set_permissions(&path, Permissions::from_mode(mode))?;
                 }
                 let times = Timestamps { last_access: time, last_modification: time };
                 Ok(rustix::fs::utimensat(CWD, &path, &times, AtFlags::SYMLINK_NOFOLLOW)?)

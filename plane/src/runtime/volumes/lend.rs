@@ -1,5 +1,5 @@
 //! The source's side of a copy. It sends the manifest's pages, hears which files are wanted from what offsets,
-//! and sends those bytes, one file after another.
+//! and sends those bytes, one file after another. Last, it says that nothing has changed meanwhile.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -98,10 +98,6 @@ fn serve(mut wire: Wire, root: &Path, manifest: &Manifest) -> io::Result<()> {
         let Content::File { size, .. } = entry.content else { return Err(misled()) };
         let (path, mut left) = (within(root, &entry.path), size.checked_sub(offset).ok_or_else(misled)?);
         let mut file = scan::open(&path).map_err(about(&path))?;
-        let meta = file.metadata()?;
-        if (meta.len(), scan::modified(&meta)) != (size, entry.modified) {
-            return Err(about(&path)(io::Error::other("something else is writing to the volume")));
-        }
         file.seek(SeekFrom::Start(offset))?;
         while left > 0 {
             let piece = &mut buffer[..left.min(FRAME as u64) as usize];
@@ -110,7 +106,8 @@ fn serve(mut wire: Wire, root: &Path, manifest: &Manifest) -> io::Result<()> {
             left -= piece.len() as u64;
         }
     }
-    wire.flush()?;
+    wire.flush().and_then(|()| scan::check_unchanged(root, entries))?;
+    wire.send(&()).and_then(|()| wire.flush())?;
 
     // The target says whether any file differed from its digest, which calls for a new manifest.
     match wire.receive::<bool>().map_err(|_| misled())? {

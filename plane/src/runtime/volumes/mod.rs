@@ -119,6 +119,7 @@ impl Volumes {
                 dir.into_os_string().into_string().map_err(|_| io::Error::other("its path is not UTF-8"))
             }) {
                 Ok(path) => duty.path = Some(path),
+                Err(_) if launch.survived => {}
                 Err(error) => {
                     let exit = Exit::failed(&format!("the volume `{}` cannot be used: {error}", duty.name));
                     self.reporter.send(RuntimeEvent::Exited { run: launch.run, exit });

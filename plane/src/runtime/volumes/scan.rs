@@ -38,7 +38,13 @@ pub(super) fn manifest(root: &Path, duty: &Duty, meter: &Meter) -> io::Result<Ma
                 .map_err(about(&full))?;
             Content::File { size: hasher.count(), digest: hasher.finalize().into() }
         };
-        let entry = ManifestEntry { path, mode: meta.mode() & 0o7777, modified: modified(&meta), content };
+        let entry = ManifestEntry {
+            path,
+            mode: meta.mode() & 0o7777,
+            owner: (meta.uid(), meta.gid()),
+            modified: modified(&meta),
+            content,
+        };
         weight += entry.weight();
         if weight > limits::MANIFEST_BYTES {
             return Err(io::Error::other(format!("it has too many files to move: over {position}")));
@@ -47,6 +53,19 @@ pub(super) fn manifest(root: &Path, duty: &Duty, meter: &Meter) -> io::Result<Ma
         meter.add(0)?;
     }
     Manifest::new(duty.id, duty.fence, entries).map_err(io::Error::other)
+}
+
+/// Fails if anything has been written since the manifest was made. A new file shows in its directory's time.
+pub(super) fn check_unchanged(root: &Path, entries: &[ManifestEntry]) -> io::Result<()> {
+    entries.iter().try_for_each(|entry| {
+        let path = within(root, &entry.path);
+        let meta = fs::symlink_metadata(&path).map_err(about(&path))?;
+        let resized = matches!(entry.content, Content::File { size, .. } if size != meta.len());
+        match resized || modified(&meta) != entry.modified {
+            true => Err(about(&path)(io::Error::other("something else is writing to the volume"))),
+            false => Ok(()),
+        }
+    })
 }
 
 /// The paths in a directory whose own is `path`, in order.
@@ -58,7 +77,7 @@ pub(super) fn children(dir: &Path, path: &[u8]) -> io::Result<Vec<Vec<u8>>> {
     Ok(paths)
 }
 
-pub(super) fn modified(meta: &Metadata) -> (i64, u32) {
+fn modified(meta: &Metadata) -> (i64, u32) {
     (meta.mtime(), meta.mtime_nsec() as u32)
 }
 

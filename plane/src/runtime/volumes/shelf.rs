@@ -62,11 +62,17 @@ impl Shelf {
             return self.open(duty).map(drop);
         }
         let dir = self.path(duty, "");
-        private_dir(&dir).and_then(|()| self.hand_over(&dir)).and_then(|()| self.sync()).map_err(about(&dir))
+        private_dir(&dir)
+            .and_then(|()| self.hand_over(&dir, None))
+            .and_then(|()| self.sync())
+            .map_err(about(&dir))
     }
 
-    pub(super) fn hand_over(&self, path: &Path) -> io::Result<()> {
-        self.owner.map_or(Ok(()), |(uid, gid)| std::os::unix::fs::lchown(path, Some(uid), Some(gid)))
+    /// Only root can keep the owner that a file `had`, and does so unless processes run as one user.
+    pub(super) fn hand_over(&self, path: &Path, had: Option<(u32, u32)>) -> io::Result<()> {
+        self.owner
+            .or(had.filter(|_| rustix::process::geteuid().is_root()))
+            .map_or(Ok(()), |(uid, gid)| std::os::unix::fs::lchown(path, Some(uid), Some(gid)))
     }
 
     /// An adopted directory stays. What is half deleted is never where a whole copy would be.

@@ -47,6 +47,23 @@ impl Generator {
         }
     }
 
+    /// A host that is retired as lost may only be cut off, and come back.
+    pub(super) fn retirement(&mut self) {
+        let Some(node) = self.host().filter(|_| self.dice.percent(50)) else { return };
+        let retire = |lost| Action::Retire { node: node.clone(), lost };
+        if self.dice.percent(50) {
+            let others = self.nodes.iter().filter(|other| **other != node).cloned().collect();
+            self.add(0, Action::Partition { a: vec![node.clone()], b: others, one_way: false });
+            let (lost_ms, healed_ms) = (self.dice.range(2000..=9000), 9000 + self.length());
+            self.add(lost_ms, retire(true));
+            self.add(healed_ms, Action::Heal);
+        }
+        if self.dice.percent(70) {
+            self.add(100, retire(false));
+        }
+        self.add(20_000, Action::ForgetRetired { node });
+    }
+
     pub(super) fn revocation(&mut self) {
         let Some(node) = self.host() else { return };
         match self.dice.range(0..=3) {

@@ -46,6 +46,7 @@ const OPERATIONS: &[Kind] = &[
     Generator::ingress,
     Generator::secrets,
     Generator::volumes,
+    Generator::retirement,
 ];
 
 struct Generator {

@@ -22,7 +22,17 @@ impl Generator {
                     .for_each(|name| self.add(0, Action::Unload { name: name.into() }));
                 self.add(500, Action::DeleteVolume { name: name() });
             }
-            1..=3 => self.add(0, Action::Apply(writer)),
+            1 | 2 => self.add(0, Action::Apply(writer)),
+            3 => {
+                let (plan, node) = (|| "plan".to_owned(), self.node());
+                self.add(0, Action::Apply(writer));
+                self.add(0, Action::DeleteCutover { name: plan() });
+                self.add(
+                    600,
+                    Action::PlanCutover { name: plan(), volume: name(), workload: String::new(), node },
+                );
+                self.add(700, Action::StartCutover { name: plan() });
+            }
             _ => {
                 self.add(0, Action::Apply(writer));
                 self.handoff();

@@ -39,6 +39,7 @@ fn launch(kind: &RuntimeKind, run: RunId, crashes: bool) -> Launch {
         ports: Default::default(),
         lease: None,
         secrets: Default::default(),
+        survived: false,
         volumes: Vec::new(),
     }
 }
