@@ -8,6 +8,7 @@ use moorline::{NodeId, Tier, parse_duration};
 
 use crate::admission::AdmissionVerb;
 use crate::cutovers::CutoverVerb;
+use crate::nodes::NodeVerb;
 use crate::placement::PlacementVerb;
 use crate::secrets::SecretVerb;
 use crate::services::ServiceVerb;
@@ -214,7 +215,7 @@ pub struct NodeFlags {
     pub config: Option<PathBuf>,
 }
 
-fn label(text: &str) -> Result<(String, String), &'static str> {
+pub fn label(text: &str) -> Result<(String, String), &'static str> {
     match text.split_once('=').ok_or("write KEY=VALUE")? {
         (_, value) if value.contains(',') && value.contains('=') => {
             Err("give each KEY=VALUE as an argument of its own")
@@ -259,64 +260,6 @@ pub enum PeersVerb {
     Forget { addr: String },
     /// Show the list, and what each entry resolves to
     Ls,
-}
-
-#[derive(Debug, Subcommand)]
-pub enum NodeVerb {
-    /// Show one node, with its facts and vitals
-    Show { node: String },
-    /// Move a node's work away, and give it no more
-    Drain {
-        node: String,
-        /// Stop what has not moved by then
-        #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
-        deadline: Duration,
-        #[command(flatten)]
-        wait: Wait,
-    },
-    /// Give a node no new work, and leave what it has
-    Disable {
-        node: String,
-        #[command(flatten)]
-        wait: Wait,
-    },
-    /// Undo drain or disable
-    Enable {
-        node: String,
-        #[command(flatten)]
-        wait: Wait,
-    },
-    /// Set labels as the operator. They win over the host's own
-    #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
-    Label {
-        node: String,
-        #[arg(value_name = "KEY=VALUE", value_parser = label, group = "change")]
-        labels: Vec<(String, String)>,
-        /// Remove a label that the operator set. Repeatable
-        #[arg(long, value_name = "KEY", group = "change")]
-        remove: Vec<String>,
-    },
-    /// Take a host out for good: move its work and volumes, and then revoke its key
-    Retire {
-        node: String,
-        /// It is gone: abandon its instances, and quarantine its volumes
-        #[arg(long)]
-        lost: bool,
-        /// Only if its retirement is at this generation; 0 if there must be none
-        #[arg(long, value_name = "N")]
-        if_generation: Option<u64>,
-        /// Stop the work that has not moved by then
-        #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
-        deadline: Duration,
-        #[command(flatten)]
-        wait: Wait,
-    },
-    /// Delete a retired node's record. Its key stays refused
-    Forget { node: String },
-    /// Refuse a node's key for good, move its work, and free its name
-    Revoke { node: String },
-    /// Change a known node's tier until the next sync of the peer list
-    Tier { node: String, tier: Tier },
 }
 
 #[derive(Clone, Copy, Debug, clap::Args)]

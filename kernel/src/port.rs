@@ -159,7 +159,8 @@ pub enum LogCommand {
     Compact {
         index: u64,
     },
-    /// Makes these the members, if this node still leads in `term`. It may be lost, like a proposal.
+    /// Makes these the members, if this node still leads in `term`. It may be lost, like a proposal, but
+    /// never takes effect after a later one.
     /// A leader that is to go makes way for another instead, which has to be asked in its turn.
     SetMembers {
         term: u64,

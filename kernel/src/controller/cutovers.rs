@@ -9,7 +9,9 @@ use super::volumes::normal_path;
 use crate::api::{CutoverInfo, CutoverItem, CutoverRequest, CutoverState, Heading, Reply};
 use crate::base::{Error, ErrorCode, Instant, Name, NodeId, Signed};
 use crate::io::Io;
-use crate::ledger::{Command, CutoverCommand, CutoverRow, Destination, InstanceCommand, Ledger, Subject};
+use crate::ledger::{
+    Command, CutoverCommand, CutoverRow, Destination, InstanceCommand, Ledger, Subject, VolumeCommand,
+};
 use crate::limits;
 use crate::model::Evidence;
 use crate::wire::ToHost;
@@ -51,6 +53,8 @@ impl Leader {
                 );
             }
             CutoverRequest::Edit { name, mutation, revision, edits } => {
+                let digest = blake3::hash(&postcard::to_stdvec(&edits).expect("our types encode")).into();
+                let is_repeat = ledger.cutovers.get(&name).is_some_and(|row| row.has_had(&mutation));
                 let edit = |(subject, heading): (Subject, Option<Heading>)| {
                     let destination =
                         heading.map(|heading| self.destination(ledger, &subject, heading)).transpose()?;
@@ -61,7 +65,12 @@ impl Leader {
                     CutoverCommand::Edit {
                         mutation,
                         revision,
-                        edits: edits.into_iter().map(edit).collect::<Result<_, Error>>()?,
+                        digest,
+                        edits: edits
+                            .into_iter()
+                            .filter(|_| !is_repeat)
+                            .map(edit)
+                            .collect::<Result<_, Error>>()?,
                     },
                 )
             }
@@ -120,9 +129,15 @@ impl Leader {
             inquiry.look_at = now + LOOK_EVERY;
             if row.state == CutoverState::Draining && inquiry.move_at <= now {
                 let moves = ledger.cutover_moves(row);
-                inquiry.move_at = if moves.is_empty() { now } else { now + MOVE_EVERY };
+                let before = commands.len();
+                commands.extend(
+                    ledger
+                        .cutover_stragglers(row)
+                        .map(|(name, to)| Command::Volume(VolumeCommand::Move { names: vec![name], to })),
+                );
                 commands
                     .extend((!moves.is_empty()).then_some(Command::Instance(InstanceCommand::Move(moves))));
+                inquiry.move_at = if commands.len() == before { now } else { now + MOVE_EVERY };
             }
             if now >= inquiry.began + limits::EVIDENCE_LIFE {
                 (inquiry.challenge, inquiry.began, inquiry.answers) =

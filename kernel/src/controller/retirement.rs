@@ -31,10 +31,8 @@ impl Leader {
         }
         // A new leader has every host as stale, until it has listened for a whole timeout.
         if lost && self.fleet.contacts[&node].health != Health::Offline {
-            let message = format!(
-                "{} has not been silent for the cluster's `move_after`; wait, or retire it without --lost",
-                ledger.name_of(node)
-            );
+            let message =
+                format!("{} is not yet `offline`; wait, or retire it without --lost", ledger.name_of(node));
             return Err(ErrorCode::NodeStillReporting.with(message));
         }
         Ok(Handling::Propose(Command::Retire(RetireCommand::Begin { node, lost, if_generation, deadline })))
@@ -72,15 +70,18 @@ impl Leader {
         commands
     }
 
-    /// The hosts that serve anything, and have yet to confirm routes from which the node is gone.
+    /// The hosts that may have been told to let the node in, and have yet to confirm what they were told since.
     fn yet_to_shut_out(&self, ledger: &Ledger, node: NodeId) -> impl Iterator<Item = NodeId> {
+        let live = |host: &NodeId| self.fleet.contacts.get(host)?.live.as_ref();
         let concerned = ledger.may_have_had_access(node);
-        self.directory.servers().filter(move |host| {
-            let live = self.fleet.contacts[host].live.as_ref();
-            concerned
-                && (self.directory.untold.contains(host)
-                    || !live.is_some_and(|live| live.routes.is_settled()))
-        })
+        let servers = self
+            .directory
+            .servers()
+            .filter(move |host| concerned && !live(host).is_some_and(|live| live.routes.is_settled()));
+        let lenders = ledger.retirements[&node].lenders.iter().copied();
+        servers.chain(lenders.filter(move |host| {
+            !ledger.is_revoked(*host) && !live(host).is_some_and(|live| live.delivery.is_settled())
+        }))
     }
 
     /// One workload's volumes at a time, so that each choice sees the last.
@@ -91,7 +92,7 @@ impl Leader {
                 .get(*name)
                 .is_some_and(|row| row.home == node && row.stage == Stage::Ready && !row.unchecked)
         };
-        ledger.volumes_to_clear(node).filter(movable).find_map(|name| {
+        ledger.volumes_on(node).map(|(name, _)| name).filter(movable).find_map(|name| {
             let user = ledger
                 .writer_of(name)
                 .map(|(_, writer)| &writer.workload)
@@ -154,6 +155,6 @@ impl Leader {
         };
         let away = (!self.fleet.contacts[&node].is_heard())
             .then(|| "it is out of reach; if it is gone for good, retire it with --lost".into());
-        away.into_iter().chain(ledger.volumes_to_clear(node).take(20).map(volume)).collect()
+        away.into_iter().chain(ledger.volumes_on(node).map(|(name, _)| name).take(20).map(volume)).collect()
     }
 }

@@ -7,7 +7,7 @@ use super::requests::Handling::{self, Answer, Propose};
 use crate::api::{Reply, VolumeInfo, VolumeRequest, VolumeState};
 use crate::base::{Error, ErrorCode, Name, NodeId, clip};
 use crate::io::Io;
-use crate::ledger::{Command, Goal, Grant, Ledger, Stage, VolumeCommand, VolumeRow};
+use crate::ledger::{Command, Grant, Ledger, Stage, VolumeCommand, VolumeRow};
 use crate::limits;
 use crate::model::{Part, Standing, VolumeReceipt};
 use crate::wire::{Session, ToHost};
@@ -37,7 +37,9 @@ impl Leader {
             }
             VolumeRequest::Move { names, to } => {
                 let to = self.find_node(ledger, &to)?;
-                names.iter().try_for_each(|name| check_users_can_follow(ledger, name, &names, to))?;
+                names.iter().try_for_each(|name| {
+                    ledger.check_users_can_follow(name, to, |other| names.contains(other).then_some(to))
+                })?;
                 VolumeCommand::Move { names, to }
             }
             VolumeRequest::Delete(name) => VolumeCommand::Delete(name),
@@ -187,38 +189,6 @@ impl Leader {
             problem,
         }
     }
-}
-
-/// A move that would leave a running workload with nowhere to run is most likely a mistake.
-fn check_users_can_follow(ledger: &Ledger, name: &Name, moving: &[Name], to: NodeId) -> Result<(), Error> {
-    let Some(host) =
-        ledger.nodes.get(&to).filter(|_| ledger.volumes.get(name).is_some_and(|row| row.home != to))
-    else {
-        return Ok(());
-    };
-    for user in ledger.users_of(name).filter(|user| ledger.workloads[*user].goal == Goal::Running) {
-        let template = ledger.workloads[user].template();
-        let stays = |other: &&Name| {
-            !moving.contains(other)
-                && ledger.volumes.get(*other).is_some_and(|row| row.target().unwrap_or(row.home) != to)
-        };
-        let why = match template.volumes.iter().find(stays) {
-            Some(other) => format!("its volume `{other}` would not be there; move them together"),
-            None if host.tier < template.min_tier() => format!("it needs the tier `{}`", template.min_tier()),
-            None if let Some(secret) = ledger.secret_kept_from(template, to) => {
-                format!("the secret `{secret}` is limited to other hosts")
-            }
-            None if host.profile().is_some_and(|host| template.unsuited(to, host).is_some()) => {
-                "its rules or its runtime do not fit there".into()
-            }
-            None => continue,
-        };
-        return Err(ErrorCode::Conflict.with(format!(
-            "`{user}` could not follow `{name}` to {}: {why}. To move it even so, stop `{user}`",
-            host.name
-        )));
-    }
-    Ok(())
 }
 
 /// So that two spellings of one directory compare equal. Its host looks for links.

@@ -104,6 +104,8 @@ pub enum CutoverCommand {
     /// At revision 0, it makes the plan.
     Edit {
         mutation: Name,
+        /// Of the edits as they were asked for, since a host's name may have changed hands by the time of a repeat.
+        digest: [u8; 32],
         revision: u64,
         edits: Edits,
     },

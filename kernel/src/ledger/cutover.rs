@@ -1,15 +1,14 @@
-//! One plan that moves many volumes and workloads. It goes only forwards, and each step rests on signed
-//! evidence from every host concerned.
+//! One plan that moves many volumes and workloads, and how it is edited and started.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{CutoverCommand, Goal, InstanceRow, Ledger, Phase, Stage, Step};
+use super::{CutoverCommand, Ledger, Step};
 use crate::api::CutoverState;
-use crate::base::{Error, ErrorCode, Name, NodeId, Signed};
+use crate::base::{Error, ErrorCode, Name, NodeId};
 use crate::limits;
-use crate::model::{Evidence, Fence, Replicas};
+use crate::model::Replicas;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CutoverRow {
@@ -39,6 +38,12 @@ pub struct Destination {
 /// Without a destination, the subject is taken out of the plan.
 pub type Edits = Vec<(Subject, Option<Destination>)>;
 
+impl CutoverRow {
+    pub(crate) fn has_had(&self, mutation: &Name) -> bool {
+        self.mutations.contains_key(mutation)
+    }
+}
+
 impl Subject {
     pub fn name(&self) -> &Name {
         let (Self::Volume(name) | Self::Workload(name)) = self;
@@ -54,8 +59,8 @@ impl Ledger {
         step: &mut Step,
     ) -> Result<(), Error> {
         match command {
-            CutoverCommand::Edit { mutation, revision, edits } => {
-                self.edit_cutover(step, name, mutation, revision, edits)
+            CutoverCommand::Edit { mutation, digest, revision, edits } => {
+                self.edit_cutover(step, name, (mutation, digest), revision, edits)
             }
             CutoverCommand::Start { revision } => self.start_cutover(step, name, revision),
             CutoverCommand::Advance { from, challenge, evidence } => {
@@ -63,8 +68,17 @@ impl Ledger {
                 Ok(())
             }
             CutoverCommand::Delete => {
-                self.cutover(name)?;
-                let row = self.cutovers.remove(name).expect("it was just found");
+                let row = self.cutover(name)?.clone();
+                let adopted = row
+                    .items
+                    .iter()
+                    .filter(|(_, item)| item.from.is_some() && row.state == CutoverState::Prepared);
+                adopted.clone().try_for_each(|(subject, _)| self.check_not_awaited(subject.name()))?;
+                // Another system may be writing to those directories still.
+                adopted
+                    .filter(|_| row.started)
+                    .for_each(|(subject, _)| self.put_volume(step, subject.name(), None));
+                self.cutovers.remove(name);
                 self.changed_cutover(step, name, row.items.keys(), "deleted".into());
                 Ok(())
             }
@@ -87,7 +101,15 @@ impl Ledger {
         self.cutovers.iter().find(|(_, row)| adopts(row)).map(|(name, _)| name)
     }
 
-    fn changed_cutover<'a>(
+    /// A workload that waits for a plan's directory would be given an empty volume once the plan let go of it.
+    fn check_not_awaited(&self, volume: &Name) -> Result<(), Error> {
+        let waits = |user| {
+            ErrorCode::Conflict.with(format!("`{user}` waits for the directory of `{volume}`; stop it first"))
+        };
+        self.running_users_of(volume).next().map_or(Ok(()), |user| Err(waits(user)))
+    }
+
+    pub(super) fn changed_cutover<'a>(
         &mut self,
         step: &mut Step,
         name: &Name,
@@ -102,7 +124,7 @@ impl Ledger {
         &mut self,
         step: &mut Step,
         name: &Name,
-        mutation: Name,
+        (mutation, digest): (Name, [u8; 32]),
         revision: u64,
         edits: Edits,
     ) -> Result<(), Error> {
@@ -110,7 +132,7 @@ impl Ledger {
             let (items, mutations) = Default::default();
             CutoverRow { state: CutoverState::Prepared, revision: 0, started: false, items, mutations }
         });
-        let digest = *blake3::hash(&postcard::to_stdvec(&edits).expect("our types encode")).as_bytes();
+
         let conflict = |why: String| Err(ErrorCode::Conflict.with(format!("the cutover `{name}` {why}")));
         match row.mutations.insert(mutation.clone(), digest) {
             Some(before) if before == digest => return Ok(()),
@@ -125,6 +147,11 @@ impl Ledger {
             let rival = self.cutovers.iter().find(|(other, row)| {
                 *other != name && row.state != CutoverState::Done && row.items.contains_key(subject)
             });
+            if row.items.get(subject).is_some_and(|item| item.from.is_some())
+                && destination.as_ref().is_none_or(|new| new.from.is_none())
+            {
+                self.check_not_awaited(subject.name())?;
+            }
             match (destination, rival) {
                 (None, _) => drop(row.items.remove(subject)),
                 (Some(_), Some((other, _))) => {
@@ -168,12 +195,29 @@ impl Ledger {
             (Subject::Workload(name), _) => {
                 let row = self.loaded(name)?;
                 let why = match () {
-                    _ if !row.template().volumes.is_empty() => "follows its volumes; move those",
-                    _ if row.replicas == Replicas::EveryHost => "runs on every host",
-                    _ => return self.known(*to).map(drop),
+                    _ if !row.template().volumes.is_empty() => "follows its volumes; move those".into(),
+                    _ if row.replicas == Replicas::EveryHost => "runs on every host".into(),
+                    _ if let Some(why) = self.misfit(row.template(), *to) => {
+                        format!("cannot run on {}: {why}", self.name_of(*to))
+                    }
+                    _ => return Ok(()),
                 };
                 Err(ErrorCode::Conflict.with(format!("`{name}` {why}")))
             }
+        }
+    }
+
+    pub(super) fn check_followers(
+        &self,
+        row: &CutoverRow,
+        subject: &Subject,
+        item: &Destination,
+    ) -> Result<(), Error> {
+        let bound_for = |other: &Name| row.items.get(&Subject::Volume(other.clone())).map(|item| item.to);
+        match subject {
+            Subject::Volume(name) => self.check_users_can_follow(name, item.to, bound_for),
+            Subject::Workload(name) if self.loaded(name).is_ok() => self.may_cut_over(subject, item, 0),
+            Subject::Workload(_) => Ok(()),
         }
     }
 
@@ -206,6 +250,7 @@ impl Ledger {
         }
         for (subject, item) in &row.items {
             self.may_cut_over(subject, item, arriving.get(&item.to).copied().unwrap_or(0))?;
+            self.check_followers(&row, subject, item)?;
             item.from.iter().try_for_each(|(node, _)| self.may_keep_volumes(*node, arriving[node]))?;
         }
         if self.volumes.len() + adopted.len() > limits::VOLUMES {
@@ -219,123 +264,5 @@ impl Ledger {
         self.cutovers.get_mut(name).expect("it was just found").started = true;
         self.record(step, "cutover", name, format!("started, at revision {revision}"));
         Ok(())
-    }
-
-    /// The hosts whose evidence the next step needs.
-    pub(crate) fn cutover_hosts(&self, row: &CutoverRow) -> BTreeSet<NodeId> {
-        let mut hosts = BTreeSet::new();
-        for (subject, item) in &row.items {
-            hosts.extend(item.from.iter().map(|(node, _)| *node).chain([item.to]));
-            match subject {
-                Subject::Volume(name) => {
-                    hosts.extend(self.volumes.get(name).into_iter().flat_map(|volume| volume.hosts()))
-                }
-                Subject::Workload(name) => hosts.extend(
-                    self.instances_of(name).filter(|(_, one)| !one.is_ended()).map(|(_, one)| one.node),
-                ),
-            }
-        }
-        hosts
-    }
-
-    /// The active instances of a plan's workloads that are not where they should be, and have no move under way.
-    pub(crate) fn cutover_moves(&self, row: &CutoverRow) -> Vec<(Fence, NodeId)> {
-        let workloads = row.items.iter().filter(|(subject, _)| matches!(subject, Subject::Workload(_)));
-        let moves = workloads.flat_map(|(subject, item)| {
-            let all: Vec<_> =
-                self.instances_of(subject.name()).filter(|(_, one)| one.phase == Phase::Active).collect();
-            let is_astray = |(_, one): &&(Fence, &InstanceRow)| {
-                one.move_to.is_none()
-                    && !all.iter().any(|(_, other)| (other.replica, other.node) == (one.replica, item.to))
-            };
-            all.iter().filter(is_astray).map(|(fence, _)| (*fence, item.to)).collect::<Vec<_>>()
-        });
-        moves.collect()
-    }
-
-    /// What keeps the plan from its next step, given this evidence. Without any, only the ledger is asked.
-    pub(crate) fn cutover_blockers(
-        &self,
-        row: &CutoverRow,
-        evidence: Option<&BTreeMap<NodeId, Evidence>>,
-    ) -> Vec<String> {
-        let shows = |node: NodeId, test: &dyn Fn(&Evidence) -> bool| {
-            evidence.is_none_or(|all| all.get(&node).is_some_and(test))
-        };
-        let draining = row.state == CutoverState::Draining;
-        let blocker = |(subject, item): (&Subject, &Destination)| match subject {
-            Subject::Volume(name) => {
-                let Some(volume) = self.volumes.get(name) else {
-                    return Some(format!("there is no volume `{name}`"));
-                };
-                let why = match () {
-                    _ if volume.stage != Stage::Ready => "is not ready".into(),
-                    _ if !draining && let Err(error) = self.may_move(name, item.to, 1) => {
-                        format!("cannot move: {error}")
-                    }
-                    _ if draining && volume.home != item.to => format!("is not on {}", self.name_of(item.to)),
-                    _ if draining && !volume.leftovers.is_empty() => {
-                        "has an old copy that is yet to be deleted".into()
-                    }
-                    _ if !shows(volume.home, &|said| said.writable.contains(&(volume.id, volume.fence))) => {
-                        "is not vouched for by its host".into()
-                    }
-                    _ => return None::<String>,
-                };
-                Some(format!("the volume `{name}` {why}"))
-            }
-            Subject::Workload(name) => {
-                let running =
-                    self.workloads.get(name).filter(|workload| draining && workload.goal == Goal::Running)?;
-                let (mut ready, mut all) = (0, 0);
-                for (fence, one) in self.instances_of(name).filter(|(_, one)| !one.is_ended()) {
-                    ready +=
-                        u32::from(one.node == item.to && shows(item.to, &|said| said.ready.contains(&fence)));
-                    all += 1;
-                }
-                (ready != all || Replicas::Count(ready) != running.replicas)
-                    .then(|| format!("`{name}` is not ready on {} alone", self.name_of(item.to)))
-            }
-        };
-        let silent = self.cutover_hosts(row).into_iter().filter(|host| !shows(*host, &|_| true));
-        silent
-            .map(|host| format!("{} has given no fresh evidence", self.name_of(host)))
-            .chain(row.items.iter().filter_map(blocker))
-            .collect()
-    }
-
-    fn advance_cutover(
-        &mut self,
-        step: &mut Step,
-        name: &Name,
-        from: CutoverState,
-        challenge: u64,
-        signed: &[(NodeId, Signed<Evidence>)],
-    ) {
-        let Some(mut row) = self.cutovers.get(name).filter(|row| row.started && row.state == from).cloned()
-        else {
-            return;
-        };
-        let opened =
-            signed.iter().filter_map(|(node, signed)| Some((*node, signed.open(*node, self.cluster.id)?)));
-        let evidence = opened.filter(|(_, said)| said.challenge == challenge).collect();
-        if from == CutoverState::Done || !self.cutover_blockers(&row, Some(&evidence)).is_empty() {
-            return;
-        }
-        row.state = if from == CutoverState::Prepared { CutoverState::Draining } else { CutoverState::Done };
-        self.cutovers.insert(name.clone(), row.clone());
-        self.changed_cutover(
-            step,
-            name,
-            row.items.keys(),
-            format!("{}, on the evidence of {} hosts", row.state, signed.len()),
-        );
-        for (subject, item) in row.items.iter().filter(|_| row.state == CutoverState::Draining) {
-            if let Subject::Volume(volume) = subject
-                && self.may_move(volume, item.to, 1).is_ok()
-            {
-                self.begin_move(step, volume, item.to);
-            }
-        }
     }
 }

@@ -10,9 +10,9 @@
 //! before it lists anything. So there is at most one writable copy, wherever a crash falls.
 
 use super::volumes::{Grant, Stage};
-use super::{Cause, Ledger, Step};
+use super::{Cause, Goal, Ledger, Step};
 use crate::base::{Error, ErrorCode, Name, NodeId, Signed};
-use crate::model::{Tier, VolumeReceipt};
+use crate::model::{Template, Tier, VolumeReceipt};
 
 impl Ledger {
     /// `together` volumes are to go there at once.
@@ -32,6 +32,52 @@ impl Ledger {
             Stage::Deleting => "is being deleted".into(),
         };
         Err(ErrorCode::Conflict.with(format!("the volume `{name}` {why}")))
+    }
+
+    /// Why the host could not run this, however empty it were.
+    pub(super) fn misfit(&self, template: &Template, node: NodeId) -> Option<String> {
+        let Some((row, host)) = self.nodes.get(&node).and_then(|row| Some((row, row.profile()?))) else {
+            return Some("it has no host that has been heard from".into());
+        };
+        if row.tier < template.min_tier() {
+            Some(format!("it needs the tier `{}`", template.min_tier()))
+        } else if let Some(secret) = self.secret_kept_from(template, node) {
+            Some(format!("the secret `{secret}` is limited to other hosts"))
+        } else {
+            template.unsuited(node, host).map(|_| "its rules or its runtime do not fit there".into())
+        }
+    }
+
+    pub(super) fn running_users_of(&self, volume: &Name) -> impl Iterator<Item = &Name> {
+        self.users_of(volume).filter(|user| self.workloads[*user].goal == Goal::Running)
+    }
+
+    /// A move that would leave a running workload with nowhere to run is most likely a mistake. `bound_for` says
+    /// where the other volumes that move with it go.
+    pub(crate) fn check_users_can_follow(
+        &self,
+        name: &Name,
+        to: NodeId,
+        bound_for: impl Fn(&Name) -> Option<NodeId>,
+    ) -> Result<(), Error> {
+        let ends_on = |other: &Name| {
+            bound_for(other).or_else(|| self.volumes.get(other).map(|row| row.target().unwrap_or(row.home)))
+        };
+        let calls_off = self.volumes.get(name).is_some_and(|row| row.home == to);
+        for user in self.running_users_of(name).filter(|_| !calls_off) {
+            let template = self.workloads[user].template();
+            let apart = template.volumes.iter().find(|other| ends_on(other).is_some_and(|host| host != to));
+            let apart =
+                apart.map(|other| format!("its volume `{other}` would not be there; move them together"));
+            if let Some(why) = apart.or_else(|| self.misfit(template, to)) {
+                let message = format!(
+                    "`{user}` could not follow `{name}` to {}: {why}. To move it even so, stop `{user}`",
+                    self.name_of(to)
+                );
+                return Err(ErrorCode::Conflict.with(message));
+            }
+        }
+        Ok(())
     }
 
     /// A move to where it is calls off any other.
@@ -106,7 +152,10 @@ impl Ledger {
             let message = format!("`{}` still holds the volume `{name}`; stop that first", writer.workload);
             return Err(ErrorCode::Conflict.with(message));
         }
-        self.may_keep_volumes(node, 1)?;
+        // A host that is retiring may hand on what it has.
+        if node != row.home || self.nodes[&node].tier < Tier::Paired {
+            self.may_keep_volumes(node, 1)?;
+        }
         (row.home, row.unchecked) = (node, true);
         row.leftovers.remove(&node);
         self.set_stage(
@@ -136,9 +185,11 @@ impl Ledger {
             self.volumes_on(node).map(|(name, row)| (name.clone(), row.clone())).collect::<Vec<_>>()
         {
             row.leftovers.remove(&node);
+            if row.home == node && row.stage != Stage::Deleting {
+                self.note_quarantine(node, &name);
+            }
             match row.stage {
                 Stage::Creating | Stage::Ready | Stage::Moving { .. } if row.home == node => {
-                    self.note_quarantine(node, &name);
                     self.quarantine(step, &name, format!("its host {} is gone", self.name_of(node)))
                 }
                 _ => self.put_volume(step, &name, Some(row)),

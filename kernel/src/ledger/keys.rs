@@ -41,6 +41,7 @@ impl Ledger {
 
     fn shut_out(&mut self, step: &mut Step, node: NodeId) {
         let name = self.name_of(node);
+        self.note_revocation(step, node);
         self.set_tier(step, node, Tier::Discovered);
         let row = self.node_mut(step, node);
         (row.revoked, row.invited, row.hold, row.unsurveyed) = (true, false, None, false);

@@ -6,6 +6,7 @@
 mod audit;
 mod command;
 mod cutover;
+mod cutover_steps;
 mod door;
 mod handoff;
 mod ingress;

@@ -3,11 +3,12 @@
 //! A `withdrawn` host is drained, and its key is revoked on its signed word that it has nothing left. A `lost`
 //! one's is revoked at once. Either is then `retiring` until the leader finds that its fence has run out.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Hold, Ledger, NodeKind, RetireCommand, Stage, Step, VolumeRow};
+use super::{Change, Hold, Ledger, NodeKind, RetireCommand, Step};
 use crate::api::{Disposition, RetirementInfo, RetirementState};
 use crate::base::{ClusterId, Error, ErrorCode, Name, NodeId, Signed};
 use crate::model::{Fence, Parting, SecretName};
@@ -25,6 +26,9 @@ pub struct Retirement {
     /// The instances that it had when this began.
     pub owed: Vec<Fence>,
     receipt: Option<Signed<Parting>>,
+    abandoned: Vec<Fence>,
+    /// The hosts that were lending it a volume.
+    pub lenders: BTreeSet<NodeId>,
     quarantined: Vec<Name>,
     retired_ms: Option<u64>,
 }
@@ -116,6 +120,12 @@ impl Ledger {
                 .map(|(fence, _)| fence)
                 .collect(),
             receipt: None,
+            abandoned: Vec::new(),
+            lenders: self
+                .volumes_on(node)
+                .filter(|(_, row)| row.target() == Some(node))
+                .map(|(_, row)| row.home)
+                .collect(),
             quarantined: Vec::new(),
             retired_ms: None,
         });
@@ -138,16 +148,10 @@ impl Ledger {
         Ok(())
     }
 
-    /// The volumes that a retiring host has yet to hand on, or to delete.
-    pub(crate) fn volumes_to_clear(&self, node: NodeId) -> impl Iterator<Item = &Name> {
-        let kept = move |row: &VolumeRow| row.home == node && matches!(row.stage, Stage::Quarantined(_));
-        self.volumes_on(node).filter(move |(_, row)| !kept(row)).map(|(name, _)| name)
-    }
-
     pub(crate) fn may_release(&self, node: NodeId, receipt: &Signed<Parting>) -> bool {
         let cleared = !self.is_revoked(node)
             && self.usage(node).instances == 0
-            && self.volumes_to_clear(node).next().is_none();
+            && self.volumes_on(node).next().is_none();
         let covers = |record: &Retirement| {
             receipt.open(node, self.cluster.id).is_some_and(|parting| parting.removed == record.owed)
         };
@@ -168,6 +172,20 @@ impl Ledger {
             step.outcome.changes.push(Change::Node(node));
         }
         Ok(())
+    }
+
+    /// Its key is about to be revoked. Without its receipt it is lost, even if that comes of a plain `Revoke`.
+    pub(super) fn note_revocation(&mut self, step: &Step, node: NodeId) {
+        let abandoned =
+            self.instances_on(node).filter(|(_, row)| !row.is_ended()).map(|(fence, _)| fence).collect();
+        let Some(record) = self.retirements.get_mut(&node).filter(|record| record.receipt.is_none()) else {
+            return;
+        };
+        record.abandoned = abandoned;
+        if !std::mem::replace(&mut record.lost, true) {
+            (record.actor, record.time_ms) = (step.actor.to_owned(), step.time_ms);
+            record.generation += 1;
+        }
     }
 
     pub(super) fn note_quarantine(&mut self, node: NodeId, volume: &Name) {
@@ -193,11 +211,6 @@ impl Ledger {
     /// The secrets only if `full`, since that takes a look at each.
     pub(crate) fn retirement_info(&self, node: NodeId, full: bool) -> Option<RetirementInfo> {
         let record = self.retirements.get(&node)?;
-        let (confirmed, abandoned) = match (&record.receipt, record.lost || self.is_revoked(node)) {
-            (Some(_), _) => (record.owed.clone(), Vec::new()),
-            (None, true) => (Vec::new(), record.owed.clone()),
-            (None, false) => Default::default(),
-        };
         Some(RetirementInfo {
             cluster: hex::encode(record.cluster.0),
             name: record.name.to_string(),
@@ -211,8 +224,8 @@ impl Ledger {
             },
             generation: record.generation,
             retired_ms: record.retired_ms,
-            confirmed,
-            abandoned,
+            confirmed: record.owed.iter().copied().filter(|_| record.receipt.is_some()).collect(),
+            abandoned: record.abandoned.clone(),
             quarantined: record.quarantined.iter().map(Name::to_string).collect(),
             secrets: full.then(|| self.secrets_seen(node).map(SecretName::to_string).collect()),
         })

@@ -48,6 +48,11 @@ impl WorkloadRow {
         &self.templates[&self.revision]
     }
 
+    /// Whether it has a replica that is not expected to end by itself.
+    pub(super) fn should_be_running(&self) -> bool {
+        self.goal == Goal::Running && self.replicas != Replicas::Count(0) && !self.template().is_finite()
+    }
+
     /// Whether a revision is replacing one that was known to work.
     pub fn is_rolling(&self) -> bool {
         self.settled.is_some_and(|settled| settled != self.revision)

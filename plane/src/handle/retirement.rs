@@ -20,7 +20,7 @@ pub struct Retire {
 
 impl Retire {
     /// Says that the host is gone: its instances are abandoned, and its volumes quarantined. Fails with
-    /// `node-still-reporting` until it has been silent for the cluster's `move_after`.
+    /// `node-still-reporting` until its health is `offline`.
     pub fn lost(self, lost: bool) -> Self {
         Self { lost, ..self }
     }

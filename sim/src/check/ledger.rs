@@ -8,9 +8,10 @@ use moorline_kernel::ledger::{
     WorkloadCommand,
 };
 use moorline_kernel::limits;
-use moorline_kernel::model::{Outcome, Refusal, Replicas, Tier};
+use moorline_kernel::model::{Outcome, Refusal, Replicas, Tier, Version};
 
 use super::model::{Model, Placement};
+use super::retirement::Retiring;
 use crate::coverage::Sign;
 use crate::world::{Node, World};
 
@@ -24,8 +25,8 @@ impl World {
         let Ok(Entry { reign, time_ms, body }) = codec::decode(Kind::Entry, bytes) else { return };
         let model = &mut self.checkers.model;
         match body {
-            Body::Begin { after, founding } if reign != model.reign.0 && after.index == model.began => {
-                model.began = self.log.len() + 1;
+            Body::Begin { after, founding } if reign != model.reign.0 && after == model.began => {
+                model.began = Version { epoch: self.log.epoch, index: self.log.len() + 1 };
                 if let Some(founding) = founding.filter(|_| model.reign.0 == 0) {
                     model.admission.found(&founding);
                     for (key, _) in founding.controllers {
@@ -125,6 +126,12 @@ impl World {
         model.node(&command);
         match command {
             NodeCommand::Revoke(key) if model.is_revoked(key) => {
+                model
+                    .retirements
+                    .get_mut(&key)
+                    .filter(|state| **state == Retiring::Withdrawn)
+                    .into_iter()
+                    .for_each(|state| *state = Retiring::Lost);
                 for placement in model.placements.values_mut().filter(|p| p.node == key && !p.ended) {
                     // The ledger ends these without a command.
                     (placement.retracted, placement.recovered) = (true, true);

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use moorline_kernel::base::{Addr, Name, NodeId};
 use moorline_kernel::ledger::{Hold, NodeCommand, TrustCommand, WorkloadCommand};
-use moorline_kernel::model::{Facts, Fence, Labels, PeerEntry, Replicas, Spec, Tier};
+use moorline_kernel::model::{Facts, Fence, Labels, PeerEntry, Replicas, Spec, Tier, Version};
 
 #[derive(Default)]
 pub(crate) struct Model {
     /// The reign whose entries count, and how many of them there have been.
     pub reign: (u64, u64),
-    pub began: u64,
+    pub began: Version,
     pub seats: super::seats::Seats,
     pub admission: super::admission::Admission,
     pub vault: super::secrets::Vault,

@@ -42,6 +42,7 @@ impl World {
             RetireCommand::Release { node, .. } => {
                 self.forbid(node, "it still runs something", |instance| instance.is_live());
                 self.check_node_command(NodeCommand::Revoke(node));
+                self.checkers.model.retirements.insert(node, Retiring::Withdrawn);
             }
             RetireCommand::Finish(node) => {
                 let was = model.retirements.insert(node, Retiring::Retired);

@@ -1,5 +1,7 @@
 //! Each checker is shown a world that has gone wrong, and must say so.
 
+mod data;
+
 use std::sync::Arc;
 use std::time::Duration;
 

@@ -28,6 +28,8 @@ pub(crate) struct Log {
     pub epoch: u32,
     /// Proposals of earlier terms belong to the log of an earlier epoch.
     first_term: u64,
+    /// When the present members were asked for. An earlier request cannot overtake that one.
+    members_asked_at: Duration,
 }
 
 /// One node's open log.
@@ -55,7 +57,7 @@ pub(crate) struct Proposal {
 pub(crate) enum Step {
     Commit { proposal: Proposal, late: bool },
     Confirm { node: Node, life: u64, id: u64, term: u64 },
-    SetMembers { node: Node, term: u64, members: Members },
+    SetMembers { node: Node, term: u64, members: Members, asked_at: Duration },
     Review,
 }
 
@@ -172,7 +174,10 @@ impl World {
             LogCommand::Receive { .. } => {}
             LogCommand::SetMembers { term, members } => {
                 if members != self.log.members && !self.dice.percent(self.log.lose) {
-                    self.after(delay, Event::Log(Step::SetMembers { node, term, members }));
+                    self.after(
+                        delay,
+                        Event::Log(Step::SetMembers { node, term, members, asked_at: self.now }),
+                    );
                 }
             }
             LogCommand::Confirm { id, term } => {
@@ -224,13 +229,15 @@ impl World {
                 let leading = self.is_heard(node, term);
                 self.tell(node, LogEvent::Confirmed { id, leading });
             }
-            Step::SetMembers { node, term, members }
+            Step::SetMembers { asked_at, .. } if asked_at < self.log.members_asked_at => {}
+            Step::SetMembers { node, term, members, .. }
                 if self.leads(node, term) && !members.voters.contains(&self.machines[node].id) =>
             {
                 self.trouble_leader();
                 self.depose(Duration::ZERO);
             }
-            Step::SetMembers { node, term, members } if self.leads(node, term) => {
+            Step::SetMembers { node, term, members, asked_at } if self.leads(node, term) => {
+                self.log.members_asked_at = asked_at;
                 let old = replace(&mut self.log.members, members);
                 self.check_members(&old);
                 self.trouble_leader();

@@ -116,3 +116,39 @@ fn a_host_is_not_retired_while_another_may_still_let_it_in() {
     sim.run_for(secs(20)).unwrap();
     assert_eq!(shown(&mut sim, "h0").status, Status::Retired);
 }
+
+#[test]
+fn a_revocation_makes_a_withdrawal_lost_and_abandons_only_what_had_not_moved() {
+    let mut sim = fleet(2);
+    sim.deploy(web(1).prefer("name == h0"));
+    let stuck = sim.deploy(web(1).named("stuck").require("name == h0"))[1].fence;
+    sim.say("retire node=h0 lost=false");
+    sim.say("revoke node=h0");
+    let done = record(&mut sim, "h0");
+    assert_eq!((done.disposition, done.confirmed, done.abandoned), (Disposition::Lost, vec![], vec![stuck]));
+}
+
+#[test]
+fn a_withdrawal_waits_for_a_quarantined_volume_and_a_lost_target_for_its_source() {
+    let mut sim = fleet(3);
+    sim.deploy(store());
+    sim.isolate("h2");
+    sim.say("move-volume name=data node=h2");
+    sim.say("recover node=c0");
+    sim.settle().unwrap();
+    sim.say("retire node=h0 lost=false");
+    sim.run_for(secs(60)).unwrap();
+    assert!(shown(&mut sim, "h0").blockers[0].contains("quarantined"));
+    sim.say("reclaim-volume name=data");
+    sim.run_for(secs(10)).unwrap();
+    assert_eq!(shown(&mut sim, "h0").status, Status::Retired);
+
+    let source = data(&mut sim).node_name;
+    let target = if source == "h1" { "h2" } else { "h1" };
+    sim.isolate(target);
+    sim.say(&format!("move-volume name=data node={target}"));
+    sim.isolate(&source);
+    sim.run_for(secs(6)).unwrap();
+    sim.say(&format!("retire node={target} lost=true"));
+    assert!(shown(&mut sim, target).blockers[0].starts_with(&format!("{source} has not confirmed")));
+}

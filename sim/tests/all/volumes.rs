@@ -154,3 +154,32 @@ fn a_cutover_ignores_a_repeated_batch_and_goes_on_only_with_every_hosts_evidence
         (CutoverState::Done, ["h1", "h2", "h2"].map(String::from).into())
     );
 }
+
+#[test]
+fn a_cutover_strands_no_workload_and_begins_a_move_again_that_was_called_off() {
+    let mut sim = fleet(2);
+    sim.deploy(store().volume("more"));
+    sim.deploy(web(1).named("front"));
+    let volume = |name: &str| Subject::Volume(name.parse().unwrap());
+    let start = |sim: &mut Sim, revision| {
+        sim.call(Request::Cutover(CutoverRequest::Start { name: "plan".parse().unwrap(), revision }))
+    };
+    assert_eq!(
+        edit(&mut sim, "a", 0, Subject::Workload("front".parse().unwrap()), "c0"),
+        Err(ErrorCode::Conflict)
+    );
+    assert_eq!(edit(&mut sim, "a", 0, volume("data"), "h1"), Ok(1));
+    assert!(start(&mut sim, 1).unwrap_err().message().contains("move them together"));
+    assert_eq!(edit(&mut sim, "b", 1, volume("more"), "h1"), Ok(2));
+
+    start(&mut sim, 2).unwrap();
+    while plan(&mut sim).state == CutoverState::Prepared {
+        sim.run_for(Duration::from_millis(5)).unwrap();
+    }
+    sim.say("move-volume name=data node=h0");
+    sim.run_for(secs(20)).unwrap();
+    assert_eq!((plan(&mut sim).state, &*data(&mut sim).node_name), (CutoverState::Done, "h1"));
+
+    sim.say("revoke node=h1");
+    assert_eq!(edit(&mut sim, "b", 1, volume("more"), "h1"), Ok(2));
+}

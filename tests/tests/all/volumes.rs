@@ -225,6 +225,7 @@ fn a_cutover_takes_a_directory_from_another_system_and_its_workload_waits_for_it
     controller.json("apply app.toml");
     until("the reason", || controller.json("ps").to_string().contains("the cutover `plan`").then_some(()));
 
+    assert_has(controller.run("cutover rm plan").error(1, "conflict"), &["`app` waits"]);
     assert_eq!(controller.json("cutover start plan --timeout 60s")["state"], "done");
     started::<1>(&fleet, "app");
     assert_eq!(

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
@@ -19,6 +19,8 @@ use crate::state_dir::{private_dir, remove_tree};
 
 /// Wants in one value.
 const WANTS: usize = 8192;
+/// Bytes of one file after which the disk is set to work on them.
+const WRITE_BACK: u64 = 8 << 20;
 
 pub(super) fn copy(
     mut wire: Wire,
@@ -63,6 +65,17 @@ pub(super) fn copy(
     #[cfg(not(target_os = "linux"))]
     rustix::fs::sync();
     shelf.accept(duty, header)
+}
+
+/// The disk then works while the rest arrives, and the last sync has little to do. Durability rests on that sync.
+fn start_writing_back(file: &File) {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the descriptor is open for the whole call, which touches no memory of ours.
+    unsafe {
+        libc::sync_file_range(std::os::fd::AsRawFd::as_raw_fd(file), 0, 0, libc::SYNC_FILE_RANGE_WRITE);
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = file;
 }
 
 struct Copy<'a> {
@@ -130,13 +143,20 @@ impl Copy<'_> {
             .custom_flags(libc::O_NOFOLLOW)
             .open(path)?;
         let (mut hasher, mut left) = (scan::digest(&mut file, &mut self.buffer, self.meter)?, size - offset);
+        let mut unsynced = 0;
         while left > 0 {
-            let piece = &mut self.buffer[..left.min(FRAME as u64) as usize];
-            wire.read_exact(piece)?;
-            file.write_all(piece)?;
+            let arrived = wire.fill_buf()?;
+            let piece = &arrived[..left.min(arrived.len() as u64) as usize];
             hasher.update(piece);
-            self.meter.add(piece.len() as u64)?;
-            left -= piece.len() as u64;
+            file.write_all(piece)?;
+            let length = piece.len() as u64;
+            wire.consume(length as usize);
+            self.meter.add(length)?;
+            (left, unsynced) = (left - length, unsynced + length);
+            if unsynced >= WRITE_BACK {
+                start_writing_back(&file);
+                unsynced = 0;
+            }
         }
         Ok(hasher.finalize() == digest)
     }

@@ -2,7 +2,7 @@
 //! and sends those bytes, one file after another. Last, it says that nothing has changed meanwhile.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use moorline_kernel::model::{Content, Header, Manifest, VolumeId};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use super::wire::{FRAME, Wire};
+use super::wire::Wire;
 use super::{about, scan, within};
 use crate::mesh::Pipe;
 use crate::ports::{Task, blocking};
@@ -92,19 +92,13 @@ fn serve(mut wire: Wire, root: &Path, manifest: &Manifest) -> io::Result<()> {
         (wants.len() <= entries.len()).then_some(()).ok_or_else(misled)?;
     }
 
-    let mut buffer = vec![0; FRAME];
     for (at, offset) in wants {
         let entry = entries.get(at as usize).ok_or_else(misled)?;
         let Content::File { size, .. } = entry.content else { return Err(misled()) };
-        let (path, mut left) = (within(root, &entry.path), size.checked_sub(offset).ok_or_else(misled)?);
+        let (path, left) = (within(root, &entry.path), size.checked_sub(offset).ok_or_else(misled)?);
         let mut file = scan::open(&path).map_err(about(&path))?;
         file.seek(SeekFrom::Start(offset))?;
-        while left > 0 {
-            let piece = &mut buffer[..left.min(FRAME as u64) as usize];
-            file.read_exact(piece).map_err(about(&path))?;
-            wire.write_all(piece)?;
-            left -= piece.len() as u64;
-        }
+        wire.send_from(&file, left).map_err(about(&path))?;
     }
     wire.flush().and_then(|()| scan::check_unchanged(root, entries))?;
     wire.send(&()).and_then(|()| wire.flush())?;

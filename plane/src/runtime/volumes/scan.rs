@@ -10,12 +10,18 @@ use std::path::Path;
 use moorline_kernel::limits;
 use moorline_kernel::model::{Content, Duty, Manifest, ManifestEntry};
 
+use parking_lot::Mutex;
+
+use super::wire::FRAME;
 use super::{Meter, about, within};
+
+/// Threads that hash one volume, at most.
+const HASHERS: usize = 4;
 
 /// Sockets, pipes and devices hold no data, and are left out.
 pub(super) fn manifest(root: &Path, duty: &Duty, meter: &Meter) -> io::Result<Manifest> {
     let (mut entries, mut weight, mut first_names) = (Vec::new(), 0, BTreeMap::new());
-    let (mut pending, mut buffer) = (vec![Vec::new()], vec![0; 256 << 10]);
+    let mut pending = vec![Vec::new()];
     while let Some(path) = pending.pop() {
         let full = within(root, &path);
         let meta = fs::symlink_metadata(&full).map_err(about(&full))?;
@@ -33,10 +39,7 @@ pub(super) fn manifest(root: &Path, duty: &Duty, meter: &Meter) -> io::Result<Ma
         {
             Content::HardLink(first)
         } else {
-            let hasher = open(&full)
-                .and_then(|mut file| digest(&mut file, &mut buffer, meter))
-                .map_err(about(&full))?;
-            Content::File { size: hasher.count(), digest: hasher.finalize().into() }
+            Content::File { size: meta.len(), digest: [0; 32] }
         };
         let entry = ManifestEntry {
             path,
@@ -52,7 +55,36 @@ pub(super) fn manifest(root: &Path, duty: &Duty, meter: &Meter) -> io::Result<Ma
         entries.push(entry);
         meter.add(0)?;
     }
+    hash_files(root, &mut entries, meter)?;
     Manifest::new(duty.id, duty.fence, entries).map_err(io::Error::other)
+}
+
+/// The workload is down meanwhile, so several threads share the work.
+fn hash_files(root: &Path, entries: &mut [ManifestEntry], meter: &Meter) -> io::Result<()> {
+    let queue = Mutex::new(entries.iter_mut());
+    let work = || {
+        let (mut buffer, next) = (vec![0; FRAME], || queue.lock().next());
+        while let Some(entry) = next() {
+            if let Content::File { .. } = entry.content {
+                let path = within(root, &entry.path);
+                let hasher = open(&path)
+                    .and_then(|mut file| digest(&mut file, &mut buffer, meter))
+                    .map_err(about(&path))?;
+                entry.content = Content::File { size: hasher.count(), digest: hasher.finalize().into() };
+            }
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        let more = std::thread::available_parallelism().map_or(1, usize::from).min(HASHERS) - 1;
+        let helpers: Vec<_> =
+            (0..more).filter_map(|_| std::thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+        let own = work();
+        helpers
+            .into_iter()
+            .map(|helper| helper.join().expect("hashing does not panic"))
+            .fold(own, io::Result::and)
+    })
 }
 
 /// Fails if anything has been written since the manifest was made. A new file shows in its directory's time.

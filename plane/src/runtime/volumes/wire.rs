@@ -1,6 +1,7 @@
 //! A stream, for a thread that blocks. Both ends send something every few seconds, so that silence is a break.
 
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{self, BufRead, Read, Write};
 use std::time::Duration;
 
 use moorline_kernel::base::codec::{self, Kind};
@@ -45,11 +46,12 @@ impl Wire {
         let receive = async move {
             loop {
                 let length = timeout(SILENCE, reader.read_u32()).await?? as usize;
-                let mut frame = vec![0; (length <= FRAME).then_some(length).ok_or_else(broken)?];
-                let mut filled = 0;
-                while filled < length {
-                    let read = timeout(SILENCE, reader.read(&mut frame[filled..])).await??;
-                    filled += (read > 0).then_some(read).ok_or_else(broken)?;
+                let mut frame = Vec::with_capacity((length <= FRAME).then_some(length).ok_or_else(broken)?);
+                while frame.len() < length {
+                    let mut rest = (&mut reader).take((length - frame.len()) as u64);
+                    if timeout(SILENCE, rest.read_buf(&mut frame)).await?? == 0 {
+                        return Err(broken());
+                    }
                 }
                 if length > 0 {
                     arrived.send(frame).await.map_err(|_| broken())?;
@@ -71,6 +73,21 @@ impl Wire {
         self.write_all(&(body.len() as u32).to_be_bytes()).and_then(|()| self.write_all(&body))
     }
 
+    /// Sends the file's next bytes, which are read straight into the frames.
+    pub fn send_from(&mut self, file: &File, mut left: u64) -> io::Result<()> {
+        while left > 0 {
+            if self.unsent.len() == HEADER + FRAME {
+                self.flush()?;
+            }
+            let room = (HEADER + FRAME - self.unsent.len()) as u64;
+            match Read::read_to_end(&mut Read::take(file, room.min(left)), &mut self.unsent)? {
+                0 => return Err(io::Error::other("the file has become shorter")),
+                length => left -= length as u64,
+            }
+        }
+        Ok(())
+    }
+
     pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
         let mut length = [0; HEADER];
         self.read_exact(&mut length)?;
@@ -84,11 +101,22 @@ fn broken() -> io::Error {
     io::Error::new(io::ErrorKind::ConnectionReset, "the stream to the other host broke")
 }
 
-impl Read for Wire {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+impl BufRead for Wire {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
         if self.unread.position() == self.unread.get_ref().len() as u64 {
             self.unread = io::Cursor::new(self.incoming.blocking_recv().ok_or_else(broken)?);
         }
+        self.unread.fill_buf()
+    }
+
+    fn consume(&mut self, length: usize) {
+        self.unread.consume(length);
+    }
+}
+
+impl Read for Wire {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.fill_buf()?;
         Read::read(&mut self.unread, buffer)
     }
 }

@@ -1,0 +1,160 @@
+//! What the log holds.
+
+use super::*;
+
+#[test]
+fn log_entries_keep_their_bytes() {
+    let (node, addr, workload) = (key(2).id(), || "edge:1".parse().unwrap(), || spec().name);
+    let list = PeerList::new(vec![PeerEntry::FirstUse { addr: addr(), tier: Tier::Paired }]).unwrap();
+    let trust = [
+        TrustCommand::SetPeers { list: list.clone(), keep: vec![addr()], prune_invited: true },
+        TrustCommand::Dismiss(node),
+        TrustCommand::SetPeersFromFile { list, watcher: node },
+        TrustCommand::AddPeer(PeerEntry::Keyed { addr: Some(addr()), key: node, tier: Tier::Pinned }),
+        TrustCommand::RemovePeer(Selector::Key(node)),
+        TrustCommand::Forget(addr()),
+        TrustCommand::Answered { addr: addr(), key: node },
+        TrustCommand::SetTier { node, tier: Tier::Discovered, seen: true },
+    ];
+    let nodes = [
+        NodeCommand::RegisterSeed { node, owner: node, name: workload(), tier: Tier::Paired },
+        NodeCommand::Describe { node, facts: facts() },
+        NodeCommand::SetPresence { node, presence: Presence::Online },
+        NodeCommand::SetHold { node, hold: Some(Hold::Draining { deadline: TIME }) },
+        NodeCommand::Label { node, set: facts().labels, remove: vec!["rack".into()] },
+        NodeCommand::Revoke(node),
+        NodeCommand::Arrive { node, site: Site(1), vouched: true },
+        NodeCommand::SetTiming(Timing { move_after: MoveAfter::Silence(TIME), lease: TIME }),
+    ];
+    let workloads = [
+        WorkloadCommand::Apply { specs: vec![spec()], force: true },
+        WorkloadCommand::Scale { workload: workload(), replicas: Replicas::EveryHost },
+        WorkloadCommand::Stop { workload: workload() },
+        WorkloadCommand::Start { workload: workload() },
+        WorkloadCommand::Unload { workload: workload() },
+        WorkloadCommand::Rollback { workload: workload() },
+        WorkloadCommand::Abandon { workload: workload(), revision: 2, reason: "why".into() },
+        WorkloadCommand::Settle { workload: workload(), revision: 2 },
+    ];
+    let instances = [
+        InstanceCommand::Place {
+            fence: FENCE,
+            workload: workload(),
+            replica: 1,
+            revision: 2,
+            node,
+            gpus: slices(),
+        },
+        InstanceCommand::Preempt { fence: FENCE, by: workload() },
+        InstanceCommand::Move(vec![(FENCE, node)]),
+        InstanceCommand::Stay(FENCE),
+        InstanceCommand::Stop { fence: FENCE, cause: Cause::Rebalanced },
+        InstanceCommand::Stop { fence: FENCE, cause: Cause::Failing },
+        InstanceCommand::End { fence: FENCE, outcome: Outcome::Stopped },
+    ];
+    let (data_key, entropy) = (DataKey::new([1; 32]), &mut Entropy::new(&[2; 32]));
+    let entitlement = token().pass.entitlement(token().pass.terms().unwrap());
+    let Entitlement::Invitation(stub) = entitlement.clone() else { panic!() };
+    let keys = vec![serde_json::from_value(serde_json::json!({"key": node, "until_ms": 3})).unwrap()];
+    let admission = [
+        AdmissionCommand::Invite(stub.clone()),
+        AdmissionCommand::Revoke(stub),
+        AdmissionCommand::Redeem { node, entitlement },
+        AdmissionCommand::Redeem { node, entitlement: Entitlement::Secret(token().id()) },
+        AdmissionCommand::Rotate { key: HeldKey::new(&data_key, entropy), grace: TIME },
+        AdmissionCommand::SetPolicy(JoinPolicy::Both),
+        AdmissionCommand::SetSecret { key: HeldKey::new(&data_key, entropy), tier: Tier::Paired },
+        AdmissionCommand::WipeSecret,
+        AdmissionCommand::Import {
+            name: workload(),
+            federation: Federation { cluster: CLUSTER, keys, tier: Tier::Pinned },
+        },
+        AdmissionCommand::Unfederate(workload()),
+    ];
+    let designate =
+        Designate { after: 1, holder: Some((workload(), 2, data_key.encrypt("p", b"x", entropy))) };
+    let (value, wraps) = (data_key.encrypt("p", b"x", entropy), || {
+        [(node, data_key.wrap(node, &mut Entropy::new(&[2; 32])))].into()
+    });
+    let slots = [Slot::SigningKey, Slot::JoinSecret, Slot::Ingress, Slot::Secret(secret())];
+    let rotation = [
+        RotationCommand::Ask,
+        RotationCommand::Begin(wraps()),
+        RotationCommand::Move(slots.map(|slot| (slot, value.clone())).into()),
+        RotationCommand::Finish(wraps()),
+    ];
+    let write = SecretWrite {
+        name: secret(),
+        value: Some(value),
+        if_revision: Some(1),
+        workloads: Some([workload()].into()),
+        hosts: Some([node].into()),
+        roll: true,
+    };
+    let grant = Box::new(Grant { session: SESSION, header: manifest().header(), addrs: vec![addr()] });
+    let volumes = [
+        VolumeCommand::Create { name: workload(), node, path: Some("/srv".into()) },
+        VolumeCommand::Move { names: vec![workload()], to: node },
+        VolumeCommand::Delete(workload()),
+        VolumeCommand::Reclaim { name: workload(), node },
+        VolumeCommand::Done { name: workload(), node, fence: 2 },
+        VolumeCommand::Grant { name: workload(), fence: 2, grant },
+        VolumeCommand::Consume { name: workload(), receipt: receipt() },
+    ];
+    let retire = [
+        RetireCommand::Begin { node, lost: true, if_generation: Some(1), deadline: TIME },
+        RetireCommand::Release { node, receipt: parting() },
+        RetireCommand::Finish(node),
+        RetireCommand::Forget(node),
+    ];
+    let edits = vec![
+        (Subject::Volume(workload()), Some(Destination { to: node, from: Some((node, "/srv".into())) })),
+        (Subject::Workload(workload()), None),
+    ];
+    let cutover = [
+        CutoverCommand::Edit { mutation: workload(), digest: [3; 32], revision: 1, edits },
+        CutoverCommand::Start { revision: 2 },
+        CutoverCommand::Advance {
+            from: CutoverState::Draining,
+            challenge: 1,
+            evidence: vec![(node, evidence())],
+        },
+        CutoverCommand::Delete,
+    ];
+    let seats = [
+        SeatCommand::Add {
+            node,
+            roster: roster(),
+            link: chain().links.remove(0),
+            wrap: data_key.wrap(node, entropy),
+        },
+        SeatCommand::Seated(node),
+        SeatCommand::Remove(node),
+        SeatCommand::Amend { roster: roster(), link: chain().links.remove(0) },
+    ];
+    let unknown =
+        vec![Adoptee { fence: FENCE, workload: workload(), replica: 1, revision: 2, gpus: slices() }];
+    let recovery = [RecoveryCommand::Adopt { node, held: vec![FENCE], unknown }, RecoveryCommand::Finish];
+    let asker = || Some(Asker { actor: "who".into(), call: Some(caller().call) });
+    let commands = (trust.into_iter().map(Command::Trust))
+        .chain(nodes.map(Command::Node))
+        .chain(workloads.map(Command::Workload))
+        .chain(instances.map(Command::Instance))
+        .chain(seats.map(Command::Seat))
+        .chain(volumes.map(Command::Volume))
+        .chain(retire.map(Command::Retire))
+        .chain(cutover.map(|command| Command::Cutover(workload(), command)))
+        .chain(recovery.map(Command::Recovery))
+        .chain(admission.map(Command::Admission))
+        .chain([Command::Ingress(designate), Command::Secret(SecretCommand::Write(vec![write]))])
+        .chain(rotation.map(SecretCommand::Rotation).map(Command::Secret))
+        .chain([Command::Audit(AuditCommand::Refused { subject: "s".into(), detail: "d".into() })]);
+    let keys = Box::new(FirstKeys::new([(node, node)].into_iter(), entropy));
+    let founding =
+        Some(Founding { cluster: CLUSTER, controllers: vec![(node, workload())], audit_span: 4, keys });
+    let bodies = commands.map(|command| Body::Commands { seq: 1, commands: vec![(asker(), command)] });
+    let entry = |body| Entry { reign: 1, time_ms: 2, body };
+    let entries: Vec<_> =
+        [Body::Begin { after: VERSION, founding }].into_iter().chain(bodies).map(entry).collect();
+    check("entries", Kind::Entry, &entries);
+}
