@@ -85,7 +85,8 @@ impl<'a> Turn<'a> {
         let ask = self.wish.ask(only);
         let summary =
             self.leader.reconciler.workloads.get(ask.workload).and_then(|p| p.replicas.get(&replica));
-        let frees = self.instance(replica).map(|(fence, row)| (row.node, fence, self.ledger.claim_of(row)));
+        let frees =
+            self.instance(replica).map(|(fence, row)| (row.node, fence, self.ledger.reservation_of(row)));
         Ask { home: summary.and_then(|summary| summary.home), frees, ..ask }
     }
 
@@ -98,11 +99,11 @@ impl<'a> Turn<'a> {
     }
 
     pub fn place(&mut self, ask: &Ask, choice: &Choice) {
-        if let Some((node, fence, claim)) = ask.frees {
-            self.engine.vacate(node, fence, claim);
+        if let Some((node, fence, reservation)) = ask.frees {
+            self.engine.vacate(node, fence, reservation);
             self.gone.insert(fence);
         }
-        self.engine.occupy(choice.node, choice.claim(ask));
+        self.engine.occupy(choice.node, choice.reservation(ask));
         self.spreads.iter_mut().for_each(|spread| spread.moved(ask.home, Some(choice.node)));
     }
 }

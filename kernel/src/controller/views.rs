@@ -113,7 +113,17 @@ impl Leader {
             },
             tier: row.map_or(Tier::Discovered, |row| row.tier),
             status: row.map_or(Status::Online, |row| row.status()),
-            health: contact.health,
+            health: match row {
+                // Until its description is in the ledger, it has neither its name nor a use.
+                Some(row)
+                    if row.facts.is_none()
+                        && contact.facts.is_some()
+                        && contact.health == Health::Healthy =>
+                {
+                    Health::Stale
+                }
+                _ => contact.health,
+            },
             problem: (sites::conflict(io.now, id, contact))
                 .or_else(|| problem.min_by_key(|problem| problem.code() != ErrorCode::KeyMismatch))
                 .or_else(|| contact.problem.clone())

@@ -87,7 +87,7 @@ impl Host {
         let refusal = self.refusal(&assignment);
         match &refusal {
             Some(refusal) => tracing::info!(workload = %assignment.workload, %fence, %refusal, "refused"),
-            None => self.usage.add(assignment.claim()),
+            None => self.usage.add(assignment.reservation()),
         }
         let mut instance = Instance::new(assignment, refusal.map(Outcome::Refused));
         instance.save(io, self.id);
@@ -104,7 +104,7 @@ impl Host {
             Some(Refusal::Runtime(template.runtime.clone()))
         } else if let Some(rule) = rules.find(|rule| !rule.holds(me)) {
             Some(Refusal::Rule(rule.to_string()))
-        } else if let Some(shortfall) = self.usage.shortfall_of(&self.facts, assignment.claim()) {
+        } else if let Some(shortfall) = self.usage.shortfall_of(&self.facts, assignment.reservation()) {
             Some(Refusal::Room(shortfall))
         } else {
             let why = self.admit.as_ref()?(&Admission(assignment)).err()?;

@@ -40,7 +40,7 @@ impl Host {
             }
         }
         for assignment in self.instances.values().filter_map(|instance| instance.assignment()) {
-            self.usage.add(assignment.claim());
+            self.usage.add(assignment.reservation());
         }
         for fence in self.instances.keys().copied().collect::<Vec<_>>() {
             self.recover_one(io, fence, found.remove(&fence));
@@ -270,7 +270,7 @@ impl Host {
         let instance = self.instances.get_mut(&fence).expect("the caller found it");
         if let Some(assignment) = instance.assignment() {
             tracing::info!(workload = %assignment.workload, %fence, %outcome, "over");
-            self.usage.remove(assignment.claim());
+            self.usage.remove(assignment.reservation());
         }
         (instance.stored.life, instance.stored.secrets, instance.lease) = (Life::Over(outcome), None, None);
         instance.state = State::Idle { start_at: Instant::default() };

@@ -11,7 +11,7 @@ use super::{Change, Goal, InstanceCommand, Ledger, Step};
 use crate::api::Reply;
 use crate::base::{Error, ErrorCode, Name, NodeId};
 use crate::limits;
-use crate::model::{Assignment, Claim, Fence, Outcome, Slice, Template, Usage, Version};
+use crate::model::{Assignment, Fence, Outcome, Reservation, Slice, Template, Usage, Version};
 
 const FIRST: Fence = Fence::new(0);
 const LAST: Fence = Fence::new(u64::MAX);
@@ -68,8 +68,8 @@ impl InstanceRow {
         Self { workload, replica, revision, node, lease: None, phase: Phase::Active, gpus, move_to: None }
     }
 
-    fn claim<'a>(&'a self, template: &'a Template) -> Claim<'a> {
-        Claim { workload: &self.workload, template, gpus: &self.gpus }
+    fn reservation<'a>(&'a self, template: &'a Template) -> Reservation<'a> {
+        Reservation { workload: &self.workload, template, gpus: &self.gpus }
     }
 
     pub(crate) fn was_refused(&self) -> bool {
@@ -102,7 +102,7 @@ impl Index {
         self.by_replica.insert((row.workload.clone(), row.replica, fence));
         self.by_node.insert((row.node, fence));
         if let Some(template) = template {
-            self.usage.entry(row.node).or_default().add(row.claim(template));
+            self.usage.entry(row.node).or_default().add(row.reservation(template));
             self.by_revision.insert((row.workload.clone(), row.revision, fence));
         }
     }
@@ -143,7 +143,7 @@ impl Ledger {
         if let Some(why) = withheld.or_else(|| self.volume_refusal(&row.workload, &template, row.node)) {
             return refuse(&why);
         }
-        if let Some(shortfall) = self.usage(row.node).shortfall_of(facts, row.claim(&template)) {
+        if let Some(shortfall) = self.usage(row.node).shortfall_of(facts, row.reservation(&template)) {
             return refuse(&format!("it is {shortfall}"));
         }
         if self
@@ -208,7 +208,7 @@ impl Ledger {
             .usage
             .get_mut(&node)
             .expect("it held room")
-            .remove(row.claim(&workload.templates[&revision]));
+            .remove(row.reservation(&workload.templates[&revision]));
         self.index.by_revision.remove(&(name.clone(), revision, fence));
 
         let kept = if workload.goal == Goal::Unloaded { 0 } else { limits::HISTORY_PER_REPLICA };
@@ -308,8 +308,8 @@ impl Ledger {
     }
 
     /// What an instance that has not ended holds.
-    pub(crate) fn claim_of<'a>(&'a self, row: &'a InstanceRow) -> Claim<'a> {
-        row.claim(self.template_of(row))
+    pub(crate) fn reservation_of<'a>(&'a self, row: &'a InstanceRow) -> Reservation<'a> {
+        row.reservation(self.template_of(row))
     }
 
     pub(crate) fn assignment(&self, fence: Fence, row: &InstanceRow) -> Assignment {

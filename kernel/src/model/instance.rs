@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, RuntimeKind, Shortfall, Slice, Template};
+use super::{Reservation, RuntimeKind, Shortfall, Slice, Template};
 use crate::base::{Name, clip};
 use crate::limits;
 
@@ -62,8 +62,8 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    pub fn claim(&self) -> Claim<'_> {
-        Claim { workload: &self.workload, template: &self.template, gpus: &self.gpus }
+    pub fn reservation(&self) -> Reservation<'_> {
+        Reservation { workload: &self.workload, template: &self.template, gpus: &self.gpus }
     }
 }
 

@@ -31,7 +31,7 @@ pub use manifest::{Content, Header, Manifest, ManifestEntry, ManifestPage, PageR
 pub use notice::{Notice, Notices, Target, Topic};
 pub use peer_list::{PeerEntry, PeerList, Selector};
 pub use placement::{Placement, Priority, Strategy, Unsuited};
-pub use resources::{Claim, Resources, Shortfall, Usage};
+pub use resources::{Reservation, Resources, Shortfall, Usage};
 pub use roster::{Chain, Endorsed, Roster, Seat};
 pub use secret::{SealedSecrets, SecretName, SecretUse, Secrets};
 pub(crate) use templates::Templates;

@@ -17,7 +17,7 @@ pub struct Resources {
 
 /// What one instance holds on its host.
 #[derive(Clone, Copy, Debug)]
-pub struct Claim<'a> {
+pub struct Reservation<'a> {
     pub workload: &'a Name,
     pub template: &'a Template,
     pub gpus: &'a [Slice],
@@ -94,9 +94,9 @@ impl Usage {
             .or_else(|| self.conflict(workload, template))
     }
 
-    /// The same, on the very devices that the claim names.
-    pub fn shortfall_of(&self, facts: &Facts, claim: Claim) -> Option<Shortfall> {
-        let Claim { workload, template, gpus } = claim;
+    /// The same, on the very devices that the reservation names.
+    pub fn shortfall_of(&self, facts: &Facts, reservation: Reservation) -> Option<Shortfall> {
+        let Reservation { workload, template, gpus } = reservation;
         let fits = |(position, slice): (usize, &Slice)| {
             let enough = |gpu: &Gpu| {
                 let needed = template.gpu.as_ref().and_then(|ask| ask.parts_of(&gpu.model, gpu.memory));
@@ -142,16 +142,16 @@ impl Usage {
         }
     }
 
-    pub fn add(&mut self, claim: Claim) {
-        self.change(claim, true);
+    pub fn add(&mut self, reservation: Reservation) {
+        self.change(reservation, true);
     }
 
-    pub fn remove(&mut self, claim: Claim) {
-        self.change(claim, false);
+    pub fn remove(&mut self, reservation: Reservation) {
+        self.change(reservation, false);
     }
 
     /// An adopted instance may be more than its host has room for. Sums wrap, so that it can leave again.
-    fn change(&mut self, Claim { workload, template, gpus }: Claim, add: bool) {
+    fn change(&mut self, Reservation { workload, template, gpus }: Reservation, add: bool) {
         let step = if add { u64::wrapping_add } else { u64::wrapping_sub };
         let (reserved, asked) = (&mut self.reserved, &template.resources);
         reserved.cpu_millis = step(reserved.cpu_millis, asked.cpu_millis);

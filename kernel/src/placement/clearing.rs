@@ -6,12 +6,12 @@ use super::outlook::Outlook;
 use super::room::{Need, Shape};
 use super::{Ask, Engine, Unplaced};
 use crate::base::{Name, NodeId};
-use crate::model::{Assignment, Claim, Fence, Slice, Template, Usage};
+use crate::model::{Assignment, Fence, Reservation, Slice, Template, Usage};
 
 /// Sets that are tried on one host for a smaller one than the greedy choice.
 const TRIES: usize = 2_000;
 
-/// A waiting replica's claim on the room that some instances are to leave.
+/// A waiting replica's hold on the room that some instances are to leave.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hold {
     pub workload: Name,
@@ -37,8 +37,8 @@ impl Hold {
             && (ask.priority < self.priority || (self.firm && ask.priority == self.priority))
     }
 
-    pub(super) fn claim(&self) -> Claim<'_> {
-        Claim { workload: &self.workload, template: &self.template, gpus: &self.gpus }
+    pub(super) fn reservation(&self) -> Reservation<'_> {
+        Reservation { workload: &self.workload, template: &self.template, gpus: &self.gpus }
     }
 
     pub(super) fn forget_unless(&mut self, remains: impl Fn(Fence) -> bool) {
@@ -74,7 +74,7 @@ impl Engine {
         );
         let mut outlook = Outlook::new(host, ask);
         host.holds.iter().filter(|hold| hold.workload == *ask.workload).for_each(|hold| outlook.assume(hold));
-        going.iter().chain(candidates).for_each(|other| outlook.lose(other.fence, other.claim()));
+        going.iter().chain(candidates).for_each(|other| outlook.lose(other.fence, other.reservation()));
         *effort += 1 + candidates.len();
         outlook.check().and_then(|()| self.is_wanted(ask, host)).map_err(|_| Unplaced::NoHost)?;
         self.gate(ask, slot).map_err(|_| Unplaced::Gated)?;
@@ -127,11 +127,11 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn lose(&mut self, at: usize) {
-        self.outlook.lose(self.candidates[at].fence, self.candidates[at].claim());
+        self.outlook.lose(self.candidates[at].fence, self.candidates[at].reservation());
     }
 
     fn keep(&mut self, at: usize) {
-        self.outlook.keep(self.candidates[at].fence, self.candidates[at].claim());
+        self.outlook.keep(self.candidates[at].fence, self.candidates[at].reservation());
     }
 
     /// With all of them gone, takes back each that can stay, from the last. Returns the others.

@@ -25,7 +25,7 @@ pub use self::rating::{Objection, Score};
 use self::room::{Need, Room, Shape};
 pub use self::spread::Spread;
 use crate::base::{Name, NodeId};
-use crate::model::{Claim, Facts, Fence, Labels, Profile, Slice, Template, Tier, Usage};
+use crate::model::{Facts, Fence, Labels, Profile, Reservation, Slice, Template, Tier, Usage};
 
 /// Shapes whose needs are remembered. One more empties the cache.
 const SHAPES: usize = 4096;
@@ -92,7 +92,7 @@ pub struct Ask<'a> {
     /// Hosts that already hold the replica's files, best first.
     pub cached: &'a [NodeId],
     /// An instance to treat as gone, and its host.
-    pub frees: Option<(NodeId, Fence, Claim<'a>)>,
+    pub frees: Option<(NodeId, Fence, Reservation<'a>)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -110,8 +110,8 @@ pub enum Unplaced {
 }
 
 impl Choice {
-    pub fn claim<'a>(&'a self, ask: &Ask<'a>) -> Claim<'a> {
-        Claim { workload: ask.workload, template: ask.template, gpus: &self.gpus }
+    pub fn reservation<'a>(&'a self, ask: &Ask<'a>) -> Reservation<'a> {
+        Reservation { workload: ask.workload, template: ask.template, gpus: &self.gpus }
     }
 }
 
@@ -217,21 +217,21 @@ impl Engine {
 
     /// Takes the room that was chosen, and learns from the work.
     pub fn place(&mut self, ask: &Ask, choice: &Choice) {
-        self.occupy(choice.node, choice.claim(ask));
+        self.occupy(choice.node, choice.reservation(ask));
         self.learn(ask.template);
     }
 
-    pub fn occupy(&mut self, node: NodeId, claim: Claim) {
-        self.change(self.slots[&node], |usage| usage.add(claim));
+    pub fn occupy(&mut self, node: NodeId, reservation: Reservation) {
+        self.change(self.slots[&node], |usage| usage.add(reservation));
     }
 
-    pub fn vacate(&mut self, node: NodeId, fence: Fence, claim: Claim) {
+    pub fn vacate(&mut self, node: NodeId, fence: Fence, reservation: Reservation) {
         let slot = self.slots[&node];
         self.hosts[slot as usize]
             .holds
             .iter_mut()
             .for_each(|hold| hold.forget_unless(|other| other != fence));
-        self.change(slot, |usage| usage.remove(claim));
+        self.change(slot, |usage| usage.remove(reservation));
     }
 
     /// Counts one instance towards the usual mix of GPU work.

@@ -11,7 +11,7 @@ use super::room::{Need, Room};
 use super::{Ask, Engine, Hold, Host, Objection};
 use crate::api::Lack;
 use crate::base::{Name, units};
-use crate::model::{Claim, Fence, Gpu, GpuAsk, Resources, Shortfall, Slice, Usage};
+use crate::model::{Fence, Gpu, GpuAsk, Reservation, Resources, Shortfall, Slice, Usage};
 
 pub(super) struct Outlook<'a> {
     host: &'a Host,
@@ -42,8 +42,8 @@ impl<'a> Outlook<'a> {
             outlook.fulfil(hold, own..own + 1);
             outlook.fulfil(hold, each + 1..outlook.usages.len());
         }
-        if let Some((_, fence, claim)) = ask.frees.filter(|(node, ..)| *node == host.id) {
-            outlook.lose(fence, claim);
+        if let Some((_, fence, reservation)) = ask.frees.filter(|(node, ..)| *node == host.id) {
+            outlook.lose(fence, reservation);
         }
         outlook
     }
@@ -59,10 +59,10 @@ impl<'a> Outlook<'a> {
             for leaving in &hold.leaving {
                 if !gone.contains(&leaving.fence) {
                     gone.push(leaving.fence);
-                    usage.remove(leaving.claim());
+                    usage.remove(leaving.reservation());
                 }
             }
-            usage.add(hold.claim());
+            usage.add(hold.reservation());
         }
     }
 
@@ -70,13 +70,13 @@ impl<'a> Outlook<'a> {
         !self.gone[0].contains(&fence)
     }
 
-    pub fn lose(&mut self, fence: Fence, claim: Claim) {
-        self.each_with(fence).for_each(|usage| usage.remove(claim));
+    pub fn lose(&mut self, fence: Fence, reservation: Reservation) {
+        self.each_with(fence).for_each(|usage| usage.remove(reservation));
     }
 
     /// Undoes `lose`.
-    pub fn keep(&mut self, fence: Fence, claim: Claim) {
-        self.each_with(fence).for_each(|usage| usage.add(claim));
+    pub fn keep(&mut self, fence: Fence, reservation: Reservation) {
+        self.each_with(fence).for_each(|usage| usage.add(reservation));
     }
 
     fn each_with(&mut self, fence: Fence) -> impl Iterator<Item = &mut Usage> {

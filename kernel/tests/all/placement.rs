@@ -255,18 +255,18 @@ fn the_index_agrees_with_a_scan_never_overcommits_and_leaves_nothing_waiting_tha
                 Step::Replace(which) | Step::End(which) if !fleet.running.is_empty() => {
                     let (node, old) = fleet.running.remove(which.index(fleet.running.len()));
                     let spread = &mut spreads[old.workload.parse::<usize>().unwrap()];
-                    let (home, frees) = (Some(node), Some((node, old.fence, old.claim())));
+                    let (home, frees) = (Some(node), Some((node, old.fence, old.reservation())));
                     let ask = Ask { home, frees, ..Ask::new(&old.workload, &old.template) };
                     let choice =
                         matches!(step, Step::Replace(_)).then(|| fleet.decide(&ask, spread)).flatten();
-                    fleet.engine.vacate(node, old.fence, old.claim());
+                    fleet.engine.vacate(node, old.fence, old.reservation());
                     spread.moved(home, choice.as_ref().map(|choice| choice.node));
                     choice.into_iter().for_each(|choice| fleet.add(&ask, choice));
                 }
                 Step::Relist(host, listing) => {
                     let (at, mut usage) = (host.index(fleet.hosts.len()), Usage::NONE);
                     let (id, old) = &fleet.hosts[at];
-                    fleet.on(*id).iter().for_each(|one| usage.add(one.claim()));
+                    fleet.on(*id).iter().for_each(|one| usage.add(one.reservation()));
                     // Its devices stay, or the shares that are held would mean something else.
                     let facts = Arc::new(Facts { gpus: old.facts.gpus.clone(), ..(*listing.facts).clone() });
                     fleet.hosts[at].1 = Listing { facts, ..listing };
@@ -316,7 +316,7 @@ fn a_clearing_has_the_fewest_victims_and_its_hold_keeps_the_room() {
             for victim in chosen.iter().map(|at| &candidates[*at]) {
                 offer(&mut fleet, &late, 10);
                 fleet.running.retain(|(_, one)| one.fence != victim.fence);
-                fleet.engine.vacate(node, victim.fence, victim.claim());
+                fleet.engine.vacate(node, victim.fence, victim.reservation());
             }
             offer(&mut fleet, &late, 10);
             assert!(fleet.decide(&ask, &mut Spread::default()).is_some());

@@ -329,7 +329,8 @@ impl Planner<'_> {
             shunned: (!shunned.is_empty()).then_some(&is_shunned),
             home: survey.summary.home,
             cached: &ledger.caches(self.name, replica),
-            frees: frees.map(|old| (old.node, old.fence, ledger.claim_of(&ledger.instances[&old.fence]))),
+            frees: frees
+                .map(|old| (old.node, old.fence, ledger.reservation_of(&ledger.instances[&old.fence]))),
             ..self.wish.ask(survey.only)
         };
         let choice = self

@@ -22,7 +22,7 @@ const LONGEST: usize = 4 << 20;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToKeeper {
     /// The first message, on the keeper's standard input.
-    Run(Box<Job>),
+    Run(Box<Brief>),
     Stop {
         grace: Duration,
     },
@@ -41,7 +41,7 @@ pub(crate) enum FromKeeper {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Job {
+pub(crate) struct Brief {
     pub run: RunId,
     pub ports: Ports,
     pub args: Vec<String>,

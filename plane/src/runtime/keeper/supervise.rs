@@ -21,7 +21,7 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 use zeroize::Zeroizing;
 
 use super::log_files::Writer;
-use super::protocol::{self, FromKeeper, Job, ToKeeper};
+use super::protocol::{self, Brief, FromKeeper, ToKeeper};
 use super::tree;
 use crate::machine::monotonic;
 
@@ -31,7 +31,7 @@ const WATCH: Duration = Duration::from_millis(100);
 const KILL_AGAIN: Duration = Duration::from_millis(5);
 
 struct Keeper {
-    job: Job,
+    brief: Brief,
     host: Option<UnixStream>,
     received: Vec<u8>,
     listener: Option<UnixListener>,
@@ -55,14 +55,14 @@ pub(super) fn main() -> io::Result<()> {
     close_inherited();
     let mut host = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut received = Vec::new();
-    let job = loop {
+    let brief = loop {
         match protocol::take(&mut received)? {
-            Some(ToKeeper::Run(job)) => break *job,
+            Some(ToKeeper::Run(brief)) => break *brief,
             Some(_) => return Err(io::ErrorKind::InvalidData.into()),
             None => fill(&mut host, &mut received)?,
         }
     };
-    let listener = job
+    let listener = brief
         .dirs
         .as_ref()
         .map(|_| io::stdout().as_fd().try_clone_to_owned().map(UnixListener::from))
@@ -76,7 +76,7 @@ pub(super) fn main() -> io::Result<()> {
     let (output, child, status, verdict, kill_at) = Default::default();
     let measure_at = monotonic();
     let mut keeper = Keeper {
-        job,
+        brief,
         host: Some(host),
         received,
         listener,
@@ -90,10 +90,10 @@ pub(super) fn main() -> io::Result<()> {
         measure_at,
     };
     let exit = keeper.run();
-    if let Some(dirs) = &keeper.job.dirs {
+    if let Some(dirs) = &keeper.brief.dirs {
         let _ = std::fs::write(
             Path::new(&dirs.instance).join(protocol::EXIT),
-            protocol::frame(&(keeper.job.run, &exit)),
+            protocol::frame(&(keeper.brief.run, &exit)),
         );
     }
     keeper.tell(&FromKeeper::Exited(exit));
@@ -123,7 +123,7 @@ fn fill(stream: &mut UnixStream, buffer: &mut Vec<u8>) -> io::Result<()> {
     match stream.read(&mut *chunk)? {
         0 => Err(io::ErrorKind::UnexpectedEof.into()),
         length => {
-            // A job holds secrets, and a buffer that grew in place would leave a copy of them behind.
+            // A brief holds secrets, and a buffer that grew in place would leave a copy of them behind.
             if buffer.capacity() < buffer.len() + length {
                 let old = Zeroizing::new(std::mem::replace(
                     buffer,
@@ -138,11 +138,11 @@ fn fill(stream: &mut UnixStream, buffer: &mut Vec<u8>) -> io::Result<()> {
 
 impl Keeper {
     fn run(&mut self) -> Exit {
-        if self.job.lease.is_some_and(|lease| lease.stop_at <= monotonic()) {
+        if self.brief.lease.is_some_and(|lease| lease.stop_at <= monotonic()) {
             return Exit::LeaseExpired;
         }
         if let Err(error) = self.spawn() {
-            return Exit::failed(&format!("cannot start `{}`: {error}", self.job.args[0]));
+            return Exit::failed(&format!("cannot start `{}`: {error}", self.brief.args[0]));
         }
         self.greet();
         while self.reap() {
@@ -155,19 +155,19 @@ impl Keeper {
     }
 
     fn spawn(&mut self) -> io::Result<()> {
-        let secrets = std::mem::take(&mut self.job.secrets);
-        let job = &self.job;
-        let mut command = Command::new(&job.args[0]);
-        command.args(&job.args[1..]).env_clear().envs(&job.env).current_dir(&job.home).process_group(0);
+        let secrets = std::mem::take(&mut self.brief.secrets);
+        let brief = &self.brief;
+        let mut command = Command::new(&brief.args[0]);
+        command.args(&brief.args[1..]).env_clear().envs(&brief.env).current_dir(&brief.home).process_group(0);
         command.envs(secrets.iter().map(|(variable, value)| (variable, OsStr::from_bytes(value))));
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        if let Some(dirs) = &job.dirs {
+        if let Some(dirs) = &brief.dirs {
             let (reader, writer) = io::pipe()?;
             rustix::io::ioctl_fionbio(&reader, true)?;
             command.stdout(writer.try_clone()?).stderr(writer);
             self.output = Some((reader, Writer::new(dirs.logs.clone().into())));
         }
-        if let Some((uid, gid)) = job.user {
+        if let Some((uid, gid)) = brief.user {
             command.uid(uid).gid(gid);
         }
         // SAFETY: between fork and exec, the closure only makes system calls that are async-signal-safe.
@@ -189,9 +189,9 @@ impl Keeper {
 
     fn greet(&mut self) {
         self.tell(&FromKeeper::Running {
-            run: self.job.run,
-            ports: self.job.ports.clone(),
-            lease: self.job.lease,
+            run: self.brief.run,
+            ports: self.brief.ports.clone(),
+            lease: self.brief.lease,
         });
     }
 
@@ -227,8 +227,8 @@ impl Keeper {
             match message {
                 ToKeeper::Stop { grace } => self.stop(monotonic() + grace, None),
                 // A renewal that comes after the deadline revives nothing.
-                ToKeeper::Renew(lease) if self.job.lease.is_some_and(|old| monotonic() < old.stop_at) => {
-                    self.job.lease = self.job.lease.max(Some(lease));
+                ToKeeper::Renew(lease) if self.brief.lease.is_some_and(|old| monotonic() < old.stop_at) => {
+                    self.brief.lease = self.brief.lease.max(Some(lease));
                 }
                 ToKeeper::Renew(_) | ToKeeper::Run(_) => {}
             }
@@ -247,12 +247,12 @@ impl Keeper {
     fn enforce(&mut self, now: Instant) -> Option<Duration> {
         if self.terminated.swap(false, Ordering::Relaxed) {
             // The machine is shutting down, which says nothing about the command.
-            self.stop(now + self.job.grace, Some(Exit::Lost));
+            self.stop(now + self.brief.grace, Some(Exit::Lost));
         }
-        if let Some(lease) = self.job.lease.filter(|lease| lease.stop_at <= now) {
+        if let Some(lease) = self.brief.lease.filter(|lease| lease.stop_at <= now) {
             self.stop(lease.kill_at, Some(Exit::LeaseExpired));
         }
-        if let Some(limit) = self.job.memory_limit.filter(|_| self.measure_at <= now) {
+        if let Some(limit) = self.brief.memory_limit.filter(|_| self.measure_at <= now) {
             self.measure_at = now + WATCH;
             if tree::use_more_than(limit) {
                 self.stop(
@@ -265,8 +265,8 @@ impl Keeper {
             self.signal_all(Signal::KILL);
             return Some(KILL_AGAIN);
         }
-        let lease = self.job.lease.map(|lease| lease.stop_at).filter(|at| *at > now);
-        [self.kill_at, lease, self.job.memory_limit.map(|_| self.measure_at)]
+        let lease = self.brief.lease.map(|lease| lease.stop_at).filter(|at| *at > now);
+        [self.kill_at, lease, self.brief.memory_limit.map(|_| self.measure_at)]
             .into_iter()
             .flatten()
             .min()

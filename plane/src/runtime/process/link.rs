@@ -11,7 +11,7 @@ use tokio::net::UnixStream;
 
 use super::site::Site;
 use crate::ports::blocking;
-use crate::runtime::keeper::protocol::{self, FromKeeper, Job, ToKeeper};
+use crate::runtime::keeper::protocol::{self, Brief, FromKeeper, ToKeeper};
 
 /// How long a start-up waits for a keeper that is alive and does not answer.
 const GREETING: Duration = Duration::from_secs(2);
@@ -48,9 +48,9 @@ impl Link {
         Ok(Self { stream: UnixStream::from_std(stream)?, received: Vec::new(), child })
     }
 
-    pub async fn begin(Spawned(child, stream): Spawned, job: Job) -> Result<Self, Exit> {
+    pub async fn begin(Spawned(child, stream): Spawned, brief: Brief) -> Result<Self, Exit> {
         let mut link = Self::new(stream, Some(child)).map_err(|error| Exit::failed(&error.to_string()))?;
-        link.send(&ToKeeper::Run(Box::new(job))).await;
+        link.send(&ToKeeper::Run(Box::new(brief))).await;
         Ok(link)
     }
 

@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 
 use self::link::Link;
 use self::site::Site;
-use super::keeper::protocol::{FromKeeper, Job, ToKeeper};
+use super::keeper::protocol::{Brief, FromKeeper, ToKeeper};
 use super::keeper::{Keeper, log_files};
 use super::{Reporter, checks, launch};
 use crate::machine;
@@ -33,7 +33,7 @@ pub struct Processes {
 struct Run {
     ports: Ports,
     /// What its command checks are modelled on. A survivor has none until it is adopted.
-    job: Option<Job>,
+    brief: Option<Brief>,
     volumes: Vec<Duty>,
     /// Closed just before the run's end is reported.
     orders: mpsc::UnboundedSender<ToKeeper>,
@@ -76,33 +76,33 @@ impl Processes {
     fn start(&mut self, launch: &Launch) -> Result<(), Exit> {
         let run = launch.run;
         if let Some(live) = self.runs.get_mut(&run.fence).filter(|live| !live.orders.is_closed()) {
-            live.job = Some(self.site.job(launch, launch::with_ports(launch, live.ports.clone())));
+            live.brief = Some(self.site.brief(launch, launch::with_ports(launch, live.ports.clone())));
             live.volumes = launch.volumes.clone();
             self.reporter.send(RuntimeEvent::Started { run, ports: live.ports.clone() });
             return Ok(());
         }
-        if self.runs.remove(&run.fence).is_some_and(|ended| ended.job.is_none()) {
+        if self.runs.remove(&run.fence).is_some_and(|ended| ended.brief.is_none()) {
             // A survivor ended before its adoption, and that end has been reported.
             return Ok(());
         }
         let taken = |port| self.runs.values().any(|other| other.ports.values().any(|p| *p == port));
-        let job = self.site.job(launch, launch::prepare(launch, machine::pick_port, taken)?);
-        if let Some((variable, _)) = job.secrets.iter().find(|(_, value)| value.contains(&0)) {
+        let brief = self.site.brief(launch, launch::prepare(launch, machine::pick_port, taken)?);
+        if let Some((variable, _)) = brief.secrets.iter().find(|(_, value)| value.contains(&0)) {
             return Err(Exit::failed(&format!(
                 "the secret for {variable} holds a NUL byte, which no variable can; deliver it as a file"
             )));
         }
         let (site, workload, files) =
             (self.site.clone(), launch.assignment.workload.clone(), site::secrets(launch, true));
-        self.watch(run, job.ports.clone(), Some(job.clone()), async move {
+        self.watch(run, brief.ports.clone(), Some(brief.clone()), async move {
             let spawned = blocking(move || {
                 site.write_secrets(run.fence, &files)?;
-                site.spawn(&job, Some(&workload)).map(|keeper| (keeper, job))
+                site.spawn(&brief, Some(&workload)).map(|keeper| (keeper, brief))
             })
             .await;
-            let (keeper, job) =
+            let (keeper, brief) =
                 spawned.map_err(|error| Exit::failed(&format!("cannot start a keeper: {error}")))?;
-            Link::begin(keeper, job).await
+            Link::begin(keeper, brief).await
         });
         self.runs.entry(run.fence).and_modify(|live| live.volumes = launch.volumes.clone());
         Ok(())
@@ -113,7 +113,7 @@ impl Processes {
         &mut self,
         run: RunId,
         ports: Ports,
-        job: Option<Job>,
+        brief: Option<Brief>,
         link: impl Future<Output = Result<Link, Exit>> + Send + 'static,
     ) {
         let (orders, mut queue) = mpsc::unbounded_channel();
@@ -135,7 +135,7 @@ impl Processes {
             queue.close();
             reporter.send(RuntimeEvent::Exited { run, exit });
         });
-        self.runs.insert(run.fence, Run { ports, job, volumes: Vec::new(), orders, _watcher: watcher });
+        self.runs.insert(run.fence, Run { ports, brief, volumes: Vec::new(), orders, _watcher: watcher });
     }
 
     fn order(&self, fence: Fence, order: ToKeeper) -> bool {
@@ -143,8 +143,8 @@ impl Processes {
     }
 
     fn check(&self, run: RunId, purpose: Purpose, check: Check) {
-        let Some((job, volumes)) =
-            self.runs.get(&run.fence).and_then(|live| Some((live.job.clone()?, live.volumes.clone())))
+        let Some((brief, volumes)) =
+            self.runs.get(&run.fence).and_then(|live| Some((live.brief.clone()?, live.volumes.clone())))
         else {
             return;
         };
@@ -152,10 +152,11 @@ impl Processes {
         tokio::spawn(async move {
             let result = match &check.probe {
                 Probe::Command(command) => {
-                    let args = command.iter().map(|arg| launch::expand(arg, &job.ports, &volumes)).collect();
-                    run_check(site, job, args, &check).await
+                    let args =
+                        command.iter().map(|arg| launch::expand(arg, &brief.ports, &volumes)).collect();
+                    run_check(site, brief, args, &check).await
                 }
-                probe => checks::over_network(probe, &job.ports, check.timeout).await,
+                probe => checks::over_network(probe, &brief.ports, check.timeout).await,
             };
             reporter.send(RuntimeEvent::Checked { run, purpose, result });
         });
@@ -163,18 +164,18 @@ impl Processes {
 }
 
 /// A check's command gets a keeper too, with its timeout as a lease, so that it leaves nothing behind.
-async fn run_check(site: Arc<Site>, instance: Job, args: Vec<String>, check: &Check) -> Result<(), String> {
+async fn run_check(site: Arc<Site>, instance: Brief, args: Vec<String>, check: &Check) -> Result<(), String> {
     let deadline = machine::monotonic() + check.timeout;
-    let job = Job {
+    let brief = Brief {
         args,
         lease: Some(LeaseEnd { stop_at: deadline, kill_at: deadline }),
         memory_limit: None,
         dirs: None,
         ..instance
     };
-    let spawned = blocking(move || site.spawn(&job, None).map(|keeper| (keeper, job))).await;
-    let (keeper, job) = spawned.map_err(|error| error.to_string())?;
-    let mut link = Link::begin(keeper, job).await.map_err(|exit| exit.to_string())?;
+    let spawned = blocking(move || site.spawn(&brief, None).map(|keeper| (keeper, brief))).await;
+    let (keeper, brief) = spawned.map_err(|error| error.to_string())?;
+    let mut link = Link::begin(keeper, brief).await.map_err(|exit| exit.to_string())?;
     let exit = loop {
         match link.next().await {
             Some(FromKeeper::Running { .. }) => {}

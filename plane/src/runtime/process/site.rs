@@ -28,7 +28,7 @@ use rustix::process::{Signal, geteuid, kill_process};
 
 use super::link::{Spawned, Unreaped};
 use crate::ports::io_error;
-use crate::runtime::keeper::protocol::{self, Dirs, Job};
+use crate::runtime::keeper::protocol::{self, Brief, Dirs};
 use crate::runtime::keeper::{Keeper, tree};
 use crate::runtime::launch::{Prepared, volume_path};
 use crate::state_dir::{absent_is_fine, private_dir, private_file, remove_tree, with_socket_path};
@@ -105,7 +105,7 @@ impl Site {
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Fence::new).collect()
     }
 
-    pub fn job(&self, launch: &Launch, Prepared { ports, args, env }: Prepared) -> Job {
+    pub fn brief(&self, launch: &Launch, Prepared { ports, args, env }: Prepared) -> Brief {
         let (assignment, fence) = (&launch.assignment, launch.run.fence);
         let (instance, home) = (self.instance(fence), self.instance(fence).join("home"));
         let defaults =
@@ -134,7 +134,7 @@ impl Site {
                     .map(|variable| (variable.clone(), self.secret_file(fence, &variable).into())),
             )
             .collect();
-        Job {
+        Brief {
             run: launch.run,
             ports,
             args,
@@ -150,7 +150,7 @@ impl Site {
     }
 
     /// Starts a keeper: for an instance of `workload` or, without one, for a check.
-    pub fn spawn(&self, job: &Job, workload: Option<&Name>) -> io::Result<Spawned> {
+    pub fn spawn(&self, brief: &Brief, workload: Option<&Name>) -> io::Result<Spawned> {
         let mut command =
             self.keeper.as_ref().ok_or_else(|| io::Error::other("processes are not turned on"))?.command()?;
         let (ours, theirs) = UnixStream::pair()?;
@@ -158,7 +158,7 @@ impl Site {
         // The keeper is the application, which may need its environment to load; the command gets none of it.
         command.env_remove(MARK);
         if let Some(workload) = workload {
-            let instance = self.instance(job.run.fence);
+            let instance = self.instance(brief.run.fence);
             self.passage(&instance)?;
             for dir in [instance.join("home"), self.cache(workload)] {
                 private_dir(&dir)?;
