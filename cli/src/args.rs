@@ -4,11 +4,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand};
-use moorline::{NodeId, Tier, parse_duration};
+use moorline::{NodeId, Tier, parse_duration, parse_size};
 
 use crate::admission::AdmissionVerb;
 use crate::cutovers::CutoverVerb;
+use crate::jobs::JobVerb;
 use crate::nodes::NodeVerb;
+use crate::packages::{Pack, PackageVerb};
 use crate::placement::PlacementVerb;
 use crate::secrets::SecretVerb;
 use crate::services::ServiceVerb;
@@ -82,6 +84,14 @@ pub enum Verb {
     Placement(PlacementVerb),
     #[command(flatten)]
     Service(ServiceVerb),
+    /// Submit, follow or cancel work that runs to completion
+    #[command(subcommand)]
+    Job(JobVerb),
+    /// Make a signed package of a directory
+    Pack(Pack),
+    /// Verify, list or revoke packages
+    #[command(subcommand)]
+    Package(PackageVerb),
     /// Set, list or remove secrets, or rotate the key that they are under
     #[command(subcommand)]
     Secret(SecretVerb),
@@ -198,6 +208,18 @@ pub struct NodeFlags {
     /// Run processes as this user. Without it they can read the node's key
     #[arg(long, value_name = "USER")]
     pub run_as: Option<String>,
+    /// How many jobs to run at once, from 1 to 64 [default: one for each CPU]
+    #[arg(long, value_name = "N")]
+    pub concurrency: Option<u32>,
+    /// Run a package only if this key, or another that is given, has signed it. Repeatable
+    #[arg(long, value_name = "KEY")]
+    pub trust_signer: Vec<NodeId>,
+    /// Refuse bare commands
+    #[arg(long)]
+    pub packages_only: bool,
+    /// The most that unpacked packages may take [default: 10GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub package_cache: Option<u64>,
     /// Let the operator adopt directories below this one as volumes
     #[arg(long, value_name = "DIR")]
     pub adopt_under: Option<PathBuf>,

@@ -60,6 +60,7 @@ fn describe(event: &Event) -> String {
                 i.node_name.as_deref().unwrap_or("-")
             )
         }
+        Event::Job { id, state, .. } => format!("job {id}: {state}"),
         Event::Problem { subject, error, .. } => format!("problem with {subject}: {error}"),
         Event::Missed { count, .. } => format!("{count} events were missed"),
         other => format!("{other:?}"),

@@ -8,9 +8,11 @@ mod backup;
 mod controllers;
 mod cutovers;
 mod demo;
+mod jobs;
 mod journal;
 mod nodes;
 mod output;
+mod packages;
 mod peers;
 mod placement;
 mod secrets;
@@ -79,6 +81,9 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Secret(verb) => secrets::run(verb, &plane().await?, out).await,
         Verb::Volume(verb) => volumes::run(verb, &plane().await?, out).await,
         Verb::Cutover(verb) => cutovers::run(verb, &plane().await?, out).await,
+        Verb::Job(verb) => return jobs::run(verb, plane, out).await,
+        Verb::Pack(pack) => packages::pack(pack, dir, out),
+        Verb::Package(verb) => packages::run(verb, plane, out).await,
         Verb::Nodes => nodes::list(&plane().await?, out).await,
         Verb::Node(verb) => nodes::run(verb, &plane().await?, out).await,
         Verb::Controllers(ControllersVerb::Recover(epoch)) => backup::recover(dir()?, epoch, out),

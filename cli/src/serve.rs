@@ -53,6 +53,10 @@ fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> Node
     builder = flags.run_as.into_iter().fold(builder, NodeBuilder::run_as);
     builder = flags.restart_grace.into_iter().fold(builder, NodeBuilder::restart_grace);
     builder = flags.config.into_iter().fold(builder, NodeBuilder::config_file);
+    builder = flags.concurrency.into_iter().fold(builder, NodeBuilder::concurrency);
+    builder = flags.trust_signer.into_iter().fold(builder, NodeBuilder::trust_signer);
+    builder = flags.package_cache.into_iter().fold(builder, NodeBuilder::package_cache);
+    builder = if flags.packages_only { builder.packages_only() } else { builder };
     if flags.mdns { builder.mdns() } else { builder }
 }
 

@@ -9,7 +9,7 @@ use zeroize::Zeroizing;
 
 use crate::api::Endpoint;
 use crate::base::{Error, ErrorCode, Name, NodeId};
-use crate::model::{Fence, Header, Notices, Ports, Template, Topic};
+use crate::model::{Blob, Fence, Header, Notices, Ports, Template, Topic};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Access {
@@ -38,6 +38,11 @@ pub enum Errand {
     Connect(Opening),
     /// The files of the manifest with this header.
     Fetch(Header),
+    /// A blob. See [`Source`](crate::port::Source) for the fence.
+    Read {
+        blob: Blob,
+        fence: Option<Fence>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -50,6 +50,11 @@ pub(crate) enum Space {
     Volumes = 16,
     Retirements = 17,
     Cutovers = 18,
+    JobKinds = 19,
+    Jobs = 20,
+    Claims = 21,
+    Blobs = 22,
+    Revocations = 23,
     Enrolments = 32,
     HostInstances = 33,
     Allegiance = 34,
@@ -81,6 +86,11 @@ impl Space {
             Volumes,
             Retirements,
             Cutovers,
+            JobKinds,
+            Jobs,
+            Claims,
+            Blobs,
+            Revocations,
         ]
         .into_iter()
         .find(|space| key.first() == Some(&(*space as u8)))

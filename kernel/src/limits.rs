@@ -132,3 +132,50 @@ pub const CUTOVER_ITEMS: usize = 4_096;
 pub const CUTOVER_BATCH: usize = 256;
 /// How long evidence for a cutover counts as fresh, from when it was asked for.
 pub const EVIDENCE_LIFE: Duration = Duration::from_secs(5);
+
+/// Unfinished jobs, unless the operator sets another number, and the highest that can be set.
+pub const JOBS_QUEUED: u32 = 2_000_000;
+pub const JOBS_MOST: u32 = 10_000_000;
+/// Finished jobs that are kept, and for how long, unless the operator says otherwise.
+pub const JOBS_KEPT: u32 = 100_000;
+pub const JOBS_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
+/// Bytes of text and inline data in unfinished jobs, and separately in finished ones.
+pub const JOB_BYTES: usize = 512 << 20;
+/// Kinds among the unfinished jobs. A job of a further kind is refused.
+pub const JOB_KINDS: usize = 20_000;
+/// Jobs in one batch, and the bytes of their text and inline data.
+pub const JOB_BATCH: usize = 10_000;
+pub const JOB_BATCH_BYTES: usize = 16 << 20;
+/// A larger input or output is a blob.
+pub const INLINE_BYTES: usize = 4 << 10;
+/// Attempts at one job, by default and at most.
+pub const ATTEMPTS: u32 = 3;
+pub const MOST_ATTEMPTS: u32 = 100;
+/// Rate-limited failures of one job that cost no attempt, and the longest wait that one can ask for.
+pub const DEFERRALS: u32 = 20;
+pub const DEFERRAL: Duration = Duration::from_secs(24 * 3600);
+/// Attempts that a job remembers. The oldest is dropped.
+pub const JOB_HISTORY: usize = 5;
+/// Names of a handler's own spans in one attempt. Further ones are added up as `other`.
+pub const JOB_SPANS: usize = 16;
+/// Job types of one host, and its claims at once.
+pub const JOB_TYPES: usize = 100;
+pub const CONCURRENCY: u32 = 64;
+/// Ended claims whose logs a host keeps. The oldest is deleted.
+pub const JOB_LOGS: usize = 1_000;
+
+/// Bytes in one blob: an input, an output or a package's file.
+pub const BLOB_BYTES: u64 = 4 << 30;
+/// Blobs in a cluster, and their bytes, which each controller stores. A further one is refused.
+pub const BLOBS: usize = 250_000;
+pub const ALL_BLOB_BYTES: u64 = 64 << 30;
+/// Blobs that one controller fetches at once.
+pub const BLOB_FETCHES: usize = 8;
+/// Bytes in a package's list of files.
+pub const PACKAGE_LIST_BYTES: usize = 32 << 20;
+/// Entry points of one package, and its signatures.
+pub const PACKAGE_ITEMS: usize = 16;
+/// Bytes of unpacked packages on a host, unless its owner says otherwise.
+pub const PACKAGE_CACHE: u64 = 10 << 30;
+/// Revoked packages and signers. A further one is refused.
+pub const REVOCATIONS: usize = 10_000;

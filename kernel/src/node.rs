@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::allegiance::Allegiance;
-use crate::api::{Departure, Reply, Request};
+use crate::api::{BlobRequest, Departure, Reply, Request};
 use crate::base::codec::{self, DecodeError, Kind};
 use crate::base::{Addr, Error, ErrorCode, Identity, Instant, Name, NodeId, Now, Site};
 use crate::controller::{Controller, ControllerConfig};
@@ -62,8 +62,11 @@ struct Seat {
 }
 
 impl Seat {
-    fn take(&self, io: &mut Io, ledger: Ledger) -> Controller {
-        Controller::new(io, self.identity.clone(), self.config.clone(), self.seeds.clone(), ledger)
+    fn take(&mut self, io: &mut Io, ledger: Ledger) -> Controller {
+        // They are deleted when it ceases to be one.
+        let config =
+            ControllerConfig { blobs: std::mem::take(&mut self.config.blobs), ..self.config.clone() };
+        Controller::new(io, self.identity.clone(), config, self.seeds.clone(), ledger)
     }
 }
 
@@ -89,7 +92,7 @@ impl Kernel {
             seeds.into_iter().map(|(tier, seed)| (identity.seed(&seed.facts.name), tier, seed)).collect();
         let registered =
             seeds.iter().map(|(key, tier, seed)| (key.id(), seed.facts.name.clone(), *tier)).collect();
-        let seat = Seat { identity: identity.clone(), config: controller, seeds: registered, founder };
+        let mut seat = Seat { identity: identity.clone(), config: controller, seeds: registered, founder };
         let controller = match io.allegiance.is_seated(me, founder) {
             true => Some(seat.take(&mut io, Ledger::load(records)?)),
             false => None,
@@ -131,6 +134,9 @@ impl Kernel {
                     controller.on_log(io, event);
                 }
             }
+            Input::Blob(event) => {
+                self.controller.iter_mut().for_each(|controller| controller.on_blob(io, event.clone()))
+            }
             Input::Advertise(addr) => io.addr = Some(addr),
             Input::Store(event) => {
                 io.journal.handle(io.now, event);
@@ -161,6 +167,9 @@ impl Kernel {
     }
 
     fn on_call(&mut self, id: CallId, actor: String, request: Request) {
+        if matches!(request, Request::Blob(BlobRequest::MayRead { peer, .. }) if self.is_controller(peer)) {
+            return self.io.reply(id, Ok(Reply::Done));
+        }
         match (request, &mut self.controller) {
             (Request::Shutdown(mut how), _) => {
                 if let Departure::Restart { grace } = &mut how {
@@ -213,11 +222,16 @@ impl Kernel {
         }
     }
 
+    fn is_controller(&self, peer: NodeId) -> bool {
+        let Io { me, allegiance, .. } = &self.io;
+        self.hosts.get(me).is_some_and(|host| host.obeys(*me, allegiance, peer))
+            || allegiance.roster().is_some_and(|roster| roster.seats.contains_key(&peer))
+    }
+
     /// Tells the links what a key is to this node now.
     fn review(&mut self, peer: NodeId) {
+        let relay = self.is_controller(peer);
         let io = &mut self.io;
-        let relay = self.hosts.get(&io.me).is_some_and(|host| host.obeys(io.me, &io.allegiance, peer))
-            || io.allegiance.roster().is_some_and(|roster| roster.seats.contains_key(&peer));
         let row = self.controller.as_ref().and_then(|controller| controller.ledger().nodes.get(&peer));
         let regard = Regard {
             member: relay || row.is_some_and(|row| !row.revoked),

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::access::{Access, Credential};
 use crate::api::{Event, Reply, Request};
-use crate::base::{Addr, Error, Instant, Name, NodeId, Site, codec};
+use crate::base::{Addr, Digest, Error, Instant, Name, NodeId, Site, codec};
 use crate::model::{
-    Assignment, Check, Duty, Exit, Fence, Ports, Secrets, Standing, Version, Vitals, VolumeId,
+    Assignment, Blob, Check, Duty, Exit, Fence, Harvest, Ports, Secrets, Standing, Version, Vitals, VolumeId,
 };
 
 #[derive(Clone, Debug)]
@@ -18,6 +18,7 @@ pub enum Input {
     Net(NetEvent),
     Log(LogEvent),
     Store(StoreEvent),
+    Blob(BlobEvent),
     /// `host` is the node's own id, or one of its Seeds'.
     Runtime {
         host: NodeId,
@@ -39,6 +40,7 @@ pub enum Effect {
     Net(NetCommand),
     Log(LogCommand),
     Store(Batch),
+    Blob(BlobCommand),
     Runtime {
         host: NodeId,
         command: RuntimeCommand,
@@ -241,8 +243,46 @@ pub enum StoreEvent {
     Failed(String),
 }
 
+/// The part of a controller's store that holds blobs. An application puts one there without the kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BlobCommand {
+    /// Tries the sources in order, going on from what an earlier try left. Answered by `Held` or `Failed`, unless
+    /// it is deleted first.
+    Fetch { blob: Blob, sources: Vec<Source> },
+    /// Answered by `Gone`.
+    Delete(Blob),
+}
+
+/// They arrive in the order in which they came true.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BlobEvent {
+    /// It matches its digest, and is durable.
+    Held(Blob),
+    Failed(Blob, String),
+    Gone(Blob),
+}
+
+/// A node to ask for a blob.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Source {
+    pub node: NodeId,
+    pub addrs: Vec<Addr>,
+    /// The token to show it: that of the instance or claim which needs the blob, or whose output it is.
+    pub fence: Option<Fence>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RuntimeCommand {
+    /// Puts its package in the cache, and its input where it will look for it. Answered by `Supplied`, unless it is
+    /// cleared first.
+    Supply { assignment: Assignment, sources: Vec<Source> },
+    /// Takes what a claim's run has left, with its output if it `succeeded`. Answered by `Collected`. An output that
+    /// is a blob is served until it is cleared.
+    Collect { fence: Fence, succeeded: bool },
+    /// Calls off its `Supply`, and deletes its input and output.
+    Clear { fence: Fence },
+    /// Deletes a package that nothing uses from the cache, or what has arrived of it.
+    Evict(Cached),
     /// Answered by `Started` or `Exited`. If the instance is running already, it is left alone.
     Start(Launch),
     /// Asks, and after `grace` forces. Answered by `Exited`, even if nothing was running.
@@ -267,6 +307,14 @@ pub enum RuntimeCommand {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RuntimeEvent {
+    Supplied {
+        fence: Fence,
+        result: Result<(), String>,
+    },
+    Collected {
+        fence: Fence,
+        result: Result<Harvest, String>,
+    },
     Started {
         run: RunId,
         ports: Ports,
@@ -290,6 +338,19 @@ pub enum RuntimeEvent {
         id: u64,
         chunk: LogChunk,
     },
+}
+
+/// A package in a host's cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cached {
+    pub id: Digest,
+    pub bytes: u64,
+}
+
+impl From<&crate::model::PackageRef> for Cached {
+    fn from(package: &crate::model::PackageRef) -> Self {
+        Self { id: package.head.id(), bytes: package.head.bytes }
+    }
 }
 
 /// One run of an instance: a local restart keeps the fence and raises the count.

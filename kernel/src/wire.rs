@@ -10,6 +10,8 @@
 //!                               <--   Ack, and Lease once a quorum has confirmed the leader
 //! ```
 //!
+//! A claim on a job is an assignment like any other, and each heartbeat renews the claims that the host has.
+//!
 //! Both sides send state, not orders, and send it again until the other shows that it has it.
 
 use std::time::Duration;
@@ -17,11 +19,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Event, Reply, Request};
-use crate::base::{Addr, ClusterId, Error, Name, NodeId, Sealed, Signable, Signed, Site, codec};
+use crate::base::{Addr, ClusterId, Digest, Error, Name, NodeId, Sealed, Signable, Signed, Site, codec};
 use crate::ledger::{Caller, Row};
 use crate::model::{
-    Applicant, Assignment, Chain, Duty, Evidence, Exit, Facts, Fence, Notice, Outcome, Parting, Pass, Ports,
-    Presence, Roster, SealedSecrets, Standing, Tier, Topic, Version, Vitals, VolumeId,
+    Applicant, Assignment, Blob, Chain, Duty, Evidence, Exit, Facts, Fence, Harvest, Notice, Outcome,
+    Parting, Pass, Ports, Presence, Roster, SealedSecrets, Standing, Tier, Topic, Version, Vitals, VolumeId,
 };
 use crate::port::LogChunk;
 
@@ -189,6 +191,8 @@ pub enum ToFellow {
         parcel: u64,
         offset: u64,
     },
+    /// It has these on its disk, each since it applied the announcement of that version.
+    Holding(Vec<(Blob, Version)>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -210,6 +214,8 @@ pub struct Ping {
     pub stalled: bool,
     pub addr: Option<Addr>,
     pub seeds: Vec<(NodeId, Name, Tier)>,
+    /// The blobs in its ledger that it has yet to fetch.
+    pub lacking: u64,
 }
 
 /// Both sides contribute a fresh random number, so nothing recorded earlier belongs to a session.
@@ -244,7 +250,7 @@ pub struct Desired {
     pub base: Option<Version>,
     pub version: Version,
     pub run: Vec<Assignment>,
-    /// Instances to stop, whose logs are kept.
+    /// Instances and claims to stop, whose logs are kept.
     pub keep: Vec<Fence>,
     /// Instances to stop and forget. In a whole set, these are simply left out.
     pub forget: Vec<Fence>,
@@ -284,6 +290,8 @@ pub struct Report {
     /// Each with the fence of the duty.
     pub volumes: Vec<(VolumeId, u64, Standing)>,
     pub parting: Option<Signed<Parting>>,
+    /// The packages in its cache that it used last.
+    pub packages: Vec<Digest>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -294,6 +302,8 @@ pub struct Observed {
     pub failures: u32,
     pub last_exit: Option<Exit>,
     pub ports: Ports,
+    /// Of a claim that is over.
+    pub harvest: Option<Box<Harvest>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

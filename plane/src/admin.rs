@@ -9,12 +9,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use futures::stream::{self, Stream, StreamExt};
-use moorline_kernel::api::{Event, Reply, Request};
+use moorline_kernel::api::{Event, JobRequest, Reply, Request};
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
-use moorline_kernel::model::Target;
+use moorline_kernel::model::{Blob, Target};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 use zeroize::Zeroizing;
@@ -34,6 +34,10 @@ enum Ask {
     Events,
     /// Answered by the node and the workload at the far end, and then by the stream.
     Connect(String),
+    /// Answered by whether its bytes are wanted. If so they follow, and are answered by a result.
+    Put(Blob),
+    /// Answered by a result, and then by its bytes.
+    Get(Blob),
 }
 
 type Connection = BufReader<UnixStream>;
@@ -69,6 +73,29 @@ async fn answer(mut connection: Connection, plane: Plane, mut events: Events) ->
         return Ok(());
     }
     match receive(&mut connection, LONGEST).await {
+        Ok(Ask::Call(request)) if matches!(*request, Request::Job(JobRequest::Await(_))) => {
+            drop(events);
+            // It takes seconds, and must not take up the room of the other calls.
+            tokio::spawn(async move { send(&mut connection, &plane.call(*request).await).await });
+            Ok(())
+        }
+        Ok(Ask::Put(blob)) => {
+            let depot = plane.depot().map_err(io::Error::other)?;
+            let wanted = !depot.notice(blob);
+            send(&mut connection, &wanted).await?;
+            let stored = if wanted { depot.put(blob, &mut connection).await } else { Ok(()) };
+            send(&mut connection, &stored).await
+        }
+        Ok(Ask::Get(blob)) => {
+            let file = plane.open_blob(blob).await;
+            send(&mut connection, &file.as_ref().map(drop)).await?;
+            tokio::io::copy_buf(
+                &mut BufReader::with_capacity(1 << 20, file.map_err(io::Error::other)?),
+                &mut connection,
+            )
+            .await
+            .map(drop)
+        }
         Ok(Ask::Call(request)) => {
             drop(events);
             let reply = match *request {
@@ -173,6 +200,33 @@ pub(crate) async fn stream(dir: &Path, target: &Target) -> Result<crate::Stream,
     };
     let (peer, workload) = exchange.await.map_err(|_| crate::driver::stopped())??;
     Ok(crate::Stream::over(Box::new(connection), peer, workload, std::future::pending()))
+}
+
+pub(crate) async fn put(dir: &Path, blob: Blob, source: impl AsyncRead + Unpin) -> Result<(), Error> {
+    let mut connection = connect(dir).await?;
+    let exchange = async {
+        send(&mut connection, &Ask::Put(blob)).await?;
+        if receive(&mut connection, LONGEST).await? {
+            // If the node stops reading, its answer says why.
+            let _ = tokio::io::copy_buf(
+                &mut BufReader::with_capacity(1 << 20, source.take(blob.size)),
+                &mut connection,
+            )
+            .await;
+            let _ = connection.shutdown().await;
+        }
+        receive::<Result<(), Error>>(&mut connection, LONGEST).await
+    };
+    exchange.await.map_err(|_| crate::driver::stopped())?
+}
+
+pub(crate) async fn get(dir: &Path, blob: Blob) -> Result<impl AsyncRead + use<>, Error> {
+    let mut connection = connect(dir).await?;
+    let exchange = async {
+        send(&mut connection, &Ask::Get(blob)).await?;
+        receive::<Result<(), Error>>(&mut connection, LONGEST).await
+    };
+    exchange.await.map_err(|_| crate::driver::stopped())?.map(|()| connection)
 }
 
 /// Connects at once, so that the stream holds the effects of every later call.

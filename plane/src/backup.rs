@@ -9,10 +9,10 @@ use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{Error, ErrorCode, Identity, NodeId};
 use moorline_kernel::ledger::Ledger;
 
-use crate::machine;
 use crate::ports::store::rewrite;
 use crate::ports::{Log, Store, io_error};
 use crate::state_dir::{self, LOG, STORE, StateDir};
+use crate::{key_file, machine};
 
 /// The secret that restoring a backup takes. Making one takes only its [`public`](Self::public) half.
 #[derive(Debug)]
@@ -21,22 +21,12 @@ pub struct RecoveryKey(Identity);
 impl RecoveryKey {
     /// Makes a key in a new, owner-only file. This blocks.
     pub fn create(file: impl AsRef<Path>) -> Result<Self, Error> {
-        let (file, identity) = (file.as_ref(), Identity::from_secret(&state_dir::random()?));
-        if file.exists() {
-            return Err(ErrorCode::Conflict.with(format!("{} exists already", file.display())));
-        }
-        state_dir::write_key(file, &identity).map(|()| Self(identity))
+        key_file::create(file.as_ref()).map(Self)
     }
 
     /// Reads a key from its file. This blocks.
     pub fn read(file: impl AsRef<Path>) -> Result<Self, Error> {
-        let invalid = |why| ErrorCode::InvalidFile.with(format!("{} {why}", file.as_ref().display()));
-        match state_dir::read_key(file.as_ref()) {
-            Err(error) if error.code() == ErrorCode::Damaged => {
-                Err(invalid("is not a recovery key, or has been altered"))
-            }
-            read => read?.map(Self).ok_or_else(|| invalid("does not exist")),
-        }
+        key_file::read(file.as_ref(), "recovery key").map(Self)
     }
 
     /// The half that backups are sealed to, which is written like a node's id.

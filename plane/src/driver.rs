@@ -8,10 +8,11 @@ use moorline_kernel::Kernel;
 use moorline_kernel::api::{Event, Reply, Request};
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::Vitals;
-use moorline_kernel::port::{Batch, CallId, Effect, Input};
+use moorline_kernel::port::{Batch, BlobCommand, CallId, Effect, Input, NetCommand};
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, mpsc, oneshot};
 
+use crate::mesh::Mesh;
 use crate::ports::{Clock, Inputs, Port, Sampler, Uplinks};
 use crate::runtime::Runtimes;
 
@@ -27,6 +28,8 @@ pub(crate) struct Driver {
     pub inputs: Inputs,
     pub uplinks: Uplinks,
     pub store: Box<dyn Port<Batch>>,
+    pub blobs: Box<dyn Port<BlobCommand>>,
+    pub mesh: Mesh,
     pub runtimes: Runtimes,
     pub sampler: Sampler,
     pub vitals: Arc<Mutex<Vitals>>,
@@ -127,7 +130,7 @@ impl Driver {
             }
         };
         drop(calls);
-        drop(self.runtimes);
+        drop((self.runtimes, self.blobs));
         self.uplinks.network.close().await;
         self.store.close().await;
         self.uplinks.log.close().await;
@@ -137,7 +140,13 @@ impl Driver {
     fn perform(&mut self, calls: &mut Calls) -> Option<Result<(), Error>> {
         while let Some(effect) = self.kernel.poll_effect() {
             match effect {
-                Effect::Net(command) => self.uplinks.network.submit(command),
+                Effect::Net(command) => {
+                    if let NetCommand::Regard { peer, regard } = &command {
+                        self.mesh.set_member(*peer, regard.member);
+                    }
+                    self.uplinks.network.submit(command);
+                }
+                Effect::Blob(command) => self.blobs.submit(command),
                 Effect::Log(command) => self.uplinks.log.submit(command),
                 Effect::Store(batch) => self.store.submit(batch),
                 Effect::Runtime { host, command } => self.runtimes.submit(host, command),

@@ -21,14 +21,18 @@
 
 mod admin;
 mod backup;
+mod blobs;
 mod driver;
 mod files;
 mod handle;
+mod job;
+mod key_file;
 mod log;
 mod machine;
 mod mesh;
 mod node;
 mod nvidia;
+mod package;
 mod peer;
 #[doc(hidden)]
 pub mod ports;
@@ -39,28 +43,33 @@ mod watch;
 mod workload;
 
 pub use backup::{RecoveryKey, Restore, verify_backup};
-pub use files::{parse_duration, parse_lifetime, read_bundle, read_peers, read_workloads};
-pub use handle::{
-    ApplyAll, ApplyPeers, CutoverBatch, Deployment, Endpoints, Events, Invitation, Invite, LogLine, Logs,
-    Plane, Rebalance, Retire, Secret,
+pub use files::{
+    parse_duration, parse_lifetime, parse_size, read_bundle, read_jobs, read_peers, read_workloads,
 };
+pub use handle::{
+    ApplyAll, ApplyPeers, CutoverBatch, Deployment, Endpoints, Events, Invitation, Invite, JobHandle,
+    JobLogChunk, JobLogs, Jobs, LogLine, Logs, Plane, Queue, Rebalance, Retire, Secret,
+};
+pub use job::{Job, JobError, JobType};
 pub use mesh::{Incoming, Stream};
 pub use moorline_kernel::Admission;
 pub use moorline_kernel::api::{
-    Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ControllerInfo, ControllerState, CutoverInfo,
-    CutoverItem, CutoverState, DataKeyInfo, Disposition, Endpoint, Event, Explanation, FactInfo, FactValue,
-    FederationInfo, Forecast, GpuInfo, Health, IngressInfo, InstanceInfo, InstanceState, InvitationInfo,
-    InvitationState, JoinInfo, JoinToken, Lack, Miss, Move, NodeInfo, NodeVitals, Origin, PeerFailure,
-    PeerInfo, Recovered, Removal, RetirementInfo, RetirementState, Role, ScorePart, Scored, SecretInfo,
-    SecretReceipt, SigningKeyInfo, Status, SyncReport, TierChange, TrustBundle, VolumeInfo, VolumeState,
-    WorkloadChange, WorkloadInfo, WorkloadState,
+    Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ClaimInfo, ControllerInfo, ControllerState,
+    CutoverInfo, CutoverItem, CutoverState, DataKeyInfo, Disposition, Endpoint, Event, Explanation, FactInfo,
+    FactValue, FederationInfo, Forecast, GpuInfo, Health, IngressInfo, InstanceInfo, InstanceState,
+    InvitationInfo, InvitationState, JobInfo, JobPhase, JobState, JoinInfo, JoinToken, Lack, Miss, Move,
+    NodeInfo, NodeVitals, Origin, PackageInfo, PeerFailure, PeerInfo, QueueInfo, Recovered, Removal,
+    RetirementInfo, RetirementState, Revocations, Role, ScorePart, Scored, SecretInfo, SecretReceipt,
+    SigningKeyInfo, Status, SyncReport, TierChange, TrustBundle, VolumeInfo, VolumeState, WorkloadChange,
+    WorkloadInfo, WorkloadState,
 };
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
-pub use moorline_kernel::model::{Fence, JoinPolicy, RestartPolicy, Strategy, Tier};
+pub use moorline_kernel::model::{Fence, JobId, JoinPolicy, RestartPolicy, Strategy, Tier};
 pub use moorline_kernel::placement::Candidate;
 pub use node::{Node, NodeBuilder, Seed};
+pub use package::{Pack, Package, SigningKey};
 pub use peer::Peer;
-pub use runtime::{BoxError, Context, Keeper, Runtime, TaskOutput};
+pub use runtime::{BoxError, Context, JobSpan, Keeper, Runtime, TaskOutput};
 pub use timing::Timing;
 pub use workload::{Check, Update, Workload};
 

@@ -22,7 +22,7 @@ const FORMAT: &str = "format";
 const KEY: &str = "key";
 const LOCK: &str = "lock";
 /// The folders in which a node deletes what it does not know.
-const OWNED: [&str; 3] = ["instances", "logs", "cache"];
+const OWNED: [&str; 6] = ["instances", "logs", "cache", "blobs", "packages", "claims"];
 
 /// Directories whose node was dropped in this process, and is still winding down.
 static CLOSING: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -136,7 +136,7 @@ impl StateDir {
             return Err(ErrorCode::Conflict.with(format!("{} {message}", self.path.display())));
         }
         // The key goes last, so that an interrupted reset leaves no state under a new key.
-        for path in [STORE, "logs", "cache", FORMAT].map(|name| self.path.join(name)) {
+        for path in [STORE, "logs", "cache", "claims", FORMAT].map(|name| self.path.join(name)) {
             let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
             absent_is_fine(removed).map_err(io_error(path.display()))?;
         }
@@ -260,6 +260,16 @@ pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&Path) -> io::Result<(
         File::open(path.parent().filter(|dir| *dir != Path::new("")).unwrap_or(Path::new(".")))?.sync_all()
     };
     replace().map_err(io_error(format_args!("cannot write {}", path.display())))
+}
+
+/// Makes all that was written to the file system of `dir` durable, which for many files is far quicker than one by one.
+pub(crate) fn sync_disk(dir: &Path) -> io::Result<()> {
+    let dir = File::open(dir)?;
+    #[cfg(target_os = "linux")]
+    rustix::fs::syncfs(&dir)?;
+    #[cfg(not(target_os = "linux"))]
+    rustix::fs::sync();
+    dir.sync_all()
 }
 
 /// Calls `open` with a path to the socket `name` in `dir` that fits the system's 108 bytes.

@@ -44,7 +44,9 @@ pub use campaign::{Campaign, Failure, Summary};
 pub use check::Violation;
 pub use cluster::Cluster;
 pub use coverage::Coverage;
-pub use scenario::{Action, Aim, Behaviour, Deployment, DiskFault, Outcome, RuntimeFault, Scenario, Setup};
+pub use scenario::{
+    Action, Aim, Batch, Behaviour, Conduct, Deployment, DiskFault, Outcome, RuntimeFault, Scenario, Setup,
+};
 pub use script::{Running, Sim};
 #[doc(hidden)]
 pub use trace::Row as TraceRow;

@@ -1,10 +1,10 @@
 use std::time::Duration;
 
 use moorline::{
-    Endpoint, Error, Explanation, Fence, InstanceInfo, Move, NodeId, NodeInfo, Peer, SecretInfo, SyncReport,
-    Tier, VolumeInfo, Workload, WorkloadInfo,
+    Endpoint, Error, Explanation, Fence, InstanceInfo, JobId, JobInfo, Move, NodeId, NodeInfo, Peer,
+    SecretInfo, SyncReport, Tier, VolumeInfo, Workload, WorkloadInfo,
 };
-use moorline_kernel::api::{Reply, Request, SecretRequest, VolumeRequest};
+use moorline_kernel::api::{JobRequest, Reply, Request, SecretRequest, VolumeRequest};
 use moorline_kernel::base::Name;
 
 use crate::world::World;
@@ -32,6 +32,8 @@ pub struct Running {
     pub node: String,
     /// Its workload's name.
     pub workload: String,
+    /// The job, if it is an attempt at one.
+    pub job: Option<JobId>,
     /// Its replica's number.
     pub replica: u32,
     /// Its fence.
@@ -190,6 +192,16 @@ impl Sim {
         ask!(self, Request::Secret(SecretRequest::Show(name.parse()?)), Secrets).map(|mut one| one.remove(0))
     }
 
+    /// The jobs, oldest first, as the leader shows them: at most the newest thousand.
+    pub fn jobs(&mut self) -> Result<Vec<JobInfo>, Error> {
+        let newest = ask!(
+            self,
+            Request::Job(JobRequest::List { state: None, before: None, limit: usize::MAX }),
+            Jobs
+        )?;
+        Ok(newest.into_iter().rev().collect())
+    }
+
     /// The volumes, as the leader shows them.
     pub fn volumes(&mut self) -> Result<Vec<VolumeInfo>, Error> {
         ask!(self, Request::Volume(VolumeRequest::List { only: None }), Volumes)
@@ -236,6 +248,7 @@ impl Sim {
         let view = |(machine, instance): (&crate::world::Machine, &crate::world::Instance)| Running {
             node: machine.name.clone(),
             workload: instance.assignment.workload.to_string(),
+            job: instance.assignment.attempt.as_ref().map(|attempt| attempt.job),
             replica: instance.assignment.replica,
             fence: instance.run.fence,
             restarts: instance.run.restarts,

@@ -97,8 +97,9 @@ impl Member {
     }
 
     fn command(&self, place: Option<&Place>, args: &str) -> Command {
-        let mut command = self.fleet.command(place, args);
-        command.arg("--json").arg("--dir").arg(&self.dir);
+        let (own, rest) = args.split_at(args.find(" -- ").unwrap_or(args.len()));
+        let mut command = self.fleet.command(place, own);
+        command.arg("--json").arg("--dir").arg(&self.dir).args(rest.split_whitespace());
         command
     }
 

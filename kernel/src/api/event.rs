@@ -1,7 +1,8 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Health, InstanceInfo, Status, TierChange};
+use super::{Health, InstanceInfo, JobState, Status, TierChange};
 use crate::base::{Error, NodeId};
+use crate::model::JobId;
 
 /// Something that happened in the cluster. In JSON, the `event` field names the variant.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,6 +35,14 @@ pub enum Event {
     },
     /// An instance changed state.
     Instance(InstanceInfo),
+    /// A job was claimed, has finished, or waits for another attempt.
+    #[non_exhaustive]
+    Job {
+        /// Its number.
+        id: JobId,
+        /// Where it stands now.
+        state: JobState,
+    },
     /// Something needs the operator: a peer cannot be learned, or the peer file cannot be used.
     #[non_exhaustive]
     Problem {

@@ -5,6 +5,8 @@ mod admission;
 mod controllers;
 mod cutover;
 mod event;
+mod jobs;
+mod packages;
 mod placement;
 mod request;
 mod retirement;
@@ -20,6 +22,8 @@ pub use admission::{
 pub use controllers::{BackupInfo, ControllerInfo, ControllerState, Recovered};
 pub use cutover::{CutoverInfo, CutoverItem, CutoverRequest, CutoverState, Heading};
 pub use event::Event;
+pub use jobs::{ClaimInfo, JobInfo, JobPhase, JobRequest, JobState, QueueInfo};
+pub use packages::{BlobRequest, PackageInfo, PackageRequest, Revocations};
 pub use placement::{
     Explanation, FactInfo, FactValue, Forecast, GpuInfo, Lack, Miss, Move, Origin, Removal, ScorePart, Scored,
 };

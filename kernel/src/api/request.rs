@@ -4,12 +4,17 @@ use serde::{Deserialize, Serialize};
 
 use super::{AdmissionRequest, ControllerInfo, Endpoint, Explanation, FederationInfo, IngressInfo};
 use super::{Applied, AuditCheck, AuditRecord, InstanceInfo, NodeInfo, PeerInfo, SyncReport, WorkloadInfo};
-use super::{CutoverInfo, CutoverRequest};
+use super::{
+    BlobRequest, CutoverInfo, CutoverRequest, JobInfo, JobRequest, PackageInfo, PackageRequest, QueueInfo,
+    Revocations,
+};
 use super::{DataKeyInfo, SecretInfo, SecretRequest, VolumeInfo, VolumeRequest};
 use super::{InvitationInfo, JoinInfo, JoinToken, Move, TrustBundle};
 use crate::base::{Addr, Name, NodeId, codec};
 use crate::ledger::Hold;
-use crate::model::{Fence, Labels, PeerEntry, Replicas, Selector, Spec, Tier, Timing, Version};
+use crate::model::{
+    Blob, Fence, JobId, Labels, Payload, PeerEntry, Replicas, Selector, Spec, Tier, Timing, Version,
+};
 use crate::port::LogChunk;
 
 /// Where a `node` is a string, it is a name, an id, or an unambiguous part of an id.
@@ -57,6 +62,9 @@ pub enum Request {
     Secret(SecretRequest),
     Volume(VolumeRequest),
     Cutover(CutoverRequest),
+    Job(JobRequest),
+    Blob(BlobRequest),
+    Package(PackageRequest),
     Retire {
         node: String,
         lost: bool,
@@ -154,6 +162,9 @@ impl Request {
             Self::Admission(request) => request.is_read(),
             Self::Cutover(request) => matches!(request, CutoverRequest::List { .. }),
             Self::Secret(request) => request.is_read(),
+            Self::Job(request) => request.is_read(),
+            Self::Blob(request) => matches!(request, BlobRequest::MayRead { .. }),
+            Self::Package(request) => !matches!(request, PackageRequest::Revoke(_)),
             Self::Volume(request) => matches!(request, VolumeRequest::List { .. }),
             Self::Peers
             | Self::Resolve { .. }
@@ -233,6 +244,14 @@ pub enum Reply {
     Vault(DataKeyInfo),
     Volumes(Vec<VolumeInfo>),
     Cutovers(Vec<CutoverInfo>),
+    Submitted(Vec<JobId>),
+    /// With its output, if it has succeeded.
+    Job(Box<(JobInfo, Option<Payload>)>),
+    Jobs(Vec<JobInfo>),
+    Queue(QueueInfo),
+    Lacking(Vec<Blob>),
+    Packages(Vec<PackageInfo>),
+    Revocations(Revocations),
     /// The leader's answer to `Backup`: how far the caller's ledger must be before it is copied.
     Reached(Version),
     /// The next bytes of the file, and how to ask for the rest.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{FactInfo, Forecast, GpuInfo, RetirementInfo};
 use crate::base::{Error, ErrorCode, NodeId};
-use crate::model::{Fence, Resources, Tier, Vitals};
+use crate::model::{Fence, Resources, SLOT, Tier, Vitals};
 
 /// Declares a public enum whose `Display` is the word that JSON has.
 macro_rules! words {
@@ -53,7 +53,7 @@ pub struct NodeInfo {
     pub labels: BTreeMap<String, String>,
     /// Everything that rules can ask about it.
     pub facts: BTreeMap<String, FactInfo>,
-    /// The runtimes that it offers: `process`, `task:NAME`, or the name of an application's own.
+    /// The runtimes that it offers: `process`, `task:NAME`, `job:TYPE`, or the name of an application's own.
     pub runtimes: Vec<String>,
     /// What it offers to instances.
     pub capacity: Capacity,
@@ -61,10 +61,14 @@ pub struct NodeInfo {
     pub host_reserve: Capacity,
     /// Its GPUs.
     pub gpus: Vec<GpuInfo>,
-    /// What its instances reserve. An instance counts until it has exited.
+    /// What its instances and jobs reserve. Each counts until it has exited.
     pub reserved: Capacity,
     /// How many instances it holds.
     pub instances: u32,
+    /// How many claims on jobs it holds.
+    pub jobs: u32,
+    /// How many it takes at once.
+    pub concurrency: u32,
     /// The record of its retirement.
     pub retirement: Option<RetirementInfo>,
     /// While it drains or retires: what it waits for. Filled in for a single node only.
@@ -135,7 +139,12 @@ impl From<&Resources> for Capacity {
         Self {
             cpu: resources.cpu_millis as f64 / 1000.0,
             memory: resources.memory,
-            custom: resources.custom.iter().map(|(name, count)| (name.to_string(), *count)).collect(),
+            custom: resources
+                .custom
+                .iter()
+                .filter(|(name, _)| **name != *SLOT)
+                .map(|(name, count)| (name.to_string(), *count))
+                .collect(),
         }
     }
 }

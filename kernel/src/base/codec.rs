@@ -26,6 +26,7 @@ pub enum Kind {
     Backup = 9,
     Token = 10,
     Stream = 11,
+    Package = 12,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

@@ -88,7 +88,7 @@ codes! {
     Damaged = "damaged",
     /// The audit chain has an edited or missing record.
     AuditBroken = "audit-broken",
-    /// A workload failed, or its update was rolled back.
+    /// A job or a workload failed, or an update was rolled back.
     Failed = "failed",
     /// The operating system refused something.
     Io = "io",
@@ -100,7 +100,7 @@ codes! {
     InvitationRevoked = "invitation-revoked",
     /// The cluster does not accept the token: for its signer, its kind, or a join secret that is gone.
     TokenRefused = "token-refused",
-    /// The node's key was revoked for good.
+    /// A node's key, a package or its signer was revoked for good.
     Revoked = "revoked",
     /// Two live nodes use one key.
     DuplicateIdentity = "duplicate-identity",
@@ -110,6 +110,10 @@ codes! {
     NodeStillReporting = "node-still-reporting",
     /// The node has been retired, or is being.
     NodeAlreadyRetired = "node-already-retired",
+    /// The queue has as many unfinished jobs as it takes. Nothing was submitted.
+    QueueFull = "queue-full",
+    /// The job was cancelled.
+    Cancelled = "cancelled",
 }
 
 impl ErrorCode {

@@ -3,6 +3,7 @@
 mod addr;
 mod cipher;
 pub mod codec;
+mod digest;
 mod entropy;
 mod error;
 mod few;
@@ -16,6 +17,7 @@ pub mod units;
 
 pub use addr::{Addr, DEFAULT_PORT};
 pub use cipher::{DataKey, Encrypted, Wrap};
+pub use digest::Digest;
 pub use entropy::Entropy;
 pub use error::{Error, ErrorCode};
 pub(crate) use few::Few;

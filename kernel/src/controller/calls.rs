@@ -1,7 +1,7 @@
 //! The calls made on this controller. Each goes to whichever controller leads, and is tried again
 //! across changes of leader under one [`Caller`], which the ledger lets take effect once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::leader::Leader;
@@ -24,6 +24,8 @@ pub(super) struct Calls {
     boot: u64,
     next: u64,
     pending: BTreeMap<u64, Call>,
+    /// Those of them that may leave a receipt. A read that waits for long must not hold back their pruning.
+    writes: BTreeSet<u64>,
     timers: Timers<u64>,
     route: Route,
     routed_since: Instant,
@@ -52,8 +54,16 @@ enum Route {
 
 impl Calls {
     pub fn new(io: &mut Io) -> Self {
-        let (pending, timers) = Default::default();
-        Self { boot: io.entropy.u64(), next: 0, pending, timers, route: Route::Nowhere, routed_since: io.now }
+        let (pending, writes, timers) = Default::default();
+        Self {
+            boot: io.entropy.u64(),
+            next: 0,
+            pending,
+            writes,
+            timers,
+            route: Route::Nowhere,
+            routed_since: io.now,
+        }
     }
 
     fn push(&mut self, io: &mut Io, id: CallId, actor: String, request: Request) {
@@ -61,6 +71,7 @@ impl Calls {
             return io.reply(id, Err(proposals::busy()));
         }
         self.next += 1;
+        self.writes.extend((!request.is_read()).then_some(self.next));
         let deadline = io.now + limits::CALL_DEADLINE;
         self.pending.insert(self.next, Call { id, actor, request, deadline, sent: false, barrier: None });
         self.timers.set(self.next, io.now);
@@ -68,6 +79,7 @@ impl Calls {
 
     fn finish(&mut self, io: &mut Io, seq: u64, reply: Result<Reply, Error>) {
         self.timers.cancel(&seq);
+        self.writes.remove(&seq);
         if let Some(call) = self.pending.remove(&seq) {
             io.reply(call.id, reply);
         }
@@ -114,8 +126,8 @@ impl Controller {
     }
 
     fn attend(&mut self, io: &mut Io, seq: u64) {
-        let Calls { boot, pending, timers, route, routed_since, .. } = &mut self.calls;
-        let floor = pending.keys().next().copied().unwrap_or(seq);
+        let Calls { boot, pending, writes, timers, route, routed_since, .. } = &mut self.calls;
+        let floor = writes.first().copied().unwrap_or(seq);
         let (call, caller) = (
             pending.get_mut(&seq).expect("it has a timer"),
             Caller { node: io.me, call: CallKey { boot: *boot, seq, floor } },

@@ -93,8 +93,11 @@ impl Candidates {
     }
 }
 
-/// The only hosts that its secrets and its volumes leave to it, unless they leave all.
+/// The only hosts that its package, its secrets and its volumes leave to it, unless they leave all.
 fn entitled(ledger: &Ledger, workload: &Name, template: &Template) -> Option<BTreeSet<NodeId>> {
+    if ledger.check_package(template).is_err() {
+        return Some(BTreeSet::new());
+    }
     let by_secrets = ledger.entitled_hosts(workload, template);
     let mut hosts = match ledger.volumes_home(workload, template) {
         _ if template.volumes.is_empty() => return by_secrets,
@@ -117,6 +120,8 @@ fn sync(engine: &mut Engine, ledger: &Ledger, fleet: &Fleet, node: NodeId) {
     let open =
         row.admits(Tier::Paired) && fleet.contacts.get(&node).is_some_and(|contact| contact.is_working());
     let listing = Listing { name: row.name.clone(), tier: row.tier, facts, labels: row.labels.clone(), open };
-    let remains = |fence| ledger.instances.get(&fence).is_some_and(|row| !row.is_ended());
+    let remains = |fence| {
+        ledger.instances.get(&fence).is_some_and(|row| !row.is_ended()) || ledger.claims.contains_key(&fence)
+    };
     engine.set_host(node, listing, ledger.usage(node), remains);
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::leader::Leader;
 use crate::base::Instant;
 use crate::io::Io;
-use crate::ledger::{Ledger, Phase};
+use crate::ledger::Ledger;
 use crate::model::Fence;
 use crate::wire::{Desired, ToHost};
 
@@ -95,7 +95,10 @@ impl Leader {
             };
             let fences: Vec<Fence> = match base {
                 Some(_) => changed.into_iter().collect(),
-                None => ledger.instances_on(host).map(|(fence, _)| fence).collect(),
+                None => {
+                    let claims = ledger.claims_on(host).map(|(fence, _)| fence);
+                    ledger.instances_on(host).map(|(fence, _)| fence).chain(claims).collect()
+                }
             };
             let mut desired = Desired {
                 host,
@@ -109,11 +112,11 @@ impl Leader {
                 volumes: ledger.volumes_on(host).map(|(name, row)| row.duty(name, host)).collect(),
             };
             for fence in fences {
-                match ledger.instances.get(&fence) {
-                    Some(row) if row.phase == Phase::Active => {
-                        desired.run.push(ledger.assignment(fence, row))
+                match ledger.held_by(host, fence) {
+                    Some(assignment) => desired.run.push(assignment),
+                    None if ledger.instances.contains_key(&fence) || ledger.claims.contains_key(&fence) => {
+                        desired.keep.push(fence)
                     }
-                    Some(_) => desired.keep.push(fence),
                     None => desired.forget.push(fence),
                 }
             }

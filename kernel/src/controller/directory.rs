@@ -9,9 +9,9 @@ use crate::access::Credential;
 use crate::api::{Endpoint, Health};
 use crate::base::{Addr, Error, ErrorCode, Name, NodeId, Sealed};
 use crate::io::Io;
-use crate::ledger::{Ledger, NodeKind, Phase};
+use crate::ledger::{Ledger, Phase};
 use crate::limits;
-use crate::model::{Fence, Notice, Ports, Tier, Topic};
+use crate::model::{Assignment, Fence, Notice, Ports, Tier, Topic};
 use crate::wire::{Activity, Route, Routes, ToHost};
 
 type Key = (Topic, Fence);
@@ -116,10 +116,10 @@ impl Leader {
     fn share_of(&self, io: &Io, ledger: &Ledger, host: NodeId) -> (Share, BTreeMap<Key, Route>) {
         let (mut share, mut routes) = (Share::default(), BTreeMap::new());
         let row = ledger.nodes.get(&host).filter(|row| row.tier > Tier::Discovered);
-        let (Some(row), Some(contact)) = (row, self.fleet.contacts.get(&host)) else {
+        let (Some(_), Some(contact)) = (row, self.fleet.contacts.get(&host)) else {
             return (share, routes);
         };
-        let machine = if let NodeKind::Seed { owner, .. } = row.kind { owner } else { host };
+        let machine = ledger.machine_of(host);
         let mut addrs = None;
 
         for (fence, instance) in ledger.instances_on(host).filter(|(_, instance)| !instance.is_ended()) {
@@ -162,6 +162,25 @@ impl Leader {
                 _ => notice(Vec::new(), Ports::new()),
             };
             routes.insert((Topic::Instances(workload.clone()), fence), route);
+        }
+        // A job calls, and serves nobody.
+        for (fence, claim) in ledger.claims_on(host).filter(|(_, claim)| claim.stopping.is_none()) {
+            let Assignment { workload, template, .. } = &claim.assignment;
+            let notice = || Notice {
+                workload: workload.clone(),
+                replica: 0,
+                host,
+                machine,
+                addrs: Vec::new(),
+                ports: Ports::new(),
+            };
+            routes.extend(template.calls().map(|topic| ((topic, fence), Route::Listed(notice()))));
+            share.interests.extend(
+                template
+                    .connects_to
+                    .iter()
+                    .map(|target| Interest::Topic(Topic::Instances(target.workload.clone()))),
+            );
         }
         share.keys = routes.keys().cloned().collect();
         (share, routes)

@@ -97,7 +97,7 @@ impl Turn<'_> {
             } else if !self.may_go_on() {
                 break;
             }
-            let cached = self.ledger.caches(&spec.name, replica);
+            let cached = self.leader.fleet.warm_for(&spec.template, self.ledger.caches(&spec.name, replica));
             let ask = Ask { cached: &cached, ..self.ask(replica, only) };
             let choice = self.choose(&ask);
             if explained && (forecast.explanation.is_none() || (choice.is_none() && forecast.waiting == 0)) {
@@ -120,7 +120,7 @@ impl Turn<'_> {
     fn explain(&mut self, replica: u32, only: Option<NodeId>, priority: Priority) -> Explanation {
         let (leader, ledger, ask) = (self.leader, self.ledger, self.ask(replica, only));
         let (cached, progress) = (
-            ledger.caches(ask.workload, replica),
+            leader.fleet.warm_for(ask.template, ledger.caches(ask.workload, replica)),
             leader.reconciler.workloads.get(ask.workload).map(|p| &**p),
         );
         let ask = Ask { cached: &cached, ..ask };
@@ -188,8 +188,10 @@ impl Turn<'_> {
         let best = hosts
             .filter_map(|node| seeker.offer(self.engine, node))
             .min_by_key(|offer| (offer.cost, offer.node))?;
-        let name =
-            |fence| format!("{}/{}", ledger.instances[fence].workload, ledger.instances[fence].replica);
+        let name = |fence| match ledger.instances.get(fence) {
+            Some(row) => format!("{}/{}", row.workload, row.replica),
+            None => format!("job {}", ledger.claims[fence].job),
+        };
         let victims: Vec<_> = best.victims.iter().map(name).collect();
         (!victims.is_empty())
             .then(|| format!("it would preempt {} on {}", victims.join(", "), ledger.name_of(best.node)))

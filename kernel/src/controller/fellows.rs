@@ -80,6 +80,7 @@ impl Controller {
             stalled: self.stalled.is_some() || io.journal.is_failing(),
             addr: io.addr.clone(),
             seeds: self.seeds.clone(),
+            lacking: self.stock.lacking(),
         })
     }
 
@@ -123,6 +124,7 @@ impl Controller {
             ToFellow::Events(events) => io.effects.extend(events.into_iter().map(Effect::Event)),
             ToFellow::Fetch if self.ledger.is_founded() => self.lend(io, from),
             ToFellow::NextPage { snapshot, number } => self.on_next_page(io, from, snapshot, number),
+            ToFellow::Holding(held) => self.on_holding(io, from, &held),
             ToFellow::Page(page) => self.on_page(io, from, page),
             ToFellow::Got { parcel, offset } => {
                 let pieces = self.fellows.parcels.on_got(io.now, from, parcel, offset);

@@ -5,14 +5,23 @@ use std::time::Duration;
 
 use super::delivery::Delivery;
 use crate::api::{Health, Status};
-use crate::base::{Addr, Error, Instant, NodeId, Signed, Site, Timers};
+use crate::base::{Addr, Digest, Error, Instant, NodeId, Signed, Site, Timers};
 use crate::ledger::{Command, Ledger, NodeCommand, Phase};
 use crate::limits;
-use crate::model::{Facts, Fence, MoveAfter, Parting, Presence, Standing, Topic, Version, Vitals, VolumeId};
+use crate::model::{
+    Facts, Fence, MoveAfter, Parting, Presence, Standing, Template, Topic, Version, Vitals, VolumeId,
+};
 use crate::wire::{Observed, Session};
 
 /// While most hosts are silent, the work of one of them is moved this often.
 const BRAKE: Duration = Duration::from_secs(5);
+
+/// How long a host that has to dial in may take to notice that a leader is back.
+pub(super) const REDIAL: Duration = Duration::from_secs(3);
+/// The longest that a new leader waits for a host before it preempts.
+const ROLL_CALL: Duration = Duration::from_secs(10);
+/// Hosts that are preferred for having a package.
+const WARM: usize = 8;
 
 pub(super) struct Fleet {
     pub contacts: BTreeMap<NodeId, Contact>,
@@ -35,6 +44,8 @@ pub(super) struct Fleet {
     /// Hosts that hold work, are not healthy, and have not been given up on.
     silent: BTreeSet<NodeId>,
     next_move: Option<Instant>,
+    /// The hosts that say that they have each package.
+    warm: BTreeSet<(Digest, NodeId)>,
 }
 
 pub(super) struct Contact {
@@ -89,6 +100,7 @@ pub(super) struct Seen {
     /// Each with the fence of its duty.
     pub volumes: BTreeMap<VolumeId, (u64, Standing)>,
     pub parting: Option<Signed<Parting>>,
+    pub packages: Vec<Digest>,
 }
 
 /// What a host's active instances ask of the leader.
@@ -128,6 +140,7 @@ impl Fleet {
             healthy: 0,
             silent: BTreeSet::new(),
             next_move: None,
+            warm: BTreeSet::new(),
         }
     }
 
@@ -150,6 +163,7 @@ impl Fleet {
             for (fence, _) in ledger.instances_on(node) {
                 self.on_instance(now, ledger, fence, node);
             }
+            self.restock.insert(node);
             self.restock(ledger);
         }
         self.contacts.get_mut(&node).expect("it was just made")
@@ -175,6 +189,11 @@ impl Fleet {
         } else {
             self.watches.remove(&fence);
         }
+        self.on_assignment(fence, node);
+    }
+
+    /// An instance or a claim of the host's has changed.
+    pub fn on_assignment(&mut self, fence: Fence, node: NodeId) {
         if let Some(live) = self.live(node) {
             live.delivery.changed(fence);
             self.undelivered.insert(node);
@@ -198,6 +217,8 @@ impl Fleet {
                 duties.interval = duties.interval.min(row.lease.map_or(Duration::MAX, |lease| lease / 5));
                 (duties.any, duties.leases) = (true, duties.leases || row.lease.is_some());
             }
+            duties.interval =
+                ledger.claims_on(node).map(|(_, claim)| claim.lease / 5).fold(duties.interval, Duration::min);
             if let Some(contact) = self.contacts.get_mut(&node) {
                 contact.duties = duties;
                 let health = contact.health;
@@ -237,6 +258,32 @@ impl Fleet {
         Ok(())
     }
 
+    /// Whether a host that has yet to report to this leader may have room, or victims that are already stopping.
+    pub fn awaits_hosts(&self, now: Instant, ledger: &Ledger) -> bool {
+        let expected = |(node, contact): (&NodeId, &Contact)| {
+            contact.seen.is_none()
+                && contact.health != Health::Offline
+                && ledger.nodes.get(node).is_some_and(|row| row.facts.is_some())
+        };
+        now < self.listening_since + ROLL_CALL && self.contacts.iter().any(expected)
+    }
+
+    pub fn set_warm(&mut self, node: NodeId, before: &[Digest], now: &[Digest]) {
+        if before != now {
+            before.iter().for_each(|id| _ = self.warm.remove(&(*id, node)));
+            self.warm.extend(now.iter().map(|id| (*id, node)));
+        }
+    }
+
+    /// The hosts that have a replica's `caches`, and after them a few that have its package.
+    pub fn warm_for(&self, template: &Template, mut caches: Vec<NodeId>) -> Vec<NodeId> {
+        if let Some(id) = template.package.as_ref().map(|package| package.head.id()) {
+            let hosts = self.warm.range((id, NodeId::LEAST)..).take_while(|(other, _)| *other == id);
+            caches.extend(hosts.map(|(_, node)| *node).take(WARM));
+        }
+        caches
+    }
+
     /// Commands that bring the rows up to date with what their nodes have said.
     pub fn unrecorded(&mut self, ledger: &Ledger, me: NodeId) -> Vec<Command> {
         let mut commands = Vec::new();
@@ -252,7 +299,7 @@ impl Fleet {
                 commands.push(Command::Node(NodeCommand::Arrive { node, site, vouched: node == me }));
             }
             if let Some(facts) = contact.facts.as_ref().filter(|facts| row.facts.as_deref() != Some(facts)) {
-                commands.push(Command::Node(NodeCommand::Describe { node, facts: facts.clone() }));
+                commands.push(Command::Node(NodeCommand::Describe { node, facts: Box::new(facts.clone()) }));
             }
             if let Some(presence) = contact.presence.filter(|presence| *presence != row.presence) {
                 commands.push(Command::Node(NodeCommand::SetPresence { node, presence }));

@@ -5,16 +5,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::candidates::Candidates;
+use super::claims::Claims;
 use super::cutovers::Inquiry;
 use super::directory::Directory;
 use super::fleet::Fleet;
 use super::probes::Probes;
 use super::proposals::{Origin, Proposals};
+use super::queue::Desk;
 use super::quorum::Quorum;
 use super::reconcile::Reconciler;
 use super::refusals::Refusals;
 use super::requests::LogReads;
 use super::seating::{self, Seating};
+use super::staging::Staging;
 use super::syncs::Syncs;
 use crate::api::{Event, Reply};
 use crate::base::{Error, Identity, Instant, Name, NodeId};
@@ -40,6 +43,11 @@ pub(super) struct Leader {
     pub syncs: Syncs,
     pub quorum: Quorum,
     pub seating: Seating,
+    pub claims: Claims,
+    pub desk: Desk,
+    pub staging: Staging,
+    /// The blobs that this controller has yet to fetch.
+    pub lacking: u64,
     /// The calls that it has taken and not answered, so that one which is sent again is not taken twice.
     pub serving: BTreeSet<(u64, u64)>,
     /// Why the log can commit nothing.
@@ -83,6 +91,10 @@ impl Leader {
             syncs: Syncs::default(),
             quorum: Quorum::default(),
             seating: Seating::default(),
+            claims: Claims::default(),
+            desk: Desk::new(io, ledger),
+            staging: Staging::default(),
+            lacking: 0,
             serving: BTreeSet::new(),
             stalled: None,
             cannot_rotate: false,
@@ -104,6 +116,11 @@ impl Leader {
         for name in ledger.workloads.keys() {
             leader.reconciler.on_workload(ledger, &mut leader.candidates, name);
         }
+        ledger
+            .claims
+            .iter()
+            .for_each(|(fence, claim)| leader.claims.on_claim(io.now, ledger, *fence, claim.node));
+        ledger.live_kinds().for_each(|(kind, _)| leader.reconciler.lines.touch(kind));
         leader.probe_listed(io, ledger);
         leader.flush_directory(io, ledger);
         leader
@@ -131,6 +148,18 @@ impl Leader {
                     self.volume_hosts.insert(node);
                     self.reconciler.on_opening(node);
                 }
+                Change::Job(id, kind) => {
+                    self.reconciler.lines.touch(kind);
+                    self.on_job(io, ledger, id);
+                }
+                Change::Claim { fence, node } => {
+                    self.claims.on_claim(io.now, ledger, fence, node);
+                    self.fleet.on_assignment(fence, node);
+                    self.candidates.touch(node);
+                    self.directory.dirty.insert(node);
+                    self.reconciler.on_claim(node, ledger.current_claim(fence).is_some());
+                }
+                Change::Blob(blob) => self.on_blob(ledger, blob),
                 Change::Timing => {
                     self.fleet.changed_rows.extend(ledger.nodes.keys());
                     self.fleet.reconsider(ledger.nodes.keys().copied());
@@ -175,6 +204,7 @@ impl Leader {
         self.flush_probes(io, ledger);
         self.flush_syncs(io, ledger);
         self.log_reads.expire(io, ledger);
+        self.flush_waiters(io, ledger);
         self.quorum.flush(io, self.term);
         self.flush_seating(io, ledger);
         // Routes go first, so that an instance can reach its targets as soon as it starts.
@@ -190,11 +220,15 @@ impl Leader {
     }
 
     pub fn plan(&mut self, io: &mut Io, ledger: &Ledger) -> Vec<Command> {
-        let mut plan = self.fleet.unrecorded(ledger, io.me);
+        let mut plan = Vec::new();
         if !self.awaits_surveys(io, ledger) {
-            // Placements are judged against the rows as they are now, so they precede changes to them.
-            plan.splice(0..0, self.reconciler.plan(io.now, ledger, &mut self.fleet, &mut self.candidates));
+            let gone = self.plan_claims(io, ledger, &mut plan);
+            plan.extend(self.reconciler.plan(io.now, ledger, &mut self.fleet, &mut self.candidates, &gone));
         }
+        // Placements are judged against the rows as they are now, so they precede changes to them.
+        plan.extend(self.fleet.unrecorded(ledger, io.me));
+        self.plan_blobs(io, ledger, &mut plan);
+        self.plan_queue(io, ledger, &mut plan);
         plan.extend(self.plan_volumes(io, ledger));
         plan.extend(self.plan_cutovers(io, ledger));
         plan.extend(self.plan_retirements(io, ledger));
@@ -210,6 +244,7 @@ impl Leader {
 
     pub fn resign(mut self, io: &mut Io) {
         self.syncs.abandon(io);
+        self.desk.abandon(io);
         self.log_reads.abandon(io);
         self.seating.abandon(io);
         self.quorum.abandon(io);
@@ -218,7 +253,8 @@ impl Leader {
     }
 
     pub fn deadline(&self, ledger: &Ledger) -> Option<Instant> {
-        let planning = self.reconciler.deadline().filter(|_| {
+        let planning = [self.reconciler.deadline(), self.claims.deadline(), self.desk.deadline()];
+        let planning = planning.into_iter().flatten().min().filter(|_| {
             self.proposals.is_idle() && self.stalled.is_none() && ledger.cluster.recovering.is_none()
         });
         // Everything else, and planning during a recovery, is timed by the pulse.
@@ -239,6 +275,9 @@ impl Leader {
             + self.fleet.footprint()
             + self.directory.len()
             + self.probes.len()
+            + self.claims.len()
+            + self.desk.len()
+            + self.staging.len()
             + self.reconciler.footprint()
     }
 }

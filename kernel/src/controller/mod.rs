@@ -7,18 +7,21 @@ mod admission;
 mod backups;
 mod calls;
 mod candidates;
+mod claims;
 mod cutovers;
 mod delivery;
 mod directory;
 mod explain;
 mod fellows;
 mod fleet;
+mod job_views;
 mod joins;
 mod leader;
 mod objections;
 mod parcels;
 mod probes;
 mod proposals;
+mod queue;
 mod quorum;
 mod rebalance;
 mod reconcile;
@@ -30,6 +33,8 @@ mod seating;
 mod secrets;
 mod sessions;
 mod sites;
+mod staging;
+mod stock;
 mod syncs;
 mod transfers;
 mod trial;
@@ -42,6 +47,7 @@ use self::backups::Backups;
 use self::calls::Calls;
 use self::fellows::Fellows;
 use self::leader::Leader;
+use self::stock::Stock;
 use self::transfers::Transfers;
 use crate::api::Event;
 use crate::base::codec::{self, Kind};
@@ -49,7 +55,7 @@ use crate::base::{Addr, ClusterId, Entropy, Error, ErrorCode, Identity, Instant,
 use crate::io::Io;
 use crate::journal::Ticket;
 use crate::ledger::{Body, Change, Entry, FirstKeys, Founding, Ledger};
-use crate::model::{Tier, Version};
+use crate::model::{Blob, Tier, Version};
 use crate::placement::Hooks;
 use crate::port::{Effect, LogCommand, LogEvent, Members};
 use crate::wire::{Heartbeat, Message, ToController, ToFellow, ToHost};
@@ -73,6 +79,8 @@ pub struct ControllerConfig {
     /// A snapshot or a backup is made in pages of this size.
     pub page_bytes: usize,
     pub hooks: Hooks,
+    /// Those that the store has at this start.
+    pub blobs: Vec<Blob>,
 }
 
 #[derive(Clone, Debug)]
@@ -112,6 +120,7 @@ pub(crate) struct Controller {
     fellows: Fellows,
     transfers: Transfers,
     backups: Backups,
+    stock: Stock,
     /// One that joins has no log until it has stored a ledger for the log to go on from.
     log_is_open: bool,
     /// What the log last said, for a reign that begins later.
@@ -139,7 +148,7 @@ impl Controller {
     pub fn new(
         io: &mut Io,
         identity: Identity,
-        config: ControllerConfig,
+        mut config: ControllerConfig,
         seeds: Vec<(NodeId, Name, Tier)>,
         ledger: Ledger,
     ) -> Self {
@@ -149,6 +158,7 @@ impl Controller {
             transfers.want(io.now);
         }
         Self {
+            stock: Stock::new(io, &ledger, std::mem::take(&mut config.blobs)),
             identity,
             config,
             seeds,
@@ -236,12 +246,13 @@ impl Controller {
     fn on_committed(&mut self, io: &mut Io, index: u64, entry: Entry) {
         let outcome = self.ledger.apply(index, entry);
         self.on_ledger_changed(io);
-        io.reviews.extend(
-            outcome
-                .changes
-                .iter()
-                .filter_map(|change| if let Change::Node(node) = change { Some(*node) } else { None }),
-        );
+        for change in &outcome.changes {
+            match change {
+                Change::Node(node) => _ = io.reviews.insert(*node),
+                Change::Blob(blob) => self.stock.review(io, &self.ledger, *blob),
+                _ => {}
+            }
+        }
         for event in &outcome.events {
             if let Event::Tier(change) = event
                 && change.to == Tier::Discovered
@@ -327,6 +338,7 @@ impl Controller {
 
     pub fn flush(&mut self, io: &mut Io) {
         self.flush_fellows(io);
+        self.flush_stock(io);
         self.expire_backups(io.now);
         if let Role::Leading(leader) = &self.role
             && leader.proposals.is_overdue(io.now)
@@ -393,6 +405,7 @@ impl Controller {
         let error =
             ErrorCode::NotController.with("this node has been removed from the controllers; ask one of them");
         self.calls.fail_all(io, &error);
+        self.stock.clear(io);
         io.allegiance.inherit(&mut io.journal, &self.ledger.rosters);
         io.journal.replace_ledger(Default::default());
     }
@@ -416,6 +429,7 @@ impl Controller {
             role,
             self.store_at,
             self.calls.deadline(),
+            self.stock.deadline(),
             io.relayed.as_ref().filter(|events| !events.is_empty()).map(|_| self.fellows.relay_at),
             (self.roster(io).seats.len() > 1).then_some(self.fellows.ping_at),
         ]
@@ -428,6 +442,7 @@ impl Controller {
         self.calls.len()
             + self.fellows.parcels.len()
             + self.transfers.len()
+            + self.stock.len()
             + if let Role::Leading(leader) = &self.role { leader.footprint() } else { 0 }
     }
 }

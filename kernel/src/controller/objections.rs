@@ -135,6 +135,7 @@ impl<'a> Objections<'a> {
             .ledger
             .secret_lacking(workload, template)
             .or_else(|| self.ledger.volumes_home(workload, template).err())
+            .or_else(|| self.ledger.check_package(template).err().map(|error| error.to_string()))
         {
             return why;
         }
@@ -180,6 +181,7 @@ impl<'a> Objections<'a> {
             }
             Objection::Unsuited(Unsuited::Runtime) => format!("without the runtime `{}`", template.runtime),
             Objection::Unsuited(Unsuited::Rule(at)) => format!("not matching `{}`", placement.require[*at]),
+            Objection::Unsuited(Unsuited::Barred(why)) => why.to_string(),
             Objection::Reserved => format!("kept for other work by the label `{}`", Placement::RESERVED),
             Objection::Unentitled => match (template.secrets.is_empty(), template.volumes.is_empty()) {
                 (_, true) => "not allowed one of its secrets".into(),

@@ -6,7 +6,7 @@ use super::leader::Leader;
 use super::proposals::{self, Origin, Scope};
 use super::syncs;
 use crate::access::Credential;
-use crate::api::{Applied, Reply, Request, SyncReport};
+use crate::api::{Applied, BlobRequest, Reply, Request, SyncReport};
 use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, NodeId, clip};
 use crate::io::Io;
 use crate::ledger::{
@@ -14,7 +14,7 @@ use crate::ledger::{
     TrustCommand, WorkloadCommand,
 };
 use crate::limits;
-use crate::model::{Facts, Fence, PeerList, Replicas, Roster, Selector, Spec};
+use crate::model::{Facts, Fence, JobId, PeerList, Replicas, Roster, Selector, Spec};
 use crate::port::LogChunk;
 use crate::wire::{Ping, ToHost};
 
@@ -23,11 +23,18 @@ const AUDIT_PAGE: usize = 4096;
 
 pub(super) enum Handling {
     Answer(Reply),
+    /// An answer that no later leader could give differently, and so needs no quorum.
+    Final(Reply),
+    Await(JobId),
     Propose(Command),
     Sync(TrustCommand, Scope),
     Invite(NodeId, Roster),
     Unseat(NodeId),
-    AskHost { host: NodeId, fence: Fence, offset: u64 },
+    AskHost {
+        host: NodeId,
+        fence: Fence,
+        offset: u64,
+    },
 }
 
 impl Leader {
@@ -41,6 +48,9 @@ impl Leader {
             Some(why) if !request.is_read() => Some(proposals::refused(why)),
             _ => None,
         };
+        if let Request::Blob(BlobRequest::Stock(blobs)) = &request {
+            self.staging.spare(blobs);
+        }
         let mut entropy = Entropy::new(&io.entropy.bytes());
         let handling = refusal.map_or_else(|| self.handling(io, ledger, caller, request, &mut entropy), Err);
         match (handling, ledger.receipt(caller.call)) {
@@ -48,6 +58,8 @@ impl Leader {
             (handling, Some(result)) if !matches!(handling, Ok(Handling::Sync(..))) => {
                 io.answer(caller, result.clone())
             }
+            (Ok(Handling::Final(reply)), _) => io.answer(caller, Ok(reply)),
+            (Ok(Handling::Await(job)), _) => self.desk.park(io.now, job, caller),
             (Ok(Handling::Answer(reply)), _) if stale => io.answer(caller, Ok(reply)),
             (Ok(Handling::Answer(reply)), _) => self.quorum.answer(caller, Ok(reply)),
             (Err(error), _) => self.quorum.answer(caller, Err(error)),
@@ -82,7 +94,9 @@ impl Leader {
         heard.iter().for_each(|(id, (at, ping))| onlooker.seating.hear(*id, *at, ping));
         match onlooker.handling(io, ledger, caller, request, &mut Entropy::new(&[0; 32]))? {
             // It would have been made without randomness.
-            Handling::Answer(reply) if !matches!(reply, Reply::Token(_)) => Ok(reply),
+            Handling::Answer(reply) | Handling::Final(reply) if !matches!(reply, Reply::Token(_)) => {
+                Ok(reply)
+            }
             _ => Err(ErrorCode::NoQuorum.with("only a leader can answer that")),
         }
     }
@@ -137,6 +151,9 @@ impl Leader {
             Request::Secret(request) => self.secret_call(ledger, request, entropy)?,
             Request::Volume(request) => self.volume_call(ledger, request)?,
             Request::Cutover(request) => self.cutover_call(ledger, request)?,
+            Request::Job(request) => self.job_call(ledger, request)?,
+            Request::Blob(request) => self.blob_call(ledger, request)?,
+            Request::Package(request) => self.package_call(ledger, request),
             Request::Retire { node, lost, if_generation, deadline } => {
                 self.retire(ledger, &node, lost, if_generation, deadline)?
             }
@@ -216,13 +233,7 @@ impl Leader {
             }
             Request::Logs { fence, offset } => {
                 let gone = || ErrorCode::NotFound.with(format!("there is no instance {fence}"));
-                let host = ledger.instances.get(&fence).ok_or_else(gone)?.node;
-                if !self.fleet.contacts[&host].is_heard() {
-                    return Err(
-                        ErrorCode::Unreachable.with(format!("{} is out of reach", ledger.name_of(host)))
-                    );
-                }
-                Handling::AskHost { host, fence, offset }
+                self.ask_host(ledger, ledger.instances.get(&fence).ok_or_else(gone)?.node, fence, offset)?
             }
             Request::Audit { after, limit } => {
                 Answer(Reply::Audit(ledger.audit_records(after, limit.min(AUDIT_PAGE))))
@@ -239,7 +250,8 @@ impl Leader {
             },
             Request::RemoveController { node } => {
                 let node = self.find_node(ledger, &node)?;
-                ledger.may_unseat(node).map(|()| Handling::Unseat(node))?
+                ledger.may_unseat(node)?;
+                self.check_stock(io, ledger, node).map(|()| Handling::Unseat(node))?
             }
             Request::Backup { .. } => Answer(Reply::Reached(ledger.cluster.version)),
             Request::Stale(request) if request.is_read() => {
@@ -249,6 +261,20 @@ impl Leader {
                 return Err(ErrorCode::Invalid.with("only a read can be asked for as stale"));
             }
         })
+    }
+
+    /// For the logs of an instance or a claim.
+    pub fn ask_host(
+        &self,
+        ledger: &Ledger,
+        host: NodeId,
+        fence: Fence,
+        offset: u64,
+    ) -> Result<Handling, Error> {
+        match self.fleet.contacts.get(&host).is_some_and(|contact| contact.is_heard()) {
+            true => Ok(Handling::AskHost { host, fence, offset }),
+            false => Err(ErrorCode::Unreachable.with(format!("{} is out of reach", ledger.name_of(host)))),
+        }
     }
 
     /// A name, an id, or an unambiguous part of an id.

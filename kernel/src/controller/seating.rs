@@ -78,6 +78,28 @@ impl Seating {
 }
 
 impl Leader {
+    /// A controller that is alive stays until a majority of the others has as many of the blobs as it has.
+    pub fn check_stock(&self, io: &Io, ledger: &Ledger, node: NodeId) -> Result<(), Error> {
+        let lacking = |node| {
+            if node == io.me {
+                Some(self.lacking)
+            } else {
+                self.seating.recent(io, node).map(|ping| ping.lacking)
+            }
+        };
+        let Some(own) = lacking(node) else { return Ok(()) };
+        let others: Vec<_> = ledger.cluster.roster.seats.keys().filter(|other| **other != node).collect();
+        let behind =
+            others.iter().filter(|other| lacking(***other).is_some_and(|theirs| theirs > own)).count();
+        if behind * 2 >= others.len() {
+            return Err(ErrorCode::Busy.with(format!(
+                "the other controllers are still copying packages and job data from {}; try again",
+                ledger.name_of(node)
+            )));
+        }
+        Ok(())
+    }
+
     /// The roster that would add `node`.
     pub fn offer_seat(&self, ledger: &Ledger, node: NodeId) -> Result<Roster, Error> {
         ledger.may_seat(node)?;

@@ -8,7 +8,7 @@ use super::requests::Handling::{self, Answer, Propose};
 use crate::api::{NewSecret, Reply, SecretRequest};
 use crate::base::{DataKey, Entropy, Error, ErrorCode, NodeId, units};
 use crate::io::Io;
-use crate::ledger::{self, Command, Ledger, Phase, RotationCommand, SecretCommand, SecretWrite};
+use crate::ledger::{self, Command, Ledger, RotationCommand, SecretCommand, SecretWrite};
 use crate::limits;
 use crate::model::{Fence, SealedSecrets, SecretName, Secrets, Template};
 use crate::wire::{Session, ToHost};
@@ -82,7 +82,7 @@ impl Leader {
         self.quorum.request_secrets(host, session, fences);
     }
 
-    /// A quorum has confirmed this leader since the host asked, so the ledger has every demotion before that.
+    /// A quorum has confirmed this leader since the host asked, so the ledger has every demotion and expiry before that.
     pub fn give_secrets(
         &mut self,
         io: &mut Io,
@@ -98,11 +98,12 @@ impl Leader {
         };
         let (mut grants, mut bytes, mut key) = (Vec::new(), 0, None);
         for fence in fences {
-            let held =
-                ledger.instances.get(&fence).filter(|row| row.node == host && row.phase == Phase::Active);
-            let Some(row) = held.filter(|_| bytes < limits::SECRET_BATCH_BYTES) else { continue };
-            let template = ledger.template_of(row);
-            let secrets = match ledger.secret_withheld(&row.workload, template, host) {
+            let Some(held) = ledger.held_by(host, fence).filter(|_| bytes < limits::SECRET_BATCH_BYTES)
+            else {
+                continue;
+            };
+            let template = &held.template;
+            let secrets = match ledger.secret_withheld(&held.workload, template, host) {
                 Some(why) => Err(why),
                 None => {
                     let key = key.get_or_insert_with(|| ledger.data_key(&self.identity).ok());

@@ -12,7 +12,7 @@ use crate::base::{Addr, Error, ErrorCode, NodeId, Signed};
 use crate::io::Io;
 use crate::ledger::{Hold, Ledger, NodeKind};
 use crate::limits;
-use crate::model::{MoveAfter, Presence, Tier};
+use crate::model::{Harvest, MoveAfter, Presence, Tier};
 use crate::wire::{Ack, Activity, Description, Heartbeat, Report, ToController, ToHost};
 
 /// When a node is offline in a cluster whose `move_after` is `never`.
@@ -182,11 +182,19 @@ impl Leader {
         let contact = self.fleet.contacts.get_mut(&from).expect("it has a session");
         let before = contact.seen.take();
         let mut instances = BTreeMap::new();
-        // A host is believed about its own instances only.
+        // A host is believed about its own instances and claims only.
         for (fence, mut observed) in report.instances {
-            if ledger.instances.get(&fence).is_some_and(|row| row.node == from)
+            let claim = ledger.claims.get(&fence).filter(|claim| claim.node == from);
+            let own = claim.is_some() || ledger.instances.get(&fence).is_some_and(|row| row.node == from);
+            if own
                 && observed.ports.len() <= limits::ITEMS
+                && observed.harvest.as_deref_mut().is_none_or(Harvest::sanitize)
             {
+                observed.harvest.take_if(|_| claim.is_none());
+                claim
+                    .zip(observed.harvest.as_ref())
+                    .into_iter()
+                    .for_each(|(claim, harvest)| self.claims.on_result(io.now, claim, harvest));
                 observed.last_exit.iter_mut().for_each(|exit| exit.sanitize());
                 match &mut observed.activity {
                     Activity::Over(outcome) => outcome.sanitize(),
@@ -208,13 +216,18 @@ impl Leader {
             .map(|(id, fence, standing)| (id, (fence, standing)))
             .collect();
         self.volume_hosts.extend(ledger.volumes_on(from).next().map(|_| from));
+        self.claims.due.extend(ledger.claims_on(from).next().map(|_| from));
+        let mut packages = report.packages;
+        packages.truncate(if ledger.nodes.contains_key(&from) { limits::PACKAGE_ITEMS } else { 0 });
         contact.seen = Some(Seen {
+            packages: packages.clone(),
             stored: report.stored,
             store_failing: report.store_failing,
             instances,
             volumes,
             parting: report.parting,
         });
+        self.fleet.set_warm(from, before.as_ref().map_or(&[], |seen| &seen.packages), &packages);
         if before.as_ref().is_none_or(|seen| seen.store_failing != report.store_failing) {
             self.on_standing(ledger, from);
         }

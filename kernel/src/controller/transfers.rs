@@ -146,6 +146,7 @@ impl Controller {
         // Their snapshots go with the old ledger.
         (self.transfers, self.backups) = Default::default();
         self.ledger = fetch.ledger.finish_loading();
+        self.stock.review_all(io, &self.ledger);
         io.journal.replace_ledger(fetch.rows);
         self.on_ledger_changed(io);
         self.store_ledger(io);

@@ -10,7 +10,7 @@ use crate::api::{
 };
 use crate::base::{Addr, Error, ErrorCode, Name, NodeId};
 use crate::io::Io;
-use crate::ledger::{Goal, InstanceRow, Ledger, NodeKind, Phase, WorkloadRow};
+use crate::ledger::{ClaimRow, Goal, InstanceRow, Ledger, NodeKind, Phase, WorkloadRow};
 use crate::limits;
 use crate::model::{Fence, Gpu, Outcome, Profile, Replicas, Tier};
 use crate::wire::Activity;
@@ -65,6 +65,15 @@ impl Leader {
             };
             info.blockers =
                 ledger.instances_on(id).filter(|(_, row)| !row.is_ended()).take(20).map(blocker).collect();
+            let claim = |(fence, claim): (Fence, &ClaimRow)| {
+                let why = if claim.stopping.is_some() {
+                    "it is stopping"
+                } else {
+                    "it is left to finish, unless it is cancelled"
+                };
+                format!("job {} (fence {fence}): {why}", claim.job)
+            };
+            info.blockers.extend(ledger.claims_on(id).take(20).map(claim));
         }
         if info.status == Status::Retiring {
             info.blockers.extend(self.retirement_blockers(ledger, id));
@@ -163,7 +172,9 @@ impl Leader {
             runtimes: facts.into_iter().flat_map(|facts| &facts.runtimes).map(ToString::to_string).collect(),
             capacity: facts.map(|facts| (&facts.capacity).into()).unwrap_or_default(),
             reserved: (&usage.reserved).into(),
-            instances: usage.instances,
+            instances: usage.instances - usage.reserved.slots(),
+            jobs: usage.reserved.slots(),
+            concurrency: facts.map_or(0, |facts| facts.concurrency()),
             retirement: ledger.retirement_info(id, false),
             blockers: Vec::new(),
             vitals: contact.vitals.as_deref().map(Into::into),

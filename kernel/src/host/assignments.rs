@@ -6,7 +6,7 @@ use super::instance::{Instance, Want};
 use super::{Admission, Host};
 use crate::base::{NodeId, Signed};
 use crate::io::Io;
-use crate::model::{Assignment, Fence, Labels, Outcome, Profile, Refusal};
+use crate::model::{Assignment, Barred, Fence, Labels, Outcome, Profile, Refusal, Shortfall};
 use crate::wire::Desired;
 
 impl Host {
@@ -55,7 +55,11 @@ impl Host {
 
     /// The instances that it was told to run, and the assignments of those that are not over.
     pub(super) fn inventory(&self) -> (Vec<Fence>, Vec<Assignment>) {
-        let wanted = || self.instances.iter().filter(|(_, instance)| instance.stored.want == Want::Run);
+        let wanted = || {
+            self.instances
+                .iter()
+                .filter(|(_, instance)| instance.stored.want == Want::Run && !instance.stored.job)
+        };
         (
             wanted().map(|(fence, _)| *fence).collect(),
             wanted().filter_map(|(_, i)| i.assignment().cloned()).collect(),
@@ -76,7 +80,14 @@ impl Host {
         if let Some(instance) = self.instances.get_mut(&fence).filter(|instance| instance.stored.want < want)
         {
             instance.stored.want = want;
-            instance.save(io, self.id);
+            // Such a record is about to be deleted, in the same batch as the desired set.
+            if !(want == Want::Forget
+                && instance.stored.job
+                && !instance.stored.process
+                && instance.assignment().is_none())
+            {
+                instance.save(io, self.id);
+            }
             self.advance(io, fence);
         }
     }
@@ -84,6 +95,7 @@ impl Host {
     fn accept(&mut self, io: &mut Io, mut assignment: Assignment) {
         io.templates.share(&mut assignment.template);
         let fence = assignment.fence;
+        self.archive.remove(&fence);
         let refusal = self.refusal(&assignment);
         match &refusal {
             Some(refusal) => tracing::info!(workload = %assignment.workload, %fence, %refusal, "refused"),
@@ -104,6 +116,12 @@ impl Host {
             Some(Refusal::Runtime(template.runtime.clone()))
         } else if let Some(rule) = rules.find(|rule| !rule.holds(me)) {
             Some(Refusal::Rule(rule.to_string()))
+        } else if template.package.as_ref().is_some_and(|package| package.check().is_err()) {
+            Some(Refusal::Barred(Barred::Unsigned))
+        } else if let Some(why) = template.barred_from(&self.facts) {
+            Some(Refusal::Barred(why))
+        } else if !self.has_cache_room(assignment) {
+            Some(Refusal::Room(Shortfall::Cache))
         } else if let Some(shortfall) = self.usage.shortfall_of(&self.facts, assignment.reservation()) {
             Some(Refusal::Room(shortfall))
         } else {

@@ -1,14 +1,16 @@
-//! What a host knows about one instance.
+//! What a host knows about one instance, or one claim.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::checks::Checks;
+use super::claims::Stopwatch;
+use super::supplies::Supplies;
 use crate::base::{Instant, Name, NodeId};
 use crate::io::Io;
 use crate::journal::{Space, Ticket};
-use crate::model::{Assignment, Exit, Fence, Outcome, Ports, SealedSecrets};
+use crate::model::{Assignment, Exit, Fence, Harvest, Outcome, Ports, RuntimeKind, SealedSecrets};
 use crate::port::{LeaseEnd, RunId};
 use crate::wire::{Activity, Observed};
 
@@ -25,6 +27,11 @@ pub(super) struct Instance {
     pub accepted: Ticket,
     /// The write that must be durable before its end is reported, so that a crash cannot revive it.
     pub written: Ticket,
+    pub supplies: Supplies,
+    /// It may have an input, an output or a download to clear away.
+    pub has_files: bool,
+    pub released: bool,
+    pub stopwatch: Option<Box<Stopwatch>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -36,6 +43,23 @@ pub(super) struct Stored {
     pub restarts: u32,
     /// Kept for as long as it is assigned.
     pub secrets: Option<SealedSecrets>,
+    /// It is a claim.
+    pub job: bool,
+    pub process: bool,
+    pub harvest: Option<Box<Harvest>>,
+}
+
+impl Stored {
+    pub const ORPHAN: Self = Self {
+        workload: None,
+        life: Life::Orphaned,
+        want: Want::Keep,
+        restarts: 0,
+        secrets: None,
+        job: false,
+        process: false,
+        harvest: None,
+    };
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,6 +92,11 @@ pub(super) enum State {
         since: Instant,
         checks: Checks,
     },
+    /// A claim's run has ended, and the runtime has been asked for what it left.
+    Collecting {
+        exit: Exit,
+        since: Instant,
+    },
     /// The stop is repeated at `again_at`.
     Stopping {
         again_at: Instant,
@@ -88,13 +117,25 @@ pub(super) enum Then {
 impl Instance {
     pub fn new(assignment: Assignment, refused: Option<Outcome>) -> Self {
         let (fence, workload) = (assignment.fence, Some(assignment.workload.clone()));
+        let (job, process) =
+            (assignment.attempt.is_some(), assignment.template.runtime == RuntimeKind::Process);
         let life = refused.map_or(Life::Assigned(assignment), Life::Over);
-        Self::from_stored(fence, Stored { workload, life, want: Want::Run, restarts: 0, secrets: None })
+        Self {
+            has_files: false,
+            ..Self::from_stored(
+                fence,
+                Stored { workload, life, want: Want::Run, job, process, ..Stored::ORPHAN },
+            )
+        }
     }
 
     pub fn from_stored(fence: Fence, stored: Stored) -> Self {
         Self {
             fence,
+            supplies: Supplies::Unasked,
+            has_files: stored.job,
+            released: false,
+            stopwatch: None,
             stored,
             state: State::Idle { start_at: Instant::default() },
             lease: None,
@@ -119,7 +160,7 @@ impl Instance {
     }
 
     pub fn is_stopping(&self) -> bool {
-        matches!(self.state, State::Stopping { .. })
+        matches!(self.state, State::Stopping { .. } | State::Collecting { .. })
     }
 
     pub fn save(&mut self, io: &mut Io, host: NodeId) {
@@ -133,9 +174,12 @@ impl Instance {
             (State::Running { checks, .. }, _) => {
                 checks.unready().map_or(Activity::Ready, |why| Activity::Unready(why.to_owned()))
             }
-            (State::Stopping { .. }, _) => Activity::Stopping,
+            (State::Stopping { .. } | State::Collecting { .. }, _) => Activity::Stopping,
             (State::Idle { .. }, Life::Over(_)) if self.stored.want != Want::Run => return None,
-            (State::Idle { .. }, Life::Over(outcome)) if io.journal.is_durable(self.written) => {
+            // No crash revives a claim, so its result need not wait for the disk.
+            (State::Idle { .. }, Life::Over(outcome))
+                if self.stored.job || io.journal.is_durable(self.written) =>
+            {
                 Activity::Over(outcome.clone())
             }
             (State::Idle { .. }, Life::Over(Outcome::Refused(_))) => Activity::Accepted,
@@ -149,6 +193,7 @@ impl Instance {
             failures: self.failures,
             last_exit: self.last_exit.clone(),
             ports: self.ports.clone(),
+            harvest: self.stored.harvest.clone(),
         })
     }
 }

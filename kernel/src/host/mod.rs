@@ -3,6 +3,7 @@
 
 mod assignments;
 mod checks;
+mod claims;
 mod dialling;
 mod evidence;
 mod instance;
@@ -10,6 +11,7 @@ mod joining;
 mod routes;
 mod secrets;
 mod supervision;
+mod supplies;
 mod uplink;
 mod volumes;
 
@@ -20,20 +22,22 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use self::claims::Archived;
 use self::dialling::Dialling;
 use self::instance::{Instance, Stored};
 use self::joining::Joining;
 use self::routes::Neighbours;
 use self::secrets::Asking;
+use self::supplies::Cache;
 use self::uplink::Uplink;
 use self::volumes::Volumes;
 use crate::allegiance::Allegiance;
-use crate::api::Departure;
+use crate::api::{Departure, PackageInfo};
 use crate::base::{Addr, ClusterId, Error, Identity, Instant, Name, NodeId, Timers};
 use crate::io::Io;
 use crate::journal::{self, Space, Ticket};
-use crate::model::{Assignment, Facts, Fence, Presence, Token, TokenId, Usage, Version};
-use crate::port::{Effect, Records, RuntimeCommand, Survivor};
+use crate::model::{Assignment, Facts, Fence, JobId, Presence, Token, TokenId, Usage, Version};
+use crate::port::{Cached, Effect, Records, RuntimeCommand, Survivor};
 
 /// What the host's owner is asked about each new assignment. An `Err` is the reason for refusing.
 pub type AdmissionHook = Arc<dyn Fn(&Admission<'_>) -> Result<(), String> + Send + Sync>;
@@ -43,7 +47,7 @@ pub type AdmissionHook = Arc<dyn Fn(&Admission<'_>) -> Result<(), String> + Send
 pub struct Admission<'a>(&'a Assignment);
 
 impl Admission<'_> {
-    /// The workload's name.
+    /// The name of the workload, or of the job.
     pub fn workload(&self) -> &str {
         &self.0.workload
     }
@@ -53,7 +57,7 @@ impl Admission<'_> {
         self.0.replica
     }
 
-    /// `process`, `task:NAME`, or the name of the application's own runtime.
+    /// `process`, `task:NAME`, `job:TYPE`, or the name of the application's own runtime.
     pub fn runtime(&self) -> String {
         self.0.template.runtime.to_string()
     }
@@ -61,6 +65,16 @@ impl Admission<'_> {
     /// The command, or the arguments of a task or another runtime.
     pub fn command(&self) -> &[String] {
         &self.0.template.args
+    }
+
+    /// The job, if this is a claim on one.
+    pub fn job(&self) -> Option<JobId> {
+        self.0.attempt.as_ref().map(|attempt| attempt.job)
+    }
+
+    /// The package whose entry point it runs. Its signatures have been checked.
+    pub fn package(&self) -> Option<PackageInfo> {
+        self.0.template.package.as_deref().map(Into::into)
     }
 
     /// The environment variables that the workload sets.
@@ -81,6 +95,8 @@ pub struct HostConfig {
     pub named: bool,
     pub admit: Option<AdmissionHook>,
     pub survivors: Vec<Survivor>,
+    /// The packages on its disk, oldest first.
+    pub packages: Vec<Cached>,
 }
 
 impl fmt::Debug for HostConfig {
@@ -105,6 +121,8 @@ pub(crate) struct Host {
     storing: Vec<(Ticket, Version)>,
     instances: BTreeMap<Fence, Box<Instance>>,
     usage: Usage,
+    archive: BTreeMap<Fence, Archived>,
+    cache: Cache,
     /// Instances that wait for the store.
     blocked: BTreeSet<Fence>,
     timers: Timers<Fence>,
@@ -169,6 +187,8 @@ impl Host {
             storing: Vec::new(),
             instances: BTreeMap::new(),
             usage: Usage::default(),
+            archive: BTreeMap::new(),
+            cache: Cache::new(config.packages),
             blocked: BTreeSet::new(),
             timers: Timers::default(),
             uplink: Uplink::new(io),
@@ -198,6 +218,7 @@ impl Host {
             }
         }
         host.recover(io, stored, config.survivors);
+        host.trim_cache(io);
         config.token.map_or(Ok(()), |token| host.take_token(io, token, owner_named))?;
         if let Some(name) = host.enrolment.name.clone().filter(|_| !config.named) {
             host.facts.name = name;

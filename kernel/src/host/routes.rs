@@ -69,9 +69,13 @@ impl Host {
         let mut tenants = BTreeMap::new();
         for (fence, instance) in &self.instances {
             let Some(assignment) = instance.assignment() else { continue };
-            if assignment.template.is_connected()
-                || ingress.as_ref().is_some_and(|(name, _)| *name == assignment.workload)
-            {
+            let is_ingress = ingress.as_ref().is_some_and(|(name, _)| *name == assignment.workload);
+            // A job only calls, and must not pass for the ingress by taking its name.
+            let concerned = match instance.stored.job {
+                true => !assignment.template.connects_to.is_empty() && !is_ingress,
+                false => assignment.template.is_connected() || is_ingress,
+            };
+            if concerned {
                 let tenant = Tenant {
                     workload: assignment.workload.clone(),
                     replica: assignment.replica,
@@ -109,7 +113,8 @@ impl Host {
         let mut notices = Notices::new();
         for (fence, Tenant { workload, replica, template, ports, ready }) in tenants {
             let ports = if *ready { template.exposed(ports) } else { Default::default() };
-            let serving = (!template.ports.is_empty()).then(|| Topic::Instances(workload.clone()));
+            let serving = (!template.ports.is_empty() && !template.is_job())
+                .then(|| Topic::Instances(workload.clone()));
             let notice = Notice {
                 workload: workload.clone(),
                 replica: *replica,

@@ -8,7 +8,7 @@ use super::instance::{Instance, State, Want};
 use crate::base::{Instant, clip};
 use crate::io::Io;
 use crate::limits;
-use crate::model::{Fence, Outcome, Refusal, SealedSecrets, Secrets};
+use crate::model::{Fence, Lap, Outcome, Refusal, SealedSecrets, Secrets};
 use crate::wire::{Session, ToController};
 
 /// The least time before the same is asked for again.
@@ -30,6 +30,7 @@ impl Instance {
 
 impl Host {
     pub(super) fn await_secrets(&mut self, io: &Io, fence: Fence) {
+        self.instances.get_mut(&fence).expect("the caller found it").begin_lap(io.now, Lap::Secret);
         if self.asking.waiting.insert(fence) {
             self.asking.again_at = io.now;
         }
@@ -55,9 +56,11 @@ impl Host {
             match grant {
                 Ok(sealed) if sealed.open(&self.identity, fence).is_some() => {
                     instance.stored.secrets = Some(sealed);
-                    // Whatever has started can start again after a reboot, with no leader in reach.
-                    instance.save(io, self.id);
-                    instance.accepted = instance.written;
+                    // Whatever has started can start again after a reboot, with no leader in reach. A claim cannot.
+                    if !instance.stored.job {
+                        instance.save(io, self.id);
+                        instance.accepted = instance.written;
+                    }
                 }
                 Ok(_) => continue,
                 Err(why) => {

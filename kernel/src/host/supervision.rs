@@ -6,11 +6,12 @@ use std::time::Duration;
 use super::Host;
 use super::checks::Checks;
 use super::instance::{Instance, Life, State, Stored, Then, Want};
+use super::supplies::Supplies;
 use crate::api::Departure;
-use crate::base::Instant;
+use crate::base::{Instant, units};
 use crate::io::Io;
 use crate::journal::Space;
-use crate::model::{Exit, Fence, Outcome, RestartPolicy, RuntimeKind};
+use crate::model::{Exit, Fence, Lap, Outcome, RestartPolicy, RuntimeKind};
 use crate::port::{Launch, LeaseEnd, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
 
 /// A start that takes longer has failed.
@@ -31,10 +32,10 @@ impl Host {
         self.instances =
             stored.into_iter().map(|(fence, s)| (fence, Box::new(Instance::from_stored(fence, s)))).collect();
         for (&fence, (_, survivor)) in &found {
-            let orphan =
-                Stored { workload: None, life: Life::Orphaned, want: Want::Keep, restarts: 0, secrets: None };
-            let instance =
-                self.instances.entry(fence).or_insert_with(|| Box::new(Instance::from_stored(fence, orphan)));
+            let instance = self
+                .instances
+                .entry(fence)
+                .or_insert_with(|| Box::new(Instance::from_stored(fence, Stored::ORPHAN)));
             if let (Life::Over(_), Survivor::Running { .. }) = (&instance.stored.life, survivor) {
                 instance.stored.life = Life::Orphaned;
             }
@@ -69,12 +70,16 @@ impl Host {
             Some((run, Survivor::Ended { exit, .. })) if run == instance.run() && exit != Exit::Lost => {
                 self.ended_run(io, fence, exit);
             }
+            // It may be what ended the last start. Whether it gets another attempt is for the leader to say.
+            _ if instance.stored.job => self.end(io, fence, Outcome::Finished(Exit::Lost)),
             _ => {}
         }
     }
 
     pub fn on_runtime(&mut self, io: &mut Io, event: RuntimeEvent) {
         let run = match event {
+            RuntimeEvent::Supplied { fence, result } => return self.on_supplied(io, fence, result),
+            RuntimeEvent::Collected { fence, result } => return self.on_collected(io, fence, result),
             RuntimeEvent::Logs { id, chunk } => return self.send_logs(io, id, chunk),
             RuntimeEvent::Volume { id, fence, standing } => return self.on_volume(io, id, fence, standing),
             RuntimeEvent::Started { run, .. }
@@ -87,7 +92,12 @@ impl Host {
         };
         match (event, &mut instance.state, &instance.stored.life) {
             (RuntimeEvent::Started { ports, .. }, State::Starting { .. }, Life::Assigned(assignment)) => {
-                tracing::info!(workload = %assignment.workload, fence = %run.fence, run.restarts, "started");
+                match &assignment.attempt {
+                    Some(attempt) => tracing::debug!(job = %attempt.job, fence = %run.fence, "started"),
+                    None => {
+                        tracing::info!(workload = %assignment.workload, fence = %run.fence, run.restarts, "started")
+                    }
+                }
                 instance.state =
                     State::Running { since: io.now, checks: Checks::new(io.now, &assignment.template) };
                 instance.ports = ports;
@@ -143,6 +153,14 @@ impl Host {
                 self.end(io, fence, outcome);
                 return self.advance(io, fence);
             }
+            (&State::Idle { start_at }, _) if instance.lacks_supplies() => {
+                let wanted = instance.stored.want == Want::Run
+                    && self.leaving.is_none()
+                    && instance.supplies == Supplies::Unasked;
+                if wanted && start_at <= io.now && io.journal.is_durable(instance.accepted) {
+                    self.supply(io, fence);
+                }
+            }
             (State::Idle { .. }, _) if instance.lacks_secrets() => self.await_secrets(io, fence),
             (&State::Idle { start_at }, _) => {
                 let leased =
@@ -156,7 +174,7 @@ impl Host {
                 }
             }
             (State::Starting { .. } | State::Running { .. }, Some(then)) => self.stop(io, fence, then),
-            (State::Starting { .. }, None) => {}
+            (State::Starting { .. }, None) | (State::Collecting { .. }, _) => {}
             (State::Running { .. }, None) => self.run_checks(io, fence),
             (State::Stopping { again_at, then }, _) => {
                 if *again_at <= io.now {
@@ -177,14 +195,30 @@ impl Host {
             Some(Then::End(Outcome::LeaseExpired))
         } else if departure == Some(Departure::StopAll)
             || !self.facts.runtimes.contains(&assignment.template.runtime)
+            || assignment.template.barred_from(&self.facts).is_some()
         {
             Some(Then::End(Outcome::Withdrawn))
-        } else if departure.is_some() && matches!(assignment.template.runtime, RuntimeKind::Task(_)) {
-            Some(if assignment.lease.is_some() { Then::End(Outcome::Withdrawn) } else { Then::Rest })
+        } else if departure.is_some()
+            && matches!(assignment.template.runtime, RuntimeKind::Task(_) | RuntimeKind::Handler(_))
+        {
+            Some(if assignment.lease.is_some() || instance.stored.job {
+                Then::End(Outcome::Withdrawn)
+            } else {
+                Then::Rest
+            })
         } else {
             match &instance.state {
                 State::Starting { since } if *since + START_DEADLINE <= io.now => {
                     Some(Then::Fail(Exit::failed("it did not start within 30s")))
+                }
+                State::Running { since, .. }
+                    if let Some(timeout) =
+                        instance.timeout().filter(|timeout| *since + *timeout <= io.now) =>
+                {
+                    Some(Then::Fail(Exit::failed(&format!(
+                        "it timed out after {}",
+                        units::duration(timeout)
+                    ))))
                 }
                 State::Running { checks, .. } => checks
                     .dead()
@@ -202,6 +236,7 @@ impl Host {
             std::mem::replace(&mut instance.state, State::Starting { since: io.now }),
             State::Starting { .. }
         );
+        instance.begin_lap(io.now, Lap::Execute);
         let assignment = instance.assignment().expect("only assigned instances start").clone();
         let launch = Launch {
             run: instance.run(),
@@ -243,9 +278,12 @@ impl Host {
     }
 
     /// One run has ended without being asked to. The restart policy decides what follows.
-    fn ended_run(&mut self, io: &mut Io, fence: Fence, exit: Exit) {
+    pub(super) fn ended_run(&mut self, io: &mut Io, fence: Fence, exit: Exit) {
         let instance = self.instances.get_mut(&fence).expect("the caller found it");
         let Some(assignment) = instance.assignment() else { return self.end(io, fence, Outcome::Stopped) };
+        if instance.stored.job {
+            return self.collect(io, fence, exit);
+        }
         tracing::info!(workload = %assignment.workload, %fence, %exit, "ended");
         let restart = assignment.template.restart;
         let again = match restart.policy {
@@ -269,11 +307,14 @@ impl Host {
     pub(super) fn end(&mut self, io: &mut Io, fence: Fence, outcome: Outcome) {
         let instance = self.instances.get_mut(&fence).expect("the caller found it");
         if let Some(assignment) = instance.assignment() {
-            tracing::info!(workload = %assignment.workload, %fence, %outcome, "over");
+            match &assignment.attempt {
+                Some(attempt) => tracing::debug!(job = %attempt.job, %fence, %outcome, "over"),
+                None => tracing::info!(workload = %assignment.workload, %fence, %outcome, "over"),
+            }
             self.usage.remove(assignment.reservation());
         }
         (instance.stored.life, instance.stored.secrets, instance.lease) = (Life::Over(outcome), None, None);
-        instance.state = State::Idle { start_at: Instant::default() };
+        (instance.state, instance.stopwatch) = (State::Idle { start_at: Instant::default() }, None);
         instance.save(io, self.id);
         self.blocked.insert(fence);
         self.advance_writers(io);
@@ -281,16 +322,21 @@ impl Host {
 
     /// Clears up after an instance that is over, once a crash could no longer revive it.
     fn tidy(&mut self, io: &mut Io, fence: Fence) {
-        let instance = &self.instances[&fence];
-        if !io.journal.is_durable(instance.written) {
+        let instance = self.instances.get_mut(&fence).expect("the caller found it");
+        if instance.stored.job {
+            return self.tidy_claim(io, fence);
+        } else if !io.journal.is_durable(instance.written) {
             return;
         }
-        if instance.stored.want != Want::Forget {
+        let want = instance.stored.want;
+        if std::mem::take(&mut instance.has_files) {
+            self.command(io, RuntimeCommand::Clear { fence });
+        }
+        if want != Want::Forget {
             return self.command(io, RuntimeCommand::Release { fence });
         }
         let workload = self.instances.remove(&fence).and_then(|instance| instance.stored.workload);
-        let last_of =
-            workload.filter(|name| self.instances.values().all(|i| i.stored.workload.as_ref() != Some(name)));
+        let last_of = workload.filter(|name| self.is_last_of(name));
         self.command(io, RuntimeCommand::Forget { fence, last_of });
         io.journal.write::<_, Stored>(Space::HostInstances, &(self.id, fence), None);
     }
@@ -302,9 +348,11 @@ impl Host {
             State::Idle { start_at } => [lease, Some(*start_at).filter(|at| *at > io.now), None],
             State::Starting { since } => [lease, Some(*since + START_DEADLINE), None],
             State::Running { since, checks } => {
-                [lease, checks.deadline(), (instance.failures > 0).then(|| *since + STABLE)]
+                let stable = (instance.failures > 0).then(|| *since + STABLE);
+                [lease, checks.deadline(), instance.timeout().map(|timeout| *since + timeout).or(stable)]
             }
             State::Stopping { again_at, .. } => [Some(*again_at), None, None],
+            State::Collecting { .. } => [None; 3],
         };
         if let Some(at) = deadlines.into_iter().flatten().min() {
             self.timers.set(fence, at);

@@ -227,6 +227,7 @@ impl Host {
                 self.enrolment.cluster = Some((cluster, sponsor.unwrap_or(from)));
                 (self.enrolment.version, self.stored, self.uplink.reign) = Default::default();
                 self.storing.clear();
+                self.trim_archive(io, 0);
                 self.save_enrolment(io);
                 self.uplink.touch();
             }
@@ -326,6 +327,7 @@ impl Host {
             instances: observed.collect(),
             volumes: self.volumes.report(),
             parting: self.parting(io),
+            packages: self.cache.report(),
         };
         let changed = report != self.uplink.report;
         report.number += u64::from(changed);

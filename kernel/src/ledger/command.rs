@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -9,8 +10,9 @@ use super::{
 use crate::api::CutoverState;
 use crate::base::{Addr, ClusterId, Name, NodeId, Signed, Site, Wrap};
 use crate::model::{
-    Endorsed, Entitlement, Evidence, Facts, Fence, JoinPolicy, Labels, Outcome, Parting, PeerEntry, PeerList,
-    Presence, Replicas, Roster, Selector, Slice, Spec, Stub, Tier, Timing, Version, VolumeReceipt,
+    Blob, Endorsed, Entitlement, Evidence, Facts, Fence, Harvest, JobId, JoinPolicy, Labels, Outcome,
+    Parting, PeerEntry, PeerList, Presence, Replicas, Revocation, Roster, Selector, Slice, Spec, Stub,
+    Submission, Tier, Timing, Version, VolumeReceipt,
 };
 
 /// What one position in the log holds.
@@ -79,6 +81,58 @@ pub enum Command {
     Volume(VolumeCommand),
     Retire(RetireCommand),
     Cutover(Name, CutoverCommand),
+    Job(JobCommand),
+    Blob(BlobCommand),
+    RevokeCode(Revocation),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum JobCommand {
+    Submit(Vec<Submission>),
+    Cancel(JobId),
+    SetLimits {
+        capacity: Option<u32>,
+        keep: Option<u32>,
+        keep_for: Option<Duration>,
+    },
+    /// Its delay is over.
+    Wake(JobId),
+    Claim {
+        job: JobId,
+        fence: Fence,
+        node: NodeId,
+        gpus: Vec<Slice>,
+    },
+    End {
+        fence: Fence,
+        outcome: Outcome,
+        harvest: Harvest,
+    },
+    /// Stops an instance or a claim, to make room for a job of a higher priority.
+    Preempt {
+        fence: Fence,
+        by: JobId,
+    },
+    /// Its package has been revoked.
+    Condemn(JobId),
+    /// Drops finished jobs that are too old, or too many.
+    Prune,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum BlobCommand {
+    /// A controller has these, or is about to.
+    Announce(Vec<Blob>),
+    /// The host of this claim has it, as its output.
+    Offer {
+        blob: Blob,
+        fence: Fence,
+    },
+    Stored {
+        blob: Blob,
+        holders: BTreeSet<NodeId>,
+    },
+    Drop(Vec<Blob>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -254,7 +308,7 @@ pub enum NodeCommand {
     },
     Describe {
         node: NodeId,
-        facts: Facts,
+        facts: Box<Facts>,
     },
     SetPresence {
         node: NodeId,

@@ -61,6 +61,7 @@ pub enum Cause {
     Revoked,
     Displaced,
     Handoff,
+    Recalled,
 }
 
 impl InstanceRow {
@@ -85,7 +86,8 @@ impl InstanceRow {
 pub(super) struct Index {
     by_replica: BTreeSet<(Name, u32, Fence)>,
     by_node: BTreeSet<(NodeId, Fence)>,
-    usage: BTreeMap<NodeId, Usage>,
+    /// Of claims too.
+    pub usage: BTreeMap<NodeId, Usage>,
     /// The instances that have not ended, by workload and revision.
     by_revision: BTreeSet<(Name, u32, Fence)>,
 }
@@ -116,7 +118,9 @@ impl Ledger {
             }
             InstanceCommand::Stop { fence, cause } => self.retract(step, fence, cause, cause),
             InstanceCommand::End { fence, outcome } => self.end_instance(step, fence, outcome),
-            InstanceCommand::Preempt { fence, by } => self.preempt(step, fence, &by)?,
+            InstanceCommand::Preempt { fence, by } => {
+                self.preempt(step, fence, &by, self.loaded(&by)?.spec.priority)?
+            }
             InstanceCommand::Move(moves) => return Ok(Reply::Moves(self.mark_moves(step, &moves))),
             InstanceCommand::Stay(fence) => self.cancel_move(step, fence),
         }
@@ -139,6 +143,7 @@ impl Ledger {
         let Some(facts) = node.facts.as_ref().filter(|_| node.admits(template.min_tier())) else {
             return refuse("its tier or status does not allow it");
         };
+        self.check_package(&template)?;
         let withheld = self.secret_withheld(&row.workload, &template, row.node);
         if let Some(why) = withheld.or_else(|| self.volume_refusal(&row.workload, &template, row.node)) {
             return refuse(&why);
@@ -175,9 +180,6 @@ impl Ledger {
         let template = self.template_of(&row).clone();
         self.index.add(fence, &row, Some(&template));
         self.expose(row.node, &template);
-        if !template.connects_to.is_empty() && !self.nodes[&row.node].has_called {
-            self.nodes.get_mut(&row.node).expect("it is known").has_called = true;
-        }
         self.instances.insert(fence, Box::new(row));
         self.changed_instance(step, fence, action, detail);
     }
@@ -321,6 +323,7 @@ impl Ledger {
             template,
             lease: row.lease,
             gpus: row.gpus.clone(),
+            attempt: None,
         }
     }
 }
@@ -340,6 +343,7 @@ impl fmt::Display for Cause {
             Self::Rebalanced => "moved by a rebalance",
             Self::Revoked => "its host's key was revoked",
             Self::Displaced => "its host came back after a reboot, or as a copy",
+            Self::Recalled => "its package, or a signer of it, was revoked",
             Self::Handoff => "its volume is moving, or is quarantined",
             Self::Separated => "a workload that it must be together with has moved",
         })

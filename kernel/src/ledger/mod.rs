@@ -4,6 +4,8 @@
 //! leader checked, and a refusal changes nothing but the audit chain.
 
 mod audit;
+mod blobs;
+mod claims;
 mod command;
 mod cutover;
 mod cutover_steps;
@@ -12,9 +14,11 @@ mod handoff;
 mod ingress;
 mod instances;
 mod invitations;
+mod jobs;
 mod keys;
 mod moves;
 mod nodes;
+mod packages;
 mod receipts;
 mod recovery;
 mod retirement;
@@ -35,16 +39,19 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use audit::{AuditRow, Checkpoint};
+pub use blobs::BlobRow;
+pub use claims::{ClaimRow, Past, Turn};
 pub use command::{
-    AdmissionCommand, Adoptee, Asker, AuditCommand, Body, CallKey, Caller, Command, CutoverCommand, Entry,
-    Founding, InstanceCommand, NodeCommand, RecoveryCommand, RetireCommand, SeatCommand, SecretCommand,
-    TrustCommand, VolumeCommand, WorkloadCommand,
+    AdmissionCommand, Adoptee, Asker, AuditCommand, BlobCommand, Body, CallKey, Caller, Command,
+    CutoverCommand, Entry, Founding, InstanceCommand, JobCommand, NodeCommand, RecoveryCommand,
+    RetireCommand, SeatCommand, SecretCommand, TrustCommand, VolumeCommand, WorkloadCommand,
 };
 pub use cutover::{CutoverRow, Destination, Edits, Subject};
 pub use door::{Door, Federation};
 pub use ingress::{Designate, Ingress};
 pub use instances::{Cause, InstanceRow, Phase};
 pub use invitations::InvitationRow;
+pub use jobs::{End, JobRow, JobStage, Queue};
 pub(crate) use keys::revoked;
 pub use nodes::{Hold, NodeKind, NodeRow};
 pub use retirement::Retirement;
@@ -63,7 +70,8 @@ use crate::api::{Event, Reply};
 use crate::base::{Addr, ClusterId, Error, Name, NodeId};
 use crate::journal::Space;
 use crate::model::{
-    Endorsed, Fence, PeerEntry, Roster, SecretName, Selector, Templates, Timing, TokenId, Version,
+    Blob, Endorsed, Fence, JobId, JobKind, KindId, PeerEntry, Revocation, Roster, SecretName, Selector,
+    Templates, Timing, TokenId, Version,
 };
 
 /// The highest feature level whose entries this build can apply.
@@ -93,6 +101,11 @@ pub struct Ledger {
     pub volumes: Table<Name, VolumeRow>,
     pub retirements: Table<NodeId, Retirement>,
     pub cutovers: Table<Name, CutoverRow>,
+    pub job_kinds: Table<KindId, JobKind>,
+    pub jobs: Table<JobId, Box<JobRow>>,
+    pub claims: Table<Fence, Box<ClaimRow>>,
+    pub blobs: Table<Blob, BlobRow>,
+    revocations: Table<Revocation, ()>,
     // The rest is derived from the rows.
     pub(crate) retiring: BTreeSet<NodeId>,
     names: BTreeMap<Name, NodeId>,
@@ -103,6 +116,11 @@ pub struct Ledger {
     /// The workloads whose present revision names any secret or volume.
     with_needs: BTreeSet<Name>,
     volumes_by_host: BTreeMap<NodeId, BTreeSet<Name>>,
+    queue: jobs::Index,
+    claims_by_host: BTreeSet<(NodeId, Fence)>,
+    /// The blobs that a quorum has yet to store.
+    pub(crate) staging: BTreeSet<Blob>,
+    blob_bytes: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -132,6 +150,7 @@ pub struct ClusterRow {
     pub vault: Vault,
     pub door: Door,
     pub ingress: Ingress,
+    pub queue: Queue,
 }
 
 /// One leader's unbroken time in charge, from its `Begin` entry to the next.
@@ -163,6 +182,12 @@ pub(crate) enum Change {
     Ingress(Name),
     /// The host's duties to volumes may have changed, or it is to retire.
     Volumes(NodeId),
+    Job(JobId, KindId),
+    Claim {
+        fence: Fence,
+        node: NodeId,
+    },
+    Blob(Blob),
     Instance {
         fence: Fence,
         node: NodeId,
@@ -199,6 +224,15 @@ impl Ledger {
             volumes: Table::new(Space::Volumes),
             retirements: Table::new(Space::Retirements),
             cutovers: Table::new(Space::Cutovers),
+            job_kinds: Table::new(Space::JobKinds),
+            jobs: Table::new(Space::Jobs),
+            claims: Table::new(Space::Claims),
+            blobs: Table::new(Space::Blobs),
+            revocations: Table::new(Space::Revocations),
+            queue: jobs::Index::default(),
+            claims_by_host: BTreeSet::new(),
+            staging: BTreeSet::new(),
+            blob_bytes: 0,
             retiring: BTreeSet::new(),
             with_needs: BTreeSet::new(),
             volumes_by_host: BTreeMap::new(),
@@ -273,6 +307,9 @@ impl Ledger {
             Command::Cutover(name, command) => {
                 ("cutover", self.run_cutover(&name, command, step).map(|()| Reply::Done))
             }
+            Command::Job(command) => return self.run_job(command, step),
+            Command::Blob(command) => return self.run_blob(command, step),
+            Command::RevokeCode(what) => ("package", self.revoke_code(step, what).map(|()| Reply::Done)),
             Command::Audit(command) => ("audit", self.run_audit(command, step).map(|()| Reply::Done)),
         };
         result.inspect_err(|error| self.record(step, "refuse", subject, format!("{}: {error}", error.code())))
@@ -301,6 +338,7 @@ impl ClusterRow {
             vault: Vault::EMPTY,
             door: Door::default(),
             ingress: Ingress::default(),
+            queue: Queue::NEW,
         }
     }
 }

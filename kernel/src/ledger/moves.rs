@@ -3,16 +3,27 @@
 use super::{Cause, Ledger, Phase, Step};
 use crate::api::Move;
 use crate::base::{Error, ErrorCode, Name, NodeId};
-use crate::model::Fence;
+use crate::model::{Fence, Priority};
 
 impl Ledger {
-    pub(super) fn preempt(&mut self, step: &mut Step, fence: Fence, by: &Name) -> Result<(), Error> {
-        let Some(row) = self.instances.get(&fence) else { return Ok(()) };
-        let (victim, urgent) = (self.workloads[&row.workload].spec.priority, self.loaded(by)?.spec.priority);
+    /// `fence` is an instance's, or a claim's.
+    pub(super) fn preempt(
+        &mut self,
+        step: &mut Step,
+        fence: Fence,
+        by: &Name,
+        urgent: Priority,
+    ) -> Result<(), Error> {
+        let instance = self.instances.get(&fence).map(|row| self.workloads[&row.workload].spec.priority);
+        let Some(victim) = instance.or(self.claims.get(&fence).map(|claim| claim.priority)) else {
+            return Ok(());
+        };
         if !(urgent.preempt && victim.preemptible && victim.level < urgent.level) {
-            return Err(ErrorCode::Conflict.with(format!("`{by}` may not preempt `{}`", row.workload)));
+            return Err(ErrorCode::Conflict.with(format!("`{by}` may not preempt fence {fence}")));
         }
-        self.retract(step, fence, Cause::Preempted, format!("preempted by `{by}`"));
+        let why = format!("preempted by `{by}`");
+        self.recall(step, fence, &why);
+        self.retract(step, fence, Cause::Preempted, why);
         Ok(())
     }
 

@@ -93,7 +93,7 @@ impl Ledger {
             }
             NodeCommand::Revoke(node) => self.revoke(step, node)?,
             NodeCommand::Arrive { node, site, vouched } => self.arrive(step, node, site, vouched)?,
-            NodeCommand::Describe { node, facts } => self.describe(step, node, facts)?,
+            NodeCommand::Describe { node, facts } => self.describe(step, node, *facts)?,
             NodeCommand::SetPresence { node, presence } => {
                 self.known(node)?;
                 self.node_mut(step, node).presence = presence;
@@ -119,6 +119,9 @@ impl Ledger {
                     None => ("enable", String::new()),
                 };
                 self.record(step, action, &node.to_string(), detail);
+                if hold == Some(Hold::Disabled) {
+                    self.recall_all(step, node, "its host was disabled");
+                }
             }
             NodeCommand::Label { node, set, remove } => self.label(step, node, set, &remove)?,
             NodeCommand::SetTiming(timing) if timing == self.cluster.timing => {}
@@ -268,6 +271,15 @@ impl Ledger {
         if let Some(node) = self.nodes.remove(&id) {
             self.names.remove(&node.name);
             step.outcome.changes.push(Change::Node(id));
+        }
+    }
+
+    /// The node that a host runs in: itself, or a Seed's controller.
+    pub(crate) fn machine_of(&self, host: NodeId) -> NodeId {
+        if let Some(NodeKind::Seed { owner, .. }) = self.nodes.get(&host).map(|row| row.kind) {
+            owner
+        } else {
+            host
         }
     }
 

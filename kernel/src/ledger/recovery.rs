@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Adoptee, Goal, InstanceRow, Ledger, Outcome, RecoveryCommand, Step};
 use crate::base::{Error, Identity, NodeId};
-use crate::model::{self, Assignment, Fence, Roster, Version};
+use crate::model::{self, Assignment, Fence, JobId, Roster, Version};
 
 /// A fence holds its epoch above this many bits.
 const FENCE_BITS: u32 = 40;
@@ -38,6 +38,12 @@ impl Ledger {
         for fence in exclusive.map(|(fence, _)| *fence).collect::<Vec<_>>() {
             self.end_instance(step, fence, model::Outcome::LeaseExpired);
         }
+        // A claim may have ended since, and its host have forgotten it, so none can go on either.
+        self.cluster.queue.last_job = JobId::new(self.epoch_fence().get());
+        for fence in self.claims.keys().copied().collect::<Vec<_>>() {
+            self.recall(step, fence, "the cluster was recovered");
+            self.end_claim(step, fence, model::Outcome::Stopped, Default::default());
+        }
         self.doubt_volumes(step);
         for node in self.nodes.keys().copied().collect::<Vec<_>>() {
             let row = self.node_mut(step, node);
@@ -53,7 +59,7 @@ impl Ledger {
     /// An instance that was placed in the part of history that is lost, if it can be taken on. Only what
     /// the ledger itself describes can be, or a host could bring work of its own into the cluster.
     pub(crate) fn adoptee(&self, node: NodeId, assignment: &Assignment) -> Option<Adoptee> {
-        let Assignment { fence, workload, replica, template, lease, gpus } = assignment;
+        let Assignment { fence, workload, replica, template, lease, gpus, .. } = assignment;
         let row = self.workloads.get(workload).filter(|row| row.goal == Goal::Running)?;
         let (revision, _) = row.templates.iter().rfind(|(_, known)| *known == template)?;
         let trusted = self.nodes.get(&node)?.tier >= template.min_tier();

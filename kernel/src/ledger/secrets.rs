@@ -202,8 +202,11 @@ impl Ledger {
         self.secret_lacking(workload, template).or_else(kept)
     }
 
-    /// Recorded when an instance is placed, which comes before any delivery.
+    /// What the host may come to have, and to reach. It is recorded with the placement or the claim, which comes first.
     pub(super) fn expose(&mut self, node: NodeId, template: &Template) {
+        if !template.connects_to.is_empty() && !self.nodes[&node].has_called {
+            self.nodes.get_mut(&node).expect("it is known").has_called = true;
+        }
         for name in template.secret_names() {
             if self.secrets.contains_key(name) && !self.exposures.contains_key(&(node, name.clone())) {
                 self.exposures.insert((node, name.clone()), ());

@@ -55,7 +55,7 @@ impl Page {
 
 impl Ledger {
     /// In the order of their spaces, which puts each row after those that it refers to.
-    fn tables(&mut self) -> [&mut dyn Rows; 17] {
+    fn tables(&mut self) -> [&mut dyn Rows; 22] {
         [
             &mut self.nodes,
             &mut self.peers,
@@ -74,6 +74,11 @@ impl Ledger {
             &mut self.volumes,
             &mut self.retirements,
             &mut self.cutovers,
+            &mut self.job_kinds,
+            &mut self.jobs,
+            &mut self.claims,
+            &mut self.blobs,
+            &mut self.revocations,
         ]
     }
 
@@ -156,6 +161,13 @@ impl Ledger {
                 .load(key, value)
                 .map(|(node, record)| self.retiring.extend((!record.is_over()).then_some(node))),
             Space::Cutovers => self.cutovers.load(key, value).map(drop),
+            Space::JobKinds => self.job_kinds.load(key, value).map(drop),
+            Space::Jobs => self.jobs.load(key, value).map(|row| row.0).and_then(|id| self.index_job(id)),
+            Space::Claims => {
+                self.claims.load(key, value).map(|row| row.0).and_then(|fence| self.index_claim(fence))
+            }
+            Space::Blobs => self.blobs.load(key, value).map(|row| row.0).map(|blob| self.index_blob(blob)),
+            Space::Revocations => self.revocations.load(key, value).map(drop),
             Space::HostVolumes | Space::Enrolments | Space::HostInstances | Space::Allegiance => Err(newer()),
         }
     }

@@ -243,6 +243,9 @@ impl Ledger {
         self.node_mut(step, id).tier = tier;
         self.record(step, "tier", &id.to_string(), format!("{} -> {tier}", change.from));
         self.call_off_moves_to(step, id);
+        if tier == Tier::Discovered {
+            self.recall_all(step, id, "its host is no longer trusted");
+        }
         step.outcome.events.push(Event::Tier(change.clone()));
         Some(change)
     }

@@ -150,6 +150,12 @@ impl Ledger {
                 ErrorCode::Limit.with(format!("a cluster holds at most {} workloads", limits::WORKLOADS))
             );
         }
+        for spec in
+            specs.iter().filter(|spec| self.preview_apply(spec, force).change != WorkloadChange::Unchanged)
+        {
+            self.check_package(&spec.template)?;
+            spec.template.package.iter().try_for_each(|package| self.check_stored(package.blob))?;
+        }
         let warnings = self.doubts(&specs);
         let applied = specs
             .into_iter()

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Gpu, Resources, RuntimeKind};
+use super::{CodePolicy, Gpu, Resources, RuntimeKind};
 use crate::api::Origin;
 use crate::base::{Error, ErrorCode, Name, clip};
 use crate::limits;
@@ -28,6 +28,7 @@ pub struct Facts {
     pub labels: Labels,
     /// The built-in facts that it found out, rather than being told by its owner.
     pub probed: BTreeSet<String>,
+    pub code: CodePolicy,
 }
 
 /// All that rules see of a host.
@@ -59,8 +60,8 @@ impl Facts {
 
     /// A host that has and claims nothing else.
     pub fn new(name: Name, os: Name, arch: Name) -> Self {
-        let (capacity, reserve, gpus, runtimes, labels, probed) = Default::default();
-        Self { name, os, arch, capacity, reserve, gpus, runtimes, labels, probed }
+        let (capacity, reserve, gpus, runtimes, labels, probed, code) = Default::default();
+        Self { name, os, arch, capacity, reserve, gpus, runtimes, labels, probed, code }
     }
 
     pub(super) fn is_key_char(c: char) -> bool {
@@ -68,10 +69,15 @@ impl Facts {
     }
 
     pub fn validate(&self) -> Result<(), Error> {
+        self.validate_jobs()?;
+        let runtimes =
+            self.runtimes.iter().filter(|runtime| !matches!(runtime, RuntimeKind::Handler(_))).count();
+        let resources = self.capacity.custom.len() - usize::from(self.concurrency() > 0);
         let counts =
-            [self.runtimes.len(), self.capacity.custom.len(), self.reserve.custom.len(), self.gpus.len()];
+            [runtimes, resources, self.reserve.custom.len(), self.gpus.len(), self.code.signers.len()];
         if counts.into_iter().any(|count| count > limits::ITEMS) {
-            let message = format!("a host has at most {} runtimes, resources and GPUs each", limits::ITEMS);
+            let message =
+                format!("a host has at most {} runtimes, resources, GPUs and signers each", limits::ITEMS);
             return Err(ErrorCode::Limit.with(message));
         }
         let mut ids = BTreeSet::new();

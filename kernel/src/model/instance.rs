@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Reservation, RuntimeKind, Shortfall, Slice, Template};
+use super::{Attempt, Barred, Blob, Reservation, RuntimeKind, Shortfall, Slice, Template};
 use crate::base::{Name, clip};
 use crate::limits;
 
-/// A number that rises with each new owner of a replica.
+/// A number that rises with each new owner of a replica or a job.
 ///
-/// No two instances in a cluster share one, so it also identifies the instance. An outside system
+/// No two instances or claims in a cluster share one, so it also identifies them. An outside system
 /// that remembers the highest fence it has seen can refuse a former owner.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Fence(u64);
@@ -49,7 +49,7 @@ pub struct Version {
 /// An instance's ports, by name.
 pub type Ports = BTreeMap<Name, u16>;
 
-/// One instance that the leader wants a host to run.
+/// One instance, or one claim, that the leader wants a host to run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Assignment {
     pub fence: Fence,
@@ -59,9 +59,17 @@ pub struct Assignment {
     /// Present if the instance is exclusive.
     pub lease: Option<Duration>,
     pub gpus: Vec<Slice>,
+    /// Present if it is a claim. `workload` is then the name of the job.
+    pub attempt: Option<Arc<Attempt>>,
 }
 
 impl Assignment {
+    /// What its host has to fetch.
+    pub fn blobs(&self) -> impl Iterator<Item = Blob> {
+        let package = self.template.package.as_ref().map(|package| package.blob);
+        package.into_iter().chain(self.attempt.as_ref().and_then(|attempt| attempt.input.blob()))
+    }
+
     pub fn reservation(&self) -> Reservation<'_> {
         Reservation { workload: &self.workload, template: &self.template, gpus: &self.gpus }
     }
@@ -155,6 +163,9 @@ pub enum Refusal {
     Owner(String),
     /// The leader would not give it a secret that the instance names.
     Withheld(String),
+    Barred(Barred),
+    /// It could not record the claim, and so never began it.
+    Disk,
 }
 
 impl fmt::Display for Refusal {
@@ -165,6 +176,8 @@ impl fmt::Display for Refusal {
             Self::Room(shortfall) => write!(f, "the host is {shortfall}"),
             Self::Owner(why) => write!(f, "its owner's admission hook said: {why}"),
             Self::Withheld(why) => f.write_str(why),
+            Self::Barred(why) => write!(f, "the host is {why}"),
+            Self::Disk => f.write_str("the host cannot write to its disk"),
         }
     }
 }

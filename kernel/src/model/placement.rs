@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Constraint, Profile, Template, Test, Tier};
+use super::{Barred, Constraint, Profile, Template, Test, Tier};
 use crate::base::{Name, NodeId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,6 +52,7 @@ pub enum Unsuited {
     Runtime,
     /// By its position in `require`.
     Rule(usize),
+    Barred(Barred),
 }
 
 impl Placement {
@@ -83,6 +84,8 @@ impl Template {
             Some(Unsuited::OtherHost)
         } else if !host.facts.runtimes.contains(&self.runtime) {
             Some(Unsuited::Runtime)
+        } else if let Some(why) = self.barred_from(host.facts) {
+            Some(Unsuited::Barred(why))
         } else {
             self.placement.require.iter().position(|rule| !rule.holds(host)).map(Unsuited::Rule)
         }

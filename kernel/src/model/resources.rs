@@ -3,7 +3,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Facts, Gpu, GpuAsk, Slice, Template};
+use super::{Facts, Gpu, GpuAsk, SLOT, Slice, Template};
 use crate::base::Name;
 use crate::limits;
 
@@ -15,7 +15,14 @@ pub struct Resources {
     pub custom: BTreeMap<Name, u64>,
 }
 
-/// What one instance holds on its host.
+impl Resources {
+    /// The jobs at once that it stands for.
+    pub fn slots(&self) -> u32 {
+        self.custom.get(&*SLOT).map_or(0, |count| *count as u32)
+    }
+}
+
+/// What one instance, or one claim, holds on its host.
 #[derive(Clone, Copy, Debug)]
 pub struct Reservation<'a> {
     pub workload: &'a Name,
@@ -178,6 +185,8 @@ pub enum Shortfall {
     Apart(Name),
     /// The host runs a workload that must be apart from this one.
     Repelled,
+    /// The packages that it has in use leave too little of its cache.
+    Cache,
 }
 
 impl fmt::Display for Shortfall {
@@ -185,6 +194,8 @@ impl fmt::Display for Shortfall {
         match self {
             Self::Cpu => f.write_str("short of cpu"),
             Self::Memory => f.write_str("short of memory"),
+            Self::Custom(name) if *name == *SLOT => f.write_str("running as many jobs as it takes"),
+            Self::Cache => f.write_str("short of room for packages"),
             Self::Custom(name) => write!(f, "short of `{name}`"),
             Self::Port(port) => write!(f, "already using port {port}"),
             Self::Instances => f.write_str("at the limit of instances"),

@@ -14,7 +14,7 @@ impl Spec {
     pub fn validate(&self) -> Result<(), Error> {
         let problems = self.problems();
         if problems.is_empty() {
-            return Ok(());
+            return self.template.package.as_ref().map_or(Ok(()), |package| package.check());
         }
         let lines: Vec<_> =
             problems.iter().map(|(_, why)| format!("workload `{}`: {why}", self.name)).collect();
@@ -39,6 +39,10 @@ impl Spec {
             "volumes",
             "a volume has one writer, so its workload has one replica",
         );
+        let Template { runtime, exclusive, lease, .. } = &*self.template;
+        found.flag(lease.is_some() && !exclusive, "lease", "a lease needs `exclusive = true`");
+        found.flag(matches!(runtime, RuntimeKind::Handler(_)), "type", "only a job has a `type`");
+        found.flag(self.template.is_job(), "resources", "that resource is Moorline's own");
         self.template.check(&mut found);
         self.check_placement(&mut found);
         found.0
@@ -63,10 +67,39 @@ impl Spec {
 }
 
 impl Template {
+    /// As [`Spec::problems`], for a job.
+    pub fn job_problems(&self) -> Vec<(&'static str, String)> {
+        let mut found = Problems::default();
+        let Placement { spread, spread_group, .. } = &self.placement;
+        found.flag(
+            !self.volumes.is_empty(),
+            "volumes",
+            "a job cannot have a volume; give it an input, or use MOORLINE_CACHE",
+        );
+        found.flag(
+            self.exclusive,
+            "exclusive",
+            "a job cannot be exclusive; have outside systems check its fence",
+        );
+        found.flag(
+            self.readiness.is_some(),
+            "readiness",
+            "a job is never ready; use `liveness`, or a `timeout`",
+        );
+        found.flag(
+            spread.is_some() || spread_group.is_some(),
+            "placement",
+            "a job has no replicas to spread",
+        );
+        self.check(&mut found);
+        found.0
+    }
+
     fn check(&self, found: &mut Problems) {
         let process = self.runtime == RuntimeKind::Process;
+        found.flag(!process && self.package.is_some(), "package", "a package runs as a process");
         found.flag(
-            process && self.args.first().is_none_or(String::is_empty),
+            process && self.package.is_none() && self.args.first().is_none_or(String::is_empty),
             "command",
             "the command is empty",
         );
@@ -122,7 +155,6 @@ impl Template {
             found.flag(limit < 1 << 20, "limits", "a memory limit must be at least 1MiB");
         }
         if let Some(lease) = self.lease {
-            found.flag(!self.exclusive, "lease", "a lease needs `exclusive = true`");
             found.duration("lease", lease, Timing::SHORTEST);
         }
         found.duration("stop_grace", self.stop_grace, Duration::ZERO);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Constraint, GpuAsk, Placement, Priority, Resources, SecretUse, Target};
+use super::{Constraint, GpuAsk, PackageRef, Placement, Priority, Resources, SecretUse, Target};
 use crate::base::{Name, units};
 
 /// A workload as the operator declared it.
@@ -24,6 +24,8 @@ pub struct Spec {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Template {
     pub runtime: RuntimeKind,
+    /// If there is one, a process runs its entry point, and `args` follow that.
+    pub package: Option<Arc<PackageRef>>,
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
     /// By variable.
@@ -50,6 +52,8 @@ pub enum RuntimeKind {
     Process,
     Task(Name),
     Custom(Name),
+    /// A job type.
+    Handler(Name),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,6 +141,7 @@ impl Spec {
         let secs = Duration::from_secs;
         let template = Template {
             runtime,
+            package: None,
             args: Vec::new(),
             env: BTreeMap::new(),
             secrets: BTreeMap::new(),
@@ -198,6 +203,7 @@ impl Template {
         };
         let Placement { require, prefer, spread, .. } = &self.placement;
         640 + text(&self.args)
+            + self.package.as_ref().map_or(0, |package| package.weight())
             + self.env.iter().map(|(key, value)| key.len() + value.len() + 8).sum::<usize>()
             + self.secrets.keys().map(|key| key.len() + 2 * Name::MAX + 8).sum::<usize>()
             + (self.ports.len()
@@ -246,6 +252,7 @@ impl fmt::Display for RuntimeKind {
             Self::Process => f.write_str("process"),
             Self::Task(name) => write!(f, "task:{name}"),
             Self::Custom(name) => name.fmt(f),
+            Self::Handler(name) => write!(f, "job:{name}"),
         }
     }
 }

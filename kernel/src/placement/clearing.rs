@@ -6,7 +6,7 @@ use super::outlook::Outlook;
 use super::room::{Need, Shape};
 use super::{Ask, Engine, Unplaced};
 use crate::base::{Name, NodeId};
-use crate::model::{Assignment, Fence, Reservation, Slice, Template, Usage};
+use crate::model::{Assignment, Fence, KindId, Reservation, Slice, Template, Usage};
 
 /// Sets that are tried on one host for a smaller one than the greedy choice.
 const TRIES: usize = 2_000;
@@ -15,6 +15,7 @@ const TRIES: usize = 2_000;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hold {
     pub workload: Name,
+    pub kind: Option<KindId>,
     pub priority: i32,
     /// It also holds against work of its own priority.
     pub firm: bool,
@@ -32,8 +33,12 @@ pub struct Clearing {
 }
 
 impl Hold {
+    pub fn is_for(&self, workload: &Name, kind: Option<KindId>) -> bool {
+        (&self.workload, self.kind) == (workload, kind)
+    }
+
     pub(super) fn binds(&self, ask: &Ask) -> bool {
-        self.workload != *ask.workload
+        !self.is_for(ask.workload, ask.kind)
             && (ask.priority < self.priority || (self.firm && ask.priority == self.priority))
     }
 
@@ -73,7 +78,10 @@ impl Engine {
             self.slots[&node],
         );
         let mut outlook = Outlook::new(host, ask);
-        host.holds.iter().filter(|hold| hold.workload == *ask.workload).for_each(|hold| outlook.assume(hold));
+        host.holds
+            .iter()
+            .filter(|hold| hold.is_for(ask.workload, ask.kind))
+            .for_each(|hold| outlook.assume(hold));
         going.iter().chain(candidates).for_each(|other| outlook.lose(other.fence, other.reservation()));
         *effort += 1 + candidates.len();
         outlook.check().and_then(|()| self.is_wanted(ask, host)).map_err(|_| Unplaced::NoHost)?;
@@ -98,7 +106,15 @@ impl Engine {
         Ok(Clearing {
             node,
             chosen,
-            hold: Hold { workload, priority: ask.priority, firm: false, template, gpus, leaving },
+            hold: Hold {
+                workload,
+                kind: ask.kind,
+                priority: ask.priority,
+                firm: false,
+                template,
+                gpus,
+                leaving,
+            },
         })
     }
 
@@ -107,10 +123,10 @@ impl Engine {
     }
 
     /// Ends the workload's holds on the host, and returns them.
-    pub fn release(&mut self, node: NodeId, workload: &Name) -> Vec<Hold> {
+    pub fn release(&mut self, node: NodeId, workload: &Name, kind: Option<KindId>) -> Vec<Hold> {
         self.hosts[self.slots[&node] as usize]
             .holds
-            .extract_if(.., |hold| hold.workload == *workload)
+            .extract_if(.., |hold| hold.is_for(workload, kind))
             .collect()
     }
 

@@ -25,7 +25,7 @@ pub use self::rating::{Objection, Score};
 use self::room::{Need, Room, Shape};
 pub use self::spread::Spread;
 use crate::base::{Name, NodeId};
-use crate::model::{Facts, Fence, Labels, Profile, Reservation, Slice, Template, Tier, Usage};
+use crate::model::{Facts, Fence, KindId, Labels, Profile, Reservation, Slice, Template, Tier, Usage};
 
 /// Shapes whose needs are remembered. One more empties the cache.
 const SHAPES: usize = 4096;
@@ -77,6 +77,8 @@ struct Host {
 #[derive(Clone, Copy)]
 pub struct Ask<'a> {
     pub workload: &'a Name,
+    /// Present for a job, whose name does not tell it from others.
+    pub kind: Option<KindId>,
     pub template: &'a Arc<Template>,
     pub priority: i32,
     /// No other host is considered.
@@ -125,7 +127,19 @@ impl<'a> Ask<'a> {
     /// For a replica with no past, at the default priority.
     pub fn new(workload: &'a Name, template: &'a Arc<Template>) -> Self {
         let (priority, only, entitled, company, shunned, home, cached, frees) = Default::default();
-        Self { workload, template, priority, only, entitled, company, shunned, home, cached, frees }
+        Self {
+            workload,
+            kind: None,
+            template,
+            priority,
+            only,
+            entitled,
+            company,
+            shunned,
+            home,
+            cached,
+            frees,
+        }
     }
 }
 
@@ -208,6 +222,13 @@ impl Engine {
     pub fn free(&self, node: NodeId) -> Option<(u64, u64)> {
         let free = self.host(node).map(|host| host.usage.free(&host.listing.facts.capacity))?;
         Some((free.cpu_millis, free.memory))
+    }
+
+    /// Whether the host takes new work, and could run one more job.
+    pub fn has_slot(&self, node: NodeId) -> bool {
+        self.host(node).is_some_and(|host| {
+            host.listing.open && host.usage.reserved.slots() < host.listing.facts.concurrency()
+        })
     }
 
     /// The hosts that take new work, in the order that breaks ties.

@@ -85,6 +85,7 @@ impl Pools {
             let (a, b) = (&pool.rules.placement, &template.placement);
             pool.rules.runtime == template.runtime
                 && pool.rules.min_tier() == template.min_tier()
+                && (&pool.rules.package, pool.rules.is_bare()) == (&template.package, template.is_bare())
                 && (&a.require, &a.prefer, &a.host) == (&b.require, &b.prefer, &b.host)
         };
         match self.0.iter().rposition(same) {

@@ -5,6 +5,7 @@
 mod entries;
 
 use std::fmt::Debug;
+use std::sync::Arc;
 use std::time::Duration;
 
 use moorline_kernel::access::{Errand, Opening};
@@ -24,6 +25,7 @@ const CLUSTER: ClusterId = ClusterId([7; 16]);
 const SESSION: Session = Session { nonce: 1, boot: 2 };
 const VERSION: Version = Version { epoch: 3, index: 4 };
 const FENCE: Fence = Fence::new(5);
+const JOB: JobId = JobId::new(7);
 const TIME: Duration = Duration::from_millis(6500);
 
 #[expect(clippy::disallowed_methods, reason = "the test keeps its bytes in files")]
@@ -50,6 +52,8 @@ fn spec() -> Spec {
     spec.priority = Priority { level: -3, preempt: true, preemptible: false };
     let template = spec.template_mut();
     template.args = vec!["-v".into()];
+    let PackageManifest { head, signatures, .. } = package();
+    template.package = Some(Arc::new(PackageRef { head, signatures, blob: blob() }));
     template.env = [("A".into(), "b".into())].into();
     template.secrets = [("B".into(), SecretUse { name: secret(), file: true })].into();
     template.volumes = [Name::lossy("data")].into();
@@ -77,6 +81,35 @@ fn spec() -> Spec {
     template.readiness = Some(Check::new(Probe::Http { port: Name::lossy("http"), path: "/".into() }));
     template.liveness = Some(Check::new(Probe::Command(vec!["true".into()])));
     spec
+}
+
+fn blob() -> Blob {
+    Blob::of(b"blob")
+}
+
+fn package() -> PackageManifest {
+    let list = [
+        ("bin", Packed::Directory),
+        ("bin/run", Packed::File { content: blob(), executable: true }),
+        ("run", Packed::Link("bin/run".into())),
+    ];
+    let (entries, list) = (
+        [(Name::lossy("linux"), "run".into())].into(),
+        list.map(|(path, packed)| (path.into(), packed)).into(),
+    );
+    let mut manifest = PackageManifest::new(Name::lossy("app"), entries, list).unwrap();
+    manifest.sign(&key(3));
+    manifest
+}
+
+fn harvest() -> Harvest {
+    let laps =
+        [Lap::Download, Lap::Secret, Lap::Execute, Lap::Upload, Lap::Submit, Lap::Own(Name::lossy("link"))];
+    Harvest {
+        output: Payload::of(b"out"),
+        retry: Retry::After(TIME),
+        laps: laps.map(|lap| (lap, TIME)).into(),
+    }
 }
 
 fn secret() -> SecretName {
@@ -157,12 +190,19 @@ fn outcomes() -> Vec<Outcome> {
         Shortfall::Gpu,
         Shortfall::Apart(Name::lossy("db")),
         Shortfall::Repelled,
+        Shortfall::Cache,
     ];
     let refusals = [
         Refusal::Runtime(RuntimeKind::Custom(Name::lossy("vm"))),
         Refusal::Rule("r".into()),
         Refusal::Owner("o".into()),
         Refusal::Withheld("w".into()),
+        Refusal::Runtime(RuntimeKind::Handler(Name::lossy("resize"))),
+        Refusal::Barred(Barred::Bare),
+        Refusal::Barred(Barred::Unsigned),
+        Refusal::Barred(Barred::Platform),
+        Refusal::Barred(Barred::TooLarge),
+        Refusal::Disk,
     ];
     let refused = refusals.into_iter().chain(lacks.map(Refusal::Room)).map(Outcome::Refused);
     refused
@@ -174,6 +214,12 @@ fn outcomes() -> Vec<Outcome> {
 #[test]
 fn messages_keep_their_bytes() {
     let assignment = Assignment {
+        attempt: Some(Arc::new(Attempt {
+            job: JOB,
+            number: 2,
+            input: Payload::Blob(blob()),
+            timeout: Some(TIME),
+        })),
         gpus: slices(),
         fence: FENCE,
         workload: spec().name,
@@ -203,7 +249,17 @@ fn messages_keep_their_bytes() {
     ];
     let observed = |activity| {
         let ports = [(Name::lossy("http"), 80)].into();
-        (FENCE, Observed { activity, restarts: 1, failures: 2, last_exit: Some(Exit::Lost), ports })
+        (
+            FENCE,
+            Observed {
+                activity,
+                restarts: 1,
+                failures: 2,
+                last_exit: Some(Exit::Lost),
+                ports,
+                harvest: Some(Box::new(harvest())),
+            },
+        )
     };
     let instances =
         activities.into_iter().chain(outcomes().into_iter().map(Activity::Over)).map(observed).collect();
@@ -228,6 +284,7 @@ fn messages_keep_their_bytes() {
             instances,
             volumes: standings(),
             parting: Some(parting()),
+            packages: vec![blob().digest],
         }),
         vitals: Some(Box::new(vitals)),
     };
@@ -325,12 +382,14 @@ fn token() -> Token {
 #[test]
 fn tokens_and_the_openings_of_streams_keep_their_bytes() {
     check("token", Kind::Token, &[token()]);
+    check("package", Kind::Package, &[package()]);
     check(
         "opening",
         Kind::Stream,
         &[
             Errand::Connect(Opening { instance: FENCE, port: Name::lossy("http"), caller: Some(FENCE) }),
             Errand::Fetch(manifest().header()),
+            Errand::Read { blob: blob(), fence: Some(FENCE) },
         ],
     );
     check("manifest", Kind::Stream, &Vec::from_iter(manifest().pages()));
@@ -359,6 +418,7 @@ fn messages_between_controllers_keep_their_bytes() {
             stalled: true,
             addr: "edge:1".parse().ok(),
             seeds,
+            lacking: 2,
         }),
         ToFellow::Log(vec![1]),
         ToFellow::Call {
@@ -378,6 +438,7 @@ fn messages_between_controllers_keep_their_bytes() {
         ToFellow::NextPage { snapshot: 7, number: 2 },
         ToFellow::Piece { parcel: 1, length: 3, offset: 2, bytes: vec![4] },
         ToFellow::Got { parcel: 1, offset: 2 },
+        ToFellow::Holding(vec![(blob(), VERSION)]),
     ];
     let relayed = [
         Message::ToSeed(key(2).id(), ToHost::Standby),

@@ -1,6 +1,7 @@
 //! The kernel from outside, message by message and byte by byte.
 
 mod golden;
+mod packages;
 mod placement;
 mod protocol;
 mod rules;

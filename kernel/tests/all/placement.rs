@@ -158,7 +158,15 @@ impl Fleet {
             (Fence::new(self.fences), ask.workload.clone(), ask.template.clone());
         self.running.push((
             choice.node,
-            Assignment { fence, workload, replica: 0, template, lease: None, gpus: choice.gpus },
+            Assignment {
+                attempt: None,
+                fence,
+                workload,
+                replica: 0,
+                template,
+                lease: None,
+                gpus: choice.gpus,
+            },
         ));
     }
 

@@ -35,6 +35,7 @@ impl Bench {
 
     fn with(me: u8, token: Option<Token>) -> Self {
         let host = HostConfig {
+            packages: vec![],
             facts: facts(),
             controllers: Vec::from_iter(token.is_none().then(|| (key(CONTROLLER).id(), None))),
             token,
@@ -46,6 +47,7 @@ impl Bench {
         let founders = Vec::from_iter((me == CONTROLLER).then(|| Founder::new(&key(me), Name::lossy("c"))));
         let (controller, host) = (
             ControllerConfig {
+                blobs: vec![],
                 founders,
                 audit_span: 64,
                 piece_bytes: 4096,
@@ -133,6 +135,7 @@ fn desired(session: Session, version: u64, fence: u64, edit: impl FnOnce(&mut Sp
     edit(&mut spec);
     let (workload, template) = (spec.name, spec.template);
     let run = vec![Assignment {
+        attempt: None,
         fence: Fence::new(fence),
         workload,
         replica: fence as u32,

@@ -34,6 +34,7 @@ impl Rig {
     fn new(me: u8, other: u8) -> Self {
         let founders = [1, 2].map(|n| Founder::new(&key(n), Name::lossy(&n.to_string()))).into();
         let controller = ControllerConfig {
+            blobs: vec![],
             founders,
             audit_span: 1 << 20,
             piece_bytes: 1024,

@@ -1,7 +1,8 @@
-//! The files that users write: peer lists, workloads and a node's settings.
+//! The files that users write: peer lists, workloads, jobs and a node's settings.
 
 mod bundle;
 mod document;
+mod job_file;
 mod normal_form;
 pub(crate) mod peer_edit;
 pub(crate) mod peer_file;
@@ -14,6 +15,7 @@ pub(crate) mod units;
 mod workload_file;
 
 pub use bundle::read_bundle;
+pub use job_file::read_jobs;
 pub use peer_file::read_peers;
-pub use units::{parse_duration, parse_lifetime};
+pub use units::{parse_duration, parse_lifetime, parse_size};
 pub use workload_file::read_workloads;

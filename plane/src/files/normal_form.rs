@@ -24,6 +24,10 @@ impl Serialize for Workload {
             (variable.clone(), if secret.file { json!({"file": name}) } else { name })
         });
         let what = match &template.runtime {
+            RuntimeKind::Process if let Some(package) = &self.package => {
+                json!({"name": spec.name, "package": package.path().to_string_lossy(), "args": template.args})
+            }
+            RuntimeKind::Handler(name) => json!({"name": spec.name, "type": name, "args": template.args}),
             RuntimeKind::Process => json!({"name": spec.name, "command": template.args}),
             RuntimeKind::Task(task) => json!({"name": spec.name, "task": task, "args": template.args}),
             RuntimeKind::Custom(runtime) => {

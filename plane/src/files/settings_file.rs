@@ -26,6 +26,10 @@ const KEYS: &[&str] = &[
     "peers",
     "no_host",
     "restart_grace",
+    "concurrency",
+    "trust_signers",
+    "packages_only",
+    "package_cache",
 ];
 
 pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
@@ -57,6 +61,10 @@ pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
             "join_file" => {
                 settings.join_file = reader.text(field).map(|file| path.with_file_name("").join(file))
             }
+            "concurrency" => settings.concurrency = reader.count_of(field),
+            "trust_signers" => settings.signers = reader.each(field),
+            "packages_only" => set(&mut settings.packages_only, reader.flag(field)),
+            "package_cache" => settings.package_cache = reader.size(field),
             "no_host" => set(&mut settings.no_host, reader.flag(field)),
             "peers" => settings.peer_file = reader.text(field).map(|file| path.with_file_name("").join(file)),
             "restart_grace" => settings.restart_grace = reader.duration(field),

@@ -60,7 +60,8 @@ fn duration(text: &str, longest: Duration) -> Result<Duration, Error> {
     }
 }
 
-pub(crate) fn parse_size(text: &str) -> Result<u64, Error> {
+/// Reads a size as files do, such as `512MiB` or `2GB`.
+pub fn parse_size(text: &str) -> Result<u64, Error> {
     let invalid = |fix: String| ErrorCode::Invalid.with(format!("`{}` is not a size: {fix}", clip(text, 60)));
     let advice = || invalid("write a number and a unit, such as 512MiB or 2GB".into());
     let (number, unit, _) =

@@ -12,11 +12,12 @@ use super::document::{self, Item, Value};
 use super::placement;
 use super::reader::{Field, Reader, set};
 use super::text::Text;
-use crate::Workload;
+use crate::{Package, Workload};
 
-const KEYS: &[&str] = &[
+pub(super) const KEYS: &[&str] = &[
     "name",
     "command",
+    "package",
     "task",
     "runtime",
     "args",
@@ -45,88 +46,110 @@ const KEYS: &[&str] = &[
 /// Reads a workload file: TOML or JSON, with one workload at the top level or several under
 /// `workload`. This blocks. The error lists every problem with its line.
 pub fn read_workloads(path: impl AsRef<Path>) -> Result<Vec<Workload>, Error> {
-    let text = Text::read(path.as_ref())?;
-    let mut reader = Reader::default();
+    let mut lines = BTreeMap::new();
+    read_each(path.as_ref(), "workload", |table, folder, reader| {
+        let workload = workload(table, folder, reader)?;
+        if let Some(first) = lines.insert(workload.spec.name.clone(), table.item.line) {
+            reader.problem(
+                table.item.line,
+                format!("`{}` is also the name of the workload on line {first}", workload.name()),
+            );
+        }
+        Some(workload)
+    })
+}
+
+/// Reads the one `noun` at the top level of a file, or each of those under that key. `read` is given the file's folder.
+pub(super) fn read_each<T>(
+    path: &Path,
+    noun: &'static str,
+    mut read: impl FnMut(Field, &Path, &mut Reader) -> Option<T>,
+) -> Result<Vec<T>, Error> {
+    let (text, mut reader, mut all) = (Text::read(path)?, Reader::default(), Vec::new());
     let start = text.body.trim_start();
     let json = start.starts_with('{')
         || start.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['{', ']']));
-    let (mut workloads, mut lines) = (Vec::new(), BTreeMap::new());
     if let Some(root) = document::parse(&text.body, json, &mut reader) {
-        for table in tables(&root, &mut reader) {
-            let Some(spec) = workload(table, &mut reader) else { continue };
-            if let Some(first) = lines.insert(spec.name.clone(), table.item.line) {
-                reader.problem(
-                    table.item.line,
-                    format!("`{}` is also the name of the workload on line {first}", spec.name),
-                );
-            }
-            workloads.push(Workload::from_spec(spec));
+        for table in tables(&root, noun, &mut reader) {
+            all.extend(read(table, &path.with_file_name(""), &mut reader));
         }
-        if workloads.is_empty() && reader.is_clean() {
-            reader.problem(1, "the file has no workload");
+        if all.is_empty() && reader.is_clean() {
+            reader.problem(1, format!("the file has no {noun}"));
         }
     }
-    reader.finish(&text.path, workloads)
+    reader.finish(&text.path, all)
 }
 
-fn tables<'a>(root: &'a Item, reader: &mut Reader) -> Vec<Field<'a>> {
-    let root = Field { key: "workload", item: root };
+fn tables<'a>(root: &'a Item, noun: &'static str, reader: &mut Reader) -> Vec<Field<'a>> {
+    let root = Field { key: noun, item: root };
     match &root.item.value {
         Value::Table(members) if members.is_empty() => Vec::new(),
-        Value::Table(members) if members.iter().any(|(key, _)| key == "workload") => {
+        Value::Table(members) if members.iter().any(|(key, _)| key == noun) => {
             let (lists, others): (Vec<_>, Vec<_>) =
-                reader.table(root).into_iter().partition(|field| field.key == "workload");
-            others.into_iter().for_each(|field| reader.unknown(field, &["workload"]));
+                reader.table(root).into_iter().partition(|field| field.key == noun);
+            others.into_iter().for_each(|field| reader.unknown(field, &[noun]));
             lists.into_iter().flat_map(|list| reader.some(list)).collect()
         }
         _ => reader.some(root),
     }
 }
 
-fn workload(table: Field, reader: &mut Reader) -> Option<Spec> {
+fn workload(table: Field, folder: &Path, reader: &mut Reader) -> Option<Workload> {
     let before = reader.count();
     let fields = reader.table(table);
-    let mut spec = Spec::new(Name::lossy(""), RuntimeKind::Process);
+    let mut workload = Workload::from_spec(Spec::new(Name::lossy(""), RuntimeKind::Process));
     for &field in &fields {
+        let spec = &mut workload.spec;
         match field.key {
-            "name" => set(&mut spec.name, reader.parsed(field)),
             "replicas" if Reader::is(field, "every-host") => spec.replicas = Replicas::EveryHost,
             "replicas" => set(
                 &mut spec.replicas,
                 reader.whole(field, "a whole number, or \"every-host\"").map(Replicas::Count),
             ),
             "move_after" => spec.move_after = reader.move_after(field),
-            "priority" => set(
-                &mut spec.priority.level,
-                reader.whole(field, "a whole number without quotes, such as 10 or -1"),
-            ),
-            "preempt" => set(&mut spec.priority.preempt, reader.flag(field)),
-            "preemptible" => set(&mut spec.priority.preemptible, reader.flag(field)),
             "update" => update(field, &mut spec.update, reader),
-            _ => template(field, spec.template_mut(), reader),
+            _ => shared(field, &mut workload, folder, KEYS, reader),
         }
     }
-    let find = |key: &str| fields.iter().find(|field| field.key == key);
     let whole = reader.count() == before;
-    if find("name").is_none() && (whole || !fields.is_empty()) {
+    if fields.iter().all(|field| field.key != "name") && (whole || !fields.is_empty()) {
         reader.problem(table.item.line, "the workload needs a `name`");
     }
-    match (
-        ["command", "task", "runtime"].iter().filter_map(|key| find(key)).collect::<Vec<_>>().as_slice(),
-        find("args"),
-    ) {
+    conclude(
+        table,
+        &fields,
+        &["command", "package", "task", "runtime"],
+        whole,
+        workload.spec.problems(),
+        reader,
+    );
+    (reader.count() == before).then_some(workload)
+}
+
+/// Checks that exactly one of `kinds` says what to run, and then blames each problem on its line. `whole` says that
+/// every value could be read.
+pub(super) fn conclude(
+    table: Field,
+    fields: &[Field],
+    kinds: &[&str],
+    whole: bool,
+    problems: Vec<(&str, String)>,
+    reader: &mut Reader,
+) {
+    let find = |key: &str| fields.iter().find(|field| field.key == key);
+    let choice = kinds.iter().map(|key| format!("`{key}`")).collect::<Vec<_>>().join(", ");
+    match (kinds.iter().filter_map(|key| find(key)).collect::<Vec<_>>().as_slice(), find("args")) {
         ([], _) if fields.is_empty() && !whole => {}
-        ([], _) => reader.problem(table.item.line, "the workload needs a `command`, a `task` or a `runtime`"),
-        ([_, second, ..], _) => {
-            reader.problem(second.item.line, "give only one of `command`, `task` and `runtime`")
-        }
+        ([], _) => reader.problem(table.item.line, format!("the {} needs one of {choice}", table.key)),
+        ([_, second, ..], _) => reader.problem(second.item.line, format!("give only one of {choice}")),
         ([only], Some(args)) if only.key == "command" => {
             reader.problem(args.item.line, "put the arguments in `command`")
         }
-        _ => {
-            for (key, why) in spec.problems() {
-                let line = find(key.split('.').next().unwrap_or(key))
-                    .map_or(table.item.line, |field| field.item.line);
+        ([only], _) => {
+            for (key, why) in problems {
+                let field =
+                    if key == "command" { Some(*only) } else { find(key.split('.').next().unwrap_or(key)) };
+                let line = field.map_or(table.item.line, |field| field.item.line);
                 // A value that could not be read has been reported, and would only be blamed twice.
                 if whole || !reader.has_problem_on(line) {
                     reader.problem(line, why);
@@ -134,10 +157,36 @@ fn workload(table: Field, reader: &mut Reader) -> Option<Spec> {
             }
         }
     }
-    (reader.count() == before).then_some(spec)
 }
 
-fn template(field: Field, template: &mut Template, reader: &mut Reader) {
+/// A key that workloads and jobs both have. `keys` are all that the file's kind has.
+pub(super) fn shared(
+    field: Field,
+    workload: &mut Workload,
+    folder: &Path,
+    keys: &[&str],
+    reader: &mut Reader,
+) {
+    let spec = &mut workload.spec;
+    match field.key {
+        "name" => set(&mut spec.name, reader.parsed(field)),
+        "priority" => set(
+            &mut spec.priority.level,
+            reader.whole(field, "a whole number without quotes, such as 10 or -1"),
+        ),
+        "preempt" => set(&mut spec.priority.preempt, reader.flag(field)),
+        "preemptible" => set(&mut spec.priority.preemptible, reader.flag(field)),
+        "package" => {
+            workload.package = reader
+                .text(field)
+                .and_then(|file| reader.note(field.item.line, Package::open(folder.join(file))));
+            spec.template_mut().package = workload.package.as_ref().map(|package| package.reference.clone());
+        }
+        _ => template(field, spec.template_mut(), keys, reader),
+    }
+}
+
+fn template(field: Field, template: &mut Template, keys: &[&str], reader: &mut Reader) {
     match field.key {
         "command" | "args" => template.args = command(field, reader),
         "task" => set(&mut template.runtime, reader.parsed(field).map(RuntimeKind::Task)),
@@ -190,7 +239,7 @@ fn template(field: Field, template: &mut Template, reader: &mut Reader) {
         key if placement::RULES.contains(&key) => {
             reader.problem(field.item.line, format!("`{}` belongs under [placement]", field.key));
         }
-        _ => reader.unknown(field, KEYS),
+        _ => reader.unknown(field, keys),
     }
 }
 

@@ -1,11 +1,15 @@
 //! The handle through which an application, or the command line, operates a cluster.
 
 mod admission;
+mod blobs;
 mod controllers;
 mod cutovers;
 mod events;
+mod job_logs;
+mod jobs;
 mod logs;
 mod nodes;
+mod packages;
 mod peers;
 mod placement;
 mod retirement;
@@ -22,8 +26,11 @@ use moorline_kernel::api::{AuditCheck, AuditRecord, Departure, Reply, Request};
 use moorline_kernel::base::{Error, ErrorCode};
 
 pub use self::admission::{Invitation, Invite};
+pub(crate) use self::blobs::{Content, NO_BLOBS};
 pub use self::cutovers::CutoverBatch;
 pub use self::events::Events;
+pub use self::job_logs::{JobLogChunk, JobLogs};
+pub use self::jobs::{JobHandle, Jobs, Queue};
 pub use self::logs::{LogLine, Logs};
 pub use self::peers::ApplyPeers;
 pub use self::placement::Rebalance;
@@ -32,6 +39,7 @@ pub use self::secrets::Secret;
 pub use self::services::Endpoints;
 pub use self::workloads::{ApplyAll, Deployment};
 use crate::admin;
+use crate::blobs::Depot;
 use crate::driver::Caller;
 use crate::files::peer_edit::Edit;
 use crate::mesh::Mesh;
@@ -52,7 +60,7 @@ pub struct Plane {
 
 #[derive(Clone, Debug)]
 enum Link {
-    Local(Caller, Option<Arc<PeerWatch>>, Mesh),
+    Local(Caller, Option<Arc<PeerWatch>>, Mesh, Option<Arc<Depot>>),
     Socket(Arc<Path>),
 }
 
@@ -69,8 +77,13 @@ macro_rules! ask {
 use ask;
 
 impl Plane {
-    pub(crate) fn local(caller: Caller, watch: Option<Arc<PeerWatch>>, mesh: Mesh) -> Self {
-        Self { link: Link::Local(caller, watch, mesh), actor: "application".into(), stale: false }
+    pub(crate) fn local(
+        caller: Caller,
+        watch: Option<Arc<PeerWatch>>,
+        mesh: Mesh,
+        depot: Option<Arc<Depot>>,
+    ) -> Self {
+        Self { link: Link::Local(caller, watch, mesh, depot), actor: "application".into(), stale: false }
     }
 
     /// Reaches the node that runs in a state directory, from another process, through its
@@ -98,13 +111,13 @@ impl Plane {
         let stale = self.stale && !matches!(request, Request::MoreBackup(_));
         let request = if stale { Request::Stale(Box::new(request)) } else { request };
         match (&self.link, request) {
-            (Link::Local(_, Some(watch), _), Request::AddPeer(entry)) => {
+            (Link::Local(_, Some(watch), ..), Request::AddPeer(entry)) => {
                 watch.edit(&self.actor, Edit::Add(entry)).await
             }
-            (Link::Local(_, Some(watch), _), Request::RemovePeer(which)) => {
+            (Link::Local(_, Some(watch), ..), Request::RemovePeer(which)) => {
                 watch.edit(&self.actor, Edit::Remove(which)).await
             }
-            (Link::Local(caller, Some(watch), _), request @ Request::ApplyPeers { .. }) => {
+            (Link::Local(caller, Some(watch), ..), request @ Request::ApplyPeers { .. }) => {
                 let mut reply = caller.call(&self.actor, request).await?;
                 if let Reply::Synced(report) = &mut reply {
                     let file = watch.path().display();

@@ -24,12 +24,12 @@ impl Plane {
     }
 
     /// Moves the node's work away, and gives it no more. Each replacement is ready before its original
-    /// stops, unless it is exclusive. What has not moved after `deadline` is stopped.
+    /// stops, unless it is exclusive. What has not moved after `deadline` is stopped. Jobs are left to finish.
     pub async fn drain(&self, node: impl Display, deadline: Duration) -> Result<(), Error> {
         self.order(Request::SetHold { node: node.to_string(), hold: Some(Hold::Draining { deadline }) }).await
     }
 
-    /// Waits until every instance on a draining node has exited. Fails if the drain is called off.
+    /// Waits until every instance on a draining node has exited, and every job there has ended. Fails if the drain is called off.
     pub async fn drained(&self, node: impl Display) -> Result<NodeInfo, Error> {
         let (node, mut pauses) = (node.to_string(), Pauses::new());
         loop {
@@ -37,13 +37,13 @@ impl Plane {
                 info if info.status != Status::Draining => {
                     return Err(ErrorCode::Conflict.with(format!("{} is not draining", info.name)));
                 }
-                info if info.instances == 0 => return Ok(info),
+                info if info.instances + info.jobs == 0 => return Ok(info),
                 _ => pauses.next().await,
             }
         }
     }
 
-    /// Gives the node no new work, and leaves what it has.
+    /// Gives the node no new work, and leaves it its instances. Its jobs go back to the queue, at no cost.
     pub async fn disable(&self, node: impl Display) -> Result<(), Error> {
         self.order(Request::SetHold { node: node.to_string(), hold: Some(Hold::Disabled) }).await
     }

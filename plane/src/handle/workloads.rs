@@ -3,6 +3,7 @@ use moorline_kernel::api::{Applied, InstanceInfo, Request, WorkloadInfo, Workloa
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::Replicas;
 
+use super::blobs::{Cargo, Content};
 use super::{Pauses, Plane, ask};
 use crate::Workload;
 use crate::workload::Mistakes;
@@ -150,12 +151,21 @@ impl IntoFuture for ApplyAll {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let mut mistakes = Mistakes::default();
+            let packages = self
+                .workloads
+                .iter()
+                .filter_map(|workload| workload.package.as_ref())
+                .filter(|_| !self.dry_run);
+            let cargo: Cargo = packages
+                .map(|package| (package.reference.blob, Content::File(package.path.clone())))
+                .collect();
             let specs = self
                 .workloads
                 .into_iter()
                 .filter_map(|workload| mistakes.note(workload.into_spec()))
                 .collect();
             mistakes.check()?;
+            self.plane.stock(&cargo).await?;
             ask!(self.plane, Request::Apply { specs, force: self.force, dry_run: self.dry_run }, Applied)
         })
     }

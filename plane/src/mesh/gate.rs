@@ -1,5 +1,5 @@
-//! Streams that arrive: each is judged, and then goes to a task, to the instance's port on loopback, or to a
-//! volume that is being lent.
+//! Streams that arrive: each is judged, and then goes to a task, to the instance's port on loopback, to a
+//! volume that is being lent, or to a blob.
 
 use std::net::Ipv4Addr;
 use std::pin::Pin;
@@ -40,8 +40,9 @@ impl Mesh {
             let mut streams = JoinSet::new();
             while let Some((peer, pipe)) = carrier.accept().await {
                 while streams.try_join_next().is_some() {}
-                let known =
-                    self.0.board.find(|access| access.knows(peer)).is_some() || self.0.loans.expects(peer);
+                let known = self.0.board.find(|access| access.knows(peer)).is_some()
+                    || self.0.loans.expects(peer)
+                    || self.0.members.lock().contains(&peer);
                 if streams.len() < STREAMS && known {
                     streams.spawn(self.clone().receive(peer, pipe));
                 }
@@ -62,6 +63,11 @@ impl Mesh {
                     (tokio::time::timeout(PATIENCE, stream::send(&mut pipe, &verdict)).await, taker)
                 {
                     taker.send(pipe);
+                }
+            }
+            Ok(Ok(Errand::Read { blob, fence })) => {
+                if let Some(server) = self.0.blobs.get() {
+                    server.serve(peer, blob, fence, pipe).await;
                 }
             }
             Ok(Err(_)) | Err(_) => {}

@@ -21,12 +21,14 @@ use moorline_kernel::model::{Fence, Header, Target, Template};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use self::board::Board;
 pub(crate) use self::doors::{Doors, forward};
 pub use self::gate::Incoming;
 pub use self::stream::Stream;
+pub(crate) use self::stream::send;
+use crate::blobs::Server;
 use crate::runtime::Loans;
 
 /// How long a connection is tried for, and how long a workload may have no ready instance meanwhile.
@@ -67,6 +69,8 @@ struct Shared {
     turn: AtomicUsize,
     gateway_port: OnceLock<u16>,
     loans: Loans,
+    blobs: OnceLock<Server>,
+    members: Mutex<BTreeSet<NodeId>>,
 }
 
 /// An instance on this node, as the source of a stream.
@@ -80,9 +84,20 @@ pub(crate) struct Source {
 
 impl Mesh {
     pub fn new(me: NodeId, sockets: bool) -> Self {
-        let (board, carrier, listeners, gateway_port, loans) = Default::default();
+        let (board, carrier, listeners, gateway_port, loans, blobs, members) = Default::default();
         let turn = AtomicUsize::new(me.as_bytes()[0].into());
-        Self(Arc::new(Shared { me, sockets, board, carrier, listeners, turn, gateway_port, loans }))
+        Self(Arc::new(Shared {
+            me,
+            sockets,
+            board,
+            carrier,
+            listeners,
+            turn,
+            gateway_port,
+            loans,
+            blobs,
+            members,
+        }))
     }
 
     /// The ready instances of a workload that `source` connects to.
@@ -190,15 +205,8 @@ impl Mesh {
         let demotions = self.0.board.demotions(endpoint.node);
         let unreachable =
             |why: String| ErrorCode::Unreachable.with(format!("{} is out of reach: {why}", endpoint.via));
-        let mut pipe: Pipe = if endpoint.via == self.0.me {
-            let (near, far) = tokio::io::duplex(stream::BUFFER);
-            tokio::spawn(self.clone().receive(self.0.me, Box::new(far)));
-            Box::new(near)
-        } else {
-            let addrs = endpoint.addrs.iter().filter_map(|addr| addr.parse().ok()).collect();
-            let carrier = self.0.carrier.get().ok_or_else(crate::driver::stopped)?;
-            carrier.open(endpoint.via, addrs).await.map_err(unreachable)?
-        };
+        let addrs = endpoint.addrs.iter().filter_map(|addr| addr.parse().ok()).collect();
+        let mut pipe = self.open(endpoint.via, addrs).await.map_err(unreachable)?;
         let answer = async {
             stream::send(&mut pipe, &Errand::Connect(opening.clone())).await?;
             stream::receive::<Result<(), Error>>(&mut pipe).await
@@ -227,14 +235,43 @@ impl Mesh {
 
     /// A pipe on which a volume's source sends the files of this manifest.
     pub async fn fetch(&self, source: NodeId, addrs: Vec<Addr>, header: Header) -> io::Result<Pipe> {
-        let opened = async {
-            let carrier = self.0.carrier.get().ok_or_else(|| io::Error::other(crate::driver::stopped()))?;
-            let mut pipe = carrier.open(source, addrs).await.map_err(io::Error::other)?;
-            stream::send(&mut pipe, &Errand::Fetch(header)).await?;
-            stream::receive::<Result<(), Error>>(&mut pipe).await?.map(|()| pipe).map_err(io::Error::other)
-        };
-        let opened = tokio::time::timeout(DEADLINE, opened).await.unwrap_or_else(|late| Err(late.into()));
+        let opened = self.run_errand(source, addrs, &Errand::Fetch(header), DEADLINE).await;
         opened.map_err(|error| io::Error::other(format!("cannot fetch from the source: {error}")))
+    }
+
+    /// A pipe to a node that has agreed to the errand, within `patience` of being reached.
+    pub async fn run_errand(
+        &self,
+        node: NodeId,
+        addrs: Vec<Addr>,
+        errand: &Errand,
+        patience: Duration,
+    ) -> io::Result<Pipe> {
+        let mut pipe = timeout(DEADLINE, self.open(node, addrs)).await?.map_err(io::Error::other)?;
+        let answer = async {
+            stream::send(&mut pipe, errand).await?;
+            stream::receive::<Result<(), Error>>(&mut pipe).await
+        };
+        timeout(patience, answer).await??.map(|()| pipe).map_err(io::Error::other)
+    }
+
+    async fn open(&self, node: NodeId, addrs: Vec<Addr>) -> Result<Pipe, String> {
+        if node != self.0.me {
+            return self.0.carrier.get().ok_or("the node has stopped")?.open(node, addrs).await;
+        }
+        let (near, far) = tokio::io::duplex(stream::BUFFER);
+        tokio::spawn(self.clone().receive(node, Box::new(far)));
+        Ok(Box::new(near))
+    }
+
+    pub fn serve_blobs(&self, server: Server) {
+        let _ = self.0.blobs.set(server);
+    }
+
+    /// Any member may ask for a blob, and the kernel then decides.
+    pub fn set_member(&self, peer: NodeId, member: bool) {
+        let mut members = self.0.members.lock();
+        let _ = if member { members.insert(peer) } else { members.remove(&peer) };
     }
 
     /// The proxy URL with which the ingress reaches every exposed port.

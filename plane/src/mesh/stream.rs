@@ -164,7 +164,7 @@ async fn read_frame(wire: &mut (impl AsyncRead + Unpin), frame: &mut Vec<u8>) ->
 }
 
 /// One value, before the bytes begin.
-pub(super) async fn send(pipe: &mut Pipe, value: &impl Serialize) -> io::Result<()> {
+pub(crate) async fn send(pipe: &mut Pipe, value: &impl Serialize) -> io::Result<()> {
     let body = codec::encode(Kind::Stream, value);
     let length = u16::try_from(body.len()).map_err(io::Error::other)?;
     pipe.write_all(&[&length.to_be_bytes()[..], &body].concat()).await?;

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline_kernel::base::{Addr, ErrorCode};
+use moorline_kernel::base::{Addr, ErrorCode, NodeId};
 use moorline_kernel::model::RuntimeKind;
 use moorline_kernel::placement::Hooks;
 use moorline_kernel::{Admission, AdmissionHook};
 
 use super::{Declared, Seed, Settings, parse_controller};
+use crate::job::{Handler, JobError, JobType};
 use crate::runtime::{Context, DynRuntime, Keeper, Runtime, TaskFn, TaskOutput};
 use crate::workload::Mistakes;
 
@@ -75,7 +76,7 @@ impl NodeBuilder {
         Self { listen_by_default: true, ..self }
     }
 
-    /// Has a host obey a controller: a [`NodeId`](crate::NodeId), or `ID@ADDRESS` to dial it.
+    /// Has a host obey a controller: a [`NodeId`], or `ID@ADDRESS` to dial it.
     /// Repeatable. The controllers are remembered until others are named.
     pub fn obey(mut self, controller: impl Display) -> Self {
         self.settings.controllers.extend(self.mistakes.note(parse_controller(&controller.to_string())));
@@ -132,6 +133,47 @@ impl NodeBuilder {
     {
         let kind = RuntimeKind::Task(self.mistakes.name(name));
         self.register(kind, TaskFn(task))
+    }
+
+    /// Has this host run the jobs of a type. An `Err` is final unless it is [passing](JobError::passing). A host has
+    /// at most 100 types.
+    pub fn handler<I, O, T>(
+        mut self,
+        job_type: JobType<I, O>,
+        handler: impl Fn(Context, I) -> T + Send + Sync + 'static,
+    ) -> Self
+    where
+        I: serde::de::DeserializeOwned + 'static,
+        O: serde::Serialize + 'static,
+        T: Future<Output = Result<O, JobError>> + Send + 'static,
+    {
+        let kind = RuntimeKind::Handler(self.mistakes.name(job_type.name()));
+        self.register(kind, Handler(std::marker::PhantomData, handler))
+    }
+
+    /// How many jobs this host runs at once, from 1 to 64; by default, one for each CPU of its capacity.
+    pub fn concurrency(mut self, jobs: u32) -> Self {
+        self.settings.concurrency = Some(jobs);
+        self
+    }
+
+    /// Runs a [package](crate::Package) only if this key, or another that is given here, has signed it. Repeatable.
+    /// Commands are a matter for [`packages_only`](Self::packages_only).
+    pub fn trust_signer(mut self, signer: NodeId) -> Self {
+        self.settings.signers.push(signer);
+        self
+    }
+
+    /// Runs no process but a package's entry point: no command, no command check, and no `LD_` or `DYLD_` variable.
+    pub fn packages_only(mut self) -> Self {
+        self.settings.packages_only = true;
+        self
+    }
+
+    /// The bytes that unpacked packages may take; 10 GiB by default. The one that was needed longest ago gives way.
+    pub fn package_cache(mut self, bytes: u64) -> Self {
+        self.settings.package_cache = Some(bytes);
+        self
     }
 
     /// Registers a runtime of the application's own.

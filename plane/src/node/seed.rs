@@ -59,6 +59,12 @@ impl Seed {
         self
     }
 
+    /// Sets how many jobs it runs at once, as [`NodeBuilder::concurrency`](crate::NodeBuilder::concurrency) does.
+    pub fn concurrency(mut self, jobs: u32) -> Self {
+        self.settings.concurrency = Some(jobs);
+        self
+    }
+
     /// Declares a GPU, as [`NodeBuilder::gpu`](crate::NodeBuilder::gpu) does.
     pub fn gpu(mut self, gpu: &str) -> Self {
         self.settings.gpus.extend(self.mistakes.note(Declared::parse(gpu)));

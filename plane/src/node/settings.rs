@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use moorline_kernel::base::{Addr, Error, ErrorCode, Name, NodeId};
-use moorline_kernel::model::{Facts, Token};
+use moorline_kernel::model::{CodePolicy, Facts, Token};
 
 use super::capacity::{self, Amounts, Declared};
 
@@ -27,6 +27,10 @@ pub(crate) struct Settings {
     pub peer_file: Option<PathBuf>,
     pub no_host: bool,
     pub restart_grace: Option<Duration>,
+    pub concurrency: Option<u32>,
+    pub signers: Vec<NodeId>,
+    pub packages_only: bool,
+    pub package_cache: Option<u64>,
 }
 
 impl Settings {
@@ -50,6 +54,10 @@ impl Settings {
             peer_file: self.peer_file.or(file.peer_file),
             no_host: self.no_host || file.no_host,
             restart_grace: self.restart_grace.or(file.restart_grace),
+            concurrency: self.concurrency.or(file.concurrency),
+            signers: if self.signers.is_empty() { file.signers } else { self.signers },
+            packages_only: self.packages_only || file.packages_only,
+            package_cache: self.package_cache.or(file.package_cache),
         }
     }
 
@@ -63,6 +71,10 @@ impl Settings {
         facts.labels.extend(self.labels.clone());
         capacity::offer(&mut facts, &self.capacity, &self.reserve);
         capacity::declare(&mut facts, &self.gpus);
+        facts.set_concurrency(self.concurrency);
+        let (signers, cache) =
+            (self.signers.iter().copied().collect(), self.package_cache.unwrap_or(facts.code.cache));
+        facts.code = CodePolicy { signers, packages_only: self.packages_only, cache };
         facts
     }
 }

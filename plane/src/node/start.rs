@@ -7,19 +7,20 @@ use std::time::Duration;
 use futures::FutureExt;
 use moorline_kernel::api::{Health, Request};
 use moorline_kernel::base::{Addr, DEFAULT_PORT, Error, ErrorCode, NodeId};
-use moorline_kernel::model::{RuntimeKind, Vitals};
-use moorline_kernel::port::Records;
+use moorline_kernel::model::{Blob, RuntimeKind, Vitals};
+use moorline_kernel::port::{Cached, Records};
 use moorline_kernel::{Config, ControllerConfig, Founder, HostConfig, Kernel, limits};
 use parking_lot::Mutex;
 
 use super::{Node, NodeBuilder};
+use crate::blobs::{Blobs, Depot, Server};
 use crate::driver::{self, Driver};
 use crate::files::{settings_file, token};
 use crate::mesh::{Doors, Mesh};
 use crate::ports::{
     self, Discovery, Environment, Inbox, Inputs, Log, Network, Processes, Store, Task, Uplinks, blocking,
 };
-use crate::runtime::{Embedded, Runtimes, Shelf, Volumes};
+use crate::runtime::{Embedded, Runtimes, Shelf, Supplies, Volumes, Yard};
 use crate::state_dir::{self, LOG, STORE, StateDir};
 use crate::watch::PeerWatch;
 use crate::{Plane, admin, machine};
@@ -31,6 +32,15 @@ const RESTART_GRACE: Duration = Duration::from_secs(30);
 const ADMISSION: Duration = Duration::from_secs(10);
 /// How long a start waits for the watched file's peers, so that work applied next is spread over them.
 const FIRST_SYNC: Duration = Duration::from_secs(1);
+
+/// What a real node has in its state directory beside its records, and what was found there.
+struct Disk {
+    shelf: Shelf,
+    yard: Arc<Yard>,
+    depot: Arc<Depot>,
+    packages: Vec<Cached>,
+    blobs: Vec<Blob>,
+}
 
 impl NodeBuilder {
     /// Opens the state directory and starts the node. A cluster's only controller is leading when this returns.
@@ -68,6 +78,13 @@ impl NodeBuilder {
             adopt_under: self.settings.adopt_under.clone(),
             owner: processes.user(),
         };
+        let (yard, sender) =
+            (Arc::new(Yard { state: dir.path.clone(), owner: processes.user() }), inbox.clone());
+        let disk = blocking(move || {
+            let (depot, blobs) = Depot::open(&yard.state, sender);
+            Disk { shelf, packages: yard.packages(), yard, depot, blobs }
+        })
+        .await;
         let hosting = !self.settings.no_host;
         let site = dir.site()?;
         let environment = Environment {
@@ -116,7 +133,7 @@ impl NodeBuilder {
                 log,
             })
         };
-        self.launch(environment, (inbox, inputs), connect, Some((dir, shelf))).await
+        self.launch(environment, (inbox, inputs), connect, Some((dir, disk))).await
     }
 
     /// Starts the node in the simulator's surroundings.
@@ -167,11 +184,11 @@ impl NodeBuilder {
         environment: Environment,
         (inbox, inputs): (Inbox, Inputs),
         connect: impl FnOnce(Vec<(NodeId, Option<Addr>)>, Option<LogStart>) -> F,
-        disk: Option<(StateDir, Shelf)>,
+        disk: Option<(StateDir, Disk)>,
     ) -> Result<Node, Error> {
-        let (dir, shelf) = disk.unzip();
+        let (dir, disk) = disk.unzip();
         let mesh = Mesh::new(environment.identity.id(), dir.is_some());
-        let (config, embedded) = self.configure(&environment, &inbox, &mesh).await;
+        let (config, embedded) = self.configure(&environment, &inbox, &mesh, disk.as_ref()).await;
         let Environment { identity, clock, sampler, records, store, processes, .. } = environment;
         let (id, local) = (identity.id(), embedded.keys().copied().collect::<Vec<_>>());
         let mut kernel =
@@ -199,10 +216,15 @@ impl NodeBuilder {
         }
         let addrs = uplinks.listening.iter().filter_map(|multiaddr| multiaddr.parse().ok()).collect();
         kernel.handle(clock(), Input::Net(NetEvent::Listening(addrs)));
-        let gate = Task::spawn(mesh.clone().serve(uplinks.carrier.clone()));
+
         let (caller, calls) = driver::channel();
         let watch = self.settings.peer_file.take().map(|file| PeerWatch::new(file, caller.clone()));
-        let plane = Plane::local(caller.clone(), watch.clone(), mesh.clone());
+        disk.iter().for_each(|disk| {
+            mesh.serve_blobs(Server::new(caller.clone(), disk.depot.clone(), disk.yard.clone()))
+        });
+        let gate = Task::spawn(mesh.clone().serve(uplinks.carrier.clone()));
+        let depot = disk.as_ref().map(|disk| disk.depot.clone());
+        let plane = Plane::local(caller.clone(), watch.clone(), mesh.clone(), depot.clone());
         let path = dir.as_ref().map(|dir| dir.path.clone());
         let admin = path
             .as_ref()
@@ -212,13 +234,33 @@ impl NodeBuilder {
         let watcher = watch.clone().map(|watch| Task::spawn(watch.run()));
         let vitals =
             Arc::new(Mutex::new(Vitals { version: env!("CARGO_PKG_VERSION").into(), ..Vitals::default() }));
-        let volumes = shelf.map(|shelf| Volumes::new(id, inbox.clone(), shelf, mesh.clone()));
+        let (volumes, supplies) = disk
+            .map(|Disk { shelf, yard, .. }| {
+                (
+                    Volumes::new(id, inbox.clone(), shelf, mesh.clone()),
+                    Supplies::new(yard, inbox.clone(), mesh.clone()),
+                )
+            })
+            .unzip();
+        let blobs = depot.map_or(Box::new(()) as Box<dyn ports::Port<_>>, |depot| {
+            Box::new(Blobs::new(depot, mesh.clone()))
+        });
         let (listening, runtimes) = (
             uplinks.listening.clone(),
-            Runtimes { me: id, embedded, processes, volumes, doors: Doors::new(mesh) },
+            Runtimes { me: id, embedded, processes, volumes, supplies, doors: Doors::new(mesh.clone()) },
         );
-        let driver =
-            Driver { kernel, clock, inputs, uplinks, store, runtimes, sampler, vitals: vitals.clone() };
+        let driver = Driver {
+            kernel,
+            clock,
+            inputs,
+            uplinks,
+            store,
+            blobs,
+            mesh,
+            runtimes,
+            sampler,
+            vitals: vitals.clone(),
+        };
         let task = tokio::spawn(async move {
             let result =
                 driver.run(calls).await.inspect_err(|error| tracing::error!(%error, "the node has halted"));
@@ -259,6 +301,7 @@ impl NodeBuilder {
         environment: &Environment,
         inbox: &Inbox,
         mesh: &Mesh,
+        disk: Option<&Disk>,
     ) -> (Config, BTreeMap<NodeId, Embedded>) {
         let identity = &environment.identity;
         let mut facts = self.settings.facts(environment.machine.clone());
@@ -268,8 +311,14 @@ impl NodeBuilder {
         let founders = Vec::from_iter(self.controller.then(|| Founder::new(identity, facts.name.clone())));
         let mut embedded = BTreeMap::new();
         let mut open = async |host, runtimes| {
-            let mut runtimes =
-                Embedded::new(host, inbox.clone(), environment.pick_port, mesh.clone(), runtimes);
+            let mut runtimes = Embedded::new(
+                host,
+                inbox.clone(),
+                environment.pick_port,
+                mesh.clone(),
+                disk.map(|disk| disk.yard.clone()),
+                runtimes,
+            );
             let survivors = runtimes.find_survivors().await;
             embedded.insert(host, runtimes);
             survivors
@@ -286,6 +335,7 @@ impl NodeBuilder {
                 token: self.settings.token.clone(),
                 named: self.settings.name.is_some(),
                 admit: self.admit.take(),
+                packages: disk.map(|disk| disk.packages.clone()).unwrap_or_default(),
                 survivors,
             });
         }
@@ -302,6 +352,7 @@ impl NodeBuilder {
                     token: None,
                     named: true,
                     admit: None,
+                    packages: Vec::new(),
                     survivors,
                 },
             ));
@@ -312,6 +363,7 @@ impl NodeBuilder {
             piece_bytes: limits::PIECE_BYTES,
             page_bytes: limits::PAGE_BYTES,
             hooks: self.hooks.clone(),
+            blobs: disk.map(|disk| disk.blobs.clone()).unwrap_or_default(),
         };
         (
             Config {

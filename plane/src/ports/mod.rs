@@ -9,7 +9,9 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use moorline_kernel::base::{Error, ErrorCode, Identity, Now, Site};
 use moorline_kernel::model::{Facts, Vitals};
-use moorline_kernel::port::{Batch, Input, LogCommand, NetCommand, Records, RuntimeCommand, Survivor};
+use moorline_kernel::port::{
+    Batch, BlobCommand, Input, LogCommand, NetCommand, Records, RuntimeCommand, Survivor,
+};
 use tokio::sync::mpsc;
 
 pub use self::network::{Discovery, Network};
@@ -30,6 +32,11 @@ pub trait Port<C>: Send {
     fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
         Box::pin(async {})
     }
+}
+
+/// A simulated machine has no disk for blobs, and its `Plane` announces none.
+impl Port<BlobCommand> for () {
+    fn submit(&mut self, _: BlobCommand) {}
 }
 
 pub type Clock = Arc<dyn Fn() -> Now + Send + Sync>;

@@ -14,6 +14,8 @@ use moorline_kernel::model::Fence;
 use moorline_kernel::port::{Launch, LogChunk};
 use parking_lot::Mutex;
 
+use super::Yard;
+use super::attempt::Leavings;
 use super::launch::Prepared;
 use crate::mesh::{Mesh, Source};
 use crate::{Endpoints, Incoming, Stream};
@@ -21,19 +23,22 @@ use crate::{Endpoints, Incoming, Stream};
 /// Bytes of an instance's log that are kept in memory. The oldest lines give way.
 const LOG_BYTES: usize = 64 << 10;
 
-/// One run of an instance, as its task or [`Runtime`](super::Runtime) sees it. Cheap to clone.
+/// One run of an instance, or one attempt at a job, as its task, handler or [`Runtime`](super::Runtime) sees it. Cheap to clone.
 #[derive(Clone)]
-pub struct Context(Arc<Inner>);
+pub struct Context(pub(super) Arc<Inner>);
 
-struct Inner {
+pub(super) struct Inner {
     node: NodeId,
-    launch: Launch,
+    pub launch: Launch,
     prepared: Prepared,
     stopped: Shared<oneshot::Receiver<()>>,
     ready: AtomicBool,
     alive: AtomicBool,
     log: Arc<Mutex<Log>>,
     mesh: Mesh,
+    /// A simulated machine has none.
+    pub yard: Option<Arc<Yard>>,
+    pub leavings: Mutex<Leavings>,
 }
 
 impl Context {
@@ -43,9 +48,10 @@ impl Context {
         prepared: Prepared,
         log: Arc<Mutex<Log>>,
         mesh: Mesh,
+        yard: Option<Arc<Yard>>,
     ) -> (Self, oneshot::Sender<()>) {
         let (stop, stopped) = oneshot::channel();
-        let (ready, alive) = Default::default();
+        let (ready, alive, leavings) = Default::default();
         (
             Self(Arc::new(Inner {
                 node,
@@ -56,6 +62,8 @@ impl Context {
                 alive,
                 log,
                 mesh,
+                yard,
+                leavings,
             })),
             stop,
         )

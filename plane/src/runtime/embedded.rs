@@ -11,9 +11,10 @@ use moorline_kernel::model::{Check, Exit, Fence, Probe, RuntimeKind};
 use moorline_kernel::port::{Launch, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
 use parking_lot::Mutex;
 use tokio::task::JoinError;
+use tracing::Instrument;
 
 use super::context::{Context, Log};
-use super::{BoxError, DynRuntime, Reporter, Runtime, checks, launch};
+use super::{BoxError, DynRuntime, Reporter, Runtime, Yard, checks, launch};
 use crate::mesh::Mesh;
 use crate::ports::{Inbox, PickPort, Port, Task};
 
@@ -25,6 +26,7 @@ pub struct Embedded {
     reporter: Reporter,
     pick_port: PickPort,
     mesh: Mesh,
+    yard: Option<Arc<Yard>>,
     runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
     /// Found at start-up, and neither adopted nor stopped yet.
     survivors: BTreeMap<Fence, Arc<dyn DynRuntime>>,
@@ -45,10 +47,11 @@ impl Embedded {
         inbox: Inbox,
         pick_port: PickPort,
         mesh: Mesh,
+        yard: Option<Arc<Yard>>,
         runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
     ) -> Self {
         let (survivors, runs, logs) = Default::default();
-        Self { reporter: Reporter { host, inbox }, pick_port, mesh, runtimes, survivors, runs, logs }
+        Self { reporter: Reporter { host, inbox }, pick_port, mesh, yard, runtimes, survivors, runs, logs }
     }
 
     /// A host with a single runtime.
@@ -58,6 +61,7 @@ impl Embedded {
             inbox,
             crate::machine::pick_port,
             Mesh::new(host, true),
+            None,
             BTreeMap::from([(kind, Arc::new(runtime) as _)]),
         )
     }
@@ -111,7 +115,14 @@ impl Embedded {
         self.supervise(
             run,
             runtime,
-            Some(Context::new(self.reporter.host, launch, prepared, log, self.mesh.clone())),
+            Some(Context::new(
+                self.reporter.host,
+                launch,
+                prepared,
+                log,
+                self.mesh.clone(),
+                self.yard.clone(),
+            )),
         );
         Ok(())
     }
@@ -172,7 +183,11 @@ async fn run_once(
     stop: oneshot::Sender<()>,
     asked: &mut mpsc::UnboundedReceiver<Duration>,
 ) -> (Exit, bool) {
-    let mut task = Task::spawn(async move { runtime.run(context).await });
+    let span = context.job().map_or_else(
+        tracing::Span::none,
+        |job| tracing::info_span!("job", id = %job, fence = %context.fence()),
+    );
+    let mut task = Task::spawn(async move { runtime.run(context).await }.instrument(span));
     let grace = tokio::select! {
         biased;
         ended = &mut task.0 => return (exit(ended), false),
@@ -237,7 +252,18 @@ impl Port<RuntimeCommand> for Embedded {
             RuntimeCommand::Renew { .. } => {}
             // These ask their context instead.
             RuntimeCommand::Entrust { .. } => {}
-            RuntimeCommand::Volume(_) => {}
+            RuntimeCommand::Volume(_)
+            | RuntimeCommand::Supply { .. }
+            | RuntimeCommand::Clear { .. }
+            | RuntimeCommand::Evict(_) => {}
+            RuntimeCommand::Collect { fence, succeeded } => {
+                match self.runs.get(&fence).and_then(|run| run.context.as_ref()) {
+                    Some(context) => context.collect(&self.reporter, succeeded),
+                    None => {
+                        self.reporter.send(RuntimeEvent::Collected { fence, result: Ok(Default::default()) })
+                    }
+                }
+            }
             RuntimeCommand::Check { run, purpose, check } => self.check(run, purpose, check),
             RuntimeCommand::Release { fence } => drop(self.runs.remove(&fence)),
             RuntimeCommand::Forget { fence, .. } => {

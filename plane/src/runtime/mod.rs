@@ -1,11 +1,13 @@
 //! The runtime port: tasks and applications' own runtimes inside this process, and processes outside it.
 
+mod attempt;
 mod checks;
 mod context;
 mod embedded;
 mod keeper;
 mod launch;
 mod process;
+mod supplies;
 mod volumes;
 
 use std::collections::BTreeMap;
@@ -18,10 +20,12 @@ use moorline_kernel::model::{Fence, RuntimeKind};
 use moorline_kernel::port::{Input, RuntimeCommand, RuntimeEvent};
 use std::sync::Arc;
 
+pub use self::attempt::JobSpan;
 pub use self::context::Context;
 pub use self::embedded::Embedded;
 pub use self::keeper::Keeper;
 pub use self::process::Processes;
+pub(crate) use self::supplies::{Supplies, Yard};
 pub(crate) use self::volumes::{Loans, Shelf, Volumes};
 use crate::mesh::Doors;
 use crate::ports::{Inbox, Port};
@@ -128,8 +132,9 @@ pub(crate) struct Runtimes {
     pub embedded: BTreeMap<NodeId, Embedded>,
     pub processes: Box<dyn Port<RuntimeCommand>>,
     pub doors: Doors,
-    /// Without a disk, `processes` stands in for it.
+    /// Without a disk, `processes` stands in for these.
     pub volumes: Option<Volumes>,
+    pub supplies: Option<Supplies>,
 }
 
 impl Runtimes {
@@ -150,7 +155,18 @@ impl Runtimes {
         }
         let embedded = self.embedded.get_mut(&host).expect("every local host has runtimes");
         let inside = match &command {
+            RuntimeCommand::Collect { fence, .. } if embedded.has(*fence) => true,
+            RuntimeCommand::Supply { .. }
+            | RuntimeCommand::Collect { .. }
+            | RuntimeCommand::Clear { .. }
+            | RuntimeCommand::Evict(_) => {
+                return match &mut self.supplies {
+                    Some(supplies) => supplies.submit(host, command),
+                    None => self.processes.submit(command),
+                };
+            }
             _ if host != self.me => true,
+            RuntimeCommand::Forget { fence, last_of: None } if embedded.has(*fence) => true,
             RuntimeCommand::Start(launch) => launch.assignment.template.runtime != RuntimeKind::Process,
             RuntimeCommand::Stop { run, .. } | RuntimeCommand::Check { run, .. } => embedded.has(run.fence),
             RuntimeCommand::Renew { fence, .. }

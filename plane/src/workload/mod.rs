@@ -5,6 +5,8 @@ use std::time::Duration;
 use moorline_kernel::base::{Error, ErrorCode, Name};
 use moorline_kernel::model::{self, Probe, Replicas, RestartPolicy, RuntimeKind, Spec, Template};
 
+use crate::Package;
+
 /// Something to keep running. Mistakes are reported when it is applied.
 ///
 /// It serializes as a JSON workload file, in normal form.
@@ -12,7 +14,8 @@ use moorline_kernel::model::{self, Probe, Replicas, RestartPolicy, RuntimeKind, 
 #[must_use]
 pub struct Workload {
     pub(crate) spec: Spec,
-    mistakes: Mistakes,
+    pub(crate) package: Option<Package>,
+    pub(crate) mistakes: Mistakes,
 }
 
 /// What went wrong while something was being built.
@@ -42,23 +45,35 @@ impl Workload {
     pub fn task(task: &str) -> Self {
         let mut mistakes = Mistakes::default();
         let name = mistakes.name(task);
-        Self { spec: Spec::new(name.clone(), RuntimeKind::Task(name)), mistakes }
+        Self { spec: Spec::new(name.clone(), RuntimeKind::Task(name)), package: None, mistakes }
     }
 
     /// Runs a command, without a shell. `{{port.NAME}}` expands in it.
     pub fn process(name: &str, command: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let mut mistakes = Mistakes::default();
-        Self { spec: Spec::new(mistakes.name(name), RuntimeKind::Process), mistakes }.args(command)
+        Self { spec: Spec::new(mistakes.name(name), RuntimeKind::Process), package: None, mistakes }
+            .args(command)
+    }
+
+    /// Runs a package's entry point as a process, with any [`args`](Self::args). Applying it sends the package to the
+    /// controllers, and hosts fetch it from them. The process finds its files in `MOORLINE_PACKAGE`.
+    pub fn package(name: &str, package: &Package) -> Self {
+        let workload = Self { package: Some(package.clone()), ..Self::process(name, [""; 0]) };
+        workload.edit(|template, _| template.package = Some(package.reference.clone()))
     }
 
     /// Runs on the [`Runtime`](crate::Runtime) that hosts or Seeds have registered under `runtime`.
     pub fn custom(name: &str, runtime: &str) -> Self {
         let mut mistakes = Mistakes::default();
-        Self { spec: Spec::new(mistakes.name(name), RuntimeKind::Custom(mistakes.name(runtime))), mistakes }
+        Self {
+            spec: Spec::new(mistakes.name(name), RuntimeKind::Custom(mistakes.name(runtime))),
+            package: None,
+            mistakes,
+        }
     }
 
     pub(crate) fn from_spec(spec: Spec) -> Self {
-        Self { spec, mistakes: Mistakes::default() }
+        Self { spec, package: None, mistakes: Mistakes::default() }
     }
 
     #[doc(hidden)]

@@ -88,6 +88,11 @@ impl World {
     /// The leader decided at `made_at` that an instance's host was lost.
     pub(super) fn check_move(&mut self, host: NodeId, fence: Fence, made_at: Duration) {
         self.coverage.hit(Sign::Failover);
+        self.check_calm_host(host, fence, made_at);
+    }
+
+    /// The same, of an instance or a claim.
+    pub(super) fn check_calm_host(&mut self, host: NodeId, fence: Fence, made_at: Duration) {
         let Some(node) = self.machines.iter().position(|machine| machine.id == host) else { return };
         if !self.checkers.cloned.contains(&host)
             && !self.checkers.model.is_revoked(host)
@@ -98,7 +103,7 @@ impl World {
             self.violate(
                 "healthy-work-stays",
                 Some(node),
-                format!("instance {fence} was replaced, and nothing was wrong with its host"),
+                format!("fence {fence} was given up, and nothing was wrong with its host"),
             );
         }
     }

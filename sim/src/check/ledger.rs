@@ -46,7 +46,11 @@ impl World {
                         }
                         self.operator_spoke(&command);
                     }
+                    let about_hosts = !matches!(command, Command::Job(_) | Command::Instance(_));
                     self.check_command(command, asker.as_ref().map_or("", |asker| &asker.actor), made_at);
+                    if about_hosts {
+                        self.recall_from_the_refused();
+                    }
                 }
                 self.note_trusted();
                 self.checkers.model.note_entitlements();
@@ -98,6 +102,18 @@ impl World {
             Command::Volume(command) => self.check_volume_command(command),
             Command::Seat(command) => self.check_seat(command),
             Command::Recovery(_) => {}
+            Command::Job(command) => self.check_job_command(command, made_at),
+            Command::Blob(command) => self.check_blob_command(command),
+            Command::RevokeCode(what) => self.model_revocation(what),
+            Command::Workload(WorkloadCommand::Apply { specs, .. })
+                if specs.iter().any(|spec| {
+                    model.queue.is_revoked(&spec.template)
+                        || spec
+                            .template
+                            .package
+                            .iter()
+                            .any(|package| !model.queue.stored.contains(&package.blob))
+                }) => {}
             Command::Workload(WorkloadCommand::Abandon { .. }) => self.coverage.hit(Sign::AutoRollback),
             Command::Workload(command) => model.workload(&command),
             Command::Instance(command) => self.check_instance(command, made_at),
@@ -216,7 +232,10 @@ impl World {
                     _ => {}
                 }
             }
-            InstanceCommand::Preempt { fence, by } => self.check_preemption(fence, &by),
+            InstanceCommand::Preempt { fence, by } => {
+                let urgent = model.workloads.get(&by).map(|workload| workload.spec.priority);
+                self.check_preemption(fence, &by, urgent);
+            }
             InstanceCommand::Move(_) => {}
             InstanceCommand::Stay(_) => self.coverage.hit(Sign::MoveCalledOff),
             InstanceCommand::End { fence, outcome } => {
@@ -256,6 +275,7 @@ impl World {
             })
             .or_else(|| self.unreadable_secret(node, ledger).map(|why| ("secrets-stay-readable", why)))
             .or_else(|| self.returned_from_retirement(ledger).map(|why| ("retired-never-returns", why)))
+            .or_else(|| self.differing_jobs(ledger))
             .or_else(|| self.repeated_effect(ledger).map(|why| ("calls-take-effect-once", why)))
             .or_else(|| self.excess(node, ledger, thorough).map(|why| ("state-is-bounded", why)));
         if thorough && ledger.audit.keys().next() > Some(&1) {
@@ -285,7 +305,9 @@ impl World {
         let held = self.machines[node].kernel()?.footprint();
         let allowed = 64
             + 8 * (ledger.nodes.len() + self.machines.len() + ledger.peers.len())
-            + 4 * (asked + ledger.instances.len());
+            + 4 * (asked + ledger.instances.len() + ledger.claims.len() + ledger.blobs.len())
+            + ledger.jobs.len()
+            + self.machines[node].depot.blobs.len();
         let span = crate::world::AUDIT_SPAN as usize;
         if ended > replicas * limits::HISTORY_PER_REPLICA {
             Some(format!("{ended} ended instances are kept for {replicas} replicas"))

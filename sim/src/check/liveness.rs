@@ -9,7 +9,7 @@ use moorline::{Health, InstanceInfo, InstanceState, Tier};
 use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::base::{Name, NodeId};
 use moorline_kernel::ledger::Hold;
-use moorline_kernel::model::{Fence, MoveAfter, Priority, Replicas, Template};
+use moorline_kernel::model::{Fence, JobKind, MoveAfter, Priority, Replicas, Template};
 
 use super::model::Workload;
 use super::placement::{fits, is_sure};
@@ -33,6 +33,8 @@ struct View<'a> {
     unserved: Vec<(&'a Name, &'a Template)>,
     /// The workloads with a `together_with`.
     followers: BTreeSet<&'a Name>,
+    /// The kinds of the jobs that wait.
+    queued: Vec<&'a JobKind>,
     /// Some work would fit, and may be waiting for one of those.
     held: Cell<bool>,
 }
@@ -100,9 +102,8 @@ impl World {
                 return Err(format!("the leader does not hear {}", machine.name));
             }
         }
-        for (machine, instance) in
-            view.core.iter().flat_map(|m| m.runtime.instances.values().map(move |i| (*m, i)))
-        {
+        let all = view.core.iter().flat_map(|m| m.runtime.instances.values().map(move |i| (*m, i)));
+        for (machine, instance) in all.filter(|(_, instance)| instance.assignment.attempt.is_none()) {
             view.running
                 .entry((&instance.assignment.workload, instance.assignment.replica))
                 .or_default()
@@ -151,6 +152,11 @@ impl World {
         let follows =
             ledger.workloads.iter().filter(|(_, row)| !row.template().placement.together_with.is_empty());
         view.followers = follows.map(|(name, _)| name).collect();
+        view.queued =
+            model.queue.jobs.values().filter(|job| !job.state.is_finished()).map(|job| &job.kind).collect();
+        self.unsettled_jobs(&view.core, |machine, job| {
+            self.could_take_as(&view, machine, &job.kind.name, job.kind.priority, &job.kind.template, None)
+        })?;
         let (mut restless, mut waiting) = (
             view.running
                 .values()
@@ -161,7 +167,9 @@ impl World {
         for (name, workload) in model.workloads.iter().filter(|(_, workload)| workload.running) {
             let template = ledger.workloads.get(name).ok_or("the leader is behind")?.template();
             match (behaviour(template), workload.replicas) {
-                _ if self.lacks_volume(ledger, template) => restless = true,
+                _ if self.lacks_volume(ledger, template) || self.lacks_package(&view.core, template) => {
+                    restless = true
+                }
                 (Behaviour::Good, Replicas::Count(count)) => {
                     waiting |= self.counted(&view, name, workload, template, count)?
                 }
@@ -201,6 +209,8 @@ impl World {
             && self.checkers.model.may_have_secrets(name, template, machine.id)
             && self.volumes_allow(machine, name, template)
             && machine.facts.runtimes.contains(&template.runtime)
+            && super::jobs::trusts(machine, template)
+            && !self.checkers.model.queue.is_revoked(template)
             && template
                 .placement
                 .together_with
@@ -208,7 +218,7 @@ impl World {
                 .all(|other| instances().any(|i| i.assignment.workload == *other))
             && fits(
                 &machine.facts,
-                instances().filter(|i| stay(i)).map(|i| &i.assignment),
+                instances().filter(|i| stay(i) && i.assignment.attempt.is_none()).map(|i| &i.assignment),
                 Some((name, template)),
             )
     }
@@ -222,18 +232,35 @@ impl World {
         template: &Template,
         without: Option<Fence>,
     ) -> bool {
+        let workload = self.checkers.model.workloads.get(name);
+        workload.is_some_and(|workload| {
+            self.could_take_as(view, machine, name, workload.spec.priority, template, without)
+        })
+    }
+
+    fn could_take_as(
+        &self,
+        view: &View,
+        machine: &Machine,
+        name: &Name,
+        mine: Priority,
+        template: &Template,
+        without: Option<Fence>,
+    ) -> bool {
         let priority =
             |name: &Name| self.checkers.model.workloads.get(name).map(|workload| workload.spec.priority);
-        let Some(mine) = priority(name) else { return false };
-        let outranks = |other: &Name| {
-            other != name
-                && priority(other)
-                    .is_some_and(|p| p.level > mine.level || (p.level == mine.level && p.preempt))
-        };
+        let above =
+            |theirs: Priority| theirs.level > mine.level || (theirs.level == mine.level && theirs.preempt);
+        let outranks =
+            |other: &Name| (other != name || template.is_job()) && priority(other).is_some_and(above);
         let held = view
             .unserved
             .iter()
-            .any(|(other, theirs)| outranks(other) && self.has_room(machine, other, theirs, |_| false));
+            .any(|(other, theirs)| outranks(other) && self.has_room(machine, other, theirs, |_| false))
+            || view.queued.iter().any(|kind| {
+                kind.priority.level > mine.level
+                    && self.has_room(machine, &kind.name, &kind.template, |_| false)
+            });
         // Only a replica that nothing serves is sure to preempt.
         let victim = |instance: &Instance| {
             let weak = |theirs: Priority| theirs.preemptible && theirs.level < mine.level;

@@ -12,6 +12,7 @@ use moorline_kernel::model::{Facts, Fence, Labels, PeerEntry, Replicas, Spec, Ti
 
 #[derive(Default)]
 pub(crate) struct Model {
+    pub queue: super::queue::Queue,
     /// The reign whose entries count, and how many of them there have been.
     pub reign: (u64, u64),
     pub began: Version,
@@ -272,7 +273,7 @@ impl Model {
                 }
             }
             NodeCommand::Describe { node, facts } => {
-                self.nodes.get_mut(node).into_iter().for_each(|n| n.facts = Some(facts.clone()))
+                self.nodes.get_mut(node).into_iter().for_each(|n| n.facts = Some((**facts).clone()))
             }
             NodeCommand::SetHold { node, hold } => {
                 self.nodes.get_mut(node).into_iter().for_each(|n| n.hold = *hold)

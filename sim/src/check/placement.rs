@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use moorline_kernel::base::Name;
-use moorline_kernel::model::{Assignment, Constraint, Facts, Fence, Gpu, Template, Test};
+use moorline_kernel::model::{Assignment, Constraint, Facts, Fence, Gpu, Priority, Template, Test};
 
 use super::model::Node;
 use crate::coverage::Sign;
@@ -95,19 +95,23 @@ pub(super) fn fits<'a>(
 }
 
 impl World {
-    pub(super) fn check_preemption(&mut self, fence: Fence, by: &Name) {
-        self.coverage.hit(Sign::Preempted);
+    /// `urgent` is the priority of the workload or the job called `by`.
+    pub(super) fn check_preemption(&mut self, fence: Fence, by: &Name, urgent: Option<Priority>) {
         // A rollout cannot answer for the instances that others take from it.
         self.checkers.rollouts.clear();
         let model = &mut self.checkers.model;
         model.changed_at = self.now;
         let Some(placement) = model.placements.get_mut(&fence) else { return };
         placement.retracted = true;
-        let [victim, urgent] =
-            [&placement.replica.0, by].map(|name| Some(model.workloads.get(name)?.spec.priority));
+        let job = model.queue.claims.get(&fence).and_then(|claim| model.queue.jobs.get(&claim.job));
+        self.coverage.hit(if job.is_some() { Sign::ClaimPreempted } else { Sign::Preempted });
+        let victim = job
+            .map(|job| job.kind.priority)
+            .or(model.workloads.get(&placement.replica.0).map(|workload| workload.spec.priority));
         if !victim.zip(urgent).is_some_and(|(v, u)| u.preempt && v.preemptible && v.level < u.level) {
-            let message = format!("`{by}` ({urgent:?}) preempted instance {fence} ({victim:?})");
+            let message = format!("`{by}` ({urgent:?}) preempted fence {fence} ({victim:?})");
             self.violate("preemption-follows-priority", None, message);
         }
+        self.model_recall(fence);
     }
 }

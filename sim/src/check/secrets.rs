@@ -164,6 +164,7 @@ impl World {
                         let placed =
                             self.checkers.model.placements.get(&fence).is_some_and(|p| p.node == opener);
                         !placed
+                            || self.knew_it_was_stale(node, fence)
                             || secrets.values().any(|value| !vault.allowed.contains(&(fence, value.to_vec())))
                     };
                     let mut sealed =

@@ -1,6 +1,7 @@
 //! Each checker is shown a world that has gone wrong, and must say so.
 
 mod data;
+mod jobs;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -162,7 +163,7 @@ fn devices_and_neighbours() {
 
 #[test]
 fn preemption_follows_priority() {
-    fires("preemption-follows-priority", "preempted instance 1", |world| {
+    fires("preemption-follows-priority", "preempted fence 1", |world| {
         world.say("apply name=db replicas=0 preempt=true");
         world.forge(Command::Instance(InstanceCommand::Preempt {
             fence: Fence::new(1),

@@ -1,7 +1,7 @@
 use moorline::{JoinPolicy, Tier};
 use serde::{Deserialize, Serialize};
 
-use super::Deployment;
+use super::{Batch, Deployment};
 
 /// One thing that is done to a simulated cluster. Nodes are named `c0`, `c1`, ... (controllers),
 /// `h0`, `h1`, ... (hosts) and `x0` (a host that the generator never lists).
@@ -111,6 +111,16 @@ pub enum Action {
     SetTier { node: String, tier: Tier },
     /// Applies a workload.
     Apply(Deployment),
+    /// Submits jobs, and waits for the first.
+    Submit(Batch),
+    /// Cancels the job that was submitted this many before the latest.
+    CancelJob { back: u32 },
+    /// Sets how many jobs can be unfinished, and how many finished ones are kept for how long.
+    Queue { capacity: u32, finished: u32, keep_for_s: u32 },
+    /// Revokes a package or, for `alice` and `bob`, a signer.
+    RevokePackage { name: String },
+    /// Deletes the outputs that a host has yet to hand over.
+    LoseOutputs { node: String },
     /// Scales a workload.
     Scale { name: String, replicas: u32 },
     /// Stops a workload.

@@ -1,4 +1,5 @@
-use moorline::{Check, Strategy, Tier, Update, Workload};
+use moorline::{Check, Error, Strategy, Tier, Update, Workload};
+use moorline_kernel::model::Spec;
 use serde::{Deserialize, Serialize};
 
 use super::Behaviour;
@@ -52,6 +53,8 @@ pub struct Deployment {
     pub secret: String,
     /// If not empty, its volume.
     pub volume: String,
+    /// If not empty, its package, as for a [`Batch`](crate::Batch).
+    pub package: String,
     /// It needs the tier `pinned`.
     pub pinned: bool,
     /// If not empty, the zone that it needs: `a` (even hosts) or `b`.
@@ -67,7 +70,14 @@ pub struct Deployment {
 }
 
 impl Deployment {
-    pub(crate) fn workload(&self) -> Workload {
+    pub(crate) fn spec(&self) -> Result<Spec, Error> {
+        let mut spec = self.workload().into_spec()?;
+        spec.template_mut().package =
+            (!self.package.is_empty() && !self.task).then(|| super::package(&self.package));
+        Ok(spec)
+    }
+
+    fn workload(&self) -> Workload {
         let seconds = |seconds: u32| std::time::Duration::from_secs(seconds.into());
         let behaviour = serde_json::json!(self.behaviour).as_str().unwrap_or_default().to_owned();
         let mut update = Update::default().max_unavailable(self.unavailable).deadline(seconds(20));

@@ -42,8 +42,11 @@ fn fields(value: &Value, defaults: &Value) -> String {
 
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let defaults =
-            if let Self::Apply(_) = self { json!(super::Deployment::default()) } else { Value::Null };
+        let defaults = match self {
+            Self::Apply(_) => json!(super::Deployment::default()),
+            Self::Submit(_) => json!(super::Batch::default()),
+            _ => Value::Null,
+        };
         let value = json!(self);
         write!(f, "{}{}", word(&value["do"]), fields(&value, &defaults))
     }
@@ -135,9 +138,8 @@ impl Action {
             return Err(format!("there is no node `{name}`"));
         }
         match self {
-            Self::Apply(deployment) => {
-                deployment.workload().into_spec().map(drop).map_err(|error| error.to_string())
-            }
+            Self::Apply(deployment) => deployment.spec().map(drop).map_err(|error| error.to_string()),
+            Self::Submit(batch) => batch.submission().map(drop).map_err(|error| error.to_string()),
             Self::Peers { list, .. } => {
                 list.iter().try_for_each(|entry| crate::world::parse_entry(entry).map(drop))
             }

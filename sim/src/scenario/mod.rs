@@ -1,6 +1,7 @@
 //! A run as data: a setup, and actions at given times.
 
 mod action;
+mod batch;
 mod deployment;
 mod file;
 mod generate;
@@ -12,6 +13,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::action::{Action, Aim, Behaviour, DiskFault, RuntimeFault};
+pub use self::batch::{Batch, Conduct};
+pub(crate) use self::batch::{PACKAGE_BYTES, package, signer};
 pub use self::deployment::Deployment;
 use crate::world::World;
 use crate::{Coverage, Violation, report};

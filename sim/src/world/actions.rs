@@ -3,17 +3,19 @@
 use std::time::Duration;
 
 use moorline_kernel::api::{
-    CutoverRequest, Departure, Heading, NewSecret, Request, SecretRequest, VolumeRequest,
+    CutoverRequest, Departure, Heading, JobRequest, NewSecret, PackageRequest, Request, SecretRequest,
+    VolumeRequest,
 };
 use moorline_kernel::base::{Identity, Name};
 use moorline_kernel::ledger::{Hold, Subject};
-use moorline_kernel::model::{MoveAfter, Replicas, SecretName, Timing};
+use moorline_kernel::model::{MoveAfter, Replicas, Revocation, SecretName, Timing};
 use moorline_kernel::port::{Input, NetEvent};
 
 use super::network::Weather;
 use super::{Node, World, address};
 use crate::check::secret_value;
 use crate::coverage::Sign;
+use crate::scenario::{package, signer};
 use crate::{Action, Aim, DiskFault, RuntimeFault};
 
 fn millis(millis: u32) -> Duration {
@@ -32,7 +34,7 @@ impl World {
             // A key that is on two machines is never made a controller's.
             (_, Action::AddController { .. }, Some(node))
                 if self.checkers.cloned.contains(&self.machines[node].id) => {}
-            (Some(request), ..) => drop(self.request_anywhere(request)),
+            (Some(request), ..) => self.ship(request),
             (None, _, _) if self.admit(action) => {}
             (None, Action::ReclaimVolume { name }, _) => self.reclaim(name),
             (None, Action::Settle { broken }, _) => {
@@ -72,9 +74,22 @@ impl World {
             Action::Forget { node } => Request::ForgetPeer(address(node)),
             Action::SetTier { node, tier } => Request::SetTier { node: id(node), tier: *tier },
             Action::Apply(deployment) => {
-                let spec = deployment.workload().into_spec().unwrap_or_else(|error| panic!("{error}"));
+                let spec = deployment.spec().unwrap_or_else(|error| panic!("{error}"));
                 Request::Apply { specs: vec![spec], force: false, dry_run: false }
             }
+            Action::Submit(batch) => Request::Job(JobRequest::Submit(vec![
+                batch.submission().unwrap_or_else(|error| panic!("{error}")),
+            ])),
+            Action::CancelJob { back } => Request::Job(JobRequest::Cancel(self.latest_job(*back))),
+            Action::Queue { capacity, finished, keep_for_s } => Request::Job(JobRequest::SetLimits {
+                capacity: Some(*capacity),
+                keep: Some(*finished),
+                keep_for: Some(millis(*keep_for_s) * 1000),
+            }),
+            Action::RevokePackage { name } => Request::Package(PackageRequest::Revoke(match name.as_str() {
+                "alice" | "bob" => Revocation::Signer(signer(name).id()),
+                _ => Revocation::Package(package(name).head.id()),
+            })),
             Action::Scale { name, replicas } => {
                 Request::Scale { workload: Name::lossy(name), replicas: Replicas::Count(*replicas) }
             }
@@ -230,6 +245,7 @@ impl World {
             }
             Action::Wipe { keep_key, .. } => self.wipe(node, keep_key),
             Action::Runtime { fault, .. } => machine.runtime.fault = fault,
+            Action::LoseOutputs { .. } => machine.depot.outputs.clear(),
             Action::Kill { .. } => self.kill_one(node),
             Action::Swap { ref b, .. } => self.swap(node, self.node(b)),
             Action::Move { .. } => self.relocate(node),
@@ -266,7 +282,7 @@ impl World {
             machine.identity = Identity::from_secret(&self.dice.bytes());
             (machine.id, machine.token) = (machine.identity.id(), None);
             machine.runtime.instances.clear();
-            machine.runtime.shelf = Default::default();
+            (machine.runtime.shelf, machine.depot) = Default::default();
         }
     }
 

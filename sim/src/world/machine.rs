@@ -6,16 +6,18 @@ use std::time::Duration;
 use moorline::ports::Inbox;
 use moorline_kernel::access::Access;
 use moorline_kernel::base::{Addr, Identity, Name, NodeId, Site};
-use moorline_kernel::model::{Facts, Gpu, Resources, RuntimeKind, Token};
+use moorline_kernel::model::{CodePolicy, Facts, Gpu, Resources, RuntimeKind, Token};
 use moorline_kernel::port::{Input, StoreEvent};
 use moorline_kernel::{AdmissionHook, Config, ControllerConfig, Founder, HostConfig, Kernel};
 
+use super::blobs::Depot;
 use super::clock::Clock;
 use super::disk::Disk;
 use super::runtime::Runtime;
 use super::{Event, Node, World};
 use crate::Aim;
 use crate::coverage::Sign;
+use crate::scenario::{PACKAGE_BYTES, signer};
 
 /// Short, so that runs reach checkpoints and the pruning behind them.
 pub(crate) const AUDIT_SPAN: u32 = 12;
@@ -53,6 +55,7 @@ pub(crate) struct Machine {
     pub leaving: Option<bool>,
     pub clock: Clock,
     pub disk: Disk,
+    pub depot: Depot,
     pub runtime: Runtime,
     wake_at: Option<Duration>,
 }
@@ -98,13 +101,21 @@ impl World {
         let identity = self.identity_of(name);
         let gpu =
             |index| Gpu { id: Name::lossy(&format!("GPU-{index}")), model: "sim".into(), memory: 12 << 30 };
-        let facts = Facts {
+        let signers = (name == "h2").then(|| signer("alice").id()).into_iter().collect();
+        let mut facts = Facts {
+            code: CodePolicy { signers, packages_only: false, cache: 2 * PACKAGE_BYTES },
             gpus: (0..if is_odd(name) { 2 } else { 0 }).map(gpu).collect(),
             capacity: Resources { cpu_millis: 4000, memory: 8 << 30, custom: Default::default() },
-            runtimes: [RuntimeKind::Process, RuntimeKind::Task(Name::lossy("sim"))].into(),
+            runtimes: [
+                RuntimeKind::Process,
+                RuntimeKind::Task(Name::lossy("sim")),
+                RuntimeKind::Handler(Name::lossy("sim")),
+            ]
+            .into(),
             labels: [("zone".into(), if is_odd(name) { "b" } else { "a" }.into())].into(),
             ..Facts::new(Name::lossy(name), Name::lossy("linux"), Name::lossy("x86_64"))
         };
+        facts.set_concurrency(Some(2));
         self.machines.push(Machine {
             name: name.into(),
             controller,
@@ -124,6 +135,7 @@ impl World {
             leaving: None,
             clock: Clock::new(self.now, self.dice.millis(0..=100_000_000)),
             disk: Disk::default(),
+            depot: Depot::default(),
             runtime: Runtime::default(),
             wake_at: None,
         });
@@ -171,6 +183,7 @@ impl World {
                 piece_bytes: PIECE_BYTES,
                 page_bytes: PAGE_BYTES,
                 hooks: Default::default(),
+                blobs: machine.depot.blobs.iter().copied().collect(),
             },
             host: Some(HostConfig {
                 facts: machine.facts.clone(),
@@ -182,6 +195,7 @@ impl World {
                 named: true,
                 admit: machine.refuses("picky").then_some(hook),
                 survivors: machine.runtime.survivors(),
+                packages: machine.depot.packages.clone(),
             }),
             seeds: Vec::new(),
         };

@@ -4,9 +4,11 @@
 
 mod actions;
 mod admission;
+mod blobs;
 mod clock;
 mod dice;
 mod disk;
+mod jobs;
 mod log;
 mod machine;
 mod network;
@@ -45,6 +47,7 @@ pub(crate) struct World {
     pub log: log::Log,
     pub operator: operator::Operator,
     tokens: admission::Tokens,
+    shipments: jobs::Shipments,
     pub checkers: Checkers,
     pub coverage: Coverage,
     pub violation: Option<Violation>,
@@ -77,6 +80,8 @@ pub(crate) enum Event {
     },
     Runtime(runtime::Step),
     Volume(volumes::Step),
+    Blob(blobs::Step),
+    Job(jobs::Step),
 }
 
 impl World {
@@ -101,6 +106,7 @@ impl World {
             log: Default::default(),
             operator: Default::default(),
             tokens: Default::default(),
+            shipments: Default::default(),
             checkers: Checkers::default(),
             coverage: Coverage::default(),
             violation: None,
@@ -163,6 +169,8 @@ impl World {
             Event::Log(step) => self.log_step(step),
             Event::Runtime(step) => self.runtime_step(step),
             Event::Volume(step) => self.volume_step(step),
+            Event::Blob(step) => self.blob_step(step),
+            Event::Job(step) => self.job_step(step),
         }
         true
     }
@@ -182,6 +190,7 @@ impl World {
             Effect::Net(command) => self.network_command(node, command),
             Effect::Log(command) => self.log_command(node, command),
             Effect::Store(batch) => self.begin_write(node, batch),
+            Effect::Blob(command) => self.blob_command(node, command),
             Effect::Runtime { command, .. } => self.runtime_command(node, command),
             Effect::Reply { id, reply } => self.on_reply(id, reply),
             Effect::Event(_) | Effect::Distrust(_) => {}

@@ -63,37 +63,43 @@ impl World {
 
     /// Makes a call without waiting. Nothing comes of it if no controller is up.
     pub(super) fn request(&mut self, request: Request) -> Option<CallId> {
-        let node =
-            self.log.leader.into_iter().chain(self.log.voters()).find(|node| self.machines[*node].is_up())?;
-        Some(self.request_of(node, request))
+        self.likely_leader().map(|node| self.request_of(node, request))
     }
 
     /// Makes a call on any controller that is up, which has to find the leader itself.
     pub(super) fn request_anywhere(&mut self, request: Request) -> Option<CallId> {
+        self.any_controller().map(|node| self.request_of(node, request))
+    }
+
+    pub(super) fn any_controller(&mut self) -> Option<Node> {
         let up: Vec<Node> = self.log.voters().filter(|node| self.machines[*node].is_up()).collect();
-        if up.len() > 1 && self.dice.percent(60) {
-            let node = *self.dice.pick(&up);
-            if self.log.leader != Some(node) {
-                self.coverage.hit(Sign::Forwarded);
-            }
-            Some(self.request_of(node, request))
-        } else {
-            self.request(request)
+        if up.len() < 2 || !self.dice.percent(60) {
+            return self.likely_leader();
         }
+        let node = *self.dice.pick(&up);
+        if self.log.leader != Some(node) {
+            self.coverage.hit(Sign::Forwarded);
+        }
+        Some(node)
+    }
+
+    fn likely_leader(&self) -> Option<Node> {
+        self.log.leader.into_iter().chain(self.log.voters()).find(|node| self.machines[*node].is_up())
     }
 
     pub fn request_of(&mut self, node: Node, request: Request) -> CallId {
         let actor = self.operator.next_actor();
         self.operator.calls += 1;
         let id = CallId(self.operator.calls);
-        let writes =
-            !request.is_read() && !matches!(request, Request::Shutdown(_) | Request::AddController { .. });
+        let writes = !request.is_read()
+            && !matches!(request, Request::Shutdown(_) | Request::AddController { .. } | Request::Blob(_));
         self.operator.waiting.insert(id, (node, writes));
         if let Request::AddController { node } = &request {
             self.operator.seated.extend(
                 node.parse::<NodeId>().ok().or_else(|| Some(self.machines[*self.names.get(node)?].id)),
             );
         }
+        self.checkers.model.queue.note_call(id, &request);
         if request == Request::Timing {
             self.checkers.calls.begin_read(id);
         }
@@ -127,7 +133,9 @@ impl World {
             Err(error) if error.code() == ErrorCode::Unconfirmed => self.coverage.hit(Sign::Unconfirmed),
             _ => {}
         }
+        self.check_job_reply(node, id, &reply);
         self.follow_up(id, &reply);
+        self.follow_up_jobs(node, id, &reply);
         if let Some((_, slot)) = self.operator.awaited.as_mut().filter(|(awaited, _)| *awaited == id) {
             *slot = Some(reply);
         }

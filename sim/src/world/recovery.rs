@@ -35,6 +35,7 @@ impl World {
         machine.disk.sync(batch);
         self.log.begin_epoch(recovered.epoch, node, recovered.id);
         self.checkers.model.recover(recovered.id);
+        self.recover_queue(recovered.epoch);
         self.coverage.hit(Sign::Recovery);
         self.trouble_network();
         self.boot(node);

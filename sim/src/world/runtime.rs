@@ -54,6 +54,7 @@ pub(crate) struct Step {
 enum What {
     Begin,
     End(Exit),
+    KillHost,
     /// The keeper looks at the lease.
     Lease,
 }
@@ -165,6 +166,10 @@ impl World {
                 }
             }
             RuntimeCommand::Volume(duty) => self.take_duty(node, duty),
+            RuntimeCommand::Supply { assignment, sources } => self.supply(node, assignment, sources),
+            RuntimeCommand::Collect { fence, succeeded } => self.collect(node, fence, succeeded),
+            RuntimeCommand::Clear { fence } => self.clear(node, fence),
+            RuntimeCommand::Evict(package) => self.evict(node, package),
             RuntimeCommand::Entrust { .. } => {}
             RuntimeCommand::ReadLogs { id, offset, .. } => {
                 self.report(
@@ -202,6 +207,7 @@ impl World {
             lease.filter(|_| instance.is_process()).map(|lease| machine.clock.until(self.now, lease.stop_at));
         machine.runtime.instances.insert(fence, instance);
         self.check_secrets(node, fence, &secrets);
+        self.check_supplies(node, fence);
         self.check_launch(node, fence);
         self.check_writer(node, fence, &volumes);
         let delay = self.dice.millis(1..=20);
@@ -259,8 +265,16 @@ impl World {
                     RuntimeEvent::Started { run: instance.run, ports: instance.ports() },
                     behaviour(&instance.assignment.template),
                 );
+                let course = instance
+                    .assignment
+                    .attempt
+                    .as_ref()
+                    .map(|attempt| super::jobs::course(&instance.assignment, attempt.number));
                 self.timeline.begin(self.now, node, &instance.assignment);
                 self.report(Duration::ZERO, node, started);
+                course.into_iter().for_each(|(delay, exit)| {
+                    self.plan(delay, node, fence, exit.map_or(What::KillHost, What::End))
+                });
                 match kind {
                     Behaviour::Crash => {
                         self.plan(Duration::from_millis(200), node, fence, What::End(Exit::Code(1)))
@@ -275,6 +289,7 @@ impl World {
                 }
                 self.check_running(node, fence);
             }
+            (What::KillHost, _) => self.kill_host(node),
             (What::End(exit), _) => self.end(node, fence, exit),
             (What::Lease, Some(lease)) if machine.runtime.fault != RuntimeFault::IgnoreLeases => {
                 let [stop_in, kill_in] =

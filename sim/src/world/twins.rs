@@ -41,7 +41,7 @@ impl World {
         self.end_process(twin, true);
         let machine = &mut self.machines[twin];
         machine.runtime.instances.clear();
-        machine.runtime.shelf = Default::default();
+        (machine.runtime.shelf, machine.depot) = Default::default();
         machine.identity = Identity::from_secret(&self.dice.bytes());
         machine.id = machine.identity.id();
     }

@@ -5,6 +5,7 @@ mod cluster;
 mod controllers;
 mod failure;
 mod identity;
+mod jobs;
 mod joining;
 mod placement;
 mod priority;

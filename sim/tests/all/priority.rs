@@ -163,6 +163,7 @@ fn waiting_work_is_woken_by_the_change_and_costs_nothing_meanwhile() {
 fn a_dry_run_names_the_very_victims() {
     let mut sim = hosts(3);
     sim.deploy(work("low").cpu(1.0).replicas(12));
+    let before = sim.instances().unwrap();
     let specs = vec![urgent(2.0).into_spec().unwrap()];
     let Ok(Reply::Applied(mut applied)) = sim.call(Request::Apply { specs, force: false, dry_run: true })
     else {
@@ -176,7 +177,8 @@ fn a_dry_run_names_the_very_victims() {
     let wanted = format!("preempt low/{}, low/{} on {}", gone[1], gone[0], places(&sim, "urgent")[0]);
     assert!(summary.ends_with(&wanted), "{summary}; {wanted}");
     // Any other host would lose an instance that is older than both.
-    assert_eq!(gone, [8, 9]);
+    let youngest = |host| Vec::from_iter(before.iter().filter(|i| i.node == host).map(|i| i.replica).skip(2));
+    assert_eq!(Some(gone), before.iter().map(|i| youngest(i.node)).max());
 }
 
 #[test]

@@ -5,6 +5,7 @@
 
 mod census;
 mod company;
+mod dispatch;
 mod plan;
 mod progress;
 mod room;
@@ -16,6 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use self::census::Census;
+use self::dispatch::{Dispatch, Lines};
 use self::plan::{Effort, Planner};
 use self::progress::Rank;
 pub(super) use self::progress::{Need, Progress};
@@ -25,7 +27,7 @@ use super::fleet::Fleet;
 use crate::base::{Instant, Name, NodeId, Timers};
 use crate::ledger::{Command, Goal, InstanceRow, Ledger, Phase, WorkloadRow};
 use crate::limits;
-use crate::model::{Outcome, Replicas};
+use crate::model::{Fence, Outcome, Replicas};
 use crate::placement::Spread;
 
 /// Before a plan that was cut short goes on.
@@ -49,6 +51,7 @@ pub(super) struct Reconciler {
     /// Those of them that have gained or lost an instance.
     wandered: BTreeSet<Name>,
     census: Census,
+    pub lines: Lines,
     every_host: BTreeSet<Name>,
     /// The host of each `every-host` replica.
     pub ordinals: BTreeMap<u32, NodeId>,
@@ -111,7 +114,7 @@ impl Reconciler {
         self.census.count_workload(progress.priority.level, progress.finite, false);
         self.census.count_holds(progress.priority, progress.holds.len(), 0);
         for node in std::mem::take(&mut progress.holds) {
-            candidates.engine.release(node, name);
+            candidates.engine.release(node, name, None);
             self.on_opening(node);
         }
         if let Some(group) = &progress.group {
@@ -152,6 +155,12 @@ impl Reconciler {
         }
     }
 
+    pub fn on_claim(&mut self, node: NodeId, current: bool) {
+        if !current || self.census.has_holds() {
+            self.on_opening(node);
+        }
+    }
+
     pub fn on_node(&mut self, ledger: &Ledger, node: NodeId) {
         for (_, row) in ledger.instances_on(node).filter(|(_, row)| !row.is_ended()) {
             self.touch(&row.workload, row.replica);
@@ -170,23 +179,52 @@ impl Reconciler {
         !self.dirty.contains(&(self.workloads[name].rank, name.clone())) && !self.planned.contains(name)
     }
 
+    /// `gone` are the claims that end earlier in the same entry, so that their room is used again without a pause.
     pub fn plan(
         &mut self,
         now: Instant,
         ledger: &Ledger,
         fleet: &mut Fleet,
         candidates: &mut Candidates,
+        gone: &BTreeSet<Fence>,
     ) -> Vec<Command> {
         candidates.begin_plan(ledger, fleet);
+        for (fence, claim) in gone.iter().map(|fence| (*fence, &ledger.claims[fence])) {
+            candidates.engine.vacate(claim.node, fence, claim.assignment.reservation());
+            self.on_opening(claim.node);
+        }
         self.planned.clear();
+        self.lines.begin_plan(now, ledger, &mut candidates.engine, &mut self.census, &mut self.openings);
         self.wake(now, ledger, &candidates.engine);
 
         let (mut commands, mut last_fence, mut effort) =
             (Vec::new(), ledger.cluster.last_fence, Effort::new(&candidates.engine));
-        while commands.len() < limits::COMMANDS_PER_ENTRY
-            && !effort.is_spent(&candidates.engine)
-            && let Some((_, name)) = self.dirty.pop_first()
-        {
+        loop {
+            // Jobs and workloads take their turns in one order of priority. Among equals, workloads go first.
+            let next = self.dirty.first().map(|(_, name)| self.workloads[name].priority.level);
+            let Self { lines, workloads, census, openings, .. } = self;
+            Dispatch {
+                now,
+                ledger,
+                fleet,
+                candidates,
+                lines,
+                workloads,
+                census,
+                openings,
+                gone,
+                commands: &mut commands,
+                last_fence: &mut last_fence,
+                effort: &mut effort,
+            }
+            .run(next);
+            if next.is_none()
+                || commands.len() >= limits::COMMANDS_PER_ENTRY
+                || effort.is_spent(&candidates.engine)
+            {
+                break;
+            }
+            let (_, name) = self.dirty.pop_first().expect("it was just seen");
             // One that has planned something is ahead of the ledger, and cannot be surveyed against it.
             let Some(row) = ledger.workloads.get(&name).filter(|_| !self.planned.contains(&name)) else {
                 continue;
@@ -210,6 +248,7 @@ impl Reconciler {
                 commands: &mut commands,
                 last_fence: &mut last_fence,
                 effort: &mut effort,
+                gone,
                 arrived: false,
                 gated: false,
                 unfinished: false,
@@ -234,7 +273,8 @@ impl Reconciler {
                 self.planned.insert(name);
             }
         }
-        self.resume_at = (!self.dirty.is_empty() || !self.openings.is_empty()).then(|| now + PAUSE);
+        self.resume_at = (!self.dirty.is_empty() || !self.openings.is_empty() || self.lines.is_busy())
+            .then(|| now + PAUSE);
         // Each is looked at again once its commands have been applied, in case the entry was full.
         self.dirty.extend(self.planned.iter().map(|name| (self.workloads[name].rank, name.clone())));
         commands
@@ -249,18 +289,19 @@ impl Reconciler {
         candidates: &mut Candidates,
     ) {
         while !self.dirty.is_empty() {
-            self.plan(now, ledger, fleet, candidates);
+            self.plan(now, ledger, fleet, candidates, &BTreeSet::new());
             self.dirty.retain(|(_, name)| !self.planned.contains(name));
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.timers.next().into_iter().chain(self.resume_at).min()
+        [self.timers.next(), self.resume_at, self.lines.deadline()].into_iter().flatten().min()
     }
 
     pub fn footprint(&self) -> usize {
         self.workloads.values().map(|progress| 1 + progress.replicas.len()).sum::<usize>()
             + self.ordinals.len()
+            + self.lines.len()
     }
 }
 

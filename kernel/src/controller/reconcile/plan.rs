@@ -37,6 +37,8 @@ pub(super) struct Planner<'a> {
     pub commands: &'a mut Vec<Command>,
     pub last_fence: &'a mut Fence,
     pub effort: &'a mut Effort,
+    /// The claims that this plan ends, which the engine no longer has.
+    pub gone: &'a BTreeSet<Fence>,
     /// A replica has come to a host, or was kept from every host by the gate alone.
     pub arrived: bool,
     pub gated: bool,
@@ -328,7 +330,7 @@ impl Planner<'_> {
         let ask = Ask {
             shunned: (!shunned.is_empty()).then_some(&is_shunned),
             home: survey.summary.home,
-            cached: &ledger.caches(self.name, replica),
+            cached: &self.fleet.warm_for(self.row.template(), ledger.caches(self.name, replica)),
             frees: frees
                 .map(|old| (old.node, old.fence, ledger.reservation_of(&ledger.instances[&old.fence]))),
             ..self.wish.ask(survey.only)

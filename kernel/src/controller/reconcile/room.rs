@@ -10,17 +10,16 @@ use std::time::Duration;
 use super::plan::Planner;
 use super::progress::{Need, Search, Shun};
 use super::seeker::{Cost, Offer, Seeker};
-use crate::api::Health;
+
 use crate::base::NodeId;
-use crate::controller::fleet::Contact;
+
 use crate::ledger::{Command, InstanceCommand};
 use crate::limits;
 use crate::model::{Priority, Refusal, Replicas};
 use crate::placement::{Ask, Engine, Hold};
 
-/// The longest that a new leader waits for a host before it preempts, and how often it looks meanwhile.
-const ROLL_CALL: Duration = Duration::from_secs(10);
-const LOOK_AGAIN: Duration = Duration::from_millis(250);
+/// How often a new leader looks, while it waits for its hosts before it preempts.
+pub(super) const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
 impl Planner<'_> {
     /// Brings the workload's holds into line with the replicas that wait.
@@ -31,7 +30,7 @@ impl Planner<'_> {
         let engine = &mut self.candidates.engine;
         let before: BTreeMap<_, _> = BTreeSet::from_iter(hosts.iter().copied())
             .into_iter()
-            .map(|node| (node, engine.release(node, name)))
+            .map(|node| (node, engine.release(node, name, None)))
             .collect();
         let starved = self.progress.is_starved();
         self.progress.waiting_since = starved.then(|| self.progress.waiting_since.unwrap_or(self.now));
@@ -44,7 +43,7 @@ impl Planner<'_> {
             self.progress.searched = None;
         }
         self.census.count_holds(priority, 0, self.progress.holds.len());
-        let now = |node| self.candidates.engine.holds(node).iter().filter(|hold| hold.workload == *name);
+        let now = |node| self.candidates.engine.holds(node).iter().filter(|hold| hold.is_for(name, None));
         self.openings
             .extend(before.iter().filter(|(node, holds)| !now(**node).eq(*holds)).map(|(node, _)| *node));
     }
@@ -73,16 +72,6 @@ impl Planner<'_> {
         hosts.copied().filter(|node| !self.ledger.usage(*node).has(self.name))
     }
 
-    /// Whether a host that has yet to report to this leader may have room, or victims that are already stopping.
-    fn awaits_hosts(&self) -> bool {
-        let expected = |(node, contact): (&NodeId, &Contact)| {
-            contact.seen.is_none()
-                && contact.health != Health::Offline
-                && self.ledger.nodes.get(node).is_some_and(|row| row.facts.is_some())
-        };
-        self.now < self.fleet.listening_since + ROLL_CALL && self.fleet.contacts.iter().any(expected)
-    }
-
     fn seek(&mut self, before: &BTreeMap<NodeId, Vec<Hold>>, leads: BTreeSet<NodeId>, held: usize) {
         let everywhere = self.row.replicas == Replicas::EveryHost;
         let bare: BTreeSet<_> = if everywhere { self.bare_hosts().collect() } else { BTreeSet::new() };
@@ -95,7 +84,7 @@ impl Planner<'_> {
             self.progress.searched = None;
             return;
         }
-        let defers = priority.preempt && self.awaits_hosts();
+        let defers = priority.preempt && self.fleet.awaits_hosts(self.now, ledger);
         if defers {
             // It holds against its equals meanwhile, as it will once it has victims.
             (priority, overtaken) = (Priority { preempt: false, ..priority }, true);
@@ -105,7 +94,7 @@ impl Planner<'_> {
         let lasts = |shun: &Shun| shun.until > self.now || matches!(shun.refusal, Some(Refusal::Owner(_)));
         let shunned = |node| self.progress.shunned.get(&node).is_some_and(lasts);
         let ask = Ask { shunned: Some(&shunned), ..self.wish.ask(None) };
-        let gone = &BTreeSet::new();
+        let gone = self.gone;
         let mut seeker = Seeker { ledger, ask: &ask, priority, overtaken, gone, effort: 0, gated: false };
         let (engine, mut holds, mut victims) = (&mut self.candidates.engine, Vec::new(), BTreeSet::new());
         let mut offer = |engine: &Engine, node| {

@@ -13,14 +13,14 @@ use crate::placement::{Ask, Engine, Hold, Unplaced};
 /// After this much effort, one search settles for victims of which none could be spared.
 const THOROUGH: usize = 200_000;
 
-/// One workload's search for room.
+/// The search for room of one workload, or of one kind of job.
 pub(in crate::controller) struct Seeker<'a> {
     pub ledger: &'a Ledger,
     pub ask: &'a Ask<'a>,
     pub priority: Priority,
     /// It has waited for so long that work of its own priority may no longer pass it.
     pub overtaken: bool,
-    /// Instances that the engine does not have.
+    /// Instances and claims that the engine does not have.
     pub gone: &'a BTreeSet<Fence>,
     pub effort: usize,
     /// The application's gate refused a host on which room could have been made.
@@ -59,7 +59,8 @@ impl Seeker<'_> {
         {
             let (theirs, finite) =
                 (ledger.workloads[&row.workload].spec.priority, ledger.template_of(row).is_finite());
-            let (own, lower) = (row.workload == *self.ask.workload, theirs.level < level);
+            let (own, lower) =
+                (row.workload == *self.ask.workload && self.ask.kind.is_none(), theirs.level < level);
             match row.phase {
                 // That room is for the instance's own successor.
                 Phase::Stopping { cause: Cause::Outdated, .. } if !own && !lower => {}
@@ -69,6 +70,14 @@ impl Seeker<'_> {
                     others.push((theirs, ledger.assignment(fence, row)))
                 }
                 _ => {}
+            }
+        }
+        for (_, claim) in ledger.claims_on(node).filter(|(fence, _)| !self.gone.contains(fence)) {
+            let (theirs, own) = (claim.priority, self.ask.kind == Some(claim.kind));
+            if claim.stopping.is_some() {
+                going.push(claim.assignment.clone());
+            } else if theirs.level < level || (self.overtaken && !own && theirs.level == level) {
+                others.push((theirs, claim.assignment.clone()));
             }
         }
         // The youngest has the least to lose.

@@ -7,7 +7,7 @@ use super::company;
 use super::progress::{Need, Summary};
 use crate::api::Health;
 use crate::base::{Instant, Name, NodeId, units};
-use crate::controller::fleet::{Fleet, Watch};
+use crate::controller::fleet::{Fleet, REDIAL, Watch};
 use crate::ledger::{Cause, Goal, InstanceCommand, InstanceRow, Ledger, Phase, WorkloadRow};
 use crate::model::{Fence, MoveAfter, Outcome, Presence, Replicas};
 use crate::placement::Spread;
@@ -19,8 +19,6 @@ const MOVE_AFTER_FAILURES: u32 = 3;
 const ABANDON_AFTER_FAILURES: u32 = 2;
 /// How long past its grace an ordinary instance that will not stop holds up its successor.
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
-/// How long a host that has to dial in may take to notice that a leader is back.
-const REDIAL: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(super) struct Survey {

@@ -34,7 +34,7 @@ impl Reconciler {
             }
         }
         let (openings, after) = (Vec::from_iter(std::mem::take(&mut self.openings)), self.woken.take());
-        for hold in openings.iter().flat_map(|node| engine.holds(*node)) {
+        for hold in openings.iter().flat_map(|node| engine.holds(*node)).filter(|hold| hold.kind.is_none()) {
             self.retry(&hold.workload);
         }
         let waiting = self.starved.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));

@@ -18,7 +18,7 @@ fn log_entries_keep_their_bytes() {
     ];
     let nodes = [
         NodeCommand::RegisterSeed { node, owner: node, name: workload(), tier: Tier::Paired },
-        NodeCommand::Describe { node, facts: facts() },
+        NodeCommand::Describe { node, facts: Box::new(facts()) },
         NodeCommand::SetPresence { node, presence: Presence::Online },
         NodeCommand::SetHold { node, hold: Some(Hold::Draining { deadline: TIME }) },
         NodeCommand::Label { node, set: facts().labels, remove: vec!["rack".into()] },
@@ -135,6 +135,36 @@ fn log_entries_keep_their_bytes() {
     let unknown =
         vec![Adoptee { fence: FENCE, workload: workload(), replica: 1, revision: 2, gpus: slices() }];
     let recovery = [RecoveryCommand::Adopt { node, held: vec![FENCE], unknown }, RecoveryCommand::Finish];
+    let (kind, order) = JobKind::of(spec());
+    let order = Order {
+        input: Payload::of(b"in"),
+        attempts: Some(2),
+        timeout: Some(TIME),
+        delay: TIME,
+        key: Some("k".into()),
+        ..order
+    };
+    let ends = [Retry::Unsaid, Retry::Never, Retry::Passing].map(|retry| JobCommand::End {
+        fence: FENCE,
+        outcome: Outcome::Finished(Exit::Code(1)),
+        harvest: Harvest { retry, ..harvest() },
+    });
+    let jobs = [
+        JobCommand::Submit(vec![Submission { kind, orders: vec![order] }]),
+        JobCommand::Cancel(JOB),
+        JobCommand::SetLimits { capacity: Some(1), keep: Some(2), keep_for: Some(TIME) },
+        JobCommand::Wake(JOB),
+        JobCommand::Claim { job: JOB, fence: FENCE, node, gpus: slices() },
+        JobCommand::Preempt { fence: FENCE, by: JOB },
+        JobCommand::Condemn(JOB),
+        JobCommand::Prune,
+    ];
+    let blobs = [
+        BlobCommand::Announce(vec![blob()]),
+        BlobCommand::Offer { blob: blob(), fence: FENCE },
+        BlobCommand::Stored { blob: blob(), holders: [node].into() },
+        BlobCommand::Drop(vec![blob()]),
+    ];
     let asker = || Some(Asker { actor: "who".into(), call: Some(caller().call) });
     let commands = (trust.into_iter().map(Command::Trust))
         .chain(nodes.map(Command::Node))
@@ -148,7 +178,10 @@ fn log_entries_keep_their_bytes() {
         .chain(admission.map(Command::Admission))
         .chain([Command::Ingress(designate), Command::Secret(SecretCommand::Write(vec![write]))])
         .chain(rotation.map(SecretCommand::Rotation).map(Command::Secret))
-        .chain([Command::Audit(AuditCommand::Refused { subject: "s".into(), detail: "d".into() })]);
+        .chain([Command::Audit(AuditCommand::Refused { subject: "s".into(), detail: "d".into() })])
+        .chain(jobs.into_iter().chain(ends).map(Command::Job))
+        .chain(blobs.map(Command::Blob))
+        .chain([Revocation::Package(blob().digest), Revocation::Signer(node)].map(Command::RevokeCode));
     let keys = Box::new(FirstKeys::new([(node, node)].into_iter(), entropy));
     let founding =
         Some(Founding { cluster: CLUSTER, controllers: vec![(node, workload())], audit_span: 4, keys });

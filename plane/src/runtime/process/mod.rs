@@ -204,7 +204,11 @@ impl Port<RuntimeCommand> for Processes {
                     reporter.send(RuntimeEvent::Exited { run, exit: Exit::Lost });
                 }
             }
-            RuntimeCommand::Volume(_) => {}
+            RuntimeCommand::Volume(_)
+            | RuntimeCommand::Supply { .. }
+            | RuntimeCommand::Collect { .. }
+            | RuntimeCommand::Clear { .. }
+            | RuntimeCommand::Evict(_) => {}
             RuntimeCommand::Renew { fence, lease } => drop(self.order(fence, ToKeeper::Renew(lease))),
             RuntimeCommand::Check { run, purpose, check } => self.check(run, purpose, check),
             RuntimeCommand::Entrust { fence, gateway } => {

@@ -10,6 +10,7 @@
 //! cache/WORKLOAD/              MOORLINE_CACHE
 //! ```
 
+use std::env::consts::{ARCH, OS};
 use std::ffi::{CString, OsString};
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
@@ -28,6 +29,7 @@ use rustix::process::{Signal, geteuid, kill_process};
 
 use super::link::{Spawned, Unreaped};
 use crate::ports::io_error;
+use crate::runtime::Yard;
 use crate::runtime::keeper::protocol::{self, Brief, Dirs};
 use crate::runtime::keeper::{Keeper, tree};
 use crate::runtime::launch::{Prepared, volume_path};
@@ -70,6 +72,8 @@ impl Site {
             site.state.join("instances"),
             site.state.join("cache"),
             site.state.join("volumes"),
+            site.state.join("packages"),
+            site.state.join("claims"),
         ] {
             site.passage(&dir).map_err(io_error(dir.display()))?;
         }
@@ -105,12 +109,12 @@ impl Site {
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Fence::new).collect()
     }
 
-    pub fn brief(&self, launch: &Launch, Prepared { ports, args, env }: Prepared) -> Brief {
+    pub fn brief(&self, launch: &Launch, Prepared { ports, mut args, env }: Prepared) -> Brief {
         let (assignment, fence) = (&launch.assignment, launch.run.fence);
         let (instance, home) = (self.instance(fence), self.instance(fence).join("home"));
         let defaults =
             self.path.clone().map(|path| ("PATH", path)).into_iter().chain([("HOME", home.clone().into())]);
-        let ours = [
+        let mut ours = vec![
             ("MOORLINE_WORKLOAD", assignment.workload.to_string().into()),
             ("MOORLINE_REPLICA", assignment.replica.to_string().into()),
             ("MOORLINE_NODE", self.node.to_string().into()),
@@ -119,6 +123,20 @@ impl Site {
             ("MOORLINE_INGRESS_FILE", instance.join(INGRESS).into()),
             (MARK, instance.clone().into()),
         ];
+        let yard = Yard { state: self.state.clone(), owner: self.user };
+        if let Some(package) = &assignment.template.package {
+            let (dir, entry) = (yard.package((&**package).into()), package.head.entry(OS, ARCH));
+            args.insert(0, dir.join(entry.map_or("", String::as_str)).to_string_lossy().into_owned());
+            ours.push(("MOORLINE_PACKAGE", dir.into()));
+        }
+        if let Some(attempt) = &assignment.attempt {
+            ours.extend([
+                ("MOORLINE_JOB", attempt.job.to_string().into()),
+                ("MOORLINE_ATTEMPT", attempt.number.to_string().into()),
+                ("MOORLINE_INPUT", yard.input(fence).into()),
+                ("MOORLINE_OUTPUT", yard.output(fence).into()),
+            ]);
+        }
         let port = |(name, port): (&Name, &u16)| {
             (format!("MOORLINE_PORT_{}", name.as_variable()), port.to_string().into())
         };

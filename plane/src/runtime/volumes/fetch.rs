@@ -60,10 +60,7 @@ pub(super) fn copy(
     }
 
     copy.finish(shelf)?;
-    #[cfg(target_os = "linux")]
-    rustix::fs::syncfs(File::open(shelf.state.join("volumes"))?)?;
-    #[cfg(not(target_os = "linux"))]
-    rustix::fs::sync();
+    crate::state_dir::sync_disk(&shelf.state.join("volumes"))?;
     shelf.accept(duty, header)
 }
 

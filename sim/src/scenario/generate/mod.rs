@@ -2,6 +2,7 @@
 //! their rates, so that one kind is not always drowned by the others.
 
 mod admission;
+mod jobs;
 mod operations;
 mod secrets;
 mod volumes;
@@ -47,6 +48,8 @@ const OPERATIONS: &[Kind] = &[
     Generator::secrets,
     Generator::volumes,
     Generator::retirement,
+    Generator::jobs,
+    Generator::packages,
 ];
 
 struct Generator {
@@ -99,7 +102,7 @@ impl Generator {
         let (kinds, gap_ms): (Vec<Kind>, u64) = match self.dice.range(0..=9) {
             // Two calm climates, for the invariants that only hold while hosts are healthy.
             0 => (vec![Self::deploy, Self::deploy, Self::placement], 40_000),
-            1 => (vec![Self::leader], 40_000),
+            1 => (vec![Self::leader, Self::leader, Self::jobs], 40_000),
             _ => {
                 let share = self.dice.range(15..=70) as u8;
                 let on = FAULTS.iter().chain(OPERATIONS).copied().filter(|_| self.dice.percent(share));

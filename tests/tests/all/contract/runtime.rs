@@ -26,6 +26,7 @@ fn launch(kind: &RuntimeKind, run: RunId, crashes: bool) -> Launch {
     template.env.extend(crashes.then(|| ("SIM".into(), "crash".into())));
     template.ports.insert(Name::lossy("http"), None);
     let assignment = Assignment {
+        attempt: None,
         gpus: Vec::new(),
         fence: run.fence,
         workload: spec.name,

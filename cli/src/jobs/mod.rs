@@ -1,0 +1,284 @@
+//! `job`.
+
+mod log;
+mod submit;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::Subcommand;
+use moorline::{
+    Error, ErrorCode, JobHandle, JobId, JobInfo, JobState, Jobs, Plane, Queue, QueueInfo, Result,
+    parse_duration,
+};
+use serde_json::json;
+
+use self::log::Sink;
+use self::submit::Submit;
+use crate::args::Wait;
+use crate::output::{Output, date, io_error, note, or_dash, table};
+
+/// Jobs in a table, unless more are asked for.
+const SHOWN: usize = 50;
+
+#[derive(Debug, Subcommand)]
+pub enum JobVerb {
+    /// Queue a command, a package or the jobs in a file
+    Submit(Box<Submit>),
+    /// List jobs, oldest first
+    Ls {
+        /// Only those that are queued, running, succeeded, failed or cancelled
+        #[arg(long, value_parser = state)]
+        state: Option<JobState>,
+        /// Only this many, the newest [default: 50, or all with --json]
+        #[arg(long, value_name = "N")]
+        limit: Option<usize>,
+    },
+    /// Show one, with its claims, its timings and why it waits
+    Show { id: JobId },
+    /// Print what it wrote to standard output and standard error
+    Logs {
+        id: JobId,
+        /// Go on until it has finished
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// Wait until it has finished, and exit with 0 only if it succeeded
+    Wait {
+        id: JobId,
+        /// Wait for at most this long. Running out cancels nothing
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        timeout: Option<Duration>,
+    },
+    /// Wait for its result, and print that: what it left in MOORLINE_OUTPUT, or what its handler returned
+    Output {
+        id: JobId,
+        /// Write it to this file instead
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+    },
+    /// End it, and have its host stop it
+    Cancel { id: JobId },
+    /// Count the jobs in each state, and show or set the limits on them
+    Queue {
+        /// How many can be queued or running
+        #[arg(long, value_name = "N")]
+        capacity: Option<u32>,
+        /// How many finished ones are kept
+        #[arg(long, value_name = "N")]
+        keep: Option<u32>,
+        /// For how long
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        keep_for: Option<Duration>,
+    },
+}
+
+fn state(text: &str) -> Result<JobState, &'static str> {
+    serde_json::from_value(text.to_ascii_lowercase().into())
+        .map_err(|_| "write queued, running, succeeded, failed or cancelled")
+}
+
+pub async fn run(verb: JobVerb, plane: impl AsyncFn() -> Result<Plane>, out: Output) -> Result<ExitCode> {
+    match verb {
+        JobVerb::Submit(submit) => {
+            let jobs = submit.jobs()?;
+            return submitted(plane().await?.submit_all(jobs).await?, submit.wait, out).await;
+        }
+        JobVerb::Wait { id, timeout } => {
+            let job = plane().await?.job(id);
+            let info = Wait { wait: true, timeout }.on(job.wait(), async || progress(&job).await).await?;
+            return Ok(conclude(&[info], out));
+        }
+        JobVerb::Ls { state, limit } => {
+            let jobs = state.into_iter().fold(plane().await?.jobs(), Jobs::state);
+            let jobs = limit.or((!out.json).then_some(SHOWN)).into_iter().fold(jobs, Jobs::limit).await?;
+            out.show(&jobs, || list(&jobs));
+            if !out.json && limit.is_none() && jobs.len() == SHOWN {
+                note(format_args!("these are the newest {SHOWN}; --limit shows more"));
+            }
+        }
+        JobVerb::Show { id } => {
+            plane().await?.job(id).info().await.map(|info| out.show(&info, || describe(&info)))?
+        }
+        JobVerb::Logs { id, follow } => {
+            log::print(&plane().await?.job(id), follow, if out.json { Sink::Json(out) } else { Sink::Stdout })
+                .await?
+        }
+        JobVerb::Output { id, out: file } => {
+            let bytes = plane().await?.job(id).result().await?;
+            match file {
+                Some(file) => {
+                    std::fs::write(&file, &bytes).map_err(io_error)?;
+                    out.show(&json!({"id": id, "bytes": bytes.len()}), || {
+                        format!("wrote {} bytes to {}", bytes.len(), file.display())
+                    });
+                }
+                None if out.json => {
+                    let binary = |_| {
+                        Error::new(
+                            ErrorCode::Invalid,
+                            "the output is not text; write it to a file with --out",
+                        )
+                    };
+                    out.show(&json!({"id": id, "bytes": bytes.len(), "output": str::from_utf8(&bytes).map_err(binary)?}), String::new);
+                }
+                None => Sink::Stdout.pass(&bytes),
+            }
+        }
+        JobVerb::Cancel { id } => {
+            let job = plane().await?.job(id);
+            job.cancel().await?;
+            out.show(&job.info().await?, || format!("job {id}: cancelled"));
+        }
+        JobVerb::Queue { capacity, keep, keep_for } => {
+            let queue = capacity.into_iter().fold(plane().await?.queue(), Queue::capacity);
+            let queue =
+                keep_for.into_iter().fold(keep.into_iter().fold(queue, Queue::keep), Queue::keep_for).await?;
+            out.show(&queue, || describe_queue(&queue));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn submitted(jobs: Vec<JobHandle>, wait: bool, out: Output) -> Result<ExitCode> {
+    let mut infos = Vec::new();
+    for job in &jobs {
+        if !wait {
+            infos.push(job.info().await?);
+            continue;
+        }
+        let finished = async {
+            log::print(job, true, if out.json { Sink::Stderr } else { Sink::Stdout }).await?;
+            job.wait().await
+        };
+        let waited = Wait { wait, timeout: None }.on(finished, async || progress(job).await).await;
+        infos.push(waited.map_err(|error| {
+            Error::new(
+                error.code(),
+                format!("job {} was submitted, and cannot be followed: {error}", job.id()),
+            )
+        })?);
+    }
+    if wait {
+        return Ok(conclude(&infos, out));
+    }
+    let text = || infos.iter().map(summary).collect::<Vec<_>>().join("\n");
+    out.show(&one_or_all(&infos), text);
+    Ok(ExitCode::SUCCESS)
+}
+
+fn one_or_all(infos: &[JobInfo]) -> serde_json::Value {
+    if let [only] = infos { json!(only) } else { json!(infos) }
+}
+
+async fn progress(job: &JobHandle) -> String {
+    job.info()
+        .await
+        .ok()
+        .filter(|info| !info.state.is_finished() && info.reason.is_some())
+        .as_ref()
+        .map(summary)
+        .unwrap_or_default()
+}
+
+/// Under `--json`, a job that did not succeed has an `error` beside its own fields.
+fn conclude(infos: &[JobInfo], out: Output) -> ExitCode {
+    let mut value = one_or_all(infos);
+    let failure = infos.iter().find(|info| info.state != JobState::Succeeded).map(|info| {
+        Error::new(
+            if info.state == JobState::Cancelled { ErrorCode::Cancelled } else { ErrorCode::Failed },
+            summary(info),
+        )
+    });
+    if let Some(error) = &failure {
+        value = if value.is_array() { json!({"jobs": value}) } else { value };
+        value["error"] = json!(error);
+    }
+    match out.json {
+        true => out.show(&value, String::new),
+        false => infos.iter().map(summary).for_each(note),
+    }
+    ExitCode::from(u8::from(failure.is_some()))
+}
+
+fn summary(info: &JobInfo) -> String {
+    let place = info.node_name.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+    let reason = info.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+    format!("job {}: {}{place}{reason}", info.id, info.state)
+}
+
+fn what(info: &JobInfo) -> String {
+    let runtime = if info.package.is_some() {
+        Some("package")
+    } else {
+        Some(&*info.runtime).filter(|runtime| *runtime != "process")
+    };
+    runtime.into_iter().chain(info.command.iter().map(String::as_str)).collect::<Vec<_>>().join(" ")
+}
+
+fn list(jobs: &[JobInfo]) -> String {
+    let row = |job: &JobInfo| {
+        let (attempts, command) =
+            (format!("{}/{}", job.attempts, job.max_attempts), what(job).chars().take(40).collect());
+        [
+            job.id.to_string(),
+            job.name.clone(),
+            job.state.to_string(),
+            attempts,
+            or_dash(job.node_name.as_ref()),
+            command,
+            or_dash(job.reason.as_ref()),
+        ]
+    };
+    table(["ID", "NAME", "STATE", "ATTEMPTS", "NODE", "COMMAND", "REASON"], jobs.iter().map(row))
+}
+
+fn describe(job: &JobInfo) -> String {
+    let phases = job
+        .phases
+        .iter()
+        .map(|phase| format!("{} {:.3}s", phase.name, phase.seconds))
+        .reduce(|all, next| all + ", " + &next);
+    let facts = [
+        ("name", Some(job.name.clone())),
+        ("runs", Some(what(job))),
+        ("package", job.package.clone()),
+        ("key", job.key.clone()),
+        ("submitted", Some(format!("{} by {}", date(job.submitted_ms), job.actor))),
+        ("finished", job.finished_ms.map(date)),
+        ("attempts", Some(format!("{} of {}", job.attempts, job.max_attempts))),
+        ("output", job.output_bytes.map(|bytes| format!("{bytes} bytes"))),
+        ("phases", phases),
+    ];
+    let claims = job.claims.iter().map(|claim| {
+        let ending = claim.ending.as_deref().unwrap_or("current");
+        (
+            "claim",
+            Some(format!(
+                "fence {} on {} at {}: {ending}",
+                claim.fence,
+                claim.node_name,
+                date(claim.claimed_ms)
+            )),
+        )
+    });
+    let lines = facts
+        .into_iter()
+        .chain(claims)
+        .filter_map(|(key, value)| Some(format!("\n{key:10} {}", value?.replace('\n', "\\n"))));
+    summary(job) + &lines.collect::<String>()
+}
+
+fn describe_queue(queue: &QueueInfo) -> String {
+    let QueueInfo { queued, running, succeeded, failed, cancelled, capacity, keep, blobs, .. } = queue;
+    let (keep_for, mebibytes) = (
+        humantime::format_duration(Duration::from_secs(queue.keep_for_seconds)),
+        queue.blob_bytes.div_ceil(1 << 20),
+    );
+    format!(
+        "{queued} queued and {running} running, of at most {capacity}\n\
+         {succeeded} succeeded, {failed} failed and {cancelled} cancelled; {keep} are kept, for {keep_for}\n\
+         {blobs} packages, inputs and outputs, of {mebibytes} MiB"
+    )
+}

@@ -1,0 +1,135 @@
+//! `job submit`.
+
+use std::io::Read;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use moorline::{Error, ErrorCode, Job, Package, Result, parse_duration, parse_size, read_jobs};
+
+use crate::args::label;
+use crate::output::io_error;
+
+#[derive(Debug, clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
+#[command(after_help = "Examples:\n  moorline job submit --wait -- cargo test\n  \
+    moorline job submit --package ci.moor --attempts 2 -- --suite unit\n  moorline job submit nightly.toml")]
+pub struct Submit {
+    /// A job file, with a workload's keys. Flags go over it
+    #[arg(group = "what", conflicts_with_all = ["package", "job_type"])]
+    file: Option<PathBuf>,
+    /// The command or, for anything else, further arguments
+    #[arg(last = true, group = "what", value_name = "CMD")]
+    command: Vec<String>,
+    /// Run this package's entry point
+    #[arg(long, group = "what", value_name = "FILE", conflicts_with = "job_type")]
+    package: Option<PathBuf>,
+    /// Run the handler that hosts have registered for this type. Its input is JSON
+    #[arg(long = "type", group = "what", value_name = "NAME")]
+    job_type: Option<String>,
+    /// Show its log as it is written, and exit with 0 only if it succeeds. Interrupting this cancels nothing
+    #[arg(long)]
+    pub wait: bool,
+    /// How often it may be claimed. Giving this also has a command that fails tried again [default: 3]
+    #[arg(long, value_name = "N")]
+    attempts: Option<u32>,
+    /// Stop an attempt that has run for this long
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    /// Do not start it for this long
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    delay: Option<Duration>,
+    /// An idempotency key: while a job with it is kept, that one is returned
+    #[arg(long)]
+    key: Option<String>,
+    /// A name, which other jobs may have too. Those of one name share MOORLINE_CACHE
+    #[arg(long)]
+    name: Option<String>,
+    /// Its input, which a process finds in the file MOORLINE_INPUT. `-` is standard input
+    #[arg(long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// A variable. Repeatable
+    #[arg(long, value_name = "KEY=VALUE", value_parser = variable)]
+    env: Vec<(String, String)>,
+    /// A secret, in a variable. Repeatable
+    #[arg(long, value_name = "KEY=SECRET", value_parser = label)]
+    secret: Vec<(String, String)>,
+    /// Cores to reserve
+    #[arg(long, value_name = "N")]
+    cpu: Option<f64>,
+    /// Memory to reserve
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// A share of one GPU, or a whole number of them
+    #[arg(long, value_name = "N")]
+    gpu: Option<f64>,
+    /// A rule that its host must meet, such as "os == linux". Repeatable
+    #[arg(long, value_name = "RULE")]
+    require: Vec<String>,
+    /// Higher goes first [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<i32>,
+    /// How long its host may be silent before the attempt is lost [default: the cluster's lease]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    lease: Option<Duration>,
+}
+
+fn variable(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
+}
+
+impl Submit {
+    pub fn jobs(&self) -> Result<Vec<Job>> {
+        let jobs = match (&self.file, &self.package, &self.job_type) {
+            (Some(file), ..) => read_jobs(file).map_err(|error| match file.exists() {
+                true => error,
+                false => Error::new(
+                    error.code(),
+                    format!("{error}\na command goes after `--`, as in `moorline job submit -- echo hello`"),
+                ),
+            })?,
+            (_, Some(package), _) => vec![Job::package(&Package::open(package)?)],
+            (_, _, Some(name)) => vec![Job::of_type(name)],
+            _ => vec![Job::command([""; 0])],
+        };
+        // A pipe can be read only once, and a file is read twice.
+        let piped = self.input.as_ref().filter(|path| {
+            path.as_os_str() == "-" || path.metadata().is_ok_and(|meta| !meta.is_file() && !meta.is_dir())
+        });
+        let piped = piped.map(read_pipe).transpose()?;
+        let adjust = |mut job: Job| {
+            job = match (&piped, &self.input) {
+                (Some(bytes), _) => job.input(bytes.clone()),
+                (None, Some(file)) => job.input_file(file),
+                (None, None) => job,
+            };
+            job = self.attempts.into_iter().fold(job.args(&self.command), Job::attempts);
+            job = self.timeout.into_iter().fold(job, Job::timeout);
+            job = self.delay.into_iter().fold(job, Job::delay);
+            job = self.lease.into_iter().fold(job, Job::lease);
+            job = self.key.iter().fold(job, Job::key);
+            job = self.name.as_deref().into_iter().fold(job, Job::named);
+            job = self.env.iter().fold(job, |job, (key, value)| job.env(key, value));
+            job = self.secret.iter().fold(job, |job, (key, name)| job.secret(key, name));
+            job = self.require.iter().fold(job, |job, rule| job.require(rule));
+            job = self.cpu.into_iter().fold(job, Job::cpu);
+            job = self.memory.into_iter().fold(job, Job::memory);
+            job = self.gpu.into_iter().fold(job, Job::gpu);
+            self.priority.into_iter().fold(job, Job::priority)
+        };
+        Ok(jobs.into_iter().map(adjust).collect())
+    }
+}
+
+fn read_pipe(path: &PathBuf) -> Result<Vec<u8>> {
+    const LARGEST: u64 = 1 << 30;
+    let source: Box<dyn Read> = if path.as_os_str() == "-" {
+        Box::new(std::io::stdin())
+    } else {
+        Box::new(std::fs::File::open(path).map_err(io_error)?)
+    };
+    let mut bytes = Vec::new();
+    match source.take(LARGEST + 1).read_to_end(&mut bytes).map_err(io_error)? as u64 {
+        ..=LARGEST => Ok(bytes),
+        _ => Err(Error::new(ErrorCode::Limit, "an input from a pipe is at most 1 GiB; give a file")),
+    }
+}

@@ -1,0 +1,147 @@
+//! `pack` and `package`.
+
+use std::path::{Path, PathBuf};
+
+use clap::Subcommand;
+use moorline::{Error, ErrorCode, NodeId, Package, PackageInfo, Plane, Result, SigningKey};
+use serde_json::json;
+
+use crate::output::{Output, io_error, note, or_dash, table};
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:\n  moorline pack app\n  \
+    moorline pack dist --entry linux-x86_64=x86/app --entry linux-aarch64=arm/app --key release.key")]
+pub struct Pack {
+    #[arg(value_name = "DIR")]
+    source: PathBuf,
+    /// The package's file [default: NAME.moor]
+    #[arg(long, short, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// The package's name [default: the directory's]
+    #[arg(long)]
+    name: Option<String>,
+    /// The file to run, perhaps only on an OS or an OS-ARCH. Repeatable [default: the only executable file]
+    #[arg(long, value_name = "[PLATFORM=]PATH")]
+    entry: Vec<String>,
+    /// A key to sign with, which is made if it is missing. Repeatable [default: signing.key in the state directory]
+    #[arg(long, value_name = "FILE")]
+    key: Vec<PathBuf>,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum PackageVerb {
+    /// Check every file and signature in a package, with no node running
+    Verify {
+        file: PathBuf,
+        /// Also fail unless this key, or another that is given, has signed it. Repeatable
+        #[arg(long, value_name = "KEY")]
+        signer: Vec<NodeId>,
+    },
+    /// List the packages that workloads and unfinished jobs name
+    Ls,
+    /// Stop a package everywhere, or all that a key has signed, for good
+    #[command(group = clap::ArgGroup::new("what").required(true))]
+    Revoke {
+        #[arg(group = "what", value_name = "ID|FILE")]
+        package: Option<String>,
+        #[arg(long, group = "what", value_name = "KEY")]
+        signer: Option<NodeId>,
+    },
+    /// List the packages and signers that have been revoked
+    Revoked,
+}
+
+pub fn pack(args: Pack, dir: impl Fn() -> Result<PathBuf>, out: Output) -> Result<()> {
+    let source = args
+        .source
+        .canonicalize()
+        .map_err(|error| Error::new(ErrorCode::Invalid, format!("{}: {error}", args.source.display())))?;
+    let mut pack =
+        args.name.as_deref().into_iter().fold(moorline::Pack::new(&args.source), moorline::Pack::name);
+    for entry in &args.entry {
+        pack = match entry.split_once('=').filter(|_| !source.join(entry).exists()) {
+            Some((platform, path)) => pack.entry_for(platform, path),
+            None => pack.entry(entry),
+        };
+    }
+    for file in if args.key.is_empty() { vec![dir()?.join("signing.key")] } else { args.key } {
+        pack = pack.sign(&key(&file)?);
+    }
+    let name =
+        args.name.unwrap_or_else(|| source.file_name().unwrap_or_default().to_string_lossy().into_owned());
+    let file = args.out.unwrap_or_else(|| format!("{name}.moor").into());
+    show(&pack.write(&file)?, &file, out);
+    Ok(())
+}
+
+fn key(file: &Path) -> Result<SigningKey> {
+    if file.exists() {
+        return SigningKey::read(file);
+    }
+    let mut private = std::fs::DirBuilder::new();
+    std::os::unix::fs::DirBuilderExt::mode(private.recursive(true), 0o700)
+        .create(file.with_file_name(""))
+        .map_err(io_error)?;
+    SigningKey::create(file)
+        .inspect(|_| note(format_args!("made the signing key {}; keep it secret", file.display())))
+}
+
+fn show(package: &Package, file: &Path, out: Output) {
+    let (info, mut value) = (package.info(), json!(package.info()));
+    value["file"] = json!(file.to_string_lossy());
+    let entries: String = info
+        .entry_points
+        .iter()
+        .map(|(platform, path)| format!("\nruns    {} on {platform}", path.escape_debug()))
+        .collect();
+    let signers: String = info.signers.iter().map(|signer| format!("\nsigner  {signer}")).collect();
+    out.show(&value, || {
+        format!("{} holds `{}`, whole\nid      {}{entries}{signers}", file.display(), info.name, info.id)
+    });
+}
+
+pub async fn run(verb: PackageVerb, plane: impl AsyncFn() -> Result<Plane>, out: Output) -> Result<()> {
+    match verb {
+        PackageVerb::Verify { file, signer } => {
+            let package = Package::open(&file)?;
+            if !signer.is_empty() && !package.info().signers.iter().any(|key| signer.contains(key)) {
+                return Err(Error::new(
+                    ErrorCode::KeyMismatch,
+                    format!("{} is whole, but none of those keys has signed it", file.display()),
+                ));
+            }
+            show(&package, &file, out);
+        }
+        PackageVerb::Ls => {
+            let all = plane().await?.packages().await?;
+            let row = |info: &PackageInfo| {
+                let signers =
+                    info.signers.iter().map(NodeId::to_string).reduce(|all, next| all + " " + &next);
+                [info.name.clone(), info.id.clone(), or_dash(signers)]
+            };
+            out.show(&all, || table(["NAME", "ID", "SIGNERS"], all.iter().map(row)));
+        }
+        PackageVerb::Revoke { signer: Some(signer), .. } => {
+            plane().await?.revoke_signer(signer).await?;
+            out.done(format_args!("nothing that {signer} has signed will run again"));
+        }
+        PackageVerb::Revoke { package, .. } => {
+            let text = package.unwrap_or_default();
+            let is_id = text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+            let id = if is_id { text } else { Package::open(&text)?.info().id };
+            plane().await?.revoke_package(&id).await?;
+            out.done(format_args!("the package {id} will not run again"));
+        }
+        PackageVerb::Revoked => {
+            let all = plane().await?.revocations().await?;
+            let packages = all.packages.iter().map(|id| ["package".into(), id.clone()]);
+            out.show(&all, || {
+                table(
+                    ["KIND", "ID"],
+                    packages.chain(all.signers.iter().map(|key| ["signer".into(), key.to_string()])),
+                )
+            });
+        }
+    }
+    Ok(())
+}

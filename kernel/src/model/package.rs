@@ -1,0 +1,274 @@
+//! A package: a program with its files, signed by whoever built it.
+//!
+//! Signatures cover the id, the id covers the [`PackageHead`], the head covers the list of files, and the list covers
+//! their bytes. A template holds only the head and the signatures, which is all that a host needs to say no.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Blob, Facts, Probe, RuntimeKind, Template};
+use crate::base::{ClusterId, Digest, Error, ErrorCode, Identity, Name, NodeId, Signable, Signed, clip};
+use crate::limits;
+
+/// What a file or a directory takes on a disk, beside its bytes.
+const ENTRY_BYTES: u64 = 4096;
+/// A package belongs to no cluster.
+const ANYWHERE: ClusterId = ClusterId([0; 16]);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PackageHead {
+    pub name: Name,
+    /// Paths, by `OS-ARCH`, `OS` or `any`.
+    pub entries: BTreeMap<Name, String>,
+    /// What it takes once it is unpacked.
+    pub bytes: u64,
+    list: Digest,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endorsement(Digest);
+
+pub type Signatures = BTreeMap<NodeId, Signed<Endorsement>>;
+
+/// How a template names a package.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PackageRef {
+    pub head: PackageHead,
+    pub signatures: Signatures,
+    /// The whole file.
+    pub blob: Blob,
+}
+
+/// What a package's file begins with. The bytes of the listed files follow, in order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PackageManifest {
+    pub head: PackageHead,
+    pub signatures: Signatures,
+    /// Each after its directory.
+    pub list: Vec<(String, Packed)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Packed {
+    Directory,
+    File { content: Blob, executable: bool },
+    Link(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Revocation {
+    Package(Digest),
+    Signer(NodeId),
+}
+
+/// What a host's owner lets it run as a process.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CodePolicy {
+    /// Unless it is empty, a package needs the signature of one of these.
+    pub signers: BTreeSet<NodeId>,
+    pub packages_only: bool,
+    /// Bytes of unpacked packages.
+    pub cache: u64,
+}
+
+/// Why a host will not run a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Barred {
+    Bare,
+    Unsigned,
+    Platform,
+    TooLarge,
+}
+
+impl Signable for Endorsement {
+    const DOMAIN: &'static str = "moorline/package/1";
+}
+
+impl PackageHead {
+    pub const ANY: &str = "any";
+
+    pub fn id(&self) -> Digest {
+        Digest::of("moorline/package-id/1", self)
+    }
+
+    pub fn entry(&self, os: &str, arch: &str) -> Option<&String> {
+        [&format!("{os}-{arch}"), os, Self::ANY].into_iter().find_map(|platform| self.entries.get(platform))
+    }
+
+    fn check(&self, signatures: &Signatures) -> Result<(), Error> {
+        if !(1..=limits::PACKAGE_ITEMS).contains(&self.entries.len())
+            || signatures.len() > limits::PACKAGE_ITEMS
+        {
+            return Err(unusable(format_args!(
+                "it needs 1 to {0} entry points, and at most {0} signatures",
+                limits::PACKAGE_ITEMS
+            )));
+        }
+        if let Some(path) = self.entries.values().find(|path| !is_inside(path)) {
+            return Err(unusable(format_args!("the entry point `{}` is not inside it", clip(path, 100))));
+        }
+        let endorsement = Some(Endorsement(self.id()));
+        let forged =
+            signatures.iter().find(|(signer, signed)| signed.open(**signer, ANYWHERE) != endorsement);
+        forged.map_or(Ok(()), |(signer, _)| {
+            Err(unusable(format_args!("the signature of {signer} does not match it")))
+        })
+    }
+}
+
+impl PackageRef {
+    /// That each signature is true.
+    pub fn check(&self) -> Result<(), Error> {
+        self.head.check(&self.signatures)
+    }
+
+    pub(super) fn weight(&self) -> usize {
+        self.head.entries.values().map(|path| path.len() + Name::MAX + 4).sum::<usize>()
+            + 160 * (self.signatures.len() + 1)
+    }
+
+    /// Any one of these ends it.
+    pub fn revocations(&self) -> impl Iterator<Item = Revocation> {
+        self.signatures.keys().copied().map(Revocation::Signer).chain([Revocation::Package(self.head.id())])
+    }
+}
+
+impl PackageManifest {
+    pub fn new(
+        name: Name,
+        entries: BTreeMap<Name, String>,
+        list: Vec<(String, Packed)>,
+    ) -> Result<Self, Error> {
+        let head = PackageHead { name, entries, bytes: bytes(&list), list: digest(&list) };
+        let manifest = Self { head, signatures: Signatures::new(), list };
+        manifest.check().map(|()| manifest)
+    }
+
+    pub fn sign(&mut self, key: &Identity) {
+        self.signatures.insert(key.id(), key.sign(ANYWHERE, &Endorsement(self.head.id())));
+    }
+
+    /// Everything but the bytes of the files.
+    pub fn check(&self) -> Result<(), Error> {
+        if (self.head.list, self.head.bytes) != (digest(&self.list), bytes(&self.list)) {
+            return Err(unusable("its list of files is not the one that it was made with"));
+        }
+        self.head.check(&self.signatures)?;
+        let mut seen = BTreeMap::from([("", &Packed::Directory)]);
+        for (path, packed) in &self.list {
+            let parent = path.rsplit_once('/').map_or("", |(parent, _)| parent);
+            if !is_inside(path)
+                || seen.get(parent) != Some(&&Packed::Directory)
+                || seen.insert(path, packed).is_some()
+            {
+                return Err(unusable(format_args!(
+                    "the path `{}` is malformed or repeated, or leads out of it",
+                    clip(path, 100)
+                )));
+            }
+            if let Packed::Link(target) = packed
+                && !stays_inside(path, target)
+            {
+                return Err(unusable(format_args!("the link `{}` may lead out of it", clip(path, 100))));
+            }
+        }
+        let runs = |path: &&String| {
+            matches!(seen.get(&***path), Some(Packed::File { executable: true, .. } | Packed::Link(_)))
+        };
+        let dud = self.head.entries.values().find(|path| !runs(path));
+        dud.map_or(Ok(()), |path| {
+            Err(unusable(format_args!(
+                "the entry point `{}` is not an executable file in it",
+                clip(path, 100)
+            )))
+        })
+    }
+}
+
+fn digest(list: &[(String, Packed)]) -> Digest {
+    Digest::of("moorline/package-list/1", &list)
+}
+
+fn bytes(list: &[(String, Packed)]) -> u64 {
+    let size =
+        |(_, packed): &(_, Packed)| if let Packed::File { content, .. } = packed { content.size } else { 0 };
+    list.iter().map(size).fold(0, |sum, size| sum.saturating_add(size).saturating_add(ENTRY_BYTES))
+}
+
+fn is_inside(path: &str) -> bool {
+    path.len() <= limits::PATH_BYTES
+        && path.split('/').all(|name| !matches!(name, "" | "." | "..") && !name.contains('\0'))
+}
+
+/// A target may climb only at its start, through the link's own directories, which are real ones. After that it only
+/// descends, if need be through other links, each of which stays inside too.
+fn stays_inside(link: &str, target: &str) -> bool {
+    let names = || target.split('/').filter(|name| !matches!(*name, "" | "."));
+    let climbs = names().take_while(|name| *name == "..").count();
+    (1..=limits::PATH_BYTES).contains(&target.len())
+        && !target.starts_with('/')
+        && !target.contains('\0')
+        && climbs <= link.matches('/').count()
+        && names().skip(climbs).all(|name| name != "..")
+}
+
+fn unusable(why: impl fmt::Display) -> Error {
+    ErrorCode::InvalidFile.with(format!("the package cannot be used: {why}"))
+}
+
+impl Template {
+    /// Whether it has a host run any code that is not in its package: a command, a check's, or a library that a
+    /// variable has the loader add.
+    pub(crate) fn is_bare(&self) -> bool {
+        let mut checks = self.readiness.iter().chain(&self.liveness);
+        let mut variables = self.env.keys().chain(self.secrets.keys());
+        self.runtime == RuntimeKind::Process
+            && (self.package.is_none()
+                || checks.any(|check| matches!(check.probe, Probe::Command(_)))
+                || variables.any(|key| key.starts_with("LD_") || key.starts_with("DYLD_")))
+    }
+
+    /// It takes the signatures to be true.
+    pub(crate) fn barred_from(&self, facts: &Facts) -> Option<Barred> {
+        let CodePolicy { signers, packages_only, cache } = &facts.code;
+        if *packages_only && self.is_bare() {
+            return Some(Barred::Bare);
+        }
+        let package = self.package.as_ref()?;
+        if !signers.is_empty() && package.signatures.keys().all(|signer| !signers.contains(signer)) {
+            Some(Barred::Unsigned)
+        } else if package.head.entry(&facts.os, &facts.arch).is_none() {
+            Some(Barred::Platform)
+        } else {
+            (package.head.bytes > *cache).then_some(Barred::TooLarge)
+        }
+    }
+}
+
+impl Default for CodePolicy {
+    fn default() -> Self {
+        Self { signers: BTreeSet::new(), packages_only: false, cache: limits::PACKAGE_CACHE }
+    }
+}
+
+impl fmt::Display for Barred {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Bare => "running only packages, with no command check and no LD_ variable",
+            Self::Unsigned => "trusting none of the package's signers",
+            Self::Platform => "of an OS or architecture that the package has no entry point for",
+            Self::TooLarge => "keeping a package cache that is smaller than the package",
+        })
+    }
+}
+
+impl fmt::Display for Revocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Package(id) => write!(f, "the package {id}"),
+            Self::Signer(key) => write!(f, "the signer {key}"),
+        }
+    }
+}

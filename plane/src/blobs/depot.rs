@@ -1,0 +1,109 @@
+//! A controller's blobs on disk.
+//!
+//! ```text
+//! blobs/DIGEST-SIZE        a whole one, which matched its digest when it was written
+//! blobs/DIGEST-SIZE.part   one that is being fetched
+//! blobs/DIGEST-SIZE.N      one that an application is putting here
+//! ```
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::model::Blob;
+use moorline_kernel::port::{BlobEvent, Input};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+
+use super::{Scrap, found_in};
+use crate::ports::{Inbox, blocking, io_error};
+use crate::state_dir::{absent_is_fine, private_dir, private_file};
+
+#[derive(Debug)]
+pub(crate) struct Depot {
+    dir: PathBuf,
+    inbox: Inbox,
+    /// Held from a change of a whole blob until the kernel has been told, so that it hears of them in order.
+    turn: Mutex<()>,
+}
+
+impl Depot {
+    /// This blocks.
+    pub fn open(state: &Path, inbox: Inbox) -> (Arc<Self>, Vec<Blob>) {
+        let dir = state.join("blobs");
+        let held = found_in(&dir).into_iter().map(|(digest, size)| Blob { digest, size }).collect();
+        (Arc::new(Self { dir, inbox, turn: Mutex::new(()) }), held)
+    }
+
+    pub fn path(&self, blob: Blob) -> PathBuf {
+        self.dir.join(blob.to_string())
+    }
+
+    pub(super) fn part(&self, blob: Blob) -> io::Result<PathBuf> {
+        private_dir(&self.dir).map(|()| self.path(blob).with_added_extension("part"))
+    }
+
+    /// Whether it is here. If so the kernel is told, since the operator may have copied it in.
+    pub fn notice(&self, blob: Blob) -> bool {
+        let _turn = self.turn.lock();
+        self.path(blob).exists().then(|| self.tell(BlobEvent::Held(blob))).is_some()
+    }
+
+    pub(super) fn tell(&self, event: BlobEvent) {
+        self.inbox.send(Input::Blob(event));
+    }
+
+    /// Reads exactly its bytes.
+    pub async fn put(self: &Arc<Self>, blob: Blob, source: impl AsyncRead + Unpin) -> Result<(), Error> {
+        let written = async {
+            private_dir(&self.dir)?;
+            let draft = Scrap::beside(&self.path(blob));
+            let mut file = tokio::fs::File::from_std(private_file().open(&draft.0)?);
+            let (mut source, mut hasher, mut buffer) =
+                (source.take(blob.size), blake3::Hasher::new(), vec![0; 256 << 10]);
+            while let length @ 1.. = source.read(&mut buffer).await? {
+                hasher.update(&buffer[..length]);
+                file.write_all(&buffer[..length]).await?;
+            }
+            let right = (hasher.count(), hasher.finalize().into()) == (blob.size, blob.digest);
+            match right {
+                true => self.commit(blob, file, draft.0.clone()).await.map(|()| true),
+                false => Ok(false),
+            }
+        };
+        let changed = || ErrorCode::Conflict.with("a package or an input changed while it was being read");
+        written.await.map_err(io_error(self.dir.display()))?.then_some(()).ok_or_else(changed)
+    }
+
+    /// `file`, at `draft`, is known to be the blob.
+    pub(super) async fn commit(
+        self: &Arc<Self>,
+        blob: Blob,
+        mut file: tokio::fs::File,
+        draft: PathBuf,
+    ) -> io::Result<()> {
+        file.flush().await.and(file.sync_all().await)?;
+        let me = self.clone();
+        blocking(move || {
+            let _turn = me.turn.lock();
+            fs::rename(draft, me.path(blob))?;
+            me.dir.ancestors().take(2).try_for_each(|dir| File::open(dir)?.sync_all())?;
+            me.tell(BlobEvent::Held(blob));
+            Ok(())
+        })
+        .await
+    }
+
+    /// This blocks.
+    pub fn delete(&self, blob: Blob) {
+        let _turn = self.turn.lock();
+        for path in [self.path(blob), self.path(blob).with_added_extension("part")] {
+            if let Err(error) = absent_is_fine(fs::remove_file(&path)) {
+                tracing::warn!(path = %path.display(), %error, "cannot delete a blob");
+            }
+        }
+        self.tell(BlobEvent::Gone(blob));
+    }
+}

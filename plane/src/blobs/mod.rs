@@ -1,0 +1,152 @@
+//! Blobs: packages, and the large inputs and outputs of jobs. The kernel says which to fetch and who may read them.
+
+mod depot;
+mod pieces;
+mod server;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use moorline_kernel::access::Errand;
+use moorline_kernel::base::{Digest, Error, ErrorCode};
+use moorline_kernel::model::Blob;
+use moorline_kernel::port::{BlobCommand, BlobEvent, Source};
+use tokio::time::Instant;
+
+pub(crate) use self::depot::Depot;
+pub(crate) use self::server::Server;
+use crate::mesh::Mesh;
+use crate::ports::{Port, Task};
+use crate::state_dir::remove_tree;
+
+/// How long a download that nobody went on with is kept.
+const STALE: Duration = Duration::from_secs(24 * 3600);
+
+/// A controller's side of the blob port.
+pub(crate) struct Blobs {
+    depot: Arc<Depot>,
+    mesh: Mesh,
+    fetches: BTreeMap<Blob, Task>,
+}
+
+impl Blobs {
+    pub fn new(depot: Arc<Depot>, mesh: Mesh) -> Self {
+        Self { depot, mesh, fetches: BTreeMap::new() }
+    }
+}
+
+impl Port<BlobCommand> for Blobs {
+    fn submit(&mut self, command: BlobCommand) {
+        let (depot, mesh) = (self.depot.clone(), self.mesh.clone());
+        self.fetches.retain(|_, task| !task.0.is_finished());
+        match command {
+            BlobCommand::Fetch { blob, sources } => {
+                let fetch = async move {
+                    let fetched = async {
+                        if depot.notice(blob) {
+                            return Ok(());
+                        }
+                        let part = depot.part(blob)?;
+                        let file = download(&mesh, blob, &sources, &part, Duration::ZERO).await?;
+                        depot.commit(blob, file, part).await
+                    };
+                    if let Err(error) = fetched.await {
+                        depot.tell(BlobEvent::Failed(blob, error.to_string()));
+                    }
+                };
+                self.fetches.insert(blob, Task::spawn(fetch));
+            }
+            BlobCommand::Delete(blob) => {
+                self.fetches.remove(&blob);
+                tokio::task::spawn_blocking(move || depot.delete(blob));
+            }
+        }
+    }
+}
+
+/// Completes the file at `part` from whichever sources have the blob. It gives up once a round of them all has got
+/// nowhere, and nothing has for `patience`. A source that is only busy is waited for.
+pub(crate) async fn download(
+    mesh: &Mesh,
+    blob: Blob,
+    sources: &[Source],
+    part: &Path,
+    patience: Duration,
+) -> io::Result<tokio::fs::File> {
+    let (began, mut hopeful_at) = (Instant::now(), Instant::now());
+    loop {
+        let (mut added, mut busy, mut why) = (0, false, "no node that has it is in reach".to_owned());
+        for Source { node, addrs, fence } in sources {
+            let errand = Errand::Read { blob, fence: *fence };
+            let tried = async {
+                let mut pipe = mesh.run_errand(*node, addrs.clone(), &errand, pieces::SILENCE).await?;
+                pieces::receive(&mut pipe, blob, part, &mut added).await
+            };
+            match tried.await {
+                Ok(file) => return Ok(file),
+                Err(error) => {
+                    busy |= error
+                        .get_ref()
+                        .and_then(|inner| inner.downcast_ref::<Error>())
+                        .is_some_and(|error| error.code() == ErrorCode::Busy);
+                    why = format!("{node}: {error}");
+                }
+            }
+        }
+        if added > 0 || busy {
+            hopeful_at = Instant::now();
+        } else if hopeful_at.elapsed() >= patience {
+            return Err(io::Error::other(why));
+        }
+        tokio::time::sleep((began.elapsed() / 4).clamp(Duration::from_millis(20), Duration::from_secs(2)))
+            .await;
+    }
+}
+
+/// What in a folder is named `DIGEST-NUMBER`, oldest first. Drafts that a crash left are deleted, and so are old
+/// downloads. This blocks.
+pub(crate) fn found_in(dir: &Path) -> Vec<(Digest, u64)> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let (name, modified) = (entry.file_name(), entry.metadata().and_then(|meta| meta.modified()).ok());
+        let name = name.to_string_lossy();
+        let (stem, suffix) = name.split_once('.').unwrap_or((&name, ""));
+        let Some(named) =
+            stem.split_once('-').and_then(|(digest, number)| digest.parse().ok().zip(number.parse().ok()))
+        else {
+            continue;
+        };
+        match suffix {
+            "" => found.push((modified, named)),
+            "part" if modified.and_then(|at| at.elapsed().ok()).is_some_and(|age| age < STALE) => {}
+            _ => discard(&entry.path()),
+        }
+    }
+    found.sort();
+    found.into_iter().map(|(_, named)| named).collect()
+}
+
+fn discard(path: &Path) {
+    let _ = fs::remove_file(path).or_else(|_| remove_tree(path));
+}
+
+/// A draft's path. Whatever is still there when this is dropped is deleted.
+pub(crate) struct Scrap(pub PathBuf);
+
+impl Scrap {
+    pub fn beside(path: &Path) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(path.with_added_extension(NEXT.fetch_add(1, Ordering::Relaxed).to_string()))
+    }
+}
+
+impl Drop for Scrap {
+    fn drop(&mut self) {
+        discard(&self.0);
+    }
+}

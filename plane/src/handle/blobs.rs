@@ -1,0 +1,158 @@
+//! Getting packages and large inputs to the controllers, and large outputs from them.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use moorline_kernel::api::{BlobRequest, Request};
+use moorline_kernel::base::{Error, ErrorCode, units};
+use moorline_kernel::limits;
+use moorline_kernel::model::{Blob, Payload};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::time::Instant;
+
+use super::{Link, Pauses, Plane, ask};
+use crate::admin;
+use crate::blobs::Depot;
+use crate::ports::{blocking, io_error};
+
+pub(crate) const NO_BLOBS: &str =
+    "a simulated node has no disk for packages, or for inputs and outputs of over 4 KiB";
+
+/// Where some bytes are to be found.
+#[derive(Clone, Debug)]
+pub(crate) enum Content {
+    Bytes(Arc<Vec<u8>>),
+    File(PathBuf),
+}
+
+/// The blobs that a call names.
+pub(super) type Cargo = BTreeMap<Blob, Content>;
+
+impl Content {
+    /// What goes in the ledger. If that names a blob, it is added to `cargo`.
+    pub(super) async fn payload(self, cargo: &mut Cargo) -> Result<Payload, Error> {
+        let payload = match self.clone() {
+            Self::Bytes(bytes) if bytes.len() <= 1 << 20 => Payload::of(&bytes),
+            Self::Bytes(bytes) => blocking(move || Payload::of(&bytes)).await,
+            Self::File(path) => {
+                let unreadable = |why| ErrorCode::InvalidFile.with(format!("{}: {why}", path.display()));
+                blocking({
+                    let path = path.clone();
+                    move || measure(std::fs::File::open(path)?)
+                })
+                .await
+                .map_err(unreadable)?
+            }
+        };
+        cargo.extend(payload.blob().map(|blob| (blob, self)));
+        Ok(payload)
+    }
+
+    async fn open(&self) -> Result<Box<dyn AsyncRead + Send + Unpin + '_>, Error> {
+        Ok(match self {
+            Self::Bytes(bytes) => Box::new(&bytes[..]),
+            Self::File(path) => {
+                Box::new(tokio::fs::File::open(path).await.map_err(io_error(path.display()))?)
+            }
+        })
+    }
+}
+
+fn measure(mut file: std::fs::File) -> std::io::Result<Payload> {
+    let (meta, mut start) = (file.metadata()?, Vec::new());
+    if !meta.is_file() || meta.len() > limits::BLOB_BYTES {
+        return Err(std::io::Error::other(format!(
+            "an input is a plain file of at most {}",
+            units::size(limits::BLOB_BYTES)
+        )));
+    }
+    if file.by_ref().take(limits::INLINE_BYTES as u64 + 1).read_to_end(&mut start)? <= limits::INLINE_BYTES {
+        return Ok(Payload::Inline(start));
+    }
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(&start).update_reader(file)?;
+    Ok(Payload::Blob(Blob { digest: hasher.finalize().into(), size: hasher.count() }))
+}
+
+/// A minute, and a second for each 256 KiB.
+fn patience(bytes: u64) -> Duration {
+    Duration::from_secs(60 + (bytes >> 18))
+}
+
+impl Plane {
+    pub(crate) fn depot(&self) -> Result<&Arc<Depot>, Error> {
+        if let Link::Local(.., Some(depot)) = &self.link {
+            Ok(depot)
+        } else {
+            Err(ErrorCode::Limit.with(NO_BLOBS))
+        }
+    }
+
+    /// Returns once a quorum of controllers has them all.
+    pub(super) async fn stock(&self, cargo: &Cargo) -> Result<(), Error> {
+        let (all, mut pauses) = (Vec::from_iter(cargo.keys().copied()), Pauses::new());
+        let deadline = Instant::now() + patience(all.iter().map(|blob| blob.size).sum());
+        if all.is_empty() || matches!(self.link, Link::Local(.., None)) {
+            return all.is_empty().then_some(()).ok_or_else(|| ErrorCode::Limit.with(NO_BLOBS));
+        }
+        let lacking = async || ask!(self, Request::Blob(BlobRequest::Stock(all.clone())), Lacking);
+        // Even those that count as stored are offered, since a cluster that was restored from a backup has none.
+        let mut offers = lacking().await.map(|_| all.clone())?;
+        while !offers.is_empty() {
+            for blob in offers {
+                self.put(blob, &cargo[&blob]).await?;
+            }
+            pauses.next().await;
+            offers = lacking().await?;
+            if !offers.is_empty() && Instant::now() >= deadline {
+                return Err(ErrorCode::Timeout
+                    .with("too few controllers have stored the package or the input; nothing was changed"));
+            }
+        }
+        Ok(())
+    }
+
+    async fn put(&self, blob: Blob, content: &Content) -> Result<(), Error> {
+        match &self.link {
+            Link::Socket(dir) => admin::put(dir, blob, content.open().await?).await,
+            Link::Local(..) if self.depot()?.notice(blob) => Ok(()),
+            Link::Local(..) => self.depot()?.put(blob, content.open().await?).await,
+        }
+    }
+
+    pub(super) async fn bytes_of(&self, payload: Payload) -> Result<Vec<u8>, Error> {
+        let blob = match payload {
+            Payload::Inline(bytes) => return Ok(bytes),
+            Payload::Blob(blob) => blob,
+        };
+        let source: Box<dyn AsyncRead + Send + Unpin> = match &self.link {
+            Link::Socket(dir) => Box::new(admin::get(dir, blob).await?),
+            Link::Local(..) => Box::new(self.open_blob(blob).await?),
+        };
+        let mut bytes = Vec::with_capacity(blob.size as usize);
+        source.take(blob.size).read_to_end(&mut bytes).await.map_err(io_error("cannot read the output"))?;
+        let damaged =
+            || ErrorCode::Damaged.with(format!("the blob {blob} is damaged here, or was cut short"));
+        blocking(move || (Blob::of(&bytes) == blob).then_some(bytes)).await.ok_or_else(damaged)
+    }
+
+    /// This controller need not be one of the quorum that has it, and then fetches it in a moment.
+    pub(crate) async fn open_blob(&self, blob: Blob) -> Result<tokio::fs::File, Error> {
+        let (path, mut pauses, deadline) =
+            (self.depot()?.path(blob), Pauses::new(), Instant::now() + patience(blob.size));
+        loop {
+            match tokio::fs::File::open(&path).await {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound && Instant::now() < deadline => {
+                    pauses.next().await
+                }
+                opened => {
+                    return opened
+                        .map_err(io_error(format_args!("this controller does not have {}", path.display())));
+                }
+            }
+        }
+    }
+}

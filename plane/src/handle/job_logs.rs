@@ -1,0 +1,110 @@
+use std::time::Duration;
+
+use moorline_kernel::api::{ClaimInfo, JobRequest, Request};
+use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::model::Fence;
+use tokio::time::Instant;
+
+use super::jobs::passes;
+use super::{JobHandle, Pauses, ask};
+
+/// How long a follower waits for the host of a claim that has ended. A new leader has yet to hear from any.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// What a job wrote to standard output and standard error, read from its hosts one claim after another.
+#[derive(Debug)]
+#[must_use]
+pub struct JobLogs {
+    job: JobHandle,
+    follow: bool,
+    /// The claim that is being read, or the least that is left, and how far.
+    fence: Fence,
+    offset: u64,
+    unreachable_since: Option<Instant>,
+    done: bool,
+}
+
+/// Some of a job's log. It can end in the middle of a line, or of a character.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct JobLogChunk {
+    /// The claim under which it was written.
+    pub claim: ClaimInfo,
+    /// The bytes, as they were written.
+    pub bytes: Vec<u8>,
+}
+
+impl<O> JobHandle<O> {
+    /// The logs that the hosts of its last five claims have kept.
+    pub fn logs(&self) -> JobLogs {
+        let job = self.plane.job(self.id());
+        JobLogs {
+            job,
+            follow: false,
+            fence: Fence::default(),
+            offset: 0,
+            unreachable_since: None,
+            done: false,
+        }
+    }
+}
+
+impl JobLogs {
+    /// If `true`, goes on with new output and new claims until the job has finished.
+    pub fn follow(self, follow: bool) -> Self {
+        Self { follow, ..self }
+    }
+
+    /// The next bytes. A host that is out of reach gives an `unreachable` error, after which reading goes on with the
+    /// next claim. Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Option<Result<JobLogChunk, Error>> {
+        let mut pauses = Pauses::new();
+        while !self.done {
+            match self.read(&mut pauses).await {
+                Ok(None) => {}
+                Err(error) if self.follow && passes(&error) => pauses.next().await,
+                result => {
+                    self.done = result.as_ref().is_err_and(|error| error.code() != ErrorCode::Unreachable);
+                    return result.transpose();
+                }
+            }
+        }
+        None
+    }
+
+    async fn read(&mut self, pauses: &mut Pauses) -> Result<Option<JobLogChunk>, Error> {
+        let info = self.job.info().await?;
+        let Some(claim) = info.claims.into_iter().find(|claim| claim.fence >= self.fence) else {
+            self.done = !self.follow || info.state.is_finished();
+            if !self.done {
+                pauses.next().await;
+            }
+            return Ok(None);
+        };
+        if std::mem::replace(&mut self.fence, claim.fence) != claim.fence {
+            self.offset = 0;
+        }
+        let request =
+            Request::Job(JobRequest::Logs { job: info.id, fence: claim.fence, offset: self.offset });
+        let mut missed = None;
+        match async { ask!(self.job.plane, request, Logs) }.await {
+            Ok(chunk) if !chunk.bytes.is_empty() => {
+                (self.offset, self.unreachable_since) =
+                    (chunk.offset.saturating_add(chunk.bytes.len() as u64), None);
+                return Ok(Some(JobLogChunk { claim, bytes: chunk.bytes }));
+            }
+            Err(error) if error.code() == ErrorCode::Unreachable => missed = Some(error),
+            // The claim has been refused meanwhile.
+            Err(error) if error.code() != ErrorCode::NotFound => return Err(error),
+            _ => self.unreachable_since = None,
+        }
+        let hopes =
+            missed.is_some() && self.unreachable_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE;
+        if self.follow && (claim.ending.is_none() || hopes) {
+            pauses.next().await;
+            return Ok(None);
+        }
+        (self.fence, self.offset, self.unreachable_since) = (Fence::new(claim.fence.get() + 1), 0, None);
+        missed.map_or(Ok(None), Err)
+    }
+}

@@ -1,0 +1,111 @@
+//! The part of a [`Context`] that is about a job.
+
+use std::sync::Arc;
+
+use moorline_kernel::base::{Error, ErrorCode, Name};
+use moorline_kernel::limits;
+use moorline_kernel::model::{Attempt, Harvest, JobId, Lap, Payload, Retry};
+use moorline_kernel::port::RuntimeEvent;
+use tokio::time::Instant;
+
+use super::supplies::{Yard, unusable_output};
+use super::{Context, Reporter};
+use crate::ports::io_error;
+
+/// What a run has left so far.
+#[derive(Default)]
+pub(super) struct Leavings {
+    harvest: Harvest,
+    output: Vec<u8>,
+}
+
+/// A part of a job that is being timed, until this is dropped.
+#[derive(Debug)]
+#[must_use = "the span ends when this is dropped"]
+pub struct JobSpan {
+    context: Context,
+    lap: Lap,
+    began: Instant,
+    _span: Option<tracing::Span>,
+}
+
+impl Context {
+    fn claim(&self) -> Option<&Attempt> {
+        self.0.launch.assignment.attempt.as_deref()
+    }
+
+    /// The job, if this is an attempt at one. [`workload`](Self::workload) is then the job's name, and
+    /// [`fence`](Self::fence) the claim's token.
+    pub fn job(&self) -> Option<JobId> {
+        self.claim().map(|attempt| attempt.job)
+    }
+
+    /// The number of this attempt at the job, from 1. One that cost nothing does not count. An instance has 0.
+    pub fn attempt(&self) -> u32 {
+        self.claim().map_or(0, |attempt| attempt.number)
+    }
+
+    /// The job's input, which a handler is given as its argument. Dropping the future does nothing.
+    pub async fn input(&self) -> Result<Vec<u8>, Error> {
+        match (self.claim().map(|attempt| &attempt.input), &self.0.yard) {
+            (None, _) => Ok(Vec::new()),
+            (Some(Payload::Inline(bytes)), _) => Ok(bytes.clone()),
+            (Some(Payload::Blob(_)), Some(yard)) => {
+                tokio::fs::read(yard.input(self.fence())).await.map_err(io_error("cannot read the input"))
+            }
+            (Some(Payload::Blob(_)), None) => Err(ErrorCode::Limit.with(crate::handle::NO_BLOBS)),
+        }
+    }
+
+    /// Sets the job's output, which counts if the run succeeds. A handler returns its own instead.
+    pub fn set_output(&self, bytes: impl Into<Vec<u8>>) {
+        self.0.leavings.lock().output = bytes.into();
+    }
+
+    pub(crate) fn set_retry(&self, retry: Retry) {
+        self.0.leavings.lock().harvest.retry = retry;
+    }
+
+    /// Times a part of the job, for [`JobInfo::phases`](crate::JobInfo::phases) and as a `tracing` span called `phase`.
+    ///
+    /// A name is cut to 63 letters, digits, `-`, `_` and `.`. Spans of one name add up. After 16 names, the rest add up
+    /// as `other`.
+    pub fn span(&self, name: &str) -> JobSpan {
+        let lap = self.0.leavings.lock().harvest.add_lap(Lap::Own(Name::lossy(name)), Default::default());
+        JobSpan {
+            context: self.clone(),
+            _span: self.job().map(|job| lap.span(job)),
+            lap,
+            began: Instant::now(),
+        }
+    }
+
+    /// Answers `Collect`.
+    pub(super) fn collect(&self, reporter: &Reporter, succeeded: bool) {
+        let (Leavings { harvest, output }, fence) =
+            (std::mem::take(&mut *self.0.leavings.lock()), self.fence());
+        let collected = move |output: Result<Payload, String>| RuntimeEvent::Collected {
+            fence,
+            result: output.map(|output| Harvest { output, ..harvest }),
+        };
+        match self.0.yard.as_ref().map(Arc::<Yard>::clone) {
+            _ if !succeeded => reporter.send(collected(Ok(Payload::default()))),
+            _ if output.len() <= limits::INLINE_BYTES => {
+                reporter.send(collected(Ok(Payload::Inline(output))))
+            }
+            None => reporter.send(collected(Err(crate::handle::NO_BLOBS.into()))),
+            Some(yard) => {
+                let reporter = reporter.clone();
+                tokio::task::spawn_blocking(move || {
+                    reporter.send(collected(yard.keep_output(fence, &output).map_err(unusable_output)))
+                });
+            }
+        }
+    }
+}
+
+impl Drop for JobSpan {
+    fn drop(&mut self) {
+        self.context.0.leavings.lock().harvest.add_lap(self.lap.clone(), self.began.elapsed());
+    }
+}

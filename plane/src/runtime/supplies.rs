@@ -1,0 +1,227 @@
+//! What instances and claims need on a host's disk, and what claims leave there.
+//!
+//! ```text
+//! packages/ID-BYTES/       a package, unpacked
+//! packages/ID-BYTES.part   its file, while that arrives
+//! claims/FENCE/input       MOORLINE_INPUT
+//! claims/FENCE/output      MOORLINE_OUTPUT
+//! ```
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use moorline_kernel::base::{NodeId, units};
+use moorline_kernel::limits;
+use moorline_kernel::model::{Assignment, Blob, Fence, Harvest, PackageRef, Payload};
+use moorline_kernel::port::{Cached, RuntimeCommand, RuntimeEvent, Source};
+
+use super::Reporter;
+use crate::blobs::{self, Scrap};
+use crate::mesh::Mesh;
+use crate::package;
+use crate::ports::{Inbox, Task, blocking};
+use crate::state_dir::{private_dir, private_file, remove_tree};
+
+/// How long a download may get nowhere.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Where those files are.
+#[derive(Debug)]
+pub(crate) struct Yard {
+    pub state: PathBuf,
+    /// The user and the group of processes, unless those are the node's own.
+    pub owner: Option<(u32, u32)>,
+}
+
+pub(crate) struct Supplies {
+    yard: Arc<Yard>,
+    inbox: Inbox,
+    mesh: Mesh,
+    tasks: BTreeMap<Fence, Task>,
+    /// Those who need one package share one download.
+    turns: BTreeMap<Cached, Weak<tokio::sync::Mutex<()>>>,
+}
+
+impl Yard {
+    /// Oldest first. This blocks.
+    pub fn packages(&self) -> Vec<Cached> {
+        blobs::found_in(&self.state.join("packages"))
+            .into_iter()
+            .map(|(id, bytes)| Cached { id, bytes })
+            .collect()
+    }
+
+    pub fn package(&self, Cached { id, bytes }: Cached) -> PathBuf {
+        self.state.join(format!("packages/{id}-{bytes}"))
+    }
+
+    fn claim(&self, fence: Fence) -> PathBuf {
+        self.state.join(format!("claims/{fence}"))
+    }
+
+    pub fn input(&self, fence: Fence) -> PathBuf {
+        self.claim(fence).join("input")
+    }
+
+    pub fn output(&self, fence: Fence) -> PathBuf {
+        self.claim(fence).join("output")
+    }
+
+    /// A process of another user must not have the node read, for it, a file that it cannot read itself.
+    pub fn open_output(&self, fence: Fence) -> io::Result<File> {
+        let file = File::options()
+            .read(true)
+            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+            .open(self.output(fence))?;
+        let (meta, owner) = (file.metadata()?, fs::metadata(self.claim(fence))?.uid());
+        let plain = meta.is_file() && meta.uid() == owner;
+        plain.then_some(file).ok_or_else(|| io::Error::other("it is not a plain file of the job's own"))
+    }
+
+    /// The output of a run inside this process. This blocks.
+    pub(super) fn keep_output(&self, fence: Fence, bytes: &[u8]) -> io::Result<Payload> {
+        check_size(bytes.len() as u64)?;
+        private_dir(&self.claim(fence))?;
+        private_file().truncate(true).open(self.output(fence))?.write_all(bytes).map(|()| Payload::of(bytes))
+    }
+
+    fn read_output(&self, fence: Fence) -> io::Result<Payload> {
+        let mut file = match self.open_output(fence) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Payload::default()),
+            opened => opened?,
+        };
+        let (size, mut bytes) = (check_size(file.metadata()?.len())?, Vec::new());
+        if size <= limits::INLINE_BYTES as u64 {
+            return file.take(size).read_to_end(&mut bytes).map(|_| Payload::Inline(bytes));
+        }
+        let mut hasher = blake3::Hasher::new();
+        hasher.update_reader((&mut file).take(size))?;
+        Ok(Payload::Blob(Blob { digest: hasher.finalize().into(), size: hasher.count() }))
+    }
+
+    async fn fetch_package(&self, mesh: &Mesh, wanted: &PackageRef, sources: &[Source]) -> io::Result<()> {
+        let dir = self.package(wanted.into());
+        if dir.exists() {
+            return Ok(());
+        }
+        let part = dir.with_added_extension("part");
+        blobs::download(mesh, wanted.blob, sources, &part, PATIENCE).await?;
+        let (part, draft, head) = (Scrap(part), Scrap::beside(&dir), wanted.head.clone());
+        let draft = blocking(move || package::unpack(&part.0, &head, &draft.0).map(|()| draft)).await?;
+        // Not on that thread, which goes on if this is called off, and could then undo an eviction.
+        fs::rename(&draft.0, dir)
+    }
+
+    /// Only a process runs as the `owner`.
+    async fn fetch_input(
+        &self,
+        mesh: &Mesh,
+        fence: Fence,
+        input: &Payload,
+        sources: &[Source],
+        process: bool,
+    ) -> io::Result<()> {
+        private_dir(&self.claim(fence))?;
+        match input {
+            Payload::Inline(bytes) => {
+                private_file().truncate(true).open(self.input(fence))?.write_all(bytes)?
+            }
+            Payload::Blob(blob) => {
+                drop(blobs::download(mesh, *blob, sources, &self.input(fence), PATIENCE).await?)
+            }
+        }
+        let hand_over = |path: &Path| {
+            self.owner
+                .filter(|_| process)
+                .map_or(Ok(()), |(uid, gid)| std::os::unix::fs::lchown(path, Some(uid), Some(gid)))
+        };
+        hand_over(&self.input(fence)).and_then(|()| hand_over(&self.claim(fence)))
+    }
+}
+
+fn check_size(size: u64) -> io::Result<u64> {
+    let too_large = || io::Error::other(format!("it is larger than {}", units::size(limits::BLOB_BYTES)));
+    (size <= limits::BLOB_BYTES).then_some(size).ok_or_else(too_large)
+}
+
+pub(super) fn unusable_output(error: io::Error) -> String {
+    format!("its output cannot be used: {error}")
+}
+
+impl Supplies {
+    pub fn new(yard: Arc<Yard>, inbox: Inbox, mesh: Mesh) -> Self {
+        Self { yard, inbox, mesh, tasks: BTreeMap::new(), turns: BTreeMap::new() }
+    }
+
+    pub fn submit(&mut self, host: NodeId, command: RuntimeCommand) {
+        let (yard, reporter) = (self.yard.clone(), Reporter { host, inbox: self.inbox.clone() });
+        match command {
+            RuntimeCommand::Supply { assignment, sources } => self.supply(reporter, assignment, sources),
+            RuntimeCommand::Collect { fence, succeeded } => {
+                tokio::task::spawn_blocking(move || {
+                    let output = if succeeded { yard.read_output(fence) } else { Ok(Payload::default()) };
+                    let result = output
+                        .map(|output| Harvest { output, ..Harvest::default() })
+                        .map_err(unusable_output);
+                    reporter.send(RuntimeEvent::Collected { fence, result });
+                });
+            }
+            RuntimeCommand::Clear { fence } => {
+                let task = self.tasks.remove(&fence);
+                tokio::spawn(async move {
+                    if let Some(mut task) = task {
+                        task.0.abort();
+                        let _ = (&mut task.0).await;
+                    }
+                    if let Err(error) = blocking(move || remove_tree(&yard.claim(fence))).await {
+                        tracing::warn!(%fence, %error, "cannot remove a claim's files");
+                    }
+                });
+            }
+            RuntimeCommand::Evict(package) => {
+                // Set aside at once, so that whoever needs it next cannot lose it to this.
+                let dir = yard.package(package);
+                let scraps = [dir.with_added_extension("part"), dir.clone()].map(|path| {
+                    let scrap = Scrap::beside(&dir);
+                    let _ = fs::rename(path, &scrap.0);
+                    scrap
+                });
+                tokio::task::spawn_blocking(move || drop(scraps));
+            }
+            _ => {}
+        }
+    }
+
+    fn supply(&mut self, reporter: Reporter, assignment: Assignment, sources: Vec<Source>) {
+        let (yard, mesh, fence) = (self.yard.clone(), self.mesh.clone(), assignment.fence);
+        self.turns.retain(|_, turn| turn.strong_count() > 0);
+        let package = assignment.template.package.clone().map(|package| {
+            let turn = self.turns.get(&Cached::from(&*package)).and_then(Weak::upgrade).unwrap_or_default();
+            self.turns.insert(Cached::from(&*package), Arc::downgrade(&turn));
+            (package, turn)
+        });
+        let supplied = async move {
+            if let Some((package, turn)) = package {
+                let _turn = turn.lock().await;
+                let fetched = yard.fetch_package(&mesh, &package, &sources).await;
+                fetched
+                    .map_err(|error| format!("cannot fetch the package `{}`: {error}", package.head.name))?;
+            }
+            let Some(attempt) = &assignment.attempt else { return Ok(()) };
+            let process = assignment.template.runtime == moorline_kernel::model::RuntimeKind::Process;
+            let fetched = yard.fetch_input(&mesh, fence, &attempt.input, &sources, process).await;
+            fetched.map_err(|error| format!("cannot fetch its input: {error}"))
+        };
+        self.tasks.insert(
+            fence,
+            Task::spawn(
+                async move { reporter.send(RuntimeEvent::Supplied { fence, result: supplied.await }) },
+            ),
+        );
+    }
+}

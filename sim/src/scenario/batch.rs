@@ -1,0 +1,138 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use moorline::{Error, Workload};
+use moorline_kernel::base::{Identity, Name};
+use moorline_kernel::model::{
+    Blob, JobKind, Order, PackageManifest, PackageRef, Packed, Payload, RuntimeKind, Submission,
+};
+use serde::{Deserialize, Serialize};
+
+/// Jobs that are submitted together, in the few terms that scenarios vary. Fields left out of a file take their
+/// defaults. A host runs two jobs at once.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Batch {
+    /// Their name. Hosts with odd numbers refuse those called `picky`.
+    pub name: String,
+    /// How many; 0 means 1.
+    pub count: u32,
+    /// How long each run takes.
+    pub ms: u32,
+    /// How each run ends.
+    pub conduct: Conduct,
+    /// For a handler instead of a process.
+    pub handler: bool,
+    /// Reserved cores, of a host's four.
+    pub cpu: u32,
+    /// Their priority.
+    pub priority: i32,
+    /// They may preempt.
+    pub preempt: bool,
+    /// If not 0, their attempts.
+    pub attempts: u32,
+    /// If not 0, their lease.
+    pub lease_s: u32,
+    /// If not 0, their timeout.
+    pub timeout_s: u32,
+    /// Their delay.
+    pub delay_s: u32,
+    /// If not empty, the start of each one's idempotency key.
+    pub key: String,
+    /// If not empty, the secret that they name.
+    pub secret: String,
+    /// If not empty, their package. One whose name starts with `b` is signed by `bob`, and any other by `alice`, who
+    /// is the only signer that `h2` trusts. A host's cache holds two.
+    pub package: String,
+    /// If not empty, a rule that their host must meet, written without spaces.
+    pub require: String,
+    /// Their input is a blob.
+    pub large_input: bool,
+    /// So is their output.
+    pub large_output: bool,
+}
+
+/// How a simulated job's runs end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Conduct {
+    /// With an output that names the claim.
+    #[default]
+    Succeed,
+    /// With the code 1.
+    Fail,
+    /// The first attempt with an error that is passing, and the others well.
+    Stumble,
+    /// Rate-limited for a second, every time.
+    Throttled,
+    /// With its machine's power, which returns after a second.
+    KillHost,
+}
+
+/// What every simulated package takes of a cache.
+pub(crate) const PACKAGE_BYTES: u64 = 8192;
+
+pub(crate) fn signer(name: &str) -> Identity {
+    Identity::from_secret(blake3::hash(name.as_bytes()).as_bytes())
+}
+
+pub(crate) fn package(name: &str) -> Arc<PackageRef> {
+    let file = Packed::File {
+        content: Blob { size: PACKAGE_BYTES / 2, ..Blob::of(name.as_bytes()) },
+        executable: true,
+    };
+    let entries = [(Name::lossy("linux"), "run".into())].into();
+    let mut manifest =
+        PackageManifest::new(Name::lossy(name), entries, vec![("run".into(), file)]).expect("it is sound");
+    manifest.sign(&signer(if name.starts_with('b') { "bob" } else { "alice" }));
+    Arc::new(PackageRef {
+        head: manifest.head,
+        signatures: manifest.signatures,
+        blob: Blob::of(name.as_bytes()),
+    })
+}
+
+impl Batch {
+    pub(crate) fn submission(&self) -> Result<Submission, Error> {
+        let (seconds, conduct) =
+            (|seconds: u32| Duration::from_secs(seconds.into()), serde_json::json!(self.conduct));
+        let mut workload = Workload::process(if self.name.is_empty() { "job" } else { &self.name }, ["sim"])
+            .env("SIM_JOB", conduct.as_str().unwrap_or_default())
+            .env("SIM_MS", self.ms.to_string())
+            .env("SIM_LARGE", self.large_output.to_string())
+            .cpu(self.cpu.into())
+            .priority(self.priority)
+            .preempt(self.preempt)
+            .stop_grace(seconds(3));
+        if !self.secret.is_empty() {
+            workload = workload.secret("SECRET", &self.secret);
+        }
+        if !self.require.is_empty() {
+            workload = workload.require(&self.require);
+        }
+        let mut spec = workload.into_spec()?;
+        let template = spec.template_mut();
+        template.lease = (self.lease_s > 0).then(|| seconds(self.lease_s));
+        match self.handler {
+            true => template.runtime = RuntimeKind::Handler(Name::lossy("sim")),
+            false => template.package = (!self.package.is_empty()).then(|| package(&self.package)),
+        }
+        let (kind, order) = JobKind::of(spec);
+        let order = |number: u32| Order {
+            input: if self.large_input {
+                Payload::Blob(Blob::of(&number.to_le_bytes()))
+            } else {
+                Payload::default()
+            },
+            attempts: (self.attempts > 0).then_some(self.attempts),
+            timeout: (self.timeout_s > 0).then(|| seconds(self.timeout_s)),
+            delay: seconds(self.delay_s),
+            key: (!self.key.is_empty()).then(|| format!("{}{number}", self.key)),
+            ..order.clone()
+        };
+        let submission = Submission { kind, orders: (0..self.count.clamp(1, 10_001)).map(order).collect() };
+        Submission::validate_all(std::slice::from_ref(&submission)).map(|()| submission)
+    }
+}

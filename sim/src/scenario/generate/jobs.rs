@@ -1,0 +1,104 @@
+//! How a generated operator submits jobs, and ships packages.
+
+use moorline::Tier;
+
+use super::Generator;
+use crate::{Action, Batch, Conduct, Deployment};
+
+const PACKAGES: [&str; 3] = ["app", "backup", "ci"];
+
+impl Generator {
+    pub(super) fn jobs(&mut self) {
+        let (batch, node) = (self.batch(), self.node());
+        let after_ms = self.dice.range(0..=u64::from(batch.ms) + 100);
+        match self.dice.range(0..=11) {
+            0 => {
+                let [capacity, keep, keep_for_s] =
+                    [[6, 1000], [2, 1000], [20, 9000]].map(|choices| *self.dice.pick(&choices));
+                self.add(0, Action::Queue { capacity, finished: keep, keep_for_s });
+            }
+            1 => self.add(after_ms, Action::Submit(batch.clone())),
+            2 | 3 => self.add(after_ms, Action::CancelJob { back: 0 }),
+            4 | 5 => {
+                let ms = self.length() as u32;
+                self.add(after_ms, Action::Pause { node: node.clone(), ms });
+            }
+            6 => {
+                self.add(after_ms, Action::Disable { node: node.clone() });
+                self.add(after_ms + 5000, Action::Enable { node: node.clone() });
+            }
+            7 => (0..12).for_each(|turn| {
+                self.add(u64::from(batch.ms) + turn * 30, Action::LoseOutputs { node: node.clone() })
+            }),
+            // While their inputs are on the way.
+            8 if batch.large_input => (0..batch.count)
+                .for_each(|back| self.add(u64::from(back + 1) * 40, Action::CancelJob { back })),
+            _ => {}
+        }
+        if !batch.secret.is_empty() {
+            self.add(0, Action::SetTier { node, tier: Tier::Pinned });
+            self.add(
+                0,
+                Action::SetSecret {
+                    name: batch.secret.clone(),
+                    workload: String::new(),
+                    list: Vec::new(),
+                    quoted: false,
+                    roll: false,
+                },
+            );
+        }
+        self.add(0, Action::Submit(batch));
+    }
+
+    fn batch(&mut self) -> Batch {
+        use Conduct::{Fail, KillHost, Stumble, Succeed, Throttled};
+        let dice = &mut self.dice;
+        let conduct = *dice.pick(&[
+            Succeed, Succeed, Succeed, Succeed, Succeed, Succeed, Fail, Stumble, Stumble, Throttled, KillHost,
+        ]);
+        let few = matches!(conduct, Throttled | KillHost);
+        let mut rarely =
+            |percent, text: &str| if dice.percent(percent) { text.to_owned() } else { String::new() };
+        let (name, key, secret, packed) =
+            (rarely(15, "picky"), rarely(25, "k"), rarely(15, "token"), rarely(30, "yes"));
+        Batch {
+            name,
+            key,
+            secret,
+            conduct,
+            count: if few { 1 } else { *dice.pick(&[1, 2, 5, 9]) },
+            ms: if few { 20 } else { *dice.pick(&[0, 20, 900, 4000, 12_000]) },
+            handler: dice.percent(40),
+            cpu: *dice.pick(&[0, 0, 0, 1, 2, 4, 5]),
+            priority: *dice.pick(&[0, 0, 0, -1, 5]),
+            preempt: dice.percent(25),
+            attempts: *dice.pick(&[0, 0, 1, 2]),
+            lease_s: *dice.pick(&[0, 2, 5]),
+            timeout_s: *dice.pick(&[0, 0, 0, 3]),
+            delay_s: *dice.pick(&[0, 0, 0, 4]),
+            package: if packed.is_empty() { packed } else { dice.pick(&PACKAGES).to_string() },
+            require: String::new(),
+            large_input: dice.percent(25),
+            large_output: dice.percent(30),
+        }
+    }
+
+    pub(super) fn packages(&mut self) {
+        if self.dice.percent(20) {
+            let name = self.dice.pick(&["app", "ci", "alice", "bob"]).to_string();
+            return self.add(0, Action::RevokePackage { name });
+        }
+        let (version, replicas) = (self.dice.range(1..=2) as u32, self.dice.range(1..=3) as u32);
+        let (name, package, lease_s) = ("shipped".into(), PACKAGES[0].into(), *self.dice.pick(&[0, 0, 5]));
+        self.add(
+            0,
+            Action::Apply(Deployment { name, version, replicas, package, lease_s, ..Deployment::default() }),
+        );
+        for package in PACKAGES {
+            let batch = Batch { package: package.into(), handler: false, ..self.batch() };
+            let after_ms = self.dice.range(0..=3000);
+            self.add(after_ms, Action::Submit(batch));
+        }
+    }
+}
