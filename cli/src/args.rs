@@ -66,7 +66,7 @@ pub enum Verb {
     /// List, add or remove controllers, or recover from a lost quorum
     #[command(subcommand)]
     Controllers(ControllersVerb),
-    /// Write a backup of the ledger and of this controller's key, or check one
+    /// Write a backup of the ledger and of this controller's key, or check one. It has no packages, inputs or outputs
     Backup(Backup),
     /// Fill a new state directory from a backup, as the cluster's only controller
     Restore {
@@ -214,7 +214,7 @@ pub struct NodeFlags {
     /// Run a package only if this key, or another that is given, has signed it. Repeatable
     #[arg(long, value_name = "KEY")]
     pub trust_signer: Vec<NodeId>,
-    /// Refuse bare commands
+    /// Refuse bare commands, and variables that a package does not name
     #[arg(long)]
     pub packages_only: bool,
     /// The most that unpacked packages may take [default: 10GiB]

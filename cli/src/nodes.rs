@@ -80,13 +80,13 @@ pub async fn list(plane: &Plane, out: Output) -> Result<()> {
 
 pub fn describe_all(nodes: &[NodeInfo]) -> String {
     let row = |node: &NodeInfo| {
-        let NodeInfo { name, role, tier, status, health, instances, id, .. } = node;
-        [name as &dyn ToString, role, tier, status, health, instances, id].map(ToString::to_string)
+        let NodeInfo { name, role, tier, status, health, instances, jobs, id, .. } = node;
+        [name as &dyn ToString, role, tier, status, health, instances, jobs, id].map(ToString::to_string)
     };
     let problems = nodes
         .iter()
         .filter_map(|node| node.problem.as_ref().map(|p| format!("\n{}: {}: {p}", node.name, p.code())));
-    table(["NAME", "ROLE", "TIER", "STATUS", "HEALTH", "INSTANCES", "ID"], nodes.iter().map(row))
+    table(["NAME", "ROLE", "TIER", "STATUS", "HEALTH", "INSTANCES", "JOBS", "ID"], nodes.iter().map(row))
         + &problems.collect::<String>()
 }
 
@@ -221,6 +221,16 @@ fn describe(node: &NodeInfo) -> String {
         ("address", or_dash(node.addr.as_ref())),
         ("facts", facts.collect::<Vec<_>>().join(NEXT_LINE)),
         ("runtimes", node.runtimes.join(", ")),
+        ("jobs", format!("{} of {} at once", node.jobs, node.concurrency)),
+        ("commands", if node.packages_only { "refused" } else { "allowed" }.into()),
+        (
+            "signers",
+            node.trusted_signers
+                .iter()
+                .map(NodeId::to_string)
+                .reduce(|all, next| all + NEXT_LINE + &next)
+                .unwrap_or("any".into()),
+        ),
         ("capacity", amounts(&node.capacity)),
         ("reserved", amounts(&node.reserved)),
         ("kept back", amounts(&node.host_reserve)),

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -36,7 +37,7 @@ impl Output {
             true => serde_json::to_string(value).expect("our types serialize"),
             false => printable(&text()),
         };
-        if writeln!(io::stdout(), "{line}").is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        if !was_read(writeln!(io::stdout(), "{line}")) {
             // The reader has all that it wants, as with `| head`.
             std::process::exit(0);
         }
@@ -58,6 +59,15 @@ impl Output {
             1
         })
     }
+}
+
+/// Whether standard output still has a reader. If it cannot be written for another reason, the command fails.
+pub fn was_read(written: io::Result<()>) -> bool {
+    if let Some(error) = written.as_ref().err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+        note(format_args!("error: cannot write to standard output: {error}"));
+        std::process::exit(1);
+    }
+    written.is_ok()
 }
 
 /// Progress and warnings, on standard error.
@@ -99,6 +109,10 @@ pub fn or_dash(value: Option<impl Display>) -> String {
 pub fn date(ms: u64) -> String {
     humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs((ms / 1000).min(253_402_300_799)))
         .to_string()
+}
+
+pub fn file_error(file: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Error::new(ErrorCode::Io, format!("{}: {error}", file.display()))
 }
 
 pub fn io_error(error: io::Error) -> Error {

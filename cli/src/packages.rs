@@ -12,6 +12,7 @@ use crate::output::{Output, io_error, note, or_dash, table};
 #[command(after_help = "Examples:\n  moorline pack app\n  \
     moorline pack dist --entry linux-x86_64=x86/app --entry linux-aarch64=arm/app --key release.key")]
 pub struct Pack {
+    /// The directory with the program and its files
     #[arg(value_name = "DIR")]
     source: PathBuf,
     /// The package's file [default: NAME.moor]
@@ -23,15 +24,24 @@ pub struct Pack {
     /// The file to run, perhaps only on an OS or an OS-ARCH. Repeatable [default: the only executable file]
     #[arg(long, value_name = "[PLATFORM=]PATH")]
     entry: Vec<String>,
-    /// A key to sign with, which is made if it is missing. Repeatable [default: signing.key in the state directory]
+    /// A variable that it may be given on a host with --packages-only. Repeatable
+    #[arg(long, value_name = "NAME")]
+    env: Vec<String>,
+    /// A key from `package keygen` to sign with. Repeatable [default: signing.key in the state directory, made if need be]
     #[arg(long, value_name = "FILE")]
     key: Vec<PathBuf>,
 }
 
 #[derive(Debug, Subcommand)]
 pub enum PackageVerb {
+    /// Make a signing key, and print its public half
+    Keygen {
+        /// A new file for its secret half
+        file: PathBuf,
+    },
     /// Check every file and signature in a package, with no node running
     Verify {
+        /// The package
         file: PathBuf,
         /// Also fail unless this key, or another that is given, has signed it. Repeatable
         #[arg(long, value_name = "KEY")]
@@ -42,8 +52,10 @@ pub enum PackageVerb {
     /// Stop a package everywhere, or all that a key has signed, for good
     #[command(group = clap::ArgGroup::new("what").required(true))]
     Revoke {
+        /// The package's id, as `package ls` shows it, or its file
         #[arg(group = "what", value_name = "ID|FILE")]
         package: Option<String>,
+        /// Revoke this signer instead
         #[arg(long, group = "what", value_name = "KEY")]
         signer: Option<NodeId>,
     },
@@ -64,8 +76,15 @@ pub fn pack(args: Pack, dir: impl Fn() -> Result<PathBuf>, out: Output) -> Resul
             None => pack.entry(entry),
         };
     }
-    for file in if args.key.is_empty() { vec![dir()?.join("signing.key")] } else { args.key } {
-        pack = pack.sign(&key(&file)?);
+    pack = args.env.into_iter().fold(pack, moorline::Pack::env);
+    if args.key.is_empty() {
+        pack = pack.sign(&default_key(&dir()?.join("signing.key"))?);
+    }
+    for file in args.key {
+        let hint = |error: Error| {
+            Error::new(error.code(), format!("{error}; `moorline package keygen FILE` makes one"))
+        };
+        pack = pack.sign(&SigningKey::read(file).map_err(hint)?);
     }
     let name =
         args.name.unwrap_or_else(|| source.file_name().unwrap_or_default().to_string_lossy().into_owned());
@@ -74,7 +93,7 @@ pub fn pack(args: Pack, dir: impl Fn() -> Result<PathBuf>, out: Output) -> Resul
     Ok(())
 }
 
-fn key(file: &Path) -> Result<SigningKey> {
+fn default_key(file: &Path) -> Result<SigningKey> {
     if file.exists() {
         return SigningKey::read(file);
     }
@@ -94,20 +113,31 @@ fn show(package: &Package, file: &Path, out: Output) {
         .iter()
         .map(|(platform, path)| format!("\nruns    {} on {platform}", path.escape_debug()))
         .collect();
+    let variables: String =
+        info.variables.iter().map(|name| format!("\ntakes {}", name.escape_debug())).collect();
     let signers: String = info.signers.iter().map(|signer| format!("\nsigner  {signer}")).collect();
     out.show(&value, || {
-        format!("{} holds `{}`, whole\nid      {}{entries}{signers}", file.display(), info.name, info.id)
+        format!(
+            "{}: the package `{}` is intact\nid {}{entries}{variables}{signers}",
+            file.display(),
+            info.name,
+            info.id
+        )
     });
 }
 
 pub async fn run(verb: PackageVerb, plane: impl AsyncFn() -> Result<Plane>, out: Output) -> Result<()> {
     match verb {
+        PackageVerb::Keygen { file } => {
+            let signer = SigningKey::create(file)?.public();
+            out.show(&json!({"signer": signer}), || signer.to_string());
+        }
         PackageVerb::Verify { file, signer } => {
             let package = Package::open(&file)?;
             if !signer.is_empty() && !package.info().signers.iter().any(|key| signer.contains(key)) {
                 return Err(Error::new(
                     ErrorCode::KeyMismatch,
-                    format!("{} is whole, but none of those keys has signed it", file.display()),
+                    format!("{} is intact, but none of those keys has signed it", file.display()),
                 ));
             }
             show(&package, &file, out);
@@ -122,14 +152,27 @@ pub async fn run(verb: PackageVerb, plane: impl AsyncFn() -> Result<Plane>, out:
             out.show(&all, || table(["NAME", "ID", "SIGNERS"], all.iter().map(row)));
         }
         PackageVerb::Revoke { signer: Some(signer), .. } => {
-            plane().await?.revoke_signer(signer).await?;
+            let plane = plane().await?;
+            warn_unless_named(&plane, |info| info.signers.contains(&signer)).await?;
+            plane.revoke_signer(signer).await?;
             out.done(format_args!("nothing that {signer} has signed will run again"));
         }
         PackageVerb::Revoke { package, .. } => {
             let text = package.unwrap_or_default();
             let is_id = text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-            let id = if is_id { text } else { Package::open(&text)?.info().id };
-            plane().await?.revoke_package(&id).await?;
+            let id = if is_id {
+                text
+            } else {
+                Package::open(&text)
+                    .map_err(|error| {
+                        Error::new(error.code(), format!("{error}; give a package's file, or its whole id"))
+                    })?
+                    .info()
+                    .id
+            };
+            let plane = plane().await?;
+            warn_unless_named(&plane, |info| info.id.eq_ignore_ascii_case(&id)).await?;
+            plane.revoke_package(&id).await?;
             out.done(format_args!("the package {id} will not run again"));
         }
         PackageVerb::Revoked => {
@@ -142,6 +185,14 @@ pub async fn run(verb: PackageVerb, plane: impl AsyncFn() -> Result<Plane>, out:
                 )
             });
         }
+    }
+    Ok(())
+}
+
+/// A mistyped id can be revoked as well as any.
+async fn warn_unless_named(plane: &Plane, matches: impl Fn(&PackageInfo) -> bool) -> Result<()> {
+    if !plane.packages().await?.iter().any(matches) {
+        note("warning: that matches nothing in `moorline package ls`, so nothing stops now");
     }
     Ok(())
 }

@@ -175,6 +175,8 @@ pub const BLOB_FETCHES: usize = 8;
 pub const PACKAGE_LIST_BYTES: usize = 32 << 20;
 /// Entry points of one package, and its signatures.
 pub const PACKAGE_ITEMS: usize = 16;
+/// Variables that one package takes.
+pub const PACKAGE_VARIABLES: usize = 128;
 /// Bytes of unpacked packages on a host, unless its owner says otherwise.
 pub const PACKAGE_CACHE: u64 = 10 << 30;
 /// Revoked packages and signers. A further one is refused.

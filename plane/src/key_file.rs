@@ -14,6 +14,15 @@ pub(crate) fn create(file: &Path) -> Result<Identity, Error> {
     state_dir::write_key(file, &identity).map(|()| identity)
 }
 
+/// Whether the file is a node's key, a signing key or a recovery key.
+pub(crate) fn is_key(file: &Path, size: u64) -> bool {
+    let text =
+        (size < 256).then(|| std::fs::read_to_string(file).ok()).flatten().map(zeroize::Zeroizing::new);
+    let mut words = text.iter().flat_map(|text| text.split_whitespace());
+    let secret = words.next().and_then(|word| hex::FromHex::from_hex(word).ok());
+    secret.is_some_and(|secret| words.eq([Identity::from_secret(&secret).id().to_string()]))
+}
+
 pub(crate) fn read(file: &Path, what: &str) -> Result<Identity, Error> {
     let invalid = |why: &str| ErrorCode::InvalidFile.with(format!("{} {why}", file.display()));
     match state_dir::read_key(file) {

@@ -262,6 +262,14 @@ pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&Path) -> io::Result<(
     replace().map_err(io_error(format_args!("cannot write {}", path.display())))
 }
 
+/// Whether writing the file would destroy something that does not begin with `magic`, such as a key.
+pub(crate) fn holds_another_kind(path: &Path, magic: &[u8]) -> bool {
+    let mut start = Vec::new();
+    let _ = File::open(path)
+        .and_then(|file| io::Read::read_to_end(&mut io::Read::take(file, magic.len() as u64), &mut start));
+    !start.is_empty() && start != magic
+}
+
 /// Makes all that was written to the file system of `dir` durable, which for many files is far quicker than one by one.
 pub(crate) fn sync_disk(dir: &Path) -> io::Result<()> {
     let dir = File::open(dir)?;

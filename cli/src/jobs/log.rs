@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use moorline::{ClaimInfo, ErrorCode, JobHandle, JobId, Result};
 use serde_json::json;
 
-use crate::output::{Output, note, printable};
+use crate::output::{Output, note, printable, was_read};
 
 /// A longer line is passed on in pieces.
 const LONGEST_LINE: usize = 64 << 10;
@@ -33,6 +33,14 @@ pub async fn print(job: &JobHandle, follow: bool, sink: Sink) -> Result<()> {
         if let Some(before) = last.as_ref().filter(|before| before.fence != chunk.claim.fence) {
             sink.write(job.id(), before, &std::mem::take(&mut pending));
             note(format_args!("job {}: another attempt, on {}", job.id(), chunk.claim.node_name));
+        }
+        if chunk.missed > 0 {
+            pending.extend((!pending.is_empty() || (sink.is_raw() && last.is_some())).then_some(b'\n'));
+            sink.write(job.id(), &chunk.claim, &std::mem::take(&mut pending));
+            note(format_args!(
+                "warning: {} bytes of the log are missing here, since a host keeps only its end",
+                chunk.missed
+            ));
         }
         pending.extend(chunk.bytes);
         let whole = match sink.is_raw() || pending.len() > LONGEST_LINE && !pending.contains(&b'\n') {
@@ -78,9 +86,9 @@ impl Sink {
                 .into_bytes()
         };
         let bytes = if self.is_raw() { bytes } else { &text() };
-        let _ = match self {
-            Self::Stderr => io::stderr().write_all(bytes),
-            _ => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
-        };
+        match self {
+            Self::Stderr => _ = io::stderr().write_all(bytes),
+            _ => _ = was_read(io::stdout().write_all(bytes).and_then(|()| io::stdout().flush())),
+        }
     }
 }

@@ -3,8 +3,11 @@
 mod log;
 mod submit;
 
-use std::path::PathBuf;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Subcommand;
@@ -13,14 +16,17 @@ use moorline::{
     parse_duration,
 };
 use serde_json::json;
+use tokio::sync::Semaphore;
 
 use self::log::Sink;
 use self::submit::Submit;
 use crate::args::Wait;
-use crate::output::{Output, date, io_error, note, or_dash, table};
+use crate::output::{Output, date, file_error, note, or_dash, table};
 
 /// Jobs in a table, unless more are asked for.
 const SHOWN: usize = 50;
+/// Jobs that are waited for at once.
+const WAITS: usize = 256;
 
 #[derive(Debug, Subcommand)]
 pub enum JobVerb {
@@ -105,27 +111,19 @@ pub async fn run(verb: JobVerb, plane: impl AsyncFn() -> Result<Plane>, out: Out
             log::print(&plane().await?.job(id), follow, if out.json { Sink::Json(out) } else { Sink::Stdout })
                 .await?
         }
-        JobVerb::Output { id, out: file } => {
-            let bytes = plane().await?.job(id).result().await?;
-            match file {
-                Some(file) => {
-                    std::fs::write(&file, &bytes).map_err(io_error)?;
-                    out.show(&json!({"id": id, "bytes": bytes.len()}), || {
-                        format!("wrote {} bytes to {}", bytes.len(), file.display())
-                    });
-                }
-                None if out.json => {
-                    let binary = |_| {
-                        Error::new(
-                            ErrorCode::Invalid,
-                            "the output is not text; write it to a file with --out",
-                        )
-                    };
-                    out.show(&json!({"id": id, "bytes": bytes.len(), "output": str::from_utf8(&bytes).map_err(binary)?}), String::new);
-                }
-                None => Sink::Stdout.pass(&bytes),
-            }
+        JobVerb::Output { id, out: Some(file) } => {
+            let bytes = save(&plane().await?.job(id), &file).await?;
+            out.show(&json!({"id": id, "bytes": bytes}), || {
+                format!("wrote {bytes} bytes to {}", file.display())
+            });
         }
+        JobVerb::Output { id, out: None } if out.json => {
+            let binary =
+                |_| Error::new(ErrorCode::Invalid, "the output is not text; write it to a file with --out");
+            let text = String::from_utf8(plane().await?.job(id).result().await?).map_err(binary)?;
+            out.show(&json!({"id": id, "bytes": text.len(), "output": text}), String::new);
+        }
+        JobVerb::Output { id, out: None } => Sink::Stdout.pass(&plane().await?.job(id).result().await?),
         JobVerb::Cancel { id } => {
             let job = plane().await?.job(id);
             job.cancel().await?;
@@ -141,16 +139,45 @@ pub async fn run(verb: JobVerb, plane: impl AsyncFn() -> Result<Plane>, out: Out
     Ok(ExitCode::SUCCESS)
 }
 
+/// The file appears whole, or not at all.
+async fn save(job: &JobHandle, file: &Path) -> Result<u64> {
+    if file.metadata().is_ok_and(|meta| !meta.is_file()) {
+        return job.write_output(tokio::fs::File::create(file).await.map_err(file_error(file))?).await;
+    }
+    let mut draft = tempfile::Builder::new();
+    let draft = draft.permissions(Permissions::from_mode(0o666)).tempfile_in(file.with_file_name(""));
+    let (sink, draft) = draft.map_err(file_error(file))?.into_parts();
+    let bytes = job.write_output(tokio::fs::File::from_std(sink)).await?;
+    draft.persist(file).map(|()| bytes).map_err(|error| file_error(file)(error.error))
+}
+
 async fn submitted(jobs: Vec<JobHandle>, wait: bool, out: Output) -> Result<ExitCode> {
     let mut infos = Vec::new();
-    for job in &jobs {
-        if !wait {
+    if !wait {
+        for job in &jobs {
             infos.push(job.info().await?);
-            continue;
         }
-        let finished = async {
-            log::print(job, true, if out.json { Sink::Stderr } else { Sink::Stdout }).await?;
+        out.show(&one_or_all(&infos), || infos.iter().map(summary).collect::<Vec<_>>().join("\n"));
+        return Ok(ExitCode::SUCCESS);
+    }
+    // Later jobs are waited for from the start, or they could be pruned while the first is followed.
+    let places = Arc::new(Semaphore::new(WAITS));
+    let ends = Vec::from_iter(jobs.iter().cloned().map(|job| {
+        let place = places.clone().acquire_owned();
+        tokio::spawn(async move {
+            let _place = place.await;
             job.wait().await
+        })
+    }));
+    for (job, end) in jobs.iter().zip(ends) {
+        let finished = async {
+            match log::print(job, true, if out.json { Sink::Stderr } else { Sink::Stdout }).await {
+                Err(error) if error.code() == ErrorCode::NotFound => {
+                    note(format_args!("warning: some of the log is missing: {error}"))
+                }
+                printed => printed?,
+            }
+            end.await.expect("waiting does not panic")
         };
         let waited = Wait { wait, timeout: None }.on(finished, async || progress(job).await).await;
         infos.push(waited.map_err(|error| {
@@ -160,12 +187,7 @@ async fn submitted(jobs: Vec<JobHandle>, wait: bool, out: Output) -> Result<Exit
             )
         })?);
     }
-    if wait {
-        return Ok(conclude(&infos, out));
-    }
-    let text = || infos.iter().map(summary).collect::<Vec<_>>().join("\n");
-    out.show(&one_or_all(&infos), text);
-    Ok(ExitCode::SUCCESS)
+    Ok(conclude(&infos, out))
 }
 
 fn one_or_all(infos: &[JobInfo]) -> serde_json::Value {
@@ -210,7 +232,7 @@ fn summary(info: &JobInfo) -> String {
 
 fn what(info: &JobInfo) -> String {
     let runtime = if info.package.is_some() {
-        Some("package")
+        Some("(package)")
     } else {
         Some(&*info.runtime).filter(|runtime| *runtime != "process")
     };

@@ -91,6 +91,12 @@ impl Submit {
             (_, _, Some(name)) => vec![Job::of_type(name)],
             _ => vec![Job::command([""; 0])],
         };
+        if self.key.is_some() && jobs.len() > 1 {
+            return Err(Error::new(
+                ErrorCode::Invalid,
+                "--key names one job; give each job in the file a `key` of its own",
+            ));
+        }
         // A pipe can be read only once, and a file is read twice.
         let piped = self.input.as_ref().filter(|path| {
             path.as_os_str() == "-" || path.metadata().is_ok_and(|meta| !meta.is_file() && !meta.is_dir())

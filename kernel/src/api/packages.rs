@@ -31,6 +31,8 @@ pub struct PackageInfo {
     pub name: String,
     /// The path of the file to run, by `OS-ARCH`, `OS` or `any`.
     pub entry_points: BTreeMap<String, String>,
+    /// The variables that it may be given on a host that runs only packages.
+    pub variables: Vec<String>,
     /// The keys that have signed it.
     pub signers: Vec<NodeId>,
     /// What it takes of a host's cache.
@@ -48,6 +50,7 @@ impl From<&PackageRef> for PackageInfo {
                 .iter()
                 .map(|(platform, path)| (platform.to_string(), path.clone()))
                 .collect(),
+            variables: head.variables.iter().cloned().collect(),
             signers: signatures.keys().copied().collect(),
             bytes: head.bytes,
         }

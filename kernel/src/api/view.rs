@@ -69,6 +69,10 @@ pub struct NodeInfo {
     pub jobs: u32,
     /// How many it takes at once.
     pub concurrency: u32,
+    /// Unless this is empty, it runs only the packages that one of these keys has signed.
+    pub trusted_signers: Vec<NodeId>,
+    /// Whether it refuses bare commands.
+    pub packages_only: bool,
     /// The record of its retirement.
     pub retirement: Option<RetirementInfo>,
     /// While it drains or retires: what it waits for. Filled in for a single node only.

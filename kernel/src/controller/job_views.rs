@@ -9,7 +9,7 @@ use crate::api::{ClaimInfo, JobInfo, JobPhase, JobState, Reply};
 use crate::base::{Error, units};
 use crate::ledger::{End, JobRow, JobStage, Ledger};
 use crate::limits;
-use crate::model::{Exit, JobId, KindId, Payload};
+use crate::model::{Exit, JobId, KindId, Payload, Refusal};
 use crate::placement::Ask;
 
 /// Why each kind's first job waits, worked out once for a view.
@@ -58,8 +58,10 @@ impl Leader {
         let (turns, exit) =
             (past.map_or(&[][..], |past| &past.turns), past.and_then(|past| past.exit.as_ref()));
         let node = turns.last().map(|turn| turn.node).filter(|_| state != JobState::Queued);
-        let refusal =
-            past.and_then(|past| past.refusal.as_ref()).map(|refusal| format!("; it was refused: {refusal}"));
+        let refusal = past
+            .and_then(|past| past.refusal.as_ref())
+            .filter(|refusal| !matches!(refusal, Refusal::Withheld(_)));
+        let refusal = refusal.map(|refusal| format!("; it was refused: {refusal}"));
         let last = || {
             refusal
                 .or_else(|| Some(format!("; last attempt: {}", turns.last()?.ending.as_ref()?)))

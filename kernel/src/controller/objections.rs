@@ -167,7 +167,7 @@ impl<'a> Objections<'a> {
             Why::OutOfReach => return "out of reach".into(),
             Why::Disk => return "unable to write to disk".into(),
             Why::Refused(refusal) => return format!("refusing it ({refusal})"),
-            Why::Nothing => return "about to be tried".into(),
+            Why::Nothing => return "free to take it".into(),
             Why::Engine(objection) => objection,
         };
         match objection {
@@ -183,6 +183,9 @@ impl<'a> Objections<'a> {
             Objection::Unsuited(Unsuited::Rule(at)) => format!("not matching `{}`", placement.require[*at]),
             Objection::Unsuited(Unsuited::Barred(why)) => why.to_string(),
             Objection::Reserved => format!("kept for other work by the label `{}`", Placement::RESERVED),
+            Objection::Unentitled if self.ledger.check_package(template).is_err() => {
+                "barred from its revoked package".into()
+            }
             Objection::Unentitled => match (template.secrets.is_empty(), template.volumes.is_empty()) {
                 (_, true) => "not allowed one of its secrets".into(),
                 (true, _) => "without its volumes".into(),

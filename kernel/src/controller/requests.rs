@@ -199,6 +199,7 @@ impl Leader {
                 validate(&specs)?;
                 match dry_run {
                     true => {
+                        specs.iter().try_for_each(|spec| ledger.check_package(&spec.template))?;
                         let tried =
                             self.dry_run(ledger, &specs, force).into_iter().zip(ledger.doubts(&specs));
                         Answer(Reply::Applied(

@@ -23,6 +23,7 @@ pub(super) struct Staging {
     gained: BTreeSet<Blob>,
     /// This controller's own tries in a row at an output whose host was in reach, and why the last one failed.
     failures: BTreeMap<Blob, (u32, String)>,
+    lost: BTreeSet<Blob>,
     suspects: BTreeSet<Blob>,
     sweep_at: Instant,
 }
@@ -95,6 +96,9 @@ impl Leader {
     }
 
     pub fn on_fetch_failed(&mut self, ledger: &Ledger, blob: Blob, why: String) {
+        if ledger.cluster.roster.seats.len() == 1 && ledger.check_stored(blob).is_ok() {
+            self.staging.lost.insert(blob);
+        }
         let host =
             ledger.blobs.get(&blob).and_then(|row| ledger.current_claim(row.origin?)).map(|claim| claim.node);
         if let Some(host) = host.filter(|host| self.fleet.contacts[host].is_heard()) {
@@ -105,7 +109,8 @@ impl Leader {
     }
 
     pub fn plan_blobs(&mut self, io: &Io, ledger: &Ledger, commands: &mut Vec<Command>) {
-        let Staging { holders, gained, suspects, sweep_at, .. } = &mut self.staging;
+        let Staging { holders, gained, lost, suspects, sweep_at, .. } = &mut self.staging;
+        commands.extend(std::mem::take(lost).into_iter().map(|blob| Command::Blob(BlobCommand::Lost(blob))));
         for blob in std::mem::take(gained) {
             let holders = holders.get(&blob).filter(|holders| ledger.is_quorum(holders)).cloned();
             commands.extend(holders.map(|holders| Command::Blob(BlobCommand::Stored { blob, holders })));

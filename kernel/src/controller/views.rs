@@ -175,6 +175,8 @@ impl Leader {
             instances: usage.instances - usage.reserved.slots(),
             jobs: usage.reserved.slots(),
             concurrency: facts.map_or(0, |facts| facts.concurrency()),
+            trusted_signers: facts.iter().flat_map(|facts| &facts.code.signers).copied().collect(),
+            packages_only: facts.is_some_and(|facts| facts.code.packages_only),
             retirement: ledger.retirement_info(id, false),
             blockers: Vec::new(),
             vitals: contact.vitals.as_deref().map(Into::into),

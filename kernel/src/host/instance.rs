@@ -47,6 +47,8 @@ pub(super) struct Stored {
     pub job: bool,
     pub process: bool,
     pub harvest: Option<Box<Harvest>>,
+    /// When a claim with a timeout was started. Only a run that has survived reads it, so it is of this boot's clock.
+    pub began: Option<Instant>,
 }
 
 impl Stored {
@@ -59,6 +61,7 @@ impl Stored {
         job: false,
         process: false,
         harvest: None,
+        began: None,
     };
 }
 

@@ -21,6 +21,12 @@ pub(super) struct Asking {
     again_at: Instant,
 }
 
+impl Asking {
+    pub fn is_due(&self, now: Instant) -> bool {
+        !self.waiting.is_empty() && now >= self.again_at
+    }
+}
+
 impl Instance {
     pub fn lacks_secrets(&self) -> bool {
         let names_some = self.assignment().is_some_and(|assignment| !assignment.template.secrets.is_empty());

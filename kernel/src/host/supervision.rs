@@ -98,8 +98,10 @@ impl Host {
                         tracing::info!(workload = %assignment.workload, fence = %run.fence, run.restarts, "started")
                     }
                 }
-                instance.state =
-                    State::Running { since: io.now, checks: Checks::new(io.now, &assignment.template) };
+                instance.state = State::Running {
+                    since: instance.stored.began.map_or(io.now, |began| began.min(io.now)),
+                    checks: Checks::new(io.now, &assignment.template),
+                };
                 instance.ports = ports;
             }
             (RuntimeEvent::Checked { purpose, result, .. }, State::Running { checks, .. }, _) => {
@@ -236,7 +238,11 @@ impl Host {
             std::mem::replace(&mut instance.state, State::Starting { since: io.now }),
             State::Starting { .. }
         );
-        instance.begin_lap(io.now, Lap::Execute);
+        if instance.timeout().is_some() && instance.stored.began.is_none() {
+            instance.stored.began = Some(io.now);
+            instance.save(io, self.id);
+        }
+        instance.begin_lap(instance.stored.began.unwrap_or(io.now), Lap::Execute);
         let assignment = instance.assignment().expect("only assigned instances start").clone();
         let launch = Launch {
             run: instance.run(),

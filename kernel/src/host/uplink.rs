@@ -311,7 +311,7 @@ impl Host {
                 }
             }
         }
-        if due || news {
+        if due || news || self.asking.is_due(io.now) {
             self.beat(io);
         }
     }

@@ -51,6 +51,7 @@ impl Ledger {
                     step.outcome.changes.push(Change::Blob(blob));
                 }
             }
+            BlobCommand::Lost(blob) => self.doubt_blob(step, blob),
             BlobCommand::Offer { .. } | BlobCommand::Stored { .. } => {}
         }
         Ok(Reply::Done)
@@ -83,6 +84,15 @@ impl Ledger {
             }
         }
         step.outcome.changes.push(Change::Blob(blob));
+    }
+
+    /// Until a quorum has shown again that it has the blob, the same bytes from a host or a caller are taken afresh.
+    pub(super) fn doubt_blob(&mut self, step: &mut Step, blob: Blob) {
+        if let Some(row) = self.blobs.get_mut(&blob).filter(|row| row.stored) {
+            (row.stored, row.announced) = (false, self.cluster.version);
+            self.staging.insert(blob);
+            step.outcome.changes.push(Change::Blob(blob));
+        }
     }
 
     pub(super) fn index_blob(&mut self, blob: Blob) {

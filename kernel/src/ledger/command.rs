@@ -133,6 +133,8 @@ pub enum BlobCommand {
         holders: BTreeSet<NodeId>,
     },
     Drop(Vec<Blob>),
+    /// The only controller has lost its copy.
+    Lost(Blob),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -77,6 +77,8 @@ pub(super) struct Index {
     /// Of unfinished jobs, and of finished ones. A kind counts with the first while it has any such job.
     bytes: [usize; 2],
     blobs: BTreeMap<Blob, u64>,
+    /// The room that finished jobs take among the blobs, by [`share`].
+    outputs: u64,
 }
 
 impl Queue {
@@ -128,6 +130,7 @@ impl Index {
             row.order.weight() + row.output().map_or(0, Payload::weight),
         );
         *bytes = if add { *bytes + weight } else { *bytes - weight };
+        self.outputs = if add { self.outputs + share(row) } else { self.outputs - share(row) };
         if let Some(blob) = row.output().unwrap_or(&row.order.input).blob() {
             step(self.blobs.entry(blob).or_default());
             self.blobs.extract_if(blob..=blob, |_, count| *count == 0).for_each(drop);
@@ -312,13 +315,14 @@ impl Ledger {
     pub(crate) fn prunable(&self, now_ms: u64) -> usize {
         let (Queue { keep, keep_for, .. }, index) = (&self.cluster.queue, &self.queue);
         let (excess, mut bytes) = (index.finished.len().saturating_sub(*keep as usize), index.bytes[1]);
+        let mut outputs = index.outputs;
         let goes = |(position, id): &(usize, &JobId)| {
             let row = &self.jobs[id];
-            let (heavy, JobStage::Finished { at_ms, .. }) = (bytes > limits::JOB_BYTES, &row.stage) else {
-                return false;
-            };
+            let JobStage::Finished { at_ms, .. } = row.stage else { return false };
+            let heavy = bytes > limits::JOB_BYTES || outputs > limits::ALL_BLOB_BYTES / 2;
+            outputs -= share(row);
             bytes = bytes.saturating_sub(row.order.weight() + row.output().map_or(0, Payload::weight));
-            *position < excess || heavy || u128::from(now_ms.saturating_sub(*at_ms)) >= keep_for.as_millis()
+            *position < excess || heavy || u128::from(now_ms.saturating_sub(at_ms)) >= keep_for.as_millis()
         };
         index.finished.values().enumerate().take(limits::COMMANDS_PER_ENTRY).take_while(goes).count()
     }
@@ -344,7 +348,8 @@ impl Ledger {
 
     pub(crate) fn job(&self, id: JobId) -> Result<&JobRow, Error> {
         let missing = || {
-            let pruned = id.get() > 0 && id <= self.cluster.queue.last_job;
+            let pruned =
+                (self.epoch_fence().get() + 1..=self.cluster.queue.last_job.get()).contains(&id.get());
             let hint = if pruned { "; finished jobs are pruned, as `moorline job queue` shows" } else { "" };
             ErrorCode::NotFound.with(format!("there is no job {id}{hint}"))
         };
@@ -397,6 +402,13 @@ impl Ledger {
 
 pub(super) fn delayed(step: &Step, wait: Duration) -> JobStage {
     if wait.is_zero() { JobStage::Ready } else { JobStage::Delayed { since_ms: step.time_ms, wait } }
+}
+
+/// What its output takes of the room for blobs. A small one counts for more, since their number is limited too.
+fn share(row: &JobRow) -> u64 {
+    row.output()
+        .and_then(Payload::blob)
+        .map_or(0, |blob| blob.size.max(limits::ALL_BLOB_BYTES / limits::BLOBS as u64))
 }
 
 fn fingerprint(kind: KindId, order: &Order) -> Option<[u8; 16]> {

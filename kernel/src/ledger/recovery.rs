@@ -44,6 +44,10 @@ impl Ledger {
             self.recall(step, fence, "the cluster was recovered");
             self.end_claim(step, fence, model::Outcome::Stopped, Default::default());
         }
+        // A backup has no blobs, and the quorum that had one need not have included this controller.
+        for blob in self.blobs.keys().copied().collect::<Vec<_>>() {
+            self.doubt_blob(step, blob);
+        }
         self.doubt_volumes(step);
         for node in self.nodes.keys().copied().collect::<Vec<_>>() {
             let row = self.node_mut(step, node);

@@ -101,9 +101,11 @@ impl Ledger {
                 (workload, "unload", String::new())
             }
             WorkloadCommand::Rollback { workload } => {
-                let row = self.loaded_mut(&workload)?;
+                let row = self.loaded(&workload)?;
                 let none = || ErrorCode::Conflict.with(format!("`{workload}` has no earlier revision"));
                 let (from, to) = (row.revision, row.previous.ok_or_else(none)?);
+                self.check_package(&row.templates[&to])?;
+                let row = self.loaded_mut(&workload)?;
                 (row.revision, row.previous, row.rolled_back, row.started_after) =
                     (to, Some(from), None, last_fence);
                 (workload, "rollback", format!("revision {from} -> {to}"))

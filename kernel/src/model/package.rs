@@ -22,6 +22,8 @@ pub struct PackageHead {
     pub name: Name,
     /// Paths, by `OS-ARCH`, `OS` or `any`.
     pub entries: BTreeMap<Name, String>,
+    /// Those that it may be given on a host that runs only packages.
+    pub variables: BTreeSet<String>,
     /// What it takes once it is unpacked.
     pub bytes: u64,
     list: Digest,
@@ -106,8 +108,22 @@ impl PackageHead {
                 limits::PACKAGE_ITEMS
             )));
         }
+        if self.variables.len() > limits::PACKAGE_VARIABLES
+            || self
+                .variables
+                .iter()
+                .any(|name| !(1..=limits::TEXT_BYTES).contains(&name.len()) || name.contains('='))
+        {
+            return Err(unusable(format_args!(
+                "it takes at most {} variables, each a name without `=`",
+                limits::PACKAGE_VARIABLES
+            )));
+        }
         if let Some(path) = self.entries.values().find(|path| !is_inside(path)) {
-            return Err(unusable(format_args!("the entry point `{}` is not inside it", clip(path, 100))));
+            return Err(unusable(format_args!(
+                "the entry point `{}` is not a path inside it",
+                clip(path, 100)
+            )));
         }
         let endorsement = Some(Endorsement(self.id()));
         let forged =
@@ -125,7 +141,12 @@ impl PackageRef {
     }
 
     pub(super) fn weight(&self) -> usize {
-        self.head.entries.values().map(|path| path.len() + Name::MAX + 4).sum::<usize>()
+        self.head
+            .entries
+            .values()
+            .chain(&self.head.variables)
+            .map(|path| path.len() + Name::MAX + 4)
+            .sum::<usize>()
             + 160 * (self.signatures.len() + 1)
     }
 
@@ -139,9 +160,10 @@ impl PackageManifest {
     pub fn new(
         name: Name,
         entries: BTreeMap<Name, String>,
+        variables: BTreeSet<String>,
         list: Vec<(String, Packed)>,
     ) -> Result<Self, Error> {
-        let head = PackageHead { name, entries, bytes: bytes(&list), list: digest(&list) };
+        let head = PackageHead { name, entries, variables, bytes: bytes(&list), list: digest(&list) };
         let manifest = Self { head, signatures: Signatures::new(), list };
         manifest.check().map(|()| manifest)
     }
@@ -171,7 +193,11 @@ impl PackageManifest {
             if let Packed::Link(target) = packed
                 && !stays_inside(path, target)
             {
-                return Err(unusable(format_args!("the link `{}` may lead out of it", clip(path, 100))));
+                return Err(unusable(format_args!(
+                    "the link `{}`, to `{}`, may lead out of it; put a copy in its place",
+                    clip(path, 100),
+                    clip(target, 100)
+                )));
             }
         }
         let runs = |path: &&String| {
@@ -180,7 +206,7 @@ impl PackageManifest {
         let dud = self.head.entries.values().find(|path| !runs(path));
         dud.map_or(Ok(()), |path| {
             Err(unusable(format_args!(
-                "the entry point `{}` is not an executable file in it",
+                "the entry point `{}` is not an executable file in it; a path starts from the packed directory",
                 clip(path, 100)
             )))
         })
@@ -219,15 +245,16 @@ fn unusable(why: impl fmt::Display) -> Error {
 }
 
 impl Template {
-    /// Whether it has a host run any code that is not in its package: a command, a check's, or a library that a
-    /// variable has the loader add.
+    /// Whether it may have a host run code that is not in its package: a command, a check's, or what a variable
+    /// such as `LD_PRELOAD` or `BASH_ENV` brings in.
     pub(crate) fn is_bare(&self) -> bool {
         let mut checks = self.readiness.iter().chain(&self.liveness);
         let mut variables = self.env.keys().chain(self.secrets.keys());
         self.runtime == RuntimeKind::Process
-            && (self.package.is_none()
-                || checks.any(|check| matches!(check.probe, Probe::Command(_)))
-                || variables.any(|key| key.starts_with("LD_") || key.starts_with("DYLD_")))
+            && self.package.as_ref().is_none_or(|package| {
+                checks.any(|check| matches!(check.probe, Probe::Command(_)))
+                    || variables.any(|key| !package.head.variables.contains(key))
+            })
     }
 
     /// It takes the signatures to be true.
@@ -256,7 +283,7 @@ impl Default for CodePolicy {
 impl fmt::Display for Barred {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Bare => "running only packages, with no command check and no LD_ variable",
+            Self::Bare => "running only packages, with no command check, and only the variables that `pack --env` has named",
             Self::Unsigned => "trusting none of the package's signers",
             Self::Platform => "of an OS or architecture that the package has no entry point for",
             Self::TooLarge => "keeping a package cache that is smaller than the package",

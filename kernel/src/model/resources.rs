@@ -195,7 +195,7 @@ impl fmt::Display for Shortfall {
             Self::Cpu => f.write_str("short of cpu"),
             Self::Memory => f.write_str("short of memory"),
             Self::Custom(name) if *name == *SLOT => f.write_str("running as many jobs as it takes"),
-            Self::Cache => f.write_str("short of room for packages"),
+            Self::Cache => f.write_str("short of room for packages, which its --package-cache sets"),
             Self::Custom(name) => write!(f, "short of `{name}`"),
             Self::Port(port) => write!(f, "already using port {port}"),
             Self::Instances => f.write_str("at the limit of instances"),

@@ -97,7 +97,8 @@ fn package() -> PackageManifest {
         [(Name::lossy("linux"), "run".into())].into(),
         list.map(|(path, packed)| (path.into(), packed)).into(),
     );
-    let mut manifest = PackageManifest::new(Name::lossy("app"), entries, list).unwrap();
+    let mut manifest =
+        PackageManifest::new(Name::lossy("app"), entries, ["MODE".into()].into(), list).unwrap();
     manifest.sign(&key(3));
     manifest
 }

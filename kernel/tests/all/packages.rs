@@ -18,7 +18,8 @@ fn with(path: &str, packed: Packed) -> Option<PackageManifest> {
         (path, packed),
     ];
     let list = list.map(|(path, packed)| (path.to_owned(), packed)).into();
-    PackageManifest::new(Name::lossy("app"), [(Name::lossy("any"), "run".into())].into(), list).ok()
+    PackageManifest::new(Name::lossy("app"), [(Name::lossy("any"), "run".into())].into(), [].into(), list)
+        .ok()
 }
 
 #[test]
@@ -72,7 +73,8 @@ fn a_signature_covers_the_name_the_entry_points_and_every_file() {
     let mut signed = with("other", file()).unwrap();
     signed.sign(&key(1));
     assert_eq!(signed.check(), Ok(()));
-    let edits: [fn(&mut PackageManifest); 5] = [
+    let edits: [fn(&mut PackageManifest); 6] = [
+        |manifest| _ = manifest.head.variables.insert("LD_PRELOAD".into()),
         |manifest| manifest.head.name = Name::lossy("else"),
         |manifest| _ = manifest.head.entries.insert(Name::lossy("any"), "other".into()),
         |manifest| manifest.list[4].1 = Packed::File { content: Blob::of(b"y"), executable: true },

@@ -50,7 +50,7 @@ impl Server {
         let found = blocking(move || match (std::fs::File::open(depot.path(blob)), fence) {
             (Ok(file), _) => Offered::new(file, blob).inspect_err(|error| {
                 if error.kind() == ErrorKind::InvalidData {
-                    tracing::warn!(%blob, "a stored blob is damaged, and will be fetched again");
+                    tracing::warn!(%blob, "a stored blob is damaged; another controller may have it");
                     depot.delete(blob);
                 }
             }),

@@ -62,7 +62,15 @@ pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
                 settings.join_file = reader.text(field).map(|file| path.with_file_name("").join(file))
             }
             "concurrency" => settings.concurrency = reader.count_of(field),
-            "trust_signers" => settings.signers = reader.each(field),
+            "trust_signers" => {
+                settings.signers = reader.each(field);
+                if settings.signers.is_empty() && !reader.has_problem_on(field.item.line) {
+                    reader.problem(
+                        field.item.line,
+                        "an empty `trust_signers` would trust every signer; leave it out if that is meant",
+                    );
+                }
+            }
             "packages_only" => set(&mut settings.packages_only, reader.flag(field)),
             "package_cache" => settings.package_cache = reader.size(field),
             "no_host" => set(&mut settings.no_host, reader.flag(field)),

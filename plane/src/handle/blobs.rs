@@ -10,7 +10,7 @@ use moorline_kernel::api::{BlobRequest, Request};
 use moorline_kernel::base::{Error, ErrorCode, units};
 use moorline_kernel::limits;
 use moorline_kernel::model::{Blob, Payload};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::Instant;
 
 use super::{Link, Pauses, Plane, ask};
@@ -124,19 +124,36 @@ impl Plane {
     }
 
     pub(super) async fn bytes_of(&self, payload: Payload) -> Result<Vec<u8>, Error> {
-        let blob = match payload {
-            Payload::Inline(bytes) => return Ok(bytes),
-            Payload::Blob(blob) => blob,
+        let mut bytes = Vec::with_capacity(payload.size() as usize);
+        self.copy_out(payload, &mut bytes).await.map(|_| bytes)
+    }
+
+    pub(super) async fn copy_out(
+        &self,
+        payload: Payload,
+        mut sink: impl AsyncWrite + Unpin,
+    ) -> Result<u64, Error> {
+        let source: Box<dyn AsyncRead + Send + Unpin> = match (&payload, &self.link) {
+            (Payload::Inline(bytes), _) => Box::new(&bytes[..]),
+            (Payload::Blob(blob), Link::Socket(dir)) => Box::new(admin::get(dir, *blob).await?),
+            (Payload::Blob(blob), Link::Local(..)) => Box::new(self.open_blob(*blob).await?),
         };
-        let source: Box<dyn AsyncRead + Send + Unpin> = match &self.link {
-            Link::Socket(dir) => Box::new(admin::get(dir, blob).await?),
-            Link::Local(..) => Box::new(self.open_blob(blob).await?),
+        let (mut source, mut hasher) = (source.take(payload.size()), blake3::Hasher::new());
+        let mut buffer = vec![0; payload.size().min(256 << 10) as usize];
+        let copied = async {
+            while let length @ 1.. = source.read(&mut buffer).await? {
+                hasher.update(&buffer[..length]);
+                sink.write_all(&buffer[..length]).await?;
+            }
+            sink.flush().await
         };
-        let mut bytes = Vec::with_capacity(blob.size as usize);
-        source.take(blob.size).read_to_end(&mut bytes).await.map_err(io_error("cannot read the output"))?;
-        let damaged =
-            || ErrorCode::Damaged.with(format!("the blob {blob} is damaged here, or was cut short"));
-        blocking(move || (Blob::of(&bytes) == blob).then_some(bytes)).await.ok_or_else(damaged)
+        copied.await.map_err(io_error("cannot copy the output"))?;
+        match payload.blob().filter(|blob| blob.digest != hasher.finalize().into()) {
+            Some(blob) => {
+                Err(ErrorCode::Damaged.with(format!("the blob {blob} is damaged here, or was cut short")))
+            }
+            None => Ok(payload.size()),
+        }
     }
 
     /// This controller need not be one of the quorum that has it, and then fetches it in a moment.
@@ -146,6 +163,12 @@ impl Plane {
         loop {
             match tokio::fs::File::open(&path).await {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound && Instant::now() < deadline => {
+                    if !ask!(self, Request::Blob(BlobRequest::Stock(vec![blob])), Lacking)?.is_empty()
+                        && !path.exists()
+                    {
+                        return Err(ErrorCode::NotFound
+                            .with("the controllers no longer have the output; a backup holds none"));
+                    }
                     pauses.next().await
                 }
                 opened => {

@@ -1,16 +1,15 @@
 use std::fmt::Display;
-use std::fs::File;
-use std::io::Read;
+
 use std::path::PathBuf;
 
 use moorline_kernel::api::{BackupInfo, ControllerInfo, ControllerState, Reply, Request};
 use moorline_kernel::backup::Backup;
-use moorline_kernel::base::codec::Kind;
+use moorline_kernel::base::codec::{self, Kind};
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
 
 use super::{Pauses, Plane, ask};
 use crate::ports::blocking;
-use crate::state_dir::replace_file;
+use crate::state_dir::{holds_another_kind, replace_file};
 
 impl Plane {
     /// The cluster's controllers. It works while a majority of them does, so two tolerate no failure,
@@ -75,11 +74,9 @@ impl Plane {
             next = more.map(Request::MoreBackup);
         }
         blocking(move || {
-            let (info, mut old) = (Backup::read(&bytes)?.info, [0; 2]);
+            let info = Backup::read(&bytes)?.info;
             // The recovery key's file is only a slip of the hand away.
-            if File::open(&file).and_then(|mut file| file.read_exact(&mut old)).is_ok()
-                && old[1] != Kind::Backup as u8
-            {
+            if holds_another_kind(&file, &[codec::VERSION, Kind::Backup as u8]) {
                 return Err(
                     ErrorCode::Conflict.with(format!("{} exists, and is not a backup", file.display()))
                 );

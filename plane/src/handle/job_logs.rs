@@ -30,6 +30,8 @@ pub struct JobLogs {
 pub struct JobLogChunk {
     /// The claim under which it was written.
     pub claim: ClaimInfo,
+    /// How many bytes before these were no longer kept.
+    pub missed: u64,
     /// The bytes, as they were written.
     pub bytes: Vec<u8>,
 }
@@ -89,9 +91,10 @@ impl JobLogs {
         let mut missed = None;
         match async { ask!(self.job.plane, request, Logs) }.await {
             Ok(chunk) if !chunk.bytes.is_empty() => {
+                let missed = chunk.offset.saturating_sub(self.offset);
                 (self.offset, self.unreachable_since) =
                     (chunk.offset.saturating_add(chunk.bytes.len() as u64), None);
-                return Ok(Some(JobLogChunk { claim, bytes: chunk.bytes }));
+                return Ok(Some(JobLogChunk { claim, missed, bytes: chunk.bytes }));
             }
             Err(error) if error.code() == ErrorCode::Unreachable => missed = Some(error),
             // The claim has been refused meanwhile.

@@ -125,8 +125,18 @@ impl<O> JobHandle<O> {
     /// Waits as [`wait`](Self::wait) does, for the one result that was accepted. Fails with `failed` or `cancelled` if
     /// there is none.
     pub async fn result(&self) -> Result<O, Error> {
+        (self.decode)(self.plane.bytes_of(self.output().await?).await?)
+    }
+
+    /// Like [`result`](Self::result), for an output that is too large to hold. Returns its size. Only the whole can be
+    /// checked, so after an error, or if the future is dropped, discard what was written.
+    pub async fn write_output(&self, sink: impl tokio::io::AsyncWrite + Unpin) -> Result<u64, Error> {
+        self.plane.copy_out(self.output().await?, sink).await
+    }
+
+    async fn output(&self) -> Result<Payload, Error> {
         match self.finished().await? {
-            (_, Some(output)) => (self.decode)(self.plane.bytes_of(output).await?),
+            (_, Some(output)) => Ok(output),
             (JobInfo { state: JobState::Cancelled, .. }, _) => {
                 Err(ErrorCode::Cancelled.with(format!("job {} was cancelled", self.id)))
             }

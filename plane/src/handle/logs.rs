@@ -154,6 +154,12 @@ impl Logs {
                 | InstanceState::Failed
                 | InstanceState::Refused
         );
+        if cursor.offset > 0
+            && let missed @ 1.. = chunk.offset.saturating_sub(cursor.offset)
+        {
+            cursor.partial.extend((!cursor.partial.is_empty()).then_some(b'\n'));
+            cursor.partial.extend(format!("({missed} bytes of the log are missing here)\n").bytes());
+        }
         (cursor.offset, cursor.unreachable) = (chunk.offset.saturating_add(chunk.bytes.len() as u64), false);
         cursor.done = at_end && ended;
         // An instance that writes without pause must not keep the others from their turn.

@@ -164,7 +164,8 @@ impl NodeBuilder {
         self
     }
 
-    /// Runs no process but a package's entry point: no command, no command check, and no `LD_` or `DYLD_` variable.
+    /// Runs no process but a package's entry point: no command, no command check, and no variable that the package
+    /// does not [name](crate::Pack::env).
     pub fn packages_only(mut self) -> Self {
         self.settings.packages_only = true;
         self

@@ -58,6 +58,11 @@ impl NodeBuilder {
             self.settings.token = blocking(read).await?;
         }
         self.validate()?;
+        if !self.settings.signers.is_empty() && !self.settings.packages_only && self.keeper.is_some() {
+            tracing::warn!(
+                "this host checks who signed a package, and still runs any bare command; add --packages-only"
+            );
+        }
         let (inbox, inputs) = ports::inbox();
         let (path, controller, peer_file) =
             (self.dir.clone(), self.controller, self.settings.peer_file.clone());

@@ -1,4 +1,4 @@
-//! Package files: one envelope with the manifest, and then the bytes of each listed file.
+//! Package files: a magic string, one envelope with the manifest, and then the bytes of each listed file.
 
 mod pack;
 
@@ -18,6 +18,10 @@ pub use self::pack::Pack;
 use crate::key_file;
 use crate::state_dir::{private_file, sync_disk};
 
+const MAGIC: &[u8; 8] = b"moorpkg\n";
+/// Where an unpacked package keeps its manifest. No package has a `*.moor` of its own at the top.
+const MANIFEST: &str = ".moor";
+
 /// A package's file, of which every byte and every signature has been checked.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Package {
@@ -27,17 +31,17 @@ pub struct Package {
 
 /// The secret with which packages are signed. Hosts are told to trust its [`public`](Self::public) half.
 #[derive(Clone, Debug)]
-pub struct SigningKey(Identity, PathBuf);
+pub struct SigningKey(Identity);
 
 impl SigningKey {
     /// Makes a key in a new, owner-only file. This blocks.
     pub fn create(file: impl AsRef<Path>) -> Result<Self, Error> {
-        key_file::create(file.as_ref()).map(|key| Self(key, file.as_ref().into()))
+        key_file::create(file.as_ref()).map(Self)
     }
 
     /// Reads a key from its file. This blocks.
     pub fn read(file: impl AsRef<Path>) -> Result<Self, Error> {
-        key_file::read(file.as_ref(), "signing key").map(|key| Self(key, file.as_ref().into()))
+        key_file::read(file.as_ref(), "signing key").map(Self)
     }
 
     /// The half that names the signer, which is written like a node's id.
@@ -82,6 +86,11 @@ impl<T> Hashed<T> {
     }
 }
 
+fn measure(file: &Path) -> io::Result<Blob> {
+    let mut file = Hashed(File::open(file)?, blake3::Hasher::new());
+    io::copy(&mut BufReader::with_capacity(256 << 10, &mut file), &mut io::sink()).map(|_| file.blob())
+}
+
 impl<R: Read> Read for Hashed<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).inspect(|length| _ = self.1.update(&buffer[..*length]))
@@ -122,10 +131,15 @@ pub(crate) fn read<W: Write>(
     }
 }
 
+fn encode_manifest(manifest: &PackageManifest) -> Vec<u8> {
+    [&MAGIC[..], &codec::encode(Kind::Package, manifest)].concat()
+}
+
 fn read_manifest(source: &mut impl Read) -> io::Result<PackageManifest> {
     let (mut envelope, foreign) =
         (Vec::new(), || io::Error::other("it is not a package; make one with `moorline pack`"));
-    source.by_ref().take(6).read_to_end(&mut envelope)?;
+    source.by_ref().take(MAGIC.len() as u64 + 6).read_to_end(&mut envelope)?;
+    envelope = envelope.strip_prefix(MAGIC).ok_or_else(foreign)?.to_vec();
     let [_, kind, a, b, c, d] = envelope[..] else { return Err(foreign()) };
     let length = u32::from_le_bytes([a, b, c, d]);
     if kind != Kind::Package as u8 || length as usize > limits::PACKAGE_LIST_BYTES {
@@ -152,6 +166,7 @@ pub(crate) fn unpack(file: &Path, head: &PackageHead, dir: &Path) -> io::Result<
             (_, Packed::Link(_)) => Ok(Box::new(io::sink())),
         }
     })?;
+    private_file().create_new(true).open(dir.join(MANIFEST))?.write_all(&encode_manifest(&manifest))?;
     // Links come last, so that nothing is written through one, even on a disk that takes `a` and `A` for one name.
     for (path, packed) in &manifest.list {
         if let Packed::Link(target) = packed {
@@ -168,4 +183,17 @@ pub(crate) fn unpack(file: &Path, head: &PackageHead, dir: &Path) -> io::Result<
         fs::set_permissions(dir.join(path), Permissions::from_mode(mode))?;
     }
     fs::set_permissions(dir, Permissions::from_mode(0o755)).and_then(|()| sync_disk(dir))
+}
+
+/// Whether all that was unpacked there is as it was. What a run has added is no concern. This blocks.
+pub(crate) fn is_intact(dir: &Path, head: &PackageHead) -> bool {
+    let holds = |(path, packed): &(String, Packed)| match packed {
+        Packed::Directory => dir.join(path).symlink_metadata().is_ok_and(|meta| meta.is_dir()),
+        Packed::File { content, .. } => {
+            dir.join(path).is_file() && measure(&dir.join(path)).is_ok_and(|found| found == *content)
+        }
+        Packed::Link(target) => fs::read_link(dir.join(path)).is_ok_and(|found| found == *target),
+    };
+    let manifest = File::open(dir.join(MANIFEST)).and_then(|mut file| read_manifest(&mut file));
+    manifest.is_ok_and(|manifest| manifest.head == *head && manifest.list.iter().all(holds))
 }

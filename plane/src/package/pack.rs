@@ -1,19 +1,24 @@
 //! Makes a package of a directory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use moorline_kernel::base::codec::{self, Kind};
 use moorline_kernel::base::{Error, ErrorCode, Name, clip, units};
 use moorline_kernel::limits;
 use moorline_kernel::model::{PackageHead, PackageManifest, Packed};
 
-use super::{Hashed, Package, SigningKey};
-use crate::state_dir::replace_file;
+use super::{MAGIC, Package, SigningKey, encode_manifest, measure};
+use crate::key_file;
+use crate::state_dir::{holds_another_kind, replace_file};
 use crate::workload::Mistakes;
+
+/// As `std::env::consts` has them, for the systems that can be hosts.
+const SYSTEMS: &str = "linux macos freebsd netbsd openbsd dragonfly android illumos solaris windows";
+const ARCHITECTURES: &str =
+    "x86_64 aarch64 x86 arm riscv64 riscv32 powerpc64 powerpc s390x mips64 mips loongarch64 sparc64";
 
 /// The making of a [`Package`]. The same files give the same package, whoever owns them and however old they are.
 ///
@@ -24,6 +29,7 @@ pub struct Pack {
     dir: PathBuf,
     name: Option<Name>,
     entries: Vec<(Option<Name>, String)>,
+    variables: BTreeSet<String>,
     keys: Vec<SigningKey>,
     mistakes: Mistakes,
 }
@@ -35,6 +41,7 @@ impl Pack {
             dir: dir.into(),
             name: None,
             entries: Vec::new(),
+            variables: BTreeSet::new(),
             keys: Vec::new(),
             mistakes: Mistakes::default(),
         }
@@ -65,7 +72,25 @@ impl Pack {
         ];
         let platform =
             others.into_iter().fold(platform, |platform, (theirs, ours)| platform.replace(theirs, ours));
+        let (os, arch) = platform.split_once('-').map_or((&*platform, None), |(os, arch)| (os, Some(arch)));
+        let known = |all: &str, name| all.split(' ').any(|one| one == name);
+        if platform != PackageHead::ANY
+            && !(known(SYSTEMS, os) && arch.is_none_or(|arch| known(ARCHITECTURES, arch)))
+        {
+            let why = format!(
+                "`{}` is no platform; write `any`, an OS such as `linux`, or `linux-x86_64`, `macos-aarch64`",
+                clip(&platform, 80)
+            );
+            self.mistakes.note::<()>(Err(ErrorCode::Invalid.with(why)));
+        }
         self.entries.push((Some(self.mistakes.name(&platform)), path.into()));
+        self
+    }
+
+    /// Names a variable that it may be given, plain or secret, on a host that [runs only
+    /// packages](crate::NodeBuilder::packages_only). Repeatable.
+    pub fn env(mut self, name: impl Into<String>) -> Self {
+        self.variables.insert(name.into());
         self
     }
 
@@ -82,31 +107,19 @@ impl Pack {
         });
         self.mistakes.check()?;
         let root = self.dir.canonicalize().map_err(|error| invalid(error.to_string()))?;
-        if let Some(key) =
-            self.keys.iter().find(|key| key.1.canonicalize().is_ok_and(|path| path.starts_with(&root)))
-        {
-            return Err(invalid(format!(
-                "the signing key {} is inside it, and would be shipped",
-                key.1.display()
-            )));
-        }
-        let mut old = [0; 2];
-        if File::open(file).and_then(|mut file| file.read_exact(&mut old)).is_ok()
-            && old[1] != Kind::Package as u8
-        {
+        if holds_another_kind(file, MAGIC) {
             return Err(ErrorCode::Conflict.with(format!("{} exists, and is not a package", file.display())));
         }
-
         let list = list(&root, file.canonicalize().ok()).map_err(|error| invalid(error.to_string()))?;
         let name = self
             .name
             .clone()
             .unwrap_or_else(|| Name::lossy(&root.file_name().unwrap_or_default().to_string_lossy()));
         let entries = self.entry_points(&root, &list).map_err(invalid)?;
-        let mut manifest =
-            PackageManifest::new(name, entries, list).map_err(|error| invalid(error.to_string()))?;
+        let mut manifest = PackageManifest::new(name, entries, self.variables.clone(), list)
+            .map_err(|error| invalid(error.to_string()))?;
         self.keys.iter().for_each(|key| manifest.sign(&key.0));
-        let envelope = codec::encode(Kind::Package, &manifest);
+        let envelope = encode_manifest(&manifest);
         if envelope.len() > limits::PACKAGE_LIST_BYTES {
             return Err(invalid(format!("its {} files are too many", manifest.list.len())));
         }
@@ -143,6 +156,10 @@ impl Pack {
         let mut entries = BTreeMap::new();
         for (platform, path) in given {
             let path = path.trim_start_matches("./").to_owned();
+            let runs = |meta: fs::Metadata| meta.is_file() && meta.permissions().mode() & 0o100 != 0;
+            if root.join(&path).is_symlink() && !root.join(&path).metadata().is_ok_and(runs) {
+                return Err(format!("the entry point `{path}` is a link to no executable file"));
+            }
             let platform = platform.unwrap_or_else(|| platform_of(&root.join(&path)));
             if let Some(other) = entries.insert(platform.clone(), path.clone()) {
                 return Err(format!("both `{other}` and `{path}` are the entry point for `{platform}`"));
@@ -206,10 +223,13 @@ fn list(root: &Path, out: Option<PathBuf>) -> io::Result<Vec<(String, Packed)>> 
                     units::size(limits::BLOB_BYTES)
                 )));
             }
-            let mut file = Hashed(File::open(&full).map_err(about)?, blake3::Hasher::new());
-            io::copy(&mut io::BufReader::with_capacity(256 << 10, &mut file), &mut io::sink())
-                .map_err(about)?;
-            Packed::File { content: file.blob(), executable: meta.permissions().mode() & 0o100 != 0 }
+            if key_file::is_key(&full, meta.len()) {
+                return Err(about(io::Error::other("it is a secret key, and would be shipped")));
+            }
+            Packed::File {
+                content: measure(&full).map_err(about)?,
+                executable: meta.permissions().mode() & 0o100 != 0,
+            }
         } else {
             return Err(about(io::Error::other("it is not a file, a directory or a link")));
         };

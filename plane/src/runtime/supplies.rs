@@ -12,7 +12,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use moorline_kernel::base::{NodeId, units};
@@ -25,7 +25,7 @@ use crate::blobs::{self, Scrap};
 use crate::mesh::Mesh;
 use crate::package;
 use crate::ports::{Inbox, Task, blocking};
-use crate::state_dir::{private_dir, private_file, remove_tree};
+use crate::state_dir::{absent_is_fine, private_dir, private_file, remove_tree};
 
 /// How long a download may get nowhere.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -43,8 +43,8 @@ pub(crate) struct Supplies {
     inbox: Inbox,
     mesh: Mesh,
     tasks: BTreeMap<Fence, Task>,
-    /// Those who need one package share one download.
-    turns: BTreeMap<Cached, Weak<tokio::sync::Mutex<()>>>,
+    /// Those who need one package share one download. Each says whether the package has been checked since the start.
+    turns: BTreeMap<Cached, Arc<tokio::sync::Mutex<bool>>>,
 }
 
 impl Yard {
@@ -77,7 +77,14 @@ impl Yard {
         let file = File::options()
             .read(true)
             .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
-            .open(self.output(fence))?;
+            .open(self.output(fence))
+            .map_err(|error| {
+                if error.raw_os_error() == Some(libc::ELOOP) {
+                    io::Error::other("it is a link")
+                } else {
+                    error
+                }
+            })?;
         let (meta, owner) = (file.metadata()?, fs::metadata(self.claim(fence))?.uid());
         let plain = meta.is_file() && meta.uid() == owner;
         plain.then_some(file).ok_or_else(|| io::Error::other("it is not a plain file of the job's own"))
@@ -104,9 +111,16 @@ impl Yard {
         Ok(Payload::Blob(Blob { digest: hasher.finalize().into(), size: hasher.count() }))
     }
 
-    async fn fetch_package(&self, mesh: &Mesh, wanted: &PackageRef, sources: &[Source]) -> io::Result<()> {
+    async fn fetch_package(
+        &self,
+        mesh: &Mesh,
+        wanted: &PackageRef,
+        sources: &[Source],
+        checked: bool,
+    ) -> io::Result<()> {
         let dir = self.package(wanted.into());
-        if dir.exists() {
+        let (path, head) = (dir.clone(), wanted.head.clone());
+        if (checked && dir.exists()) || blocking(move || package::is_intact(&path, &head)).await {
             return Ok(());
         }
         let part = dir.with_added_extension("part");
@@ -114,7 +128,8 @@ impl Yard {
         let (part, draft, head) = (Scrap(part), Scrap::beside(&dir), wanted.head.clone());
         let draft = blocking(move || package::unpack(&part.0, &head, &draft.0).map(|()| draft)).await?;
         // Not on that thread, which goes on if this is called off, and could then undo an eviction.
-        fs::rename(&draft.0, dir)
+        let damaged = Scrap::beside(&dir);
+        absent_is_fine(fs::rename(&dir, &damaged.0)).and_then(|()| fs::rename(&draft.0, dir))
     }
 
     /// Only a process runs as the `owner`.
@@ -185,6 +200,7 @@ impl Supplies {
             }
             RuntimeCommand::Evict(package) => {
                 // Set aside at once, so that whoever needs it next cannot lose it to this.
+                self.turns.remove(&package);
                 let dir = yard.package(package);
                 let scraps = [dir.with_added_extension("part"), dir.clone()].map(|path| {
                     let scrap = Scrap::beside(&dir);
@@ -199,18 +215,18 @@ impl Supplies {
 
     fn supply(&mut self, reporter: Reporter, assignment: Assignment, sources: Vec<Source>) {
         let (yard, mesh, fence) = (self.yard.clone(), self.mesh.clone(), assignment.fence);
-        self.turns.retain(|_, turn| turn.strong_count() > 0);
+
         let package = assignment.template.package.clone().map(|package| {
-            let turn = self.turns.get(&Cached::from(&*package)).and_then(Weak::upgrade).unwrap_or_default();
-            self.turns.insert(Cached::from(&*package), Arc::downgrade(&turn));
+            let turn = self.turns.entry(Cached::from(&*package)).or_default().clone();
             (package, turn)
         });
         let supplied = async move {
             if let Some((package, turn)) = package {
-                let _turn = turn.lock().await;
-                let fetched = yard.fetch_package(&mesh, &package, &sources).await;
+                let mut checked = turn.lock().await;
+                let fetched = yard.fetch_package(&mesh, &package, &sources, *checked).await;
+                *checked = fetched.is_ok();
                 fetched
-                    .map_err(|error| format!("cannot fetch the package `{}`: {error}", package.head.name))?;
+                    .map_err(|error| format!("cannot fetch the package `{}`: {error}. If no controller has it, apply or submit it again", package.head.name))?;
             }
             let Some(attempt) = &assignment.attempt else { return Ok(()) };
             let process = assignment.template.runtime == moorline_kernel::model::RuntimeKind::Process;

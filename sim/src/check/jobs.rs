@@ -120,6 +120,7 @@ impl World {
                 }
             }
             BlobCommand::Drop(blobs) => blobs.iter().for_each(|blob| _ = model.queue.stored.remove(blob)),
+            BlobCommand::Lost(blob) => _ = model.queue.stored.remove(&blob),
             BlobCommand::Announce(_) | BlobCommand::Offer { .. } => {}
         }
     }

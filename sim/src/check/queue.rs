@@ -130,7 +130,13 @@ impl World {
             ),
             JobCommand::Prune => {
                 for _ in 0..limits::COMMANDS_PER_ENTRY {
-                    let many = queue.finished.len() > queue.limits.1 as usize;
+                    let outputs =
+                        queue.finished.iter().filter_map(|(id, _)| queue.results[id].1.as_ref()?.blob());
+                    let bytes: u64 = outputs
+                        .map(|blob| blob.size.max(limits::ALL_BLOB_BYTES / limits::BLOBS as u64))
+                        .sum();
+                    let many =
+                        queue.finished.len() > queue.limits.1 as usize || bytes > limits::ALL_BLOB_BYTES / 2;
                     let goes = |(_, at_ms): &mut (_, u64)| {
                         many || Duration::from_millis(time_ms.saturating_sub(*at_ms)) >= queue.limits.2
                     };
@@ -364,6 +370,7 @@ impl World {
         self.checkers.model.queue.tokens().into_iter().for_each(|fence| _ = self.model_recall(fence));
         let queue = &mut self.checkers.model.queue;
         queue.claims.values_mut().for_each(|claim| claim.open = false);
+        queue.stored.clear();
         queue.last = u64::from(epoch) << 40;
     }
 }

@@ -51,6 +51,8 @@ pub struct Batch {
     pub large_input: bool,
     /// So is their output.
     pub large_output: bool,
+    /// Their output is as large as one can be.
+    pub huge_output: bool,
 }
 
 /// How a simulated job's runs end.
@@ -85,7 +87,8 @@ pub(crate) fn package(name: &str) -> Arc<PackageRef> {
     };
     let entries = [(Name::lossy("linux"), "run".into())].into();
     let mut manifest =
-        PackageManifest::new(Name::lossy(name), entries, vec![("run".into(), file)]).expect("it is sound");
+        PackageManifest::new(Name::lossy(name), entries, [].into(), vec![("run".into(), file)])
+            .expect("it is sound");
     manifest.sign(&signer(if name.starts_with('b') { "bob" } else { "alice" }));
     Arc::new(PackageRef {
         head: manifest.head,
@@ -102,6 +105,7 @@ impl Batch {
             .env("SIM_JOB", conduct.as_str().unwrap_or_default())
             .env("SIM_MS", self.ms.to_string())
             .env("SIM_LARGE", self.large_output.to_string())
+            .env("SIM_HUGE", self.huge_output.to_string())
             .cpu(self.cpu.into())
             .priority(self.priority)
             .preempt(self.preempt)

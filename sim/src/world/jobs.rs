@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use moorline::Error;
 use moorline_kernel::api::{BlobRequest, JobRequest, Reply, Request};
+use moorline_kernel::limits::BLOB_BYTES;
 use moorline_kernel::model::{Assignment, Blob, Exit, Fence, Harvest, JobId, Payload, Retry};
 use moorline_kernel::port::{CallId, RuntimeEvent};
 
@@ -125,8 +126,10 @@ impl World {
         match machine.runtime.instances.get(&fence).map(|instance| &instance.assignment) {
             Some(assignment) if succeeded => {
                 // Now and then, two claims have the very same large output.
-                let large = setting::<bool>(assignment, "SIM_LARGE")
-                    .then(|| Blob::of(&(fence.get() / 2).to_be_bytes()));
+                let blob = Blob::of(&(fence.get() / 2).to_be_bytes());
+                let huge =
+                    setting::<bool>(assignment, "SIM_HUGE").then_some(Blob { size: BLOB_BYTES, ..blob });
+                let large = huge.or(setting::<bool>(assignment, "SIM_LARGE").then_some(blob));
                 machine.depot.outputs.extend(large.map(|blob| (fence, blob)));
                 harvest.output =
                     large.map_or_else(|| Payload::of(fence.to_string().as_bytes()), Payload::Blob);

@@ -341,3 +341,36 @@ fn a_host_takes_only_packages_that_its_owner_trusts() {
     assert_eq!(states(&mut sim), [JobState::Queued, JobState::Succeeded]);
     assert!(job(&mut sim, 1).reason.unwrap().contains("trusting none of the package's signers"));
 }
+
+#[test]
+fn a_job_gets_its_secret_without_waiting_for_a_heartbeat() {
+    let mut sim = pool(1);
+    sim.say("set-tier node=h0 tier=pinned");
+    sim.say("set-secret name=token workload= list=[] quoted=false roll=false");
+    for id in 1..=5 {
+        sim.say("submit secret=token");
+        sim.run_for(Duration::from_millis(1230)).unwrap();
+        let phases = job(&mut sim, id).phases;
+        assert!(phases[0].name == "secret" && phases[0].seconds < 0.1, "{phases:?}");
+    }
+}
+
+#[test]
+fn a_timeout_does_not_start_over_with_its_host() {
+    let mut sim = pool(1);
+    sim.say("submit ms=13000 timeout_s=10");
+    sim.run_for(secs(6)).unwrap();
+    sim.crash("h0");
+    sim.restart("h0");
+    sim.run_for(secs(20)).unwrap();
+    assert!(job(&mut sim, 1).reason.unwrap().contains("timed out after 10s"));
+}
+
+#[test]
+fn kept_outputs_give_way_before_they_fill_the_room_for_blobs() {
+    use moorline_kernel::limits::{ALL_BLOB_BYTES, BLOB_BYTES};
+    let mut sim = pool(1);
+    sim.say("submit count=12 huge_output=true");
+    sim.run_for(secs(30)).unwrap();
+    assert_eq!(states(&mut sim), [JobState::Succeeded; (ALL_BLOB_BYTES / 2 / BLOB_BYTES) as usize]);
+}

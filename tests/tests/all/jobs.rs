@@ -324,3 +324,40 @@ fn the_example_pool_finishes_every_build_although_a_runner_is_killed() {
             .text();
     assert_has(printed, &["killed ash", "1000 builds succeeded", "birch", "cedar"]);
 }
+
+#[test]
+fn an_output_that_was_lost_is_named_and_the_same_bytes_are_stored_afresh() {
+    let fleet = fleet();
+    let mut node = fleet.up("node", "");
+    let count = |node: &Member| submit(&fleet, node, "count", r#"seq 20000 >"$MOORLINE_OUTPUT""#, "");
+    let first = count(&node);
+    let output = node.json(&format!("job output {first}"))["output"].clone();
+    node.kill();
+    fs::remove_dir_all(node.dir.join("blobs")).unwrap();
+    node.restart();
+    assert_has(node.run(&format!("job output {first}")).error(1, "not-found"), &["no longer have"]);
+    assert_eq!(node.json(&format!("job output {}", count(&node)))["output"], output);
+
+    let mut command = Command::new(fleet.program());
+    command
+        .args(["job", "output", "1", "--dir"])
+        .arg(&node.dir)
+        .stdout(fs::File::create("/dev/full").unwrap());
+    assert_eq!(command.output().unwrap().status.code(), Some(1));
+}
+
+#[test]
+fn a_log_says_what_it_has_lost_and_a_batch_is_followed_although_it_is_pruned() {
+    let fleet = fleet();
+    let node = fleet.up("node", "--concurrency 2");
+    let id = submit(&fleet, &node, "loud", "seq 1500000", "");
+    node.json(&format!("job wait {id}"));
+    let mut command = Command::new(fleet.program());
+    let log = Outcome::of(command.args(["job", "logs", "1", "--dir"]).arg(&node.dir));
+    assert_has(log.stderr, &["bytes of the log are missing"]);
+
+    node.json("job queue --keep 1");
+    let quick = "[[job]]\ncommand = ['true']\ndelay = '2s'\n".repeat(4);
+    fleet.write("batch.toml", format!("[[job]]\ncommand = ['sleep', '4']\n{quick}"));
+    assert_eq!(column(&node.json("job submit --wait batch.toml"), "state"), ["succeeded"; 5]);
+}

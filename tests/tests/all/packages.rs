@@ -19,6 +19,9 @@ fn pack(fleet: &Fleet, name: &str, ballast: usize, flags: &str) -> Value {
     fleet.write(&format!("{name}/share/motto"), format!("I am {name}"));
     fleet.write(&format!("{name}/ballast"), vec![7; ballast]);
     let _ = symlink("share/motto", fleet.path(&format!("{name}/motto")));
+    for key in flags.split(' ').filter(|word| word.ends_with(".key") && !fleet.path(word).exists()) {
+        fleet.run(&format!("package keygen {key} --json")).json();
+    }
     fleet.run(&format!("pack {name} --json {flags}")).json()
 }
 
@@ -49,18 +52,27 @@ fn a_package_is_the_same_each_time_and_no_altered_byte_verifies() {
 
     let refused = |flags: &str| fleet.run(&format!("pack app --json {flags}"));
     assert_has(refused("--entry ballast").error(2, "invalid"), &["not an executable file"]);
-    assert_has(refused("--key app/secret.key").error(2, "invalid"), &["would be shipped"]);
+    assert_has(refused("--key mistyped.key").error(2, "invalid-file"), &["keygen"]);
+    assert_has(refused("--entry linux-x86_46=run").error(2, "invalid"), &["no platform"]);
+    assert_has(refused("--entry motto").error(2, "invalid"), &["link to no executable"]);
+    fs::copy(fleet.path("a.key"), fleet.path("app/share/notes")).unwrap();
+    assert_has(refused("").error(2, "invalid"), &["share/notes", "would be shipped"]);
+    fs::remove_file(fleet.path("app/share/notes")).unwrap();
+    fleet.write("tiny", "x");
+    refused("--out tiny").error(1, "conflict");
     refused("--out a.key").error(1, "conflict");
     symlink("../../a.key", fleet.path("app/share/loot")).unwrap();
-    assert_has(refused("").error(2, "invalid"), &["`share/loot` may lead out"]);
+    assert_has(refused("").error(2, "invalid"), &["`share/loot`, to `../../a.key`, may lead out"]);
     assert_eq!(fs::read(fleet.path("app.moor")).unwrap(), bytes);
 }
 
 #[test]
 fn a_host_runs_only_what_its_owner_trusts_and_a_revocation_reaches_it_when_it_returns() {
     let fleet = fleet();
-    let (trusted, _) =
-        (pack(&fleet, "app", 3 << 20, "--key good.key"), pack(&fleet, "rogue", 0, "--key bad.key"));
+    let (trusted, _) = (
+        pack(&fleet, "app", 3 << 20, "--key good.key --env MODE"),
+        pack(&fleet, "rogue", 0, "--key bad.key"),
+    );
     let signer = trusted["signers"][0].as_str().unwrap();
     let (controller, [mut host]) = fleet.cluster([&format!("--trust-signer {signer} --packages-only")]);
     fleet.write("web.toml", "name = 'web'\npackage = 'app.moor'\nargs = ['serving']\nmove_after = 'never'");
@@ -68,7 +80,7 @@ fn a_host_runs_only_what_its_owner_trusts_and_a_revocation_reaches_it_when_it_re
     until_eq(vec!["I am app serving"], || output(&controller, "web"));
     assert_eq!(column(&controller.json("package ls"), "id"), [trusted["id"].as_str().unwrap()]);
     assert_has(
-        controller.run("job submit --wait --package app.moor -- testing").stderr,
+        controller.run("job submit --wait --package app.moor --env MODE=x -- testing").stderr,
         &["I am app testing"],
     );
 
@@ -76,7 +88,7 @@ fn a_host_runs_only_what_its_owner_trusts_and_a_revocation_reaches_it_when_it_re
     for (what, why) in [
         ("--package rogue.moor", "trusting none"),
         ("-- true", "only packages"),
-        ("--package app.moor --env LD_PRELOAD=x", "only packages"),
+        ("--package app.moor --env BASH_ENV=x", "only packages"),
         ("--package mac.moor", "no entry point"),
     ] {
         assert_has(controller.json(&format!("job submit {what}"))["reason"].to_string(), &[why]);
@@ -132,4 +144,29 @@ fn the_cache_is_bounded_and_any_controller_serves_even_after_its_copy_has_rotted
     until_eq(Some(0), || all[1].run("nodes").status);
     run(&all[1], "a");
     until_eq(2, || cached(&host));
+}
+
+#[test]
+fn an_altered_copy_is_fetched_again_and_no_rollback_returns_to_a_revoked_package() {
+    let fleet = fleet();
+    let mut node = fleet.up("node", "");
+    let run = |node: &Member| node.run("job submit --wait --package old.moor").stderr;
+    for name in ["old", "new"] {
+        pack(&fleet, name, 0, "");
+        fleet.write("web.toml", format!("name = 'web'\npackage = '{name}.moor'"));
+        node.json("apply web.toml --wait --timeout 60s");
+    }
+    node.kill();
+    for entry in fs::read_dir(node.dir.join("packages")).unwrap() {
+        let motto = entry.unwrap().path().join("share/motto");
+        fs::remove_file(&motto).and_then(|()| fs::write(&motto, "I am odd")).unwrap();
+    }
+    node.restart();
+    assert_has(run(&node), &["I am old"]);
+
+    assert_has(node.run(&format!("package revoke {}", "ab".repeat(32))).stderr, &["matches nothing"]);
+    assert_eq!(node.run("package revoke old.moor").stderr, "");
+    node.run("rollback web").error(1, "revoked");
+    fleet.write("web.toml", "name = 'web'\npackage = 'old.moor'");
+    node.run("apply web.toml --dry-run").error(1, "revoked");
 }

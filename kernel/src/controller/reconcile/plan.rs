@@ -157,7 +157,8 @@ impl Planner<'_> {
     }
 
     fn may_abandon(&self) -> bool {
-        self.row.is_rolling() && self.row.spec.update.auto_rollback
+        let may_run = |revision| self.ledger.check_package(&self.row.templates[&revision]).is_ok();
+        self.row.is_rolling() && self.row.spec.update.auto_rollback && self.row.settled.is_some_and(may_run)
     }
 
     fn abandon(&mut self, reason: String) {

@@ -81,6 +81,7 @@ impl Generator {
             require: String::new(),
             large_input: dice.percent(25),
             large_output: dice.percent(30),
+            huge_output: dice.percent(3),
         }
     }
 
