@@ -1,5 +1,6 @@
 //! The command line's grammar.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use moorline::{NodeId, Tier, parse_duration, parse_size};
 
 use crate::admission::AdmissionVerb;
 use crate::cutovers::CutoverVerb;
+use crate::http::address;
 use crate::jobs::JobVerb;
 use crate::nodes::NodeVerb;
 use crate::packages::{Pack, PackageVerb};
@@ -107,6 +109,26 @@ pub enum Verb {
     Audit(Audit),
     /// Print events as they happen
     Events,
+    /// Serve a live, read-only page about the cluster, and print its address
+    Ui {
+        /// An address or a port on loopback [default: any free port]
+        #[arg(long, value_name = "ADDR", default_value = "0", hide_default_value = true, value_parser = address)]
+        listen: SocketAddr,
+    },
+    /// Print readings for Prometheus, or serve them
+    Metrics {
+        /// Serve them at /metrics, to whoever can reach this address. A bare port is on loopback
+        #[arg(long, value_name = "ADDR", value_parser = address)]
+        listen: Option<SocketAddr>,
+    },
+    /// Check ports, permissions, reachability, versions and the quorum. It changes nothing
+    Doctor {
+        /// If no node is running, the address that one is to listen on
+        #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:7420", value_parser = address)]
+        listen: SocketAddr,
+    },
+    /// Print a script that has a shell complete these commands
+    Completions { shell: clap_complete::Shell },
     /// Run the deterministic simulator
     #[command(subcommand)]
     Sim(SimVerb),
@@ -232,6 +254,9 @@ pub struct NodeFlags {
     /// How long the leader should wait for this node after SIGINT or SIGTERM [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub restart_grace: Option<Duration>,
+    /// Serve /metrics for Prometheus, to whoever can reach this address. A bare port is on loopback
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    pub metrics: Option<SocketAddr>,
     /// A TOML or JSON file with settings that no flag gives
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,

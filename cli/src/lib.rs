@@ -2,23 +2,35 @@
 //!
 //! This is a library only so that the workspace's tests can build the command too. It is no stable interface.
 
+#[cfg(not(unix))]
+compile_error!(
+    "the command takes a Unix system, for its processes and the admin socket; the library does not"
+);
+
 mod admission;
 mod args;
 mod backup;
 mod controllers;
 mod cutovers;
 mod demo;
+mod doctor;
+mod help;
+mod http;
 mod jobs;
 mod journal;
+mod metrics;
 mod nodes;
 mod output;
 mod packages;
 mod peers;
 mod placement;
+mod progress;
 mod secrets;
 mod serve;
 mod services;
 mod sim;
+mod trouble;
+mod ui;
 mod volumes;
 mod wait;
 mod workloads;
@@ -26,16 +38,17 @@ mod workloads;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::FromArgMatches;
 use moorline::{Error, ErrorCode, Keeper, Plane, Result};
 
 use crate::args::{Args, ControllersVerb, Verb};
 use crate::output::Output;
+use crate::progress::Progress;
 
 #[doc(hidden)]
 pub fn main() -> ExitCode {
     let keeper = Keeper::enter();
-    let args = match Args::try_parse() {
+    let args = match help::command().try_get_matches().and_then(|matches| Args::from_arg_matches(&matches)) {
         Ok(args) => args,
         Err(error)
             if error.use_stderr()
@@ -88,14 +101,24 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Node(verb) => nodes::run(verb, &plane().await?, out).await,
         Verb::Controllers(ControllersVerb::Recover(epoch)) => backup::recover(dir()?, epoch, out),
         Verb::Controllers(verb) => controllers::run(verb, &plane().await?, out).await,
-        Verb::Backup(backup) => backup::run(backup, plane, out).await,
+        Verb::Backup(backup) => {
+            Progress::during("working on the backup", backup::run(backup, plane, out)).await
+        }
         Verb::Restore { file, recovery_key, epoch } => {
+            let _progress = Progress::of("restoring");
             backup::restore(dir()?, &file, &recovery_key, epoch, out)
         }
         Verb::Timing(timing) => nodes::timing(timing, &plane().await?, out).await,
         Verb::Workload(verb) => workloads::run(verb, plane, out).await,
         Verb::Placement(verb) => placement::run(verb, &plane().await?, out).await,
         Verb::Audit(audit) => journal::audit(audit, &plane().await?, out).await,
+        Verb::Ui { listen } => ui::run(listen, plane().await?, out).await,
+        Verb::Metrics { listen } => metrics::run(listen, plane().await?, out).await,
+        Verb::Doctor { listen } => return Ok(doctor::run(&dir()?, listen, out).await),
+        Verb::Completions { shell } => {
+            help::completions(shell, out);
+            Ok(())
+        }
         Verb::Sim(verb) => return sim::run(verb, out),
         Verb::Events => journal::events(&plane().await?, out).await,
     }?;

@@ -248,10 +248,11 @@ pub async fn timing(args: args::Timing, plane: &Plane, out: Output) -> Result<()
         None => before,
     };
     if let Some(text) = args.move_after {
-        timing = timing
-            .move_after((!text.eq_ignore_ascii_case("never")).then(|| parse_duration(&text)).transpose()?);
+        timing = timing.with_move_after(
+            (!text.eq_ignore_ascii_case("never")).then(|| parse_duration(&text)).transpose()?,
+        );
     }
-    timing = args.lease.into_iter().fold(timing, Timing::lease);
+    timing = args.lease.into_iter().fold(timing, Timing::with_lease);
     if timing != before {
         plane.set_timing(timing).await?;
     }

@@ -7,10 +7,9 @@ use moorline::{Error, ErrorCode, NodeId, Package, PackageInfo, Plane, Result, Si
 use serde_json::json;
 
 use crate::output::{Output, io_error, note, or_dash, table};
+use crate::progress::Progress;
 
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Examples:\n  moorline pack app\n  \
-    moorline pack dist --entry linux-x86_64=x86/app --entry linux-aarch64=arm/app --key release.key")]
 pub struct Pack {
     /// The directory with the program and its files
     #[arg(value_name = "DIR")]
@@ -89,6 +88,7 @@ pub fn pack(args: Pack, dir: impl Fn() -> Result<PathBuf>, out: Output) -> Resul
     let name =
         args.name.unwrap_or_else(|| source.file_name().unwrap_or_default().to_string_lossy().into_owned());
     let file = args.out.unwrap_or_else(|| format!("{name}.moor").into());
+    let _progress = Progress::of("packing");
     show(&pack.write(&file)?, &file, out);
     Ok(())
 }
@@ -133,6 +133,7 @@ pub async fn run(verb: PackageVerb, plane: impl AsyncFn() -> Result<Plane>, out:
             out.show(&json!({"signer": signer}), || signer.to_string());
         }
         PackageVerb::Verify { file, signer } => {
+            let _progress = Progress::of("verifying");
             let package = Package::open(&file)?;
             if !signer.is_empty() && !package.info().signers.iter().any(|key| signer.contains(key)) {
                 return Err(Error::new(

@@ -1,6 +1,7 @@
 //! `id`, `up` and `host`.
 
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::Path;
 
 use moorline::{ErrorCode, Keeper, Node, NodeBuilder, Result, Workload};
@@ -10,7 +11,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::args::{Host, NodeFlags, Up};
 use crate::output::{Output, io_error, note};
-use crate::workloads;
+use crate::{http, metrics, workloads};
 
 pub fn id(dir: &Path, reset: bool, out: Output) -> Result<()> {
     let id = if reset { Node::reset_identity(dir) } else { Node::identity(dir) }?;
@@ -20,12 +21,12 @@ pub fn id(dir: &Path, reset: bool, out: Output) -> Result<()> {
 
 pub async fn up(dir: &Path, up: Up, keeper: Keeper, out: Output) -> Result<()> {
     let workloads = workloads::read_all(&up.files)?;
-    let mut builder = configure(Node::controller(dir), up.node, keeper);
+    let (metrics, mut builder) = (up.node.metrics, configure(Node::controller(dir), up.node, keeper));
     if up.no_host {
         builder = builder.no_host();
     }
 
-    serve(builder, workloads, out).await
+    serve(builder, workloads, metrics, out).await
 }
 
 pub async fn host(dir: &Path, host: Host, keeper: Keeper, out: Output) -> Result<()> {
@@ -35,7 +36,8 @@ pub async fn host(dir: &Path, host: Host, keeper: Keeper, out: Output) -> Result
         // A unit file may well set the variable to nothing.
         None => host.join.iter().filter(|token| !token.is_empty()).fold(builder, NodeBuilder::join),
     };
-    serve(configure(builder, host.node, keeper), Vec::new(), out).await
+    let metrics = host.node.metrics;
+    serve(configure(builder, host.node, keeper), Vec::new(), metrics, out).await
 }
 
 fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> NodeBuilder {
@@ -60,11 +62,22 @@ fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> Node
     if flags.mdns { builder.mdns() } else { builder }
 }
 
-async fn serve(builder: NodeBuilder, workloads: Vec<Workload>, out: Output) -> Result<()> {
+async fn serve(
+    builder: NodeBuilder,
+    workloads: Vec<Workload>,
+    metrics: Option<SocketAddr>,
+    out: Output,
+) -> Result<()> {
     crate::output::log_to_stderr(LevelFilter::INFO);
     raise_descriptor_limit();
     let mut interrupted = interruption()?;
+    let (listener, metrics) =
+        if let Some(addr) = metrics { Some(http::bind(addr).await?) } else { None }.unzip();
     let node = builder.start().await?;
+    if let Some((listener, addr)) = listener.zip(metrics) {
+        tracing::info!("serving http://{addr}/metrics");
+        tokio::spawn(metrics::serve(listener, node.plane()));
+    }
     let plane = node.plane().acting_as("moorline up");
     // The other controllers may not have started yet.
     while !workloads.is_empty()
@@ -80,7 +93,7 @@ async fn serve(builder: NodeBuilder, workloads: Vec<Workload>, out: Output) -> R
         }
     }
     let ready = match (out.json, node.listen_addrs()) {
-        (true, listen) => json!({"id": node.id(), "listen": listen}).to_string(),
+        (true, listen) => json!({"id": node.id(), "listen": listen, "metrics": metrics}).to_string(),
         (false, []) => format!("{} is ready, and only dials out", node.id()),
         (false, listen) => format!("{} is ready on {}", node.id(), listen.join(" ")),
     };

@@ -1,14 +1,15 @@
 //! `resolve`, `forward` and `ingress`.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use clap::Subcommand;
-use moorline::{Endpoint, Error, ErrorCode, IngressInfo, Plane, Result};
+use moorline::{Endpoint, IngressInfo, Plane, Result};
 use serde_json::json;
-use tokio::net::TcpListener;
+
 use tracing::level_filters::LevelFilter;
 
-use crate::output::{Output, io_error, log_to_stderr, note, or_dash, table};
+use crate::http;
+use crate::output::{Output, log_to_stderr, note, or_dash, table};
 use crate::serve::{interruption, raise_descriptor_limit};
 
 #[derive(Debug, Subcommand)]
@@ -25,7 +26,7 @@ pub enum ServiceVerb {
         #[arg(value_name = "WORKLOAD[:PORT]")]
         target: String,
         /// Where to listen, such as 127.0.0.1:8080. A bare port is on loopback, and 0 is any
-        #[arg(value_name = "ADDR", value_parser = local)]
+        #[arg(value_name = "ADDR", value_parser = http::address)]
         listen: SocketAddr,
     },
     /// Show or designate the one workload that may reach every exposed port
@@ -57,13 +58,6 @@ pub struct Seen {
     /// Refuse unless this is the designation [default: the present one]
     #[arg(long, value_name = "N")]
     if_designation: Option<u64>,
-}
-
-fn local(text: &str) -> Result<SocketAddr, &'static str> {
-    let port = text.strip_prefix("localhost:").or(text.strip_prefix(':')).unwrap_or(text).parse::<u16>();
-    port.map(|port| (Ipv4Addr::LOCALHOST, port).into())
-        .or_else(|_| text.parse())
-        .map_err(|_| "write IP:PORT, or a port")
 }
 
 pub async fn run(verb: ServiceVerb, plane: &Plane, out: Output) -> Result<()> {
@@ -110,10 +104,7 @@ async fn forward(target: &str, listen: SocketAddr, plane: &Plane, out: Output) -
     log_to_stderr(LevelFilter::WARN);
     raise_descriptor_limit();
     plane.check_target(target).await?;
-    let bound = TcpListener::bind(listen).await;
-    let listener =
-        bound.map_err(|error| Error::new(ErrorCode::Io, format!("cannot listen on {listen}: {error}")))?;
-    let (listen, mut interrupted) = (listener.local_addr().map_err(io_error)?, interruption()?);
+    let ((listener, listen), mut interrupted) = (http::bind(listen).await?, interruption()?);
     if !listen.ip().is_loopback() {
         note(format_args!("warning: whoever can reach {listen} can reach `{target}`, unauthenticated"));
     }

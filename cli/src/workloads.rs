@@ -9,6 +9,7 @@ use moorline::{
 
 use crate::args::{Target, Wait, WorkloadVerb};
 use crate::output::{Output, note, or_dash, table};
+use crate::progress::Progress;
 
 pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out: Output) -> Result<()> {
     match verb {
@@ -21,7 +22,9 @@ pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out
         WorkloadVerb::Apply { files, force, dry_run, wait } => {
             let workloads = read_all(&files)?;
             let plane = plane().await?;
-            let applied = plane.apply_all(workloads).force(force).dry_run(dry_run).await?;
+            let applied =
+                Progress::during("applying", plane.apply_all(workloads).force(force).dry_run(dry_run))
+                    .await?;
             for one in &applied {
                 one.warnings
                     .iter()
@@ -34,7 +37,7 @@ pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out
             let would = if dry_run { "would be " } else { "" };
             let lines = applied.iter().map(|a| {
                 let forecast =
-                    a.placement.as_deref().map(crate::placement::describe_forecast).unwrap_or_default();
+                    a.placement.as_ref().map(crate::placement::describe_forecast).unwrap_or_default();
                 format!("{}: {would}{} (revision {}){forecast}", a.workload, a.change, a.revision)
             });
             out.show(&applied, || lines.collect::<Vec<_>>().join("\n"));

@@ -32,6 +32,7 @@ pub(crate) struct Io {
     /// Keys that may have become something else to this node.
     pub reviews: BTreeSet<NodeId>,
     pub refused_messages: u64,
+    pub disk_free: Option<u64>,
     pub allegiance: Allegiance,
     /// Where other nodes can dial this one.
     pub addr: Option<Addr>,
@@ -69,6 +70,7 @@ impl Io {
             local: VecDeque::new(),
             reviews: BTreeSet::new(),
             refused_messages: 0,
+            disk_free: None,
             allegiance,
             addr: None,
             listening: Vec::new(),

@@ -18,6 +18,7 @@ pub mod limits;
 pub mod model;
 pub mod placement;
 pub mod port;
+pub mod protocol;
 pub mod wire;
 
 mod allegiance;
@@ -26,6 +27,7 @@ mod host;
 mod io;
 mod journal;
 mod links;
+mod local;
 mod node;
 
 pub use controller::{ControllerConfig, Founder};

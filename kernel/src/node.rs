@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::allegiance::Allegiance;
 use crate::api::{BlobRequest, Departure, Reply, Request};
-use crate::base::codec::{self, DecodeError, Kind};
+
 use crate::base::{Addr, Error, ErrorCode, Identity, Instant, Name, NodeId, Now, Site};
 use crate::controller::{Controller, ControllerConfig};
 use crate::host::{Host, HostConfig};
@@ -17,6 +17,7 @@ use crate::limits;
 use crate::links::LinkEvent;
 use crate::model::{Tier, Version};
 use crate::port::{CallId, Effect, Input, LogCommand, NetEvent, Records, Regard};
+use crate::protocol::Protocol;
 use crate::wire::{Message, ToController, ToHost};
 
 /// Being called this long after a deadline means that the whole process stood still.
@@ -44,6 +45,8 @@ pub struct Kernel {
 pub struct Config {
     pub identity: Identity,
     pub site: Site,
+    /// [`Protocol::CURRENT`], unless the simulator stands it in for another release.
+    pub protocol: Protocol,
     /// Fresh randomness for this start.
     pub entropy: [u8; 32],
     /// For when it is a controller, from the start or from later on.
@@ -84,9 +87,10 @@ pub struct LogStart {
 impl Kernel {
     /// Starts from what the store holds.
     pub fn new(now: Now, config: Config, records: &Records) -> Result<Self, Error> {
-        let Config { identity, site, entropy, controller, host, seeds } = config;
+        let Config { identity, site, protocol, entropy, controller, host, seeds } = config;
         let me = identity.id();
         let mut io = Io::new(now, (me, site), &entropy, Allegiance::load(records)?);
+        io.links.protocol = protocol;
         let founder = !controller.founders.is_empty();
         let seeds: Vec<_> =
             seeds.into_iter().map(|(tier, seed)| (identity.seed(&seed.facts.name), tier, seed)).collect();
@@ -148,6 +152,7 @@ impl Kernel {
                 }
             }
             Input::Vitals(vitals) => {
+                io.disk_free = Some(vitals.disk_free);
                 if let Some(host) = self.hosts.get_mut(&io.me) {
                     host.on_vitals(io, vitals);
                 }
@@ -179,6 +184,14 @@ impl Kernel {
                 self.hosts.values_mut().for_each(|host| host.leave(&mut self.io, how));
             }
             (Request::Joined, _) => self.joins.push(id),
+            (Request::ThisNode, controller) => {
+                let info = crate::local::describe(
+                    &self.io,
+                    controller.as_ref(),
+                    self.hosts.get(&self.io.me).map(Box::as_ref),
+                );
+                self.io.reply(id, Ok(Reply::ThisNode(Box::new(info))));
+            }
             (request, Some(controller)) => controller.on_call(&mut self.io, id, actor, request),
             (_, None) => {
                 let message = "this node is only a host; ask one of its controllers";
@@ -270,7 +283,7 @@ impl Kernel {
                     leader.on_discovered(io, peer, addr);
                 }
             }
-            LinkEvent::Received { peer, bytes } => match codec::decode(Kind::Message, &bytes) {
+            LinkEvent::Received { peer, bytes } => match io.links.protocol.read(&bytes) {
                 Ok(Message::ToHost(message)) => self.deliver_to_host(self.io.me, peer, message),
                 Ok(Message::ToController(message)) => self.deliver_to_controller(peer, message),
                 Ok(Message::ToSeed(seed, message)) if io.local_hosts.contains(&seed) => {
@@ -287,9 +300,8 @@ impl Kernel {
                 Ok(_) => io.refuse(peer, "this node has no such Seed, or is not a controller"),
                 Err(error) => {
                     io.refuse(peer, &error.to_string());
-                    if let (DecodeError::Version(_), Some(leader)) = (&error, leader) {
-                        let message = format!("a message from {peer} cannot be read: {error}");
-                        leader.on_problem(io, peer, ErrorCode::Incompatible.with(message));
+                    if let Some((problem, leader)) = io.links.quarrel(peer).zip(leader) {
+                        leader.on_problem(io, peer, problem);
                     }
                 }
             },

@@ -1,10 +1,9 @@
 //! The admin socket: one JSON line asks, and one answers, or one follows another for events, or
 //! the connection becomes a stream.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net;
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -15,12 +14,14 @@ use moorline_kernel::model::{Blob, Target};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{UnixListener, UnixStream};
+
 use tokio::task::JoinSet;
 use zeroize::Zeroizing;
 
+use crate::disk::absent_is_fine;
+use crate::os::{self, BlockingLocalStream, LocalStream};
 use crate::ports::{Task, io_error};
-use crate::state_dir::{SOCKET, absent_is_fine, with_socket_path};
+use crate::state_dir::SOCKET;
 use crate::{Events, Plane};
 
 /// Bytes in a request.
@@ -40,16 +41,12 @@ enum Ask {
     Get(Blob),
 }
 
-type Connection = BufReader<UnixStream>;
+type Connection = BufReader<LocalStream>;
 
 pub(crate) fn serve(dir: &Path, plane: Plane) -> Result<Task, Error> {
     let path = dir.join(SOCKET);
-    let listen = || {
-        absent_is_fine(fs::remove_file(&path))?;
-        let listener = with_socket_path(dir, SOCKET, |path| UnixListener::bind(path))?;
-        fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener)
-    };
-    let listener = listen().map_err(io_error(format_args!("cannot listen on {}", path.display())))?;
+    let listener = absent_is_fine(fs::remove_file(&path)).and_then(|()| os::listen_locally(dir, SOCKET));
+    let listener = listener.map_err(io_error(format_args!("cannot listen on {}", path.display())))?;
     Ok(Task::spawn(async move {
         let mut clients = JoinSet::new();
         loop {
@@ -68,10 +65,7 @@ pub(crate) fn serve(dir: &Path, plane: Plane) -> Result<Task, Error> {
 
 async fn answer(mut connection: Connection, plane: Plane, mut events: Events) -> io::Result<()> {
     // The mode is set a moment after the socket appears, so the caller is checked as well.
-    let uid = connection.get_ref().peer_cred()?.uid();
-    if uid != 0 && uid != rustix::process::geteuid().as_raw() {
-        return Ok(());
-    }
+    let Some(uid) = os::trusted_caller(connection.get_ref()) else { return Ok(()) };
     match receive(&mut connection, LONGEST).await {
         Ok(Ask::Call(request)) if matches!(*request, Request::Job(JobRequest::Await(_))) => {
             drop(events);
@@ -154,17 +148,13 @@ async fn receive<T: DeserializeOwned>(connection: &mut Connection, limit: u64) -
     Ok(serde_json::from_slice(&line)?)
 }
 
-fn dial(dir: &Path) -> io::Result<net::UnixStream> {
-    with_socket_path(dir, SOCKET, |path| net::UnixStream::connect(path))
-}
-
-fn adopt(stream: net::UnixStream) -> io::Result<Connection> {
+fn adopt(stream: BlockingLocalStream) -> io::Result<Connection> {
     stream.set_nonblocking(true)?;
-    UnixStream::from_std(stream).map(BufReader::new)
+    LocalStream::from_std(stream).map(BufReader::new)
 }
 
 pub(crate) async fn connect(dir: &Path) -> Result<Connection, Error> {
-    dial(dir).and_then(adopt).map_err(|error| match error.kind() {
+    os::dial_locally(dir, SOCKET).and_then(adopt).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => ErrorCode::NotRunning.with(format!(
             "no node is running in {}; start one with `moorline up`, or name its directory with --dir",
             dir.display()
@@ -231,7 +221,8 @@ pub(crate) async fn get(dir: &Path, blob: Blob) -> Result<impl AsyncRead + use<>
 
 /// Connects at once, so that the stream holds the effects of every later call.
 pub(crate) fn events(dir: &Path) -> impl Stream<Item = Event> + Send + use<> {
-    let asked = dial(dir).and_then(|mut stream| stream.write_all(&line(&Ask::Events)?).map(|()| stream));
+    let asked = os::dial_locally(dir, SOCKET)
+        .and_then(|mut stream| stream.write_all(&line(&Ask::Events)?).map(|()| stream));
     let connection = async { asked.and_then(adopt).ok() };
     stream::once(connection).flat_map(|connection| {
         stream::unfold(connection, async |connection| {

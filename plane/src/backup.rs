@@ -15,7 +15,7 @@ use crate::state_dir::{self, LOG, STORE, StateDir};
 use crate::{key_file, machine};
 
 /// The secret that restoring a backup takes. Making one takes only its [`public`](Self::public) half.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct RecoveryKey(Identity);
 
 impl RecoveryKey {
@@ -59,6 +59,16 @@ fn read(file: &Path) -> Result<Backup, Error> {
 /// Makes a state directory the only controller of its cluster, in a new recovery epoch.
 ///
 /// Every other controller must be stopped first, and stay stopped. Then start the node as usual.
+///
+/// ```
+/// # async fn example() -> moorline::Result<()> {
+/// use moorline::{Node, RecoveryKey, Restore};
+///
+/// let recovered = Restore::new("state").using_backup("monday.backup", &RecoveryKey::read("recovery.key")?)?;
+/// eprintln!("{}", recovered.warning);
+/// let node = Node::controller("state").start().await?;
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Restore {
@@ -68,8 +78,8 @@ pub struct Restore {
 
 impl Restore {
     /// For this state directory, in which no node is running.
-    pub fn new(dir: impl Into<PathBuf>) -> Self {
-        Self { dir: dir.into(), epoch: None }
+    pub fn new(dir: impl AsRef<Path>) -> Self {
+        Self { dir: dir.as_ref().into(), epoch: None }
     }
 
     /// Sets the epoch. It must be above any that the hosts have seen, so this is needed when one backup

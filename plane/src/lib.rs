@@ -18,10 +18,13 @@
 //! nothing, and listens or multicasts only when told to.
 
 #![warn(missing_docs)]
+// What only processes and volumes use.
+#![cfg_attr(not(unix), allow(dead_code, unused_imports))]
 
 mod admin;
 mod backup;
 mod blobs;
+mod disk;
 mod driver;
 mod files;
 mod handle;
@@ -32,6 +35,7 @@ mod machine;
 mod mesh;
 mod node;
 mod nvidia;
+mod os;
 mod package;
 mod peer;
 #[doc(hidden)]
@@ -54,14 +58,14 @@ pub use job::{Job, JobError, JobType};
 pub use mesh::{Incoming, Stream};
 pub use moorline_kernel::Admission;
 pub use moorline_kernel::api::{
-    Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ClaimInfo, ControllerInfo, ControllerState,
-    CutoverInfo, CutoverItem, CutoverState, DataKeyInfo, Disposition, Endpoint, Event, Explanation, FactInfo,
-    FactValue, FederationInfo, Forecast, GpuInfo, Health, IngressInfo, InstanceInfo, InstanceState,
-    InvitationInfo, InvitationState, JobInfo, JobPhase, JobState, JoinInfo, JoinToken, Lack, Miss, Move,
-    NodeInfo, NodeVitals, Origin, PackageInfo, PeerFailure, PeerInfo, QueueInfo, Recovered, Removal,
-    RetirementInfo, RetirementState, Revocations, Role, ScorePart, Scored, SecretInfo, SecretReceipt,
-    SigningKeyInfo, Status, SyncReport, TierChange, TrustBundle, VolumeInfo, VolumeState, WorkloadChange,
-    WorkloadInfo, WorkloadState,
+    Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ClaimInfo, ControllerInfo, ControllerLink,
+    ControllerState, CutoverInfo, CutoverItem, CutoverState, DataKeyInfo, Disposition, Endpoint, Event,
+    Explanation, FactInfo, FactValue, FederationInfo, Forecast, GpuInfo, Health, IngressInfo, InstanceInfo,
+    InstanceState, InvitationInfo, InvitationState, JobInfo, JobPhase, JobState, JoinInfo, JoinToken, Lack,
+    LocalInfo, Miss, Move, NodeInfo, NodeVitals, Origin, PackageInfo, PeerFailure, PeerInfo, QueueInfo,
+    Recovered, Removal, RetirementInfo, RetirementState, Revocations, Role, ScorePart, Scored, SecretInfo,
+    SecretReceipt, SigningKeyInfo, Status, SyncReport, TierChange, TrustBundle, VolumeInfo, VolumeState,
+    WorkloadChange, WorkloadInfo, WorkloadState,
 };
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
 pub use moorline_kernel::model::{Fence, JobId, JoinPolicy, RestartPolicy, Strategy, Tier};

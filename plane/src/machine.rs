@@ -7,19 +7,14 @@ use std::time::SystemTime;
 
 use moorline_kernel::base::{Instant, Name, Now};
 use moorline_kernel::model::{Facts, Resources};
-use rustix::time::ClockId;
+
 use sysinfo::System;
 
+use crate::os;
 use crate::ports::Sampler;
 
-/// A lease must run out while the machine sleeps. The reading is the same in every process of one
-/// boot, so a keeper can be handed a deadline as it is.
 pub(crate) fn monotonic() -> Instant {
-    #[cfg(target_os = "linux")]
-    let time = rustix::time::clock_gettime(ClockId::Boottime);
-    #[cfg(not(target_os = "linux"))]
-    let time = rustix::time::clock_gettime(ClockId::Monotonic);
-    Instant::from_micros(time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000)
+    Instant::from_micros(os::monotonic().as_micros() as u64)
 }
 
 /// The clocks of this machine, as the kernel takes them.
@@ -58,8 +53,7 @@ pub(crate) fn sampler(state: PathBuf) -> Sampler {
         system.refresh_cpu_usage();
         vitals.cpu_percent = system.global_cpu_usage().clamp(0.0, 100.0);
         vitals.memory_used = system.used_memory();
-        vitals.disk_free =
-            rustix::fs::statvfs(&state).map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+        vitals.disk_free = os::disk_free(&state);
     })
 }
 

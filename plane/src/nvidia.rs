@@ -34,7 +34,7 @@ fn query() -> io::Result<String> {
         .stderr(Stdio::null())
         .spawn()?;
     let (stdout, (done, output)) = (child.stdout.take().expect("it was piped"), mpsc::channel());
-    let id = rustix::process::Pid::from_child(&child);
+    let id = child.id();
     let (reap, reaped) = mpsc::channel::<()>();
     // A process that is stuck in the driver cannot even be killed, so this thread is left to wait for it.
     std::thread::Builder::new().spawn(move || {
@@ -47,7 +47,7 @@ fn query() -> io::Result<String> {
     })?;
     let listing = output.recv_timeout(PATIENCE).unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
     if listing.is_err() {
-        let _ = rustix::process::kill_process(id, rustix::process::Signal::KILL);
+        crate::os::kill(id);
     }
     drop(reap);
     listing

@@ -5,6 +5,17 @@ use serde::{Serialize, Serializer};
 /// One entry of a peer list: an address, a key or both, and the tier that it gets.
 ///
 /// It serializes as an entry of a JSON peer file.
+///
+/// ```
+/// # async fn example(plane: moorline::Plane, key: moorline::NodeId) -> moorline::Result<()> {
+/// use moorline::{Peer, Tier};
+///
+/// let peers = [Peer::new("a.example", Tier::Paired), Peer::new("b.example", Tier::Pinned).with_key(key)];
+/// for failure in plane.apply_peers(peers).await?.failed {
+///     eprintln!("{}", failure.message);
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Peer {
     addr: Option<String>,

@@ -1,17 +1,17 @@
 //! A node's state directory: its key, its lock, and the marker of its format and role.
 
 use std::fmt::Display;
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use moorline_kernel::base::{Error, ErrorCode, Identity, Site};
 use parking_lot::Mutex;
-use std::os::unix::fs::MetadataExt;
 
+use crate::disk::{absent_is_fine, replace_file};
+use crate::os::{self, private_dir, private_file};
 use crate::ports::io_error;
 
 const FORMAT_VERSION: u32 = 1;
@@ -145,8 +145,8 @@ impl StateDir {
 
     /// Changes with a reboot, and differs in a copy of the directory.
     pub fn site(&self) -> Result<Site, Error> {
-        let files = [fs::metadata(&self.path), self.lock.metadata()]
-            .map(|file| file.map(|file| (file.dev(), file.ino())));
+        let files =
+            [fs::metadata(&self.path), self.lock.metadata()].map(|file| file.map(|file| os::file_id(&file)));
         let [dir, lock] = files.map(|file| file.map_err(io_error(self.path.display())));
         let hash = blake3::hash(format!("{} {:?} {:?}", crate::machine::boot(), dir?, lock?).as_bytes());
         Ok(Site(u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer"))))
@@ -182,9 +182,9 @@ pub(crate) fn read_key(path: &Path) -> Result<Option<Identity>, Error> {
     if !words.eq([identity.id().to_string()]) {
         return Err(damaged(&path, "its key does not match the id after it"));
     }
-    if fs::metadata(&path).is_ok_and(|metadata| metadata.permissions().mode() & 0o077 != 0) {
+    if fs::metadata(&path).is_ok_and(|metadata| os::is_open_to_others(&metadata)) {
         tracing::warn!(path = %path.display(), "others could read the node's key; making it owner-only");
-        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).map_err(io_error(path.display()))?;
+        os::set_mode(&path, 0o600).map_err(io_error(path.display()))?;
     }
     Ok(Some(identity))
 }
@@ -233,81 +233,4 @@ pub(crate) fn random() -> Result<[u8; 32], Error> {
 
 pub(crate) fn random_number() -> Result<u64, Error> {
     Ok(u64::from_le_bytes(*random()?.first_chunk().expect("there are 32 bytes")))
-}
-
-pub(crate) fn private_dir(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-pub(crate) fn private_file() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.write(true).create(true).mode(0o600);
-    options
-}
-
-pub(crate) fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
-}
-
-/// Has `fill` write an owner-only draft, and then puts that in place durably, all at once.
-pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), Error> {
-    let draft = path.with_added_extension("new");
-    let replace = || {
-        let file = private_file().truncate(true).open(&draft)?;
-        fill(&draft)?;
-        file.sync_all()?;
-        fs::rename(&draft, path)?;
-        File::open(path.parent().filter(|dir| *dir != Path::new("")).unwrap_or(Path::new(".")))?.sync_all()
-    };
-    replace().map_err(io_error(format_args!("cannot write {}", path.display())))
-}
-
-/// Whether writing the file would destroy something that does not begin with `magic`, such as a key.
-pub(crate) fn holds_another_kind(path: &Path, magic: &[u8]) -> bool {
-    let mut start = Vec::new();
-    let _ = File::open(path)
-        .and_then(|file| io::Read::read_to_end(&mut io::Read::take(file, magic.len() as u64), &mut start));
-    !start.is_empty() && start != magic
-}
-
-/// Makes all that was written to the file system of `dir` durable, which for many files is far quicker than one by one.
-pub(crate) fn sync_disk(dir: &Path) -> io::Result<()> {
-    let dir = File::open(dir)?;
-    #[cfg(target_os = "linux")]
-    rustix::fs::syncfs(&dir)?;
-    #[cfg(not(target_os = "linux"))]
-    rustix::fs::sync();
-    dir.sync_all()
-}
-
-/// Calls `open` with a path to the socket `name` in `dir` that fits the system's 108 bytes.
-pub(crate) fn with_socket_path<T>(
-    dir: &Path,
-    name: &str,
-    open: impl FnOnce(&Path) -> io::Result<T>,
-) -> io::Result<T> {
-    let path = dir.join(name);
-    if path.as_os_str().len() < 100 || !cfg!(target_os = "linux") {
-        return open(&path);
-    }
-    let dir = File::open(dir)?;
-    open(Path::new(&format!("/proc/self/fd/{}/{name}", dir.as_raw_fd())))
-}
-
-/// Removes a tree, even one in which a tool has left read-only directories.
-pub(crate) fn remove_tree(root: &Path) -> io::Result<()> {
-    if absent_is_fine(fs::remove_dir_all(root)).is_ok() {
-        return Ok(());
-    }
-    let mut dirs = vec![root.to_owned()];
-    while let Some(dir) = dirs.pop() {
-        let _ = fs::set_permissions(&dir, fs::Permissions::from_mode(0o700));
-        let entries = fs::read_dir(&dir).into_iter().flatten().flatten();
-        dirs.extend(
-            entries
-                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-                .map(|entry| entry.path()),
-        );
-    }
-    absent_is_fine(fs::remove_dir_all(root))
 }

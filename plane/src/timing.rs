@@ -23,14 +23,24 @@ impl Timing {
 
     /// How long a host may be silent before its replicas are replaced, from 1 s; `None` is never.
     #[must_use]
-    pub fn move_after(self, silence: impl Into<Option<Duration>>) -> Self {
+    pub fn with_move_after(self, silence: impl Into<Option<Duration>>) -> Self {
         Self(model::Timing { move_after: move_after(silence.into()), ..self.0 })
     }
 
     /// The lease of exclusive instances that are placed from now on, from 1 s.
     #[must_use]
-    pub fn lease(self, lease: Duration) -> Self {
+    pub fn with_lease(self, lease: Duration) -> Self {
         Self(model::Timing { lease, ..self.0 })
+    }
+
+    /// How long a host may be silent; `None` is for ever.
+    pub fn move_after(&self) -> Option<Duration> {
+        if let MoveAfter::Silence(silence) = self.0.move_after { Some(silence) } else { None }
+    }
+
+    /// The lease of exclusive instances and of claims.
+    pub fn lease(&self) -> Duration {
+        self.0.lease
     }
 }
 

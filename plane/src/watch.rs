@@ -1,7 +1,7 @@
 //! The watched peer file: applied when it changes, and edited by `peers add` and `remove`.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,12 +11,13 @@ use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::PeerList;
 use tokio::sync::Mutex;
 
+use crate::disk::replace_file;
 use crate::driver::Caller;
 use crate::files::peer_edit::{self, Edit};
 use crate::files::peer_file;
 use crate::files::text::Text;
+use crate::os;
 use crate::ports::{blocking, io_error};
-use crate::state_dir::replace_file;
 
 /// A file counts only once two looks this far apart find it the same, so that half of one that is
 /// being written is not taken for a shorter list.
@@ -33,14 +34,10 @@ pub(crate) struct PeerWatch {
 
 /// Changes whenever the file does. Inside is nothing while the file is missing.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Stamp(Option<[i64; 4]>);
+struct Stamp(Option<(u64, u64, (i64, i64))>);
 
 fn stamp(path: &Path) -> Stamp {
-    Stamp(
-        fs::metadata(path)
-            .ok()
-            .map(|file| [file.ino() as i64, file.size() as i64, file.ctime(), file.ctime_nsec()]),
-    )
+    Stamp(fs::metadata(path).ok().map(|file| (os::file_id(&file).1, file.len(), os::changed(&file))))
 }
 
 impl PeerWatch {
@@ -149,7 +146,7 @@ fn rewrite(path: &Path, edit: &Edit) -> Result<PeerList, Error> {
         .and_then(|target| Ok((target, fs::metadata(path)?)))
         .map_err(io_error(path.display()))?;
     replace_file(&target, |draft| {
-        let _ = std::os::unix::fs::chown(draft, Some(old.uid()), Some(old.gid()));
+        let _ = os::hand_over(draft, os::owner(&old));
         fs::write(draft, edited.encode()).and_then(|()| fs::set_permissions(draft, old.permissions()))
     })?;
     peer_file::parse(&edited)

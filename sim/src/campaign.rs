@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use serde::Serialize;
@@ -10,12 +10,28 @@ use serde::Serialize;
 use crate::{Coverage, Scenario, Violation};
 
 /// Many seeds, each generating and running its own scenario. The result does not depend on the threads.
-#[derive(Clone, Debug)]
+///
+/// ```
+/// use moorline_sim::{Campaign, Scenario, Setup};
+///
+/// let three = |seed| Scenario::generate_for(Setup::new(seed).controllers(3).hosts(2));
+/// assert!(Campaign::new(0..2).scenarios(three).run(|_| {}).failures.is_empty());
+/// ```
+#[derive(Clone)]
 #[must_use]
 pub struct Campaign {
     seeds: Range<u64>,
     threads: usize,
-    generate: fn(u64) -> Scenario,
+    generate: Arc<dyn Fn(u64) -> Scenario + Send + Sync>,
+}
+
+impl std::fmt::Debug for Campaign {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Campaign")
+            .field("seeds", &self.seeds)
+            .field("threads", &self.threads)
+            .finish_non_exhaustive()
+    }
 }
 
 /// What a campaign found.
@@ -53,7 +69,7 @@ impl Campaign {
         Self {
             seeds,
             threads: std::thread::available_parallelism().map_or(1, NonZeroUsize::get),
-            generate: Scenario::generate,
+            generate: Arc::new(Scenario::generate),
         }
     }
 
@@ -63,8 +79,8 @@ impl Campaign {
     }
 
     /// Makes the scenarios some other way.
-    pub fn scenarios(self, generate: fn(u64) -> Scenario) -> Self {
-        Self { generate, ..self }
+    pub fn scenarios(self, generate: impl Fn(u64) -> Scenario + Send + Sync + 'static) -> Self {
+        Self { generate: Arc::new(generate), ..self }
     }
 
     /// Runs every seed. `progress` is shown the summary so far after each.

@@ -44,9 +44,9 @@ pub use campaign::{Campaign, Failure, Summary};
 pub use check::Violation;
 pub use cluster::Cluster;
 pub use coverage::Coverage;
-pub use scenario::{
-    Action, Aim, Batch, Behaviour, Conduct, Deployment, DiskFault, Outcome, RuntimeFault, Scenario, Setup,
-};
+pub use scenario::{Action, Behaviour, DiskFault, Outcome, Scenario, Setup};
+#[doc(hidden)]
+pub use scenario::{Aim, Batch, Conduct, Deployment, RuntimeFault};
 pub use script::{Running, Sim};
 #[doc(hidden)]
 pub use trace::Row as TraceRow;

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use moorline::{
-    Endpoint, Error, Explanation, Fence, InstanceInfo, JobId, JobInfo, Move, NodeId, NodeInfo, Peer,
+    Applied, Endpoint, Error, Explanation, Fence, InstanceInfo, JobId, JobInfo, Move, NodeId, NodeInfo, Peer,
     SecretInfo, SyncReport, Tier, VolumeInfo, Workload, WorkloadInfo,
 };
 use moorline_kernel::api::{JobRequest, Reply, Request, SecretRequest, VolumeRequest};
@@ -124,7 +124,7 @@ impl Sim {
     }
 
     fn run(&mut self, length: Duration, mut done: impl FnMut(&Self) -> bool) -> Result<bool, Violation> {
-        let end = self.world.now + length;
+        let end = self.world.now.saturating_add(length);
         while !done(self) {
             if !self.step(end) {
                 self.world.run_to(end);
@@ -182,9 +182,9 @@ impl Sim {
     }
 
     /// Applies a workload.
-    pub fn apply(&mut self, workload: Workload) -> Result<(), Error> {
-        self.call(Request::Apply { specs: vec![workload.into_spec()?], force: false, dry_run: false })
-            .map(drop)
+    pub fn apply(&mut self, workload: Workload) -> Result<Applied, Error> {
+        let request = Request::Apply { specs: vec![workload.into_spec()?], force: false, dry_run: false };
+        ask!(self, request, Applied).map(|mut applied| applied.remove(0))
     }
 
     /// A secret, as the leader shows it.
@@ -223,8 +223,8 @@ impl Sim {
     }
 
     /// Why a replica waits, or how the hosts compare for it.
-    pub fn explain(&mut self, workload: &str) -> Result<Explanation, Error> {
-        ask!(self, Request::Explain { workload: workload.parse()?, replica: None }, Explained)
+    pub fn explain(&mut self, workload: &str, replica: impl Into<Option<u32>>) -> Result<Explanation, Error> {
+        ask!(self, Request::Explain { workload: workload.parse()?, replica: replica.into() }, Explained)
             .map(|found| *found)
     }
 

@@ -3,6 +3,7 @@
 //! A [`Fleet`] is a scratch directory in which [`Member`]s run the real command. Everything here
 //! panics when it cannot do what was asked, and cleans up when it is dropped. It needs Linux's `/proc`.
 
+mod browser;
 mod fleet;
 mod member;
 mod network;
@@ -10,6 +11,7 @@ mod outcome;
 mod process;
 mod wait;
 
+pub use browser::Browser;
 pub use fleet::Fleet;
 pub use member::{Member, leader};
 pub use network::{ClosedPort, Network, Place};

@@ -22,6 +22,7 @@ use self::log::Sink;
 use self::submit::Submit;
 use crate::args::Wait;
 use crate::output::{Output, date, file_error, note, or_dash, table};
+use crate::progress::Progress;
 
 /// Jobs in a table, unless more are asked for.
 const SHOWN: usize = 50;
@@ -35,7 +36,7 @@ pub enum JobVerb {
     /// List jobs, oldest first
     Ls {
         /// Only those that are queued, running, succeeded, failed or cancelled
-        #[arg(long, value_parser = state)]
+        #[arg(long)]
         state: Option<JobState>,
         /// Only this many, the newest [default: 50, or all with --json]
         #[arg(long, value_name = "N")]
@@ -80,16 +81,12 @@ pub enum JobVerb {
     },
 }
 
-fn state(text: &str) -> Result<JobState, &'static str> {
-    serde_json::from_value(text.to_ascii_lowercase().into())
-        .map_err(|_| "write queued, running, succeeded, failed or cancelled")
-}
-
 pub async fn run(verb: JobVerb, plane: impl AsyncFn() -> Result<Plane>, out: Output) -> Result<ExitCode> {
     match verb {
         JobVerb::Submit(submit) => {
             let jobs = submit.jobs()?;
-            return submitted(plane().await?.submit_all(jobs).await?, submit.wait, out).await;
+            let jobs = Progress::during("submitting", plane().await?.submit_all(jobs)).await?;
+            return submitted(jobs, submit.wait, out).await;
         }
         JobVerb::Wait { id, timeout } => {
             let job = plane().await?.job(id);
@@ -230,7 +227,7 @@ fn summary(info: &JobInfo) -> String {
     format!("job {}: {}{place}{reason}", info.id, info.state)
 }
 
-fn what(info: &JobInfo) -> String {
+pub fn what(info: &JobInfo) -> String {
     let runtime = if info.package.is_some() {
         Some("(package)")
     } else {

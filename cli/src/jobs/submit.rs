@@ -11,8 +11,6 @@ use crate::output::io_error;
 
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
-#[command(after_help = "Examples:\n  moorline job submit --wait -- cargo test\n  \
-    moorline job submit --package ci.moor --attempts 2 -- --suite unit\n  moorline job submit nightly.toml")]
 pub struct Submit {
     /// A job file, with a workload's keys. Flags go over it
     #[arg(group = "what", conflicts_with_all = ["package", "job_type"])]

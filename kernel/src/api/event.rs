@@ -1,3 +1,5 @@
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Health, InstanceInfo, JobState, Status, TierChange};
@@ -11,7 +13,7 @@ use crate::model::JobId;
 pub enum Event {
     /// A node's tier changed.
     Tier(TierChange),
-    /// A node's health or status changed.
+    /// A host joined with a token, or a node's health or status changed.
     #[non_exhaustive]
     Node {
         /// The node's key.
@@ -68,5 +70,29 @@ impl Event {
     #[doc(hidden)]
     pub fn missed(count: u64) -> Self {
         Self::Missed { count }
+    }
+}
+
+/// For people. Parts of it are other machines' text.
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tier(change) => write!(f, "node {}: {} -> {}", change.name, change.from, change.to),
+            Self::Node { name, status, health, .. } => write!(f, "node {name}: {status}, {health}"),
+            Self::Workload { workload, action, detail } => {
+                f.write_str(format!("workload {workload}: {action} {detail}").trim_end())
+            }
+            Self::Instance(InstanceInfo { workload, replica, state, node_name, reason, .. }) => {
+                write!(
+                    f,
+                    "instance {workload}/{replica}: {state} on {}",
+                    node_name.as_deref().unwrap_or("-")
+                )?;
+                reason.iter().try_for_each(|reason| write!(f, ": {reason}"))
+            }
+            Self::Job { id, state } => write!(f, "job {id}: {state}"),
+            Self::Problem { subject, error } => write!(f, "problem with {subject}: {error}"),
+            Self::Missed { count } => write!(f, "{count} events were missed"),
+        }
     }
 }

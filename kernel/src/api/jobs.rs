@@ -152,6 +152,8 @@ pub struct QueueInfo {
     pub failed: u64,
     /// Jobs that were cancelled, and are still kept.
     pub cancelled: u64,
+    /// Jobs that have ever finished, pruned or not.
+    pub finished: u64,
     /// How many can be queued or running.
     pub capacity: u32,
     /// How many finished ones are kept.

@@ -1,11 +1,12 @@
-//! Calls into the kernel, and what they return. These are neither stored nor sent between nodes, so
-//! unlike the [`model`](crate::model) they can gain fields.
+//! Calls into the kernel, and what they return. They are not stored, and controllers exchange them as JSON. So
+//! unlike the [`model`](crate::model) they can gain fields, each with a `#[serde(default)]`.
 
 mod admission;
 mod controllers;
 mod cutover;
 mod event;
 mod jobs;
+mod local;
 mod packages;
 mod placement;
 mod request;
@@ -23,6 +24,7 @@ pub use controllers::{BackupInfo, ControllerInfo, ControllerState, Recovered};
 pub use cutover::{CutoverInfo, CutoverItem, CutoverRequest, CutoverState, Heading};
 pub use event::Event;
 pub use jobs::{ClaimInfo, JobInfo, JobPhase, JobRequest, JobState, QueueInfo};
+pub use local::{ControllerLink, LocalInfo};
 pub use packages::{BlobRequest, PackageInfo, PackageRequest, Revocations};
 pub use placement::{
     Explanation, FactInfo, FactValue, Forecast, GpuInfo, Lack, Miss, Move, Origin, Removal, ScorePart, Scored,

@@ -9,7 +9,7 @@ use super::{
     Revocations,
 };
 use super::{DataKeyInfo, SecretInfo, SecretRequest, VolumeInfo, VolumeRequest};
-use super::{InvitationInfo, JoinInfo, JoinToken, Move, TrustBundle};
+use super::{InvitationInfo, JoinInfo, JoinToken, LocalInfo, Move, TrustBundle};
 use crate::base::{Addr, Name, NodeId, codec};
 use crate::ledger::Hold;
 use crate::model::{
@@ -147,7 +147,8 @@ pub enum Request {
     Stale(Box<Request>),
     /// Answered once this node's host has been let in with its token, or at once if it has none.
     Joined,
-    /// This and `Joined` are all that a node without a controller takes.
+    ThisNode,
+    /// This, `ThisNode` and `Joined` are all that a node without a controller takes.
     Shutdown(Departure),
 }
 
@@ -170,6 +171,7 @@ impl Request {
             | Self::Resolve { .. }
             | Self::Ingress
             | Self::Joined
+            | Self::ThisNode
             | Self::Nodes
             | Self::Node { .. }
             | Self::Timing
@@ -252,6 +254,7 @@ pub enum Reply {
     Lacking(Vec<Blob>),
     Packages(Vec<PackageInfo>),
     Revocations(Revocations),
+    ThisNode(Box<LocalInfo>),
     /// The leader's answer to `Backup`: how far the caller's ledger must be before it is copied.
     Reached(Version),
     /// The next bytes of the file, and how to ask for the rest.

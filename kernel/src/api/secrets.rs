@@ -65,7 +65,7 @@ pub struct SecretReceipt {
 }
 
 /// The key that secrets are encrypted under. A rotation is under way while the two generations differ.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DataKeyInfo {
     /// The generation that everything is under, or is being moved to. The first is 1.

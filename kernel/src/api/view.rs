@@ -19,9 +19,18 @@ macro_rules! words {
 
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self {
-                    $(Self::$variant => $word,)*
-                })
+                f.pad(match self { $(Self::$variant => $word,)* })
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::base::Error;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                match text.trim().to_ascii_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)*
+                    _ => Err($crate::base::ErrorCode::Invalid.with(format!("write one of {}", [$($word),*].join(", ")))),
+                }
             }
         }
     };
@@ -205,14 +214,19 @@ pub struct PeerInfo {
     pub addr: Option<String>,
     /// The listed tier.
     pub tier: Tier,
-    /// The pinned key, in hex.
-    pub key: Option<String>,
+    /// The pinned key. It serializes as hex.
+    #[serde(serialize_with = "as_hex")]
+    pub key: Option<NodeId>,
     /// The key that the entry resolves to: its pin, or its address's binding.
     pub node: Option<NodeId>,
     /// It is not in the operator's list, and came with a token.
     pub invited: bool,
     /// Why it could not be learned.
     pub problem: Option<Error>,
+}
+
+fn as_hex<S: serde::Serializer>(key: &Option<NodeId>, serializer: S) -> Result<S::Ok, S::Error> {
+    key.map(|key| key.to_hex()).serialize(serializer)
 }
 
 /// What a sync of the peer list did.
@@ -270,7 +284,7 @@ pub struct Applied {
     pub warnings: Vec<String>,
     /// In a dry run, where its replicas would go.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub placement: Option<Box<Forecast>>,
+    pub placement: Option<Forecast>,
 }
 
 words! {

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::Plain;
 
-/// The version of the wire protocol and of stored records.
+/// The version of all that is stored or signed. Messages have [versions of their own](crate::protocol).
 pub const VERSION: u8 = 1;
 const HEADER: usize = 6;
 
@@ -56,11 +56,16 @@ fn encode_into<T: Serialize>(mut bytes: Vec<u8>, kind: Kind, value: &T) -> Vec<u
 }
 
 pub fn decode<T: DeserializeOwned>(kind: Kind, bytes: &[u8]) -> Result<T, DecodeError> {
-    let ([version, found, length @ ..], body) =
-        bytes.split_first_chunk::<HEADER>().ok_or(DecodeError::Malformed)?;
-    if *version != VERSION {
-        return Err(DecodeError::Version(*version));
+    match bytes.first_chunk::<HEADER>() {
+        Some([version, ..]) if *version != VERSION => Err(DecodeError::Version(*version)),
+        _ => decode_any_version(kind, bytes),
     }
+}
+
+pub(crate) fn decode_any_version<T: DeserializeOwned>(kind: Kind, bytes: &[u8]) -> Result<T, DecodeError> {
+    let ([_, found, length @ ..], body) =
+        bytes.split_first_chunk::<HEADER>().ok_or(DecodeError::Malformed)?;
+
     if *found != kind as u8 || u32::from_le_bytes(*length) as usize != body.len() {
         return Err(DecodeError::Malformed);
     }

@@ -61,8 +61,7 @@ impl Leader {
         let mut trial = Trial::new(self, ledger);
         for (position, at) in order.into_iter().enumerate() {
             let (spec, who) = (&specs[at], (&specs[at].name, &specs[at].template, specs[at].priority.level));
-            applied[at].placement =
-                Some(Box::new(trial.turn(who, |turn| turn.forecast(spec, position < EXPLAINED))));
+            applied[at].placement = Some(trial.turn(who, |turn| turn.forecast(spec, position < EXPLAINED)));
         }
         applied
     }

@@ -6,7 +6,7 @@ use super::leader::Leader;
 use super::proposals::Origin;
 use crate::base::{ErrorCode, NodeId, Signed};
 use crate::io::Io;
-use crate::ledger::{AdmissionCommand, Command, Ledger};
+use crate::ledger::{AdmissionCommand, Command, Ledger, NodeCommand};
 use crate::limits;
 use crate::model::{Applicant, Pass};
 use crate::wire::{Session, ToHost};
@@ -42,6 +42,14 @@ impl Leader {
             Ok(Some(_)) => {
                 let command = Command::Admission(AdmissionCommand::Redeem { node: from, entitlement });
                 self.proposals.push(None, command, Origin::Join(from, session));
+                // In the same entry, so that the cluster knows it by its name as soon as it has joined.
+                if let Some(facts) = self.fleet.contacts[&from].facts.clone() {
+                    self.proposals.push(
+                        None,
+                        Command::Node(NodeCommand::Describe { node: from, facts: Box::new(facts) }),
+                        Origin::Nobody,
+                    );
+                }
             }
             verdict => {
                 if let Err(error) = &verdict {

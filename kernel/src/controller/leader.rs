@@ -130,7 +130,12 @@ impl Leader {
         if outcome.replies.is_empty() {
             return;
         }
-        outcome.events.into_iter().for_each(|event| io.emit(event));
+        for mut event in outcome.events {
+            if let Event::Tier(change) = &mut event {
+                change.name = ledger.name_of(change.node).to_string();
+            }
+            io.emit(event);
+        }
         for change in outcome.changes {
             match change {
                 Change::Peers => self.probe_listed(io, ledger),
@@ -188,6 +193,15 @@ impl Leader {
                 (Origin::Call(id) | Origin::Sync(id, _), reply) => io.answer(id, reply),
                 (Origin::Answer(addr), reply) => self.on_answer_applied(io, ledger, addr, reply),
                 (Origin::Join(host, session), reply) => {
+                    if let Some(row) = ledger.nodes.get(&host).filter(|_| reply.is_ok()) {
+                        let health = self.fleet.contacts[&host].health;
+                        io.emit(Event::Node {
+                            node: host,
+                            name: row.name.to_string(),
+                            status: row.status(),
+                            health,
+                        });
+                    }
                     io.tell_host(host, ToHost::Verdict { session, result: reply.map(drop) })
                 }
                 (Origin::Nobody, _) => {}

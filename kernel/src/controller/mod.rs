@@ -180,6 +180,10 @@ impl Controller {
         self.log_is_open
     }
 
+    pub fn leads(&self) -> bool {
+        matches!(self.role, Role::Leading(_))
+    }
+
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
     }

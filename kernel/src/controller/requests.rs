@@ -258,7 +258,11 @@ impl Leader {
             Request::Stale(request) if request.is_read() => {
                 self.handling(io, ledger, caller, *request, entropy)?
             }
-            Request::Stale(_) | Request::MoreBackup(_) | Request::Joined | Request::Shutdown(_) => {
+            Request::Stale(_)
+            | Request::MoreBackup(_)
+            | Request::Joined
+            | Request::ThisNode
+            | Request::Shutdown(_) => {
                 return Err(ErrorCode::Invalid.with("only a read can be asked for as stale"));
             }
         })

@@ -23,7 +23,7 @@ impl Leader {
         let view = |entry: &crate::model::PeerEntry| PeerInfo {
             addr: entry.addr().map(Addr::to_string),
             tier: entry.tier(),
-            key: entry.key().map(|key| key.to_hex()),
+            key: entry.key(),
             node: ledger.resolve(entry),
             invited: false,
             problem: self.entry_problem(io, ledger, entry),
@@ -31,7 +31,7 @@ impl Leader {
         let invited = |node: NodeId| PeerInfo {
             addr: None,
             tier: ledger.nodes[&node].tier,
-            key: Some(node.to_hex()),
+            key: Some(node),
             node: Some(node),
             invited: true,
             problem: None,

@@ -43,8 +43,16 @@ use crate::port::{Cached, Effect, Records, RuntimeCommand, Survivor};
 pub type AdmissionHook = Arc<dyn Fn(&Admission<'_>) -> Result<(), String> + Send + Sync>;
 
 /// An assignment that a host is about to accept.
-#[derive(Debug)]
 pub struct Admission<'a>(&'a Assignment);
+
+impl fmt::Debug for Admission<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Admission")
+            .field("workload", &self.workload())
+            .field("replica", &self.replica())
+            .finish_non_exhaustive()
+    }
+}
 
 impl Admission<'_> {
     /// The name of the workload, or of the job.
@@ -229,6 +237,11 @@ impl Host {
 
     pub fn named(&self) -> &[(NodeId, Option<Addr>)] {
         &self.enrolment.controllers
+    }
+
+    /// How many instances it holds, and how many claims.
+    pub fn holdings(&self) -> (u32, u32) {
+        (self.usage.instances - self.usage.reserved.slots(), self.usage.reserved.slots())
     }
 
     /// The controllers that its owner named.

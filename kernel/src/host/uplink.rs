@@ -95,6 +95,15 @@ impl Host {
         }
     }
 
+    /// The leader, if that is in reach and has answered a heartbeat.
+    pub fn leader(&self, io: &Io) -> Option<NodeId> {
+        self.uplink
+            .leader
+            .as_ref()
+            .filter(|leader| leader.ack.is_some() && io.can_reach(leader.id))
+            .map(|leader| leader.id)
+    }
+
     /// Ends the session, so that the next begins with a new description.
     pub fn start_over(&mut self, io: &Io) {
         (self.uplink.leader, self.uplink.next_beat) = (None, io.now);

@@ -381,8 +381,10 @@ impl Ledger {
     }
 
     pub(crate) fn queue_info(&self) -> QueueInfo {
-        let ([queued, running, succeeded, failed, cancelled], Queue { capacity, keep, keep_for, .. }) =
-            (self.queue.counts, self.cluster.queue.clone());
+        let (
+            [queued, running, succeeded, failed, cancelled],
+            Queue { capacity, keep, keep_for, finished, .. },
+        ) = (self.queue.counts, self.cluster.queue.clone());
         let (keep_for_seconds, blobs, blob_bytes) =
             (keep_for.as_secs(), self.blobs.len() as u64, self.blob_bytes);
         QueueInfo {
@@ -391,6 +393,7 @@ impl Ledger {
             succeeded,
             failed,
             cancelled,
+            finished,
             capacity,
             keep,
             keep_for_seconds,

@@ -8,10 +8,12 @@ use self::rivals::Rivals;
 use crate::base::{Addr, Error, ErrorCode, Instant, NodeId, Site, Timers, clip, units};
 use crate::limits;
 use crate::port::{ConnId, DialId, NetCommand, NetEvent, Regard};
+use crate::protocol::Protocol;
 
 #[derive(Debug)]
 pub(crate) struct Links {
     me: NodeId,
+    pub protocol: Protocol,
     conns: BTreeMap<ConnId, Conn>,
     /// A key's connections, all from one site. Messages go out on the last, which was most recently opened or heard.
     peers: BTreeMap<NodeId, Vec<ConnId>>,
@@ -34,6 +36,8 @@ struct Conn {
     opened: Instant,
     heard: Instant,
     dialled: Option<Addr>,
+    /// What the far end has said that it speaks.
+    speaks: Option<Protocol>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,6 +73,7 @@ impl Links {
     pub fn new(me: NodeId) -> Self {
         Self {
             me,
+            protocol: Protocol::CURRENT,
             conns: BTreeMap::new(),
             peers: BTreeMap::new(),
             rivals: BTreeMap::new(),
@@ -90,7 +95,7 @@ impl Links {
                 if peer == self.me || (dial.is_some() && dialled.is_none()) {
                     return self.commands.push_back(NetCommand::Close { conn });
                 }
-                self.open(conn, Conn { peer, site, opened: now, heard: now, dialled });
+                self.open(conn, Conn { peer, site, opened: now, heard: now, dialled, speaks: None });
             }
             NetEvent::DialFailed { dial, reason } => {
                 self.finish_dial(dial, Err(ErrorCode::Unreachable.with(clip(&reason, limits::TEXT_BYTES))));
@@ -98,8 +103,12 @@ impl Links {
             NetEvent::DialedSelf { dial } => drop(self.finish_dial(dial, Ok(self.me))),
             NetEvent::Received { conn, bytes } => {
                 let Some(state) = self.conns.get_mut(&conn) else { return };
-                state.heard = now;
+                let (speaks, envelope) = Protocol::unframe(&bytes).unzip();
+                (state.heard, state.speaks) = (now, speaks);
                 let peer = state.peer;
+                if envelope.and_then(<[u8]>::first).is_some_and(|version| !self.protocol.speaks(*version)) {
+                    self.transmit(conn, Vec::new());
+                }
                 let conns = self.peers.get_mut(&peer).expect("every key is indexed");
                 // A rival is not listened to.
                 if conns.contains(&conn) {
@@ -221,8 +230,18 @@ impl Links {
     /// Drops the message if there is no connection.
     pub fn send(&mut self, peer: NodeId, bytes: Vec<u8>) {
         if let Some(&conn) = self.peers.get(&peer).and_then(|conns| conns.last()) {
-            self.commands.push_back(NetCommand::Send { conn, bytes });
+            self.transmit(conn, bytes);
         }
+    }
+
+    fn transmit(&mut self, conn: ConnId, envelope: Vec<u8>) {
+        let bytes = self.protocol.frame(self.conns[&conn].speaks, envelope);
+        self.commands.push_back(NetCommand::Send { conn, bytes });
+    }
+
+    /// Present if the peer speaks no version of the protocol that this node does.
+    pub fn quarrel(&self, peer: NodeId) -> Option<Error> {
+        self.protocol.quarrel(peer, self.conns[self.peers.get(&peer)?.last()?].speaks?)
     }
 
     pub fn disconnect(&mut self, peer: NodeId) {

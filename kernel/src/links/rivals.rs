@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{LinkEvent, Links, Timer};
 use crate::base::codec::{self, Kind};
 use crate::base::{Instant, NodeId, Site};
-use crate::port::{ConnId, NetCommand};
+use crate::port::ConnId;
 use crate::wire::{Message, ToHost};
 
 const PROBE_EVERY: Duration = Duration::from_millis(500);
@@ -65,10 +65,10 @@ impl Links {
 
     /// Tells each rival that it is one.
     pub fn rebuff(&mut self, peer: NodeId) {
-        for &conn in self.rivals.get(&peer).into_iter().flat_map(|rivals| &rivals.conns) {
+        for conn in self.rivals.get(&peer).map(|rivals| rivals.conns.clone()).unwrap_or_default() {
             let bytes =
                 codec::encode(Kind::Message, &Message::ToHost(ToHost::Duplicate(self.conns[&conn].site)));
-            self.commands.push_back(NetCommand::Send { conn, bytes });
+            self.transmit(conn, bytes);
         }
     }
 

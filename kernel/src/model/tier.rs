@@ -8,6 +8,7 @@ use crate::base::{Error, ErrorCode, clip};
 /// How far the operator trusts a node. Nothing that a node says about itself changes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Tier {
     /// Known, and never given new work.
     Discovered,

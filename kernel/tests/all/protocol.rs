@@ -9,6 +9,7 @@ use moorline_kernel::model::{
     Assignment, Chain, Fence, Outcome, Refusal, RuntimeKind, Shortfall, Spec, Tier, Token, Version,
 };
 use moorline_kernel::port::*;
+use moorline_kernel::protocol::Protocol;
 use moorline_kernel::wire::*;
 use moorline_kernel::{Config, ControllerConfig, Founder, HostConfig, Kernel};
 
@@ -56,8 +57,15 @@ impl Bench {
             },
             (me == HOST).then_some(host),
         );
-        let config =
-            Config { identity: key(me), site: Site(0), entropy: [0; 32], controller, host, seeds: vec![] };
+        let config = Config {
+            identity: key(me),
+            site: Site(0),
+            protocol: Protocol::CURRENT,
+            entropy: [0; 32],
+            controller,
+            host,
+            seeds: vec![],
+        };
         let kernel = Kernel::new(Now::default(), config, &Records::new()).unwrap();
         let mut bench = Self { kernel, index: 0, sent: vec![], started: vec![], reply: None };
         bench.handle(Input::Log(LogEvent::Leading { term: 1 }));
@@ -87,7 +95,7 @@ impl Bench {
                     self.handle(Input::Log(LogEvent::Confirmed { id, leading: true }))
                 }
                 Effect::Net(NetCommand::Send { bytes, .. }) => {
-                    self.sent.push(codec::decode(Kind::Message, &bytes).unwrap())
+                    self.sent.push(Protocol::CURRENT.read(&bytes).unwrap())
                 }
                 Effect::Runtime { command: RuntimeCommand::Start(launch), .. } => {
                     self.started.push(launch.run.fence.get())
@@ -99,7 +107,7 @@ impl Bench {
     }
 
     fn receive(&mut self, from: u8, message: Message) {
-        let bytes = codec::encode(Kind::Message, &message);
+        let bytes = Protocol::CURRENT.frame(None, codec::encode(Kind::Message, &message));
         self.handle(Input::Net(NetEvent::Received { conn: ConnId(from.into()), bytes }));
     }
 
@@ -308,4 +316,15 @@ fn joining_rule_2_a_proof_counts_for_one_key_in_one_cluster() {
         leader.receive(HOST, Message::ToController(ToController::Join { session, pass: token.pass, proof }));
         assert_eq!(leader.kernel.ledger().unwrap().nodes.contains_key(&key(HOST).id()), admitted);
     }
+}
+
+#[test]
+fn a_frame_is_in_the_newest_version_that_both_ends_speak() {
+    let [old, both, new] = [(1, 1), (1, 3), (2, 2)].map(|(oldest, newest)| Protocol { oldest, newest });
+    let frame = |other| both.frame(other, codec::encode(Kind::Message, &Message::Probe(7)));
+    assert_eq!(frame(None), [1, 1, 2, 0, 0, 0, 5, 7, 1, 3]);
+    assert_eq!([old, both, new].map(|other| frame(Some(other))[0]), [1, 3, 2]);
+    assert_eq!((old.agree(new), new.agree(old)), (None, None));
+    assert_eq!(new.read(&frame(Some(new))), Ok(Message::Probe(7)));
+    assert_eq!(new.read(&frame(None)), Err(codec::DecodeError::Version(1)));
 }

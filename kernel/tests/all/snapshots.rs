@@ -43,6 +43,7 @@ impl Rig {
         };
         let config = Config {
             site: Site(0),
+            protocol: moorline_kernel::protocol::Protocol::CURRENT,
             identity: key(me),
             entropy: [me; 32],
             controller,

@@ -6,7 +6,7 @@
 //! blobs/DIGEST-SIZE.N      one that an application is putting here
 //! ```
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,8 +18,9 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
 use super::{Scrap, found_in};
+use crate::disk::absent_is_fine;
+use crate::os::{private_dir, private_file, sync_dir};
 use crate::ports::{Inbox, blocking, io_error};
-use crate::state_dir::{absent_is_fine, private_dir, private_file};
 
 #[derive(Debug)]
 pub(crate) struct Depot {
@@ -89,7 +90,7 @@ impl Depot {
         blocking(move || {
             let _turn = me.turn.lock();
             fs::rename(draft, me.path(blob))?;
-            me.dir.ancestors().take(2).try_for_each(|dir| File::open(dir)?.sync_all())?;
+            me.dir.ancestors().take(2).try_for_each(sync_dir)?;
             me.tell(BlobEvent::Held(blob));
             Ok(())
         })

@@ -20,9 +20,9 @@ use tokio::time::Instant;
 
 pub(crate) use self::depot::Depot;
 pub(crate) use self::server::Server;
+use crate::disk::remove_tree;
 use crate::mesh::Mesh;
 use crate::ports::{Port, Task};
-use crate::state_dir::remove_tree;
 
 /// How long a download that nobody went on with is kept.
 const STALE: Duration = Duration::from_secs(24 * 3600);

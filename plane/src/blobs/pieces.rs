@@ -13,8 +13,8 @@ use moorline_kernel::model::Blob;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::mesh::Pipe;
+use crate::os::private_file;
 use crate::ports::blocking;
-use crate::state_dir::private_file;
 
 const PIECE: u64 = 1 << 20;
 /// How long either end may be silent. That is enough to hash the largest blob.

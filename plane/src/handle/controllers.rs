@@ -1,6 +1,6 @@
 use std::fmt::Display;
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use moorline_kernel::api::{BackupInfo, ControllerInfo, ControllerState, Reply, Request};
 use moorline_kernel::backup::Backup;
@@ -8,8 +8,8 @@ use moorline_kernel::base::codec::{self, Kind};
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
 
 use super::{Pauses, Plane, ask};
+use crate::disk::{holds_another_kind, replace_file};
 use crate::ports::blocking;
-use crate::state_dir::{holds_another_kind, replace_file};
 
 impl Plane {
     /// The cluster's controllers. It works while a majority of them does, so two tolerate no failure,
@@ -64,8 +64,9 @@ impl Plane {
     /// Writes a backup that includes every change acknowledged before this call. It holds this
     /// controller's key, sealed to the [public half](crate::RecoveryKey::public) of a recovery key.
     /// The file is owner-only, and appears whole or not at all, even if the future is dropped. It replaces only a backup.
-    pub async fn backup(&self, file: impl Into<PathBuf>, recovery_key: NodeId) -> Result<BackupInfo, Error> {
-        let (file, mut bytes, mut next) = (file.into(), Vec::new(), Some(Request::Backup { recovery_key }));
+    pub async fn backup(&self, file: impl AsRef<Path>, recovery_key: NodeId) -> Result<BackupInfo, Error> {
+        let (file, mut bytes, mut next) =
+            (file.as_ref().to_owned(), Vec::new(), Some(Request::Backup { recovery_key }));
         while let Some(request) = next {
             let Reply::Backup { bytes: part, more } = self.call(request).await? else {
                 return Err(ErrorCode::Incompatible.with("the node answered with something else"));

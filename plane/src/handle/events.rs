@@ -11,6 +11,7 @@ use crate::admin;
 /// What happens in the cluster, as a [`Stream`]. It ends when the node stops.
 ///
 /// It never holds the node up: a reader that falls 8,192 events behind gets [`Event::Missed`].
+#[must_use]
 pub struct Events(BoxStream<'static, Event>);
 
 impl Plane {

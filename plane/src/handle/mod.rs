@@ -8,6 +8,7 @@ mod events;
 mod job_logs;
 mod jobs;
 mod logs;
+mod metrics;
 mod nodes;
 mod packages;
 mod peers;
@@ -51,6 +52,16 @@ use crate::watch::PeerWatch;
 /// A change is durable when its call returns. Dropping a call's future cancels nothing: the change
 /// may still take effect. Every call works on any controller, and takes effect once even if the leader
 /// changes under it. On a node that is only a host, calls fail with `not-controller`.
+///
+/// ```
+/// # async fn example(node: moorline::Node) -> moorline::Result<()> {
+/// let plane = node.plane();
+/// for host in plane.nodes().await? {
+///     println!("{} is {}, with {} instances", host.name, host.health, host.instances);
+/// }
+/// plane.acting_as("alice").scale("web", 5).await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Plane {
     link: Link,
@@ -108,7 +119,7 @@ impl Plane {
     }
 
     pub(crate) async fn call(&self, request: Request) -> Result<Reply, Error> {
-        let stale = self.stale && !matches!(request, Request::MoreBackup(_));
+        let stale = self.stale && !matches!(request, Request::MoreBackup(_) | Request::ThisNode);
         let request = if stale { Request::Stale(Box::new(request)) } else { request };
         match (&self.link, request) {
             (Link::Local(_, Some(watch), ..), Request::AddPeer(entry)) => {

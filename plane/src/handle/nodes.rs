@@ -1,7 +1,7 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use moorline_kernel::api::{NodeInfo, Request, Status};
+use moorline_kernel::api::{LocalInfo, NodeInfo, Request, Status};
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::ledger::Hold;
 
@@ -10,6 +10,11 @@ use crate::Timing;
 
 /// Where these take a `node`, it is a name, an id, or an unambiguous part of an id.
 impl Plane {
+    /// What the node behind this handle knows of itself. It works on a host too, and without a quorum.
+    pub async fn this_node(&self) -> Result<LocalInfo, Error> {
+        ask!(self, Request::ThisNode, ThisNode).map(|info| *info)
+    }
+
     /// Every known node, by name.
     pub async fn nodes(&self) -> Result<Vec<NodeInfo>, Error> {
         ask!(self, Request::Nodes, Nodes)

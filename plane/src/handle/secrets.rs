@@ -8,6 +8,15 @@ use super::{Pauses, Plane, ask};
 /// A value to store, and on what terms. Mistakes are reported when it is set.
 ///
 /// `Debug` does not show the value, which is zeroed when this is dropped.
+///
+/// ```
+/// # async fn example(plane: moorline::Plane) -> moorline::Result<()> {
+/// use moorline::{Secret, Workload};
+///
+/// plane.set_secret(Secret::new("db/password", "hunter2").only_for(["db"])).await?;
+/// plane.apply(Workload::task("db").secret("PASSWORD", "db/password")).await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Secret {

@@ -16,6 +16,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// A workload's ready instances, as a [`Stream`](futures::Stream): those that there are now, and then all of
 /// them again after each change. A slow reader gets only the latest. It ends when the node stops.
+#[must_use]
 pub struct Endpoints(BoxStream<'static, Vec<Endpoint>>);
 
 /// A `target` is a workload's name or, if it has several ports, `WORKLOAD:PORT` with the port's name.
@@ -85,7 +86,7 @@ impl Plane {
     }
 
     /// Joins each connection to `listener` with a stream from [`connect`](Self::connect), until the node
-    /// stops. Whoever can reach the listener can reach the target. Dropping the future ends the connections.
+    /// stops, and then fails with `not-running`. Whoever can reach the listener can reach the target. Dropping the future ends the connections.
     pub async fn forward(&self, target: &str, listener: TcpListener) -> Result<(), Error> {
         let mut changes = self.watch(&target.parse::<Target>()?.workload).await?;
         let (plane, target) = (self.clone(), target.to_owned());

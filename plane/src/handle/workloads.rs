@@ -27,7 +27,8 @@ pub struct ApplyAll {
 
 impl Plane {
     /// Creates or updates a workload. One that equals the last one applied changes nothing, even after
-    /// `scale`, `stop` or `rollback`, so an application can apply its workloads at every start.
+    /// `scale`, `stop` or `rollback`, so an application can apply its workloads at every start. If the future is
+    /// dropped while a package is still being sent, nothing is applied.
     pub async fn apply(&self, workload: Workload) -> Result<Deployment, Error> {
         let applied = self.apply_all([workload]).await?.pop();
         let applied = applied.ok_or_else(|| ErrorCode::Incompatible.with("the node's answer was empty"))?;
@@ -129,6 +130,17 @@ impl Deployment {
     /// Waits as [`Plane::ready`] does.
     pub async fn ready(&self) -> Result<WorkloadInfo, Error> {
         self.plane.ready(&self.applied.workload).await
+    }
+
+    /// The same, for at most this long. Then it fails with `timeout`, saying why the workload is not ready.
+    pub async fn ready_within(&self, patience: std::time::Duration) -> Result<WorkloadInfo, Error> {
+        if let Ok(ready) = tokio::time::timeout(patience, self.ready()).await {
+            return ready;
+        }
+        let WorkloadInfo { name, ready, replicas, reasons, .. } =
+            self.plane.workload(&self.applied.workload).await?;
+        let reasons: String = reasons.iter().map(|reason| format!("; {reason}")).collect();
+        Err(ErrorCode::Timeout.with(format!("`{name}` has {ready} of {replicas} replicas ready{reasons}")))
     }
 }
 

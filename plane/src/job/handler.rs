@@ -32,7 +32,8 @@ pub struct JobType<I, O> {
     types: PhantomData<fn(I) -> O>,
 }
 
-/// Why a handler failed, and whether to try again. Any error converts to one that is final, so `?` works.
+/// Why a handler failed, and whether to try again. Any error converts to one that is final, so `?` works. That
+/// is why it cannot be a [`std::error::Error`] itself.
 #[derive(Debug)]
 pub struct JobError {
     error: BoxError,

@@ -1,6 +1,6 @@
 mod handler;
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +19,14 @@ pub(crate) type Decode<O> = fn(Vec<u8>) -> Result<O, Error>;
 ///
 /// It runs at least once, and exactly one result is accepted. [`JobType::job`] makes one for a handler. The result of
 /// any other is the bytes of its output.
+///
+/// ```
+/// # async fn example(plane: moorline::Plane) -> moorline::Result<()> {
+/// let sort = moorline::Job::command(["sh", "-c", r#"sort "$MOORLINE_INPUT" > "$MOORLINE_OUTPUT""#]);
+/// let job = plane.submit(sort.input("b\na\n").key("sort-1")).await?;
+/// assert_eq!(job.result().await?, b"a\nb\n");
+/// # Ok(()) }
+/// ```
 #[must_use]
 pub struct Job<O = Vec<u8>> {
     pub(crate) workload: Workload,
@@ -55,8 +63,8 @@ impl Job {
     }
 
     /// Gives it the bytes of a file as its input. They are read when it is submitted.
-    pub fn input_file(self, file: impl Into<PathBuf>) -> Self {
-        Self { input: Some(Content::File(file.into())), ..self }
+    pub fn input_file(self, file: impl AsRef<Path>) -> Self {
+        Self { input: Some(Content::File(file.as_ref().into())), ..self }
     }
 }
 

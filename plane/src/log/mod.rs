@@ -24,8 +24,9 @@ use tokio::sync::mpsc;
 use self::format::Voter;
 use self::replica::Replica;
 use self::storage::Storage;
+use crate::disk::absent_is_fine;
 use crate::ports::{Inbox, Port, Task, blocking, io_error};
-use crate::state_dir::{self, absent_is_fine};
+use crate::state_dir::{self};
 
 openraft::declare_raft_types!(Types: D = Vec<u8>, R = (), NodeId = Voter, Node = EmptyNode);
 

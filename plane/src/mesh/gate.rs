@@ -7,6 +7,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::channel::oneshot;
+use futures::future::Shared;
 use moorline_kernel::access::{Errand, Opening};
 use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
 use moorline_kernel::model::Fence;
@@ -25,7 +28,10 @@ const BACKLOG: usize = 128;
 
 /// The streams that others open to one port of a task. Dropping it sends them to the port on loopback again.
 #[derive(Debug)]
-pub struct Incoming(mpsc::Receiver<Stream>);
+pub struct Incoming {
+    streams: mpsc::Receiver<Stream>,
+    stopped: Option<Shared<oneshot::Receiver<()>>>,
+}
 
 enum Taker {
     Task(mpsc::OwnedPermit<Stream>),
@@ -124,15 +130,20 @@ impl Mesh {
         let mut listeners = self.0.listeners.lock();
         listeners.retain(|_, listener| !listener.is_closed());
         listeners.insert((fence, port), sender);
-        Incoming(receiver)
+        Incoming { streams: receiver, stopped: None }
     }
 }
 
 impl Incoming {
-    /// The next stream. Nothing, once the node has stopped or the port has been listened on again.
+    pub(crate) fn until(self, stopped: Shared<oneshot::Receiver<()>>) -> Self {
+        Self { stopped: Some(stopped), ..self }
+    }
+
+    /// The next stream. Nothing, once the port has been listened on again, or the instance has been asked to stop and
+    /// has taken those that were waiting.
     /// Dropping the future loses none.
     pub async fn accept(&mut self) -> Option<Stream> {
-        self.0.recv().await
+        futures::StreamExt::next(self).await
     }
 }
 
@@ -140,6 +151,9 @@ impl futures::Stream for Incoming {
     type Item = Stream;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Stream>> {
-        self.0.poll_recv(cx)
+        if self.stopped.take_if(|stopped| stopped.poll_unpin(cx).is_ready()).is_some() {
+            self.streams.close();
+        }
+        self.streams.poll_recv(cx)
     }
 }

@@ -118,7 +118,7 @@ impl End for Stream {
 /// This also holds if the process is killed.
 impl End for TcpStream {
     fn distrust_drop(&self, on: bool) {
-        let _ = rustix::net::sockopt::set_socket_linger(self, on.then_some(Duration::ZERO));
+        crate::os::reset_on_close(self, on);
     }
 }
 

@@ -16,6 +16,19 @@ use crate::runtime::{Context, DynRuntime, Keeper, Runtime, TaskFn, TaskOutput};
 use crate::workload::Mistakes;
 
 /// A node's settings. Mistakes in them are reported by [`start`](Self::start).
+///
+/// ```
+/// # async fn example(token: String) -> moorline::Result<()> {
+/// let node = moorline::Node::host("state")
+///     .join(token)
+///     .label("zone", "eu-1")
+///     .task("idle", |ctx| ctx.stopped())
+///     .admin_socket()
+///     .start()
+///     .await?;
+/// node.stopped().await?;
+/// # Ok(()) }
+/// ```
 #[must_use]
 pub struct NodeBuilder {
     pub(super) dir: PathBuf,
@@ -93,8 +106,8 @@ impl NodeBuilder {
     }
 
     /// Like [`join`](Self::join), with the token in a file.
-    pub fn join_file(mut self, file: impl Into<PathBuf>) -> Self {
-        self.settings.join_file = Some(file.into());
+    pub fn join_file(mut self, file: impl AsRef<Path>) -> Self {
+        self.settings.join_file = Some(file.as_ref().into());
         self
     }
 
@@ -204,8 +217,8 @@ impl NodeBuilder {
 
     /// Lets the operator [adopt](crate::Plane::adopt_volume) directories below this one as volumes, and so read
     /// them and move them to other hosts. By default, none can be.
-    pub fn adopt_under(mut self, dir: impl Into<PathBuf>) -> Self {
-        self.settings.adopt_under = Some(dir.into());
+    pub fn adopt_under(mut self, dir: impl AsRef<Path>) -> Self {
+        self.settings.adopt_under = Some(dir.as_ref().into());
         self
     }
 
@@ -234,8 +247,8 @@ impl NodeBuilder {
 
     /// Has a controller apply this peer file now and whenever it changes. A file that is missing, empty
     /// or invalid changes nothing and is reported; only a new cluster refuses to start on an invalid one.
-    pub fn watch_peers(mut self, file: impl Into<PathBuf>) -> Self {
-        self.settings.peer_file = Some(file.into());
+    pub fn watch_peers(mut self, file: impl AsRef<Path>) -> Self {
+        self.settings.peer_file = Some(file.as_ref().into());
         self
     }
 
@@ -268,8 +281,8 @@ impl NodeBuilder {
     }
 
     /// Takes whatever is not set here from a TOML or JSON file.
-    pub fn config_file(self, file: impl Into<PathBuf>) -> Self {
-        Self { settings_file: Some(file.into()), ..self }
+    pub fn config_file(self, file: impl AsRef<Path>) -> Self {
+        Self { settings_file: Some(file.as_ref().into()), ..self }
     }
 }
 

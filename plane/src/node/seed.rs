@@ -11,6 +11,16 @@ use crate::workload::Mistakes;
 ///
 /// It has a key of its own, derived from its controller's key and its name, and is placed on like any
 /// host. It has no capacity until it is given some, so only work that reserves nothing fits.
+///
+/// ```
+/// # async fn example(sign: impl moorline::Runtime) -> moorline::Result<()> {
+/// use moorline::{Node, Seed, Tier, Workload};
+///
+/// let seed = Seed::new("lobby", Tier::Paired).runtime("sign", sign);
+/// let node = Node::controller("state").seed(seed).start().await?;
+/// node.plane().apply(Workload::custom("greeting", "sign").args(["Welcome"])).await?;
+/// # Ok(()) }
+/// ```
 #[must_use]
 pub struct Seed {
     pub(super) tier: Tier,

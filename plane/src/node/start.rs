@@ -9,6 +9,7 @@ use moorline_kernel::api::{Health, Request};
 use moorline_kernel::base::{Addr, DEFAULT_PORT, Error, ErrorCode, NodeId};
 use moorline_kernel::model::{Blob, RuntimeKind, Vitals};
 use moorline_kernel::port::{Cached, Records};
+use moorline_kernel::protocol::Protocol;
 use moorline_kernel::{Config, ControllerConfig, Founder, HostConfig, Kernel, limits};
 use parking_lot::Mutex;
 
@@ -44,8 +45,12 @@ struct Disk {
 
 impl NodeBuilder {
     /// Opens the state directory and starts the node. A cluster's only controller is leading when this returns.
-    /// A host with a token has been let in or, if no leader answered within ten seconds, goes on trying.
+    /// A host with a token has been let in, and is known by its name or, if no leader answered within ten seconds, goes on trying.
     /// Dropping the future shuts down whatever has been started.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime, or in one without its I/O and time drivers.
     pub async fn start(mut self) -> Result<Node, Error> {
         if let Some(file) = self.settings_file.take() {
             self.settings = self.settings.over(blocking(move || settings_file::read(&file)).await?);
@@ -186,14 +191,14 @@ impl NodeBuilder {
     /// `connect` is given the controllers that the host obeys, and how to open the log.
     async fn launch<F: Future<Output = Result<Uplinks, Error>>>(
         mut self,
-        environment: Environment,
+        mut environment: Environment,
         (inbox, inputs): (Inbox, Inputs),
         connect: impl FnOnce(Vec<(NodeId, Option<Addr>)>, Option<LogStart>) -> F,
         disk: Option<(StateDir, Disk)>,
     ) -> Result<Node, Error> {
         let (dir, disk) = disk.unzip();
         let mesh = Mesh::new(environment.identity.id(), dir.is_some());
-        let (config, embedded) = self.configure(&environment, &inbox, &mesh, disk.as_ref()).await;
+        let (config, mut embedded) = self.configure(&mut environment, &inbox, &mesh, disk.as_ref()).await;
         let Environment { identity, clock, sampler, records, store, processes, .. } = environment;
         let (id, local) = (identity.id(), embedded.keys().copied().collect::<Vec<_>>());
         let mut kernel =
@@ -239,6 +244,7 @@ impl NodeBuilder {
         let watcher = watch.clone().map(|watch| Task::spawn(watch.run()));
         let vitals =
             Arc::new(Mutex::new(Vitals { version: env!("CARGO_PKG_VERSION").into(), ..Vitals::default() }));
+        embedded.entry(id).and_modify(|own| own.vitals = Some(vitals.clone()));
         let (volumes, supplies) = disk
             .map(|Disk { shelf, yard, .. }| {
                 (
@@ -303,12 +309,12 @@ impl NodeBuilder {
     /// The kernel's settings, and the in-process runtimes of each local host.
     async fn configure(
         &mut self,
-        environment: &Environment,
+        environment: &mut Environment,
         inbox: &Inbox,
         mesh: &Mesh,
         disk: Option<&Disk>,
     ) -> (Config, BTreeMap<NodeId, Embedded>) {
-        let identity = &environment.identity;
+        let (identity, pick_port) = (&environment.identity, environment.pick_port);
         let mut facts = self.settings.facts(environment.machine.clone());
         facts
             .runtimes
@@ -319,7 +325,7 @@ impl NodeBuilder {
             let mut runtimes = Embedded::new(
                 host,
                 inbox.clone(),
-                environment.pick_port,
+                pick_port,
                 mesh.clone(),
                 disk.map(|disk| disk.yard.clone()),
                 runtimes,
@@ -331,7 +337,7 @@ impl NodeBuilder {
         let mut host = None;
         if !self.settings.no_host {
             let mut survivors = open(identity.id(), std::mem::take(&mut self.runtimes)).await;
-            survivors.extend(environment.survivors.iter().cloned());
+            survivors.extend(std::mem::take(&mut environment.survivors));
             let controllers = self.settings.controllers.clone();
             host = Some(HostConfig {
                 facts,
@@ -374,6 +380,7 @@ impl NodeBuilder {
             Config {
                 identity: identity.clone(),
                 site: environment.site,
+                protocol: Protocol::CURRENT,
                 entropy: environment.entropy,
                 controller,
                 host,

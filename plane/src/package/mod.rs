@@ -2,9 +2,9 @@
 
 mod pack;
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use moorline_kernel::model::{Blob, PackageHead, PackageManifest, PackageRef, Pac
 
 pub use self::pack::Pack;
 use crate::key_file;
-use crate::state_dir::{private_file, sync_disk};
+use crate::os::{private_file, set_mode, symlink, sync_disk};
 
 const MAGIC: &[u8; 8] = b"moorpkg\n";
 /// Where an unpacked package keeps its manifest. No package has a `*.moor` of its own at the top.
@@ -170,7 +170,7 @@ pub(crate) fn unpack(file: &Path, head: &PackageHead, dir: &Path) -> io::Result<
     // Links come last, so that nothing is written through one, even on a disk that takes `a` and `A` for one name.
     for (path, packed) in &manifest.list {
         if let Packed::Link(target) = packed {
-            std::os::unix::fs::symlink(target, dir.join(path))?;
+            symlink(target, dir.join(path))?;
         }
     }
     for (path, packed) in &manifest.list {
@@ -180,9 +180,9 @@ pub(crate) fn unpack(file: &Path, head: &PackageHead, dir: &Path) -> io::Result<
             Packed::File { .. } => 0o444,
             Packed::Link(_) => continue,
         };
-        fs::set_permissions(dir.join(path), Permissions::from_mode(mode))?;
+        set_mode(&dir.join(path), mode)?;
     }
-    fs::set_permissions(dir, Permissions::from_mode(0o755)).and_then(|()| sync_disk(dir))
+    set_mode(dir, 0o755).and_then(|()| sync_disk(dir))
 }
 
 /// Whether all that was unpacked there is as it was. What a run has added is no concern. This blocks.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+
 use std::path::{Path, PathBuf};
 
 use moorline_kernel::base::{Error, ErrorCode, Name, clip, units};
@@ -11,9 +11,9 @@ use moorline_kernel::limits;
 use moorline_kernel::model::{PackageHead, PackageManifest, Packed};
 
 use super::{MAGIC, Package, SigningKey, encode_manifest, measure};
-use crate::key_file;
-use crate::state_dir::{holds_another_kind, replace_file};
+use crate::disk::{holds_another_kind, replace_file};
 use crate::workload::Mistakes;
+use crate::{key_file, os};
 
 /// As `std::env::consts` has them, for the systems that can be hosts.
 const SYSTEMS: &str = "linux macos freebsd netbsd openbsd dragonfly android illumos solaris windows";
@@ -23,6 +23,15 @@ const ARCHITECTURES: &str =
 /// The making of a [`Package`]. The same files give the same package, whoever owns them and however old they are.
 ///
 /// It takes every file, directory and link, but for `.git` and other packages (`*.moor`) at the top.
+///
+/// ```
+/// # async fn example(plane: moorline::Plane) -> moorline::Result<()> {
+/// use moorline::{Pack, SigningKey, Workload};
+///
+/// let package = Pack::new("dist").entry("bin/app").sign(&SigningKey::read("release.key")?).write("app.moor")?;
+/// plane.apply(Workload::package("app", &package)).await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pack {
@@ -36,9 +45,9 @@ pub struct Pack {
 
 impl Pack {
     /// Of this directory.
-    pub fn new(dir: impl Into<PathBuf>) -> Self {
+    pub fn new(dir: impl AsRef<Path>) -> Self {
         Self {
-            dir: dir.into(),
+            dir: dir.as_ref().into(),
             name: None,
             entries: Vec::new(),
             variables: BTreeSet::new(),
@@ -134,7 +143,7 @@ impl Pack {
             out.flush()?;
             // A file may have changed since it was listed.
             super::read(File::open(draft)?, |_, _| Ok(io::sink()))?;
-            fs::set_permissions(draft, fs::Permissions::from_mode(0o644))
+            os::set_mode(draft, 0o644)
         })?;
         Package::open(file)
     }
@@ -156,7 +165,7 @@ impl Pack {
         let mut entries = BTreeMap::new();
         for (platform, path) in given {
             let path = path.trim_start_matches("./").to_owned();
-            let runs = |meta: fs::Metadata| meta.is_file() && meta.permissions().mode() & 0o100 != 0;
+            let runs = |meta: fs::Metadata| meta.is_file() && os::is_executable(&meta);
             if root.join(&path).is_symlink() && !root.join(&path).metadata().is_ok_and(runs) {
                 return Err(format!("the entry point `{path}` is a link to no executable file"));
             }
@@ -226,10 +235,7 @@ fn list(root: &Path, out: Option<PathBuf>) -> io::Result<Vec<(String, Packed)>> 
             if key_file::is_key(&full, meta.len()) {
                 return Err(about(io::Error::other("it is a secret key, and would be shipped")));
             }
-            Packed::File {
-                content: measure(&full).map_err(about)?,
-                executable: meta.permissions().mode() & 0o100 != 0,
-            }
+            Packed::File { content: measure(&full).map_err(about)?, executable: os::is_executable(&meta) }
         } else {
             return Err(about(io::Error::other("it is not a file, a directory or a link")));
         };

@@ -116,7 +116,7 @@ pub(crate) fn create_database(
     path: &Path,
     fill: impl FnOnce(&redb::WriteTransaction) -> Result<(), redb::Error>,
 ) -> Result<(), Error> {
-    state_dir::replace_file(path, |draft| {
+    crate::disk::replace_file(path, |draft| {
         let made = || -> Result<(), redb::Error> {
             let database = Database::builder().set_cache_size(CACHE).create(draft)?;
             let transaction = database.begin_write()?;

@@ -10,7 +10,7 @@ use futures::future::Shared;
 use moorline_kernel::api::Endpoint;
 use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
 use moorline_kernel::limits;
-use moorline_kernel::model::Fence;
+use moorline_kernel::model::{Fence, Vitals};
 use moorline_kernel::port::{Launch, LogChunk};
 use parking_lot::Mutex;
 
@@ -24,6 +24,14 @@ use crate::{Endpoints, Incoming, Stream};
 const LOG_BYTES: usize = 64 << 10;
 
 /// One run of an instance, or one attempt at a job, as its task, handler or [`Runtime`](super::Runtime) sees it. Cheap to clone.
+///
+/// ```
+/// async fn index(ctx: moorline::Context) {
+///     ctx.log(format!("shard {} is mine under fence {}", ctx.replica(), ctx.fence()));
+///     ctx.set_ready(true);
+///     ctx.stopped().await;
+/// }
+/// ```
 #[derive(Clone)]
 pub struct Context(pub(super) Arc<Inner>);
 
@@ -39,6 +47,7 @@ pub(super) struct Inner {
     /// A simulated machine has none.
     pub yard: Option<Arc<Yard>>,
     pub leavings: Mutex<Leavings>,
+    vitals: Option<Arc<Mutex<Vitals>>>,
 }
 
 impl Context {
@@ -49,6 +58,7 @@ impl Context {
         log: Arc<Mutex<Log>>,
         mesh: Mesh,
         yard: Option<Arc<Yard>>,
+        vitals: Option<Arc<Mutex<Vitals>>>,
     ) -> (Self, oneshot::Sender<()>) {
         let (stop, stopped) = oneshot::channel();
         let (ready, alive, leavings) = Default::default();
@@ -64,6 +74,7 @@ impl Context {
                 mesh,
                 yard,
                 leavings,
+                vitals,
             })),
             stop,
         )
@@ -160,7 +171,11 @@ impl Context {
     pub fn listen(&self, port: &str) -> Result<Incoming, Error> {
         let known = self.0.launch.assignment.template.ports.get_key_value(port);
         let missing = || ErrorCode::NotFound.with(format!("`{}` has no port `{port}`", self.workload()));
-        Ok(self.0.mesh.listen(self.fence(), known.ok_or_else(missing)?.0.clone()))
+        Ok(self
+            .0
+            .mesh
+            .listen(self.fence(), known.ok_or_else(missing)?.0.clone())
+            .until(self.0.stopped.clone()))
     }
 
     /// While the workload is the [ingress](crate::Plane::set_ingress): the URL, with the credential in it, of
@@ -186,8 +201,14 @@ impl Context {
     }
 
     /// Passes the next [`Check::reported`](crate::Check::reported) liveness check.
-    pub fn alive(&self) {
+    pub fn report_alive(&self) {
         self.0.alive.store(true, Ordering::Relaxed);
+    }
+
+    /// Sets one of its host's numbers, as [`Node::set_vital`](crate::Node::set_vital) does. It outlasts the run. A Seed
+    /// has none.
+    pub fn set_vital(&self, key: &str, value: f64) -> bool {
+        self.0.vitals.as_ref().is_some_and(|vitals| vitals.lock().set_extra(key, value))
     }
 
     /// Adds a line to the instance's log, of which the last 64 KiB are kept, in memory.

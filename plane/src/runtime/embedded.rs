@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::channel::{mpsc, oneshot};
 use moorline_kernel::base::NodeId;
-use moorline_kernel::model::{Check, Exit, Fence, Probe, RuntimeKind};
+use moorline_kernel::model::{Check, Exit, Fence, Probe, RuntimeKind, Vitals};
 use moorline_kernel::port::{Launch, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
 use parking_lot::Mutex;
 use tokio::task::JoinError;
@@ -27,6 +27,8 @@ pub struct Embedded {
     pick_port: PickPort,
     mesh: Mesh,
     yard: Option<Arc<Yard>>,
+    /// A Seed has none.
+    pub(crate) vitals: Option<Arc<Mutex<Vitals>>>,
     runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
     /// Found at start-up, and neither adopted nor stopped yet.
     survivors: BTreeMap<Fence, Arc<dyn DynRuntime>>,
@@ -51,7 +53,17 @@ impl Embedded {
         runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
     ) -> Self {
         let (survivors, runs, logs) = Default::default();
-        Self { reporter: Reporter { host, inbox }, pick_port, mesh, yard, runtimes, survivors, runs, logs }
+        Self {
+            reporter: Reporter { host, inbox },
+            pick_port,
+            mesh,
+            yard,
+            vitals: None,
+            runtimes,
+            survivors,
+            runs,
+            logs,
+        }
     }
 
     /// A host with a single runtime.
@@ -122,6 +134,7 @@ impl Embedded {
                 log,
                 self.mesh.clone(),
                 self.yard.clone(),
+                self.vitals.clone(),
             )),
         );
         Ok(())

@@ -1,13 +1,18 @@
 //! The runtime port: tasks and applications' own runtimes inside this process, and processes outside it.
 
+#[cfg(not(unix))]
+mod absent;
 mod attempt;
 mod checks;
 mod context;
 mod embedded;
+#[cfg(unix)]
 mod keeper;
 mod launch;
+#[cfg(unix)]
 mod process;
 mod supplies;
+#[cfg(unix)]
 mod volumes;
 
 use std::collections::BTreeMap;
@@ -20,12 +25,19 @@ use moorline_kernel::model::{Fence, RuntimeKind};
 use moorline_kernel::port::{Input, RuntimeCommand, RuntimeEvent};
 use std::sync::Arc;
 
+#[cfg(not(unix))]
+pub use self::absent::{Keeper, Processes};
+#[cfg(not(unix))]
+pub(crate) use self::absent::{Loans, Shelf, Volumes};
 pub use self::attempt::JobSpan;
 pub use self::context::Context;
 pub use self::embedded::Embedded;
+#[cfg(unix)]
 pub use self::keeper::Keeper;
+#[cfg(unix)]
 pub use self::process::Processes;
 pub(crate) use self::supplies::{Supplies, Yard};
+#[cfg(unix)]
 pub(crate) use self::volumes::{Loans, Shelf, Volumes};
 use crate::mesh::Doors;
 use crate::ports::{Inbox, Port};
@@ -37,6 +49,23 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 ///
 /// When its node shuts down for a restart, the futures of `run` are dropped and `stop` is not called,
 /// so that what they started can carry on. A panic counts as an error.
+///
+/// ```
+/// use moorline::{BoxError, Context, Fence, Runtime};
+///
+/// struct Lamp;
+///
+/// impl Runtime for Lamp {
+///     async fn run(&self, ctx: Context) -> Result<(), BoxError> {
+///         println!("on, under {}", ctx.fence());
+///         Ok(ctx.stopped().await)
+///     }
+///
+///     async fn stop(&self, fence: Fence) -> Result<(), BoxError> {
+///         Ok(println!("off, under {fence}"))
+///     }
+/// }
+/// ```
 pub trait Runtime: Send + Sync + 'static {
     /// Starts the instance, or adopts it if one with this fence is already running. Returns when it
     /// has ended by itself, or when [`Context::stopped`] completes.

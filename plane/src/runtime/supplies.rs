@@ -10,7 +10,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,10 +22,11 @@ use moorline_kernel::port::{Cached, RuntimeCommand, RuntimeEvent, Source};
 
 use super::Reporter;
 use crate::blobs::{self, Scrap};
+use crate::disk::{absent_is_fine, remove_tree};
 use crate::mesh::Mesh;
+use crate::os::{self, private_dir, private_file};
 use crate::package;
 use crate::ports::{Inbox, Task, blocking};
-use crate::state_dir::{absent_is_fine, private_dir, private_file, remove_tree};
 
 /// How long a download may get nowhere.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -74,19 +75,9 @@ impl Yard {
 
     /// A process of another user must not have the node read, for it, a file that it cannot read itself.
     pub fn open_output(&self, fence: Fence) -> io::Result<File> {
-        let file = File::options()
-            .read(true)
-            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
-            .open(self.output(fence))
-            .map_err(|error| {
-                if error.raw_os_error() == Some(libc::ELOOP) {
-                    io::Error::other("it is a link")
-                } else {
-                    error
-                }
-            })?;
-        let (meta, owner) = (file.metadata()?, fs::metadata(self.claim(fence))?.uid());
-        let plain = meta.is_file() && meta.uid() == owner;
+        let file = os::open_warily(&self.output(fence))?;
+        let (meta, (owner, _)) = (file.metadata()?, os::owner(&fs::metadata(self.claim(fence))?));
+        let plain = meta.is_file() && os::owner(&meta).0 == owner;
         plain.then_some(file).ok_or_else(|| io::Error::other("it is not a plain file of the job's own"))
     }
 
@@ -150,11 +141,8 @@ impl Yard {
                 drop(blobs::download(mesh, *blob, sources, &self.input(fence), PATIENCE).await?)
             }
         }
-        let hand_over = |path: &Path| {
-            self.owner
-                .filter(|_| process)
-                .map_or(Ok(()), |(uid, gid)| std::os::unix::fs::lchown(path, Some(uid), Some(gid)))
-        };
+        let hand_over =
+            |path: &Path| self.owner.filter(|_| process).map_or(Ok(()), |owner| os::hand_over(path, owner));
         hand_over(&self.input(fence)).and_then(|()| hand_over(&self.claim(fence)))
     }
 }

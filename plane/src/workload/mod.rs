@@ -10,6 +10,19 @@ use crate::Package;
 /// Something to keep running. Mistakes are reported when it is applied.
 ///
 /// It serializes as a JSON workload file, in normal form.
+///
+/// ```
+/// # async fn example(plane: moorline::Plane) -> moorline::Result<()> {
+/// use moorline::{Check, Workload};
+///
+/// let web = Workload::process("web", ["server", "--port={{port.http}}"])
+///     .port("http", None)
+///     .readiness(Check::http("http", "/health"))
+///     .require("os == linux")
+///     .replicas(3);
+/// plane.apply(web).await?.ready().await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Workload {
@@ -239,7 +252,7 @@ impl Check {
     }
 
     /// The task's own word: [`set_ready`](crate::Context::set_ready) for readiness, and for liveness
-    /// a call to [`alive`](crate::Context::alive) since the last check.
+    /// a call to [`report_alive`](crate::Context::report_alive) since the last check.
     pub fn reported() -> Self {
         Self::new(|_| Probe::Reported)
     }

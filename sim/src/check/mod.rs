@@ -18,6 +18,7 @@ mod rollout;
 mod running;
 mod seats;
 mod secrets;
+mod versions;
 mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use moorline::Tier;
-use moorline_kernel::base::codec::{self, Kind};
+
 use moorline_kernel::base::{Name, NodeId, Plain};
 use moorline_kernel::ledger::{Ledger, RotationCommand, SecretCommand, SecretWrite};
 use moorline_kernel::model::{Fence, SecretName, Secrets, Template};
@@ -158,7 +158,7 @@ impl World {
             _ if vault.secrets.is_empty() => false,
             Effect::Store(batch) => batch.changes.values().flatten().any(|value| shows(value)),
             Effect::Reply { reply, .. } => shows(format!("{reply:?}").as_bytes()),
-            Effect::Net(NetCommand::Send { bytes, .. }) => match codec::decode(Kind::Message, bytes) {
+            Effect::Net(NetCommand::Send { bytes, .. }) => match self.machines[node].protocol.read(bytes) {
                 Ok(Message::ToHost(ToHost::Secrets { grants, .. })) => {
                     let undue = |fence: Fence, secrets: Secrets, opener: NodeId| {
                         let placed =

@@ -396,3 +396,12 @@ fn a_controller_that_cannot_open_the_data_key_and_a_clone_that_goes_unnoticed_ar
     world.check_twins(&[]);
     assert_eq!(broken(&world), Some("twins-do-no-double-work"));
 }
+
+#[test]
+fn versions_are_common() {
+    fires("versions-are-common", "wrote in protocol 2", |world| {
+        world.machines[H0].protocol = moorline_kernel::protocol::Protocol { oldest: 2, newest: 2 };
+        world.end_process(H0, false);
+        world.boot(H0);
+    });
+}

@@ -26,6 +26,8 @@ const LONGEST: Duration = Duration::from_secs(24 * 3600);
 /// A node's address is its name, and its directory is not used. `tokio::time` is virtual too, so a
 /// test can sleep for an hour at no cost. Processes are simulated, as in a [`Sim`](crate::Sim).
 ///
+/// A method panics if it is given a name that no node was started under.
+///
 /// ```
 /// use moorline::{Node, Peer, Tier, Workload};
 /// use moorline_sim::Cluster;
@@ -61,6 +63,10 @@ thread_local! {
 
 impl Cluster {
     /// Runs a test on a paused, single-threaded tokio runtime of its own. Call it from a plain `#[test]`.
+    ///
+    /// # Panics
+    ///
+    /// Inside another tokio runtime.
     pub fn run<T>(seed: u64, test: impl AsyncFnOnce(Self) -> T) -> Result<T, Violation> {
         Self::traced(seed, test).map(|(value, _)| value)
     }

@@ -131,7 +131,7 @@ impl Scenario {
     }
 
     /// The number of actions.
-    pub fn actions(&self) -> usize {
+    pub fn action_count(&self) -> usize {
         self.steps.len()
     }
 

@@ -54,6 +54,7 @@ pub struct Packing {
     pub decisions_per_second: f64,
     /// For each task, the position of its node in the list, and the indexes of its devices there.
     #[serde(skip)]
+    #[doc(hidden)]
     pub places: Vec<Option<(usize, Vec<usize>)>>,
 }
 
@@ -73,8 +74,12 @@ impl Trace {
     }
 
     /// Where the tasks went, as CSV with the header `name,node,gpus`.
-    pub fn to_csv(&self, packing: &Packing) -> Vec<u8> {
-        file::write(self, packing)
+    ///
+    /// # Panics
+    ///
+    /// It may, if the packing is of another trace.
+    pub fn to_csv(&self, packing: &Packing) -> String {
+        String::from_utf8(file::write(self, packing)).expect("every field is text")
     }
 
     #[doc(hidden)]

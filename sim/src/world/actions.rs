@@ -10,6 +10,7 @@ use moorline_kernel::base::{Identity, Name};
 use moorline_kernel::ledger::{Hold, Subject};
 use moorline_kernel::model::{MoveAfter, Replicas, Revocation, SecretName, Timing};
 use moorline_kernel::port::{Input, NetEvent};
+use moorline_kernel::protocol::Protocol;
 
 use super::network::Weather;
 use super::{Node, World, address};
@@ -249,6 +250,7 @@ impl World {
             Action::Kill { .. } => self.kill_one(node),
             Action::Swap { ref b, .. } => self.swap(node, self.node(b)),
             Action::Move { .. } => self.relocate(node),
+            Action::Upgrade { .. } => self.upgrade(node),
             Action::Clone { .. } => self.clone_disk(node),
             Action::Lie { .. } => {
                 machine.facts.name = Name::lossy("c0");
@@ -283,6 +285,19 @@ impl World {
             (machine.id, machine.token) = (machine.identity.id(), None);
             machine.runtime.instances.clear();
             (machine.runtime.shelf, machine.depot) = Default::default();
+        }
+    }
+
+    fn upgrade(&mut self, node: Node) {
+        let common = self.machines.iter().map(|machine| machine.protocol.newest).min().unwrap_or(1);
+        let machine = &mut self.machines[node];
+        machine.protocol = match machine.protocol {
+            old if old.oldest < common => Protocol { oldest: common, ..old },
+            old => Protocol { newest: common.saturating_add(1), ..old },
+        };
+        if machine.is_up() {
+            self.end_process(node, false);
+            self.boot(node);
         }
     }
 

@@ -8,6 +8,7 @@ use moorline_kernel::access::Access;
 use moorline_kernel::base::{Addr, Identity, Name, NodeId, Site};
 use moorline_kernel::model::{CodePolicy, Facts, Gpu, Resources, RuntimeKind, Token};
 use moorline_kernel::port::{Input, StoreEvent};
+use moorline_kernel::protocol::Protocol;
 use moorline_kernel::{AdmissionHook, Config, ControllerConfig, Founder, HostConfig, Kernel};
 
 use super::blobs::Depot;
@@ -39,6 +40,8 @@ pub(crate) struct Machine {
     pub dial_only: bool,
     /// What its owner starts it with.
     pub token: Option<Token>,
+    /// What the release that is installed on it speaks.
+    pub protocol: Protocol,
     /// New with each boot.
     pub site: Site,
     /// What its process last made of its routes.
@@ -125,6 +128,7 @@ impl World {
             dials: false,
             dial_only: false,
             token: None,
+            protocol: Protocol::CURRENT,
             site: Site((node as u64) << 32),
             access: Arc::default(),
             process: Process::Down,
@@ -173,6 +177,7 @@ impl World {
         let config = Config {
             identity: machine.identity.clone(),
             site: machine.site,
+            protocol: machine.protocol,
             entropy,
             controller: ControllerConfig {
                 founders: voters()

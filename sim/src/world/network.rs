@@ -120,6 +120,9 @@ impl World {
                 self.after(delay, Event::Network(Step::Dial { from: node, life, dial, addr, tries: 1 }));
             }
             NetCommand::Send { conn, bytes } => {
+                if let Some(peer) = self.network.ends.get(&conn.0).map(|end| end.peer) {
+                    self.check_version(node, peer, &bytes);
+                }
                 self.trace.update(&bytes);
                 self.send_on(conn.0, bytes);
             }

@@ -29,6 +29,9 @@ impl World {
             (original.identity.clone(), original.id, original.facts.clone());
         (copy.dials, copy.dial_only, copy.token) = (true, original.dial_only, original.token.clone());
         copy.disk.records = original.disk.records.clone();
+        // Connections to the machine's last life may linger, so it goes on reading what it did then.
+        (copy.protocol.oldest, copy.protocol.newest) =
+            (original.protocol.oldest, original.protocol.newest.max(copy.protocol.newest));
         self.checkers.cloned.insert(copy.id);
         // Each will miss what the other is told.
         (self.checkers.machines[node].wiped, self.checkers.machines[twin].wiped) = (true, true);

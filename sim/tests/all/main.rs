@@ -18,6 +18,7 @@ mod trace;
 mod trust;
 mod trust_model;
 mod updates;
+mod upgrades;
 mod volumes;
 
 use std::time::Duration;

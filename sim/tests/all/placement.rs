@@ -75,7 +75,7 @@ fn gpus_are_given_device_by_device_and_shares_pack() {
     let mut sim = hosts(4);
     sim.apply(work("large").gpu_memory(24 << 30)).unwrap();
     assert!(sim.why_pending().contains("4 hosts are short of 24.0 GiB of one GPU"));
-    let lack = sim.explain("large").unwrap().nearest[0].lacks[0].clone();
+    let lack = sim.explain("large", None).unwrap().nearest[0].lacks[0].clone();
     assert_eq!((&*lack.resource, lack.needed / lack.free), ("gpu_memory", 2.0));
     sim.say("unload name=large");
     // What has run before is no reason to break into a second device.
@@ -89,7 +89,7 @@ fn gpus_are_given_device_by_device_and_shares_pack() {
     sim.apply(work("half").gpu(0.5)).unwrap();
     sim.run_for(secs(1)).unwrap();
     assert_eq!(
-        sim.explain("half").unwrap().nearest[0].lacks[0].message,
+        sim.explain("half", None).unwrap().nearest[0].lacks[0].message,
         "needs 0.5 of one GPU; it has at most 0.4 free on one"
     );
 
@@ -178,7 +178,7 @@ fn explain_gives_the_removed_hosts_the_nearest_misses_and_the_score_in_parts() {
     let big = work("big").cpu(2.5).require("zone == a");
     sim.apply(big.clone()).unwrap();
     sim.run_for(secs(1)).unwrap();
-    let why = sim.explain("big").unwrap();
+    let why = sim.explain("big", None).unwrap();
     let removed: Vec<_> =
         why.removed.iter().map(|r| format!("{}: {}", r.reason, r.hosts.join(" "))).collect();
     assert_eq!(removed, ["disabled: c0", "not matching `zone == a`: h1 h3", "short of cpu: h0 h2 h4"]);
@@ -243,7 +243,7 @@ fn a_rule_about_a_number_and_an_update_with_nowhere_to_go_are_explained() {
             .unwrap()
             .starts_with("its replacement waits: cannot place")
     );
-    let lack = &sim.explain("w").unwrap().nearest[0].lacks[0];
+    let lack = &sim.explain("w", None).unwrap().nearest[0].lacks[0];
     assert_eq!(lack.message, "needs `memory.total >= 32GiB`; it has 8.0 GiB (claimed)");
 }
 

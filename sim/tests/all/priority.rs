@@ -75,7 +75,7 @@ fn one_eviction_makes_room_and_the_room_is_held_while_small_work_keeps_arriving(
     for (name, why) in
         [("small0", "1 host is holding room for `urgent`"), ("urgent", "room is held for it on h0")]
     {
-        let summary = sim.explain(name).unwrap().summary;
+        let summary = sim.explain(name, None).unwrap().summary;
         assert!(summary.contains(why), "{summary}");
     }
 

@@ -14,7 +14,7 @@ fn read(nodes: impl AsRef<[u8]>, tasks: impl AsRef<[u8]>) -> Result<Trace, moorl
 }
 
 fn packed(trace: Trace) -> String {
-    String::from_utf8(trace.to_csv(&trace.pack())).unwrap()
+    trace.to_csv(&trace.pack())
 }
 
 #[test]

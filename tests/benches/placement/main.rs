@@ -1,5 +1,5 @@
 //! The placement engine on a trace: `engine NODES.csv TASKS.csv` by itself, or `plane NODES.csv TASKS.csv`
-//! through a real controller. `docs/benchmarks.md` says where the trace is from.
+//! through a real controller. `docs/performance.md` says where the trace is from.
 
 mod engine;
 mod plane;

@@ -5,6 +5,7 @@ use std::process::Command;
 use moorline::NodeId;
 use moorline_kernel::base::codec::{self, Kind};
 use moorline_kernel::model::{Chain, Token, Version};
+use moorline_kernel::protocol::Protocol;
 use moorline_kernel::wire::{Message, ToController, ToHost};
 use moorline_tests::{Outcome, until_eq};
 
@@ -19,7 +20,8 @@ fn py_libp2p_shakes_hands_identifies_and_pings_and_is_refused_as_a_controller() 
     let chain =
         Chain { cluster: controller.invite("").parse::<Token>().unwrap().pass.issuer, links: Vec::new() };
     let hello = ToHost::Hello { reign: Version { epoch: 0, index: u64::MAX }, recovery: 0, nonce: 1, chain };
-    let hello = hex::encode(codec::encode(Kind::Message, &Message::ToHost(hello)));
+    let hello =
+        hex::encode(Protocol::CURRENT.frame(None, codec::encode(Kind::Message, &Message::ToHost(hello))));
 
     let mut python = Command::new(std::env::var_os("MOORLINE_TEST_PYTHON").unwrap_or("python3".into()));
     let report = Outcome::of(python.args([
@@ -37,7 +39,7 @@ fn py_libp2p_shakes_hands_identifies_and_pings_and_is_refused_as_a_controller() 
     );
     let protocols = report["protocols"].to_string();
     assert!(protocols.contains("/moorline/kad/1") && !protocols.contains("/ipfs/kad"), "{protocols}");
-    let answer = codec::decode(Kind::Message, &hex::decode(report["answer"].as_str().unwrap()).unwrap());
+    let answer = Protocol::CURRENT.read(&hex::decode(report["answer"].as_str().unwrap()).unwrap());
     assert_eq!(answer, Ok(Message::ToController(ToController::NotEnrolled)));
 
     until_eq(1, || controller.sees(&host)["vitals"]["refused_messages"].clone());

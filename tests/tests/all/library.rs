@@ -278,3 +278,26 @@ async fn dropping_a_node_stops_its_tasks_and_leaves_its_processes_for_the_next_s
     node.stop_all().await.unwrap();
     assert!(!start.process.exists());
 }
+
+#[tokio::test]
+async fn a_host_is_known_by_its_name_once_it_has_joined_and_a_wait_that_runs_out_says_why() {
+    fn shareable<T: Send + Sync + 'static>(value: T) -> T {
+        value
+    }
+    let fleet = fleet();
+    let node = shareable(Node::controller(fleet.path("c")).listen("127.0.0.1:0")).start().await.unwrap();
+    let (plane, token) = (shareable(node.plane()), node.plane().invite().await.unwrap().token);
+    let mut events = plane.events();
+    let _host = shareable(
+        tokio::spawn(Node::host(fleet.path("h")).name("ash").join(token).start()).await.unwrap().unwrap(),
+    );
+    assert_eq!(plane.node("ash").await.unwrap().health, moorline::Health::Healthy);
+    for told in ["node ash: discovered -> paired", "node ash: online, healthy"] {
+        assert_eq!(events.next().await.unwrap().to_string(), told);
+    }
+    let deployment = shareable(plane.apply(Workload::task("mistyped")).await.unwrap());
+    assert_has(
+        deployment.ready_within(seconds(0.1)).await.unwrap_err().message(),
+        &["0 of 1", "task:mistyped"],
+    );
+}

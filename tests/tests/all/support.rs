@@ -130,3 +130,12 @@ pub fn assert_has(text: impl AsRef<str>, parts: &[&str]) {
         assert!(text.as_ref().contains(part), "`{part}` is not in: {}", text.as_ref());
     }
 }
+
+/// The status of the answer to `METHOD PATH`, and all of it.
+pub fn http(addr: &str, line: &str, host: &str) -> (u16, String) {
+    let mut socket = std::net::TcpStream::connect(addr).unwrap();
+    std::io::Write::write_all(&mut socket, format!("{line} HTTP/1.1\r\nHost: {host}\r\n\r\n").as_bytes())
+        .unwrap();
+    let answer = std::io::read_to_string(socket).unwrap();
+    (answer[9..12].parse().unwrap(), answer)
+}

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use moorline_kernel::limits;
 use moorline_kernel::port::LogChunk;
 
-use crate::state_dir::private_file;
+use crate::os::private_file;
 
 const FILE_BYTES: u64 = 2 << 20;
 const FILES: usize = 4;
@@ -38,8 +38,9 @@ impl Writer {
         let open = |start| private_file().append(true).open(path(&self.dir, start)).map(|file| (file, start));
         let (mut file, mut start) = match self.current.take() {
             Some(current) => current,
-            None => crate::state_dir::private_dir(&self.dir)
-                .and_then(|()| open(starts(&self.dir).pop().unwrap_or(0)))?,
+            None => {
+                crate::os::private_dir(&self.dir).and_then(|()| open(starts(&self.dir).pop().unwrap_or(0)))?
+            }
         };
         let length = file.metadata()?.len();
         if length >= FILE_BYTES {

@@ -10,13 +10,20 @@ mod supervise;
 pub(super) mod tree;
 
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const FLAG: &str = "--moorline-keeper";
 
 /// The program that process instances run under. Giving one to
 /// [`NodeBuilder::processes`](crate::NodeBuilder::processes) turns the process runtime on.
+///
+/// ```
+/// # async fn example() -> moorline::Result<()> {
+/// let keeper = moorline::Keeper::enter();
+/// let node = moorline::Node::controller("state").processes(keeper).start().await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Keeper(Option<PathBuf>);
 
@@ -33,8 +40,8 @@ impl Keeper {
     }
 
     /// Uses another executable that calls [`enter`](Self::enter), such as the `moorline` binary.
-    pub fn at(path: impl Into<PathBuf>) -> Self {
-        Self(Some(path.into()))
+    pub fn at(path: impl AsRef<Path>) -> Self {
+        Self(Some(path.as_ref().into()))
     }
 
     pub(super) fn command(&self) -> std::io::Result<Command> {

@@ -83,3 +83,29 @@ pub(crate) fn take<T: DeserializeOwned>(buffer: &mut Vec<u8>) -> io::Result<Opti
     buffer.drain(..4 + length);
     Ok(Some(message))
 }
+
+#[cfg(test)]
+mod tests {
+    use moorline_kernel::base::Instant;
+    use moorline_kernel::model::Fence;
+
+    use super::*;
+
+    /// A host sends a brief only to a keeper that it has just started, so these are all that cross an upgrade.
+    #[test]
+    fn the_bytes_between_a_host_and_an_older_keeper_are_frozen() {
+        let lease = LeaseEnd { stop_at: Instant::from_micros(5), kill_at: Instant::from_micros(6) };
+        let (run, ports) = (RunId { fence: Fence::new(7), restarts: 2 }, [("p".parse().unwrap(), 80)].into());
+        let orders = [ToKeeper::Stop { grace: Duration::from_secs(3) }, ToKeeper::Renew(lease)];
+        let news =
+            [FromKeeper::Running { run, ports, lease: Some(lease) }, FromKeeper::Exited(Exit::Code(1))];
+        assert_eq!(
+            orders.map(|order| hex::encode(frame(&order))),
+            ["09000000010703000000010300", "09000000010703000000020506"]
+        );
+        assert_eq!(
+            news.map(|news| hex::encode(frame(&news))),
+            ["1000000001070a00000000070201017050010506", "09000000010703000000010002"]
+        );
+    }
+}

@@ -28,12 +28,13 @@ use moorline_kernel::port::{Launch, RunId};
 use rustix::process::{Signal, geteuid, kill_process};
 
 use super::link::{Spawned, Unreaped};
+use crate::disk::{absent_is_fine, remove_tree};
+use crate::os::{private_dir, private_file, with_socket_path};
 use crate::ports::io_error;
 use crate::runtime::Yard;
 use crate::runtime::keeper::protocol::{self, Brief, Dirs};
 use crate::runtime::keeper::{Keeper, tree};
 use crate::runtime::launch::{Prepared, volume_path};
-use crate::state_dir::{absent_is_fine, private_dir, private_file, remove_tree, with_socket_path};
 
 /// Names an instance's directory in its environment, so that what a killed keeper left can be found.
 const MARK: &str = "MOORLINE_INSTANCE";

@@ -15,7 +15,8 @@ use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 use super::lend::Want;
 use super::wire::{FRAME, Wire};
 use super::{Meter, Shelf, about, scan, within};
-use crate::state_dir::{private_dir, remove_tree};
+use crate::disk::remove_tree;
+use crate::os::private_dir;
 
 /// Wants in one value.
 const WANTS: usize = 8192;
@@ -60,7 +61,7 @@ pub(super) fn copy(
     }
 
     copy.finish(shelf)?;
-    crate::state_dir::sync_disk(&shelf.state.join("volumes"))?;
+    crate::os::sync_disk(&shelf.state.join("volumes"))?;
     shelf.accept(duty, header)
 }
 

@@ -8,7 +8,8 @@ use moorline_kernel::base::codec::{self, Kind};
 use moorline_kernel::model::{Duty, Header};
 
 use super::about;
-use crate::state_dir::{absent_is_fine, private_dir, remove_tree};
+use crate::disk::{absent_is_fine, remove_tree};
+use crate::os::private_dir;
 
 #[derive(Debug)]
 pub(crate) struct Shelf {
@@ -25,9 +26,7 @@ impl Shelf {
     }
 
     fn sync(&self) -> io::Result<()> {
-        [self.state.join("volumes"), self.state.clone()]
-            .iter()
-            .try_for_each(|dir| File::open(dir)?.sync_all())
+        [self.state.join("volumes"), self.state.clone()].iter().try_for_each(|dir| crate::os::sync_dir(dir))
     }
 
     /// The directory of a whole copy.
@@ -72,7 +71,7 @@ impl Shelf {
     pub(super) fn hand_over(&self, path: &Path, had: Option<(u32, u32)>) -> io::Result<()> {
         self.owner
             .or(had.filter(|_| rustix::process::geteuid().is_root()))
-            .map_or(Ok(()), |(uid, gid)| std::os::unix::fs::lchown(path, Some(uid), Some(gid)))
+            .map_or(Ok(()), |owner| crate::os::hand_over(path, owner))
     }
 
     /// An adopted directory stays. What is half deleted is never where a whole copy would be.

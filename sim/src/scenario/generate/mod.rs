@@ -50,6 +50,7 @@ const OPERATIONS: &[Kind] = &[
     Generator::retirement,
     Generator::jobs,
     Generator::packages,
+    Generator::upgrades,
 ];
 
 struct Generator {
@@ -274,6 +275,16 @@ impl Generator {
     fn clone_disk(&mut self) {
         let Some(node) = self.host() else { return };
         self.add(0, Action::Clone { node });
+    }
+
+    /// One machine at a time, and then perhaps the release that drops the old protocol.
+    fn upgrades(&mut self) {
+        let (names, gap_ms) = (self.scenario.setup.names(), *self.dice.pick(&[20, 700, 3000]));
+        let count = self.dice.range(1..=2 * names.len() as u64) as usize;
+        let first = self.dice.range(0..=names.len() as u64) as usize;
+        for (turn, node) in (0..).zip(names.iter().cycle().skip(first).take(count)) {
+            self.add(turn * gap_ms, Action::Upgrade { node: node.clone() });
+        }
     }
 
     fn lie(&mut self) {

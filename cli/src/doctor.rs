@@ -1,0 +1,279 @@
+//! `doctor`. It changes nothing, and contacts only the node's own ports.
+
+use std::collections::BTreeMap;
+use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use moorline::{
+    ControllerState, Error, ErrorCode, Health, LocalInfo, NodeInfo, Plane, Result, Role, Status, Tier,
+};
+use serde::Serialize;
+use serde_json::json;
+
+use self::Verdict::{Failed, Fine, Warning};
+use crate::output::{Output, size};
+use crate::trouble;
+
+/// Troubles, or names, that are spelled out.
+const SHOWN: usize = 10;
+const LOW_DISK: u64 = 1 << 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    #[serde(rename = "ok")]
+    Fine,
+    Warning,
+    Failed,
+}
+
+#[derive(Debug, Serialize)]
+struct Finding {
+    check: &'static str,
+    status: Verdict,
+    message: String,
+    fix: Option<String>,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+pub async fn run(dir: &Path, listen: SocketAddr, out: Output) -> ExitCode {
+    let mut found = Findings::default();
+    found.permissions(dir);
+    match async { Plane::attach(dir).await?.this_node().await }.await {
+        Ok(local) => {
+            found.own_ports(&local).await;
+            found.node(&local);
+            if local.role == Role::Controller
+                && let Err(error) = found.cluster(dir).await
+            {
+                found.add("quorum", Failed, error);
+                found.fix("start the other controllers; if they are gone for good, see `moorline controllers recover --help`");
+            }
+        }
+        Err(error) if error.code() == ErrorCode::NotRunning => {
+            found.add("node", Warning, error);
+            found.free_port(listen);
+        }
+        Err(error) => found.add(
+            if error.code() == ErrorCode::Incompatible { "versions" } else { "node" },
+            Failed,
+            error,
+        ),
+    }
+    let failed = found.0.iter().find(|finding| finding.status == Failed);
+    let mut value = json!({"ok": failed.is_none(), "checks": found.0});
+    if let Some(finding) = failed {
+        value["error"] = json!(Error::new(ErrorCode::Failed, &finding.message));
+    }
+    out.show(&value, || found.0.iter().map(describe).collect::<Vec<_>>().join("\n"));
+    ExitCode::from(u8::from(failed.is_some()))
+}
+
+fn describe(Finding { check, status, message, fix }: &Finding) -> String {
+    let status = match status {
+        Fine => "ok",
+        Warning => "warning",
+        Failed => "FAILED",
+    };
+    let fix = fix.as_ref().map(|fix| format!("\n{:22}fix: {fix}", "")).unwrap_or_default();
+    format!("{status:9}{check:13}{}{fix}", message.replace('\n', " "))
+}
+
+impl Findings {
+    fn add(&mut self, check: &'static str, status: Verdict, message: impl ToString) {
+        self.0.push(Finding { check, status, message: message.to_string(), fix: None });
+    }
+
+    /// For the last finding.
+    fn fix(&mut self, fix: impl ToString) {
+        self.0.last_mut().expect("a fix follows its finding").fix = Some(fix.to_string());
+    }
+
+    fn permissions(&mut self, dir: &Path) {
+        let (me, before) = (rustix::process::geteuid(), self.0.len());
+        // With `--run-as`, others may pass through the directory.
+        let files = ["key", "signing.key", "store.redb", "log.redb", "admin.sock"]
+            .map(|name| (dir.join(name), 0o077));
+        for (path, forbidden) in [(dir.to_owned(), 0o022)].into_iter().chain(files) {
+            let quoted = format!("'{}'", path.display().to_string().replace('\'', r"'\''"));
+            match path.metadata() {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+                Err(error) => {
+                    return self.add("permissions", Failed, format_args!("{}: {error}", path.display()));
+                }
+                Ok(meta) if meta.uid() != me.as_raw() && !me.is_root() => {
+                    self.add(
+                        "permissions",
+                        Failed,
+                        format_args!("{} belongs to user {}", path.display(), meta.uid()),
+                    );
+                    return self.fix("run this as that user, or give another --dir");
+                }
+                Ok(meta) if meta.mode() & forbidden != 0 => {
+                    self.add(
+                        "permissions",
+                        Failed,
+                        format_args!("{} is open to other users", path.display()),
+                    );
+                    self.fix(format_args!("chmod {} {quoted}", if meta.is_dir() { "go-w" } else { "go=" }));
+                }
+                Ok(_) => {}
+            }
+        }
+        if self.0.len() == before {
+            let state = if dir.exists() { "is kept from other users" } else { "does not exist yet" };
+            self.add("permissions", Fine, format_args!("{} {state}", dir.display()));
+        }
+    }
+
+    fn free_port(&mut self, addr: SocketAddr) {
+        match TcpListener::bind(addr).map(drop).and_then(|()| UdpSocket::bind(addr)) {
+            Ok(_) => self.add("ports", Fine, format_args!("{addr} is free, for TCP and UDP")),
+            Err(error) => {
+                self.add("ports", Failed, format_args!("a node could not listen on {addr}: {error}"));
+                self.fix("start it with another --listen");
+            }
+        }
+    }
+
+    async fn own_ports(&mut self, local: &LocalInfo) {
+        if local.listening.is_empty() {
+            let status = if local.role == Role::Controller { Warning } else { Fine };
+            return self.add("ports", status, "it only dials out, so no other node can dial it");
+        }
+        for addr in local.listening.iter().filter_map(|addr| addr.parse::<SocketAddr>().ok()) {
+            match tokio::time::timeout(Duration::from_secs(2), tokio::net::TcpStream::connect(addr)).await {
+                Ok(Ok(_)) if addr.ip().is_loopback() => self.add(
+                    "ports",
+                    Warning,
+                    format_args!("it listens on {addr}, which no other machine can reach"),
+                ),
+                Ok(Ok(_)) => self.add("ports", Fine, format_args!("{addr} answers on this machine")),
+                _ => self.add(
+                    "ports",
+                    Failed,
+                    format_args!("{addr} does not answer, even on this machine; is there a firewall?"),
+                ),
+            }
+        }
+    }
+
+    fn node(&mut self, local: &LocalInfo) {
+        match local.disk_free {
+            _ if local.disk_failing => {
+                self.add("disk", Failed, "the node cannot write to its state directory")
+            }
+            Some(free) => self.add(
+                "disk",
+                if free < LOW_DISK { Warning } else { Fine },
+                format_args!("{} is free", size(free)),
+            ),
+            None => {}
+        }
+        let own = env!("CARGO_PKG_VERSION");
+        let status = if local.version == own { Fine } else { Warning };
+        self.add("versions", status, format_args!("the node is {}, and this command {own}", local.version));
+        for link in local.controllers.iter().filter(|link| link.id != local.id) {
+            let place =
+                link.addr.as_ref().map_or("which has to dial this node".into(), |addr| format!("at {addr}"));
+            match &link.problem {
+                Some(error) => self.add("versions", Failed, error),
+                None if link.connected => {
+                    self.add("reachability", Fine, format_args!("connected to the controller {}", link.id))
+                }
+                None => self.add(
+                    "reachability",
+                    Warning,
+                    format_args!("not connected to the controller {}, {place}", link.id),
+                ),
+            }
+        }
+        match (local.role, local.leader) {
+            (Role::Controller, _) => {}
+            _ if local.controllers.is_empty() => {
+                self.add("reachability", Failed, "this host obeys no controller");
+                self.fix("start it with --join TOKEN");
+            }
+            (_, Some(leader)) => {
+                self.add("quorum", Fine, format_args!("it is served by the leader {leader}"))
+            }
+            (_, None) => self.add(
+                "quorum",
+                Failed,
+                "no leader is serving this host; run `moorline doctor` on a controller too",
+            ),
+        }
+    }
+
+    async fn cluster(&mut self, dir: &Path) -> Result<()> {
+        let plane = Plane::attach(dir).await?;
+        let (controllers, nodes, peers) =
+            tokio::try_join!(plane.controllers(), plane.nodes(), plane.peers())?;
+        let voters = || controllers.iter().filter(|one| one.state == ControllerState::Voting);
+        let (all, up) = (voters().count(), voters().filter(|one| one.reachable).count());
+        let spare = up.saturating_sub(all / 2 + 1);
+        let status = if up < all || all == 2 { Warning } else { Fine };
+        self.add(
+            "quorum",
+            status,
+            format_args!("{up} of {all} controllers answer, and {spare} more can fail"),
+        );
+
+        let expected = |node: &&NodeInfo| {
+            node.tier > Tier::Discovered && !matches!(node.status, Status::Offline | Status::Retired)
+        };
+        let (healthy, silent): (Vec<_>, Vec<_>) =
+            nodes.iter().filter(expected).partition(|node| node.health == Health::Healthy);
+        match silent.len() {
+            0 => self.add(
+                "reachability",
+                Fine,
+                format_args!("every trusted node is healthy, {} in all", healthy.len()),
+            ),
+            count => self.add(
+                "reachability",
+                Warning,
+                format_args!("not heard on time, {count} in all: {}", names(&silent)),
+            ),
+        }
+        let mut versions = BTreeMap::<_, Vec<_>>::new();
+        for (node, vitals) in nodes.iter().filter_map(|node| Some((node, node.vitals.as_ref()?))) {
+            versions.entry(&vitals.version).or_default().push(node);
+        }
+        if versions.len() > 1 {
+            let groups =
+                versions.iter().take(SHOWN).map(|(version, nodes)| format!("{version} on {}", names(nodes)));
+            self.add(
+                "versions",
+                Warning,
+                format_args!("the fleet is mixed: {}", groups.collect::<Vec<_>>().join("; ")),
+            );
+        }
+        let troubles = trouble::find(&controllers, &nodes, &peers);
+        for trouble in troubles.iter().take(SHOWN) {
+            let (check, status) = match trouble.code {
+                None => ("trust", Warning),
+                Some(ErrorCode::Unreachable | ErrorCode::Timeout) => ("reachability", Warning),
+                Some(ErrorCode::Incompatible) => ("versions", Failed),
+                Some(ErrorCode::Io) => ("disk", Failed),
+                Some(_) => ("trust", Failed),
+            };
+            self.add(check, status, &trouble.message);
+            trouble.command.iter().for_each(|command| self.fix(command));
+        }
+        if let more @ 1.. = troubles.len().saturating_sub(SHOWN) {
+            self.add("trust", Warning, format_args!("and {more} more, which `moorline ui` shows"));
+        }
+        Ok(())
+    }
+}
+
+fn names(nodes: &[&NodeInfo]) -> String {
+    let more = (nodes.len() > SHOWN).then_some("...");
+    nodes.iter().take(SHOWN).map(|node| &*node.name).chain(more).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,105 @@
+//! The examples under each command's `--help`, and `completions`.
+
+use clap::{Command, CommandFactory};
+use clap_complete::Shell;
+
+use crate::args::Args;
+use crate::output::Output;
+
+/// Each is shown for every command whose words it begins with. What follows a `|`, `>` or `<` is the shell's.
+const EXAMPLES: &str = "
+demo
+id
+up web.toml --listen 0.0.0.0:7420 --label zone=eu-1
+host --join TOKEN
+down
+peers add gpu1.example:7420 pinned
+peers apply peers.toml --dry-run
+peers forget gpu1.example:7420
+invite --tier pinned --uses 10 --expires 2h
+join-policy both
+join-secret new
+federation export > ours.json
+nodes --json
+node drain gpu1 --wait
+node label gpu1 zone=eu-2
+node retire gpu1 --wait
+controllers add gpu2
+backup monday.backup --recovery-key recovery.key
+restore monday.backup --recovery-key recovery.key --dir new-state
+check web.toml
+apply web.toml --wait --timeout 2m
+workloads
+ps web --all
+logs web --follow
+scale web 5 --wait
+stop web
+start web
+unload web
+rollback web --wait
+explain web --replica 2
+rebalance --dry-run
+resolve web --watch
+forward web:http 127.0.0.1:8080
+ingress set proxy
+job submit --wait -- cargo test
+job submit --package ci.moor --attempts 2 -- --suite unit
+job submit nightly.toml
+job ls --state failed
+job output 7 --out result.tar
+pack app
+pack dist --entry linux-x86_64=x86/app --entry linux-aarch64=arm/app --key release.key
+package keygen release.key
+package verify app.moor
+secret set db/password < password.txt
+secret set --file tls/cert=cert.pem --file tls/key=key.pem
+volume move data --to gpu2 --wait
+cutover edit spring --mutation first --if-revision 0 --volume data gpu2
+cutover start spring --wait
+timing --preset poor-links
+audit verify
+events --json
+ui
+metrics --listen 127.0.0.1:9420
+doctor
+completions bash > ~/.local/share/bash-completion/completions/moorline
+sim run --seeds 0..1000
+sim replay seed-7.scenario --report seven.html
+";
+
+/// The grammar, with its examples.
+pub fn command() -> Command {
+    Args::command().mut_subcommands(|verb| with_examples(verb, ""))
+}
+
+fn with_examples(command: Command, parents: &str) -> Command {
+    let path = format!("{parents}{} ", command.get_name());
+    let own = EXAMPLES.lines().filter(|line| format!("{line} ").starts_with(&path));
+    let lines: String = own.map(|line| format!("\n  moorline {line}")).collect();
+    let command = command.mut_subcommands(|verb| with_examples(verb, &path));
+    if lines.is_empty() { command } else { command.after_help(format!("Examples:{lines}")) }
+}
+
+pub fn completions(shell: Shell, out: Output) {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command(), "moorline", &mut script);
+    let script = String::from_utf8_lossy(&script);
+    out.show(&serde_json::json!({"script": script}), || script.trim_end().into());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_examples_and_each_of_them_parses() {
+        for verb in command().get_subcommands() {
+            assert!(verb.get_after_help().is_some(), "`{}` has no example", verb.get_name());
+        }
+        for line in EXAMPLES.trim().lines() {
+            let words = line.split(['|', '>', '<']).next().unwrap().split_whitespace();
+            let parsed = command().try_get_matches_from(["moorline"].into_iter().chain(words));
+            assert!(parsed.is_ok(), "{line}: {}", parsed.unwrap_err());
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! A node's account of itself.
+
+use std::collections::BTreeMap;
+
+use crate::api::{ControllerLink, LocalInfo, Role};
+use crate::controller::Controller;
+use crate::host::Host;
+use crate::io::Io;
+
+pub(crate) fn describe(io: &Io, controller: Option<&Controller>, host: Option<&Host>) -> LocalInfo {
+    let named = BTreeMap::from_iter(host.into_iter().flat_map(|host| host.named().iter().cloned()));
+    let seats = match controller.map(|controller| controller.roster(io)).or(io.allegiance.roster()) {
+        Some(roster) => roster.seats.iter().map(|(id, seat)| (*id, seat.addr.clone())).collect(),
+        None => named.clone(),
+    };
+    let link = |(id, addr): (_, Option<_>)| ControllerLink {
+        id,
+        addr: addr.or_else(|| named.get(&id)?.clone()).map(|addr| addr.to_string()),
+        connected: io.can_reach(id),
+        problem: io.links.quarrel(id),
+    };
+    let (instances, jobs) = host.map_or((0, 0), Host::holdings);
+    let leads = controller.is_some_and(Controller::leads).then_some(io.me);
+    LocalInfo {
+        id: io.me,
+        role: if controller.is_some() { Role::Controller } else { Role::Host },
+        version: env!("CARGO_PKG_VERSION").into(),
+        listening: io.listening.iter().map(ToString::to_string).collect(),
+        controllers: seats.into_iter().map(link).collect(),
+        leader: leads.or_else(|| host?.leader(io)),
+        instances,
+        jobs,
+        disk_free: io.disk_free,
+        disk_failing: io.journal.is_failing(),
+        refused_messages: io.refused_messages,
+    }
+}

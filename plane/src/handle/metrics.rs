@@ -1,0 +1,179 @@
+//! The node and its cluster, in Prometheus's text format.
+
+use std::fmt::{Display, Write};
+
+use moorline_kernel::api::{Health, LocalInfo, NodeInfo, NodeVitals, Role, WorkloadInfo};
+use moorline_kernel::base::{Error, ErrorCode};
+
+use super::Plane;
+
+/// Nodes, and workloads, that have series of their own. All of them count in the totals.
+const LISTED: usize = 10_000;
+
+#[derive(Default)]
+struct Page(String);
+
+type Labels<'a> = Vec<(&'static str, &'a str)>;
+
+impl Plane {
+    /// Readings in Prometheus's text format, for an application to serve as `text/plain; version=0.0.4`.
+    ///
+    /// Any node gives its own. A controller adds the cluster's, while it has a quorum.
+    pub async fn metrics(&self) -> Result<String, Error> {
+        let (local, mut page) = (self.this_node().await?, Page::default());
+        page.local(&local);
+        if local.role == Role::Controller {
+            let cluster = match self.cluster_metrics().await {
+                Ok(Page(text)) => Some(text),
+                Err(error) if matches!(error.code(), ErrorCode::NoQuorum | ErrorCode::Io) => None,
+                Err(error) => return Err(error),
+            };
+            page.one("quorum", "Whether this controller has a quorum.", u8::from(cluster.is_some()));
+            page.0.extend(cluster);
+        }
+        Ok(page.0)
+    }
+
+    async fn cluster_metrics(&self) -> Result<Page, Error> {
+        let (controllers, nodes, workloads, queue) = futures::try_join!(
+            self.controllers(),
+            self.nodes(),
+            self.workloads(),
+            self.queue().into_future()
+        )?;
+        let mut page = Page::default();
+        let reachable = controllers.iter().map(|one| (vec![("node", &*one.name)], u8::from(one.reachable)));
+        page.family(
+            "controller_reachable",
+            "Whether the leader has just heard from the controller.",
+            reachable,
+        );
+        page.nodes(&nodes);
+        page.workloads(&workloads);
+        let states = [
+            ("queued", queue.queued),
+            ("running", queue.running),
+            ("succeeded", queue.succeeded),
+            ("failed", queue.failed),
+            ("cancelled", queue.cancelled),
+        ];
+        page.family(
+            "jobs",
+            "Jobs that are kept.",
+            states.map(|(state, count)| (vec![("state", state)], count)),
+        );
+        page.one("jobs_finished_total", "Jobs that have ever finished.", queue.finished);
+        page.one("jobs_capacity", "Jobs that can be unfinished.", queue.capacity);
+        page.one("blob_bytes", "Packages, inputs and outputs on each controller.", queue.blob_bytes);
+        Ok(page)
+    }
+}
+
+impl Page {
+    fn local(&mut self, local: &LocalInfo) {
+        let (id, role) = (local.id.to_string(), local.role.to_string());
+        let labels = vec![("id", &*id), ("role", &role), ("version", &local.version)];
+        self.family("local_info", "The node that answers.", [(labels, 1)]);
+        self.one("local_leads", "Whether it is the leader.", u8::from(local.leader == Some(local.id)));
+        let connected = local.controllers.iter().filter(|link| link.connected).count();
+        self.one("local_controllers_connected", "Controllers that it is connected to, or is.", connected);
+        self.one("local_instances", "Instances that it holds.", local.instances);
+        self.one("local_jobs", "Claims on jobs that it holds.", local.jobs);
+        self.one("local_disk_failing", "Whether its last write failed.", u8::from(local.disk_failing));
+        self.one("local_refused_messages_total", "Messages that it has refused.", local.refused_messages);
+    }
+
+    fn nodes(&mut self, nodes: &[NodeInfo]) {
+        let count = |health| nodes.iter().filter(|node| node.health == health).count();
+        let healths = [("healthy", Health::Healthy), ("stale", Health::Stale), ("offline", Health::Offline)];
+        self.family(
+            "nodes",
+            "Known nodes.",
+            healths.map(|(word, health)| (vec![("health", word)], count(health))),
+        );
+        let problems = nodes.iter().filter(|node| node.problem.is_some()).count();
+        self.one("nodes_with_problems", "Nodes that need the operator.", problems);
+
+        let nodes = &nodes[..nodes.len().min(LISTED)];
+        let words = Vec::from_iter(nodes.iter().map(|node| [node.tier.to_string(), node.status.to_string()]));
+        let infos = nodes.iter().zip(&words).map(|(node, [tier, status])| {
+            let version = node.vitals.as_ref().map_or("", |vitals| &vitals.version);
+            (vec![("node", &*node.name), ("tier", tier), ("status", status), ("version", version)], 1)
+        });
+        self.family("node_info", "What each node is.", infos);
+        let mut each = |name: &str, help, value: &dyn Fn(&NodeInfo) -> Option<f64>| {
+            let samples = nodes.iter().filter_map(|node| Some((vec![("node", &*node.name)], value(node)?)));
+            self.family(&format!("node_{name}"), help, samples);
+        };
+        let vital = |read: fn(&NodeVitals) -> f64| move |node: &NodeInfo| node.vitals.as_ref().map(read);
+        each("healthy", "Whether it is on time.", &|node| Some((node.health == Health::Healthy).into()));
+        each("instances", "Instances that it holds.", &|node| Some(node.instances.into()));
+        each("jobs", "Claims on jobs that it holds.", &|node| Some(node.jobs.into()));
+        each("cpu_cores", "Cores that it offers.", &|node| Some(node.capacity.cpu));
+        each("cpu_reserved_cores", "Cores that its work reserves.", &|node| Some(node.reserved.cpu));
+        each("memory_bytes", "Memory that it offers.", &|node| Some(node.capacity.memory as f64));
+        each("memory_reserved_bytes", "Memory that its work reserves.", &|node| {
+            Some(node.reserved.memory as f64)
+        });
+        each("cpu_used_ratio", "Use of all its cores.", &vital(|v| f64::from(v.cpu_percent) / 100.0));
+        each("memory_used_bytes", "Memory in use.", &vital(|v| v.memory_used as f64));
+        each("disk_free_bytes", "Room for its state directory.", &vital(|v| v.disk_free as f64));
+        each("restarts_total", "Local restarts of its instances.", &vital(|v| v.restarts as f64));
+        let extra = nodes.iter().flat_map(|node| {
+            let extra = node.vitals.iter().flat_map(|vitals| &vitals.extra);
+            extra.map(|(key, value)| (vec![("node", &*node.name), ("key", key)], value))
+        });
+        self.family("node_vital", "The application's own numbers.", extra);
+    }
+
+    fn workloads(&mut self, workloads: &[WorkloadInfo]) {
+        self.one("workloads", "Workloads.", workloads.len());
+        let behind = workloads.iter().filter(|workload| workload.ready < workload.replicas).count();
+        self.one("workloads_behind", "Workloads with fewer ready replicas than are wanted.", behind);
+        let each = |value: fn(&WorkloadInfo) -> u32| {
+            workloads
+                .iter()
+                .take(LISTED)
+                .map(move |workload| (vec![("workload", &*workload.name)], value(workload)))
+        };
+        self.family("workload_replicas", "Replicas that are wanted.", each(|workload| workload.replicas));
+        self.family("workload_ready_replicas", "Replicas that are ready.", each(|workload| workload.ready));
+    }
+
+    fn one(&mut self, name: &str, help: &str, value: impl Display) {
+        self.family(name, help, [(Vec::new(), value)]);
+    }
+
+    fn family<'a>(
+        &mut self,
+        name: &str,
+        help: &str,
+        samples: impl IntoIterator<Item = (Labels<'a>, impl Display)>,
+    ) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let _ = writeln!(self.0, "# HELP moorline_{name} {help}\n# TYPE moorline_{name} {kind}");
+        for (labels, value) in samples {
+            let quoted = |(key, text): &(&str, &str)| {
+                format!("{key}=\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+            };
+            let labels = labels.iter().map(quoted).reduce(|all, next| all + "," + &next);
+            let labels = labels.map(|labels| format!("{{{labels}}}")).unwrap_or_default();
+            let _ = writeln!(self.0, "moorline_{name}{labels} {value}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hosts_text_cannot_end_its_label() {
+        let mut page = Page::default();
+        page.family("x", "X.", [(vec![("version", "a\"} 1\nforged{b=\\")], 1)]);
+        assert_eq!(
+            page.0.lines().skip(2).collect::<Vec<_>>(),
+            [r#"moorline_x{version="a\"} 1\nforged{b=\\"} 1"#]
+        );
+    }
+}

@@ -1,0 +1,86 @@
+//! In the place of processes and volumes, which take a Unix system. No process is ever placed on such a host, since it
+//! does not offer that runtime, and each volume there fails with a reason.
+
+use std::path::{Path, PathBuf};
+
+use moorline_kernel::base::{Error, NodeId};
+use moorline_kernel::model::{Duty, Header, Standing};
+use moorline_kernel::port::{Launch, LogChunk, RuntimeCommand, RuntimeEvent, Survivor};
+use tokio::sync::mpsc::OwnedPermit;
+
+use super::Reporter;
+use crate::mesh::{Mesh, Pipe};
+use crate::os::Owner;
+use crate::ports::{Inbox, Port};
+
+/// None can be made on this system, which runs no processes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Keeper {}
+
+#[derive(Debug)]
+pub struct Processes(Reporter);
+
+impl Processes {
+    pub async fn open(
+        _: &Path,
+        host: NodeId,
+        _: Option<Keeper>,
+        _: Option<String>,
+        inbox: Inbox,
+    ) -> Result<(Self, Vec<Survivor>), Error> {
+        Ok((Self(Reporter { host, inbox }), Vec::new()))
+    }
+
+    pub(crate) fn user(&self) -> Option<Owner> {
+        None
+    }
+}
+
+impl Port<RuntimeCommand> for Processes {
+    fn submit(&mut self, command: RuntimeCommand) {
+        // Whatever the other runtimes have forgotten is asked for here.
+        if let RuntimeCommand::ReadLogs { id, offset, .. } = command {
+            self.0.send(RuntimeEvent::Logs { id, chunk: LogChunk { offset, bytes: Vec::new() } });
+        }
+    }
+}
+
+pub(crate) struct Shelf {
+    pub state: PathBuf,
+    pub adopt_under: Option<PathBuf>,
+    pub owner: Option<Owner>,
+}
+
+pub(crate) struct Volumes(Reporter);
+
+impl Volumes {
+    pub fn new(host: NodeId, inbox: Inbox, _: Shelf, _: Mesh) -> Self {
+        Self(Reporter { host, inbox })
+    }
+
+    pub fn submit(&mut self, Duty { id, fence, .. }: Duty) {
+        self.0.send(RuntimeEvent::Volume {
+            id,
+            fence,
+            standing: Standing::Failed("volumes take a Unix system".into()),
+        });
+    }
+
+    pub fn locate(&self, launch: &mut Launch) -> bool {
+        launch.volumes.is_empty()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Loans;
+
+impl Loans {
+    pub fn expects(&self, _: NodeId) -> bool {
+        false
+    }
+
+    pub fn taker(&self, _: NodeId, _: Header) -> Option<OwnedPermit<Pipe>> {
+        None
+    }
+}
