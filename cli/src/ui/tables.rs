@@ -167,7 +167,12 @@ pub fn hosts(nodes: &[NodeInfo], controllers: &[ControllerInfo]) -> Table {
                 size(v.memory_used),
                 size(v.disk_free)
             );
-            Cell::of(used).detail(format_args!("version {} {}", v.version, pairs(&v.extra)))
+            let cell = if node.health == Health::Healthy {
+                Cell::of(used)
+            } else {
+                Cell::of(format_args!("last: {used}")).tone(Quiet)
+            };
+            cell.detail(format_args!("version {} {}", v.version, pairs(&v.extra)))
         });
         let gpus_reserved = gpus.iter().fold(0.0, |sum, gpu| sum + gpu.reserved);
         vec![
@@ -177,9 +182,12 @@ pub fn hosts(nodes: &[NodeInfo], controllers: &[ControllerInfo]) -> Table {
                 node.role.to_string()
             }),
             Cell::of(node.tier),
-            Cell::of(node.health).tone(tone).detail(node.status),
-            Cell::of(format_args!("{} instances", node.instances))
-                .detail(format_args!("{} of {} jobs", node.jobs, node.concurrency)),
+            Cell::of(node.health).tone(tone).detail(if node.status == Status::Online {
+                String::new()
+            } else {
+                node.status.to_string()
+            }),
+            Cell::of(node.instances).detail(format_args!("{} of {} jobs", node.jobs, node.concurrency)),
             Cell::load(reserved.cpu, capacity.cpu, format!("{} of {}", reserved.cpu, capacity.cpu)),
             Cell::load(
                 reserved.memory as f64,
@@ -195,7 +203,7 @@ pub fn hosts(nodes: &[NodeInfo], controllers: &[ControllerInfo]) -> Table {
         "Name",
         "Tier",
         "Health",
-        "Work",
+        "Instances",
         "Cores reserved",
         "Memory reserved",
         "GPUs reserved",

@@ -103,7 +103,7 @@ impl Leader {
             let ahead = all
                 .iter()
                 .filter_map(|other| ledger.volumes.get(other))
-                .map(|row| row.target().unwrap_or(row.home))
+                .map(|row| row.destination())
                 .find(|host| *host != node);
             let takes = |host: &NodeId| {
                 ahead.is_none_or(|ahead| ahead == *host)

@@ -60,9 +60,8 @@ impl Ledger {
         to: NodeId,
         bound_for: impl Fn(&Name) -> Option<NodeId>,
     ) -> Result<(), Error> {
-        let ends_on = |other: &Name| {
-            bound_for(other).or_else(|| self.volumes.get(other).map(|row| row.target().unwrap_or(row.home)))
-        };
+        let ends_on =
+            |other: &Name| bound_for(other).or_else(|| self.volumes.get(other).map(|row| row.destination()));
         let calls_off = self.volumes.get(name).is_some_and(|row| row.home == to);
         for user in self.running_users_of(name).filter(|_| !calls_off) {
             let template = self.workloads[user].template();
@@ -83,7 +82,7 @@ impl Ledger {
     /// A move to where it is calls off any other.
     pub(super) fn begin_move(&mut self, step: &mut Step, name: &Name, to: NodeId) {
         let mut row = self.volumes[name].clone();
-        if row.target().unwrap_or(row.home) == to {
+        if row.destination() == to {
             return;
         }
         let fence = self.next_fence_of(&row);

@@ -89,7 +89,7 @@ impl Ledger {
     }
 
     /// Each with whether it is exclusive.
-    fn unended_on(&self, node: NodeId) -> Vec<(Fence, bool)> {
+    pub(super) fn unended_on(&self, node: NodeId) -> Vec<(Fence, bool)> {
         self.instances_on(node)
             .filter(|(_, row)| !row.is_ended())
             .map(|(fence, row)| (fence, row.lease.is_some()))

@@ -70,7 +70,7 @@ impl Ledger {
         let (row, record) = (self.known(node)?, self.retirements.get(&node));
         let (name, generation) =
             (record.map_or(&row.name, |record| &record.name), record.map_or(0, |record| record.generation));
-        let escalates = lost && record.is_some_and(|record| !record.lost && record.retired_ms.is_none());
+        let escalates = lost && record.is_some_and(|record| !record.lost && !record.is_over());
         let why = match (row.kind, row.retirement) {
             _ if let Some(seen) = if_generation.filter(|seen| *seen != generation) => {
                 format!("the retirement of {name} is at generation {generation}, not {seen}")
@@ -114,11 +114,7 @@ impl Ledger {
             time_ms: 0,
             lost,
             generation: 0,
-            owed: self
-                .instances_on(node)
-                .filter(|(_, row)| !row.is_ended())
-                .map(|(fence, _)| fence)
-                .collect(),
+            owed: self.unended_on(node).into_iter().map(|(fence, _)| fence).collect(),
             receipt: None,
             abandoned: Vec::new(),
             lenders: self
@@ -176,8 +172,7 @@ impl Ledger {
 
     /// Its key is about to be revoked. Without its receipt it is lost, even if that comes of a plain `Revoke`.
     pub(super) fn note_revocation(&mut self, step: &Step, node: NodeId) {
-        let abandoned =
-            self.instances_on(node).filter(|(_, row)| !row.is_ended()).map(|(fence, _)| fence).collect();
+        let abandoned = self.unended_on(node).into_iter().map(|(fence, _)| fence).collect();
         let Some(record) = self.retirements.get_mut(&node).filter(|record| record.receipt.is_none()) else {
             return;
         };
@@ -217,11 +212,7 @@ impl Ledger {
             actor: record.actor.clone(),
             time_ms: record.time_ms,
             disposition: if record.lost { Disposition::Lost } else { Disposition::Withdrawn },
-            state: if record.retired_ms.is_some() {
-                RetirementState::Retired
-            } else {
-                RetirementState::Retiring
-            },
+            state: if record.is_over() { RetirementState::Retired } else { RetirementState::Retiring },
             generation: record.generation,
             retired_ms: record.retired_ms,
             confirmed: record.owed.iter().copied().filter(|_| record.receipt.is_some()).collect(),

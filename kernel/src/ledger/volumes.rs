@@ -65,6 +65,11 @@ impl VolumeRow {
         if let Stage::Moving { to, .. } = self.stage { Some(to) } else { None }
     }
 
+    /// Where it is, or where it will be if its move succeeds.
+    pub(crate) fn destination(&self) -> NodeId {
+        self.target().unwrap_or(self.home)
+    }
+
     /// Those that have, or may have, a copy.
     pub fn hosts(&self) -> impl Iterator<Item = NodeId> {
         [self.home].into_iter().chain(self.target()).chain(self.leftovers.keys().copied())

@@ -1,0 +1,1 @@
+../../plane/examples/ci_pool.rs
