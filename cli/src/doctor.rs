@@ -19,6 +19,7 @@ use crate::trouble;
 
 /// Troubles, or names, that are spelled out.
 const SHOWN: usize = 10;
+const PATIENCE: Duration = Duration::from_secs(5);
 const LOW_DISK: u64 = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -44,7 +45,11 @@ struct Findings(Vec<Finding>);
 pub async fn run(dir: &Path, listen: SocketAddr, out: Output) -> ExitCode {
     let mut found = Findings::default();
     found.permissions(dir);
-    match async { Plane::attach(dir).await?.this_node().await }.await {
+    let asked = tokio::time::timeout(PATIENCE, async { Plane::attach(dir).await?.this_node().await });
+    let hung = |_| {
+        Err(Error::new(ErrorCode::Timeout, "the node is running, and has not answered in 5s; is it paused?"))
+    };
+    match asked.await.unwrap_or_else(hung) {
         Ok(local) => {
             found.own_ports(&local).await;
             found.node(&local);

@@ -1,6 +1,6 @@
 //! The examples under each command's `--help`, and `completions`.
 
-use clap::{Command, CommandFactory};
+use clap::{Arg, Command, CommandFactory};
 use clap_complete::Shell;
 
 use crate::args::Args;
@@ -62,7 +62,7 @@ events --json
 ui
 metrics --listen 127.0.0.1:9420
 doctor
-completions bash > ~/.local/share/bash-completion/completions/moorline
+completions bash >> ~/.bash_completion
 sim run --seeds 0..1000
 sim replay seed-7.scenario --report seven.html
 ";
@@ -80,9 +80,20 @@ fn with_examples(command: Command, parents: &str) -> Command {
     if lines.is_empty() { command } else { command.after_help(format!("Examples:{lines}")) }
 }
 
+/// Only for completions: the types' own parsers take other spellings too, and give better errors.
+fn with_words(command: Command) -> Command {
+    let offer = |arg: Arg| match arg.get_id().as_str() {
+        "tier" => arg.value_parser(["discovered", "paired", "pinned"]),
+        "policy" => arg.value_parser(["invitation", "secret", "both"]),
+        "state" => arg.value_parser(["queued", "running", "succeeded", "failed", "cancelled"]),
+        _ => arg,
+    };
+    command.mut_args(offer).mut_subcommands(with_words)
+}
+
 pub fn completions(shell: Shell, out: Output) {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut command(), "moorline", &mut script);
+    clap_complete::generate(shell, &mut with_words(command()), "moorline", &mut script);
     let script = String::from_utf8_lossy(&script);
     out.show(&serde_json::json!({"script": script}), || script.trim_end().into());
 }

@@ -30,7 +30,7 @@ pub async fn events(plane: &Plane, out: Output) -> Result<()> {
     // A host has no events, and should say so rather than stay silent.
     plane.stale().timing().await?;
     while let Some(event) = events.next().await {
-        out.show(&event, || event.to_string().replace('\n', " "));
+        out.stream(&event, || event.to_string().replace('\n', " "));
     }
     Ok(())
 }

@@ -21,7 +21,19 @@ pub struct Output {
 
 impl Output {
     /// Prints `value` under `--json`, and otherwise what `text` returns.
+    /// A reader that has gone changes neither what the command does nor its exit status.
     pub fn show(self, value: &impl Serialize, text: impl FnOnce() -> String) {
+        self.print(value, text);
+    }
+
+    /// One item of a stream, which ends once its reader has all that it wants, as with `| head`.
+    pub fn stream(self, value: &impl Serialize, text: impl FnOnce() -> String) {
+        if !self.print(value, text) {
+            std::process::exit(0);
+        }
+    }
+
+    fn print(self, value: &impl Serialize, text: impl FnOnce() -> String) -> bool {
         let line = match self.json {
             true if self.stale => {
                 let mut value = json!(value);
@@ -35,12 +47,12 @@ impl Output {
                 value.to_string()
             }
             true => serde_json::to_string(value).expect("our types serialize"),
-            false => printable(&text()),
+            false => text(),
         };
-        if !was_read(writeln!(io::stdout(), "{line}")) {
-            // The reader has all that it wants, as with `| head`.
-            std::process::exit(0);
-        }
+        // In JSON, such characters can only be within strings.
+        let line =
+            if self.json { escaped(&line, |c| format!("\\u{:04x}", u32::from(c))) } else { printable(&line) };
+        was_read(writeln!(io::stdout(), "{line}"))
     }
 
     pub fn done(self, text: impl Display) {
@@ -76,11 +88,15 @@ pub fn note(text: impl Display) {
 }
 
 pub fn printable(text: &str) -> String {
+    escaped(text, |c| c.escape_default().to_string())
+}
+
+fn escaped(text: &str, escape: impl Fn(char) -> String) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
         let reorders = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
         if reorders || (c.is_control() && !matches!(c, '\n' | '\t')) {
-            shown.extend(c.escape_default())
+            shown.push_str(&escape(c))
         } else {
             shown.push(c)
         }

@@ -180,7 +180,7 @@ async fn print_logs(mut logs: Logs, follow: bool, out: Output) -> Result<()> {
     while let Some(line) = logs.next().await {
         match line {
             Ok(line) => {
-                out.show(&line, || describe_line(&line));
+                out.stream(&line, || describe_line(&line));
                 printed = true;
             }
             Err(error) if error.code() == ErrorCode::Unreachable => {

@@ -28,13 +28,13 @@ fn walk(links: &BTreeMap<&str, &str>, at: &mut Vec<String>, path: &str, hops: &m
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let envelope = envelope(Kind::Package, bytes);
     let _ = moorline::Package::open(file(
-        &[b"moorpkg\n", if bytes.len().is_multiple_of(2) { bytes } else { &envelope }].concat(),
+        &[&b"moorpkg\n"[..], if bytes.len().is_multiple_of(2) { bytes } else { &envelope }].concat(),
     ));
     // Whoever makes a package can give it true digests.
     let Ok(PackageManifest { head, list, .. }) = codec::decode(Kind::Package, &envelope) else { return };
     let Ok(manifest) = PackageManifest::new(head.name, head.entries, head.variables, list) else { return };
     let _ = moorline::Package::open(file(
-        &[b"moorpkg\n", &codec::encode(Kind::Package, &manifest)[..], bytes].concat(),
+        &[&b"moorpkg\n"[..], &codec::encode(Kind::Package, &manifest)[..], bytes].concat(),
     ));
     let links = manifest.list.iter().filter_map(|(path, packed)| {
         if let Packed::Link(target) = packed { Some((&**path, &**target)) } else { None }

@@ -66,7 +66,7 @@ impl Sink {
         match self {
             Self::Json(out) => {
                 for line in String::from_utf8_lossy(bytes).lines() {
-                    out.show(
+                    out.stream(
                         &json!({"job": job, "fence": claim.fence, "node": claim.node, "line": line}),
                         String::new,
                     );

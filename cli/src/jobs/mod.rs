@@ -82,6 +82,11 @@ pub enum JobVerb {
 }
 
 pub async fn run(verb: JobVerb, plane: impl AsyncFn() -> Result<Plane>, out: Output) -> Result<ExitCode> {
+    let finished = async |id| {
+        let job = plane().await?.job(id);
+        Wait { wait: true, timeout: None }.on(job.wait(), async || progress(&job).await).await?;
+        Ok::<_, Error>(job)
+    };
     match verb {
         JobVerb::Submit(submit) => {
             let jobs = submit.jobs()?;
@@ -109,7 +114,7 @@ pub async fn run(verb: JobVerb, plane: impl AsyncFn() -> Result<Plane>, out: Out
                 .await?
         }
         JobVerb::Output { id, out: Some(file) } => {
-            let bytes = save(&plane().await?.job(id), &file).await?;
+            let bytes = save(&finished(id).await?, &file).await?;
             out.show(&json!({"id": id, "bytes": bytes}), || {
                 format!("wrote {bytes} bytes to {}", file.display())
             });
@@ -117,10 +122,10 @@ pub async fn run(verb: JobVerb, plane: impl AsyncFn() -> Result<Plane>, out: Out
         JobVerb::Output { id, out: None } if out.json => {
             let binary =
                 |_| Error::new(ErrorCode::Invalid, "the output is not text; write it to a file with --out");
-            let text = String::from_utf8(plane().await?.job(id).result().await?).map_err(binary)?;
+            let text = String::from_utf8(finished(id).await?.result().await?).map_err(binary)?;
             out.show(&json!({"id": id, "bytes": text.len(), "output": text}), String::new);
         }
-        JobVerb::Output { id, out: None } => Sink::Stdout.pass(&plane().await?.job(id).result().await?),
+        JobVerb::Output { id, out: None } => Sink::Stdout.pass(&finished(id).await?.result().await?),
         JobVerb::Cancel { id } => {
             let job = plane().await?.job(id);
             job.cancel().await?;

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::view::words;
+use super::words::words;
 use crate::base::{ClusterId, Error, ErrorCode, Name, NodeId, clip};
 use crate::limits;
 use crate::model::{JoinPolicy, Stub, Tier};

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::view::words;
+use super::words::words;
 use crate::base::NodeId;
 use crate::model::{Fence, JobId, Submission};
 

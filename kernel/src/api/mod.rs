@@ -2,30 +2,37 @@
 //! unlike the [`model`](crate::model) they can gain fields, each with a `#[serde(default)]`.
 
 mod admission;
+mod audit;
 mod controllers;
 mod cutover;
 mod event;
 mod jobs;
 mod local;
+mod nodes;
 mod packages;
+mod peers;
 mod placement;
 mod request;
 mod retirement;
 mod secrets;
 mod services;
-mod view;
 mod volumes;
+mod words;
+mod workloads;
 
 pub use admission::{
     AdmissionRequest, FederationInfo, InvitationInfo, InvitationState, JoinInfo, JoinToken, SigningKeyInfo,
     TrustBundle,
 };
+pub use audit::{AuditCheck, AuditRecord};
 pub use controllers::{BackupInfo, ControllerInfo, ControllerState, Recovered};
 pub use cutover::{CutoverInfo, CutoverItem, CutoverRequest, CutoverState, Heading};
 pub use event::Event;
 pub use jobs::{ClaimInfo, JobInfo, JobPhase, JobRequest, JobState, QueueInfo};
 pub use local::{ControllerLink, LocalInfo};
+pub use nodes::{Capacity, Health, NodeInfo, NodeVitals, Role, Status};
 pub use packages::{BlobRequest, PackageInfo, PackageRequest, Revocations};
+pub use peers::{PeerFailure, PeerInfo, SyncReport, TierChange};
 pub use placement::{
     Explanation, FactInfo, FactValue, Forecast, GpuInfo, Lack, Miss, Move, Origin, Removal, ScorePart, Scored,
 };
@@ -33,8 +40,5 @@ pub use request::{Departure, Reply, Request};
 pub use retirement::{Disposition, RetirementInfo, RetirementState};
 pub use secrets::{DataKeyInfo, NewSecret, SecretInfo, SecretReceipt, SecretRequest};
 pub use services::{Endpoint, IngressInfo};
-pub use view::{
-    Applied, AuditCheck, AuditRecord, Capacity, Health, InstanceInfo, InstanceState, NodeInfo, NodeVitals,
-    PeerFailure, PeerInfo, Role, Status, SyncReport, TierChange, WorkloadChange, WorkloadInfo, WorkloadState,
-};
 pub use volumes::{VolumeInfo, VolumeRequest, VolumeState};
+pub use workloads::{Applied, InstanceInfo, InstanceState, WorkloadChange, WorkloadInfo, WorkloadState};

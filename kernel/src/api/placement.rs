@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::view::words;
+use super::words::words;
 use crate::base::NodeId;
 use crate::model::{Fact, Fence, Value};
 
@@ -38,9 +38,16 @@ pub enum FactValue {
     /// `true` or `false`.
     Flag(bool),
     /// A size is in bytes.
-    Number(f64),
+    Number(#[serde(serialize_with = "whole_if_it_is")] f64),
     /// Anything else.
     Text(String),
+}
+
+fn whole_if_it_is<S: serde::Serializer>(number: &f64, serializer: S) -> Result<S::Ok, S::Error> {
+    match *number as i64 {
+        whole if whole as f64 == *number => serializer.serialize_i64(whole),
+        _ => serializer.serialize_f64(*number),
+    }
 }
 
 #[doc(hidden)]

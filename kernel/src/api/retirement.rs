@@ -2,7 +2,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::view::words;
+use super::words::words;
 use crate::model::Fence;
 
 /// The record of a host's retirement.

@@ -2,7 +2,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::view::words;
+use super::words::words;
 use crate::base::{Name, NodeId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

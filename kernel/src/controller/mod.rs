@@ -17,6 +17,7 @@ mod fleet;
 mod job_views;
 mod joins;
 mod leader;
+mod node_views;
 mod objections;
 mod parcels;
 mod probes;
@@ -38,8 +39,8 @@ mod stock;
 mod syncs;
 mod transfers;
 mod trial;
-mod views;
 mod volumes;
+mod workload_views;
 
 use std::time::Duration;
 

@@ -1,6 +1,9 @@
 //! The kernel from outside, message by message and byte by byte.
 
+mod bench;
 mod golden;
+mod leases;
+mod listing;
 mod packages;
 mod placement;
 mod protocol;

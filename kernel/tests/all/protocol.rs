@@ -1,168 +1,15 @@
 //! Rules 5 and 12 of `docs/trust.md`, and 1 and 2 of `docs/joining.md`: what each side checks of the other's signed messages.
 
-use std::sync::Arc;
-
 use moorline_kernel::api::{AdmissionRequest, Reply, Request};
 use moorline_kernel::base::codec::{self, Kind};
-use moorline_kernel::base::{ClusterId, Identity, Name, Now, Site};
-use moorline_kernel::model::{
-    Assignment, Chain, Fence, Outcome, Refusal, RuntimeKind, Shortfall, Spec, Tier, Token, Version,
-};
+use moorline_kernel::base::{ClusterId, Name};
+use moorline_kernel::model::{Chain, Fence, Outcome, Refusal, RuntimeKind, Shortfall, Spec, Tier, Token};
 use moorline_kernel::port::*;
 use moorline_kernel::protocol::Protocol;
 use moorline_kernel::wire::*;
-use moorline_kernel::{Config, ControllerConfig, Founder, HostConfig, Kernel};
 
+use crate::bench::*;
 use crate::{facts, key};
-
-const CLUSTER: ClusterId = ClusterId([7; 16]);
-const CONTROLLER: u8 = 1;
-const HOST: u8 = 2;
-const STRANGER: u8 = 3;
-
-/// One kernel on ports that never fail, with a connection to each key under that key's number.
-struct Bench {
-    kernel: Kernel,
-    index: u64,
-    sent: Vec<Message>,
-    started: Vec<u64>,
-    reply: Option<Reply>,
-}
-
-impl Bench {
-    fn new(me: u8) -> Self {
-        Self::with(me, None)
-    }
-
-    fn with(me: u8, token: Option<Token>) -> Self {
-        let host = HostConfig {
-            packages: vec![],
-            facts: facts(),
-            controllers: Vec::from_iter(token.is_none().then(|| (key(CONTROLLER).id(), None))),
-            token,
-            discovers: false,
-            named: true,
-            admit: Some(Arc::new(|work| if work.replica() == 13 { Err("unlucky".into()) } else { Ok(()) })),
-            survivors: vec![],
-        };
-        let founders = Vec::from_iter((me == CONTROLLER).then(|| Founder::new(&key(me), Name::lossy("c"))));
-        let (controller, host) = (
-            ControllerConfig {
-                blobs: vec![],
-                founders,
-                audit_span: 64,
-                piece_bytes: 4096,
-                page_bytes: 4096,
-                hooks: Default::default(),
-            },
-            (me == HOST).then_some(host),
-        );
-        let config = Config {
-            identity: key(me),
-            site: Site(0),
-            protocol: Protocol::CURRENT,
-            entropy: [0; 32],
-            controller,
-            host,
-            seeds: vec![],
-        };
-        let kernel = Kernel::new(Now::default(), config, &Records::new()).unwrap();
-        let mut bench = Self { kernel, index: 0, sent: vec![], started: vec![], reply: None };
-        bench.handle(Input::Log(LogEvent::Leading { term: 1 }));
-        for peer in [CONTROLLER, HOST, STRANGER] {
-            bench.handle(Input::Net(NetEvent::Connected {
-                conn: ConnId(peer.into()),
-                peer: key(peer).id(),
-                site: Site(0),
-                dial: None,
-            }));
-        }
-        bench.sent.clear();
-        bench
-    }
-
-    fn handle(&mut self, input: Input) {
-        self.kernel.handle(Now::default(), input);
-        self.kernel.flush(Now::default());
-        while let Some(effect) = self.kernel.poll_effect() {
-            match effect {
-                Effect::Store(_) => self.handle(Input::Store(StoreEvent::Durable)),
-                Effect::Log(LogCommand::Propose(bytes)) => {
-                    self.index += 1;
-                    self.handle(Input::Log(LogEvent::Committed { index: self.index, bytes }));
-                }
-                Effect::Log(LogCommand::Confirm { id, .. }) => {
-                    self.handle(Input::Log(LogEvent::Confirmed { id, leading: true }))
-                }
-                Effect::Net(NetCommand::Send { bytes, .. }) => {
-                    self.sent.push(Protocol::CURRENT.read(&bytes).unwrap())
-                }
-                Effect::Runtime { command: RuntimeCommand::Start(launch), .. } => {
-                    self.started.push(launch.run.fence.get())
-                }
-                Effect::Reply { reply, .. } => self.reply = reply.ok(),
-                _ => {}
-            }
-        }
-    }
-
-    fn receive(&mut self, from: u8, message: Message) {
-        let bytes = Protocol::CURRENT.frame(None, codec::encode(Kind::Message, &message));
-        self.handle(Input::Net(NetEvent::Received { conn: ConnId(from.into()), bytes }));
-    }
-
-    /// Returns the session, if the host takes the greeting up.
-    fn greet(&mut self, from: u8, cluster: ClusterId, reign: u64) -> Option<Session> {
-        self.sent.clear();
-        self.receive(
-            from,
-            Message::ToHost(ToHost::Hello {
-                reign: at(reign),
-                recovery: 0,
-                nonce: reign,
-                chain: Chain { cluster, links: vec![] },
-            }),
-        );
-        let Message::ToController(ToController::Description(signed)) = self.sent.first()? else {
-            return None;
-        };
-        Some(signed.open(key(HOST).id(), cluster).unwrap().session)
-    }
-
-    fn assign(&mut self, from: u8, signer: &Identity, cluster: ClusterId, desired: &Desired) {
-        self.receive(from, Message::ToHost(ToHost::Desired(signer.sign(cluster, desired))));
-    }
-}
-
-fn at(index: u64) -> Version {
-    Version { epoch: 0, index }
-}
-
-fn desired(session: Session, version: u64, fence: u64, edit: impl FnOnce(&mut Spec)) -> Desired {
-    let mut spec = Spec::new(Name::lossy("web"), RuntimeKind::Process);
-    edit(&mut spec);
-    let (workload, template) = (spec.name, spec.template);
-    let run = vec![Assignment {
-        attempt: None,
-        fence: Fence::new(fence),
-        workload,
-        replica: fence as u32,
-        template,
-        lease: None,
-        gpus: vec![],
-    }];
-    Desired {
-        host: key(HOST).id(),
-        session,
-        base: None,
-        version: at(version),
-        run,
-        keep: vec![],
-        forget: vec![],
-        volumes: vec![],
-        owed: None,
-    }
-}
 
 #[test]
 fn rule_12_a_stranger_is_told_only_that_the_host_is_not_enrolled() {
@@ -254,9 +101,8 @@ fn rule_5_a_description_counts_only_fresh_and_under_the_nodes_own_signature() {
             HOST,
             Message::ToController(ToController::Description(key(signer).sign(cluster, &description))),
         );
-        let request = Box::new(Request::Node { node: key(HOST).id().to_string() });
-        leader.handle(Input::Call { id: CallId(1), actor: "test".into(), request });
-        let Some(Reply::Nodes(nodes)) = leader.reply.take() else { panic!() };
+        let request = Request::Node { node: key(HOST).id().to_string() };
+        let Some(Ok(Reply::Nodes(nodes))) = leader.call(request) else { panic!() };
         assert_eq!(nodes[0].name == "edge", learned);
     }
 }
@@ -285,14 +131,7 @@ fn joining_rule_2_a_proof_counts_for_one_key_in_one_cluster() {
     {
         let mut leader = Bench::new(CONTROLLER);
         leader.handle(Input::Advertise("a:1".parse().unwrap()));
-        let mut call = |request| {
-            leader.handle(Input::Call {
-                id: CallId(1),
-                actor: "test".into(),
-                request: Box::new(Request::Admission(request)),
-            });
-            leader.reply.take().unwrap()
-        };
+        let mut call = |request| leader.call(Request::Admission(request)).unwrap().unwrap();
         call(AdmissionRequest::NewSecret { tier: Tier::Paired });
         call(AdmissionRequest::SetPolicy("secret".parse().unwrap()));
         let Reply::Token(text) = call(AdmissionRequest::Secret) else { panic!() };

@@ -69,6 +69,11 @@ impl Plane {
     }
 }
 
+/// What a silent node last said would pass for a present reading.
+fn fresh_vitals(node: &NodeInfo) -> Option<&NodeVitals> {
+    node.vitals.as_ref().filter(|_| node.health != Health::Offline)
+}
+
 impl Page {
     fn local(&mut self, local: &LocalInfo) {
         let (id, role) = (local.id.to_string(), local.role.to_string());
@@ -105,7 +110,7 @@ impl Page {
             let samples = nodes.iter().filter_map(|node| Some((vec![("node", &*node.name)], value(node)?)));
             self.family(&format!("node_{name}"), help, samples);
         };
-        let vital = |read: fn(&NodeVitals) -> f64| move |node: &NodeInfo| node.vitals.as_ref().map(read);
+        let vital = |read: fn(&NodeVitals) -> f64| move |node: &NodeInfo| fresh_vitals(node).map(read);
         each("healthy", "Whether it is on time.", &|node| Some((node.health == Health::Healthy).into()));
         each("instances", "Instances that it holds.", &|node| Some(node.instances.into()));
         each("jobs", "Claims on jobs that it holds.", &|node| Some(node.jobs.into()));
@@ -120,7 +125,7 @@ impl Page {
         each("disk_free_bytes", "Room for its state directory.", &vital(|v| v.disk_free as f64));
         each("restarts_total", "Local restarts of its instances.", &vital(|v| v.restarts as f64));
         let extra = nodes.iter().flat_map(|node| {
-            let extra = node.vitals.iter().flat_map(|vitals| &vitals.extra);
+            let extra = fresh_vitals(node).into_iter().flat_map(|vitals| &vitals.extra);
             extra.map(|(key, value)| (vec![("node", &*node.name), ("key", key)], value))
         });
         self.family("node_vital", "The application's own numbers.", extra);

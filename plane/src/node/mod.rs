@@ -2,6 +2,7 @@
 
 mod builder;
 mod capacity;
+mod launch;
 mod placement;
 mod seed;
 mod settings;

@@ -130,11 +130,6 @@ impl Scenario {
         self.steps.insert(self.steps.partition_point(|(at, _)| *at <= time), (time, action));
     }
 
-    /// The number of actions.
-    pub fn action_count(&self) -> usize {
-        self.steps.len()
-    }
-
     /// Runs it, until its last action is over or an invariant breaks. A panic is a violation too.
     pub fn run(&self) -> Outcome {
         self.play(false).outcome()

@@ -57,3 +57,26 @@ fn a_test_that_waits_for_ever_ends() {
         "test-ends"
     );
 }
+
+#[test]
+fn a_task_that_reports_lives_on_a_poor_network_and_one_that_does_not_is_restarted() {
+    let restarts = Cluster::run_twice(1, async |cluster| {
+        cluster.degrade(5, secs(1) / 20);
+        let boss = cluster.start("boss", Node::controller("").no_host()).await.unwrap();
+        let chatty = async |ctx: moorline::Context| {
+            while tokio::time::timeout(secs(1) / 4, ctx.stopped()).await.is_err() {
+                ctx.report_alive();
+            }
+        };
+        let host = Node::host("").join(boss.plane().invite().await.unwrap().token);
+        let _host =
+            cluster.start("h0", host.task("chatty", chatty).task("mute", |ctx| ctx.stopped())).await.unwrap();
+        for name in ["chatty", "mute"] {
+            let work = Workload::task(name).liveness(moorline::Check::reported());
+            assert_eq!(boss.plane().apply(work).await.unwrap().applied().workload, name);
+        }
+        tokio::time::sleep(secs(120)).await;
+        Vec::from_iter(boss.plane().instances(None).await.unwrap().iter().map(|one| one.restarts > 0))
+    });
+    assert_eq!(restarts, Ok(vec![false, true]));
+}

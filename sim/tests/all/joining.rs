@@ -144,7 +144,9 @@ fn rule_5_a_sync_leaves_an_invited_host_alone_until_it_is_removed_or_pruned() {
     office(async |office| {
         let (plane, token) = (&office.plane, office.plane.invite().uses(2).await.unwrap().token);
         let _hosts = (office.join("a", &token).await.unwrap(), office.join("b", &token).await.unwrap());
-        assert_eq!(plane.apply_peers([]).await.unwrap().changes, []);
+        for dry_run in [true, false] {
+            assert_eq!(plane.apply_peers([]).dry_run(dry_run).await.unwrap().changes, []);
+        }
         assert!(plane.peers().await.unwrap().iter().map(|peer| peer.invited).eq([true, true]));
 
         plane.remove_peer("a").await.unwrap();

@@ -99,6 +99,20 @@ fn a_replica_that_keeps_failing_on_one_host_moves_to_another() {
 }
 
 #[test]
+fn a_replica_that_fails_on_every_host_is_explained_by_its_exit() {
+    let mut sim = fleet(2);
+    sim.apply(web(1).env("SIM", "crash")).unwrap();
+    for _ in 0..10 {
+        sim.run_for(secs(30)).unwrap();
+        let reasons = sim.workloads().unwrap().remove(0).reasons;
+        assert!(
+            reasons[0].starts_with("replica 0: restarting on h") && reasons[0].contains("exited"),
+            "{reasons:?}"
+        );
+    }
+}
+
+#[test]
 fn a_week_of_failures_has_capped_backoff_and_bounded_state() {
     let mut sim = fleet(0);
     sim.apply(Workload::process("web", ["web"]).env("SIM", "crash-late").backoff(secs(1), secs(30))).unwrap();

@@ -124,6 +124,23 @@ fn every_saving_of_a_workload_reads_the_same_as_does_its_normal_form() {
 }
 
 #[test]
+fn the_builder_and_the_file_say_the_same_of_checks_and_updates() {
+    use moorline::{Check, Update, Workload};
+    let fleet = fleet();
+    fleet.write(
+        "web.toml",
+        "name = 'web'\ncommand = ['web']\nports.http = 80\nreadiness = { http = 'http', path = '/up', failures = 5 }\n\
+         liveness.command = ['ping']\nupdate = { min_ready = '7s', auto_rollback = false }\n",
+    );
+    let built = Workload::process("web", ["web"])
+        .port("http", 80)
+        .readiness(Check::http("http", "/up").failures(5))
+        .liveness(Check::command(["ping"]))
+        .update(Update::default().min_ready(seconds(7.0)).auto_rollback(false));
+    assert_eq!(moorline::read_workloads(fleet.path("web.toml")), Ok(vec![built]));
+}
+
+#[test]
 fn a_bad_workload_file_shows_all_its_errors_and_changes_nothing() {
     let fleet = fleet();
     let node = fleet.up("solo", "");

@@ -69,6 +69,10 @@ fn the_doctor_and_the_metrics_follow_a_cluster_as_it_loses_its_quorum() {
     diagnoses(&all[0], 1, &["failed trust", "moorline host --controller 12D3"]);
     all[0].json(&format!("peers remove {}", stranger.addr()));
 
+    stranger.freeze();
+    diagnoses(&stranger, 1, &["failed node: the node is running, and has not answered"]);
+    stranger.thaw();
+
     all[2].kill();
     until("two of three", || doctor(&all[0], "").1.contains("warning quorum: 2 of 3").then_some(()));
     all[1].kill();
@@ -174,5 +178,16 @@ fn no_color_and_a_closed_pipe_are_respected_and_tables_hold_only_text() {
         child.stderr.take().unwrap().read_to_string(&mut said).unwrap();
         assert_eq!((child.wait().unwrap().code(), &*said), (Some(0), ""), "{args}");
     }
+    for (args, status) in
+        [("--json scale nope 3", 1), ("--json job submit --wait -- false", 1), ("events", 0)]
+    {
+        let mut child = command(args).stdout(std::io::pipe().unwrap().1).spawn().unwrap();
+        until_eq(Some(status), || {
+            node.json("job submit -- true");
+            child.try_wait().unwrap().and_then(|status| status.code())
+        });
+    }
+    assert_has(Outcome::of(&mut command("--json nodes")).text(), &[r"a\u202eb"]);
+    assert_has(Outcome::of(&mut command("completions bash")).text(), &["discovered paired pinned"]);
     until_eq(false, || node.log().contains('\u{1b}'));
 }

@@ -66,11 +66,13 @@ fn a_host_keeps_a_reserve_of_what_it_probed_and_says_where_each_fact_is_from() {
     );
     let [offered, kept] = [&shown["capacity"], kept].map(|amounts| amounts["memory"].as_f64().unwrap());
     assert!(
-        kept > 0.0 && shown["facts"]["memory.total"] == json!({"value": offered + kept, "origin": "probed"})
+        kept > 0.0
+            && shown["facts"]["memory.total"]
+                == json!({"value": (offered + kept) as u64, "origin": "probed"})
     );
     for (key, fact) in [
-        ("cpu.cores", json!({"value": 4.0, "origin": "claimed"})),
-        ("rack", json!({"value": 7.0, "origin": "claimed"})),
+        ("cpu.cores", json!({"value": 4, "origin": "claimed"})),
+        ("rack", json!({"value": 7, "origin": "claimed"})),
         ("audited", json!({"value": true, "origin": "operator"})),
     ] {
         assert_eq!(shown["facts"][key], fact);
@@ -85,7 +87,7 @@ fn a_host_keeps_a_reserve_of_what_it_probed_and_says_where_each_fact_is_from() {
     let shown = &fleet.up("configured", "--config host.toml").json("nodes")[0];
     assert_eq!(
         (&shown["capacity"]["cpu"], &shown["facts"]["gpu.count"]["value"]),
-        (&json!(3.0), &json!(2.0))
+        (&json!(3.0), &json!(2))
     );
     for (flags, advice) in [
         ("--gpu memory=8GiB", "needs a `model`"),

@@ -1,0 +1,131 @@
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Forecast;
+use super::words::words;
+use crate::base::NodeId;
+use crate::model::Fence;
+
+/// What applying one workload did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Applied {
+    /// The workload's name.
+    pub workload: String,
+    /// What changed.
+    pub change: WorkloadChange,
+    /// Its revision now.
+    pub revision: u32,
+    /// What is valid, and probably not meant.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    /// In a dry run, where its replicas would go.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub placement: Option<Forecast>,
+}
+
+words! {
+    /// What applying a workload changed.
+    WorkloadChange {
+        /// It is new.
+        Created = "created",
+        /// It differs from the last one applied.
+        Updated = "updated",
+        /// Nothing.
+        Unchanged = "unchanged",
+    }
+}
+
+/// A workload, and how near it is to what was asked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct WorkloadInfo {
+    /// Its name.
+    pub name: String,
+    /// Where it stands.
+    pub state: WorkloadState,
+    /// The revision that its instances should have.
+    pub revision: u32,
+    /// The replicas wanted.
+    pub replicas: u32,
+    /// The replicas that are ready at that revision.
+    pub ready: u32,
+    /// Why it is not ready, for the first few replicas; or why it failed or was rolled back.
+    pub reasons: Vec<String>,
+}
+
+words! {
+    /// Where a workload stands.
+    WorkloadState {
+        /// Replicas are starting, moving, updating or waiting for a host.
+        Converging = "converging",
+        /// Every replica on a host that is not offline is ready, and no rollout is under way.
+        Ready = "ready",
+        /// Its last update failed, and the revision before it is ready again.
+        RolledBack = "rolled-back",
+        /// A replica has failed, and its restart policy lets it rest.
+        Failed = "failed",
+        /// It was stopped or unloaded, and instances are still ending.
+        Stopping = "stopping",
+        /// It was stopped, and nothing of it runs on a host that is in reach.
+        Stopped = "stopped",
+    }
+}
+
+/// One replica on one host, or a replica that waits for a host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct InstanceInfo {
+    /// The workload's name.
+    pub workload: String,
+    /// The replica's number, from 0.
+    pub replica: u32,
+    /// The host's key.
+    pub node: Option<NodeId>,
+    /// The host's name.
+    pub node_name: Option<String>,
+    /// Where it stands.
+    pub state: InstanceState,
+    /// Whether it runs and passes its readiness check.
+    pub ready: bool,
+    /// Its fence, once it has a host.
+    pub fence: Option<Fence>,
+    /// The revision of the workload that it was made from.
+    pub revision: u32,
+    /// How often its host has restarted it.
+    pub restarts: u32,
+    /// Its ports, by name.
+    pub ports: BTreeMap<String, u16>,
+    /// The ids of the devices that it holds, whole or in part.
+    pub gpus: Vec<String>,
+    /// Why it waits, restarts, stops or ended.
+    pub reason: Option<String>,
+}
+
+words! {
+    /// Where an instance stands.
+    InstanceState {
+        /// No host can take it yet.
+        Pending = "pending",
+        /// It has a host, and has not started.
+        Starting = "starting",
+        /// It runs.
+        Running = "running",
+        /// It ended, and its host will start it again.
+        Restarting = "restarting",
+        /// It has been told to stop.
+        Stopping = "stopping",
+        /// Its host is offline. It may well be running.
+        Lost = "lost",
+        /// It was stopped.
+        Stopped = "stopped",
+        /// It ended well, for good.
+        Succeeded = "succeeded",
+        /// It ended badly, for good.
+        Failed = "failed",
+        /// Its host would not run it.
+        Refused = "refused",
+    }
+}

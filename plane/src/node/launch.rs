@@ -1,0 +1,285 @@
+//! Starting the kernel and its driver, in surroundings that are real or simulated.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use moorline_kernel::api::{Health, Request};
+use moorline_kernel::base::{Addr, Error, ErrorCode, NodeId};
+use moorline_kernel::model::{Blob, RuntimeKind, Vitals};
+use moorline_kernel::port::{Cached, Input, NetEvent};
+use moorline_kernel::protocol::Protocol;
+use moorline_kernel::{Config, ControllerConfig, Founder, HostConfig, Kernel, LogStart, limits};
+use parking_lot::Mutex;
+
+use super::{Node, NodeBuilder};
+use crate::blobs::{Blobs, Depot, Server};
+use crate::driver::{self, Driver};
+use crate::mesh::{Doors, Mesh};
+use crate::ports::{self, Environment, Inbox, Inputs, Task, Uplinks};
+use crate::runtime::{Embedded, Runtimes, Shelf, Supplies, Volumes, Yard};
+use crate::state_dir::{self, STORE, StateDir};
+use crate::watch::PeerWatch;
+use crate::{Plane, admin};
+
+const RESTART_GRACE: Duration = Duration::from_secs(30);
+/// How long a start waits to be let in. A device may well boot before its network does.
+const ADMISSION: Duration = Duration::from_secs(10);
+/// How long a start waits for the watched file's peers, so that work applied next is spread over them.
+const FIRST_SYNC: Duration = Duration::from_secs(1);
+
+/// What a real node has in its state directory beside its records, and what was found there.
+pub(super) struct Disk {
+    pub shelf: Shelf,
+    pub yard: Arc<Yard>,
+    pub depot: Arc<Depot>,
+    pub packages: Vec<Cached>,
+    pub blobs: Vec<Blob>,
+}
+
+impl NodeBuilder {
+    /// `connect` is given the controllers that the host obeys, and how to open the log.
+    pub(super) async fn launch<F: Future<Output = Result<Uplinks, Error>>>(
+        mut self,
+        mut environment: Environment,
+        (inbox, inputs): (Inbox, Inputs),
+        connect: impl FnOnce(Vec<(NodeId, Option<Addr>)>, Option<LogStart>) -> F,
+        disk: Option<(StateDir, Disk)>,
+    ) -> Result<Node, Error> {
+        let (dir, disk) = disk.unzip();
+        let mesh = Mesh::new(environment.identity.id(), dir.is_some());
+        let (config, mut embedded) = self.configure(&mut environment, &inbox, &mesh, disk.as_ref()).await;
+        let Environment { identity, clock, sampler, records, store, processes, .. } = environment;
+        let (id, local) = (identity.id(), embedded.keys().copied().collect::<Vec<_>>());
+        let mut kernel =
+            Kernel::new(clock(), config, &records).map_err(|error| match (&dir, error.code()) {
+                (Some(dir), ErrorCode::Damaged) => state_dir::damaged(&dir.path.join(STORE), error),
+                _ => error,
+            })?;
+        drop(records);
+        if !self.controller && kernel.named_controllers().is_empty() {
+            tracing::warn!("this host obeys no controller yet; give it --join or --controller");
+        }
+        let log_start = kernel.log_start();
+        let uplinks = match connect(kernel.named_controllers().to_vec(), log_start).await {
+            Ok(uplinks) => uplinks,
+            Err(error) => {
+                store.close().await;
+                return Err(error);
+            }
+        };
+
+        if let Some(addr) =
+            self.settings.advertise.clone().or_else(|| dialable(&self.settings.listen, &uplinks.listening))
+        {
+            kernel.handle(clock(), Input::Advertise(addr));
+        }
+        let addrs = uplinks.listening.iter().filter_map(|multiaddr| multiaddr.parse().ok()).collect();
+        kernel.handle(clock(), Input::Net(NetEvent::Listening(addrs)));
+
+        let (caller, calls) = driver::channel();
+        let watch = self.settings.peer_file.take().map(|file| PeerWatch::new(file, caller.clone()));
+        disk.iter().for_each(|disk| {
+            mesh.serve_blobs(Server::new(caller.clone(), disk.depot.clone(), disk.yard.clone()))
+        });
+        let gate = Task::spawn(mesh.clone().serve(uplinks.carrier.clone()));
+        let depot = disk.as_ref().map(|disk| disk.depot.clone());
+        let plane = Plane::local(caller.clone(), watch.clone(), mesh.clone(), depot.clone());
+        let path = dir.as_ref().map(|dir| dir.path.clone());
+        let admin = path
+            .as_ref()
+            .filter(|_| self.admin_socket)
+            .map(|path| admin::serve(path, plane.clone()))
+            .transpose()?;
+        let watcher = watch.clone().map(|watch| Task::spawn(watch.run()));
+        let vitals =
+            Arc::new(Mutex::new(Vitals { version: env!("CARGO_PKG_VERSION").into(), ..Vitals::default() }));
+        embedded.entry(id).and_modify(|own| own.vitals = Some(vitals.clone()));
+        let (volumes, supplies) = disk
+            .map(|Disk { shelf, yard, .. }| {
+                (
+                    Volumes::new(id, inbox.clone(), shelf, mesh.clone()),
+                    Supplies::new(yard, inbox.clone(), mesh.clone()),
+                )
+            })
+            .unzip();
+        let blobs = depot.map_or(Box::new(()) as Box<dyn ports::Port<_>>, |depot| {
+            Box::new(Blobs::new(depot, mesh.clone()))
+        });
+        let (listening, runtimes) = (
+            uplinks.listening.clone(),
+            Runtimes { me: id, embedded, processes, volumes, supplies, doors: Doors::new(mesh.clone()) },
+        );
+        let driver = Driver {
+            kernel,
+            clock,
+            inputs,
+            uplinks,
+            store,
+            blobs,
+            mesh,
+            runtimes,
+            sampler,
+            vitals: vitals.clone(),
+        };
+        let task = tokio::spawn(async move {
+            let result =
+                driver.run(calls).await.inspect_err(|error| tracing::error!(%error, "the node has halted"));
+            // The lock goes last.
+            drop((gate, admin, watcher, dir));
+            result
+        });
+        let node = Node {
+            id,
+            listening,
+            plane,
+            caller,
+            vitals,
+            restart_grace: self.settings.restart_grace.unwrap_or(RESTART_GRACE),
+            dir: path,
+            driver: task.abort_handle(),
+            finished: task.map(|ended| ended.unwrap_or_else(|_| Err(driver::stopped()))).boxed().shared(),
+        };
+        // One of several must not wait for a quorum, which may need the caller to start the others.
+        if log_start.is_some_and(|start| start.alone) {
+            node.await_hosts(&local).await?;
+        }
+        if self.settings.token.is_some() {
+            node.await_admission().await?;
+        }
+        if let Some(watch) = watch
+            && log_start.is_some()
+            && let Some(sync) = watch.apply_now().await
+        {
+            let _ = tokio::time::timeout(FIRST_SYNC, sync).await;
+        }
+        Ok(node)
+    }
+
+    /// The kernel's settings, and the in-process runtimes of each local host.
+    async fn configure(
+        &mut self,
+        environment: &mut Environment,
+        inbox: &Inbox,
+        mesh: &Mesh,
+        disk: Option<&Disk>,
+    ) -> (Config, BTreeMap<NodeId, Embedded>) {
+        let (identity, pick_port) = (&environment.identity, environment.pick_port);
+        let mut facts = self.settings.facts(environment.machine.clone());
+        facts
+            .runtimes
+            .extend(self.runtimes.keys().cloned().chain(self.keeper.as_ref().map(|_| RuntimeKind::Process)));
+        let founders = Vec::from_iter(self.controller.then(|| Founder::new(identity, facts.name.clone())));
+        let mut embedded = BTreeMap::new();
+        let mut open = async |host, runtimes| {
+            let mut runtimes = Embedded::new(
+                host,
+                inbox.clone(),
+                pick_port,
+                mesh.clone(),
+                disk.map(|disk| disk.yard.clone()),
+                runtimes,
+            );
+            let survivors = runtimes.find_survivors().await;
+            embedded.insert(host, runtimes);
+            survivors
+        };
+        let mut host = None;
+        if !self.settings.no_host {
+            let mut survivors = open(identity.id(), std::mem::take(&mut self.runtimes)).await;
+            survivors.extend(std::mem::take(&mut environment.survivors));
+            let controllers = self.settings.controllers.clone();
+            host = Some(HostConfig {
+                facts,
+                controllers,
+                discovers: self.settings.discovers(),
+                token: self.settings.token.clone(),
+                named: self.settings.name.is_some(),
+                admit: self.admit.take(),
+                packages: disk.map(|disk| disk.packages.clone()).unwrap_or_default(),
+                survivors,
+            });
+        }
+        let mut seeds = Vec::new();
+        for seed in std::mem::take(&mut self.seeds) {
+            let facts = seed.facts();
+            let survivors = open(identity.seed(&facts.name).id(), seed.runtimes.into_iter().collect()).await;
+            seeds.push((
+                seed.tier,
+                HostConfig {
+                    facts,
+                    controllers: Vec::new(),
+                    discovers: false,
+                    token: None,
+                    named: true,
+                    admit: None,
+                    packages: Vec::new(),
+                    survivors,
+                },
+            ));
+        }
+        let controller = ControllerConfig {
+            founders,
+            audit_span: limits::AUDIT_SPAN,
+            piece_bytes: limits::PIECE_BYTES,
+            page_bytes: limits::PAGE_BYTES,
+            hooks: self.hooks.clone(),
+            blobs: disk.map(|disk| disk.blobs.clone()).unwrap_or_default(),
+        };
+        (
+            Config {
+                identity: identity.clone(),
+                site: environment.site,
+                protocol: Protocol::CURRENT,
+                entropy: environment.entropy,
+                controller,
+                host,
+                seeds,
+            },
+            embedded,
+        )
+    }
+}
+
+impl Node {
+    async fn await_admission(&self) -> Result<(), Error> {
+        match tokio::time::timeout(ADMISSION, self.plane.call(Request::Joined)).await {
+            Ok(Ok(_)) => Ok(()),
+            Ok(Err(error)) => self.stopped().await.and(Err(error)),
+            Err(_) => {
+                tracing::warn!("no controller has answered the token yet; this host goes on trying");
+                Ok(())
+            }
+        }
+    }
+
+    /// Waits until this controller leads, and has heard from its own hosts.
+    async fn await_hosts(&self, local: &[NodeId]) -> Result<(), Error> {
+        let heard = async {
+            self.plane.timing().await?;
+            for host in local {
+                while self.plane.node(host).await.map(|node| node.health) != Ok(Health::Healthy) {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
+            }
+            Ok::<(), Error>(())
+        };
+        tokio::select! {
+            biased;
+            Err(error) = self.stopped() => Err(error),
+            heard = tokio::time::timeout(limits::COMMIT_DEADLINE * 3, heard) => match heard {
+                Ok(Err(error)) if error.code() == ErrorCode::NotRunning => self.stopped().await.and(Err(error)),
+                Ok(result) => result,
+                Err(_) => Err(ErrorCode::Timeout.with("the controller's own host did not start; is its disk full?")),
+            },
+        }
+    }
+}
+
+/// The first address that it was told to listen on, with the port that it got. A wildcard is none.
+fn dialable(asked: &[Addr], listening: &[String]) -> Option<Addr> {
+    let mut addrs = listening.iter().filter_map(|multiaddr| multiaddr.parse::<Addr>().ok());
+    let specific = |addr: &Addr| addr.host().parse::<std::net::IpAddr>().is_ok_and(|ip| !ip.is_unspecified());
+    addrs.find(|addr| specific(addr) && asked.iter().any(|asked| asked.host() == addr.host()))
+}
