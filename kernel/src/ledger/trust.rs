@@ -281,33 +281,4 @@ impl Ledger {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::base::Identity;
-    use crate::ledger::Outcome;
-
-    fn id(number: u8) -> NodeId {
-        Identity::from_secret(&[number; 32]).id()
-    }
-
-    fn addr(number: usize) -> Addr {
-        format!("h{number}:1").parse().unwrap()
-    }
-
-    #[test]
-    fn room_is_counted_to_the_last_node_and_the_last_address() {
-        let mut ledger = Ledger::empty();
-        let step = &mut Step { actor: "test", time_ms: 0, outcome: &mut Outcome::default() };
-        (1..4).for_each(|number| ledger.ensure_node(step, id(number)));
-        let key = id(1);
-        (1..limits::NODES).for_each(|number| _ = ledger.bindings.insert(addr(number), key));
-        let fits = [(limits::NODES - 3, 1), (limits::NODES - 2, 0), (0, 2)];
-        assert_eq!(fits.map(|(nodes, addrs)| ledger.check_room(nodes, addrs).is_ok()), [true, false, false]);
-
-        let pin = |number| PeerEntry::Keyed { addr: Some(addr(number)), key, tier: Tier::Paired };
-        let mut sync = |numbers: &[usize]| {
-            ledger.sync(step, &Vec::from_iter(numbers.iter().copied().map(pin)), BTreeSet::new()).is_ok()
-        };
-        assert_eq!([sync(&[0, 1, 2]), sync(&[limits::NODES]), sync(&[0])], [true, false, true]);
-    }
-}
+mod tests;

@@ -57,13 +57,16 @@ fn a_lease_counts_from_the_request_and_only_a_later_one_replaces_it() {
 }
 
 #[test]
-fn a_grant_that_has_run_out_on_its_way_starts_nothing() {
+fn a_grant_that_has_run_out_on_its_way_starts_nothing_and_spoils_no_later_one() {
     for (delay, started) in [(17_999, 1), (18_000, 0), (18_001, 0)] {
         let mut owner = Owner::new();
         let seq = owner.asks_after(0);
         owner.0.now.mono = owner.0.now.mono + Duration::from_millis(delay);
         owner.grant(seq);
         assert_eq!((owner.0.started.len(), owner.leases().len()), (started, started), "{delay}");
+        let next = owner.asks_after(1000);
+        owner.grant(next);
+        assert!(started == 1 || owner.0.started.len() == 1, "{delay}");
     }
 }
 

@@ -67,6 +67,30 @@ fn move_after_is_the_workloads_or_else_the_clusters() {
 }
 
 #[test]
+fn exclusive_work_waits_out_a_move_after_that_is_longer_than_its_lease() {
+    let mut sim = fleet(2);
+    sim.deploy(web(1).exclusive().lease(secs(5)).move_after(secs(60)).prefer("name == h0"));
+    sim.power_off("h0");
+    sim.run_for(secs(58)).unwrap();
+    assert!(sim.running().is_empty());
+    sim.run_until(secs(4), |sim| sim.places() == ["h1"]).unwrap();
+}
+
+#[test]
+fn a_new_leader_gives_a_host_that_it_cannot_dial_time_to_dial_in() {
+    let mut sim = Sim::new(Setup::new(1).hosts(2).dial_only("h0"));
+    sim.say("peers list=[h0/paired/key-only,h1/paired] keep=[]");
+    sim.run_for(secs(5)).unwrap();
+    assert_eq!(sim.deploy(web(1).move_after(secs(10)).prefer("name == h0"))[0].node, "h0");
+    sim.power_off("h0");
+    sim.crash("c0");
+    sim.restart("c0");
+    sim.run_for(secs(12)).unwrap();
+    assert!(sim.running().is_empty());
+    sim.run_until(secs(3), |sim| sim.places() == ["h1"]).unwrap();
+}
+
+#[test]
 fn the_keeper_ends_an_exclusive_process_whose_host_is_killed_or_frozen() {
     for fault in ["crash node=h0 aim=now", "pause node=h0 ms=600000", "shutdown node=h0 all=false"] {
         let mut sim = fleet(2);

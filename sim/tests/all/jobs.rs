@@ -107,6 +107,51 @@ fn no_lease_runs_out_for_want_of_a_leader() {
 }
 
 #[test]
+fn a_new_leader_gives_a_silent_host_time_to_dial_and_then_a_whole_lease() {
+    let mut sim = pool(1);
+    sim.say("submit ms=900000 lease_s=10");
+    sim.power_off("h0");
+    sim.crash("c0");
+    sim.restart("c0");
+    for (seconds, state) in [(12, JobState::Running), (3, JobState::Queued)] {
+        sim.run_for(secs(seconds)).unwrap();
+        assert_eq!(states(&mut sim), [state]);
+    }
+}
+
+#[test]
+fn a_host_loses_its_claims_when_it_is_no_longer_trusted_and_at_no_other_change_of_tier() {
+    let mut sim = pool(1);
+    sim.say("submit ms=900000 lease_s=60");
+    for (tier, state) in
+        [("pinned", JobState::Running), ("paired", JobState::Running), ("discovered", JobState::Queued)]
+    {
+        sim.say(&format!("set-tier node=h0 tier={tier}"));
+        let job = job(&mut sim, 1);
+        assert_eq!((job.state, job.claims.len()), (state, 1), "{tier}");
+    }
+}
+
+#[test]
+fn an_output_that_its_host_loses_costs_an_attempt_and_is_never_shown() {
+    for (attempts, state) in [("attempts=1", JobState::Failed), ("", JobState::Succeeded)] {
+        let mut sim = pool(1);
+        sim.say(&format!("submit ms=2000 lease_s=600 large_output=true {attempts}"));
+        sim.isolate("h0");
+        sim.run_for(secs(5)).unwrap();
+        sim.say("lose-outputs node=h0");
+        sim.heal();
+        sim.run_for(secs(120)).unwrap();
+        let job = job(&mut sim, 1);
+        let Ok(Reply::Job(found)) = sim.call(Request::Job(JobRequest::Show(job.id))) else { panic!() };
+        let succeeded = state == JobState::Succeeded;
+        assert_eq!((job.state, job.attempts), (state, 1 + u32::from(succeeded)));
+        assert_eq!(found.1.is_some_and(|output| output.blob().is_some()), succeeded);
+        assert!(succeeded || job.reason.unwrap().contains("its output could not be stored"));
+    }
+}
+
+#[test]
 fn what_each_kind_of_failure_costs() {
     let cases = [
         ("conduct=fail", JobState::Failed, 1, "code 1"),

@@ -124,6 +124,17 @@ fn a_drain_starts_the_replacement_first_unless_it_is_exclusive() {
 }
 
 #[test]
+fn a_workload_is_stopping_until_its_last_instance_has_gone() {
+    let mut sim = fleet(1);
+    sim.deploy(web(1).stop_grace(secs(8)));
+    sim.say("runtime node=h0 fault=ignore-stops");
+    sim.say("stop name=web");
+    assert_eq!((sim.workloads().unwrap()[0].state, sim.running().len()), (WorkloadState::Stopping, 1));
+    sim.until_state(WorkloadState::Stopped);
+    assert_eq!(sim.running(), []);
+}
+
+#[test]
 fn a_drain_without_room_names_its_blocker_and_ends_at_its_deadline() {
     let mut sim = fleet(1);
     sim.deploy(web(1).cpu(3.0).stop_grace(secs(8)));

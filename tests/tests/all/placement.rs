@@ -85,10 +85,7 @@ fn a_host_keeps_a_reserve_of_what_it_probed_and_says_where_each_fact_is_from() {
         "capacity.cpu = 4\nreserve.cpu = 1\ngpus = [{ model = 'm3', memory = '8GiB', count = 2 }]",
     );
     let shown = &fleet.up("configured", "--config host.toml").json("nodes")[0];
-    assert_eq!(
-        (&shown["capacity"]["cpu"], &shown["facts"]["gpu.count"]["value"]),
-        (&json!(3.0), &json!(2))
-    );
+    assert_eq!((&shown["capacity"]["cpu"], &shown["facts"]["gpu.count"]["value"]), (&json!(3.0), &json!(2)));
     for (flags, advice) in [
         ("--gpu memory=8GiB", "needs a `model`"),
         ("--gpu model=a,memory=8G", "8GiB"),
