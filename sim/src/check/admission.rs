@@ -197,7 +197,9 @@ impl World {
         while agreed < 4 && self.violation.is_none() {
             self.run_to(self.now + Duration::from_secs(10));
             let model = &self.checkers.model;
-            let moot = broken.contains(&original)
+            // A job may have killed the twin, which nobody starts again.
+            let moot = self.twin().is_none()
+                || broken.contains(&original)
                 || !model.nodes.contains_key(&key)
                 || model.is_revoked(key)
                 || model.seats.changed;

@@ -51,8 +51,12 @@ impl World {
         machine.is_awake()
             && (machine.aim, machine.leaving) == (None, None)
             && (machine.disk.fault, machine.runtime.fault) == (DiskFault::None, RuntimeFault::None)
-            && self.network.addresses.get(&address(&machine.name)) == Some(&node)
+            && self.is_at_home(node)
             && self.is_past(self.checkers.machines[node].troubled_at, at)
+    }
+
+    fn is_at_home(&self, node: Node) -> bool {
+        self.network.addresses.get(&address(&self.machines[node].name)) == Some(&node)
     }
 
     pub(super) fn is_all_calm(&self) -> bool {
@@ -77,12 +81,13 @@ impl World {
             && (!model.seats.changed || (machine.dials && self.log.voters().any(founder)));
         let listed =
             |entry: &PeerEntry| entry.addr() == Some(&own) && model.resolve(entry) == Some(machine.id);
-        let at_home = self.network.addresses.get(&own) == Some(&node);
         let sought =
             self.network.discovery && !machine.dial_only && model.tier(machine.id) > Tier::Discovered;
         // What a token has a host dial may be gone since, and it obeys no founder that the token left out.
         let introduced = machine.token.is_some() && model.seats.changed;
-        !self.is_spare(node) && !introduced && (dials || sought || (at_home && model.list.iter().any(listed)))
+        !self.is_spare(node)
+            && !introduced
+            && (dials || sought || (self.is_at_home(node) && model.list.iter().any(listed)))
     }
 
     /// The leader decided at `made_at` that an instance's host was lost.
@@ -99,6 +104,8 @@ impl World {
             && self.is_network_calm(made_at)
             && self.is_calm(node, made_at)
             && self.is_findable(node)
+            // A leader that changes its address cuts its own connections, and cannot be dialled.
+            && self.log.leader.is_none_or(|leader| self.is_at_home(leader))
         {
             self.violate(
                 "healthy-work-stays",

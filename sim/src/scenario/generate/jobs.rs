@@ -9,7 +9,7 @@ const PACKAGES: [&str; 3] = ["app", "backup", "ci"];
 
 impl Generator {
     pub(super) fn jobs(&mut self) {
-        let (batch, node) = (self.batch(), self.node());
+        let (mut batch, node) = (self.batch(), self.node());
         let after_ms = self.dice.range(0..=u64::from(batch.ms) + 100);
         match self.dice.range(0..=11) {
             0 => {
@@ -27,9 +27,15 @@ impl Generator {
                 self.add(after_ms, Action::Disable { node: node.clone() });
                 self.add(after_ms + 5000, Action::Enable { node: node.clone() });
             }
-            7 => (0..12).for_each(|turn| {
-                self.add(u64::from(batch.ms) + turn * 30, Action::LoseOutputs { node: node.clone() })
-            }),
+            // Wherever they run, between their report and the fetch.
+            7 => {
+                batch.large_output = true;
+                for node in self.scenario.setup.names() {
+                    for turn in 0..8 {
+                        self.add(u64::from(batch.ms) + turn * 30, Action::LoseOutputs { node: node.clone() });
+                    }
+                }
+            }
             // While their inputs are on the way.
             8 if batch.large_input => (0..batch.count)
                 .for_each(|back| self.add(u64::from(back + 1) * 40, Action::CancelJob { back })),
