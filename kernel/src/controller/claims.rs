@@ -17,9 +17,6 @@ use crate::limits;
 use crate::model::{Exit, Fence, Harvest, Lap, Outcome, Refusal, Retry, Version};
 use crate::wire::Activity;
 
-/// How long a host is given no job of a kind after refusing one: for lack of room, and for any other reason.
-const CROWDED: Duration = Duration::from_millis(250);
-const UNWILLING: Duration = Duration::from_secs(1);
 /// Tries that get nowhere, after which a host is taken to have lost the output that it reported.
 const FETCHES: u32 = 5;
 
@@ -90,10 +87,7 @@ impl Leader {
                     .or_else(|| (io.now >= expires_at).then(|| (Outcome::LeaseExpired, Harvest::default())))
                 {
                     Some((outcome, harvest)) => {
-                        if let Outcome::Refused(refusal) = &outcome {
-                            let pause = if matches!(refusal, Refusal::Room(_)) { CROWDED } else { UNWILLING };
-                            self.reconciler.lines.shun(claim.kind, node, io.now + pause);
-                        }
+                        self.reconciler.lines.on_end(io.now, claim.kind, node, &outcome);
                         commands.push(Command::Job(JobCommand::End { fence, outcome, harvest }));
                         gone.insert(fence);
                     }

@@ -15,6 +15,8 @@ use crate::model::{Blob, Fence, Version};
 
 /// A blob is dropped once two sweeps in a row have found that nothing names it, and nobody has asked for it between.
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
+/// A leader's suspects go with it, so its second sweep comes early. Or short reigns would never drop anything.
+const SECOND_SWEEP: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Staging {
@@ -116,7 +118,7 @@ impl Leader {
             commands.extend(holders.map(|holders| Command::Blob(BlobCommand::Stored { blob, holders })));
         }
         if io.now >= *sweep_at && !ledger.blobs.is_empty() {
-            *sweep_at = io.now + SWEEP_EVERY;
+            *sweep_at = io.now + if io.now < self.began + SECOND_SWEEP { SECOND_SWEEP } else { SWEEP_EVERY };
             let before = std::mem::replace(suspects, ledger.unnamed_blobs());
             let doomed: Vec<_> = before.intersection(suspects).copied().collect();
             commands.extend((!doomed.is_empty()).then_some(Command::Blob(BlobCommand::Drop(doomed))));

@@ -168,6 +168,13 @@ pub enum Refusal {
     Disk,
 }
 
+impl Refusal {
+    /// Whether the host lacks something that the leader does not count, and so cannot be sure to free.
+    pub(crate) fn is_beyond_preemption(&self) -> bool {
+        matches!(self, Self::Room(Shortfall::Cache) | Self::Disk)
+    }
+}
+
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

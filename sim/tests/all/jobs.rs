@@ -342,6 +342,20 @@ fn a_long_stream_of_jobs_leaves_bounded_state() {
 }
 
 #[test]
+fn blobs_that_nothing_names_are_deleted_though_no_leader_lasts_a_minute() {
+    let mut sim = Sim::new(Setup::new(1).controllers(3).hosts(1));
+    sim.trust_all().unwrap();
+    sim.say("queue capacity=1000 finished=1 keep_for_s=9000");
+    sim.say("submit count=6 large_output=true");
+    for _ in 0..8 {
+        sim.run_for(secs(30)).unwrap();
+        let leader = sim.leader().unwrap().to_owned();
+        sim.pause(&leader, secs(3));
+    }
+    assert!(count(&sim, "state/blob-deleted") > 0);
+}
+
+#[test]
 fn blobs_that_were_accepted_outlive_the_controller_that_took_them() {
     let mut sim = Sim::new(Setup::new(1).controllers(3).hosts(1));
     sim.trust_all().unwrap();

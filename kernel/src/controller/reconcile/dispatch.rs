@@ -18,7 +18,7 @@ use crate::controller::candidates::{Candidates, Wish};
 use crate::controller::fleet::Fleet;
 use crate::ledger::{Command, JobCommand, Ledger};
 use crate::limits;
-use crate::model::{Fence, JobId, KindId, Priority};
+use crate::model::{Fence, JobId, KindId, Outcome, Priority, Refusal};
 use crate::placement::{Ask, Engine, Spread};
 
 /// A line that waits is also looked at by the clock, for what no host's change announces: a gate, a secret, company,
@@ -26,6 +26,9 @@ use crate::placement::{Ask, Engine, Spread};
 const DOUBLINGS: u32 = 4;
 /// The least time between searches of every host for room to hold, unless the last one found victims.
 const SEARCH_GAP: Duration = Duration::from_millis(500);
+/// How long a host is given no job of a kind after refusing one: for lack of room, and for any other reason.
+const CROWDED: Duration = Duration::from_millis(250);
+const UNWILLING: Duration = Duration::from_secs(1);
 /// With more openings than this, asking the index costs less than checking each of them.
 const FEW: usize = 16;
 
@@ -59,6 +62,9 @@ struct Line {
     search_at: Instant,
     /// Hosts that have just refused one of its jobs.
     shunned: BTreeMap<NodeId, Instant>,
+    /// Hosts that lacked what the leader does not count, and have run none of its jobs since. Victims there could be
+    /// stopped for nothing, again and again.
+    cramped: BTreeSet<NodeId>,
 }
 
 /// The jobs' part in one plan.
@@ -83,8 +89,18 @@ impl Lines {
         self.touched.insert(kind);
     }
 
-    pub fn shun(&mut self, kind: KindId, node: NodeId, until: Instant) {
-        self.lines.get_mut(&kind).into_iter().for_each(|line| _ = line.shunned.insert(node, until));
+    /// Notes how a claim has ended.
+    pub fn on_end(&mut self, now: Instant, kind: KindId, node: NodeId, outcome: &Outcome) {
+        let Some(line) = self.lines.get_mut(&kind) else { return };
+        match outcome {
+            Outcome::Refused(refusal) => {
+                let pause = if matches!(refusal, Refusal::Room(_)) { CROWDED } else { UNWILLING };
+                line.shunned.insert(node, now + pause);
+                line.cramped.extend(refusal.is_beyond_preemption().then_some(node));
+            }
+            Outcome::Finished(_) => _ = line.cramped.remove(&node),
+            _ => {}
+        }
     }
 
     /// The host on which room is held for the kind.
@@ -116,6 +132,7 @@ impl Lines {
                         hold: None,
                         search_at: now,
                         shunned: BTreeMap::new(),
+                        cramped: BTreeSet::new(),
                     },
                 );
             }
@@ -315,7 +332,10 @@ impl Dispatch<'_> {
             best = held
                 .into_iter()
                 .chain(others)
-                .filter_map(|node| seeker.offer(engine, node))
+                .filter_map(|node| {
+                    seeker.priority.preempt = priority.preempt && !line.cramped.contains(&node);
+                    seeker.offer(engine, node)
+                })
                 .min_by_key(|offer| offer.cost);
             if searches && best.as_ref().is_none_or(|offer| offer.victims.is_empty()) {
                 line.search_at = self.now + SEARCH_GAP;

@@ -90,8 +90,10 @@ impl Planner<'_> {
             (priority, overtaken) = (Priority { preempt: false, ..priority }, true);
             self.timers.set_by((self.name.clone(), None), self.now + LOOK_AGAIN);
         }
-        // A host whose owner has refused it would only cost its victims their place, again and again.
-        let lasts = |shun: &Shun| shun.until > self.now || matches!(shun.refusal, Some(Refusal::Owner(_)));
+        // A host that would refuse it again would only cost its victims their place, again and again.
+        let stands =
+            |refusal: &Refusal| matches!(refusal, Refusal::Owner(_)) || refusal.is_beyond_preemption();
+        let lasts = |shun: &Shun| shun.until > self.now || shun.refusal.as_ref().is_some_and(stands);
         let shunned = |node| self.progress.shunned.get(&node).is_some_and(lasts);
         let ask = Ask { shunned: Some(&shunned), ..self.wish.ask(None) };
         let gone = self.gone;
