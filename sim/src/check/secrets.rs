@@ -1,10 +1,13 @@
 //! Who may have which secret, worked out from the committed entries and `docs/secrets.md` in the plainest way.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
 
+use memchr::memmem::Finder;
 use moorline::Tier;
+use parking_lot::Mutex;
 
-use moorline_kernel::base::{Name, NodeId, Plain};
+use moorline_kernel::base::{DataKey, Name, NodeId, Plain, Wrap};
 use moorline_kernel::ledger::{Ledger, RotationCommand, SecretCommand, SecretWrite};
 use moorline_kernel::model::{Fence, SecretName, Secrets, Template};
 use moorline_kernel::port::{Effect, LogCommand, NetCommand};
@@ -16,6 +19,7 @@ use crate::world::{Node, World};
 
 /// Every simulated value starts with this.
 const MARKER: &[u8] = b"hush-hush";
+static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(MARKER));
 
 #[derive(Default)]
 pub(crate) struct Vault {
@@ -28,6 +32,8 @@ pub(crate) struct Vault {
     open: BTreeSet<Fence>,
     /// The reign in which a rotation began.
     rotating: Option<u64>,
+    /// What each controller's latest wrap opened to. Opening it after every entry would take a fifth of a run.
+    opened: Mutex<BTreeMap<NodeId, (Wrap, Option<DataKey>)>>,
 }
 
 #[derive(Default)]
@@ -152,7 +158,7 @@ impl World {
     /// No value is ever plain in the log, a store or a message, and a sealed one is sent only where it is due.
     pub fn check_for_leaks(&mut self, node: Node, effect: &Effect) {
         let vault = &self.checkers.model.vault;
-        let shows = |bytes: &[u8]| bytes.windows(MARKER.len()).any(|window| window == MARKER);
+        let shows = |bytes: &[u8]| FINDER.find(bytes).is_some();
         let leaks = match effect {
             Effect::Log(LogCommand::Propose(bytes)) => shows(bytes),
             _ if vault.secrets.is_empty() => false,
@@ -196,10 +202,16 @@ impl World {
         if secrets.is_empty() || !ledger.cluster.roster.seats.contains_key(&identity.id()) {
             return None;
         }
-        let key = ledger.data_key(identity).ok();
+        let mut opened = self.checkers.model.vault.opened.lock();
+        let key = ledger.cluster.vault.wraps.get(&identity.id()).and_then(|wrap| {
+            if opened.get(&identity.id()).is_none_or(|(last, _)| last != wrap) {
+                opened.insert(identity.id(), (wrap.clone(), ledger.data_key(identity).ok()));
+            }
+            opened[&identity.id()].1.as_ref()
+        });
         let differs = |(name, wanted): &(&SecretName, &Secret)| {
             let Some(row) = ledger.secrets.get(name) else { return true };
-            let value = row.value.as_ref().and_then(|value| key.as_ref()?.decrypt(&name.purpose(), value));
+            let value = row.value.as_ref().and_then(|value| key?.decrypt(&name.purpose(), value));
             (row.revision, value.as_deref()) != (wanted.revision, wanted.value.as_ref())
         };
         secrets
