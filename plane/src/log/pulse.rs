@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use moorline_kernel::base::ErrorCode;
 use moorline_kernel::port::LogEvent;
-use openraft::{LogId, Vote};
+use openraft::{LeaderId, LogId, Vote};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -20,6 +20,8 @@ const BEAT: Duration = Duration::from_millis(200);
 pub(super) const SILENCE: Duration = Duration::from_millis(1000);
 /// The most that is added at random before an election, or between tries at one.
 const JITTER: Duration = Duration::from_millis(300);
+/// How often the time that an election is given may double.
+const DOUBLINGS: u32 = 3;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Beat {
@@ -91,6 +93,23 @@ struct Round {
     here: BTreeSet<Voter>,
 }
 
+/// An election waits for four writes, one after another. On slow disks, each would be cut short by the next for
+/// ever, unless those that fail made the next more patient.
+struct Ballot {
+    /// Whom this node last voted for. Absent until the first step.
+    candidate: Option<LeaderId<Voter>>,
+    /// The elections that it has voted in since it last knew a leader.
+    undecided: u32,
+    /// Until then it helps to start no other.
+    open_until: Instant,
+}
+
+impl Ballot {
+    fn stretch(&self, time: Duration) -> Duration {
+        time * (1 << self.undecided.min(DOUBLINGS))
+    }
+}
+
 pub(super) struct Pulse {
     pub actions: Vec<Action>,
     next_round: u64,
@@ -102,6 +121,7 @@ pub(super) struct Pulse {
     leader: Option<(Voter, Instant)>,
     elect_at: Instant,
     poll: Option<(u64, BTreeSet<Voter>)>,
+    ballot: Ballot,
     told: (Standing, bool),
     /// Until then it claims nothing, so that another is elected.
     yields_until: Instant,
@@ -121,6 +141,7 @@ impl Pulse {
             leader: None,
             elect_at: now,
             poll: None,
+            ballot: Ballot { candidate: None, undecided: 0, open_until: now },
             yields_until: now,
             told,
         };
@@ -134,6 +155,26 @@ impl Pulse {
         self.next_round += 1;
         let scrambled = (self.next_round.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u32;
         self.elect_at = self.elect_at.max(now + by + JITTER * scrambled / 256);
+    }
+
+    /// A new vote, for itself or for another, opens an election. A committed one is for its winner.
+    fn note_vote(&mut self, now: Instant, facts: &Facts) {
+        let candidate = facts.vote.leader_id;
+        let new = self.ballot.candidate.replace(candidate).is_some_and(|last| last != candidate);
+        if new && !facts.vote.committed {
+            let patience = self.ballot.stretch(SILENCE);
+            (self.ballot.open_until, self.poll) = (now + patience, None);
+            self.ballot.undecided += 1;
+            self.postpone(now, patience);
+        }
+    }
+
+    /// There is a leader, so the next election comes after the usual silence, however long this one was given.
+    fn close_ballot(&mut self, now: Instant) {
+        if std::mem::take(&mut self.ballot.undecided) > 0 {
+            (self.ballot.open_until, self.elect_at) = (now, now);
+        }
+        self.postpone(now, SILENCE);
     }
 
     pub fn give_way(&mut self, now: Instant) {
@@ -168,7 +209,7 @@ impl Pulse {
                 let outvoted = facts.vote.leader_id > Vote::from(vote).leader_id;
                 if claims && !outvoted {
                     (self.leader, self.poll) = (Some((from, now)), None);
-                    self.postpone(now, SILENCE);
+                    self.close_ballot(now);
                 }
                 self.actions.push(Action::Send(
                     from,
@@ -183,10 +224,11 @@ impl Pulse {
                 }
             }
             Beat::WouldYouVote { round, last } => {
-                let content =
-                    self.is_leading() || self.leader.is_some_and(|(_, at)| now < at + SILENCE - BEAT / 2);
+                let content = self.is_leading()
+                    || now < self.ballot.open_until
+                    || self.leader.is_some_and(|(_, at)| now < at + SILENCE - BEAT / 2);
                 if !content && facts.stalled.is_none() && last.map(Into::into) >= facts.last {
-                    self.postpone(now, BEAT);
+                    self.postpone(now, self.ballot.stretch(BEAT));
                     self.actions.push(Action::Send(from, Beat::IWould { round }));
                 }
             }
@@ -203,11 +245,12 @@ impl Pulse {
     pub fn step(&mut self, now: Instant, facts: &Facts) -> Instant {
         let was_leading = self.is_leading();
         self.report(now, facts);
+        self.note_vote(now, facts);
         if facts.leads && (self.beat_at <= now || self.is_leading() != was_leading) {
             self.beat_at = now + BEAT;
             self.begin_round(now, facts, None);
             self.actions.extend((self.is_leading() && facts.members.len() > 1).then_some(Action::Heartbeat));
-            self.postpone(now, SILENCE);
+            self.close_ballot(now);
         }
         for round in &mut self.rounds {
             let confirmed = facts.vote == round.vote && facts.is_quorum(|voter| round.here.contains(&voter));
@@ -272,3 +315,6 @@ impl Pulse {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
