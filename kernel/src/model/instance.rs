@@ -169,9 +169,10 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// Whether the host lacks something that the leader does not count, and so cannot be sure to free.
+    /// Whether the host would most likely refuse again, whoever were stopped there: the leader does not count what it
+    /// lacks, or its owner said no.
     pub(crate) fn is_beyond_preemption(&self) -> bool {
-        matches!(self, Self::Room(Shortfall::Cache) | Self::Disk)
+        matches!(self, Self::Room(Shortfall::Cache) | Self::Disk | Self::Owner(_))
     }
 }
 

@@ -202,6 +202,17 @@ fn a_job_that_an_owner_refuses_goes_elsewhere_or_waits_and_holds_up_no_other() {
 }
 
 #[test]
+fn an_idle_host_that_refuses_a_job_does_not_keep_it_from_preempting_on_another() {
+    let mut sim = pool(2);
+    sim.apply(web(1).cpu(4.0).require("name == h0")).unwrap();
+    sim.run_for(secs(1)).unwrap();
+    sim.say("submit name=picky cpu=4 ms=100 priority=5 preempt=true");
+    sim.run_for(secs(20)).unwrap();
+    assert_eq!(brief(&mut sim, 1), (JobState::Succeeded, 1, on(&["h0"])));
+    assert_eq!(sim.places(), ["h0"]);
+}
+
+#[test]
 fn a_draining_host_finishes_what_it_holds_and_a_disabled_one_is_refused() {
     let mut sim = pool(2);
     sim.say("submit count=4 ms=20000 lease_s=2");

@@ -218,3 +218,34 @@ fn a_wait_for_work_that_never_ends_does_not_keep_equals_out_however_long_it_last
     sim.run_for(secs(1)).unwrap();
     assert_eq!(names(&sim), ["low", "small"]);
 }
+
+#[test]
+fn a_workload_that_a_full_package_cache_refuses_costs_its_victim_its_place_only_once() {
+    let mut sim = Sim::new(Setup::new(1).hosts(0));
+    for line in ["name=first package=app", "name=second package=ci", "name=victim cpu=3"] {
+        sim.say(&format!("apply {line} replicas=1"));
+        sim.run_for(secs(1)).unwrap();
+    }
+    sim.say("apply name=urgent replicas=1 cpu=2 priority=5 preempt=true package=backup");
+    sim.run_for(secs(600)).unwrap();
+    assert_eq!(preempted(&sim), 1);
+    assert_eq!(names(&sim), ["first", "second", "victim"]);
+
+    sim.say("unload name=second");
+    sim.say("unload name=victim");
+    sim.run_until(secs(600), |sim| names(sim) == ["first", "urgent"]).unwrap();
+}
+
+#[test]
+fn a_job_that_two_owners_refuse_costs_its_victim_its_place_only_once() {
+    let mut sim = fleet(4);
+    for node in ["c0", "h0", "h2"] {
+        sim.say(&format!("disable node={node}"));
+    }
+    sim.apply(work("victim").cpu(4.0).require("name == h3")).unwrap();
+    sim.run_for(secs(1)).unwrap();
+    sim.say("submit name=picky cpu=4 priority=5 preempt=true");
+    sim.run_for(secs(1800)).unwrap();
+    assert_eq!(preempted(&sim), 1);
+    assert_eq!(names(&sim), ["victim"]);
+}

@@ -62,9 +62,9 @@ struct Line {
     search_at: Instant,
     /// Hosts that have just refused one of its jobs.
     shunned: BTreeMap<NodeId, Instant>,
-    /// Hosts that lacked what the leader does not count, and have run none of its jobs since. Victims there could be
+    /// Hosts whose refusal no victim would mend, and that have run none of its jobs since. Victims there could be
     /// stopped for nothing, again and again.
-    cramped: BTreeSet<NodeId>,
+    spared: BTreeSet<NodeId>,
 }
 
 /// The jobs' part in one plan.
@@ -96,9 +96,9 @@ impl Lines {
             Outcome::Refused(refusal) => {
                 let pause = if matches!(refusal, Refusal::Room(_)) { CROWDED } else { UNWILLING };
                 line.shunned.insert(node, now + pause);
-                line.cramped.extend(refusal.is_beyond_preemption().then_some(node));
+                line.spared.extend(refusal.is_beyond_preemption().then_some(node));
             }
-            Outcome::Finished(_) => _ = line.cramped.remove(&node),
+            Outcome::Finished(_) => _ = line.spared.remove(&node),
             _ => {}
         }
     }
@@ -132,7 +132,7 @@ impl Lines {
                         hold: None,
                         search_at: now,
                         shunned: BTreeMap::new(),
-                        cramped: BTreeSet::new(),
+                        spared: BTreeSet::new(),
                     },
                 );
             }
@@ -264,13 +264,24 @@ impl Dispatch<'_> {
         line.shunned.retain(|_, until| *until > now);
         let (shunned, refusers) =
             (line.shunned.clone(), row.past.as_ref().map_or(&[][..], |past| &past.refusers));
+        let overtaken = line.waiting.is_some_and(|(since, _)| now >= since + limits::OVERTAKEN);
         let cached = self.fleet.warm_for(&template, Vec::new());
-        let mut choose = |refusers: &[NodeId]| {
+        let choose = |engine: &mut Engine, refusers: &[NodeId]| {
             let shuns = |node| shunned.contains_key(&node) || refusers.contains(&node);
             engine.choose(&Ask { shunned: Some(&shuns), cached: &cached, ..ask }, &mut Spread::default()).ok()
         };
-        // An owner who has refused this very job is asked again only if nobody else has room.
-        match choose(refusers).or_else(|| (!refusers.is_empty()).then(|| choose(&[]))?) {
+        let (mut choice, mut offer) = (choose(engine, refusers), None);
+        if choice.is_none() {
+            let shuns = |node| shunned.contains_key(&node) || refusers.contains(&node);
+            offer = self.seek_room(&Ask { shunned: Some(&shuns), ..ask }, id, held, overtaken);
+            // An owner who has refused this very job is asked again only if nobody else has room, or is about to.
+            // Otherwise one idle host that always refuses would keep the job from ever preempting.
+            if !refusers.is_empty() && !offer.as_ref().is_some_and(Offer::is_imminent) {
+                choice = choose(&mut self.candidates.engine, &[]);
+            }
+        }
+        let line = self.lines.lines.get_mut(&id).expect("it has a rank");
+        match choice {
             Some(choice) => {
                 line.waiting = None;
                 self.openings.extend(held);
@@ -283,7 +294,7 @@ impl Dispatch<'_> {
                 );
             }
             None => {
-                let (since, looks) = *line.waiting.get_or_insert((now, 0));
+                let (_, looks) = *line.waiting.get_or_insert((now, 0));
                 let retry_at = shunned
                     .values()
                     .copied()
@@ -291,13 +302,7 @@ impl Dispatch<'_> {
                 self.lines.fresh.remove(&rank);
                 self.lines.stalled.insert(rank);
                 self.lines.timers.set_by(id, retry_at);
-                let shuns = |node| shunned.contains_key(&node) || refusers.contains(&node);
-                self.hold_room(
-                    &Ask { shunned: Some(&shuns), ..ask },
-                    rank,
-                    held,
-                    now >= since + limits::OVERTAKEN,
-                );
+                self.hold_room(rank, held, offer);
             }
         }
     }
@@ -309,41 +314,39 @@ impl Dispatch<'_> {
         self.lines.touch(kind);
     }
 
-    /// Holds room for the line's first job, on the host where it was `held` unless another is better.
-    fn hold_room(&mut self, ask: &Ask, (_, job, kind): Rank, held: Option<NodeId>, overtaken: bool) {
+    /// Finds where room could be made for the line's first job: where it was `held`, unless another host is better.
+    fn seek_room(&mut self, ask: &Ask, kind: KindId, held: Option<NodeId>, overtaken: bool) -> Option<Offer> {
         let (line, engine) =
-            (self.lines.lines.get_mut(&kind).expect("it has a rank"), &mut self.candidates.engine);
+            (self.lines.lines.get_mut(&kind).expect("it has a rank"), &self.candidates.engine);
         let (ledger, gone, mut priority) = (self.ledger, self.gone, line.priority);
-        let mut best = None;
-        if self.census.may_hold(priority.level, overtaken) && self.census.holds_left(priority) > 0 {
-            let defers = priority.preempt && self.fleet.awaits_hosts(self.now, ledger);
-            priority.preempt &= !defers;
-            let mut seeker = Seeker {
-                ledger,
-                ask,
-                priority,
-                overtaken: overtaken || defers,
-                gone,
-                effort: 0,
-                gated: false,
-            };
-            let searches = self.now >= line.search_at;
-            let others = engine.open_hosts().take_while(|_| searches).filter(|node| Some(*node) != held);
-            best = held
-                .into_iter()
-                .chain(others)
-                .filter_map(|node| {
-                    seeker.priority.preempt = priority.preempt && !line.cramped.contains(&node);
-                    seeker.offer(engine, node)
-                })
-                .min_by_key(|offer| offer.cost);
-            if searches && best.as_ref().is_none_or(|offer| offer.victims.is_empty()) {
-                line.search_at = self.now + SEARCH_GAP;
-            }
-            self.effort.items += seeker.effort;
+        if !self.census.may_hold(priority.level, overtaken) || self.census.holds_left(priority) == 0 {
+            return None;
         }
-        if let Some(Offer { node, victims, hold, .. }) = best {
-            engine.hold(node, hold);
+        let defers = priority.preempt && self.fleet.awaits_hosts(self.now, ledger);
+        priority.preempt &= !defers;
+        let mut seeker =
+            Seeker { ledger, ask, priority, overtaken: overtaken || defers, gone, effort: 0, gated: false };
+        let searches = self.now >= line.search_at;
+        let others = engine.open_hosts().take_while(|_| searches).filter(|node| Some(*node) != held);
+        let best = held
+            .into_iter()
+            .chain(others)
+            .filter_map(|node| {
+                seeker.priority.preempt = priority.preempt && !line.spared.contains(&node);
+                seeker.offer(engine, node)
+            })
+            .min_by_key(|offer| offer.cost);
+        if searches && best.as_ref().is_none_or(|offer| offer.victims.is_empty()) {
+            line.search_at = self.now + SEARCH_GAP;
+        }
+        self.effort.items += seeker.effort;
+        best
+    }
+
+    fn hold_room(&mut self, (_, job, kind): Rank, held: Option<NodeId>, offer: Option<Offer>) {
+        let line = self.lines.lines.get_mut(&kind).expect("it has a rank");
+        if let Some(Offer { node, victims, hold, .. }) = offer {
+            self.candidates.engine.hold(node, hold);
             line.hold = Some(node);
             self.census.count_holds(line.priority, 0, 1);
             self.commands.extend(

@@ -91,9 +91,9 @@ impl Planner<'_> {
             self.timers.set_by((self.name.clone(), None), self.now + LOOK_AGAIN);
         }
         // A host that would refuse it again would only cost its victims their place, again and again.
-        let stands =
-            |refusal: &Refusal| matches!(refusal, Refusal::Owner(_)) || refusal.is_beyond_preemption();
-        let lasts = |shun: &Shun| shun.until > self.now || shun.refusal.as_ref().is_some_and(stands);
+        let lasts = |shun: &Shun| {
+            shun.until > self.now || shun.refusal.as_ref().is_some_and(Refusal::is_beyond_preemption)
+        };
         let shunned = |node| self.progress.shunned.get(&node).is_some_and(lasts);
         let ask = Ask { shunned: Some(&shunned), ..self.wish.ask(None) };
         let gone = self.gone;

@@ -35,6 +35,13 @@ pub(in crate::controller) struct Offer {
     pub hold: Hold,
 }
 
+impl Offer {
+    /// Whether all that is in the way is stopping, or will be told to at once.
+    pub fn is_imminent(&self) -> bool {
+        self.cost.lasting + self.cost.finite == 0
+    }
+}
+
 /// Lower is better, field by field.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::controller) struct Cost {
