@@ -277,6 +277,7 @@ impl Kernel {
                 }
             }
             LinkEvent::Twins(peer) => leader.into_iter().for_each(|leader| leader.on_twins(io, peer)),
+            LinkEvent::Misread(peer) => leader.into_iter().for_each(|leader| leader.on_misread(io, peer)),
             LinkEvent::Discovered { peer, addr } => {
                 host.into_iter().for_each(|host| host.on_discovered(io, peer, &addr));
                 if let Some(leader) = leader {

@@ -2,7 +2,8 @@
 //!
 //! A frame is a message's envelope, whose first byte is its version, and then two bytes: the oldest and the newest
 //! version that the sender speaks. A node writes in its own oldest until it has heard the other end of the connection,
-//! and then in the newest that both speak. It answers a message that it cannot read with those two bytes alone.
+//! and then in the newest that both speak. It answers a message that it cannot read with those two bytes alone,
+//! and the sender takes that message for lost.
 //!
 //! So there is no handshake to lose, and each release can join a fleet of the one before.
 

@@ -332,6 +332,10 @@ impl Controller {
         self.with_leader(|leader, ledger| leader.on_twins(io, ledger, peer));
     }
 
+    pub fn on_misread(&mut self, io: &mut Io, peer: NodeId) {
+        self.with_leader(|leader, ledger| leader.on_misread(io, ledger, peer));
+    }
+
     pub fn on_problem(&mut self, io: &mut Io, peer: NodeId, problem: Error) {
         self.with_leader(|leader, ledger| leader.on_problem(io, ledger, peer, problem));
     }

@@ -77,6 +77,14 @@ impl Leader {
         self.assess(io, ledger, node);
     }
 
+    /// A host that does not know this controller yet never knocks, and a greeting on the next connection would be
+    /// as unreadable as the last.
+    pub fn on_misread(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId) {
+        if self.fleet.contacts.get(&node).is_some_and(|contact| !contact.is_heard()) {
+            self.greet(io, ledger, node);
+        }
+    }
+
     /// The node was reached, and cannot be worked with.
     pub fn on_problem(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId, problem: Error) {
         let Some(contact) = self.fleet.contacts.get_mut(&node) else {

@@ -59,6 +59,8 @@ pub(crate) enum LinkEvent {
     Lost(NodeId),
     /// Two live processes have the key. It repeats while that lasts.
     Twins(NodeId),
+    /// The key could not read what it was sent before it was heard, and can read what follows.
+    Misread(NodeId),
     Received {
         peer: NodeId,
         bytes: Vec<u8>,
@@ -109,11 +111,17 @@ impl Links {
                 if envelope.and_then(<[u8]>::first).is_some_and(|version| !self.protocol.speaks(*version)) {
                     self.transmit(conn, Vec::new());
                 }
+                let misread = envelope.is_some_and(<[u8]>::is_empty)
+                    && speaks.is_some_and(|theirs| self.protocol.agree(theirs).is_some());
                 let conns = self.peers.get_mut(&peer).expect("every key is indexed");
                 // A rival is not listened to.
                 if conns.contains(&conn) {
                     conns.sort_by_key(|&other| other == conn);
-                    self.events.push_back(LinkEvent::Received { peer, bytes });
+                    self.events.push_back(if misread {
+                        LinkEvent::Misread(peer)
+                    } else {
+                        LinkEvent::Received { peer, bytes }
+                    });
                 }
             }
             NetEvent::Listening(_) => {}
