@@ -16,7 +16,7 @@ use crate::base::NodeId;
 use crate::ledger::{Command, InstanceCommand};
 use crate::limits;
 use crate::model::{Priority, Refusal, Replicas};
-use crate::placement::{Ask, Engine, Hold};
+use crate::placement::{Ask, Hold};
 
 /// How often a new leader looks, while it waits for its hosts before it preempts.
 pub(super) const LOOK_AGAIN: Duration = Duration::from_millis(250);
@@ -99,14 +99,13 @@ impl Planner<'_> {
         let gone = self.gone;
         let mut seeker = Seeker { ledger, ask: &ask, priority, overtaken, gone, effort: 0, gated: false };
         let (engine, mut holds, mut victims) = (&mut self.candidates.engine, Vec::new(), BTreeSet::new());
-        let mut offer = |engine: &Engine, node| {
-            (!everywhere || bare.contains(&node)).then(|| seeker.offer(engine, node))?
-        };
+        let eligible = |node: &NodeId| !everywhere || bare.contains(node);
 
         let rank = |offer: Offer| ((offer.cost, !before.contains_key(&offer.node), offer.node), offer);
         let known: BTreeSet<_> = before.keys().copied().chain(leads).collect();
+        let first = known.iter().copied().filter(eligible);
         let mut offers: BTreeMap<_, _> =
-            known.iter().filter_map(|node| offer(engine, *node)).map(rank).collect();
+            first.filter_map(|node| seeker.offer(engine, node)).map(rank).collect();
         // The last search of every host still stands if it was for as many replicas, and lost no host since.
         let stands = |search: &Search| search.overtaken == overtaken && search.wanted >= wanted;
         let intact = offers.keys().filter(|(_, new, _)| !new).count() == before.len();
@@ -115,18 +114,18 @@ impl Planner<'_> {
             // Only room that is already on its way is as good as anything that a search could find.
             if !searched && offers.first_key_value().is_none_or(|((cost, ..), _)| *cost != Cost::default()) {
                 let all = ask.only.map_or_else(|| engine.open_hosts().collect(), |only| vec![only]);
-                let others = all.into_iter().filter(|node| !known.contains(node));
-                offers.extend(others.filter_map(|node| offer(engine, node)).map(rank));
+                let others = all.into_iter().filter(|node| !known.contains(node)).filter(eligible);
+                offers.extend(others.filter_map(|node| seeker.offer(engine, node)).map(rank));
                 searched = true;
             }
-            let Some((_, Offer { node, victims: more, mut hold, .. })) = offers.pop_first() else { break };
+            let Some((_, Offer { node, cost, victims: more, mut hold })) = offers.pop_first() else { break };
             victims.extend(more);
             hold.firm |= defers;
             engine.hold(node, hold);
             holds.push(node);
-            offers.extend(
-                (holds.len() < wanted && !everywhere).then(|| offer(engine, node)).flatten().map(rank),
-            );
+            if holds.len() < wanted && !everywhere {
+                offers.extend(seeker.offer_behind(engine, node, cost).map(rank));
+            }
         }
         self.effort.items += seeker.effort;
         self.gated |= seeker.gated;

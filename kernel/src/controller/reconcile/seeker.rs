@@ -38,7 +38,7 @@ pub(in crate::controller) struct Offer {
 impl Offer {
     /// Whether all that is in the way is stopping, or will be told to at once.
     pub fn is_imminent(&self) -> bool {
-        self.cost.lasting + self.cost.finite == 0
+        self.cost.awaited() == 0
     }
 }
 
@@ -53,8 +53,20 @@ pub(in crate::controller) struct Cost {
     oldest_victim: Reverse<Option<Fence>>,
 }
 
+impl Cost {
+    fn awaited(self) -> usize {
+        self.lasting + self.finite
+    }
+}
+
 impl Seeker<'_> {
     pub fn offer(&mut self, engine: &Engine, node: NodeId) -> Option<Offer> {
+        self.offer_behind(engine, node, Cost::default())
+    }
+
+    /// For one more replica on a host where the last took the offer that cost `ahead`. The engine takes all that the
+    /// earlier ones wait for to be gone, so this one waits for it too.
+    pub fn offer_behind(&mut self, engine: &Engine, node: NodeId, ahead: Cost) -> Option<Offer> {
         self.effort += 1;
         engine.could_ever_take(self.ask, node).then_some(())?;
         let (ledger, level) = (self.ledger, self.priority.level);
@@ -96,7 +108,7 @@ impl Seeker<'_> {
             self.gated |= matches!(clearing, Err(Unplaced::Gated));
             clearing.ok()
         };
-        let preempt = self.priority.preempt;
+        let preempt = self.priority.preempt && ahead.awaited() == 0;
         let weak: Vec<_> =
             others.iter().filter(|(theirs, _)| theirs.preemptible && theirs.level < level).collect();
         if let Some(mut clearing) = preempt.then(|| clear(&weak)).flatten() {
@@ -112,9 +124,10 @@ impl Seeker<'_> {
         awaited.sort_by_key(|(_, other)| (!other.template.is_finite(), other.fence));
         let mut clearing = (!going.is_empty() || !awaited.is_empty()).then(|| clear(&awaited))??;
         let finite = clearing.chosen.iter().filter(|at| awaited[**at].1.template.is_finite()).count();
+        let lasting = ahead.lasting + clearing.chosen.len() - finite;
         // Its equals are not kept out for a wait that may never end.
-        clearing.hold.firm = self.overtaken && finite == clearing.chosen.len();
-        let cost = Cost { lasting: clearing.chosen.len() - finite, finite, ..Cost::default() };
+        clearing.hold.firm = self.overtaken && lasting == 0;
+        let cost = Cost { lasting, finite: ahead.finite + finite, ..Cost::default() };
         Some(Offer { node, cost, victims: Vec::new(), hold: clearing.hold })
     }
 }
