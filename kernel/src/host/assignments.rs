@@ -6,7 +6,7 @@ use super::instance::{Instance, Want};
 use super::{Admission, Host};
 use crate::base::{NodeId, Signed};
 use crate::io::Io;
-use crate::model::{Assignment, Barred, Fence, Labels, Outcome, Profile, Refusal, Shortfall};
+use crate::model::{Assignment, Barred, Fence, Labels, Outcome, Profile, Refusal};
 use crate::wire::Desired;
 
 impl Host {
@@ -120,8 +120,6 @@ impl Host {
             Some(Refusal::Barred(Barred::Unsigned))
         } else if let Some(why) = template.barred_from(&self.facts) {
             Some(Refusal::Barred(why))
-        } else if !self.has_cache_room(assignment) {
-            Some(Refusal::Room(Shortfall::Cache))
         } else if let Some(shortfall) = self.usage.shortfall_of(&self.facts, assignment.reservation()) {
             Some(Refusal::Room(shortfall))
         } else {

@@ -74,13 +74,6 @@ impl Host {
         self.instances.values().filter_map(|instance| package(instance.assignment()?)).collect()
     }
 
-    pub(super) fn has_cache_room(&self, assignment: &Assignment) -> bool {
-        package(assignment).is_none_or(|new| {
-            let others = self.packages_in_use().into_iter().filter(|other| *other != new);
-            others.fold(new.bytes, |sum, other| sum.saturating_add(other.bytes)) <= self.facts.code.cache
-        })
-    }
-
     pub(super) fn supply(&mut self, io: &mut Io, fence: Fence) {
         let instance = self.instances.get_mut(&fence).expect("the caller found it");
         let assignment = instance.assignment().expect("it lacks supplies").clone();

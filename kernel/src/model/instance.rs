@@ -169,10 +169,10 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// Whether the host would most likely refuse again, whoever were stopped there: the leader does not count what it
-    /// lacks, or its owner said no.
+    /// Whether the host would most likely refuse again, whoever were stopped there. The leader sees for itself when
+    /// any other cause has passed.
     pub(crate) fn is_beyond_preemption(&self) -> bool {
-        matches!(self, Self::Room(Shortfall::Cache) | Self::Disk | Self::Owner(_))
+        matches!(self, Self::Owner(_))
     }
 }
 

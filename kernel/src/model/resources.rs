@@ -4,7 +4,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Facts, Gpu, GpuAsk, SLOT, Slice, Template};
-use crate::base::Name;
+use crate::base::{Digest, Name};
 use crate::limits;
 
 /// What a host has, or what an instance reserves.
@@ -38,6 +38,8 @@ pub struct Usage {
     /// Parts, by device.
     gpus: BTreeMap<Name, u64>,
     ports: BTreeMap<u16, u64>,
+    /// Instances by the id and unpacked size of their package, of which they share one copy.
+    packages: BTreeMap<(Digest, u64), u64>,
     /// Instances by workload, and by each workload that they must be apart from.
     residents: BTreeMap<Name, u64>,
     repelled: BTreeMap<Name, u64>,
@@ -55,12 +57,17 @@ fn tally<K: Ord + Clone>(counts: &mut BTreeMap<K, u64>, key: &K, amount: u64, ad
     }
 }
 
+fn package_of(template: &Template) -> Option<(Digest, u64)> {
+    template.package.as_ref().map(|package| (package.head.id(), package.head.bytes))
+}
+
 impl Usage {
     pub const NONE: Self = Self {
         reserved: Resources { cpu_millis: 0, memory: 0, custom: BTreeMap::new() },
         instances: 0,
         gpus: BTreeMap::new(),
         ports: BTreeMap::new(),
+        packages: BTreeMap::new(),
         residents: BTreeMap::new(),
         repelled: BTreeMap::new(),
         weight: 0,
@@ -98,7 +105,7 @@ impl Usage {
             facts.gpus.iter().filter(fits).count() >= ask.count as usize
         };
         self.lack(&facts.capacity, template, template.gpu.as_ref().is_none_or(has_gpus))
-            .or_else(|| self.conflict(workload, template))
+            .or_else(|| self.conflict(facts, workload, template))
     }
 
     /// The same, on the very devices that the reservation names.
@@ -114,7 +121,7 @@ impl Usage {
         };
         let count = template.gpu.as_ref().map_or(0, |ask| ask.count as usize);
         self.lack(&facts.capacity, template, gpus.len() == count && gpus.iter().enumerate().all(fits))
-            .or_else(|| self.conflict(workload, template))
+            .or_else(|| self.conflict(facts, workload, template))
     }
 
     fn lack(&self, capacity: &Resources, template: &Template, has_gpus: bool) -> Option<Shortfall> {
@@ -132,8 +139,8 @@ impl Usage {
         }
     }
 
-    /// What is in the way, other than an amount.
-    pub fn conflict(&self, workload: &Name, template: &Template) -> Option<Shortfall> {
+    /// What is in the way, other than an amount that each instance reserves for itself.
+    pub fn conflict(&self, facts: &Facts, workload: &Name, template: &Template) -> Option<Shortfall> {
         if let Some(port) = template.fixed_ports().find(|port| self.ports.contains_key(port)) {
             Some(Shortfall::Port(port))
         } else if let Some(other) = template.placement.apart_from.iter().find(|other| self.has(other)) {
@@ -144,9 +151,16 @@ impl Usage {
             || self.weight + template.weight() > limits::TEMPLATE_BYTES_PER_HOST
         {
             Some(Shortfall::Instances)
+        } else if package_of(template).is_some_and(|package| self.cached_with(package) > facts.code.cache) {
+            Some(Shortfall::Cache)
         } else {
             None
         }
+    }
+
+    fn cached_with(&self, package: (Digest, u64)) -> u64 {
+        let others = self.packages.keys().filter(|other| **other != package);
+        others.fold(package.1, |sum, (_, bytes)| sum.saturating_add(*bytes))
     }
 
     pub fn add(&mut self, reservation: Reservation) {
@@ -168,6 +182,7 @@ impl Usage {
         asked.custom.iter().for_each(|(name, count)| tally(&mut reserved.custom, name, *count, add));
         gpus.iter().for_each(|slice| tally(&mut self.gpus, &slice.device, slice.parts.into(), add));
         template.fixed_ports().for_each(|port| tally(&mut self.ports, &port, 1, add));
+        package_of(template).iter().for_each(|package| tally(&mut self.packages, package, 1, add));
         tally(&mut self.residents, workload, 1, add);
         template.placement.apart_from.iter().for_each(|other| tally(&mut self.repelled, other, 1, add));
     }

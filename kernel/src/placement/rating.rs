@@ -134,7 +134,7 @@ impl Engine {
         if host.holds.is_empty() && ask.frees.is_none_or(|(node, ..)| node != host.id) {
             let lack = match host.usage.instances {
                 0 => host.usage.shortfall(&host.listing.facts, ask.workload, ask.template),
-                _ => host.usage.conflict(ask.workload, ask.template),
+                _ => host.usage.conflict(&host.listing.facts, ask.workload, ask.template),
             };
             lack.map_or(Ok(()), |why| Err(Objection::Short(why)))?;
         } else {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use moorline_kernel::base::Name;
 use moorline_kernel::model::{Assignment, Constraint, Facts, Fence, Gpu, Priority, Template, Test};
+use moorline_kernel::port::Cached;
 
 use super::model::Node;
 use crate::coverage::Sign;
@@ -89,7 +90,9 @@ pub(super) fn fits<'a>(
             return false;
         }
     }
+    let packages = all.iter().filter_map(|(_, template)| template.package.as_deref()).map(Cached::from);
     (cpu <= facts.capacity.cpu_millis && memory <= facts.capacity.memory)
+        && BTreeSet::from_iter(packages).iter().map(|package| package.bytes).sum::<u64>() <= facts.code.cache
         && used.values().all(|share| within(*share))
         && newcomer.is_none_or(has_gpus)
 }

@@ -77,7 +77,10 @@ impl World {
                 || !t.volumes.is_empty()
                 || !t.placement.apart_from.is_empty()
         };
-        let stops_first = exclusive || needs_room(new) || needs_room(&old.spec.template);
+        let old = &old.spec.template;
+        let two_packages =
+            old.package.as_ref().zip(new.package.as_ref()).is_some_and(|(old, new)| old.head != new.head);
+        let stops_first = exclusive || needs_room(new) || needs_room(old) || two_packages;
         let unavailable =
             update.max_unavailable.max((stops_first || update.max_surge == Some(0)).into()) as usize;
         let surge = if new.exclusive {

@@ -220,20 +220,98 @@ fn a_wait_for_work_that_never_ends_does_not_keep_equals_out_however_long_it_last
 }
 
 #[test]
-fn a_workload_that_a_full_package_cache_refuses_costs_its_victim_its_place_only_once() {
+fn a_second_replica_behind_such_a_wait_keeps_no_equal_out_either() {
+    let mut sim = hosts(1);
+    sim.deploy(work("low").cpu(3.0).priority(-1));
+    sim.apply(work("large").cpu(2.0).replicas(2)).unwrap();
+    sim.run_for(secs(60)).unwrap();
+    sim.apply(work("large").cpu(2.0).replicas(3)).unwrap();
+    sim.run_for(secs(1)).unwrap();
+    sim.apply(work("small").cpu(1.0)).unwrap();
+    sim.run_for(secs(1)).unwrap();
+    assert_eq!(names(&sim), ["low", "small"]);
+}
+
+#[test]
+fn a_second_replica_preempts_nothing_while_the_first_still_waits_on_that_host() {
+    let mut sim = hosts(1);
+    sim.deploy(work("safe").cpu(3.0).preemptible(false));
+    sim.deploy(work("weak").cpu(1.0));
+    sim.apply(urgent(2.0).replicas(2)).unwrap();
+    sim.run_for(secs(60)).unwrap();
+    assert_eq!((names(&sim), preempted(&sim)), (["safe", "weak"].map(String::from).into(), 0));
+
+    sim.say("unload name=safe");
+    sim.run_for(secs(60)).unwrap();
+    assert_eq!((names(&sim), preempted(&sim)), (["urgent", "urgent"].map(String::from).into(), 1));
+}
+
+#[test]
+fn nothing_is_preempted_for_a_package_until_the_cache_has_room_for_it() {
+    for verb in ["apply replicas=1", "submit ms=900000"] {
+        let mut sim = Sim::new(Setup::new(1).hosts(0));
+        for line in
+            ["name=first package=app priority=9", "name=second package=ci priority=9", "name=victim cpu=3"]
+        {
+            sim.say(&format!("apply {line} replicas=1"));
+            sim.run_for(secs(1)).unwrap();
+        }
+        sim.say(&format!("{verb} name=urgent cpu=2 priority=5 preempt=true package=backup"));
+        sim.run_for(secs(600)).unwrap();
+        assert_eq!(
+            (names(&sim), preempted(&sim)),
+            (["first", "second", "victim"].map(String::from).into(), 0)
+        );
+
+        sim.say("unload name=second");
+        sim.run_for(secs(20)).unwrap();
+        assert_eq!(
+            (names(&sim), preempted(&sim)),
+            (["first", "urgent"].map(String::from).into(), 1),
+            "{verb}"
+        );
+    }
+}
+
+#[test]
+fn an_update_whose_two_packages_do_not_fit_the_cache_stops_the_old_one_first() {
     let mut sim = Sim::new(Setup::new(1).hosts(0));
-    for line in ["name=first package=app", "name=second package=ci", "name=victim cpu=3"] {
+    for line in ["name=first package=app", "name=second package=ci", "name=second version=2 package=backup"] {
+        sim.say(&format!("apply {line} replicas=1"));
+        sim.run_for(secs(20)).unwrap();
+    }
+    let second = sim.instances().unwrap().remove(1);
+    assert_eq!((names(&sim), second.revision), (["first", "second"].map(String::from).into(), 2));
+}
+
+#[test]
+fn a_victim_s_package_counts_as_gone_from_the_cache() {
+    let mut sim = Sim::new(Setup::new(1).hosts(0));
+    for line in ["name=first package=app priority=9", "name=victim package=ci"] {
         sim.say(&format!("apply {line} replicas=1"));
         sim.run_for(secs(1)).unwrap();
     }
     sim.say("apply name=urgent replicas=1 cpu=2 priority=5 preempt=true package=backup");
-    sim.run_for(secs(600)).unwrap();
-    assert_eq!(preempted(&sim), 1);
-    assert_eq!(names(&sim), ["first", "second", "victim"]);
+    sim.run_for(secs(20)).unwrap();
+    assert_eq!((names(&sim), preempted(&sim)), (["first", "urgent"].map(String::from).into(), 1));
+}
 
-    sim.say("unload name=second");
-    sim.say("unload name=victim");
-    sim.run_until(secs(600), |sim| names(sim) == ["first", "urgent"]).unwrap();
+#[test]
+fn a_job_that_a_full_disk_refused_preempts_there_once_the_disk_works() {
+    let mut sim = hosts(1);
+    sim.say("disk node=h0 fault=full");
+    sim.say("submit name=urgent ms=900000 cpu=2 priority=5 preempt=true");
+    sim.run_for(secs(60)).unwrap();
+    let reason = sim.jobs().unwrap().remove(0).reason.unwrap();
+    assert!(reason.contains("it was refused") && reason.contains("disk"), "{reason}");
+
+    // Work that outranks the job takes the host first, and then gives up its rank.
+    sim.apply(work("victim").cpu(4.0).priority(9)).unwrap();
+    sim.say("disk node=h0 fault=none");
+    sim.run_until(secs(60), |sim| names(sim) == ["victim"]).unwrap();
+    sim.apply(work("victim").cpu(4.0)).unwrap();
+    sim.run_for(secs(20)).unwrap();
+    assert_eq!((names(&sim), preempted(&sim)), (vec!["urgent".into()], 1));
 }
 
 #[test]
