@@ -257,6 +257,8 @@ impl World {
     /// Compares a controller that has applied the whole log with the model.
     pub fn check_ledger(&mut self, node: Node, thorough: bool) {
         let Some(ledger) = self.machines[node].kernel().and_then(|kernel| kernel.ledger()) else { return };
+        let applied = &mut self.checkers.model.queue.applied;
+        *applied = ledger.cluster.version.max(*applied);
         if (ledger.cluster.version.epoch, ledger.cluster.version.index) != (self.log.epoch, self.log.len())
             || !(thorough || self.machines.len() <= SMALL)
         {

@@ -25,7 +25,9 @@ pub(crate) struct Queue {
     pub claims: BTreeMap<Fence, Claim>,
     pub stored: BTreeSet<Blob>,
     pub revoked: BTreeSet<Revocation>,
-    /// Each question whether a blob may be read: its token, and whether that was stale when it was asked.
+    /// The newest entry that any controller has applied. Nobody can know of a later one.
+    pub applied: Version,
+    /// Each question whether a blob may be read: its token, and whether that was known to be stale when it was asked.
     pub reads: BTreeMap<CallId, (Fence, bool)>,
     /// How each job has finished, pruned or not, and the output that was accepted.
     pub results: BTreeMap<JobId, (JobState, Option<Payload>)>,
@@ -56,9 +58,9 @@ pub(crate) struct Claim {
 
 impl Default for Queue {
     fn default() -> Self {
-        let (jobs, last, claims, stored, revoked, reads, results, finished) = Default::default();
+        let (jobs, last, claims, stored, revoked, applied, reads, results, finished) = Default::default();
         let limits = (limits::JOBS_QUEUED, limits::JOBS_KEPT, limits::JOBS_KEPT_FOR);
-        Self { jobs, last, claims, stored, revoked, reads, results, finished, limits }
+        Self { jobs, last, claims, stored, revoked, applied, reads, results, finished, limits }
     }
 }
 
@@ -69,7 +71,8 @@ impl Queue {
 
     pub fn note_call(&mut self, call: CallId, request: &Request) {
         if let Request::Blob(BlobRequest::MayRead { fence: Some(fence), .. }) = request {
-            self.reads.extend(self.claims.get(fence).map(|claim| (call, (*fence, claim.stale_at.is_some()))));
+            let stale = |claim: &Claim| claim.stale_at.is_some_and(|entry| entry <= self.applied);
+            self.reads.extend(self.claims.get(fence).map(|claim| (call, (*fence, stale(claim)))));
         }
     }
 

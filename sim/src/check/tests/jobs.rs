@@ -1,5 +1,6 @@
 //! The same, for jobs and blobs.
 
+use moorline_kernel::api::{BlobRequest, Request};
 use moorline_kernel::ledger::{BlobCommand, JobCommand};
 use moorline_kernel::model::{Blob, Exit, Harvest, JobId, Outcome};
 
@@ -54,7 +55,10 @@ fn a_stale_token_that_is_honoured_is_caught() {
     catches("no-stale-token", "has the token", |world| end(world, Outcome::Withdrawn));
     catches("no-stale-token", "twice", |world| claim(world, 3, 2, H1));
     catches("no-stale-token", "to be read", |world| {
-        world.checkers.model.queue.reads.insert(CallId(99), (Fence::new(2), true));
+        world.say("cancel-job back=2");
+        let (peer, blob, fence) = (world.machines[H0].id, Blob::of(b"x"), Some(Fence::new(2)));
+        let request = Request::Blob(BlobRequest::MayRead { peer, blob, fence });
+        world.checkers.model.queue.note_call(CallId(99), &request);
         world.check_job_reply(C0, CallId(99), &Ok(Reply::Done));
     });
 }
