@@ -11,6 +11,13 @@ use moorline_kernel::wire::*;
 use crate::bench::*;
 use crate::{facts, key};
 
+fn describe(leader: &mut Bench, signer: u8, cluster: ClusterId, session: Session) {
+    let opener = key(HOST).opener().id();
+    let description = Description { session, facts: facts(), addr: None, listening: vec![], opener };
+    let signed = key(signer).sign(cluster, &description);
+    leader.receive(HOST, Message::ToController(ToController::Description(signed)));
+}
+
 #[test]
 fn rule_12_a_stranger_is_told_only_that_the_host_is_not_enrolled() {
     let mut host = Bench::new(HOST);
@@ -90,17 +97,7 @@ fn rule_5_a_description_counts_only_fresh_and_under_the_nodes_own_signature() {
     };
     for (signer, nonce, learned) in [(STRANGER, nonce, false), (HOST, nonce ^ 1, false), (HOST, nonce, true)]
     {
-        let description = Description {
-            session: Session { nonce, boot: 1 },
-            facts: facts(),
-            addr: None,
-            listening: vec![],
-            opener: key(HOST).opener().id(),
-        };
-        leader.receive(
-            HOST,
-            Message::ToController(ToController::Description(key(signer).sign(cluster, &description))),
-        );
+        describe(&mut leader, signer, cluster, Session { nonce, boot: 1 });
         let request = Request::Node { node: key(HOST).id().to_string() };
         let Some(Ok(Reply::Nodes(nodes))) = leader.call(request) else { panic!() };
         assert_eq!(nodes[0].name == "edge", learned);
@@ -140,17 +137,7 @@ fn joining_rule_2_a_proof_counts_for_one_key_in_one_cluster() {
         leader.receive(HOST, Message::ToController(ToController::Knock(at(0))));
         let Some(Message::ToHost(ToHost::Hello { nonce, .. })) = leader.sent.pop() else { panic!() };
         let (session, cluster) = (Session { nonce, boot: 1 }, token.pass.issuer);
-        let description = Description {
-            session,
-            facts: facts(),
-            addr: None,
-            listening: vec![],
-            opener: key(HOST).opener().id(),
-        };
-        leader.receive(
-            HOST,
-            Message::ToController(ToController::Description(key(HOST).sign(cluster, &description))),
-        );
+        describe(&mut leader, HOST, cluster, session);
         let proof = token.prove(if elsewhere { CLUSTER } else { cluster }, key(applicant).id());
         leader.receive(HOST, Message::ToController(ToController::Join { session, pass: token.pass, proof }));
         assert_eq!(leader.kernel.ledger().unwrap().nodes.contains_key(&key(HOST).id()), admitted);
