@@ -18,8 +18,6 @@
 //! nothing, and listens or multicasts only when told to.
 
 #![warn(missing_docs)]
-// What only processes and volumes use.
-#![cfg_attr(not(unix), allow(dead_code, unused_imports))]
 
 mod admin;
 mod backup;

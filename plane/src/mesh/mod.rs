@@ -17,7 +17,7 @@ use futures::stream::{FuturesUnordered, StreamExt};
 use moorline_kernel::access::{Access, Credential, Errand, Opening};
 use moorline_kernel::api::Endpoint;
 use moorline_kernel::base::{Addr, Error, ErrorCode, Name, NodeId, clip};
-use moorline_kernel::model::{Fence, Header, Target, Template};
+use moorline_kernel::model::{Fence, Target, Template};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
@@ -229,12 +229,19 @@ impl Mesh {
         Ok(Stream::over(pipe, endpoint.node, Some(endpoint.workload.clone()), lapsed))
     }
 
+    #[cfg(unix)]
     pub fn loans(&self) -> &Loans {
         &self.0.loans
     }
 
     /// A pipe on which a volume's source sends the files of this manifest.
-    pub async fn fetch(&self, source: NodeId, addrs: Vec<Addr>, header: Header) -> io::Result<Pipe> {
+    #[cfg(unix)]
+    pub async fn fetch(
+        &self,
+        source: NodeId,
+        addrs: Vec<Addr>,
+        header: moorline_kernel::model::Header,
+    ) -> io::Result<Pipe> {
         let opened = self.run_errand(source, addrs, &Errand::Fetch(header), DEADLINE).await;
         opened.map_err(|error| io::Error::other(format!("cannot fetch from the source: {error}")))
     }

@@ -58,11 +58,7 @@ impl NodeBuilder {
             (self.keeper.clone().filter(|_| !self.settings.no_host), self.settings.run_as.clone());
         let (processes, survivors) =
             Processes::open(&dir.path, identity.id(), keeper, run_as, inbox.clone()).await?;
-        let shelf = Shelf {
-            state: dir.path.clone(),
-            adopt_under: self.settings.adopt_under.clone(),
-            owner: processes.user(),
-        };
+        let shelf = Shelf::new(dir.path.clone(), self.settings.adopt_under.clone(), processes.user());
         let (yard, sender) =
             (Arc::new(Yard { state: dir.path.clone(), owner: processes.user() }), inbox.clone());
         let disk = blocking(move || {

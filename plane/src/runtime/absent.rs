@@ -18,10 +18,12 @@ use crate::ports::{Inbox, Port};
 #[non_exhaustive]
 pub struct Keeper {}
 
+/// The processes of a host that runs none.
 #[derive(Debug)]
 pub struct Processes(Reporter);
 
 impl Processes {
+    /// Finds no survivors.
     pub async fn open(
         _: &Path,
         host: NodeId,
@@ -46,10 +48,12 @@ impl Port<RuntimeCommand> for Processes {
     }
 }
 
-pub(crate) struct Shelf {
-    pub state: PathBuf,
-    pub adopt_under: Option<PathBuf>,
-    pub owner: Option<Owner>,
+pub(crate) struct Shelf;
+
+impl Shelf {
+    pub fn new(_: PathBuf, _: Option<PathBuf>, _: Option<Owner>) -> Self {
+        Self
+    }
 }
 
 pub(crate) struct Volumes(Reporter);

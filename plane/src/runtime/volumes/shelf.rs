@@ -9,7 +9,7 @@ use moorline_kernel::model::{Duty, Header};
 
 use super::about;
 use crate::disk::{absent_is_fine, remove_tree};
-use crate::os::private_dir;
+use crate::os::{Owner, private_dir};
 
 #[derive(Debug)]
 pub(crate) struct Shelf {
@@ -17,10 +17,14 @@ pub(crate) struct Shelf {
     /// The only directory under which others may be adopted.
     pub adopt_under: Option<PathBuf>,
     /// The user and group that processes run as, who own the files.
-    pub owner: Option<(u32, u32)>,
+    pub owner: Option<Owner>,
 }
 
 impl Shelf {
+    pub fn new(state: PathBuf, adopt_under: Option<PathBuf>, owner: Option<Owner>) -> Self {
+        Self { state, adopt_under, owner }
+    }
+
     fn path(&self, duty: &Duty, suffix: &str) -> PathBuf {
         self.state.join(format!("volumes/{}.{}{suffix}", duty.name, duty.id))
     }
@@ -68,7 +72,7 @@ impl Shelf {
     }
 
     /// Only root can keep the owner that a file `had`, and does so unless processes run as one user.
-    pub(super) fn hand_over(&self, path: &Path, had: Option<(u32, u32)>) -> io::Result<()> {
+    pub(super) fn hand_over(&self, path: &Path, had: Option<Owner>) -> io::Result<()> {
         self.owner
             .or(had.filter(|_| rustix::process::geteuid().is_root()))
             .map_or(Ok(()), |owner| crate::os::hand_over(path, owner))
