@@ -10,7 +10,7 @@ use moorline_tests::{Fleet, Member, leader};
 
 const UNITS: [&str; 3] = ["KiB resident", "descriptors", "KiB on disk"];
 /// How far the last third's mean may lie above the middle third's. The first fills the bounded histories.
-const SLACK: f64 = 1.15;
+const SLACK: f64 = 1.05;
 
 fn disk(path: &Path) -> u64 {
     let within = std::fs::read_dir(path).into_iter().flatten().flatten().map(|entry| disk(&entry.path()));
@@ -36,9 +36,10 @@ async fn churn(plane: &Plane, round: u32) -> moorline::Result<usize> {
     plane.apply(Workload::process(&format!("brief-{round}"), ["sleep", "600"]).exclusive()).await?;
     plane.apply(Workload::process("idle", ["true"]).replicas(0)).await?;
     join_all((0..300).map(|_| plane.start("idle"))).await;
+    // Every output differs, and every one has the same size: numbers of seven digits.
     let job = |n: u32| {
-        Job::command(["sh", "-c", "seq $0 $(($0 + 3000)) >$MOORLINE_OUTPUT"])
-            .args([(round * 20 + n).to_string()])
+        Job::command(["sh", "-c", "seq $0 $(($0 + 2000)) >$MOORLINE_OUTPUT"])
+            .args([(1_000_000 + round * 20 + n).to_string()])
     };
     let jobs = plane.submit_all((0..20).map(|n| job(n).attempts(10).lease(Duration::from_secs(3)))).await?;
     let results = join_all(jobs.iter().map(|job| job.result())).await;
