@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use moorline::{
-    Error, ErrorCode, JobHandle, JobId, JobInfo, JobState, Jobs, Plane, Queue, QueueInfo, Result,
+    Contents, Error, ErrorCode, JobHandle, JobId, JobInfo, JobState, Jobs, Plane, Queue, QueueInfo, Result,
     parse_duration,
 };
 use serde_json::json;
@@ -89,14 +89,14 @@ pub async fn run(verb: JobVerb, plane: impl AsyncFn() -> Result<Plane>, out: Out
     };
     match verb {
         JobVerb::Submit(submit) => {
-            let jobs = submit.jobs()?;
-            let jobs = Progress::during("submitting", plane().await?.submit_all(jobs)).await?;
-            return submitted(jobs, submit.wait, out).await;
+            let Contents { items, is_list } = submit.jobs()?;
+            let jobs = Progress::during("submitting", plane().await?.submit_all(items)).await?;
+            return submitted(Contents { items: jobs, is_list }, submit.wait, out).await;
         }
         JobVerb::Wait { id, timeout } => {
             let job = plane().await?.job(id);
             let info = Wait { wait: true, timeout }.on(job.wait(), async || progress(&job).await).await?;
-            return Ok(conclude(&[info], out));
+            return Ok(conclude(&Contents { items: vec![info], is_list: false }, out));
         }
         JobVerb::Ls { state, limit } => {
             let jobs = state.into_iter().fold(plane().await?.jobs(), Jobs::state);
@@ -153,13 +153,13 @@ async fn save(job: &JobHandle, file: &Path) -> Result<u64> {
     draft.persist(file).map(|()| bytes).map_err(|error| file_error(file)(error.error))
 }
 
-async fn submitted(jobs: Vec<JobHandle>, wait: bool, out: Output) -> Result<ExitCode> {
-    let mut infos = Vec::new();
+async fn submitted(jobs: Contents<JobHandle>, wait: bool, out: Output) -> Result<ExitCode> {
+    let (mut infos, jobs) = (Contents { items: Vec::new(), is_list: jobs.is_list }, jobs.items);
     if !wait {
         for job in &jobs {
-            infos.push(job.info().await?);
+            infos.items.push(job.info().await?);
         }
-        out.show(&one_or_all(&infos), || infos.iter().map(summary).collect::<Vec<_>>().join("\n"));
+        out.show(&to_json(&infos), || infos.items.iter().map(summary).collect::<Vec<_>>().join("\n"));
         return Ok(ExitCode::SUCCESS);
     }
     // Later jobs are waited for from the start, or they could be pruned while the first is followed.
@@ -182,7 +182,7 @@ async fn submitted(jobs: Vec<JobHandle>, wait: bool, out: Output) -> Result<Exit
             end.await.expect("waiting does not panic")
         };
         let waited = Wait { wait, timeout: None }.on(finished, async || progress(job).await).await;
-        infos.push(waited.map_err(|error| {
+        infos.items.push(waited.map_err(|error| {
             Error::new(
                 error.code(),
                 format!("job {} was submitted, and cannot be followed: {error}", job.id()),
@@ -192,8 +192,12 @@ async fn submitted(jobs: Vec<JobHandle>, wait: bool, out: Output) -> Result<Exit
     Ok(conclude(&infos, out))
 }
 
-fn one_or_all(infos: &[JobInfo]) -> serde_json::Value {
-    if let [only] = infos { json!(only) } else { json!(infos) }
+/// A list of one job is still an array, so that a script which writes lists reads one shape.
+fn to_json(infos: &Contents<JobInfo>) -> serde_json::Value {
+    match &infos.items[..] {
+        [only] if !infos.is_list => json!(only),
+        all => json!(all),
+    }
 }
 
 async fn progress(job: &JobHandle) -> String {
@@ -207,9 +211,9 @@ async fn progress(job: &JobHandle) -> String {
 }
 
 /// Under `--json`, a job that did not succeed has an `error` beside its own fields.
-fn conclude(infos: &[JobInfo], out: Output) -> ExitCode {
-    let mut value = one_or_all(infos);
-    let failure = infos.iter().find(|info| info.state != JobState::Succeeded).map(|info| {
+fn conclude(infos: &Contents<JobInfo>, out: Output) -> ExitCode {
+    let mut value = to_json(infos);
+    let failure = infos.items.iter().find(|info| info.state != JobState::Succeeded).map(|info| {
         Error::new(
             if info.state == JobState::Cancelled { ErrorCode::Cancelled } else { ErrorCode::Failed },
             summary(info),
@@ -221,7 +225,7 @@ fn conclude(infos: &[JobInfo], out: Output) -> ExitCode {
     }
     match out.json {
         true => out.show(&value, String::new),
-        false => infos.iter().map(summary).for_each(note),
+        false => infos.items.iter().map(summary).for_each(note),
     }
     ExitCode::from(u8::from(failure.is_some()))
 }

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use moorline::{Error, ErrorCode, Job, Package, Result, parse_duration, parse_size, read_jobs};
+use moorline::{Contents, Error, ErrorCode, Job, Package, Result, parse_duration, parse_size, read_job_file};
 
 use crate::args::label;
 use crate::output::io_error;
@@ -76,18 +76,19 @@ fn variable(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Submit {
-    pub fn jobs(&self) -> Result<Vec<Job>> {
-        let jobs = match (&self.file, &self.package, &self.job_type) {
-            (Some(file), ..) => read_jobs(file).map_err(|error| match file.exists() {
+    pub fn jobs(&self) -> Result<Contents<Job>> {
+        let one = |job| Contents { items: vec![job], is_list: false };
+        let Contents { items: jobs, is_list } = match (&self.file, &self.package, &self.job_type) {
+            (Some(file), ..) => read_job_file(file).map_err(|error| match file.exists() {
                 true => error,
                 false => Error::new(
                     error.code(),
                     format!("{error}\na command goes after `--`, as in `moorline job submit -- echo hello`"),
                 ),
             })?,
-            (_, Some(package), _) => vec![Job::package(&Package::open(package)?)],
-            (_, _, Some(name)) => vec![Job::of_type(name)],
-            _ => vec![Job::command([""; 0])],
+            (_, Some(package), _) => one(Job::package(&Package::open(package)?)),
+            (_, _, Some(name)) => one(Job::of_type(name)),
+            _ => one(Job::command([""; 0])),
         };
         if self.key.is_some() && jobs.len() > 1 {
             return Err(Error::new(
@@ -120,7 +121,7 @@ impl Submit {
             job = self.gpu.into_iter().fold(job, Job::gpu);
             self.priority.into_iter().fold(job, Job::priority)
         };
-        Ok(jobs.into_iter().map(adjust).collect())
+        Ok(Contents { items: jobs.into_iter().map(adjust).collect(), is_list })
     }
 }
 

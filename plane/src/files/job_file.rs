@@ -6,7 +6,7 @@ use moorline_kernel::base::{Error, Name};
 use moorline_kernel::model::{RestartPolicy, RuntimeKind, Spec};
 
 use super::reader::{Field, Reader, set};
-use super::workload_file::{self, conclude, read_each, shared};
+use super::workload_file::{self, Contents, conclude, read_each, shared};
 use crate::handle::Content;
 use crate::{Job, Workload};
 
@@ -15,7 +15,12 @@ const OWN: [&str; 7] = ["type", "attempts", "timeout", "delay", "key", "input", 
 /// Reads a job file: TOML or JSON, with one job at the top level or several under `job`. This blocks. The error lists
 /// every problem with its line.
 pub fn read_jobs(path: impl AsRef<Path>) -> Result<Vec<Job>, Error> {
-    read_each(path.as_ref(), "job", job)
+    read_job_file(path.as_ref()).map(|contents| contents.items)
+}
+
+/// [`read_jobs`] for the command, whose answer takes the shape of the file.
+pub fn read_job_file(path: &Path) -> Result<Contents<Job>, Error> {
+    read_each(path, "job", job)
 }
 
 fn job(table: Field, folder: &Path, reader: &mut Reader) -> Option<Job> {

@@ -15,7 +15,7 @@ pub(crate) mod units;
 mod workload_file;
 
 pub use bundle::read_bundle;
-pub use job_file::read_jobs;
+pub use job_file::{read_job_file, read_jobs};
 pub use peer_file::read_peers;
 pub use units::{parse_duration, parse_lifetime, parse_size};
-pub use workload_file::read_workloads;
+pub use workload_file::{Contents, read_workloads};

@@ -47,7 +47,7 @@ pub(super) const KEYS: &[&str] = &[
 /// `workload`. This blocks. The error lists every problem with its line.
 pub fn read_workloads(path: impl AsRef<Path>) -> Result<Vec<Workload>, Error> {
     let mut lines = BTreeMap::new();
-    read_each(path.as_ref(), "workload", |table, folder, reader| {
+    let contents = read_each(path.as_ref(), "workload", |table, folder, reader| {
         let workload = workload(table, folder, reader)?;
         if let Some(first) = lines.insert(workload.spec.name.clone(), table.item.line) {
             reader.problem(
@@ -56,7 +56,17 @@ pub fn read_workloads(path: impl AsRef<Path>) -> Result<Vec<Workload>, Error> {
             );
         }
         Some(workload)
-    })
+    })?;
+    Ok(contents.items)
+}
+
+/// What a workload file or a job file holds.
+#[derive(Debug)]
+pub struct Contents<T> {
+    /// In the file's order. There is at least one.
+    pub items: Vec<T>,
+    /// The file spells them as a list, if only of one.
+    pub is_list: bool,
 }
 
 /// Reads the one `noun` at the top level of a file, or each of those under that key. `read` is given the file's folder.
@@ -64,33 +74,38 @@ pub(super) fn read_each<T>(
     path: &Path,
     noun: &'static str,
     mut read: impl FnMut(Field, &Path, &mut Reader) -> Option<T>,
-) -> Result<Vec<T>, Error> {
-    let (text, mut reader, mut all) = (Text::read(path)?, Reader::default(), Vec::new());
+) -> Result<Contents<T>, Error> {
+    let (text, mut reader) = (Text::read(path)?, Reader::default());
+    let mut contents = Contents { items: Vec::new(), is_list: false };
     let start = text.body.trim_start();
     let json = start.starts_with('{')
         || start.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['{', ']']));
     if let Some(root) = document::parse(&text.body, json, &mut reader) {
-        for table in tables(&root, noun, &mut reader) {
-            all.extend(read(table, &path.with_file_name(""), &mut reader));
+        for body in bodies(&root, noun, &mut reader) {
+            contents.is_list |= matches!(body.item.value, Value::List(_));
+            for table in reader.some(body) {
+                contents.items.extend(read(table, &path.with_file_name(""), &mut reader));
+            }
         }
-        if all.is_empty() && reader.is_clean() {
+        if contents.items.is_empty() && reader.is_clean() {
             reader.problem(1, format!("the file has no {noun}"));
         }
     }
-    reader.finish(&text.path, all)
+    reader.finish(&text.path, contents)
 }
 
-fn tables<'a>(root: &'a Item, noun: &'static str, reader: &mut Reader) -> Vec<Field<'a>> {
+/// Whatever is under the key `noun`, or else the whole file: a table, or a list of them.
+fn bodies<'a>(root: &'a Item, noun: &'static str, reader: &mut Reader) -> Vec<Field<'a>> {
     let root = Field { key: noun, item: root };
     match &root.item.value {
         Value::Table(members) if members.is_empty() => Vec::new(),
         Value::Table(members) if members.iter().any(|(key, _)| key == noun) => {
-            let (lists, others): (Vec<_>, Vec<_>) =
+            let (bodies, others): (Vec<_>, Vec<_>) =
                 reader.table(root).into_iter().partition(|field| field.key == noun);
             others.into_iter().for_each(|field| reader.unknown(field, &[noun]));
-            lists.into_iter().flat_map(|list| reader.some(list)).collect()
+            bodies
         }
-        _ => reader.some(root),
+        _ => vec![root],
     }
 }
 

@@ -114,6 +114,26 @@ fn a_cancelled_job_is_stopped_and_mistakes_are_named() {
 }
 
 #[test]
+fn the_answer_to_a_job_file_is_a_list_if_the_file_is_one_however_short() {
+    let fleet = fleet();
+    let (controller, [_host]) = fleet.cluster([""]);
+    for (file, text, id) in [
+        ("top.toml", "command = ['true']", "/id"),
+        ("table.toml", "[job]\ncommand = ['true']", "/id"),
+        ("top.json", r#"{"command": ["true"]}"#, "/id"),
+        ("list.toml", "[[job]]\ncommand = ['true']", "/0/id"),
+        ("list.json", r#"[{"command": ["true"]}]"#, "/0/id"),
+        ("keyed.json", r#"{"job": [{"command": ["true"]}]}"#, "/0/id"),
+    ] {
+        fleet.write(file, text);
+        for flag in ["", " --wait"] {
+            let answer = controller.json(&format!("job submit {file}{flag}"));
+            assert!(answer.pointer(id).is_some(), "{file}{flag}: {answer}");
+        }
+    }
+}
+
+#[test]
 fn a_process_runs_on_through_restarts_of_its_host_and_its_controller_and_its_result_is_kept() {
     let fleet = fleet();
     let (mut controller, [mut host]) = fleet.cluster([""]);
