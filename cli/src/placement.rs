@@ -15,7 +15,7 @@ pub enum PlacementVerb {
     /// Say why a workload waits, or how the hosts compare for it
     Explain {
         workload: String,
-        /// [default: the first that waits, or else the first]
+        /// Which replica [default: the first that waits, or else the first]
         #[arg(long, value_name = "N")]
         replica: Option<u32>,
     },
@@ -71,10 +71,10 @@ pub fn describe_forecast(Forecast { fitting, waiting, explanation, .. }: &Foreca
 }
 
 fn describe(explanation: &Explanation) -> String {
-    let Explanation { workload, replica, placed_on, summary, removed, nearest, winner, runner_up, .. } =
+    let Explanation { workload, replica, node_name, summary, removed, nearest, winner, runner_up, .. } =
         explanation;
     let placed =
-        placed_on.as_ref().map(|host| format!(" is on {host}. If it were placed now")).unwrap_or_default();
+        node_name.as_ref().map(|host| format!(" is on {host}. If it were placed now")).unwrap_or_default();
     let mut lines = vec![format!("{workload}/{replica}{placed}: {summary}")];
     lines.extend((!removed.is_empty()).then(|| "ruled out:".into()));
     for removal in removed {

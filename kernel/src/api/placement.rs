@@ -95,8 +95,10 @@ pub struct Explanation {
     pub workload: String,
     /// The replica's number.
     pub replica: u32,
-    /// The name of the host that it is on. It is judged as if it were being placed afresh.
-    pub placed_on: Option<String>,
+    /// The host that it is on. It is judged as if it were being placed afresh.
+    pub node: Option<NodeId>,
+    /// That host's name.
+    pub node_name: Option<String>,
     /// The outcome, in a sentence.
     pub summary: String,
     /// How many hosts were considered.

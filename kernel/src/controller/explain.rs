@@ -166,10 +166,12 @@ impl Turn<'_> {
                 )
             }
         };
+        let node = self.instance(replica).map(|(_, row)| row.node);
         Explanation {
             workload: ask.workload.to_string(),
             replica,
-            placed_on: self.instance(replica).map(|(_, row)| ledger.name_of(row.node).to_string()),
+            node,
+            node_name: node.map(|node| ledger.name_of(node).to_string()),
             summary,
             hosts: objections.len(),
             removed: objections.removals(),

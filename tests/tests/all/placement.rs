@@ -121,8 +121,11 @@ fn urgent_work_preempts_explain_says_why_and_rebalance_moves_what_it_lists() {
     deploy(&fleet, &controller, "urgent", IDLE, urgent);
     until_eq(["h1"; 2], || column(&controller.json("ps low"), "node_name"));
     assert_has(controller.json("audit").to_string(), &["preempted by `urgent`"]);
-    assert_eq!(controller.json("explain urgent")["winner"]["name"], "h0");
+    let explained = controller.json("explain urgent");
+    assert_eq!([&explained["winner"]["name"], &explained["node_name"]], ["h0"; 2]);
+    assert_eq!(explained["node"], explained["winner"]["node"]);
     controller.run("explain urgent --replica 1").error(1, "not-found");
+    controller.run("logs urgent --replica 1").error(1, "not-found");
 }
 
 #[test]
