@@ -66,7 +66,7 @@ pub fn pack(args: Pack, dir: impl Fn() -> Result<PathBuf>, out: Output) -> Resul
     let source = args
         .source
         .canonicalize()
-        .map_err(|error| Error::new(ErrorCode::Invalid, format!("{}: {error}", args.source.display())))?;
+        .map_err(|error| Error::new(ErrorCode::InvalidFile, format!("{}: {error}", args.source.display())))?;
     let mut pack =
         args.name.as_deref().into_iter().fold(moorline::Pack::new(&args.source), moorline::Pack::name);
     for entry in &args.entry {

@@ -115,7 +115,8 @@ impl Pack {
             ErrorCode::Invalid.with(format!("cannot pack {}: {why}", self.dir.display()))
         });
         self.mistakes.check()?;
-        let root = self.dir.canonicalize().map_err(|error| invalid(error.to_string()))?;
+        let unreadable = |error| ErrorCode::InvalidFile.with(format!("{}: {error}", self.dir.display()));
+        let root = self.dir.canonicalize().map_err(unreadable)?;
         if holds_another_kind(file, MAGIC) {
             return Err(ErrorCode::Conflict.with(format!("{} exists, and is not a package", file.display())));
         }

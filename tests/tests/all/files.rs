@@ -34,6 +34,17 @@ fn refusal(fleet: &Fleet, command: &str, contents: impl AsRef<[u8]>) -> String {
 }
 
 #[test]
+fn a_missing_file_is_the_same_error_from_every_command() {
+    let fleet = fleet();
+    fleet.run("package keygen some.key").text();
+    let commands = "check gone; peers check gone; job submit gone; pack gone; package verify gone; sim replay gone; \
+        sim pack gone gone; backup gone --verify; restore gone --recovery-key some.key; demo gone";
+    for command in commands.split("; ") {
+        assert_has(fleet.run(&format!("{command} --json")).error(2, "invalid-file"), &["gone"]);
+    }
+}
+
+#[test]
 fn every_spelling_and_saving_of_a_peer_list_reads_the_same() {
     let fleet = fleet();
     let identity = fleet.run("id --json").json();
