@@ -34,6 +34,7 @@ pub enum AdmissionVerb {
     },
     /// Show or set which tokens are accepted
     JoinPolicy {
+        /// The kinds to accept from now on
         #[arg(value_name = "invitation|secret|both")]
         policy: Option<JoinPolicy>,
     },
@@ -51,6 +52,7 @@ pub enum InviteVerb {
     Ls,
     /// End an invitation for good. Hosts that it has let in stay
     Revoke {
+        /// The invitation, as `moorline invite ls` shows it, or its token
         #[arg(value_name = "ID|NAME|TOKEN")]
         which: String,
     },
@@ -86,13 +88,18 @@ pub enum FederationVerb {
     },
     /// Accept the invitations of the cluster in a bundle, replacing any bundle of that name
     Import {
+        /// What `moorline federation export` printed in the other cluster
         file: PathBuf,
         /// The highest tier that they give here
         #[arg(long, default_value = "paired")]
         tier: Tier,
     },
     /// Stop accepting a cluster's invitations
-    Remove { name: String },
+    #[command(alias = "rm")]
+    Remove {
+        /// The cluster, as `moorline federation ls` shows it
+        name: String,
+    },
     /// List the imported clusters
     Ls,
 }

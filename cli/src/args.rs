@@ -23,7 +23,7 @@ use crate::volumes::VolumeVerb;
 #[derive(Debug, Parser)]
 #[command(name = "moorline", version, after_help = "Start with `moorline demo`.")]
 pub struct Args {
-    /// The node's state directory [default: ~/.local/state/moorline]
+    /// The node's state directory [default: ~/.local/state/moorline, or the platform's own]
     #[arg(long, global = true, env = "MOORLINE_DIR")]
     pub dir: Option<PathBuf>,
     /// Print one JSON value, or one a line from a streaming command
@@ -128,10 +128,40 @@ pub enum Verb {
         listen: SocketAddr,
     },
     /// Print a script that has a shell complete these commands
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
     /// Run the deterministic simulator
     #[command(subcommand)]
     Sim(SimVerb),
+}
+
+impl Verb {
+    /// If not, `--stale` means nothing to it.
+    pub fn asks_the_leader(&self) -> bool {
+        !matches!(
+            self,
+            Self::Demo { .. }
+                | Self::Id { .. }
+                | Self::Up(_)
+                | Self::Host(_)
+                | Self::Down
+                | Self::Peers(PeersVerb::Check { .. })
+                | Self::Controllers(ControllersVerb::Recover(_))
+                | Self::Backup(Backup { verify: true, .. })
+                | Self::Restore { .. }
+                | Self::Workload(WorkloadVerb::Check { .. })
+                | Self::Pack(_)
+                | Self::Package(PackageVerb::Keygen { .. } | PackageVerb::Verify { .. })
+                | Self::Ui { .. }
+                | Self::Metrics { .. }
+                | Self::Doctor { .. }
+                | Self::Completions { .. }
+                | Self::Sim(_)
+        )
+    }
 }
 
 #[derive(Debug, Subcommand)]
@@ -146,6 +176,7 @@ pub enum ControllersVerb {
         timeout: Duration,
     },
     /// Make a controller only a host again, even if it is dead or leads
+    #[command(alias = "rm")]
     Remove {
         node: String,
         /// Stop waiting after this long. It goes on leaving
@@ -274,9 +305,13 @@ pub fn label(text: &str) -> Result<(String, String), &'static str> {
 #[derive(Debug, Subcommand)]
 pub enum PeersVerb {
     /// Read a peer file, with no node running
-    Check { file: PathBuf },
+    Check {
+        /// The peer file: TOML, JSON or plain text
+        file: PathBuf,
+    },
     /// Replace the peer list, and sync. Peers that do not answer are retried
     Apply {
+        /// The peer file: TOML, JSON or plain text
         file: PathBuf,
         /// Also demote the invited hosts that the file does not name
         #[arg(long)]
@@ -291,7 +326,7 @@ pub enum PeersVerb {
         /// `moorline nodes` shows stands for its key
         #[arg(required = true, num_args = 1..=3, value_name = "ADDR|NODE [TIER] [KEY]")]
         words: Vec<String>,
-        /// [default: paired]
+        /// discovered, paired or pinned [default: paired]
         #[arg(long)]
         tier: Option<Tier>,
         /// Give the tier to this key only
@@ -299,12 +334,17 @@ pub enum PeersVerb {
         key: Option<NodeId>,
     },
     /// Remove an entry, or an invited host. An address stays bound to its key
+    #[command(alias = "rm")]
     Remove {
+        /// An entry's address, or a node for every entry that resolves to it
         #[arg(value_name = "ADDR|NODE")]
         which: String,
     },
     /// Drop an address's binding, so that the next key to answer there is trusted
-    Forget { addr: String },
+    Forget {
+        /// The address
+        addr: String,
+    },
     /// Show the list, and what each entry resolves to
     Ls,
 }
@@ -322,9 +362,13 @@ pub struct Wait {
 #[derive(Debug, Subcommand)]
 pub enum WorkloadVerb {
     /// Read a workload file, with no node running
-    Check { file: PathBuf },
+    Check {
+        /// The workload file: TOML or JSON
+        file: PathBuf,
+    },
     /// Create or update the workloads in a file. It never removes one
     Apply {
+        /// Workload files: TOML or JSON
         #[arg(required = true)]
         files: Vec<PathBuf>,
         /// Apply even what equals the last one applied, undoing scale, stop and rollback
@@ -358,6 +402,7 @@ pub enum WorkloadVerb {
     /// Set a workload's number of replicas
     Scale {
         workload: String,
+        /// How many
         replicas: u32,
         #[command(flatten)]
         wait: Wait,

@@ -45,6 +45,7 @@ pub enum CutoverVerb {
     /// List the plans
     Ls,
     /// Delete a plan. Nothing is moved back
+    #[command(alias = "remove")]
     Rm { name: String },
 }
 

@@ -13,18 +13,40 @@ id
 up web.toml --listen 0.0.0.0:7420 --label zone=eu-1
 host --join TOKEN
 down
+peers check peers.toml
 peers add gpu1.example:7420 pinned
 peers apply peers.toml --dry-run
+peers remove gpu1
 peers forget gpu1.example:7420
+peers ls
 invite --tier pinned --uses 10 --expires 2h
+invite ls
+invite revoke rack-4
+invite rotate --grace 0s
 join-policy both
 join-secret new
+join-secret show > join.token
+join-secret wipe
 federation export > ours.json
+federation import theirs.json --tier paired
+federation remove lab
+federation ls
 nodes --json
+node ls
+node show gpu1
 node drain gpu1 --wait
+node disable gpu1
+node enable gpu1
 node label gpu1 zone=eu-2
 node retire gpu1 --wait
+node retire gpu3 --lost
+node forget gpu3
+node revoke gpu3
+node tier gpu1 discovered
+controllers ls
 controllers add gpu2
+controllers remove gpu2
+controllers recover
 backup monday.backup --recovery-key recovery.key
 restore monday.backup --recovery-key recovery.key --dir new-state
 check web.toml
@@ -41,21 +63,44 @@ explain web --replica 2
 rebalance --dry-run
 resolve web --watch
 forward web:http 127.0.0.1:8080
+ingress show
 ingress set proxy
+ingress clear
 job submit --wait -- cargo test
 job submit --package ci.moor --attempts 2 -- --suite unit
 job submit nightly.toml
 job ls --state failed
+job show 7
+job logs 7 --follow
+job wait 7 --timeout 10m
 job output 7 --out result.tar
+job cancel 7
+job queue --keep 1000 --keep-for 2d
 pack app
 pack dist --entry linux-x86_64=x86/app --entry linux-aarch64=arm/app --key release.key
 package keygen release.key
 package verify app.moor
+package ls
+package revoke app.moor
+package revoked
 secret set db/password < password.txt
 secret set --file tls/cert=cert.pem --file tls/key=key.pem
+secret ls
+secret show db/password
+secret rm db/password --if-revision 3
+secret rotate
+volume ls
+volume show data
+volume create data gpu1
+volume adopt photos gpu1 /srv/photos --wait
 volume move data --to gpu2 --wait
+volume reclaim data gpu2
+volume rm data
 cutover edit spring --mutation first --if-revision 0 --volume data gpu2
 cutover start spring --wait
+cutover show spring
+cutover ls
+cutover rm spring
 timing --preset poor-links
 audit verify
 events --json
@@ -65,6 +110,8 @@ doctor
 completions bash >> ~/.bash_completion
 sim run --seeds 0..1000
 sim replay seed-7.scenario --report seven.html
+sim show 7 > seed-7.scenario
+sim pack nodes.csv tasks.csv --out placed.csv
 ";
 
 /// The grammar, with its examples.
@@ -76,8 +123,21 @@ fn with_examples(command: Command, parents: &str) -> Command {
     let path = format!("{parents}{} ", command.get_name());
     let own = EXAMPLES.lines().filter(|line| format!("{line} ").starts_with(&path));
     let lines: String = own.map(|line| format!("\n  moorline {line}")).collect();
+    let command = command.mut_args(|arg| described(arg, parents.trim_end()));
     let command = command.mut_subcommands(|verb| with_examples(verb, &path));
     if lines.is_empty() { command } else { command.after_help(format!("Examples:{lines}")) }
+}
+
+/// Describes the arguments that many commands share. `noun` is the command above this one.
+fn described(arg: Arg, noun: &str) -> Arg {
+    match arg.get_id().as_str() {
+        _ if arg.get_help().is_some() => arg,
+        "node" => arg.help("A node's name, its id, or a part of its id"),
+        "workload" => arg.help("The workload's name"),
+        "name" => arg.help(format!("The {noun}'s name")),
+        "id" => arg.help(format!("The {noun}'s id")),
+        _ => arg,
+    }
 }
 
 /// Only for completions: the types' own parsers take other spellings too, and give better errors.
@@ -103,10 +163,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_command_has_examples_and_each_of_them_parses() {
-        for verb in command().get_subcommands() {
-            assert!(verb.get_after_help().is_some(), "`{}` has no example", verb.get_name());
+    fn every_command_has_an_example_and_describes_each_argument() {
+        let root = command();
+        let mut unvisited = vec![(String::from("moorline"), &root)];
+        while let Some((path, verb)) = unvisited.pop() {
+            assert!(verb.get_after_help().is_some(), "`{path}` has no example");
+            for arg in verb.get_arguments() {
+                assert!(arg.get_help().is_some(), "`{path}` does not describe `{arg:?}`");
+            }
+            unvisited.extend(verb.get_subcommands().map(|verb| (format!("{path} {verb}"), verb)));
         }
+    }
+
+    #[test]
+    fn every_example_parses() {
         for line in EXAMPLES.trim().lines() {
             let words = line.split(['|', '>', '<']).next().unwrap().split_whitespace();
             let parsed = command().try_get_matches_from(["moorline"].into_iter().chain(words));

@@ -60,7 +60,7 @@ pub fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
-    let out = Output { json: args.json, stale: args.stale };
+    let out = Output { json: args.json, stale: args.stale && args.verb.asks_the_leader() };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let result = runtime.map_err(output::io_error).and_then(|runtime| {
         let result = runtime.block_on(run(args, keeper, out));
@@ -75,10 +75,10 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
     let dir = || args.dir.clone().map_or_else(default_dir, Ok);
     let plane = async || {
         let plane = Plane::attach(dir()?).await?;
-        if args.stale {
+        if out.stale {
             output::note("stale: no quorum has confirmed what follows, so it may be out of date");
         }
-        Ok(if args.stale { plane.stale() } else { plane })
+        Ok(if out.stale { plane.stale() } else { plane })
     };
     match args.verb {
         Verb::Demo { file } => demo::run(file, out).await,

@@ -16,6 +16,8 @@ const NEXT_LINE: &str = "\n          ";
 
 #[derive(Debug, Subcommand)]
 pub enum NodeVerb {
+    /// The same as `moorline nodes`
+    Ls,
     /// Show one node, with its facts and vitals
     Show { node: String },
     /// Move a node's work away, and give it no more
@@ -41,8 +43,10 @@ pub enum NodeVerb {
     },
     /// Set labels as the operator. They win over the host's own
     #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
+    #[command(override_usage = "moorline node label [OPTIONS] <NODE> [KEY=VALUE]... [--remove <KEY>]...")]
     Label {
         node: String,
+        /// Labels to set
         #[arg(value_name = "KEY=VALUE", value_parser = label, group = "change")]
         labels: Vec<(String, String)>,
         /// Remove a label that the operator set. Repeatable
@@ -69,7 +73,11 @@ pub enum NodeVerb {
     /// Refuse a node's key for good, move its work, and free its name
     Revoke { node: String },
     /// Change a known node's tier until the next sync of the peer list
-    Tier { node: String, tier: Tier },
+    Tier {
+        node: String,
+        /// discovered, paired or pinned
+        tier: Tier,
+    },
 }
 
 pub async fn list(plane: &Plane, out: Output) -> Result<()> {
@@ -94,6 +102,7 @@ pub async fn run(verb: NodeVerb, plane: &Plane, out: Output) -> Result<()> {
     // `disable` and `enable` have taken effect when they return, so they have nothing to wait for.
     let revoked;
     let node = match &verb {
+        NodeVerb::Ls => return list(plane, out).await,
         NodeVerb::Revoke { node } => {
             // Its name is about to change.
             revoked = match node.parse::<NodeId>() {

@@ -23,6 +23,7 @@ pub enum SecretVerb {
     /// Show whether a secret is set, its revision and its receipts
     Show { name: String },
     /// Remove a secret. Instances that have it keep it
+    #[command(alias = "remove")]
     Rm {
         name: String,
         /// Only if it is at this revision

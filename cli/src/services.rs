@@ -23,6 +23,7 @@ pub enum ServiceVerb {
     },
     /// Listen on a local port, and carry each connection to a ready instance
     Forward {
+        /// The workload, and the name of its port if it has several
         #[arg(value_name = "WORKLOAD[:PORT]")]
         target: String,
         /// Where to listen, such as 127.0.0.1:8080. A bare port is on loopback, and 0 is any

@@ -23,7 +23,7 @@ pub enum SimVerb {
         /// The seeds to run; B is excluded
         #[arg(long, value_name = "A..B", default_value = "0..1000", value_parser = seeds)]
         seeds: Range<u64>,
-        /// [default: every core]
+        /// How many seeds to run at once [default: one for each core]
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
         threads: Option<u16>,
         /// Where to write the scenarios of failures
@@ -35,13 +35,17 @@ pub enum SimVerb {
     },
     /// Run a scenario file
     Replay {
+        /// A file from `sim run` or `sim show`
         file: PathBuf,
         /// Write an HTML timeline
         #[arg(long, value_name = "FILE")]
         report: Option<PathBuf>,
     },
     /// Print a seed's scenario, as a file that `replay` runs
-    Show { seed: u64 },
+    Show {
+        /// Any whole number
+        seed: u64,
+    },
     /// Place a list of tasks on a list of nodes with the real engine, to see how much fits
     Pack {
         /// CSV with the columns sn, cpu_milli, memory_mib, gpu and model

@@ -30,6 +30,7 @@ pub enum VolumeVerb {
     },
     /// Move volumes to another host, and their workloads with them
     Move {
+        /// The volumes
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
         /// Where it still is calls off a move
@@ -46,6 +47,7 @@ pub enum VolumeVerb {
         wait: Wait,
     },
     /// Delete a volume's data for good. An adopted directory stays
+    #[command(alias = "remove")]
     Rm { name: String },
 }
 

@@ -11,6 +11,9 @@ use crate::output::io_error;
 
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
+#[command(
+    override_usage = "moorline job submit [OPTIONS] [FILE | --package <FILE> | --type <NAME>] [-- <CMD>...]"
+)]
 pub struct Submit {
     /// A job file, with a workload's keys. Flags go over it
     #[arg(group = "what", conflicts_with_all = ["package", "job_type"])]
