@@ -75,7 +75,7 @@ impl Logs {
         Self { follow, ..self }
     }
 
-    /// Reads one replica only.
+    /// Reads one replica only. One that has no instance is `not-found`, unless it is followed.
     pub fn replica(self, replica: u32) -> Self {
         Self { replica: Some(replica), ..self }
     }
@@ -109,9 +109,14 @@ impl Logs {
             Err(error) if error.code() == ErrorCode::NotFound && self.rounds > 1 => return Ok(()),
             listed => listed?,
         };
-        instances.retain(|info| {
-            info.fence.is_some() && self.replica.is_none_or(|replica| replica == info.replica)
-        });
+        if let Some(replica) = self.replica {
+            instances.retain(|info| info.replica == replica);
+            if instances.is_empty() && !self.follow {
+                let why =
+                    format!("`{}` has no instance of replica {replica}, current or ended", self.workload);
+                return Err(ErrorCode::NotFound.with(why));
+            }
+        }
         let mut old = std::mem::take(&mut self.cursors);
         self.cursors = instances
             .iter()

@@ -2,8 +2,9 @@
 
 use std::fmt::{Display, Write};
 
-use moorline_kernel::api::{Health, LocalInfo, NodeInfo, NodeVitals, Role, WorkloadInfo};
+use moorline_kernel::api::{Health, LocalInfo, NodeInfo, NodeVitals, Role, Status, WorkloadInfo};
 use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::model::Tier;
 
 use super::Plane;
 
@@ -23,7 +24,9 @@ impl Plane {
         let (local, mut page) = (self.this_node().await?, Page::default());
         page.local(&local);
         if local.role == Role::Controller {
-            let cluster = match self.cluster_metrics().await {
+            // A stale read would report a quorum where there is none.
+            let confirmed = Self { stale: false, ..self.clone() };
+            let cluster = match confirmed.cluster_metrics().await {
                 Ok(Page(text)) => Some(text),
                 Err(error) if matches!(error.code(), ErrorCode::NoQuorum | ErrorCode::Io) => None,
                 Err(error) => return Err(error),
@@ -89,14 +92,18 @@ impl Page {
     }
 
     fn nodes(&mut self, nodes: &[NodeInfo]) {
-        let count = |health| nodes.iter().filter(|node| node.health == health).count();
+        // An alert on these must end once the operator has dealt with the node.
+        let present =
+            || nodes.iter().filter(|node| !matches!(node.status, Status::Revoked | Status::Retired));
+        let count =
+            |health| present().filter(|node| node.tier > Tier::Discovered && node.health == health).count();
         let healths = [("healthy", Health::Healthy), ("stale", Health::Stale), ("offline", Health::Offline)];
         self.family(
             "nodes",
-            "Known nodes.",
+            "Trusted nodes.",
             healths.map(|(word, health)| (vec![("health", word)], count(health))),
         );
-        let problems = nodes.iter().filter(|node| node.problem.is_some()).count();
+        let problems = present().filter(|node| node.problem.is_some()).count();
         self.one("nodes_with_problems", "Nodes that need the operator.", problems);
 
         let nodes = &nodes[..nodes.len().min(LISTED)];

@@ -58,6 +58,7 @@ fn without_a_quorum_calls_fail_and_stale_reads_say_what_they_are() {
     let stale = stale.json();
     assert_eq!([column(&stale, "name"), column(&stale, "stale")], [["web"], ["true"]]);
     assert_eq!(column(&all[0].json("controllers ls --stale"), "leader"), ["false"; 3]);
+    assert_eq!(all[0].json("id --stale"), all[0].json("id"));
 
     all[2].restart();
     leader(&all);

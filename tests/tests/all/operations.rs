@@ -78,8 +78,34 @@ fn the_doctor_and_the_metrics_follow_a_cluster_as_it_loses_its_quorum() {
     all[1].kill();
     diagnoses(&all[0], 1, &["failed quorum", "warning reachability: not connected"]);
     diagnoses(&host, 1, &["failed quorum"]);
-    let metrics = all[0].json("metrics")["metrics"].as_str().unwrap().to_owned();
-    assert!(metrics.contains("\nmoorline_quorum 0\n") && !metrics.contains("moorline_nodes"), "{metrics}");
+    for command in ["metrics", "metrics --stale"] {
+        let metrics = all[0].json(command)["metrics"].as_str().unwrap().to_owned();
+        assert!(
+            metrics.contains("\nmoorline_quorum 0\n") && !metrics.contains("moorline_nodes"),
+            "{metrics}"
+        );
+    }
+}
+
+#[test]
+fn the_count_of_offline_nodes_falls_once_they_are_retired_revoked_or_no_longer_trusted() {
+    let fleet = fleet();
+    let (controller, hosts) = fleet.cluster(["", "", ""]);
+    let offline = || {
+        let metrics = controller.json("metrics");
+        metrics["metrics"]
+            .as_str()?
+            .lines()
+            .find_map(|line| line.strip_prefix("moorline_nodes{health=\"offline\"} ")?.parse().ok())
+    };
+    hosts.iter().for_each(|host| _ = host.json("down --stale"));
+    until_eq(Some(3), offline);
+    for (command, left) in
+        [("node retire h0 --lost", 2), ("node revoke h1", 1), ("node tier h2 discovered", 0)]
+    {
+        controller.json(command);
+        assert_eq!(offline(), Some(left), "{command}");
+    }
 }
 
 #[test]
@@ -118,10 +144,10 @@ fn one_call_lets_the_commands_work_against_an_application() {
     let node = node.handler(JobType::<(), u8>::new("seven"), |_, ()| async { Ok(7) }).admin_socket();
     let node = runtime.block_on(node.start()).unwrap();
     fleet.write("idle.toml", "name = 'idle'\ntask = 'idle'\nports.api = 'auto'");
-    let commands = "apply idle.toml --wait; ps; workloads; explain idle; scale idle 2 --wait; resolve idle; rebalance; nodes; \
+    let commands = "apply idle.toml --wait; ps; workloads; explain idle; scale idle 2 --wait; resolve idle; rebalance; nodes; node ls; \
         node show app; node label app a=b; peers ls; invite; join-policy; federation export; controllers ls; timing; ingress; \
         job submit --type seven --wait; job output 1; job queue; package ls; secret ls; secret rotate; volume create data app --wait; \
-        cutover ls; audit verify; backup file --recovery-key key; metrics; doctor; id; stop idle --wait; unload idle";
+        volume remove data; cutover ls; audit verify; backup file --recovery-key key; metrics; doctor; id; stop idle --wait; unload idle";
     for command in commands.split("; ") {
         assert!(!app.json(command).is_null(), "{command}");
     }
