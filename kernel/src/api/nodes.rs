@@ -83,8 +83,8 @@ words! {
         Offline = "offline",
         /// The operator said that it gets no new work.
         Disabled = "disabled",
-/// The operator revoked its key, for good.
-Revoked = "revoked",
+        /// The operator revoked its key, for good.
+        Revoked = "revoked",
         /// The operator is taking it out of the cluster, for good.
         Retiring = "retiring",
         /// That is done.
