@@ -1,6 +1,7 @@
 //! The kernel from outside, message by message and byte by byte.
 
 mod bench;
+mod calls;
 mod golden;
 mod leases;
 mod listing;
