@@ -18,6 +18,7 @@ pub const CLUSTER: ClusterId = ClusterId([7; 16]);
 pub const CONTROLLER: u8 = 1;
 pub const HOST: u8 = 2;
 pub const STRANGER: u8 = 3;
+pub const FELLOW: u8 = 4;
 
 /// One kernel on ports that never fail, with a connection to each key under that key's number.
 pub struct Bench {
@@ -39,6 +40,15 @@ impl Bench {
     }
 
     pub fn with(me: u8, token: Option<Token>) -> Self {
+        Self::build(me, token, if me == CONTROLLER { &[CONTROLLER] } else { &[] })
+    }
+
+    /// The leader of two controllers.
+    pub fn with_fellow() -> Self {
+        Self::build(CONTROLLER, None, &[CONTROLLER, FELLOW])
+    }
+
+    fn build(me: u8, token: Option<Token>, founders: &[u8]) -> Self {
         let host = HostConfig {
             packages: vec![],
             facts: facts(),
@@ -49,7 +59,9 @@ impl Bench {
             admit: Some(Arc::new(|work| if work.replica() == 13 { Err("unlucky".into()) } else { Ok(()) })),
             survivors: vec![],
         };
-        let founders = Vec::from_iter((me == CONTROLLER).then(|| Founder::new(&key(me), Name::lossy("c"))));
+        let founders = Vec::from_iter(
+            founders.iter().zip(["c", "d"]).map(|(n, name)| Founder::new(&key(*n), Name::lossy(name))),
+        );
         let (controller, host) = (
             ControllerConfig {
                 blobs: vec![],
@@ -74,7 +86,7 @@ impl Bench {
         let (now, index, sent, started, leases, replies, rounds) = Default::default();
         let mut bench = Self { kernel, now, index, sent, started, leases, replies, rounds };
         bench.handle(Input::Log(LogEvent::Leading { term: 1 }));
-        for peer in [CONTROLLER, HOST, STRANGER] {
+        for peer in [CONTROLLER, HOST, STRANGER, FELLOW] {
             bench.handle(Input::Net(NetEvent::Connected {
                 conn: ConnId(peer.into()),
                 peer: key(peer).id(),

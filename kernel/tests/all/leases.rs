@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::base::{ErrorCode, Instant};
+use moorline_kernel::ledger::{CallKey, Caller};
 use moorline_kernel::model::Fence;
 use moorline_kernel::port::*;
 use moorline_kernel::wire::*;
@@ -134,4 +135,30 @@ fn a_read_whose_round_is_refused_or_lost_or_outlived_is_asked_again() {
         (0..5).for_each(|_| leader.wait(100));
         assert_eq!(outcomes(&leader), [Ok(&Reply::Peers(vec![]))], "{case}");
     }
+}
+
+#[test]
+fn a_deposed_leader_sends_forwarded_reads_back_at_once() {
+    let mut leader = Bench::with_fellow();
+    leader.wait(1000);
+    leader.rounds = Some(vec![]);
+    let Some(&Message::ToFellow { cluster, epoch, .. }) = leader.sent.last() else { panic!("no ping") };
+    // The first is in a round, and the second waits for the next.
+    for seq in [1, 2] {
+        let caller = Caller { node: key(FELLOW).id(), call: CallKey { boot: 9, seq, floor: 1 } };
+        let message = ToFellow::Call { caller, actor: "test".into(), request: Box::new(Request::Peers) };
+        leader.receive(FELLOW, Message::ToFellow { cluster, epoch, message });
+    }
+    let answers = |leader: &Bench| {
+        Vec::from_iter(leader.sent.iter().filter_map(|sent| match sent {
+            Message::ToFellow { message: ToFellow::Answer { caller, reply }, .. } => {
+                Some((caller.call.seq, reply.as_ref().err().map(|error| error.code())))
+            }
+            _ => None,
+        }))
+    };
+    assert_eq!((rounds(&leader).len(), answers(&leader)), (1, vec![]));
+
+    leader.handle(Input::Log(LogEvent::Following { leader: None }));
+    assert_eq!(answers(&leader), [1, 2].map(|seq| (seq, Some(ErrorCode::NotLeader))));
 }
