@@ -156,7 +156,7 @@ async fn federation(verb: FederationVerb, plane: &Plane, out: Output) -> Result<
     let all = match verb {
         FederationVerb::Export { name } => {
             let bundle = plane.export_bundle(name.as_deref()).await?;
-            Output { stale: false, ..out }.show(&bundle, || format!("{:#}", json!(bundle)));
+            out.show_unmarked(&bundle, || format!("{:#}", json!(bundle)));
             return Ok(());
         }
         FederationVerb::Import { file, tier } => plane.import_bundle(read_bundle(file)?, tier).await?,

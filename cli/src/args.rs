@@ -138,32 +138,6 @@ pub enum Verb {
     Sim(SimVerb),
 }
 
-impl Verb {
-    /// If not, `--stale` means nothing to it.
-    pub fn asks_the_leader(&self) -> bool {
-        !matches!(
-            self,
-            Self::Demo { .. }
-                | Self::Id { .. }
-                | Self::Up(_)
-                | Self::Host(_)
-                | Self::Down
-                | Self::Peers(PeersVerb::Check { .. })
-                | Self::Controllers(ControllersVerb::Recover(_))
-                | Self::Backup(Backup { verify: true, .. })
-                | Self::Restore { .. }
-                | Self::Workload(WorkloadVerb::Check { .. })
-                | Self::Pack(_)
-                | Self::Package(PackageVerb::Keygen { .. } | PackageVerb::Verify { .. })
-                | Self::Ui { .. }
-                | Self::Metrics { .. }
-                | Self::Doctor { .. }
-                | Self::Completions { .. }
-                | Self::Sim(_)
-        )
-    }
-}
-
 #[derive(Debug, Subcommand)]
 pub enum ControllersVerb {
     /// Show the controllers, and which one leads

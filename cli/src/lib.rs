@@ -55,12 +55,12 @@ pub fn main() -> ExitCode {
                 && std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json") =>
         {
             let message = error.render().to_string();
-            return Output { json: true, stale: false }
+            return Output { json: true }
                 .fail(&Error::new(ErrorCode::Invalid, message.trim_start_matches("error: ").trim_end()));
         }
         Err(error) => error.exit(),
     };
-    let out = Output { json: args.json, stale: args.stale && args.verb.asks_the_leader() };
+    let out = Output { json: args.json };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let result = runtime.map_err(output::io_error).and_then(|runtime| {
         let result = runtime.block_on(run(args, keeper, out));
@@ -73,12 +73,13 @@ pub fn main() -> ExitCode {
 
 async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
     let dir = || args.dir.clone().map_or_else(default_dir, Ok);
+    let attach = async || Plane::attach(dir()?).await;
     let plane = async || {
-        let plane = Plane::attach(dir()?).await?;
-        if out.stale {
-            output::note("stale: no quorum has confirmed what follows, so it may be out of date");
+        let plane = attach().await?;
+        if args.stale {
+            output::mark_stale();
         }
-        Ok(if out.stale { plane.stale() } else { plane })
+        Ok(if args.stale { plane.stale() } else { plane })
     };
     match args.verb {
         Verb::Demo { file } => demo::run(file, out).await,
@@ -86,7 +87,7 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Up(up) => serve::up(&dir()?, up, keeper, out).await,
         Verb::Host(host) => serve::host(&dir()?, host, keeper, out).await,
         Verb::Down => {
-            plane().await?.stop_node().await.map(|()| out.done("the node and its instances have stopped"))
+            attach().await?.stop_node().await.map(|()| out.done("the node and its instances have stopped"))
         }
         Verb::Peers(verb) => peers::run(verb, plane, out).await,
         Verb::Admission(verb) => admission::run(verb, &plane().await?, out).await,
@@ -112,8 +113,8 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Workload(verb) => workloads::run(verb, plane, out).await,
         Verb::Placement(verb) => placement::run(verb, &plane().await?, out).await,
         Verb::Audit(audit) => journal::audit(audit, &plane().await?, out).await,
-        Verb::Ui { listen } => ui::run(listen, plane().await?, out).await,
-        Verb::Metrics { listen } => metrics::run(listen, plane().await?, out).await,
+        Verb::Ui { listen } => ui::run(listen, attach().await?, out).await,
+        Verb::Metrics { listen } => metrics::run(listen, attach().await?, out).await,
         Verb::Doctor { listen } => return Ok(doctor::run(&dir()?, listen, out).await),
         Verb::Completions { shell } => {
             help::completions(shell, out);

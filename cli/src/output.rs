@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
 use moorline::{Error, ErrorCode};
@@ -12,30 +13,36 @@ use serde_json::json;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
+/// Like standard output, it belongs to the whole process.
+static STALE: AtomicBool = AtomicBool::new(false);
+
 #[derive(Clone, Copy, Debug)]
 pub struct Output {
     pub json: bool,
-    /// Marks every object, or every row, as possibly out of date.
-    pub stale: bool,
 }
 
 impl Output {
     /// Prints `value` under `--json`, and otherwise what `text` returns.
     /// A reader that has gone changes neither what the command does nor its exit status.
     pub fn show(self, value: &impl Serialize, text: impl FnOnce() -> String) {
-        self.print(value, text);
+        self.print(value, STALE.load(Ordering::Relaxed), text);
+    }
+
+    /// For a value that is never [marked](mark_stale), because it is no reading or must be used as it is.
+    pub fn show_unmarked(self, value: &impl Serialize, text: impl FnOnce() -> String) {
+        self.print(value, false, text);
     }
 
     /// One item of a stream, which ends once its reader has all that it wants, as with `| head`.
     pub fn stream(self, value: &impl Serialize, text: impl FnOnce() -> String) {
-        if !self.print(value, text) {
+        if !self.print(value, STALE.load(Ordering::Relaxed), text) {
             std::process::exit(0);
         }
     }
 
-    fn print(self, value: &impl Serialize, text: impl FnOnce() -> String) -> bool {
+    fn print(self, value: &impl Serialize, stale: bool, text: impl FnOnce() -> String) -> bool {
         let line = match self.json {
-            true if self.stale => {
+            true if stale => {
                 let mut value = json!(value);
                 let rows = match &mut value {
                     serde_json::Value::Array(rows) => &mut rows[..],
@@ -61,7 +68,7 @@ impl Output {
 
     pub fn fail(self, error: &Error) -> ExitCode {
         if self.json {
-            Self { stale: false, ..self }.show(&json!({"error": error}), String::new);
+            self.show_unmarked(&json!({"error": error}), String::new);
         } else {
             error.message().lines().for_each(|line| note(format_args!("error: {line}")));
         }
@@ -71,6 +78,12 @@ impl Output {
             1
         })
     }
+}
+
+/// Warns, and from now on marks every JSON object, or every row, as possibly out of date.
+pub fn mark_stale() {
+    STALE.store(true, Ordering::Relaxed);
+    note("stale: no quorum has confirmed what follows, so it may be out of date");
 }
 
 /// Whether standard output still has a reader. If it cannot be written for another reason, the command fails.

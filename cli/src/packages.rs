@@ -63,6 +63,7 @@ pub enum PackageVerb {
 }
 
 pub fn pack(args: Pack, dir: impl Fn() -> Result<PathBuf>, out: Output) -> Result<()> {
+    // `.` needs a name for the default file, and a mistyped directory must not cause a key to be made.
     let source = args
         .source
         .canonicalize()

@@ -12,7 +12,7 @@ use moorline_kernel::ledger::Ledger;
 use crate::ports::store::rewrite;
 use crate::ports::{Log, Store};
 use crate::state_dir::{self, LOG, STORE, StateDir};
-use crate::{key_file, machine};
+use crate::{files, key_file, machine};
 
 /// The secret that restoring a backup takes. Making one takes only its [`public`](Self::public) half.
 #[derive(Clone, Debug)]
@@ -51,7 +51,7 @@ fn read(file: &Path) -> Result<Backup, Error> {
         file.by_ref().take(64).read_to_end(&mut bytes)?;
         if bytes.get(1) == Some(&(Kind::Backup as u8)) { file.read_to_end(&mut bytes) } else { Ok(0) }
     };
-    read().map_err(|error| ErrorCode::InvalidFile.with(format!("{}: {error}", file.display())))?;
+    read().map_err(|error| files::invalid(file, error))?;
     Backup::read(&bytes)
         .map_err(|error| error.code().with(format!("{} cannot be used: {error}", file.display())))
 }

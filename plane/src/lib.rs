@@ -45,10 +45,8 @@ mod watch;
 mod workload;
 
 pub use backup::{RecoveryKey, Restore, verify_backup};
-#[doc(hidden)]
-pub use files::{Contents, read_job_file};
 pub use files::{
-    parse_duration, parse_lifetime, parse_size, read_bundle, read_jobs, read_peers, read_workloads,
+    JobFile, parse_duration, parse_lifetime, parse_size, read_bundle, read_jobs, read_peers, read_workloads,
 };
 pub use handle::{
     ApplyAll, ApplyPeers, CutoverBatch, Deployment, Endpoints, Events, Invitation, Invite, JobHandle,

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use moorline::{
-    Contents, Error, ErrorCode, JobHandle, JobId, JobInfo, JobState, Jobs, Plane, Queue, QueueInfo, Result,
+    Error, ErrorCode, JobHandle, JobId, JobInfo, JobState, Jobs, Plane, Queue, QueueInfo, Result,
     parse_duration,
 };
 use serde_json::json;
@@ -28,6 +28,13 @@ use crate::progress::Progress;
 const SHOWN: usize = 50;
 /// Jobs that are waited for at once.
 const WAITS: usize = 256;
+
+/// The jobs of one command, at some stage.
+struct Batch<T> {
+    items: Vec<T>,
+    /// They came from a file that spells them as a list, if only of one.
+    is_list: bool,
+}
 
 #[derive(Debug, Subcommand)]
 pub enum JobVerb {
@@ -89,14 +96,14 @@ pub async fn run(verb: JobVerb, plane: impl AsyncFn() -> Result<Plane>, out: Out
     };
     match verb {
         JobVerb::Submit(submit) => {
-            let Contents { items, is_list } = submit.jobs()?;
+            let Batch { items, is_list } = submit.jobs()?;
             let jobs = Progress::during("submitting", plane().await?.submit_all(items)).await?;
-            return submitted(Contents { items: jobs, is_list }, submit.wait, out).await;
+            return submitted(Batch { items: jobs, is_list }, submit.wait, out).await;
         }
         JobVerb::Wait { id, timeout } => {
             let job = plane().await?.job(id);
             let info = Wait { wait: true, timeout }.on(job.wait(), async || progress(&job).await).await?;
-            return Ok(conclude(&Contents { items: vec![info], is_list: false }, out));
+            return Ok(conclude(&Batch { items: vec![info], is_list: false }, out));
         }
         JobVerb::Ls { state, limit } => {
             let jobs = state.into_iter().fold(plane().await?.jobs(), Jobs::state);
@@ -153,8 +160,8 @@ async fn save(job: &JobHandle, file: &Path) -> Result<u64> {
     draft.persist(file).map(|()| bytes).map_err(|error| file_error(file)(error.error))
 }
 
-async fn submitted(jobs: Contents<JobHandle>, wait: bool, out: Output) -> Result<ExitCode> {
-    let (mut infos, jobs) = (Contents { items: Vec::new(), is_list: jobs.is_list }, jobs.items);
+async fn submitted(jobs: Batch<JobHandle>, wait: bool, out: Output) -> Result<ExitCode> {
+    let (mut infos, jobs) = (Batch { items: Vec::new(), is_list: jobs.is_list }, jobs.items);
     if !wait {
         for job in &jobs {
             infos.items.push(job.info().await?);
@@ -193,7 +200,7 @@ async fn submitted(jobs: Contents<JobHandle>, wait: bool, out: Output) -> Result
 }
 
 /// A list of one job is still an array, so that a script which writes lists reads one shape.
-fn to_json(infos: &Contents<JobInfo>) -> serde_json::Value {
+fn to_json(infos: &Batch<JobInfo>) -> serde_json::Value {
     match &infos.items[..] {
         [only] if !infos.is_list => json!(only),
         all => json!(all),
@@ -211,7 +218,7 @@ async fn progress(job: &JobHandle) -> String {
 }
 
 /// Under `--json`, a job that did not succeed has an `error` beside its own fields.
-fn conclude(infos: &Contents<JobInfo>, out: Output) -> ExitCode {
+fn conclude(infos: &Batch<JobInfo>, out: Output) -> ExitCode {
     let mut value = to_json(infos);
     let failure = infos.items.iter().find(|info| info.state != JobState::Succeeded).map(|info| {
         Error::new(

@@ -1,11 +1,12 @@
 //! `job submit`.
 
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use moorline::{Contents, Error, ErrorCode, Job, Package, Result, parse_duration, parse_size, read_job_file};
+use moorline::{Error, ErrorCode, Job, Package, Result, parse_duration, parse_size, read_jobs};
 
+use super::Batch;
 use crate::args::label;
 use crate::output::io_error;
 
@@ -79,16 +80,10 @@ fn variable(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Submit {
-    pub fn jobs(&self) -> Result<Contents<Job>> {
-        let one = |job| Contents { items: vec![job], is_list: false };
-        let Contents { items: jobs, is_list } = match (&self.file, &self.package, &self.job_type) {
-            (Some(file), ..) => read_job_file(file).map_err(|error| match file.exists() {
-                true => error,
-                false => Error::new(
-                    error.code(),
-                    format!("{error}\na command goes after `--`, as in `moorline job submit -- echo hello`"),
-                ),
-            })?,
+    pub(super) fn jobs(&self) -> Result<Batch<Job>> {
+        let one = |job| Batch { items: vec![job], is_list: false };
+        let Batch { items: jobs, is_list } = match (&self.file, &self.package, &self.job_type) {
+            (Some(file), ..) => read_file(file)?,
             (_, Some(package), _) => one(Job::package(&Package::open(package)?)),
             (_, _, Some(name)) => one(Job::of_type(name)),
             _ => one(Job::command([""; 0])),
@@ -124,8 +119,19 @@ impl Submit {
             job = self.gpu.into_iter().fold(job, Job::gpu);
             self.priority.into_iter().fold(job, Job::priority)
         };
-        Ok(Contents { items: jobs.into_iter().map(adjust).collect(), is_list })
+        Ok(Batch { items: jobs.into_iter().map(adjust).collect(), is_list })
     }
+}
+
+fn read_file(file: &Path) -> Result<Batch<Job>> {
+    let jobs = read_jobs(file).map_err(|error| match file.exists() {
+        true => error,
+        false => Error::new(
+            error.code(),
+            format!("{error}\na command goes after `--`, as in `moorline job submit -- echo hello`"),
+        ),
+    })?;
+    Ok(Batch { is_list: jobs.is_list(), items: jobs.into_iter().collect() })
 }
 
 fn read_pipe(path: &PathBuf) -> Result<Vec<u8>> {

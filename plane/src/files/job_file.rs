@@ -14,13 +14,34 @@ const OWN: [&str; 7] = ["type", "attempts", "timeout", "delay", "key", "input", 
 
 /// Reads a job file: TOML or JSON, with one job at the top level or several under `job`. This blocks. The error lists
 /// every problem with its line.
-pub fn read_jobs(path: impl AsRef<Path>) -> Result<Vec<Job>, Error> {
-    read_job_file(path.as_ref()).map(|contents| contents.items)
+///
+/// ```
+/// # async fn example(plane: moorline::Plane) -> moorline::Result<()> {
+/// let handles = plane.submit_all(moorline::read_jobs("nightly.toml")?).await?;
+/// # Ok(()) }
+/// ```
+pub fn read_jobs(path: impl AsRef<Path>) -> Result<JobFile, Error> {
+    read_each(path.as_ref(), "job", job).map(JobFile)
 }
 
-/// [`read_jobs`] for the command, whose answer takes the shape of the file.
-pub fn read_job_file(path: &Path) -> Result<Contents<Job>, Error> {
-    read_each(path, "job", job)
+/// The jobs that [`read_jobs`] found, in the file's order. There is at least one.
+#[derive(Clone, Debug)]
+pub struct JobFile(Contents<Job>);
+
+impl JobFile {
+    /// Whether the file spells its jobs as a list, if only of one.
+    pub fn is_list(&self) -> bool {
+        self.0.is_list
+    }
+}
+
+impl IntoIterator for JobFile {
+    type Item = Job;
+    type IntoIter = std::vec::IntoIter<Job>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.items.into_iter()
+    }
 }
 
 fn job(table: Field, folder: &Path, reader: &mut Reader) -> Option<Job> {

@@ -14,8 +14,18 @@ pub(crate) mod token;
 pub(crate) mod units;
 mod workload_file;
 
+use std::fmt::Display;
+use std::path::Path;
+
+use moorline_kernel::base::{Error, ErrorCode};
+
 pub use bundle::read_bundle;
-pub use job_file::{read_job_file, read_jobs};
+pub use job_file::{JobFile, read_jobs};
 pub use peer_file::read_peers;
 pub use units::{parse_duration, parse_lifetime, parse_size};
-pub use workload_file::{Contents, read_workloads};
+pub use workload_file::read_workloads;
+
+/// The error for a file that the user named, and that cannot be read or used.
+pub(crate) fn invalid(path: &Path, why: impl Display) -> Error {
+    ErrorCode::InvalidFile.with(format!("{}: {why}", path.display()))
+}

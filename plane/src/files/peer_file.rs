@@ -47,7 +47,7 @@ pub(super) fn spelling(text: &Text) -> Spelling {
 
 pub(crate) fn parse(text: &Text) -> Result<PeerList, Error> {
     let list = PeerList::new(locate(text)?.into_iter().map(|located| located.entry).collect());
-    list.map_err(|error| ErrorCode::InvalidFile.with(format!("{}: {error}", text.path.display())))
+    list.map_err(|error| super::invalid(&text.path, error))
 }
 
 pub(super) fn locate(text: &Text) -> Result<Vec<Located>, Error> {

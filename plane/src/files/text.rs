@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::base::Error;
 
 const LARGEST: u64 = 8 << 20;
 /// A byte that is not UTF-8 is read as this private-use character plus the byte, so that an edit can
@@ -52,7 +52,7 @@ impl Text {
             Ok(_) => format!("it is larger than {} MiB", largest >> 20),
             Err(error) => error.to_string(),
         };
-        Err(ErrorCode::InvalidFile.with(format!("{}: {problem}", path.display())))
+        Err(super::invalid(path, problem))
     }
 
     pub fn decode(path: &Path, bytes: &[u8]) -> Self {

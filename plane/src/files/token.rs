@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::base::Error;
 use moorline_kernel::model::Token;
 
 use super::text::Text;
@@ -14,5 +14,5 @@ pub(crate) fn read(path: &Path) -> Result<Token, Error> {
     // A line with a space in it is prose, such as the advice that `invite` gives.
     let bare = || text.content().map(|(_, line)| line).filter(|line| !line.contains(' ')).collect();
     let word = json["token"].as_str().map_or_else(bare, str::to_owned);
-    word.parse().map_err(|error| ErrorCode::InvalidFile.with(format!("{}: {error}", path.display())))
+    word.parse().map_err(|error| super::invalid(path, error))
 }

@@ -61,8 +61,8 @@ pub fn read_workloads(path: impl AsRef<Path>) -> Result<Vec<Workload>, Error> {
 }
 
 /// What a workload file or a job file holds.
-#[derive(Debug)]
-pub struct Contents<T> {
+#[derive(Clone, Debug)]
+pub(super) struct Contents<T> {
     /// In the file's order. There is at least one.
     pub items: Vec<T>,
     /// The file spells them as a list, if only of one.

@@ -14,9 +14,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::Instant;
 
 use super::{Link, Pauses, Plane, ask};
-use crate::admin;
 use crate::blobs::Depot;
 use crate::ports::{blocking, io_error};
+use crate::{admin, files};
 
 pub(crate) const NO_BLOBS: &str =
     "a simulated node has no disk for packages, or for inputs and outputs of over 4 KiB";
@@ -37,15 +37,12 @@ impl Content {
         let payload = match self.clone() {
             Self::Bytes(bytes) if bytes.len() <= 1 << 20 => Payload::of(&bytes),
             Self::Bytes(bytes) => blocking(move || Payload::of(&bytes)).await,
-            Self::File(path) => {
-                let unreadable = |why| ErrorCode::InvalidFile.with(format!("{}: {why}", path.display()));
-                blocking({
-                    let path = path.clone();
-                    move || measure(std::fs::File::open(path)?)
-                })
-                .await
-                .map_err(unreadable)?
-            }
+            Self::File(path) => blocking({
+                let path = path.clone();
+                move || measure(std::fs::File::open(path)?)
+            })
+            .await
+            .map_err(|error| files::invalid(&path, error))?,
         };
         cargo.extend(payload.blob().map(|blob| (blob, self)));
         Ok(payload)

@@ -10,13 +10,13 @@ use std::sync::Arc;
 
 use moorline_kernel::api::PackageInfo;
 use moorline_kernel::base::codec::{self, DecodeError, Kind};
-use moorline_kernel::base::{Error, ErrorCode, Identity, NodeId, clip, units};
+use moorline_kernel::base::{Error, Identity, NodeId, clip, units};
 use moorline_kernel::limits;
 use moorline_kernel::model::{Blob, PackageHead, PackageManifest, PackageRef, Packed};
 
 pub use self::pack::Pack;
-use crate::key_file;
 use crate::os::{private_file, set_mode, symlink, sync_disk};
+use crate::{files, key_file};
 
 const MAGIC: &[u8; 8] = b"moorpkg\n";
 /// Where an unpacked package keeps its manifest. No package has a `*.moor` of its own at the top.
@@ -63,7 +63,7 @@ impl Package {
                 reference: Arc::new(PackageRef { head, signatures, blob }),
             })
         };
-        read().map_err(|error: io::Error| ErrorCode::InvalidFile.with(format!("{}: {error}", path.display())))
+        read().map_err(|error: io::Error| files::invalid(path, error))
     }
 
     /// Its id, entry points and signers.

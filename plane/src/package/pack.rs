@@ -13,7 +13,7 @@ use moorline_kernel::model::{PackageHead, PackageManifest, Packed};
 use super::{MAGIC, Package, SigningKey, encode_manifest, measure};
 use crate::disk::{holds_another_kind, replace_file};
 use crate::workload::Mistakes;
-use crate::{key_file, os};
+use crate::{files, key_file, os};
 
 /// As `std::env::consts` has them, for the systems that can be hosts.
 const SYSTEMS: &str = "linux macos freebsd netbsd openbsd dragonfly android illumos solaris windows";
@@ -115,8 +115,7 @@ impl Pack {
             ErrorCode::Invalid.with(format!("cannot pack {}: {why}", self.dir.display()))
         });
         self.mistakes.check()?;
-        let unreadable = |error| ErrorCode::InvalidFile.with(format!("{}: {error}", self.dir.display()));
-        let root = self.dir.canonicalize().map_err(unreadable)?;
+        let root = self.dir.canonicalize().map_err(|error| files::invalid(&self.dir, error))?;
         if holds_another_kind(file, MAGIC) {
             return Err(ErrorCode::Conflict.with(format!("{} exists, and is not a package", file.display())));
         }
