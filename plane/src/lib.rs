@@ -28,6 +28,7 @@ mod files;
 mod handle;
 mod job;
 mod key_file;
+mod lane;
 mod log;
 mod machine;
 mod mesh;

@@ -11,6 +11,8 @@ use moorline_tests::{Fleet, Member, leader};
 const UNITS: [&str; 3] = ["KiB resident", "descriptors", "KiB on disk"];
 /// How far the last third's mean may lie above the middle third's. The first fills the bounded histories.
 const SLACK: f64 = 1.05;
+/// Threads come and go with the work, so they have a ceiling instead.
+const THREADS: u32 = 64;
 
 fn disk(path: &Path) -> u64 {
     let within = std::fs::read_dir(path).into_iter().flatten().flatten().map(|entry| disk(&entry.path()));
@@ -60,7 +62,7 @@ async fn main() {
     plane.queue().keep(200).await.unwrap();
 
     let (began, mut thirds) = (Instant::now(), [const { Vec::new() }; 3]);
-    let (mut round, mut jobs, mut failed) = (0, 0, 0);
+    let (mut round, mut jobs, mut failed, mut threads) = (0, 0, 0, 0);
     while let Some(third) = thirds.get_mut((began.elapsed().as_secs() * 3 / span.as_secs()) as usize) {
         round += 1;
         let (work, pace) = (churn(&plane, round), tokio::time::sleep(Duration::from_secs(2)));
@@ -84,6 +86,8 @@ async fn main() {
             Err(error) => failed += (println!("round {round}: {error}"), 1).1,
         }
         third.push(Vec::from_iter(members.iter().map(sample)));
+        let count = |member: &Member| member.process().status("Threads").unwrap().parse().unwrap();
+        threads = members.iter().map(count).fold(threads, u32::max);
     }
 
     println!("{round} rounds, of which {failed} met an error; {jobs} jobs; the mean of each third:");
@@ -97,5 +101,6 @@ async fn main() {
             flat &= means[2] <= means[1] * SLACK;
         }
     }
-    assert!(flat, "something grows");
+    println!("at most {threads} threads in one node");
+    assert!(flat && threads <= THREADS, "something grows");
 }

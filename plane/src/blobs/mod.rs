@@ -21,6 +21,7 @@ use tokio::time::Instant;
 pub(crate) use self::depot::Depot;
 pub(crate) use self::server::Server;
 use crate::disk::remove_tree;
+use crate::lane::Lane;
 use crate::mesh::Mesh;
 use crate::ports::{Port, Task};
 
@@ -32,11 +33,12 @@ pub(crate) struct Blobs {
     depot: Arc<Depot>,
     mesh: Mesh,
     fetches: BTreeMap<Blob, Task>,
+    deletes: Lane,
 }
 
 impl Blobs {
     pub fn new(depot: Arc<Depot>, mesh: Mesh) -> Self {
-        Self { depot, mesh, fetches: BTreeMap::new() }
+        Self { depot, mesh, fetches: BTreeMap::new(), deletes: Lane::default() }
     }
 }
 
@@ -63,7 +65,7 @@ impl Port<BlobCommand> for Blobs {
             }
             BlobCommand::Delete(blob) => {
                 self.fetches.remove(&blob);
-                tokio::task::spawn_blocking(move || depot.delete(blob));
+                self.deletes.push(move || depot.delete(blob));
             }
         }
     }

@@ -23,6 +23,7 @@ use moorline_kernel::port::{Cached, RuntimeCommand, RuntimeEvent, Source};
 use super::Reporter;
 use crate::blobs::{self, Scrap};
 use crate::disk::{absent_is_fine, remove_tree};
+use crate::lane::Lane;
 use crate::mesh::Mesh;
 use crate::os::{self, private_dir, private_file};
 use crate::package;
@@ -46,6 +47,8 @@ pub(crate) struct Supplies {
     tasks: BTreeMap<Fence, Task>,
     /// Those who need one package share one download. Each says whether the package has been checked since the start.
     turns: BTreeMap<Cached, Arc<tokio::sync::Mutex<bool>>>,
+    collects: Lane,
+    deletes: Lane,
 }
 
 impl Yard {
@@ -158,7 +161,8 @@ pub(super) fn unusable_output(error: io::Error) -> String {
 
 impl Supplies {
     pub fn new(yard: Arc<Yard>, inbox: Inbox, mesh: Mesh) -> Self {
-        Self { yard, inbox, mesh, tasks: BTreeMap::new(), turns: BTreeMap::new() }
+        let (tasks, turns, collects, deletes) = Default::default();
+        Self { yard, inbox, mesh, tasks, turns, collects, deletes }
     }
 
     pub fn submit(&mut self, host: NodeId, command: RuntimeCommand) {
@@ -166,7 +170,7 @@ impl Supplies {
         match command {
             RuntimeCommand::Supply { assignment, sources } => self.supply(reporter, assignment, sources),
             RuntimeCommand::Collect { fence, succeeded } => {
-                tokio::task::spawn_blocking(move || {
+                self.collects.push(move || {
                     let output = if succeeded { yard.read_output(fence) } else { Ok(Payload::default()) };
                     let result = output
                         .map(|output| Harvest { output, ..Harvest::default() })
@@ -175,13 +179,13 @@ impl Supplies {
                 });
             }
             RuntimeCommand::Clear { fence } => {
-                let task = self.tasks.remove(&fence);
+                let (task, deletes) = (self.tasks.remove(&fence), self.deletes.clone());
                 tokio::spawn(async move {
                     if let Some(mut task) = task {
                         task.0.abort();
                         let _ = (&mut task.0).await;
                     }
-                    if let Err(error) = blocking(move || remove_tree(&yard.claim(fence))).await {
+                    if let Err(error) = deletes.run(move || remove_tree(&yard.claim(fence))).await {
                         tracing::warn!(%fence, %error, "cannot remove a claim's files");
                     }
                 });
@@ -195,7 +199,7 @@ impl Supplies {
                     let _ = fs::rename(path, &scrap.0);
                     scrap
                 });
-                tokio::task::spawn_blocking(move || drop(scraps));
+                self.deletes.push(move || drop(scraps));
             }
             _ => {}
         }

@@ -191,3 +191,22 @@ fn a_change_that_is_no_revision_does_not_rerun_finished_work() {
     }
     assert_eq!(starts(&fleet, "once").len(), 1);
 }
+
+#[test]
+fn a_burst_of_starts_checks_and_ends_takes_few_threads() {
+    let fleet = fleet();
+    let node = fleet.up("solo", "");
+    // An idle thread lasts ten seconds, so each count is about the most of the phase before it.
+    let threads = || node.process().status("Threads").unwrap().parse::<u32>().unwrap();
+    workload(
+        &fleet,
+        "many",
+        "exec sleep 600",
+        "replicas = 150\n[readiness]\ncommand = ['true']\ninterval = '30s'\ntimeout = '30s'",
+    );
+    node.json("apply many.toml --wait");
+    let started = threads();
+    node.json("unload many --wait");
+    until_eq(0, || std::fs::read_dir(node.dir.join("instances")).unwrap().count());
+    assert!(started.max(threads()) < 64, "{started}, then {}", threads());
+}

@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::site::Site;
-use crate::ports::blocking;
+use crate::lane::Lane;
 use crate::runtime::keeper::protocol::{self, Brief, FromKeeper, ToKeeper};
 
 /// How long a start-up waits for a keeper that is alive and does not answer.
@@ -58,6 +58,7 @@ impl Link {
     pub async fn adopt(
         site: &Arc<Site>,
         fence: Fence,
+        lane: &Lane,
     ) -> Result<(Self, RunId, Ports, Option<LeaseEnd>), (RunId, Exit)> {
         if let Ok(mut link) = site.connect(fence).and_then(|stream| Self::new(stream, None)) {
             match tokio::time::timeout(GREETING, link.next()).await {
@@ -68,7 +69,7 @@ impl Link {
             }
         }
         let site = site.clone();
-        Err(blocking(move || site.post_mortem(fence)).await)
+        Err(lane.run(move || site.post_mortem(fence)).await)
     }
 
     /// A keeper that has gone shows in `next`.
@@ -87,11 +88,11 @@ impl Link {
     }
 
     /// Collects the keeper, which is exiting, and passes `exit` on.
-    pub async fn finish(self, exit: Exit) -> Exit {
+    pub async fn finish(self, exit: Exit, lane: &Lane) -> Exit {
         let Self { stream, child, .. } = self;
         drop(stream);
-        if let Some(mut child) = child.and_then(|mut unreaped| unreaped.0.take()) {
-            let _ = blocking(move || child.wait()).await;
+        if let Some(mut unreaped) = child {
+            lane.run(move || unreaped.0.take().map(|mut child| child.wait())).await;
         }
         exit
     }

@@ -6,6 +6,7 @@ mod site;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use moorline_kernel::base::{Error, NodeId};
 use moorline_kernel::model::{Check, Duty, Exit, Fence, Ports, Probe};
@@ -17,6 +18,7 @@ use self::site::Site;
 use super::keeper::protocol::{Brief, FromKeeper, ToKeeper};
 use super::keeper::{Keeper, log_files};
 use super::{Reporter, checks, launch};
+use crate::lane::Lane;
 use crate::machine;
 use crate::mesh::gateway_url;
 use crate::ports::{Inbox, Port, Task, blocking};
@@ -27,6 +29,17 @@ pub struct Processes {
     reporter: Reporter,
     site: Arc<Site>,
     runs: BTreeMap<Fence, Run>,
+    lanes: Lanes,
+}
+
+/// One for each kind of work, so that a burst of one holds up no other.
+#[derive(Clone, Debug, Default)]
+struct Lanes {
+    starts: Lane,
+    checks: Lane,
+    ends: Lane,
+    reads: Lane,
+    deletes: Lane,
 }
 
 #[derive(Debug)]
@@ -51,11 +64,12 @@ impl Processes {
     ) -> Result<(Self, Vec<Survivor>), Error> {
         let state = state.to_owned();
         let site = Arc::new(blocking(move || Site::open(state, node, keeper, run_as.as_deref())).await?);
+        let lanes = Lanes::default();
+        let adoptions = site.fences().into_iter().map(|fence| Link::adopt(&site, fence, &lanes.ends));
+        let found = futures::future::join_all(adoptions).await;
         let mut processes =
-            Self { reporter: Reporter { host: node, inbox }, site: site.clone(), runs: BTreeMap::new() };
+            Self { reporter: Reporter { host: node, inbox }, site, runs: BTreeMap::new(), lanes };
         let mut survivors = Vec::new();
-        let found =
-            futures::future::join_all(site.fences().into_iter().map(|fence| Link::adopt(&site, fence))).await;
         for found in found {
             survivors.push(match found {
                 Ok((link, run, ports, lease)) => {
@@ -94,14 +108,14 @@ impl Processes {
         }
         let (site, workload, files) =
             (self.site.clone(), launch.assignment.workload.clone(), site::secrets(launch, true));
+        let starts = self.lanes.starts.clone();
         self.watch(run, brief.ports.clone(), Some(brief.clone()), async move {
-            let spawned = blocking(move || {
+            let spawned = starts.run(move || {
                 site.write_secrets(run.fence, &files)?;
                 site.spawn(&brief, Some(&workload)).map(|keeper| (keeper, brief))
-            })
-            .await;
+            });
             let (keeper, brief) =
-                spawned.map_err(|error| Exit::failed(&format!("cannot start a keeper: {error}")))?;
+                spawned.await.map_err(|error| Exit::failed(&format!("cannot start a keeper: {error}")))?;
             Link::begin(keeper, brief).await
         });
         self.runs.entry(run.fence).and_modify(|live| live.volumes = launch.volumes.clone());
@@ -117,7 +131,7 @@ impl Processes {
         link: impl Future<Output = Result<Link, Exit>> + Send + 'static,
     ) {
         let (orders, mut queue) = mpsc::unbounded_channel();
-        let (reporter, site) = (self.reporter.clone(), self.site.clone());
+        let (reporter, site, ends) = (self.reporter.clone(), self.site.clone(), self.lanes.ends.clone());
         let watcher = Task::spawn(async move {
             let exit = match link.await {
                 Err(exit) => exit,
@@ -126,8 +140,8 @@ impl Processes {
                         Some(order) = queue.recv() => link.send(&order).await,
                         news = link.next() => match news {
                             Some(FromKeeper::Running { ports, .. }) => reporter.send(RuntimeEvent::Started { run, ports }),
-                            Some(FromKeeper::Exited(exit)) => break link.finish(exit).await,
-                            None => break link.finish(blocking(move || site.post_mortem(run.fence).1).await).await,
+                            Some(FromKeeper::Exited(exit)) => break link.finish(exit, &ends).await,
+                            None => break link.finish(ends.run(move || site.post_mortem(run.fence).1).await, &ends).await,
                         },
                     }
                 },
@@ -148,13 +162,13 @@ impl Processes {
         else {
             return;
         };
-        let (reporter, site) = (self.reporter.clone(), self.site.clone());
+        let (reporter, site, lanes) = (self.reporter.clone(), self.site.clone(), self.lanes.clone());
         tokio::spawn(async move {
             let result = match &check.probe {
                 Probe::Command(command) => {
                     let args =
                         command.iter().map(|arg| launch::expand(arg, &brief.ports, &volumes)).collect();
-                    run_check(site, brief, args, &check).await
+                    run_check(site, &lanes, Brief { args, ..brief }, check.timeout).await
                 }
                 probe => checks::over_network(probe, &brief.ports, check.timeout).await,
             };
@@ -164,17 +178,15 @@ impl Processes {
 }
 
 /// A check's command gets a keeper too, with its timeout as a lease, so that it leaves nothing behind.
-async fn run_check(site: Arc<Site>, instance: Brief, args: Vec<String>, check: &Check) -> Result<(), String> {
-    let deadline = machine::monotonic() + check.timeout;
-    let brief = Brief {
-        args,
-        lease: Some(LeaseEnd { stop_at: deadline, kill_at: deadline }),
-        memory_limit: None,
-        dirs: None,
-        ..instance
-    };
-    let spawned = blocking(move || site.spawn(&brief, None).map(|keeper| (keeper, brief))).await;
-    let (keeper, brief) = spawned.map_err(|error| error.to_string())?;
+async fn run_check(site: Arc<Site>, lanes: &Lanes, brief: Brief, timeout: Duration) -> Result<(), String> {
+    let spawned = lanes.checks.run(move || {
+        // Waiting for its turn must not use up its time.
+        let deadline = machine::monotonic() + timeout;
+        let lease = Some(LeaseEnd { stop_at: deadline, kill_at: deadline });
+        let brief = Brief { lease, memory_limit: None, dirs: None, ..brief };
+        site.spawn(&brief, None).map(|keeper| (keeper, brief))
+    });
+    let (keeper, brief) = spawned.await.map_err(|error| error.to_string())?;
     let mut link = Link::begin(keeper, brief).await.map_err(|exit| exit.to_string())?;
     let exit = loop {
         match link.next().await {
@@ -183,7 +195,7 @@ async fn run_check(site: Arc<Site>, instance: Brief, args: Vec<String>, check: &
             None => break Exit::Lost,
         }
     };
-    match link.finish(exit).await {
+    match link.finish(exit, &lanes.ends).await {
         Exit::Code(0) => Ok(()),
         Exit::LeaseExpired => Err("the command timed out".into()),
         exit => Err(exit.to_string()),
@@ -221,20 +233,20 @@ impl Port<RuntimeCommand> for Processes {
             }
             RuntimeCommand::Release { fence } => {
                 self.runs.remove(&fence);
-                tokio::task::spawn_blocking(move || site.release(fence));
+                self.lanes.deletes.push(move || site.release(fence));
             }
             RuntimeCommand::Forget { fence, last_of } => {
                 self.runs.remove(&fence);
                 // Set aside at once, so that a new instance of that name cannot lose its cache to this.
                 let cache = last_of.and_then(|workload| site.set_cache_aside(&workload, fence));
-                tokio::task::spawn_blocking(move || site.forget(fence, cache));
+                self.lanes.deletes.push(move || site.forget(fence, cache));
             }
             RuntimeCommand::ReadLogs { id, fence, offset } => {
                 let read = move || {
                     reporter
                         .send(RuntimeEvent::Logs { id, chunk: log_files::read(&site.logs(fence), offset) })
                 };
-                tokio::task::spawn_blocking(read);
+                self.lanes.reads.push(read);
             }
         }
     }
