@@ -1,13 +1,14 @@
 //! One dial: resolves a name, and races the addresses that it stands for.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use libp2p::multiaddr::Protocol;
 use libp2p::{Multiaddr, PeerId, Stream, StreamProtocol};
+use tokio::sync::Semaphore;
 
 use crate::Endpoint;
 use crate::behaviour::Open;
@@ -17,6 +18,10 @@ use crate::pool::Handle;
 /// The head start that each address has over the next.
 const STAGGER: Duration = Duration::from_millis(250);
 const ADDRESSES: usize = 8;
+/// Names that this process resolves at once. Each holds a thread of the application's blocking pool until the resolver
+/// answers, even after its dial has been given up, so a resolver that hangs could otherwise take them all.
+const NAMES: usize = 128;
+static RESOLVER: Semaphore = Semaphore::const_new(NAMES);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
@@ -76,7 +81,15 @@ pub(crate) async fn open(
 
 /// The system's resolver honours the hosts file, and works without a `resolv.conf`.
 pub(crate) async fn resolve(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
-    Ok(tokio::net::lookup_host((endpoint.host.as_str(), endpoint.port)).await?.take(ADDRESSES).collect())
+    if let Ok(ip) = endpoint.host.parse() {
+        return Ok(vec![SocketAddr::new(ip, endpoint.port)]);
+    }
+    let (name, place) = ((endpoint.host.clone(), endpoint.port), RESOLVER.acquire().await);
+    let resolve = move || {
+        let _place = place;
+        Ok(name.to_socket_addrs()?.take(ADDRESSES).collect())
+    };
+    tokio::task::spawn_blocking(resolve).await?
 }
 
 pub(crate) fn multiaddr(socket: SocketAddr, quic: bool) -> Multiaddr {
@@ -98,4 +111,22 @@ pub(crate) fn ip_of(address: &Multiaddr) -> Option<IpAddr> {
 
 pub(crate) fn is_tcp(address: &Multiaddr) -> bool {
     address.iter().any(|part| matches!(part, Protocol::Tcp(_)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_resolver_that_hangs_holds_up_further_names_and_no_ip_address() {
+        let at = async |host: &str| {
+            let endpoint = Endpoint { host: host.into(), port: 7420, quic: false };
+            tokio::time::timeout(Duration::from_secs(5), resolve(&endpoint)).await.ok().map(Result::unwrap)
+        };
+        let hung = RESOLVER.acquire_many(NAMES as u32).await;
+        assert_eq!(at("localhost").await, None);
+        assert_eq!(at("::1").await, Some(vec!["[::1]:7420".parse().unwrap()]));
+        drop(hung);
+        assert!(at("localhost").await.unwrap()[0].ip().is_loopback());
+    }
 }

@@ -29,6 +29,11 @@ pub fn read_jobs(path: impl AsRef<Path>) -> Result<JobFile, Error> {
 pub struct JobFile(Contents<Job>);
 
 impl JobFile {
+    /// The jobs, without taking them.
+    pub fn jobs(&self) -> &[Job] {
+        &self.0.items
+    }
+
     /// Whether the file spells its jobs as a list, if only of one.
     pub fn is_list(&self) -> bool {
         self.0.is_list

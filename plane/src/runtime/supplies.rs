@@ -27,7 +27,7 @@ use crate::lane::Lane;
 use crate::mesh::Mesh;
 use crate::os::{self, private_dir, private_file};
 use crate::package;
-use crate::ports::{Inbox, Task, blocking};
+use crate::ports::{Inbox, Task};
 
 /// How long a download may get nowhere.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -47,6 +47,7 @@ pub(crate) struct Supplies {
     tasks: BTreeMap<Fence, Task>,
     /// Those who need one package share one download. Each says whether the package has been checked since the start.
     turns: BTreeMap<Cached, Arc<tokio::sync::Mutex<bool>>>,
+    unpacks: Lane,
     collects: Lane,
     deletes: Lane,
 }
@@ -111,16 +112,17 @@ impl Yard {
         wanted: &PackageRef,
         sources: &[Source],
         checked: bool,
+        lane: &Lane,
     ) -> io::Result<()> {
         let dir = self.package(wanted.into());
         let (path, head) = (dir.clone(), wanted.head.clone());
-        if (checked && dir.exists()) || blocking(move || package::is_intact(&path, &head)).await {
+        if (checked && dir.exists()) || lane.run(move || package::is_intact(&path, &head)).await {
             return Ok(());
         }
         let part = dir.with_added_extension("part");
         blobs::download(mesh, wanted.blob, sources, &part, PATIENCE).await?;
         let (part, draft, head) = (Scrap(part), Scrap::beside(&dir), wanted.head.clone());
-        let draft = blocking(move || package::unpack(&part.0, &head, &draft.0).map(|()| draft)).await?;
+        let draft = lane.run(move || package::unpack(&part.0, &head, &draft.0).map(|()| draft)).await?;
         // Not on that thread, which goes on if this is called off, and could then undo an eviction.
         let damaged = Scrap::beside(&dir);
         absent_is_fine(fs::rename(&dir, &damaged.0)).and_then(|()| fs::rename(&draft.0, dir))
@@ -161,8 +163,8 @@ pub(super) fn unusable_output(error: io::Error) -> String {
 
 impl Supplies {
     pub fn new(yard: Arc<Yard>, inbox: Inbox, mesh: Mesh) -> Self {
-        let (tasks, turns, collects, deletes) = Default::default();
-        Self { yard, inbox, mesh, tasks, turns, collects, deletes }
+        let (tasks, turns, unpacks, collects, deletes) = Default::default();
+        Self { yard, inbox, mesh, tasks, turns, unpacks, collects, deletes }
     }
 
     pub fn submit(&mut self, host: NodeId, command: RuntimeCommand) {
@@ -185,9 +187,11 @@ impl Supplies {
                         task.0.abort();
                         let _ = (&mut task.0).await;
                     }
-                    if let Err(error) = deletes.run(move || remove_tree(&yard.claim(fence))).await {
-                        tracing::warn!(%fence, %error, "cannot remove a claim's files");
-                    }
+                    deletes.push(move || {
+                        if let Err(error) = remove_tree(&yard.claim(fence)) {
+                            tracing::warn!(%fence, %error, "cannot remove a claim's files");
+                        }
+                    });
                 });
             }
             RuntimeCommand::Evict(package) => {
@@ -207,7 +211,7 @@ impl Supplies {
 
     fn supply(&mut self, reporter: Reporter, assignment: Assignment, sources: Vec<Source>) {
         let (yard, mesh, fence) = (self.yard.clone(), self.mesh.clone(), assignment.fence);
-
+        let unpacks = self.unpacks.clone();
         let package = assignment.template.package.clone().map(|package| {
             let turn = self.turns.entry(Cached::from(&*package)).or_default().clone();
             (package, turn)
@@ -215,7 +219,7 @@ impl Supplies {
         let supplied = async move {
             if let Some((package, turn)) = package {
                 let mut checked = turn.lock().await;
-                let fetched = yard.fetch_package(&mesh, &package, &sources, *checked).await;
+                let fetched = yard.fetch_package(&mesh, &package, &sources, *checked, &unpacks).await;
                 *checked = fetched.is_ok();
                 fetched
                     .map_err(|error| format!("cannot fetch the package `{}`: {error}. If no controller has it, apply or submit it again", package.head.name))?;

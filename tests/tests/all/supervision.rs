@@ -193,7 +193,7 @@ fn a_change_that_is_no_revision_does_not_rerun_finished_work() {
 }
 
 #[test]
-fn a_burst_of_starts_checks_and_ends_takes_few_threads() {
+fn a_burst_of_volumes_starts_checks_and_ends_takes_few_threads() {
     let fleet = fleet();
     let node = fleet.up("solo", "");
     // An idle thread lasts ten seconds, so each count is about the most of the phase before it.
@@ -204,9 +204,14 @@ fn a_burst_of_starts_checks_and_ends_takes_few_threads() {
         "exec sleep 600",
         "replicas = 150\n[readiness]\ncommand = ['true']\ninterval = '30s'\ntimeout = '30s'",
     );
-    node.json("apply many.toml --wait");
+    let volumes = |owner| Vec::from_iter((0..16).map(|n| format!("v{owner}-{n}")));
+    for owner in 0..8 {
+        workload(&fleet, &format!("w{owner}"), "exec sleep 600", &format!("volumes = {:?}", volumes(owner)));
+    }
+    let owners = String::from_iter((0..8).map(|owner| format!("w{owner}.toml ")));
+    node.json(&format!("apply {owners}many.toml --wait"));
     let started = threads();
     node.json("unload many --wait");
-    until_eq(0, || std::fs::read_dir(node.dir.join("instances")).unwrap().count());
+    until_eq(8, || std::fs::read_dir(node.dir.join("instances")).unwrap().count());
     assert!(started.max(threads()) < 64, "{started}, then {}", threads());
 }

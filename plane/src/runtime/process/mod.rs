@@ -179,14 +179,15 @@ impl Processes {
 
 /// A check's command gets a keeper too, with its timeout as a lease, so that it leaves nothing behind.
 async fn run_check(site: Arc<Site>, lanes: &Lanes, brief: Brief, timeout: Duration) -> Result<(), String> {
+    const LATE: &str = "the command timed out";
+    let deadline = machine::monotonic() + timeout;
+    let lease = Some(LeaseEnd { stop_at: deadline, kill_at: deadline });
+    let brief = Brief { lease, memory_limit: None, dirs: None, ..brief };
+    // One whose time ran out while it waited is not started, or the kernel could order them faster than they go.
     let spawned = lanes.checks.run(move || {
-        // Waiting for its turn must not use up its time.
-        let deadline = machine::monotonic() + timeout;
-        let lease = Some(LeaseEnd { stop_at: deadline, kill_at: deadline });
-        let brief = Brief { lease, memory_limit: None, dirs: None, ..brief };
-        site.spawn(&brief, None).map(|keeper| (keeper, brief))
+        (machine::monotonic() < deadline).then(|| site.spawn(&brief, None).map(|keeper| (keeper, brief)))
     });
-    let (keeper, brief) = spawned.await.map_err(|error| error.to_string())?;
+    let (keeper, brief) = spawned.await.ok_or(LATE)?.map_err(|error| error.to_string())?;
     let mut link = Link::begin(keeper, brief).await.map_err(|exit| exit.to_string())?;
     let exit = loop {
         match link.next().await {
@@ -197,7 +198,7 @@ async fn run_check(site: Arc<Site>, lanes: &Lanes, brief: Brief, timeout: Durati
     };
     match link.finish(exit, &lanes.ends).await {
         Exit::Code(0) => Ok(()),
-        Exit::LeaseExpired => Err("the command timed out".into()),
+        Exit::LeaseExpired => Err(LATE.into()),
         exit => Err(exit.to_string()),
     }
 }

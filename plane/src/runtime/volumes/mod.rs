@@ -1,4 +1,4 @@
-//! Volumes on disk. The kernel says what is due for each; this does it, on a thread of its own.
+//! Volumes on disk. The kernel says what is due for each; this does it, off the runtime.
 //!
 //! ```text
 //! volumes/NAME.ID         a whole copy
@@ -29,6 +29,7 @@ pub(crate) use self::lend::Loans;
 pub(crate) use self::shelf::Shelf;
 use self::wire::Wire;
 use super::Reporter;
+use crate::lane::Lane;
 use crate::mesh::Mesh;
 use crate::ports::{Inbox, Task, blocking};
 
@@ -41,6 +42,8 @@ pub(crate) struct Volumes {
     shelf: Arc<Shelf>,
     mesh: Mesh,
     chores: BTreeMap<VolumeId, Chore>,
+    opens: Lane,
+    deletes: Lane,
 }
 
 struct Chore {
@@ -76,7 +79,8 @@ impl Drop for Chore {
 
 impl Volumes {
     pub fn new(host: NodeId, inbox: Inbox, shelf: Shelf, mesh: Mesh) -> Self {
-        Self { reporter: Reporter { host, inbox }, shelf: Arc::new(shelf), mesh, chores: BTreeMap::new() }
+        let (chores, opens, deletes) = Default::default();
+        Self { reporter: Reporter { host, inbox }, shelf: Arc::new(shelf), mesh, chores, opens, deletes }
     }
 
     pub fn submit(&mut self, duty: Duty) {
@@ -85,11 +89,12 @@ impl Volumes {
         let (id, fence, meter, reporter) =
             (duty.id, duty.fence, Arc::<Meter>::default(), self.reporter.clone());
         let worker = Worker {
-            duty,
             shelf: self.shelf.clone(),
             mesh: self.mesh.clone(),
             meter: meter.clone(),
             turn: turn.clone(),
+            lane: if matches!(duty.part, Part::Delete) { &self.deletes } else { &self.opens }.clone(),
+            duty,
         };
         let task = Task::spawn(async move {
             let report = |standing| reporter.send(RuntimeEvent::Volume { id, fence, standing });
@@ -138,21 +143,23 @@ struct Worker {
     mesh: Mesh,
     meter: Arc<Meter>,
     turn: Arc<parking_lot::Mutex<()>>,
+    /// Not for a move, which is long and waits for another host. That has a thread of its own.
+    lane: Lane,
 }
 
 impl Worker {
     async fn run(&self, report: &(impl Fn(Standing) + Sync)) -> io::Result<()> {
         match &self.duty.part {
             Part::Keep => Ok(()),
-            Part::Create => self.on_thread(|me| me.shelf.create(&me.duty)).await,
-            Part::Write => self.on_thread(|me| me.shelf.open(&me.duty).map(drop)).await,
-            Part::Delete => self.on_thread(|me| me.shelf.delete(&me.duty)).await,
+            Part::Create => self.lane.run(self.in_turn(|me| me.shelf.create(&me.duty))).await,
+            Part::Write => self.lane.run(self.in_turn(|me| me.shelf.open(&me.duty).map(drop))).await,
+            Part::Delete => self.lane.run(self.in_turn(|me| me.shelf.delete(&me.duty))).await,
             Part::Lend(to) => {
                 let list = |me: &Self| {
                     let root = me.shelf.open(&me.duty)?;
                     scan::manifest(&root, &me.duty, &me.meter).map(|manifest| (root, manifest))
                 };
-                let (root, manifest) = self.on_thread(list).await?;
+                let (root, manifest) = blocking(self.in_turn(list)).await?;
                 let header = manifest.header();
                 let lending = self.mesh.loans().lend(*to, root, manifest);
                 report(Standing::Listed(header));
@@ -160,29 +167,28 @@ impl Worker {
             }
             Part::Receive { from, addrs, header, .. } => {
                 let header = *header;
-                if self.on_thread(move |me| Ok(me.shelf.has_whole(&me.duty, header))).await? {
+                if self.lane.run(self.in_turn(move |me| Ok(me.shelf.has_whole(&me.duty, header)))).await? {
                     return Ok(());
                 }
                 let (wire, pump) = Wire::over(self.mesh.fetch(*from, addrs.clone(), header).await?);
                 let pump = Task::spawn(pump);
-                let fetched =
-                    self.on_thread(move |me| fetch::copy(wire, &me.shelf, &me.duty, header, &me.meter)).await;
+                let copy = move |me: &Self| fetch::copy(wire, &me.shelf, &me.duty, header, &me.meter);
+                let fetched = blocking(self.in_turn(copy)).await;
                 drop(pump);
                 fetched
             }
         }
     }
 
-    async fn on_thread<T: Send + 'static>(
+    fn in_turn<T, W: FnOnce(&Self) -> io::Result<T>>(
         &self,
-        work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
-    ) -> io::Result<T> {
+        work: W,
+    ) -> impl FnOnce() -> io::Result<T> + use<T, W> {
         let me = self.clone();
-        blocking(move || {
+        move || {
             let _turn = me.turn.lock();
             me.meter.add(0).and_then(|()| work(&me))
-        })
-        .await
+        }
     }
 }
 
