@@ -59,8 +59,7 @@ impl NodeBuilder {
         let (processes, survivors) =
             Processes::open(&dir.path, identity.id(), keeper, run_as, inbox.clone()).await?;
         let shelf = Shelf::new(dir.path.clone(), self.settings.adopt_under.clone(), processes.user());
-        let (yard, sender) =
-            (Arc::new(Yard { state: dir.path.clone(), owner: processes.user() }), inbox.clone());
+        let (yard, sender) = (Arc::new(Yard::new(dir.path.clone(), processes.user())), inbox.clone());
         let disk = blocking(move || {
             let (depot, blobs) = Depot::open(&yard.state, sender);
             Disk { shelf, packages: yard.packages(), yard, depot, blobs }

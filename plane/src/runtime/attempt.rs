@@ -1,14 +1,12 @@
 //! The part of a [`Context`] that is about a job.
 
-use std::sync::Arc;
-
 use moorline_kernel::base::{Error, ErrorCode, Name};
 use moorline_kernel::limits;
 use moorline_kernel::model::{Attempt, Harvest, JobId, Lap, Payload, Retry};
 use moorline_kernel::port::RuntimeEvent;
 use tokio::time::Instant;
 
-use super::supplies::{Yard, unusable_output};
+use super::supplies::unusable_output;
 use super::{Context, Reporter};
 use crate::ports::io_error;
 
@@ -88,16 +86,16 @@ impl Context {
             fence,
             result: output.map(|output| Harvest { output, ..harvest }),
         };
-        match self.0.yard.as_ref().map(Arc::<Yard>::clone) {
+        match &self.0.yard {
             _ if !succeeded => reporter.send(collected(Ok(Payload::default()))),
             _ if output.len() <= limits::INLINE_BYTES => {
                 reporter.send(collected(Ok(Payload::Inline(output))))
             }
             None => reporter.send(collected(Err(crate::handle::NO_BLOBS.into()))),
             Some(yard) => {
-                let reporter = reporter.clone();
-                tokio::task::spawn_blocking(move || {
-                    reporter.send(collected(yard.keep_output(fence, &output).map_err(unusable_output)))
+                let (reporter, shared) = (reporter.clone(), yard.clone());
+                yard.collects.push(move || {
+                    reporter.send(collected(shared.keep_output(fence, &output).map_err(unusable_output)))
                 });
             }
         }

@@ -38,6 +38,8 @@ pub(crate) struct Yard {
     pub state: PathBuf,
     /// The user and the group of processes, unless those are the node's own.
     pub owner: Option<(u32, u32)>,
+    /// Where outputs are read or written, for processes and for runs inside this one.
+    pub collects: Lane,
 }
 
 pub(crate) struct Supplies {
@@ -48,11 +50,14 @@ pub(crate) struct Supplies {
     /// Those who need one package share one download. Each says whether the package has been checked since the start.
     turns: BTreeMap<Cached, Arc<tokio::sync::Mutex<bool>>>,
     unpacks: Lane,
-    collects: Lane,
     deletes: Lane,
 }
 
 impl Yard {
+    pub fn new(state: PathBuf, owner: Option<(u32, u32)>) -> Self {
+        Self { state, owner, collects: Lane::default() }
+    }
+
     /// Oldest first. This blocks.
     pub fn packages(&self) -> Vec<Cached> {
         blobs::found_in(&self.state.join("packages"))
@@ -163,8 +168,8 @@ pub(super) fn unusable_output(error: io::Error) -> String {
 
 impl Supplies {
     pub fn new(yard: Arc<Yard>, inbox: Inbox, mesh: Mesh) -> Self {
-        let (tasks, turns, unpacks, collects, deletes) = Default::default();
-        Self { yard, inbox, mesh, tasks, turns, unpacks, collects, deletes }
+        let (tasks, turns, unpacks, deletes) = Default::default();
+        Self { yard, inbox, mesh, tasks, turns, unpacks, deletes }
     }
 
     pub fn submit(&mut self, host: NodeId, command: RuntimeCommand) {
@@ -172,7 +177,7 @@ impl Supplies {
         match command {
             RuntimeCommand::Supply { assignment, sources } => self.supply(reporter, assignment, sources),
             RuntimeCommand::Collect { fence, succeeded } => {
-                self.collects.push(move || {
+                self.yard.collects.push(move || {
                     let output = if succeeded { yard.read_output(fence) } else { Ok(Payload::default()) };
                     let result = output
                         .map(|output| Harvest { output, ..Harvest::default() })

@@ -124,7 +124,7 @@ impl Site {
             ("MOORLINE_INGRESS_FILE", instance.join(INGRESS).into()),
             (MARK, instance.clone().into()),
         ];
-        let yard = Yard { state: self.state.clone(), owner: self.user };
+        let yard = Yard::new(self.state.clone(), self.user);
         if let Some(package) = &assignment.template.package {
             let (dir, entry) = (yard.package((&**package).into()), package.head.entry(OS, ARCH));
             args.insert(0, dir.join(entry.map_or("", String::as_str)).to_string_lossy().into_owned());
