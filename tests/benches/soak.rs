@@ -86,8 +86,7 @@ async fn main() {
             Err(error) => failed += (println!("round {round}: {error}"), 1).1,
         }
         third.push(Vec::from_iter(members.iter().map(sample)));
-        let count = |member: &Member| member.process().status("Threads").unwrap().parse().unwrap();
-        threads = members.iter().map(count).fold(threads, u32::max);
+        threads = members.iter().map(|member| member.process().threads()).fold(threads, u32::max);
     }
 
     println!("{round} rounds, of which {failed} met an error; {jobs} jobs; the mean of each third:");

@@ -43,6 +43,11 @@ impl Process {
         Duration::from_millis(ticks * 10)
     }
 
+    /// How many threads it has. It must exist.
+    pub fn threads(self) -> u32 {
+        self.status("Threads").and_then(|count| count.parse().ok()).expect("the process exists")
+    }
+
     pub fn parent(self) -> Option<Self> {
         self.status("PPid")?.parse().ok().map(Self)
     }

@@ -239,6 +239,25 @@ fn an_output_is_never_a_link_and_a_secret_goes_with_its_claim() {
 }
 
 #[tokio::test]
+async fn a_job_file_gives_its_jobs_in_order_whether_they_are_lent_or_taken() {
+    let fleet = fleet();
+    let one = moorline::read_jobs(fleet.write("one.toml", "type = 'absent'")).unwrap();
+    let list = "[[job]]\ntype = 'first'\n[[job]]\ntype = 'second'";
+    let two = moorline::read_jobs(fleet.write("two.toml", list)).unwrap();
+    assert_eq!(
+        [(one.jobs().len(), one.is_list()), (two.jobs().len(), two.is_list())],
+        [(1, false), (2, true)]
+    );
+
+    let node = Node::controller(fleet.path("state")).start().await.unwrap();
+    let mut names = Vec::new();
+    for job in node.plane().submit_all(two.jobs().to_vec().into_iter().chain(two)).await.unwrap() {
+        names.push(job.info().await.unwrap().name);
+    }
+    assert_eq!(names, ["first", "second", "first", "second"]);
+}
+
+#[tokio::test]
 async fn a_handler_is_typed_and_says_which_of_its_errors_pass() {
     const ACT: JobType<String, Vec<u32>> = JobType::new("act");
     let (fleet, limited) = (fleet(), Arc::new(AtomicU32::new(0)));

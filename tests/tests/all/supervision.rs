@@ -197,7 +197,7 @@ fn a_burst_of_volumes_starts_checks_and_ends_takes_few_threads() {
     let fleet = fleet();
     let node = fleet.up("solo", "");
     // An idle thread lasts ten seconds, so each count is about the most of the phase before it.
-    let threads = || node.process().status("Threads").unwrap().parse::<u32>().unwrap();
+    let threads = || node.process().threads();
     workload(
         &fleet,
         "many",
