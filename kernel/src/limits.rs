@@ -8,6 +8,8 @@ pub const PEERS: usize = 50_000;
 pub const NODES: usize = 100_000;
 /// Unlisted nodes that are remembered or connected. The oldest gives way.
 pub const STRANGERS: usize = 256;
+/// Characters that a part of an id needs. With fewer, a mistyped name would often match some id by chance.
+pub const ID_PART: usize = 4;
 /// Connections to one key. The oldest is closed.
 pub const CONNECTIONS_PER_PEER: usize = 4;
 /// Dials in progress. Others wait their turn.

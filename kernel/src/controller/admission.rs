@@ -126,7 +126,7 @@ fn find<'a>(ledger: &'a Ledger, text: &str) -> Result<&'a Stub, Error> {
     let start = text.trim().to_ascii_lowercase();
     let meant = |stub: &Stub| {
         stub.offer.name.as_deref() == Some(text)
-            || (start.len() >= 4 && stub.id.to_string().starts_with(&start))
+            || (start.len() >= limits::ID_PART && stub.id.to_string().starts_with(&start))
     };
     let mut found: Vec<_> = ledger.invitations.values().filter(|row| meant(&row.stub)).collect();
     if found.len() > 1 && found.iter().any(|row| !row.revoked && row.used < row.stub.offer.uses) {

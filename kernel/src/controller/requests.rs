@@ -286,7 +286,8 @@ impl Leader {
     pub fn find_node(&self, ledger: &Ledger, text: &str) -> Result<NodeId, Error> {
         let exact = text.parse().ok().or_else(|| ledger.node_named(text));
         let resembles = |id: &NodeId| {
-            (!text.is_empty() && id.to_string().contains(text)) || &*self.name_of(ledger, *id) == text
+            (text.len() >= limits::ID_PART && id.to_string().contains(text))
+                || &*self.name_of(ledger, *id) == text
         };
         let found: Vec<_> = match exact {
             Some(id) => self.fleet.contacts.contains_key(&id).then_some(id).into_iter().collect(),
@@ -297,6 +298,10 @@ impl Leader {
             [a, b, ..] => {
                 Err(ErrorCode::Ambiguous.with(format!("`{}` matches both {a} and {b}", clip(text, 80))))
             }
+            [] if text.len() < limits::ID_PART => Err(ErrorCode::NotFound.with(format!(
+                "there is no node `{text}`; a part of an id needs {} characters",
+                limits::ID_PART
+            ))),
             [] => Err(ErrorCode::NotFound.with(format!("there is no node `{}`", clip(text, 80)))),
         }
     }

@@ -79,6 +79,11 @@ fn failures_have_their_exit_status_and_code() {
     }
     controller.run("scale ghost 2").error(1, "not-found");
     controller.run("node show 12D3KooW").error(1, "ambiguous");
+    assert_eq!(controller.json(&format!("node show {}", &host.id[48..]))["id"], host.id);
+    assert_has(
+        controller.run(&format!("node retire {}", &host.id[49..])).error(1, "not-found"),
+        &["4 characters"],
+    );
     for verb in ["nodes", "ps", "events", "audit"] {
         host.run(verb).error(1, "not-controller");
     }
