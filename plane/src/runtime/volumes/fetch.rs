@@ -21,7 +21,7 @@ use crate::os::private_dir;
 /// Wants in one value.
 const WANTS: usize = 8192;
 /// Bytes of one file after which the disk is set to work on them.
-const WRITE_BACK: u64 = 8 << 20;
+const WRITE_BACK: u64 = 2 << 20;
 
 pub(super) fn copy(
     mut wire: Wire,
@@ -65,13 +65,11 @@ pub(super) fn copy(
     shelf.accept(duty, header)
 }
 
-/// The disk then works while the rest arrives, and the last sync has little to do. Durability rests on that sync.
-fn start_writing_back(file: &File) {
+/// Sets the disk to work on what is new, and frees the memory of what it has finished. So the last sync, on which
+/// durability rests, has little to do, and a large volume does not push other work's files out of the cache.
+fn write_behind(file: &File) {
     #[cfg(target_os = "linux")]
-    // SAFETY: the descriptor is open for the whole call, which touches no memory of ours.
-    unsafe {
-        libc::sync_file_range(std::os::fd::AsRawFd::as_raw_fd(file), 0, 0, libc::SYNC_FILE_RANGE_WRITE);
-    }
+    let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
     #[cfg(not(target_os = "linux"))]
     let _ = file;
 }
@@ -152,7 +150,7 @@ impl Copy<'_> {
             self.meter.add(length)?;
             (left, unsynced) = (left - length, unsynced + length);
             if unsynced >= WRITE_BACK {
-                start_writing_back(&file);
+                write_behind(&file);
                 unsynced = 0;
             }
         }
