@@ -1,17 +1,21 @@
 //! Empty, durable jobs over three hosts that are processes of their own, against the disk's own rate of commits.
 
-use std::io::Write;
+use std::collections::VecDeque;
+use std::io::{BufRead, BufReader, Lines, Write};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use moorline::{JobType, Node, Plane};
 use moorline_tests::{Process, eventually};
+use serde_json::json;
 
 const EMPTY: JobType<(), ()> = JobType::new("empty");
 const HOSTS: [&str; 3] = ["a", "b", "c"];
 const JOBS: usize = 50_000;
 const ROUNDS: usize = 5;
+const DEPTHS: [usize; 2] = [100_000, 1_000_000];
+const PAIRS: usize = 9;
 
 fn median(mut all: Vec<f64>) -> f64 {
     all.sort_by(f64::total_cmp);
@@ -98,33 +102,77 @@ async fn idle(plane: &Plane) -> Vec<f64> {
     times
 }
 
-/// For each job, while at least `depth` are queued: seconds, and seconds of the controller's processor time.
-async fn under(depth: usize, dir: &Path) -> [f64; 2] {
-    let cluster = cluster(&dir.join(depth.to_string())).await;
-    let (plane, me) = (cluster.0.plane(), Process(std::process::id()));
-    for host in HOSTS {
-        plane.disable(host).await.unwrap();
+/// Keeps `depth` jobs queued, and runs a round on top of them for each line that it reads. It answers with the cost of a
+/// job: seconds, and seconds of the controller's processor time.
+async fn under(depth: usize, dir: &Path) {
+    let cluster = cluster(dir).await;
+    let (plane, me, mut marks) = (cluster.0.plane(), Process(std::process::id()), VecDeque::new());
+    let finished = async || plane.queue().await.unwrap().finished;
+    loop {
+        for host in HOSTS {
+            plane.disable(host).await.unwrap();
+        }
+        while marks.len() < (depth + JOBS) / 10_000 {
+            marks.extend(plane.submit_all((0..10_000).map(|_| EMPTY.job(&()))).await.unwrap().pop());
+        }
+        // The rows follow the log to the disk at leisure, and those of a submission are no part of running a job.
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        println!("ready");
+        if tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await.unwrap().is_none() {
+            return stop(cluster).await;
+        }
+        let (before, began, spent) = (finished().await, Instant::now(), me.cpu_time());
+        for host in HOSTS {
+            plane.enable(host).await.unwrap();
+        }
+        let last = marks.drain(..JOBS / 10_000).next_back().unwrap();
+        last.wait().await.unwrap();
+        let (times, count) = ([began.elapsed(), me.cpu_time() - spent], finished().await - before);
+        println!("{}", json!(times.map(|time| time.as_secs_f64() / count as f64)));
     }
-    let mut marks = Vec::new();
-    for _ in 0..(depth + JOBS) / 10_000 {
-        marks.extend(plane.submit_all((0..10_000).map(|_| EMPTY.job(&()))).await.unwrap().pop());
+}
+
+/// A process that runs [`under`], so that each depth has a heap of its own.
+struct Deep(Child, Lines<BufReader<ChildStdout>>);
+
+impl Deep {
+    fn start(depth: usize, dir: &Path) -> Self {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.env("QUEUE_DEPTH", depth.to_string()).env("QUEUE_DIR", dir.join(depth.to_string()));
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        assert_eq!(lines.next().unwrap().unwrap(), "ready");
+        Self(child, lines)
     }
-    // The rows follow the log to the disk at leisure, which is no part of running a job.
-    tokio::time::sleep(Duration::from_secs(10)).await;
-    let (began, spent) = (Instant::now(), me.cpu_time());
-    for host in HOSTS {
-        plane.enable(host).await.unwrap();
+
+    fn round(&mut self) -> [f64; 2] {
+        writeln!(self.0.stdin.as_ref().unwrap()).unwrap();
+        let [costs, _ready] = [(); 2].map(|()| self.1.next().unwrap().unwrap());
+        serde_json::from_str(&costs).unwrap()
     }
-    marks[JOBS / 10_000 - 1].wait().await.unwrap();
-    let costs = [began.elapsed(), me.cpu_time() - spent].map(|time| time.as_secs_f64() / JOBS as f64);
-    println!(
-        "with {depth} queued: {:.0} µs a job, {:.0} µs of them on the controller, which has {}",
-        costs[0] * 1e6,
-        costs[1] * 1e6,
-        me.status("VmRSS").unwrap()
-    );
-    stop(cluster).await;
-    costs
+}
+
+/// The two depths take turns, so that the machine's drift falls on both alike.
+fn compare_depths(dir: &Path) {
+    let mut queues = DEPTHS.map(|depth| Deep::start(depth, dir));
+    let pairs = Vec::from_iter((0..PAIRS).map(|_| queues.each_mut().map(Deep::round)));
+    for (side, Deep(mut child, _)) in queues.into_iter().enumerate() {
+        let [time, cpu] =
+            [0, 1].map(|cost| median(pairs.iter().map(|pair| pair[side][cost] * 1e6).collect()));
+        let (depth, memory) = (DEPTHS[side], Process(child.id()).status("VmRSS").unwrap());
+        println!(
+            "with {depth} queued: {time:.0} µs a job, {cpu:.0} µs of them on the controller, which has {memory}"
+        );
+        assert!(child.wait().unwrap().success());
+    }
+    for (cost, name) in ["time", "controller's processor time"].into_iter().enumerate() {
+        let mut ratios = Vec::from_iter(pairs.iter().map(|[few, many]| many[cost] / few[cost]));
+        ratios.sort_by(f64::total_cmp);
+        let [least, middle, most] = [0, PAIRS / 2, PAIRS - 1].map(|at| ratios[at]);
+        println!(
+            "ten times the queue costs {middle:.2} of the {name}, as a median; from {least:.2} to {most:.2}"
+        );
+    }
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -138,6 +186,9 @@ async fn main() {
             .await
             .unwrap();
         return drop(tokio::task::spawn_blocking(|| std::io::read_to_string(std::io::stdin())).await);
+    }
+    if let (Ok(depth), Ok(dir)) = (std::env::var("QUEUE_DEPTH"), std::env::var("QUEUE_DIR")) {
+        return under(depth.parse().unwrap(), dir.as_ref()).await;
     }
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let cluster = cluster(dir.path()).await;
@@ -167,11 +218,5 @@ async fn main() {
         median(times) * 1e3,
         worst * 1e3
     );
-
-    let (few, many) = (under(100_000, dir.path()).await, under(1_000_000, dir.path()).await);
-    println!(
-        "ten times the queue costs {:.2} of the time, and {:.2} of the controller's",
-        many[0] / few[0],
-        many[1] / few[1]
-    );
+    compare_depths(dir.path());
 }
