@@ -2,7 +2,7 @@
 //!
 //! Each archive in `tests/fixtures` holds two controllers' directories, a host's, a backup, a package, a token, and what
 //! the commands said of them. An archive is never changed. To add one for a release that stores something new, use it in
-//! `make`, and run this test with `MOORLINE_FIXTURE=VERSION`. The keys in them protect nothing.
+//! `make`, and run this test with `MOORLINE_FIXTURE=NAME`. The keys in them protect nothing.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -29,6 +29,8 @@ const OTHERS: &str = "nodes; node show old; peers ls; controllers ls; workloads;
 /// Words for people, and what is heard and not stored.
 const PASSING: [&str; 9] =
     ["reason", "reasons", "problem", "blockers", "ending", "health", "reachable", "vitals", "stale"];
+/// What a controller's directory says once this release has opened it, so that an older one refuses it.
+const MARKER: &str = "moorline 2 controller";
 const FILES: [&str; 9] =
     ["c0", "c1", "h0", "backup", "recovery.key", "app.moor", "join-secret", "bundle.json", "said.json"];
 
@@ -137,6 +139,7 @@ fn open(archive: &Path) {
 
     // Without a quorum nothing changes, however much time has passed.
     let c0 = start(&fleet, 0, "");
+    assert_eq!(fleet.lines("c0/format"), [MARKER]);
     for (command, then) in said.as_object().unwrap() {
         assert_kept(then, &c0.json(&format!("{command} --stale")), command);
     }
@@ -176,6 +179,16 @@ fn open(archive: &Path) {
     );
 }
 
+/// Recovery opens the store with no node running.
+fn recover(archive: &Path) {
+    let fleet = fleet();
+    tar(&fleet, "-xzof", archive, &["c0", "said.json"]);
+    let said: Value = serde_json::from_slice(&fs::read(fleet.path("said.json")).unwrap()).unwrap();
+    fleet.run("controllers recover --dir c0").text();
+    assert_eq!(fleet.lines("c0/format"), [MARKER]);
+    assert_kept(&said["secret ls"], &start(&fleet, 0, "").json("secret ls"), "secret ls");
+}
+
 #[test]
 fn what_every_release_stored_opens_whole() {
     let (fleet, fixtures) = (fleet(), Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures"));
@@ -183,11 +196,14 @@ fn what_every_release_stored_opens_whole() {
     let fresh = fleet.path("fresh.tar.gz");
     tar(&fleet, "-czf", &fresh, &FILES);
     open(&fresh);
-    if let Ok(version) = std::env::var("MOORLINE_FIXTURE") {
-        let mut file = fs::File::create_new(fixtures.join(format!("{version}.tar.gz"))).unwrap();
+    if let Ok(name) = std::env::var("MOORLINE_FIXTURE") {
+        let mut file = fs::File::create_new(fixtures.join(format!("{name}.tar.gz"))).unwrap();
         std::io::copy(&mut fs::File::open(fresh).unwrap(), &mut file).unwrap();
     }
     let archives = Vec::from_iter(fs::read_dir(fixtures).unwrap().map(|entry| entry.unwrap().path()));
     assert!(!archives.is_empty());
-    archives.iter().for_each(|archive| open(archive));
+    for archive in archives {
+        open(&archive);
+        recover(&archive);
+    }
 }

@@ -141,11 +141,11 @@ fn a_key_with_one_wrong_digit_is_not_taken_for_a_new_node() {
 fn a_newer_format_is_refused_and_left_untouched() {
     let fleet = fleet();
     let node = used(&fleet);
-    fs::write(node.dir.join("format"), "moorline 2 controller\n").unwrap();
+    fs::write(node.dir.join("format"), "moorline 3 controller\n").unwrap();
     fs::write(node.dir.join("key"), "a key of a kind that is yet to come\n").unwrap();
     let before = files(&node.dir);
     for command in [UP, "host --listen 127.0.0.1:0", "id", "id --reset"] {
-        assert_has(refusal(&node, command, "incompatible", command), &["format 2", "newer"]);
+        assert_has(refusal(&node, command, "incompatible", command), &["format 3", "newer"]);
     }
     assert!(files(&node.dir) == before);
 }
@@ -154,7 +154,7 @@ fn a_newer_format_is_refused_and_left_untouched() {
 fn tamper(node: &Member, remove: bool) {
     let database = Database::open(node.dir.join("store.redb")).unwrap();
     let transaction = database.begin_write().unwrap();
-    let mut table = transaction.open_table(TableDefinition::<&[u8], &[u8]>::new("records")).unwrap();
+    let mut table = transaction.open_table(TableDefinition::<&[u8], &[u8]>::new("rows")).unwrap();
     let find = |(key, value): (redb::AccessGuard<&[u8]>, redb::AccessGuard<&[u8]>)| {
         let at = value.value().windows(12).position(|text| text == b"\x04stop\x06needle")?;
         Some((key.value().to_vec(), value.value().to_vec(), at))

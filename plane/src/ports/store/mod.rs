@@ -1,18 +1,19 @@
 //! The store port, on redb.
 
+mod table;
+
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
 use futures::future::BoxFuture;
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::port::{Batch, Input, Records, StoreEvent};
-use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, StorageError, TableDefinition};
+use redb::{Database, DatabaseError, StorageError};
 use tokio::sync::oneshot;
 
 use super::{Inbox, Port, io_error};
 use crate::state_dir;
 
-const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
 /// Everything is read once, at start-up. redb's own default is a gibibyte.
 const CACHE: usize = 2 << 20;
 
@@ -26,13 +27,12 @@ pub struct Store {
 impl Store {
     /// Makes an empty store.
     pub fn create(path: &Path) -> Result<(), Error> {
-        create_database(path, |transaction| Ok(transaction.open_table(RECORDS).map(drop)?))
+        create_database(path, table::create)
     }
 
     /// Opens a store that exists, and reads all of it. This blocks.
     pub fn open(path: &Path, inbox: Inbox) -> Result<(Self, Records), Error> {
-        let database = open_database(path)?;
-        let records = read_all(&database).map_err(|error| state_dir::damaged(path, error))?;
+        let (database, records) = load(path)?;
         let ((batches, queue), (done, closed)) = (mpsc::channel(), oneshot::channel());
         let mut writer = Writer { path: path.to_owned(), database: Some(database) };
         let serve = move || {
@@ -52,11 +52,15 @@ impl Store {
     }
 }
 
-fn read_all(database: &Database) -> Result<Records, redb::Error> {
-    let table = database.begin_read()?.open_table(RECORDS)?;
-    let rows =
-        table.iter()?.map(|row| row.map(|(key, value)| (key.value().to_vec(), value.value().to_vec())));
-    Ok(rows.collect::<Result<_, _>>()?)
+fn load(path: &Path) -> Result<(Database, Records), Error> {
+    let database = open_database(path)?;
+    table::upgrade(&database).map_err(failed_write(path))?;
+    let records = table::read_all(&database).map_err(|error| state_dir::damaged(path, error))?;
+    Ok((database, records))
+}
+
+fn failed_write(path: &Path) -> impl FnOnce(redb::Error) -> Error {
+    move |error| io_error(path.display())(std::io::Error::other(error))
 }
 
 struct Writer {
@@ -69,24 +73,10 @@ impl Writer {
     fn write(&mut self, batch: &Batch) -> Result<(), String> {
         let database =
             self.database.take().map_or_else(|| open_database(&self.path), Ok).map_err(|e| e.to_string())?;
-        commit(&database, batch).map_err(|error| format!("{}: {error}", self.path.display()))?;
+        table::commit(&database, batch).map_err(|error| format!("{}: {error}", self.path.display()))?;
         self.database = Some(database);
         Ok(())
     }
-}
-
-fn commit(database: &Database, batch: &Batch) -> Result<(), redb::Error> {
-    let transaction = database.begin_write()?;
-    let mut table = transaction.open_table(RECORDS)?;
-    table.retain_in(..&[batch.clear_below][..], |_, _| false)?;
-    for (key, value) in batch.changes.iter() {
-        match value {
-            Some(value) => table.insert(&key[..], &value[..])?,
-            None => table.remove(&key[..])?,
-        };
-    }
-    drop(table);
-    Ok(transaction.commit()?)
 }
 
 /// Reads a store that no node has open, and writes what `change` makes of its records. This blocks.
@@ -94,9 +84,9 @@ pub(crate) fn rewrite<T>(
     path: &Path,
     change: impl FnOnce(&Records) -> Result<(Batch, T), Error>,
 ) -> Result<T, Error> {
-    let database = open_database(path)?;
-    let (batch, result) = change(&read_all(&database).map_err(|error| state_dir::damaged(path, error))?)?;
-    commit(&database, &batch).map_err(|error| io_error(path.display())(std::io::Error::other(error)))?;
+    let (database, records) = load(path)?;
+    let (batch, result) = change(&records)?;
+    table::commit(&database, &batch).map_err(failed_write(path))?;
     Ok(result)
 }
 
