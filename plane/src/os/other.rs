@@ -83,8 +83,16 @@ pub(crate) fn sync_dir(_: &Path) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn sync_disk(_: &Path) -> io::Result<()> {
-    unsupported()
+pub(crate) struct DiskSync;
+
+impl DiskSync {
+    pub fn begin(_: &Path) -> io::Result<Self> {
+        Ok(Self)
+    }
+
+    pub fn finish(self) -> io::Result<()> {
+        unsupported()
+    }
 }
 
 pub(crate) fn reset_on_close(_: &tokio::net::TcpStream, _: bool) {}

@@ -86,14 +86,22 @@ pub(crate) fn sync_dir(dir: &Path) -> io::Result<()> {
     File::open(dir)?.sync_all()
 }
 
-/// Makes all that was written to the file system of `dir` durable, which for many files is far quicker than one by one.
-pub(crate) fn sync_disk(dir: &Path) -> io::Result<()> {
-    let dir = File::open(dir)?;
-    #[cfg(target_os = "linux")]
-    rustix::fs::syncfs(&dir)?;
-    #[cfg(not(target_os = "linux"))]
-    rustix::fs::sync();
-    dir.sync_all()
+/// Makes all that was written to a file system durable, which for many files is far quicker than one by one.
+pub(crate) struct DiskSync(File);
+
+impl DiskSync {
+    /// Comes before the writes. A descriptor opened after them misses an error that another's sync has already seen.
+    pub fn begin(dir: &Path) -> io::Result<Self> {
+        File::open(dir).map(Self)
+    }
+
+    pub fn finish(self) -> io::Result<()> {
+        #[cfg(target_os = "linux")]
+        rustix::fs::syncfs(&self.0)?;
+        #[cfg(not(target_os = "linux"))]
+        rustix::fs::sync();
+        self.0.sync_all()
+    }
 }
 
 /// Whether closing the socket resets its connection.

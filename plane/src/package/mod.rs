@@ -15,7 +15,7 @@ use moorline_kernel::limits;
 use moorline_kernel::model::{Blob, PackageHead, PackageManifest, PackageRef, Packed};
 
 pub use self::pack::Pack;
-use crate::os::{private_file, set_mode, symlink, sync_disk};
+use crate::os::{DiskSync, private_file, set_mode, symlink};
 use crate::{files, key_file};
 
 const MAGIC: &[u8; 8] = b"moorpkg\n";
@@ -156,6 +156,7 @@ fn read_manifest(source: &mut impl Read) -> io::Result<PackageManifest> {
 /// Makes `dir`, which is durable if this succeeds. Its files are read-only. This blocks.
 pub(crate) fn unpack(file: &Path, head: &PackageHead, dir: &Path) -> io::Result<()> {
     fs::create_dir(dir)?;
+    let sync = DiskSync::begin(dir)?;
     let (manifest, _) = read(File::open(file)?, |manifest, position| -> io::Result<Box<dyn Write>> {
         match &manifest.list[position] {
             _ if position == 0 && manifest.head != *head => Err(io::Error::other("it is another package")),
@@ -182,7 +183,7 @@ pub(crate) fn unpack(file: &Path, head: &PackageHead, dir: &Path) -> io::Result<
         };
         set_mode(&dir.join(path), mode)?;
     }
-    set_mode(dir, 0o755).and_then(|()| sync_disk(dir))
+    set_mode(dir, 0o755).and_then(|()| sync.finish())
 }
 
 /// Whether all that was unpacked there is as it was. What a run has added is no concern. This blocks.

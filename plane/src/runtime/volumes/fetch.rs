@@ -16,7 +16,7 @@ use super::lend::Want;
 use super::wire::{FRAME, Wire};
 use super::{Meter, Shelf, about, scan, within};
 use crate::disk::remove_tree;
-use crate::os::private_dir;
+use crate::os::{DiskSync, private_dir};
 
 /// Wants in one value.
 const WANTS: usize = 8192;
@@ -37,6 +37,7 @@ pub(super) fn copy(
     let manifest = pages.finish().map_err(io::Error::other)?;
 
     let root = shelf.set_aside(duty)?;
+    let sync = DiskSync::begin(&shelf.state.join("volumes"))?;
     let mut copy = Copy { root: &root, entries: manifest.entries(), meter, buffer: vec![0; FRAME] };
     private_dir(&root).and_then(|()| copy.prune(&manifest))?;
     let wants = copy.wants()?;
@@ -61,12 +62,12 @@ pub(super) fn copy(
     }
 
     copy.finish(shelf)?;
-    crate::os::sync_disk(&shelf.state.join("volumes"))?;
+    sync.finish()?;
     shelf.accept(duty, header)
 }
 
 /// Sets the disk to work on what is new, and frees the memory of what it has finished. So the last sync, on which
-/// durability rests, has little to do, and a large volume does not push other work's files out of the cache.
+/// durability rests, has little to do, and a large file keeps using the same few pages of the cache.
 fn write_behind(file: &File) {
     #[cfg(target_os = "linux")]
     let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
