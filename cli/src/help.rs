@@ -132,7 +132,7 @@ fn with_examples(command: Command, parents: &str) -> Command {
 fn described(arg: Arg, noun: &str) -> Arg {
     match arg.get_id().as_str() {
         _ if arg.get_help().is_some() => arg,
-        "node" => arg.help("A node's name, its id, or a part of its id"),
+        "node" => arg.help("A node's name, its id, or four or more characters of its id"),
         "workload" => arg.help("The workload's name"),
         "name" => arg.help(format!("The {noun}'s name")),
         "id" => arg.help(format!("The {noun}'s id")),

@@ -112,8 +112,8 @@ impl Plane {
         ask!(self, Request::Admission(Ask::Federations), Federations)
     }
 
-    /// Refuses a node's key for good, moves its work, and frees its name. `node` is a name, an unambiguous
-    /// part of an id, or a whole id, which need never have been seen.
+    /// Refuses a node's key for good, moves its work, and frees its name. `node` is a name, four or more
+    /// characters that only one id has, or a whole id, which need never have been seen.
     pub async fn revoke_node(&self, node: impl Display) -> Result<(), Error> {
         self.order(Request::RevokeNode { node: node.to_string() }).await
     }

@@ -8,7 +8,7 @@ use moorline_kernel::ledger::Hold;
 use super::{Pauses, Plane, ask};
 use crate::Timing;
 
-/// Where these take a `node`, it is a name, an id, or an unambiguous part of an id.
+/// Where these take a `node`, it is a name, an id, or four or more characters that only one id has.
 impl Plane {
     /// What the node behind this handle knows of itself. It works on a host too, and without a quorum.
     pub async fn this_node(&self) -> Result<LocalInfo, Error> {

@@ -6,7 +6,7 @@ use moorline_kernel::base::{Error, ErrorCode};
 use super::{Pauses, Plane, ask};
 
 /// Each change returns once it is recorded, and hosts then carry it out; [`volume_ready`](Self::volume_ready)
-/// waits for that. Where these take a `node`, it is a name, an id, or an unambiguous part of an id.
+/// waits for that. Where these take a `node`, it is a name, an id, or four or more characters that only one id has.
 impl Plane {
     /// Every volume, by name.
     pub async fn volumes(&self) -> Result<Vec<VolumeInfo>, Error> {
