@@ -14,7 +14,7 @@ use crate::disk::{absent_is_fine, replace_file};
 use crate::os::{self, private_dir, private_file};
 use crate::ports::io_error;
 
-/// Format 1 differs in how the store files its records. A store changes that as it is opened.
+/// Format 1 differs in how the store files its records. A store changes that at its first write.
 const FORMAT_VERSION: u32 = 2;
 pub(crate) const STORE: &str = "store.redb";
 pub(crate) const LOG: &str = "log.redb";
@@ -110,7 +110,7 @@ impl StateDir {
         }
     }
 
-    /// Comes before the store is opened, so that an older release refuses the directory, and never takes it for damaged.
+    /// Comes before the store is written, so that an older release refuses the directory, and never takes it for damaged.
     pub fn raise_format(&self) -> Result<(), Error> {
         match read_marker(&self.path)? {
             Some((..FORMAT_VERSION, role)) => self.establish(&role),

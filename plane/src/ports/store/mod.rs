@@ -54,13 +54,8 @@ impl Store {
 
 fn load(path: &Path) -> Result<(Database, Records), Error> {
     let database = open_database(path)?;
-    table::upgrade(&database).map_err(failed_write(path))?;
     let records = table::read_all(&database).map_err(|error| state_dir::damaged(path, error))?;
     Ok((database, records))
-}
-
-fn failed_write(path: &Path) -> impl FnOnce(redb::Error) -> Error {
-    move |error| io_error(path.display())(std::io::Error::other(error))
 }
 
 struct Writer {
@@ -86,7 +81,8 @@ pub(crate) fn rewrite<T>(
 ) -> Result<T, Error> {
     let (database, records) = load(path)?;
     let (batch, result) = change(&records)?;
-    table::commit(&database, &batch).map_err(failed_write(path))?;
+    table::commit(&database, &batch)
+        .map_err(|error| io_error(path.display())(std::io::Error::other(error)))?;
     Ok(result)
 }
 

@@ -4,12 +4,19 @@
 //! bytes, consecutive jobs would each lie in a different page, and a long queue would cost a page written for every job.
 //! So a key is filed under its space, its length, and the rest of it backwards, which is the order of the numbers.
 
-use moorline_kernel::port::{Batch, Records};
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableError, WriteTransaction};
+use std::collections::BTreeMap;
 
-const ROWS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
+use moorline_kernel::port::{Batch, Records};
+use redb::{
+    Database, ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition, TableError,
+    WriteTransaction,
+};
+
+type Bytes = &'static [u8];
+
+const ROWS: TableDefinition<Bytes, Bytes> = TableDefinition::new("rows");
 /// In a directory of format 1, the records are here, under their keys as they are.
-const UNFILED: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
+const UNFILED: TableDefinition<Bytes, Bytes> = TableDefinition::new("records");
 
 fn filed(key: &[u8]) -> Vec<u8> {
     let (space, rest) = key.split_first().expect("a key begins with its space");
@@ -27,36 +34,36 @@ pub(super) fn create(transaction: &WriteTransaction) -> Result<(), redb::Error> 
     Ok(transaction.open_table(ROWS).map(drop)?)
 }
 
-/// Files the records of format 1, if that is what is here. It is one transaction, so a crash leaves either form whole.
-pub(super) fn upgrade(database: &Database) -> Result<(), redb::Error> {
-    if let Err(TableError::TableDoesNotExist(_)) = database.begin_read()?.open_table(UNFILED) {
-        return Ok(());
+pub(super) fn read_all(database: &Database) -> Result<Records, redb::Error> {
+    let transaction = database.begin_read()?;
+    match transaction.open_table(ROWS) {
+        Err(TableError::TableDoesNotExist(_)) => read(&transaction.open_table(UNFILED)?, <[u8]>::to_vec),
+        table => read(&table?, unfiled),
     }
-    let transaction = database.begin_write()?;
-    let (old, mut new) = (transaction.open_table(UNFILED)?, transaction.open_table(ROWS)?);
-    for row in old.iter()? {
-        let (key, value) = row?;
-        new.insert(&filed(key.value())[..], value.value())?;
-    }
-    drop(new);
-    transaction.delete_table(old)?;
-    Ok(transaction.commit()?)
 }
 
-pub(super) fn read_all(database: &Database) -> Result<Records, redb::Error> {
-    let table = database.begin_read()?.open_table(ROWS)?;
-    let rows =
-        table.iter()?.map(|row| row.map(|(key, value)| (unfiled(key.value()), value.value().to_vec())));
+fn read(
+    table: &impl ReadableTable<Bytes, Bytes>,
+    key_of: fn(&[u8]) -> Vec<u8>,
+) -> Result<Records, redb::Error> {
+    let rows = table.iter()?.map(|row| row.map(|(key, value)| (key_of(key.value()), value.value().to_vec())));
     Ok(rows.collect::<Result<_, _>>()?)
 }
 
+/// A store of format 1 is refiled by its first batch. So that is as atomic as any other, and waits out a full disk too.
 pub(super) fn commit(database: &Database, batch: &Batch) -> Result<(), redb::Error> {
     // In the table's order, so that each page is visited once.
-    let mut changes = Vec::from_iter(batch.changes.iter().map(|(key, value)| (filed(key), value)));
-    changes.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    let changes = BTreeMap::from_iter(batch.changes.iter().map(|(key, value)| (filed(key), value)));
 
     let transaction = database.begin_write()?;
     let mut table = transaction.open_table(ROWS)?;
+    if table.is_empty()? {
+        let old = transaction.open_table(UNFILED)?;
+        for (key, value) in read(&old, filed)? {
+            table.insert(&key[..], &value[..])?;
+        }
+        transaction.delete_table(old)?;
+    }
     table.retain_in(..&[batch.clear_below][..], |_, _| false)?;
     for (key, value) in changes {
         match value {
@@ -89,5 +96,28 @@ mod tests {
             let key = Vec::from_iter((0..length).map(|at| (at * 7 + length) as u8));
             assert_eq!(unfiled(&filed(&key)), key);
         }
+    }
+
+    #[test]
+    fn format_1_is_read_as_it_is_and_refiled_whole_by_the_first_batch() {
+        let database =
+            Database::builder().create_with_backend(redb::backends::InMemoryBackend::new()).unwrap();
+        let mut records = Records::from_iter((0..=255).map(|byte| (vec![20, byte, 1], vec![byte])));
+        let transaction = database.begin_write().unwrap();
+        for (key, value) in &records {
+            transaction.open_table(UNFILED).unwrap().insert(&key[..], &value[..]).unwrap();
+        }
+        transaction.commit().unwrap();
+        assert_eq!(read_all(&database).unwrap(), records);
+
+        // Once the table is empty again, nothing of the old one may come back.
+        while !records.is_empty() {
+            let gone = records.split_off(&vec![20, (records.len() / 2) as u8]);
+            let changes = gone.into_keys().map(|key| (key, None)).collect();
+            commit(&database, &Batch { clear_below: 0, changes: std::sync::Arc::new(changes) }).unwrap();
+            assert_eq!(read_all(&database).unwrap(), records);
+        }
+        commit(&database, &Batch::default()).unwrap();
+        assert_eq!(read_all(&database).unwrap(), records);
     }
 }
