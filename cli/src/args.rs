@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand};
-use moorline::{NodeId, Tier, parse_duration, parse_size};
+use moorline::{NodeId, Protection, Tier, parse_duration, parse_size};
 
 use crate::admission::AdmissionVerb;
 use crate::cutovers::CutoverVerb;
@@ -211,7 +211,7 @@ pub struct NodeFlags {
     /// The node's name [default: the machine's]
     #[arg(long)]
     pub name: Option<String>,
-    /// An address to listen on. Repeatable [default: 0.0.0.0:7420, unless a host dials out]
+    /// An address to listen on. Repeatable [default: port 7420 of every address, unless a host dials out]
     #[arg(long, value_name = "ADDR")]
     pub listen: Vec<String>,
     /// Where others dial this node [default: where it listens]
@@ -247,6 +247,10 @@ pub struct NodeFlags {
     /// The most that unpacked packages may take [default: 10GiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub package_cache: Option<u64>,
+    /// Drop a setting that is remembered from an earlier start: run-as, packages-only, trust-signer, no-host, listen,
+    /// capacity, reserve, concurrency, package-cache or admit. Repeatable
+    #[arg(long, value_name = "SETTING", value_delimiter = ',')]
+    pub lift: Vec<Protection>,
     /// Let the operator adopt directories below this one as volumes
     #[arg(long, value_name = "DIR")]
     pub adopt_under: Option<PathBuf>,

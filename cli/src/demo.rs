@@ -24,8 +24,9 @@ pub async fn run(file: Option<PathBuf>, out: Output) -> Result<()> {
         None => vec![Workload::process("hello", ["sh", "-c", HELLO]).replicas(2)],
     };
     let mut interrupted = serve::interruption()?;
-    let root = tempfile::Builder::new().prefix("moorline-demo-").tempdir().map_err(io_error)?;
-    let mut demo = Demo { root: root.path(), members: Vec::new(), out };
+    // Kept, since its own removal would go into whatever the work has mounted.
+    let root = tempfile::Builder::new().prefix("moorline-demo-").tempdir().map_err(io_error)?.keep();
+    let mut demo = Demo { root: &root, members: Vec::new(), out };
     let result = tokio::select! {
         result = demo.perform(workloads) => result,
         () = interrupted() => Err(failed("interrupted")),
@@ -168,6 +169,12 @@ impl Demo<'_> {
             }
             let _ = member.process.kill().and_then(|()| member.process.wait());
         }
+        for dir in std::fs::read_dir(self.root).into_iter().flatten().flatten() {
+            if let Err(error) = Node::delete_directory(dir.path()) {
+                note(format_args!("warning: {error}"));
+            }
+        }
+        let _ = std::fs::remove_dir(self.root);
     }
 }
 

@@ -171,7 +171,14 @@ impl Findings {
     fn node(&mut self, local: &LocalInfo) {
         match local.disk_free {
             _ if local.disk_failing => {
-                self.add("disk", Failed, "the node cannot write to its state directory")
+                let free =
+                    local.disk_free.map(|free| format!(", with {} free", size(free))).unwrap_or_default();
+                self.add(
+                    "disk",
+                    Failed,
+                    format_args!("the disk of the state directory is full, failing or hung{free}"),
+                );
+                self.fix("if it is full, `moorline unload` the work that fills it, or free some room");
             }
             Some(free) => self.add(
                 "disk",

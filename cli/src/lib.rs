@@ -18,6 +18,7 @@ mod help;
 mod http;
 mod jobs;
 mod journal;
+mod logging;
 mod metrics;
 mod nodes;
 mod output;
@@ -35,6 +36,7 @@ mod volumes;
 mod wait;
 mod workloads;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -68,7 +70,9 @@ pub fn main() -> ExitCode {
         runtime.shutdown_timeout(std::time::Duration::from_secs(1));
         result
     });
-    result.unwrap_or_else(|error| out.fail(&error))
+    let status = result.unwrap_or_else(|error| out.fail(&error));
+    let _ = logging::Stderr.flush();
+    status
 }
 
 async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {

@@ -10,8 +10,8 @@ use std::time::{Duration, UNIX_EPOCH};
 use moorline::{Error, ErrorCode};
 use serde::Serialize;
 use serde_json::json;
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::prelude::*;
+
+use crate::logging::Stderr;
 
 /// Like standard output, it belongs to the whole process.
 static STALE: AtomicBool = AtomicBool::new(false);
@@ -97,7 +97,7 @@ pub fn was_read(written: io::Result<()>) -> bool {
 
 /// Progress and warnings, on standard error.
 pub fn note(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", printable(&text.to_string()));
+    let _ = Stderr.write_all(printable(&format!("{text}\n")).as_bytes());
 }
 
 pub fn printable(text: &str) -> String {
@@ -153,16 +153,4 @@ pub fn file_error(file: &Path) -> impl Fn(io::Error) -> Error {
 
 pub fn io_error(error: io::Error) -> Error {
     Error::new(ErrorCode::Io, error.to_string())
-}
-
-/// `MOORLINE_LOG` takes a level, or `target=level` pairs.
-pub fn log_to_stderr(default: LevelFilter) {
-    let default = || Targets::new().with_target("moorline", default);
-    let filter =
-        std::env::var("MOORLINE_LOG").ok().and_then(|text| text.parse().ok()).unwrap_or_else(default);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    tracing_subscriber::registry().with(lines).with(filter).init();
 }

@@ -11,7 +11,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::args::{Host, NodeFlags, Up};
 use crate::output::{Output, io_error, note};
-use crate::{http, metrics, workloads};
+use crate::{http, logging, metrics, workloads};
 
 pub fn id(dir: &Path, reset: bool, out: Output) -> Result<()> {
     let id = if reset { Node::reset_identity(dir) } else { Node::identity(dir) }?;
@@ -58,6 +58,7 @@ fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> Node
     builder = flags.concurrency.into_iter().fold(builder, NodeBuilder::concurrency);
     builder = flags.trust_signer.into_iter().fold(builder, NodeBuilder::trust_signer);
     builder = flags.package_cache.into_iter().fold(builder, NodeBuilder::package_cache);
+    builder = flags.lift.into_iter().fold(builder, NodeBuilder::lift);
     builder = if flags.packages_only { builder.packages_only() } else { builder };
     if flags.mdns { builder.mdns() } else { builder }
 }
@@ -68,7 +69,8 @@ async fn serve(
     metrics: Option<SocketAddr>,
     out: Output,
 ) -> Result<()> {
-    crate::output::log_to_stderr(LevelFilter::INFO);
+    logging::never_wait()?;
+    logging::log_to_stderr(LevelFilter::INFO);
     raise_descriptor_limit();
     let mut interrupted = interruption()?;
     let (listener, metrics) =
@@ -97,8 +99,14 @@ async fn serve(
         (false, []) => format!("{} is ready, and only dials out", node.id()),
         (false, listen) => format!("{} is ready on {}", node.id(), listen.join(" ")),
     };
-    // A node outlives whoever was reading its output.
-    let _ = writeln!(std::io::stdout(), "{ready}");
+    // A node outlives whoever was reading its output, and does not wait for them.
+    let announce = move || {
+        let _ = logging::Stderr.flush();
+        let _ = writeln!(std::io::stdout(), "{ready}");
+    };
+    if std::thread::Builder::new().spawn(announce.clone()).is_err() {
+        announce();
+    }
     tokio::select! {
         stopped = node.stopped() => return stopped,
         () = interrupted() => note("shutting down; processes carry on, and `moorline down` is what stops them too"),

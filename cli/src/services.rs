@@ -9,7 +9,8 @@ use serde_json::json;
 use tracing::level_filters::LevelFilter;
 
 use crate::http;
-use crate::output::{Output, log_to_stderr, note, or_dash, table};
+use crate::logging;
+use crate::output::{Output, note, or_dash, table};
 use crate::serve::{interruption, raise_descriptor_limit};
 
 #[derive(Debug, Subcommand)]
@@ -102,7 +103,8 @@ fn describe(all: &[Endpoint]) -> String {
 }
 
 async fn forward(target: &str, listen: SocketAddr, plane: &Plane, out: Output) -> Result<()> {
-    log_to_stderr(LevelFilter::WARN);
+    logging::never_wait()?;
+    logging::log_to_stderr(LevelFilter::WARN);
     raise_descriptor_limit();
     plane.check_target(target).await?;
     let ((listener, listen), mut interrupted) = (http::bind(listen).await?, interruption()?);

@@ -155,7 +155,7 @@ fn describe(summary: &Summary) -> String {
 
 fn replay(file: &Path, report: Option<PathBuf>, out: Output) -> Result<bool> {
     let (scenario, began) = (Scenario::read(file)?, Instant::now());
-    crate::output::log_to_stderr(tracing_subscriber::filter::LevelFilter::OFF);
+    crate::logging::log_to_stderr(tracing_subscriber::filter::LevelFilter::OFF);
     let outcome = scenario.run();
     let value = json!({
         "seeds": 1,

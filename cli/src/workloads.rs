@@ -50,12 +50,16 @@ pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out
                     w.name.clone(),
                     w.state.to_string(),
                     ready,
+                    w.updated.to_string(),
                     w.revision.to_string(),
                     or_dash(w.reasons.first()),
                 ]
             };
             out.show(&workloads, || {
-                table(["WORKLOAD", "STATE", "READY", "REVISION", "REASON"], workloads.iter().map(row))
+                table(
+                    ["WORKLOAD", "STATE", "READY", "UPDATED", "REVISION", "REASON"],
+                    workloads.iter().map(row),
+                )
             });
         }
         WorkloadVerb::Ps { workload, all } => {

@@ -172,7 +172,7 @@ impl Recovery<'_> {
         }
         ledger.recover(self.identity, epoch, self.random, self.time_ms);
 
-        let (mut journal, mut allegiance) = (Journal::default(), Allegiance::default());
+        let (mut journal, mut allegiance) = (Journal::new(Default::default()), Allegiance::default());
         let mut snapshot = ledger.open_snapshot(0);
         let rows = ledger.read_snapshot(&mut snapshot, usize::MAX).rows;
         journal.replace_ledger(rows.into_iter().map(|row| (row.key, Some(row.value))).collect());

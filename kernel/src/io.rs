@@ -62,7 +62,7 @@ impl Io {
             me,
             site,
             links: Links::new(me),
-            journal: Journal::default(),
+            journal: Journal::new(now.mono),
             entropy: Entropy::new(entropy),
             templates: Templates::default(),
             effects: VecDeque::new(),

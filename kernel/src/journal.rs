@@ -1,4 +1,4 @@
-//! Batches a node's writes, and tells when each is durable.
+//! Batches a node's writes, and tells when each is durable and how the disk is doing.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,19 +10,32 @@ use crate::base::codec::{self, DecodeError, Kind};
 use crate::base::{Error, ErrorCode, Instant};
 use crate::port::{Batch, Changes, Records, StoreEvent};
 
-const RETRY: Duration = Duration::from_millis(500);
+/// A batch that takes this long has met a disk that hangs.
+const HUNG: Duration = Duration::from_secs(5);
+/// After this long without a write, an empty batch finds out whether the disk still answers.
+const PROBE_AFTER: Duration = Duration::from_secs(20);
+/// A disk with less room than this is full.
+const LEAST_ROOM: u64 = 1 << 20;
 
 /// One batch is in flight at a time, and all that is written meanwhile shares the next sync.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Journal {
     pending: Batch,
-    /// Kept so that a failed batch can be tried again, with the last ticket that it covers.
-    in_flight: Option<(Batch, Ticket)>,
+    in_flight: Option<InFlight>,
     issued: Ticket,
     durable: Ticket,
-    /// The last ticket that has been tried, with or without success.
-    tried: Ticket,
-    retry_at: Option<Instant>,
+    /// Why batches do not land. It stands until one lands promptly, so that a disk which crawls does not flap.
+    stalled: Option<String>,
+    probe_at: Instant,
+    room: u64,
+}
+
+#[derive(Debug)]
+struct InFlight {
+    /// The last ticket that it covers.
+    ticket: Ticket,
+    /// Absent once it is known to have stalled.
+    hung_at: Option<Instant>,
 }
 
 /// Stands for a write, and for all before it. The default is durable from the start.
@@ -116,6 +129,18 @@ impl Space {
 }
 
 impl Journal {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            pending: Batch::default(),
+            in_flight: None,
+            issued: Ticket::default(),
+            durable: Ticket::default(),
+            stalled: None,
+            probe_at: now + PROBE_AFTER,
+            room: u64::MAX,
+        }
+    }
+
     pub fn write<K: Serialize, V: Serialize>(&mut self, space: Space, key: &K, value: Option<&V>) -> Ticket {
         let value = value.map(|value| codec::encode(Kind::Record, value));
         Arc::make_mut(&mut self.pending.changes).insert(space.key(key), value);
@@ -124,21 +149,12 @@ impl Journal {
     }
 
     /// Deletes all of the ledger's rows and writes these, in a time that does not depend on their number.
-    pub fn replace_ledger(&mut self, rows: Changes) {
-        self.follow_with(Batch { clear_below: Space::LEDGER_END, changes: Arc::new(rows) });
+    pub fn replace_ledger(&mut self, mut rows: Changes) {
+        for (key, value) in self.pending.changes.range(vec![Space::LEDGER_END]..) {
+            rows.insert(key.clone(), value.clone());
+        }
+        self.pending = Batch { clear_below: Space::LEDGER_END, changes: Arc::new(rows) };
         self.issued.0 += 1;
-    }
-
-    fn follow_with(&mut self, later: Batch) {
-        let (pending, mut changes) = (&mut self.pending, Arc::unwrap_or_clone(later.changes));
-        if later.clear_below == 0 {
-            return Arc::make_mut(&mut pending.changes).extend(changes);
-        }
-        for (key, value) in pending.changes.range(vec![later.clear_below]..) {
-            changes.entry(key.clone()).or_insert_with(|| value.clone());
-        }
-        *pending =
-            Batch { clear_below: later.clear_below.max(pending.clear_below), changes: Arc::new(changes) };
     }
 
     /// The ticket of everything written so far.
@@ -150,45 +166,93 @@ impl Journal {
         ticket <= self.durable
     }
 
+    /// Whether waiting any longer for this write is pointless: it is durable, or the disk has stalled.
     pub fn was_tried(&self, ticket: Ticket) -> bool {
-        ticket <= self.tried
+        self.is_durable(ticket) || self.stalled.is_some()
     }
 
+    /// Whether writes do not land.
+    pub fn is_stalled(&self) -> bool {
+        self.stalled.is_some()
+    }
+
+    /// Whether the disk is unfit for new work. On a full one, records still land, out of their reserve.
     pub fn is_failing(&self) -> bool {
-        self.tried > self.durable
+        self.is_stalled() || self.room < LEAST_ROOM
+    }
+
+    /// The bytes that new work may take.
+    pub fn room(&self) -> u64 {
+        self.room.saturating_sub(LEAST_ROOM)
+    }
+
+    /// Counts bytes against the room, until the store next says how much there is.
+    pub fn spend(&mut self, bytes: u64) {
+        self.room -= bytes.min(self.room());
     }
 
     pub fn poll_batch(&mut self, now: Instant) -> Option<Batch> {
-        if self.in_flight.is_some()
-            || self.pending == Batch::default()
-            || self.retry_at.is_some_and(|at| now < at)
-        {
+        if self.in_flight.is_some() || (self.pending == Batch::default() && now < self.probe_at) {
             return None;
         }
-        self.retry_at = None;
-        let batch = std::mem::take(&mut self.pending);
-        self.in_flight = Some((batch.clone(), self.issued));
-        Some(batch)
+        self.in_flight = Some(InFlight { ticket: self.issued, hung_at: Some(now + HUNG) });
+        Some(std::mem::take(&mut self.pending))
     }
 
-    pub fn handle(&mut self, now: Instant, event: StoreEvent) {
-        let Some((batch, ticket)) = self.in_flight.take() else { return };
+    /// Says whether there is news for those who wait on the disk. An error means that the node cannot go on.
+    pub fn handle(&mut self, now: Instant, event: StoreEvent) -> Result<bool, Error> {
         match event {
-            StoreEvent::Durable => self.durable = ticket,
-            StoreEvent::Failed(error) => {
-                if !self.is_failing() {
-                    tracing::error!(%error, "cannot write to the store; retrying");
+            StoreEvent::Durable => self.on_durable(now),
+            StoreEvent::Stalled(why) => self.stall(why),
+            StoreEvent::Room(room) => {
+                match (std::mem::replace(&mut self.room, room) < LEAST_ROOM, room < LEAST_ROOM) {
+                    (false, true) => tracing::error!("the disk is full; this node takes no new work"),
+                    (true, false) => tracing::info!("the disk has room again"),
+                    _ => return Ok(false),
                 }
-                let newer = std::mem::replace(&mut self.pending, batch);
-                self.follow_with(newer);
-                self.retry_at = Some(now + RETRY);
             }
+            StoreEvent::Failed(error) => return Err(error),
         }
-        self.tried = ticket;
+        Ok(true)
+    }
+
+    fn on_durable(&mut self, now: Instant) {
+        let Some(InFlight { ticket, hung_at }) = self.in_flight.take() else { return };
+        self.durable = ticket;
+        let prompt = hung_at.is_some();
+        if prompt && self.stalled.take().is_some() {
+            tracing::info!("the store can be written again");
+        }
+        self.probe_at = if prompt { now + PROBE_AFTER } else { now };
+    }
+
+    fn stall(&mut self, why: String) {
+        let Some(in_flight) = &mut self.in_flight else { return };
+        in_flight.hung_at = None;
+        if self.stalled.is_none() {
+            tracing::error!("cannot write to the store: {why}; this node takes no new work");
+        }
+        self.stalled = Some(why);
+    }
+
+    /// Says whether the batch in flight has just been found to hang.
+    pub fn notice_hang(&mut self, now: Instant) -> bool {
+        let hung = self.in_flight.as_ref().and_then(|batch| batch.hung_at).is_some_and(|at| at <= now);
+        if hung {
+            self.stall("the disk does not answer".into());
+        }
+        hung
+    }
+
+    /// The process stood still, so the time that has passed says nothing against the disk.
+    pub fn on_pause(&mut self, now: Instant) {
+        if let Some(InFlight { hung_at: Some(at), .. }) = &mut self.in_flight {
+            *at = now + HUNG;
+        }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.retry_at
+        self.in_flight.as_ref().map_or(Some(self.probe_at), |batch| batch.hung_at)
     }
 }
 

@@ -36,6 +36,12 @@ pub const TEXT_BYTES: usize = 256;
 pub const CALLS: usize = 65_536;
 /// Commands of one kind, planned or requested, in a log entry. The rest go in the next.
 pub const COMMANDS_PER_ENTRY: usize = 4_096;
+/// Bytes of commands in a log entry, unless it has only one. The rest go in the next.
+pub const ENTRY_BYTES: usize = 4 << 20;
+/// Bytes in the command that one call makes. A larger one is refused.
+pub const COMMAND_BYTES: usize = 64 << 20;
+/// The disk that a byte of a command may need: it goes to the log and the store, and each grows by doubling.
+pub const DISK_PER_BYTE: u64 = 8;
 /// Bytes in one answer to a request for logs.
 pub const LOG_CHUNK_BYTES: usize = 256 << 10;
 /// Audit records between signed checkpoints.

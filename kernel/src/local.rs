@@ -31,7 +31,7 @@ pub(crate) fn describe(io: &Io, controller: Option<&Controller>, host: Option<&H
         instances,
         jobs,
         disk_free: io.disk_free,
-        disk_failing: io.journal.is_failing(),
+        disk_failing: io.journal.is_failing() || controller.is_some_and(|controller| controller.is_stalled()),
         refused_messages: io.refused_messages,
     }
 }

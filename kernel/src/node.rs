@@ -142,10 +142,11 @@ impl Kernel {
                 self.controller.iter_mut().for_each(|controller| controller.on_blob(io, event.clone()))
             }
             Input::Advertise(addr) => io.addr = Some(addr),
-            Input::Store(event) => {
-                io.journal.handle(io.now, event);
-                self.hosts.values_mut().for_each(|host| host.on_stored(io));
-            }
+            Input::Store(event) => match io.journal.handle(io.now, event) {
+                Ok(true) => self.on_stored(),
+                Ok(false) => {}
+                Err(error) => io.effects.push_back(Effect::Halt(Err(error))),
+            },
             Input::Runtime { host, event } => {
                 if let Some(host) = self.hosts.get_mut(&host) {
                     host.on_runtime(io, event);
@@ -162,12 +163,20 @@ impl Kernel {
         self.dispatch();
     }
 
+    fn on_stored(&mut self) {
+        for host in self.hosts.values_mut() {
+            host.on_stored(&mut self.io);
+        }
+    }
+
     fn set_time(&mut self, now: Now) {
-        (self.io.now, self.io.wall_ms) = (now.mono.max(self.io.now), now.wall_ms);
-        if self.deadline.take_if(|deadline| *deadline + STALL < now.mono).is_some()
-            && let Some(controller) = &mut self.controller
-        {
-            controller.on_stall(&self.io);
+        self.io.now = now.mono.max(self.io.now);
+        self.io.wall_ms = now.wall_ms;
+        if self.deadline.take_if(|deadline| *deadline + STALL < now.mono).is_some() {
+            self.io.journal.on_pause(self.io.now);
+            if let Some(controller) = &mut self.controller {
+                controller.on_stall(&self.io);
+            }
         }
     }
 
@@ -341,6 +350,9 @@ impl Kernel {
     pub fn flush(&mut self, now: Now) {
         self.set_time(now);
         self.io.links.tick(self.io.now);
+        if self.io.journal.notice_hang(self.io.now) {
+            self.on_stored();
+        }
         loop {
             self.dispatch();
             let failed = self.io.failure.is_some();

@@ -235,12 +235,16 @@ pub struct Batch {
     pub changes: Arc<Changes>,
 }
 
-/// The answer to a batch. The kernel has at most one outstanding.
+/// The kernel has at most one batch outstanding. The store keeps at it until it is durable, however long that takes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StoreEvent {
     Durable,
-    /// The batch may or may not have reached the disk.
-    Failed(String),
+    /// The disk has refused the outstanding batch, for this reason. A disk that hangs gives no event at all.
+    Stalled(String),
+    /// The bytes that the disk can still take, without the reserve that the store and the log keep for themselves.
+    Room(u64),
+    /// The store is of no further use.
+    Failed(Error),
 }
 
 /// The part of a controller's store that holds blobs. An application puts one there without the kernel.
@@ -407,4 +411,9 @@ pub struct LogChunk {
     pub offset: u64,
     #[serde(with = "codec::bytes")]
     pub bytes: Vec<u8>,
+}
+
+impl LogChunk {
+    /// Asking for this offset gives no bytes, and the offset at which the output ends now.
+    pub const END: u64 = u64::MAX;
 }

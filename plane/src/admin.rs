@@ -5,6 +5,7 @@ use std::fs;
 use std::io::{self, Write};
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::{self, Stream, StreamExt};
@@ -15,7 +16,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 use zeroize::Zeroizing;
 
 use crate::disk::absent_is_fine;
@@ -26,8 +29,20 @@ use crate::{Events, Plane};
 
 /// Bytes in a request.
 const LONGEST: u64 = 64 << 20;
-/// Clients at once. Further ones wait to be accepted.
-const CLIENTS: usize = 128;
+/// A longer request has to wait for one of a few places, which bounds the memory that requests take.
+const SHORT: u64 = 64 << 10;
+const LONG_REQUESTS: usize = 16;
+/// How long a client has for its request.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// Clients that stay for as long as they like: readers of events, streams and blobs, and those who wait for a job. A
+/// further one is refused, so that they never keep a command out. They get half of the descriptors at most.
+const LINGERING: u64 = 16_384;
+
+/// What the clients share.
+struct Places {
+    long_requests: Semaphore,
+    lingering: Semaphore,
+}
 
 #[derive(Serialize, Deserialize)]
 enum Ask {
@@ -49,11 +64,13 @@ pub(crate) fn serve(dir: &Path, plane: Plane) -> Result<Task, Error> {
     let listener = listener.map_err(io_error(format_args!("cannot listen on {}", path.display())))?;
     Ok(Task::spawn(async move {
         let mut clients = JoinSet::new();
+        let lingering = Semaphore::new(LINGERING.min(os::descriptor_limit() / 2) as usize);
+        let places = Arc::new(Places { long_requests: Semaphore::new(LONG_REQUESTS), lingering });
         loop {
             tokio::select! {
-                accepted = listener.accept(), if clients.len() < CLIENTS => match accepted {
+                accepted = listener.accept() => match accepted {
                     // Subscribed here, in the order of connecting, and so before any later client's call.
-                    Ok((stream, _)) => drop(clients.spawn(answer(BufReader::new(stream), plane.clone(), plane.events()))),
+                    Ok((stream, _)) => drop(clients.spawn(answer(BufReader::new(stream), plane.clone(), plane.events(), places.clone()))),
                     // Most likely out of descriptors, which passes.
                     Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
                 },
@@ -63,19 +80,48 @@ pub(crate) fn serve(dir: &Path, plane: Plane) -> Result<Task, Error> {
     }))
 }
 
-async fn answer(mut connection: Connection, plane: Plane, mut events: Events) -> io::Result<()> {
+async fn read_request(connection: &mut Connection, places: &Places) -> io::Result<Ask> {
+    let mut line = Zeroizing::new(Vec::new());
+    timeout(PATIENCE, connection.take(SHORT).read_until(b'\n', &mut line)).await??;
+    if line.len() as u64 == SHORT && !line.ends_with(b"\n") {
+        let _place = places.long_requests.acquire().await;
+        timeout(PATIENCE, connection.take(LONGEST - SHORT).read_until(b'\n', &mut line)).await??;
+    }
+    Ok(serde_json::from_slice(&line)?)
+}
+
+impl Ask {
+    fn lingers(&self) -> bool {
+        match self {
+            Self::Call(request) => matches!(**request, Request::Job(JobRequest::Await(_))),
+            Self::Events | Self::Connect(_) | Self::Get(_) => true,
+            Self::Put(_) => false,
+        }
+    }
+}
+
+async fn answer(
+    mut connection: Connection,
+    plane: Plane,
+    events: Events,
+    places: Arc<Places>,
+) -> io::Result<()> {
     // The mode is set a moment after the socket appears, so the caller is checked as well.
     let Some(uid) = os::trusted_caller(connection.get_ref()) else { return Ok(()) };
-    match receive(&mut connection, LONGEST).await {
-        Ok(Ask::Call(request)) if matches!(*request, Request::Job(JobRequest::Await(_))) => {
-            drop(events);
-            // It takes seconds, and must not take up the room of the other calls.
-            tokio::spawn(async move { send(&mut connection, &plane.call(*request).await).await });
-            Ok(())
-        }
+    let ask = read_request(&mut connection, &places).await;
+    let events = matches!(ask, Ok(Ask::Events)).then_some(events);
+    let place = ask.as_ref().is_ok_and(Ask::lingers).then(|| places.lingering.try_acquire());
+    if let Some(Err(_)) = place {
+        let error = ErrorCode::Busy.with("the node has as many waiting clients as it can take");
+        return match events {
+            Some(_) => send(&mut connection, &Event::problem("events".into(), error)).await,
+            None => send(&mut connection, &Err::<(), _>(error)).await,
+        };
+    }
+    match ask {
         Ok(Ask::Put(blob)) => {
             let depot = plane.depot().map_err(io::Error::other)?;
-            let wanted = !depot.notice(blob);
+            let wanted = !depot.notice(blob).await;
             send(&mut connection, &wanted).await?;
             let stored = if wanted { depot.put(blob, &mut connection).await } else { Ok(()) };
             send(&mut connection, &stored).await
@@ -91,7 +137,6 @@ async fn answer(mut connection: Connection, plane: Plane, mut events: Events) ->
             .map(drop)
         }
         Ok(Ask::Call(request)) => {
-            drop(events);
             let reply = match *request {
                 Request::Resolve { workload } => plane.resolve(&workload).await.map(Reply::Endpoints),
                 request => plane.acting_as(&format!("uid {uid}")).call(request).await,
@@ -99,29 +144,26 @@ async fn answer(mut connection: Connection, plane: Plane, mut events: Events) ->
             send(&mut connection, &reply).await
         }
         Ok(Ask::Connect(target)) => {
-            drop(events);
-            // It ends with either side, and must not take up the room of the calls.
-            tokio::spawn(async move {
-                let stream = plane.connect(&target).await;
-                send(&mut connection, &stream.as_ref().map(|stream| (stream.peer(), stream.workload())))
-                    .await
-                    .ok()?;
-                let stream = stream.ok()?;
+            let stream = plane.connect(&target).await;
+            send(&mut connection, &stream.as_ref().map(|stream| (stream.peer(), stream.workload()))).await?;
+            if let Ok(stream) = stream {
                 crate::Stream::over(Box::new(connection), stream.peer(), None, std::future::pending())
                     .splice(stream)
                     .await;
-                Some(())
-            });
+            }
             Ok(())
         }
-        Ok(Ask::Events) => loop {
-            let event = tokio::select! {
-                event = events.next() => event,
-                _ = connection.read_u8() => None,
-            };
-            let Some(event) = event else { return Ok(()) };
-            send(&mut connection, &event).await?;
-        },
+        Ok(Ask::Events) => {
+            let mut events = events.expect("it was kept for this");
+            loop {
+                let event = tokio::select! {
+                    event = events.next() => event,
+                    _ = connection.read_u8() => None,
+                };
+                let Some(event) = event else { return Ok(()) };
+                send(&mut connection, &event).await?;
+            }
+        }
         Err(error) => {
             let message = format!(
                 "the node, of version {}, cannot read the request: {error}",
@@ -172,7 +214,7 @@ pub(crate) async fn call(dir: &Path, request: Request) -> Result<Reply, Error> {
         send(&mut connection, &Ask::Call(Box::new(request))).await?;
         receive::<Result<Reply, Error>>(&mut connection, u64::MAX).await
     };
-    match tokio::time::timeout(patience, exchange).await {
+    match timeout(patience, exchange).await {
         Ok(Ok(reply)) => reply,
         Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
             Err(ErrorCode::Incompatible.with(format!("the node's answer cannot be read: {error}")))

@@ -1,13 +1,15 @@
 //! Replacing and removing files safely.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use moorline_kernel::base::Error;
 
+pub(crate) use crate::os::remove_tree;
 use crate::os::{self, private_file};
-use crate::ports::io_error;
+use crate::ports::{blocking, io_error};
 
 pub(crate) fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
@@ -29,25 +31,42 @@ pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&Path) -> io::Result<(
 /// Whether writing the file would destroy something that does not begin with `magic`, such as a key.
 pub(crate) fn holds_another_kind(path: &Path, magic: &[u8]) -> bool {
     let mut start = Vec::new();
-    let _ = File::open(path)
-        .and_then(|file| io::Read::read_to_end(&mut io::Read::take(file, magic.len() as u64), &mut start));
+    let _ = File::open(path).and_then(|file| file.take(magic.len() as u64).read_to_end(&mut start));
     !start.is_empty() && start != magic
 }
 
-/// Removes a tree, even one in which a tool has left read-only directories.
-pub(crate) fn remove_tree(root: &Path) -> io::Result<()> {
-    if absent_is_fine(fs::remove_dir_all(root)).is_ok() {
-        return Ok(());
+/// Removes what is in one of the node's folders, which may itself be a mount of the operator's.
+pub(crate) fn empty_folder(folder: &Path) -> io::Result<()> {
+    absent_is_fine(
+        fs::read_dir(folder)
+            .and_then(|mut entries| entries.try_for_each(|entry| remove_tree(&entry?.path()))),
+    )
+}
+
+/// A file that is read and written off the runtime. Tokio's own needs its blocking pool, which can panic.
+#[derive(Clone)]
+pub(crate) struct AsyncFile(Arc<File>);
+
+impl AsyncFile {
+    pub fn new(file: File) -> Self {
+        Self(Arc::new(file))
     }
-    let mut dirs = vec![root.to_owned()];
-    while let Some(dir) = dirs.pop() {
-        let _ = os::set_mode(&dir, 0o700);
-        let entries = fs::read_dir(&dir).into_iter().flatten().flatten();
-        dirs.extend(
-            entries
-                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-                .map(|entry| entry.path()),
-        );
+
+    pub async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&File) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let file = self.0.clone();
+        blocking(move || work(&file)).await
     }
-    absent_is_fine(fs::remove_dir_all(root))
+
+    /// Gives the buffer back.
+    pub async fn write_all(&self, bytes: Vec<u8>) -> io::Result<Vec<u8>> {
+        self.with(move |mut file| file.write_all(&bytes).map(|()| bytes)).await
+    }
+
+    /// Fills the buffer, and gives it back.
+    pub async fn read_exact(&self, mut buffer: Vec<u8>) -> io::Result<Vec<u8>> {
+        self.with(move |mut file| file.read_exact(&mut buffer).map(|()| buffer)).await
+    }
 }

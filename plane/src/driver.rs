@@ -19,6 +19,8 @@ use crate::runtime::Runtimes;
 /// Inputs of each kind that share one flush. The bound keeps a turn short.
 const TURN: usize = 256;
 const SAMPLE_EVERY: Duration = Duration::from_secs(2);
+/// How long a node that stops waits for its disk. All that was acknowledged is durable already.
+const CLOSE: Duration = Duration::from_secs(10);
 /// Events that a reader may fall behind by before it is told that it missed some.
 const EVENT_BACKLOG: usize = 8192;
 
@@ -115,11 +117,15 @@ impl Driver {
             // tokio's timers stand still while the machine sleeps, so they are never trusted for long.
             let wait = self.kernel.deadline().map_or(sample_at, |at| at.min(sample_at)) - (self.clock)().mono;
             let first = tokio::select! {
-                biased;
-                Some(call) = calls.calls.recv() => Some(calls.admit(call)),
-                Some(input) = self.inputs.next() => Some(input),
-                () = tokio::time::sleep(wait) => None,
-            };
+                            biased;
+            Some(located) = self.runtimes.next_located() => {
+                self.runtimes.on_located(located);
+                None
+            }
+            Some(call) = calls.calls.recv() => Some(calls.admit(call)),
+                            Some(input) = self.inputs.next() => Some(input),
+                            () = tokio::time::sleep(wait) => None,
+                        };
             let now = (self.clock)();
             for input in first.into_iter().chain(self.inputs.waiting(TURN)) {
                 self.kernel.handle(now, input);
@@ -130,10 +136,13 @@ impl Driver {
             }
         };
         drop(calls);
-        drop((self.runtimes, self.blobs));
+        drop(self.blobs);
+        let runtimes = self.runtimes.close();
         self.uplinks.network.close().await;
-        self.store.close().await;
-        self.uplinks.log.close().await;
+        let files = async { tokio::join!(runtimes, self.store.close(), self.uplinks.log.close()) };
+        if tokio::time::timeout(CLOSE, files).await.is_err() {
+            tracing::warn!("the disk is still busy, or does not answer; not waiting for it");
+        }
         result
     }
 

@@ -1,40 +1,78 @@
-//! Blocking work that the kernel can order in bursts of thousands.
+//! Threads for blocking work.
 //!
-//! Tokio starts a thread for each blocking call that finds none idle, until its pool is full. That pool is the
-//! application's, and the log writes through it. A trickle of later calls then keeps every one of those threads alive.
+//! They are not tokio's. Its blocking pool is the application's, starts a thread for each call of a burst, and
+//! panics when the system has no thread to give. Here the work waits until there is one.
 
 use std::collections::VecDeque;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
-/// The threads that one lane takes at most.
+/// The threads that a lane takes at most, by default.
 const WIDTH: usize = 8;
+/// The same, for all the work that has no lane of its own. A volume's move holds one throughout.
+const SHARED_WIDTH: usize = 512;
+/// How long a thread waits for more work.
+const LINGER: Duration = Duration::from_secs(2);
+/// The pause before asking the system for a thread again.
+const RETRY: Duration = Duration::from_millis(100);
 
-/// Starts its work in order, on a few of the runtime's blocking threads. The kernel's limits bound what waits.
-#[derive(Clone, Default)]
-pub(crate) struct Lane(Arc<Mutex<Queue>>);
+static SHARED: LazyLock<Lane> = LazyLock::new(|| Lane::new(SHARED_WIDTH));
+
+/// Runs blocking work off the runtime, as [`Lane::run`] does.
+pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    SHARED.run(work).await
+}
+
+/// Does blocking work at once, or else, on a thread of the runtime's, has another do it.
+pub(crate) fn off_the_runtime(work: impl FnOnce() + Send + 'static) {
+    if tokio::runtime::Handle::try_current().is_ok() { SHARED.push(work) } else { work() }
+}
+
+/// Starts its work in order, on a few threads. The kernel's limits bound what waits.
+#[derive(Clone)]
+pub(crate) struct Lane(Arc<Shared>);
+
+struct Shared {
+    width: usize,
+    queue: Mutex<Queue>,
+    arrived: Condvar,
+}
 
 #[derive(Default)]
 struct Queue {
     waiting: VecDeque<Box<dyn FnOnce() + Send>>,
     threads: usize,
+    working: usize,
+    retrying: bool,
+}
+
+impl Default for Lane {
+    fn default() -> Self {
+        Self::new(WIDTH)
+    }
 }
 
 impl Lane {
+    fn new(width: usize) -> Self {
+        Self(Arc::new(Shared { width, queue: Mutex::default(), arrived: Condvar::new() }))
+    }
+
+    /// One that finishes each piece of work before it starts the next.
+    pub fn serial() -> Self {
+        Self::new(1)
+    }
+
     /// The work is done even if the node stops first.
     pub fn push(&self, work: impl FnOnce() + Send + 'static) {
-        let mut queue = self.0.lock();
+        let mut queue = self.0.queue.lock();
         queue.waiting.push_back(Box::new(work));
-        if queue.threads < WIDTH {
-            queue.threads += 1;
-            drop(queue);
-            let lane = self.clone();
-            tokio::task::spawn_blocking(move || lane.drain());
-        }
+        self.0.arrived.notify_one();
+        self.add_thread(queue);
     }
 
     /// A panic in the work is passed on. Dropping the future calls off work that has not begun.
@@ -48,19 +86,57 @@ impl Lane {
         outcome.await.expect("a lane drops no work").unwrap_or_else(|panic| resume_unwind(panic))
     }
 
-    fn drain(&self) {
-        while let Some(work) = self.next() {
-            // A panic must not cost the lane a thread.
-            let _ = catch_unwind(AssertUnwindSafe(work));
+    pub fn is_idle(&self) -> bool {
+        let queue = self.0.queue.lock();
+        queue.waiting.is_empty() && queue.working == 0
+    }
+
+    pub async fn idle(&self) {
+        while !self.is_idle() {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    }
+
+    /// Starts a thread if some work has none to take it.
+    fn add_thread(&self, mut queue: MutexGuard<'_, Queue>) {
+        if queue.threads >= self.0.width.min(queue.working + queue.waiting.len()) {
+            return;
+        }
+        queue.threads += 1;
+        let lane = self.clone();
+        let builder = std::thread::Builder::new().name("moorline-io".into());
+        if MutexGuard::unlocked(&mut queue, || builder.spawn(move || lane.serve(LINGER))).is_ok() {
+            return;
+        }
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else {
+            // The caller is on a thread that may block.
+            drop(queue);
+            return self.serve(Duration::ZERO);
+        };
+        queue.threads -= 1;
+        if !std::mem::replace(&mut queue.retrying, true) {
+            let lane = self.clone();
+            runtime.spawn(async move {
+                tokio::time::sleep(RETRY).await;
+                let mut queue = lane.0.queue.lock();
+                queue.retrying = false;
+                lane.add_thread(queue);
+            });
         }
     }
 
     /// A thread that finds nothing leaves under the same lock, so no work is left without one.
-    fn next(&self) -> Option<Box<dyn FnOnce() + Send>> {
-        let mut queue = self.0.lock();
-        let work = queue.waiting.pop_front();
-        queue.threads -= usize::from(work.is_none());
-        work
+    fn serve(&self, linger: Duration) {
+        let mut queue = self.0.queue.lock();
+        loop {
+            self.0.arrived.wait_while_for(&mut queue, |queue| queue.waiting.is_empty(), linger);
+            let Some(work) = queue.waiting.pop_front() else { break };
+            queue.working += 1;
+            // A panic must not cost the lane a thread.
+            let _ = MutexGuard::unlocked(&mut queue, || catch_unwind(AssertUnwindSafe(work)).map_err(drop));
+            queue.working -= 1;
+        }
+        queue.threads -= 1;
     }
 }
 
@@ -73,18 +149,13 @@ impl fmt::Debug for Lane {
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::{AtomicUsize, Ordering};
-    use std::time::Duration;
 
     use futures::FutureExt;
     use parking_lot::RwLock;
 
     use super::*;
-    use crate::ports::blocking;
-
-    #[test]
-    fn a_burst_leaves_the_pool_free_and_only_what_was_called_off_goes_undone() {
-        let mut runtime = tokio::runtime::Builder::new_current_thread();
-        let runtime = runtime.enable_time().max_blocking_threads(WIDTH + 1).build().unwrap();
+    #[tokio::test]
+    async fn a_burst_takes_few_threads_and_only_what_was_called_off_goes_undone() {
         let (gate, done) = (Arc::new(RwLock::new(())), Arc::new(AtomicUsize::new(0)));
         let work = |amount| {
             let (gate, done) = (gate.clone(), done.clone());
@@ -93,15 +164,14 @@ mod tests {
                 done.fetch_add(amount, Ordering::Relaxed);
             }
         };
-        let closed = gate.write();
-        runtime.block_on(async {
-            let lane = Lane::default();
+        let lane = Lane::default();
+        {
+            let _closed = gate.write();
             (0..100).for_each(|_| lane.push(work(1)));
             assert_eq!(lane.run(work(1_000)).now_or_never(), None);
-            tokio::time::timeout(Duration::from_secs(30), blocking(|| ())).await.unwrap();
-        });
-        drop(closed);
-        drop(runtime);
+            assert_eq!(lane.0.queue.lock().threads, WIDTH);
+        }
+        lane.idle().await;
         assert_eq!(done.load(Ordering::Relaxed), 100);
     }
 

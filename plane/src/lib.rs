@@ -22,6 +22,7 @@
 mod admin;
 mod backup;
 mod blobs;
+mod db;
 mod disk;
 mod driver;
 mod files;
@@ -30,6 +31,7 @@ mod job;
 mod key_file;
 mod lane;
 mod log;
+mod loopback;
 mod machine;
 mod mesh;
 mod node;
@@ -69,7 +71,7 @@ pub use moorline_kernel::api::{
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
 pub use moorline_kernel::model::{Fence, JobId, JoinPolicy, RestartPolicy, Strategy, Tier};
 pub use moorline_kernel::placement::Candidate;
-pub use node::{Node, NodeBuilder, Seed};
+pub use node::{Node, NodeBuilder, Protection, Seed};
 pub use package::{Pack, Package, SigningKey};
 pub use peer::Peer;
 pub use runtime::{BoxError, Context, JobSpan, Keeper, Runtime, TaskOutput};

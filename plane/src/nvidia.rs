@@ -9,26 +9,31 @@ use moorline_kernel::base::clip;
 use moorline_kernel::limits;
 use moorline_kernel::model::Gpu;
 
-/// A driver in trouble can keep it from ever answering.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// A cold driver can take half a minute, and one in trouble can keep it from ever answering.
+const PATIENCE: Duration = Duration::from_secs(60);
+const SLOW: Duration = Duration::from_secs(2);
 const LONGEST: u64 = 64 << 10;
 
-/// A failure is a warning, and no devices. This blocks.
-pub(crate) fn devices() -> Vec<Gpu> {
-    match query() {
-        Ok(listing) => parse(&listing, std::env::var("CUDA_VISIBLE_DEVICES").ok().as_deref()),
-        Err(error) => {
-            if error.kind() != io::ErrorKind::NotFound {
-                tracing::warn!("nvidia-smi failed, so no NVIDIA device is offered: {error}");
-            }
-            Vec::new()
+/// A failure is a warning, and no devices. `system_memory` is what a device has if it has none of its own. This blocks.
+pub(crate) fn devices(system_memory: u64) -> Vec<Gpu> {
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+    let found = || -> io::Result<_> {
+        let listing = query(&["--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits"])?;
+        let partitioned = visible.as_deref().is_some_and(|visible| visible.contains("MIG-"));
+        let partitions = if partitioned { partitions(&query(&["-L"])?) } else { Vec::new() };
+        Ok(select(parse(&listing, system_memory), partitions, visible.as_deref()))
+    };
+    found().unwrap_or_else(|error| {
+        if error.kind() != io::ErrorKind::NotFound {
+            tracing::warn!("nvidia-smi failed, so no NVIDIA device is offered: {error}");
         }
-    }
+        Vec::new()
+    })
 }
 
-fn query() -> io::Result<String> {
+fn query(args: &[&str]) -> io::Result<String> {
     let mut child = Command::new("nvidia-smi")
-        .args(["--query-gpu=uuid,name,memory.total", "--format=csv,noheader,nounits"])
+        .args(args)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
@@ -45,7 +50,11 @@ fn query() -> io::Result<String> {
         let _ = reaped.recv();
         let _ = child.wait();
     })?;
-    let listing = output.recv_timeout(PATIENCE).unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+    let listing = output.recv_timeout(SLOW).or_else(|_| {
+        tracing::info!("waiting for nvidia-smi");
+        output.recv_timeout(PATIENCE - SLOW)
+    });
+    let listing = listing.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
     if listing.is_err() {
         crate::os::kill(id);
     }
@@ -53,15 +62,20 @@ fn query() -> io::Result<String> {
     listing
 }
 
-/// A node that was itself given `visible` devices, by index or by the start of a UUID, offers only those.
-fn parse(listing: &str, visible: Option<&str>) -> Vec<Gpu> {
+/// Each device with its index, which is not its line's: a device that has been lost has a message in place of one.
+fn parse(listing: &str, system_memory: u64) -> Vec<(usize, Gpu)> {
     let device = |line: &str| {
-        let (id, (model, mebibytes)) =
-            line.split_once(',').and_then(|(id, rest)| Some((id, rest.rsplit_once(',')?)))?;
-        // Devices that share the system's memory report `[N/A]`.
-        let memory = mebibytes.trim().parse::<u32>().map_or(0, |mebibytes| u64::from(mebibytes) << 20);
-        let id = Some(id.trim()).filter(|id| id.starts_with("GPU-"))?.parse().ok()?;
-        Some(Gpu { id, model: clip(model.trim(), limits::TEXT_BYTES), memory })
+        let (index, rest) = line.split_once(',')?;
+        let (id, rest) = rest.split_once(',')?;
+        let (model, mebibytes) = rest.rsplit_once(',')?;
+        // Devices that share the system's memory report `[N/A]`, or that it is not supported.
+        let shared = ["N/A", "Not Supported"].iter().any(|word| mebibytes.contains(word));
+        let own = mebibytes.trim().parse::<u32>().map_or(0, |mebibytes| u64::from(mebibytes) << 20);
+        // A Jetson's lacks the prefix by which CUDA knows it for one.
+        let id = format!("GPU-{}", id.trim().trim_start_matches("GPU-")).parse().ok()?;
+        let (model, memory) =
+            (clip(model.trim(), limits::TEXT_BYTES), if shared { system_memory } else { own });
+        Some((index.trim().parse().ok()?, Gpu { id, model, memory }))
     };
     let noted = |line: &str| {
         device(line).or_else(|| {
@@ -69,31 +83,80 @@ fn parse(listing: &str, visible: Option<&str>) -> Vec<Gpu> {
             None
         })
     };
-    let given = |(index, gpu): &(usize, Gpu)| {
-        let names =
-            |name: &str| name.parse() == Ok(*index) || (name.starts_with("GPU-") && gpu.id.starts_with(name));
+    listing.lines().filter(|line| !line.trim().is_empty()).filter_map(noted).collect()
+}
+
+/// The MIG devices in the output of `-L`, where each follows the GPU that it is a part of.
+fn partitions(listing: &str) -> Vec<Gpu> {
+    let (mut model, mut found) = ("", Vec::new());
+    for (about, id) in
+        listing.lines().filter_map(|line| line.trim().strip_suffix(')')?.rsplit_once("(UUID: "))
+    {
+        if let Some((_, name)) = about.strip_prefix("GPU ").and_then(|about| about.split_once(':')) {
+            model = name.trim();
+        } else if let (Some(profile), Ok(id)) = (about.split_whitespace().nth(1), id.parse()) {
+            // A profile such as `1g.10gb` rounds its memory up, by up to a twentieth.
+            let gibibytes =
+                profile.split(['.', '+']).find_map(|part| part.strip_suffix("gb")?.parse::<u32>().ok());
+            let memory = (u64::from(gibibytes.unwrap_or(0)) << 30) / 20 * 19;
+            found.push(Gpu {
+                id,
+                model: clip(&format!("{model} MIG {profile}"), limits::TEXT_BYTES),
+                memory,
+            });
+        }
+    }
+    found
+}
+
+/// A node that was itself given `visible` devices, by index or by the start of a UUID, offers only those.
+fn select(whole: Vec<(usize, Gpu)>, partitions: Vec<Gpu>, visible: Option<&str>) -> Vec<Gpu> {
+    let given = |index: Option<usize>, gpu: &Gpu| {
+        let names = |name: &str| match name.parse() {
+            Ok(number) => Some(number) == index,
+            Err(_) => {
+                name.contains('-')
+                    && (gpu.id.starts_with(name) || gpu.id.trim_start_matches("GPU-").starts_with(name))
+            }
+        };
         visible.is_none_or(|list| list.split(',').map(str::trim).any(names))
     };
-    let all = listing.lines().filter(|line| !line.trim().is_empty()).filter_map(noted).enumerate();
-    all.filter(given).map(|(_, gpu)| gpu).take(limits::ITEMS).collect()
+    let whole = whole.into_iter().filter(|(index, gpu)| given(Some(*index), gpu)).map(|(_, gpu)| gpu);
+    whole.chain(partitions.into_iter().filter(|gpu| given(None, gpu))).take(limits::ITEMS).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const LISTING: &str = "0, GPU-aa, NVIDIA A10, 23028\r\n\nUnable to determine the device handle, for GPU1, sorry, again\n\
+                           2, GPU-bb, Odd, Name, [N/A]\n3, 36baf986-26a8, Orin (nvgpu), [N/A]\n";
+    const PARTITIONS: &str = "GPU 0: NVIDIA A100 (UUID: GPU-aa)\n  MIG 1g.10gb     Device  0: (UUID: MIG-11)\n  \
+                              MIG 3g.40gb     Device  1: (UUID: MIG-22)\n";
+
+    fn found(visible: Option<&str>) -> Vec<(String, String, u64)> {
+        let partitions = visible.map(|_| partitions(PARTITIONS)).unwrap_or_default();
+        let gpus = select(parse(LISTING, 64 << 30), partitions, visible).into_iter();
+        gpus.map(|gpu| (gpu.id.to_string(), gpu.model, gpu.memory >> 20)).collect()
+    }
+
     #[test]
     fn a_listing_is_read_as_far_as_it_is_about_devices() {
-        let listing = "GPU-aa, NVIDIA A10, 23028\r\n\nUnable to determine the device handle, for GPU2, sorry\n\
-                       GPU-bb, Odd, Name, [N/A]\n";
-        let found = |visible| {
-            parse(listing, visible).into_iter().map(|gpu| (gpu.model, gpu.memory >> 20)).collect::<Vec<_>>()
-        };
-        assert_eq!(found(None), [("NVIDIA A10".to_owned(), 23028), ("Odd, Name".to_owned(), 0)]);
+        let all = [
+            ("GPU-aa", "NVIDIA A10", 23028),
+            ("GPU-bb", "Odd, Name", 65536),
+            ("GPU-36baf986-26a8", "Orin (nvgpu)", 65536),
+        ];
+        assert_eq!(found(None), all.map(|(id, model, memory)| (id.into(), model.into(), memory)));
+    }
+
+    #[test]
+    fn a_selection_goes_by_the_drivers_index_a_uuid_or_a_partition() {
+        let ids = |visible| found(Some(visible)).into_iter().map(|(id, ..)| id).collect::<Vec<_>>().join(" ");
         assert_eq!(
-            (found(Some("1")), found(Some("GPU-b"))),
-            (found(None)[1..].to_vec(), found(None)[1..].to_vec())
+            ["2", "1", "", "GPU-b, 0", "36baf986-26"].map(ids),
+            ["GPU-bb", "", "", "GPU-aa GPU-bb", "GPU-36baf986-26a8"]
         );
-        assert_eq!(found(Some("")), []);
+        assert_eq!(found(Some("MIG-22")), [("MIG-22".into(), "NVIDIA A100 MIG 3g.40gb".into(), 38912)]);
     }
 }

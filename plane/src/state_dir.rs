@@ -10,11 +10,10 @@ use std::time::Duration;
 use moorline_kernel::base::{Error, ErrorCode, Identity, Site};
 use parking_lot::Mutex;
 
-use crate::disk::{absent_is_fine, replace_file};
+use crate::disk::{absent_is_fine, empty_folder, replace_file};
 use crate::os::{self, private_dir, private_file};
 use crate::ports::io_error;
 
-/// Format 1 differs in how the store files its records. A store changes that at its first write.
 const FORMAT_VERSION: u32 = 2;
 pub(crate) const STORE: &str = "store.redb";
 pub(crate) const LOG: &str = "log.redb";
@@ -98,7 +97,7 @@ impl StateDir {
     /// that, by being added to the controllers or removed from them.
     pub fn is_established(&self, role: &str) -> Result<bool, Error> {
         match read_role(&self.path)? {
-            Some(stored) if stored == role => self.raise_format().map(|()| true),
+            Some(stored) if stored == role => Ok(true),
             Some(_) if self.path.join(LOG).exists() == (role == "controller") => {
                 self.establish(role).map(|()| true)
             }
@@ -107,14 +106,6 @@ impl StateDir {
                 self.path.display()
             ))),
             None => Ok(false),
-        }
-    }
-
-    /// Comes before the store is written, so that an older release refuses the directory, and never takes it for damaged.
-    pub fn raise_format(&self) -> Result<(), Error> {
-        match read_marker(&self.path)? {
-            Some((..FORMAT_VERSION, role)) => self.establish(&role),
-            _ => Ok(()),
         }
     }
 
@@ -145,9 +136,11 @@ impl StateDir {
             return Err(ErrorCode::Conflict.with(format!("{} {message}", self.path.display())));
         }
         // The key goes last, so that an interrupted reset leaves no state under a new key.
-        for path in [STORE, "logs", "cache", "claims", FORMAT].map(|name| self.path.join(name)) {
-            let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
-            absent_is_fine(removed).map_err(io_error(path.display()))?;
+        for folder in ["logs", "cache", "claims"].map(|name| self.path.join(name)) {
+            empty_folder(&folder).map_err(io_error(folder.display()))?;
+        }
+        for path in [STORE, FORMAT].map(|name| self.path.join(name)) {
+            absent_is_fine(fs::remove_file(&path)).map_err(io_error(path.display()))?;
         }
         self.new_key()
     }
@@ -199,18 +192,11 @@ pub(crate) fn read_key(path: &Path) -> Result<Option<Identity>, Error> {
 }
 
 fn read_role(dir: &Path) -> Result<Option<String>, Error> {
-    Ok(read_marker(dir)?.map(|(_, role)| role))
-}
-
-/// The format's version, and the role.
-fn read_marker(dir: &Path) -> Result<Option<(u32, String)>, Error> {
     let path = dir.join(FORMAT);
     let Some(text) = read_small(&path)? else { return Ok(None) };
     let words: Vec<&str> = text.split_whitespace().collect();
     match (&words[..], words.get(1).and_then(|version| version.parse::<u32>().ok())) {
-        (["moorline", _, role @ ("controller" | "host")], Some(version @ 1..=FORMAT_VERSION)) => {
-            Ok(Some((version, (*role).to_owned())))
-        }
+        (["moorline", _, role @ ("controller" | "host")], Some(FORMAT_VERSION)) => Ok(Some((*role).to_owned())),
         (["moorline", ..], Some(version)) if version > FORMAT_VERSION => {
             Err(ErrorCode::Incompatible.with(format!(
                 "{} has format {version}, from a newer Moorline; this one reads up to format {FORMAT_VERSION}",

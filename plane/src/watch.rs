@@ -30,19 +30,22 @@ pub(crate) struct PeerWatch {
     /// The state of the file that was last dealt with. Held from reading to proposing, so that lists
     /// reach the ledger in the order in which they were read.
     handled: Mutex<Option<Stamp>>,
+    /// The state of the file whose list the leader holds back, and why.
+    held: parking_lot::Mutex<Option<(Stamp, Error)>>,
 }
 
 /// Changes whenever the file does. Inside is nothing while the file is missing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Stamp(Option<(u64, u64, (i64, i64))>);
 
+/// This blocks.
 fn stamp(path: &Path) -> Stamp {
     Stamp(fs::metadata(path).ok().map(|file| (os::file_id(&file).1, file.len(), os::changed(&file))))
 }
 
 impl PeerWatch {
     pub fn new(path: PathBuf, caller: Caller) -> Arc<Self> {
-        Arc::new(Self { path, caller, handled: Mutex::new(None) })
+        Arc::new(Self { path, caller, handled: Mutex::new(None), held: Default::default() })
     }
 
     pub fn path(&self) -> &Path {
@@ -57,11 +60,16 @@ impl PeerWatch {
         }
     }
 
+    async fn stamp(&self) -> Stamp {
+        let path = self.path.clone();
+        blocking(move || stamp(&path)).await
+    }
+
     pub async fn run(self: Arc<Self>) {
         let mut last = None;
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
-            let now = stamp(&self.path);
+            let now = self.stamp().await;
             if last.replace(now) == Some(now) {
                 self.apply(now).await;
             }
@@ -70,7 +78,7 @@ impl PeerWatch {
 
     /// Applies the file as it is, and returns the task that waits for its peers.
     pub async fn apply_now(self: &Arc<Self>) -> Option<tokio::task::JoinHandle<()>> {
-        self.apply(stamp(&self.path)).await
+        self.apply(self.stamp().await).await
     }
 
     async fn apply(self: &Arc<Self>, seen: Stamp) -> Option<tokio::task::JoinHandle<()>> {
@@ -80,7 +88,7 @@ impl PeerWatch {
         }
         let path = self.path.clone();
         let list = blocking(move || peer_file::parse(&Text::read(&path)?)).await;
-        if stamp(&self.path) != seen {
+        if self.stamp().await != seen {
             return None;
         }
         *handled = Some(seen);
@@ -88,7 +96,11 @@ impl PeerWatch {
         // Not awaited here: a demotion in the next version of the file must not wait for these dials.
         let (reply, watch) = (self.caller.call("peer file", sync(&list, false)), self.clone());
         Some(tokio::spawn(async move {
-            match reply.await {
+            let reply = reply.await;
+            if reply.is_ok() {
+                watch.held.lock().take_if(|(held, _)| *held == seen);
+            }
+            match reply {
                 Ok(Reply::Synced(report)) => {
                     report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
                     tracing::info!(
@@ -97,7 +109,15 @@ impl PeerWatch {
                         "applied the peer file"
                     );
                 }
-                Ok(_) => tracing::info!("the peer file has the list that was last applied from it"),
+                Ok(_) => tracing::info!("the peer file has nothing new to apply"),
+                Err(error) if error.code() == ErrorCode::Conflict => {
+                    let before = watch.held.lock().replace((seen, error.clone()));
+                    if before.is_none_or(|(held, _)| held != seen) {
+                        watch.report(error);
+                    }
+                    // A host in it may yet answer, and a new leader has to hear of it.
+                    watch.handled.lock().await.take_if(|handled| *handled == seen);
+                }
                 Err(error)
                     if matches!(
                         error.code(),
@@ -124,7 +144,10 @@ impl PeerWatch {
 
     /// Edits the file, and then applies all of it.
     pub async fn edit(&self, actor: &str, edit: Edit) -> Result<Reply, Error> {
-        let mut handled = self.handled.lock().await;
+        let (mut handled, now) = (self.handled.lock().await, self.stamp().await);
+        if let Some((_, why)) = self.held.lock().as_ref().filter(|(held, _)| *held == now) {
+            return Err(why.clone());
+        }
         let path = self.path.clone();
         let (list, written) =
             blocking(move || rewrite(&path, &edit).map(|list| (list, stamp(&path)))).await?;

@@ -35,6 +35,8 @@ signs! {
     SlowWrite = "fault/slow-disk",
     FullDisk = "fault/full-disk",
     FailedWrite = "fault/failing-disk",
+    HungDisk = "fault/hung-disk",
+    CrowdedDisk = "fault/disk-full-but-for-its-reserve",
     UnsyncedLost = "fault/unsynced-write-lost",
     Wipe = "fault/wiped-disk",
     ProposalLost = "fault/proposal-lost",

@@ -4,16 +4,20 @@
 //! panics when it cannot do what was asked, and cleans up when it is dropped. It needs Linux's `/proc`.
 
 mod browser;
+mod faulty_disk;
 mod fleet;
 mod member;
+mod mounts;
 mod network;
 mod outcome;
 mod process;
 mod wait;
 
 pub use browser::Browser;
+pub use faulty_disk::{Fault, FaultyDisk};
 pub use fleet::Fleet;
 pub use member::{Member, leader};
+pub use mounts::Mounts;
 pub use network::{ClosedPort, Network, Place};
 pub use outcome::{Lines, Outcome, column};
 pub use process::Process;

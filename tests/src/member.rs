@@ -9,7 +9,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::{Fleet, Lines, Outcome, Place, Process, column, until, until_eq};
+use crate::{FaultyDisk, Fleet, Lines, Outcome, Place, Process, column, until, until_eq};
 
 /// Set for the node, and so for its keepers, which outlive it.
 const NODE_MARK: &str = "MOORLINE_TEST_MEMBER";
@@ -26,6 +26,7 @@ pub struct Member {
     pub listen: Vec<String>,
     fleet: Fleet,
     place: Option<Place>,
+    disk: Option<FaultyDisk>,
     args: String,
     running: Option<Lines>,
 }
@@ -34,14 +35,24 @@ impl Member {
     pub(crate) fn new(fleet: Fleet, name: &str) -> Self {
         let dir = fleet.path(name);
         let id = moorline::Node::identity(&dir).expect("a key can be made").to_string();
-        let (listen, place, args, running) = Default::default();
-        Self { name: name.into(), id, dir, listen, fleet, place, args, running }
+        let (listen, place, disk, args, running) = Default::default();
+        Self { name: name.into(), id, dir, listen, fleet, place, disk, args, running }
     }
 
     /// Has it run in a network namespace.
     pub fn at(mut self, place: Place) -> Self {
         self.place = Some(place);
         self
+    }
+
+    /// Puts its state directory on a disk that fails when it is told to.
+    pub fn on_faulty_disk(mut self) -> Self {
+        self.disk = Some(FaultyDisk::new(&self.dir));
+        self
+    }
+
+    pub fn disk(&self) -> &FaultyDisk {
+        self.disk.as_ref().expect("it is on a faulty disk")
     }
 
     #[track_caller]
@@ -59,18 +70,31 @@ impl Member {
     /// Like [`start`](Self::start), with a last word on the command.
     #[track_caller]
     pub fn start_with(&mut self, args: &str, adjust: impl FnOnce(&mut Command)) {
+        if let Err(said) = self.try_start(args, adjust) {
+            panic!("{} did not start: {said}", self.name);
+        }
+    }
+
+    /// The error is what it printed in place of its ready line.
+    #[track_caller]
+    pub fn try_start(&mut self, args: &str, adjust: impl FnOnce(&mut Command)) -> Result<(), Value> {
         assert!(self.running.is_none(), "{} is running", self.name);
         assert!(
-            ["--listen", "@", "--join"].iter().any(|flag| args.contains(flag)),
+            self.place.is_some() || ["--listen", "@", "--join"].iter().any(|flag| args.contains(flag)),
             "it would listen on every interface"
         );
         let log = File::options().create(true).append(true).open(self.dir.with_added_extension("log"));
         let mut command = self.command(self.place.as_ref(), &format!("{args} --name {}", self.name));
+        command.envs(self.disk.iter().flat_map(FaultyDisk::variables));
         adjust(command.env(NODE_MARK, &self.dir).stderr(log.expect("the log can be opened")));
         let ready = self.running.insert(Lines::of(&mut command)).next().unwrap_or_default();
-        assert_eq!(ready["id"], self.id, "{} did not start: {ready}", self.name);
+        if ready["id"] != self.id {
+            self.running = None;
+            return Err(ready);
+        }
         self.listen = serde_json::from_value(ready["listen"].clone()).expect("`listen` is a list");
         self.args = args.to_owned();
+        Ok(())
     }
 
     /// Starts it as it was last started, on the port that it had.
@@ -191,6 +215,18 @@ impl Member {
             marks.contains(&key.as_str()) && Path::new(value).starts_with(&self.dir)
         };
         Process::all().into_iter().filter(|process| process.env().iter().any(ours)).collect()
+    }
+
+    /// Whether it was started, and has not ended since.
+    pub fn is_running(&self) -> bool {
+        self.running.as_ref().is_some_and(|node| node.process().is_running())
+    }
+
+    /// Powers it off, loses what its faulty disk had not synced or, if `torn`, half of that, and heals the disk.
+    pub fn cut_power(&mut self, torn: bool) {
+        self.power_off();
+        self.disk().lose_unsynced(torn);
+        self.disk().heal();
     }
 
     /// SIGKILL to the node alone.

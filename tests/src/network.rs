@@ -103,6 +103,12 @@ impl Network {
         place.ip = address;
     }
 
+    /// Runs a shell script on a machine.
+    #[track_caller]
+    pub fn run(&self, machine: usize, script: &str) {
+        Outcome::of(self.places[machine].command(Path::new("sh")).args(["-ec", script])).text();
+    }
+
     pub fn place(&self, machine: usize) -> Place {
         self.places[machine].clone()
     }

@@ -21,6 +21,17 @@ pub(crate) const CONTROL: StreamProtocol = StreamProtocol::new("/moorline/contro
 /// Bytes for a workload. Either end opens any number, on any connection.
 pub(crate) const DATA: StreamProtocol = StreamProtocol::new("/moorline/stream/1");
 
+/// No node speaks this, and its refusal shows that it is alive.
+pub(crate) const NOTHING: StreamProtocol = StreamProtocol::new("/moorline/nothing");
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unopened {
+    #[error("the libp2p node there does not speak {0}")]
+    Refused(StreamProtocol),
+    #[error("{0}")]
+    Broken(String),
+}
+
 #[derive(Default)]
 pub(crate) struct Opener {
     queue: VecDeque<ToSwarm<Accepted, Open>>,
@@ -30,7 +41,7 @@ pub(crate) struct Opener {
 pub(crate) struct Open {
     pub protocol: StreamProtocol,
     /// Dropped if the connection closes first.
-    pub answer: oneshot::Sender<Result<Stream, String>>,
+    pub answer: oneshot::Sender<Result<Stream, Unopened>>,
 }
 
 #[derive(Debug)]
@@ -160,10 +171,8 @@ impl ConnectionHandler for Handler {
             }
             ConnectionEvent::DialUpgradeError(failed) => {
                 let why = match failed.error {
-                    StreamUpgradeError::NegotiationFailed => {
-                        format!("the libp2p node there does not speak {}", failed.info.protocol)
-                    }
-                    other => crate::swarm::cause(&other),
+                    StreamUpgradeError::NegotiationFailed => Unopened::Refused(failed.info.protocol),
+                    other => Unopened::Broken(crate::swarm::cause(&other)),
                 };
                 let _ = failed.info.answer.send(Err(why));
             }

@@ -8,7 +8,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use libp2p::multiaddr::Protocol;
 use libp2p::{Multiaddr, PeerId, Stream, StreamProtocol};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::Endpoint;
 use crate::behaviour::Open;
@@ -18,8 +18,8 @@ use crate::pool::Handle;
 /// The head start that each address has over the next.
 const STAGGER: Duration = Duration::from_millis(250);
 const ADDRESSES: usize = 8;
-/// Names that this process resolves at once. Each holds a thread of the application's blocking pool until the resolver
-/// answers, even after its dial has been given up, so a resolver that hangs could otherwise take them all.
+/// Names that this process resolves at once. Each holds a thread until the resolver answers, even after its dial has
+/// been given up.
 const NAMES: usize = 128;
 static RESOLVER: Semaphore = Semaphore::const_new(NAMES);
 
@@ -76,7 +76,10 @@ pub(crate) async fn open(
     protocol: StreamProtocol,
     orders: &Orders,
 ) -> Result<Stream, Failure> {
-    orders.ask(|answer| Order::Open(connection.id, Open { protocol, answer })).await?.map_err(Failure::Other)
+    orders
+        .ask(|answer| Order::Open(connection.id, Open { protocol, answer }))
+        .await?
+        .map_err(|why| Failure::Other(why.to_string()))
 }
 
 /// The system's resolver honours the hosts file, and works without a `resolv.conf`.
@@ -89,7 +92,10 @@ pub(crate) async fn resolve(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> 
         let _place = place;
         Ok(name.to_socket_addrs()?.take(ADDRESSES).collect())
     };
-    tokio::task::spawn_blocking(resolve).await?
+    // Not on tokio's blocking pool, which panics when the system has no thread to give.
+    let (answer, answered) = oneshot::channel();
+    std::thread::Builder::new().name("moorline-resolver".into()).spawn(move || answer.send(resolve()))?;
+    answered.await.map_err(io::Error::other)?
 }
 
 pub(crate) fn multiaddr(socket: SocketAddr, quic: bool) -> Multiaddr {
@@ -127,6 +133,7 @@ mod tests {
         assert_eq!(at("localhost").await, None);
         assert_eq!(at("::1").await, Some(vec!["[::1]:7420".parse().unwrap()]));
         drop(hung);
+        tokio::time::resume();
         assert!(at("localhost").await.unwrap()[0].ip().is_loopback());
     }
 }

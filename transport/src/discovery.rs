@@ -28,13 +28,16 @@ pub(crate) type Mdns = libp2p::mdns::tokio::Behaviour;
 pub(crate) type Mdns = libp2p::swarm::dummy::Behaviour;
 
 #[cfg(feature = "mdns")]
-pub(crate) fn mdns(me: PeerId) -> io::Result<Mdns> {
+pub(crate) fn mdns(me: PeerId, enable_ipv6: bool) -> io::Result<Mdns> {
     // libp2p's default is to ask every five minutes.
-    Mdns::new(libp2p::mdns::Config { query_interval: Duration::from_secs(15), ..Default::default() }, me)
+    Mdns::new(
+        libp2p::mdns::Config { query_interval: Duration::from_secs(15), enable_ipv6, ..Default::default() },
+        me,
+    )
 }
 
 #[cfg(not(feature = "mdns"))]
-pub(crate) fn mdns(_: PeerId) -> io::Result<Mdns> {
+pub(crate) fn mdns(_: PeerId, _: bool) -> io::Result<Mdns> {
     Err(io::Error::other("mDNS needs the `mdns` cargo feature"))
 }
 
@@ -81,7 +84,21 @@ impl Discovery {
         match event {
             libp2p::mdns::Event::Discovered(found) => {
                 for (peer, address) in found.into_iter().filter(|(_, address)| is_tcp(address)) {
-                    self.note(peer, address, None, regards);
+                    let has_v4 = self
+                        .announced
+                        .get(&peer)
+                        .and_then(|(known, _)| ip_of(known))
+                        .is_some_and(|ip| ip.is_ipv4());
+                    let wanted = match ip_of(&address) {
+                        // A link-local address means nothing without its interface.
+                        Some(std::net::IpAddr::V6(ip)) => {
+                            !has_v4 && !ip.is_loopback() && !ip.is_unicast_link_local()
+                        }
+                        other => other.is_some_and(|ip| !ip.is_loopback()),
+                    };
+                    if wanted {
+                        self.note(peer, address, None, regards);
+                    }
                 }
             }
             libp2p::mdns::Event::Expired(gone) => {

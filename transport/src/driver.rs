@@ -10,23 +10,36 @@ use libp2p::swarm::{ConnectionId, DialError, SwarmEvent};
 use libp2p::{Multiaddr, PeerId, Swarm, identify, ping};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
+use tracing::instrument::{WithDispatch, WithSubscriber};
+use tracing::{Dispatch, Level};
 
-use crate::behaviour::{Accepted, CONTROL, Open};
+use crate::behaviour::{Accepted, CONTROL, NOTHING, Open, Unopened};
 use crate::connection::{Closer, Connections};
 use crate::dial::{self, Failure};
 use crate::discovery::Discovery;
 use crate::pool::{Handle, Pool};
 use crate::relay::{self, Relaying};
 use crate::swarm::{Behaviour, BehaviourEvent, cause};
-use crate::{Config, Endpoint, Event, Key, Regard, Regards, Sink, Stream, routing};
+use crate::{Config, Endpoint, Event, Key, Regard, Regards, Sink, Stream, listen, routing};
 
 const TICK: Duration = Duration::from_secs(1);
-/// In ticks: looking for sought keys, closing idle strangers, and repeating announcements.
+/// In ticks: sounding the connections that carry streams, looking for sought keys, closing idle strangers, and
+/// repeating announcements.
+const SOUND: u64 = 3;
 const LOOK: u64 = 3;
 const SWEEP: u64 = 10;
 const REPEAT: u64 = 60;
 /// Between calls on a bootstrap point. The pause begins at a tick, and doubles up to this.
 const CALL: Duration = Duration::from_secs(30);
+
+/// libp2p warns of what is normal here, such as a routing table that is empty. A subscriber that enables it at the
+/// debug level gets all its lines. None of our own events may be reached from inside: `tracing` could switch them off.
+fn quietly<F: Future>(future: F) -> WithDispatch<F> {
+    match tracing::enabled!(target: "libp2p", Level::DEBUG) {
+        true => future.with_current_subscriber(),
+        false => future.with_subscriber(Dispatch::none()),
+    }
+}
 
 #[derive(Debug)]
 pub(crate) enum Order {
@@ -46,6 +59,8 @@ pub(crate) enum Order {
         answer: oneshot::Sender<Result<Handle, Vec<PeerId>>>,
     },
     Suspect(ConnectionId),
+    /// Its far end has answered.
+    Sounded(ConnectionId),
     Sited(ConnectionId, u64),
     Close(ConnectionId),
     /// This is a bootstrap point.
@@ -129,7 +144,7 @@ impl<T: Send + 'static> Driver<T> {
         self.call_bootstrap_points();
         loop {
             tokio::select! {
-                event = self.swarm.select_next_some() => self.on_event(event),
+                event = quietly(self.swarm.select_next_some()) => self.on_event(event),
                 Some(order) = orders.recv() => self.on_order(order),
                 Some(_) = self.tasks.join_next() => {}
                 _ = clock.tick() => {
@@ -169,12 +184,18 @@ impl<T: Send + 'static> Driver<T> {
     fn on_tick(&mut self, ticks: u64) {
         if self.moved {
             let direct = self.swarm.listeners().filter(|address| !relay::is_circuit(address));
-            let mut addresses: Vec<_> = direct.map(ToString::to_string).collect();
+            let mut addresses: Vec<_> = direct.cloned().collect();
             addresses.sort();
+            let addresses = listen::ranked(addresses, &self.config.listen);
             self.moved = !self.sink.offer(Event::Listening(addresses));
             self.call_bootstrap_points();
         }
         self.relaying.relays.clone().into_iter().for_each(|relay| self.reserve(relay));
+        if ticks.is_multiple_of(SOUND) {
+            for connection in self.pool.take_due_for_sounding() {
+                self.sound(connection);
+            }
+        }
         let kademlia = &mut self.swarm.behaviour_mut().kademlia;
         if ticks.is_multiple_of(LOOK) {
             self.discovery.look(kademlia, !self.config.bootstrap.is_empty());
@@ -185,6 +206,19 @@ impl<T: Send + 'static> Driver<T> {
         if ticks.is_multiple_of(SWEEP) {
             self.pool.expired(&self.regards).into_iter().for_each(|id| _ = self.swarm.close_connection(id));
         }
+    }
+
+    /// Closes the connection unless its far end answers. libp2p's own ping takes most of a minute to give up, which is
+    /// too long for the streams that wait on it.
+    fn sound(&mut self, id: ConnectionId) {
+        let orders = self.orders.clone();
+        let answered = orders.ask(move |answer| Order::Open(id, Open { protocol: NOTHING, answer }));
+        self.tasks.spawn(async move {
+            orders.send(match answered.await {
+                Ok(Ok(_) | Err(Unopened::Refused(_))) => Order::Sounded(id),
+                _ => Order::Close(id),
+            });
+        });
     }
 
     fn reserve(&mut self, relay: PeerId) {
@@ -214,6 +248,12 @@ impl<T: Send + 'static> Driver<T> {
                 );
             }
             Order::Suspect(id) => self.pool.get_mut(id).into_iter().for_each(|pooled| pooled.suspect = true),
+            Order::Sounded(id) => {
+                if let Some(pooled) = self.pool.get_mut(id) {
+                    pooled.sounding = false;
+                    pooled.suspect = false;
+                }
+            }
             Order::Sited(id, site) => {
                 self.pool.get_mut(id).into_iter().for_each(|pooled| pooled.site = Some(site))
             }
@@ -340,13 +380,16 @@ impl<T: Send + 'static> Driver<T> {
                 self.discovery.on_identified(kademlia, via, info, &self.regards);
             }
             // The kernel judges those that carry its frames.
-            BehaviourEvent::Ping(ping::Event { connection, result: Err(ping::Failure::Timeout), .. })
-                if self.pool.get_mut(connection).is_some_and(|pooled| !pooled.control) =>
+            BehaviourEvent::Ping(ping::Event { connection, result: Err(failure), .. })
+                if !matches!(failure, ping::Failure::Unsupported)
+                    && self.pool.get_mut(connection).is_some_and(|pooled| !pooled.control) =>
             {
                 self.swarm.close_connection(connection);
             }
             #[cfg(feature = "mdns")]
-            BehaviourEvent::Mdns(event) => self.discovery.on_mdns(event, &self.regards),
+            BehaviourEvent::Mdns(event) | BehaviourEvent::MdnsV6(event) => {
+                self.discovery.on_mdns(event, &self.regards)
+            }
             #[cfg(feature = "relay")]
             BehaviourEvent::RelayServer(
                 libp2p::relay::Event::ReservationReqAccepted { src_peer_id: peer, .. }

@@ -196,10 +196,7 @@ impl Transport {
         {
             swarm.add_external_address(dial::multiaddr(std::net::SocketAddr::new(ip, *port), *quic));
         }
-        let mut listening = Vec::new();
-        for endpoint in &config.listen {
-            listening.extend(listen::open(&mut swarm, endpoint).await?);
-        }
+        let listening = listen::open(&mut swarm, &config.listen).await?;
         let ((orders, inbox), (arrivals, arrived)) = (mpsc::unbounded_channel(), mpsc::channel(ARRIVALS));
         let orders = Orders(orders);
         let driver =

@@ -1,13 +1,14 @@
 //! Opening listeners.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use futures::StreamExt;
 use libp2p::multiaddr::Protocol;
 use libp2p::swarm::SwarmEvent;
 use libp2p::{Multiaddr, Swarm};
+use socket2::{Domain, Socket, Type};
 
 use crate::swarm::{Behaviour, cause};
 use crate::{Endpoint, dial};
@@ -15,15 +16,60 @@ use crate::{Endpoint, dial};
 /// A wildcard listener reports each interface by itself; it is done after this much quiet.
 const QUIET: Duration = Duration::from_millis(20);
 
-/// Returns the multiaddrs that the endpoint turned into.
-pub(crate) async fn open(swarm: &mut Swarm<Behaviour>, endpoint: &Endpoint) -> io::Result<Vec<String>> {
-    let opened = open_both(swarm, endpoint).await.map_err(|error| {
-        io::Error::new(
-            error.kind(),
-            format!("cannot listen on port {} of {}: {error}", endpoint.port, endpoint.host),
-        )
-    })?;
-    Ok(opened.iter().map(Multiaddr::to_string).collect())
+/// The starts of the names of interfaces that lead only to containers and virtual machines on this one.
+const LOCAL_BRIDGES: [&str; 9] = ["docker", "br-", "veth", "virbr", "cni", "podman", "lxc", "lxd", "flannel"];
+
+/// Returns the multiaddrs that the endpoints turned into.
+pub(crate) async fn open(swarm: &mut Swarm<Behaviour>, endpoints: &[Endpoint]) -> io::Result<Vec<String>> {
+    let mut opened = Vec::new();
+    for endpoint in endpoints {
+        opened.extend(open_both(swarm, endpoint).await.map_err(|error| {
+            io::Error::new(
+                error.kind(),
+                format!("cannot listen on port {} of {}: {error}", endpoint.port, endpoint.host),
+            )
+        })?);
+    }
+    Ok(ranked(opened, endpoints))
+}
+
+/// A wildcard stands for every interface, and others are told only the first few addresses. So those that another
+/// machine is most likely to reach come first. Addresses that were asked for by name keep their order.
+pub(crate) fn ranked(mut addresses: Vec<Multiaddr>, asked: &[Endpoint]) -> Vec<String> {
+    let ips: Vec<IpAddr> = asked.iter().filter_map(|endpoint| endpoint.host.parse().ok()).collect();
+    if ips.iter().any(IpAddr::is_unspecified) {
+        let (outward, interfaces) = (outward(), if_addrs::get_if_addrs().unwrap_or_default());
+        let is_bridge = |ip| {
+            let mut names = interfaces.iter().filter(|one| one.ip() == ip).map(|one| &one.name);
+            names.any(|name| LOCAL_BRIDGES.iter().any(|start| name.starts_with(start)))
+        };
+        addresses.sort_by_cached_key(|address| {
+            dial::ip_of(address).map(|ip| {
+                (!ips.contains(&ip), !outward.contains(&ip), ip.is_loopback(), is_bridge(ip), ip.is_ipv6())
+            })
+        });
+    }
+    addresses.iter().map(Multiaddr::to_string).collect()
+}
+
+/// The source addresses of the default routes. Connecting a UDP socket only looks up the route, and sends nothing.
+fn outward() -> Vec<IpAddr> {
+    let source = |(any, far): (&str, &str)| {
+        let socket = UdpSocket::bind(any).ok()?;
+        socket.connect(far).and_then(|()| socket.local_addr()).ok().map(|local| local.ip())
+    };
+    [("0.0.0.0:0", "203.0.113.1:9"), ("[::]:0", "[3fff::1]:9")].into_iter().filter_map(source).collect()
+}
+
+/// libp2p sets SO_REUSEPORT, so by itself it would share a port that is in use without a word. Like its listeners,
+/// this keeps to one family.
+fn check_free(address: SocketAddr) -> io::Result<()> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(cfg!(unix))?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    socket.bind(&address.into()).and_then(|()| socket.listen(1))
 }
 
 async fn open_both(swarm: &mut Swarm<Behaviour>, endpoint: &Endpoint) -> io::Result<Vec<Multiaddr>> {
@@ -32,8 +78,7 @@ async fn open_both(swarm: &mut Swarm<Behaviour>, endpoint: &Endpoint) -> io::Res
     if endpoint.quic {
         return open_one(swarm, socket, true).await;
     }
-    // libp2p sets SO_REUSEPORT, so by itself it would share a port that is in use without a word.
-    drop(TcpListener::bind(socket)?);
+    check_free(socket)?;
     let mut opened = open_one(swarm, socket, false).await?;
     if cfg!(feature = "quic") {
         if let Some(Protocol::Tcp(port)) = opened.first().and_then(|address| address.iter().nth(1)) {

@@ -15,7 +15,7 @@ use crate::Regards;
 const NEWER: usize = 512;
 const LOITER: Duration = Duration::from_secs(60);
 /// Streams on one connection. Past `MUXED`, which a relay's circuits count towards too, yamux closes it.
-const STREAMS: usize = 1024;
+pub(crate) const STREAMS: usize = 1024;
 pub(crate) const MUXED: u32 = 4096;
 
 #[derive(Default)]
@@ -35,6 +35,8 @@ pub(crate) struct Pooled {
     pub site: Option<u64>,
     /// A stream failed to open on it.
     pub suspect: bool,
+    /// It has been asked whether it is alive, and has yet to answer.
+    pub sounding: bool,
     used_at: Instant,
 }
 
@@ -77,6 +79,7 @@ impl Pool {
                 control: false,
                 site: None,
                 suspect: false,
+                sounding: false,
                 used_at,
             },
         );
@@ -105,6 +108,16 @@ impl Pool {
             .filter(|pooled| pooled.site.zip(site).is_none_or(|(its, wanted)| its == wanted))
             .filter(|pooled| pooled.uses() < STREAMS && (pooled.control || !pooled.suspect));
         fit.min_by_key(|pooled| (pooled.relayed, pooled.control)).map(|pooled| pooled.handle.clone())
+    }
+
+    /// Those that carry streams, or have failed to. The kernel judges those that carry its frames.
+    pub fn take_due_for_sounding(&mut self) -> Vec<ConnectionId> {
+        let mut due = Vec::new();
+        for pooled in self.all.values_mut().filter(|pooled| !pooled.control && !pooled.sounding) {
+            pooled.sounding = pooled.uses() > 0 || pooled.suspect;
+            due.extend(pooled.sounding.then_some(pooled.handle.id));
+        }
+        due
     }
 
     /// The connection that has to make way for the newest, if any.

@@ -23,6 +23,9 @@ use crate::{Endpoint, Key, relay};
 /// A name that takes longer is left out, so that it does not hold up the relays.
 const RESOLVE: Duration = Duration::from_secs(1);
 
+/// A stream that takes longer to open is tried a second way too, in case its connection is dead.
+const UNANSWERED: Duration = Duration::from_secs(2);
+
 /// Opens streams. Cheap to clone.
 #[derive(Clone, Debug)]
 pub struct Streams {
@@ -45,11 +48,29 @@ impl Streams {
 
     /// `endpoints` are where the peer may be. They have a head start over the relays. It has no deadline.
     pub async fn open(&self, peer: Key, endpoints: &[Endpoint]) -> Result<Stream, String> {
-        let connection = self.connection(crate::peer_id(&peer).ok_or("that is no key")?, endpoints).await;
+        let peer = crate::peer_id(&peer).ok_or("that is no key")?;
+        let mut first = std::pin::pin!(self.open_once(peer, endpoints));
+        if let Ok(opened) = tokio::time::timeout(UNANSWERED, &mut first).await {
+            return opened;
+        }
+        // Its connection has been passed over by now, so this one dials afresh, or goes through a relay.
+        let second = std::pin::pin!(self.open_once(peer, endpoints));
+        futures::future::select_ok([first, second]).await.map(|(stream, _)| stream)
+    }
+
+    async fn open_once(&self, peer: PeerId, endpoints: &[Endpoint]) -> Result<Stream, String> {
+        let connection = self.connection(peer, endpoints).await;
         let connection = connection.map_err(|failure| failure.to_string())?;
         let mut doubt = Doubt(Some(&connection), &self.orders);
-        let stream =
-            dial::open(&connection, DATA, &self.orders).await.map_err(|failure| failure.to_string())?;
+        let mut opening = std::pin::pin!(dial::open(&connection, DATA, &self.orders));
+        let opened = match tokio::time::timeout(UNANSWERED / 2, &mut opening).await {
+            Ok(opened) => opened,
+            Err(_) => {
+                self.orders.send(Order::Suspect(connection.id));
+                opening.await
+            }
+        };
+        let stream = opened.map_err(|failure| failure.to_string())?;
         doubt.0 = None;
         Ok(Stream::new(stream, connection.clone()))
     }

@@ -17,6 +17,10 @@ use crate::pool::MUXED;
 use crate::routing::{self, Kademlia};
 use crate::{Config, Regards, relay};
 
+/// What one stream may have unread. A connection carries up to 1,024 of its own, and as many relayed circuits.
+#[cfg(feature = "quic")]
+const QUIC_STREAM_WINDOW: u32 = 512 << 10;
+
 #[derive(NetworkBehaviour)]
 pub(crate) struct Behaviour {
     pub doorman: Doorman,
@@ -24,6 +28,7 @@ pub(crate) struct Behaviour {
     identify: identify::Behaviour,
     ping: ping::Behaviour,
     mdns: Toggle<Mdns>,
+    mdns_v6: Toggle<Mdns>,
     pub kademlia: Kademlia,
     relay_server: relay::Server,
     relay_client: relay::Client,
@@ -58,6 +63,9 @@ pub(crate) fn build(config: &Config, regards: &Regards) -> io::Result<Swarm<Beha
     let transport = {
         let mut quic = libp2p::quic::Config::new(&keypair);
         quic.max_concurrent_stream_limit = MUXED;
+        // Streams that nobody reads must not use up the connection's window, which the heartbeats need too.
+        quic.max_stream_data = QUIC_STREAM_WINDOW;
+        quic.max_connection_data = QUIC_STREAM_WINDOW * (crate::pool::STREAMS as u32 * 2 + 64);
         let quic = libp2p::quic::tokio::Transport::new(quic)
             .map(|(peer, muxer), _| (peer, StreamMuxerBox::new(muxer)));
         quic.or_transport(transport).map(|either, _| either.into_inner())
@@ -68,7 +76,8 @@ pub(crate) fn build(config: &Config, regards: &Regards) -> io::Result<Swarm<Beha
         opener: Opener::default(),
         identify: discovery::identify(keypair.public(), findable),
         ping: ping::Behaviour::new(ping::Config::new().with_timeout(Duration::from_secs(10))),
-        mdns: config.mdns.then(|| discovery::mdns(me)).transpose()?.into(),
+        mdns: config.mdns.then(|| discovery::mdns(me, false)).transpose()?.into(),
+        mdns_v6: config.mdns.then(|| discovery::mdns(me, true)).transpose()?.into(),
         kademlia: routing::new(me, !config.listen.is_empty()),
         relay_server,
         relay_client,

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use moorline::{Error, ErrorCode, Job, Package, Result, parse_duration, parse_size, read_jobs};
@@ -98,10 +99,10 @@ impl Submit {
         let piped = self.input.as_ref().filter(|path| {
             path.as_os_str() == "-" || path.metadata().is_ok_and(|meta| !meta.is_file() && !meta.is_dir())
         });
-        let piped = piped.map(read_pipe).transpose()?;
+        let piped = piped.map(read_pipe).transpose()?.map(Arc::new);
         let adjust = |mut job: Job| {
             job = match (&piped, &self.input) {
-                (Some(bytes), _) => job.input(bytes.clone()),
+                (Some(bytes), _) => job.shared_input(bytes.clone()),
                 (None, Some(file)) => job.input_file(file),
                 (None, None) => job,
             };

@@ -25,7 +25,7 @@ pub struct LocalInfo {
     pub jobs: u32,
     /// Bytes free where its state directory is, once that has been measured.
     pub disk_free: Option<u64>,
-    /// Whether its last write to its disk failed.
+    /// Whether its disk is full, refuses writes, or hangs.
     pub disk_failing: bool,
     /// Messages that it has refused as malformed, forged or stale, since it started.
     pub refused_messages: u64,

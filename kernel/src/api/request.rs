@@ -153,6 +153,17 @@ pub enum Request {
 }
 
 impl Request {
+    /// Whether it brings new work or data, and so is refused on a full disk.
+    pub(crate) fn adds_records(&self) -> bool {
+        matches!(
+            self,
+            Self::Apply { .. }
+                | Self::Job(JobRequest::Submit(_))
+                | Self::Blob(BlobRequest::Stock(_))
+                | Self::Secret(SecretRequest::Set(_))
+                | Self::Volume(VolumeRequest::Create { .. })
+        )
+    }
     /// Whether it changes nothing.
     pub fn is_read(&self) -> bool {
         match self {

@@ -50,8 +50,11 @@ pub struct WorkloadInfo {
     pub revision: u32,
     /// The replicas wanted.
     pub replicas: u32,
-    /// The replicas that are ready at that revision.
+    /// The replicas that are ready, at any revision.
     pub ready: u32,
+    /// Those of them that are ready at `revision`.
+    #[serde(default)]
+    pub updated: u32,
     /// Why it is not ready, for the first few replicas; or why it failed or was rolled back.
     pub reasons: Vec<String>,
 }

@@ -43,8 +43,12 @@ pub fn encode<T: Serialize>(kind: Kind, value: &T) -> Vec<u8> {
 
 /// For what holds a secret. The buffer never grows, since that would leave a copy behind.
 pub fn encode_plain<T: Serialize>(kind: Kind, value: &T) -> Plain {
-    let size = postcard::serialize_with_flavor(value, postcard::ser_flavors::Size::default());
-    encode_into(Vec::with_capacity(HEADER + size.expect("our types encode")), kind, value).into()
+    encode_into(Vec::with_capacity(HEADER + size(value)), kind, value).into()
+}
+
+/// The bytes that a value takes in a body.
+pub fn size<T: Serialize>(value: &T) -> usize {
+    postcard::serialize_with_flavor(value, postcard::ser_flavors::Size::default()).expect("our types encode")
 }
 
 fn encode_into<T: Serialize>(mut bytes: Vec<u8>, kind: Kind, value: &T) -> Vec<u8> {

@@ -265,7 +265,11 @@ impl Fleet {
                 && contact.health != Health::Offline
                 && ledger.nodes.get(node).is_some_and(|row| row.facts.is_some())
         };
-        now < self.listening_since + ROLL_CALL && self.contacts.iter().any(expected)
+        self.is_calling_roll(now) && self.contacts.iter().any(expected)
+    }
+
+    pub fn is_calling_roll(&self, now: Instant) -> bool {
+        now < self.listening_since + ROLL_CALL
     }
 
     pub fn set_warm(&mut self, node: NodeId, before: &[Digest], now: &[Digest]) {

@@ -9,6 +9,7 @@ use super::claims::Claims;
 use super::cutovers::Inquiry;
 use super::directory::Directory;
 use super::fleet::Fleet;
+use super::peer_files::PeerFiles;
 use super::probes::Probes;
 use super::proposals::{Origin, Proposals};
 use super::queue::Desk;
@@ -41,6 +42,7 @@ pub(super) struct Leader {
     pub refusals: Refusals,
     pub probes: Probes,
     pub syncs: Syncs,
+    pub peer_files: PeerFiles,
     pub quorum: Quorum,
     pub seating: Seating,
     pub claims: Claims,
@@ -89,6 +91,7 @@ impl Leader {
             refusals: Refusals::default(),
             probes: Probes::default(),
             syncs: Syncs::default(),
+            peer_files: PeerFiles::default(),
             quorum: Quorum::default(),
             seating: Seating::default(),
             claims: Claims::default(),
@@ -209,7 +212,7 @@ impl Leader {
         }
     }
 
-    pub fn flush(&mut self, io: &mut Io, ledger: &Ledger) {
+    pub fn flush(&mut self, io: &mut Io, ledger: &Ledger, entry_bytes: usize) {
         self.pulse = io.now + PULSE;
         while let Some(node) = self.fleet.timers.pop(io.now) {
             self.assess(io, ledger, node);
@@ -217,6 +220,7 @@ impl Leader {
         self.expire_strangers(io);
         self.flush_probes(io, ledger);
         self.flush_syncs(io, ledger);
+        self.peer_files.flush(io);
         self.log_reads.expire(io, ledger);
         self.flush_waiters(io, ledger);
         self.quorum.flush(io, self.term);
@@ -228,8 +232,8 @@ impl Leader {
         if let Some(why) = &self.stalled {
             self.proposals.stall(io, why);
         } else if due {
-            let plan = self.plan(io, ledger);
-            self.proposals.propose(io, self.reign, ledger.cluster.reign.seq + 1, plan);
+            let plan = if self.proposals.wants_plan() { self.plan(io, ledger) } else { Vec::new() };
+            self.proposals.propose(io, self.reign, ledger.cluster.reign.seq + 1, plan, entry_bytes);
         }
     }
 
@@ -258,6 +262,7 @@ impl Leader {
 
     pub fn resign(mut self, io: &mut Io) {
         self.syncs.abandon(io);
+        self.peer_files.abandon(io);
         self.desk.abandon(io);
         self.log_reads.abandon(io);
         self.seating.abandon(io);

@@ -20,6 +20,7 @@ mod leader;
 mod node_views;
 mod objections;
 mod parcels;
+mod peer_files;
 mod probes;
 mod proposals;
 mod queue;
@@ -77,6 +78,8 @@ pub struct ControllerConfig {
     pub audit_span: u32,
     /// A longer message to another controller goes in pieces of this size.
     pub piece_bytes: usize,
+    /// A log entry holds commands up to this size, or else a single one.
+    pub entry_bytes: usize,
     /// A snapshot or a backup is made in pages of this size.
     pub page_bytes: usize,
     pub hooks: Hooks,
@@ -183,6 +186,11 @@ impl Controller {
 
     pub fn leads(&self) -> bool {
         matches!(self.role, Role::Leading(_))
+    }
+
+    /// Whether its log can store or commit nothing, for want of disks that work.
+    pub fn is_stalled(&self) -> bool {
+        self.stalled.is_some()
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -359,7 +367,7 @@ impl Controller {
         self.flush_answers(io);
         self.flush_calls(io);
         match &mut self.role {
-            Role::Leading(leader) => leader.flush(io, &self.ledger),
+            Role::Leading(leader) => leader.flush(io, &self.ledger, self.config.entry_bytes),
             Role::TakingOver { reign, propose_at, .. } if *propose_at <= io.now => {
                 *propose_at = io.now + BEGIN_RETRY;
                 let founding = (!self.ledger.is_founded()).then(|| self.config.founding(&mut io.entropy));

@@ -142,7 +142,9 @@ impl Leader {
                     Some(ErrorCode::Conflict.with(message))
                 })
                 .or_else(|| {
-                    disk.map(|_| ErrorCode::Io.with("it cannot write to its disk, and takes no new work"))
+                    disk.map(|_| {
+                        ErrorCode::Io.with("its disk is full, failing or hung, so it takes no new work")
+                    })
                 }),
             addr: io
                 .links

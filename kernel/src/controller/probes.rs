@@ -154,6 +154,9 @@ impl Leader {
     }
 
     pub fn on_answered(&mut self, io: &mut Io, ledger: &Ledger, addr: Addr, result: Result<NodeId, Error>) {
+        if let Ok(key) = result {
+            self.peer_files.on_answered(io, ledger, &mut self.proposals, &addr, key);
+        }
         if !self.probes.probes.get(&addr).is_some_and(|probe| probe.busy) {
             return;
         }

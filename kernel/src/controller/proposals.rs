@@ -18,6 +18,8 @@ const LONGEST_WAIT: Duration = Duration::from_millis(2);
 
 #[derive(Debug, Default)]
 pub(super) struct Proposals {
+    /// What is left of a plan that was too large for one entry.
+    planned: VecDeque<Command>,
     queue: VecDeque<(Option<String>, Command, Origin)>,
     in_flight: Option<(Instant, Vec<Origin>)>,
     proposed_at: Instant,
@@ -50,30 +52,43 @@ impl Proposals {
     }
 
     pub fn len(&self) -> usize {
-        self.queue.len()
+        self.planned.len() + self.queue.len()
+    }
+
+    /// A new plan is made only from a ledger that has all of the last.
+    pub fn wants_plan(&self) -> bool {
+        self.planned.is_empty()
     }
 
     pub fn is_idle(&self) -> bool {
         self.in_flight.is_none() && self.gathering.is_none()
     }
 
-    /// The plan goes first, so it meets exactly the ledger that it was made from.
-    pub fn propose(&mut self, io: &mut Io, reign: u64, seq: u64, plan: Vec<Command>) {
-        let queued = self.queue.drain(..self.queue.len().min(limits::COMMANDS_PER_ENTRY));
-        let all = plan.into_iter().map(|command| (None, command, Origin::Nobody)).chain(queued);
-        let (commands, origins): (Vec<_>, Vec<_>) = all
-            .map(|(actor, command, origin)| {
-                (
-                    (
-                        actor.map(|actor| Asker { actor, call: origin.caller().map(|caller| caller.call) }),
-                        command,
-                    ),
-                    origin,
-                )
-            })
-            .unzip();
+    /// The plan goes first, in as many entries as it takes, so it meets exactly the ledger that it was made from.
+    pub fn propose(&mut self, io: &mut Io, reign: u64, seq: u64, plan: Vec<Command>, entry_bytes: usize) {
+        self.planned.extend(plan);
+        let mut bytes = 0;
+        let mut fits = |command: &Command| {
+            let first = bytes == 0;
+            bytes += codec::size(command);
+            first || bytes <= entry_bytes
+        };
+        let (mut commands, mut origins) = (Vec::new(), Vec::new());
+        while let Some(command) = self.planned.pop_front_if(|command| fits(command)) {
+            commands.push((None, command));
+            origins.push(Origin::Nobody);
+        }
+        let most = if self.planned.is_empty() { commands.len() + limits::COMMANDS_PER_ENTRY } else { 0 };
+        while commands.len() < most
+            && let Some((actor, command, origin)) = self.queue.pop_front_if(|(_, command, _)| fits(command))
+        {
+            let asker = actor.map(|actor| Asker { actor, call: origin.caller().map(|caller| caller.call) });
+            commands.push((asker, command));
+            origins.push(origin);
+        }
         if !commands.is_empty() {
-            (self.in_flight, self.proposed_at) = (Some((io.now + limits::COMMIT_DEADLINE, origins)), io.now);
+            self.in_flight = Some((io.now + limits::COMMIT_DEADLINE, origins));
+            self.proposed_at = io.now;
             propose(io, reign, Body::Commands { seq, commands });
         }
     }

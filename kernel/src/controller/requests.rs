@@ -7,7 +7,7 @@ use super::proposals::{self, Origin, Scope};
 use super::syncs;
 use crate::access::Credential;
 use crate::api::{Applied, BlobRequest, Reply, Request, SyncReport};
-use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, NodeId, clip};
+use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, NodeId, clip, codec, units};
 use crate::io::Io;
 use crate::ledger::{
     Caller, Command, Designate, InstanceCommand, Ledger, NodeCommand, RetireCommand, SeatChange,
@@ -28,6 +28,9 @@ pub(super) enum Handling {
     Await(JobId),
     Propose(Command),
     Sync(TrustCommand, Scope),
+    PeerFile(PeerList),
+    /// The answer would be wrong for want of the hosts' first reports, so the caller is to ask again.
+    TooEarly,
     Invite(NodeId, Roster),
     Unseat(NodeId),
     AskHost {
@@ -52,7 +55,10 @@ impl Leader {
             self.staging.spare(blobs);
         }
         let mut entropy = Entropy::new(&io.entropy.bytes());
-        let handling = refusal.map_or_else(|| self.handling(io, ledger, caller, request, &mut entropy), Err);
+        let adds = request.adds_records();
+        let handling = refusal
+            .map_or_else(|| self.handling(io, ledger, caller, request, &mut entropy), Err)
+            .and_then(|handling| self.check_size(io, ledger, &handling, adds).map(|()| handling));
         match (handling, ledger.receipt(caller.call)) {
             // It has taken effect on an earlier try. A sync still has its dials to wait for.
             (handling, Some(result)) if !matches!(handling, Ok(Handling::Sync(..))) => {
@@ -66,7 +72,14 @@ impl Leader {
             (Ok(Handling::Propose(command)), _) => {
                 self.proposals.push(Some(actor), command, Origin::Call(caller))
             }
+            (Ok(Handling::TooEarly), _) => io.answer(caller, Err(proposals::deposed())),
+            (Ok(Handling::PeerFile(list)), _) => {
+                self.peer_files.offer(io, ledger, &mut self.proposals, (caller, actor), list)
+            }
             (Ok(Handling::Sync(command, scope)), _) => {
+                if matches!(command, TrustCommand::SetPeers { .. } | TrustCommand::SetPeersFromFile { .. }) {
+                    self.peer_files.overrule(io);
+                }
                 self.proposals.push(Some(actor), Command::Trust(command), Origin::Sync(caller, scope))
             }
             (Ok(Handling::Invite(node, roster)), _) => self.invite(io, caller, actor, node, roster),
@@ -76,6 +89,18 @@ impl Leader {
                 self.log_reads.0.insert(read, (caller, host, io.now + limits::DIAL_DEADLINE));
                 io.tell_host(host, ToHost::ReadLogs { id: read, fence, offset });
             }
+        }
+    }
+
+    fn check_size(&self, io: &mut Io, ledger: &Ledger, handling: &Handling, adds: bool) -> Result<(), Error> {
+        let Handling::Propose(command) = handling else { return Ok(()) };
+        match codec::size(command) {
+            bytes if bytes > limits::COMMAND_BYTES => Err(ErrorCode::Limit.with(format!(
+                "one call can change at most {}; split it",
+                units::size(limits::COMMAND_BYTES as u64)
+            ))),
+            bytes if adds => self.take_room(io, ledger, bytes),
+            _ => Ok(()),
         }
     }
 
@@ -113,6 +138,11 @@ impl Leader {
         self.looks.set(0);
         let workload = |command| Propose(Command::Workload(command));
         Ok(match request {
+            Request::Rebalance { .. } | Request::Explain { .. } | Request::Apply { dry_run: true, .. }
+                if self.is_taking_stock(io, ledger) =>
+            {
+                Handling::TooEarly
+            }
             Request::ApplyPeers { entries, keep, prune_invited, dry_run } => {
                 let list = PeerList::new(entries)?;
                 if !dry_run {
@@ -129,8 +159,10 @@ impl Leader {
                 }))
             }
             Request::ApplyPeerFile { entries, edited } => match PeerList::new(entries)? {
-                list if !edited && ledger.knows_file(caller.node, &list) => Answer(Reply::Done),
-                list => Sync(TrustCommand::SetPeersFromFile { list, watcher: caller.node }, Scope::All),
+                list if edited => {
+                    Sync(TrustCommand::SetPeersFromFile { list, watcher: caller.node }, Scope::All)
+                }
+                list => Handling::PeerFile(list),
             },
             Request::AddPeer(entry) => {
                 entry.key().map_or(Ok(()), |key| ledger.check_not_revoked(key))?;
@@ -266,6 +298,13 @@ impl Leader {
                 return Err(ErrorCode::Invalid.with("only a read can be asked for as stale"));
             }
         })
+    }
+
+    /// Whether this leader is new, and has yet to hear what the hosts run or to take that in.
+    fn is_taking_stock(&self, io: &Io, ledger: &Ledger) -> bool {
+        self.term > 0
+            && (self.fleet.awaits_hosts(io.now, ledger)
+                || (self.fleet.is_calling_roll(io.now) && self.reconciler.has_unsurveyed()))
     }
 
     /// For the logs of an instance or a claim.

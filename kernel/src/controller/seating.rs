@@ -100,6 +100,34 @@ impl Leader {
         Ok(())
     }
 
+    fn has_failing_disk(&self, io: &Io, controller: NodeId) -> bool {
+        match controller == io.me {
+            true => io.journal.is_failing(),
+            false => self.seating.recent(io, controller).is_some_and(|ping| ping.stalled),
+        }
+    }
+
+    /// Refuses `bytes` of new records unless a majority of the controllers has room for them. What is left of their
+    /// disks is for the commands that free some. Of the others' room, only whether there is any is known.
+    pub fn take_room(&self, io: &mut Io, ledger: &Ledger, bytes: usize) -> Result<(), Error> {
+        let needed = bytes as u64 * limits::DISK_PER_BYTE;
+        let seats = &ledger.cluster.roster.seats;
+        let lacks_room = |id: &&NodeId| match **id == io.me {
+            true => io.journal.room() < needed,
+            false => self.has_failing_disk(io, **id),
+        };
+        let full: Vec<_> =
+            seats.keys().filter(lacks_room).map(|id| ledger.name_of(*id).to_string()).collect();
+        if full.len() * 2 >= seats.len() {
+            return Err(ErrorCode::Io.with(format!(
+                "nothing was changed: no room is left for it on the disk of {}. Work can still be stopped and removed",
+                full.join(" and ")
+            )));
+        }
+        io.journal.spend(needed);
+        Ok(())
+    }
+
     /// The roster that would add `node`.
     pub fn offer_seat(&self, ledger: &Ledger, node: NodeId) -> Result<Roster, Error> {
         ledger.may_seat(node)?;
@@ -295,9 +323,10 @@ impl Leader {
                  run `moorline controllers remove {name}`, and then `add`"
                 ))
             });
-            let stalled = self.seating.recent(io, id).filter(|ping| ping.stalled);
+            let disk = || ErrorCode::Io.with(format!("the disk of {name} is full, failing or hung"));
             let problem = problem
-                .or_else(|| stalled.map(|_| ErrorCode::Io.with(format!("{name} cannot write to its disk"))))
+                .or_else(|| self.has_failing_disk(io, id).then(disk))
+                .or_else(|| self.peer_files.problem(id))
                 .or_else(|| ledger.seat_doubt(id).map(|doubt| ErrorCode::Conflict.with(doubt)));
             let (leader, addr) = (id == io.me && self.term > 0, seat.addr.as_ref().map(ToString::to_string));
             ControllerInfo { id, name, leader, state, addr, reachable, problem }

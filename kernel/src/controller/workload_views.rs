@@ -62,7 +62,8 @@ impl Leader {
                 Replicas::Count(count) if row.goal == Goal::Running => count,
                 _ => totals.wanted,
             },
-            ready: totals.ready,
+            ready: totals.serving,
+            updated: totals.updated,
             reasons: row.rolled_back.iter().map(|why| format!("rolled back {why}")).chain(reasons).collect(),
         }
     }

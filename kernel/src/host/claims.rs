@@ -11,7 +11,7 @@ use crate::base::{Instant, Name};
 use crate::io::Io;
 use crate::journal::Space;
 use crate::limits;
-use crate::model::{Exit, Fence, Harvest, Lap, Outcome, Retry};
+use crate::model::{Exit, Fence, Harvest, Lap, Outcome, Retry, RuntimeKind};
 use crate::port::RuntimeCommand;
 
 #[derive(Default)]
@@ -46,6 +46,20 @@ impl Instance {
         if let Some(Stopwatch { running, laps }) = self.stopwatch.as_deref_mut() {
             laps.extend(running.take().map(|(lap, since, _)| (lap, now - since)));
         }
+    }
+
+    /// A process that is asked to stop may end well without having done its work. Inside the node's own process, the
+    /// runtime can tell the two apart.
+    pub fn may_finish_while_stopping(&self) -> bool {
+        self.stored.job
+            && self.assignment().is_some_and(|assignment| {
+                matches!(assignment.template.runtime, RuntimeKind::Handler(_) | RuntimeKind::Task(_))
+            })
+    }
+
+    /// Whether it has ended with a result that the leader has yet to record.
+    pub fn has_undelivered_result(&self) -> bool {
+        self.stored.want == Want::Run && self.stored.harvest.is_some()
     }
 
     pub fn timeout(&self) -> Option<Duration> {

@@ -21,7 +21,7 @@ impl Host {
 
     /// A host that cannot write to its disk vouches for nothing.
     pub(super) fn on_challenge(&self, io: &mut Io, leader: NodeId, challenge: u64) {
-        let Some((cluster, _)) = self.enrolment.cluster.filter(|_| !io.journal.is_failing()) else { return };
+        let Some((cluster, _)) = self.enrolment.cluster.filter(|_| !io.journal.is_stalled()) else { return };
         let is_ready = |instance: &Instance| {
             instance.observe(io).is_some_and(|observed| observed.activity == Activity::Ready)
         };

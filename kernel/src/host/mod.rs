@@ -169,6 +169,8 @@ struct Leaving {
 
 /// How long a departing host waits for the leader and the store.
 const FAREWELL: Duration = Duration::from_secs(1);
+/// How long it waits instead if it has jobs' results, which the controllers may have to fetch from it.
+const DELIVERY: Duration = Duration::from_secs(30);
 
 impl Host {
     pub fn new(
@@ -274,10 +276,17 @@ impl Host {
         io.effects.push_back(Effect::Runtime { host: self.id, command });
     }
 
-    /// A batch has been tried, with or without success.
+    /// There is news of the disk: a batch is durable or has stalled, or its room has changed.
     pub fn on_stored(&mut self, io: &mut Io) {
         for (_, version) in self.storing.extract_if(.., |(ticket, _)| io.journal.is_durable(*ticket)) {
             self.stored = version;
+        }
+        if io.journal.is_failing() {
+            let waiting = self
+                .instances
+                .values()
+                .filter(|instance| instance.stored.job && instance.assignment().is_some());
+            self.blocked.extend(waiting.map(|instance| instance.fence));
         }
         for fence in std::mem::take(&mut self.blocked) {
             self.advance(io, fence);
@@ -317,11 +326,16 @@ impl Host {
     /// Whether a departure is complete: instances have stopped, and the leader and the store know it.
     pub fn has_left(&mut self, io: &Io) -> bool {
         let presence = self.presence();
+        let delivering = self.leader(io).is_some()
+            && self.instances.values().any(|instance| instance.has_undelivered_result());
         let Some(leaving) = &mut self.leaving else { return false };
         if !leaving.quiet && !self.instances.values().any(|instance| instance.is_stopping()) {
-            *leaving = Leaving { how: leaving.how, deadline: io.now + FAREWELL, quiet: true };
+            let patience = if delivering { DELIVERY } else { FAREWELL };
+            *leaving = Leaving { how: leaving.how, deadline: io.now + patience, quiet: true };
         }
-        let told = io.journal.was_tried(io.journal.latest()) && self.uplink.leader_knows(io, presence);
+        let told = !delivering
+            && io.journal.was_tried(io.journal.latest())
+            && self.uplink.leader_knows(io, presence);
         io.now >= leaving.deadline || (leaving.quiet && told)
     }
 

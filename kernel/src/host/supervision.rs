@@ -11,7 +11,7 @@ use crate::api::Departure;
 use crate::base::{Instant, units};
 use crate::io::Io;
 use crate::journal::Space;
-use crate::model::{Exit, Fence, Lap, Outcome, RestartPolicy, RuntimeKind};
+use crate::model::{Exit, Fence, Lap, Outcome, Refusal, RestartPolicy, RuntimeKind};
 use crate::port::{Launch, LeaseEnd, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
 
 /// A start that takes longer has failed.
@@ -107,7 +107,13 @@ impl Host {
             (RuntimeEvent::Checked { purpose, result, .. }, State::Running { checks, .. }, _) => {
                 checks.record(io.now, purpose, result);
             }
-            (RuntimeEvent::Exited { .. }, State::Stopping { then, .. }, _) => match then.clone() {
+            (RuntimeEvent::Exited { exit, .. }, State::Stopping { then, .. }, _) => match then.clone() {
+                // A job that finished within its grace is done, and giving it back would run it twice.
+                Then::End(Outcome::Withdrawn)
+                    if exit.is_success() && instance.may_finish_while_stopping() =>
+                {
+                    self.ended_run(io, run.fence, exit)
+                }
                 Then::Fail(exit) => self.ended_run(io, run.fence, exit),
                 Then::End(outcome) => self.end(io, run.fence, outcome),
                 Then::Rest => instance.state = State::Idle { start_at: io.now },
@@ -200,6 +206,12 @@ impl Host {
             || assignment.template.barred_from(&self.facts).is_some()
         {
             Some(Then::End(Outcome::Withdrawn))
+        } else if instance.stored.job
+            && matches!(instance.state, State::Idle { .. })
+            && io.journal.is_failing()
+        {
+            // The leader gives such a claim to another host, so it must not start here when the disk recovers.
+            Some(Then::End(Outcome::Refused(Refusal::Disk)))
         } else if departure.is_some()
             && matches!(assignment.template.runtime, RuntimeKind::Task(_) | RuntimeKind::Handler(_))
         {

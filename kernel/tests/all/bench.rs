@@ -27,6 +27,8 @@ pub struct Bench {
     index: u64,
     pub sent: Vec<Message>,
     pub started: Vec<u64>,
+    /// The bytes of each log entry.
+    pub entries: Vec<usize>,
     /// Every lease that the runtime was given.
     pub leases: Vec<LeaseEnd>,
     pub replies: Vec<Result<Reply, Error>>,
@@ -68,6 +70,7 @@ impl Bench {
                 founders,
                 audit_span: 64,
                 piece_bytes: 4096,
+                entry_bytes: moorline_kernel::limits::ENTRY_BYTES,
                 page_bytes: 4096,
                 hooks: Default::default(),
             },
@@ -83,8 +86,8 @@ impl Bench {
             seeds: vec![],
         };
         let kernel = Kernel::new(Now::default(), config, &Records::new()).unwrap();
-        let (now, index, sent, started, leases, replies, rounds) = Default::default();
-        let mut bench = Self { kernel, now, index, sent, started, leases, replies, rounds };
+        let (now, index, sent, started, entries, leases, replies, rounds) = Default::default();
+        let mut bench = Self { kernel, now, index, sent, started, entries, leases, replies, rounds };
         bench.handle(Input::Log(LogEvent::Leading { term: 1 }));
         for peer in [CONTROLLER, HOST, STRANGER, FELLOW] {
             bench.handle(Input::Net(NetEvent::Connected {
@@ -112,6 +115,7 @@ impl Bench {
                 Effect::Store(_) => self.handle(Input::Store(StoreEvent::Durable)),
                 Effect::Log(LogCommand::Propose(bytes)) => {
                     self.index += 1;
+                    self.entries.push(bytes.len());
                     self.handle(Input::Log(LogEvent::Committed { index: self.index, bytes }));
                 }
                 Effect::Log(LogCommand::Confirm { id, .. }) => match &mut self.rounds {

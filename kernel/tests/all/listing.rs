@@ -74,8 +74,9 @@ fn a_watched_file_is_applied_once_for_each_list_that_it_holds() {
     leader.finish(Request::AddPeer(by_key(2, Tier::Paired))).unwrap();
     assert_eq!(leader.finish(file(1)), Ok(Reply::Done));
     assert_eq!(leader.tiers([1, 2, 3]), [Some(Tier::Paired), Some(Tier::Paired), None]);
-    leader.finish(file(3)).unwrap();
-    assert_eq!(leader.tiers([1, 2, 3]), [None, None, Some(Tier::Paired)]);
+    let entries = [2, 3].map(|number| by_key(number, Tier::Paired)).into();
+    leader.finish(Request::ApplyPeerFile { entries, edited: false }).unwrap();
+    assert_eq!(leader.tiers([1, 2, 3]), [None, Some(Tier::Paired), Some(Tier::Paired)]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod bench;
 mod calls;
+mod entries;
 mod golden;
 mod leases;
 mod listing;

@@ -38,6 +38,7 @@ impl Rig {
             founders,
             audit_span: 1 << 20,
             piece_bytes: 1024,
+            entry_bytes: moorline_kernel::limits::ENTRY_BYTES,
             page_bytes: PAGE,
             hooks: Default::default(),
         };

@@ -15,10 +15,10 @@ use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::Blob;
 use moorline_kernel::port::{BlobEvent, Input};
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::{Scrap, found_in};
-use crate::disk::absent_is_fine;
+use crate::disk::{AsyncFile, absent_is_fine};
 use crate::os::{private_dir, private_file, sync_dir};
 use crate::ports::{Inbox, blocking, io_error};
 
@@ -42,14 +42,19 @@ impl Depot {
         self.dir.join(blob.to_string())
     }
 
-    pub(super) fn part(&self, blob: Blob) -> io::Result<PathBuf> {
-        private_dir(&self.dir).map(|()| self.path(blob).with_added_extension("part"))
+    pub(super) async fn part(&self, blob: Blob) -> io::Result<PathBuf> {
+        let (dir, part) = (self.dir.clone(), self.path(blob).with_added_extension("part"));
+        blocking(move || private_dir(&dir).map(|()| part)).await
     }
 
     /// Whether it is here. If so the kernel is told, since the operator may have copied it in.
-    pub fn notice(&self, blob: Blob) -> bool {
-        let _turn = self.turn.lock();
-        self.path(blob).exists().then(|| self.tell(BlobEvent::Held(blob))).is_some()
+    pub async fn notice(self: &Arc<Self>, blob: Blob) -> bool {
+        let me = self.clone();
+        blocking(move || {
+            let _turn = me.turn.lock();
+            me.path(blob).exists().then(|| me.tell(BlobEvent::Held(blob))).is_some()
+        })
+        .await
     }
 
     pub(super) fn tell(&self, event: BlobEvent) {
@@ -59,14 +64,19 @@ impl Depot {
     /// Reads exactly its bytes.
     pub async fn put(self: &Arc<Self>, blob: Blob, source: impl AsyncRead + Unpin) -> Result<(), Error> {
         let written = async {
-            private_dir(&self.dir)?;
-            let draft = Scrap::beside(&self.path(blob));
-            let mut file = tokio::fs::File::from_std(private_file().open(&draft.0)?);
+            let (dir, draft) = (self.dir.clone(), Scrap::beside(&self.path(blob)));
+            let open = move || {
+                private_dir(&dir)
+                    .and_then(|()| private_file().open(&draft.0))
+                    .map(|file| (AsyncFile::new(file), draft))
+            };
+            let (file, draft) = blocking(open).await?;
             let (mut source, mut hasher, mut buffer) =
-                (source.take(blob.size), blake3::Hasher::new(), vec![0; 256 << 10]);
-            while let length @ 1.. = source.read(&mut buffer).await? {
-                hasher.update(&buffer[..length]);
-                file.write_all(&buffer[..length]).await?;
+                (source.take(blob.size), blake3::Hasher::new(), Vec::with_capacity(256 << 10));
+            while source.read_buf(&mut buffer).await? > 0 {
+                hasher.update(&buffer);
+                buffer = file.write_all(buffer).await?;
+                buffer.clear();
             }
             let right = (hasher.count(), hasher.finalize().into()) == (blob.size, blob.digest);
             match right {
@@ -82,15 +92,20 @@ impl Depot {
     pub(super) async fn commit(
         self: &Arc<Self>,
         blob: Blob,
-        mut file: tokio::fs::File,
+        file: AsyncFile,
         draft: PathBuf,
     ) -> io::Result<()> {
-        file.flush().await.and(file.sync_all().await)?;
         let me = self.clone();
-        blocking(move || {
+        // What a failed sync left reads back whole and is not on the disk, so no later try may build on it.
+        file.with(move |file| {
+            file.sync_all().inspect_err(|_| _ = fs::remove_file(&draft))?;
             let _turn = me.turn.lock();
             fs::rename(draft, me.path(blob))?;
-            me.dir.ancestors().take(2).try_for_each(sync_dir)?;
+            me.dir
+                .ancestors()
+                .take(2)
+                .try_for_each(sync_dir)
+                .inspect_err(|_| _ = fs::remove_file(me.path(blob)))?;
             me.tell(BlobEvent::Held(blob));
             Ok(())
         })

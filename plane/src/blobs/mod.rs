@@ -20,8 +20,8 @@ use tokio::time::Instant;
 
 pub(crate) use self::depot::Depot;
 pub(crate) use self::server::Server;
-use crate::disk::remove_tree;
-use crate::lane::Lane;
+use crate::disk::{AsyncFile, remove_tree};
+use crate::lane::{Lane, off_the_runtime};
 use crate::mesh::Mesh;
 use crate::ports::{Port, Task};
 
@@ -50,10 +50,10 @@ impl Port<BlobCommand> for Blobs {
             BlobCommand::Fetch { blob, sources } => {
                 let fetch = async move {
                     let fetched = async {
-                        if depot.notice(blob) {
+                        if depot.notice(blob).await {
                             return Ok(());
                         }
-                        let part = depot.part(blob)?;
+                        let part = depot.part(blob).await?;
                         let file = download(&mesh, blob, &sources, &part, Duration::ZERO).await?;
                         depot.commit(blob, file, part).await
                     };
@@ -79,7 +79,7 @@ pub(crate) async fn download(
     sources: &[Source],
     part: &Path,
     patience: Duration,
-) -> io::Result<tokio::fs::File> {
+) -> io::Result<AsyncFile> {
     let (began, mut hopeful_at) = (Instant::now(), Instant::now());
     loop {
         let (mut added, mut busy, mut why) = (0, false, "no node that has it is in reach".to_owned());
@@ -134,7 +134,7 @@ pub(crate) fn found_in(dir: &Path) -> Vec<(Digest, u64)> {
 }
 
 fn discard(path: &Path) {
-    let _ = fs::remove_file(path).or_else(|_| remove_tree(path));
+    let _ = remove_tree(path);
 }
 
 /// A draft's path. Whatever is still there when this is dropped is deleted.
@@ -149,6 +149,7 @@ impl Scrap {
 
 impl Drop for Scrap {
     fn drop(&mut self) {
-        discard(&self.0);
+        let path = std::mem::take(&mut self.0);
+        off_the_runtime(move || discard(&path));
     }
 }

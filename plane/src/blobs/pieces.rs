@@ -12,6 +12,7 @@ use blake3::hazmat::{self, ChainingValue, HasherExt, Mode};
 use moorline_kernel::model::Blob;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use crate::disk::AsyncFile;
 use crate::mesh::Pipe;
 use crate::os::private_file;
 use crate::ports::blocking;
@@ -54,7 +55,7 @@ fn merge(values: &[ChainingValue], root: bool) -> ChainingValue {
 }
 
 /// Of as many whole pieces as the file has.
-fn values(file: &mut File, blob: Blob) -> io::Result<Vec<ChainingValue>> {
+fn values(mut file: &File, blob: Blob) -> io::Result<Vec<ChainingValue>> {
     let (size, mut buffer) = (file.metadata()?.len(), vec![0; length(blob, 0)]);
     let whole = (0..count(blob)).take_while(|index| index * PIECE + length(blob, *index) as u64 <= size);
     whole
@@ -75,8 +76,8 @@ async fn heard<T>(exchange: impl Future<Output = io::Result<T>>) -> io::Result<T
 
 impl Offered {
     /// Fails with `InvalidData` if the file is something else. This blocks.
-    pub fn new(mut file: File, blob: Blob) -> io::Result<Self> {
-        let values = values(&mut file, blob)?;
+    pub fn new(file: File, blob: Blob) -> io::Result<Self> {
+        let values = values(&file, blob)?;
         let right = values.len() as u64 == count(blob) && merge(&values, true) == blob.digest.0;
         right.then_some(Self { file, blob, values }).ok_or_else(mismatch)
     }
@@ -87,10 +88,10 @@ impl Offered {
         heard(pipe.flush()).await?;
         let first = heard(pipe.read_u64()).await?.min(count(blob));
         file.seek(SeekFrom::Start(first * PIECE))?;
-        let (mut file, mut buffer) = (tokio::fs::File::from_std(file), vec![0; length(blob, 0)]);
+        let (file, mut piece) = (AsyncFile::new(file), Vec::new());
         for index in first..count(blob) {
-            let piece = &mut buffer[..length(blob, index)];
-            file.read_exact(piece).await?;
+            piece.resize(length(blob, index), 0);
+            piece = file.read_exact(piece).await?;
             // In parts, so that the deadline is on silence, however slow the link is.
             for part in piece.chunks(64 << 10) {
                 heard(pipe.write_all(part)).await?;
@@ -108,28 +109,28 @@ pub(super) async fn receive(
     blob: Blob,
     part: &Path,
     added: &mut u64,
-) -> io::Result<tokio::fs::File> {
+) -> io::Result<AsyncFile> {
     let mut wanted = vec![[0; 32]; count(blob) as usize];
     heard(pipe.read_exact(wanted.as_flattened_mut())).await?;
     (merge(&wanted, true) == blob.digest.0).then_some(()).ok_or_else(mismatch)?;
 
-    let mut file = private_file().read(true).open(part)?;
-    let (mut file, found) = blocking(move || values(&mut file, blob).map(|found| (file, found))).await?;
+    let part = part.to_owned();
+    let file = AsyncFile::new(blocking(move || private_file().read(true).open(part)).await?);
+    let found = file.with(move |file| values(file, blob)).await?;
     let first = found.iter().zip(&wanted).take_while(|(found, wanted)| found == wanted).count() as u64;
     let kept = blob.size.min(first * PIECE);
-    file.set_len(kept).and_then(|()| file.seek(SeekFrom::Start(kept)))?;
+    file.with(move |mut file| file.set_len(kept).and_then(|()| file.seek(SeekFrom::Start(kept)))).await?;
     heard(pipe.write_u64(first)).await?;
     heard(pipe.flush()).await?;
 
-    let (mut file, mut buffer) = (tokio::fs::File::from_std(file), vec![0; length(blob, 0)]);
+    let mut piece = Vec::new();
     for index in first..count(blob) {
-        let piece = &mut buffer[..length(blob, index)];
+        piece.resize(length(blob, index), 0);
         for part in piece.chunks_mut(64 << 10) {
             heard(pipe.read_exact(part)).await?;
         }
-        (value(blob, index, piece) == wanted[index as usize]).then_some(()).ok_or_else(mismatch)?;
-        file.write_all(piece).await?;
-        file.flush().await?;
+        (value(blob, index, &piece) == wanted[index as usize]).then_some(()).ok_or_else(mismatch)?;
+        piece = file.write_all(piece).await?;
         *added += 1;
     }
     let _ = heard(async { pipe.write_u8(0).await.and(pipe.flush().await) }).await;

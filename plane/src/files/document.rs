@@ -9,6 +9,8 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::reader::Reader;
+use super::syntax::Syntax;
+use super::text::Text;
 
 const DEEPEST: usize = 8;
 
@@ -37,10 +39,19 @@ struct Source<'a> {
 }
 
 /// Reads the text as JSON or as TOML. Nothing is returned if its syntax is wrong.
-pub(super) fn parse(text: &str, json: bool, reader: &mut Reader) -> Option<Item> {
-    let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
-    let mut source = Source { text, line_ends, reader };
-    let item = if json { source.whole_json() } else { source.whole_toml() };
+pub(super) fn parse(text: &Text, reader: &mut Reader) -> Option<Item> {
+    let line_ends = text.body.match_indices('\n').map(|(at, _)| at).collect();
+    let mut source = Source { text: &text.body, line_ends, reader };
+    let item = match Syntax::of(text) {
+        (Syntax::Json, _) => source.whole_json(),
+        (Syntax::Toml | Syntax::Other, _) => source.whole_toml(),
+        (Syntax::Yaml, line) => {
+            source
+                .reader
+                .problem(line, "this looks like YAML, which Moorline does not read; write TOML or JSON");
+            None
+        }
+    };
     item.filter(|_| reader.is_clean())
 }
 
@@ -65,7 +76,9 @@ impl Source<'_> {
                 '\u{a0}' => Some("; replace the no-break space with a plain one"),
                 _ => None,
             });
-            let hint = hint.unwrap_or_default();
+            let comment =
+                written.trim_start().starts_with('/').then_some("; in TOML a comment starts with `#`");
+            let hint = hint.or(comment).unwrap_or_default();
             self.reader.problem(line, format!("{}{hint}", error.message()));
         }
         Some(self.toml(&Spanned::new(0..0, DeValue::Table(table.into_inner())), 0))
@@ -98,7 +111,14 @@ impl Source<'_> {
         match serde_json::from_str::<&RawValue>(self.text) {
             Ok(raw) => Some(self.json(raw, 0)),
             Err(error) => {
-                self.reader.problem(error.line().max(1), format!("this is not JSON: {error}"));
+                let line = error.line().max(1);
+                let written = self.text.lines().nth(line - 1).unwrap_or_default();
+                let hint = match written.as_bytes().get(error.column().saturating_sub(1)) {
+                    Some(b'/' | b'#') => "; JSON has no comments",
+                    Some(b'\'') => "; JSON takes double quotes",
+                    _ => "",
+                };
+                self.reader.problem(line, format!("this is not JSON: {error}{hint}"));
                 None
             }
         }

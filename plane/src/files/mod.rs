@@ -9,6 +9,7 @@ pub(crate) mod peer_file;
 mod placement;
 mod reader;
 pub(crate) mod settings_file;
+mod syntax;
 pub(crate) mod text;
 pub(crate) mod token;
 pub(crate) mod units;

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use moorline_kernel::base::{Error, ErrorCode, NodeId};
+use moorline_kernel::base::{Error, ErrorCode, NodeId, clip};
 use moorline_kernel::limits;
 use moorline_kernel::model::{PeerEntry, PeerList, Tier};
 
 use super::document;
 use super::reader::{Field, Reader, set};
+use super::syntax::Syntax;
 use super::text::Text;
 use crate::peer::{Peer, looks_like_key};
 
@@ -33,15 +34,15 @@ pub(super) struct Located {
 }
 
 pub(super) fn spelling(text: &Text) -> Spelling {
-    let first: String =
-        text.content().next().map(|(_, line)| line.split_whitespace().collect()).unwrap_or_default();
-    let commented = text.body.contains('#');
-    match first.as_bytes() {
-        [b'[', b']', ..] if commented => Spelling::Plain,
-        [b'{', ..] | [b'['] | [b'[', b'{' | b'"' | b']', ..] => Spelling::Json,
-        [b'[', b'[', ..] => Spelling::Toml,
-        _ if first.starts_with("[peer") || first.contains('=') => Spelling::Toml,
-        _ => Spelling::Plain,
+    let first = text.content().next().map(|(_, line)| line).unwrap_or_default();
+    match Syntax::of(text).0 {
+        // What an edit leaves of a plain list that has comments and no entries.
+        Syntax::Json if first == "[]" && text.body.contains('#') => Spelling::Plain,
+        Syntax::Json => Spelling::Json,
+        // The reader of documents says that it is no TOML.
+        Syntax::Toml | Syntax::Yaml => Spelling::Toml,
+        Syntax::Other if first.starts_with("[peer") => Spelling::Toml,
+        Syntax::Other => Spelling::Plain,
     }
 }
 
@@ -54,7 +55,7 @@ pub(super) fn locate(text: &Text) -> Result<Vec<Located>, Error> {
     let mut reader = Reader::default();
     let found = match spelling(text) {
         Spelling::Plain => plain(text, &mut reader),
-        spelling => structured(text, spelling == Spelling::Json, &mut reader),
+        Spelling::Toml | Spelling::Json => structured(text, &mut reader),
     };
     let entries: Vec<_> = found.iter().map(|located| located.entry.clone()).collect();
     for (this, earlier) in found.iter().zip(PeerList::earlier_entries(&entries)) {
@@ -78,6 +79,10 @@ fn is_full(found: &[Located], line: usize, reader: &mut Reader) -> bool {
 fn plain(text: &Text, reader: &mut Reader) -> Vec<Located> {
     let (mut found, mut spelled_out) = (Vec::new(), false);
     for (line, content) in text.content() {
+        if content.starts_with("//") {
+            reader.problem(line, "in a list of addresses, a comment starts with `#`");
+            continue;
+        }
         for written in content.split(',').map(str::trim).filter(|written| !written.is_empty()) {
             if is_full(&found, line, reader) {
                 return found;
@@ -99,6 +104,10 @@ pub(super) fn plain_entry(written: &str) -> Result<PeerEntry, Error> {
     for (position, word) in written.split_whitespace().enumerate() {
         let repeated = if looks_like_key(word) {
             key.replace(word.parse::<NodeId>()?).is_some()
+        } else if word.contains('=') {
+            let message =
+                format!("`{}` is no part of an entry; write `address [tier] [key]`", clip(word, 80));
+            return Err(ErrorCode::Invalid.with(message));
         } else if position > 0 {
             tier.replace(word.parse::<Tier>()?).is_some()
         } else if word.parse::<Tier>().is_ok() {
@@ -117,8 +126,8 @@ pub(super) fn plain_entry(written: &str) -> Result<PeerEntry, Error> {
     Peer::from_parts(addr, key, tier.unwrap_or(Tier::Paired)).entry()
 }
 
-fn structured(text: &Text, json: bool, reader: &mut Reader) -> Vec<Located> {
-    let Some(root) = document::parse(&text.body, json, reader) else { return Vec::new() };
+fn structured(text: &Text, reader: &mut Reader) -> Vec<Located> {
+    let Some(root) = document::parse(text, reader) else { return Vec::new() };
     let mut list = Some(Field { key: "peer", item: &root });
     if let document::Value::Table(_) = root.value {
         let (lists, others): (Vec<_>, Vec<_>) =
@@ -137,7 +146,20 @@ fn structured(text: &Text, json: bool, reader: &mut Reader) -> Vec<Located> {
         if is_full(&found, field.item.line, reader) {
             break;
         }
-        found.extend(table_entry(field, reader));
+        found.extend(match &field.item.value {
+            document::Value::Text(written) => {
+                let line = field.item.line;
+                reader.note(line, plain_entry(written)).map(|entry| Located { entry, lines: vec![line] })
+            }
+            document::Value::Table(_) => table_entry(field, reader),
+            _ => {
+                reader.problem(
+                    field.item.line,
+                    "an entry is an address in quotes, or has the keys `addr`, `tier` and `key`",
+                );
+                None
+            }
+        });
     }
     found
 }

@@ -34,7 +34,7 @@ const KEYS: &[&str] = &[
 
 pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
     let (text, mut reader, mut settings) = (Text::read(path)?, Reader::default(), Settings::default());
-    let root = document::parse(&text.body, text.body.trim_start().starts_with('{'), &mut reader);
+    let root = document::parse(&text, &mut reader);
     for field in root.as_ref().map(|item| reader.table(Field { key: "the file", item })).unwrap_or_default() {
         match field.key {
             "name" => settings.name = reader.parsed(field),

@@ -77,10 +77,7 @@ pub(super) fn read_each<T>(
 ) -> Result<Contents<T>, Error> {
     let (text, mut reader) = (Text::read(path)?, Reader::default());
     let mut contents = Contents { items: Vec::new(), is_list: false };
-    let start = text.body.trim_start();
-    let json = start.starts_with('{')
-        || start.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['{', ']']));
-    if let Some(root) = document::parse(&text.body, json, &mut reader) {
+    if let Some(root) = document::parse(&text, &mut reader) {
         for body in bodies(&root, noun, &mut reader) {
             contents.is_list |= matches!(body.item.value, Value::List(_));
             for table in reader.some(body) {

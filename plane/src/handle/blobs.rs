@@ -1,6 +1,7 @@
 //! Getting packages and large inputs to the controllers, and large outputs from them.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -31,9 +32,33 @@ pub(crate) enum Content {
 /// The blobs that a call names.
 pub(super) type Cargo = BTreeMap<Blob, Content>;
 
+/// The inputs of one batch, each read once however many jobs have it.
+#[derive(Default)]
+pub(super) struct Inputs {
+    /// By address. Each is kept, so that no other can have that.
+    bytes: BTreeMap<usize, (Arc<Vec<u8>>, Payload)>,
+    files: BTreeMap<PathBuf, Payload>,
+}
+
+impl Inputs {
+    pub async fn payload(&mut self, content: Content, cargo: &mut Cargo) -> Result<Payload, Error> {
+        Ok(match content.clone() {
+            Content::Bytes(bytes) if bytes.len() <= limits::INLINE_BYTES => content.payload(cargo).await?,
+            Content::Bytes(bytes) => match self.bytes.entry(Arc::as_ptr(&bytes).addr()) {
+                Entry::Occupied(known) => known.get().1.clone(),
+                Entry::Vacant(new) => new.insert((bytes, content.payload(cargo).await?)).1.clone(),
+            },
+            Content::File(path) => match self.files.entry(path) {
+                Entry::Occupied(known) => known.get().clone(),
+                Entry::Vacant(new) => new.insert(content.payload(cargo).await?).clone(),
+            },
+        })
+    }
+}
+
 impl Content {
     /// What goes in the ledger. If that names a blob, it is added to `cargo`.
-    pub(super) async fn payload(self, cargo: &mut Cargo) -> Result<Payload, Error> {
+    async fn payload(self, cargo: &mut Cargo) -> Result<Payload, Error> {
         let payload = match self.clone() {
             Self::Bytes(bytes) if bytes.len() <= 1 << 20 => Payload::of(&bytes),
             Self::Bytes(bytes) => blocking(move || Payload::of(&bytes)).await,
@@ -115,7 +140,7 @@ impl Plane {
     async fn put(&self, blob: Blob, content: &Content) -> Result<(), Error> {
         match &self.link {
             Link::Socket(dir) => admin::put(dir, blob, content.open().await?).await,
-            Link::Local(..) if self.depot()?.notice(blob) => Ok(()),
+            Link::Local(..) if self.depot()?.notice(blob).await => Ok(()),
             Link::Local(..) => self.depot()?.put(blob, content.open().await?).await,
         }
     }

@@ -3,6 +3,7 @@ use std::time::Duration;
 use moorline_kernel::api::{ClaimInfo, JobRequest, Request};
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::Fence;
+use moorline_kernel::port::LogChunk;
 use tokio::time::Instant;
 
 use super::jobs::passes;
@@ -20,6 +21,8 @@ pub struct JobLogs {
     /// The claim that is being read, or the least that is left, and how far.
     fence: Fence,
     offset: u64,
+    /// Unless it is followed, where that claim's log ended when it was first read.
+    end: Option<u64>,
     unreachable_since: Option<Instant>,
     done: bool,
 }
@@ -45,6 +48,7 @@ impl<O> JobHandle<O> {
             follow: false,
             fence: Fence::default(),
             offset: 0,
+            end: None,
             unreachable_since: None,
             done: false,
         }
@@ -85,11 +89,23 @@ impl JobLogs {
         };
         if std::mem::replace(&mut self.fence, claim.fence) != claim.fence {
             self.offset = 0;
+            self.end = None;
         }
-        let request =
-            Request::Job(JobRequest::Logs { job: info.id, fence: claim.fence, offset: self.offset });
+        let (plane, fence) = (&self.job.plane, claim.fence);
+        let read =
+            async |offset| ask!(plane, Request::Job(JobRequest::Logs { job: info.id, fence, offset }), Logs);
+        let fetch = async {
+            if self.end.is_some_and(|end| self.offset >= end) {
+                return Ok(LogChunk::default());
+            }
+            let chunk = read(self.offset).await?;
+            if !self.follow && self.end.is_none() {
+                self.end = Some(read(LogChunk::END).await?.offset);
+            }
+            Ok::<_, Error>(chunk)
+        };
         let mut missed = None;
-        match async { ask!(self.job.plane, request, Logs) }.await {
+        match fetch.await {
             Ok(chunk) if !chunk.bytes.is_empty() => {
                 let missed = chunk.offset.saturating_sub(self.offset);
                 (self.offset, self.unreachable_since) =
@@ -107,7 +123,10 @@ impl JobLogs {
             pauses.next().await;
             return Ok(None);
         }
-        (self.fence, self.offset, self.unreachable_since) = (Fence::new(claim.fence.get() + 1), 0, None);
+        self.fence = Fence::new(claim.fence.get() + 1);
+        self.offset = 0;
+        self.end = None;
+        self.unreachable_since = None;
         missed.map_or(Ok(None), Err)
     }
 }

@@ -7,7 +7,7 @@ use moorline_kernel::limits;
 use moorline_kernel::model::{JobId, JobKind, Order, Payload, Submission};
 use serde::de::DeserializeOwned;
 
-use super::blobs::{Cargo, Content};
+use super::blobs::{Cargo, Content, Inputs};
 use super::{Pauses, Plane, ask};
 use crate::job::Decode;
 use crate::{Job, JobType};
@@ -55,13 +55,17 @@ impl Plane {
     ) -> Result<Vec<JobHandle<O>>, Error> {
         let jobs: Vec<_> = jobs.into_iter().take(limits::JOB_BATCH + 1).collect();
         let (mut batch, mut cargo, mut decodes) = (Vec::<Submission>::new(), Cargo::new(), Vec::new());
+        let mut inputs = Inputs::default();
         for Job { workload, order, input, decode } in jobs {
             workload.mistakes.check()?;
             cargo.extend(
                 workload.package.map(|package| (package.reference.blob, Content::File(package.path))),
             );
-            let input =
-                if let Some(input) = input { input.payload(&mut cargo).await? } else { Payload::default() };
+            let input = if let Some(input) = input {
+                inputs.payload(input, &mut cargo).await?
+            } else {
+                Payload::default()
+            };
             let (kind, Order { args, env, .. }) = JobKind::of(workload.spec);
             let order = Order { args, env, input, ..order };
             match batch.last_mut().filter(|last| last.kind == kind) {

@@ -4,6 +4,7 @@ use std::time::Duration;
 use moorline_kernel::api::{InstanceInfo, InstanceState, Request};
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use moorline_kernel::model::Fence;
+use moorline_kernel::port::LogChunk;
 use serde::Serialize;
 
 use super::{Plane, ask};
@@ -46,6 +47,8 @@ pub struct Logs {
 #[derive(Debug, Default)]
 struct Cursor {
     offset: u64,
+    /// Unless it is followed, where the log ended when it was first read. A busy instance would never let it catch up.
+    end: Option<u64>,
     partial: Vec<u8>,
     /// The instance has ended, and has been read to its end.
     done: bool,
@@ -53,7 +56,7 @@ struct Cursor {
 }
 
 impl Plane {
-    /// The output that a workload's hosts have kept, of its ended instances too.
+    /// The output that a workload's hosts have kept so far, of its ended instances too.
     pub fn logs(&self, workload: &str) -> Logs {
         let (round, cursors, lines) = Default::default();
         Logs {
@@ -128,8 +131,15 @@ impl Logs {
         Ok(())
     }
 
-    async fn fetch(&self, fence: Fence) -> Result<moorline_kernel::port::LogChunk, Error> {
-        ask!(self.plane, Request::Logs { fence, offset: self.cursors[&fence].offset }, Logs)
+    async fn fetch(&mut self, fence: Fence) -> Result<LogChunk, Error> {
+        let read = async |offset| ask!(self.plane, Request::Logs { fence, offset }, Logs);
+        let cursor = &self.cursors[&fence];
+        let chunk = read(cursor.offset).await?;
+        if !self.follow && cursor.end.is_none() && !chunk.bytes.is_empty() {
+            let end = read(LogChunk::END).await?.offset;
+            self.cursors.get_mut(&fence).expect("it was just read").end = Some(end);
+        }
+        Ok(chunk)
     }
 
     /// Reads one chunk of the first instance in the round.
@@ -151,7 +161,8 @@ impl Logs {
                 };
             }
         };
-        let at_end = chunk.bytes.is_empty();
+        let reached = chunk.offset.saturating_add(chunk.bytes.len() as u64);
+        let at_end = chunk.bytes.is_empty() || cursor.end.is_some_and(|end| reached >= end);
         let ended = matches!(
             info.state,
             InstanceState::Stopped
@@ -165,7 +176,8 @@ impl Logs {
             cursor.partial.extend((!cursor.partial.is_empty()).then_some(b'\n'));
             cursor.partial.extend(format!("({missed} bytes of the log are missing here)\n").bytes());
         }
-        (cursor.offset, cursor.unreachable) = (chunk.offset.saturating_add(chunk.bytes.len() as u64), false);
+        cursor.offset = reached;
+        cursor.unreachable = false;
         cursor.done = at_end && ended;
         // An instance that writes without pause must not keep the others from their turn.
         if at_end || chunk.bytes.len() < LONGEST_LINE && self.follow {

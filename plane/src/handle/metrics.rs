@@ -87,7 +87,11 @@ impl Page {
         self.one("local_controllers_connected", "Controllers that it is connected to, or is.", connected);
         self.one("local_instances", "Instances that it holds.", local.instances);
         self.one("local_jobs", "Claims on jobs that it holds.", local.jobs);
-        self.one("local_disk_failing", "Whether its last write failed.", u8::from(local.disk_failing));
+        self.one(
+            "local_disk_failing",
+            "Whether its disk is full, refuses writes, or hangs.",
+            u8::from(local.disk_failing),
+        );
         self.one("local_refused_messages_total", "Messages that it has refused.", local.refused_messages);
     }
 
@@ -149,7 +153,16 @@ impl Page {
                 .map(move |workload| (vec![("workload", &*workload.name)], value(workload)))
         };
         self.family("workload_replicas", "Replicas that are wanted.", each(|workload| workload.replicas));
-        self.family("workload_ready_replicas", "Replicas that are ready.", each(|workload| workload.ready));
+        self.family(
+            "workload_ready_replicas",
+            "Replicas that are ready, at any revision.",
+            each(|workload| workload.ready),
+        );
+        self.family(
+            "workload_updated_replicas",
+            "Replicas that are ready at the newest revision.",
+            each(|workload| workload.updated),
+        );
     }
 
     fn one(&mut self, name: &str, help: &str, value: impl Display) {

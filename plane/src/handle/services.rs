@@ -95,7 +95,7 @@ impl Plane {
             async move { plane.connect(&target).await }
         };
         tokio::select! {
-            () = mesh::forward(listener, connect) => {}
+            () = mesh::forward(vec![listener], connect) => {}
             () = async { while changes.next().await.is_some() {} } => {}
         }
         Err(crate::driver::stopped())

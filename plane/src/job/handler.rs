@@ -9,7 +9,7 @@ use moorline_kernel::model::Retry;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Decode, Job};
+use super::{Decode, Job, json};
 use crate::{BoxError, Context, Runtime};
 
 /// The name of a kind of job, with the types of its input and its result. Hosts give it a
@@ -62,7 +62,7 @@ impl<I: Serialize, O: DeserializeOwned> JobType<I, O> {
             ErrorCode::Invalid
                 .with(format!("the input of `{}` cannot be written as JSON: {error}", self.name))
         };
-        let input = job.workload.mistakes.note(serde_json::to_vec(input).map_err(unwritable));
+        let input = job.workload.mistakes.note(json::encode(input).map_err(unwritable));
         let Job { workload, order, input, .. } = job.input(input.unwrap_or_default());
         Job { workload, order, input, decode: self.decode() }
     }
@@ -111,7 +111,8 @@ where
                 Err(error) => return Err(format!("its input is of another type: {error}").into()),
             };
             drop(bytes);
-            ctx.set_output(serde_json::to_vec(&running.await?)?);
+            let output = json::encode(&running.await?);
+            ctx.set_output(output.map_err(|error| format!("its result cannot be written as JSON: {error}"))?);
             Ok(())
         };
         handled.await.map_err(|JobError { error, retry }| {

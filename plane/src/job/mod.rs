@@ -1,4 +1,5 @@
 mod handler;
+mod json;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -59,7 +60,12 @@ impl Job {
 
     /// Gives it an input. One of more than 4 KiB is kept outside the ledger.
     pub fn input(self, bytes: impl Into<Vec<u8>>) -> Self {
-        Self { input: Some(Content::Bytes(Arc::new(bytes.into()))), ..self }
+        self.shared_input(Arc::new(bytes.into()))
+    }
+
+    /// Gives it an input that other jobs have too. A batch holds and reads those bytes once.
+    pub fn shared_input(self, bytes: Arc<Vec<u8>>) -> Self {
+        Self { input: Some(Content::Bytes(bytes)), ..self }
     }
 
     /// Gives it the bytes of a file as its input. They are read when it is submitted.

@@ -31,11 +31,10 @@ struct State {
 }
 
 impl Machine {
-    #[expect(clippy::result_large_err, reason = "openraft's traits fix the error type")]
-    pub fn new(storage: Storage, inbox: Inbox) -> Stored<Self> {
-        let compacted = storage.compaction()?;
+    pub fn new(storage: Storage, inbox: Inbox) -> Self {
+        let compacted = storage.compaction();
         let state = State { applied: compacted.clone(), compacted, limit: None };
-        Ok(Self { storage, inbox, state: Arc::new(Mutex::new(state)) })
+        Self { storage, inbox, state: Arc::new(Mutex::new(state)) }
     }
 
     pub fn compacted(&self) -> u64 {
@@ -163,9 +162,10 @@ mod tests {
     impl StoreBuilder<Types, Storage, Machine, TempDir> for Fresh {
         async fn build(&self) -> Stored<(TempDir, Storage, Machine)> {
             let dir = tempfile::tempdir().unwrap();
-            Storage::create(&dir.path().join("log"), 0).unwrap();
-            let storage = Storage::open(&dir.path().join("log")).unwrap();
-            Ok((dir, storage.clone(), Machine::new(storage, crate::ports::inbox().0)?))
+            let start =
+                moorline_kernel::LogStart { applied: Default::default(), alone: false, joining: true };
+            let storage = Storage::open(&dir.path().join("log"), start).unwrap();
+            Ok((dir, storage.clone(), Machine::new(storage, crate::ports::inbox().0)))
         }
     }
 

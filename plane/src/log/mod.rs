@@ -8,14 +8,18 @@ mod machine;
 mod network;
 mod pulse;
 mod replica;
+mod runtime;
 mod storage;
+mod table;
 
 use std::io::Cursor;
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use moorline_kernel::LogStart;
-use moorline_kernel::base::{Error, NodeId};
+use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use moorline_kernel::model::Version;
 use moorline_kernel::port::{Input, LogCommand, LogEvent};
 use openraft::EmptyNode;
@@ -24,11 +28,11 @@ use tokio::sync::mpsc;
 use self::format::Voter;
 use self::replica::Replica;
 use self::storage::Storage;
-use crate::disk::absent_is_fine;
-use crate::ports::{Inbox, Port, Task, blocking, io_error};
+use crate::db::Db;
+use crate::ports::{Inbox, Port, Task, blocking};
 use crate::state_dir::{self};
 
-openraft::declare_raft_types!(Types: D = Vec<u8>, R = (), NodeId = Voter, Node = EmptyNode);
+openraft::declare_raft_types!(Types: D = Vec<u8>, R = (), NodeId = Voter, Node = EmptyNode, AsyncRuntime = runtime::Quiet);
 
 /// The ledger's log. On a node that is not a controller, it waits to be opened.
 #[derive(Debug)]
@@ -45,7 +49,7 @@ impl Log {
 
     /// The ledger's entries after `applied` in a log that is not running. This blocks.
     pub(crate) fn tail(path: &Path, applied: Version) -> Result<Vec<(u64, Vec<u8>)>, Error> {
-        Storage::open(path)?.tail(applied).map_err(|error| state_dir::damaged(path, error))
+        Storage::tail(path, applied)
     }
 
     /// Without a `start`, any log that is there is deleted.
@@ -61,7 +65,10 @@ impl Log {
         };
         let ((commands, queue), path) = (mpsc::unbounded_channel(), path.to_owned());
         let task = Task::spawn(async move {
-            if let Err(error) = serve(path, me, replica, queue, &inbox).await {
+            let served = AssertUnwindSafe(serve(path, me, replica, queue, &inbox)).catch_unwind().await;
+            if let Err(error) =
+                served.unwrap_or_else(|_| Err(ErrorCode::Failed.with("the log's task panicked")))
+            {
                 inbox.send(Input::Log(LogEvent::Failed(error)));
             }
         });
@@ -97,7 +104,7 @@ async fn serve(
 
 async fn erase(path: &Path) -> Result<(), Error> {
     let path = path.to_owned();
-    blocking(move || absent_is_fine(std::fs::remove_file(&path)).map_err(io_error(path.display()))).await
+    blocking(move || Db::remove(&path)).await
 }
 
 impl Port<LogCommand> for Log {

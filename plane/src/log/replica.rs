@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use moorline_kernel::LogStart;
 use moorline_kernel::base::codec::{self, Kind};
@@ -20,12 +21,19 @@ use super::format::{Meta, Voter};
 use super::machine::{self, Machine};
 use super::network::{Note, Post, Request, Response};
 use super::pulse::{self, Action, Facts, Pulse};
+use super::runtime::quietly;
 use super::storage::Storage;
 use crate::ports::{Inbox, Task, blocking};
 use crate::state_dir;
 
 /// Entries that gather before the log is compacted. As many are kept for a controller that lags.
 const COMPACT_EVERY: u64 = 256;
+/// Past this many bytes, it is compacted at once, and keeps nothing that the store has.
+const COMPACT_BYTES: u64 = 16 << 20;
+/// How long a write may take before the disk counts as hung. With no other controller to take over, that is nearly
+/// as long as a caller waits.
+const HUNG: Duration = Duration::from_secs(3);
+const HUNG_ALONE: Duration = Duration::from_secs(8);
 /// Requests of other logs that may wait for the disk. Further ones are dropped.
 const REQUESTS: usize = 32;
 
@@ -40,6 +48,8 @@ pub(super) struct Replica {
     inbox: Inbox,
     /// The last entry that the store's ledger includes.
     stored: u64,
+    /// Entries up to here are to go as soon as a snapshot covers them.
+    purge_to: Option<u64>,
     requests: JoinSet<()>,
     /// The members that the kernel asked for in a term, and the step towards them that is under way.
     wanted: Option<(u64, Members)>,
@@ -65,9 +75,9 @@ impl Replica {
     pub async fn open(path: &Path, me: NodeId, start: LogStart, inbox: Inbox) -> Result<Self, Error> {
         let failed = |error: &dyn std::fmt::Display| state_dir::damaged(path, error);
         let owned = path.to_owned();
-        let storage = blocking(move || Storage::open_for(&owned, start)).await?;
+        let storage = blocking(move || Storage::open(&owned, start)).await?;
         storage.finish_install().await.map_err(|error| failed(&error))?;
-        let machine = Machine::new(storage.clone(), inbox.clone()).map_err(|error| failed(&error))?;
+        let machine = Machine::new(storage.clone(), inbox.clone());
         let (stored, last) = (start.applied.index, storage.last_id().map_or(0, |id| id.index));
         // One of several controllers may have fetched a ledger that is ahead of its log.
         if stored < machine.compacted() || (start.alone && stored > last) {
@@ -75,7 +85,8 @@ impl Replica {
         }
         let random = state_dir::random_number()?;
         let (me, post) = (Voter::from(me), Post::new(inbox.clone(), random >> 1));
-        let raft = Raft::new(me, Arc::new(config()), post.clone(), storage.clone(), machine.clone()).await;
+        let raft =
+            quietly(Raft::new(me, Arc::new(config()), post.clone(), storage.clone(), machine.clone())).await;
         let raft = raft.map_err(|error| failed(&error))?;
         let founding = start.alone && !raft.is_initialized().await.map_err(|error| failed(&error))?;
         if founding {
@@ -93,6 +104,7 @@ impl Replica {
             pulse,
             inbox,
             stored,
+            purge_to: None,
             requests,
             wanted: None,
             changing: None,
@@ -105,9 +117,9 @@ impl Replica {
         commands: &mut mpsc::UnboundedReceiver<LogCommand>,
     ) -> Result<Option<LogCommand>, Fatal<Voter>> {
         let result = self.serve(commands).await;
-        self.storage.stop_retrying();
-        let _ = self.raft.shutdown().await;
-        blocking(move || self.storage.close()).await;
+        // A write that waits for the disk holds up openraft, until the database gives it up.
+        let _ = tokio::time::timeout(pulse::SILENCE, quietly(self.raft.shutdown())).await;
+        self.storage.close().await;
         result
     }
 
@@ -135,6 +147,10 @@ impl Replica {
                 }
             }
             self.change_members();
+            let snapshot = self.metrics.borrow().snapshot.map(|id| id.index);
+            if let Some(index) = self.purge_to.take_if(|index| Some(*index) <= snapshot) {
+                self.raft.trigger().purge_log(index).await?;
+            }
             tokio::select! {
                 biased;
                 command = commands.recv() => match command {
@@ -152,8 +168,8 @@ impl Replica {
         let membership = metrics.membership_config.membership();
         let members: BTreeSet<_> = membership.nodes().map(|(id, _)| *id).collect();
 
-        let hung =
-            || (members.len() > 1 && self.storage.is_hung()).then(|| "the disk does not answer".to_owned());
+        let patience = if members.len() > 1 { HUNG } else { HUNG_ALONE };
+        let hung = || self.storage.has_hung_for(patience).then(|| "the disk does not answer".to_owned());
         Facts {
             me: self.me,
             vote,
@@ -179,7 +195,10 @@ impl Replica {
             LogCommand::SetMembers { term, members } => self.wanted = Some((term, members)),
             LogCommand::Compact { index } => {
                 self.stored = self.stored.max(index);
-                if index >= self.machine.compacted() + COMPACT_EVERY {
+                let gathered = index.saturating_sub(self.machine.compacted());
+                let heavy = gathered > 0 && self.storage.bytes() > COMPACT_BYTES;
+                self.purge_to = self.purge_to.max(heavy.then_some(index));
+                if heavy || gathered >= COMPACT_EVERY {
                     self.machine.allow_compaction(index);
                     self.raft.trigger().snapshot().await?;
                 }
@@ -205,7 +224,7 @@ impl Replica {
         } else if self.requests.len() < REQUESTS {
             let (raft, storage, post) = (self.raft.clone(), self.storage.clone(), self.post.clone());
             self.requests.spawn(async move {
-                if let Some(response) = respond(&raft, &storage, request).await {
+                if let Some(response) = quietly(respond(&raft, &storage, request)).await {
                     post.send(from, &Note::Response(id, response));
                 }
             });
@@ -238,7 +257,7 @@ impl Replica {
         };
         let raft = self.raft.clone();
         self.changing = Some(Task::spawn(async move {
-            if let Err(error) = raft.change_membership(step, false).await {
+            if let Err(error) = quietly(raft.change_membership(step, false)).await {
                 tracing::debug!(%error, "the members could not be changed yet");
                 tokio::time::sleep(pulse::SILENCE / 10).await;
             }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::Ipv4Addr;
+
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::select_all;
 use moorline_kernel::access::{Access, Credential};
 use moorline_kernel::base::{Error, Name, NodeId};
 use moorline_kernel::model::{Fence, RuntimeKind, Target};
@@ -47,23 +48,24 @@ impl Doors {
     }
 
     fn open(&mut self, source: &Source, name: &Name, target: &Target, port: u16) -> Option<u16> {
-        let (listener, port) = self.bind(port, &format_args!("`{}` to `{target}`", source.workload))?;
+        let (listeners, port) = self.bind(port, &format_args!("`{}` to `{target}`", source.workload))?;
         let (mesh, key) = (self.mesh.clone(), (source.host, source.fence, name.clone()));
         let (source, target) = (source.clone(), target.clone());
         let connect = move || {
             let (mesh, source, target) = (mesh.clone(), source.clone(), target.clone());
             async move { mesh.connect_from(&source, &target).await }
         };
-        self.open.insert(key, (port, Task::spawn(forward(listener, connect))));
+        self.open.insert(key, (port, Task::spawn(forward(listeners, connect))));
         Some(port)
     }
 
-    fn bind(&self, port: u16, what: &dyn std::fmt::Display) -> Option<(TcpListener, u16)> {
+    fn bind(&self, port: u16, what: &dyn std::fmt::Display) -> Option<(Vec<TcpListener>, u16)> {
         let bind = || -> io::Result<_> {
-            let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
-            listener.set_nonblocking(true)?;
-            let port = listener.local_addr()?.port();
-            Ok((TcpListener::from_std(listener)?, port))
+            let bound = crate::loopback::bind(port)?;
+            let adopt = |listener: std::net::TcpListener| {
+                listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))
+            };
+            Ok((bound.listeners.into_iter().map(adopt).collect::<io::Result<_>>()?, bound.port))
         };
         self.mesh
             .0
@@ -93,12 +95,12 @@ impl Doors {
         }
         if access.ingress.is_some()
             && self.gateway.is_none()
-            && let Some((listener, port)) = self.bind(0, &"the ingress")
+            && let Some((listeners, port)) = self.bind(0, &"the ingress")
         {
             let mesh = self.mesh.clone();
             mesh.0.gateway_port.get_or_init(|| port);
             self.gateway =
-                Some(Task::spawn(accept_each(listener, move |socket| mesh.clone().tunnel(socket))));
+                Some(Task::spawn(accept_each(listeners, move |socket| mesh.clone().tunnel(socket))));
         }
         self.mesh.0.board.post(host, access.clone());
         if host == self.mesh.0.me { self.entrust(access) } else { Vec::new() }
@@ -136,10 +138,10 @@ impl Drop for Doors {
 
 /// Joins each connection to a stream of its own. One for which there is none is reset.
 pub(crate) async fn forward<F: Future<Output = Result<Stream, Error>> + Send + 'static>(
-    listener: TcpListener,
+    listeners: Vec<TcpListener>,
     connect: impl Fn() -> F,
 ) {
-    accept_each(listener, move |socket| {
+    accept_each(listeners, move |socket| {
         let connecting = connect();
         async move {
             match connecting.await {
@@ -156,13 +158,13 @@ pub(crate) async fn forward<F: Future<Output = Result<Stream, Error>> + Send + '
 
 /// It never returns. The connections end with it.
 async fn accept_each<F: Future<Output = ()> + Send + 'static>(
-    listener: TcpListener,
+    listeners: Vec<TcpListener>,
     serve: impl Fn(TcpStream) -> F,
 ) {
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
-            accepted = listener.accept(), if connections.len() < CONNECTIONS => match accepted {
+            (accepted, ..) = select_all(listeners.iter().map(|listener| Box::pin(listener.accept()))), if connections.len() < CONNECTIONS => match accepted {
                 Ok((socket, _)) => {
                     let _ = socket.set_nodelay(true);
                     connections.spawn(serve(socket));

@@ -1,15 +1,14 @@
 //! Streams that arrive: each is judged, and then goes to a task, to the instance's port on loopback, to a
 //! volume that is being lent, or to a blob.
 
-use std::net::Ipv4Addr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::channel::oneshot;
-use futures::future::Shared;
+
+use futures::future::{BoxFuture, Shared};
 use moorline_kernel::access::{Errand, Opening};
 use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
 use moorline_kernel::model::Fence;
@@ -30,7 +29,7 @@ const BACKLOG: usize = 128;
 #[derive(Debug)]
 pub struct Incoming {
     streams: mpsc::Receiver<Stream>,
-    stopped: Option<Shared<oneshot::Receiver<()>>>,
+    stopped: Option<Shared<BoxFuture<'static, ()>>>,
 }
 
 enum Taker {
@@ -116,8 +115,7 @@ impl Mesh {
             Some(listener) => Taker::Task(listener.reserve_owned().await.map_err(|error| closed(&error))?),
             None if !self.0.sockets => return Err(closed(&"a simulation has no sockets")),
             None => {
-                let socket =
-                    TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.map_err(|error| closed(&error))?;
+                let socket = crate::loopback::connect(port).await.map_err(|error| closed(&error))?;
                 let _ = socket.set_nodelay(true);
                 Taker::Port(socket)
             }
@@ -135,8 +133,8 @@ impl Mesh {
 }
 
 impl Incoming {
-    pub(crate) fn until(self, stopped: Shared<oneshot::Receiver<()>>) -> Self {
-        Self { stopped: Some(stopped), ..self }
+    pub(crate) fn until(self, stopped: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self { stopped: Some(stopped.boxed().shared()), ..self }
     }
 
     /// The next stream. Nothing, once the port has been listened on again, or the instance has been asked to stop and

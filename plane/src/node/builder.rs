@@ -10,12 +10,13 @@ use moorline_kernel::model::RuntimeKind;
 use moorline_kernel::placement::Hooks;
 use moorline_kernel::{Admission, AdmissionHook};
 
-use super::{Declared, Seed, Settings, parse_controller};
+use super::{Declared, Protection, Seed, Settings, parse_controller};
 use crate::job::{Handler, JobError, JobType};
 use crate::runtime::{Context, DynRuntime, Keeper, Runtime, TaskFn, TaskOutput};
 use crate::workload::Mistakes;
 
-/// A node's settings. Mistakes in them are reported by [`start`](Self::start).
+/// A node's settings. Mistakes in them are reported by [`start`](Self::start). Those that narrow what the node does
+/// are [remembered](Protection).
 ///
 /// ```
 /// # async fn example(token: String) -> moorline::Result<()> {
@@ -35,6 +36,7 @@ pub struct NodeBuilder {
     pub(super) controller: bool,
     pub(super) settings: Settings,
     pub(super) settings_file: Option<PathBuf>,
+    pub(super) lifted: Vec<Protection>,
     pub(super) listen_by_default: bool,
     pub(super) admin_socket: bool,
     pub(super) keeper: Option<Keeper>,
@@ -52,6 +54,7 @@ impl NodeBuilder {
             controller,
             settings: Settings::default(),
             settings_file: None,
+            lifted: Vec::new(),
             listen_by_default: false,
             admin_socket: false,
             keeper: None,
@@ -83,7 +86,7 @@ impl NodeBuilder {
         self
     }
 
-    /// If no address was given, listens on `0.0.0.0:7420` where that is free. A host that has an
+    /// If no address was given, listens on port 7420 of every address, IPv4 and IPv6, where that is free. A host that has an
     /// address for each of its controllers still only dials out.
     pub fn listen_by_default(self) -> Self {
         Self { listen_by_default: true, ..self }
@@ -230,6 +233,13 @@ impl NodeBuilder {
                 .unwrap_or_else(|_| Err("the hook panicked".into()))
         };
         Self { admit: Some(Arc::new(guarded)), ..self }
+    }
+
+    /// Drops a setting that the node has remembered from an earlier start. Repeatable. One that is also given at this
+    /// start holds.
+    pub fn lift(mut self, protection: Protection) -> Self {
+        self.lifted.push(protection);
+        self
     }
 
     /// Adds a Seed. On a host, it is of use once the host has been made a controller.

@@ -96,21 +96,17 @@ impl NodeBuilder {
         let vitals =
             Arc::new(Mutex::new(Vitals { version: env!("CARGO_PKG_VERSION").into(), ..Vitals::default() }));
         embedded.entry(id).and_modify(|own| own.vitals = Some(vitals.clone()));
-        let (volumes, supplies) = disk
-            .map(|Disk { shelf, yard, .. }| {
-                (
-                    Volumes::new(id, inbox.clone(), shelf, mesh.clone()),
-                    Supplies::new(yard, inbox.clone(), mesh.clone()),
-                )
-            })
-            .unzip();
+        let disk = disk.map(|Disk { shelf, yard, .. }| {
+            (
+                Volumes::new(id, inbox.clone(), shelf, mesh.clone()),
+                Supplies::new(yard, inbox.clone(), mesh.clone()),
+            )
+        });
         let blobs = depot.map_or(Box::new(()) as Box<dyn ports::Port<_>>, |depot| {
             Box::new(Blobs::new(depot, mesh.clone()))
         });
-        let (listening, runtimes) = (
-            uplinks.listening.clone(),
-            Runtimes { me: id, embedded, processes, volumes, supplies, doors: Doors::new(mesh.clone()) },
-        );
+        let listening = uplinks.listening.clone();
+        let runtimes = Runtimes::new(id, inbox, embedded, processes, Doors::new(mesh.clone()), disk);
         let driver = Driver {
             kernel,
             clock,
@@ -165,7 +161,7 @@ impl NodeBuilder {
         mesh: &Mesh,
         disk: Option<&Disk>,
     ) -> (Config, BTreeMap<NodeId, Embedded>) {
-        let (identity, pick_port) = (&environment.identity, environment.pick_port);
+        let (identity, clock, pick_port) = (&environment.identity, &environment.clock, environment.pick_port);
         let mut facts = self.settings.facts(environment.machine.clone());
         facts
             .runtimes
@@ -177,6 +173,7 @@ impl NodeBuilder {
                 host,
                 inbox.clone(),
                 pick_port,
+                clock.clone(),
                 mesh.clone(),
                 disk.map(|disk| disk.yard.clone()),
                 runtimes,
@@ -223,6 +220,7 @@ impl NodeBuilder {
             founders,
             audit_span: limits::AUDIT_SPAN,
             piece_bytes: limits::PIECE_BYTES,
+            entry_bytes: limits::ENTRY_BYTES,
             page_bytes: limits::PAGE_BYTES,
             hooks: self.hooks.clone(),
             blobs: disk.map(|disk| disk.blobs.clone()).unwrap_or_default(),

@@ -4,6 +4,7 @@ mod builder;
 mod capacity;
 mod launch;
 mod placement;
+mod protections;
 mod seed;
 mod settings;
 mod start;
@@ -14,12 +15,13 @@ use std::time::Duration;
 
 use futures::future::{BoxFuture, Shared};
 use moorline_kernel::api::{Departure, Request};
-use moorline_kernel::base::{Error, NodeId};
+use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use moorline_kernel::model::Vitals;
 use parking_lot::Mutex;
 
 pub use self::builder::NodeBuilder;
 pub(crate) use self::capacity::{Amounts, Declared};
+pub use self::protections::Protection;
 pub use self::seed::Seed;
 pub(crate) use self::settings::{Settings, parse_controller};
 use crate::Plane;
@@ -68,6 +70,17 @@ impl Node {
     /// no work. The host must not be running. This blocks.
     pub fn reset_identity(dir: impl AsRef<Path>) -> Result<NodeId, Error> {
         Ok(StateDir::lock(dir.as_ref())?.reset()?.id())
+    }
+
+    /// Deletes a state directory with all that is in it, volumes too. It fails if the node is running, or if the
+    /// directory is no node's. A file system that is mounted inside is left alone, and is reported. This blocks.
+    pub fn delete_directory(dir: impl AsRef<Path>) -> Result<(), Error> {
+        let dir = dir.as_ref();
+        if state_dir::read_identity(dir)?.is_none() {
+            return Err(ErrorCode::NotFound.with(format!("{} holds no node", dir.display())));
+        }
+        let locked = StateDir::lock(dir)?;
+        crate::disk::remove_tree(&locked.path).map_err(crate::ports::io_error(dir.display()))
     }
 
     /// Its public key.

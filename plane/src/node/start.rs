@@ -7,6 +7,7 @@ use moorline_kernel::base::{Addr, DEFAULT_PORT, Error, ErrorCode, NodeId};
 use moorline_kernel::port::Records;
 
 use super::launch::Disk;
+use super::protections::{Asked, Remembered};
 use super::{Node, NodeBuilder};
 use crate::blobs::Depot;
 use crate::files::{settings_file, token};
@@ -38,22 +39,35 @@ impl NodeBuilder {
             self.settings.token = blocking(read).await?;
         }
         self.validate()?;
+        let (inbox, inputs) = ports::inbox();
+        let (path, controller, peer_file) =
+            (self.dir.clone(), self.controller, self.settings.peer_file.clone());
+        let sender = inbox.clone();
+        let (dir, identity, remembered, store, records) = blocking(move || {
+            let dir = StateDir::lock(&path)?;
+            let identity = dir.identity()?;
+            let remembered = Remembered::read(&dir.path)?;
+            let (store, records) = open_store(&dir, controller, peer_file.as_deref(), sender)?;
+            Ok::<_, Error>((dir, identity, remembered, store, records))
+        })
+        .await?;
+        let mut machine = blocking(machine::facts).await;
+        let protections = remembered.restore(Asked {
+            settings: &mut self.settings,
+            lifted: &self.lifted,
+            controller,
+            has_hook: self.admit.is_some(),
+            machine: &machine,
+        })?;
         if !self.settings.signers.is_empty() && !self.settings.packages_only && self.keeper.is_some() {
             tracing::warn!(
                 "this host checks who signed a package, and still runs any bare command; add --packages-only"
             );
         }
-        let (inbox, inputs) = ports::inbox();
-        let (path, controller, peer_file) =
-            (self.dir.clone(), self.controller, self.settings.peer_file.clone());
-        let sender = inbox.clone();
-        let (dir, identity, store, records) = blocking(move || {
-            let dir = StateDir::lock(&path)?;
-            let identity = dir.identity()?;
-            let (store, records) = open_store(&dir, controller, peer_file.as_deref(), sender)?;
-            Ok::<_, Error>((dir, identity, store, records))
-        })
-        .await?;
+        if !self.settings.no_host {
+            let memory = machine.capacity.memory;
+            machine.gpus = blocking(move || crate::nvidia::devices(memory)).await;
+        }
         let (keeper, run_as) =
             (self.keeper.clone().filter(|_| !self.settings.no_host), self.settings.run_as.clone());
         let (processes, survivors) =
@@ -65,23 +79,22 @@ impl NodeBuilder {
             Disk { shelf, packages: yard.packages(), yard, depot, blobs }
         })
         .await;
-        let hosting = !self.settings.no_host;
+
         let site = dir.site()?;
         let environment = Environment {
             site,
             identity: identity.clone(),
             entropy: state_dir::random()?,
             clock: Arc::new(machine::now),
-            machine: blocking(move || machine::facts(hosting)).await,
-            sampler: machine::sampler(dir.path.clone()),
+            machine,
+            sampler: machine::sampler(store.free()),
             pick_port: machine::pick_port,
             records,
             store: Box::new(store),
             processes: Box::new(processes),
             survivors,
         };
-        let (log_path, settings, by_default) =
-            (dir.path.join(LOG), self.settings.clone(), self.listen_by_default);
+        let (path, settings, by_default) = (dir.path.clone(), self.settings.clone(), self.listen_by_default);
         let sender = inbox.clone();
         let connect = move |named: Vec<(NodeId, Option<Addr>)>, log_start: Option<LogStart>| async move {
             let dials_out = !named.is_empty() && named.iter().all(|(_, addr)| addr.is_some());
@@ -92,19 +105,18 @@ impl NodeBuilder {
                 advertise: settings.advertise,
             };
 
-            let listen =
-                async |addrs: &[Addr]| Network::start(&identity, site, addrs, &discovery, &sender).await;
-            let network = if by_default && settings.listen.is_empty() && (findable || !dials_out) {
-                match listen(&[Addr::parse_listen(&format!("0.0.0.0:{DEFAULT_PORT}"))?]).await {
-                    Ok(network) => network,
-                    Err(error) => {
-                        tracing::warn!("{error}; only dialling out. Choose an address with --listen");
-                        listen(&[]).await?
-                    }
-                }
-            } else {
-                listen(&settings.listen).await?
+            let listen = |addrs: Vec<Addr>| {
+                let (identity, discovery, sender) = (&identity, &discovery, &sender);
+                async move { Network::start(identity, site, &addrs, discovery, sender).await }
             };
+            let network = if by_default && settings.listen.is_empty() && (findable || !dials_out) {
+                listen_by_default(protections.listen()?, listen).await?
+            } else {
+                listen(settings.listen).await?
+            };
+            let log_path = path.join(LOG);
+            // Now that they have all proved usable, and before any work runs under them.
+            blocking(move || remembered.replace(&path, &protections)).await?;
             let log = Box::new(Log::start(&log_path, identity.id(), log_start, sender).await?);
             Ok(Uplinks {
                 listening: network.listening(),
@@ -156,6 +168,29 @@ impl NodeBuilder {
             return Ok(());
         };
         Err(ErrorCode::Invalid.with(problem))
+    }
+}
+
+/// Listens where the node last did, if it kept to particular addresses, and otherwise in each family that the machine
+/// has. Failing that, it only dials out.
+async fn listen_by_default<F: Future<Output = Result<Network, Error>>>(
+    remembered: Vec<Addr>,
+    listen: impl Fn(Vec<Addr>) -> F,
+) -> Result<Network, Error> {
+    let everywhere = |ip: &str| Addr::parse_listen(&format!("{ip}:{DEFAULT_PORT}"));
+    let addrs = match remembered.is_empty() {
+        true if std::net::UdpSocket::bind("[::]:0").is_ok() => {
+            vec![everywhere("0.0.0.0")?, everywhere("[::]")?]
+        }
+        true => vec![everywhere("0.0.0.0")?],
+        false => remembered,
+    };
+    match listen(addrs).await {
+        Ok(network) => Ok(network),
+        Err(error) => {
+            tracing::warn!("{error}; only dialling out. Choose an address with --listen");
+            listen(Vec::new()).await
+        }
     }
 }
 

@@ -25,8 +25,43 @@ pub(crate) fn monotonic() -> Duration {
     START.elapsed()
 }
 
-pub(crate) fn disk_free(_: &Path) -> u64 {
-    0
+pub(crate) fn disk_size(_: &Path) -> Option<u64> {
+    None
+}
+
+pub(crate) fn disk_room(_: &Path) -> Option<u64> {
+    None
+}
+
+pub(crate) fn allocate(_: &File, _: u64, _: u64) -> io::Result<()> {
+    unsupported()
+}
+
+pub(crate) fn host_name() -> String {
+    sysinfo::System::host_name().unwrap_or_default()
+}
+
+pub(crate) fn descriptor_limit() -> u64 {
+    u64::MAX
+}
+
+/// A mount is a link here, and no link is followed.
+#[derive(Clone, Copy)]
+pub(crate) struct Mount;
+
+impl Mount {
+    pub fn of(_: &Path) -> io::Result<Self> {
+        Ok(Self)
+    }
+
+    pub fn check(self, _: &Path) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[expect(clippy::disallowed_methods, reason = "a mount is a link here, which it does not follow")]
+pub(crate) fn remove_tree(root: &Path) -> io::Result<()> {
+    crate::disk::absent_is_fine(fs::remove_file(root).or_else(|_| fs::remove_dir_all(root)))
 }
 
 pub(crate) fn kill(_: u32) {}

@@ -22,8 +22,51 @@ pub(crate) fn monotonic() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-pub(crate) fn disk_free(dir: &Path) -> u64 {
-    rustix::fs::statvfs(dir).map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+/// The bytes of the file system that holds `file`, if it says.
+pub(crate) fn disk_size(file: &Path) -> Option<u64> {
+    rustix::fs::statvfs(file)
+        .ok()
+        .map(|disk| disk.f_blocks.saturating_mul(disk.f_frsize))
+        .filter(|size| *size > 0)
+}
+
+/// The bytes that this process can still write to the file system that holds `file`, if it says.
+pub(crate) fn disk_room(file: &Path) -> Option<u64> {
+    const LITTLE: u64 = 4 << 20;
+    /// ext4 keeps up to half of this even from root.
+    const NOBODYS: u64 = 32 << 20;
+    let disk = rustix::fs::statvfs(file).ok().filter(|disk| disk.f_blocks > 0)?;
+    let anyones = disk.f_bavail.saturating_mul(disk.f_frsize);
+    let roots = disk.f_bfree.saturating_mul(disk.f_frsize).saturating_sub(NOBODYS);
+    // Whether the blocks that are kept for root are open to this process shows only in trying.
+    let privileged = || {
+        let probe = file.with_extension("room");
+        let opened = private_file().open(&probe);
+        let _ = fs::remove_file(probe);
+        opened.and_then(|probe| allocate(&probe, 0, 2 * LITTLE)).is_ok()
+    };
+    Some(if anyones < LITTLE && roots > 2 * LITTLE && privileged() { roots } else { anyones })
+}
+
+/// Gives a file blocks, past its end too, without changing its length.
+pub(crate) fn allocate(file: &File, offset: u64, length: u64) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    return Ok(rustix::fs::fallocate(file, rustix::fs::FallocateFlags::KEEP_SIZE, offset, length)?);
+    #[cfg(not(target_os = "linux"))]
+    {
+        let _ = (file, offset, length);
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+/// sysinfo's own has no room for a name of the full 64 bytes.
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// How many descriptors this process may have open.
+pub(crate) fn descriptor_limit() -> u64 {
+    rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 /// The child must not have been reaped, or its id could be another process's.
@@ -57,10 +100,6 @@ pub(crate) fn is_open_to_others(meta: &Metadata) -> bool {
 
 pub(crate) fn owner(meta: &Metadata) -> Owner {
     (meta.uid(), meta.gid())
-}
-
-pub(crate) fn hand_over(path: &Path, (uid, gid): Owner) -> io::Result<()> {
-    std::os::unix::fs::lchown(path, Some(uid), Some(gid))
 }
 
 /// Differs in a copy of the file.

@@ -200,8 +200,10 @@ fn platform_of(file: &Path) -> Name {
 /// `out` is the package's own file, which may be inside from an earlier time.
 fn list(root: &Path, out: Option<PathBuf>) -> io::Result<Vec<(String, Packed)>> {
     let (mut list, mut pending, mut bytes) = (Vec::new(), vec![String::new()], 0u64);
+    let mount = os::Mount::of(root)?;
     while let Some(path) = pending.pop() {
         let full = root.join(&path);
+        mount.check(&full)?;
         let about = |error: io::Error| io::Error::other(format!("{}: {error}", full.display()));
         let text = |name: std::ffi::OsString| {
             name.into_string().map_err(|name| about(io::Error::other(format!("{name:?} is not UTF-8"))))

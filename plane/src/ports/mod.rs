@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 
 pub use self::network::{Discovery, Network};
 pub use self::store::Store;
+pub(crate) use crate::lane::blocking;
 pub use crate::log::Log;
 pub use crate::machine::now;
 pub use crate::mesh::{Carrier, Pipe};
@@ -125,16 +126,6 @@ impl Inputs {
 /// A text file, read as peer and workload files are.
 pub fn read_text(path: &std::path::Path, largest: u64) -> Result<String, Error> {
     crate::files::text::Text::read_up_to(path, largest).map(|text| text.body)
-}
-
-/// Runs blocking work off the runtime. A panic in it is passed on.
-pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await {
-        Ok(value) => value,
-        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
-        // The runtime is shutting down, and is about to drop this task too.
-        Err(_) => std::future::pending().await,
-    }
 }
 
 pub(crate) fn io_error(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Error {

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use moorline_kernel::base::{Error, NodeId};
-use moorline_kernel::model::{Duty, Header, Standing};
+use moorline_kernel::model::{Duty, Exit, Header, Standing};
 use moorline_kernel::port::{Launch, LogChunk, RuntimeCommand, RuntimeEvent, Survivor};
 use tokio::sync::mpsc::OwnedPermit;
 
@@ -42,8 +42,8 @@ impl Processes {
 impl Port<RuntimeCommand> for Processes {
     fn submit(&mut self, command: RuntimeCommand) {
         // Whatever the other runtimes have forgotten is asked for here.
-        if let RuntimeCommand::ReadLogs { id, offset, .. } = command {
-            self.0.send(RuntimeEvent::Logs { id, chunk: LogChunk { offset, bytes: Vec::new() } });
+        if let RuntimeCommand::ReadLogs { id, .. } = command {
+            self.0.send(RuntimeEvent::Logs { id, chunk: LogChunk::default() });
         }
     }
 }
@@ -71,8 +71,8 @@ impl Volumes {
         });
     }
 
-    pub fn locate(&self, launch: &mut Launch) -> bool {
-        launch.volumes.is_empty()
+    pub fn locate(&self, _: &mut Launch) -> impl Future<Output = Result<(), Exit>> + use<> {
+        async { Err(Exit::failed("volumes take a Unix system")) }
     }
 }
 

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::supplies::unusable_output;
 use super::{Context, Reporter};
-use crate::ports::io_error;
+use crate::ports::{blocking, io_error};
 
 /// What a run has left so far.
 #[derive(Default)]
@@ -49,7 +49,8 @@ impl Context {
             (None, _) => Ok(Vec::new()),
             (Some(Payload::Inline(bytes)), _) => Ok(bytes.clone()),
             (Some(Payload::Blob(_)), Some(yard)) => {
-                tokio::fs::read(yard.input(self.fence())).await.map_err(io_error("cannot read the input"))
+                let path = yard.input(self.fence());
+                blocking(move || std::fs::read(path)).await.map_err(io_error("cannot read the input"))
             }
             (Some(Payload::Blob(_)), None) => Err(ErrorCode::Limit.with(crate::handle::NO_BLOBS)),
         }

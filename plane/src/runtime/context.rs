@@ -40,6 +40,8 @@ pub(super) struct Inner {
     pub launch: Launch,
     prepared: Prepared,
     stopped: Shared<oneshot::Receiver<()>>,
+    /// Its work has learned that it is asked to stop.
+    seen_stop: Arc<AtomicBool>,
     ready: AtomicBool,
     alive: AtomicBool,
     log: Arc<Mutex<Log>>,
@@ -61,13 +63,14 @@ impl Context {
         vitals: Option<Arc<Mutex<Vitals>>>,
     ) -> (Self, oneshot::Sender<()>) {
         let (stop, stopped) = oneshot::channel();
-        let (ready, alive, leavings) = Default::default();
+        let (seen_stop, ready, alive, leavings) = Default::default();
         (
             Self(Arc::new(Inner {
                 node,
                 launch,
                 prepared,
                 stopped: stopped.shared(),
+                seen_stop,
                 ready,
                 alive,
                 log,
@@ -83,7 +86,8 @@ impl Context {
     /// Completes when the instance is asked to stop. If the task has not returned by the end of its
     /// grace period, its future is dropped. Dropping this future does nothing.
     pub fn stopped(&self) -> impl Future<Output = ()> + Send + use<> {
-        self.0.stopped.clone().map(drop)
+        let seen = self.0.seen_stop.clone();
+        self.0.stopped.clone().map(move |_| seen.store(true, Ordering::Relaxed))
     }
 
     /// Whether the instance has been asked to stop.
@@ -171,11 +175,7 @@ impl Context {
     pub fn listen(&self, port: &str) -> Result<Incoming, Error> {
         let known = self.0.launch.assignment.template.ports.get_key_value(port);
         let missing = || ErrorCode::NotFound.with(format!("`{}` has no port `{port}`", self.workload()));
-        Ok(self
-            .0
-            .mesh
-            .listen(self.fence(), known.ok_or_else(missing)?.0.clone())
-            .until(self.0.stopped.clone()))
+        Ok(self.0.mesh.listen(self.fence(), known.ok_or_else(missing)?.0.clone()).until(self.stopped()))
     }
 
     /// While the workload is the [ingress](crate::Plane::set_ingress): the URL, with the credential in it, of
@@ -225,6 +225,10 @@ impl Context {
         self.0.ready.load(Ordering::Relaxed)
     }
 
+    pub(super) fn has_seen_stop(&self) -> bool {
+        self.0.seen_stop.load(Ordering::Relaxed)
+    }
+
     pub(super) fn take_alive(&self) -> bool {
         self.0.alive.swap(false, Ordering::Relaxed)
     }
@@ -258,9 +262,13 @@ impl Log {
     }
 
     pub fn read(&self, offset: u64) -> LogChunk {
-        // The log starts afresh with the node, so a reader may be past its end.
-        let offset =
-            if offset > self.start + self.bytes.len() as u64 { self.start } else { offset.max(self.start) };
+        let end = self.start + self.bytes.len() as u64;
+        let offset = match offset {
+            LogChunk::END => end,
+            // The log starts afresh with the node, so a reader may be past its end.
+            _ if offset > end => self.start,
+            _ => offset.max(self.start),
+        };
         let bytes = self.bytes.iter().skip((offset - self.start) as usize).take(limits::LOG_CHUNK_BYTES);
         LogChunk { offset, bytes: bytes.copied().collect() }
     }

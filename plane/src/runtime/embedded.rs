@@ -14,9 +14,10 @@ use tokio::task::JoinError;
 use tracing::Instrument;
 
 use super::context::{Context, Log};
+use super::lease::Lease;
 use super::{BoxError, DynRuntime, Reporter, Runtime, Yard, checks, launch};
 use crate::mesh::Mesh;
-use crate::ports::{Inbox, PickPort, Port, Task};
+use crate::ports::{Clock, Inbox, PickPort, Port, Task};
 
 /// How long a runtime has to list its survivors, or for one try at `stop`.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -25,6 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub struct Embedded {
     reporter: Reporter,
     pick_port: PickPort,
+    clock: Clock,
     mesh: Mesh,
     yard: Option<Arc<Yard>>,
     /// A Seed has none.
@@ -40,6 +42,7 @@ struct Run {
     context: Option<Context>,
     /// Carries the grace of each stop. Closed just before the run's end is reported.
     stops: mpsc::UnboundedSender<Duration>,
+    lease: Option<Lease>,
     _supervisor: Task,
 }
 
@@ -48,6 +51,7 @@ impl Embedded {
         host: NodeId,
         inbox: Inbox,
         pick_port: PickPort,
+        clock: Clock,
         mesh: Mesh,
         yard: Option<Arc<Yard>>,
         runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
@@ -56,6 +60,7 @@ impl Embedded {
         Self {
             reporter: Reporter { host, inbox },
             pick_port,
+            clock,
             mesh,
             yard,
             vitals: None,
@@ -72,6 +77,7 @@ impl Embedded {
             host,
             inbox,
             crate::machine::pick_port,
+            Arc::new(crate::machine::now),
             Mesh::new(host, true),
             None,
             BTreeMap::from([(kind, Arc::new(runtime) as _)]),
@@ -149,9 +155,14 @@ impl Embedded {
     ) {
         let (stops, mut asked) = mpsc::unbounded();
         let (reporter, context) = (self.reporter.clone(), work.as_ref().map(|(context, _)| context.clone()));
+        let lease = context
+            .as_ref()
+            .and_then(|context| context.0.launch.lease)
+            .map(|end| Lease::new(end, self.clock.clone()));
+        let held = lease.clone();
         let supervisor = Task::spawn(async move {
             let (exit, told) = match work {
-                Some((context, stop)) => run_once(runtime.clone(), context, stop, &mut asked).await,
+                Some((context, stop)) => run_once(runtime.clone(), context, stop, held, &mut asked).await,
                 None => (Exit::Lost, true),
             };
             loop {
@@ -171,7 +182,7 @@ impl Embedded {
         });
         self.survivors.remove(&run.fence);
         self.logs.entry(run.fence).or_default();
-        self.runs.insert(run.fence, Run { context, stops, _supervisor: supervisor });
+        self.runs.insert(run.fence, Run { context, stops, lease, _supervisor: supervisor });
     }
 
     fn check(&self, run: RunId, purpose: Purpose, check: Check) {
@@ -194,26 +205,49 @@ async fn run_once(
     runtime: Arc<dyn DynRuntime>,
     context: Context,
     stop: oneshot::Sender<()>,
+    lease: Option<Lease>,
     asked: &mut mpsc::UnboundedReceiver<Duration>,
 ) -> (Exit, bool) {
     let span = context.job().map_or_else(
         tracing::Span::none,
         |job| tracing::info_span!("job", id = %job, fence = %context.fence()),
     );
-    let mut task = Task::spawn(async move { runtime.run(context).await }.instrument(span));
-    let grace = tokio::select! {
+    let work = {
+        let context = context.clone();
+        async move { runtime.run(context).await }
+    }
+    .instrument(span);
+    let mut task = match lease.clone() {
+        Some(lease) => Task::spawn(lease.bound(work)),
+        None => Task::spawn(work),
+    };
+    let lapse = async {
+        if let Some(lease) = &lease { Box::pin(lease.lapse()).await } else { std::future::pending().await }
+    };
+    let (grace, lapsed) = tokio::select! {
         biased;
         ended = &mut task.0 => return (exit(ended), false),
-        grace = asked.next() => grace,
+        grace = asked.next() => (grace, false),
+        grace = lapse => (Some(grace), true),
     };
     // Without a grace the node is going away, which is no reason to stop what the runtime started.
     let Some(grace) = grace else { return std::future::pending().await };
     drop(stop);
-    if let Ok(ended) = Box::pin(tokio::time::timeout(grace, &mut task.0)).await {
-        return (exit(ended), true);
-    }
-    task.0.abort();
-    (exit((&mut task.0).await), true)
+    let ended = match Box::pin(tokio::time::timeout(grace, &mut task.0)).await {
+        Ok(ended) => ended,
+        Err(_) => {
+            task.0.abort();
+            (&mut task.0).await
+        }
+    };
+    let is_task = matches!(context.0.launch.assignment.template.runtime, RuntimeKind::Task(_));
+    let exit = match exit(ended) {
+        _ if lapsed => Exit::LeaseExpired,
+        // It may have returned only because it was asked to, which is no result.
+        Exit::Code(0) if is_task && context.has_seen_stop() => Exit::Lost,
+        exit => exit,
+    };
+    (exit, true)
 }
 
 fn exit(ended: Result<Result<(), BoxError>, JoinError>) -> Exit {
@@ -261,8 +295,11 @@ impl Port<RuntimeCommand> for Embedded {
                     self.reporter.send(RuntimeEvent::Exited { run, exit: Exit::Lost });
                 }
             }
-            // The kernel stops these itself when their lease ends; nothing here outlives it.
-            RuntimeCommand::Renew { .. } => {}
+            RuntimeCommand::Renew { fence, lease: end } => {
+                if let Some(lease) = self.runs.get(&fence).and_then(|run| run.lease.as_ref()) {
+                    lease.renew(end);
+                }
+            }
             // These ask their context instead.
             RuntimeCommand::Entrust { .. } => {}
             RuntimeCommand::Volume(_)

@@ -9,21 +9,21 @@ mod embedded;
 #[cfg(unix)]
 mod keeper;
 mod launch;
+mod lease;
 #[cfg(unix)]
 mod process;
+mod router;
 mod supplies;
 #[cfg(unix)]
 mod volumes;
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use futures::future::BoxFuture;
-use moorline_kernel::access::Access;
+
 use moorline_kernel::base::NodeId;
-use moorline_kernel::model::{Fence, RuntimeKind};
-use moorline_kernel::port::{Input, RuntimeCommand, RuntimeEvent};
-use std::sync::Arc;
+use moorline_kernel::model::Fence;
+use moorline_kernel::port::{Input, RuntimeEvent};
 
 #[cfg(not(unix))]
 pub use self::absent::{Keeper, Processes};
@@ -36,11 +36,12 @@ pub use self::embedded::Embedded;
 pub use self::keeper::Keeper;
 #[cfg(unix)]
 pub use self::process::Processes;
+pub(crate) use self::router::Runtimes;
 pub(crate) use self::supplies::{Supplies, Yard};
 #[cfg(unix)]
 pub(crate) use self::volumes::{Loans, Shelf, Volumes};
-use crate::mesh::Doors;
-use crate::ports::{Inbox, Port};
+
+use crate::ports::Inbox;
 
 /// Any error that a [`Runtime`] wants to return.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -152,62 +153,5 @@ struct Reporter {
 impl Reporter {
     fn send(&self, event: RuntimeEvent) {
         self.inbox.send(Input::Runtime { host: self.host, event });
-    }
-}
-
-/// Sends each command to the runtime that has its instance.
-pub(crate) struct Runtimes {
-    pub me: NodeId,
-    pub embedded: BTreeMap<NodeId, Embedded>,
-    pub processes: Box<dyn Port<RuntimeCommand>>,
-    pub doors: Doors,
-    /// Without a disk, `processes` stands in for these.
-    pub volumes: Option<Volumes>,
-    pub supplies: Option<Supplies>,
-}
-
-impl Runtimes {
-    pub fn follow(&mut self, host: NodeId, access: &Arc<Access>) {
-        self.doors.follow(host, access).into_iter().for_each(|command| self.submit(host, command));
-    }
-
-    pub fn submit(&mut self, host: NodeId, mut command: RuntimeCommand) {
-        match (&mut command, &mut self.volumes) {
-            (RuntimeCommand::Volume(duty), Some(volumes)) => return volumes.submit(duty.clone()),
-            (RuntimeCommand::Start(launch), volumes) => {
-                if volumes.as_ref().is_some_and(|volumes| !volumes.locate(launch)) {
-                    return;
-                }
-                self.doors.prepare(host, launch);
-            }
-            _ => {}
-        }
-        let embedded = self.embedded.get_mut(&host).expect("every local host has runtimes");
-        let inside = match &command {
-            RuntimeCommand::Collect { fence, .. } if embedded.has(*fence) => true,
-            RuntimeCommand::Supply { .. }
-            | RuntimeCommand::Collect { .. }
-            | RuntimeCommand::Clear { .. }
-            | RuntimeCommand::Evict(_) => {
-                return match &mut self.supplies {
-                    Some(supplies) => supplies.submit(host, command),
-                    None => self.processes.submit(command),
-                };
-            }
-            _ if host != self.me => true,
-            RuntimeCommand::Forget { fence, last_of: None } if embedded.has(*fence) => true,
-            RuntimeCommand::Start(launch) => launch.assignment.template.runtime != RuntimeKind::Process,
-            RuntimeCommand::Stop { run, .. } | RuntimeCommand::Check { run, .. } => embedded.has(run.fence),
-            RuntimeCommand::Renew { fence, .. }
-            | RuntimeCommand::Release { fence }
-            | RuntimeCommand::ReadLogs { fence, .. } => embedded.has(*fence),
-            RuntimeCommand::Entrust { .. } | RuntimeCommand::Volume(_) => false,
-            RuntimeCommand::Forget { .. } => {
-                // The workload may have been a process at another revision, and have left a cache.
-                self.processes.submit(command.clone());
-                true
-            }
-        };
-        if inside { embedded.submit(command) } else { self.processes.submit(command) }
     }
 }

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -40,6 +40,8 @@ pub(crate) struct Yard {
     pub owner: Option<(u32, u32)>,
     /// Where outputs are read or written, for processes and for runs inside this one.
     pub collects: Lane,
+    /// Where packages and inputs are put in place or set aside, in the order in which the kernel asked.
+    moves: Lane,
 }
 
 pub(crate) struct Supplies {
@@ -55,7 +57,7 @@ pub(crate) struct Supplies {
 
 impl Yard {
     pub fn new(state: PathBuf, owner: Option<(u32, u32)>) -> Self {
-        Self { state, owner, collects: Lane::default() }
+        Self { state, owner, collects: Lane::default(), moves: Lane::serial() }
     }
 
     /// Oldest first. This blocks.
@@ -121,16 +123,32 @@ impl Yard {
     ) -> io::Result<()> {
         let dir = self.package(wanted.into());
         let (path, head) = (dir.clone(), wanted.head.clone());
-        if (checked && dir.exists()) || lane.run(move || package::is_intact(&path, &head)).await {
+        let present = self
+            .moves
+            .run({
+                let dir = dir.clone();
+                move || dir.exists()
+            })
+            .await;
+        if present && (checked || lane.run(move || package::is_intact(&path, &head)).await) {
             return Ok(());
         }
         let part = dir.with_added_extension("part");
         blobs::download(mesh, wanted.blob, sources, &part, PATIENCE).await?;
         let (part, draft, head) = (Scrap(part), Scrap::beside(&dir), wanted.head.clone());
-        let draft = lane.run(move || package::unpack(&part.0, &head, &draft.0).map(|()| draft)).await?;
+        let unpack = move || {
+            let (part, draft) = (part, draft);
+            package::unpack(&part.0, &head, &draft.0).map(|()| draft)
+        };
+        let draft = lane.run(unpack).await?;
         // Not on that thread, which goes on if this is called off, and could then undo an eviction.
-        let damaged = Scrap::beside(&dir);
-        absent_is_fine(fs::rename(&dir, &damaged.0)).and_then(|()| fs::rename(&draft.0, dir))
+        let replace = move || {
+            let (draft, damaged) = (draft, Scrap::beside(&dir));
+            absent_is_fine(fs::rename(&dir, &damaged.0))
+                .and_then(|()| fs::rename(&draft.0, dir))
+                .map(|()| damaged)
+        };
+        self.moves.run(replace).await.map(drop)
     }
 
     /// Only a process runs as the `owner`.
@@ -142,18 +160,26 @@ impl Yard {
         sources: &[Source],
         process: bool,
     ) -> io::Result<()> {
-        private_dir(&self.claim(fence))?;
-        match input {
-            Payload::Inline(bytes) => {
-                private_file().truncate(true).open(self.input(fence))?.write_all(bytes)?
-            }
+        let (claim, path, owner) = (self.claim(fence), self.input(fence), self.owner.filter(|_| process));
+        let inline = match input {
+            Payload::Inline(bytes) => Some(bytes.clone()),
             Payload::Blob(blob) => {
-                drop(blobs::download(mesh, *blob, sources, &self.input(fence), PATIENCE).await?)
+                let claim = claim.clone();
+                self.moves.run(move || private_dir(&claim)).await?;
+                blobs::download(mesh, *blob, sources, &path, PATIENCE).await?;
+                None
             }
-        }
-        let hand_over =
-            |path: &Path| self.owner.filter(|_| process).map_or(Ok(()), |owner| os::hand_over(path, owner));
-        hand_over(&self.input(fence)).and_then(|()| hand_over(&self.claim(fence)))
+        };
+        let finish = move || {
+            if let Some(bytes) = inline {
+                private_dir(&claim)?;
+                private_file().truncate(true).open(&path)?.write_all(&bytes)?;
+            }
+            owner.map_or(Ok(()), |owner| {
+                os::hand_over(&path, owner).and_then(|()| os::hand_over(&claim, owner))
+            })
+        };
+        self.moves.run(finish).await
     }
 }
 
@@ -176,42 +202,59 @@ impl Supplies {
         let (yard, reporter) = (self.yard.clone(), Reporter { host, inbox: self.inbox.clone() });
         match command {
             RuntimeCommand::Supply { assignment, sources } => self.supply(reporter, assignment, sources),
-            RuntimeCommand::Collect { fence, succeeded } => {
+            RuntimeCommand::Collect { fence, succeeded: false } => {
+                reporter.send(RuntimeEvent::Collected { fence, result: Ok(Harvest::default()) })
+            }
+            RuntimeCommand::Collect { fence, succeeded: true } => {
                 self.yard.collects.push(move || {
-                    let output = if succeeded { yard.read_output(fence) } else { Ok(Payload::default()) };
-                    let result = output
+                    let result = yard
+                        .read_output(fence)
                         .map(|output| Harvest { output, ..Harvest::default() })
                         .map_err(unusable_output);
                     reporter.send(RuntimeEvent::Collected { fence, result });
                 });
             }
             RuntimeCommand::Clear { fence } => {
-                let (task, deletes) = (self.tasks.remove(&fence), self.deletes.clone());
-                tokio::spawn(async move {
-                    if let Some(mut task) = task {
-                        task.0.abort();
-                        let _ = (&mut task.0).await;
+                let (deletes, claim) = (self.deletes.clone(), yard.claim(fence));
+                let delete = move || {
+                    if let Err(error) = remove_tree(&claim) {
+                        tracing::warn!(%fence, %error, "cannot remove a claim's files");
                     }
-                    deletes.push(move || {
-                        if let Err(error) = remove_tree(&yard.claim(fence)) {
-                            tracing::warn!(%fence, %error, "cannot remove a claim's files");
-                        }
-                    });
-                });
+                };
+                // It goes behind whatever the supply still has to write.
+                let clear = move || yard.moves.push(move || deletes.push(delete));
+                match self.tasks.remove(&fence).filter(|task| !task.0.is_finished()) {
+                    None => clear(),
+                    Some(mut task) => {
+                        _ = tokio::spawn(async move {
+                            task.0.abort();
+                            let _ = (&mut task.0).await;
+                            clear();
+                        })
+                    }
+                }
             }
             RuntimeCommand::Evict(package) => {
-                // Set aside at once, so that whoever needs it next cannot lose it to this.
+                // Set aside first, so that whoever needs it next cannot lose it to this.
                 self.turns.remove(&package);
-                let dir = yard.package(package);
-                let scraps = [dir.with_added_extension("part"), dir.clone()].map(|path| {
-                    let scrap = Scrap::beside(&dir);
-                    let _ = fs::rename(path, &scrap.0);
-                    scrap
+                let (deletes, dir) = (self.deletes.clone(), yard.package(package));
+                self.yard.moves.push(move || {
+                    let scraps = [dir.with_added_extension("part"), dir.clone()].map(|path| {
+                        let scrap = Scrap::beside(&dir);
+                        let _ = fs::rename(path, &scrap.0);
+                        scrap
+                    });
+                    deletes.push(move || drop(scraps));
                 });
-                self.deletes.push(move || drop(scraps));
             }
             _ => {}
         }
+    }
+
+    /// Waits for the deletions that have been ordered.
+    pub async fn close(self) {
+        self.yard.moves.idle().await;
+        self.deletes.idle().await;
     }
 
     fn supply(&mut self, reporter: Reporter, assignment: Assignment, sources: Vec<Source>) {

@@ -262,10 +262,26 @@ pub enum DiskFault {
     Slow,
     /// Every write is refused.
     Full,
-    /// Half of all writes report failure, and half of those land anyway.
+    /// Half of all tries at a write report failure, and half of those land anyway.
     Failing,
     /// Writes are reported durable, and lost at a crash. Nothing survives this; it tests the checkers.
     Lying,
+    /// No write is answered.
+    Hung,
+    /// It is full, but for the reserve that the node keeps for its own records.
+    Crowded,
+}
+
+impl DiskFault {
+    /// Whether the store and the log can write.
+    pub(crate) fn takes_records(self) -> bool {
+        !matches!(self, Self::Full | Self::Hung)
+    }
+
+    /// Whether blobs and volumes can be written.
+    pub(crate) fn takes_files(self) -> bool {
+        self.takes_records() && self != Self::Crowded
+    }
 }
 
 /// How a runtime behaves.

@@ -14,6 +14,8 @@ const TASKS: usize = 2_000_000;
 /// Problems that are shown for one file.
 const SHOWN: usize = 25;
 
+const TOTALS: &str = "this looks like a row of totals; delete it";
+
 /// The names of a file's columns: its rows' name, GPU count, share of each, and models.
 struct Columns {
     name: &'static str,
@@ -74,7 +76,7 @@ fn rows(text: &str, columns: &Columns, problems: &mut Vec<(usize, String)>) -> V
             _ => problems.push((line(&header), format!("there are two columns called `{column}`"))),
         }
     }
-    let (mut rows, mut names) = (Vec::new(), BTreeSet::new());
+    let (mut rows, mut lines, mut names) = (Vec::new(), Vec::new(), BTreeSet::new());
     for record in records.take(if problems.is_empty() { usize::MAX } else { 0 }) {
         let row = match record.iter().skip(header.len()).any(|field| !field.is_empty()) {
             true => Err(format!("it has {} fields, and the first line has {}", record.len(), header.len())),
@@ -91,11 +93,39 @@ fn rows(text: &str, columns: &Columns, problems: &mut Vec<(usize, String)>) -> V
             Ok(row) if columns.share.is_none() && !names.insert(row.name.clone()) => {
                 problems.push((line(&record), format!("there are two nodes called `{}`", row.name)))
             }
-            Ok(row) => rows.push(row),
+            Ok(row) => {
+                rows.push(row);
+                lines.push(line(&record));
+            }
+            // Sums are often out of range, or in words.
+            Err(_) if record.iter().any(says_total) => problems.push((line(&record), TOTALS.into())),
             Err(why) => problems.push((line(&record), why)),
         }
     }
+    problems.extend(totals(&rows).map(|at| (lines[at], TOTALS.to_owned())));
     rows
+}
+
+fn says_total(name: &str) -> bool {
+    const WORDS: &str = "total totals totale totaal totalt subtotal sum summe suma somme summa gesamt gesamtergebnis ergebnis razem итого всего 合計 合计 总计 합계";
+    // A machine may well be called `total-3`.
+    let name = name.to_lowercase();
+    name.split([' ', ':']).any(|word| WORDS.split(' ').any(|known| known == word))
+}
+
+/// The positions of a spreadsheet's rows of totals. A large machine can equal two or three small ones by chance, so
+/// with so few, the sums alone are not enough.
+fn totals(rows: &[Row]) -> impl Iterator<Item = usize> {
+    let amounts = |row: &Row| [row.cpu_millis, row.memory, row.gpus.into()].map(u128::from);
+    let add = |sum: [u128; 3], one: [u128; 3]| std::array::from_fn(|at| sum[at] + one[at]);
+    let all = rows.iter().map(amounts).fold([0; 3], add);
+    let with_models = rows.iter().any(|row| !row.models.is_empty());
+    let is_total = move |row: &Row| {
+        let is_sum = rows.len() > 2 && all != [0; 3] && amounts(row).map(|amount| amount * 2) == all;
+        let odd = rows.len() > 4 || (with_models && row.gpus > 0 && row.models.is_empty());
+        (is_sum && odd) || (rows.len() > 1 && says_total(&row.name))
+    };
+    (0..rows.len()).filter(move |at| is_total(&rows[*at])).take(SHOWN)
 }
 
 fn row<'a>(columns: &Columns, field: impl Fn(&str) -> &'a str) -> Result<Row, String> {

@@ -241,8 +241,7 @@ impl World {
                 self.coverage.hit(Sign::WallJump);
             }
             Action::Disk { fault, .. } => {
-                machine.disk.fault = fault;
-                self.log_changed();
+                self.set_disk_fault(node, fault);
             }
             Action::Wipe { keep_key, .. } => self.wipe(node, keep_key),
             Action::Runtime { fault, .. } => machine.runtime.fault = fault,
@@ -332,8 +331,9 @@ impl World {
             .filter(|node| !broken.contains(node) && !self.is_spare(*node))
             .collect::<Vec<_>>()
         {
+            self.set_disk_fault(node, DiskFault::None);
             let machine = &mut self.machines[node];
-            (machine.disk.fault, machine.runtime.fault) = (DiskFault::None, RuntimeFault::None);
+            machine.runtime.fault = RuntimeFault::None;
             if let Some((until, _)) = &mut machine.paused {
                 *until = self.now;
             }

@@ -61,7 +61,7 @@ impl World {
 
     /// As an application does, on the controller that it calls.
     pub(super) fn put_blob(&mut self, node: Node, blob: Blob) {
-        if self.machines[node].disk.fault != DiskFault::Full {
+        if self.machines[node].disk.fault.takes_files() {
             self.machines[node].depot.blobs.insert(blob);
             self.send(Duration::ZERO, node, Input::Blob(BlobEvent::Held(blob)));
         }
@@ -105,7 +105,7 @@ impl World {
                     || source.fence.is_some_and(|fence| depot.outputs.get(&fence) == Some(&blob)))
                 && self.stream_path(node, *other, &source.addrs).is_some()
         };
-        let writable = self.machines[node].disk.fault != DiskFault::Full;
+        let writable = self.machines[node].disk.fault.takes_files();
         sources
             .iter()
             .find_map(|source| (0..self.machines.len()).find(|other| writable && serves(source, other)))

@@ -1,12 +1,15 @@
 //! The store port.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use moorline_kernel::port::{Batch, Input, Records, StoreEvent};
 
 use super::{Event, Node, World};
 use crate::coverage::Sign;
 use crate::{Aim, DiskFault};
+
+const RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(crate) struct Disk {
@@ -62,33 +65,71 @@ impl World {
             return;
         }
         let disk = &mut self.machines[node].disk;
-        let Some(batch) = disk.writing.take() else { return };
-        let mut event = StoreEvent::Durable;
-        match disk.fault {
-            DiskFault::Lying => disk.cached.push(batch),
+        let Some(batch) = disk.writing.clone() else { return };
+        let refusal = match disk.fault {
+            DiskFault::Hung => {
+                self.coverage.hit(Sign::HungDisk);
+                return self.retry_write(node);
+            }
+            DiskFault::Lying => {
+                disk.cached.push(batch);
+                None
+            }
             DiskFault::Full => {
                 self.coverage.hit(Sign::FullDisk);
-                event = StoreEvent::Failed("no space left on device".into());
+                Some("no space left on device")
             }
             DiskFault::Failing if self.dice.percent(50) => {
                 self.coverage.hit(Sign::FailedWrite);
-                event = StoreEvent::Failed("input/output error".into());
                 if self.dice.percent(50) {
                     disk.sync(batch);
                 }
+                Some("input/output error")
             }
-            _ => disk.sync(batch),
+            _ => {
+                disk.sync(batch);
+                None
+            }
+        };
+        match refusal {
+            Some(_) => self.retry_write(node),
+            None => self.machines[node].disk.writing = None,
         }
         if !self.strike(node, Aim::AfterSync) {
+            let event = refusal.map_or(StoreEvent::Durable, |why| StoreEvent::Stalled(why.into()));
             self.deliver(node, Input::Store(event));
+        }
+    }
+
+    fn retry_write(&mut self, node: Node) {
+        self.after(RETRY, Event::Disk { node, life: self.machines[node].life });
+    }
+
+    pub(super) fn set_disk_fault(&mut self, node: Node, fault: DiskFault) {
+        let before = std::mem::replace(&mut self.machines[node].disk.fault, fault);
+        if before == DiskFault::Crowded && fault != before {
+            self.send(Duration::ZERO, node, Input::Store(StoreEvent::Room(u64::MAX)));
+        }
+        self.report_crowding(node);
+        if before != fault {
+            self.log_changed();
+        }
+    }
+
+    pub(super) fn report_crowding(&mut self, node: Node) {
+        if self.machines[node].disk.fault == DiskFault::Crowded {
+            self.coverage.hit(Sign::CrowdedDisk);
+            self.send(Duration::ZERO, node, Input::Store(StoreEvent::Room(0)));
         }
     }
 
     /// An orderly exit waits for the write in progress.
     pub fn drain_disk(&mut self, node: Node) {
         let disk = &mut self.machines[node].disk;
-        if let Some(batch) =
-            disk.writing.take().filter(|_| matches!(disk.fault, DiskFault::None | DiskFault::Slow))
+        if let Some(batch) = disk
+            .writing
+            .take()
+            .filter(|_| matches!(disk.fault, DiskFault::None | DiskFault::Slow | DiskFault::Crowded))
         {
             disk.sync(batch);
         }

@@ -134,7 +134,7 @@ impl World {
     }
 
     fn has_quorum(&self, node: Node) -> bool {
-        let writes = |node: Node| self.machines[node].disk.fault != DiskFault::Full;
+        let writes = |node: Node| self.machines[node].disk.fault.takes_records();
         writes(node)
             && self.log.voters().any(|voter| voter == node)
             && self.log.is_quorum(|voter| self.in_touch(node, voter) && writes(voter))

@@ -26,6 +26,8 @@ pub(crate) const AUDIT_SPAN: u32 = 12;
 /// Small, so that ledgers travel in several pages, and those in pieces.
 const PIECE_BYTES: usize = 1024;
 const PAGE_BYTES: usize = 1536;
+/// Small, so that plans take several entries. Half of the seeds have it.
+const ENTRY_BYTES: usize = 512;
 
 pub(crate) struct Machine {
     pub name: String,
@@ -186,6 +188,11 @@ impl World {
                     .collect(),
                 audit_span: AUDIT_SPAN,
                 piece_bytes: PIECE_BYTES,
+                entry_bytes: if self.seed.is_multiple_of(2) {
+                    ENTRY_BYTES
+                } else {
+                    moorline_kernel::limits::ENTRY_BYTES
+                },
                 page_bytes: PAGE_BYTES,
                 hooks: Default::default(),
                 blobs: machine.depot.blobs.iter().copied().collect(),
@@ -235,6 +242,7 @@ impl World {
         self.timeline.state(self.now, node, None);
         self.trouble(node);
         self.log_changed();
+        self.report_crowding(node);
         self.flush(node, false);
     }
 

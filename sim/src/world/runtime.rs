@@ -171,12 +171,8 @@ impl World {
             RuntimeCommand::Clear { fence } => self.clear(node, fence),
             RuntimeCommand::Evict(package) => self.evict(node, package),
             RuntimeCommand::Entrust { .. } => {}
-            RuntimeCommand::ReadLogs { id, offset, .. } => {
-                self.report(
-                    soon,
-                    node,
-                    RuntimeEvent::Logs { id, chunk: LogChunk { offset, bytes: Vec::new() } },
-                );
+            RuntimeCommand::ReadLogs { id, .. } => {
+                self.report(soon, node, RuntimeEvent::Logs { id, chunk: LogChunk::default() });
             }
         }
     }

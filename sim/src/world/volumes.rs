@@ -99,7 +99,7 @@ impl World {
         let (shelf, id) = (&mut machine.runtime.shelf, duty.id);
         let content = shelf.copies.get(&id).copied().ok_or("there is no such directory");
         match &duty.part {
-            Part::Create | Part::Receive { .. } if machine.disk.fault == DiskFault::Full => {
+            Part::Create | Part::Receive { .. } if !machine.disk.fault.takes_files() => {
                 return Err("the disk is full");
             }
             Part::Create => _ = shelf.copies.entry(id).or_default(),

@@ -3,6 +3,7 @@
 mod campaign;
 mod cluster;
 mod controllers;
+mod disks;
 mod failure;
 mod identity;
 mod jobs;

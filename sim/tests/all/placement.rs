@@ -257,3 +257,14 @@ fn a_long_queue_is_woken_in_order_until_the_room_is_used() {
     sim.say("unload name=first");
     assert_eq!(sim.running().into_iter().map(|run| run.workload).collect::<Vec<_>>(), ["q0", "q2400"]);
 }
+
+#[test]
+fn a_new_leader_hears_its_hosts_before_it_says_what_to_move() {
+    let mut sim = hosts(2);
+    sim.say("disable node=h1");
+    sim.deploy(work("web").replicas(20));
+    sim.say("enable node=h1");
+    sim.crash("c0");
+    sim.restart("c0");
+    assert_eq!(sim.rebalance().unwrap().len(), 10);
+}

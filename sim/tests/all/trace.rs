@@ -75,3 +75,18 @@ fn packing_wastes_less_than_taking_the_first_host_that_fits() {
     let [first_fit, packed] = [first_fit, trace.pack()].map(|packing| 100.0 - packing.gpu_allocation_percent);
     assert!(packed < first_fit / 2.0, "{packed} against {first_fit}");
 }
+
+#[test]
+fn a_row_of_totals_is_no_machine() {
+    let nodes = |rows: &str| {
+        read(format!("sn,cpu_milli,memory_mib,gpu,model\na,8,8,1,T4\nb,8,8,1,T4\n{rows}"), TASKS)
+    };
+    for totals in ["Total,16,16,2,", "Grand total:,16,16,999,", "Gesamt,16,16,2,T4", "all,16,16,2,"] {
+        assert!(
+            nodes(totals).unwrap_err().message().contains("line 4: this looks like a row of totals"),
+            "{totals}"
+        );
+    }
+    assert!(nodes("c,8,8,1,T4\nd,8,8,1,T4\nfleet,32,32,4,T4").is_err());
+    assert!(nodes("large,16,16,2,T4").is_ok() && nodes("total-3,8,8,1,T4").is_ok());
+}

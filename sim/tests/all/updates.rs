@@ -208,3 +208,21 @@ fn every_host_work_leaves_the_hosts_that_an_update_rules_out() {
     sim.deploy(version(1, "1").every_host().require("name != h1"));
     assert_eq!(sim.places(), ["h0"]);
 }
+
+#[test]
+fn in_a_healthy_rollout_every_replica_counts_as_ready_and_the_updated_ones_apart() {
+    let mut sim = fleet(2);
+    sim.deploy(version(4, "1"));
+    sim.apply(version(4, "2")).unwrap();
+    let mut updated = Vec::new();
+    while let workload = sim.workloads().unwrap().remove(0)
+        && workload.state != WorkloadState::Ready
+    {
+        assert_eq!(workload.ready, 4);
+        updated.push(workload.updated);
+        sim.run_for(secs(1) / 100).unwrap();
+    }
+    updated.dedup();
+    assert!(updated.is_sorted() && updated[0] == 0 && updated.len() > 2, "{updated:?}");
+    assert_eq!(sim.workloads().unwrap()[0].updated, 4);
+}

@@ -205,3 +205,24 @@ fn oversized_and_deeply_nested_files_are_refused_briefly() {
         }
     }
 }
+
+#[test]
+fn a_near_miss_is_read_or_refused_in_the_terms_that_it_was_written_in() {
+    let fleet = fleet();
+    let plain = read(&fleet, "peers check", "a.example\n[::1]:7 pinned");
+    assert_eq!(read(&fleet, "peers check", r#"["a.example", "[::1]:7 pinned"]"#), plain);
+    assert_eq!(read(&fleet, "peers check", "peer = ['a.example', '[::1]:7 pinned']"), plain);
+    for (command, text, said) in [
+        ("peers check", "gpu1 slots=8", "`slots=8` is no part of an entry"),
+        ("peers check", "// ours\n[{\"addr\": \"a.example\"}]", "JSON has no comments"),
+        ("peers check", "// ours\na.example", "a comment starts with `#`"),
+        ("peers check", "['a.example']", "JSON takes double quotes"),
+        ("peers check", "[\"a.example\", 7]", "an address in quotes"),
+        ("peers check", "peers:\n  - a.example", "looks like YAML"),
+        ("check", "/* the site */\n{\"name\": \"w\"}", "JSON has no comments"),
+        ("check", "// the site\nname = 'w'", "in TOML a comment starts with `#`"),
+        ("check", "name: w\ncommand: [true]", "looks like YAML"),
+    ] {
+        assert_has(refusal(&fleet, command, text), &[said]);
+    }
+}

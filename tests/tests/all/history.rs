@@ -1,13 +1,13 @@
-//! Concurrent writers, while controllers are killed, frozen and cut off. `MOORLINE_FAULTS` sets the
-//! number of faults.
+//! Concurrent writers, while controllers are killed, frozen and cut off, and their disks fail. `MOORLINE_FAULTS` sets
+//! the number of faults.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use moorline::{ErrorCode, Plane};
-use moorline_tests::{Member, Network, leader, until_eq};
+use moorline_tests::{Fault, Member, Network, leader, until_eq};
 
 use crate::support::*;
 
@@ -19,7 +19,28 @@ struct Write {
     result: Result<(), ErrorCode>,
 }
 
-fn write_until(done: &AtomicBool, next: &AtomicU32, dir: PathBuf) -> Vec<Write> {
+#[derive(Clone, Copy)]
+enum Trouble {
+    Kill,
+    Freeze,
+    Partition,
+    Disk(Fault),
+}
+
+/// As many as share no factor with the numbers of victims and of lengths, so that every combination comes up.
+const TROUBLES: [Trouble; 9] = [
+    Trouble::Kill,
+    Trouble::Disk(Fault::FailedSyncs),
+    Trouble::Freeze,
+    Trouble::Disk(Fault::PowerCut),
+    Trouble::Partition,
+    Trouble::Disk(Fault::Full),
+    Trouble::Disk(Fault::FailedWrites),
+    Trouble::Disk(Fault::Stall),
+    Trouble::Disk(Fault::PowerCut),
+];
+
+fn write_until(done: &AtomicBool, next: &AtomicU32, dir: PathBuf, pause: Duration) -> Vec<Write> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let mut writes = Vec::new();
     while !done.load(Ordering::Relaxed) {
@@ -31,7 +52,7 @@ fn write_until(done: &AtomicBool, next: &AtomicU32, dir: PathBuf) -> Vec<Write> 
             ended: Instant::now(),
             result: result.map_err(|error| error.code()),
         });
-        std::thread::sleep(seconds(0.15));
+        std::thread::sleep(pause);
     }
     writes
 }
@@ -50,12 +71,13 @@ fn own_order(controller: &mut Member) -> Vec<u32> {
 #[test]
 #[ignore = "needs root and iproute2, for network namespaces"]
 fn no_acknowledged_write_is_lost_and_all_agree_on_one_order() {
-    let faults: usize = std::env::var("MOORLINE_FAULTS").map_or(9, |count| count.parse().unwrap());
+    let faults: usize = std::env::var("MOORLINE_FAULTS").map_or(12, |count| count.parse().unwrap());
     let (network, fleet) = (Network::new(3), fleet());
     let start = |n: usize, args: &str| {
         fleet
             .member(&format!("c{n}"))
             .at(network.place(n))
+            .on_faulty_disk()
             .started(&format!("{args} --listen {}:7420", network.place(n).ip))
     };
     let mut all = vec![start(0, "up")];
@@ -73,10 +95,13 @@ fn no_acknowledged_write_is_lost_and_all_agree_on_one_order() {
     deploy(&fleet, &all[0], "register", IDLE, "replicas = 0");
     all[0].json("stop register");
 
+    // All the writes of a long run must fit in the audit log.
+    let pause = seconds((faults as f64 * 0.0006).max(0.15));
     let (done, next) = (&AtomicBool::new(false), &AtomicU32::new(1));
     let writes: Vec<Write> = std::thread::scope(|scope| {
         let dirs = all.iter().flat_map(|member| [member.dir.clone(), member.dir.clone()]);
-        let writers: Vec<_> = dirs.map(|dir| scope.spawn(move || write_until(done, next, dir))).collect();
+        let writers: Vec<_> =
+            dirs.map(|dir| scope.spawn(move || write_until(done, next, dir, pause))).collect();
         let faulting = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             for fault in 0..faults {
                 // Mostly the leader, sometimes a follower, and sometimes both, which ends the quorum.
@@ -85,16 +110,28 @@ fn no_acknowledged_write_is_lost_and_all_agree_on_one_order() {
                     [fault % 4]
                     .to_vec();
                 let length = seconds([2.0, 4.5, 0.7, 3.0, 1.3][fault % 5]);
-                match fault % 3 {
-                    0 => victims.iter().for_each(|n| all[*n].kill()),
-                    1 => victims.iter().for_each(|n| all[*n].freeze()),
-                    _ => network.partition(&victims),
+                let trouble = TROUBLES[fault % TROUBLES.len()];
+                for &n in &victims {
+                    match trouble {
+                        Trouble::Kill => all[n].kill(),
+                        Trouble::Freeze => all[n].freeze(),
+                        Trouble::Partition => network.partition(&victims),
+                        // It begins somewhere inside one of the next commits.
+                        Trouble::Disk(kind) => all[n].disk().plan(kind, (fault % 7) as u64, Duration::MAX),
+                    }
                 }
                 std::thread::sleep(length);
-                match fault % 3 {
-                    0 => victims.iter().for_each(|n| all[*n].restart()),
-                    1 => victims.iter().for_each(|n| all[*n].thaw()),
-                    _ => network.heal(),
+                for &n in &victims {
+                    match trouble {
+                        Trouble::Kill => all[n].restart(),
+                        Trouble::Freeze => all[n].thaw(),
+                        Trouble::Partition => network.heal(),
+                        Trouble::Disk(Fault::PowerCut) => {
+                            all[n].cut_power(fault % 2 == 1);
+                            all[n].restart();
+                        }
+                        Trouble::Disk(_) => all[n].disk().heal(),
+                    }
                 }
                 std::thread::sleep(seconds(1.0));
             }
@@ -111,7 +148,10 @@ fn no_acknowledged_write_is_lost_and_all_agree_on_one_order() {
     for member in &all {
         until_eq(Some(0), || member.run("backup saved --recovery-key key").status);
     }
-    all.iter_mut().for_each(Member::terminate);
+    for member in &mut all {
+        member.terminate();
+        member.cut_power(false);
+    }
     let orders: Vec<_> = all.iter_mut().map(own_order).collect();
     assert!(orders[0] == orders[1] && orders[1] == orders[2], "the controllers disagree");
 
@@ -124,7 +164,7 @@ fn no_acknowledged_write_is_lost_and_all_agree_on_one_order() {
             Ok(()) => {
                 assert!(position.contains_key(&write.value), "{} was acknowledged, and is lost", write.value)
             }
-            Err(ErrorCode::NoQuorum) => {
+            Err(ErrorCode::NoQuorum | ErrorCode::Io) => {
                 assert!(!position.contains_key(&write.value), "{} was refused", write.value)
             }
             Err(code) => assert!(matches!(code, ErrorCode::Unconfirmed | ErrorCode::NotRunning), "{code}"),

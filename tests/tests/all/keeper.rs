@@ -138,13 +138,73 @@ fn every_descendant_ends_with_its_instance_and_none_is_left_a_zombie() {
 fn what_a_killed_keeper_leaves_is_ended_before_the_restart() {
     let fleet = fleet();
     let node = fleet.up("solo", "");
-    let script = r#"setsid sleep 600 & echo $! >>"$OUT/kin"; note; exec sleep 600"#;
-    deploy(&fleet, &node, "web", script, "restart.backoff = '20ms'");
+    deploy(&fleet, &node, "web", &format!("{FAMILY}\n{IDLE}"), "restart.backoff = '20ms'");
     let [first] = started(&fleet, "web");
+    // The last of them has no parent, no session and no environment of the instance's.
+    let kin = until("the family", || {
+        Some(kin(&fleet)).filter(|kin| kin.len() == 3 && kin.iter().any(|one| one.env().is_empty()))
+    });
     first.process.parent().unwrap().signal(Signal::KILL);
     let [_, second] = started(&fleet, "web");
     assert_eq!(second.fence, first.fence);
-    assert!(!first.process.is_running() && !kin(&fleet)[0].is_running());
+    assert!(!first.process.is_running() && !kin.iter().any(|one| one.is_running()));
+    node.json("stop web --wait");
+}
+
+#[test]
+#[ignore = "needs nginx"]
+fn no_worker_of_nginx_outlives_a_stop_after_its_keeper_was_killed() {
+    let fleet = fleet();
+    let node = fleet.up("solo", "");
+    fleet.write("nginx.conf", "daemon off; worker_processes 2; pid nginx.pid; error_log stderr; events {}");
+    deploy(
+        &fleet,
+        &node,
+        "web",
+        r#"note; exec nginx -p . -e stderr -c "$OUT/nginx.conf""#,
+        "restart.backoff = '1h'\nrestart.max_backoff = '1h'",
+    );
+    let [master] = started(&fleet, "web");
+    let children =
+        || Process::all().into_iter().filter(|one| one.parent() == Some(master.process)).collect::<Vec<_>>();
+    let workers = until("the workers", || Some(children()).filter(|workers| workers.len() == 2));
+    master.process.parent().unwrap().signal(Signal::KILL);
+    node.json("stop web --wait");
+    assert!(!workers.iter().any(|worker| worker.is_running()));
+}
+
+#[test]
+fn a_keeper_that_greets_a_restarted_node_late_keeps_its_ports_and_its_exit_counts() {
+    let fleet = fleet();
+    let mut node = fleet.up("solo", "");
+    deploy(&fleet, &node, "web", IDLE, "ports.http = 'auto'\nrestart.backoff = '20ms'");
+    started::<1>(&fleet, "web")[0].process.signal(Signal::KILL);
+    let [_, second] = started(&fleet, "web");
+    let row = |node: &moorline_tests::Member| {
+        ["state", "restarts", "ports"].map(|field| node.json("ps")[0][field].clone())
+    };
+    let before =
+        until("its second run", || Some(row(&node)).filter(|row| row[0] == "running" && row[1] == 1));
+
+    let keeper = second.process.parent().unwrap();
+    node.terminate();
+    keeper.signal(Signal::STOP);
+    node.restart();
+    keeper.signal(Signal::CONT);
+    until_eq(before, || row(&node));
+    second.process.signal(Signal::KILL);
+    started::<3>(&fleet, "web");
+}
+
+#[test]
+fn a_stop_does_not_wait_for_ever_for_a_frozen_keeper() {
+    let fleet = fleet();
+    let node = fleet.up("solo", "");
+    deploy(&fleet, &node, "web", IDLE, "stop_grace = '0s'");
+    let [start] = started(&fleet, "web");
+    start.process.parent().unwrap().signal(Signal::STOP);
+    node.json("stop web --wait --timeout 60s");
+    assert!(!start.process.is_running());
 }
 
 #[test]

@@ -40,7 +40,7 @@ fn a_truncated_missing_invalid_or_renamed_file_changes_no_tier() {
     fleet.write("peers", format!("{}\n{} trusted\n\n\n# five\n", hosts[0].addr(), hosts[1].addr()));
     reported("peers: line 2");
     fs::rename(fleet.write("peers.tmp", &whole), &path).unwrap();
-    until_eq(1, || controller.log().matches("the list that was last applied").count());
+    until_eq(1, || controller.log().matches("nothing new to apply").count());
 
     controller.terminate();
     fleet.write("peers", "not a peer list");
@@ -97,4 +97,41 @@ fn an_edit_keeps_the_encoding_of_the_file_and_of_its_comments() {
         controller.json(&format!("peers remove {b}"));
         assert_eq!(fs::read(path).unwrap(), encode(format!("# Büro\r\n{a}\r\n")));
     }
+}
+
+#[test]
+fn a_list_that_demotes_every_host_and_in_which_nobody_answers_is_held_until_it_is_applied_by_hand() {
+    let (fleet, nobody) = (fleet(), moorline_tests::ClosedPort::reserve());
+    let (mut controller, hosts) = watching(&fleet);
+    let (whole, changes) = (fs::read(fleet.path("peers")).unwrap(), tier_changes(&controller));
+    let is_held = |controller: &Member| controller.run("doctor").stdout.contains("peer file is held");
+
+    fleet.write("peers", nobody.addr.to_string());
+    until_eq(true, || is_held(&controller));
+    assert_has(controller.run(&format!("peers add {}", hosts[0].addr())).error(1, "conflict"), &["is held"]);
+    fleet.write("peers", whole);
+    until_eq(false, || is_held(&controller));
+
+    controller.terminate();
+    fleet.write("peers", nobody.addr.to_string());
+    controller.restart();
+    until_eq(true, || is_held(&controller));
+    assert_eq!(tier_changes(&controller), changes);
+    controller.run("peers apply peers");
+    assert_eq!(
+        (tiers(&controller, &hosts), is_held(&controller)),
+        (["discovered"; 2].map(Into::into), false)
+    );
+}
+
+#[test]
+fn a_list_of_other_hosts_that_answer_applies_and_so_does_an_empty_one() {
+    let fleet = fleet();
+    let (controller, hosts) = watching(&fleet);
+    let other = fleet.host("other", &controller, "");
+    fleet.write("peers", format!("[\"{}\"]", other.addr()));
+    until_eq("paired", || controller.sees(&other)["tier"].clone());
+    assert_eq!(tiers(&controller, &hosts), ["discovered"; 2]);
+    fleet.write("peers", "[]");
+    until_eq("discovered", || controller.sees(&other)["tier"].clone());
 }

@@ -25,7 +25,7 @@ fn with_nvidia_smi(fleet: &Fleet, script: &str, flags: &str) -> Member {
 #[test]
 fn a_process_is_told_its_devices_which_nvidia_smi_found_or_the_owner_declared() {
     let fleet = fleet();
-    let listing = "echo 'GPU-aa, NVIDIA A10, 12288'; echo 'GPU-bb, NVIDIA A10, 12288'";
+    let listing = "echo '0, GPU-aa, NVIDIA A10, 12288'; echo '1, GPU-bb, NVIDIA A10, 12288'";
     let mut node = with_nvidia_smi(&fleet, listing, "--gpu model=m3,memory=16GiB");
     assert_eq!(column(&node.json("nodes")[0]["gpus"], "id"), ["GPU-aa", "GPU-bb", "other-2"]);
     let devices = |name: &str| alive(&fleet, name)[0].process.env()["CUDA_VISIBLE_DEVICES"].clone();

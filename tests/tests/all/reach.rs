@@ -135,3 +135,79 @@ fn http_between_hosts_behind_nat_outlasts_the_default_limits_of_a_relay_and_ends
     controller.json("peers remove client");
     assert_eq!(open.read_to_end(&mut Vec::new()).unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
 }
+
+#[test]
+#[ignore = "needs root and iproute2, for network namespaces"]
+fn an_invitation_names_the_real_address_among_container_bridges() {
+    let (network, fleet) = (Network::routed(2, &[]), fleet());
+    // The last is known only by not having the default route.
+    for (n, name) in
+        ["docker0", "br-1", "br-2", "virbr0", "other0", "other1", "other2", "other3"].iter().enumerate()
+    {
+        network.run(1, &format!("ip link add {name} type veth peer name far{n}; ip addr add 10.0.{}.1/24 dev {name}; ip link set {name} up; ip link set far{n} up", n + 17));
+    }
+    let controller = fleet.member("controller").at(network.place(1)).started("up --no-host");
+    let host =
+        fleet.member("host").at(network.place(0)).started(&format!("host --join {}", controller.invite("")));
+    until_eq("healthy", || controller.sees(&host)["health"].clone());
+    assert_eq!(controller.addr(), "10.1.0.2:7420");
+}
+
+#[test]
+#[ignore = "needs root and iproute2, for network namespaces"]
+fn with_ipv6_alone_default_flags_join_and_mdns_finds() {
+    let (network, fleet) = (Network::new(3), fleet());
+    for n in 0..3 {
+        network.run(n, &format!("ip -4 addr flush dev eth0; ip addr add fd00::{}/64 dev eth0 nodad", n + 1));
+        network.run(n, "while ip addr show tentative | grep -q .; do sleep 0.1; done");
+    }
+    let start = |n: usize, args: &str| fleet.member(&format!("n{n}")).at(network.place(n)).started(args);
+    let controller = start(0, "up --no-host --mdns");
+    let joined =
+        start(1, &format!("host --join {} --listen 0.0.0.0:7420 --listen [::]:7420", controller.invite("")));
+    until_eq("healthy", || controller.sees(&joined)["health"].clone());
+    let found = start(2, &format!("host --controller {} --mdns", controller.id));
+    until_eq("[fd00::3]:7420", || controller.sees(&found)["addr"].clone());
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables, for network namespaces; and Python"]
+fn a_dead_connection_between_hosts_is_closed_and_streams_take_the_relay() {
+    let (network, fleet) = (Network::new(3), fleet());
+    let start = |n: usize, name: &str, args: &str| {
+        fleet.member(name).at(network.place(n)).started(&format!("{args} --listen 0.0.0.0:7420"))
+    };
+    let controller = start(0, "controller", "up --no-host");
+    let [_server, client] = [(1, "server"), (2, "client")]
+        .map(|(n, name)| start(n, name, &format!("host --join {}", controller.invite(""))));
+    fleet.write("server.py", SERVER);
+    let rest = "ports.http = 'auto'\nreadiness.tcp = 'http'\nplacement.host = 'server'";
+    deploy(&fleet, &controller, "web", r#"exec python3 "$OUT/server.py""#, rest);
+    deploy(&fleet, &controller, "caller", IDLE, "connects_to = ['web']\nplacement.host = 'client'");
+    let (_forward, addr) = client.forward("web");
+    let get = |blocks: u8| {
+        let mut socket = TcpStream::connect(addr).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        write!(socket, "GET /{blocks} HTTP/1.0\r\n\r\n").unwrap();
+        socket.read_exact(&mut [0; 64]).map(|()| socket).unwrap()
+    };
+
+    let mut open = get(200);
+    let server = network.place(1).ip;
+    network.run(2, &format!("nft 'add table ip t; add chain ip t c {{ type filter hook input priority 0; }}; add rule ip t c ip saddr {server} drop'"));
+    get(1);
+    assert_eq!(open.read_to_end(&mut Vec::new()).unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
+}
+
+#[test]
+#[ignore = "needs root, to set a host name in a namespace"]
+fn the_longest_host_name_gives_a_name_that_begins_with_it() {
+    let (fleet, name) = (fleet(), format!("{}.example", "gpu-node".repeat(7)));
+    // SAFETY: only unsharing the table of descriptors is unsafe.
+    unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWUTS) }.unwrap();
+    rustix::system::sethostname(name.as_bytes()).unwrap();
+    let nodes = tokio::runtime::Runtime::new().unwrap().block_on(async {
+        moorline::Node::controller(fleet.path("node")).start().await.unwrap().plane().nodes().await.unwrap()
+    });
+    assert_eq!((name.len(), &*nodes[0].name), (64, &name[..63]));
+}

@@ -238,3 +238,73 @@ async fn a_task_takes_streams_itself_over_quic() {
     stream.read_to_string(&mut caller).await.unwrap();
     assert_eq!((caller, stream.peer()), (node.id().to_string(), host.id()));
 }
+
+#[test]
+fn a_server_on_ipv6_loopback_is_reached_over_ipv6() {
+    let fleet = fleet();
+    let controller = fleet.member("controller").started("up --no-host --listen [::1]:0");
+    let _host = fleet.joined("host", &controller, "");
+    let listener = TcpListener::bind("[::1]:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        listener.incoming().flatten().for_each(|socket| drop(std::io::copy(&mut &socket, &mut &socket)))
+    });
+    deploy(&fleet, &controller, "echo", IDLE, &format!("ports.api = {port}\nreadiness.tcp = 'api'"));
+    deploy(&fleet, &controller, "caller", IDLE, "connects_to = ['echo']");
+
+    let (_forward, addr) = controller.forward("echo");
+    assert_eq!(exchange(addr, b"hello").unwrap(), b"hello");
+    let door =
+        controller.json("ps caller")[0]["ports"].as_object().unwrap().values().next().unwrap().to_string();
+    for ip in ["127.0.0.1", "[::1]"] {
+        assert_eq!(exchange(format!("{ip}:{door}").parse().unwrap(), b"hello").unwrap(), b"hello");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn over_quic_streams_that_nobody_reads_hold_up_no_heartbeat() {
+    let fleet = fleet();
+    let node = Node::controller(fleet.path("controller")).no_host().listen("/ip4/127.0.0.1/udp/0/quic-v1");
+    let node = node.start().await.unwrap();
+    let (plane, (tell, mut told)) = (node.plane(), tokio::sync::mpsc::unbounded_channel());
+    let flood = move |ctx: moorline::Context| {
+        let tell = tell.clone();
+        async move {
+            let mut incoming = ctx.listen("api").unwrap();
+            while let Some(mut stream) = incoming.accept().await {
+                let tell = tell.clone();
+                tokio::spawn(async move {
+                    while let Ok(Ok(())) =
+                        tokio::time::timeout(seconds(2.0), stream.write_all(&[0; 1 << 16])).await
+                    {
+                    }
+                    tell.send(stream)
+                });
+            }
+        }
+    };
+    let _host = Node::host(fleet.path("host"))
+        .join(plane.invite().await.unwrap().token)
+        .task("flood", flood)
+        .start()
+        .await
+        .unwrap();
+    plane.apply(Workload::task("flood").port("api", None)).await.unwrap().ready().await.unwrap();
+
+    let mut blocked = Vec::new();
+    for _ in 0..40 {
+        blocked.push(plane.connect("flood").await.unwrap());
+    }
+    for _ in 0..40 {
+        blocked.push(told.recv().await.unwrap());
+    }
+    // Both need the host's word, on the connection that those streams share.
+    plane
+        .apply(Workload::task("flood").named("second").port("api", None))
+        .await
+        .unwrap()
+        .ready_within(seconds(9.0))
+        .await
+        .unwrap();
+    plane.connect("second").await.unwrap().read_exact(&mut [0]).await.unwrap();
+}

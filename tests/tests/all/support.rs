@@ -16,7 +16,10 @@ pub const SOLE: &str =
     r#"exec 9>"$OUT/lock"; flock -n 9 || echo "$MOORLINE_FENCE" >>"$OUT/overlaps"; note; exec sleep 600"#;
 
 pub fn fleet() -> Fleet {
-    Fleet::new(env!("CARGO_BIN_EXE_moorline-under-test"))
+    // A long run can be given a copy, which no later build replaces.
+    Fleet::new(
+        std::env::var_os("MOORLINE_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_moorline-under-test").into()),
+    )
 }
 
 pub fn seconds(seconds: f64) -> Duration {

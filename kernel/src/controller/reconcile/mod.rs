@@ -179,6 +179,10 @@ impl Reconciler {
         !self.dirty.contains(&(self.workloads[name].rank, name.clone())) && !self.planned.contains(name)
     }
 
+    pub fn has_unsurveyed(&self) -> bool {
+        !self.dirty.is_empty()
+    }
+
     /// `gone` are the claims that end earlier in the same entry, so that their room is used again without a pause.
     pub fn plan(
         &mut self,

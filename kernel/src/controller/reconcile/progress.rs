@@ -76,8 +76,12 @@ pub(super) struct Search {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(in crate::controller) struct Summary {
     pub wanted: bool,
-    /// It is ready at the current revision, or has finished well.
+    /// It is ready at the current revision on a host where it can stay, or has finished well.
     pub ready: bool,
+    /// It has a ready instance of any revision, or has finished well.
+    pub serving: bool,
+    /// The same, of the current revision.
+    pub updated: bool,
     pub failed: bool,
     /// It is not as it should be, and its host is not offline.
     pub unsettled: bool,
@@ -105,6 +109,8 @@ pub(in crate::controller) enum Need {
 pub(in crate::controller) struct Totals {
     pub wanted: u32,
     pub ready: u32,
+    pub serving: u32,
+    pub updated: u32,
     pub failed: u32,
     pub unsettled: u32,
     pub unavailable: u32,
@@ -143,6 +149,8 @@ impl Progress {
         for (total, was, is) in [
             (&mut totals.wanted, old.wanted, new.wanted),
             (&mut totals.ready, old.ready, new.ready),
+            (&mut totals.serving, old.serving, new.serving),
+            (&mut totals.updated, old.updated, new.updated),
             (&mut totals.failed, old.failed, new.failed),
             (&mut totals.unsettled, old.unsettled, new.unsettled),
             (&mut totals.unavailable, old.unavailable, new.unavailable),

@@ -53,6 +53,8 @@ pub(super) struct Member {
     /// Its host is in reach, so what follows is known.
     pub heard: bool,
     pub ready: bool,
+    /// It is of the current revision.
+    updated: bool,
     /// Ready, and for long enough if it is part of a rollout.
     steady: bool,
     offline: bool,
@@ -162,6 +164,9 @@ impl Surveyor<'_> {
             }
             _ => self.judge(&mut survey),
         }
+        let ready = || survey.members.iter().filter(|member| member.ready);
+        survey.summary.serving = survey.summary.ready || ready().next().is_some();
+        survey.summary.updated = survey.summary.ready || ready().any(|member| member.updated);
         survey
     }
 
@@ -299,7 +304,7 @@ impl Surveyor<'_> {
             .map_or(0, |(o, _)| o.failures);
         let failing = match seen.map(|(observed, _)| &observed.activity) {
             Some(Activity::Backoff) => failures >= MOVE_AFTER_FAILURES,
-            None | Some(Activity::Accepted | Activity::Stopping) => {
+            None | Some(Activity::Accepted | Activity::Starting | Activity::Stopping) => {
                 heard && contact.seen.as_ref().is_some_and(|s| s.store_failing)
             }
             _ => false,
@@ -336,6 +341,7 @@ impl Surveyor<'_> {
             cause: cause.into_iter().find_map(|(applies, cause)| applies.then_some(cause)),
             heard,
             ready: ready_since.is_some(),
+            updated: instance.revision == row.revision,
             steady,
             offline: lost || contact.health == Health::Offline,
         });

@@ -2,76 +2,69 @@
 
 mod table;
 
-use std::path::{Path, PathBuf};
-use std::sync::mpsc;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::future::BoxFuture;
-use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::base::Error;
 use moorline_kernel::port::{Batch, Input, Records, StoreEvent};
-use redb::{Database, DatabaseError, StorageError};
-use tokio::sync::oneshot;
 
-use super::{Inbox, Port, io_error};
-use crate::state_dir;
+use super::{Inbox, Port};
+use crate::db::{Db, Trouble, Worker};
+use crate::os;
 
-/// Everything is read once, at start-up. redb's own default is a gibibyte.
-const CACHE: usize = 2 << 20;
+/// What stopping and removing work adds to the store is small.
+const RESERVE: u64 = 2 << 20;
 
-/// Writes on a thread of its own, because a commit blocks until the disk has it.
-#[derive(Debug)]
+/// Writes on a thread of its own, which also watches how much room the disk has.
 pub struct Store {
-    batches: mpsc::Sender<Batch>,
-    closed: oneshot::Receiver<()>,
+    worker: Worker,
+    inbox: Inbox,
+    free: Arc<AtomicU64>,
 }
 
 impl Store {
     /// Makes an empty store.
     pub fn create(path: &Path) -> Result<(), Error> {
-        create_database(path, table::create)
+        Db::create(path, table::create)
     }
 
     /// Opens a store that exists, and reads all of it. This blocks.
     pub fn open(path: &Path, inbox: Inbox) -> Result<(Self, Records), Error> {
-        let (database, records) = load(path)?;
-        let ((batches, queue), (done, closed)) = (mpsc::channel(), oneshot::channel());
-        let mut writer = Writer { path: path.to_owned(), database: Some(database) };
-        let serve = move || {
-            for batch in queue {
-                inbox.send(Input::Store(
-                    writer.write(&batch).map_or_else(StoreEvent::Failed, |()| StoreEvent::Durable),
-                ));
+        let (db, records) = load(path)?;
+        let free = Arc::new(AtomicU64::new(os::disk_room(path).unwrap_or(0)));
+        let trouble = Trouble::new({
+            let inbox = inbox.clone();
+            move |why| inbox.send(Input::Store(StoreEvent::Stalled(why)))
+        });
+        let tended = {
+            let (inbox, free, path) = (inbox.clone(), free.clone(), path.to_owned());
+            move |tended: Result<&Db, Error>| {
+                let room = os::disk_room(&path);
+                free.store(room.unwrap_or(0), Ordering::Relaxed);
+                inbox.send(Input::Store(match tended {
+                    Ok(db) if db.has_reserve() => StoreEvent::Room(room.unwrap_or(u64::MAX)),
+                    Ok(_) => StoreEvent::Room(0),
+                    Err(error) => StoreEvent::Failed(error),
+                }));
             }
-            drop(writer);
-            let _ = done.send(());
         };
-        std::thread::Builder::new()
-            .name("moorline-store".into())
-            .spawn(serve)
-            .map_err(io_error("cannot start a thread"))?;
-        Ok((Self { batches, closed }, records))
+        let worker = Worker::start("moorline-store", db, trouble, tended)?;
+        Ok((Self { worker, inbox, free }, records))
+    }
+
+    /// The bytes that were free on its disk when it last looked. Looking can hang, so nothing else does.
+    pub(crate) fn free(&self) -> Arc<AtomicU64> {
+        self.free.clone()
     }
 }
 
-fn load(path: &Path) -> Result<(Database, Records), Error> {
-    let database = open_database(path)?;
-    let records = table::read_all(&database).map_err(|error| state_dir::damaged(path, error))?;
-    Ok((database, records))
-}
-
-struct Writer {
-    path: PathBuf,
-    /// After a failed write, redb refuses everything until it is opened again.
-    database: Option<Database>,
-}
-
-impl Writer {
-    fn write(&mut self, batch: &Batch) -> Result<(), String> {
-        let database =
-            self.database.take().map_or_else(|| open_database(&self.path), Ok).map_err(|e| e.to_string())?;
-        table::commit(&database, batch).map_err(|error| format!("{}: {error}", self.path.display()))?;
-        self.database = Some(database);
-        Ok(())
-    }
+fn load(path: &Path) -> Result<(Db, Records), Error> {
+    let mut db = Db::open(path, RESERVE)?;
+    let records = db.read(table::read_all)?;
+    db.count(records.iter().map(|(key, value)| table::weight(key, value)).sum());
+    Ok((db, records))
 }
 
 /// Reads a store that no node has open, and writes what `change` makes of its records. This blocks.
@@ -79,55 +72,33 @@ pub(crate) fn rewrite<T>(
     path: &Path,
     change: impl FnOnce(&Records) -> Result<(Batch, T), Error>,
 ) -> Result<T, Error> {
-    let (database, records) = load(path)?;
+    let (mut db, records) = load(path)?;
     let (batch, result) = change(&records)?;
-    table::commit(&database, &batch)
-        .map_err(|error| io_error(path.display())(std::io::Error::other(error)))?;
-    Ok(result)
+    db.write(|transaction| table::write(transaction, &batch)).map(|()| result)
 }
 
 impl Port<Batch> for Store {
     fn submit(&mut self, batch: Batch) {
-        let _ = self.batches.send(batch);
+        let inbox = self.inbox.clone();
+        self.worker.push(move |db| {
+            let written = db.write(|transaction| table::write(transaction, &batch));
+            inbox.send(Input::Store(written.map_or_else(StoreEvent::Failed, |()| StoreEvent::Durable)));
+        });
     }
 
     fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
-        let Self { closed, .. } = *self;
-        Box::pin(async { drop(closed.await) })
+        Box::pin(self.worker.close())
     }
 }
 
-/// The file appears whole or not at all, so one that cannot be opened is damaged, never merely new.
-pub(crate) fn create_database(
-    path: &Path,
-    fill: impl FnOnce(&redb::WriteTransaction) -> Result<(), redb::Error>,
-) -> Result<(), Error> {
-    crate::disk::replace_file(path, |draft| {
-        let made = || -> Result<(), redb::Error> {
-            let database = Database::builder().set_cache_size(CACHE).create(draft)?;
-            let transaction = database.begin_write()?;
-            fill(&transaction)?;
-            transaction.commit()?;
-            Ok(database.close()?)
-        };
-        made().map_err(std::io::Error::other)
-    })
+impl Drop for Store {
+    fn drop(&mut self) {
+        drop(self.worker.close());
+    }
 }
 
-pub(crate) fn open_database(path: &Path) -> Result<Database, Error> {
-    use std::io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
-    let open = || Database::builder().set_cache_size(CACHE).set_check_integrity_on_open(true).open(path);
-    match std::panic::catch_unwind(open) {
-        Ok(Ok(database)) => Ok(database),
-        Ok(Err(DatabaseError::Storage(StorageError::Io(error))))
-            if !matches!(error.kind(), InvalidData | NotFound | UnexpectedEof) =>
-        {
-            Err(io_error(path.display())(error))
-        }
-        Ok(Err(DatabaseError::DatabaseAlreadyOpen)) => {
-            Err(ErrorCode::Locked.with(format!("{} is in use", path.display())))
-        }
-        Ok(Err(error)) => Err(state_dir::damaged(path, error)),
-        Err(_) => Err(state_dir::damaged(path, "it cannot be read")),
+impl std::fmt::Debug for Store {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Store").finish_non_exhaustive()
     }
 }

@@ -7,17 +7,11 @@
 use std::collections::BTreeMap;
 
 use moorline_kernel::port::{Batch, Records};
-use redb::{
-    Database, ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition, TableError,
-    WriteTransaction,
-};
+use redb::{ReadTransaction, ReadableTable, TableDefinition, WriteTransaction};
 
 type Bytes = &'static [u8];
 
 const ROWS: TableDefinition<Bytes, Bytes> = TableDefinition::new("rows");
-/// In a directory of format 1, the records are here, under their keys as they are.
-const UNFILED: TableDefinition<Bytes, Bytes> = TableDefinition::new("records");
-
 fn filed(key: &[u8]) -> Vec<u8> {
     let (space, rest) = key.split_first().expect("a key begins with its space");
     [*space, u8::try_from(rest.len()).unwrap_or(u8::MAX)]
@@ -34,45 +28,35 @@ pub(super) fn create(transaction: &WriteTransaction) -> Result<(), redb::Error> 
     Ok(transaction.open_table(ROWS).map(drop)?)
 }
 
-pub(super) fn read_all(database: &Database) -> Result<Records, redb::Error> {
-    let transaction = database.begin_read()?;
-    match transaction.open_table(ROWS) {
-        Err(TableError::TableDoesNotExist(_)) => read(&transaction.open_table(UNFILED)?, <[u8]>::to_vec),
-        table => read(&table?, unfiled),
-    }
-}
-
-fn read(
-    table: &impl ReadableTable<Bytes, Bytes>,
-    key_of: fn(&[u8]) -> Vec<u8>,
-) -> Result<Records, redb::Error> {
-    let rows = table.iter()?.map(|row| row.map(|(key, value)| (key_of(key.value()), value.value().to_vec())));
+pub(super) fn read_all(transaction: &ReadTransaction) -> Result<Records, redb::Error> {
+    let table = transaction.open_table(ROWS)?;
+    let rows =
+        table.iter()?.map(|row| row.map(|(key, value)| (unfiled(key.value()), value.value().to_vec())));
     Ok(rows.collect::<Result<_, _>>()?)
 }
 
-/// A store of format 1 is refiled by its first batch. So that is as atomic as any other, and waits out a full disk too.
-pub(super) fn commit(database: &Database, batch: &Batch) -> Result<(), redb::Error> {
-    // In the table's order, so that each page is visited once.
-    let changes = BTreeMap::from_iter(batch.changes.iter().map(|(key, value)| (filed(key), value)));
+pub(super) fn weight(key: &[u8], value: &[u8]) -> i64 {
+    (key.len() + value.len()) as i64
+}
 
-    let transaction = database.begin_write()?;
-    let mut table = transaction.open_table(ROWS)?;
-    if table.is_empty()? {
-        let old = transaction.open_table(UNFILED)?;
-        for (key, value) in read(&old, filed)? {
-            table.insert(&key[..], &value[..])?;
-        }
-        transaction.delete_table(old)?;
-    }
-    table.retain_in(..&[batch.clear_below][..], |_, _| false)?;
-    for (key, value) in changes {
-        match value {
-            Some(value) => table.insert(&key[..], &value[..])?,
-            None => table.remove(&key[..])?,
+/// Returns by how much the records' weight has grown.
+pub(super) fn write(transaction: &WriteTransaction, batch: &Batch) -> Result<i64, redb::Error> {
+    // In the table's order, so that each page is visited once.
+    let changes = BTreeMap::from_iter(batch.changes.iter().map(|(key, value)| (filed(key), (key, value))));
+    let (mut table, mut growth) = (transaction.open_table(ROWS)?, 0);
+    table.retain_in(..&[batch.clear_below][..], |filed, value| {
+        growth -= weight(&unfiled(filed), value);
+        false
+    })?;
+    for (filed, (key, value)) in changes {
+        let old = match value {
+            Some(value) => table.insert(&filed[..], &value[..])?,
+            None => table.remove(&filed[..])?,
         };
+        growth +=
+            value.as_ref().map_or(0, |new| weight(key, new)) - old.map_or(0, |old| weight(key, old.value()));
     }
-    drop(table);
-    Ok(transaction.commit()?)
+    Ok(growth)
 }
 
 #[cfg(test)]
@@ -96,28 +80,5 @@ mod tests {
             let key = Vec::from_iter((0..length).map(|at| (at * 7 + length) as u8));
             assert_eq!(unfiled(&filed(&key)), key);
         }
-    }
-
-    #[test]
-    fn format_1_is_read_as_it_is_and_refiled_whole_by_the_first_batch() {
-        let database =
-            Database::builder().create_with_backend(redb::backends::InMemoryBackend::new()).unwrap();
-        let mut records = Records::from_iter((0..=255).map(|byte| (vec![20, byte, 1], vec![byte])));
-        let transaction = database.begin_write().unwrap();
-        for (key, value) in &records {
-            transaction.open_table(UNFILED).unwrap().insert(&key[..], &value[..]).unwrap();
-        }
-        transaction.commit().unwrap();
-        assert_eq!(read_all(&database).unwrap(), records);
-
-        // Once the table is empty again, nothing of the old one may come back.
-        while !records.is_empty() {
-            let gone = records.split_off(&vec![20, (records.len() / 2) as u8]);
-            let changes = gone.into_keys().map(|key| (key, None)).collect();
-            commit(&database, &Batch { clear_below: 0, changes: std::sync::Arc::new(changes) }).unwrap();
-            assert_eq!(read_all(&database).unwrap(), records);
-        }
-        commit(&database, &Batch::default()).unwrap();
-        assert_eq!(read_all(&database).unwrap(), records);
     }
 }

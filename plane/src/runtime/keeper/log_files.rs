@@ -56,6 +56,10 @@ impl Writer {
 /// Output from `offset` on or, if that has been rotated away, from the oldest that is left.
 pub(crate) fn read(dir: &Path, offset: u64) -> LogChunk {
     let starts = starts(dir);
+    if offset == LogChunk::END {
+        let end = |start: &u64| start + fs::metadata(path(dir, *start)).map_or(0, |file| file.len());
+        return LogChunk { offset: starts.last().map_or(0, end), bytes: Vec::new() };
+    }
     let holding = starts.iter().rposition(|start| *start <= offset).unwrap_or(0);
     // A file can be rotated away between the listing and the read.
     let read = |&start: &u64| {
@@ -88,6 +92,6 @@ mod tests {
             assert!(chunk.bytes.iter().all(|byte| u64::from(*byte) == offset >> 20));
             offset += chunk.bytes.len() as u64;
         }
-        assert_eq!(offset, 20 << 20);
+        assert_eq!((offset, read(dir.path(), LogChunk::END).offset), (20 << 20, 20 << 20));
     }
 }

@@ -5,13 +5,17 @@
 //! that keeper listens on. No process id is ever stored, so a reused one cannot be mistaken for it.
 
 pub(super) mod log_files;
+mod memory;
 pub(super) mod protocol;
+mod scribe;
 mod supervise;
 pub(super) mod tree;
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+use crate::os::descriptor_limit;
 
 const FLAG: &str = "--moorline-keeper";
 
@@ -25,27 +29,32 @@ const FLAG: &str = "--moorline-keeper";
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]
-pub struct Keeper(Option<PathBuf>);
+pub struct Keeper {
+    program: Option<PathBuf>,
+    /// The soft limit on descriptors when this was made. Processes get that, however far the node raises its own.
+    pub(super) descriptors: u64,
+}
 
 impl Keeper {
     /// Makes this executable its own keeper. Call it first thing in `main`: in a process that was
     /// started as a keeper it never returns, and in any other it does nothing.
     ///
     /// It works under `#[tokio::main]`, but each keeper is smaller if no runtime has been built yet.
+    /// Processes get the limit on open files that holds at this call, so raise your own after it.
     pub fn enter() -> Self {
         if std::env::args_os().nth(1).is_some_and(|arg| arg == FLAG) {
             std::process::exit(i32::from(supervise::main().is_err()));
         }
-        Self(None)
+        Self { program: None, descriptors: descriptor_limit() }
     }
 
     /// Uses another executable that calls [`enter`](Self::enter), such as the `moorline` binary.
     pub fn at(path: impl AsRef<Path>) -> Self {
-        Self(Some(path.as_ref().into()))
+        Self { program: Some(path.as_ref().into()), descriptors: descriptor_limit() }
     }
 
     pub(super) fn command(&self) -> std::io::Result<Command> {
-        let program = match &self.0 {
+        let program = match &self.program {
             Some(path) => path.clone(),
             // This still works after an upgrade has replaced the file.
             None if cfg!(target_os = "linux") => "/proc/self/exe".into(),

@@ -1,4 +1,4 @@
-//! The keeper's own process, from start to finish.
+//! The keeper's main thread, from start to finish. It keeps the deadlines, and so never touches the disk.
 
 use std::ffi::OsStr;
 use std::io::{self, PipeReader, Read, Write};
@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,8 +20,9 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 use zeroize::Zeroizing;
 
-use super::log_files::Writer;
+use super::memory::MemoryWatch;
 use super::protocol::{self, Brief, FromKeeper, ToKeeper};
+use super::scribe::Scribe;
 use super::tree;
 use crate::machine::monotonic;
 
@@ -29,13 +30,18 @@ use crate::machine::monotonic;
 const WATCH: Duration = Duration::from_millis(100);
 /// How often the kill is repeated, for processes that were forked while it went round.
 const KILL_AGAIN: Duration = Duration::from_millis(5);
+/// How often a figure for memory that is on its way is looked for.
+const MEASURING: Duration = Duration::from_millis(10);
 
 struct Keeper {
     brief: Brief,
     host: Option<UnixStream>,
     received: Vec<u8>,
     listener: Option<UnixListener>,
-    output: Option<(PipeReader, Writer)>,
+    output: Option<PipeReader>,
+    /// A check has none.
+    scribe: Option<Scribe>,
+    memory: Option<MemoryWatch>,
     signals: UnixStream,
     terminated: Arc<AtomicBool>,
     /// Until it is reaped, its id and its group's cannot be reused.
@@ -45,6 +51,8 @@ struct Keeper {
     verdict: Option<Exit>,
     kill_at: Option<Instant>,
     measure_at: Instant,
+    /// How the run ended, once the host may be told.
+    exit: Option<Exit>,
 }
 
 pub(super) fn main() -> io::Result<()> {
@@ -68,35 +76,31 @@ pub(super) fn main() -> io::Result<()> {
         .map(|_| io::stdout().as_fd().try_clone_to_owned().map(UnixListener::from))
         .transpose()?;
     let (signals, wake) = UnixStream::pair()?;
+    wake.set_nonblocking(true)?;
     let terminated = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(SIGTERM, terminated.clone())?;
     for signal in [SIGCHLD, SIGTERM, SIGINT, SIGHUP] {
         signal_hook::low_level::pipe::register(signal, wake.try_clone()?)?;
     }
-    let (output, child, status, verdict, kill_at) = Default::default();
-    let measure_at = monotonic();
     let mut keeper = Keeper {
+        scribe: brief.dirs.clone().map(|dirs| Scribe::new(dirs, wake)),
+        memory: brief.memory_limit.map(MemoryWatch::new),
         brief,
         host: Some(host),
         received,
         listener,
-        output,
+        output: None,
         signals,
         terminated,
-        child,
-        status,
-        verdict,
-        kill_at,
-        measure_at,
+        child: None,
+        status: None,
+        verdict: None,
+        kill_at: None,
+        measure_at: monotonic(),
+        exit: None,
     };
     let exit = keeper.run();
-    if let Some(dirs) = &keeper.brief.dirs {
-        let _ = std::fs::write(
-            Path::new(&dirs.instance).join(protocol::EXIT),
-            protocol::frame(&(keeper.brief.run, &exit)),
-        );
-    }
-    keeper.tell(&FromKeeper::Exited(exit));
+    keeper.report(exit);
     Ok(())
 }
 
@@ -151,7 +155,24 @@ impl Keeper {
             self.wait(wait);
         }
         while self.copy_output() {}
+        self.output = None;
         self.verdict.take().or(self.status.take()).unwrap_or(Exit::Lost)
+    }
+
+    /// The host is told once the output and the exit are on the disk, or sooner if that has stalled. The keeper then
+    /// stays until they are, in case the host has to ask again.
+    fn report(&mut self, exit: Exit) {
+        if let Some(scribe) = &mut self.scribe {
+            scribe.finish(protocol::frame(&(self.brief.run, &exit)).to_vec());
+        }
+        while self.scribe.as_ref().is_some_and(|scribe| !scribe.is_finished() && !scribe.is_stalled()) {
+            self.wait(Some(WATCH));
+        }
+        self.tell(&FromKeeper::Exited(exit.clone()));
+        self.exit = Some(exit);
+        while self.scribe.as_ref().is_some_and(|scribe| !scribe.is_finished()) {
+            self.wait(None);
+        }
     }
 
     fn spawn(&mut self) -> io::Result<()> {
@@ -161,11 +182,11 @@ impl Keeper {
         command.args(&brief.args[1..]).env_clear().envs(&brief.env).current_dir(&brief.home).process_group(0);
         command.envs(secrets.iter().map(|(variable, value)| (variable, OsStr::from_bytes(value))));
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        if let Some(dirs) = &brief.dirs {
+        if brief.dirs.is_some() {
             let (reader, writer) = io::pipe()?;
             rustix::io::ioctl_fionbio(&reader, true)?;
             command.stdout(writer.try_clone()?).stderr(writer);
-            self.output = Some((reader, Writer::new(dirs.logs.clone().into())));
+            self.output = Some(reader);
         }
         if let Some((uid, gid)) = brief.user {
             command.uid(uid).gid(gid);
@@ -193,6 +214,9 @@ impl Keeper {
             ports: self.brief.ports.clone(),
             lease: self.brief.lease,
         });
+        if let Some(exit) = self.exit.clone() {
+            self.tell(&FromKeeper::Exited(exit));
+        }
     }
 
     /// At most two short messages go on a connection, so this cannot block on a frozen host.
@@ -252,9 +276,10 @@ impl Keeper {
         if let Some(lease) = self.brief.lease.filter(|lease| lease.stop_at <= now) {
             self.stop(lease.kill_at, Some(Exit::LeaseExpired));
         }
-        if let Some(limit) = self.brief.memory_limit.filter(|_| self.measure_at <= now) {
-            self.measure_at = now + WATCH;
-            if tree::use_more_than(limit) {
+        if let Some(memory) = self.memory.as_mut().filter(|_| self.measure_at <= now) {
+            let exceeded = memory.is_exceeded().then_some(memory.limit);
+            self.measure_at = now + if memory.is_measuring() { MEASURING } else { WATCH };
+            if let Some(limit) = exceeded {
                 self.stop(
                     now,
                     Some(Exit::failed(&format!("it passed its memory limit of {}", units::size(limit)))),
@@ -275,7 +300,7 @@ impl Keeper {
 
     fn signal_all(&self, signal: Signal) {
         let outside = |pid: &Pid| self.child.is_none() || process::getpgid(Some(*pid)).ok() != self.child;
-        let strays: Vec<Pid> = tree::descendants().into_iter().filter(outside).collect();
+        let strays: Vec<Pid> = tree::descendants(&[process::getpid()]).into_iter().filter(outside).collect();
         let _ = self.child.map(|group| process::kill_process_group(group, signal));
         for pid in strays {
             let _ = process::kill_process(pid, signal);
@@ -283,11 +308,14 @@ impl Keeper {
     }
 
     fn wait(&mut self, timeout: Option<Duration>) {
+        let behind = self.scribe.as_ref().is_some_and(|scribe| !scribe.wants_output());
+        // Nothing announces that the disk has stalled.
+        let timeout = if behind { timeout.or(Some(WATCH)) } else { timeout };
         let sources = [
             Some(self.signals.as_fd()),
             self.host.as_ref().map(AsFd::as_fd),
             self.listener.as_ref().map(AsFd::as_fd),
-            self.output.as_ref().map(|(reader, _)| reader.as_fd()),
+            self.output.as_ref().filter(|_| !behind).map(AsFd::as_fd),
         ];
         let mut fds: Vec<_> = sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
         let _ = rustix::event::poll(
@@ -319,14 +347,14 @@ impl Keeper {
         }
     }
 
-    /// Says whether there was any. On a full disk output is dropped, so that the command runs on.
+    /// Says whether there was any.
     fn copy_output(&mut self) -> bool {
-        let Some((reader, writer)) = &mut self.output else { return false };
+        let (Some(reader), Some(scribe)) = (&mut self.output, &mut self.scribe) else { return false };
         let mut chunk = [0; 16 << 10];
         match reader.read(&mut chunk) {
             Ok(0) => self.output = None,
             Ok(length) => {
-                let _ = writer.append(&chunk[..length]);
+                scribe.append(&chunk[..length]);
                 return true;
             }
             Err(_) => {}

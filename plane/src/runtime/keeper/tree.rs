@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use rustix::process::{Pid, getpid};
+use rustix::process::Pid;
 
-fn read(pid: Pid, file: &str) -> String {
+pub(super) fn read(pid: Pid, file: &str) -> String {
     String::from_utf8_lossy(&fs::read(format!("/proc/{}/{file}", pid.as_raw_nonzero())).unwrap_or_default())
         .into()
 }
 
-fn parse(text: &str) -> Option<Pid> {
+pub(crate) fn parse(text: &str) -> Option<Pid> {
     Pid::from_raw(text.parse().ok().filter(|pid| *pid > 0)?)
 }
 
@@ -18,8 +18,8 @@ fn numbered(dir: &str) -> impl Iterator<Item = Pid> + use<> {
     fs::read_dir(dir).into_iter().flatten().flatten().filter_map(|entry| parse(entry.file_name().to_str()?))
 }
 
-/// This process's descendants, parents before their children.
-pub(super) fn descendants() -> Vec<Pid> {
+/// Parents come before their children.
+pub(crate) fn descendants(roots: &[Pid]) -> Vec<Pid> {
     // Without the kernel's lists of children, every process has to be asked for its parent.
     let parents = (!fs::exists("/proc/thread-self/children").unwrap_or(false)).then(|| {
         let mut children = BTreeMap::<i32, Vec<Pid>>::new();
@@ -31,7 +31,7 @@ pub(super) fn descendants() -> Vec<Pid> {
         }
         children
     });
-    let mut found = vec![getpid()];
+    let mut found = roots.to_vec();
     let mut next = 0;
     while let Some(&pid) = found.get(next) {
         let raw = pid.as_raw_nonzero().get();
@@ -49,28 +49,5 @@ pub(super) fn descendants() -> Vec<Pid> {
         }
         next += 1;
     }
-    found.split_off(1)
-}
-
-/// Whether the descendants together use more than `limit` bytes.
-pub(super) fn use_more_than(limit: u64) -> bool {
-    let pids = descendants();
-    let total = |file: &str, field: &str| -> u64 {
-        let kib = |text: String| {
-            text.lines()
-                .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<u64>().ok())
-        };
-        pids.iter().filter_map(|pid| kib(read(*pid, file))).sum::<u64>() * 1024
-    };
-    // The first figure is cheap and counts shared pages once per process; the second divides them.
-    total("status", "VmRSS:") > limit && total("smaps_rollup", "Pss:") > limit
-}
-
-/// The processes whose environment holds exactly this `NAME=value`.
-pub(crate) fn marked(mark: &[u8]) -> Vec<Pid> {
-    let has_mark = |pid: &Pid| {
-        let environment = fs::read(format!("/proc/{}/environ", pid.as_raw_nonzero())).unwrap_or_default();
-        environment.split(|byte| *byte == 0).any(|variable| variable == mark)
-    };
-    numbered("/proc").filter(has_mark).collect()
+    found.split_off(roots.len())
 }

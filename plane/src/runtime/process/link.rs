@@ -1,20 +1,14 @@
 //! The host's connection to one keeper.
 
+use std::io;
 use std::process::Child;
-use std::sync::Arc;
 use std::time::Duration;
 
-use moorline_kernel::model::{Exit, Fence, Ports};
-use moorline_kernel::port::{LeaseEnd, RunId};
+use moorline_kernel::model::Exit;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use super::site::Site;
-use crate::lane::Lane;
 use crate::runtime::keeper::protocol::{self, Brief, FromKeeper, ToKeeper};
-
-/// How long a start-up waits for a keeper that is alive and does not answer.
-const GREETING: Duration = Duration::from_secs(2);
 
 pub(super) struct Link {
     stream: UnixStream,
@@ -43,7 +37,7 @@ impl Drop for Unreaped {
 }
 
 impl Link {
-    fn new(stream: std::os::unix::net::UnixStream, child: Option<Unreaped>) -> std::io::Result<Self> {
+    pub fn new(stream: std::os::unix::net::UnixStream, child: Option<Unreaped>) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         Ok(Self { stream: UnixStream::from_std(stream)?, received: Vec::new(), child })
     }
@@ -52,24 +46,6 @@ impl Link {
         let mut link = Self::new(stream, Some(child)).map_err(|error| Exit::failed(&error.to_string()))?;
         link.send(&ToKeeper::Run(Box::new(brief))).await;
         Ok(link)
-    }
-
-    /// The keeper of `fence` if it is alive, and otherwise how its run ended.
-    pub async fn adopt(
-        site: &Arc<Site>,
-        fence: Fence,
-        lane: &Lane,
-    ) -> Result<(Self, RunId, Ports, Option<LeaseEnd>), (RunId, Exit)> {
-        if let Ok(mut link) = site.connect(fence).and_then(|stream| Self::new(stream, None)) {
-            match tokio::time::timeout(GREETING, link.next()).await {
-                Ok(Some(FromKeeper::Running { run, ports, lease })) => return Ok((link, run, ports, lease)),
-                // It is frozen, not gone, so a second one must not be started.
-                Err(_) => return Ok((link, RunId { fence, restarts: 0 }, Ports::new(), None)),
-                Ok(Some(FromKeeper::Exited(_)) | None) => {}
-            }
-        }
-        let site = site.clone();
-        Err(lane.run(move || site.post_mortem(fence)).await)
     }
 
     /// A keeper that has gone shows in `next`.
@@ -87,13 +63,16 @@ impl Link {
         }
     }
 
-    /// Collects the keeper, which is exiting, and passes `exit` on.
-    pub async fn finish(self, exit: Exit, lane: &Lane) -> Exit {
-        let Self { stream, child, .. } = self;
-        drop(stream);
-        if let Some(mut unreaped) = child {
-            lane.run(move || unreaped.0.take().map(|mut child| child.wait())).await;
-        }
-        exit
+    /// Collects the keeper once it has exited, which on a stalled disk can be long after its run.
+    pub fn finish(self) {
+        let Some(mut keeper) = self.child else { return };
+        tokio::spawn(async move {
+            let mut pause = Duration::from_millis(1);
+            while keeper.0.as_mut().is_some_and(|child| matches!(child.try_wait(), Ok(None))) {
+                tokio::time::sleep(pause).await;
+                pause = Duration::from_secs(1).min(pause * 2);
+            }
+            keeper.0.take();
+        });
     }
 }

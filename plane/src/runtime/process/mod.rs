@@ -2,59 +2,85 @@
 
 mod link;
 mod site;
+mod strays;
+mod watcher;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use moorline_kernel::base::{Error, NodeId};
-use moorline_kernel::model::{Check, Duty, Exit, Fence, Ports, Probe};
+use moorline_kernel::model::{Check, Exit, Fence, Ports, Probe};
 use moorline_kernel::port::{Launch, LeaseEnd, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
 use tokio::sync::mpsc;
 
 use self::link::Link;
 use self::site::Site;
-use super::keeper::protocol::{Brief, FromKeeper, ToKeeper};
+use self::watcher::{Found, Order, Watched, Watcher};
+use super::keeper::protocol::{Brief, FromKeeper};
 use super::keeper::{Keeper, log_files};
 use super::{Reporter, checks, launch};
 use crate::lane::Lane;
-use crate::machine;
 use crate::mesh::gateway_url;
-use crate::ports::{Inbox, Port, Task, blocking};
+use crate::ports::{Inbox, Port, Task, blocking, io_error};
+use crate::{machine, os};
+
+/// Each run takes a descriptor. So many are left to the node itself, so that it can still work, and start again.
+const SPARE_DESCRIPTORS: u64 = 64;
 
 /// The processes of one host.
 #[derive(Debug)]
 pub struct Processes {
-    reporter: Reporter,
-    site: Arc<Site>,
+    watcher: Watcher,
     runs: BTreeMap<Fence, Run>,
     lanes: Lanes,
 }
 
 /// One for each kind of work, so that a burst of one holds up no other.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 struct Lanes {
+    /// Small changes to directories, which keep their order among themselves and before later starts and deletions.
+    ordered: Lane,
     starts: Lane,
     checks: Lane,
-    ends: Lane,
     reads: Lane,
     deletes: Lane,
 }
 
 #[derive(Debug)]
 struct Run {
-    ports: Ports,
+    /// The ports that it was started with, which a survivor's keeper has to tell.
+    picked: Ports,
+    /// Set once the keeper has said that the command runs.
+    ports: Arc<OnceLock<Ports>>,
     /// What its command checks are modelled on. A survivor has none until it is adopted.
-    brief: Option<Brief>,
-    volumes: Vec<Duty>,
+    launch: Option<Box<Launch>>,
     /// Closed just before the run's end is reported.
-    orders: mpsc::UnboundedSender<ToKeeper>,
+    orders: mpsc::UnboundedSender<Order>,
     _watcher: Task,
 }
 
+impl Run {
+    fn new<F: Future<Output = ()> + Send + 'static>(picked: Ports, watch: impl FnOnce(Watched) -> F) -> Self {
+        let ((orders, queue), ports) = (mpsc::unbounded_channel(), Arc::<OnceLock<_>>::default());
+        let watcher = Task::spawn(watch(Watched { orders: queue, ports: ports.clone() }));
+        Self { picked, ports, launch: None, orders, _watcher: watcher }
+    }
+
+    fn is_live(&self) -> bool {
+        !self.orders.is_closed()
+    }
+
+    fn has_port(&self, port: u16) -> bool {
+        self.ports.get().unwrap_or(&self.picked).values().any(|own| *own == port)
+    }
+}
+
 impl Processes {
-    /// Without a keeper nothing can be started, but survivors can still be stopped.
+    /// Without a keeper nothing can be started, but survivors can still be stopped. It fails if it cannot tell whether
+    /// one of them still runs.
     pub async fn open(
         state: &Path,
         node: NodeId,
@@ -63,114 +89,110 @@ impl Processes {
         inbox: Inbox,
     ) -> Result<(Self, Vec<Survivor>), Error> {
         let state = state.to_owned();
-        let site = Arc::new(blocking(move || Site::open(state, node, keeper, run_as.as_deref())).await?);
-        let lanes = Lanes::default();
-        let adoptions = site.fences().into_iter().map(|fence| Link::adopt(&site, fence, &lanes.ends));
-        let found = futures::future::join_all(adoptions).await;
-        let mut processes =
-            Self { reporter: Reporter { host: node, inbox }, site, runs: BTreeMap::new(), lanes };
-        let mut survivors = Vec::new();
-        for found in found {
-            survivors.push(match found {
-                Ok((link, run, ports, lease)) => {
-                    processes.watch(run, ports, None, async { Ok(link) });
-                    Survivor::Running { run, lease }
+        let open = move || {
+            let site = Site::open(state, node, keeper, run_as.as_deref())?;
+            site.fences()
+                .map(|fences| (Arc::new(site), fences))
+                .map_err(io_error("cannot list the instances"))
+        };
+        let (site, fences) = blocking(open).await?;
+        let watcher = Watcher { site, reporter: Reporter { host: node, inbox }, lane: Lane::default() };
+        let found = futures::future::try_join_all(fences.iter().map(|fence| watcher.find(*fence))).await;
+        let found = found.map_err(io_error(format_args!(
+            "cannot tell which of the {} instances from the last start still run, with a limit of {} open files",
+            fences.len(),
+            os::descriptor_limit()
+        )))?;
+
+        let (mut runs, mut survivors) = (BTreeMap::new(), Vec::new());
+        for (fence, found) in fences.into_iter().zip(found) {
+            let (link, run, ports, lease) = match found {
+                Found::Greeted { link, run, ports, lease } => (Some(link), run, Some(ports), lease),
+                // The kernel's own record has the count of restarts.
+                Found::Silent(link) => (link, RunId { fence, restarts: 0 }, None, None),
+                Found::Ended(run, exit) => {
+                    survivors.push(Survivor::Ended { run, exit });
+                    continue;
                 }
-                Err((run, exit)) => Survivor::Ended { run, exit },
-            });
+            };
+            let survivor = Run::new(Ports::new(), |watched| watcher.clone().adopt(watched, link));
+            if let Some(ports) = ports {
+                survivor.ports.get_or_init(|| ports);
+            }
+            runs.insert(fence, survivor);
+            survivors.push(Survivor::Running { run, lease });
         }
-        Ok((processes, survivors))
+        let (starts, checks, reads, deletes) = Default::default();
+        let lanes = Lanes { ordered: Lane::serial(), starts, checks, reads, deletes };
+        Ok((Self { watcher, runs, lanes }, survivors))
     }
 
     /// The user and the group that processes run as, unless those are the node's own.
     pub(crate) fn user(&self) -> Option<(u32, u32)> {
-        self.site.user
+        self.watcher.site.user
     }
 
-    fn start(&mut self, launch: &Launch) -> Result<(), Exit> {
-        let run = launch.run;
-        if let Some(live) = self.runs.get_mut(&run.fence).filter(|live| !live.orders.is_closed()) {
-            live.brief = Some(self.site.brief(launch, launch::with_ports(launch, live.ports.clone())));
-            live.volumes = launch.volumes.clone();
-            self.reporter.send(RuntimeEvent::Started { run, ports: live.ports.clone() });
+    fn start(&mut self, launch: Launch) -> Result<(), Exit> {
+        let (run, site) = (launch.run, self.watcher.site.clone());
+        if let Some(live) = self.runs.get_mut(&run.fence)
+            && live.orders.send(Order::Adopt(run)).is_ok()
+        {
+            live.launch = Some(Box::new(launch));
             return Ok(());
         }
-        if self.runs.remove(&run.fence).is_some_and(|ended| ended.brief.is_none()) {
-            // A survivor ended before its adoption, and that end has been reported.
-            return Ok(());
+        self.runs.remove(&run.fence);
+        let (limit, live) = (os::descriptor_limit(), self.runs.values().filter(|run| run.is_live()).count());
+        if live as u64 + SPARE_DESCRIPTORS.min(limit / 2) >= limit {
+            return Err(Exit::failed(&format!(
+                "its host may have only {limit} open files; raise that limit"
+            )));
         }
-        let taken = |port| self.runs.values().any(|other| other.ports.values().any(|p| *p == port));
-        let brief = self.site.brief(launch, launch::prepare(launch, machine::pick_port, taken)?);
+        let taken = |port| self.runs.values().any(|other| other.has_port(port));
+        let brief = site.brief(&launch, launch::prepare(&launch, machine::pick_port, taken)?);
         if let Some((variable, _)) = brief.secrets.iter().find(|(_, value)| value.contains(&0)) {
             return Err(Exit::failed(&format!(
                 "the secret for {variable} holds a NUL byte, which no variable can; deliver it as a file"
             )));
         }
-        let (site, workload, files) =
-            (self.site.clone(), launch.assignment.workload.clone(), site::secrets(launch, true));
-        let starts = self.lanes.starts.clone();
-        self.watch(run, brief.ports.clone(), Some(brief.clone()), async move {
-            let spawned = starts.run(move || {
+        let (workload, files) = (launch.assignment.workload.clone(), site::secrets(&launch, true));
+        let (lanes, picked) = (self.lanes.clone(), brief.ports.clone());
+        let spawn = async move {
+            if !lanes.ordered.is_idle() {
+                lanes.ordered.run(|| ()).await;
+            }
+            let spawned = lanes.starts.run(move || {
                 site.write_secrets(run.fence, &files)?;
                 site.spawn(&brief, Some(&workload)).map(|keeper| (keeper, brief))
             });
-            let (keeper, brief) =
-                spawned.await.map_err(|error| Exit::failed(&format!("cannot start a keeper: {error}")))?;
-            Link::begin(keeper, brief).await
-        });
-        self.runs.entry(run.fence).and_modify(|live| live.volumes = launch.volumes.clone());
+            spawned.await.map_err(|error| Exit::failed(&format!("cannot start a keeper: {error}")))
+        };
+        let started = Run::new(picked, |watched| self.watcher.clone().start(run, watched, spawn));
+        self.runs.insert(run.fence, Run { launch: Some(Box::new(launch)), ..started });
         Ok(())
     }
 
-    /// Relays orders to a keeper, and its news to the kernel, until the run has ended.
-    fn watch(
-        &mut self,
-        run: RunId,
-        ports: Ports,
-        brief: Option<Brief>,
-        link: impl Future<Output = Result<Link, Exit>> + Send + 'static,
-    ) {
-        let (orders, mut queue) = mpsc::unbounded_channel();
-        let (reporter, site, ends) = (self.reporter.clone(), self.site.clone(), self.lanes.ends.clone());
-        let watcher = Task::spawn(async move {
-            let exit = match link.await {
-                Err(exit) => exit,
-                Ok(mut link) => loop {
-                    tokio::select! {
-                        Some(order) = queue.recv() => link.send(&order).await,
-                        news = link.next() => match news {
-                            Some(FromKeeper::Running { ports, .. }) => reporter.send(RuntimeEvent::Started { run, ports }),
-                            Some(FromKeeper::Exited(exit)) => break link.finish(exit, &ends).await,
-                            None => break link.finish(ends.run(move || site.post_mortem(run.fence).1).await, &ends).await,
-                        },
-                    }
-                },
-            };
-            queue.close();
-            reporter.send(RuntimeEvent::Exited { run, exit });
-        });
-        self.runs.insert(run.fence, Run { ports, brief, volumes: Vec::new(), orders, _watcher: watcher });
-    }
-
-    fn order(&self, fence: Fence, order: ToKeeper) -> bool {
+    fn order(&self, fence: Fence, order: Order) -> bool {
         self.runs.get(&fence).is_some_and(|run| run.orders.send(order).is_ok())
     }
 
     fn check(&self, run: RunId, purpose: Purpose, check: Check) {
-        let Some((brief, volumes)) =
-            self.runs.get(&run.fence).and_then(|live| Some((live.brief.clone()?, live.volumes.clone())))
+        let Some((launch, ports)) = self
+            .runs
+            .get(&run.fence)
+            .and_then(|live| Some((live.launch.clone()?, live.ports.get()?.clone())))
         else {
             return;
         };
-        let (reporter, site, lanes) = (self.reporter.clone(), self.site.clone(), self.lanes.clone());
+        let (Watcher { site, reporter, .. }, lane) = (self.watcher.clone(), self.lanes.checks.clone());
         tokio::spawn(async move {
             let result = match &check.probe {
                 Probe::Command(command) => {
                     let args =
-                        command.iter().map(|arg| launch::expand(arg, &brief.ports, &volumes)).collect();
-                    run_check(site, &lanes, Brief { args, ..brief }, check.timeout).await
+                        command.iter().map(|arg| launch::expand(arg, &ports, &launch.volumes)).collect();
+                    let brief = Brief { args, ..site.brief(&launch, launch::with_ports(&launch, ports)) };
+                    run_check(site, &lane, brief, check.timeout).await
                 }
-                probe => checks::over_network(probe, &brief.ports, check.timeout).await,
+                probe => checks::over_network(probe, &ports, check.timeout).await,
             };
             reporter.send(RuntimeEvent::Checked { run, purpose, result });
         });
@@ -178,13 +200,13 @@ impl Processes {
 }
 
 /// A check's command gets a keeper too, with its timeout as a lease, so that it leaves nothing behind.
-async fn run_check(site: Arc<Site>, lanes: &Lanes, brief: Brief, timeout: Duration) -> Result<(), String> {
+async fn run_check(site: Arc<Site>, lane: &Lane, brief: Brief, timeout: Duration) -> Result<(), String> {
     const LATE: &str = "the command timed out";
     let deadline = machine::monotonic() + timeout;
     let lease = Some(LeaseEnd { stop_at: deadline, kill_at: deadline });
     let brief = Brief { lease, memory_limit: None, dirs: None, ..brief };
     // One whose time ran out while it waited is not started, or the kernel could order them faster than they go.
-    let spawned = lanes.checks.run(move || {
+    let spawned = lane.run(move || {
         (machine::monotonic() < deadline).then(|| site.spawn(&brief, None).map(|keeper| (keeper, brief)))
     });
     let (keeper, brief) = spawned.await.ok_or(LATE)?.map_err(|error| error.to_string())?;
@@ -196,7 +218,8 @@ async fn run_check(site: Arc<Site>, lanes: &Lanes, brief: Brief, timeout: Durati
             None => break Exit::Lost,
         }
     };
-    match link.finish(exit, &lanes.ends).await {
+    link.finish();
+    match exit {
         Exit::Code(0) => Ok(()),
         Exit::LeaseExpired => Err(LATE.into()),
         exit => Err(exit.to_string()),
@@ -205,15 +228,16 @@ async fn run_check(site: Arc<Site>, lanes: &Lanes, brief: Brief, timeout: Durati
 
 impl Port<RuntimeCommand> for Processes {
     fn submit(&mut self, command: RuntimeCommand) {
-        let (site, reporter) = (self.site.clone(), self.reporter.clone());
+        let (Watcher { site, reporter, .. }, deletes) = (self.watcher.clone(), self.lanes.deletes.clone());
         match command {
             RuntimeCommand::Start(launch) => {
-                if let Err(exit) = self.start(&launch) {
-                    reporter.send(RuntimeEvent::Exited { run: launch.run, exit });
+                let run = launch.run;
+                if let Err(exit) = self.start(launch) {
+                    reporter.send(RuntimeEvent::Exited { run, exit });
                 }
             }
             RuntimeCommand::Stop { run, grace } => {
-                if !self.order(run.fence, ToKeeper::Stop { grace }) {
+                if !self.order(run.fence, Order::Stop { run, grace }) {
                     reporter.send(RuntimeEvent::Exited { run, exit: Exit::Lost });
                 }
             }
@@ -222,25 +246,26 @@ impl Port<RuntimeCommand> for Processes {
             | RuntimeCommand::Collect { .. }
             | RuntimeCommand::Clear { .. }
             | RuntimeCommand::Evict(_) => {}
-            RuntimeCommand::Renew { fence, lease } => drop(self.order(fence, ToKeeper::Renew(lease))),
+            RuntimeCommand::Renew { fence, lease } => drop(self.order(fence, Order::Renew(lease))),
             RuntimeCommand::Check { run, purpose, check } => self.check(run, purpose, check),
-            RuntimeCommand::Entrust { fence, gateway } => {
-                // Not left to another thread, which could write it after the instance's directory is gone.
+            RuntimeCommand::Entrust { fence, gateway } => self.lanes.ordered.push(move || {
                 if let Err(error) =
                     site.entrust(fence, gateway.map(|(port, credential)| gateway_url(port, &credential)))
                 {
                     tracing::warn!(%fence, %error, "cannot give the ingress its credential");
                 }
-            }
+            }),
             RuntimeCommand::Release { fence } => {
                 self.runs.remove(&fence);
-                self.lanes.deletes.push(move || site.release(fence));
+                self.lanes.ordered.push(move || deletes.push(move || site.release(fence)));
             }
             RuntimeCommand::Forget { fence, last_of } => {
                 self.runs.remove(&fence);
-                // Set aside at once, so that a new instance of that name cannot lose its cache to this.
-                let cache = last_of.and_then(|workload| site.set_cache_aside(&workload, fence));
-                self.lanes.deletes.push(move || site.forget(fence, cache));
+                self.lanes.ordered.push(move || {
+                    // Set aside first, so that a new instance of that name cannot lose its cache to this.
+                    let cache = last_of.and_then(|workload| site.set_cache_aside(&workload, fence));
+                    deletes.push(move || site.forget(fence, cache));
+                });
             }
             RuntimeCommand::ReadLogs { id, fence, offset } => {
                 let read = move || {
@@ -250,5 +275,13 @@ impl Port<RuntimeCommand> for Processes {
                 self.lanes.reads.push(read);
             }
         }
+    }
+
+    fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
+        let lanes = self.lanes;
+        Box::pin(async move {
+            lanes.ordered.idle().await;
+            lanes.deletes.idle().await;
+        })
     }
 }

@@ -15,29 +15,27 @@ use std::ffi::{CString, OsString};
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
+
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::time::Duration;
 
 use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
 use moorline_kernel::model::{Exit, Fence, Secrets};
 use moorline_kernel::port::{Launch, RunId};
-use rustix::process::{Signal, geteuid, kill_process};
+use rustix::process::{Pid, geteuid};
 
 use super::link::{Spawned, Unreaped};
+use super::strays::{self, Mark};
 use crate::disk::{absent_is_fine, remove_tree};
-use crate::os::{private_dir, private_file, with_socket_path};
+use crate::os::{hand_over, private_dir, private_file, with_socket_path};
 use crate::ports::io_error;
 use crate::runtime::Yard;
+use crate::runtime::keeper::Keeper;
 use crate::runtime::keeper::protocol::{self, Brief, Dirs};
-use crate::runtime::keeper::{Keeper, tree};
 use crate::runtime::launch::{Prepared, volume_path};
 
-/// Names an instance's directory in its environment, so that what a killed keeper left can be found.
-const MARK: &str = "MOORLINE_INSTANCE";
 const INGRESS: &str = "ingress";
 
 #[derive(Debug)]
@@ -105,9 +103,16 @@ impl Site {
         self.state.join("cache").join(workload)
     }
 
-    pub fn fences(&self) -> Vec<Fence> {
-        let entries = fs::read_dir(self.state.join("instances")).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Fence::new).collect()
+    pub fn fences(&self) -> io::Result<Vec<Fence>> {
+        let mut fences = Vec::new();
+        for entry in fs::read_dir(self.state.join("instances"))? {
+            fences.extend(entry?.file_name().to_str().and_then(|name| name.parse().ok()).map(Fence::new));
+        }
+        Ok(fences)
+    }
+
+    pub fn mark(&self, fence: Fence) -> Mark {
+        Mark::new(self.node, &self.instance(fence))
     }
 
     pub fn brief(&self, launch: &Launch, Prepared { ports, mut args, env }: Prepared) -> Brief {
@@ -122,7 +127,7 @@ impl Site {
             ("MOORLINE_FENCE", fence.to_string().into()),
             ("MOORLINE_CACHE", self.cache(&assignment.workload).into()),
             ("MOORLINE_INGRESS_FILE", instance.join(INGRESS).into()),
-            (MARK, instance.clone().into()),
+            (strays::VARIABLE, instance.clone().into()),
         ];
         let yard = Yard::new(self.state.clone(), self.user);
         if let Some(package) = &assignment.template.package {
@@ -170,19 +175,18 @@ impl Site {
 
     /// Starts a keeper: for an instance of `workload` or, without one, for a check.
     pub fn spawn(&self, brief: &Brief, workload: Option<&Name>) -> io::Result<Spawned> {
-        let mut command =
-            self.keeper.as_ref().ok_or_else(|| io::Error::other("processes are not turned on"))?.command()?;
+        let keeper = self.keeper.as_ref().ok_or_else(|| io::Error::other("processes are not turned on"))?;
+        let mut command = keeper.command()?;
         let (ours, theirs) = UnixStream::pair()?;
         command.current_dir("/").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         // The keeper is the application, which may need its environment to load; the command gets none of it.
-        command.env_remove(MARK);
+        command.env_remove(strays::VARIABLE);
         if let Some(workload) = workload {
             let instance = self.instance(brief.run.fence);
             self.passage(&instance)?;
             for dir in [instance.join("home"), self.cache(workload)] {
                 private_dir(&dir)?;
-                self.user
-                    .map_or(Ok(()), |(uid, gid)| std::os::unix::fs::lchown(&dir, Some(uid), Some(gid)))?;
+                self.user.map_or(Ok(()), |user| hand_over(&dir, user))?;
             }
             for stale in [protocol::EXIT, protocol::SOCKET] {
                 absent_is_fine(fs::remove_file(instance.join(stale)))?;
@@ -192,7 +196,12 @@ impl Site {
             fs::set_permissions(instance.join(protocol::SOCKET), Permissions::from_mode(0o600))?;
             command.stdout(OwnedFd::from(listener));
         }
-        Ok(Spawned(Unreaped(Some(command.spawn()?)), ours))
+        let child = command.spawn()?;
+        // It starts nothing until it has its brief. Setting these between fork and exec would copy the application.
+        self.mark(brief.run.fence).put_on(Pid::from_child(&child));
+        #[cfg(target_os = "linux")]
+        set_soft_limit(Pid::from_child(&child), rustix::process::Resource::Nofile, keeper.descriptors);
+        Ok(Spawned(Unreaped(Some(child)), ours))
     }
 
     /// Replaces or removes the instance's ingress file, which only its user can read.
@@ -223,29 +232,25 @@ impl Site {
         fs::rename(draft, path)
     }
 
-    pub fn connect(&self, fence: Fence) -> io::Result<UnixStream> {
-        with_socket_path(&self.instance(fence), protocol::SOCKET, |path| UnixStream::connect(path))
+    /// Nothing, if no keeper listens there. Any other failure says nothing about the keeper.
+    pub fn connect(&self, fence: Fence) -> io::Result<Option<UnixStream>> {
+        match with_socket_path(&self.instance(fence), protocol::SOCKET, |path| UnixStream::connect(path)) {
+            Err(error)
+                if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) =>
+            {
+                Ok(None)
+            }
+            connected => connected.map(Some),
+        }
     }
 
-    /// How a run ended whose keeper is gone. If the keeper left no word it was killed, and whatever
-    /// the command had started is ended here in its place.
-    pub fn post_mortem(&self, fence: Fence) -> (RunId, Exit) {
-        let mut recorded = fs::read(self.instance(fence).join(protocol::EXIT)).unwrap_or_default();
-        protocol::take(&mut recorded).ok().flatten().unwrap_or_else(|| {
-            let mark = [MARK.as_bytes(), b"=", self.instance(fence).as_os_str().as_bytes()].concat();
-            for _ in 0..200 {
-                if tree::marked(&mark)
-                    .into_iter()
-                    .filter(|pid| kill_process(*pid, Signal::KILL).is_ok())
-                    .count()
-                    == 0
-                {
-                    break;
-                }
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            (RunId { fence, restarts: 0 }, Exit::Lost)
-        })
+    /// How the last run ended, if its keeper left word.
+    pub fn recorded_exit(&self, fence: Fence) -> io::Result<Option<(RunId, Exit)>> {
+        match fs::read(self.instance(fence).join(protocol::EXIT)) {
+            Ok(mut recorded) => Ok(protocol::take(&mut recorded).ok().flatten()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
     pub fn release(&self, fence: Fence) {
@@ -260,6 +265,17 @@ impl Site {
     pub fn forget(&self, fence: Fence, cache: Option<PathBuf>) {
         [self.instance(fence), self.logs(fence)].iter().chain(&cache).for_each(|dir| discard(dir));
     }
+}
+
+/// It is left as it is if the hard limit is lower.
+#[cfg(target_os = "linux")]
+pub(super) fn set_soft_limit(child: Pid, resource: rustix::process::Resource, limit: u64) {
+    let inherited = rustix::process::getrlimit(resource);
+    let _ = rustix::process::prlimit(
+        Some(child),
+        resource,
+        rustix::process::Rlimit { current: Some(limit), ..inherited },
+    );
 }
 
 /// Those of an instance's secrets that are delivered as files, or the others.

@@ -16,7 +16,7 @@ use super::lend::Want;
 use super::wire::{FRAME, Wire};
 use super::{Meter, Shelf, about, scan, within};
 use crate::disk::remove_tree;
-use crate::os::{DiskSync, private_dir};
+use crate::os::{DiskSync, Mount, private_dir};
 
 /// Wants in one value.
 const WANTS: usize = 8192;
@@ -62,7 +62,8 @@ pub(super) fn copy(
     }
 
     copy.finish(shelf)?;
-    sync.finish()?;
+    // What a failed sync left reads back whole and is not on the disk, so no later try may build on it.
+    sync.finish().inspect_err(|_| _ = remove_tree(&root))?;
     shelf.accept(duty, header)
 }
 
@@ -87,9 +88,10 @@ impl Copy<'_> {
     fn prune(&self, manifest: &Manifest) -> io::Result<()> {
         let listed: BTreeMap<&[u8], _> =
             manifest.entries().iter().map(|entry| (&entry.path[..], &entry.content)).collect();
-        let mut pending = vec![Vec::new()];
+        let (mount, mut pending) = (Mount::around(self.root)?, vec![Vec::new()]);
         while let Some(path) = pending.pop() {
             let full = within(self.root, &path);
+            mount.check(&full)?;
             let mut tidy = || match (listed.get(&path[..]), fs::symlink_metadata(&full)?) {
                 (Some(Content::Directory), meta) if meta.is_dir() => {
                     fs::set_permissions(&full, Permissions::from_mode(0o700))?;

@@ -117,22 +117,23 @@ impl Volumes {
         self.chores.insert(id, Chore { meter, turn, _task: task });
     }
 
-    /// Gives each of an instance's volumes its full path. Says whether the instance can start.
-    pub fn locate(&self, launch: &mut Launch) -> bool {
+    /// Gives each of an instance's volumes its full path. The future says whether they can all be used.
+    pub fn locate(&self, launch: &mut Launch) -> impl Future<Output = Result<(), Exit>> + use<> {
+        let (shelf, lane, duties) = (self.shelf.clone(), self.opens.clone(), launch.volumes.clone());
         for duty in &mut launch.volumes {
-            match self.shelf.open(duty).and_then(|dir| {
-                dir.into_os_string().into_string().map_err(|_| io::Error::other("its path is not UTF-8"))
-            }) {
-                Ok(path) => duty.path = Some(path),
-                Err(_) if launch.survived => {}
-                Err(error) => {
-                    let exit = Exit::failed(&format!("the volume `{}` cannot be used: {error}", duty.name));
-                    self.reporter.send(RuntimeEvent::Exited { run: launch.run, exit });
-                    return false;
-                }
-            }
+            duty.path = shelf.location(duty).to_str().map(str::to_owned);
         }
-        true
+        let check = move || {
+            duties.iter().try_for_each(|duty| {
+                let usable = shelf.open(duty).and_then(|dir| {
+                    dir.to_str().map(drop).ok_or_else(|| io::Error::other("its path is not UTF-8"))
+                });
+                usable.map_err(|error| {
+                    Exit::failed(&format!("the volume `{}` cannot be used: {error}", duty.name))
+                })
+            })
+        };
+        async move { lane.run(check).await }
     }
 }
 

@@ -14,16 +14,19 @@ use parking_lot::Mutex;
 
 use super::wire::FRAME;
 use super::{Meter, about, within};
+use crate::os::Mount;
 
 /// Threads that hash one volume, at most.
 const HASHERS: usize = 4;
 
-/// Sockets, pipes and devices hold no data, and are left out.
+/// Sockets, pipes and devices hold no data, and are left out. A mount is an error: its files are not the volume's to
+/// copy, and the work would find an empty directory in their place.
 pub(super) fn manifest(root: &Path, duty: &Duty, meter: &Meter) -> io::Result<Manifest> {
     let (mut entries, mut weight, mut first_names) = (Vec::new(), 0, BTreeMap::new());
-    let mut pending = vec![Vec::new()];
+    let (mount, mut pending) = (Mount::of(root)?, vec![Vec::new()]);
     while let Some(path) = pending.pop() {
         let full = within(root, &path);
+        mount.check(&full)?;
         let meta = fs::symlink_metadata(&full).map_err(about(&full))?;
         let position = entries.len() as u64;
         let content = if meta.is_dir() {
@@ -89,8 +92,10 @@ fn hash_files(root: &Path, entries: &mut [ManifestEntry], meter: &Meter) -> io::
 
 /// Fails if anything has been written since the manifest was made. A new file shows in its directory's time.
 pub(super) fn check_unchanged(root: &Path, entries: &[ManifestEntry]) -> io::Result<()> {
+    let mount = Mount::of(root)?;
     entries.iter().try_for_each(|entry| {
         let path = within(root, &entry.path);
+        mount.check(&path)?;
         let meta = fs::symlink_metadata(&path).map_err(about(&path))?;
         let resized = matches!(entry.content, Content::File { size, .. } if size != meta.len());
         match resized || modified(&meta) != entry.modified {

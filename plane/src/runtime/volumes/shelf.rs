@@ -33,6 +33,11 @@ impl Shelf {
         [self.state.join("volumes"), self.state.clone()].iter().try_for_each(|dir| crate::os::sync_dir(dir))
     }
 
+    /// Where a whole copy is, without a look at the disk.
+    pub(super) fn location(&self, duty: &Duty) -> PathBuf {
+        duty.path.as_ref().map_or_else(|| self.path(duty, ""), PathBuf::from)
+    }
+
     /// The directory of a whole copy.
     pub(super) fn open(&self, duty: &Duty) -> io::Result<PathBuf> {
         let dir = duty

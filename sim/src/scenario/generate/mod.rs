@@ -217,8 +217,16 @@ impl Generator {
     }
 
     fn disk(&mut self) {
-        let (node, fault) =
-            (self.node(), *self.dice.pick(&[DiskFault::Slow, DiskFault::Full, DiskFault::Failing]));
+        let (node, fault) = (
+            self.node(),
+            *self.dice.pick(&[
+                DiskFault::Slow,
+                DiskFault::Full,
+                DiskFault::Failing,
+                DiskFault::Hung,
+                DiskFault::Crowded,
+            ]),
+        );
         self.spell(Action::Disk { node: node.clone(), fault }, Action::Disk { node, fault: DiskFault::None });
     }
 

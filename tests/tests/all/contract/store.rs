@@ -17,8 +17,13 @@ async fn what_was_called_durable_is_there_at_the_next_start(rig: &Rig) {
         assert_eq!(machine.records, expected);
         let changes = batch.iter().map(|(key, value)| (key.to_vec(), value.map(<[u8]>::to_vec))).collect();
         machine.store.submit(Batch { clear_below, changes: std::sync::Arc::new(changes) });
-        let answer =
-            machine.next(|input| if let Input::Store(event) = input { Some(event) } else { None }).await;
+        let answer = machine
+            .next(|input| match input {
+                Input::Store(StoreEvent::Room(_)) => None,
+                Input::Store(event) => Some(event),
+                _ => None,
+            })
+            .await;
         assert_eq!(answer, StoreEvent::Durable);
         machine.close().await;
         expected.retain(|key, _| key[0] >= clear_below);

@@ -1,0 +1,131 @@
+//! A typed job's input and result as JSON, which has no NaN and no infinity. serde_json writes `null` for those, and
+//! that would come back as an error far from its cause, or as `None`.
+
+use serde::ser::{self, Error as _, Serialize};
+use serde_json::Error;
+
+pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>, Error> {
+    let bytes = serde_json::to_vec(value)?;
+    if bytes.windows(4).any(|word| word == b"null") {
+        value.serialize(FiniteFloats)?;
+    }
+    Ok(bytes)
+}
+
+/// Walks a value, and writes nothing.
+#[derive(Clone, Copy)]
+struct FiniteFloats;
+
+type Checked<T = ()> = Result<T, Error>;
+
+/// Methods that have nothing to check.
+macro_rules! pass {
+    ($output:ty = $value:expr; $($method:ident($($argument:ty),*))*) => {$(
+        fn $method(self, $(_: $argument),*) -> Checked<$output> {
+            Ok($value)
+        }
+    )*};
+}
+
+/// Implements one of serde's traits for the parts of a compound value.
+macro_rules! parts {
+    ($($compound:ident { $($method:ident($($key:ty)?))* })*) => {$(
+        impl ser::$compound for FiniteFloats {
+            type Ok = ();
+            type Error = Error;
+
+            $(fn $method<T: Serialize + ?Sized>(&mut self, $(_: $key,)? value: &T) -> Checked {
+                value.serialize(*self)
+            })*
+
+            fn end(self) -> Checked {
+                Ok(())
+            }
+        }
+    )*};
+}
+
+parts! {
+    SerializeSeq { serialize_element() }
+    SerializeTuple { serialize_element() }
+    SerializeTupleStruct { serialize_field() }
+    SerializeTupleVariant { serialize_field() }
+    SerializeMap { serialize_key() serialize_value() }
+    SerializeStruct { serialize_field(&'static str) }
+    SerializeStructVariant { serialize_field(&'static str) }
+}
+
+impl ser::Serializer for FiniteFloats {
+    type Ok = ();
+    type Error = Error;
+    type SerializeSeq = Self;
+    type SerializeTuple = Self;
+    type SerializeTupleStruct = Self;
+    type SerializeTupleVariant = Self;
+    type SerializeMap = Self;
+    type SerializeStruct = Self;
+    type SerializeStructVariant = Self;
+
+    fn serialize_f32(self, number: f32) -> Checked {
+        self.serialize_f64(number.into())
+    }
+
+    fn serialize_f64(self, number: f64) -> Checked {
+        if number.is_finite() {
+            Ok(())
+        } else {
+            Err(Error::custom(format_args!("it holds the number {number}")))
+        }
+    }
+
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Checked {
+        value.serialize(self)
+    }
+
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &'static str, value: &T) -> Checked {
+        value.serialize(self)
+    }
+
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(
+        self,
+        _: &'static str,
+        _: u32,
+        _: &'static str,
+        value: &T,
+    ) -> Checked {
+        value.serialize(self)
+    }
+
+    pass! { () = ();
+        serialize_bool(bool) serialize_char(char) serialize_str(&str) serialize_bytes(&[u8])
+        serialize_i8(i8) serialize_i16(i16) serialize_i32(i32) serialize_i64(i64) serialize_i128(i128)
+        serialize_u8(u8) serialize_u16(u16) serialize_u32(u32) serialize_u64(u64) serialize_u128(u128)
+        serialize_none() serialize_unit() serialize_unit_struct(&'static str)
+        serialize_unit_variant(&'static str, u32, &'static str)
+    }
+
+    pass! { Self = Self;
+        serialize_seq(Option<usize>) serialize_map(Option<usize>) serialize_tuple(usize)
+        serialize_struct(&'static str, usize) serialize_tuple_struct(&'static str, usize)
+        serialize_tuple_variant(&'static str, u32, &'static str, usize)
+        serialize_struct_variant(&'static str, u32, &'static str, usize)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    #[test]
+    fn every_float_comes_back_as_it_was_or_is_refused() {
+        let floats: Vec<f64> =
+            (0..2000).map(|i| f64::from(i).sqrt() / 7.0).chain([f64::MIN_POSITIVE, f64::MAX]).collect();
+        assert_eq!(serde_json::from_slice::<Vec<f64>>(&encode(&floats).unwrap()).unwrap(), floats);
+
+        assert_eq!(encode(&(None::<f64>, "null", 1.5)).unwrap(), br#"[null,"null",1.5]"#);
+        assert_eq!(encode(&Some(f64::NAN)).unwrap_err().to_string(), "it holds the number NaN");
+        assert!(encode(&BTreeMap::from([("deep", vec![Ok::<_, ()>((1, f32::NEG_INFINITY))])])).is_err());
+    }
+}

@@ -1,0 +1,197 @@
+//! Follows one run through its keeper, until the run and all its descendants are gone.
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use moorline_kernel::model::{Exit, Fence, Ports};
+use moorline_kernel::port::{LeaseEnd, RunId, RuntimeEvent};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use super::link::{Link, Spawned};
+use super::site::Site;
+use crate::lane::Lane;
+use crate::runtime::Reporter;
+use crate::runtime::keeper::protocol::{Brief, FromKeeper, ToKeeper};
+
+/// How long a start-up waits for a keeper that is alive and does not answer.
+const GREETING: Duration = Duration::from_secs(2);
+/// How long past a stop's grace a keeper has to report, before the host ends the run itself.
+const UNANSWERED: Duration = Duration::from_secs(5);
+/// How long a start-up waits for strays to die. One that is stuck in the kernel is then adopted, as a run that is ending.
+const STRAYS: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(super) enum Order {
+    /// The kernel takes what is running for this run.
+    Adopt(RunId),
+    Stop {
+        run: RunId,
+        grace: Duration,
+    },
+    Renew(LeaseEnd),
+}
+
+/// What a start-up finds of an instance.
+pub(super) enum Found {
+    Greeted {
+        link: Link,
+        run: RunId,
+        ports: Ports,
+        lease: Option<LeaseEnd>,
+    },
+    /// Something of it may run: its keeper is frozen or slow, or has gone and left processes that have yet to die.
+    Silent(Option<Link>),
+    Ended(RunId, Exit),
+}
+
+/// What every watcher needs.
+#[derive(Clone, Debug)]
+pub(super) struct Watcher {
+    pub site: Arc<Site>,
+    pub reporter: Reporter,
+    pub lane: Lane,
+}
+
+/// The watcher's side of a run.
+pub(super) struct Watched {
+    pub orders: mpsc::UnboundedReceiver<Order>,
+    /// Set once the keeper has said that the command runs.
+    pub ports: Arc<OnceLock<Ports>>,
+}
+
+impl Watcher {
+    /// An error means that it cannot tell whether the instance runs.
+    pub async fn find(&self, fence: Fence) -> io::Result<Found> {
+        let site = self.site.clone();
+        if let Some(stream) = self.lane.run(move || site.connect(fence)).await? {
+            let mut link = Link::new(stream, None)?;
+            match tokio::time::timeout(GREETING, link.next()).await {
+                Ok(Some(FromKeeper::Running { run, ports, lease })) => {
+                    return Ok(Found::Greeted { link, run, ports, lease });
+                }
+                Err(_) => return Ok(Found::Silent(Some(link))),
+                Ok(Some(FromKeeper::Exited(_)) | None) => {}
+            }
+        }
+        let site = self.site.clone();
+        if let Some((run, exit)) = self.lane.run(move || site.recorded_exit(fence)).await? {
+            return Ok(Found::Ended(run, exit));
+        }
+        let deadline = Instant::now() + STRAYS;
+        while self.kill_strays(fence).await? {
+            if Instant::now() >= deadline {
+                return Ok(Found::Silent(None));
+            }
+        }
+        Ok(Found::Ended(RunId { fence, restarts: 0 }, Exit::Lost))
+    }
+
+    async fn kill_strays(&self, fence: Fence) -> io::Result<bool> {
+        let mark = self.site.mark(fence);
+        self.lane.run(move || mark.kill_all()).await
+    }
+
+    /// Starts a run. Until its keeper has its brief nothing runs, so a stop need not wait for a disk that hangs.
+    pub async fn start(
+        self,
+        run: RunId,
+        mut watched: Watched,
+        spawn: impl Future<Output = Result<(Spawned, Brief), Exit>>,
+    ) {
+        let (mut spawn, mut renewal) = (std::pin::pin!(spawn), None);
+        let spawned = loop {
+            tokio::select! {
+                biased;
+                Some(order) = watched.orders.recv() => match order {
+                    Order::Stop { .. } => break Err(Exit::Lost),
+                    Order::Renew(lease) => renewal = Some(lease),
+                    Order::Adopt(_) => {}
+                },
+                spawned = &mut spawn => break spawned,
+            }
+        };
+        let ended = async {
+            let (keeper, brief) = spawned?;
+            let link = Link::begin(keeper, Brief { lease: renewal.or(brief.lease), ..brief }).await?;
+            Ok(self.follow(run, None, link, &mut watched).await)
+        };
+        let (Ok(exit) | Err(exit)) = ended.await;
+        self.end(run, exit, watched);
+    }
+
+    /// Takes over a survivor. Only the kernel knows which run that is, and it begins by adopting or stopping it.
+    pub async fn adopt(self, mut watched: Watched, link: Option<Link>) {
+        let (run, first) = loop {
+            match watched.orders.recv().await {
+                Some(order @ (Order::Adopt(run) | Order::Stop { run, .. })) => break (run, order),
+                Some(Order::Renew(_)) => {}
+                None => return,
+            }
+        };
+        let exit = match link {
+            Some(link) => self.follow(run, Some(first), link, &mut watched).await,
+            None => self.post_mortem(run).await,
+        };
+        self.end(run, exit, watched);
+    }
+
+    fn end(&self, run: RunId, exit: Exit, mut watched: Watched) {
+        watched.orders.close();
+        self.reporter.send(RuntimeEvent::Exited { run, exit });
+    }
+
+    async fn follow(
+        &self,
+        run: RunId,
+        mut order: Option<Order>,
+        mut link: Link,
+        watched: &mut Watched,
+    ) -> Exit {
+        let started = |ports: &Ports| self.reporter.send(RuntimeEvent::Started { run, ports: ports.clone() });
+        let mut give_up_at: Option<Instant> = None;
+        let exit = loop {
+            match order.take() {
+                Some(Order::Adopt(_)) => watched.ports.get().map_or((), started),
+                Some(Order::Renew(lease)) => link.send(&ToKeeper::Renew(lease)).await,
+                Some(Order::Stop { grace, .. }) => {
+                    let at = Instant::now() + grace + UNANSWERED;
+                    give_up_at = Some(give_up_at.map_or(at, |sooner| sooner.min(at)));
+                    link.send(&ToKeeper::Stop { grace }).await;
+                }
+                None => {}
+            }
+            tokio::select! {
+                biased;
+                news = link.next() => match news {
+                    Some(FromKeeper::Running { ports, .. }) => started(watched.ports.get_or_init(|| ports)),
+                    Some(FromKeeper::Exited(exit)) => break Some(exit),
+                    None => break None,
+                },
+                Some(next) = watched.orders.recv() => order = Some(next),
+                () = async { tokio::time::sleep_until(give_up_at.expect("it is set")).await }, if give_up_at.is_some() => break None,
+            }
+        };
+        link.finish();
+        match exit {
+            Some(exit) => exit,
+            None => self.post_mortem(run).await,
+        }
+    }
+
+    /// Ends a run whose keeper has gone or does not answer. It returns only once nothing of the run is left.
+    async fn post_mortem(&self, run: RunId) -> Exit {
+        let mut pause = Duration::from_millis(2);
+        while !matches!(self.kill_strays(run.fence).await, Ok(false)) {
+            tokio::time::sleep(pause).await;
+            pause = Duration::from_secs(1).min(pause * 2);
+        }
+        let site = self.site.clone();
+        match self.lane.run(move || site.recorded_exit(run.fence)).await {
+            // The keeper of an earlier run may have written late.
+            Ok(Some((recorded, exit))) if recorded == run => exit,
+            _ => Exit::Lost,
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Nothing that is mounted inside the node's directories is deleted, copied or handed to another user.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use moorline_tests::{Fleet, Mounts, Outcome, until, until_eq};
+use serde_json::json;
+
+use crate::support::*;
+
+/// On the same file system as the nodes, so that only a mount's id tells it apart.
+fn share(fleet: &Fleet) -> PathBuf {
+    fs::create_dir(fleet.path("share")).unwrap();
+    fleet.write("share/dataset", "the only copy");
+    fleet.path("share")
+}
+
+fn bind(share: &Path, target: &Path) {
+    fs::create_dir_all(target).unwrap();
+    Outcome::of(Command::new("mount").arg("--bind").args([share, target])).text();
+}
+
+fn unmount(target: &Path) {
+    Outcome::of(Command::new("umount").arg(target)).text();
+}
+
+#[test]
+#[ignore = "needs root, for a mount namespace"]
+fn what_a_job_has_mounted_outlasts_the_job_its_cache_and_its_node() {
+    let (_mounts, fleet) = (Mounts::private(), fleet());
+    let (share, (controller, [mut host])) = (share(&fleet), fleet.cluster([""]));
+    let script = r#"for dir in . "$MOORLINE_CACHE" "${MOORLINE_OUTPUT%/*}"; do
+        mkdir -p $dir/deep/data && touch $dir/scratch $dir/file && mount --bind "$1" $dir/deep/data &&
+        mount --bind "$1/dataset" $dir/file || exit 1; done"#;
+    fleet.write("job.json", json!({"command": ["sh", "-c", script, "sh", share]}).to_string());
+    controller.json("job submit --wait job.json");
+    for folder in ["instances/1/home", "claims/1"] {
+        until_eq(false, || host.dir.join(folder).join("scratch").exists());
+        assert!(host.dir.join(folder).join("deep/data/dataset").exists());
+    }
+    until("the warning", || host.log().find("a file system is mounted on"));
+
+    host.terminate();
+    assert_has(host.run("id --reset").error(1, "io"), &["mounted on", "unmount it"]);
+    assert!(moorline::Node::delete_directory(&host.dir).is_err());
+    assert_eq!(fleet.lines("share/dataset"), ["the only copy"]);
+}
+
+#[test]
+#[ignore = "needs root, for a mount namespace"]
+fn a_volume_with_a_mount_inside_is_neither_moved_nor_emptied_until_that_has_gone() {
+    let (_mounts, fleet) = (Mounts::private(), fleet());
+    let (share, (controller, hosts)) = (share(&fleet), fleet.cluster(["", ""]));
+    let problem = || controller.json("volume show data")["problem"].as_str().map(str::to_owned);
+    controller.json("volume create data h0 --wait");
+    let inside = |host: usize| {
+        hosts[host].dir.join(controller.json("volume show data")["path"].as_str().unwrap()).join("nfs")
+    };
+
+    bind(&share, &inside(0));
+    controller.json("volume move data --to h1");
+    assert_has(until("the refusal", problem), &["mounted on", "nfs"]);
+    unmount(&inside(0));
+    until_eq(json!(hosts[1].id), || controller.json("volume show data")["node"].clone());
+    until_eq(json!("ready"), || controller.json("volume show data")["state"].clone());
+    assert!(inside(1).exists() && !inside(1).join("dataset").exists());
+
+    bind(&share, &inside(1));
+    controller.json("volume rm data");
+    assert_has(until("the refusal", problem), &["mounted on"]);
+    assert_eq!(fleet.lines("share/dataset"), ["the only copy"]);
+}
+
+#[test]
+#[ignore = "needs root, for a mount namespace and to change user"]
+fn a_mount_is_neither_handed_to_the_works_user_nor_packed() {
+    let (_mounts, fleet) = (Mounts::private(), fleet());
+    fs::set_permissions(fleet.path(""), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let (share, node) = (share(&fleet), fleet.up("solo", "--run-as nobody"));
+    bind(&share, &node.dir.join("cache/web"));
+    deploy(&fleet, &node, "web", "exec sleep 600", "");
+    assert_eq!(share.metadata().unwrap().uid(), 0);
+    node.json("unload web --wait");
+
+    bind(&share, &fleet.path("app/data"));
+    assert_has(fleet.run("pack app --json").error(2, "invalid"), &["mounted on"]);
+    assert_eq!(fleet.lines("share/dataset"), ["the only copy"]);
+}
