@@ -308,7 +308,7 @@ pub struct Observed {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activity {
-    /// Waiting for its record to be durable, or for its lease.
+    /// Nothing runs. It waits for its record to be durable, or for its lease.
     Accepted,
     Starting,
     /// Running, and its readiness check passes.

@@ -23,7 +23,9 @@ impl Mounts {
     pub fn small_disk(&mut self, dir: &Path, size: &str) {
         std::fs::create_dir_all(dir).expect("its parent is writable");
         Outcome::of(
-            Command::new("mount").args(["-t", "tmpfs", "-o", &format!("size={size}"), "tmpfs"]).arg(dir),
+            Command::new("mount")
+                .args(["-t", "tmpfs", "-o", &format!("size={size},mode=700"), "tmpfs"])
+                .arg(dir),
         )
         .text();
         self.0.push(dir.into());

@@ -221,6 +221,14 @@ impl<T: Send + 'static> Driver<T> {
         });
     }
 
+    /// Its streams end at once. The connection itself may wait for long to send its last bytes.
+    fn close(&mut self, id: ConnectionId) {
+        if let Some(pooled) = self.pool.get_mut(id) {
+            pooled.handle.closed.cancel();
+        }
+        self.swarm.close_connection(id);
+    }
+
     fn reserve(&mut self, relay: PeerId) {
         let wanted = self.regards.of(&relay).reserve && cfg!(feature = "relay");
         if wanted
@@ -257,7 +265,7 @@ impl<T: Send + 'static> Driver<T> {
             Order::Sited(id, site) => {
                 self.pool.get_mut(id).into_iter().for_each(|pooled| pooled.site = Some(site))
             }
-            Order::Close(id) => drop(self.swarm.close_connection(id)),
+            Order::Close(id) => self.close(id),
             Order::Met(id) => {
                 let (Some(pooled), kademlia) =
                     (self.pool.get_mut(id), &mut self.swarm.behaviour_mut().kademlia)
@@ -384,7 +392,7 @@ impl<T: Send + 'static> Driver<T> {
                 if !matches!(failure, ping::Failure::Unsupported)
                     && self.pool.get_mut(connection).is_some_and(|pooled| !pooled.control) =>
             {
-                self.swarm.close_connection(connection);
+                self.close(connection);
             }
             #[cfg(feature = "mdns")]
             BehaviourEvent::Mdns(event) | BehaviourEvent::MdnsV6(event) => {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use libp2p::swarm::ConnectionId;
 use libp2p::{Multiaddr, PeerId};
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use crate::Regards;
 
@@ -45,6 +46,8 @@ pub(crate) struct Pooled {
 pub(crate) struct Handle {
     pub id: ConnectionId,
     pub peer: PeerId,
+    /// yamux never wakes the streams of a connection that this end has closed, so they watch this too.
+    pub closed: CancellationToken,
     uses: Arc<()>,
 }
 
@@ -67,7 +70,7 @@ impl Pool {
         dialled: bool,
         relayed: bool,
     ) -> Handle {
-        let handle = Handle { id, peer, uses: Arc::default() };
+        let handle = Handle { id, peer, closed: CancellationToken::new(), uses: Arc::default() };
         let used_at = Instant::now();
         self.all.insert(
             id,
@@ -89,7 +92,9 @@ impl Pool {
     }
 
     pub fn remove(&mut self, id: ConnectionId, peer: PeerId) {
-        self.all.remove(&id);
+        if let Some(pooled) = self.all.remove(&id) {
+            pooled.handle.closed.cancel();
+        }
         let others = self.by_peer.entry(peer).or_default();
         others.retain(|other| *other != id);
         if others.is_empty() {
@@ -106,6 +111,7 @@ impl Pool {
         let all = self.by_peer.get(peer)?.iter().rev().map(|id| &self.all[id]);
         let fit = all
             .filter(|pooled| pooled.site.zip(site).is_none_or(|(its, wanted)| its == wanted))
+            .filter(|pooled| !pooled.handle.closed.is_cancelled())
             .filter(|pooled| pooled.uses() < STREAMS && (pooled.control || !pooled.suspect));
         fit.min_by_key(|pooled| (pooled.relayed, pooled.control)).map(|pooled| pooled.handle.clone())
     }

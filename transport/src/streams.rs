@@ -13,6 +13,7 @@ use libp2p::multiaddr::Protocol;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
+use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use crate::behaviour::DATA;
 use crate::dial::{self, Failure};
@@ -26,6 +27,9 @@ const RESOLVE: Duration = Duration::from_secs(1);
 /// A stream that takes longer to open is tried a second way too, in case its connection is dead.
 const UNANSWERED: Duration = Duration::from_secs(2);
 
+const READ: usize = 0;
+const WRITE: usize = 1;
+
 /// Opens streams. Cheap to clone.
 #[derive(Clone, Debug)]
 pub struct Streams {
@@ -38,6 +42,8 @@ pub struct Streams {
 #[derive(Debug)]
 pub struct Stream {
     inner: Compat<libp2p::Stream>,
+    /// One for each direction, which may be polled by a task of its own.
+    closed: [Pin<Box<WaitForCancellationFutureOwned>>; 2],
     _connection: Handle,
 }
 
@@ -116,7 +122,24 @@ impl Drop for Doubt<'_> {
 
 impl Stream {
     pub(crate) fn new(stream: libp2p::Stream, connection: Handle) -> Self {
-        Self { inner: stream.compat(), _connection: connection }
+        let closed = [(); 2].map(|()| Box::pin(connection.closed.clone().cancelled_owned()));
+        Self { inner: stream.compat(), closed, _connection: connection }
+    }
+
+    /// What has arrived can still be read from a closed connection, but nothing waits for one.
+    fn unless_closed<T>(
+        &mut self,
+        direction: usize,
+        cx: &mut Context<'_>,
+        poll: Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        match poll {
+            Poll::Pending => self.closed[direction]
+                .as_mut()
+                .poll(cx)
+                .map(|()| Err(io::ErrorKind::ConnectionAborted.into())),
+            ready => ready,
+        }
     }
 }
 
@@ -126,20 +149,24 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.inner).poll_read(cx, buffer)
+        let poll = Pin::new(&mut self.inner).poll_read(cx, buffer);
+        self.unless_closed(READ, cx, poll)
     }
 }
 
 impl AsyncWrite for Stream {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.inner).poll_write(cx, bytes)
+        let poll = Pin::new(&mut self.inner).poll_write(cx, bytes);
+        self.unless_closed(WRITE, cx, poll)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.inner).poll_flush(cx)
+        let poll = Pin::new(&mut self.inner).poll_flush(cx);
+        self.unless_closed(WRITE, cx, poll)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.inner).poll_shutdown(cx)
+        let poll = Pin::new(&mut self.inner).poll_shutdown(cx);
+        self.unless_closed(WRITE, cx, poll)
     }
 }

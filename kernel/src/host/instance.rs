@@ -186,6 +186,8 @@ impl Instance {
                 Activity::Over(outcome.clone())
             }
             (State::Idle { .. }, Life::Over(Outcome::Refused(_))) => Activity::Accepted,
+            // Its end may never be durable, and the leader must not wait for a stop that has happened.
+            (State::Idle { .. }, Life::Over(_)) if io.journal.is_stalled() => Activity::Accepted,
             (State::Idle { .. }, Life::Over(_)) => Activity::Stopping,
             (State::Idle { .. }, _) if self.last_exit.is_some() => Activity::Backoff,
             (State::Idle { .. }, _) => Activity::Accepted,

@@ -10,7 +10,7 @@ use std::ops::Bound;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use redb::backends::FileBackend;
@@ -21,6 +21,7 @@ use super::reserve::Reserve;
 /// The pause between tries, which doubles.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const CLOSING: Duration = Duration::from_secs(5);
 const PAGE: usize = 4096;
 /// Bytes that are read or zeroed at once.
 const CHUNK: u64 = 1 << 20;
@@ -63,21 +64,35 @@ struct State {
 
 type Io<T = ()> = Result<T, BackendError>;
 
+/// A node that has stopped, or failed to start, may still be closing the file on its own thread.
+fn await_other_writers(backend: &FileBackend) -> io::Result<()> {
+    let began = Instant::now();
+    loop {
+        match backend.try_lock_range(Bound::Unbounded, Bound::Unbounded) {
+            Ok(true) => {
+                return backend.unlock_range(Bound::Unbounded, Bound::Unbounded).map_err(io::Error::other);
+            }
+            Ok(false) if began.elapsed() < CLOSING => std::thread::sleep(Duration::from_millis(5)),
+            Ok(false) => return Err(io::ErrorKind::ResourceBusy.into()),
+            // This file system has no locks.
+            Err(_) => return Ok(()),
+        }
+    }
+}
+
 impl DbFile {
     pub fn open(path: &Path, reserve: u64) -> io::Result<Self> {
         let file = File::options().read(true).write(true).open(path)?;
+        let backend = FileBackend::new(file.try_clone()?);
+        await_other_writers(&backend)?;
         let length = file.metadata()?.len();
         if length == 0 {
             // redb would take it for a new one.
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it is empty"));
         }
-        let reserve = Reserve::new(file.try_clone()?, path, reserve);
+        let reserve = Reserve::new(file, path, reserve);
         let state = Mutex::new(State { unsynced: Vec::new(), length, reserve, trouble: None });
-        Ok(Self(Arc::new(Shared {
-            name: path.display().to_string(),
-            backend: FileBackend::new(file),
-            state,
-        })))
+        Ok(Self(Arc::new(Shared { name: path.display().to_string(), backend, state })))
     }
 
     pub fn wait_out_errors(&self, trouble: Arc<Trouble>) {

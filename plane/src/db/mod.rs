@@ -204,12 +204,14 @@ fn guarded<T>(path: &Path, work: impl FnOnce() -> Result<T, redb::Error>) -> Res
 }
 
 fn explain(path: &Path, error: redb::Error) -> Error {
-    use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+    use io::ErrorKind::{InvalidData, NotFound, ResourceBusy, UnexpectedEof};
+    let in_use = || ErrorCode::Locked.with(format!("{} is in use", path.display()));
     match error {
+        redb::Error::DatabaseAlreadyOpen => in_use(),
+        redb::Error::Io(error) if error.kind() == ResourceBusy => in_use(),
         redb::Error::Io(error) if !matches!(error.kind(), InvalidData | NotFound | UnexpectedEof) => {
             io_error(path.display())(error)
         }
-        redb::Error::DatabaseAlreadyOpen => ErrorCode::Locked.with(format!("{} is in use", path.display())),
         error => damaged(path, error),
     }
 }

@@ -28,8 +28,9 @@ use crate::state_dir;
 
 /// Entries that gather before the log is compacted. As many are kept for a controller that lags.
 const COMPACT_EVERY: u64 = 256;
-/// Past this many bytes, it is compacted at once, and keeps nothing that the store has.
-const COMPACT_BYTES: u64 = 16 << 20;
+/// A log of more bytes than this keeps only the entries of the last few seconds, however few those are.
+const HEAVY: u64 = 2 << 20;
+const HEAVY_KEEPS: Duration = Duration::from_secs(10);
 /// How long a write may take before the disk counts as hung. With no other controller to take over, that is nearly
 /// as long as a caller waits.
 const HUNG: Duration = Duration::from_secs(3);
@@ -48,8 +49,8 @@ pub(super) struct Replica {
     inbox: Inbox,
     /// The last entry that the store's ledger includes.
     stored: u64,
-    /// Entries up to here are to go as soon as a snapshot covers them.
-    purge_to: Option<u64>,
+    /// What the store included at that time, while the log is heavy.
+    shedding: Option<(u64, Instant)>,
     requests: JoinSet<()>,
     /// The members that the kernel asked for in a term, and the step towards them that is under way.
     wanted: Option<(u64, Members)>,
@@ -104,7 +105,7 @@ impl Replica {
             pulse,
             inbox,
             stored,
-            purge_to: None,
+            shedding: None,
             requests,
             wanted: None,
             changing: None,
@@ -147,10 +148,7 @@ impl Replica {
                 }
             }
             self.change_members();
-            let snapshot = self.metrics.borrow().snapshot.map(|id| id.index);
-            if let Some(index) = self.purge_to.take_if(|index| Some(*index) <= snapshot) {
-                self.raft.trigger().purge_log(index).await?;
-            }
+            self.shed_weight().await?;
             tokio::select! {
                 biased;
                 command = commands.recv() => match command {
@@ -161,6 +159,25 @@ impl Replica {
                 () = tokio::time::sleep_until(wake_at) => {}
             }
         }
+    }
+
+    /// Drops the entries of a heavy log that the store has had for a while.
+    async fn shed_weight(&mut self) -> Result<(), Fatal<Voter>> {
+        let now = Instant::now();
+        if self.storage.bytes() <= HEAVY {
+            self.shedding = None;
+        } else if let Some((index, _)) = self.shedding.filter(|(_, since)| *since + HEAVY_KEEPS <= now) {
+            // The snapshot that was asked for then covers them by now.
+            self.raft.trigger().purge_log(index).await?;
+            self.shedding = None;
+        } else if self.shedding.is_none() {
+            self.shedding = Some((self.stored, now));
+            if self.stored > self.machine.compacted() {
+                self.machine.allow_compaction(self.stored);
+                self.raft.trigger().snapshot().await?;
+            }
+        }
+        Ok(())
     }
 
     fn facts(&self) -> Facts {
@@ -195,10 +212,7 @@ impl Replica {
             LogCommand::SetMembers { term, members } => self.wanted = Some((term, members)),
             LogCommand::Compact { index } => {
                 self.stored = self.stored.max(index);
-                let gathered = index.saturating_sub(self.machine.compacted());
-                let heavy = gathered > 0 && self.storage.bytes() > COMPACT_BYTES;
-                self.purge_to = self.purge_to.max(heavy.then_some(index));
-                if heavy || gathered >= COMPACT_EVERY {
+                if index >= self.machine.compacted() + COMPACT_EVERY {
                     self.machine.allow_compaction(index);
                     self.raft.trigger().snapshot().await?;
                 }

@@ -2,7 +2,8 @@
 //! the state directory until the owner lifts them by name.
 
 use std::fmt;
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
 use std::path::Path;
 use std::str::FromStr;
 

@@ -44,3 +44,11 @@ fn new_work_is_refused_once_most_controllers_are_full_and_work_can_still_be_remo
     sim.call(Request::Unload { workload: "web".parse().unwrap() }).unwrap();
     sim.run_until(secs(5), |sim| sim.running().is_empty()).unwrap();
 }
+
+#[test]
+fn exclusive_work_that_a_hung_disk_has_swallowed_starts_elsewhere_after_its_lease() {
+    let mut sim = fleet(2);
+    sim.act(&"disk node=h0 fault=hung".parse().unwrap());
+    sim.deploy(web(1).exclusive().prefer("name == h0"));
+    assert!(sim.places() == ["h1"] && sim.now() < secs(30), "{:?}", sim.now());
+}

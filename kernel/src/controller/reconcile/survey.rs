@@ -263,7 +263,10 @@ impl Surveyor<'_> {
         }
 
         let heard = contact.is_heard();
-        survey.lingering += usize::from(contact.health != Health::Offline);
+        // A host that cannot write cannot confirm a stop either, and is not waited for once it says that nothing runs.
+        let unrecorded =
+            !contact.is_working() && heard && activity.is_none_or(|activity| *activity == Activity::Accepted);
+        survey.lingering += usize::from(contact.health != Health::Offline && !unrecorded);
         if let Some(lease) = instance.lease {
             survey.blocked = true;
             // A host in reach that says it still runs is believed over the clock.
@@ -271,7 +274,7 @@ impl Surveyor<'_> {
             if !running && survey.reached(self.now, self.fleet.lease_over_at(&watch, lease)) {
                 self.end(survey, fence, Outcome::LeaseExpired);
             }
-        } else if heard {
+        } else if heard && !unrecorded {
             let patience = self.ledger.template_of(instance).stop_grace + STOP_PATIENCE;
             survey.blocked |= !survey.reached(self.now, watch.since + patience);
         }
