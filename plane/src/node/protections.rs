@@ -201,10 +201,21 @@ impl Remembered {
             Self::Stored(old) if **old == *now => Ok(()),
             Self::Nothing { ran_as_another_user: false } if *now == Protections::default() => Ok(()),
             _ => {
-                replace_file(&dir.join(FILE), |draft| std::fs::write(draft, serde_json::to_vec_pretty(now)?))
+                let (path, text) =
+                    (dir.join(FILE), serde_json::to_string_pretty(now).expect("it is plain data"));
+                let replaced = replace_file(&path, |draft| std::fs::write(draft, &text));
+                replaced.or_else(|error| overwrite(&path, &text).map_err(|_| error))
             }
         }
     }
+}
+
+/// For a full disk, on which the node has to start if it is to free any room. Should this be cut short, the file is
+/// damaged, and the next start is refused.
+fn overwrite(path: &Path, text: &str) -> io::Result<()> {
+    let mut file = File::options().write(true).open(path)?;
+    file.write_all(text.as_bytes())?;
+    file.set_len(text.len() as u64).and_then(|()| file.sync_all())
 }
 
 fn below<T: PartialOrd>(amount: Option<T>, default: T) -> Option<T> {
