@@ -121,6 +121,11 @@ impl Kernel {
         })
     }
 
+    /// Whether the node with these records has served a cluster as a host.
+    pub fn has_hosted(records: &Records, node: NodeId) -> bool {
+        records.contains_key(&crate::journal::Space::Enrolments.key(&node))
+    }
+
     pub fn handle(&mut self, now: Now, input: Input) {
         self.set_time(now);
         let io = &mut self.io;

@@ -4,6 +4,7 @@
 //! `cargo run --example ci_pool` runs it all on loopback, with each runner in a process of its own, and ends.
 
 use std::collections::BTreeMap;
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -29,7 +30,9 @@ async fn runner(keeper: Keeper, dir: &str, name: &str, signer: &str) -> Result<(
     let host = Node::host(dir).name(name).join(std::env::var("TOKEN")?).processes(keeper);
     let node = host.trust_signer(signer.parse()?).packages_only().concurrency(4).start().await?;
     // It ends with the pool, which holds the other end of this pipe.
-    tokio::task::spawn_blocking(|| std::io::read_to_string(std::io::stdin())).await??;
+    let mut pool =
+        tokio::net::unix::pipe::Receiver::from_owned_fd(std::io::stdin().as_fd().try_clone_to_owned()?)?;
+    tokio::io::copy(&mut pool, &mut tokio::io::sink()).await?;
     Ok(node.stop_all().await?)
 }
 

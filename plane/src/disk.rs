@@ -25,7 +25,8 @@ pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&Path) -> io::Result<(
         fs::rename(&draft, path)?;
         os::sync_dir(path.parent().filter(|dir| *dir != Path::new("")).unwrap_or(Path::new(".")))
     };
-    replace().map_err(io_error(format_args!("cannot write {}", path.display())))
+    let discard = |_: &io::Error| _ = fs::remove_file(&draft);
+    replace().inspect_err(discard).map_err(io_error(format_args!("cannot write {}", path.display())))
 }
 
 /// Whether writing the file would destroy something that does not begin with `magic`, such as a key.

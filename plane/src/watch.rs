@@ -30,6 +30,8 @@ pub(crate) struct PeerWatch {
     /// The state of the file that was last dealt with. Held from reading to proposing, so that lists
     /// reach the ledger in the order in which they were read.
     handled: Mutex<Option<Stamp>>,
+    /// The state of the file whose list the leader last took.
+    applied: parking_lot::Mutex<Option<Stamp>>,
     /// The state of the file whose list the leader holds back, and why.
     held: parking_lot::Mutex<Option<(Stamp, Error)>>,
 }
@@ -45,7 +47,13 @@ fn stamp(path: &Path) -> Stamp {
 
 impl PeerWatch {
     pub fn new(path: PathBuf, caller: Caller) -> Arc<Self> {
-        Arc::new(Self { path, caller, handled: Mutex::new(None), held: Default::default() })
+        Arc::new(Self {
+            path,
+            caller,
+            handled: Mutex::new(None),
+            held: Default::default(),
+            applied: Default::default(),
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -98,6 +106,7 @@ impl PeerWatch {
         Some(tokio::spawn(async move {
             let reply = reply.await;
             if reply.is_ok() {
+                *watch.applied.lock() = Some(seen);
                 watch.held.lock().take_if(|(held, _)| *held == seen);
             }
             match reply {
@@ -142,16 +151,25 @@ impl PeerWatch {
         self.caller.emit(Event::problem(self.path.display().to_string(), error));
     }
 
-    /// Edits the file, and then applies all of it.
+    /// Edits the file, and then applies all of it. A list in it that has yet to be applied goes through the leader's
+    /// check first, or the edit would carry an accident past that.
     pub async fn edit(&self, actor: &str, edit: Edit) -> Result<Reply, Error> {
-        let (mut handled, now) = (self.handled.lock().await, self.stamp().await);
+        let mut handled = self.handled.lock().await;
+        let now = self.stamp().await;
         if let Some((_, why)) = self.held.lock().as_ref().filter(|(held, _)| *held == now) {
             return Err(why.clone());
+        }
+        if self.applied.lock().is_none_or(|applied| applied != now) {
+            let path = self.path.clone();
+            if let Ok(list) = blocking(move || peer_file::parse(&Text::read(&path)?)).await {
+                self.caller.call(actor, sync(&list, false)).await?;
+            }
         }
         let path = self.path.clone();
         let (list, written) =
             blocking(move || rewrite(&path, &edit).map(|list| (list, stamp(&path)))).await?;
         *handled = Some(written);
+        *self.applied.lock() = Some(written);
         let reply = self.caller.call(actor, sync(&list, true));
         drop(handled);
         reply.await

@@ -51,6 +51,9 @@ impl<'a> Objections<'a> {
                 Some((row, _)) if row.tier >= needed && row.hold.is_some() => {
                     Why::Status(row.status().to_string())
                 }
+                Some((_, Some(host))) if host.facts.runtimes.is_empty() => {
+                    Why::Status("running no work, as with --no-host".into())
+                }
                 Some((row, None)) if row.tier >= needed => Why::Unheard,
                 Some((row, Some(host))) if row.tier >= needed => match ask.template.unsuited(node, host) {
                     Some(why) => Why::Engine(Objection::Unsuited(why)),

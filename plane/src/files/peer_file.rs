@@ -110,6 +110,11 @@ pub(super) fn plain_entry(written: &str) -> Result<PeerEntry, Error> {
             return Err(ErrorCode::Invalid.with(message));
         } else if position > 0 {
             tier.replace(word.parse::<Tier>()?).is_some()
+        } else if ["null", "nil", "none", "undefined"].iter().any(|none| word.eq_ignore_ascii_case(none)) {
+            let message = format!(
+                "`{word}` is what a script prints when it has no value; for a machine of that name, write its port too"
+            );
+            return Err(ErrorCode::Invalid.with(message));
         } else if word.parse::<Tier>().is_ok() {
             // Most likely `host, pinned`, which would otherwise dial a machine called "pinned".
             let message = format!("`{word}` is a tier with no address before it; a comma starts a new entry");
@@ -181,4 +186,18 @@ fn table_entry(table: Field, reader: &mut Reader) -> Option<Located> {
     let entry = (clean || addr.is_some())
         .then(|| reader.note(blame, Peer::from_parts(addr, key, tier).entry()))??;
     clean.then_some(Located { entry, lines })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_failed_script_prints_is_no_host_name() {
+        let read = |body: &str| parse(&Text::decode("peers".as_ref(), body.as_bytes()));
+        for body in ["null\n", "None", "gpu1\nundefined", "[\"null\"]"] {
+            assert!(read(body).unwrap_err().message().contains("a script prints"), "{body}");
+        }
+        assert_eq!(read("null:7420").unwrap().entries().len(), 1);
+    }
 }

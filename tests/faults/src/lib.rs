@@ -170,11 +170,10 @@ impl Tracked {
 unsafe extern "C" fn write(fd: c_int, bytes: *const c_void, length: usize) -> isize {
     // SAFETY: the caller's arguments are passed on, with no more bytes than it gave.
     let write = |length: usize| unsafe { libc::syscall(libc::SYS_write, fd, bytes, length) };
+    // SAFETY: it only asks for the position.
+    let position = || unsafe { libc::lseek(fd, 0, libc::SEEK_CUR) };
     match Tracked::of(fd) {
-        // SAFETY: it only asks for the position.
-        Some(file) => {
-            file.write(length, |length| (write(length), unsafe { libc::lseek(fd, 0, libc::SEEK_CUR) }))
-        }
+        Some(file) => file.write(length, |length| (write(length), position())),
         None => write(length) as isize,
     }
 }

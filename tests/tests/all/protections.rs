@@ -93,3 +93,32 @@ fn work_does_not_come_to_run_as_root_by_a_restart() {
     node.start("up --listen 127.0.0.1:0 --lift run-as");
     assert_eq!(user(&node), "root\n");
 }
+
+#[test]
+fn no_host_ends_the_work_of_an_earlier_start() {
+    let fleet = fleet();
+    let mut node = fleet.up("solo", "");
+    fleet.write("s.toml", "name = 's'\ncommand = ['sh', '-c', 'echo $$; exec sleep 600']");
+    node.json("apply s.toml --wait");
+    let pid = moorline_tests::until("its pid", || output(&node, "s").pop());
+    node.terminate();
+    node.start("up --no-host --listen 127.0.0.1:0");
+    until_eq(false, || std::path::Path::new("/proc").join(&pid).exists());
+    until_eq(true, || node.json("ps").to_string().contains("--no-host"));
+}
+
+#[test]
+#[ignore = "needs root, to change user"]
+fn work_that_ran_as_root_is_restarted_as_the_user_that_is_named_later() {
+    let fleet = fleet();
+    std::fs::set_permissions(fleet.path(""), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let mut node = fleet.up("solo", "");
+    fleet.write("s.toml", "name = 's'\ncommand = ['sh', '-c', 'id -un; exec sleep 600']");
+    node.json("apply s.toml --wait");
+    for _ in 0..2 {
+        node.terminate();
+        node.start("up --run-as nobody --listen 127.0.0.1:0");
+        until_eq("ready", || node.json("workloads")[0]["state"].clone());
+        until_eq(["root", "nobody"].map(String::from).to_vec(), || output(&node, "s"));
+    }
+}

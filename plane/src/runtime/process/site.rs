@@ -111,6 +111,15 @@ impl Site {
         Ok(fences)
     }
 
+    /// Whether the instance was started before the node was given its present user. Its home tells who it runs as.
+    pub fn runs_as_another(&self, fence: Fence) -> io::Result<bool> {
+        let Some((uid, _)) = self.user else { return Ok(false) };
+        match fs::symlink_metadata(self.instance(fence).join("home")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(true),
+            home => Ok(crate::os::owner(&home?).0 != uid),
+        }
+    }
+
     pub fn mark(&self, fence: Fence) -> Mark {
         Mark::new(self.node, &self.instance(fence))
     }

@@ -19,6 +19,8 @@ use crate::runtime::keeper::protocol::{Brief, FromKeeper, ToKeeper};
 const GREETING: Duration = Duration::from_secs(2);
 /// How long past a stop's grace a keeper has to report, before the host ends the run itself.
 const UNANSWERED: Duration = Duration::from_secs(5);
+/// The grace of a process that is stopped at start-up, when its own is not yet known.
+const NEW_USER_GRACE: Duration = Duration::from_secs(10);
 /// How long a start-up waits for strays to die. One that is stuck in the kernel is then adopted, as a run that is ending.
 const STRAYS: Duration = Duration::from_secs(1);
 
@@ -67,6 +69,10 @@ impl Watcher {
         let site = self.site.clone();
         if let Some(stream) = self.lane.run(move || site.connect(fence)).await? {
             let mut link = Link::new(stream, None)?;
+            let site = self.site.clone();
+            if self.lane.run(move || site.runs_as_another(fence)).await? {
+                return Ok(self.end_for_new_user(fence, link).await);
+            }
             match tokio::time::timeout(GREETING, link.next()).await {
                 Ok(Some(FromKeeper::Running { run, ports, lease })) => {
                     return Ok(Found::Greeted { link, run, ports, lease });
@@ -86,6 +92,17 @@ impl Watcher {
             }
         }
         Ok(Found::Ended(RunId { fence, restarts: 0 }, Exit::Lost))
+    }
+
+    /// To the kernel the run has then vanished, as in a reboot, so it is started again as the user that is now named.
+    async fn end_for_new_user(&self, fence: Fence, mut link: Link) -> Found {
+        tracing::warn!(%fence, "stopping a process that runs as another user than --run-as names");
+        link.send(&ToKeeper::Stop { grace: NEW_USER_GRACE }).await;
+        let exited = async { while let Some(FromKeeper::Running { .. }) = link.next().await {} };
+        let _ = tokio::time::timeout(NEW_USER_GRACE + UNANSWERED, exited).await;
+        let run = RunId { fence, restarts: 0 };
+        self.post_mortem(run).await;
+        Found::Ended(run, Exit::Lost)
     }
 
     async fn kill_strays(&self, fence: Fence) -> io::Result<bool> {

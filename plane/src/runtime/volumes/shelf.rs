@@ -86,7 +86,7 @@ impl Shelf {
     /// An adopted directory stays. What is half deleted is never where a whole copy would be.
     pub(super) fn delete(&self, duty: &Duty) -> io::Result<()> {
         let part = self.set_aside(duty)?;
-        remove_tree(&part).map_err(about(&part)).and_then(|()| self.sync())
+        remove_tree(&part).and_then(|()| self.sync())
     }
 
     /// The directory of a copy that is not to be trusted. It may not exist yet.
