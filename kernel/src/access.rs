@@ -34,7 +34,7 @@ pub struct Tenant {
 
 /// The first thing on a stream.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Errand {
+pub enum StreamRequest {
     Connect(Opening),
     /// The files of the manifest with this header.
     Fetch(Header),

@@ -1,4 +1,4 @@
-//! The latest roster that this node has verified, which decides whom its hosts obey and whether it is
+//! The latest membership that this node has verified, which decides whom its hosts obey and whether it is
 //! a controller itself.
 
 use std::collections::BTreeMap;
@@ -8,47 +8,47 @@ use serde::{Deserialize, Serialize};
 use crate::base::{ClusterId, Error, NodeId};
 use crate::journal::{self, Journal, Space};
 use crate::limits;
-use crate::model::{Chain, Endorsed, Roster, Version};
+use crate::model::{Chain, Endorsed, Membership, Version};
 use crate::port::Records;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Allegiance {
+pub(crate) struct VerifiedMembership {
     /// Absent until the controllers first change, and those that the owner named are the controllers.
-    known: Option<(ClusterId, Roster)>,
+    known: Option<(ClusterId, Membership)>,
     /// The seat that this node agreed to. A node that has lost its disk has forgotten its votes along
-    /// with this, and so must not take up a seat that the roster still shows.
+    /// with this, and so must not take up a seat that the membership still shows.
     accepted: Option<Version>,
-    /// Signed rosters, for a host that still takes this node for a controller, and knows no other address.
+    /// Signed memberships, for a host that still takes this node for a controller, and knows no other address.
     links: BTreeMap<Version, Endorsed>,
 }
 
-impl Allegiance {
+impl VerifiedMembership {
     pub fn load(records: &Records) -> Result<Self, Error> {
-        let stored = journal::read(records, Space::Allegiance).next().transpose()?;
+        let stored = journal::read(records, Space::VerifiedMembership).next().transpose()?;
         Ok(stored.map_or_else(Self::default, |((), allegiance)| allegiance))
     }
 
     fn save(&self, journal: &mut Journal) {
-        journal.write(Space::Allegiance, &(), Some(self));
+        journal.write(Space::VerifiedMembership, &(), Some(self));
     }
 
     pub fn cluster(&self) -> Option<ClusterId> {
         self.known.as_ref().map(|(cluster, _)| *cluster)
     }
 
-    pub fn roster(&self) -> Option<&Roster> {
-        self.known.as_ref().map(|(_, roster)| roster)
+    pub fn membership(&self) -> Option<&Membership> {
+        self.known.as_ref().map(|(_, membership)| membership)
     }
 
     pub fn version(&self) -> Version {
-        self.roster().map(|roster| roster.version).unwrap_or_default()
+        self.membership().map(|membership| membership.version).unwrap_or_default()
     }
 
     /// Whether this node is a controller. A `founder` is one that was started as a controller.
     pub fn is_seated(&self, me: NodeId, founder: bool) -> bool {
-        let Some(roster) = self.roster() else { return founder };
+        let Some(membership) = self.membership() else { return founder };
         let mine = self.accepted.or(founder.then(Version::default));
-        roster.seats.get(&me).is_some_and(|seat| Some(seat.since) == mine)
+        membership.seats.get(&me).is_some_and(|seat| Some(seat.since) == mine)
     }
 
     /// Whether its seat, if it has one, came by invitation.
@@ -61,38 +61,39 @@ impl Allegiance {
         self.save(journal);
     }
 
-    /// Takes a roster that needs no proof, unless a later one is known.
-    pub fn adopt(&mut self, journal: &mut Journal, cluster: ClusterId, roster: &Roster) {
-        if roster.version > self.version() {
-            tracing::info!(controllers = roster.seats.len(), "the controllers have changed");
-            self.known = Some((cluster, roster.clone()));
+    /// Takes a membership that needs no proof, unless a later one is known.
+    pub fn adopt(&mut self, journal: &mut Journal, cluster: ClusterId, membership: &Membership) {
+        if membership.version > self.version() {
+            tracing::info!(controllers = membership.seats.len(), "the controllers have changed");
+            self.known = Some((cluster, membership.clone()));
             self.save(journal);
         }
     }
 
-    /// Follows the chain as far as each roster is signed by a controller of the one before. With no
-    /// roster yet, `named` says whose signature can begin it.
+    /// Follows the chain as far as each membership is signed by a controller of the one before. With no
+    /// membership yet, `named` says whose signature can begin it.
     pub fn follow(&mut self, journal: &mut Journal, chain: &Chain, named: impl Fn(NodeId) -> bool) {
         if self.cluster().is_some_and(|cluster| cluster != chain.cluster) {
             return;
         }
-        for link in chain.links.iter().take(limits::ROSTERS) {
+        for link in chain.links.iter().take(limits::MEMBERSHIPS) {
             let trusted =
-                |signer| self.roster().map_or_else(|| named(signer), |r| r.seats.contains_key(&signer));
+                |signer| self.membership().map_or_else(|| named(signer), |r| r.seats.contains_key(&signer));
             let signature =
                 link.signatures.iter().find(|(signer, _)| link.version > self.version() && trusted(*signer));
-            if let Some(roster) = signature.and_then(|(signer, signed)| signed.open(*signer, chain.cluster))
-                && roster.version > self.version()
+            if let Some(membership) =
+                signature.and_then(|(signer, signed)| signed.open(*signer, chain.cluster))
+                && membership.version > self.version()
             {
-                self.keep([(roster.version, link.clone())]);
-                self.adopt(journal, chain.cluster, &roster);
+                self.keep([(membership.version, link.clone())]);
+                self.adopt(journal, chain.cluster, &membership);
             }
         }
     }
 
     fn keep(&mut self, links: impl IntoIterator<Item = (Version, Endorsed)>) {
         self.links.extend(links);
-        while self.links.len() > limits::ROSTERS {
+        while self.links.len() > limits::MEMBERSHIPS {
             self.links.pop_first();
         }
     }
@@ -103,7 +104,7 @@ impl Allegiance {
         self.save(journal);
     }
 
-    /// What a former controller can tell a host that knows the roster `known`.
+    /// What a former controller can tell a host that knows the membership `known`.
     pub fn chain_after(&self, known: Version) -> Option<Chain> {
         let cluster = self.cluster().filter(|_| known < self.version())?;
         Some(Chain::after(cluster, &self.links, known))

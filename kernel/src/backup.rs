@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::allegiance::Allegiance;
+use crate::allegiance::VerifiedMembership;
 use crate::api::{BackupInfo, Recovered};
 use crate::base::codec::{self, DecodeError, Kind};
 use crate::base::{ClusterId, Error, ErrorCode, Identity, NodeId, Sealed, Signable, Signed};
@@ -163,7 +163,7 @@ impl Recovery<'_> {
         let (me, old) = (self.identity.id(), ledger.cluster.version.epoch);
         let unseated =
             || ErrorCode::NotController.with(format!("{me} is not one of the cluster's controllers"));
-        let since = ledger.cluster.roster.seats.get(&me).ok_or_else(unseated)?.since;
+        let since = ledger.cluster.membership.seats.get(&me).ok_or_else(unseated)?.since;
         let epoch = self.epoch.unwrap_or(old + 1);
         if !(old + 1..=LAST_EPOCH).contains(&epoch) {
             return Err(
@@ -172,12 +172,12 @@ impl Recovery<'_> {
         }
         ledger.recover(self.identity, epoch, self.random, self.time_ms);
 
-        let (mut journal, mut allegiance) = (Journal::new(Default::default()), Allegiance::default());
+        let (mut journal, mut allegiance) = (Journal::new(Default::default()), VerifiedMembership::default());
         let mut snapshot = ledger.open_snapshot(0);
         let rows = ledger.read_snapshot(&mut snapshot, usize::MAX).rows;
         journal.replace_ledger(rows.into_iter().map(|row| (row.key, Some(row.value))).collect());
         allegiance.accept(&mut journal, since);
-        allegiance.adopt(&mut journal, ledger.cluster.id, &ledger.cluster.roster);
+        allegiance.adopt(&mut journal, ledger.cluster.id, &ledger.cluster.membership);
         let warning = "whatever happened after this copy of the ledger is lost: demotions, removed peers and revocations are \
                        undone, and addresses that were bound later are open to first use. Apply the \
                        current peer list and workloads, and keep the other old controllers stopped. \

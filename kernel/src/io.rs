@@ -1,6 +1,6 @@
 //! The outside world as the controller and the hosts of one node share it.
 
-use crate::allegiance::Allegiance;
+use crate::allegiance::VerifiedMembership;
 use crate::ledger::Caller;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -33,7 +33,7 @@ pub(crate) struct Io {
     pub reviews: BTreeSet<NodeId>,
     pub refused_messages: u64,
     pub disk_free: Option<u64>,
-    pub allegiance: Allegiance,
+    pub allegiance: VerifiedMembership,
     /// Where other nodes can dial this one.
     pub addr: Option<Addr>,
     /// Where it listens, without loopback unless that is all.
@@ -55,7 +55,12 @@ pub(crate) enum Local {
 }
 
 impl Io {
-    pub fn new(now: Now, (me, site): (NodeId, Site), entropy: &[u8; 32], allegiance: Allegiance) -> Self {
+    pub fn new(
+        now: Now,
+        (me, site): (NodeId, Site),
+        entropy: &[u8; 32],
+        allegiance: VerifiedMembership,
+    ) -> Self {
         Self {
             now: now.mono,
             wall_ms: now.wall_ms,
@@ -87,7 +92,7 @@ impl Io {
             Now { mono: self.now, wall_ms: self.wall_ms },
             (self.me, self.site),
             &[0; 32],
-            Allegiance::default(),
+            VerifiedMembership::default(),
         )
     }
 

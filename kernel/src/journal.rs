@@ -53,7 +53,7 @@ pub(crate) enum Space {
     Instances = 6,
     Audit = 7,
     Checkpoints = 8,
-    Rosters = 9,
+    Memberships = 9,
     Receipts = 10,
     Invitations = 11,
     Redemptions = 12,
@@ -70,7 +70,7 @@ pub(crate) enum Space {
     Revocations = 23,
     Enrolments = 32,
     HostInstances = 33,
-    Allegiance = 34,
+    VerifiedMembership = 34,
     HostVolumes = 35,
 }
 
@@ -89,7 +89,7 @@ impl Space {
             Instances,
             Audit,
             Checkpoints,
-            Rosters,
+            Memberships,
             Receipts,
             Invitations,
             Redemptions,

@@ -64,17 +64,17 @@ pub const DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 /// Controllers of one cluster. Each one more slows every write.
 pub const CONTROLLERS: usize = 7;
 /// Signed changes of the controllers that are kept for hosts that missed them.
-pub const ROSTERS: usize = 256;
+pub const MEMBERSHIPS: usize = 256;
 /// Starts of controllers whose calls are remembered, so that a retried one takes effect once.
 pub const CALL_SESSIONS: usize = 64;
 /// A longer message between controllers goes in pieces of this size.
-pub const PIECE_BYTES: usize = 128 << 10;
+pub const CHUNK_BYTES: usize = 128 << 10;
 /// A snapshot or a backup is read, sent and loaded in pages of this size.
 pub const PAGE_BYTES: usize = 512 << 10;
 /// Backups that one controller is writing. A further one fails with `busy`.
 pub const BACKUPS: usize = 4;
 /// The longest message between controllers.
-pub const PARCEL_BYTES: usize = 1 << 30;
+pub const LONG_MESSAGE_BYTES: usize = 1 << 30;
 /// How long calls wait for a leader, from when the last was lost.
 pub const LEADERLESS: Duration = Duration::from_secs(4);
 /// How long a call is retried.

@@ -9,15 +9,15 @@ use crate::io::Io;
 
 pub(crate) fn describe(io: &Io, controller: Option<&Controller>, host: Option<&Host>) -> LocalInfo {
     let named = BTreeMap::from_iter(host.into_iter().flat_map(|host| host.named().iter().cloned()));
-    let seats = match controller.map(|controller| controller.roster(io)).or(io.allegiance.roster()) {
-        Some(roster) => roster.seats.iter().map(|(id, seat)| (*id, seat.addr.clone())).collect(),
+    let seats = match controller.map(|controller| controller.membership(io)).or(io.allegiance.membership()) {
+        Some(membership) => membership.seats.iter().map(|(id, seat)| (*id, seat.addr.clone())).collect(),
         None => named.clone(),
     };
     let link = |(id, addr): (_, Option<_>)| ControllerLink {
         id,
         addr: addr.or_else(|| named.get(&id)?.clone()).map(|addr| addr.to_string()),
         connected: io.can_reach(id),
-        problem: io.links.quarrel(id),
+        problem: io.links.version_mismatch(id),
     };
     let (instances, jobs) = host.map_or((0, 0), Host::holdings);
     let leads = controller.is_some_and(Controller::leads).then_some(io.me);

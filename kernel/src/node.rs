@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use crate::allegiance::Allegiance;
+use crate::allegiance::VerifiedMembership;
 use crate::api::{BlobRequest, Departure, Reply, Request};
 
 use crate::base::{Addr, Error, ErrorCode, Identity, Instant, Name, NodeId, Now, Site};
@@ -12,11 +12,11 @@ use crate::controller::{Controller, ControllerConfig};
 use crate::host::{Host, HostConfig};
 use crate::io::{Io, Local};
 use crate::journal::Ticket;
-use crate::ledger::{Ledger, SeatChange};
+use crate::ledger::{Ledger, MemberChange};
 use crate::limits;
 use crate::links::LinkEvent;
 use crate::model::{Tier, Version};
-use crate::port::{CallId, Effect, Input, LogCommand, NetEvent, Records, Regard};
+use crate::port::{CallId, Effect, Input, LogCommand, NetEvent, PeerPolicy, Records};
 use crate::protocol::Protocol;
 use crate::wire::{Message, ToController, ToHost};
 
@@ -89,7 +89,7 @@ impl Kernel {
     pub fn new(now: Now, config: Config, records: &Records) -> Result<Self, Error> {
         let Config { identity, site, protocol, entropy, controller, host, seeds } = config;
         let me = identity.id();
-        let mut io = Io::new(now, (me, site), &entropy, Allegiance::load(records)?);
+        let mut io = Io::new(now, (me, site), &entropy, VerifiedMembership::load(records)?);
         io.links.protocol = protocol;
         let founder = !controller.founders.is_empty();
         let seeds: Vec<_> =
@@ -227,13 +227,13 @@ impl Kernel {
                     Local::ToController(host, message) => self.deliver_to_controller(host, message),
                 }
             } else {
-                return self.follow_roster();
+                return self.follow_membership();
             }
         }
     }
 
-    /// Makes this node a controller, or only a host again, as the roster says.
-    fn follow_roster(&mut self) {
+    /// Makes this node a controller, or only a host again, as the membership says.
+    fn follow_membership(&mut self) {
         let io = &mut self.io;
         let seated = io.allegiance.is_seated(io.me, self.seat.founder);
         if let Some(controller) = self.controller.take_if(|_| !seated) {
@@ -252,7 +252,7 @@ impl Kernel {
     fn is_controller(&self, peer: NodeId) -> bool {
         let Io { me, allegiance, .. } = &self.io;
         self.hosts.get(me).is_some_and(|host| host.obeys(*me, allegiance, peer))
-            || allegiance.roster().is_some_and(|roster| roster.seats.contains_key(&peer))
+            || allegiance.membership().is_some_and(|membership| membership.seats.contains_key(&peer))
     }
 
     /// Tells the links what a key is to this node now.
@@ -260,7 +260,7 @@ impl Kernel {
         let relay = self.is_controller(peer);
         let io = &mut self.io;
         let row = self.controller.as_ref().and_then(|controller| controller.ledger().nodes.get(&peer));
-        let regard = Regard {
+        let regard = PeerPolicy {
             member: relay || row.is_some_and(|row| !row.revoked),
             relayed: self.controller.is_some()
                 && (relay || row.is_some_and(|row| row.tier > Tier::Discovered)),
@@ -307,7 +307,9 @@ impl Kernel {
                 Ok(Message::FromSeed(seed, message)) if let Some(controller) = leader => {
                     controller.on_seed(io, peer, seed, message)
                 }
-                Ok(Message::ToFellow { cluster, epoch, message }) if let Some(controller) = leader => {
+                Ok(Message::ToPeerController { cluster, epoch, message })
+                    if let Some(controller) = leader =>
+                {
                     controller.on_fellow(io, peer, (cluster, epoch), message)
                 }
                 Ok(Message::Probe(nonce)) => io.send(peer, &Message::Echo(nonce)),
@@ -315,7 +317,7 @@ impl Kernel {
                 Ok(_) => io.refuse(peer, "this node has no such Seed, or is not a controller"),
                 Err(error) => {
                     io.refuse(peer, &error.to_string());
-                    if let Some((problem, leader)) = io.links.quarrel(peer).zip(leader) {
+                    if let Some((problem, leader)) = io.links.version_mismatch(peer).zip(leader) {
                         leader.on_problem(io, peer, problem);
                     }
                 }
@@ -411,8 +413,8 @@ impl Kernel {
         let cluster = &controller.ledger().cluster;
         Some(LogStart {
             applied: cluster.version,
-            alone: controller.roster(&self.io).seats.len() <= 1,
-            joining: cluster.changing == Some(SeatChange::Joining(self.io.me)),
+            alone: controller.membership(&self.io).seats.len() <= 1,
+            joining: cluster.changing == Some(MemberChange::Joining(self.io.me)),
         })
     }
 

@@ -10,7 +10,8 @@ use crate::access::{Access, Credential};
 use crate::api::{Event, Reply, Request};
 use crate::base::{Addr, Digest, Error, Instant, Name, NodeId, Site, codec};
 use crate::model::{
-    Assignment, Blob, Check, Duty, Exit, Fence, Harvest, Ports, Secrets, Standing, Version, Vitals, VolumeId,
+    Assignment, Blob, Check, Exit, Fence, JobResult, Ports, Secrets, Version, Vitals, VolumeAssignment,
+    VolumeId, VolumeProgress,
 };
 
 #[derive(Clone, Debug)]
@@ -88,9 +89,9 @@ pub enum NetCommand {
         conn: ConnId,
     },
     /// Stands until the next for that key. Every key starts with the default.
-    Regard {
+    PeerPolicy {
         peer: NodeId,
-        regard: Regard,
+        regard: PeerPolicy,
     },
     /// While a key is wanted, a network that can discover keeps looking for it.
     Seek {
@@ -101,7 +102,7 @@ pub enum NetCommand {
 
 /// What a connected key is to this node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Regard {
+pub struct PeerPolicy {
     /// The limits on strangers do not apply to it.
     pub member: bool,
     /// This node relays its streams. When that ends, so do they.
@@ -304,7 +305,7 @@ pub enum RuntimeCommand {
     /// Does what the duty asks of the disk, in place of whatever was asked about that volume before. Answered by
     /// `Volume`: any number of times with `Working`, and then once with `Done`, `Listed` or `Failed`. What is
     /// reported is durable. Files are served for as long as the last duty is to lend them.
-    Volume(Duty),
+    Volume(VolumeAssignment),
     /// Answered by `Logs`.
     ReadLogs { id: u64, fence: Fence, offset: u64 },
 }
@@ -317,7 +318,7 @@ pub enum RuntimeEvent {
     },
     Collected {
         fence: Fence,
-        result: Result<Harvest, String>,
+        result: Result<JobResult, String>,
     },
     Started {
         run: RunId,
@@ -336,7 +337,7 @@ pub enum RuntimeEvent {
     Volume {
         id: VolumeId,
         fence: u64,
-        standing: Standing,
+        standing: VolumeProgress,
     },
     Logs {
         id: u64,
@@ -373,7 +374,7 @@ pub struct Launch {
     pub lease: Option<LeaseEnd>,
     /// All that it names. Only a run that is being adopted may lack them.
     pub secrets: Secrets,
-    pub volumes: Vec<Duty>,
+    pub volumes: Vec<VolumeAssignment>,
     /// It was found running, so it must not be said to have exited for want of anything.
     pub survived: bool,
 }

@@ -56,7 +56,7 @@ impl Protocol {
     }
 
     /// Why the two cannot talk, if they cannot.
-    pub(crate) fn quarrel(self, peer: NodeId, theirs: Self) -> Option<Error> {
+    pub(crate) fn version_mismatch(self, peer: NodeId, theirs: Self) -> Option<Error> {
         let older = if theirs.newest < self.newest { "that node" } else { "this one" };
         let why = || format!("{peer} speaks {theirs}, and this node {self}; upgrade {older}");
         self.agree(theirs).is_none().then(|| ErrorCode::Incompatible.with(why()))

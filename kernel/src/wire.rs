@@ -3,7 +3,7 @@
 //! ```text
 //! host                                leader
 //!   Knock                       -->
-//!                               <--   Hello: cluster, reign, nonce
+//!                               <--   Hello: cluster, leadership, nonce
 //!   Description (signed)        -->   the session is now (nonce, boot)
 //!                               <--   Desired (signed): everything, then deltas
 //!   Heartbeat: what really runs -->
@@ -22,8 +22,9 @@ use crate::api::{Event, Reply, Request};
 use crate::base::{Addr, ClusterId, Digest, Error, Name, NodeId, Sealed, Signable, Signed, Site, codec};
 use crate::ledger::{Caller, Row};
 use crate::model::{
-    Applicant, Assignment, Blob, Chain, Duty, Evidence, Exit, Facts, Fence, Harvest, Notice, Outcome,
-    Parting, Pass, Ports, Presence, Roster, SealedSecrets, Standing, Tier, Topic, Version, Vitals, VolumeId,
+    Applicant, Assignment, Blob, Chain, Evidence, Exit, Facts, Fence, JobResult, Membership, Notice, Outcome,
+    Parting, Pass, Ports, Presence, SealedSecrets, Tier, Topic, Version, Vitals, VolumeAssignment, VolumeId,
+    VolumeProgress,
 };
 use crate::port::LogChunk;
 
@@ -35,10 +36,10 @@ pub enum Message {
     ToSeed(NodeId, ToHost),
     FromSeed(NodeId, ToController),
     /// Between two controllers of `cluster`, in one recovery epoch.
-    ToFellow {
+    ToPeerController {
         cluster: ClusterId,
         epoch: u32,
-        message: ToFellow,
+        message: ToPeerController,
     },
     /// Asks whether the process on this connection is still alive.
     Probe(u64),
@@ -47,13 +48,13 @@ pub enum Message {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToHost {
-    /// `reign` is where this leader's first entry stands in the ledger. A host follows the latest.
+    /// `leadership` is where this leader's first entry stands in the ledger. A host follows the latest.
     Hello {
-        reign: Version,
-        /// As in the leader's roster.
+        leadership: Version,
+        /// As in the leader's membership.
         recovery: u64,
         nonce: u64,
-        /// The cluster, and the rosters that the host may need before it will obey the sender.
+        /// The cluster, and the memberships that the host may need before it will obey the sender.
         chain: Chain,
     },
     /// This controller does not lead.
@@ -71,10 +72,10 @@ pub enum ToHost {
         fence: Fence,
         offset: u64,
     },
-    /// Rosters that the node has missed. They count by their signatures, whoever sends them.
+    /// Memberships that the node has missed. They count by their signatures, whoever sends them.
     Chain(Chain),
-    /// Asks the host to take the seat that this roster adds for it.
-    Invite(Roster),
+    /// Asks the host to take the seat that this membership adds for it.
+    Invite(Membership),
     /// After a recovery, asks what the host has been told to run.
     Survey,
     /// The answer to `Join`.
@@ -103,7 +104,7 @@ pub enum ToHost {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToController {
-    /// With the version of the host's roster.
+    /// With the version of the host's membership.
     Knock(Version),
     /// All that a stranger is told.
     NotEnrolled,
@@ -113,7 +114,7 @@ pub enum ToController {
         id: u64,
         chunk: LogChunk,
     },
-    Accept(Signed<Roster>),
+    Accept(Signed<Membership>),
     Inventory {
         session: Session,
         held: Vec<Fence>,
@@ -157,7 +158,7 @@ pub enum Route {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum ToFellow {
+pub enum ToPeerController {
     Ping(Ping),
     Log(#[serde(with = "codec::bytes")] Vec<u8>),
     Call {
@@ -207,7 +208,7 @@ pub struct Page {
 /// Each controller sends one to every other, twice a second.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ping {
-    pub roster: Version,
+    pub membership: Version,
     /// The ledger that its log goes on from. Absent while it has none.
     pub applied: Option<Version>,
     /// It cannot write to its disk.
@@ -255,7 +256,7 @@ pub struct Desired {
     /// Instances to stop and forget. In a whole set, these are simply left out.
     pub forget: Vec<Fence>,
     /// All of them, in a delta too. A directory that none names is left alone.
-    pub volumes: Vec<Duty>,
+    pub volumes: Vec<VolumeAssignment>,
     /// Present while it is retiring: the instances that it is to sign for, once it runs nothing.
     pub owed: Option<Vec<Fence>>,
 }
@@ -272,7 +273,7 @@ pub struct Heartbeat {
     pub received: Version,
     /// The number of the session's latest `Routes` that it has.
     pub routes: u64,
-    pub roster: Version,
+    pub membership: Version,
     pub presence: Presence,
     /// Absent while the leader has acknowledged the latest.
     pub report: Option<Report>,
@@ -288,7 +289,7 @@ pub struct Report {
     pub store_failing: bool,
     pub instances: Vec<(Fence, Observed)>,
     /// Each with the fence of the duty.
-    pub volumes: Vec<(VolumeId, u64, Standing)>,
+    pub volumes: Vec<(VolumeId, u64, VolumeProgress)>,
     pub parting: Option<Signed<Parting>>,
     /// The packages in its cache that it used last.
     pub packages: Vec<Digest>,
@@ -303,7 +304,7 @@ pub struct Observed {
     pub last_exit: Option<Exit>,
     pub ports: Ports,
     /// Of a claim that is over.
-    pub harvest: Option<Box<Harvest>>,
+    pub harvest: Option<Box<JobResult>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -150,7 +150,7 @@ impl Driver {
         while let Some(effect) = self.kernel.poll_effect() {
             match effect {
                 Effect::Net(command) => {
-                    if let NetCommand::Regard { peer, regard } = &command {
+                    if let NetCommand::PeerPolicy { peer, regard } = &command {
                         self.mesh.set_member(*peer, regard.member);
                     }
                     self.uplinks.network.submit(command);

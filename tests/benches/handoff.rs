@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use moorline::Plane;
 use moorline::ports::{Discovery, Network, Port, inbox};
 use moorline_kernel::base::{Addr, Identity, Site};
-use moorline_kernel::port::{NetCommand, Regard};
+use moorline_kernel::port::{NetCommand, PeerPolicy};
 use moorline_tests::{Fleet, eventually};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -23,9 +23,9 @@ async fn end(number: u8) -> (Network, moorline::ports::Inputs) {
     let ((inbox, inputs), listen) = (inbox(), [Addr::parse_listen("127.0.0.1:0").unwrap()]);
     let discovery = Discovery { mdns: false, bootstrap: Vec::new(), advertise: None };
     let mut network = Network::start(&me, Site(0), &listen, &discovery, &inbox).await.unwrap();
-    network.submit(NetCommand::Regard {
+    network.submit(NetCommand::PeerPolicy {
         peer: other.id(),
-        regard: Regard { member: true, ..Regard::default() },
+        regard: PeerPolicy { member: true, ..PeerPolicy::default() },
     });
     (network, inputs)
 }

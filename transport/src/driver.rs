@@ -20,7 +20,7 @@ use crate::discovery::Discovery;
 use crate::pool::{Handle, Pool};
 use crate::relay::{self, Relaying};
 use crate::swarm::{Behaviour, BehaviourEvent, cause};
-use crate::{Config, Endpoint, Event, Key, Regard, Regards, Sink, Stream, listen, routing};
+use crate::{Config, Endpoint, Event, Key, PeerPolicy, Regards, Sink, Stream, listen, routing};
 
 const TICK: Duration = Duration::from_secs(1);
 /// In ticks: sounding the connections that carry streams, looking for sought keys, closing idle strangers, and
@@ -65,7 +65,7 @@ pub(crate) enum Order {
     Close(ConnectionId),
     /// This is a bootstrap point.
     Met(ConnectionId),
-    Regard(PeerId, Regard),
+    PeerPolicy(PeerId, PeerPolicy),
     Seek(PeerId, bool),
 }
 
@@ -275,7 +275,7 @@ impl<T: Send + 'static> Driver<T> {
                 self.discovery.meet(kademlia, pooled.handle.peer, pooled.remote.clone(), &self.regards);
                 routing::walk(kademlia);
             }
-            Order::Regard(peer, regard) => {
+            Order::PeerPolicy(peer, regard) => {
                 if regard.relay {
                     self.relaying.relays.insert(peer)
                 } else {
@@ -405,7 +405,7 @@ impl<T: Send + 'static> Driver<T> {
             ) => {
                 self.relaying.served.insert(peer);
                 // It may have lost the right while that was being granted.
-                self.on_order(Order::Regard(peer, self.regards.of(&peer)));
+                self.on_order(Order::PeerPolicy(peer, self.regards.of(&peer)));
             }
             _ => {}
         }

@@ -116,7 +116,7 @@ pub enum Event {
 
 /// What a peer is allowed, and is used for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Regard {
+pub struct PeerPolicy {
     /// The limits on strangers do not apply to it.
     pub member: bool,
     /// This node relays for it.
@@ -130,15 +130,15 @@ pub struct Regard {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Regards(Arc<Mutex<HashMap<PeerId, Regard>>>);
+pub(crate) struct Regards(Arc<Mutex<HashMap<PeerId, PeerPolicy>>>);
 
 impl Regards {
-    fn of(&self, peer: &PeerId) -> Regard {
+    fn of(&self, peer: &PeerId) -> PeerPolicy {
         self.0.lock().get(peer).copied().unwrap_or_default()
     }
 
-    fn set(&self, peer: PeerId, regard: Regard) {
-        if regard == Regard::default() {
+    fn set(&self, peer: PeerId, regard: PeerPolicy) {
+        if regard == PeerPolicy::default() {
             self.0.lock().remove(&peer)
         } else {
             self.0.lock().insert(peer, regard)
@@ -218,10 +218,10 @@ impl Transport {
         Streams::new(self.orders.clone())
     }
 
-    pub fn regard(&self, peer: Key, regard: Regard) {
+    pub fn regard(&self, peer: Key, regard: PeerPolicy) {
         let Some(peer) = peer_id(&peer) else { return };
         self.connections.regards.set(peer, regard);
-        self.orders.send(Order::Regard(peer, regard));
+        self.orders.send(Order::PeerPolicy(peer, regard));
     }
 
     /// While a key is wanted, it is looked up and reported as `Discovered` again and again.

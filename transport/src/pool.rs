@@ -150,7 +150,7 @@ impl Pool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Regard;
+    use crate::PeerPolicy;
 
     fn anyone() -> PeerId {
         libp2p::identity::Keypair::generate_ed25519().public().to_peer_id()
@@ -160,7 +160,7 @@ mod tests {
     async fn idle_strangers_make_way_and_expire_while_members_and_streams_stay() {
         let (mut pool, regards, id) = (Pool::default(), Regards::default(), ConnectionId::new_unchecked);
         let member = anyone();
-        regards.set(member, Regard { member: true, ..Regard::default() });
+        regards.set(member, PeerPolicy { member: true, ..PeerPolicy::default() });
         pool.add(id(0), member, Multiaddr::empty(), false, false);
         let _stream = pool.add(id(1), anyone(), Multiaddr::empty(), false, false);
 

@@ -96,7 +96,7 @@ impl Leader {
         holder: &Identity,
         offer: Option<Offer>,
     ) -> Result<Handling, Error> {
-        let seats = ledger.cluster.roster.seats.keys();
+        let seats = ledger.cluster.membership.seats.keys();
         let controllers: Vec<(NodeId, Vec<Addr>)> =
             seats.map(|id| (*id, self.addresses(io, ledger, *id))).collect();
         if controllers.iter().all(|(_, addrs)| addrs.is_empty()) {

@@ -13,7 +13,7 @@ use crate::ledger::{CallKey, Caller};
 use crate::limits;
 use crate::model::Version;
 use crate::port::CallId;
-use crate::wire::ToFellow;
+use crate::wire::ToPeerController;
 
 /// A forwarded call or its answer may have been lost with a connection.
 const RESEND: Duration = Duration::from_secs(2);
@@ -47,7 +47,7 @@ enum Route {
     /// This controller is about to lead.
     Soon,
     Here {
-        reign: u64,
+        leadership: u64,
     },
     Via(NodeId),
 }
@@ -111,7 +111,7 @@ impl Controller {
 
     pub(super) fn flush_calls(&mut self, io: &mut Io) {
         let route = match &self.role {
-            Role::Leading(leader) => Route::Here { reign: leader.reign },
+            Role::Leading(leader) => Route::Here { leadership: leader.leadership },
             Role::TakingOver { .. } => Route::Soon,
             Role::Following { leader } => leader.map_or(Route::Nowhere, Route::Via),
         };
@@ -147,7 +147,7 @@ impl Controller {
         if let Some(why) = self
             .stalled
             .as_ref()
-            .filter(|_| leaderless && !call.sent && self.ledger.cluster.roster.seats.len() <= 1)
+            .filter(|_| leaderless && !call.sent && self.ledger.cluster.membership.seats.len() <= 1)
         {
             let error = proposals::refused(why);
             return self.calls.finish(io, seq, Err(error));
@@ -171,14 +171,14 @@ impl Controller {
         let (actor, request) = (call.actor.clone(), call.request.clone());
         match *route {
             Route::Via(leader) => {
-                self.tell(io, leader, ToFellow::Call { caller, actor, request: Box::new(request) })
+                self.tell(io, leader, ToPeerController::Call { caller, actor, request: Box::new(request) })
             }
             _ => self.serve(io, caller, actor, request),
         }
     }
 
     fn no_quorum(&self, io: &Io, doubt: bool) -> Error {
-        let all = self.roster(io).seats.len().max(1);
+        let all = self.membership(io).seats.len().max(1);
         let reached = 1 + self.others(io).into_iter().filter(|id| io.links.is_connected(*id)).count();
         let state = match reached > all / 2 {
             true => format!("{reached} of {all} controllers are connected here, and too few of them answer"),
@@ -228,7 +228,7 @@ impl Controller {
             self.with_leader(|leader, _| _ = leader.serving.remove(&(caller.call.boot, caller.call.seq)));
             match caller.node == io.me {
                 true => self.on_answer(io, caller, reply),
-                false => self.tell(io, caller.node, ToFellow::Answer { caller, reply }),
+                false => self.tell(io, caller.node, ToPeerController::Answer { caller, reply }),
             }
         }
     }

@@ -14,7 +14,7 @@ use crate::base::{Instant, NodeId, Timers};
 use crate::io::Io;
 use crate::ledger::{BlobCommand, ClaimRow, Command, JobCommand, Ledger};
 use crate::limits;
-use crate::model::{Exit, Fence, Harvest, Lap, Outcome, Refusal, Retry, Version};
+use crate::model::{AttemptPhase, Exit, Fence, JobResult, Outcome, Refusal, Retry, Version};
 use crate::wire::Activity;
 
 /// Tries that get nowhere, after which a host is taken to have lost the output that it reported.
@@ -36,7 +36,7 @@ struct Watch {
     /// A version of the ledger that has it.
     made_by: Version,
     /// What its result waits for, since when.
-    lap: Option<(Lap, Instant, Span)>,
+    lap: Option<(AttemptPhase, Instant, Span)>,
     upload: Option<Duration>,
 }
 
@@ -56,8 +56,8 @@ impl Claims {
     }
 
     /// Starts the clock of a result that has just arrived.
-    pub fn on_result(&mut self, now: Instant, claim: &ClaimRow, harvest: &Harvest) {
-        let lap = if harvest.output.blob().is_some() { Lap::Upload } else { Lap::Submit };
+    pub fn on_result(&mut self, now: Instant, claim: &ClaimRow, harvest: &JobResult) {
+        let lap = if harvest.output.blob().is_some() { AttemptPhase::Upload } else { AttemptPhase::Submit };
         let watch = self.watches.get_mut(&claim.assignment.fence).expect("every claim is watched");
         watch.lap.get_or_insert_with(|| (lap.clone(), now, lap.span(claim.job)));
     }
@@ -84,7 +84,7 @@ impl Leader {
                 let expires_at = self.expiry(ledger, claim);
                 let ending = self.ending(io.now, ledger, claim, commands);
                 match ending
-                    .or_else(|| (io.now >= expires_at).then(|| (Outcome::LeaseExpired, Harvest::default())))
+                    .or_else(|| (io.now >= expires_at).then(|| (Outcome::LeaseExpired, JobResult::default())))
                 {
                     Some((outcome, harvest)) => {
                         self.reconciler.lines.on_end(io.now, claim.kind, node, &outcome);
@@ -119,7 +119,7 @@ impl Leader {
         ledger: &Ledger,
         claim: &ClaimRow,
         commands: &mut Vec<Command>,
-    ) -> Option<(Outcome, Harvest)> {
+    ) -> Option<(Outcome, JobResult)> {
         let (fence, seen) = (claim.assignment.fence, self.fleet.contacts[&claim.node].seen.as_ref()?);
         let watch = self.claims.watches.get_mut(&fence).expect("every claim is watched");
         let observed = seen.instances.get(&fence).map(|(observed, _)| observed);
@@ -130,10 +130,10 @@ impl Leader {
                 }
                 // The host has the version that speaks of it, durably, and does not mention it.
                 None if seen.stored >= claim.stopping.unwrap_or(watch.made_by) => {
-                    (Outcome::Finished(Exit::Lost), Harvest::default())
+                    (Outcome::Finished(Exit::Lost), JobResult::default())
                 }
                 Some((Activity::Accepted, _)) if seen.store_failing => {
-                    (Outcome::Refused(Refusal::Disk), Harvest::default())
+                    (Outcome::Refused(Refusal::Disk), JobResult::default())
                 }
                 _ => return None,
             };
@@ -157,7 +157,7 @@ impl Leader {
                 let exit = Exit::failed(&format!("its output could not be stored: {why}"));
                 return Some((
                     Outcome::Finished(exit),
-                    Harvest { output: Default::default(), retry: Retry::Passing, ..harvest },
+                    JobResult { output: Default::default(), retry: Retry::Passing, ..harvest },
                 ));
             }
             // Another claim with the very same output may be offering it already.
@@ -165,12 +165,12 @@ impl Leader {
             self.claims.uploading.insert(claim.node);
             return None;
         }
-        if let Some((_, since, _)) = watch.lap.take_if(|(lap, ..)| *lap == Lap::Upload) {
+        if let Some((_, since, _)) = watch.lap.take_if(|(lap, ..)| *lap == AttemptPhase::Upload) {
             (watch.upload, watch.lap) =
-                (Some(now - since), Some((Lap::Submit, now, Lap::Submit.span(claim.job))));
+                (Some(now - since), Some((AttemptPhase::Submit, now, AttemptPhase::Submit.span(claim.job))));
         }
-        watch.upload.into_iter().for_each(|time| _ = harvest.add_lap(Lap::Upload, time));
-        watch.lap.iter().for_each(|(_, since, _)| _ = harvest.add_lap(Lap::Submit, now - *since));
+        watch.upload.into_iter().for_each(|time| _ = harvest.add_phase(AttemptPhase::Upload, time));
+        watch.lap.iter().for_each(|(_, since, _)| _ = harvest.add_phase(AttemptPhase::Submit, now - *since));
         Some((outcome, harvest))
     }
 }

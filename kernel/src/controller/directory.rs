@@ -194,7 +194,7 @@ impl Leader {
             Some(contact) => (contact.advertised.as_ref(), &contact.listening[..]),
             None => (None, &[][..]),
         };
-        let seat = ledger.cluster.roster.seats.get(&node).and_then(|seat| seat.addr.as_ref());
+        let seat = ledger.cluster.membership.seats.get(&node).and_then(|seat| seat.addr.as_ref());
         let mut addrs = Vec::new();
         for addr in advertised.into_iter().chain(io.links.dialled(node)).chain(seat).chain(listening) {
             if !addrs.contains(addr) && addrs.len() < limits::ADDRESSES {

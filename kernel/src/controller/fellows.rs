@@ -9,9 +9,9 @@ use crate::base::codec::{self, Kind};
 use crate::base::{Addr, ClusterId, Instant, NodeId};
 use crate::io::Io;
 use crate::limits;
-use crate::model::{Chain, Roster, Version};
+use crate::model::{Chain, Membership, Version};
 use crate::port::{Effect, LogCommand};
-use crate::wire::{Message, Ping, ToFellow, ToHost};
+use crate::wire::{Message, Ping, ToHost, ToPeerController};
 
 pub(super) const PING: Duration = Duration::from_millis(500);
 
@@ -25,57 +25,59 @@ pub(super) struct Fellows {
 }
 
 impl Fellows {
-    pub fn new(now: Instant, piece_bytes: usize) -> Self {
-        let parcels = Parcels::new(piece_bytes);
+    pub fn new(now: Instant, chunk_bytes: usize) -> Self {
+        let parcels = Parcels::new(chunk_bytes);
         Self { parcels, heard: BTreeMap::new(), ping_at: now, relay_at: now, dialling: BTreeSet::new() }
     }
 }
 
 impl Controller {
-    /// The newest roster known here, which is ahead of the ledger's while that catches up.
-    pub fn roster<'a>(&'a self, io: &'a Io) -> &'a Roster {
-        io.allegiance.roster().unwrap_or(&self.ledger.cluster.roster)
+    /// The newest membership known here, which is ahead of the ledger's while that catches up.
+    pub fn membership<'a>(&'a self, io: &'a Io) -> &'a Membership {
+        io.allegiance.membership().unwrap_or(&self.ledger.cluster.membership)
     }
 
     fn era(&self, io: &Io) -> (ClusterId, u32) {
-        (io.allegiance.cluster().unwrap_or(self.ledger.cluster.id), self.roster(io).version.epoch)
+        (io.allegiance.cluster().unwrap_or(self.ledger.cluster.id), self.membership(io).version.epoch)
     }
 
     pub(super) fn others(&self, io: &Io) -> Vec<NodeId> {
-        self.roster(io).seats.keys().copied().filter(|id| *id != io.me).collect()
+        self.membership(io).seats.keys().copied().filter(|id| *id != io.me).collect()
     }
 
     pub fn follow(&self, io: &mut Io, chain: &Chain) {
         if chain.cluster == self.ledger.cluster.id {
-            let seats = &self.ledger.cluster.roster.seats;
+            let seats = &self.ledger.cluster.membership.seats;
             io.allegiance.follow(&mut io.journal, chain, |signer| seats.contains_key(&signer));
         }
     }
 
-    pub(super) fn tell(&mut self, io: &mut Io, to: NodeId, message: ToFellow) {
+    pub(super) fn tell(&mut self, io: &mut Io, to: NodeId, message: ToPeerController) {
         if !io.links.is_connected(to) {
             return;
         }
         let (cluster, epoch) = self.era(io);
-        let whole = codec::encode(Kind::Message, &Message::ToFellow { cluster, epoch, message });
-        if whole.len() <= self.fellows.parcels.piece_bytes {
+        let whole = codec::encode(Kind::Message, &Message::ToPeerController { cluster, epoch, message });
+        if whole.len() <= self.fellows.parcels.chunk_bytes {
             return io.links.send(to, whole);
         }
-        if whole.len() > limits::PARCEL_BYTES {
+        if whole.len() > limits::LONG_MESSAGE_BYTES {
             return tracing::error!(%to, bytes = whole.len(), "a message to another controller is too long to send");
         }
         let pieces = self.fellows.parcels.begin(io.now, to, io.entropy.u64(), whole);
         self.tell_briefly(io, to, pieces);
     }
 
-    fn tell_briefly(&self, io: &mut Io, to: NodeId, messages: impl IntoIterator<Item = ToFellow>) {
+    fn tell_briefly(&self, io: &mut Io, to: NodeId, messages: impl IntoIterator<Item = ToPeerController>) {
         let (cluster, epoch) = self.era(io);
-        messages.into_iter().for_each(|message| io.send(to, &Message::ToFellow { cluster, epoch, message }));
+        messages
+            .into_iter()
+            .for_each(|message| io.send(to, &Message::ToPeerController { cluster, epoch, message }));
     }
 
-    fn ping(&self, io: &Io) -> ToFellow {
-        ToFellow::Ping(Ping {
-            roster: io.allegiance.version(),
+    fn ping(&self, io: &Io) -> ToPeerController {
+        ToPeerController::Ping(Ping {
+            membership: io.allegiance.version(),
             applied: self.log_is_open.then_some(self.ledger.cluster.version),
             stalled: self.stalled.is_some() || io.journal.is_failing(),
             addr: io.addr.clone(),
@@ -84,22 +86,22 @@ impl Controller {
         })
     }
 
-    /// Tells a node that knows the roster `known` of those that it has missed.
+    /// Tells a node that knows the membership `known` of those that it has missed.
     pub(super) fn send_chain(&self, io: &mut Io, to: NodeId, known: Version) {
-        if known < self.ledger.cluster.roster.version {
+        if known < self.ledger.cluster.membership.version {
             io.tell_host(to, ToHost::Chain(self.ledger.chain_after(known)));
         }
     }
 
-    pub fn on_fellow(&mut self, io: &mut Io, from: NodeId, era: (ClusterId, u32), message: ToFellow) {
+    pub fn on_fellow(&mut self, io: &mut Io, from: NodeId, era: (ClusterId, u32), message: ToPeerController) {
         let mine = self.era(io);
-        let is_fellow = era == mine && self.roster(io).seats.contains_key(&from);
-        if let ToFellow::Ping(ping) = &message
+        let is_fellow = era == mine && self.membership(io).seats.contains_key(&from);
+        if let ToPeerController::Ping(ping) = &message
             && era.0 == mine.0
         {
             // This is how a controller that slept learns who has joined, or that it was removed.
-            self.send_chain(io, from, ping.roster);
-            if !is_fellow && ping.roster > io.allegiance.version() {
+            self.send_chain(io, from, ping.membership);
+            if !is_fellow && ping.membership > io.allegiance.version() {
                 self.tell_briefly(io, from, [self.ping(io)]);
             }
         }
@@ -107,35 +109,35 @@ impl Controller {
             return io.refuse(from, "not a controller of this cluster and epoch");
         }
         match message {
-            ToFellow::Ping(ping) => {
+            ToPeerController::Ping(ping) => {
                 self.with_leader(|leader, ledger| {
                     leader.seating.hear(from, io.now, &ping);
                     leader.assess(io, ledger, from);
                 });
                 self.fellows.heard.insert(from, (io.now, ping));
             }
-            ToFellow::Log(bytes) if self.log_is_open => {
+            ToPeerController::Log(bytes) if self.log_is_open => {
                 io.effects.push_back(Effect::Log(LogCommand::Receive { from, bytes }));
             }
-            ToFellow::Call { caller, actor, request } if caller.node == from => {
+            ToPeerController::Call { caller, actor, request } if caller.node == from => {
                 self.serve(io, caller, actor, *request)
             }
-            ToFellow::Answer { caller, reply } => self.on_answer(io, caller, reply),
-            ToFellow::Events(events) => io.effects.extend(events.into_iter().map(Effect::Event)),
-            ToFellow::Fetch if self.ledger.is_founded() => self.lend(io, from),
-            ToFellow::NextPage { snapshot, number } => self.on_next_page(io, from, snapshot, number),
-            ToFellow::Holding(held) => self.on_holding(io, from, &held),
-            ToFellow::Page(page) => self.on_page(io, from, page),
-            ToFellow::Got { parcel, offset } => {
+            ToPeerController::Answer { caller, reply } => self.on_answer(io, caller, reply),
+            ToPeerController::Events(events) => io.effects.extend(events.into_iter().map(Effect::Event)),
+            ToPeerController::Fetch if self.ledger.is_founded() => self.lend(io, from),
+            ToPeerController::NextPage { snapshot, number } => self.on_next_page(io, from, snapshot, number),
+            ToPeerController::Holding(held) => self.on_holding(io, from, &held),
+            ToPeerController::Page(page) => self.on_page(io, from, page),
+            ToPeerController::Got { parcel, offset } => {
                 let pieces = self.fellows.parcels.on_got(io.now, from, parcel, offset);
                 self.tell_briefly(io, from, pieces);
             }
-            ToFellow::Piece { parcel, length, offset, bytes } => {
-                self.tell_briefly(io, from, [ToFellow::Got { parcel, offset }]);
+            ToPeerController::Piece { parcel, length, offset, bytes } => {
+                self.tell_briefly(io, from, [ToPeerController::Got { parcel, offset }]);
                 let whole = self.fellows.parcels.on_piece(io.now, (from, parcel), length, offset, bytes);
                 match whole.map(|whole| codec::decode(Kind::Message, &whole)) {
-                    Some(Ok(Message::ToFellow { cluster, epoch, message }))
-                        if !matches!(message, ToFellow::Piece { .. }) =>
+                    Some(Ok(Message::ToPeerController { cluster, epoch, message }))
+                        if !matches!(message, ToPeerController::Piece { .. }) =>
                     {
                         self.on_fellow(io, from, (cluster, epoch), message);
                     }
@@ -143,7 +145,9 @@ impl Controller {
                     None => {}
                 }
             }
-            ToFellow::Log(_) | ToFellow::Call { .. } | ToFellow::Fetch => io.refuse(from, "not expected now"),
+            ToPeerController::Log(_) | ToPeerController::Call { .. } | ToPeerController::Fetch => {
+                io.refuse(from, "not expected now")
+            }
         }
     }
 
@@ -153,7 +157,7 @@ impl Controller {
         }
         self.fellows.ping_at = io.now + PING;
         self.fellows.parcels.expire(io.now);
-        let seats = self.roster(io).seats.clone();
+        let seats = self.membership(io).seats.clone();
         self.fellows.heard.retain(|id, _| seats.contains_key(id));
         for (id, seat) in seats.into_iter().filter(|(id, _)| *id != self.identity.id()) {
             if io.links.is_connected(id) {

@@ -9,7 +9,7 @@ use crate::base::{Addr, Digest, Error, Instant, NodeId, Signed, Site, Timers};
 use crate::ledger::{Command, Ledger, NodeCommand, Phase};
 use crate::limits;
 use crate::model::{
-    Facts, Fence, MoveAfter, Parting, Presence, Standing, Template, Topic, Version, Vitals, VolumeId,
+    Facts, Fence, MoveAfter, Parting, Presence, Template, Topic, Version, Vitals, VolumeId, VolumeProgress,
 };
 use crate::wire::{Observed, Session};
 
@@ -69,8 +69,8 @@ pub(super) struct Contact {
     pub site: Option<Site>,
     /// The other live process with its key that was last turned away, and when.
     pub twin: Option<(Site, Instant)>,
-    /// The roster that it knocked with, until it is greeted.
-    pub roster: Version,
+    /// The membership that it knocked with, until it is greeted.
+    pub membership: Version,
     pub duties: Duties,
     /// The heartbeat interval that the host was last told.
     pub interval: Duration,
@@ -98,7 +98,7 @@ pub(super) struct Seen {
     /// Each with the time since which it has been in that state.
     pub instances: BTreeMap<Fence, (Observed, Instant)>,
     /// Each with the fence of its duty.
-    pub volumes: BTreeMap<VolumeId, (u64, Standing)>,
+    pub volumes: BTreeMap<VolumeId, (u64, VolumeProgress)>,
     pub parting: Option<Signed<Parting>>,
     pub packages: Vec<Digest>,
 }
@@ -114,7 +114,7 @@ pub(super) struct Duties {
 /// The leader's own record of an instance that has not ended.
 #[derive(Clone, Copy)]
 pub(super) struct Watch {
-    /// When it entered its phase or, if that was in an earlier reign, when this one began.
+    /// When it entered its phase or, if that was in an earlier leadership, when this one began.
     pub since: Instant,
     /// A version of the ledger that has it.
     pub placed_by: Version,
@@ -335,7 +335,7 @@ impl Contact {
             listening: Vec::new(),
             site: None,
             twin: None,
-            roster: Version::default(),
+            membership: Version::default(),
             duties: Duties::NONE,
             interval: limits::HEARTBEAT,
             drain: None,

@@ -117,7 +117,7 @@ impl Leader {
             submitted_ms: row.submitted_ms,
             finished_ms: if let JobStage::Finished { at_ms, .. } = row.stage { Some(at_ms) } else { None },
             output_bytes: row.output().map(Payload::size),
-            phases: past.into_iter().flat_map(|past| &past.laps).map(phase).collect(),
+            phases: past.into_iter().flat_map(|past| &past.phases).map(phase).collect(),
             claims: turns[turns.len().saturating_sub(limits::JOB_HISTORY)..].iter().map(claim).collect(),
         }
     }

@@ -1,4 +1,4 @@
-//! One reign. Everything here is rebuilt from the ledger and from the hosts when the next begins.
+//! One leadership. Everything here is rebuilt from the ledger and from the hosts when the next begins.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,7 +34,7 @@ const PULSE: Duration = Duration::from_millis(250);
 pub(super) struct Leader {
     /// 0 if it does not lead, and is only there to answer a stale read.
     pub term: u64,
-    pub reign: u64,
+    pub leadership: u64,
     pub identity: Identity,
     pub proposals: Proposals,
     pub fleet: Fleet,
@@ -82,7 +82,7 @@ impl Leader {
         let fleet = Fleet::new(io.now);
         let mut leader = Self {
             term,
-            reign: ledger.cluster.reign.number,
+            leadership: ledger.cluster.leadership.number,
             identity,
             proposals: Proposals::default(),
             candidates: Candidates::new(ledger, &fleet, hooks),
@@ -233,7 +233,7 @@ impl Leader {
             self.proposals.stall(io, why);
         } else if due {
             let plan = if self.proposals.wants_plan() { self.plan(io, ledger) } else { Vec::new() };
-            self.proposals.propose(io, self.reign, ledger.cluster.reign.seq + 1, plan, entry_bytes);
+            self.proposals.propose(io, self.leadership, ledger.cluster.leadership.seq + 1, plan, entry_bytes);
         }
     }
 

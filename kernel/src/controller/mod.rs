@@ -60,7 +60,7 @@ use crate::ledger::{Body, Change, Entry, FirstKeys, Founding, Ledger};
 use crate::model::{Blob, Tier, Version};
 use crate::placement::Hooks;
 use crate::port::{Effect, LogCommand, LogEvent, Members};
-use crate::wire::{Heartbeat, Message, ToController, ToFellow, ToHost};
+use crate::wire::{Heartbeat, Message, ToController, ToHost, ToPeerController};
 
 /// The log is what makes a change durable, so its rows can follow at leisure.
 const STORE_DELAY: Duration = Duration::from_secs(1);
@@ -77,7 +77,7 @@ pub struct ControllerConfig {
     /// Audit records between checkpoints, in such a cluster.
     pub audit_span: u32,
     /// A longer message to another controller goes in pieces of this size.
-    pub piece_bytes: usize,
+    pub chunk_bytes: usize,
     /// A log entry holds commands up to this size, or else a single one.
     pub entry_bytes: usize,
     /// A snapshot or a backup is made in pages of this size.
@@ -127,7 +127,7 @@ pub(crate) struct Controller {
     stock: Stock,
     /// One that joins has no log until it has stored a ledger for the log to go on from.
     log_is_open: bool,
-    /// What the log last said, for a reign that begins later.
+    /// What the log last said, for a leadership that begins later.
     members: Option<Members>,
     stalled: Option<Error>,
     store_at: Option<Instant>,
@@ -142,7 +142,7 @@ enum Role {
     /// Once its own `Begin` is applied, it has seen every entry that will ever count before it.
     TakingOver {
         term: u64,
-        reign: u64,
+        leadership: u64,
         propose_at: Instant,
     },
     Leading(Box<Leader>),
@@ -157,7 +157,7 @@ impl Controller {
         ledger: Ledger,
     ) -> Self {
         let log_is_open = ledger.is_founded() || !io.allegiance.has_joined();
-        let (fellows, mut transfers) = (Fellows::new(io.now, config.piece_bytes), Transfers::default());
+        let (fellows, mut transfers) = (Fellows::new(io.now, config.chunk_bytes), Transfers::default());
         if !log_is_open {
             transfers.want(io.now);
         }
@@ -234,13 +234,13 @@ impl Controller {
                 self.transfers.want(io.now);
             }
             LogEvent::Behind => {}
-            LogEvent::Send { to, bytes } => self.tell(io, to, ToFellow::Log(bytes)),
+            LogEvent::Send { to, bytes } => self.tell(io, to, ToPeerController::Log(bytes)),
             LogEvent::Failed(error) => io.effects.push_back(Effect::Halt(Err(error))),
         }
     }
 
     fn take_over(&mut self, io: &mut Io, term: u64) {
-        let role = Role::TakingOver { term, reign: io.entropy.u64() | 1, propose_at: io.now };
+        let role = Role::TakingOver { term, leadership: io.entropy.u64() | 1, propose_at: io.now };
         self.set_role(io, role);
     }
 
@@ -253,7 +253,7 @@ impl Controller {
 
     fn on_ledger_changed(&mut self, io: &mut Io) {
         self.store_at.get_or_insert(io.now + STORE_DELAY);
-        io.allegiance.adopt(&mut io.journal, self.ledger.cluster.id, &self.ledger.cluster.roster);
+        io.allegiance.adopt(&mut io.journal, self.ledger.cluster.id, &self.ledger.cluster.membership);
     }
 
     fn on_committed(&mut self, io: &mut Io, index: u64, entry: Entry) {
@@ -273,14 +273,14 @@ impl Controller {
                 io.effects.push_back(Effect::Distrust(change.node));
             }
         }
-        let reign = self.ledger.cluster.reign.number;
+        let leadership = self.ledger.cluster.leadership.number;
         if let Role::TakingOver { propose_at, .. } = &mut self.role
-            && self.ledger.cluster.reign.began.index == index
+            && self.ledger.cluster.leadership.began.index == index
         {
             *propose_at = io.now;
         }
         match &mut self.role {
-            Role::TakingOver { term, reign: mine, .. } if *mine == reign => {
+            Role::TakingOver { term, leadership: mine, .. } if *mine == leadership => {
                 tracing::info!(term = *term, "leading");
                 let (identity, hooks) = (self.identity.clone(), self.config.hooks.clone());
                 let mut leader = Leader::new(io, &self.ledger, *term, identity, &self.seeds, hooks);
@@ -288,7 +288,9 @@ impl Controller {
                 self.fellows.heard.iter().for_each(|(id, (at, ping))| leader.seating.hear(*id, *at, ping));
                 self.role = Role::Leading(Box::new(leader));
             }
-            Role::Leading(leader) if leader.reign == reign => leader.on_applied(io, &self.ledger, outcome),
+            Role::Leading(leader) if leader.leadership == leadership => {
+                leader.on_applied(io, &self.ledger, outcome)
+            }
             Role::Leading(leader) => {
                 let term = leader.term;
                 self.take_over(io, term);
@@ -301,8 +303,8 @@ impl Controller {
         match (&mut self.role, message) {
             _ if self.ledger.is_revoked(from) => io.tell_host(from, ToHost::Revoked(from)),
             (Role::Leading(leader), message) => leader.on_message(io, &self.ledger, from, message),
-            (_, ToController::Knock(roster) | ToController::Heartbeat(Heartbeat { roster, .. })) => {
-                self.send_chain(io, from, roster);
+            (_, ToController::Knock(membership) | ToController::Heartbeat(Heartbeat { membership, .. })) => {
+                self.send_chain(io, from, membership);
                 io.tell_host(from, ToHost::Standby);
             }
             _ => {}
@@ -361,20 +363,20 @@ impl Controller {
             && leader.proposals.is_overdue(io.now)
             && self.stalled.is_none()
         {
-            // The entry may yet be committed. A new reign settles it one way or the other.
+            // The entry may yet be committed. A new leadership settles it one way or the other.
             self.take_over(io, leader.term);
         }
         self.flush_answers(io);
         self.flush_calls(io);
         match &mut self.role {
             Role::Leading(leader) => leader.flush(io, &self.ledger, self.config.entry_bytes),
-            Role::TakingOver { reign, propose_at, .. } if *propose_at <= io.now => {
+            Role::TakingOver { leadership, propose_at, .. } if *propose_at <= io.now => {
                 *propose_at = io.now + BEGIN_RETRY;
                 let founding = (!self.ledger.is_founded()).then(|| self.config.founding(&mut io.entropy));
                 proposals::propose(
                     io,
-                    *reign,
-                    Body::Begin { after: self.ledger.cluster.reign.began, founding },
+                    *leadership,
+                    Body::Begin { after: self.ledger.cluster.leadership.began, founding },
                 );
             }
             Role::TakingOver { .. } | Role::Following { .. } => {}
@@ -406,10 +408,10 @@ impl Controller {
         if waiting {
             self.fellows.relay_at = io.now + RELAY_GAP;
         }
-        let relaying = matches!(self.role, Role::Leading(_)) && self.roster(io).seats.len() > 1;
+        let relaying = matches!(self.role, Role::Leading(_)) && self.membership(io).seats.len() > 1;
         let events = std::mem::replace(&mut io.relayed, relaying.then(Vec::new)).unwrap_or_default();
         for other in if events.is_empty() { Vec::new() } else { self.others(io) } {
-            self.tell(io, other, ToFellow::Events(events.clone()));
+            self.tell(io, other, ToPeerController::Events(events.clone()));
         }
     }
 
@@ -423,7 +425,7 @@ impl Controller {
             ErrorCode::NotController.with("this node has been removed from the controllers; ask one of them");
         self.calls.fail_all(io, &error);
         self.stock.clear(io);
-        io.allegiance.inherit(&mut io.journal, &self.ledger.rosters);
+        io.allegiance.inherit(&mut io.journal, &self.ledger.memberships);
         io.journal.replace_ledger(Default::default());
     }
 
@@ -448,7 +450,7 @@ impl Controller {
             self.calls.deadline(),
             self.stock.deadline(),
             io.relayed.as_ref().filter(|events| !events.is_empty()).map(|_| self.fellows.relay_at),
-            (self.roster(io).seats.len() > 1).then_some(self.fellows.ping_at),
+            (self.membership(io).seats.len() > 1).then_some(self.fellows.ping_at),
         ]
         .into_iter()
         .flatten()

@@ -129,7 +129,7 @@ impl Leader {
                 .or_else(|| {
                     ledger
                         .seat_doubt(id)
-                        .filter(|_| ledger.cluster.roster.seats.len() > 1)
+                        .filter(|_| ledger.cluster.membership.seats.len() > 1)
                         .map(|doubt| ErrorCode::Conflict.with(doubt))
                 })
                 .or_else(|| {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::base::{Instant, NodeId};
 use crate::limits;
-use crate::wire::ToFellow;
+use crate::wire::ToPeerController;
 
 /// Pieces of one parcel that may be unacknowledged.
 const WINDOW: usize = 4;
@@ -17,7 +17,7 @@ const OPEN: usize = 64;
 
 #[derive(Debug)]
 pub(super) struct Parcels {
-    pub piece_bytes: usize,
+    pub chunk_bytes: usize,
     outgoing: BTreeMap<(NodeId, u64), Outgoing>,
     incoming: BTreeMap<(NodeId, u64), Incoming>,
 }
@@ -39,12 +39,12 @@ struct Incoming {
 }
 
 impl Parcels {
-    pub fn new(piece_bytes: usize) -> Self {
-        Self { piece_bytes, outgoing: BTreeMap::new(), incoming: BTreeMap::new() }
+    pub fn new(chunk_bytes: usize) -> Self {
+        Self { chunk_bytes, outgoing: BTreeMap::new(), incoming: BTreeMap::new() }
     }
 
     /// Returns the first pieces to send.
-    pub fn begin(&mut self, now: Instant, to: NodeId, parcel: u64, bytes: Vec<u8>) -> Vec<ToFellow> {
+    pub fn begin(&mut self, now: Instant, to: NodeId, parcel: u64, bytes: Vec<u8>) -> Vec<ToPeerController> {
         if self.outgoing.len() < OPEN {
             self.outgoing
                 .insert((to, parcel), Outgoing { bytes, sent: 0, unacknowledged: Vec::new(), moved: now });
@@ -53,17 +53,17 @@ impl Parcels {
     }
 
     /// Returns the next pieces to send.
-    pub fn on_got(&mut self, now: Instant, from: NodeId, parcel: u64, offset: u64) -> Vec<ToFellow> {
+    pub fn on_got(&mut self, now: Instant, from: NodeId, parcel: u64, offset: u64) -> Vec<ToPeerController> {
         let Some(out) = self.outgoing.get_mut(&(from, parcel)) else { return Vec::new() };
         out.unacknowledged.retain(|sent| *sent != offset);
         out.moved = now;
         let mut pieces = Vec::new();
         while out.unacknowledged.len() < WINDOW && out.sent < out.bytes.len() {
             let (offset, length) = (out.sent as u64, out.bytes.len() as u64);
-            let bytes = out.bytes[out.sent..out.bytes.len().min(out.sent + self.piece_bytes)].to_vec();
+            let bytes = out.bytes[out.sent..out.bytes.len().min(out.sent + self.chunk_bytes)].to_vec();
             out.sent += bytes.len();
             out.unacknowledged.push(offset);
-            pieces.push(ToFellow::Piece { parcel, length, offset, bytes });
+            pieces.push(ToPeerController::Piece { parcel, length, offset, bytes });
         }
         if out.unacknowledged.is_empty() {
             self.outgoing.remove(&(from, parcel));
@@ -81,7 +81,7 @@ impl Parcels {
         bytes: Vec<u8>,
     ) -> Option<Vec<u8>> {
         let within =
-            length <= limits::PARCEL_BYTES as u64 && offset.checked_add(bytes.len() as u64)? <= length;
+            length <= limits::LONG_MESSAGE_BYTES as u64 && offset.checked_add(bytes.len() as u64)? <= length;
         if !within || (self.incoming.len() >= OPEN && !self.incoming.contains_key(&key)) {
             return None;
         }

@@ -65,7 +65,14 @@ impl Proposals {
     }
 
     /// The plan goes first, in as many entries as it takes, so it meets exactly the ledger that it was made from.
-    pub fn propose(&mut self, io: &mut Io, reign: u64, seq: u64, plan: Vec<Command>, entry_bytes: usize) {
+    pub fn propose(
+        &mut self,
+        io: &mut Io,
+        leadership: u64,
+        seq: u64,
+        plan: Vec<Command>,
+        entry_bytes: usize,
+    ) {
         self.planned.extend(plan);
         let mut bytes = 0;
         let mut fits = |command: &Command| {
@@ -89,7 +96,7 @@ impl Proposals {
         if !commands.is_empty() {
             self.in_flight = Some((io.now + limits::COMMIT_DEADLINE, origins));
             self.proposed_at = io.now;
-            propose(io, reign, Body::Commands { seq, commands });
+            propose(io, leadership, Body::Commands { seq, commands });
         }
     }
 
@@ -140,7 +147,7 @@ impl Proposals {
         });
     }
 
-    /// Callers try again under the next reign, by when the entry in flight has counted or never will.
+    /// Callers try again under the next leadership, by when the entry in flight has counted or never will.
     pub fn abandon(self, io: &mut Io) {
         let origins = self
             .in_flight
@@ -161,8 +168,8 @@ pub(super) fn refused(stalled: &Error) -> Error {
     stalled.code().with(format!("nothing was changed: {stalled}"))
 }
 
-pub(super) fn propose(io: &mut Io, reign: u64, body: Body) {
-    let bytes = codec::encode(Kind::Entry, &Entry { reign, time_ms: io.wall_ms, body });
+pub(super) fn propose(io: &mut Io, leadership: u64, body: Body) {
+    let bytes = codec::encode(Kind::Entry, &Entry { leadership, time_ms: io.wall_ms, body });
     io.effects.push_back(Effect::Log(LogCommand::Propose(bytes)));
 }
 

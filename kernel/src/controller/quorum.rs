@@ -82,7 +82,7 @@ impl Quorum {
         if idle || self.rounds.back().is_some_and(|(_, began, _)| io.now < *began + OVERLAP) {
             return;
         }
-        // Random, so that an answer to an earlier reign's round cannot pass for this one's.
+        // Random, so that an answer to an earlier leadership's round cannot pass for this one's.
         let id = io.entropy.u64();
         self.rounds.push_back((id, io.now, std::mem::take(&mut self.waiting)));
         io.effects.push_back(Effect::Log(LogCommand::Confirm { id, term }));

@@ -10,11 +10,11 @@ use crate::api::{Applied, BlobRequest, Reply, Request, SyncReport};
 use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, NodeId, clip, codec, units};
 use crate::io::Io;
 use crate::ledger::{
-    Caller, Command, Designate, InstanceCommand, Ledger, NodeCommand, RetireCommand, SeatChange,
+    Caller, Command, Designate, InstanceCommand, Ledger, MemberChange, NodeCommand, RetireCommand,
     TrustCommand, WorkloadCommand,
 };
 use crate::limits;
-use crate::model::{Facts, Fence, JobId, PeerList, Replicas, Roster, Selector, Spec};
+use crate::model::{Facts, Fence, JobId, Membership, PeerList, Replicas, Selector, Spec};
 use crate::port::LogChunk;
 use crate::wire::{Ping, ToHost};
 
@@ -31,7 +31,7 @@ pub(super) enum Handling {
     PeerFile(PeerList),
     /// The answer would be wrong for want of the hosts' first reports, so the caller is to ask again.
     TooEarly,
-    Invite(NodeId, Roster),
+    Invite(NodeId, Membership),
     Unseat(NodeId),
     AskHost {
         host: NodeId,
@@ -82,7 +82,7 @@ impl Leader {
                 }
                 self.proposals.push(Some(actor), Command::Trust(command), Origin::Sync(caller, scope))
             }
-            (Ok(Handling::Invite(node, roster)), _) => self.invite(io, caller, actor, node, roster),
+            (Ok(Handling::Invite(node, membership)), _) => self.invite(io, caller, actor, node, membership),
             (Ok(Handling::Unseat(node)), _) => self.begin_removal(io, caller, actor, node),
             (Ok(Handling::AskHost { host, fence, offset }), _) => {
                 let read = io.entropy.u64();
@@ -274,8 +274,8 @@ impl Leader {
             Request::VerifyAudit => Answer(Reply::AuditChecked(ledger.verify_audit()?)),
             Request::Controllers => Answer(Reply::Controllers(self.controllers(io, ledger))),
             Request::AddController { node } => match self.find_node(ledger, &node)? {
-                node if ledger.cluster.roster.seats.contains_key(&node)
-                    && ledger.cluster.changing != Some(SeatChange::Leaving(node)) =>
+                node if ledger.cluster.membership.seats.contains_key(&node)
+                    && ledger.cluster.changing != Some(MemberChange::Leaving(node)) =>
                 {
                     Answer(Reply::Done)
                 }

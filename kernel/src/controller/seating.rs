@@ -10,9 +10,9 @@ use super::proposals::{self, Origin};
 use crate::api::{ControllerInfo, ControllerState, Health};
 use crate::base::{Error, ErrorCode, Instant, Name, NodeId, Signed};
 use crate::io::Io;
-use crate::ledger::{Caller, Command, Ledger, NodeCommand, NodeKind, SeatChange, SeatCommand};
+use crate::ledger::{Caller, Command, Ledger, MemberChange, MemberCommand, NodeCommand, NodeKind};
 use crate::limits;
-use crate::model::{Roster, Seat, Tier};
+use crate::model::{Membership, Seat, Tier};
 use crate::port::{Effect, LogCommand, Members};
 use crate::wire::{Ping, ToHost};
 
@@ -35,7 +35,7 @@ struct Invitation {
     caller: Caller,
     actor: String,
     node: NodeId,
-    roster: Roster,
+    membership: Membership,
     send_at: Instant,
     deadline: Instant,
 }
@@ -88,7 +88,7 @@ impl Leader {
             }
         };
         let Some(own) = lacking(node) else { return Ok(()) };
-        let others: Vec<_> = ledger.cluster.roster.seats.keys().filter(|other| **other != node).collect();
+        let others: Vec<_> = ledger.cluster.membership.seats.keys().filter(|other| **other != node).collect();
         let behind =
             others.iter().filter(|other| lacking(***other).is_some_and(|theirs| theirs > own)).count();
         if behind * 2 >= others.len() {
@@ -111,7 +111,7 @@ impl Leader {
     /// disks is for the commands that free some. Of the others' room, only whether there is any is known.
     pub fn take_room(&self, io: &mut Io, ledger: &Ledger, bytes: usize) -> Result<(), Error> {
         let needed = bytes as u64 * limits::DISK_PER_BYTE;
-        let seats = &ledger.cluster.roster.seats;
+        let seats = &ledger.cluster.membership.seats;
         let lacks_room = |id: &&NodeId| match **id == io.me {
             true => io.journal.room() < needed,
             false => self.has_failing_disk(io, **id),
@@ -128,8 +128,8 @@ impl Leader {
         Ok(())
     }
 
-    /// The roster that would add `node`.
-    pub fn offer_seat(&self, ledger: &Ledger, node: NodeId) -> Result<Roster, Error> {
+    /// The membership that would add `node`.
+    pub fn offer_seat(&self, ledger: &Ledger, node: NodeId) -> Result<Membership, Error> {
         ledger.may_seat(node)?;
         let (contact, name) = (&self.fleet.contacts[&node], ledger.name_of(node));
         if self.seating.invitation.is_some() {
@@ -144,26 +144,28 @@ impl Leader {
                 "no address is known for {name}; list it by address, or start it with --listen and --advertise"
             ))
         })?;
-        let mut roster = ledger.cluster.roster.successor();
-        roster.seats.insert(node, Seat { since: roster.version, addr: Some(addr) });
-        Ok(roster)
+        let mut membership = ledger.cluster.membership.successor();
+        membership.seats.insert(node, Seat { since: membership.version, addr: Some(addr) });
+        Ok(membership)
     }
 
-    pub fn invite(&mut self, io: &Io, caller: Caller, actor: String, node: NodeId, roster: Roster) {
+    pub fn invite(&mut self, io: &Io, caller: Caller, actor: String, node: NodeId, membership: Membership) {
         let deadline = io.now + limits::DIAL_DEADLINE;
-        self.seating.invitation = Some(Invitation { caller, actor, node, roster, send_at: io.now, deadline });
+        self.seating.invitation =
+            Some(Invitation { caller, actor, node, membership, send_at: io.now, deadline });
     }
 
-    pub fn on_accept(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, signed: Signed<Roster>) {
+    pub fn on_accept(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, signed: Signed<Membership>) {
         // Its wrap would lack the generation that is about to begin. It is invited again in a moment.
         if ledger.cluster.vault.due && !self.cannot_rotate {
             return;
         }
         let cluster = ledger.cluster.id;
         let answers = |asked: &mut Invitation| {
-            asked.node == from && signed.open(from, cluster).as_ref() == Some(&asked.roster)
+            asked.node == from && signed.open(from, cluster).as_ref() == Some(&asked.membership)
         };
-        let Some(Invitation { caller, actor, node, roster, .. }) = self.seating.invitation.take_if(answers)
+        let Some(Invitation { caller, actor, node, membership, .. }) =
+            self.seating.invitation.take_if(answers)
         else {
             return io.refuse(from, "it was not offered that seat");
         };
@@ -178,11 +180,11 @@ impl Leader {
             Ok(wrap) => wrap,
             Err(error) => return io.answer(caller, Err(error)),
         };
-        let mut link = roster.endorsed_by(&self.identity, cluster);
+        let mut link = membership.endorsed_by(&self.identity, cluster);
         link.signatures.push((node, signed));
         self.proposals.push(
             Some(actor),
-            Command::Seat(SeatCommand::Add { node, roster, link, wrap }),
+            Command::Seat(MemberCommand::Add { node, membership, link, wrap }),
             Origin::Call(caller),
         );
     }
@@ -194,11 +196,11 @@ impl Leader {
     /// Proposes each removal once enough of the rest have shown that they can go on, or refuses it.
     fn flush_removals(&mut self, io: &mut Io, ledger: &Ledger) {
         for removal in std::mem::take(&mut self.seating.removals) {
-            let rest = || ledger.cluster.roster.seats.keys().copied().filter(|id| *id != removal.node);
+            let rest = || ledger.cluster.membership.seats.keys().copied().filter(|id| *id != removal.node);
             let away = rest().filter(|id| !self.seating.is_able(io, *id, removal.asked));
             let away: Vec<_> = away.map(|id| ledger.name_of(id).to_string()).collect();
             if rest().count() - away.len() > rest().count() / 2 {
-                let command = Command::Seat(SeatCommand::Remove(removal.node));
+                let command = Command::Seat(MemberCommand::Remove(removal.node));
                 self.proposals.push(Some(removal.actor), command, Origin::Call(removal.caller));
             } else if io.now < removal.asked + PING * 3 {
                 self.seating.removals.push(removal);
@@ -227,16 +229,19 @@ impl Leader {
         }
         if let Some(asked) = self.seating.invitation.as_mut().filter(|asked| asked.send_at <= io.now) {
             asked.send_at = io.now + RETRY;
-            io.tell_host(asked.node, ToHost::Invite(asked.roster.clone()));
+            io.tell_host(asked.node, ToHost::Invite(asked.membership.clone()));
         }
         let Some(members) = &self.seating.members else { return };
-        let mut wanted =
-            Members { voters: ledger.cluster.roster.seats.keys().copied().collect(), ..Members::default() };
+        let mut wanted = Members {
+            voters: ledger.cluster.membership.seats.keys().copied().collect(),
+            ..Members::default()
+        };
         match ledger.cluster.changing {
-            Some(SeatChange::Leaving(node)) => drop(wanted.voters.remove(&node)),
-            Some(SeatChange::Joining(node)) if !members.voters.contains(&node) => {
+            Some(MemberChange::Leaving(node)) => drop(wanted.voters.remove(&node)),
+            Some(MemberChange::Joining(node)) if !members.voters.contains(&node) => {
                 // A voter that is far behind, or away, would only make the quorum harder to reach.
-                let of_this_seat = |ping: &&Ping| ping.roster >= ledger.cluster.roster.seats[&node].since;
+                let of_this_seat =
+                    |ping: &&Ping| ping.membership >= ledger.cluster.membership.seats[&node].since;
                 let applied =
                     self.seating.recent(io, node).filter(of_this_seat).and_then(|ping| ping.applied);
                 let near =
@@ -251,7 +256,7 @@ impl Leader {
             }
             _ => {}
         }
-        // Each reign asks at least once, which also settles a change that its predecessor left half done.
+        // Each leadership asks at least once, which also settles a change that its predecessor left half done.
         let settled = self
             .seating
             .asked
@@ -265,24 +270,24 @@ impl Leader {
 
     /// What the ledger has yet to record about the controllers, and about their Seeds.
     pub fn plan_seats(&mut self, io: &Io, ledger: &Ledger) -> Vec<Command> {
-        let old = &ledger.cluster.roster;
+        let old = &ledger.cluster.membership;
         if old.seats.len() == 1 && old.version.index == 0 {
             return Vec::new();
         }
         let mut commands = Vec::new();
-        let mut roster = old.successor();
+        let mut membership = old.successor();
         match (ledger.cluster.changing, &self.seating.members) {
-            (Some(SeatChange::Joining(node)), Some(members)) if members.voters.contains(&node) => {
-                commands.push(Command::Seat(SeatCommand::Seated(node)));
+            (Some(MemberChange::Joining(node)), Some(members)) if members.voters.contains(&node) => {
+                commands.push(Command::Seat(MemberCommand::Seated(node)));
             }
-            (Some(SeatChange::Leaving(node)), Some(members))
+            (Some(MemberChange::Leaving(node)), Some(members))
                 if !members.voters.contains(&node) && !members.learners.contains(&node) && node != io.me =>
             {
-                roster.seats.remove(&node);
+                membership.seats.remove(&node);
             }
             _ => {}
         }
-        for (id, seat) in &mut roster.seats {
+        for (id, seat) in &mut membership.seats {
             let advertised = if *id == io.me {
                 io.addr.as_ref()
             } else {
@@ -291,12 +296,12 @@ impl Leader {
             let answered = ledger.nodes.get(id).and_then(|row| row.addr.as_ref());
             seat.addr = answered.or(advertised).cloned().or(seat.addr.take());
         }
-        // An invitation names the next roster, so a mere change of address waits for it.
-        if roster.seats != old.seats && self.seating.invitation.is_none() && self.proposals.len() == 0
-            || roster.seats.len() < old.seats.len()
+        // An invitation names the next membership, so a mere change of address waits for it.
+        if membership.seats != old.seats && self.seating.invitation.is_none() && self.proposals.len() == 0
+            || membership.seats.len() < old.seats.len()
         {
-            let link = roster.endorsed_by(&self.identity, ledger.cluster.id);
-            commands.push(Command::Seat(SeatCommand::Amend { roster, link }));
+            let link = membership.endorsed_by(&self.identity, ledger.cluster.id);
+            commands.push(Command::Seat(MemberCommand::Amend { membership, link }));
         }
         if !std::mem::replace(&mut self.seating.registered, true) {
             for (owner, (_, ping)) in self.seating.heard.iter().filter(|(id, _)| old.seats.contains_key(id)) {
@@ -311,8 +316,8 @@ impl Leader {
             let name = ledger.name_of(id).to_string();
             let reachable = id == io.me || self.seating.recent(io, id).is_some();
             let state = match ledger.cluster.changing {
-                Some(SeatChange::Joining(node)) if node == id => ControllerState::Joining,
-                Some(SeatChange::Leaving(node)) if node == id => ControllerState::Leaving,
+                Some(MemberChange::Joining(node)) if node == id => ControllerState::Joining,
+                Some(MemberChange::Leaving(node)) if node == id => ControllerState::Leaving,
                 _ => ControllerState::Voting,
             };
             let settled = state == ControllerState::Voting && io.now >= self.fleet.listening_since + PING * 4;
@@ -331,7 +336,7 @@ impl Leader {
             let (leader, addr) = (id == io.me && self.term > 0, seat.addr.as_ref().map(ToString::to_string));
             ControllerInfo { id, name, leader, state, addr, reachable, problem }
         };
-        let mut infos: Vec<_> = ledger.cluster.roster.seats.iter().map(info).collect();
+        let mut infos: Vec<_> = ledger.cluster.membership.seats.iter().map(info).collect();
         infos.sort_by(|a, b| a.name.cmp(&b.name));
         infos
     }

@@ -12,7 +12,7 @@ use crate::base::{Addr, Error, ErrorCode, NodeId, Signed};
 use crate::io::Io;
 use crate::ledger::{Hold, Ledger, NodeKind};
 use crate::limits;
-use crate::model::{Harvest, MoveAfter, Presence, Tier};
+use crate::model::{JobResult, MoveAfter, Presence, Tier};
 use crate::wire::{Ack, Activity, Description, Heartbeat, Report, ToController, ToHost};
 
 /// When a node is offline in a cluster whose `move_after` is `never`.
@@ -21,8 +21,8 @@ const OFFLINE_AFTER: Duration = Duration::from_secs(60);
 impl Leader {
     pub fn on_message(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, message: ToController) {
         match message {
-            ToController::Knock(roster) => {
-                self.fleet.contact(io.now, ledger, from).roster = roster;
+            ToController::Knock(membership) => {
+                self.fleet.contact(io.now, ledger, from).membership = membership;
                 self.greet(io, ledger, from);
             }
             ToController::Accept(signed) => self.on_accept(io, ledger, from, signed),
@@ -32,7 +32,7 @@ impl Leader {
             ToController::Superseded { epoch } => self.on_superseded(io, ledger, from, epoch),
             // A controller without a host says so too.
             ToController::NotEnrolled
-                if ledger.cluster.roster.seats.contains_key(&from)
+                if ledger.cluster.membership.seats.contains_key(&from)
                     && self.seating.alive_until(from).is_some() => {}
             ToController::NotEnrolled => {
                 let recovered = ". If it saw this controller removed before the recovery, run `moorline id --reset` there first";
@@ -70,10 +70,10 @@ impl Leader {
         let contact = self.fleet.contact(io.now, ledger, node);
         let (nonce, chain) = (
             *contact.offer.get_or_insert_with(|| io.entropy.u64()),
-            ledger.chain_after(std::mem::take(&mut contact.roster)),
+            ledger.chain_after(std::mem::take(&mut contact.membership)),
         );
-        let (reign, recovery) = (ledger.cluster.reign.began, ledger.cluster.roster.recovery);
-        io.tell_host(node, ToHost::Hello { reign, recovery, nonce, chain });
+        let (leadership, recovery) = (ledger.cluster.leadership.began, ledger.cluster.membership.recovery);
+        io.tell_host(node, ToHost::Hello { leadership, recovery, nonce, chain });
         self.assess(io, ledger, node);
     }
 
@@ -171,8 +171,8 @@ impl Leader {
         self.fleet.spoke.extend(spoke.then_some(from));
         self.fleet.undelivered.extend(resend.then_some(from));
         io.tell_host(from, ToHost::Ack(ack));
-        if beat.roster < ledger.cluster.roster.version {
-            io.tell_host(from, ToHost::Chain(ledger.chain_after(beat.roster)));
+        if beat.membership < ledger.cluster.membership.version {
+            io.tell_host(from, ToHost::Chain(ledger.chain_after(beat.membership)));
         }
         if ledger.nodes.get(&from).is_some_and(|row| row.unsurveyed) {
             io.tell_host(from, ToHost::Survey);
@@ -196,7 +196,7 @@ impl Leader {
             let own = claim.is_some() || ledger.instances.get(&fence).is_some_and(|row| row.node == from);
             if own
                 && observed.ports.len() <= limits::ITEMS
-                && observed.harvest.as_deref_mut().is_none_or(Harvest::sanitize)
+                && observed.harvest.as_deref_mut().is_none_or(JobResult::sanitize)
             {
                 observed.harvest.take_if(|_| claim.is_none());
                 claim

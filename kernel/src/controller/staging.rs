@@ -15,7 +15,7 @@ use crate::model::{Blob, Fence, Version};
 
 /// A blob is dropped once two sweeps in a row have found that nothing names it, and nobody has asked for it between.
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
-/// A leader's suspects go with it, so its second sweep comes early. Or short reigns would never drop anything.
+/// A leader's suspects go with it, so its second sweep comes early. Or short leaderships would never drop anything.
 const SECOND_SWEEP: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -98,7 +98,7 @@ impl Leader {
     }
 
     pub fn on_fetch_failed(&mut self, ledger: &Ledger, blob: Blob, why: String) {
-        if ledger.cluster.roster.seats.len() == 1 && ledger.check_stored(blob).is_ok() {
+        if ledger.cluster.membership.seats.len() == 1 && ledger.check_stored(blob).is_ok() {
             self.staging.lost.insert(blob);
         }
         let host =

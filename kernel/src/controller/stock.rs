@@ -15,7 +15,7 @@ use crate::ledger::Ledger;
 use crate::limits;
 use crate::model::{Blob, Version};
 use crate::port::{BlobCommand, BlobEvent, Effect, Source};
-use crate::wire::ToFellow;
+use crate::wire::ToPeerController;
 
 /// The pause after a fetch that failed, which doubles up to 64 times as long.
 const RETRY: Duration = Duration::from_millis(250);
@@ -168,7 +168,7 @@ impl Controller {
             self.with_leader(|leader, ledger| leader.staging.on_holding(ledger, io.me, &news));
             self.others(io)
                 .into_iter()
-                .for_each(|other| self.tell(io, other, ToFellow::Holding(news.clone())));
+                .for_each(|other| self.tell(io, other, ToPeerController::Holding(news.clone())));
         }
         let lacking = self.stock.lacking();
         self.with_leader(|leader, _| leader.lacking = lacking);

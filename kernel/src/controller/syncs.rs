@@ -138,11 +138,11 @@ impl Leader {
                 for change in &mut sync.report.changes {
                     change.name = ledger.name_of(change.node).to_string();
                 }
-                let seats = ledger.cluster.roster.seats.keys();
+                let seats = ledger.cluster.membership.seats.keys();
                 sync.report.warnings.extend(
                     seats
                         .filter_map(|id| ledger.seat_doubt(*id))
-                        .filter(|_| ledger.cluster.roster.seats.len() > 1),
+                        .filter(|_| ledger.cluster.membership.seats.len() > 1),
                 );
                 sync.report.failed.sort_by(|a, b| a.addr.cmp(&b.addr));
                 io.answer(sync.call, Ok(Reply::Synced(sync.report)));

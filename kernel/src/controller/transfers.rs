@@ -11,9 +11,9 @@ use super::{Controller, Role};
 use crate::base::{ErrorCode, Instant, NodeId};
 use crate::io::Io;
 use crate::ledger::{Ledger, Snapshot};
-use crate::model::Roster;
+use crate::model::Membership;
 use crate::port::{Changes, Effect};
-use crate::wire::{Page, ToFellow};
+use crate::wire::{Page, ToPeerController};
 
 /// How long a controller may take to ask for the next page, or to store the last.
 const CATCH_UP: Duration = Duration::from_secs(20);
@@ -79,7 +79,7 @@ impl Controller {
     pub(super) fn on_next_page(&mut self, io: &mut Io, from: NodeId, snapshot: u64, number: u64) {
         let Some(Loan { sent, .. }) = self.transfers.loans.get(&from) else { return };
         if (snapshot, number) == (sent.snapshot, sent.number) {
-            self.tell(io, from, ToFellow::Page(sent.clone()));
+            self.tell(io, from, ToPeerController::Page(sent.clone()));
         } else if (snapshot, number) == (sent.snapshot, sent.number + 1) {
             let loan = self.transfers.loans.remove(&from).expect("it was just read");
             self.send_page(io, from, loan.snapshot, number);
@@ -89,7 +89,7 @@ impl Controller {
     fn send_page(&mut self, io: &mut Io, to: NodeId, mut snapshot: Snapshot, number: u64) {
         let page = self.ledger.read_snapshot(&mut snapshot, self.config.page_bytes);
         let sent = Page { snapshot: snapshot.id, number, rows: page.rows, last: page.last };
-        self.tell(io, to, ToFellow::Page(sent.clone()));
+        self.tell(io, to, ToPeerController::Page(sent.clone()));
         self.transfers.loans.insert(to, Loan { snapshot, sent, until: io.now + CATCH_UP });
     }
 
@@ -113,8 +113,8 @@ impl Controller {
             fetch.rows.insert(row.key, Some(row.value));
         }
         // One from before this node had its seat would not show that the node is still only joining.
-        let since = |roster: &Roster| roster.seats.get(&io.me).map(|seat| seat.since);
-        if since(&fetch.ledger.cluster.roster) != since(self.roster(io))
+        let since = |membership: &Membership| membership.seats.get(&io.me).map(|seat| seat.since);
+        if since(&fetch.ledger.cluster.membership) != since(self.membership(io))
             || !matches!(self.role, Role::Following { .. })
         {
             return;
@@ -131,7 +131,11 @@ impl Controller {
 
     fn ask_for_page(&mut self, io: &mut Io, mut fetch: Box<Fetch>) {
         fetch.tries += 1;
-        self.tell(io, fetch.source, ToFellow::NextPage { snapshot: fetch.snapshot, number: fetch.next });
+        self.tell(
+            io,
+            fetch.source,
+            ToPeerController::NextPage { snapshot: fetch.snapshot, number: fetch.next },
+        );
         (self.transfers.ask_at, self.transfers.fetch) = (Some(io.now + PATIENCE), Some(fetch));
     }
 
@@ -174,7 +178,7 @@ impl Controller {
                 Some(_) => {}
                 None => {
                     self.transfers.ask_at = Some(now + PATIENCE * 2);
-                    self.tell(io, source, ToFellow::Fetch);
+                    self.tell(io, source, ToPeerController::Fetch);
                 }
             }
         }

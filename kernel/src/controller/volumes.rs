@@ -9,7 +9,7 @@ use crate::base::{Error, ErrorCode, Name, NodeId, clip};
 use crate::io::Io;
 use crate::ledger::{Command, Grant, Ledger, Stage, VolumeCommand, VolumeRow};
 use crate::limits;
-use crate::model::{Part, Standing, VolumeReceipt};
+use crate::model::{Part, VolumeProgress, VolumeReceipt};
 use crate::wire::{Session, ToHost};
 
 impl Leader {
@@ -51,7 +51,7 @@ impl Leader {
     }
 
     /// What the host has said about the duty that it has now.
-    pub fn standing(&self, name: &Name, row: &VolumeRow, host: NodeId) -> Option<&Standing> {
+    pub fn standing(&self, name: &Name, row: &VolumeRow, host: NodeId) -> Option<&VolumeProgress> {
         let (fence, standing) = self.fleet.contacts.get(&host)?.seen.as_ref()?.volumes.get(&row.id)?;
         (*fence == row.duty(name, host).fence).then_some(standing)
     }
@@ -69,21 +69,20 @@ impl Leader {
     }
 
     fn next_steps(&self, io: &Io, ledger: &Ledger, name: &Name, row: &VolumeRow) -> Vec<VolumeCommand> {
-        let done =
-            |node: NodeId| {
-                let duty = row.duty(name, node);
-                let due = duty.part == Part::Create
-                    || (duty.part == Part::Write && row.unchecked)
-                    || (duty.part == Part::Delete && (node != row.home || row.leftovers.is_empty()));
-                (due && self.standing(name, row, node) == Some(&Standing::Done))
-                    .then(|| VolumeCommand::Done { name: name.clone(), node, fence: duty.fence })
-            };
+        let done = |node: NodeId| {
+            let duty = row.duty(name, node);
+            let due = duty.part == Part::Create
+                || (duty.part == Part::Write && row.unchecked)
+                || (duty.part == Part::Delete && (node != row.home || row.leftovers.is_empty()));
+            (due && self.standing(name, row, node) == Some(&VolumeProgress::Done))
+                .then(|| VolumeCommand::Done { name: name.clone(), node, fence: duty.fence })
+        };
         row.hosts().filter_map(done).chain(self.handoff_step(io, ledger, name, row)).collect()
     }
 
     fn handoff_step(&self, io: &Io, ledger: &Ledger, name: &Name, row: &VolumeRow) -> Option<VolumeCommand> {
         let Stage::Moving { to, frozen, grant } = &row.stage else { return None };
-        if let (Some(grant), Some(Standing::Received(receipt))) = (grant, self.standing(name, row, *to))
+        if let (Some(grant), Some(VolumeProgress::Received(receipt))) = (grant, self.standing(name, row, *to))
             && receipt.open(*to, ledger.cluster.id)
                 == Some(VolumeReceipt { header: grant.header, fence: row.fence })
         {
@@ -91,7 +90,7 @@ impl Leader {
         }
         // A target that has the whole copy can finish under a new session, although the source is gone.
         let header = match self.standing(name, row, row.home) {
-            Some(Standing::Listed(header)) if (header.volume, header.revision) == (row.id, *frozen) => {
+            Some(VolumeProgress::Listed(header)) if (header.volume, header.revision) == (row.id, *frozen) => {
                 *header
             }
             _ => grant.as_ref()?.header,
@@ -123,7 +122,7 @@ impl Leader {
     ) -> impl Iterator<Item = &'a VolumeRow> {
         let waits = move |(name, row): &(&Name, &VolumeRow)| {
             matches!(&row.stage, Stage::Moving { to, grant: Some(grant), .. } if *to == host && grant.session == session)
-                && self.standing(name, row, host) == Some(&Standing::Done)
+                && self.standing(name, row, host) == Some(&VolumeProgress::Done)
         };
         ledger.volumes_on(host).filter(waits).map(|(_, row)| row)
     }
@@ -163,14 +162,14 @@ impl Leader {
             _ => None,
         };
         let problem = row.hosts().find_map(|host| match self.standing(name, row, host)? {
-            Standing::Failed(why) => {
+            VolumeProgress::Failed(why) => {
                 Some(format!("{}: {}", ledger.name_of(host), clip(why, 2 * limits::TEXT_BYTES)))
             }
             _ => None,
         });
         let copied = |all: u64| match row.target().and_then(|to| self.standing(name, row, to)) {
-            Some(Standing::Working(bytes)) => all.min(*bytes),
-            Some(Standing::Done | Standing::Received(_)) => all,
+            Some(VolumeProgress::Working(bytes)) => all.min(*bytes),
+            Some(VolumeProgress::Done | VolumeProgress::Received(_)) => all,
             _ => 0,
         };
         VolumeInfo {

@@ -11,13 +11,13 @@ use crate::base::{Instant, Name};
 use crate::io::Io;
 use crate::journal::Space;
 use crate::limits;
-use crate::model::{Exit, Fence, Harvest, Lap, Outcome, Retry, RuntimeKind};
+use crate::model::{AttemptPhase, Exit, Fence, JobResult, Outcome, Retry, RuntimeKind};
 use crate::port::RuntimeCommand;
 
 #[derive(Default)]
 pub(super) struct Stopwatch {
-    running: Option<(Lap, Instant, Span)>,
-    laps: Vec<(Lap, Duration)>,
+    running: Option<(AttemptPhase, Instant, Span)>,
+    phases: Vec<(AttemptPhase, Duration)>,
 }
 
 /// A claim that is over and forgotten, but for its logs.
@@ -29,7 +29,7 @@ pub(super) struct Archived {
 
 impl Instance {
     /// Only a claim is timed.
-    pub fn begin_lap(&mut self, now: Instant, lap: Lap) {
+    pub fn begin_lap(&mut self, now: Instant, lap: AttemptPhase) {
         let job = self.assignment().and_then(|assignment| Some(assignment.attempt.as_ref()?.job));
         if let Some(job) = job.filter(|_| {
             self.stopwatch
@@ -43,8 +43,8 @@ impl Instance {
     }
 
     pub fn end_lap(&mut self, now: Instant) {
-        if let Some(Stopwatch { running, laps }) = self.stopwatch.as_deref_mut() {
-            laps.extend(running.take().map(|(lap, since, _)| (lap, now - since)));
+        if let Some(Stopwatch { running, phases }) = self.stopwatch.as_deref_mut() {
+            phases.extend(running.take().map(|(lap, since, _)| (lap, now - since)));
         }
     }
 
@@ -77,7 +77,7 @@ impl Host {
         self.command(io, RuntimeCommand::Collect { fence, succeeded });
     }
 
-    pub(super) fn on_collected(&mut self, io: &mut Io, fence: Fence, result: Result<Harvest, String>) {
+    pub(super) fn on_collected(&mut self, io: &mut Io, fence: Fence, result: Result<JobResult, String>) {
         let Some(instance) = self.instances.get_mut(&fence) else { return };
         let State::Collecting { exit, since } = &instance.state else { return };
         let (exit, since) = (exit.clone(), *since);
@@ -85,7 +85,7 @@ impl Host {
             Ok(mut harvest) => {
                 if harvest.output.blob().is_some() {
                     instance.has_files = true;
-                    harvest.add_lap(Lap::Upload, io.now - since);
+                    harvest.add_phase(AttemptPhase::Upload, io.now - since);
                 }
                 self.end_claim(io, fence, exit, harvest);
             }
@@ -93,15 +93,15 @@ impl Host {
                 io,
                 fence,
                 Exit::failed(&why),
-                Harvest { retry: Retry::Passing, ..Harvest::default() },
+                JobResult { retry: Retry::Passing, ..JobResult::default() },
             ),
         }
         self.advance(io, fence);
     }
 
-    pub(super) fn end_claim(&mut self, io: &mut Io, fence: Fence, exit: Exit, mut harvest: Harvest) {
+    pub(super) fn end_claim(&mut self, io: &mut Io, fence: Fence, exit: Exit, mut harvest: JobResult) {
         let instance = self.instances.get_mut(&fence).expect("the caller found it");
-        harvest.laps.splice(0..0, instance.stopwatch.take().into_iter().flat_map(|watch| watch.laps));
+        harvest.phases.splice(0..0, instance.stopwatch.take().into_iter().flat_map(|watch| watch.phases));
         instance.stored.harvest = Some(Box::new(harvest));
         self.end(io, fence, Outcome::Finished(exit));
     }

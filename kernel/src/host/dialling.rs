@@ -11,8 +11,8 @@ use crate::model::Version;
 #[derive(Default)]
 pub(super) struct Dialling {
     addresses: Vec<(NodeId, Addr)>,
-    /// The roster that `addresses` follows.
-    roster: Version,
+    /// The membership that `addresses` follows.
+    membership: Version,
     /// When each address was last seen to be down.
     down_since: BTreeMap<Addr, Instant>,
     timers: Timers<Addr>,
@@ -35,16 +35,19 @@ impl Host {
     pub(super) fn list_addresses(&mut self, io: &Io) {
         let named = self.enrolment.controllers.iter().filter_map(|(id, addr)| Some((*id, addr.clone()?)));
         let mut addresses: Vec<_> = named.collect();
-        if let Some(roster) = io.allegiance.roster().filter(|_| self.discovers || !addresses.is_empty()) {
-            addresses.extend(roster.seats.iter().filter_map(|(id, seat)| Some((*id, seat.addr.clone()?))));
-            addresses.retain(|(id, _)| *id != io.me && roster.seats.contains_key(id));
+        if let Some(membership) =
+            io.allegiance.membership().filter(|_| self.discovers || !addresses.is_empty())
+        {
+            addresses
+                .extend(membership.seats.iter().filter_map(|(id, seat)| Some((*id, seat.addr.clone()?))));
+            addresses.retain(|(id, _)| *id != io.me && membership.seats.contains_key(id));
         }
         addresses.sort();
         addresses.dedup();
         let mut timers = Timers::default();
         addresses.iter().for_each(|(_, addr)| timers.set(addr.clone(), io.now));
         self.dialling =
-            Dialling { addresses, roster: io.allegiance.version(), timers, ..Dialling::default() };
+            Dialling { addresses, membership: io.allegiance.version(), timers, ..Dialling::default() };
     }
 
     pub fn on_lost(&mut self, io: &mut Io, peer: NodeId) {
@@ -77,7 +80,7 @@ impl Host {
     }
 
     pub(super) fn flush_dials(&mut self, io: &mut Io) {
-        if self.dialling.roster != io.allegiance.version() {
+        if self.dialling.membership != io.allegiance.version() {
             self.uplink.touch();
             self.list_addresses(io);
         }

@@ -10,7 +10,7 @@ use super::supplies::Supplies;
 use crate::base::{Instant, Name, NodeId};
 use crate::io::Io;
 use crate::journal::{Space, Ticket};
-use crate::model::{Assignment, Exit, Fence, Harvest, Outcome, Ports, RuntimeKind, SealedSecrets};
+use crate::model::{Assignment, Exit, Fence, JobResult, Outcome, Ports, RuntimeKind, SealedSecrets};
 use crate::port::{LeaseEnd, RunId};
 use crate::wire::{Activity, Observed};
 
@@ -46,7 +46,7 @@ pub(super) struct Stored {
     /// It is a claim.
     pub job: bool,
     pub process: bool,
-    pub harvest: Option<Box<Harvest>>,
+    pub harvest: Option<Box<JobResult>>,
     /// When a claim with a timeout was started. Only a run that has survived reads it, so it is of this boot's clock.
     pub began: Option<Instant>,
 }

@@ -31,7 +31,7 @@ use self::secrets::Asking;
 use self::supplies::Cache;
 use self::uplink::Uplink;
 use self::volumes::Volumes;
-use crate::allegiance::Allegiance;
+use crate::allegiance::VerifiedMembership;
 use crate::api::{Departure, PackageInfo};
 use crate::base::{Addr, ClusterId, Error, Identity, Instant, Name, NodeId, Timers};
 use crate::io::Io;
@@ -255,17 +255,19 @@ impl Host {
         self.named_ids(me).any(|named| named == controller)
     }
 
-    /// Those that it obeys: the roster's or, until it has one, those named.
+    /// Those that it obeys: the membership's or, until it has one, those named.
     fn controllers(&self, io: &Io) -> Vec<NodeId> {
-        io.allegiance
-            .roster()
-            .map_or_else(|| self.named_ids(io.me).collect(), |roster| roster.seats.keys().copied().collect())
+        io.allegiance.membership().map_or_else(
+            || self.named_ids(io.me).collect(),
+            |membership| membership.seats.keys().copied().collect(),
+        )
     }
 
-    pub fn obeys(&self, me: NodeId, allegiance: &Allegiance, controller: NodeId) -> bool {
-        allegiance
-            .roster()
-            .map_or_else(|| self.is_named(me, controller), |roster| roster.seats.contains_key(&controller))
+    pub fn obeys(&self, me: NodeId, allegiance: &VerifiedMembership, controller: NodeId) -> bool {
+        allegiance.membership().map_or_else(
+            || self.is_named(me, controller),
+            |membership| membership.seats.contains_key(&controller),
+        )
     }
 
     fn save_enrolment(&mut self, io: &mut Io) {

@@ -8,7 +8,7 @@ use super::instance::{Instance, State, Want};
 use crate::base::{Instant, clip};
 use crate::io::Io;
 use crate::limits;
-use crate::model::{Fence, Lap, Outcome, Refusal, SealedSecrets, Secrets};
+use crate::model::{AttemptPhase, Fence, Outcome, Refusal, SealedSecrets, Secrets};
 use crate::wire::{Session, ToController};
 
 /// The least time before the same is asked for again.
@@ -36,7 +36,7 @@ impl Instance {
 
 impl Host {
     pub(super) fn await_secrets(&mut self, io: &Io, fence: Fence) {
-        self.instances.get_mut(&fence).expect("the caller found it").begin_lap(io.now, Lap::Secret);
+        self.instances.get_mut(&fence).expect("the caller found it").begin_lap(io.now, AttemptPhase::Secret);
         if self.asking.waiting.insert(fence) {
             self.asking.again_at = io.now;
         }

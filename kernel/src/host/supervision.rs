@@ -11,7 +11,7 @@ use crate::api::Departure;
 use crate::base::{Instant, units};
 use crate::io::Io;
 use crate::journal::Space;
-use crate::model::{Exit, Fence, Lap, Outcome, Refusal, RestartPolicy, RuntimeKind};
+use crate::model::{AttemptPhase, Exit, Fence, Outcome, Refusal, RestartPolicy, RuntimeKind};
 use crate::port::{Launch, LeaseEnd, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
 
 /// A start that takes longer has failed.
@@ -254,7 +254,7 @@ impl Host {
             instance.stored.began = Some(io.now);
             instance.save(io, self.id);
         }
-        instance.begin_lap(instance.stored.began.unwrap_or(io.now), Lap::Execute);
+        instance.begin_lap(instance.stored.began.unwrap_or(io.now), AttemptPhase::Execute);
         let assignment = instance.assignment().expect("only assigned instances start").clone();
         let launch = Launch {
             run: instance.run(),

@@ -7,7 +7,7 @@ use super::instance::{Instance, State};
 use crate::base::Digest;
 use crate::io::Io;
 use crate::limits;
-use crate::model::{Assignment, Exit, Fence, Harvest, Lap, Retry, RuntimeKind};
+use crate::model::{Assignment, AttemptPhase, Exit, Fence, JobResult, Retry, RuntimeKind};
 use crate::port::{Cached, RuntimeCommand, Source};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +79,7 @@ impl Host {
         let assignment = instance.assignment().expect("it lacks supplies").clone();
         (instance.supplies, instance.has_files) = (Supplies::Asked, true);
         if assignment.blobs().next().is_some() {
-            instance.begin_lap(io.now, Lap::Download);
+            instance.begin_lap(io.now, AttemptPhase::Download);
         }
         if let Some(package) = package(&assignment) {
             self.cache.clock += 1;
@@ -91,7 +91,7 @@ impl Host {
         let turn = usize::from(self.id.as_bytes()[0]) % controllers.len().max(1);
         controllers.rotate_left(turn);
         controllers.sort_by_key(|node| (*node != io.me, !io.can_reach(*node)));
-        let addr = |node| io.allegiance.roster()?.seats.get(&node)?.addr.clone();
+        let addr = |node| io.allegiance.membership()?.seats.get(&node)?.addr.clone();
         let sources = controllers.into_iter().map(|node| Source {
             node,
             addrs: addr(node).into_iter().collect(),
@@ -139,7 +139,7 @@ impl Host {
                 .into_iter()
                 .for_each(|(_, whole)| *whole = true),
             Err(exit) if instance.stored.job => {
-                self.end_claim(io, fence, exit, Harvest { retry: Retry::Passing, ..Harvest::default() })
+                self.end_claim(io, fence, exit, JobResult { retry: Retry::Passing, ..JobResult::default() })
             }
             Err(exit) => self.ended_run(io, fence, exit),
         }

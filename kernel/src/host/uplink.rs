@@ -7,7 +7,7 @@ use super::Host;
 use crate::api::Departure;
 use crate::base::{ClusterId, Instant, NodeId};
 use crate::io::Io;
-use crate::model::{Chain, Fence, Presence, Roster, Version, Vitals};
+use crate::model::{Chain, Fence, Membership, Presence, Version, Vitals};
 use crate::port::{LogChunk, RuntimeCommand};
 use crate::wire::{Ack, Description, Heartbeat, Report, Session, ToController, ToHost};
 use crate::{ledger, limits};
@@ -19,8 +19,8 @@ const HURRIED: Duration = Duration::from_millis(20);
 
 pub(super) struct Uplink {
     boot: u64,
-    /// The latest reign that has greeted this host.
-    reign: Version,
+    /// The latest leadership that has greeted this host.
+    leadership: Version,
     leader: Option<Leader>,
     /// A greeting that is answered once the cluster's pin is durable.
     describe: bool,
@@ -47,7 +47,7 @@ impl Uplink {
     pub fn new(io: &mut Io) -> Self {
         Self {
             boot: io.entropy.u64(),
-            reign: Version::default(),
+            leadership: Version::default(),
             leader: None,
             describe: false,
             seq: 0,
@@ -147,13 +147,16 @@ impl Host {
         self.dialling.on_heard(from);
         let current = self.uplink.session_with(from);
         match message {
-            ToHost::Hello { reign, recovery, nonce, chain } => {
-                let mine = io.allegiance.roster().map(|roster| (roster.version.epoch, roster.recovery));
-                match mine
-                    .filter(|mine| mine.0 > reign.epoch || (mine.0 == reign.epoch && mine.1 != recovery))
-                {
+            ToHost::Hello { leadership, recovery, nonce, chain } => {
+                let mine = io
+                    .allegiance
+                    .membership()
+                    .map(|membership| (membership.version.epoch, membership.recovery));
+                match mine.filter(|mine| {
+                    mine.0 > leadership.epoch || (mine.0 == leadership.epoch && mine.1 != recovery)
+                }) {
                     Some((epoch, _)) => io.tell_controller(self.id, from, ToController::Superseded { epoch }),
-                    None => self.on_hello(io, from, chain.cluster, reign, nonce),
+                    None => self.on_hello(io, from, chain.cluster, leadership, nonce),
                 }
             }
             // The node has followed it already.
@@ -171,7 +174,7 @@ impl Host {
                 self.sign_for_volumes(session, &grants)
             }
             ToHost::Challenge(challenge) if current.is_some() => self.on_challenge(io, from, challenge),
-            ToHost::Invite(roster) if current.is_some() => self.on_invite(io, from, &roster),
+            ToHost::Invite(membership) if current.is_some() => self.on_invite(io, from, &membership),
             ToHost::Survey if let Some(session) = current => {
                 let (held, assignments) = self.inventory();
                 io.tell_controller(self.id, from, ToController::Inventory { session, held, assignments });
@@ -216,7 +219,7 @@ impl Host {
         }
     }
 
-    fn on_hello(&mut self, io: &mut Io, from: NodeId, cluster: ClusterId, reign: Version, nonce: u64) {
+    fn on_hello(&mut self, io: &mut Io, from: NodeId, cluster: ClusterId, leadership: Version, nonce: u64) {
         match self.enrolment.cluster {
             Some((pinned, _)) if pinned == cluster => {}
             _ if self.serves_another(io.me, cluster)
@@ -234,17 +237,17 @@ impl Host {
                 let sponsor =
                     self.named_ids(io.me).find(|named| *named == from).or(self.named_ids(io.me).next());
                 self.enrolment.cluster = Some((cluster, sponsor.unwrap_or(from)));
-                (self.enrolment.version, self.stored, self.uplink.reign) = Default::default();
+                (self.enrolment.version, self.stored, self.uplink.leadership) = Default::default();
                 self.storing.clear();
                 self.trim_archive(io, 0);
                 self.save_enrolment(io);
                 self.uplink.touch();
             }
         }
-        if reign < self.uplink.reign {
+        if leadership < self.uplink.leadership {
             return io.refuse(from, "an older reign");
         }
-        self.uplink.reign = reign;
+        self.uplink.leadership = leadership;
         let session = Session { nonce, boot: self.uplink.boot };
         if self.uplink.session_with(from) != Some(session) {
             self.neighbours.number = 0;
@@ -254,16 +257,16 @@ impl Host {
         self.uplink.describe = true;
     }
 
-    fn on_invite(&mut self, io: &mut Io, from: NodeId, roster: &Roster) {
-        let offered = roster.seats.get(&io.me).is_some_and(|seat| seat.since == roster.version);
-        let free = roster.version > io.allegiance.version()
+    fn on_invite(&mut self, io: &mut Io, from: NodeId, membership: &Membership) {
+        let offered = membership.seats.get(&io.me).is_some_and(|seat| seat.since == membership.version);
+        let free = membership.version > io.allegiance.version()
             && !io.allegiance.is_seated(io.me, self.beside_controller);
         let Some((cluster, _)) = self.enrolment.cluster.filter(|_| offered && free && self.id == io.me)
         else {
             return io.refuse(from, "an invitation that does not fit");
         };
-        io.allegiance.accept(&mut io.journal, roster.version);
-        io.tell_controller(self.id, from, ToController::Accept(self.identity.sign(cluster, roster)));
+        io.allegiance.accept(&mut io.journal, membership.version);
+        io.tell_controller(self.id, from, ToController::Accept(self.identity.sign(cluster, membership)));
     }
 
     fn read_logs(&mut self, io: &mut Io, id: u64, fence: Fence, offset: u64) {
@@ -363,7 +366,7 @@ impl Host {
             seq: uplink.seq,
             received: self.enrolment.version,
             routes: self.neighbours.number,
-            roster: io.allegiance.version(),
+            membership: io.allegiance.version(),
             presence,
             report: (!known).then(|| uplink.report.clone()),
             vitals: if leader.ack.is_some() { uplink.vitals.take() } else { uplink.vitals.clone() },

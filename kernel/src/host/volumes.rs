@@ -10,7 +10,7 @@ use crate::base::{Error, Instant, NodeId, Timers, clip};
 use crate::io::Io;
 use crate::journal::{self, Space, Ticket};
 use crate::limits;
-use crate::model::{Duty, Part, Standing, VolumeId, VolumeReceipt};
+use crate::model::{Part, VolumeAssignment, VolumeId, VolumeProgress, VolumeReceipt};
 use crate::port::{Records, RuntimeCommand};
 use crate::wire::Session;
 
@@ -24,9 +24,9 @@ pub(super) struct Volumes {
 }
 
 struct Held {
-    duty: Duty,
+    duty: VolumeAssignment,
     written: Ticket,
-    standing: Standing,
+    standing: VolumeProgress,
     /// The port has the duty, or has answered it.
     asked: bool,
     failures: u32,
@@ -35,15 +35,22 @@ struct Held {
 }
 
 impl Held {
-    fn new(duty: Duty, written: Ticket) -> Self {
-        Self { duty, written, standing: Standing::Working(0), asked: false, failures: 0, disputed: None }
+    fn new(duty: VolumeAssignment, written: Ticket) -> Self {
+        Self {
+            duty,
+            written,
+            standing: VolumeProgress::Working(0),
+            asked: false,
+            failures: 0,
+            disputed: None,
+        }
     }
 }
 
 impl Volumes {
     pub fn load(host: NodeId, records: &Records) -> Result<Self, Error> {
         let mut volumes = Self::default();
-        for record in journal::read::<(NodeId, VolumeId), Duty>(records, Space::HostVolumes) {
+        for record in journal::read::<(NodeId, VolumeId), VolumeAssignment>(records, Space::HostVolumes) {
             let ((owner, id), duty) = record?;
             volumes.held.extend((owner == host).then(|| (id, Held::new(duty, Ticket::default()))));
         }
@@ -54,9 +61,9 @@ impl Volumes {
         self.retries.next()
     }
 
-    pub fn writable(&self) -> impl Iterator<Item = &Duty> {
+    pub fn writable(&self) -> impl Iterator<Item = &VolumeAssignment> {
         let open = |held: &&Held| {
-            held.duty.part == Part::Write && held.standing == Standing::Done && held.disputed.is_none()
+            held.duty.part == Part::Write && held.standing == VolumeProgress::Done && held.disputed.is_none()
         };
         self.held.values().filter(open).map(|held| &held.duty)
     }
@@ -66,10 +73,10 @@ impl Volumes {
         self.held.values().any(|held| matches!(held.duty.part, Part::Lend(_)))
     }
 
-    pub fn report(&self) -> Vec<(VolumeId, u64, Standing)> {
+    pub fn report(&self) -> Vec<(VolumeId, u64, VolumeProgress)> {
         let moved_on = "this host has since been told otherwise, by a ledger that was lost; find the true copy, and reclaim it";
         let one = |(id, held): (&VolumeId, &Held)| match held.disputed {
-            Some(fence) => (*id, fence, Standing::Failed(moved_on.into())),
+            Some(fence) => (*id, fence, VolumeProgress::Failed(moved_on.into())),
             None => (*id, held.duty.fence, held.standing.clone()),
         };
         self.held.iter().map(one).collect()
@@ -77,7 +84,7 @@ impl Volumes {
 }
 
 impl Host {
-    pub(super) fn take_duties(&mut self, io: &mut Io, duties: Vec<Duty>) {
+    pub(super) fn take_duties(&mut self, io: &mut Io, duties: Vec<VolumeAssignment>) {
         let mut before = std::mem::take(&mut self.volumes.held);
         if before.is_empty() && duties.is_empty() {
             return;
@@ -95,8 +102,8 @@ impl Host {
             self.volumes.held.insert(id, held);
         }
         for (id, Held { duty, .. }) in before {
-            io.journal.write::<_, Duty>(Space::HostVolumes, &(self.id, id), None);
-            self.command(io, RuntimeCommand::Volume(Duty { part: Part::Keep, ..duty }));
+            io.journal.write::<_, VolumeAssignment>(Space::HostVolumes, &(self.id, id), None);
+            self.command(io, RuntimeCommand::Volume(VolumeAssignment { part: Part::Keep, ..duty }));
         }
         io.reviews.extend(self.controllers(io));
         self.uplink.touch();
@@ -104,7 +111,7 @@ impl Host {
 
     pub(super) fn flush_volumes(&mut self, io: &mut Io) {
         while let Some(id) = self.volumes.retries.pop(io.now) {
-            let failed = |held: &&mut Held| matches!(held.standing, Standing::Failed(_));
+            let failed = |held: &&mut Held| matches!(held.standing, VolumeProgress::Failed(_));
             self.volumes.held.get_mut(&id).filter(failed).into_iter().for_each(|held| held.asked = false);
         }
         let is_due = |held: &&Held| {
@@ -121,18 +128,18 @@ impl Host {
         }
     }
 
-    pub(super) fn on_volume(&mut self, io: &mut Io, id: VolumeId, fence: u64, standing: Standing) {
+    pub(super) fn on_volume(&mut self, io: &mut Io, id: VolumeId, fence: u64, standing: VolumeProgress) {
         let Some(held) = self.volumes.held.get_mut(&id).filter(|held| held.duty.fence == fence) else {
             return;
         };
         held.standing = match standing {
-            Standing::Failed(why) => {
+            VolumeProgress::Failed(why) => {
                 tracing::warn!(volume = %held.duty.name, %why, "trying again");
                 self.volumes.retries.set(id, io.now + RETRY * (1 << held.failures.min(5)));
                 held.failures += 1;
-                Standing::Failed(clip(&why, limits::TEXT_BYTES))
+                VolumeProgress::Failed(clip(&why, limits::TEXT_BYTES))
             }
-            Standing::Working(_) if matches!(held.standing, Standing::Listed(_)) => return,
+            VolumeProgress::Working(_) if matches!(held.standing, VolumeProgress::Listed(_)) => return,
             standing => standing,
         };
         self.uplink.touch();
@@ -145,10 +152,10 @@ impl Host {
         for &(id, fence) in grants {
             if let Some(held) = self.volumes.held.get_mut(&id)
                 && let Part::Receive { header, session: granted, .. } = held.duty.part
-                && (held.duty.fence, granted, &held.standing) == (fence, session, &Standing::Done)
+                && (held.duty.fence, granted, &held.standing) == (fence, session, &VolumeProgress::Done)
             {
                 held.standing =
-                    Standing::Received(self.identity.sign(cluster, &VolumeReceipt { header, fence }));
+                    VolumeProgress::Received(self.identity.sign(cluster, &VolumeReceipt { header, fence }));
                 self.uplink.touch();
             }
         }
@@ -170,15 +177,15 @@ impl Host {
     }
 
     /// The duties of an instance's volumes, of those that it may write to.
-    fn volumes_of(&self, instance: &Instance) -> impl Iterator<Item = &Duty> {
+    fn volumes_of(&self, instance: &Instance) -> impl Iterator<Item = &VolumeAssignment> {
         self.volumes
             .writable()
             .filter(|duty| instance.assignment().is_some_and(|a| a.template.volumes.contains(&duty.name)))
     }
 
     /// A survivor goes on with its volumes before they have been looked for again.
-    pub(super) fn volumes_to_launch(&self, instance: &Instance) -> Vec<Duty> {
-        let named = |duty: &&Duty| {
+    pub(super) fn volumes_to_launch(&self, instance: &Instance) -> Vec<VolumeAssignment> {
+        let named = |duty: &&VolumeAssignment| {
             duty.part == Part::Write
                 && instance.assignment().is_some_and(|a| a.template.volumes.contains(&duty.name))
         };
@@ -187,7 +194,7 @@ impl Host {
 
     pub(super) fn has_its_volumes(&self, instance: &Instance) -> bool {
         let named = instance.assignment().map_or(0, |assignment| assignment.template.volumes.len());
-        let is_free = |duty: &&Duty| {
+        let is_free = |duty: &&VolumeAssignment| {
             self.instances.values().all(|other| other.fence == instance.fence || !other.may_write(duty))
         };
         named == 0 || self.volumes_of(instance).filter(is_free).count() == named
@@ -196,7 +203,7 @@ impl Host {
 
 impl Instance {
     /// Nothing is known of what an orphan writes to.
-    fn may_write(&self, duty: &Duty) -> bool {
+    fn may_write(&self, duty: &VolumeAssignment) -> bool {
         !matches!(self.state, State::Idle { .. })
             && match &self.stored.life {
                 Life::Assigned(assignment) => assignment.template.volumes.contains(&duty.name),

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BlobCommand, Change, Ledger, SeatChange, Step};
+use super::{BlobCommand, Change, Ledger, MemberChange, Step};
 use crate::api::Reply;
 use crate::base::{Error, ErrorCode, NodeId, units};
 use crate::limits;
@@ -111,8 +111,8 @@ impl Ledger {
     /// Of the controllers that vote, and will go on voting.
     pub(crate) fn is_quorum(&self, holders: &BTreeSet<NodeId>) -> bool {
         let changing =
-            self.cluster.changing.map(|(SeatChange::Joining(node) | SeatChange::Leaving(node))| node);
-        let voters = || self.cluster.roster.seats.keys().filter(|node| Some(**node) != changing);
+            self.cluster.changing.map(|(MemberChange::Joining(node) | MemberChange::Leaving(node))| node);
+        let voters = || self.cluster.membership.seats.keys().filter(|node| Some(**node) != changing);
         voters().filter(|node| holders.contains(node)).count() > voters().count() / 2
     }
 

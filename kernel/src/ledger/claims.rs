@@ -13,8 +13,8 @@ use super::{Change, End, JobStage, Ledger, Step};
 use crate::base::{Error, ErrorCode, NodeId};
 use crate::limits;
 use crate::model::{
-    Assignment, Attempt, Exit, Fence, Harvest, JobId, KindId, Lap, Outcome, Priority, Refusal, Retry, Slice,
-    Version,
+    Assignment, Attempt, AttemptPhase, Exit, Fence, JobId, JobResult, KindId, Outcome, Priority, Refusal,
+    Retry, Slice, Version,
 };
 
 /// Hosts that a job remembers having been refused by.
@@ -43,7 +43,7 @@ pub struct Past {
     pub refusal: Option<Refusal>,
     /// Of the last turn.
     pub exit: Option<Exit>,
-    pub laps: Vec<(Lap, Duration)>,
+    pub phases: Vec<(AttemptPhase, Duration)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -107,7 +107,7 @@ impl Ledger {
 
         let past = self.past(job);
         (past.attempts, past.exit) = (number, None);
-        past.laps.clear();
+        past.phases.clear();
         past.turns.reserve_exact(1);
         past.turns.push(Turn { fence, node, claimed_ms: step.time_ms, ending: None });
         self.restage(step, job, JobStage::Claimed(fence));
@@ -115,7 +115,7 @@ impl Ledger {
     }
 
     /// The host has said how it ended, or its lease has run out.
-    pub(super) fn end_claim(&mut self, step: &mut Step, fence: Fence, outcome: Outcome, harvest: Harvest) {
+    pub(super) fn end_claim(&mut self, step: &mut Step, fence: Fence, outcome: Outcome, harvest: JobResult) {
         let Some(claim) = self.claims.remove(&fence) else { return };
         let (job, node) = (claim.job, claim.node);
         self.claims_by_host.remove(&(node, fence));
@@ -143,7 +143,7 @@ impl Ledger {
                 return self.restage(step, job, delayed(step, wait));
             }
             Outcome::Finished(exit) if exit.is_success() && kept => {
-                (past.exit, past.laps) = (Some(exit), harvest.laps);
+                (past.exit, past.phases) = (Some(exit), harvest.phases);
                 past.end_turn("succeeded");
                 return self.finish(step, job, End::Succeeded(harvest.output));
             }
@@ -155,7 +155,7 @@ impl Ledger {
             }
             lost => (format!("lost: {lost}"), Retry::Passing),
         };
-        past.laps = harvest.laps;
+        past.phases = harvest.phases;
         past.end_turn(&why);
         let wait = match retry {
             Retry::After(wait) if past.deferrals < limits::DEFERRALS => {

@@ -10,27 +10,27 @@ use super::{
 use crate::api::CutoverState;
 use crate::base::{Addr, ClusterId, Name, NodeId, Signed, Site, Wrap};
 use crate::model::{
-    Blob, Endorsed, Entitlement, Evidence, Facts, Fence, Harvest, JobId, JoinPolicy, Labels, Outcome,
-    Parting, PeerEntry, PeerList, Presence, Replicas, Revocation, Roster, Selector, Slice, Spec, Stub,
+    Blob, Endorsed, Entitlement, Evidence, Facts, Fence, JobId, JobResult, JoinPolicy, Labels, Membership,
+    Outcome, Parting, PeerEntry, PeerList, Presence, Replicas, Revocation, Selector, Slice, Spec, Stub,
     Submission, Tier, Timing, Version, VolumeReceipt,
 };
 
 /// What one position in the log holds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
-    /// The random number of the reign that proposed it. Once another reign has begun, the entry is
+    /// The random number of the leadership that proposed it. Once another leadership has begun, the entry is
     /// void, however late the log commits it: it was decided on knowledge that has lapsed.
-    pub reign: u64,
+    pub leadership: u64,
     pub time_ms: u64,
     pub body: Body,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Body {
-    /// Starts a reign, if the one that began at `after` still stands. So a repeat that is committed
-    /// late cannot bring an old reign back. The very first also founds the cluster.
+    /// Starts a leadership, if the one that began at `after` still stands. So a repeat that is committed
+    /// late cannot bring an old leadership back. The very first also founds the cluster.
     Begin { after: Version, founding: Option<Founding> },
-    /// `seq` counts the reign's entries. Each command comes with who asked, unless the leader did.
+    /// `seq` counts the leadership's entries. Each command comes with who asked, unless the leader did.
     Commands { seq: u64, commands: Vec<(Option<Asker>, Command)> },
 }
 
@@ -73,7 +73,7 @@ pub enum Command {
     Workload(WorkloadCommand),
     Instance(InstanceCommand),
     Audit(AuditCommand),
-    Seat(SeatCommand),
+    Seat(MemberCommand),
     Recovery(RecoveryCommand),
     Admission(AdmissionCommand),
     Ingress(Designate),
@@ -106,7 +106,7 @@ pub enum JobCommand {
     End {
         fence: Fence,
         outcome: Outcome,
-        harvest: Harvest,
+        harvest: JobResult,
     },
     /// Stops an instance or a claim, to make room for a job of a higher priority.
     Preempt {
@@ -247,11 +247,11 @@ pub enum AdmissionCommand {
 
 /// One seat changes at a time: `Add` until `Seated`, or `Remove` until the `Amend` that leaves it out.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum SeatCommand {
-    Add { node: NodeId, roster: Roster, link: Endorsed, wrap: Wrap },
+pub enum MemberCommand {
+    Add { node: NodeId, membership: Membership, link: Endorsed, wrap: Wrap },
     Seated(NodeId),
     Remove(NodeId),
-    Amend { roster: Roster, link: Endorsed },
+    Amend { membership: Membership, link: Endorsed },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

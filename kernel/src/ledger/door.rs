@@ -11,7 +11,7 @@ use crate::limits;
 use crate::model::{JoinPolicy, Stub, Tier};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Door {
+pub struct JoinSettings {
     pub policy: JoinPolicy,
     /// Absent until the cluster is founded.
     pub(super) signer: Option<HeldKey>,
@@ -30,7 +30,7 @@ pub struct Federation {
     pub tier: Tier,
 }
 
-impl Door {
+impl JoinSettings {
     pub fn signer(&self) -> Result<&HeldKey, Error> {
         self.signer.as_ref().ok_or_else(vault::damaged)
     }

@@ -43,11 +43,11 @@ pub use blobs::BlobRow;
 pub use claims::{ClaimRow, Past, Turn};
 pub use command::{
     AdmissionCommand, Adoptee, Asker, AuditCommand, BlobCommand, Body, CallKey, Caller, Command,
-    CutoverCommand, Entry, Founding, InstanceCommand, JobCommand, NodeCommand, RecoveryCommand,
-    RetireCommand, SeatCommand, SecretCommand, TrustCommand, VolumeCommand, WorkloadCommand,
+    CutoverCommand, Entry, Founding, InstanceCommand, JobCommand, MemberCommand, NodeCommand,
+    RecoveryCommand, RetireCommand, SecretCommand, TrustCommand, VolumeCommand, WorkloadCommand,
 };
 pub use cutover::{CutoverRow, Destination, Edits, Subject};
-pub use door::{Door, Federation};
+pub use door::{Federation, JoinSettings};
 pub use ingress::{Designate, Ingress};
 pub use instances::{Cause, InstanceRow, Phase};
 pub use invitations::InvitationRow;
@@ -56,7 +56,7 @@ pub(crate) use keys::revoked;
 pub use nodes::{Hold, NodeKind, NodeRow};
 pub use retirement::Retirement;
 pub use rotation::{RotationCommand, Slot, Vault};
-pub use seats::SeatChange;
+pub use seats::MemberChange;
 pub use secrets::{SecretRow, SecretWrite};
 pub use snapshot::Row;
 pub(crate) use snapshot::Snapshot;
@@ -70,7 +70,7 @@ use crate::api::{Event, Reply};
 use crate::base::{Addr, ClusterId, Error, Name, NodeId};
 use crate::journal::Space;
 use crate::model::{
-    Blob, Endorsed, Fence, JobId, JobKind, KindId, PeerEntry, Revocation, Roster, SecretName, Selector,
+    Blob, Endorsed, Fence, JobId, JobKind, KindId, Membership, PeerEntry, Revocation, SecretName, Selector,
     Templates, Timing, TokenId, Version,
 };
 
@@ -88,7 +88,7 @@ pub struct Ledger {
     pub instances: Table<Fence, Box<InstanceRow>>,
     pub audit: Table<u64, Box<AuditRow>>,
     checkpoints: Table<u64, Checkpoint>,
-    pub(crate) rosters: Table<Version, Endorsed>,
+    pub(crate) memberships: Table<Version, Endorsed>,
     /// By the `boot` of a [`CallKey`].
     receipts: Table<u64, receipts::Receipts>,
     pub invitations: Table<TokenId, InvitationRow>,
@@ -130,7 +130,7 @@ pub struct ClusterRow {
     pub feature_level: u32,
     /// The last entry applied.
     pub version: Version,
-    pub reign: Reign,
+    pub leadership: Leadership,
     pub timing: Timing,
     /// The addresses that the last sync was told to leave alone.
     pub keep: BTreeSet<Addr>,
@@ -139,8 +139,8 @@ pub struct ClusterRow {
     next_serial: u64,
     volumes_made: u64,
     pub audit: audit::Head,
-    pub roster: Roster,
-    pub changing: Option<SeatChange>,
+    pub membership: Membership,
+    pub changing: Option<MemberChange>,
     /// Every node that has been a controller, and so may have signed a checkpoint.
     signers: BTreeSet<NodeId>,
     /// A digest of the list that was last applied from each controller's watched file.
@@ -148,14 +148,14 @@ pub struct ClusterRow {
     /// Leases from before a recovery may still be running. This is the longest that is known of.
     pub recovering: Option<Duration>,
     pub vault: Vault,
-    pub door: Door,
+    pub door: JoinSettings,
     pub ingress: Ingress,
     pub queue: Queue,
 }
 
 /// One leader's unbroken time in charge, from its `Begin` entry to the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reign {
+pub struct Leadership {
     pub number: u64,
     pub began: Version,
     /// The `seq` of its last entry, so that a repeated entry is applied once.
@@ -214,7 +214,7 @@ impl Ledger {
             instances: Table::new(Space::Instances),
             audit: Table::new(Space::Audit),
             checkpoints: Table::new(Space::Checkpoints),
-            rosters: Table::new(Space::Rosters),
+            memberships: Table::new(Space::Memberships),
             receipts: Table::new(Space::Receipts),
             invitations: Table::new(Space::Invitations),
             redemptions: Table::new(Space::Redemptions),
@@ -250,10 +250,11 @@ impl Ledger {
     pub(crate) fn apply(&mut self, index: u64, entry: Entry) -> Outcome {
         let mut outcome = Outcome::default();
         self.cluster.version.index = index;
-        let current = entry.reign == self.cluster.reign.number;
+        let current = entry.leadership == self.cluster.leadership.number;
         match entry.body {
-            Body::Begin { after, founding } if after == self.cluster.reign.began && !current => {
-                self.cluster.reign = Reign { number: entry.reign, began: self.cluster.version, seq: 0 };
+            Body::Begin { after, founding } if after == self.cluster.leadership.began && !current => {
+                self.cluster.leadership =
+                    Leadership { number: entry.leadership, began: self.cluster.version, seq: 0 };
                 if let Some(founding) = founding.filter(|_| !self.is_founded()) {
                     self.found(
                         founding,
@@ -261,8 +262,8 @@ impl Ledger {
                     );
                 }
             }
-            Body::Commands { seq, commands } if current && seq == self.cluster.reign.seq + 1 => {
-                self.cluster.reign.seq = seq;
+            Body::Commands { seq, commands } if current && seq == self.cluster.leadership.seq + 1 => {
+                self.cluster.leadership.seq = seq;
                 for (asker, command) in commands {
                     let actor = asker.as_ref().map_or("leader", |asker| &asker.actor);
                     let step = &mut Step { actor, time_ms: entry.time_ms, outcome: &mut outcome };
@@ -322,7 +323,7 @@ impl ClusterRow {
             id: ClusterId::default(),
             feature_level: 0,
             version: Version::default(),
-            reign: Reign::default(),
+            leadership: Leadership::default(),
             timing: Timing::DEFAULT,
             keep: BTreeSet::new(),
             last_fence: Fence::default(),
@@ -330,13 +331,13 @@ impl ClusterRow {
             next_serial: 0,
             volumes_made: 0,
             audit: audit::Head::default(),
-            roster: Roster::default(),
+            membership: Membership::default(),
             changing: None,
             signers: BTreeSet::new(),
             peer_files: BTreeMap::new(),
             recovering: None,
             vault: Vault::EMPTY,
-            door: Door::default(),
+            door: JoinSettings::default(),
             ingress: Ingress::default(),
             queue: Queue::NEW,
         }

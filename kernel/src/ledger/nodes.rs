@@ -150,7 +150,7 @@ impl Ledger {
 
     pub(super) fn add_founder(&mut self, step: &mut Step, id: NodeId, name: &Name) {
         self.ensure_node(step, id);
-        self.cluster.roster.seats.insert(id, Default::default());
+        self.cluster.membership.seats.insert(id, Default::default());
         self.make_controller(step, id);
         self.rename(step, id, name);
         self.set_tier(step, id, Tier::Pinned);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Adoptee, Goal, InstanceRow, Ledger, Outcome, RecoveryCommand, Step};
 use crate::base::{Error, Identity, NodeId};
-use crate::model::{self, Assignment, Fence, JobId, Roster, Version};
+use crate::model::{self, Assignment, Fence, JobId, Membership, Version};
 
 /// A fence holds its epoch above this many bits.
 const FENCE_BITS: u32 = 40;
@@ -25,13 +25,13 @@ impl Ledger {
         let detail = format!("epoch {epoch}, from entry {} of epoch {}", from.index, from.epoch);
         self.record(step, "recover", "cluster", detail);
 
-        let mut seats = self.cluster.roster.seats.clone();
+        let mut seats = self.cluster.membership.seats.clone();
         for (other, seat) in seats.extract_if(.., |node, _| *node != me) {
             self.make_host(step, other, seat);
         }
-        let roster = Roster { version: self.cluster.version, recovery, seats };
-        let link = roster.endorsed_by(identity, self.cluster.id);
-        self.set_roster(roster, link);
+        let membership = Membership { version: self.cluster.version, recovery, seats };
+        let link = membership.endorsed_by(identity, self.cluster.id);
+        self.set_membership(membership, link);
 
         // Each may have had a successor since, with a higher fence, so none can go on.
         let exclusive = self.instances.iter().filter(|(_, row)| row.lease.is_some());

@@ -2,46 +2,46 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ledger, NodeKind, SeatCommand, Step, rotation};
+use super::{Ledger, MemberCommand, NodeKind, Step, rotation};
 use crate::base::{Error, ErrorCode, NodeId};
 use crate::limits;
-use crate::model::{Chain, Endorsed, Roster, Seat, Tier, Version};
+use crate::model::{Chain, Endorsed, Membership, Seat, Tier, Version};
 
-/// The one seat that is changing. It is in the roster throughout.
+/// The one seat that is changing. It is in the membership throughout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum SeatChange {
+pub enum MemberChange {
     Joining(NodeId),
     Leaving(NodeId),
 }
 
 impl Ledger {
-    pub(super) fn run_seat(&mut self, command: SeatCommand, step: &mut Step) -> Result<(), Error> {
+    pub(super) fn run_seat(&mut self, command: MemberCommand, step: &mut Step) -> Result<(), Error> {
         match command {
-            SeatCommand::Add { node, roster, link, wrap } => {
+            MemberCommand::Add { node, membership, link, wrap } => {
                 self.may_seat(node)?;
                 if wrap.generation != self.cluster.vault.newest {
                     return Err(rotation::rotated());
                 }
-                self.amend(roster, link)?;
-                self.cluster.changing = Some(SeatChange::Joining(node));
+                self.amend(membership, link)?;
+                self.cluster.changing = Some(MemberChange::Joining(node));
                 self.cluster.vault.wraps.insert(node, wrap);
                 self.make_controller(step, node);
                 self.record(step, "controller", &node.to_string(), "joining".into());
             }
-            SeatCommand::Seated(node) => {
-                if self.cluster.changing.take_if(|change| *change == SeatChange::Joining(node)).is_some() {
+            MemberCommand::Seated(node) => {
+                if self.cluster.changing.take_if(|change| *change == MemberChange::Joining(node)).is_some() {
                     self.record(step, "controller", &node.to_string(), "voting".into());
                 }
             }
-            SeatCommand::Remove(node) => {
+            MemberCommand::Remove(node) => {
                 self.may_unseat(node)?;
-                self.cluster.changing = Some(SeatChange::Leaving(node));
+                self.cluster.changing = Some(MemberChange::Leaving(node));
                 self.record(step, "controller", &node.to_string(), "leaving".into());
             }
-            SeatCommand::Amend { roster, link } => {
-                let mut seats = self.cluster.roster.seats.clone();
-                self.amend(roster, link)?;
-                seats.retain(|node, _| !self.cluster.roster.seats.contains_key(node));
+            MemberCommand::Amend { membership, link } => {
+                let mut seats = self.cluster.membership.seats.clone();
+                self.amend(membership, link)?;
+                seats.retain(|node, _| !self.cluster.membership.seats.contains_key(node));
                 for (node, seat) in seats {
                     self.cluster.changing = None;
                     self.make_host(step, node, seat);
@@ -61,7 +61,7 @@ impl Ledger {
             let (name, tier) = (&row.name, row.tier);
             Err(ErrorCode::Conflict
                 .with(format!("{name} is `{tier}`; list it as `pinned` to make it a controller")))
-        } else if self.cluster.roster.seats.len() >= limits::CONTROLLERS {
+        } else if self.cluster.membership.seats.len() >= limits::CONTROLLERS {
             Err(ErrorCode::Limit.with(format!("a cluster has at most {} controllers", limits::CONTROLLERS)))
         } else {
             Ok(())
@@ -69,7 +69,7 @@ impl Ledger {
     }
 
     pub(crate) fn may_unseat(&self, node: NodeId) -> Result<(), Error> {
-        let (seats, name) = (&self.cluster.roster.seats, self.name_of(node));
+        let (seats, name) = (&self.cluster.membership.seats, self.name_of(node));
         if !seats.contains_key(&node) {
             return Err(ErrorCode::NotFound.with(format!("{name} is not a controller")));
         }
@@ -82,27 +82,31 @@ impl Ledger {
 
     fn check_no_change(&self, except: Option<NodeId>) -> Result<(), Error> {
         let (node, doing) = match self.cluster.changing {
-            Some(SeatChange::Joining(node)) if Some(node) != except => (node, "joining; wait, or remove it"),
-            Some(SeatChange::Leaving(node)) if Some(node) != except => (node, "leaving; wait for that"),
+            Some(MemberChange::Joining(node)) if Some(node) != except => {
+                (node, "joining; wait, or remove it")
+            }
+            Some(MemberChange::Leaving(node)) if Some(node) != except => (node, "leaving; wait for that"),
             _ => return Ok(()),
         };
         Err(ErrorCode::Conflict.with(format!("{} is still {doing}", self.name_of(node))))
     }
 
-    fn amend(&mut self, roster: Roster, link: Endorsed) -> Result<(), Error> {
-        if roster.version != self.cluster.roster.successor().version {
+    fn amend(&mut self, membership: Membership, link: Endorsed) -> Result<(), Error> {
+        if membership.version != self.cluster.membership.successor().version {
             return Err(ErrorCode::Conflict.with("the controllers changed meanwhile; ask again"));
         }
-        self.set_roster(roster, link);
+        self.set_membership(membership, link);
         Ok(())
     }
 
-    pub(super) fn set_roster(&mut self, roster: Roster, link: Endorsed) {
-        self.rosters.insert(roster.version, link);
-        if let Some(&oldest) = self.rosters.keys().next().filter(|_| self.rosters.len() > limits::ROSTERS) {
-            self.rosters.remove(&oldest);
+    pub(super) fn set_membership(&mut self, membership: Membership, link: Endorsed) {
+        self.memberships.insert(membership.version, link);
+        if let Some(&oldest) =
+            self.memberships.keys().next().filter(|_| self.memberships.len() > limits::MEMBERSHIPS)
+        {
+            self.memberships.remove(&oldest);
         }
-        self.cluster.roster = roster;
+        self.cluster.membership = membership;
     }
 
     pub(super) fn make_controller(&mut self, step: &mut Step, node: NodeId) {
@@ -122,14 +126,14 @@ impl Ledger {
         self.record(step, "controller", &node.to_string(), "removed".into());
     }
 
-    /// The rosters that a node which knows `known` has missed.
+    /// The memberships that a node which knows `known` has missed.
     pub(crate) fn chain_after(&self, known: Version) -> Chain {
-        Chain::after(self.cluster.id, &self.rosters, known)
+        Chain::after(self.cluster.id, &self.memberships, known)
     }
 
     /// What the operator should know if the peer list no longer vouches for a controller.
     pub(crate) fn seat_doubt(&self, node: NodeId) -> Option<String> {
-        let (seat, row) = (self.cluster.roster.seats.get(&node)?, self.nodes.get(&node)?);
+        let (seat, row) = (self.cluster.membership.seats.get(&node)?, self.nodes.get(&node)?);
         let unlisted =
             seat.since != Version::default() && !row.invited && self.entries_of(node).next().is_none();
         let what = match row.tier {

@@ -64,7 +64,7 @@ impl Ledger {
             &mut self.instances,
             &mut self.audit,
             &mut self.checkpoints,
-            &mut self.rosters,
+            &mut self.memberships,
             &mut self.receipts,
             &mut self.invitations,
             &mut self.redemptions,
@@ -146,7 +146,7 @@ impl Ledger {
             }
             Space::Audit => self.audit.load(key, value).map(drop),
             Space::Checkpoints => self.checkpoints.load(key, value).map(drop),
-            Space::Rosters => self.rosters.load(key, value).map(drop),
+            Space::Memberships => self.memberships.load(key, value).map(drop),
             Space::Receipts => self.receipts.load(key, value).map(drop),
             Space::Invitations => self.invitations.load(key, value).map(drop),
             Space::Redemptions => self.redemptions.load(key, value).map(drop),
@@ -168,7 +168,9 @@ impl Ledger {
             }
             Space::Blobs => self.blobs.load(key, value).map(|row| row.0).map(|blob| self.index_blob(blob)),
             Space::Revocations => self.revocations.load(key, value).map(drop),
-            Space::HostVolumes | Space::Enrolments | Space::HostInstances | Space::Allegiance => Err(newer()),
+            Space::HostVolumes | Space::Enrolments | Space::HostInstances | Space::VerifiedMembership => {
+                Err(newer())
+            }
         }
     }
 

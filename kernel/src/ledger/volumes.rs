@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Change, InstanceRow, Ledger, NodeKind, Phase, Step, VolumeCommand};
 use crate::base::{Addr, Error, ErrorCode, Name, NodeId};
 use crate::limits;
-use crate::model::{Duty, Fence, Header, Part, Template, Tier, VolumeId};
+use crate::model::{Fence, Header, Part, Template, Tier, VolumeAssignment, VolumeId};
 use crate::wire::Session;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,7 +75,7 @@ impl VolumeRow {
         [self.home].into_iter().chain(self.target()).chain(self.leftovers.keys().copied())
     }
 
-    pub fn duty(&self, name: &Name, host: NodeId) -> Duty {
+    pub fn duty(&self, name: &Name, host: NodeId) -> VolumeAssignment {
         let at_home = host == self.home;
         let (fence, part) = match &self.stage {
             Stage::Creating if at_home => (self.fence, Part::Create),
@@ -88,7 +88,7 @@ impl VolumeRow {
             }
             _ => self.leftovers.get(&host).map_or((self.fence, Part::Keep), |fence| (*fence, Part::Delete)),
         };
-        Duty {
+        VolumeAssignment {
             id: self.id,
             name: name.clone(),
             fence,

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use self::rivals::Rivals;
 use crate::base::{Addr, Error, ErrorCode, Instant, NodeId, Site, Timers, clip, units};
 use crate::limits;
-use crate::port::{ConnId, DialId, NetCommand, NetEvent, Regard};
+use crate::port::{ConnId, DialId, NetCommand, NetEvent, PeerPolicy};
 use crate::protocol::Protocol;
 
 #[derive(Debug)]
@@ -18,7 +18,7 @@ pub(crate) struct Links {
     /// A key's connections, all from one site. Messages go out on the last, which was most recently opened or heard.
     peers: BTreeMap<NodeId, Vec<ConnId>>,
     rivals: BTreeMap<NodeId, Rivals>,
-    regards: BTreeMap<NodeId, Regard>,
+    regards: BTreeMap<NodeId, PeerPolicy>,
     /// Connections that keys which are no members have dialled.
     strangers: BTreeSet<ConnId>,
     sought: BTreeSet<NodeId>,
@@ -154,12 +154,12 @@ impl Links {
     }
 
     /// Says what a connected key is to this node. It is owed after each `Opened`.
-    pub fn regard(&mut self, peer: NodeId, regard: Regard) {
+    pub fn regard(&mut self, peer: NodeId, regard: PeerPolicy) {
         if !self.is_connected(peer) || self.regards.get(&peer) == Some(&regard) {
             return;
         }
         if self.regards.insert(peer, regard).unwrap_or_default() != regard {
-            self.commands.push_back(NetCommand::Regard { peer, regard });
+            self.commands.push_back(NetCommand::PeerPolicy { peer, regard });
         }
         self.count_strangers(peer);
     }
@@ -216,8 +216,8 @@ impl Links {
         self.events.push_back(LinkEvent::Lost(peer));
         if !self.promote(peer) {
             self.peers.remove(&peer);
-            if self.regards.remove(&peer).is_some_and(|regard| regard != Regard::default()) {
-                self.commands.push_back(NetCommand::Regard { peer, regard: Regard::default() });
+            if self.regards.remove(&peer).is_some_and(|regard| regard != PeerPolicy::default()) {
+                self.commands.push_back(NetCommand::PeerPolicy { peer, regard: PeerPolicy::default() });
             }
         }
     }
@@ -248,8 +248,8 @@ impl Links {
     }
 
     /// Present if the peer speaks no version of the protocol that this node does.
-    pub fn quarrel(&self, peer: NodeId) -> Option<Error> {
-        self.protocol.quarrel(peer, self.conns[self.peers.get(&peer)?.last()?].speaks?)
+    pub fn version_mismatch(&self, peer: NodeId) -> Option<Error> {
+        self.protocol.version_mismatch(peer, self.conns[self.peers.get(&peer)?.last()?].speaks?)
     }
 
     pub fn disconnect(&mut self, peer: NodeId) {

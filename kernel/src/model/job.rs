@@ -64,10 +64,10 @@ pub struct Attempt {
 
 /// What an attempt leaves, beside how it exited.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Harvest {
+pub struct JobResult {
     pub output: Payload,
     pub retry: Retry,
-    pub laps: Vec<(Lap, Duration)>,
+    pub phases: Vec<(AttemptPhase, Duration)>,
 }
 
 /// Whether a failure is worth another attempt, as far as the one who failed can tell.
@@ -83,7 +83,7 @@ pub enum Retry {
 
 /// A timed phase of an attempt.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Lap {
+pub enum AttemptPhase {
     Download,
     Secret,
     Execute,
@@ -197,33 +197,37 @@ impl Submission {
     }
 }
 
-impl Harvest {
+impl JobResult {
     /// A host is believed only within the limits. Says whether it kept to them.
     pub(crate) fn sanitize(&mut self) -> bool {
-        self.laps.retain(|(lap, _)| *lap != Lap::Submit);
-        self.laps.truncate(limits::JOB_SPANS + 5);
-        self.laps.iter_mut().for_each(|(_, time)| *time = limits::DURATION.min(*time));
+        self.phases.retain(|(lap, _)| *lap != AttemptPhase::Submit);
+        self.phases.truncate(limits::JOB_SPANS + 5);
+        self.phases.iter_mut().for_each(|(_, time)| *time = limits::DURATION.min(*time));
         self.output.is_within_limits()
     }
 
     /// Returns the lap that the time was added to.
-    pub fn add_lap(&mut self, lap: Lap, time: Duration) -> Lap {
-        let own = self.laps.iter().filter(|(other, _)| matches!(other, Lap::Own(_)) && *other != lap).count();
-        let known = self.laps.iter().any(|(other, _)| *other == lap);
-        let lap = if matches!(lap, Lap::Own(_)) && !known && own >= limits::JOB_SPANS {
-            Lap::Own(Name::lossy("other"))
+    pub fn add_phase(&mut self, lap: AttemptPhase, time: Duration) -> AttemptPhase {
+        let own = self
+            .phases
+            .iter()
+            .filter(|(other, _)| matches!(other, AttemptPhase::Own(_)) && *other != lap)
+            .count();
+        let known = self.phases.iter().any(|(other, _)| *other == lap);
+        let lap = if matches!(lap, AttemptPhase::Own(_)) && !known && own >= limits::JOB_SPANS {
+            AttemptPhase::Own(Name::lossy("other"))
         } else {
             lap
         };
-        match self.laps.iter_mut().find(|(other, _)| *other == lap) {
+        match self.phases.iter_mut().find(|(other, _)| *other == lap) {
             Some((_, total)) => *total = total.saturating_add(time),
-            None => self.laps.push((lap.clone(), time)),
+            None => self.phases.push((lap.clone(), time)),
         }
         lap
     }
 }
 
-impl Lap {
+impl AttemptPhase {
     /// The names of spans are few and fixed, since collectors index them.
     pub fn span(&self, job: JobId) -> tracing::Span {
         match self {
@@ -287,7 +291,7 @@ impl fmt::Display for JobId {
     }
 }
 
-impl fmt::Display for Lap {
+impl fmt::Display for AttemptPhase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Download => f.write_str("download"),

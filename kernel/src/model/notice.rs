@@ -43,11 +43,11 @@ pub struct Notice {
 
 impl Target {
     /// The prefix of the ports on which a process finds its targets.
-    pub const DOORS: &str = "to.";
+    pub const PROXY_PREFIX: &str = "to.";
 
     /// The name of the loopback port that leads here.
     pub fn door(&self) -> String {
-        format!("{}{}", Self::DOORS, self.to_string().replace(':', "."))
+        format!("{}{}", Self::PROXY_PREFIX, self.to_string().replace(':', "."))
     }
 }
 

@@ -108,7 +108,7 @@ impl Template {
         {
             found.flag(text.contains('\0'), key, "text cannot hold a NUL character");
             for port in text.split("{{port.").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)) {
-                let place = if port.starts_with(Target::DOORS) {
+                let place = if port.starts_with(Target::PROXY_PREFIX) {
                     "target of a process in `connects_to`"
                 } else {
                     "port in `ports`"
@@ -207,7 +207,7 @@ impl Template {
     }
 
     fn check_targets(&self, found: &mut Problems) {
-        let reserved = self.ports.keys().any(|name| name.starts_with(Target::DOORS));
+        let reserved = self.ports.keys().any(|name| name.starts_with(Target::PROXY_PREFIX));
         found.flag(reserved, "ports", "a port's name cannot start with `to.`, which is for `connects_to`");
         let variable = Name::as_variable;
         let mut taken: BTreeSet<_> = self.ports.keys().map(variable).collect();

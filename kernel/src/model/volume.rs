@@ -14,7 +14,7 @@ pub struct VolumeId(pub u64);
 
 /// What one host is to do about one volume, for as long as the volume is at this fence.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Duty {
+pub struct VolumeAssignment {
     pub id: VolumeId,
     pub name: Name,
     pub fence: u64,
@@ -45,7 +45,7 @@ pub enum Part {
 
 /// How far a host is with its duty.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Standing {
+pub enum VolumeProgress {
     /// With the bytes that it has dealt with.
     Working(u64),
     /// The last try failed, and another will follow.

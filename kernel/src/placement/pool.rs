@@ -11,7 +11,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::sync::Arc;
 
-use super::rating::{COLD, Score, Standing};
+use super::rating::{COLD, Score, VolumeProgress};
 use super::room::{Fit, Need, Room};
 use super::{Ask, Engine, Slot, Spread};
 use crate::model::Template;
@@ -177,14 +177,14 @@ impl Pool {
         mut best: Option<Score>,
     ) -> Option<Score> {
         let in_domain = self.least_in_domain(engine, ask, spread);
-        let floor = if is_plain(ask) { spread.floor } else { Standing::default() };
+        let floor = if is_plain(ask) { spread.floor } else { VolumeProgress::default() };
         let heap = &mut self.rankings.get_mut(&need.number).expect("it was just ranked").heap;
         let (mut passed, before, on_host) = (Vec::new(), heap.len(), spread.least_on_host);
         let mut least = u32::MAX;
         'search: while let Some(&Reverse(entry)) = heap.peek() {
             let Entry { unmet_preferences, fit, fingerprint, class } = entry;
             let class = self.classes.get(&class);
-            let standing = floor.max(Standing { unmet_preferences, in_domain, on_host });
+            let standing = floor.max(VolumeProgress { unmet_preferences, in_domain, on_host });
             // A class that would stand better than the floor has been found to have no host that will do.
             for &slot in class
                 .filter(|_| unmet_preferences >= floor.unmet_preferences)

@@ -31,7 +31,7 @@ pub enum Objection {
 /// Lower is better, field by field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Score {
-    pub standing: Standing,
+    pub standing: VolumeProgress,
     pub(super) application: Reverse<i64>,
     /// The host's position in [`Ask::cached`].
     pub(super) cold: u8,
@@ -43,7 +43,7 @@ pub struct Score {
 
 /// How well a host meets the workload's own wishes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Standing {
+pub struct VolumeProgress {
     pub(super) unmet_preferences: u32,
     pub(super) in_domain: u32,
     pub(super) on_host: u32,
@@ -61,7 +61,7 @@ impl Score {
     /// The parts that apply to this template, in the order in which they count.
     pub fn parts(&self, template: &Template) -> Vec<ScorePart> {
         let part = |name: &str, value, higher_wins| ScorePart { name: name.into(), value, higher_wins };
-        let (order, Standing { unmet_preferences, in_domain, on_host }) =
+        let (order, VolumeProgress { unmet_preferences, in_domain, on_host }) =
             (Order::of(template), self.standing);
         let wishes = [
             Some(part("unmet-preferences", unmet_preferences.into(), false)),

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use super::rating::Standing;
+use super::rating::VolumeProgress;
 use super::room::Order;
 use super::{Ask, Engine, Host};
 use crate::base::{Few, NodeId};
@@ -14,7 +14,7 @@ pub struct Spread {
     domains: Option<Box<Domains>>,
     /// No host stands better than this. Placing only worsens standings, so a search can stop at the first
     /// host that equals the last winner's.
-    pub(super) floor: Standing,
+    pub(super) floor: VolumeProgress,
     /// No host with room has fewer replicas, as a search that had to look at all of them found.
     pub(super) least_on_host: u32,
 }
@@ -32,7 +32,7 @@ impl Spread {
         hosts: Few::NONE,
         domains: None,
         least_on_host: 0,
-        floor: Standing { unmet_preferences: 0, in_domain: 0, on_host: 0 },
+        floor: VolumeProgress { unmet_preferences: 0, in_domain: 0, on_host: 0 },
     };
 
     pub fn is_on(&self, node: NodeId) -> bool {
@@ -45,7 +45,7 @@ impl Spread {
 
     /// Call it before asking for another workload, and once hosts have changed in any way but by `place`.
     pub fn refresh(&mut self) {
-        (self.domains, self.floor, self.least_on_host) = (None, Standing::default(), 0);
+        (self.domains, self.floor, self.least_on_host) = (None, VolumeProgress::default(), 0);
     }
 
     pub fn moved(&mut self, from: Option<NodeId>, to: Option<NodeId>) {
@@ -68,7 +68,7 @@ impl Spread {
             count => self.hosts.insert(node, count.try_into().expect("it was counted there")),
         };
         if change < 0 {
-            self.floor = Standing::default();
+            self.floor = VolumeProgress::default();
             self.least_on_host = self.least_on_host.min(self.hosts.get(&node).copied().unwrap_or(0));
         }
         self.domains.iter_mut().for_each(|domains| domains.behind.push((node, change)));
@@ -107,10 +107,10 @@ impl Engine {
         spread: &Spread,
         host: &Host,
         unmet_preferences: u32,
-    ) -> Standing {
+    ) -> VolumeProgress {
         let in_domain = |key: &String| self.in_domain(ask, spread, key, &host.domain(key));
         let on_host = (Order::of(ask.template) != Order::Pack).then(|| spread.hosts.get(&host.id)).flatten();
-        Standing {
+        VolumeProgress {
             unmet_preferences,
             in_domain: ask.template.placement.spread.as_ref().map_or(0, in_domain),
             on_host: on_host.map_or(0, |count| count - u32::from(ask.home == Some(host.id))),

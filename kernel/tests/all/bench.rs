@@ -69,7 +69,7 @@ impl Bench {
                 blobs: vec![],
                 founders,
                 audit_span: 64,
-                piece_bytes: 4096,
+                chunk_bytes: 4096,
                 entry_bytes: moorline_kernel::limits::ENTRY_BYTES,
                 page_bytes: 4096,
                 hooks: Default::default(),
@@ -149,14 +149,14 @@ impl Bench {
     }
 
     /// Returns the session, if the host takes the greeting up.
-    pub fn greet(&mut self, from: u8, cluster: ClusterId, reign: u64) -> Option<Session> {
+    pub fn greet(&mut self, from: u8, cluster: ClusterId, leadership: u64) -> Option<Session> {
         self.sent.clear();
         self.receive(
             from,
             Message::ToHost(ToHost::Hello {
-                reign: at(reign),
+                leadership: at(leadership),
                 recovery: 0,
-                nonce: reign,
+                nonce: leadership,
                 chain: Chain { cluster, links: vec![] },
             }),
         );

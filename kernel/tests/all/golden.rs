@@ -8,7 +8,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline_kernel::access::{Errand, Opening};
+use moorline_kernel::access::{Opening, StreamRequest};
 use moorline_kernel::api::{CutoverState, Event, Reply, Request};
 use moorline_kernel::base::codec::{self, DecodeError, Kind};
 use moorline_kernel::base::{ClusterId, DataKey, Entropy, ErrorCode, Name, Sealed, Signed, Site};
@@ -103,13 +103,19 @@ fn package() -> PackageManifest {
     manifest
 }
 
-fn harvest() -> Harvest {
-    let laps =
-        [Lap::Download, Lap::Secret, Lap::Execute, Lap::Upload, Lap::Submit, Lap::Own(Name::lossy("link"))];
-    Harvest {
+fn harvest() -> JobResult {
+    let phases = [
+        AttemptPhase::Download,
+        AttemptPhase::Secret,
+        AttemptPhase::Execute,
+        AttemptPhase::Upload,
+        AttemptPhase::Submit,
+        AttemptPhase::Own(Name::lossy("link")),
+    ];
+    JobResult {
         output: Payload::of(b"out"),
         retry: Retry::After(TIME),
-        laps: laps.map(|lap| (lap, TIME)).into(),
+        phases: phases.map(|lap| (lap, TIME)).into(),
     }
 }
 
@@ -134,7 +140,7 @@ fn manifest() -> Manifest {
     Manifest::new(VolumeId(1), 2, entries.into()).unwrap()
 }
 
-fn duties() -> Vec<Duty> {
+fn duties() -> Vec<VolumeAssignment> {
     let receive = Part::Receive {
         from: key(1).id(),
         addrs: vec!["edge:1".parse().unwrap()],
@@ -143,7 +149,7 @@ fn duties() -> Vec<Duty> {
     };
     let parts = [Part::Create, Part::Write, Part::Lend(key(1).id()), receive, Part::Keep, Part::Delete];
     parts
-        .map(|part| Duty {
+        .map(|part| VolumeAssignment {
             id: VolumeId(1),
             name: Name::lossy("data"),
             fence: 2,
@@ -157,13 +163,13 @@ fn receipt() -> Signed<VolumeReceipt> {
     key(2).sign(CLUSTER, &VolumeReceipt { header: manifest().header(), fence: 3 })
 }
 
-fn standings() -> Vec<(VolumeId, u64, Standing)> {
+fn standings() -> Vec<(VolumeId, u64, VolumeProgress)> {
     let all = [
-        Standing::Working(1),
-        Standing::Failed("why".into()),
-        Standing::Done,
-        Standing::Listed(manifest().header()),
-        Standing::Received(receipt()),
+        VolumeProgress::Working(1),
+        VolumeProgress::Failed("why".into()),
+        VolumeProgress::Done,
+        VolumeProgress::Listed(manifest().header()),
+        VolumeProgress::Received(receipt()),
     ];
     all.map(|standing| (VolumeId(1), 2, standing)).into()
 }
@@ -276,7 +282,7 @@ fn messages_keep_their_bytes() {
         seq: 8,
         received: VERSION,
         routes: 3,
-        roster: VERSION,
+        membership: VERSION,
         presence: Presence::Restarting { grace: TIME },
         report: Some(Report {
             number: 9,
@@ -290,7 +296,7 @@ fn messages_keep_their_bytes() {
         vitals: Some(Box::new(vitals)),
     };
     let down = [
-        ToHost::Hello { reign: VERSION, recovery: 2, nonce: 1, chain: chain() },
+        ToHost::Hello { leadership: VERSION, recovery: 2, nonce: 1, chain: chain() },
         ToHost::Standby,
         ToHost::Desired(key(1).sign(CLUSTER, &desired)),
         ToHost::Ack(Ack {
@@ -303,7 +309,7 @@ fn messages_keep_their_bytes() {
         ToHost::Lease { session, seq: 8, fences: vec![FENCE] },
         ToHost::ReadLogs { id: 1, fence: FENCE, offset: 2 },
         ToHost::Chain(chain()),
-        ToHost::Invite(roster()),
+        ToHost::Invite(membership()),
         ToHost::Survey,
         ToHost::Verdict { session, result: Err(ErrorCode::InvitationUsed.with("why")) },
         ToHost::Routes(routes()),
@@ -342,7 +348,7 @@ fn messages_keep_their_bytes() {
         )),
         ToController::Heartbeat(heartbeat),
         ToController::Logs { id: 1, chunk: LogChunk { offset: 2, bytes: b"hi".to_vec() } },
-        ToController::Accept(key(2).sign(CLUSTER, &roster())),
+        ToController::Accept(key(2).sign(CLUSTER, &membership())),
         ToController::Inventory { session, held: vec![FENCE], assignments: desired.run },
         ToController::Superseded { epoch: 1 },
         ToController::Join { session, pass: token().pass, proof: token().prove(CLUSTER, host) },
@@ -388,21 +394,25 @@ fn tokens_and_the_openings_of_streams_keep_their_bytes() {
         "opening",
         Kind::Stream,
         &[
-            Errand::Connect(Opening { instance: FENCE, port: Name::lossy("http"), caller: Some(FENCE) }),
-            Errand::Fetch(manifest().header()),
-            Errand::Read { blob: blob(), fence: Some(FENCE) },
+            StreamRequest::Connect(Opening {
+                instance: FENCE,
+                port: Name::lossy("http"),
+                caller: Some(FENCE),
+            }),
+            StreamRequest::Fetch(manifest().header()),
+            StreamRequest::Read { blob: blob(), fence: Some(FENCE) },
         ],
     );
     check("manifest", Kind::Stream, &Vec::from_iter(manifest().pages()));
 }
 
-fn roster() -> Roster {
+fn membership() -> Membership {
     let seat = Seat { since: VERSION, addr: "edge:1".parse().ok() };
-    Roster { version: VERSION, recovery: 2, seats: [(key(1).id(), seat)].into() }
+    Membership { version: VERSION, recovery: 2, seats: [(key(1).id(), seat)].into() }
 }
 
 fn chain() -> Chain {
-    Chain { cluster: CLUSTER, links: vec![roster().endorsed_by(&key(1), CLUSTER)] }
+    Chain { cluster: CLUSTER, links: vec![membership().endorsed_by(&key(1), CLUSTER)] }
 }
 
 fn caller() -> Caller {
@@ -413,33 +423,33 @@ fn caller() -> Caller {
 fn messages_between_controllers_keep_their_bytes() {
     let seeds = vec![(key(2).id(), spec().name, Tier::Paired)];
     let messages = [
-        ToFellow::Ping(Ping {
-            roster: VERSION,
+        ToPeerController::Ping(Ping {
+            membership: VERSION,
             applied: Some(VERSION),
             stalled: true,
             addr: "edge:1".parse().ok(),
             seeds,
             lacking: 2,
         }),
-        ToFellow::Log(vec![1]),
-        ToFellow::Call {
+        ToPeerController::Log(vec![1]),
+        ToPeerController::Call {
             caller: caller(),
             actor: "who".into(),
             request: Box::new(Request::Stop { workload: spec().name }),
         },
-        ToFellow::Answer { caller: caller(), reply: Ok(Reply::Done) },
-        ToFellow::Events(vec![Event::missed(1)]),
-        ToFellow::Fetch,
-        ToFellow::Page(Page {
+        ToPeerController::Answer { caller: caller(), reply: Ok(Reply::Done) },
+        ToPeerController::Events(vec![Event::missed(1)]),
+        ToPeerController::Fetch,
+        ToPeerController::Page(Page {
             snapshot: 7,
             number: 1,
             rows: vec![Row { key: vec![1], value: vec![2] }],
             last: true,
         }),
-        ToFellow::NextPage { snapshot: 7, number: 2 },
-        ToFellow::Piece { parcel: 1, length: 3, offset: 2, bytes: vec![4] },
-        ToFellow::Got { parcel: 1, offset: 2 },
-        ToFellow::Holding(vec![(blob(), VERSION)]),
+        ToPeerController::NextPage { snapshot: 7, number: 2 },
+        ToPeerController::Piece { parcel: 1, length: 3, offset: 2, bytes: vec![4] },
+        ToPeerController::Got { parcel: 1, offset: 2 },
+        ToPeerController::Holding(vec![(blob(), VERSION)]),
     ];
     let relayed = [
         Message::ToSeed(key(2).id(), ToHost::Standby),
@@ -448,6 +458,6 @@ fn messages_between_controllers_keep_their_bytes() {
         Message::Echo(1),
     ];
     let messages =
-        messages.into_iter().map(|message| Message::ToFellow { cluster: CLUSTER, epoch: 1, message });
+        messages.into_iter().map(|message| Message::ToPeerController { cluster: CLUSTER, epoch: 1, message });
     check("to-fellow", Kind::Message, &messages.chain(relayed).collect::<Vec<_>>());
 }

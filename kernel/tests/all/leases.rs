@@ -142,16 +142,19 @@ fn a_deposed_leader_sends_forwarded_reads_back_at_once() {
     let mut leader = Bench::with_fellow();
     leader.wait(1000);
     leader.rounds = Some(vec![]);
-    let Some(&Message::ToFellow { cluster, epoch, .. }) = leader.sent.last() else { panic!("no ping") };
+    let Some(&Message::ToPeerController { cluster, epoch, .. }) = leader.sent.last() else {
+        panic!("no ping")
+    };
     // The first is in a round, and the second waits for the next.
     for seq in [1, 2] {
         let caller = Caller { node: key(FELLOW).id(), call: CallKey { boot: 9, seq, floor: 1 } };
-        let message = ToFellow::Call { caller, actor: "test".into(), request: Box::new(Request::Peers) };
-        leader.receive(FELLOW, Message::ToFellow { cluster, epoch, message });
+        let message =
+            ToPeerController::Call { caller, actor: "test".into(), request: Box::new(Request::Peers) };
+        leader.receive(FELLOW, Message::ToPeerController { cluster, epoch, message });
     }
     let answers = |leader: &Bench| {
         Vec::from_iter(leader.sent.iter().filter_map(|sent| match sent {
-            Message::ToFellow { message: ToFellow::Answer { caller, reply }, .. } => {
+            Message::ToPeerController { message: ToPeerController::Answer { caller, reply }, .. } => {
                 Some((caller.call.seq, reply.as_ref().err().map(|error| error.code())))
             }
             _ => None,

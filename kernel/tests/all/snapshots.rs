@@ -37,7 +37,7 @@ impl Rig {
             blobs: vec![],
             founders,
             audit_span: 1 << 20,
-            piece_bytes: 1024,
+            chunk_bytes: 1024,
             entry_bytes: moorline_kernel::limits::ENTRY_BYTES,
             page_bytes: PAGE,
             hooks: Default::default(),

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use moorline_kernel::access::Errand;
+use moorline_kernel::access::StreamRequest;
 use moorline_kernel::base::{Digest, Error, ErrorCode};
 use moorline_kernel::model::Blob;
 use moorline_kernel::port::{BlobCommand, BlobEvent, Source};
@@ -84,7 +84,7 @@ pub(crate) async fn download(
     loop {
         let (mut added, mut busy, mut why) = (0, false, "no node that has it is in reach".to_owned());
         for Source { node, addrs, fence } in sources {
-            let errand = Errand::Read { blob, fence: *fence };
+            let errand = StreamRequest::Read { blob, fence: *fence };
             let tried = async {
                 let mut pipe = mesh.run_errand(*node, addrs.clone(), &errand, pieces::SILENCE).await?;
                 pieces::receive(&mut pipe, blob, part, &mut added).await

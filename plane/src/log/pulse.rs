@@ -80,7 +80,7 @@ pub(super) enum Action {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum VolumeProgress {
     Leading { term: u64 },
     Following(Option<Voter>),
 }
@@ -122,7 +122,7 @@ pub(super) struct Pulse {
     elect_at: Instant,
     poll: Option<(u64, BTreeSet<Voter>)>,
     ballot: Ballot,
-    told: (Standing, bool),
+    told: (VolumeProgress, bool),
     /// Until then it claims nothing, so that another is elected.
     yields_until: Instant,
 }
@@ -131,7 +131,7 @@ impl Pulse {
     /// `random` keeps this start's rounds, and its timing, apart from any other's.
     pub fn new(now: Instant, random: u64, alone: bool) -> Self {
         let (actions, rounds, heard) = Default::default();
-        let told = (Standing::Following(None), false);
+        let told = (VolumeProgress::Following(None), false);
         let mut pulse = Self {
             actions,
             next_round: random >> 1,
@@ -182,12 +182,14 @@ impl Pulse {
     }
 
     fn is_leading(&self) -> bool {
-        matches!(self.told.0, Standing::Leading { .. })
+        matches!(self.told.0, VolumeProgress::Leading { .. })
     }
 
     /// Asks a quorum, now, whether this node still leads in `term`.
     pub fn confirm(&mut self, now: Instant, facts: &Facts, id: u64, term: u64) {
-        match self.told.0 == (Standing::Leading { term }) && facts.leads && facts.vote.leader_id.term == term
+        match self.told.0 == (VolumeProgress::Leading { term })
+            && facts.leads
+            && facts.vote.leader_id.term == term
         {
             true => self.begin_round(now, facts, Some(id)),
             false => self.actions.push(Action::Tell(LogEvent::Confirmed { id, leading: false })),
@@ -290,20 +292,22 @@ impl Pulse {
         // With a full disk it gives way if the others can do without it. If not, it keeps the leases alive.
         let gives_way = (facts.stalled.is_some() && can_commit) || now < self.yields_until;
         let standing = match facts.leads && facts.is_quorum(|voter| writes(voter).is_some()) && !gives_way {
-            true => Standing::Leading { term: facts.vote.leader_id.term },
-            false => Standing::Following(
+            true => VolumeProgress::Leading { term: facts.vote.leader_id.term },
+            false => VolumeProgress::Following(
                 self.leader.filter(|(_, at)| now < *at + SILENCE).map(|(leader, _)| leader),
             ),
         };
         let stalled = match standing {
-            Standing::Leading { .. } => !can_commit,
-            Standing::Following(_) => facts.stalled.is_some(),
+            VolumeProgress::Leading { .. } => !can_commit,
+            VolumeProgress::Following(_) => facts.stalled.is_some(),
         };
         let told = std::mem::replace(&mut self.told, (standing, stalled));
         if told.0 != standing {
             self.actions.push(Action::Tell(match standing {
-                Standing::Leading { term } => LogEvent::Leading { term },
-                Standing::Following(leader) => LogEvent::Following { leader: leader.and_then(Voter::id) },
+                VolumeProgress::Leading { term } => LogEvent::Leading { term },
+                VolumeProgress::Following(leader) => {
+                    LogEvent::Following { leader: leader.and_then(Voter::id) }
+                }
             }));
         }
         if told.1 != stalled {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::FutureExt;
 
 use futures::future::{BoxFuture, Shared};
-use moorline_kernel::access::{Errand, Opening};
+use moorline_kernel::access::{Opening, StreamRequest};
 use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
 use moorline_kernel::model::Fence;
 use tokio::net::TcpStream;
@@ -57,8 +57,8 @@ impl Mesh {
 
     pub(super) async fn receive(self, peer: NodeId, mut pipe: Pipe) {
         match tokio::time::timeout(PATIENCE, stream::receive(&mut pipe)).await {
-            Ok(Ok(Errand::Connect(opening))) => self.lead_in(peer, opening, pipe).await,
-            Ok(Ok(Errand::Fetch(header))) => {
+            Ok(Ok(StreamRequest::Connect(opening))) => self.lead_in(peer, opening, pipe).await,
+            Ok(Ok(StreamRequest::Fetch(header))) => {
                 let taker = self.0.loans.taker(peer, header);
                 let verdict = taker
                     .as_ref()
@@ -70,7 +70,7 @@ impl Mesh {
                     taker.send(pipe);
                 }
             }
-            Ok(Ok(Errand::Read { blob, fence })) => {
+            Ok(Ok(StreamRequest::Read { blob, fence })) => {
                 if let Some(server) = self.0.blobs.get() {
                     server.serve(peer, blob, fence, pipe).await;
                 }

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::stream::{FuturesUnordered, StreamExt};
-use moorline_kernel::access::{Access, Credential, Errand, Opening};
+use moorline_kernel::access::{Access, Credential, Opening, StreamRequest};
 use moorline_kernel::api::Endpoint;
 use moorline_kernel::base::{Addr, Error, ErrorCode, Name, NodeId, clip};
 use moorline_kernel::model::{Fence, Target, Template};
@@ -208,7 +208,7 @@ impl Mesh {
         let addrs = endpoint.addrs.iter().filter_map(|addr| addr.parse().ok()).collect();
         let mut pipe = self.open(endpoint.via, addrs).await.map_err(unreachable)?;
         let answer = async {
-            stream::send(&mut pipe, &Errand::Connect(opening.clone())).await?;
+            stream::send(&mut pipe, &StreamRequest::Connect(opening.clone())).await?;
             stream::receive::<Result<(), Error>>(&mut pipe).await
         };
         answer.await.map_err(|_| {
@@ -242,7 +242,7 @@ impl Mesh {
         addrs: Vec<Addr>,
         header: moorline_kernel::model::Header,
     ) -> io::Result<Pipe> {
-        let opened = self.run_errand(source, addrs, &Errand::Fetch(header), DEADLINE).await;
+        let opened = self.run_errand(source, addrs, &StreamRequest::Fetch(header), DEADLINE).await;
         opened.map_err(|error| io::Error::other(format!("cannot fetch from the source: {error}")))
     }
 
@@ -251,7 +251,7 @@ impl Mesh {
         &self,
         node: NodeId,
         addrs: Vec<Addr>,
-        errand: &Errand,
+        errand: &StreamRequest,
         patience: Duration,
     ) -> io::Result<Pipe> {
         let mut pipe = timeout(DEADLINE, self.open(node, addrs)).await?.map_err(io::Error::other)?;

@@ -223,7 +223,7 @@ impl NodeBuilder {
         let controller = ControllerConfig {
             founders,
             audit_span: limits::AUDIT_SPAN,
-            piece_bytes: limits::PIECE_BYTES,
+            chunk_bytes: limits::CHUNK_BYTES,
             entry_bytes: limits::ENTRY_BYTES,
             page_bytes: limits::PAGE_BYTES,
             hooks: self.hooks.clone(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use moorline_kernel::base::{Addr, Error, ErrorCode, Identity, NodeId, Site};
 use moorline_kernel::limits;
-use moorline_kernel::port::{ConnId, DialId, Input, NetCommand, NetEvent, Regard};
+use moorline_kernel::port::{ConnId, DialId, Input, NetCommand, NetEvent, PeerPolicy};
 use moorline_transport::{Config, Endpoint, Event, Key, Stream, Streams, Transport};
 use tokio::sync::{Mutex, mpsc};
 
@@ -112,10 +112,10 @@ impl Port<NetCommand> for Network {
             NetCommand::Dial { dial, addr } => self.0.dial(dial.0, endpoint(&addr)),
             NetCommand::Send { conn, bytes } => self.0.send(conn.0, bytes),
             NetCommand::Close { conn } => self.0.close(conn.0),
-            NetCommand::Regard { peer, regard: Regard { member, relayed, relay, reserve, site } } => {
+            NetCommand::PeerPolicy { peer, regard: PeerPolicy { member, relayed, relay, reserve, site } } => {
                 self.0.regard(
                     *peer.as_bytes(),
-                    moorline_transport::Regard {
+                    moorline_transport::PeerPolicy {
                         member,
                         relayed,
                         relay,

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use moorline_kernel::base::{Error, NodeId};
-use moorline_kernel::model::{Duty, Exit, Header, Standing};
+use moorline_kernel::model::{Exit, Header, VolumeAssignment, VolumeProgress};
 use moorline_kernel::port::{Launch, LogChunk, RuntimeCommand, RuntimeEvent, Survivor};
 use tokio::sync::mpsc::OwnedPermit;
 
@@ -63,11 +63,11 @@ impl Volumes {
         Self(Reporter { host, inbox })
     }
 
-    pub fn submit(&mut self, Duty { id, fence, .. }: Duty) {
+    pub fn submit(&mut self, VolumeAssignment { id, fence, .. }: VolumeAssignment) {
         self.0.send(RuntimeEvent::Volume {
             id,
             fence,
-            standing: Standing::Failed("volumes take a Unix system".into()),
+            standing: VolumeProgress::Failed("volumes take a Unix system".into()),
         });
     }
 

@@ -2,7 +2,7 @@
 
 use moorline_kernel::base::{Error, ErrorCode, Name};
 use moorline_kernel::limits;
-use moorline_kernel::model::{Attempt, Harvest, JobId, Lap, Payload, Retry};
+use moorline_kernel::model::{Attempt, AttemptPhase, JobId, JobResult, Payload, Retry};
 use moorline_kernel::port::RuntimeEvent;
 use tokio::time::Instant;
 
@@ -13,7 +13,7 @@ use crate::ports::{blocking, io_error};
 /// What a run has left so far.
 #[derive(Default)]
 pub(super) struct Leavings {
-    harvest: Harvest,
+    harvest: JobResult,
     output: Vec<u8>,
 }
 
@@ -22,7 +22,7 @@ pub(super) struct Leavings {
 #[must_use = "the span ends when this is dropped"]
 pub struct JobSpan {
     context: Context,
-    lap: Lap,
+    lap: AttemptPhase,
     began: Instant,
     _span: Option<tracing::Span>,
 }
@@ -70,7 +70,12 @@ impl Context {
     /// A name is cut to 63 letters, digits, `-`, `_` and `.`. Spans of one name add up. After 16 names, the rest add up
     /// as `other`.
     pub fn span(&self, name: &str) -> JobSpan {
-        let lap = self.0.leavings.lock().harvest.add_lap(Lap::Own(Name::lossy(name)), Default::default());
+        let lap = self
+            .0
+            .leavings
+            .lock()
+            .harvest
+            .add_phase(AttemptPhase::Own(Name::lossy(name)), Default::default());
         JobSpan {
             context: self.clone(),
             _span: self.job().map(|job| lap.span(job)),
@@ -85,7 +90,7 @@ impl Context {
             (std::mem::take(&mut *self.0.leavings.lock()), self.fence());
         let collected = move |output: Result<Payload, String>| RuntimeEvent::Collected {
             fence,
-            result: output.map(|output| Harvest { output, ..harvest }),
+            result: output.map(|output| JobResult { output, ..harvest }),
         };
         match &self.0.yard {
             _ if !succeeded => reporter.send(collected(Ok(Payload::default()))),
@@ -105,6 +110,6 @@ impl Context {
 
 impl Drop for JobSpan {
     fn drop(&mut self) {
-        self.context.0.leavings.lock().harvest.add_lap(self.lap.clone(), self.began.elapsed());
+        self.context.0.leavings.lock().harvest.add_phase(self.lap.clone(), self.began.elapsed());
     }
 }

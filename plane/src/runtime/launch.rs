@@ -1,6 +1,6 @@
 //! What every runtime works out before it starts an instance: its ports, and its text with ports and volumes filled in.
 
-use moorline_kernel::model::{Duty, Exit, Ports, Template};
+use moorline_kernel::model::{Exit, Ports, Template, VolumeAssignment};
 use moorline_kernel::port::Launch;
 
 use crate::ports::PickPort;
@@ -44,16 +44,17 @@ pub(super) fn with_ports(launch: &Launch, ports: Ports) -> Prepared {
 }
 
 /// Replaces each `{{port.NAME}}` and `{{volume.NAME}}`, and leaves any other `{{...}}` as it is.
-pub(super) fn expand(text: &str, ports: &Ports, volumes: &[Duty]) -> String {
+pub(super) fn expand(text: &str, ports: &Ports, volumes: &[VolumeAssignment]) -> String {
     let fill = |text: String, (name, port): (_, &u16)| {
         text.replace(&format!("{{{{port.{name}}}}}"), &port.to_string())
     };
-    let place =
-        |text: String, duty: &Duty| text.replace(&format!("{{{{volume.{}}}}}", duty.name), volume_path(duty));
+    let place = |text: String, duty: &VolumeAssignment| {
+        text.replace(&format!("{{{{volume.{}}}}}", duty.name), volume_path(duty))
+    };
     volumes.iter().fold(ports.iter().fold(text.to_owned(), fill), place)
 }
 
 /// A simulated volume has none.
-pub(super) fn volume_path(duty: &Duty) -> &str {
+pub(super) fn volume_path(duty: &VolumeAssignment) -> &str {
     duty.path.as_deref().unwrap_or_default()
 }

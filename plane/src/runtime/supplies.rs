@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use moorline_kernel::base::{NodeId, units};
 use moorline_kernel::limits;
-use moorline_kernel::model::{Assignment, Blob, Fence, Harvest, PackageRef, Payload};
+use moorline_kernel::model::{Assignment, Blob, Fence, JobResult, PackageRef, Payload};
 use moorline_kernel::port::{Cached, RuntimeCommand, RuntimeEvent, Source};
 
 use super::Reporter;
@@ -203,13 +203,13 @@ impl Supplies {
         match command {
             RuntimeCommand::Supply { assignment, sources } => self.supply(reporter, assignment, sources),
             RuntimeCommand::Collect { fence, succeeded: false } => {
-                reporter.send(RuntimeEvent::Collected { fence, result: Ok(Harvest::default()) })
+                reporter.send(RuntimeEvent::Collected { fence, result: Ok(JobResult::default()) })
             }
             RuntimeCommand::Collect { fence, succeeded: true } => {
                 self.yard.collects.push(move || {
                     let result = yard
                         .read_output(fence)
-                        .map(|output| Harvest { output, ..Harvest::default() })
+                        .map(|output| JobResult { output, ..JobResult::default() })
                         .map_err(unusable_output);
                     reporter.send(RuntimeEvent::Collected { fence, result });
                 });

@@ -7,7 +7,7 @@ use moorline::Tier;
 use moorline_kernel::access::{Access, Opening};
 use moorline_kernel::base::{Name, NodeId};
 use moorline_kernel::model::Topic;
-use moorline_kernel::port::Regard;
+use moorline_kernel::port::PeerPolicy;
 
 use crate::coverage::Sign;
 use crate::world::{Instance, Node, World};
@@ -57,7 +57,7 @@ impl World {
         }
     }
 
-    pub fn check_regard(&mut self, node: Node, peer: NodeId, regard: Regard) {
+    pub fn check_regard(&mut self, node: Node, peer: NodeId, regard: PeerPolicy) {
         if regard.relayed && !regard.relay && !self.checkers.model.declared.trusted.contains(&peer) {
             self.violate(
                 "relays-serve-members",

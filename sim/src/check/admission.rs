@@ -173,13 +173,13 @@ impl World {
     /// Every controller can open what is kept under the data key, and nobody else has a wrap of it.
     pub(super) fn locked_out(&self, node: Node, ledger: &Ledger) -> Option<String> {
         let (cluster, identity) = (&ledger.cluster, &self.machines[node].identity);
-        if !cluster.vault.wraps.keys().eq(cluster.roster.seats.keys()) {
+        if !cluster.vault.wraps.keys().eq(cluster.membership.seats.keys()) {
             return Some("the data key is not sealed to exactly the controllers".into());
         }
         let opened = ledger.data_key(identity).and_then(|key| cluster.door.signer()?.open(&key));
         opened
             .err()
-            .filter(|_| cluster.roster.seats.contains_key(&identity.id()))
+            .filter(|_| cluster.membership.seats.contains_key(&identity.id()))
             .map(|error| error.to_string())
     }
 

@@ -22,12 +22,12 @@ impl World {
     /// An entry that was proposed at `made_at` is being committed.
     pub fn check_entry(&mut self, bytes: &[u8], made_at: Duration) {
         // The ports' contract suite commits bytes that are no entry.
-        let Ok(Entry { reign, time_ms, body }) = codec::decode(Kind::Entry, bytes) else { return };
+        let Ok(Entry { leadership, time_ms, body }) = codec::decode(Kind::Entry, bytes) else { return };
         let model = &mut self.checkers.model;
         match body {
-            Body::Begin { after, founding } if reign != model.reign.0 && after == model.began => {
+            Body::Begin { after, founding } if leadership != model.leadership.0 && after == model.began => {
                 model.began = Version { epoch: self.log.epoch, index: self.log.len() + 1 };
-                if let Some(founding) = founding.filter(|_| model.reign.0 == 0) {
+                if let Some(founding) = founding.filter(|_| model.leadership.0 == 0) {
                     model.admission.found(&founding);
                     for (key, _) in founding.controllers {
                         model.protect(key, Tier::Pinned);
@@ -35,10 +35,10 @@ impl World {
                         model.seats.ever.insert(key);
                     }
                 }
-                model.reign = (reign, 0);
+                model.leadership = (leadership, 0);
             }
-            Body::Commands { seq, commands } if (reign, seq - 1) == model.reign => {
-                (model.reign.1, model.time_ms) = (seq, time_ms);
+            Body::Commands { seq, commands } if (leadership, seq - 1) == model.leadership => {
+                (model.leadership.1, model.time_ms) = (seq, time_ms);
                 for (asker, command) in commands {
                     if let Some(asker) = &asker {
                         if !self.counts(asker, &command) {

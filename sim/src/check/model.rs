@@ -13,8 +13,8 @@ use moorline_kernel::model::{Facts, Fence, Labels, PeerEntry, Replicas, Spec, Ti
 #[derive(Default)]
 pub(crate) struct Model {
     pub queue: super::queue::Queue,
-    /// The reign whose entries count, and how many of them there have been.
-    pub reign: (u64, u64),
+    /// The leadership whose entries count, and how many of them there have been.
+    pub leadership: (u64, u64),
     pub began: Version,
     pub seats: super::seats::Seats,
     pub admission: super::admission::Admission,

@@ -9,7 +9,7 @@ use moorline_kernel::base::NodeId;
 use moorline_kernel::ledger::{Hold, JobCommand};
 use moorline_kernel::limits;
 use moorline_kernel::model::{
-    Blob, Exit, Fence, Harvest, JobId, JobKind, Order, Outcome, Payload, Refusal, Retry, Revocation,
+    Blob, Exit, Fence, JobId, JobKind, JobResult, Order, Outcome, Payload, Refusal, Retry, Revocation,
     Submission, Template, Version,
 };
 use moorline_kernel::port::CallId;
@@ -241,7 +241,7 @@ impl World {
         }
     }
 
-    fn model_end(&mut self, fence: Fence, outcome: Outcome, harvest: Harvest, made_at: Duration) {
+    fn model_end(&mut self, fence: Fence, outcome: Outcome, harvest: JobResult, made_at: Duration) {
         let Some(claim) = self.checkers.model.queue.claims.get_mut(&fence) else { return };
         claim.open = false;
         let (node, real) = (claim.node, claim.result.clone());

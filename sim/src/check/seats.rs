@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use moorline_kernel::base::{Addr, NodeId};
-use moorline_kernel::ledger::SeatCommand;
+use moorline_kernel::ledger::MemberCommand;
 use moorline_kernel::limits;
 use moorline_kernel::model::Tier;
 use moorline_kernel::port::Members;
@@ -31,28 +31,28 @@ impl Seats {
 }
 
 impl World {
-    pub(super) fn check_seat(&mut self, command: SeatCommand) {
+    pub(super) fn check_seat(&mut self, command: MemberCommand) {
         let model = &mut self.checkers.model;
-        let roster = match command {
-            SeatCommand::Add { node, roster, .. } => {
+        let membership = match command {
+            MemberCommand::Add { node, membership, .. } => {
                 let seats = &model.seats;
                 let allowed = seats.changing.is_none()
                     && seats.now.len() < limits::CONTROLLERS
                     && model.tier(node) == Tier::Pinned
                     && !model.retirements.contains_key(&node);
-                if !allowed || roster.version.index != seats.number + 1 {
+                if !allowed || membership.version.index != seats.number + 1 {
                     return;
                 }
                 model.protect(node, Tier::Pinned);
                 (model.seats.changing, model.seats.changed) = (Some((node, true)), true);
-                roster
+                membership
             }
-            SeatCommand::Seated(node) => {
+            MemberCommand::Seated(node) => {
                 self.coverage.hit(Sign::ControllerAdded);
                 model.seats.changing.take_if(|change| *change == (node, true));
                 return;
             }
-            SeatCommand::Remove(node) => {
+            MemberCommand::Remove(node) => {
                 let seats = &mut model.seats;
                 if seats.now.contains_key(&node)
                     && seats.now.len() > 1
@@ -62,12 +62,14 @@ impl World {
                 }
                 return;
             }
-            SeatCommand::Amend { roster, .. } if roster.version.index == model.seats.number + 1 => roster,
-            SeatCommand::Amend { .. } => return,
+            MemberCommand::Amend { membership, .. } if membership.version.index == model.seats.number + 1 => {
+                membership
+            }
+            MemberCommand::Amend { .. } => return,
         };
         model.seats.number += 1;
-        model.seats.ever.extend(roster.seats.keys());
-        let new = roster.seats.into_iter().map(|(node, seat)| (node, seat.addr)).collect();
+        model.seats.ever.extend(membership.seats.keys());
+        let new = membership.seats.into_iter().map(|(node, seat)| (node, seat.addr)).collect();
         for (node, addr) in std::mem::replace(&mut model.seats.now, new) {
             let model = &mut self.checkers.model;
             if model.seats.now.contains_key(&node) {

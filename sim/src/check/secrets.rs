@@ -30,7 +30,7 @@ pub(crate) struct Vault {
     allowed: BTreeSet<(Fence, Vec<u8>)>,
     /// The instances that were placed since there has been a secret, and have not been seen to end.
     open: BTreeSet<Fence>,
-    /// The reign in which a rotation began.
+    /// The leadership in which a rotation began.
     rotating: Option<u64>,
     /// What each controller's latest wrap opened to. Opening it after every entry would take a fifth of a run.
     opened: Mutex<BTreeMap<NodeId, (Wrap, Option<DataKey>)>>,
@@ -88,10 +88,12 @@ impl World {
         let model = &mut self.checkers.model;
         match command {
             SecretCommand::Write(writes) => self.check_writes(writes, actor),
-            SecretCommand::Rotation(RotationCommand::Begin(_)) => model.vault.rotating = Some(model.reign.0),
+            SecretCommand::Rotation(RotationCommand::Begin(_)) => {
+                model.vault.rotating = Some(model.leadership.0)
+            }
             SecretCommand::Rotation(RotationCommand::Finish(_)) => {
                 self.coverage.hit(Sign::KeyRotated);
-                if model.vault.rotating.take() != Some(model.reign.0) {
+                if model.vault.rotating.take() != Some(model.leadership.0) {
                     self.coverage.hit(Sign::RotationResumed);
                 }
             }
@@ -199,7 +201,7 @@ impl World {
     /// For a controller that has applied the whole log.
     pub(super) fn unreadable_secret(&self, node: Node, ledger: &Ledger) -> Option<String> {
         let (secrets, identity) = (&self.checkers.model.vault.secrets, &self.machines[node].identity);
-        if secrets.is_empty() || !ledger.cluster.roster.seats.contains_key(&identity.id()) {
+        if secrets.is_empty() || !ledger.cluster.membership.seats.contains_key(&identity.id()) {
             return None;
         }
         let mut opened = self.checkers.model.vault.opened.lock();

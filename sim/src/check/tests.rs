@@ -16,7 +16,7 @@ use moorline_kernel::ledger::{
 };
 use moorline_kernel::model::{Assignment, Entitlement, Fence, Notice, TokenId, Topic};
 use moorline_kernel::port::{
-    CallId, Effect, Input, Launch, LogCommand, LogEvent, NetCommand, Regard, RunId, RuntimeCommand,
+    CallId, Effect, Input, Launch, LogCommand, LogEvent, NetCommand, PeerPolicy, RunId, RuntimeCommand,
 };
 
 use crate::world::{Event, Node, World, address};
@@ -50,9 +50,9 @@ impl World {
 
     /// Shows the checkers an entry that no kernel proposed.
     fn forge(&mut self, command: Command) {
-        let (reign, seq) = self.checkers.model.reign;
+        let (leadership, seq) = self.checkers.model.leadership;
         let entry = Entry {
-            reign,
+            leadership,
             time_ms: 0,
             body: Body::Commands { seq: seq + 1, commands: vec![(None, command)] },
         };
@@ -373,7 +373,10 @@ fn an_undeclared_notice_and_a_relay_for_a_stranger_are_caught() {
     let mut world = calm();
     world.perform(
         C0,
-        Effect::Net(NetCommand::Regard { peer, regard: Regard { relayed: true, ..Regard::default() } }),
+        Effect::Net(NetCommand::PeerPolicy {
+            peer,
+            regard: PeerPolicy { relayed: true, ..PeerPolicy::default() },
+        }),
     );
     assert_eq!(broken(&world), Some("relays-serve-members"));
 }

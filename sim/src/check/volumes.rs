@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use moorline::CutoverState;
 use moorline_kernel::base::Name;
 use moorline_kernel::ledger::{CutoverCommand, Ledger, Stage as VolumeStage, VolumeCommand};
-use moorline_kernel::model::{Duty, Fence, Part, Template, VolumeId};
+use moorline_kernel::model::{Fence, Part, Template, VolumeAssignment, VolumeId};
 
 use crate::coverage::Sign;
 use crate::world::{Machine, Node, Stage, World};
@@ -67,7 +67,7 @@ impl World {
         machine.runtime.shelf.copies.get(&id) == Some(&latest) && self.answers_for_volumes(machine)
     }
 
-    pub fn check_duty(&mut self, node: Node, duty: &Duty) {
+    pub fn check_duty(&mut self, node: Node, duty: &VolumeAssignment) {
         let is_writable = |(other, machine): &(Node, &Machine)| {
             let last = machine.runtime.shelf.duties.get(&duty.id).map(|(last, ..)| &last.part);
             *other != node
@@ -93,7 +93,7 @@ impl World {
     }
 
     /// A runtime has been told to start something, which at once writes to these.
-    pub fn check_writer(&mut self, node: Node, fence: Fence, duties: &[Duty]) {
+    pub fn check_writer(&mut self, node: Node, fence: Fence, duties: &[VolumeAssignment]) {
         let machine = &self.machines[node];
         if machine.runtime.instances[&fence].assignment.template.volumes.len() != duties.len() {
             return self.violate(
@@ -136,7 +136,7 @@ impl World {
     }
 
     /// A whole copy has been deleted, or is being overwritten.
-    pub fn check_loss(&mut self, node: Node, duty: &Duty, content: u64) {
+    pub fn check_loss(&mut self, node: Node, duty: &VolumeAssignment, content: u64) {
         let volumes = &self.checkers.model.volumes;
         let is_latest = volumes.latest.get(&duty.id) == Some(&content);
         let elsewhere =

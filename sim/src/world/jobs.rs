@@ -6,7 +6,7 @@ use std::time::Duration;
 use moorline::Error;
 use moorline_kernel::api::{BlobRequest, JobRequest, Reply, Request};
 use moorline_kernel::limits::BLOB_BYTES;
-use moorline_kernel::model::{Assignment, Blob, Exit, Fence, Harvest, JobId, Payload, Retry};
+use moorline_kernel::model::{Assignment, Blob, Exit, Fence, JobId, JobResult, Payload, Retry};
 use moorline_kernel::port::{CallId, RuntimeEvent};
 
 use super::{Event, Node, World};
@@ -122,7 +122,7 @@ impl World {
 
     pub(super) fn collect(&mut self, node: Node, fence: Fence, succeeded: bool) {
         let machine = &mut self.machines[node];
-        let mut harvest = Harvest::default();
+        let mut harvest = JobResult::default();
         match machine.runtime.instances.get(&fence).map(|instance| &instance.assignment) {
             Some(assignment) if succeeded => {
                 // Now and then, two claims have the very same large output.

@@ -24,7 +24,7 @@ use crate::scenario::{PACKAGE_BYTES, signer};
 pub(crate) const AUDIT_SPAN: u32 = 12;
 
 /// Small, so that ledgers travel in several pages, and those in pieces.
-const PIECE_BYTES: usize = 1024;
+const CHUNK_BYTES: usize = 1024;
 const PAGE_BYTES: usize = 1536;
 /// Small, so that plans take several entries. Half of the seeds have it.
 const ENTRY_BYTES: usize = 512;
@@ -187,7 +187,7 @@ impl World {
                     .map(|voter| Founder::new(&voter.identity, voter.facts.name.clone()))
                     .collect(),
                 audit_span: AUDIT_SPAN,
-                piece_bytes: PIECE_BYTES,
+                chunk_bytes: CHUNK_BYTES,
                 entry_bytes: if self.seed.is_multiple_of(2) {
                     ENTRY_BYTES
                 } else {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use moorline_kernel::base::{Addr, NodeId};
 use moorline_kernel::limits;
-use moorline_kernel::port::{ConnId, DialId, Input, NetCommand, NetEvent, Regard};
+use moorline_kernel::port::{ConnId, DialId, Input, NetCommand, NetEvent, PeerPolicy};
 
 use super::{Event, Node, World};
 use crate::coverage::Sign;
@@ -27,7 +27,7 @@ pub(crate) struct Network {
     pub isolated: BTreeSet<Node>,
     pub weather: Weather,
     pub discovery: bool,
-    regards: BTreeMap<(Node, NodeId), Regard>,
+    regards: BTreeMap<(Node, NodeId), PeerPolicy>,
     /// Each with the number of its search.
     sought: BTreeMap<(Node, NodeId), u64>,
     searches: u64,
@@ -94,7 +94,7 @@ impl Network {
         self.sought.retain(|(owner, _), _| *owner != node);
     }
 
-    pub fn regard(&self, node: Node, peer: NodeId) -> Regard {
+    pub fn regard(&self, node: Node, peer: NodeId) -> PeerPolicy {
         self.regards.get(&(node, peer)).copied().unwrap_or_default()
     }
 
@@ -127,7 +127,7 @@ impl World {
                 self.send_on(conn.0, bytes);
             }
             NetCommand::Close { conn } => self.close_end(conn.0, true),
-            NetCommand::Regard { peer, regard } => {
+            NetCommand::PeerPolicy { peer, regard } => {
                 self.network.regards.insert((node, peer), regard);
                 self.check_regard(node, peer, regard);
             }

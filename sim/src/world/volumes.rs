@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use moorline_kernel::api::{Request, VolumeRequest};
 use moorline_kernel::base::Name;
 use moorline_kernel::ledger::Stage;
-use moorline_kernel::model::{Duty, Header, Part, Standing, VolumeId};
+use moorline_kernel::model::{Header, Part, VolumeAssignment, VolumeId, VolumeProgress};
 use moorline_kernel::port::RuntimeEvent;
 
 use super::{Event, Machine, Node, World};
@@ -21,7 +21,7 @@ pub(crate) struct Shelf {
     /// The pieces that have arrived of a manifest.
     partial: BTreeMap<VolumeId, (Header, u64)>,
     /// The last duty that the port was given, the life of the process that gave it, and a number for it.
-    pub duties: BTreeMap<VolumeId, (Duty, u64, u64)>,
+    pub duties: BTreeMap<VolumeId, (VolumeAssignment, u64, u64)>,
     given: u64,
 }
 
@@ -31,7 +31,7 @@ pub(crate) struct Step {
     number: u64,
 }
 
-fn header(duty: &Duty, content: u64) -> Header {
+fn header(duty: &VolumeAssignment, content: u64) -> Header {
     Header {
         volume: duty.id,
         revision: duty.fence,
@@ -43,7 +43,7 @@ fn header(duty: &Duty, content: u64) -> Header {
 }
 
 impl World {
-    pub(super) fn take_duty(&mut self, node: Node, duty: Duty) {
+    pub(super) fn take_duty(&mut self, node: Node, duty: VolumeAssignment) {
         self.check_duty(node, &duty);
         let machine = &mut self.machines[node];
         let (shelf, id) = (&mut machine.runtime.shelf, duty.id);
@@ -87,14 +87,14 @@ impl World {
             .get(&id)
             .filter(|(_, life, given)| (*life, *given) == (machine.life, number));
         let Some((duty, ..)) = current.filter(|_| machine.is_up()).cloned() else { return };
-        let standing = self.work_on(node, &duty).unwrap_or_else(|why| Standing::Failed(why.into()));
-        if matches!(standing, Standing::Working(_)) {
+        let standing = self.work_on(node, &duty).unwrap_or_else(|why| VolumeProgress::Failed(why.into()));
+        if matches!(standing, VolumeProgress::Working(_)) {
             self.go_on(step);
         }
         self.report(Default::default(), node, RuntimeEvent::Volume { id, fence: duty.fence, standing });
     }
 
-    fn work_on(&mut self, node: Node, duty: &Duty) -> Result<Standing, &'static str> {
+    fn work_on(&mut self, node: Node, duty: &VolumeAssignment) -> Result<VolumeProgress, &'static str> {
         let machine = &mut self.machines[node];
         let (shelf, id) = (&mut machine.runtime.shelf, duty.id);
         let content = shelf.copies.get(&id).copied().ok_or("there is no such directory");
@@ -105,7 +105,7 @@ impl World {
             Part::Create => _ = shelf.copies.entry(id).or_default(),
             Part::Write => _ = content?,
             Part::Keep => {}
-            Part::Lend(_) => return Ok(Standing::Listed(header(duty, content?))),
+            Part::Lend(_) => return Ok(VolumeProgress::Listed(header(duty, content?))),
             Part::Delete => {
                 shelf.partial.remove(&id);
                 shelf.copies.remove(&id).into_iter().for_each(|content| self.check_loss(node, duty, content));
@@ -129,10 +129,10 @@ impl World {
                 return Ok(self.receive_piece(node, duty, *wanted));
             }
         }
-        Ok(Standing::Done)
+        Ok(VolumeProgress::Done)
     }
 
-    fn receive_piece(&mut self, node: Node, duty: &Duty, header: Header) -> Standing {
+    fn receive_piece(&mut self, node: Node, duty: &VolumeAssignment, header: Header) -> VolumeProgress {
         let shelf = &mut self.machines[node].runtime.shelf;
         let pieces = 1 + shelf
             .partial
@@ -147,6 +147,6 @@ impl World {
         if let Some(content) = replaced {
             self.check_loss(node, duty, content);
         }
-        if pieces == PIECES { Standing::Done } else { Standing::Working(pieces) }
+        if pieces == PIECES { VolumeProgress::Done } else { VolumeProgress::Working(pieces) }
     }
 }

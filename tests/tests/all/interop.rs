@@ -19,7 +19,8 @@ fn py_libp2p_shakes_hands_identifies_and_pings_and_is_refused_as_a_controller() 
     // It greets the host as a later leader of the host's own cluster would.
     let chain =
         Chain { cluster: controller.invite("").parse::<Token>().unwrap().pass.issuer, links: Vec::new() };
-    let hello = ToHost::Hello { reign: Version { epoch: 0, index: u64::MAX }, recovery: 0, nonce: 1, chain };
+    let hello =
+        ToHost::Hello { leadership: Version { epoch: 0, index: u64::MAX }, recovery: 0, nonce: 1, chain };
     let hello =
         hex::encode(Protocol::CURRENT.frame(None, codec::encode(Kind::Message, &Message::ToHost(hello))));
 

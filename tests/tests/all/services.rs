@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 
 use moorline::{Node, NodeId, Workload};
 use moorline_tests::{Fleet, Member, PATIENCE, column, until, until_eq};
-use moorline_transport::{Event, Regard, Transport};
+use moorline_transport::{Event, PeerPolicy, Transport};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -201,7 +201,7 @@ async fn the_relay_serves_only_members_and_a_host_gives_an_undeclared_member_not
     let (stranger, _) = Transport::start(bare_transport(), sender, Some).await.unwrap();
     stranger.dial(1, endpoint(&controller));
     assert!(matches!(events.recv().await, Some(Event::Connected { .. })));
-    stranger.regard(key(&controller), Regard { relay: true, ..Regard::default() });
+    stranger.regard(key(&controller), PeerPolicy { relay: true, ..PeerPolicy::default() });
     assert_has(stranger.streams().open(key(&server), &[]).await.unwrap_err(), &["limit"]);
 
     controller.json(&format!(

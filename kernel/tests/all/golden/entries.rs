@@ -122,15 +122,15 @@ fn log_entries_keep_their_bytes() {
         CutoverCommand::Delete,
     ];
     let seats = [
-        SeatCommand::Add {
+        MemberCommand::Add {
             node,
-            roster: roster(),
+            membership: membership(),
             link: chain().links.remove(0),
             wrap: data_key.wrap(node, entropy),
         },
-        SeatCommand::Seated(node),
-        SeatCommand::Remove(node),
-        SeatCommand::Amend { roster: roster(), link: chain().links.remove(0) },
+        MemberCommand::Seated(node),
+        MemberCommand::Remove(node),
+        MemberCommand::Amend { membership: membership(), link: chain().links.remove(0) },
     ];
     let unknown =
         vec![Adoptee { fence: FENCE, workload: workload(), replica: 1, revision: 2, gpus: slices() }];
@@ -147,7 +147,7 @@ fn log_entries_keep_their_bytes() {
     let ends = [Retry::Unsaid, Retry::Never, Retry::Passing].map(|retry| JobCommand::End {
         fence: FENCE,
         outcome: Outcome::Finished(Exit::Code(1)),
-        harvest: Harvest { retry, ..harvest() },
+        harvest: JobResult { retry, ..harvest() },
     });
     let jobs = [
         JobCommand::Submit(vec![Submission { kind, orders: vec![order] }]),
@@ -186,7 +186,7 @@ fn log_entries_keep_their_bytes() {
     let founding =
         Some(Founding { cluster: CLUSTER, controllers: vec![(node, workload())], audit_span: 4, keys });
     let bodies = commands.map(|command| Body::Commands { seq: 1, commands: vec![(asker(), command)] });
-    let entry = |body| Entry { reign: 1, time_ms: 2, body };
+    let entry = |body| Entry { leadership: 1, time_ms: 2, body };
     let entries: Vec<_> =
         [Body::Begin { after: VERSION, founding }].into_iter().chain(bodies).map(entry).collect();
     check("entries", Kind::Entry, &entries);

@@ -99,13 +99,13 @@ impl Cluster {
 
     /// Runs until one node has led for five seconds. Gives it, and how long it took to be elected.
     fn elect(&mut self) -> (Voter, Duration) {
-        let (began, mut reign) = (self.now, None);
+        let (began, mut leadership) = (self.now, None);
         while self.now < began + Duration::from_secs(60) {
             self.tick();
             let leader = self.alive.iter().find(|(_, node)| node.pulse.is_leading()).map(|(id, _)| *id);
-            reign =
-                leader.map(|leader| reign.filter(|(same, _)| *same == leader).unwrap_or((leader, self.now)));
-            if let Some((leader, since)) = reign.filter(|(_, since)| *since + SILENCE * 5 < self.now) {
+            leadership = leader
+                .map(|leader| leadership.filter(|(same, _)| *same == leader).unwrap_or((leader, self.now)));
+            if let Some((leader, since)) = leadership.filter(|(_, since)| *since + SILENCE * 5 < self.now) {
                 return (leader, since - began);
             }
         }

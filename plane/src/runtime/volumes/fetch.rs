@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use moorline_kernel::model::{Content, Duty, Header, Manifest, ManifestEntry, PageReader};
+use moorline_kernel::model::{Content, Header, Manifest, ManifestEntry, PageReader, VolumeAssignment};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::lend::Want;
@@ -26,7 +26,7 @@ const WRITE_BACK: u64 = 2 << 20;
 pub(super) fn copy(
     mut wire: Wire,
     shelf: &Shelf,
-    duty: &Duty,
+    duty: &VolumeAssignment,
     header: Header,
     meter: &Meter,
 ) -> io::Result<()> {

@@ -22,7 +22,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use moorline_kernel::base::NodeId;
-use moorline_kernel::model::{Duty, Exit, Part, Standing, VolumeId};
+use moorline_kernel::model::{Exit, Part, VolumeAssignment, VolumeId, VolumeProgress};
 use moorline_kernel::port::{Launch, RuntimeEvent};
 
 pub(crate) use self::lend::Loans;
@@ -83,7 +83,7 @@ impl Volumes {
         Self { reporter: Reporter { host, inbox }, shelf: Arc::new(shelf), mesh, chores, opens, deletes }
     }
 
-    pub fn submit(&mut self, duty: Duty) {
+    pub fn submit(&mut self, duty: VolumeAssignment) {
         let turn = self.chores.remove(&duty.id).map(|old| old.turn.clone()).unwrap_or_default();
         self.chores.retain(|_, chore| Arc::strong_count(&chore.turn) > 1);
         let (id, fence, meter, reporter) =
@@ -104,13 +104,13 @@ impl Volumes {
                     tokio::time::sleep(PROGRESS).await;
                     let bytes = worker.meter.bytes.load(Ordering::Relaxed);
                     if std::mem::replace(&mut told, bytes) != bytes {
-                        report(Standing::Working(bytes));
+                        report(VolumeProgress::Working(bytes));
                     }
                 }
             };
             tokio::select! {
                 biased;
-                result = worker.run(&report) => report(result.map_or_else(|error| Standing::Failed(error.to_string()), |()| Standing::Done)),
+                result = worker.run(&report) => report(result.map_or_else(|error| VolumeProgress::Failed(error.to_string()), |()| VolumeProgress::Done)),
                 () = progress => {}
             }
         });
@@ -139,7 +139,7 @@ impl Volumes {
 
 #[derive(Clone)]
 struct Worker {
-    duty: Duty,
+    duty: VolumeAssignment,
     shelf: Arc<Shelf>,
     mesh: Mesh,
     meter: Arc<Meter>,
@@ -149,7 +149,7 @@ struct Worker {
 }
 
 impl Worker {
-    async fn run(&self, report: &(impl Fn(Standing) + Sync)) -> io::Result<()> {
+    async fn run(&self, report: &(impl Fn(VolumeProgress) + Sync)) -> io::Result<()> {
         match &self.duty.part {
             Part::Keep => Ok(()),
             Part::Create => self.lane.run(self.in_turn(|me| me.shelf.create(&me.duty))).await,
@@ -163,7 +163,7 @@ impl Worker {
                 let (root, manifest) = blocking(self.in_turn(list)).await?;
                 let header = manifest.header();
                 let lending = self.mesh.loans().lend(*to, root, manifest);
-                report(Standing::Listed(header));
+                report(VolumeProgress::Listed(header));
                 Err(lending.await)
             }
             Part::Receive { from, addrs, header, .. } => {

@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use moorline_kernel::limits;
-use moorline_kernel::model::{Content, Duty, Manifest, ManifestEntry};
+use moorline_kernel::model::{Content, Manifest, ManifestEntry, VolumeAssignment};
 
 use parking_lot::Mutex;
 
@@ -21,7 +21,7 @@ const HASHERS: usize = 4;
 
 /// Sockets, pipes and devices hold no data, and are left out. A mount is an error: its files are not the volume's to
 /// copy, and the work would find an empty directory in their place.
-pub(super) fn manifest(root: &Path, duty: &Duty, meter: &Meter) -> io::Result<Manifest> {
+pub(super) fn manifest(root: &Path, duty: &VolumeAssignment, meter: &Meter) -> io::Result<Manifest> {
     let (mut entries, mut weight, mut first_names) = (Vec::new(), 0, BTreeMap::new());
     let (mount, mut pending) = (Mount::of(root)?, vec![Vec::new()]);
     while let Some(path) = pending.pop() {

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use moorline_kernel::base::codec::{self, Kind};
-use moorline_kernel::model::{Duty, Header};
+use moorline_kernel::model::{Header, VolumeAssignment};
 
 use super::about;
 use crate::disk::{absent_is_fine, remove_tree};
@@ -25,7 +25,7 @@ impl Shelf {
         Self { state, adopt_under, owner }
     }
 
-    fn path(&self, duty: &Duty, suffix: &str) -> PathBuf {
+    fn path(&self, duty: &VolumeAssignment, suffix: &str) -> PathBuf {
         self.state.join(format!("volumes/{}.{}{suffix}", duty.name, duty.id))
     }
 
@@ -34,12 +34,12 @@ impl Shelf {
     }
 
     /// Where a whole copy is, without a look at the disk.
-    pub(super) fn location(&self, duty: &Duty) -> PathBuf {
+    pub(super) fn location(&self, duty: &VolumeAssignment) -> PathBuf {
         duty.path.as_ref().map_or_else(|| self.path(duty, ""), PathBuf::from)
     }
 
     /// The directory of a whole copy.
-    pub(super) fn open(&self, duty: &Duty) -> io::Result<PathBuf> {
+    pub(super) fn open(&self, duty: &VolumeAssignment) -> io::Result<PathBuf> {
         let dir = duty
             .path
             .as_ref()
@@ -65,7 +65,7 @@ impl Shelf {
         }
     }
 
-    pub(super) fn create(&self, duty: &Duty) -> io::Result<()> {
+    pub(super) fn create(&self, duty: &VolumeAssignment) -> io::Result<()> {
         if duty.path.is_some() {
             return self.open(duty).map(drop);
         }
@@ -84,13 +84,13 @@ impl Shelf {
     }
 
     /// An adopted directory stays. What is half deleted is never where a whole copy would be.
-    pub(super) fn delete(&self, duty: &Duty) -> io::Result<()> {
+    pub(super) fn delete(&self, duty: &VolumeAssignment) -> io::Result<()> {
         let part = self.set_aside(duty)?;
         remove_tree(&part).and_then(|()| self.sync())
     }
 
     /// The directory of a copy that is not to be trusted. It may not exist yet.
-    pub(super) fn set_aside(&self, duty: &Duty) -> io::Result<PathBuf> {
+    pub(super) fn set_aside(&self, duty: &VolumeAssignment) -> io::Result<PathBuf> {
         let (whole, part) = (self.path(duty, ""), self.path(duty, ".part"));
         absent_is_fine(fs::remove_file(self.path(duty, ".whole")))?;
         if whole.exists() {
@@ -100,14 +100,14 @@ impl Shelf {
     }
 
     /// The copy that was set aside now matches the header, and is durable.
-    pub(super) fn accept(&self, duty: &Duty, header: Header) -> io::Result<()> {
+    pub(super) fn accept(&self, duty: &VolumeAssignment, header: Header) -> io::Result<()> {
         fs::rename(self.path(duty, ".part"), self.path(duty, ""))?;
         let mut mark = File::create(self.path(duty, ".whole"))?;
         mark.write_all(&codec::encode(Kind::Record, &header)).and_then(|()| mark.sync_all())?;
         self.sync()
     }
 
-    pub(super) fn has_whole(&self, duty: &Duty, header: Header) -> bool {
+    pub(super) fn has_whole(&self, duty: &VolumeAssignment, header: Header) -> bool {
         let marked = fs::read(self.path(duty, ".whole"))
             .is_ok_and(|mark| mark == codec::encode(Kind::Record, &header));
         marked && self.open(duty).is_ok() && self.sync().is_ok()

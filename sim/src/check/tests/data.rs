@@ -1,7 +1,7 @@
 //! The same, for secrets, volumes and retirement.
 
 use moorline_kernel::ledger::{CutoverCommand, RetireCommand};
-use moorline_kernel::model::{Duty, Evidence, Part, Parting};
+use moorline_kernel::model::{Evidence, Part, Parting, VolumeAssignment};
 
 use super::*;
 use crate::check::secret_value;
@@ -11,7 +11,7 @@ fn with_secret(world: &mut World) {
 }
 
 /// `store` has written to `data` on h1. Returns that host's duty.
-fn with_volume(world: &mut World) -> Duty {
+fn with_volume(world: &mut World) -> VolumeAssignment {
     world.say("apply name=store replicas=1 zone=b volume=data");
     world.machines[H1].runtime.shelf.duties.values().next().unwrap().0.clone()
 }
@@ -42,7 +42,7 @@ fn a_second_writer_or_writable_copy_is_caught() {
         world.command(H0, RuntimeCommand::Volume(duty));
     });
     fires("one-writer-per-volume", "under its writer", |world| {
-        let duty = Duty { part: Part::Lend(world.machines[H0].id), ..with_volume(world) };
+        let duty = VolumeAssignment { part: Part::Lend(world.machines[H0].id), ..with_volume(world) };
         world.command(H1, RuntimeCommand::Volume(duty));
     });
     fires("one-writer-per-volume", "which another on h1 has", |world| {
@@ -61,7 +61,7 @@ fn a_volume_that_is_rolled_back_or_destroyed_is_caught() {
         world.say("kill node=h1");
     });
     fires("volumes-keep-their-data", "the last copy", |world| {
-        let duty = Duty { part: Part::Delete, ..with_volume(world) };
+        let duty = VolumeAssignment { part: Part::Delete, ..with_volume(world) };
         world.say("stop name=store");
         world.command(H1, RuntimeCommand::Volume(duty));
     });

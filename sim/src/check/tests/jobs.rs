@@ -2,7 +2,7 @@
 
 use moorline_kernel::api::{BlobRequest, Request};
 use moorline_kernel::ledger::{BlobCommand, JobCommand};
-use moorline_kernel::model::{Blob, Exit, Harvest, JobId, Outcome};
+use moorline_kernel::model::{Blob, Exit, JobId, JobResult, Outcome};
 
 use super::*;
 
@@ -17,7 +17,11 @@ fn claim(world: &mut World, job: u64, fence: u64, node: Node) {
 }
 
 fn end(world: &mut World, outcome: Outcome) {
-    world.forge(Command::Job(JobCommand::End { fence: Fence::new(2), outcome, harvest: Harvest::default() }));
+    world.forge(Command::Job(JobCommand::End {
+        fence: Fence::new(2),
+        outcome,
+        harvest: JobResult::default(),
+    }));
 }
 
 fn catches(invariant: &str, message: &str, sabotage: impl FnOnce(&mut World)) {

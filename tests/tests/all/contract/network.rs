@@ -1,5 +1,5 @@
 use moorline_kernel::limits;
-use moorline_kernel::port::{ConnId, DialId, Input, NetCommand, NetEvent, Regard};
+use moorline_kernel::port::{ConnId, DialId, Input, NetCommand, NetEvent, PeerPolicy};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Machine, Rig, on_both};
@@ -26,9 +26,9 @@ pub(super) async fn connect(from: &mut Machine, to: &mut Machine) -> (ConnId, Co
     assert_eq!((peer, site, dial), (to.id, to.site, Some(DialId(7))));
     let NetEvent::Connected { conn: far, peer, site, dial } = to.net().await else { panic!("no connection") };
     assert_eq!((peer, site, dial), (from.id, from.site, None));
-    let regard = Regard { member: true, ..Regard::default() };
-    from.network.submit(NetCommand::Regard { peer: to.id, regard });
-    to.network.submit(NetCommand::Regard { peer: from.id, regard });
+    let regard = PeerPolicy { member: true, ..PeerPolicy::default() };
+    from.network.submit(NetCommand::PeerPolicy { peer: to.id, regard });
+    to.network.submit(NetCommand::PeerPolicy { peer: from.id, regard });
     (near, far)
 }
 
@@ -76,7 +76,7 @@ async fn a_dial_to_oneself_or_to_nobody_says_so(rig: &Rig) {
 async fn a_strangers_frames_are_held_to_a_lower_limit(rig: &Rig) {
     let (mut a, mut b) = (rig.open("a").await, rig.open("b").await);
     let (near, far) = connect(&mut a, &mut b).await;
-    b.network.submit(NetCommand::Regard { peer: a.id, regard: Regard::default() });
+    b.network.submit(NetCommand::PeerPolicy { peer: a.id, regard: PeerPolicy::default() });
     for extra in [0, 1] {
         a.network
             .submit(NetCommand::Send { conn: near, bytes: vec![0; limits::STRANGER_FRAME_BYTES + extra] });

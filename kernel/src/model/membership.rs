@@ -9,8 +9,8 @@ use super::Version;
 use crate::base::{Addr, ClusterId, Identity, NodeId, Signable, Signed};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Roster {
-    /// Its index counts the changes. The founders' roster, at 0, is never signed: owners name them.
+pub struct Membership {
+    /// Its index counts the changes. The founders' membership, at 0, is never signed: owners name them.
     pub version: Version,
     /// Random for each recovery, so that two which took the same epoch can be told apart.
     pub recovery: u64,
@@ -19,36 +19,36 @@ pub struct Roster {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seat {
-    /// The roster that it joined with.
+    /// The membership that it joined with.
     pub since: Version,
     pub addr: Option<Addr>,
 }
 
-impl Signable for Roster {
+impl Signable for Membership {
     const DOMAIN: &'static str = "moorline/roster/1";
 }
 
-impl Roster {
+impl Membership {
     pub fn endorsed_by(&self, signer: &Identity, cluster: ClusterId) -> Endorsed {
         Endorsed { version: self.version, signatures: vec![(signer.id(), signer.sign(cluster, self))] }
     }
 
-    /// The same seats, as the next roster.
+    /// The same seats, as the next membership.
     pub fn successor(&self) -> Self {
         Self { version: Version { index: self.version.index + 1, ..self.version }, ..self.clone() }
     }
 }
 
-/// One roster, signed by a controller of the roster before it, and by a controller that joins with it.
+/// One membership, signed by a controller of the membership before it, and by a controller that joins with it.
 /// So whichever of them an owner named, the host finds a signature to start from.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Endorsed {
-    /// Not signed, and only there so that a node need not verify a roster that it is already past.
+    /// Not signed, and only there so that a node need not verify a membership that it is already past.
     pub version: Version,
-    pub signatures: Vec<(NodeId, Signed<Roster>)>,
+    pub signatures: Vec<(NodeId, Signed<Membership>)>,
 }
 
-/// Rosters, oldest first.
+/// Memberships, oldest first.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Chain {
     pub cluster: ClusterId,
@@ -56,7 +56,7 @@ pub struct Chain {
 }
 
 impl Chain {
-    /// Those of `links` that a node which knows the roster `known` has missed.
+    /// Those of `links` that a node which knows the membership `known` has missed.
     pub(crate) fn after(cluster: ClusterId, links: &BTreeMap<Version, Endorsed>, known: Version) -> Self {
         let missed = links.range((Bound::Excluded(known), Bound::Unbounded));
         Self { cluster, links: missed.map(|(_, link)| link.clone()).collect() }
