@@ -19,44 +19,34 @@
 
 #![warn(missing_docs)]
 
-mod admin;
-mod backup;
 mod blobs;
-mod db;
-mod disk;
-mod driver;
+mod client;
 mod files;
-mod handle;
-mod job;
-mod key_file;
-mod lane;
-mod log;
-mod loopback;
-mod machine;
+#[doc(hidden)]
+mod kernel_io;
 mod mesh;
+mod mistakes;
+#[doc(hidden)]
+mod network;
 mod node;
-mod nvidia;
-mod os;
 mod package;
-mod peer;
 #[doc(hidden)]
 pub mod ports;
+mod raft;
 mod runtime;
-mod state_dir;
-mod timing;
-mod watch;
-mod workload;
+mod store;
+mod sys;
 
-pub use backup::{RecoveryKey, Restore, verify_backup};
-pub use files::{
-    JobFile, parse_duration, parse_lifetime, parse_size, read_bundle, read_jobs, read_peers, read_workloads,
+pub use client::job::{Job, JobError, JobFile, JobType, read_jobs};
+pub use client::peer::{Peer, read_peers};
+pub use client::timing::Timing;
+pub use client::workload::{Check, Update, Workload, read_workloads};
+pub use client::{
+    ApplyAll, ApplyPeers, CutoverBatch, Deployment, Events, Invitation, Invite, JobHandle, JobLogChunk,
+    JobLogs, Jobs, LogLine, Logs, Plane, Queue, Rebalance, Retire, Secret,
 };
-pub use handle::{
-    ApplyAll, ApplyPeers, CutoverBatch, Deployment, Endpoints, Events, Invitation, Invite, JobHandle,
-    JobLogChunk, JobLogs, Jobs, LogLine, Logs, Plane, Queue, Rebalance, Retire, Secret,
-};
-pub use job::{Job, JobError, JobType};
-pub use mesh::{Incoming, Stream};
+pub use files::{parse_duration, parse_lifetime, parse_size, read_bundle};
+pub use mesh::{Endpoints, Incoming, Stream};
 pub use moorline_kernel::Admission;
 pub use moorline_kernel::api::{
     Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ClaimInfo, ControllerInfo, ControllerLink,
@@ -71,12 +61,9 @@ pub use moorline_kernel::api::{
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
 pub use moorline_kernel::model::{Fence, JobId, JoinPolicy, RestartPolicy, Strategy, Tier};
 pub use moorline_kernel::placement::Candidate;
-pub use node::{Node, NodeBuilder, Protection, Seed};
+pub use node::{Node, NodeBuilder, Protection, RecoveryKey, Restore, Seed, verify_backup};
 pub use package::{Pack, Package, SigningKey};
-pub use peer::Peer;
 pub use runtime::{BoxError, Context, JobSpan, Keeper, Runtime, TaskOutput};
-pub use timing::Timing;
-pub use workload::{Check, Update, Workload};
 
 /// The result of a call into Moorline.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::driver::{Order, Orders};
 use crate::pool::Handle;
-use crate::{Config, Event, Key, Regards, Sink};
+use crate::{Config, Event, Key, PeerPolicies, Sink};
 
 /// A connection may have this many of the largest frames' worth of bytes waiting to be written.
 const QUEUED_FRAMES: usize = 4;
@@ -24,7 +24,7 @@ const BUFFER: usize = 4096;
 pub(crate) struct Connections {
     outboxes: Mutex<HashMap<u64, Outbox>>,
     next: AtomicU64,
-    pub regards: Regards,
+    pub policies: PeerPolicies,
     site: u64,
     max_frame: usize,
     max_stranger_frame: usize,
@@ -62,7 +62,7 @@ impl Connections {
         Self {
             outboxes: Mutex::default(),
             next: AtomicU64::new(1),
-            regards: Regards::default(),
+            policies: PeerPolicies::default(),
             site,
             max_frame,
             max_stranger_frame,
@@ -128,7 +128,8 @@ impl Connections {
             let mut header = [0; 4];
             reader.read_exact(&mut header).await?;
             let length = u32::from_be_bytes(header) as usize;
-            if length > self.max_frame || (length > self.max_stranger_frame && !self.regards.of(&peer).member)
+            if length > self.max_frame
+                || (length > self.max_stranger_frame && !self.policies.of(&peer).member)
             {
                 tracing::warn!(%peer, length, "refused a frame that is too large");
                 return Err(io::ErrorKind::InvalidData.into());

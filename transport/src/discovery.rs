@@ -8,7 +8,7 @@ use libp2p::identity::PublicKey;
 use libp2p::{Multiaddr, PeerId, identify};
 use tokio::time::Instant;
 
-use crate::Regards;
+use crate::PeerPolicies;
 use crate::dial::{ip_of, is_tcp};
 use crate::pool::Pooled;
 use crate::routing::{self, Kademlia};
@@ -66,21 +66,21 @@ impl Discovery {
         peer: PeerId,
         address: Multiaddr,
         met: Option<Instant>,
-        regards: &Regards,
+        policies: &PeerPolicies,
     ) -> bool {
         self.news.push((peer, address.clone()));
         let room = self.announced.len() < ANNOUNCEMENTS
             || self.announced.contains_key(&peer)
-            || self.matters(&peer, regards);
+            || self.matters(&peer, policies);
         room.then(|| self.announced.insert(peer, (address, met))).is_some()
     }
 
-    fn matters(&self, peer: &PeerId, regards: &Regards) -> bool {
-        regards.of(peer).member || self.sought.contains(peer)
+    fn matters(&self, peer: &PeerId, policies: &PeerPolicies) -> bool {
+        policies.of(peer).member || self.sought.contains(peer)
     }
 
     #[cfg(feature = "mdns")]
-    pub fn on_mdns(&mut self, event: libp2p::mdns::Event, regards: &Regards) {
+    pub fn on_mdns(&mut self, event: libp2p::mdns::Event, policies: &PeerPolicies) {
         match event {
             libp2p::mdns::Event::Discovered(found) => {
                 for (peer, address) in found.into_iter().filter(|(_, address)| is_tcp(address)) {
@@ -97,7 +97,7 @@ impl Discovery {
                         other => other.is_some_and(|ip| !ip.is_loopback()),
                     };
                     if wanted {
-                        self.note(peer, address, None, regards);
+                        self.note(peer, address, None, policies);
                     }
                 }
             }
@@ -114,7 +114,7 @@ impl Discovery {
         kademlia: &mut Kademlia,
         via: &Pooled,
         info: identify::Info,
-        regards: &Regards,
+        policies: &PeerPolicies,
     ) {
         if via.relayed || !info.agent_version.ends_with(FINDABLE) {
             return;
@@ -123,14 +123,20 @@ impl Discovery {
         let address =
             via.dialled.then(|| via.remote.clone()).or_else(|| own.min_by_key(|address| !is_tcp(address)));
         if let Some(address) = address {
-            self.meet(kademlia, via.handle.peer, address, regards);
+            self.meet(kademlia, via.handle.peer, address, policies);
         }
     }
 
     /// The node has proved its key, at this address or from its IP address.
-    pub fn meet(&mut self, kademlia: &mut Kademlia, peer: PeerId, address: Multiaddr, regards: &Regards) {
-        if self.note(peer, address.clone(), Some(Instant::now()), regards) {
-            routing::add(kademlia, peer, address, |other| self.matters(other, regards));
+    pub fn meet(
+        &mut self,
+        kademlia: &mut Kademlia,
+        peer: PeerId,
+        address: Multiaddr,
+        policies: &PeerPolicies,
+    ) {
+        if self.note(peer, address.clone(), Some(Instant::now()), policies) {
+            routing::add(kademlia, peer, address, |other| self.matters(other, policies));
         }
     }
 

@@ -20,7 +20,7 @@ use crate::discovery::Discovery;
 use crate::pool::{Handle, Pool};
 use crate::relay::{self, Relaying};
 use crate::swarm::{Behaviour, BehaviourEvent, cause};
-use crate::{Config, Endpoint, Event, Key, PeerPolicy, Regards, Sink, Stream, listen, routing};
+use crate::{Config, Endpoint, Event, Key, PeerPolicies, PeerPolicy, Sink, Stream, listen, routing};
 
 const TICK: Duration = Duration::from_secs(1);
 /// In ticks: sounding the connections that carry streams, looking for sought keys, closing idle strangers, and
@@ -92,7 +92,7 @@ impl Orders {
 pub(crate) struct Driver<T> {
     swarm: Swarm<Behaviour>,
     connections: Arc<Connections>,
-    regards: Regards,
+    policies: PeerPolicies,
     orders: Orders,
     sink: Sink<T>,
     arrivals: mpsc::Sender<(Key, Stream)>,
@@ -119,11 +119,11 @@ impl<T: Send + 'static> Driver<T> {
         arrivals: mpsc::Sender<(Key, Stream)>,
     ) -> Self {
         let (attempts, pool, discovery, relaying, tasks, calls) = Default::default();
-        let regards = connections.regards.clone();
+        let policies = connections.policies.clone();
         Self {
             swarm,
             connections,
-            regards,
+            policies,
             orders,
             sink,
             arrivals,
@@ -204,7 +204,7 @@ impl<T: Send + 'static> Driver<T> {
             self.discovery.repeat(kademlia);
         }
         if ticks.is_multiple_of(SWEEP) {
-            self.pool.expired(&self.regards).into_iter().for_each(|id| _ = self.swarm.close_connection(id));
+            self.pool.expired(&self.policies).into_iter().for_each(|id| _ = self.swarm.close_connection(id));
         }
     }
 
@@ -230,7 +230,7 @@ impl<T: Send + 'static> Driver<T> {
     }
 
     fn reserve(&mut self, relay: PeerId) {
-        let wanted = self.regards.of(&relay).reserve && cfg!(feature = "relay");
+        let wanted = self.policies.of(&relay).reserve && cfg!(feature = "relay");
         if wanted
             && !self.relaying.reservations.contains_key(&relay)
             && let Ok(listener) = self.swarm.listen_on(relay::circuit(relay))
@@ -251,7 +251,7 @@ impl<T: Send + 'static> Driver<T> {
             Order::Pick { peer, answer } => {
                 let _ = answer.send(
                     self.pool
-                        .pick(&peer, self.regards.of(&peer).site)
+                        .pick(&peer, self.policies.of(&peer).site)
                         .ok_or_else(|| self.relaying.relays.iter().copied().collect()),
                 );
             }
@@ -272,17 +272,17 @@ impl<T: Send + 'static> Driver<T> {
                 else {
                     return;
                 };
-                self.discovery.meet(kademlia, pooled.handle.peer, pooled.remote.clone(), &self.regards);
+                self.discovery.meet(kademlia, pooled.handle.peer, pooled.remote.clone(), &self.policies);
                 routing::walk(kademlia);
             }
-            Order::PeerPolicy(peer, regard) => {
-                if regard.relay {
+            Order::PeerPolicy(peer, policy) => {
+                if policy.relay {
                     self.relaying.relays.insert(peer)
                 } else {
                     self.relaying.relays.remove(&peer)
                 };
                 // libp2p cannot end a circuit or a reservation other than with its connection.
-                if !regard.relayed && self.relaying.served.remove(&peer) {
+                if !policy.relayed && self.relaying.served.remove(&peer) {
                     let _ = self.swarm.disconnect_peer_id(peer);
                 }
                 self.reserve(peer);
@@ -334,9 +334,9 @@ impl<T: Send + 'static> Driver<T> {
         };
         let connection = options.connection_id();
         self.attempts.insert(connection, answer);
-        let before = std::mem::replace(&mut self.swarm.behaviour_mut().doorman.dialling, true);
+        let before = std::mem::replace(&mut self.swarm.behaviour_mut().connection_gate.dialling, true);
         let dialled = self.swarm.dial(options);
-        self.swarm.behaviour_mut().doorman.dialling = before;
+        self.swarm.behaviour_mut().connection_gate.dialling = before;
         if let Err(error) = dialled {
             self.fail(connection, &error);
         }
@@ -355,7 +355,7 @@ impl<T: Send + 'static> Driver<T> {
                     endpoint.is_relayed(),
                 );
                 self.attempts.remove(&connection_id).map(|answer| answer.send(Ok(handle)));
-                self.pool.displaced(&self.regards).map(|old| self.swarm.close_connection(old));
+                self.pool.displaced(&self.policies).map(|old| self.swarm.close_connection(old));
             }
             SwarmEvent::OutgoingConnectionError { connection_id, error, .. } => {
                 self.fail(connection_id, &error)
@@ -385,7 +385,7 @@ impl<T: Send + 'static> Driver<T> {
                 else {
                     return;
                 };
-                self.discovery.on_identified(kademlia, via, info, &self.regards);
+                self.discovery.on_identified(kademlia, via, info, &self.policies);
             }
             // The kernel judges those that carry its frames.
             BehaviourEvent::Ping(ping::Event { connection, result: Err(failure), .. })
@@ -396,7 +396,7 @@ impl<T: Send + 'static> Driver<T> {
             }
             #[cfg(feature = "mdns")]
             BehaviourEvent::Mdns(event) | BehaviourEvent::MdnsV6(event) => {
-                self.discovery.on_mdns(event, &self.regards)
+                self.discovery.on_mdns(event, &self.policies)
             }
             #[cfg(feature = "relay")]
             BehaviourEvent::RelayServer(
@@ -405,7 +405,7 @@ impl<T: Send + 'static> Driver<T> {
             ) => {
                 self.relaying.served.insert(peer);
                 // It may have lost the right while that was being granted.
-                self.on_order(Order::PeerPolicy(peer, self.regards.of(&peer)));
+                self.on_order(Order::PeerPolicy(peer, self.policies.of(&peer)));
             }
             _ => {}
         }

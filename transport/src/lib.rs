@@ -9,9 +9,9 @@
 
 mod behaviour;
 mod connection;
+mod connection_gate;
 mod dial;
 mod discovery;
-mod doorman;
 mod driver;
 mod listen;
 mod pool;
@@ -130,18 +130,18 @@ pub struct PeerPolicy {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Regards(Arc<Mutex<HashMap<PeerId, PeerPolicy>>>);
+pub(crate) struct PeerPolicies(Arc<Mutex<HashMap<PeerId, PeerPolicy>>>);
 
-impl Regards {
+impl PeerPolicies {
     fn of(&self, peer: &PeerId) -> PeerPolicy {
         self.0.lock().get(peer).copied().unwrap_or_default()
     }
 
-    fn set(&self, peer: PeerId, regard: PeerPolicy) {
-        if regard == PeerPolicy::default() {
+    fn set(&self, peer: PeerId, policy: PeerPolicy) {
+        if policy == PeerPolicy::default() {
             self.0.lock().remove(&peer)
         } else {
-            self.0.lock().insert(peer, regard)
+            self.0.lock().insert(peer, policy)
         };
     }
 }
@@ -190,7 +190,7 @@ impl Transport {
         wrap: fn(Event) -> Option<T>,
     ) -> io::Result<(Self, mpsc::Receiver<(Key, Stream)>)> {
         let connections = Arc::new(Connections::new(&config));
-        let mut swarm = swarm::build(&config, &connections.regards)?;
+        let mut swarm = swarm::build(&config, &connections.policies)?;
         if let Some(Endpoint { host, port, quic }) = &config.advertise
             && let Ok(ip) = host.parse()
         {
@@ -218,10 +218,10 @@ impl Transport {
         Streams::new(self.orders.clone())
     }
 
-    pub fn regard(&self, peer: Key, regard: PeerPolicy) {
+    pub fn regard(&self, peer: Key, policy: PeerPolicy) {
         let Some(peer) = peer_id(&peer) else { return };
-        self.connections.regards.set(peer, regard);
-        self.orders.send(Order::PeerPolicy(peer, regard));
+        self.connections.policies.set(peer, policy);
+        self.orders.send(Order::PeerPolicy(peer, policy));
     }
 
     /// While a key is wanted, it is looked up and reported as `Discovered` again and again.

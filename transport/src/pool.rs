@@ -9,7 +9,7 @@ use libp2p::{Multiaddr, PeerId};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::Regards;
+use crate::PeerPolicies;
 
 /// Connections of strangers that carry nothing of ours are closed once this many newer ones have come,
 /// or after `LOITER`. The kernel bounds those that have a control stream.
@@ -56,8 +56,8 @@ impl Pooled {
         Arc::strong_count(&self.handle.uses) - 1
     }
 
-    fn loiters(&self, regards: &Regards) -> bool {
-        self.uses() == 0 && !regards.of(&self.handle.peer).member
+    fn loiters(&self, policies: &PeerPolicies) -> bool {
+        self.uses() == 0 && !policies.of(&self.handle.peer).member
     }
 }
 
@@ -127,17 +127,17 @@ impl Pool {
     }
 
     /// The connection that has to make way for the newest, if any.
-    pub fn displaced(&mut self, regards: &Regards) -> Option<ConnectionId> {
+    pub fn displaced(&mut self, policies: &PeerPolicies) -> Option<ConnectionId> {
         let full = self.newest.len() > NEWER;
         let oldest = self.newest.pop_front_if(|_| full)?;
-        self.all.get(&oldest)?.loiters(regards).then_some(oldest)
+        self.all.get(&oldest)?.loiters(policies).then_some(oldest)
     }
 
-    pub fn expired(&mut self, regards: &Regards) -> Vec<ConnectionId> {
+    pub fn expired(&mut self, policies: &PeerPolicies) -> Vec<ConnectionId> {
         let now = Instant::now();
         self.all
             .values_mut()
-            .filter(|pooled| !pooled.loiters(regards))
+            .filter(|pooled| !pooled.loiters(policies))
             .for_each(|pooled| pooled.used_at = now);
         self.all
             .values()
@@ -158,22 +158,23 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn idle_strangers_make_way_and_expire_while_members_and_streams_stay() {
-        let (mut pool, regards, id) = (Pool::default(), Regards::default(), ConnectionId::new_unchecked);
+        let (mut pool, policies, id) =
+            (Pool::default(), PeerPolicies::default(), ConnectionId::new_unchecked);
         let member = anyone();
-        regards.set(member, PeerPolicy { member: true, ..PeerPolicy::default() });
+        policies.set(member, PeerPolicy { member: true, ..PeerPolicy::default() });
         pool.add(id(0), member, Multiaddr::empty(), false, false);
         let _stream = pool.add(id(1), anyone(), Multiaddr::empty(), false, false);
 
         for number in 2..2000 {
             pool.add(id(number), anyone(), Multiaddr::empty(), false, false);
-            if let Some(old) = pool.displaced(&regards) {
+            if let Some(old) = pool.displaced(&policies) {
                 pool.remove(old, pool.all[&old].handle.peer);
             }
         }
-        assert_eq!((pool.all.len(), pool.expired(&regards).len()), (NEWER + 2, 0));
+        assert_eq!((pool.all.len(), pool.expired(&policies).len()), (NEWER + 2, 0));
 
         tokio::time::advance(LOITER).await;
-        let expired = pool.expired(&regards);
+        let expired = pool.expired(&policies);
         assert!(expired.len() == NEWER && !expired.contains(&id(0)) && !expired.contains(&id(1)));
     }
 }

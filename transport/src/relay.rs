@@ -38,9 +38,9 @@ pub(crate) fn is_circuit(address: &Multiaddr) -> bool {
     address.iter().any(|part| part == Protocol::P2pCircuit)
 }
 
-/// It serves only those that `regards` says to, and then with no limit on time or bytes.
+/// It serves only those that `policies` says to, and then with no limit on time or bytes.
 #[cfg(feature = "relay")]
-pub(crate) fn server(me: PeerId, regards: &crate::Regards) -> Server {
+pub(crate) fn server(me: PeerId, policies: &crate::PeerPolicies) -> Server {
     use std::time::Duration;
 
     use libp2p::relay::{Config, RateLimiter};
@@ -48,8 +48,8 @@ pub(crate) fn server(me: PeerId, regards: &crate::Regards) -> Server {
     use libp2p::swarm::{FromSwarm, NetworkBehaviour};
 
     let members_only = || -> Vec<Box<dyn RateLimiter>> {
-        let regards = regards.clone();
-        vec![Box::new(move |peer, _: &Multiaddr, _| regards.of(&peer).relayed)]
+        let policies = policies.clone();
+        vec![Box::new(move |peer, _: &Multiaddr, _| policies.of(&peer).relayed)]
     };
     // A client renews by comparing wall clocks, so a reservation outlasts any error in them.
     let for_ever = Duration::from_secs(u32::MAX.into());

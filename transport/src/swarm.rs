@@ -11,11 +11,11 @@ use libp2p::swarm::behaviour::toggle::Toggle;
 use libp2p::{Swarm, Transport, identify, noise, ping, tcp, yamux};
 
 use crate::behaviour::Opener;
+use crate::connection_gate::ConnectionGate;
 use crate::discovery::{self, Mdns};
-use crate::doorman::Doorman;
 use crate::pool::MUXED;
 use crate::routing::{self, Kademlia};
-use crate::{Config, Regards, relay};
+use crate::{Config, PeerPolicies, relay};
 
 /// What one stream may have unread. A connection carries up to 1,024 of its own, and as many relayed circuits.
 #[cfg(feature = "quic")]
@@ -23,7 +23,7 @@ const QUIC_STREAM_WINDOW: u32 = 512 << 10;
 
 #[derive(NetworkBehaviour)]
 pub(crate) struct Behaviour {
-    pub doorman: Doorman,
+    pub connection_gate: ConnectionGate,
     pub opener: Opener,
     identify: identify::Behaviour,
     ping: ping::Behaviour,
@@ -35,7 +35,7 @@ pub(crate) struct Behaviour {
 }
 
 #[cfg_attr(not(feature = "relay"), expect(unused_variables))]
-pub(crate) fn build(config: &Config, regards: &Regards) -> io::Result<Swarm<Behaviour>> {
+pub(crate) fn build(config: &Config, policies: &PeerPolicies) -> io::Result<Swarm<Behaviour>> {
     let findable = !config.bootstrap.is_empty();
     if findable && !cfg!(feature = "kad") {
         return Err(io::Error::other("bootstrap addresses need the `kad` cargo feature"));
@@ -46,7 +46,7 @@ pub(crate) fn build(config: &Config, regards: &Regards) -> io::Result<Swarm<Beha
     let transport = tcp::tokio::Transport::new(tcp::Config::new());
     #[cfg(feature = "relay")]
     let ((circuits, relay_client), relay_server) =
-        (libp2p::relay::client::new(me), relay::server(me, regards));
+        (libp2p::relay::client::new(me), relay::server(me, policies));
     #[cfg(feature = "relay")]
     let transport = circuits.or_transport(transport);
     #[cfg(not(feature = "relay"))]
@@ -72,7 +72,7 @@ pub(crate) fn build(config: &Config, regards: &Regards) -> io::Result<Swarm<Beha
     };
 
     let behaviour = Behaviour {
-        doorman: Doorman::new(findable),
+        connection_gate: ConnectionGate::new(findable),
         opener: Opener::default(),
         identify: discovery::identify(keypair.public(), findable),
         ping: ping::Behaviour::new(ping::Config::new().with_timeout(Duration::from_secs(10))),

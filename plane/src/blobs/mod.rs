@@ -1,8 +1,8 @@
 //! Blobs: packages, and the large inputs and outputs of jobs. The kernel says which to fetch and who may read them.
 
-mod depot;
 mod pieces;
 mod server;
+mod store;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -18,54 +18,58 @@ use moorline_kernel::model::Blob;
 use moorline_kernel::port::{BlobCommand, BlobEvent, Source};
 use tokio::time::Instant;
 
-pub(crate) use self::depot::Depot;
 pub(crate) use self::server::Server;
-use crate::disk::{AsyncFile, remove_tree};
-use crate::lane::{Lane, off_the_runtime};
+pub(crate) use self::store::BlobStore;
+use crate::kernel_io::Port;
 use crate::mesh::Mesh;
-use crate::ports::{Port, Task};
+use crate::sys::Task;
+use crate::sys::blocking_pool::{BlockingPool, off_the_runtime};
+use crate::sys::disk::{AsyncFile, remove_tree};
+
+pub(crate) const NO_BLOBS: &str =
+    "a simulated node has no disk for packages, or for inputs and outputs of over 4 KiB";
 
 /// How long a download that nobody went on with is kept.
 const STALE: Duration = Duration::from_secs(24 * 3600);
 
 /// A controller's side of the blob port.
 pub(crate) struct Blobs {
-    depot: Arc<Depot>,
+    blob_store: Arc<BlobStore>,
     mesh: Mesh,
     fetches: BTreeMap<Blob, Task>,
-    deletes: Lane,
+    deletes: BlockingPool,
 }
 
 impl Blobs {
-    pub fn new(depot: Arc<Depot>, mesh: Mesh) -> Self {
-        Self { depot, mesh, fetches: BTreeMap::new(), deletes: Lane::default() }
+    pub fn new(blob_store: Arc<BlobStore>, mesh: Mesh) -> Self {
+        Self { blob_store, mesh, fetches: BTreeMap::new(), deletes: BlockingPool::default() }
     }
 }
 
 impl Port<BlobCommand> for Blobs {
     fn submit(&mut self, command: BlobCommand) {
-        let (depot, mesh) = (self.depot.clone(), self.mesh.clone());
+        let (blob_store, mesh) = (self.blob_store.clone(), self.mesh.clone());
         self.fetches.retain(|_, task| !task.0.is_finished());
         match command {
             BlobCommand::Fetch { blob, sources } => {
                 let fetch = async move {
                     let fetched = async {
-                        if depot.notice(blob).await {
+                        if blob_store.notice(blob).await {
                             return Ok(());
                         }
-                        let part = depot.part(blob).await?;
+                        let part = blob_store.part(blob).await?;
                         let file = download(&mesh, blob, &sources, &part, Duration::ZERO).await?;
-                        depot.commit(blob, file, part).await
+                        blob_store.commit(blob, file, part).await
                     };
                     if let Err(error) = fetched.await {
-                        depot.tell(BlobEvent::Failed(blob, error.to_string()));
+                        blob_store.tell(BlobEvent::Failed(blob, error.to_string()));
                     }
                 };
                 self.fetches.insert(blob, Task::spawn(fetch));
             }
             BlobCommand::Delete(blob) => {
                 self.fetches.remove(&blob);
-                self.deletes.push(move || depot.delete(blob));
+                self.deletes.push(move || blob_store.delete(blob));
             }
         }
     }
@@ -84,9 +88,9 @@ pub(crate) async fn download(
     loop {
         let (mut added, mut busy, mut why) = (0, false, "no node that has it is in reach".to_owned());
         for Source { node, addrs, fence } in sources {
-            let errand = StreamRequest::Read { blob, fence: *fence };
+            let request = StreamRequest::Read { blob, fence: *fence };
             let tried = async {
-                let mut pipe = mesh.run_errand(*node, addrs.clone(), &errand, pieces::SILENCE).await?;
+                let mut pipe = mesh.request_stream(*node, addrs.clone(), &request, pieces::SILENCE).await?;
                 pieces::receive(&mut pipe, blob, part, &mut added).await
             };
             match tried.await {
@@ -138,16 +142,16 @@ fn discard(path: &Path) {
 }
 
 /// A draft's path. Whatever is still there when this is dropped is deleted.
-pub(crate) struct Scrap(pub PathBuf);
+pub(crate) struct TempPath(pub PathBuf);
 
-impl Scrap {
+impl TempPath {
     pub fn beside(path: &Path) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(path.with_added_extension(NEXT.fetch_add(1, Ordering::Relaxed).to_string()))
     }
 }
 
-impl Drop for Scrap {
+impl Drop for TempPath {
     fn drop(&mut self) {
         let path = std::mem::take(&mut self.0);
         off_the_runtime(move || discard(&path));

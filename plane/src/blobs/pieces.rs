@@ -12,10 +12,10 @@ use blake3::hazmat::{self, ChainingValue, HasherExt, Mode};
 use moorline_kernel::model::Blob;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::disk::AsyncFile;
 use crate::mesh::Pipe;
-use crate::os::private_file;
-use crate::ports::blocking;
+use crate::sys::blocking;
+use crate::sys::disk::AsyncFile;
+use crate::sys::os::private_file;
 
 const PIECE: u64 = 1 << 20;
 /// How long either end may be silent. That is enough to hash the largest blob.

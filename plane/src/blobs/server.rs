@@ -1,36 +1,41 @@
 //! Serves a controller's blobs, and the outputs of a host's claims, to those whom the kernel allows.
 
-use std::io::ErrorKind;
+use std::fs::File;
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
+use moorline_kernel::access::StreamRequest;
 use moorline_kernel::api::{BlobRequest, Request};
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use moorline_kernel::model::{Blob, Fence};
 use tokio::sync::Semaphore;
 
-use super::Depot;
+use super::BlobStore;
 use super::pieces::{Offered, SILENCE};
-use crate::driver::Caller;
-use crate::mesh::{self, Pipe};
-use crate::ports::blocking;
-use crate::runtime::Yard;
+use crate::kernel_io::Caller;
+use crate::mesh::{self, Pipe, StreamHandler};
+use crate::sys::blocking;
 
 /// Blobs that are being sent. A further asker is told to come again.
 const AT_ONCE: usize = 64;
 
+/// Opens the output that a claim has left on this host. It blocks.
+type OpenOutput = Arc<dyn Fn(Fence) -> io::Result<File> + Send + Sync>;
+
 pub(crate) struct Server {
     caller: Caller,
-    depot: Arc<Depot>,
-    yard: Arc<Yard>,
+    blob_store: Arc<BlobStore>,
+    open_output: OpenOutput,
     places: Semaphore,
 }
 
 impl Server {
-    pub fn new(caller: Caller, depot: Arc<Depot>, yard: Arc<Yard>) -> Self {
-        Self { caller, depot, yard, places: Semaphore::new(AT_ONCE) }
+    pub fn new(caller: Caller, blob_store: Arc<BlobStore>, open_output: OpenOutput) -> Self {
+        Self { caller, blob_store, open_output, places: Semaphore::new(AT_ONCE) }
     }
 
-    pub async fn serve(&self, peer: NodeId, blob: Blob, fence: Option<Fence>, mut pipe: Pipe) {
+    async fn send(&self, peer: NodeId, blob: Blob, fence: Option<Fence>, mut pipe: Pipe) {
         let place = self.places.try_acquire();
         let offered = match place {
             Ok(_) => self.offer(peer, blob, fence).await,
@@ -46,20 +51,30 @@ impl Server {
 
     async fn offer(&self, peer: NodeId, blob: Blob, fence: Option<Fence>) -> Result<Offered, Error> {
         self.caller.call("a stream", Request::Blob(BlobRequest::MayRead { peer, blob, fence })).await?;
-        let (depot, yard) = (self.depot.clone(), self.yard.clone());
-        let found = blocking(move || match (std::fs::File::open(depot.path(blob)), fence) {
+        let (blob_store, open_output) = (self.blob_store.clone(), self.open_output.clone());
+        let found = blocking(move || match (File::open(blob_store.path(blob)), fence) {
             (Ok(file), _) => Offered::new(file, blob).inspect_err(|error| {
                 if error.kind() == ErrorKind::InvalidData {
                     tracing::warn!(%blob, "a stored blob is damaged; another controller may have it");
-                    depot.delete(blob);
+                    blob_store.delete(blob);
                 }
             }),
-            (Err(_), Some(fence)) => Offered::new(yard.open_output(fence)?, blob),
+            (Err(_), Some(fence)) => Offered::new(open_output(fence)?, blob),
             (Err(error), None) => Err(error),
         });
         found.await.map_err(|error| match error.kind() {
             ErrorKind::NotFound => ErrorCode::NotFound.with("it does not have it"),
             _ => ErrorCode::Damaged.with(format!("its copy cannot be read: {error}")),
+        })
+    }
+}
+
+impl StreamHandler for Server {
+    fn serve(&self, peer: NodeId, request: StreamRequest, pipe: Pipe) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            if let StreamRequest::Read { blob, fence } = request {
+                self.send(peer, blob, fence, pipe).await;
+            }
         })
     }
 }

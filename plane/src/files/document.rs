@@ -15,13 +15,13 @@ use super::text::Text;
 const DEEPEST: usize = 8;
 
 #[derive(Debug)]
-pub(super) struct Item {
+pub(crate) struct Item {
     pub line: usize,
     pub value: Value,
 }
 
 #[derive(Debug)]
-pub(super) enum Value {
+pub(crate) enum Value {
     /// JSON's null, which means absent.
     Null,
     Bool(bool),
@@ -39,7 +39,7 @@ struct Source<'a> {
 }
 
 /// Reads the text as JSON or as TOML. Nothing is returned if its syntax is wrong.
-pub(super) fn parse(text: &Text, reader: &mut Reader) -> Option<Item> {
+pub(crate) fn parse(text: &Text, reader: &mut Reader) -> Option<Item> {
     let line_ends = text.body.match_indices('\n').map(|(at, _)| at).collect();
     let mut source = Source { text: &text.body, line_ends, reader };
     let item = match Syntax::of(text) {

@@ -6,7 +6,6 @@ use toml_edit::{DocumentMut, InlineTable};
 
 use super::peer_file::{self, Located, Spelling};
 use super::text::Text;
-use crate::peer::Peer;
 
 pub(crate) enum Edit {
     /// Replaces an entry for the same address.
@@ -54,11 +53,10 @@ pub(crate) fn edit(text: &Text, edit: &Edit) -> Result<Text, Error> {
 }
 
 fn fields(entry: &PeerEntry) -> impl Iterator<Item = (&'static str, String)> {
-    let peer = Peer::from_entry(entry);
     let fields = [
-        ("addr", peer.addr().map(str::to_owned)),
-        ("tier", Some(peer.tier().to_string())),
-        ("key", peer.key().map(|k| k.to_string())),
+        ("addr", entry.addr().map(ToString::to_string)),
+        ("tier", Some(entry.tier().to_string())),
+        ("key", entry.key().map(|k| k.to_string())),
     ];
     fields.into_iter().filter_map(|(key, value)| Some((key, value?)))
 }

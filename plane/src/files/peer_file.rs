@@ -1,8 +1,6 @@
 //! Reads a peer list in any of its three spellings.
 
-use std::path::Path;
-
-use moorline_kernel::base::{Error, ErrorCode, NodeId, clip};
+use moorline_kernel::base::{Addr, Error, ErrorCode, NodeId, clip};
 use moorline_kernel::limits;
 use moorline_kernel::model::{PeerEntry, PeerList, Tier};
 
@@ -10,15 +8,6 @@ use super::document;
 use super::reader::{Field, Reader, set};
 use super::syntax::Syntax;
 use super::text::Text;
-use crate::peer::{Peer, looks_like_key};
-
-/// Reads a peer file: TOML, JSON or plain text, told apart by content. This blocks.
-///
-/// The error lists every problem with its line. A file with no entries is invalid unless it says
-/// `peer = []` or `[]`, because that is what an editor leaves for a moment while it saves.
-pub fn read_peers(path: impl AsRef<Path>) -> Result<Vec<Peer>, Error> {
-    Ok(parse(&Text::read(path.as_ref())?)?.entries().iter().map(Peer::from_entry).collect())
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Spelling {
@@ -99,6 +88,26 @@ fn plain(text: &Text, reader: &mut Reader) -> Vec<Located> {
     found
 }
 
+/// An entry from its parts. A multiaddr may carry the key.
+pub(crate) fn entry(addr: Option<&str>, key: Option<NodeId>, tier: Tier) -> Result<PeerEntry, Error> {
+    let (addr, pin) = addr.map(Addr::parse).transpose()?.unzip();
+    match (addr, pin.flatten(), key) {
+        (Some(addr), Some(pin), Some(key)) if pin != key => {
+            Err(ErrorCode::Invalid.with(format!("{addr} is given two keys: {pin} and {key}")))
+        }
+        (addr, Some(key), _) | (addr, _, Some(key)) => Ok(PeerEntry::Keyed { addr, key, tier }),
+        (Some(addr), None, None) => Ok(PeerEntry::FirstUse { addr, tier }),
+        (None, None, None) => Err(ErrorCode::Invalid.with("an entry needs an address, a key or both")),
+    }
+}
+
+/// Whether the word is meant as a key, if perhaps a mistyped one, and so must not be dialled as a host.
+pub(crate) fn looks_like_key(word: &str) -> bool {
+    let plain = word.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    let prefixed = word.get(..7).is_some_and(|start| start.eq_ignore_ascii_case("12D3Koo"));
+    plain && (prefixed || word.len() >= 44)
+}
+
 pub(super) fn plain_entry(written: &str) -> Result<PeerEntry, Error> {
     let (mut addr, mut tier, mut key) = (None, None, None);
     for (position, word) in written.split_whitespace().enumerate() {
@@ -128,7 +137,7 @@ pub(super) fn plain_entry(written: &str) -> Result<PeerEntry, Error> {
             );
         }
     }
-    Peer::from_parts(addr, key, tier.unwrap_or(Tier::Paired)).entry()
+    self::entry(addr, key, tier.unwrap_or(Tier::Paired))
 }
 
 fn structured(text: &Text, reader: &mut Reader) -> Vec<Located> {
@@ -183,8 +192,7 @@ fn table_entry(table: Field, reader: &mut Reader) -> Option<Located> {
         }
     }
     let clean = reader.count() == before;
-    let entry = (clean || addr.is_some())
-        .then(|| reader.note(blame, Peer::from_parts(addr, key, tier).entry()))??;
+    let entry = (clean || addr.is_some()).then(|| reader.note(blame, self::entry(addr, key, tier)))??;
     clean.then_some(Located { entry, lines })
 }
 

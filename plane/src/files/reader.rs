@@ -15,14 +15,14 @@ use super::units;
 const SHOWN: usize = 50;
 
 #[derive(Default)]
-pub(super) struct Reader {
+pub(crate) struct Reader {
     problems: Vec<(usize, String)>,
     hidden: usize,
 }
 
 /// A value, with the key that it was given under.
 #[derive(Clone, Copy)]
-pub(super) struct Field<'a> {
+pub(crate) struct Field<'a> {
     pub key: &'a str,
     pub item: &'a Item,
 }
@@ -193,7 +193,7 @@ impl Reader {
 }
 
 /// Stores a value that was read without a problem.
-pub(super) fn set<T>(slot: &mut T, value: Option<T>) {
+pub(crate) fn set<T>(slot: &mut T, value: Option<T>) {
     if let Some(value) = value {
         *slot = value;
     }

@@ -88,7 +88,7 @@ pub fn parse_size(text: &str) -> Result<u64, Error> {
 }
 
 /// The size, exactly, in the largest binary unit that divides it.
-pub(super) fn exact_size(bytes: u64) -> String {
+pub(crate) fn exact_size(bytes: u64) -> String {
     let units = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)];
     let (unit, shift) = units
         .into_iter()

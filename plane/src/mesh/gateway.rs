@@ -42,7 +42,7 @@ impl Mesh {
     }
 
     async fn lead_on(&self, request: Request) -> Result<Stream, Refusal> {
-        let holder = self.0.board.find(|access| {
+        let holder = self.0.access_table.find(|access| {
             access.ingress.as_ref().is_some_and(|(_, credential)| credential.matches(&request.credential))
         });
         let source = holder.and_then(|(host, access)| {

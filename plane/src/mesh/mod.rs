@@ -1,9 +1,11 @@
 //! Streams between workloads. The kernel's [`Access`] decides who may open which; this carries the bytes.
 
-mod board;
-mod doors;
-mod gate;
+mod access_table;
+mod endpoints;
 mod gateway;
+mod handler;
+mod inbound;
+mod local_proxies;
 mod stream;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,6 +14,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub(crate) use self::handler::{StreamHandler, StreamKind};
 use futures::future::BoxFuture;
 use futures::stream::{FuturesUnordered, StreamExt};
 use moorline_kernel::access::{Access, Credential, Opening, StreamRequest};
@@ -23,16 +26,15 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
-use self::board::Board;
-pub(crate) use self::doors::{Doors, forward};
-pub use self::gate::Incoming;
+use self::access_table::AccessTable;
+pub use self::endpoints::Endpoints;
+pub use self::inbound::Incoming;
+pub(crate) use self::local_proxies::{LocalProxies, forward};
 pub use self::stream::Stream;
 pub(crate) use self::stream::send;
-use crate::blobs::Server;
-use crate::runtime::Loans;
 
 /// How long a connection is tried for, and how long a workload may have no ready instance meanwhile.
-const DEADLINE: Duration = Duration::from_secs(10);
+pub(crate) const DEADLINE: Duration = Duration::from_secs(10);
 const VACANCY: Duration = Duration::from_secs(3);
 /// The head start that one instance has over the next.
 const STAGGER: Duration = Duration::from_secs(1);
@@ -61,15 +63,14 @@ struct Shared {
     me: NodeId,
     /// A simulated machine has no ports on loopback.
     sockets: bool,
-    board: Board,
+    access_table: AccessTable,
     carrier: OnceLock<Arc<dyn Carrier>>,
     /// The tasks that take streams themselves.
     listeners: Mutex<BTreeMap<(Fence, Name), mpsc::Sender<Stream>>>,
     /// Spreads connections over instances.
     turn: AtomicUsize,
     gateway_port: OnceLock<u16>,
-    loans: Loans,
-    blobs: OnceLock<Server>,
+    handlers: Mutex<BTreeMap<StreamKind, Arc<dyn StreamHandler>>>,
     members: Mutex<BTreeSet<NodeId>>,
 }
 
@@ -84,25 +85,22 @@ pub(crate) struct Source {
 
 impl Mesh {
     pub fn new(me: NodeId, sockets: bool) -> Self {
-        let (board, carrier, listeners, gateway_port, loans, blobs, members) = Default::default();
-        let turn = AtomicUsize::new(me.as_bytes()[0].into());
         Self(Arc::new(Shared {
             me,
             sockets,
-            board,
-            carrier,
-            listeners,
-            turn,
-            gateway_port,
-            loans,
-            blobs,
-            members,
+            access_table: AccessTable::default(),
+            carrier: OnceLock::new(),
+            listeners: Mutex::default(),
+            turn: AtomicUsize::new(me.as_bytes()[0].into()),
+            gateway_port: OnceLock::new(),
+            handlers: Mutex::default(),
+            members: Mutex::default(),
         }))
     }
 
     /// The ready instances of a workload that `source` connects to.
     pub fn resolve(&self, source: &Source, workload: &Name) -> Result<Vec<Endpoint>, Error> {
-        let access = self.0.board.of(source.host)?;
+        let access = self.0.access_table.of(source.host)?;
         if !access.may_call(&source.workload, &source.template, workload) {
             let message =
                 format!("`{}` may not reach `{workload}`; add it to its `connects_to`", source.workload);
@@ -119,14 +117,14 @@ impl Mesh {
         known: &[Endpoint],
     ) -> Option<Vec<Endpoint>> {
         self.0
-            .board
+            .access_table
             .until(|| Some(self.resolve(source, workload).unwrap_or_default()).filter(|now| now != known))
             .await
     }
 
     /// On a node that is only a host, the operator has the access of its instances.
     pub fn borrow_source(&self, workload: &Name) -> Result<Source, Error> {
-        let access = self.0.board.of(self.0.me)?;
+        let access = self.0.access_table.of(self.0.me)?;
         let source = access.caller_of(workload).and_then(|fence| Source::of(self.0.me, &access, fence));
         source.ok_or_else(|| {
             let why = "this node is only a host, and nothing on it";
@@ -202,7 +200,7 @@ impl Mesh {
         endpoint: &Endpoint,
         opening: &Opening,
     ) -> Result<Stream, Error> {
-        let demotions = self.0.board.demotions(endpoint.node);
+        let demotions = self.0.access_table.demotions(endpoint.node);
         let unreachable =
             |why: String| ErrorCode::Unreachable.with(format!("{} is out of reach: {why}", endpoint.via));
         let addrs = endpoint.addrs.iter().filter_map(|addr| addr.parse().ok()).collect();
@@ -218,45 +216,28 @@ impl Mesh {
         let fence = endpoint.fence;
         // The far end may be cut off from the leader, or not care.
         let lapsed = async move {
-            let board = &mesh.0.board;
+            let access_table = &mesh.0.access_table;
             let stands = || {
-                caller.map_or(board.demotions(callee) == demotions, |host| {
-                    board.of(host).is_ok_and(|access| access.lists(&workload, fence))
+                caller.map_or(access_table.demotions(callee) == demotions, |host| {
+                    access_table.of(host).is_ok_and(|access| access.lists(&workload, fence))
                 })
             };
-            board.until(|| (!stands()).then_some(())).await;
+            access_table.until(|| (!stands()).then_some(())).await;
         };
         Ok(Stream::over(pipe, endpoint.node, Some(endpoint.workload.clone()), lapsed))
     }
 
-    #[cfg(unix)]
-    pub fn loans(&self) -> &Loans {
-        &self.0.loans
-    }
-
-    /// A pipe on which a volume's source sends the files of this manifest.
-    #[cfg(unix)]
-    pub async fn fetch(
-        &self,
-        source: NodeId,
-        addrs: Vec<Addr>,
-        header: moorline_kernel::model::Header,
-    ) -> io::Result<Pipe> {
-        let opened = self.run_errand(source, addrs, &StreamRequest::Fetch(header), DEADLINE).await;
-        opened.map_err(|error| io::Error::other(format!("cannot fetch from the source: {error}")))
-    }
-
-    /// A pipe to a node that has agreed to the errand, within `patience` of being reached.
-    pub async fn run_errand(
+    /// A pipe to a node that has agreed to the request, within `patience` of being reached.
+    pub async fn request_stream(
         &self,
         node: NodeId,
         addrs: Vec<Addr>,
-        errand: &StreamRequest,
+        request: &StreamRequest,
         patience: Duration,
     ) -> io::Result<Pipe> {
         let mut pipe = timeout(DEADLINE, self.open(node, addrs)).await?.map_err(io::Error::other)?;
         let answer = async {
-            stream::send(&mut pipe, errand).await?;
+            stream::send(&mut pipe, request).await?;
             stream::receive::<Result<(), Error>>(&mut pipe).await
         };
         timeout(patience, answer).await??.map(|()| pipe).map_err(io::Error::other)
@@ -271,19 +252,24 @@ impl Mesh {
         Ok(Box::new(near))
     }
 
-    pub fn serve_blobs(&self, server: Server) {
-        let _ = self.0.blobs.set(server);
+    /// Has `handler` answer every stream of this kind. A stream of a kind that has no handler is reset.
+    pub fn accept(&self, kind: StreamKind, handler: Arc<dyn StreamHandler>) {
+        self.0.handlers.lock().insert(kind, handler);
     }
 
-    /// Any member may ask for a blob, and the kernel then decides.
+    /// Any member of the cluster may open a stream. Its handler then decides whether to serve it.
     pub fn set_member(&self, peer: NodeId, member: bool) {
         let mut members = self.0.members.lock();
-        let _ = if member { members.insert(peer) } else { members.remove(&peer) };
+        if member {
+            members.insert(peer);
+        } else {
+            members.remove(&peer);
+        }
     }
 
     /// The proxy URL with which the ingress reaches every exposed port.
     pub fn gateway_of(&self, source: &Source) -> Option<String> {
-        let access = self.0.board.of(source.host).ok()?;
+        let access = self.0.access_table.of(source.host).ok()?;
         let (_, credential) = access.ingress.as_ref().filter(|_| access.is_ingress(&source.workload))?;
         Some(gateway_url(self.0.gateway_port.get().copied().unwrap_or_default(), credential))
     }

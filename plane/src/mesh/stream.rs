@@ -95,10 +95,10 @@ impl Stream {
 
     /// Copies both ways until both have ended. If either side breaks, or this is cut short, so is the other.
     pub(crate) async fn splice(mut self, mut other: impl End) {
-        self.distrust_drop(true);
-        other.distrust_drop(true);
+        self.reset_on_drop(true);
+        other.reset_on_drop(true);
         if tokio::io::copy_bidirectional_with_sizes(&mut self, &mut other, BUFFER, BUFFER).await.is_ok() {
-            other.distrust_drop(false);
+            other.reset_on_drop(false);
         }
     }
 }
@@ -106,19 +106,19 @@ impl Stream {
 /// What a stream can be spliced to.
 pub(crate) trait End: AsyncRead + AsyncWrite + Unpin {
     /// Whether a drop shows at the far end as a break. A shutdown is an orderly end in any case.
-    fn distrust_drop(&self, on: bool);
+    fn reset_on_drop(&self, on: bool);
 }
 
 impl End for Stream {
-    fn distrust_drop(&self, on: bool) {
+    fn reset_on_drop(&self, on: bool) {
         self.state.aborted.store(on, Ordering::Release);
     }
 }
 
 /// This also holds if the process is killed.
 impl End for TcpStream {
-    fn distrust_drop(&self, on: bool) {
-        crate::os::reset_on_close(self, on);
+    fn reset_on_drop(&self, on: bool) {
+        crate::sys::os::reset_on_close(self, on);
     }
 }
 
@@ -203,7 +203,7 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.distrust_drop(false);
+        self.reset_on_drop(false);
         Pin::new(&mut self.output).poll_shutdown(cx)
     }
 }
@@ -242,7 +242,7 @@ mod tests {
         for aborted in [false, true] {
             let (mut near, far, cut) = pair();
             let _kept = if aborted {
-                far.distrust_drop(true);
+                far.reset_on_drop(true);
                 drop(far);
                 (None, Some(cut))
             } else {

@@ -11,9 +11,9 @@ use moorline_kernel::placement::Hooks;
 use moorline_kernel::{Admission, AdmissionHook};
 
 use super::{Declared, Protection, Seed, Settings, parse_controller};
-use crate::job::{Handler, JobError, JobType};
+use crate::client::job::{Handler, JobError, JobType};
+use crate::mistakes::Mistakes;
 use crate::runtime::{Context, DynRuntime, Keeper, Runtime, TaskFn, TaskOutput};
-use crate::workload::Mistakes;
 
 /// A node's settings. Mistakes in them are reported by [`start`](Self::start). Those that narrow what the node does
 /// are [remembered](Protection).

@@ -13,15 +13,22 @@ use moorline_kernel::protocol::Protocol;
 use moorline_kernel::{Config, ControllerConfig, Founder, HostConfig, Kernel, LogStart, limits};
 use parking_lot::Mutex;
 
+use super::driver::Driver;
 use super::{Node, NodeBuilder};
-use crate::blobs::{Blobs, Depot, Server};
-use crate::driver::{self, Driver};
-use crate::mesh::{Doors, Mesh};
-use crate::ports::{self, Environment, Inbox, Inputs, Task, Uplinks};
-use crate::runtime::{Embedded, Runtimes, Shelf, Supplies, Volumes, Yard};
-use crate::state_dir::{self, STORE, StateDir};
-use crate::watch::PeerWatch;
-use crate::{Plane, admin};
+use crate::blobs::{BlobStore, Blobs, Server};
+use crate::kernel_io::{Port, calls};
+use crate::mesh::{LocalProxies, Mesh, StreamKind};
+use crate::sys::{state_files, stopped};
+
+use super::admin;
+use super::environment::{Environment, Uplinks};
+use super::state_dir::StateDir;
+use crate::Plane;
+use crate::files::peer_watch::PeerWatch;
+use crate::kernel_io::{Inbox, Inputs};
+use crate::runtime::{ArtifactDirs, Artifacts, Embedded, Runtimes, VolumeDirs, Volumes};
+use crate::sys::Task;
+use crate::sys::state_files::STORE;
 
 const RESTART_GRACE: Duration = Duration::from_secs(30);
 /// How long a start waits to be let in. A device may well boot before its network does.
@@ -31,9 +38,9 @@ const FIRST_SYNC: Duration = Duration::from_secs(1);
 
 /// What a real node has in its state directory beside its records, and what was found there.
 pub(super) struct Disk {
-    pub shelf: Shelf,
-    pub yard: Arc<Yard>,
-    pub depot: Arc<Depot>,
+    pub volume_dirs: VolumeDirs,
+    pub artifact_dirs: Arc<ArtifactDirs>,
+    pub blob_store: Arc<BlobStore>,
     pub packages: Vec<Cached>,
     pub blobs: Vec<Blob>,
 }
@@ -54,7 +61,7 @@ impl NodeBuilder {
         let (id, local) = (identity.id(), embedded.keys().copied().collect::<Vec<_>>());
         let mut kernel =
             Kernel::new(clock(), config, &records).map_err(|error| match (&dir, error.code()) {
-                (Some(dir), ErrorCode::Damaged) => state_dir::damaged(&dir.path.join(STORE), error),
+                (Some(dir), ErrorCode::Damaged) => state_files::damaged(&dir.path.join(STORE), error),
                 _ => error,
             })?;
         drop(records);
@@ -78,14 +85,19 @@ impl NodeBuilder {
         let addrs = uplinks.listening.iter().filter_map(|multiaddr| multiaddr.parse().ok()).collect();
         kernel.handle(clock(), Input::Net(NetEvent::Listening(addrs)));
 
-        let (caller, calls) = driver::channel();
+        let (caller, calls) = calls::channel();
         let watch = self.settings.peer_file.take().map(|file| PeerWatch::new(file, caller.clone()));
-        disk.iter().for_each(|disk| {
-            mesh.serve_blobs(Server::new(caller.clone(), disk.depot.clone(), disk.yard.clone()))
-        });
+        if let Some(disk) = &disk {
+            let artifact_dirs = disk.artifact_dirs.clone();
+            let open_output = Arc::new(move |fence| artifact_dirs.open_output(fence));
+            mesh.accept(
+                StreamKind::Blob,
+                Arc::new(Server::new(caller.clone(), disk.blob_store.clone(), open_output)),
+            );
+        }
         let gate = Task::spawn(mesh.clone().serve(uplinks.carrier.clone()));
-        let depot = disk.as_ref().map(|disk| disk.depot.clone());
-        let plane = Plane::local(caller.clone(), watch.clone(), mesh.clone(), depot.clone());
+        let blob_store = disk.as_ref().map(|disk| disk.blob_store.clone());
+        let plane = Plane::local(caller.clone(), watch.clone(), mesh.clone(), blob_store.clone());
         let path = dir.as_ref().map(|dir| dir.path.clone());
         let admin = path
             .as_ref()
@@ -96,17 +108,17 @@ impl NodeBuilder {
         let vitals =
             Arc::new(Mutex::new(Vitals { version: env!("CARGO_PKG_VERSION").into(), ..Vitals::default() }));
         embedded.entry(id).and_modify(|own| own.vitals = Some(vitals.clone()));
-        let disk = disk.map(|Disk { shelf, yard, .. }| {
+        let disk = disk.map(|Disk { volume_dirs, artifact_dirs, .. }| {
             (
-                Volumes::new(id, inbox.clone(), shelf, mesh.clone()),
-                Supplies::new(yard, inbox.clone(), mesh.clone()),
+                Volumes::new(id, inbox.clone(), volume_dirs, mesh.clone()),
+                Artifacts::new(artifact_dirs, inbox.clone(), mesh.clone()),
             )
         });
-        let blobs = depot.map_or(Box::new(()) as Box<dyn ports::Port<_>>, |depot| {
-            Box::new(Blobs::new(depot, mesh.clone()))
+        let blobs = blob_store.map_or(Box::new(()) as Box<dyn Port<_>>, |blob_store| {
+            Box::new(Blobs::new(blob_store, mesh.clone()))
         });
         let listening = uplinks.listening.clone();
-        let runtimes = Runtimes::new(id, inbox, embedded, processes, Doors::new(mesh.clone()), disk);
+        let runtimes = Runtimes::new(id, inbox, embedded, processes, LocalProxies::new(mesh.clone()), disk);
         let driver = Driver {
             kernel,
             clock,
@@ -135,7 +147,7 @@ impl NodeBuilder {
             restart_grace: self.settings.restart_grace.unwrap_or(RESTART_GRACE),
             dir: path,
             driver: task.abort_handle(),
-            finished: task.map(|ended| ended.unwrap_or_else(|_| Err(driver::stopped()))).boxed().shared(),
+            finished: task.map(|ended| ended.unwrap_or_else(|_| Err(stopped()))).boxed().shared(),
         };
         // One of several must not wait for a quorum, which may need the caller to start the others.
         if log_start.is_some_and(|start| start.alone) {
@@ -175,7 +187,7 @@ impl NodeBuilder {
                 pick_port,
                 clock.clone(),
                 mesh.clone(),
-                disk.map(|disk| disk.yard.clone()),
+                disk.map(|disk| disk.artifact_dirs.clone()),
                 runtimes,
             );
             let survivors = runtimes.find_survivors().await;

@@ -1,13 +1,20 @@
 //! A running node, and how one is configured and started.
 
+mod admin;
+mod backup;
 mod builder;
 mod capacity;
+mod driver;
+#[doc(hidden)]
+pub(crate) mod environment;
 mod launch;
 mod placement;
 mod protections;
 mod seed;
 mod settings;
+mod settings_file;
 mod start;
+mod state_dir;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,14 +26,15 @@ use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use moorline_kernel::model::Vitals;
 use parking_lot::Mutex;
 
+pub use self::backup::{RecoveryKey, Restore, verify_backup};
 pub use self::builder::NodeBuilder;
-pub(crate) use self::capacity::{Amounts, Declared};
+use self::capacity::{Amounts, Declared};
 pub use self::protections::Protection;
 pub use self::seed::Seed;
-pub(crate) use self::settings::{Settings, parse_controller};
+use self::settings::{Settings, parse_controller};
+use self::state_dir::StateDir;
 use crate::Plane;
-use crate::driver::Caller;
-use crate::state_dir::{self, StateDir};
+use crate::kernel_io::Caller;
 
 /// One key and one state directory, running as a controller or as a host.
 ///
@@ -80,7 +88,7 @@ impl Node {
             return Err(ErrorCode::NotFound.with(format!("{} holds no node", dir.display())));
         }
         let locked = StateDir::lock(dir)?;
-        crate::disk::remove_tree(&locked.path).map_err(crate::ports::io_error(dir.display()))
+        crate::sys::disk::remove_tree(&locked.path).map_err(crate::sys::io_error(dir.display()))
     }
 
     /// Its public key.

@@ -13,8 +13,8 @@ use moorline_kernel::model::Facts;
 use serde::{Deserialize, Serialize};
 
 use super::Settings;
-use crate::disk::replace_file;
-use crate::ports::io_error;
+use crate::sys::disk::replace_file;
+use crate::sys::io_error;
 
 const FILE: &str = "protections.json";
 
@@ -128,7 +128,7 @@ impl Remembered {
             }),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 // Only `--run-as` opens this folder.
-                let opened = dir.join("instances").metadata().is_ok_and(|meta| crate::os::is_open_to_others(&meta));
+                let opened = dir.join("instances").metadata().is_ok_and(|meta| crate::sys::os::is_open_to_others(&meta));
                 Ok(Self::Nothing { ran_as_another_user: opened })
             }
             Err(error) => Err(io_error(path.display())(error)),

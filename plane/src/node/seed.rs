@@ -4,8 +4,8 @@ use moorline_kernel::base::Name;
 use moorline_kernel::model::{Facts, RuntimeKind, Tier};
 
 use super::{Declared, Settings};
+use crate::mistakes::Mistakes;
 use crate::runtime::{DynRuntime, Runtime};
-use crate::workload::Mistakes;
 
 /// A host inside the controller's process: an adapter for a device or service that cannot run Moorline.
 ///

@@ -6,18 +6,25 @@ use moorline_kernel::LogStart;
 use moorline_kernel::base::{Addr, DEFAULT_PORT, Error, ErrorCode, NodeId};
 use moorline_kernel::port::Records;
 
+use super::environment::{Environment, Uplinks};
 use super::launch::Disk;
 use super::protections::{Asked, Remembered};
+use super::settings_file;
+use super::state_dir::StateDir;
 use super::{Node, NodeBuilder};
-use crate::blobs::Depot;
-use crate::files::{settings_file, token};
-use crate::machine;
-use crate::ports::{
-    self, Discovery, Environment, Inbox, Inputs, Log, Network, Processes, Store, Uplinks, blocking,
-};
-use crate::runtime::{Shelf, Yard};
-use crate::state_dir::{self, LOG, STORE, StateDir};
-use crate::watch::PeerWatch;
+use crate::blobs::BlobStore;
+use crate::files::peer_watch::PeerWatch;
+use crate::files::token;
+use crate::kernel_io::{Inbox, Inputs};
+use crate::network::{Discovery, Network};
+use crate::ports;
+use crate::raft::Log;
+use crate::runtime::Processes;
+use crate::runtime::{ArtifactDirs, VolumeDirs};
+use crate::store::Store;
+use crate::sys::blocking;
+use crate::sys::machine;
+use crate::sys::state_files::{LOG, STORE};
 
 impl NodeBuilder {
     /// Opens the state directory and starts the node. A cluster's only controller is leading when this returns.
@@ -66,17 +73,19 @@ impl NodeBuilder {
         }
         if !self.settings.no_host {
             let memory = machine.capacity.memory;
-            machine.gpus = blocking(move || crate::nvidia::devices(memory)).await;
+            machine.gpus = blocking(move || crate::sys::nvidia::devices(memory)).await;
         }
         let (keeper, run_as) =
             (self.keeper.clone().filter(|_| !self.settings.no_host), self.settings.run_as.clone());
         let (processes, survivors) =
             Processes::open(&dir.path, identity.id(), keeper, run_as, inbox.clone()).await?;
-        let shelf = Shelf::new(dir.path.clone(), self.settings.adopt_under.clone(), processes.user());
-        let (yard, sender) = (Arc::new(Yard::new(dir.path.clone(), processes.user())), inbox.clone());
+        let volume_dirs =
+            VolumeDirs::new(dir.path.clone(), self.settings.adopt_under.clone(), processes.user());
+        let (artifact_dirs, sender) =
+            (Arc::new(ArtifactDirs::new(dir.path.clone(), processes.user())), inbox.clone());
         let disk = blocking(move || {
-            let (depot, blobs) = Depot::open(&yard.state, sender);
-            Disk { shelf, packages: yard.packages(), yard, depot, blobs }
+            let (blob_store, blobs) = BlobStore::open(&artifact_dirs.state, sender);
+            Disk { volume_dirs, packages: artifact_dirs.packages(), artifact_dirs, blob_store, blobs }
         })
         .await;
 
@@ -84,7 +93,7 @@ impl NodeBuilder {
         let environment = Environment {
             site,
             identity: identity.clone(),
-            entropy: state_dir::random()?,
+            entropy: crate::sys::random()?,
             clock: Arc::new(machine::now),
             machine,
             sampler: machine::sampler(store.free()),

@@ -15,8 +15,9 @@ use moorline_kernel::limits;
 use moorline_kernel::model::{Blob, PackageHead, PackageManifest, PackageRef, Packed};
 
 pub use self::pack::Pack;
-use crate::os::{DiskSync, private_file, set_mode, symlink};
-use crate::{files, key_file};
+use crate::files;
+use crate::sys::key_file;
+use crate::sys::os::{DiskSync, private_file, set_mode, symlink};
 
 const MAGIC: &[u8; 8] = b"moorpkg\n";
 /// Where an unpacked package keeps its manifest. No package has a `*.moor` of its own at the top.

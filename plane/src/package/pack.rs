@@ -11,9 +11,10 @@ use moorline_kernel::limits;
 use moorline_kernel::model::{PackageHead, PackageManifest, Packed};
 
 use super::{MAGIC, Package, SigningKey, encode_manifest, measure};
-use crate::disk::{holds_another_kind, replace_file};
-use crate::workload::Mistakes;
-use crate::{files, key_file, os};
+use crate::files;
+use crate::mistakes::Mistakes;
+use crate::sys::disk::{holds_another_kind, replace_file};
+use crate::sys::{key_file, os};
 
 /// As `std::env::consts` has them, for the systems that can be hosts.
 const SYSTEMS: &str = "linux macos freebsd netbsd openbsd dragonfly android illumos solaris windows";

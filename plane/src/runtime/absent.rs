@@ -4,14 +4,13 @@
 use std::path::{Path, PathBuf};
 
 use moorline_kernel::base::{Error, NodeId};
-use moorline_kernel::model::{Exit, Header, VolumeAssignment, VolumeProgress};
+use moorline_kernel::model::{Exit, VolumeAssignment, VolumeProgress};
 use moorline_kernel::port::{Launch, LogChunk, RuntimeCommand, RuntimeEvent, Survivor};
-use tokio::sync::mpsc::OwnedPermit;
 
 use super::Reporter;
-use crate::mesh::{Mesh, Pipe};
-use crate::os::Owner;
-use crate::ports::{Inbox, Port};
+use crate::kernel_io::{Inbox, Port};
+use crate::mesh::Mesh;
+use crate::sys::os::Owner;
 
 /// None can be made on this system, which runs no processes.
 #[derive(Clone, Debug)]
@@ -48,9 +47,9 @@ impl Port<RuntimeCommand> for Processes {
     }
 }
 
-pub(crate) struct Shelf;
+pub(crate) struct VolumeDirs;
 
-impl Shelf {
+impl VolumeDirs {
     pub fn new(_: PathBuf, _: Option<PathBuf>, _: Option<Owner>) -> Self {
         Self
     }
@@ -59,7 +58,7 @@ impl Shelf {
 pub(crate) struct Volumes(Reporter);
 
 impl Volumes {
-    pub fn new(host: NodeId, inbox: Inbox, _: Shelf, _: Mesh) -> Self {
+    pub fn new(host: NodeId, inbox: Inbox, _: VolumeDirs, _: Mesh) -> Self {
         Self(Reporter { host, inbox })
     }
 
@@ -73,18 +72,5 @@ impl Volumes {
 
     pub fn locate(&self, _: &mut Launch) -> impl Future<Output = Result<(), Exit>> + use<> {
         async { Err(Exit::failed("volumes take a Unix system")) }
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Loans;
-
-impl Loans {
-    pub fn expects(&self, _: NodeId) -> bool {
-        false
-    }
-
-    pub fn taker(&self, _: NodeId, _: Header) -> Option<OwnedPermit<Pipe>> {
-        None
     }
 }

@@ -10,8 +10,8 @@ use moorline_kernel::base::units;
 use moorline_kernel::model::{Ports, Probe};
 
 use super::BoxError;
-use crate::loopback;
-use crate::ports::Task;
+use crate::sys::Task;
+use crate::sys::loopback;
 
 /// Bytes of a response that are read, so that an ordinary page is not cut off with a reset.
 const RESPONSE: usize = 64 << 10;

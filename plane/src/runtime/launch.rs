@@ -3,7 +3,7 @@
 use moorline_kernel::model::{Exit, Ports, Template, VolumeAssignment};
 use moorline_kernel::port::Launch;
 
-use crate::ports::PickPort;
+use crate::kernel_io::PickPort;
 
 pub(super) struct Prepared {
     pub ports: Ports,
@@ -18,9 +18,9 @@ pub(super) fn prepare(
     taken: impl Fn(u16) -> bool,
 ) -> Result<Prepared, Exit> {
     let template = &launch.assignment.template;
-    // The node listens on the doors already.
+    // The node listens on the local proxies already.
     let mut ports: Ports =
-        template.doors().filter_map(|(door, _)| Some((door.clone(), *launch.ports.get(&door)?))).collect();
+        template.doors().filter_map(|(proxy, _)| Some((proxy.clone(), *launch.ports.get(&proxy)?))).collect();
     for (name, fixed) in &template.ports {
         let free = |port: &u16| {
             !taken(*port) && !template.fixed_ports().chain(ports.values().copied()).any(|p| p == *port)
@@ -48,13 +48,13 @@ pub(super) fn expand(text: &str, ports: &Ports, volumes: &[VolumeAssignment]) ->
     let fill = |text: String, (name, port): (_, &u16)| {
         text.replace(&format!("{{{{port.{name}}}}}"), &port.to_string())
     };
-    let place = |text: String, duty: &VolumeAssignment| {
-        text.replace(&format!("{{{{volume.{}}}}}", duty.name), volume_path(duty))
+    let place = |text: String, volume: &VolumeAssignment| {
+        text.replace(&format!("{{{{volume.{}}}}}", volume.name), volume_path(volume))
     };
     volumes.iter().fold(ports.iter().fold(text.to_owned(), fill), place)
 }
 
 /// A simulated volume has none.
-pub(super) fn volume_path(duty: &VolumeAssignment) -> &str {
-    duty.path.as_deref().unwrap_or_default()
+pub(super) fn volume_path(volume: &VolumeAssignment) -> &str {
+    volume.path.as_deref().unwrap_or_default()
 }

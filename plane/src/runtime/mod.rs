@@ -2,18 +2,13 @@
 
 #[cfg(not(unix))]
 mod absent;
-mod attempt;
+mod artifacts;
 mod checks;
-mod context;
-mod embedded;
-#[cfg(unix)]
-mod keeper;
 mod launch;
-mod lease;
 #[cfg(unix)]
 mod process;
 mod router;
-mod supplies;
+mod task;
 #[cfg(unix)]
 mod volumes;
 
@@ -28,20 +23,18 @@ use moorline_kernel::port::{Input, RuntimeEvent};
 #[cfg(not(unix))]
 pub use self::absent::{Keeper, Processes};
 #[cfg(not(unix))]
-pub(crate) use self::absent::{Loans, Shelf, Volumes};
-pub use self::attempt::JobSpan;
-pub use self::context::Context;
-pub use self::embedded::Embedded;
-#[cfg(unix)]
-pub use self::keeper::Keeper;
+pub(crate) use self::absent::{VolumeDirs, Volumes};
+pub(crate) use self::artifacts::{ArtifactDirs, Artifacts};
 #[cfg(unix)]
 pub use self::process::Processes;
-pub(crate) use self::router::Runtimes;
-pub(crate) use self::supplies::{Supplies, Yard};
 #[cfg(unix)]
-pub(crate) use self::volumes::{Loans, Shelf, Volumes};
+pub use self::process::keeper::Keeper;
+pub(crate) use self::router::Runtimes;
+pub use self::task::{Context, Embedded, JobSpan};
+#[cfg(unix)]
+pub(crate) use self::volumes::{VolumeDirs, Volumes};
 
-use crate::ports::Inbox;
+use crate::kernel_io::Inbox;
 
 /// Any error that a [`Runtime`] wants to return.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -11,9 +11,9 @@ use moorline_kernel::base::NodeId;
 use moorline_kernel::model::{Exit, Fence, RuntimeKind};
 use moorline_kernel::port::{Launch, RunId, RuntimeCommand, RuntimeEvent};
 
-use super::{Embedded, Reporter, Supplies, Volumes};
-use crate::mesh::Doors;
-use crate::ports::{Inbox, Port};
+use super::{Artifacts, Embedded, Reporter, Volumes};
+use crate::kernel_io::{Inbox, Port};
+use crate::mesh::LocalProxies;
 
 /// Whether the volumes of a run can be used.
 pub(crate) type Located = (NodeId, RunId, Result<(), Exit>);
@@ -23,10 +23,10 @@ pub(crate) struct Runtimes {
     inbox: Inbox,
     embedded: BTreeMap<NodeId, Embedded>,
     processes: Box<dyn Port<RuntimeCommand>>,
-    pub doors: Doors,
+    pub proxies: LocalProxies,
     /// Without a disk, `processes` stands in for these.
     volumes: Option<Volumes>,
-    supplies: Option<Supplies>,
+    artifacts: Option<Artifacts>,
     /// Starts that wait for a look at their volumes, which can hang with the disk.
     held: BTreeMap<Fence, Launch>,
     looks: FuturesUnordered<BoxFuture<'static, Located>>,
@@ -38,22 +38,22 @@ impl Runtimes {
         inbox: Inbox,
         embedded: BTreeMap<NodeId, Embedded>,
         processes: Box<dyn Port<RuntimeCommand>>,
-        doors: Doors,
-        disk: Option<(Volumes, Supplies)>,
+        proxies: LocalProxies,
+        disk: Option<(Volumes, Artifacts)>,
     ) -> Self {
-        let ((volumes, supplies), (held, looks)) = (disk.unzip(), Default::default());
-        Self { me, inbox, embedded, processes, doors, volumes, supplies, held, looks }
+        let ((volumes, artifacts), (held, looks)) = (disk.unzip(), Default::default());
+        Self { me, inbox, embedded, processes, proxies, volumes, artifacts, held, looks }
     }
 
     pub fn follow(&mut self, host: NodeId, access: &Arc<Access>) {
-        for command in self.doors.follow(host, access) {
+        for command in self.proxies.follow(host, access) {
             self.route(host, command);
         }
     }
 
     pub fn submit(&mut self, host: NodeId, command: RuntimeCommand) {
         match (command, &mut self.volumes) {
-            (RuntimeCommand::Volume(duty), Some(volumes)) => volumes.submit(duty),
+            (RuntimeCommand::Volume(volume), Some(volumes)) => volumes.submit(volume),
             (RuntimeCommand::Start(mut launch), Some(volumes)) if !launch.volumes.is_empty() => {
                 let (run, look) = (launch.run, volumes.locate(&mut launch));
                 if launch.survived {
@@ -95,18 +95,18 @@ impl Runtimes {
 
     /// Ends the tasks at once. The future waits for the deletions that have been ordered.
     pub fn close(self) -> impl Future<Output = ()> {
-        let (processes, supplies) = (self.processes.close(), self.supplies);
+        let (processes, artifacts) = (self.processes.close(), self.artifacts);
         async move {
             processes.await;
-            if let Some(supplies) = supplies {
-                supplies.close().await;
+            if let Some(artifacts) = artifacts {
+                artifacts.close().await;
             }
         }
     }
 
     fn route(&mut self, host: NodeId, mut command: RuntimeCommand) {
         if let RuntimeCommand::Start(launch) = &mut command {
-            self.doors.prepare(host, launch);
+            self.proxies.prepare(host, launch);
         }
         let embedded = self.embedded.get_mut(&host).expect("every local host has runtimes");
         let inside = match &command {
@@ -115,8 +115,8 @@ impl Runtimes {
             | RuntimeCommand::Collect { .. }
             | RuntimeCommand::Clear { .. }
             | RuntimeCommand::Evict(_) => {
-                return match &mut self.supplies {
-                    Some(supplies) => supplies.submit(host, command),
+                return match &mut self.artifacts {
+                    Some(artifacts) => artifacts.submit(host, command),
                     None => self.processes.submit(command),
                 };
             }

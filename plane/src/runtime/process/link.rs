@@ -8,7 +8,7 @@ use moorline_kernel::model::Exit;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use crate::runtime::keeper::protocol::{self, Brief, FromKeeper, ToKeeper};
+use super::keeper::protocol::{self, FromKeeper, LaunchSpec, ToKeeper};
 
 pub(super) struct Link {
     stream: UnixStream,
@@ -42,9 +42,9 @@ impl Link {
         Ok(Self { stream: UnixStream::from_std(stream)?, received: Vec::new(), child })
     }
 
-    pub async fn begin(Spawned(child, stream): Spawned, brief: Brief) -> Result<Self, Exit> {
+    pub async fn begin(Spawned(child, stream): Spawned, launch_spec: LaunchSpec) -> Result<Self, Exit> {
         let mut link = Self::new(stream, Some(child)).map_err(|error| Exit::failed(&error.to_string()))?;
-        link.send(&ToKeeper::Run(Box::new(brief))).await;
+        link.send(&ToKeeper::Run(Box::new(launch_spec))).await;
         Ok(link)
     }
 

@@ -1,5 +1,6 @@
 //! The process runtime: starts a keeper for each run, and adopts those that an earlier start left.
 
+pub(super) mod keeper;
 mod link;
 mod site;
 mod strays;
@@ -16,16 +17,17 @@ use moorline_kernel::model::{Check, Exit, Fence, Ports, Probe};
 use moorline_kernel::port::{Launch, LeaseEnd, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
 use tokio::sync::mpsc;
 
+use self::keeper::protocol::{FromKeeper, LaunchSpec};
+use self::keeper::{Keeper, log_files};
 use self::link::Link;
 use self::site::Site;
 use self::watcher::{Found, Order, Watched, Watcher};
-use super::keeper::protocol::{Brief, FromKeeper};
-use super::keeper::{Keeper, log_files};
 use super::{Reporter, checks, launch};
-use crate::lane::Lane;
+use crate::kernel_io::{Inbox, Port};
 use crate::mesh::gateway_url;
-use crate::ports::{Inbox, Port, Task, blocking, io_error};
-use crate::{machine, os};
+use crate::sys::blocking_pool::BlockingPool;
+use crate::sys::{Task, blocking, io_error};
+use crate::sys::{machine, os};
 
 /// Each run takes a descriptor. So many are left to the node itself, so that it can still work, and start again.
 const SPARE_DESCRIPTORS: u64 = 64;
@@ -35,18 +37,18 @@ const SPARE_DESCRIPTORS: u64 = 64;
 pub struct Processes {
     watcher: Watcher,
     runs: BTreeMap<Fence, Run>,
-    lanes: Lanes,
+    pools: Pools,
 }
 
 /// One for each kind of work, so that a burst of one holds up no other.
 #[derive(Clone, Debug)]
-struct Lanes {
+struct Pools {
     /// Small changes to directories, which keep their order among themselves and before later starts and deletions.
-    ordered: Lane,
-    starts: Lane,
-    checks: Lane,
-    reads: Lane,
-    deletes: Lane,
+    ordered: BlockingPool,
+    starts: BlockingPool,
+    checks: BlockingPool,
+    reads: BlockingPool,
+    deletes: BlockingPool,
 }
 
 #[derive(Debug)]
@@ -96,7 +98,8 @@ impl Processes {
                 .map_err(io_error("cannot list the instances"))
         };
         let (site, fences) = blocking(open).await?;
-        let watcher = Watcher { site, reporter: Reporter { host: node, inbox }, lane: Lane::default() };
+        let watcher =
+            Watcher { site, reporter: Reporter { host: node, inbox }, pool: BlockingPool::default() };
         let found = futures::future::try_join_all(fences.iter().map(|fence| watcher.find(*fence))).await;
         let found = found.map_err(io_error(format_args!(
             "cannot tell which of the {} instances from the last start still run, with a limit of {} open files",
@@ -123,8 +126,8 @@ impl Processes {
             survivors.push(Survivor::Running { run, lease });
         }
         let (starts, checks, reads, deletes) = Default::default();
-        let lanes = Lanes { ordered: Lane::serial(), starts, checks, reads, deletes };
-        Ok((Self { watcher, runs, lanes }, survivors))
+        let pools = Pools { ordered: BlockingPool::serial(), starts, checks, reads, deletes };
+        Ok((Self { watcher, runs, pools }, survivors))
     }
 
     /// The user and the group that processes run as, unless those are the node's own.
@@ -148,21 +151,21 @@ impl Processes {
             )));
         }
         let taken = |port| self.runs.values().any(|other| other.has_port(port));
-        let brief = site.brief(&launch, launch::prepare(&launch, machine::pick_port, taken)?);
-        if let Some((variable, _)) = brief.secrets.iter().find(|(_, value)| value.contains(&0)) {
+        let launch_spec = site.launch_spec(&launch, launch::prepare(&launch, machine::pick_port, taken)?);
+        if let Some((variable, _)) = launch_spec.secrets.iter().find(|(_, value)| value.contains(&0)) {
             return Err(Exit::failed(&format!(
                 "the secret for {variable} holds a NUL byte, which no variable can; deliver it as a file"
             )));
         }
         let (workload, files) = (launch.assignment.workload.clone(), site::secrets(&launch, true));
-        let (lanes, picked) = (self.lanes.clone(), brief.ports.clone());
+        let (pools, picked) = (self.pools.clone(), launch_spec.ports.clone());
         let spawn = async move {
-            if !lanes.ordered.is_idle() {
-                lanes.ordered.run(|| ()).await;
+            if !pools.ordered.is_idle() {
+                pools.ordered.run(|| ()).await;
             }
-            let spawned = lanes.starts.run(move || {
+            let spawned = pools.starts.run(move || {
                 site.write_secrets(run.fence, &files)?;
-                site.spawn(&brief, Some(&workload)).map(|keeper| (keeper, brief))
+                site.spawn(&launch_spec, Some(&workload)).map(|keeper| (keeper, launch_spec))
             });
             spawned.await.map_err(|error| Exit::failed(&format!("cannot start a keeper: {error}")))
         };
@@ -183,14 +186,15 @@ impl Processes {
         else {
             return;
         };
-        let (Watcher { site, reporter, .. }, lane) = (self.watcher.clone(), self.lanes.checks.clone());
+        let (Watcher { site, reporter, .. }, pool) = (self.watcher.clone(), self.pools.checks.clone());
         tokio::spawn(async move {
             let result = match &check.probe {
                 Probe::Command(command) => {
                     let args =
                         command.iter().map(|arg| launch::expand(arg, &ports, &launch.volumes)).collect();
-                    let brief = Brief { args, ..site.brief(&launch, launch::with_ports(&launch, ports)) };
-                    run_check(site, &lane, brief, check.timeout).await
+                    let launch_spec =
+                        LaunchSpec { args, ..site.launch_spec(&launch, launch::with_ports(&launch, ports)) };
+                    run_check(site, &pool, launch_spec, check.timeout).await
                 }
                 probe => checks::over_network(probe, &ports, check.timeout).await,
             };
@@ -200,17 +204,23 @@ impl Processes {
 }
 
 /// A check's command gets a keeper too, with its timeout as a lease, so that it leaves nothing behind.
-async fn run_check(site: Arc<Site>, lane: &Lane, brief: Brief, timeout: Duration) -> Result<(), String> {
+async fn run_check(
+    site: Arc<Site>,
+    pool: &BlockingPool,
+    launch_spec: LaunchSpec,
+    timeout: Duration,
+) -> Result<(), String> {
     const LATE: &str = "the command timed out";
     let deadline = machine::monotonic() + timeout;
     let lease = Some(LeaseEnd { stop_at: deadline, kill_at: deadline });
-    let brief = Brief { lease, memory_limit: None, dirs: None, ..brief };
+    let launch_spec = LaunchSpec { lease, memory_limit: None, dirs: None, ..launch_spec };
     // One whose time ran out while it waited is not started, or the kernel could order them faster than they go.
-    let spawned = lane.run(move || {
-        (machine::monotonic() < deadline).then(|| site.spawn(&brief, None).map(|keeper| (keeper, brief)))
+    let spawned = pool.run(move || {
+        (machine::monotonic() < deadline)
+            .then(|| site.spawn(&launch_spec, None).map(|keeper| (keeper, launch_spec)))
     });
-    let (keeper, brief) = spawned.await.ok_or(LATE)?.map_err(|error| error.to_string())?;
-    let mut link = Link::begin(keeper, brief).await.map_err(|exit| exit.to_string())?;
+    let (keeper, launch_spec) = spawned.await.ok_or(LATE)?.map_err(|error| error.to_string())?;
+    let mut link = Link::begin(keeper, launch_spec).await.map_err(|exit| exit.to_string())?;
     let exit = loop {
         match link.next().await {
             Some(FromKeeper::Running { .. }) => {}
@@ -228,7 +238,7 @@ async fn run_check(site: Arc<Site>, lane: &Lane, brief: Brief, timeout: Duration
 
 impl Port<RuntimeCommand> for Processes {
     fn submit(&mut self, command: RuntimeCommand) {
-        let (Watcher { site, reporter, .. }, deletes) = (self.watcher.clone(), self.lanes.deletes.clone());
+        let (Watcher { site, reporter, .. }, deletes) = (self.watcher.clone(), self.pools.deletes.clone());
         match command {
             RuntimeCommand::Start(launch) => {
                 let run = launch.run;
@@ -248,7 +258,7 @@ impl Port<RuntimeCommand> for Processes {
             | RuntimeCommand::Evict(_) => {}
             RuntimeCommand::Renew { fence, lease } => drop(self.order(fence, Order::Renew(lease))),
             RuntimeCommand::Check { run, purpose, check } => self.check(run, purpose, check),
-            RuntimeCommand::Entrust { fence, gateway } => self.lanes.ordered.push(move || {
+            RuntimeCommand::Entrust { fence, gateway } => self.pools.ordered.push(move || {
                 if let Err(error) =
                     site.entrust(fence, gateway.map(|(port, credential)| gateway_url(port, &credential)))
                 {
@@ -257,11 +267,11 @@ impl Port<RuntimeCommand> for Processes {
             }),
             RuntimeCommand::Release { fence } => {
                 self.runs.remove(&fence);
-                self.lanes.ordered.push(move || deletes.push(move || site.release(fence)));
+                self.pools.ordered.push(move || deletes.push(move || site.release(fence)));
             }
             RuntimeCommand::Forget { fence, last_of } => {
                 self.runs.remove(&fence);
-                self.lanes.ordered.push(move || {
+                self.pools.ordered.push(move || {
                     // Set aside first, so that a new instance of that name cannot lose its cache to this.
                     let cache = last_of.and_then(|workload| site.set_cache_aside(&workload, fence));
                     deletes.push(move || site.forget(fence, cache));
@@ -272,16 +282,16 @@ impl Port<RuntimeCommand> for Processes {
                     reporter
                         .send(RuntimeEvent::Logs { id, chunk: log_files::read(&site.logs(fence), offset) })
                 };
-                self.lanes.reads.push(read);
+                self.pools.reads.push(read);
             }
         }
     }
 
     fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
-        let lanes = self.lanes;
+        let pools = self.pools;
         Box::pin(async move {
-            lanes.ordered.idle().await;
-            lanes.deletes.idle().await;
+            pools.ordered.idle().await;
+            pools.deletes.idle().await;
         })
     }
 }

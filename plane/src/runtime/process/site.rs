@@ -26,15 +26,15 @@ use moorline_kernel::model::{Exit, Fence, Secrets};
 use moorline_kernel::port::{Launch, RunId};
 use rustix::process::{Pid, geteuid};
 
+use super::keeper::Keeper;
+use super::keeper::protocol::{self, Dirs, LaunchSpec};
 use super::link::{Spawned, Unreaped};
 use super::strays::{self, Mark};
-use crate::disk::{absent_is_fine, remove_tree};
-use crate::os::{hand_over, private_dir, private_file, with_socket_path};
-use crate::ports::io_error;
-use crate::runtime::Yard;
-use crate::runtime::keeper::Keeper;
-use crate::runtime::keeper::protocol::{self, Brief, Dirs};
+use crate::runtime::ArtifactDirs;
 use crate::runtime::launch::{Prepared, volume_path};
+use crate::sys::disk::{absent_is_fine, remove_tree};
+use crate::sys::io_error;
+use crate::sys::os::{hand_over, private_dir, private_file, with_socket_path};
 
 const INGRESS: &str = "ingress";
 
@@ -116,7 +116,7 @@ impl Site {
         let Some((uid, _)) = self.user else { return Ok(false) };
         match fs::symlink_metadata(self.instance(fence).join("home")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(true),
-            home => Ok(crate::os::owner(&home?).0 != uid),
+            home => Ok(crate::sys::os::owner(&home?).0 != uid),
         }
     }
 
@@ -124,7 +124,7 @@ impl Site {
         Mark::new(self.node, &self.instance(fence))
     }
 
-    pub fn brief(&self, launch: &Launch, Prepared { ports, mut args, env }: Prepared) -> Brief {
+    pub fn launch_spec(&self, launch: &Launch, Prepared { ports, mut args, env }: Prepared) -> LaunchSpec {
         let (assignment, fence) = (&launch.assignment, launch.run.fence);
         let (instance, home) = (self.instance(fence), self.instance(fence).join("home"));
         let defaults =
@@ -138,9 +138,9 @@ impl Site {
             ("MOORLINE_INGRESS_FILE", instance.join(INGRESS).into()),
             (strays::VARIABLE, instance.clone().into()),
         ];
-        let yard = Yard::new(self.state.clone(), self.user);
+        let artifact_dirs = ArtifactDirs::new(self.state.clone(), self.user);
         if let Some(package) = &assignment.template.package {
-            let (dir, entry) = (yard.package((&**package).into()), package.head.entry(OS, ARCH));
+            let (dir, entry) = (artifact_dirs.package((&**package).into()), package.head.entry(OS, ARCH));
             args.insert(0, dir.join(entry.map_or("", String::as_str)).to_string_lossy().into_owned());
             ours.push(("MOORLINE_PACKAGE", dir.into()));
         }
@@ -148,8 +148,8 @@ impl Site {
             ours.extend([
                 ("MOORLINE_JOB", attempt.job.to_string().into()),
                 ("MOORLINE_ATTEMPT", attempt.number.to_string().into()),
-                ("MOORLINE_INPUT", yard.input(fence).into()),
-                ("MOORLINE_OUTPUT", yard.output(fence).into()),
+                ("MOORLINE_INPUT", artifact_dirs.input(fence).into()),
+                ("MOORLINE_OUTPUT", artifact_dirs.output(fence).into()),
             ]);
         }
         let port = |(name, port): (&Name, &u16)| {
@@ -157,8 +157,8 @@ impl Site {
         };
         let env = (defaults.chain(ours).map(|(key, value)| (key.to_owned(), value)))
             .chain(ports.iter().map(port))
-            .chain(launch.volumes.iter().map(|duty| {
-                (format!("MOORLINE_VOLUME_{}", duty.name.as_variable()), volume_path(duty).into())
+            .chain(launch.volumes.iter().map(|volume| {
+                (format!("MOORLINE_VOLUME_{}", volume.name.as_variable()), volume_path(volume).into())
             }))
             .chain(env.into_iter().map(|(key, value)| (key, value.into())))
             .chain(
@@ -167,7 +167,7 @@ impl Site {
                     .map(|variable| (variable.clone(), self.secret_file(fence, &variable).into())),
             )
             .collect();
-        Brief {
+        LaunchSpec {
             run: launch.run,
             ports,
             args,
@@ -183,7 +183,7 @@ impl Site {
     }
 
     /// Starts a keeper: for an instance of `workload` or, without one, for a check.
-    pub fn spawn(&self, brief: &Brief, workload: Option<&Name>) -> io::Result<Spawned> {
+    pub fn spawn(&self, launch_spec: &LaunchSpec, workload: Option<&Name>) -> io::Result<Spawned> {
         let keeper = self.keeper.as_ref().ok_or_else(|| io::Error::other("processes are not turned on"))?;
         let mut command = keeper.command()?;
         let (ours, theirs) = UnixStream::pair()?;
@@ -191,7 +191,7 @@ impl Site {
         // The keeper is the application, which may need its environment to load; the command gets none of it.
         command.env_remove(strays::VARIABLE);
         if let Some(workload) = workload {
-            let instance = self.instance(brief.run.fence);
+            let instance = self.instance(launch_spec.run.fence);
             self.passage(&instance)?;
             for dir in [instance.join("home"), self.cache(workload)] {
                 private_dir(&dir)?;
@@ -206,8 +206,8 @@ impl Site {
             command.stdout(OwnedFd::from(listener));
         }
         let child = command.spawn()?;
-        // It starts nothing until it has its brief. Setting these between fork and exec would copy the application.
-        self.mark(brief.run.fence).put_on(Pid::from_child(&child));
+        // It starts nothing until it has its launch spec. Setting these between fork and exec would copy the application.
+        self.mark(launch_spec.run.fence).put_on(Pid::from_child(&child));
         #[cfg(target_os = "linux")]
         set_soft_limit(Pid::from_child(&child), rustix::process::Resource::Nofile, keeper.descriptors);
         Ok(Spawned(Unreaped(Some(child)), ours))

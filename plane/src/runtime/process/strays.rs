@@ -15,7 +15,7 @@ use moorline_kernel::base::NodeId;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::runtime::keeper::tree;
+use super::keeper::tree;
 
 /// Names an instance's directory in its environment. It finds the processes that could not be given the number.
 pub(super) const VARIABLE: &str = "MOORLINE_INSTANCE";

@@ -9,11 +9,11 @@ use moorline_kernel::port::{LeaseEnd, RunId, RuntimeEvent};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use super::keeper::protocol::{FromKeeper, LaunchSpec, ToKeeper};
 use super::link::{Link, Spawned};
 use super::site::Site;
-use crate::lane::Lane;
 use crate::runtime::Reporter;
-use crate::runtime::keeper::protocol::{Brief, FromKeeper, ToKeeper};
+use crate::sys::blocking_pool::BlockingPool;
 
 /// How long a start-up waits for a keeper that is alive and does not answer.
 const GREETING: Duration = Duration::from_secs(2);
@@ -53,7 +53,7 @@ pub(super) enum Found {
 pub(super) struct Watcher {
     pub site: Arc<Site>,
     pub reporter: Reporter,
-    pub lane: Lane,
+    pub pool: BlockingPool,
 }
 
 /// The watcher's side of a run.
@@ -67,10 +67,10 @@ impl Watcher {
     /// An error means that it cannot tell whether the instance runs.
     pub async fn find(&self, fence: Fence) -> io::Result<Found> {
         let site = self.site.clone();
-        if let Some(stream) = self.lane.run(move || site.connect(fence)).await? {
+        if let Some(stream) = self.pool.run(move || site.connect(fence)).await? {
             let mut link = Link::new(stream, None)?;
             let site = self.site.clone();
-            if self.lane.run(move || site.runs_as_another(fence)).await? {
+            if self.pool.run(move || site.runs_as_another(fence)).await? {
                 return Ok(self.end_for_new_user(fence, link).await);
             }
             match tokio::time::timeout(GREETING, link.next()).await {
@@ -82,7 +82,7 @@ impl Watcher {
             }
         }
         let site = self.site.clone();
-        if let Some((run, exit)) = self.lane.run(move || site.recorded_exit(fence)).await? {
+        if let Some((run, exit)) = self.pool.run(move || site.recorded_exit(fence)).await? {
             return Ok(Found::Ended(run, exit));
         }
         let deadline = Instant::now() + STRAYS;
@@ -107,15 +107,15 @@ impl Watcher {
 
     async fn kill_strays(&self, fence: Fence) -> io::Result<bool> {
         let mark = self.site.mark(fence);
-        self.lane.run(move || mark.kill_all()).await
+        self.pool.run(move || mark.kill_all()).await
     }
 
-    /// Starts a run. Until its keeper has its brief nothing runs, so a stop need not wait for a disk that hangs.
+    /// Starts a run. Until its keeper has its launch spec nothing runs, so a stop need not wait for a disk that hangs.
     pub async fn start(
         self,
         run: RunId,
         mut watched: Watched,
-        spawn: impl Future<Output = Result<(Spawned, Brief), Exit>>,
+        spawn: impl Future<Output = Result<(Spawned, LaunchSpec), Exit>>,
     ) {
         let (mut spawn, mut renewal) = (std::pin::pin!(spawn), None);
         let spawned = loop {
@@ -130,8 +130,10 @@ impl Watcher {
             }
         };
         let ended = async {
-            let (keeper, brief) = spawned?;
-            let link = Link::begin(keeper, Brief { lease: renewal.or(brief.lease), ..brief }).await?;
+            let (keeper, launch_spec) = spawned?;
+            let link =
+                Link::begin(keeper, LaunchSpec { lease: renewal.or(launch_spec.lease), ..launch_spec })
+                    .await?;
             Ok(self.follow(run, None, link, &mut watched).await)
         };
         let (Ok(exit) | Err(exit)) = ended.await;
@@ -205,7 +207,7 @@ impl Watcher {
             pause = Duration::from_secs(1).min(pause * 2);
         }
         let site = self.site.clone();
-        match self.lane.run(move || site.recorded_exit(run.fence)).await {
+        match self.pool.run(move || site.recorded_exit(run.fence)).await {
             // The keeper of an earlier run may have written late.
             Ok(Some((recorded, exit))) if recorded == run => exit,
             _ => Exit::Lost,

@@ -14,9 +14,9 @@ use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::lend::Want;
 use super::wire::{FRAME, Wire};
-use super::{Meter, Shelf, about, scan, within};
-use crate::disk::remove_tree;
-use crate::os::{DiskSync, Mount, private_dir};
+use super::{Meter, VolumeDirs, about, scan, within};
+use crate::sys::disk::remove_tree;
+use crate::sys::os::{DiskSync, Mount, private_dir};
 
 /// Wants in one value.
 const WANTS: usize = 8192;
@@ -25,8 +25,8 @@ const WRITE_BACK: u64 = 2 << 20;
 
 pub(super) fn copy(
     mut wire: Wire,
-    shelf: &Shelf,
-    duty: &VolumeAssignment,
+    volume_dirs: &VolumeDirs,
+    assignment: &VolumeAssignment,
     header: Header,
     meter: &Meter,
 ) -> io::Result<()> {
@@ -36,8 +36,8 @@ pub(super) fn copy(
     }
     let manifest = pages.finish().map_err(io::Error::other)?;
 
-    let root = shelf.set_aside(duty)?;
-    let sync = DiskSync::begin(&shelf.state.join("volumes"))?;
+    let root = volume_dirs.set_aside(assignment)?;
+    let sync = DiskSync::begin(&volume_dirs.state.join("volumes"))?;
     let mut copy = Copy { root: &root, entries: manifest.entries(), meter, buffer: vec![0; FRAME] };
     private_dir(&root).and_then(|()| copy.prune(&manifest))?;
     let wants = copy.wants()?;
@@ -61,10 +61,10 @@ pub(super) fn copy(
         return Err(about(&path)(io::Error::other("a file differs from its digest")));
     }
 
-    copy.finish(shelf)?;
+    copy.finish(volume_dirs)?;
     // What a failed sync left reads back whole and is not on the disk, so no later try may build on it.
     sync.finish().inspect_err(|_| _ = remove_tree(&root))?;
-    shelf.accept(duty, header)
+    volume_dirs.accept(assignment, header)
 }
 
 /// Sets the disk to work on what is new, and frees the memory of what it has finished. So the last sync, on which
@@ -161,7 +161,7 @@ impl Copy<'_> {
     }
 
     /// Makes the links, and then sets modes and times, of a directory after all that is in it.
-    fn finish(&self, shelf: &Shelf) -> io::Result<()> {
+    fn finish(&self, volume_dirs: &VolumeDirs) -> io::Result<()> {
         for entry in self.entries {
             let path = within(self.root, &entry.path);
             let linked = match &entry.content {
@@ -177,7 +177,7 @@ impl Copy<'_> {
             let path = within(self.root, &entry.path);
             let time = Timespec { tv_sec: entry.modified.0, tv_nsec: entry.modified.1.into() };
             let stamp = || {
-                shelf.hand_over(&path, Some(entry.owner))?;
+                volume_dirs.hand_over(&path, Some(entry.owner))?;
                 // No host is trusted to plant a program that runs as someone else.
                 let mode =
                     if entry.content == Content::Directory { entry.mode } else { entry.mode & !0o6000 };

@@ -6,15 +6,17 @@ use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use moorline_kernel::base::NodeId;
+use futures::future::BoxFuture;
+use moorline_kernel::access::StreamRequest;
+use moorline_kernel::base::{ErrorCode, NodeId};
 use moorline_kernel::model::{Content, Header, Manifest, VolumeId};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use super::wire::Wire;
 use super::{about, scan, within};
-use crate::mesh::Pipe;
-use crate::ports::{Task, blocking};
+use crate::mesh::{self, Pipe, StreamHandler};
+use crate::sys::{Task, blocking};
 
 /// A file's position in the manifest, and how much of it the target has.
 pub(super) type Want = (u64, u64);
@@ -31,12 +33,8 @@ struct Loan {
 }
 
 impl Loans {
-    pub fn expects(&self, peer: NodeId) -> bool {
-        self.0.lock().values().any(|loan| loan.to == peer && !loan.fetches.is_closed())
-    }
-
     /// Where the peer's stream goes, if it may have that manifest's files.
-    pub fn taker(&self, peer: NodeId, header: Header) -> Option<mpsc::OwnedPermit<Pipe>> {
+    fn taker(&self, peer: NodeId, header: Header) -> Option<mpsc::OwnedPermit<Pipe>> {
         let loans = self.0.lock();
         let loan = loans.get(&header.volume).filter(|loan| (loan.to, loan.header) == (peer, header))?;
         loan.fetches.clone().try_reserve_owned().ok()
@@ -76,6 +74,26 @@ impl Loans {
                 }
             }
         }
+    }
+}
+
+impl StreamHandler for Loans {
+    fn expects(&self, peer: NodeId) -> bool {
+        self.0.lock().values().any(|loan| loan.to == peer && !loan.fetches.is_closed())
+    }
+
+    fn serve(&self, peer: NodeId, request: StreamRequest, mut pipe: Pipe) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            let StreamRequest::Fetch(header) = request else { return };
+            let taker = self
+                .taker(peer, header)
+                .ok_or_else(|| ErrorCode::Forbidden.with("it does not lend those files now"));
+            let verdict = taker.as_ref().map(drop);
+            let sent = tokio::time::timeout(mesh::DEADLINE, mesh::send(&mut pipe, &verdict)).await;
+            if let (Ok(Ok(())), Ok(taker)) = (sent, taker) {
+                taker.send(pipe);
+            }
+        })
     }
 }
 

@@ -6,10 +6,10 @@
 //! volumes/NAME.ID.whole   the header of the manifest that an arrived copy was checked against
 //! ```
 
+mod dirs;
 mod fetch;
 mod lend;
 mod scan;
-mod shelf;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -21,17 +21,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use moorline_kernel::access::StreamRequest;
 use moorline_kernel::base::NodeId;
 use moorline_kernel::model::{Exit, Part, VolumeAssignment, VolumeId, VolumeProgress};
 use moorline_kernel::port::{Launch, RuntimeEvent};
 
-pub(crate) use self::lend::Loans;
-pub(crate) use self::shelf::Shelf;
+pub(crate) use self::dirs::VolumeDirs;
+use self::lend::Loans;
 use self::wire::Wire;
 use super::Reporter;
-use crate::lane::Lane;
-use crate::mesh::Mesh;
-use crate::ports::{Inbox, Task, blocking};
+use crate::kernel_io::Inbox;
+use crate::mesh::{self, Mesh, StreamKind};
+use crate::sys::blocking_pool::BlockingPool;
+use crate::sys::{Task, blocking};
 
 /// How often progress is reported.
 const PROGRESS: Duration = Duration::from_millis(250);
@@ -39,11 +41,12 @@ const PROGRESS: Duration = Duration::from_millis(250);
 /// The volumes of one host.
 pub(crate) struct Volumes {
     reporter: Reporter,
-    shelf: Arc<Shelf>,
+    volume_dirs: Arc<VolumeDirs>,
     mesh: Mesh,
+    loans: Arc<Loans>,
     chores: BTreeMap<VolumeId, Chore>,
-    opens: Lane,
-    deletes: Lane,
+    opens: BlockingPool,
+    deletes: BlockingPool,
 }
 
 struct Chore {
@@ -78,23 +81,33 @@ impl Drop for Chore {
 }
 
 impl Volumes {
-    pub fn new(host: NodeId, inbox: Inbox, shelf: Shelf, mesh: Mesh) -> Self {
-        let (chores, opens, deletes) = Default::default();
-        Self { reporter: Reporter { host, inbox }, shelf: Arc::new(shelf), mesh, chores, opens, deletes }
+    pub fn new(host: NodeId, inbox: Inbox, volume_dirs: VolumeDirs, mesh: Mesh) -> Self {
+        let loans = Arc::<Loans>::default();
+        mesh.accept(StreamKind::Volume, loans.clone());
+        Self {
+            reporter: Reporter { host, inbox },
+            volume_dirs: Arc::new(volume_dirs),
+            mesh,
+            loans,
+            chores: BTreeMap::new(),
+            opens: BlockingPool::default(),
+            deletes: BlockingPool::default(),
+        }
     }
 
-    pub fn submit(&mut self, duty: VolumeAssignment) {
-        let turn = self.chores.remove(&duty.id).map(|old| old.turn.clone()).unwrap_or_default();
+    pub fn submit(&mut self, assignment: VolumeAssignment) {
+        let turn = self.chores.remove(&assignment.id).map(|old| old.turn.clone()).unwrap_or_default();
         self.chores.retain(|_, chore| Arc::strong_count(&chore.turn) > 1);
         let (id, fence, meter, reporter) =
-            (duty.id, duty.fence, Arc::<Meter>::default(), self.reporter.clone());
+            (assignment.id, assignment.fence, Arc::<Meter>::default(), self.reporter.clone());
         let worker = Worker {
-            shelf: self.shelf.clone(),
+            volume_dirs: self.volume_dirs.clone(),
             mesh: self.mesh.clone(),
+            loans: self.loans.clone(),
             meter: meter.clone(),
             turn: turn.clone(),
-            lane: if matches!(duty.part, Part::Delete) { &self.deletes } else { &self.opens }.clone(),
-            duty,
+            pool: if matches!(assignment.part, Part::Delete) { &self.deletes } else { &self.opens }.clone(),
+            assignment,
         };
         let task = Task::spawn(async move {
             let report = |standing| reporter.send(RuntimeEvent::Volume { id, fence, standing });
@@ -119,61 +132,75 @@ impl Volumes {
 
     /// Gives each of an instance's volumes its full path. The future says whether they can all be used.
     pub fn locate(&self, launch: &mut Launch) -> impl Future<Output = Result<(), Exit>> + use<> {
-        let (shelf, lane, duties) = (self.shelf.clone(), self.opens.clone(), launch.volumes.clone());
-        for duty in &mut launch.volumes {
-            duty.path = shelf.location(duty).to_str().map(str::to_owned);
+        let (volume_dirs, pool, volumes) =
+            (self.volume_dirs.clone(), self.opens.clone(), launch.volumes.clone());
+        for assignment in &mut launch.volumes {
+            assignment.path = volume_dirs.location(assignment).to_str().map(str::to_owned);
         }
         let check = move || {
-            duties.iter().try_for_each(|duty| {
-                let usable = shelf.open(duty).and_then(|dir| {
+            volumes.iter().try_for_each(|assignment| {
+                let usable = volume_dirs.open(assignment).and_then(|dir| {
                     dir.to_str().map(drop).ok_or_else(|| io::Error::other("its path is not UTF-8"))
                 });
                 usable.map_err(|error| {
-                    Exit::failed(&format!("the volume `{}` cannot be used: {error}", duty.name))
+                    Exit::failed(&format!("the volume `{}` cannot be used: {error}", assignment.name))
                 })
             })
         };
-        async move { lane.run(check).await }
+        async move { pool.run(check).await }
     }
 }
 
 #[derive(Clone)]
 struct Worker {
-    duty: VolumeAssignment,
-    shelf: Arc<Shelf>,
+    assignment: VolumeAssignment,
+    volume_dirs: Arc<VolumeDirs>,
     mesh: Mesh,
+    loans: Arc<Loans>,
     meter: Arc<Meter>,
     turn: Arc<parking_lot::Mutex<()>>,
     /// Not for a move, which is long and waits for another host. That has a thread of its own.
-    lane: Lane,
+    pool: BlockingPool,
 }
 
 impl Worker {
     async fn run(&self, report: &(impl Fn(VolumeProgress) + Sync)) -> io::Result<()> {
-        match &self.duty.part {
+        match &self.assignment.part {
             Part::Keep => Ok(()),
-            Part::Create => self.lane.run(self.in_turn(|me| me.shelf.create(&me.duty))).await,
-            Part::Write => self.lane.run(self.in_turn(|me| me.shelf.open(&me.duty).map(drop))).await,
-            Part::Delete => self.lane.run(self.in_turn(|me| me.shelf.delete(&me.duty))).await,
+            Part::Create => self.pool.run(self.in_turn(|me| me.volume_dirs.create(&me.assignment))).await,
+            Part::Write => {
+                self.pool.run(self.in_turn(|me| me.volume_dirs.open(&me.assignment).map(drop))).await
+            }
+            Part::Delete => self.pool.run(self.in_turn(|me| me.volume_dirs.delete(&me.assignment))).await,
             Part::Lend(to) => {
                 let list = |me: &Self| {
-                    let root = me.shelf.open(&me.duty)?;
-                    scan::manifest(&root, &me.duty, &me.meter).map(|manifest| (root, manifest))
+                    let root = me.volume_dirs.open(&me.assignment)?;
+                    scan::manifest(&root, &me.assignment, &me.meter).map(|manifest| (root, manifest))
                 };
                 let (root, manifest) = blocking(self.in_turn(list)).await?;
                 let header = manifest.header();
-                let lending = self.mesh.loans().lend(*to, root, manifest);
+                let lending = self.loans.lend(*to, root, manifest);
                 report(VolumeProgress::Listed(header));
                 Err(lending.await)
             }
             Part::Receive { from, addrs, header, .. } => {
                 let header = *header;
-                if self.lane.run(self.in_turn(move |me| Ok(me.shelf.has_whole(&me.duty, header)))).await? {
+                if self
+                    .pool
+                    .run(self.in_turn(move |me| Ok(me.volume_dirs.has_whole(&me.assignment, header))))
+                    .await?
+                {
                     return Ok(());
                 }
-                let (wire, pump) = Wire::over(self.mesh.fetch(*from, addrs.clone(), header).await?);
+                let request = StreamRequest::Fetch(header);
+                let pipe =
+                    self.mesh.request_stream(*from, addrs.clone(), &request, mesh::DEADLINE).await.map_err(
+                        |error| io::Error::other(format!("cannot fetch from the source: {error}")),
+                    )?;
+                let (wire, pump) = Wire::over(pipe);
                 let pump = Task::spawn(pump);
-                let copy = move |me: &Self| fetch::copy(wire, &me.shelf, &me.duty, header, &me.meter);
+                let copy =
+                    move |me: &Self| fetch::copy(wire, &me.volume_dirs, &me.assignment, header, &me.meter);
                 let fetched = blocking(self.in_turn(copy)).await;
                 drop(pump);
                 fetched

@@ -14,14 +14,14 @@ use parking_lot::Mutex;
 
 use super::wire::FRAME;
 use super::{Meter, about, within};
-use crate::os::Mount;
+use crate::sys::os::Mount;
 
 /// Threads that hash one volume, at most.
 const HASHERS: usize = 4;
 
 /// Sockets, pipes and devices hold no data, and are left out. A mount is an error: its files are not the volume's to
 /// copy, and the work would find an empty directory in their place.
-pub(super) fn manifest(root: &Path, duty: &VolumeAssignment, meter: &Meter) -> io::Result<Manifest> {
+pub(super) fn manifest(root: &Path, assignment: &VolumeAssignment, meter: &Meter) -> io::Result<Manifest> {
     let (mut entries, mut weight, mut first_names) = (Vec::new(), 0, BTreeMap::new());
     let (mount, mut pending) = (Mount::of(root)?, vec![Vec::new()]);
     while let Some(path) = pending.pop() {
@@ -59,7 +59,7 @@ pub(super) fn manifest(root: &Path, duty: &VolumeAssignment, meter: &Meter) -> i
         meter.add(0)?;
     }
     hash_files(root, &mut entries, meter)?;
-    Manifest::new(duty.id, duty.fence, entries).map_err(io::Error::other)
+    Manifest::new(assignment.id, assignment.fence, entries).map_err(io::Error::other)
 }
 
 /// The workload is down meanwhile, so several threads share the work.

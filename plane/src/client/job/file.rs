@@ -1,0 +1,102 @@
+//! Reads jobs from TOML or JSON, with a workload's keys.
+
+use std::path::Path;
+
+use moorline_kernel::base::{Error, Name};
+use moorline_kernel::model::{RestartPolicy, RuntimeKind, Spec};
+
+use crate::client::Content;
+use crate::client::workload::file::{self, Contents, conclude, read_each, shared};
+use crate::files::reader::{Field, Reader, set};
+use crate::{Job, Workload};
+
+const OWN: [&str; 7] = ["type", "attempts", "timeout", "delay", "key", "input", "input_file"];
+
+/// Reads a job file: TOML or JSON, with one job at the top level or several under `job`. This blocks. The error lists
+/// every problem with its line.
+///
+/// ```
+/// # async fn example(plane: moorline::Plane) -> moorline::Result<()> {
+/// let handles = plane.submit_all(moorline::read_jobs("nightly.toml")?).await?;
+/// # Ok(()) }
+/// ```
+pub fn read_jobs(path: impl AsRef<Path>) -> Result<JobFile, Error> {
+    read_each(path.as_ref(), "job", job).map(JobFile)
+}
+
+/// The jobs that [`read_jobs`] found, in the file's order. There is at least one.
+#[derive(Clone, Debug)]
+pub struct JobFile(Contents<Job>);
+
+impl JobFile {
+    /// The jobs, without taking them.
+    pub fn jobs(&self) -> &[Job] {
+        &self.0.items
+    }
+
+    /// Whether the file spells its jobs as a list, if only of one.
+    pub fn is_list(&self) -> bool {
+        self.0.is_list
+    }
+}
+
+impl IntoIterator for JobFile {
+    type Item = Job;
+    type IntoIter = std::vec::IntoIter<Job>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.items.into_iter()
+    }
+}
+
+fn job(table: Field, folder: &Path, reader: &mut Reader) -> Option<Job> {
+    let (before, keys) = (reader.count(), [file::KEYS, &OWN].concat());
+    let fields = reader.table(table);
+    let mut job = Job::from(Workload::from_spec(Spec::new(Name::lossy("job"), RuntimeKind::Process)));
+    job.workload.spec.template_mut().restart.policy = RestartPolicy::Never;
+    for &field in &fields {
+        let line = field.item.line;
+        match field.key {
+            "type" => set(
+                &mut job.workload.spec.template_mut().runtime,
+                reader.parsed(field).map(RuntimeKind::Handler),
+            ),
+            "attempts" => job.order.attempts = reader.count_of(field),
+            "timeout" => job.order.timeout = reader.duration(field),
+            "delay" => set(&mut job.order.delay, reader.duration(field)),
+            "key" => job.order.key = reader.word(field),
+            "input" | "input_file" if job.input.is_some() => {
+                reader.problem(line, "give only one of `input` and `input_file`")
+            }
+            "input" => job.input = reader.word(field).map(|text| Content::Bytes(text.into_bytes().into())),
+            "input_file" => job.input = reader.text(field).map(|file| Content::File(folder.join(file))),
+            "replicas"
+                if reader.whole(field, "1, since a job runs once") == Some(1)
+                    || reader.has_problem_on(line) => {}
+            "replicas" => {
+                reader.problem(line, "a job runs once; list it under [[job]] as often as it is wanted")
+            }
+            "move_after" => {
+                reader.problem(line, "a job's host may be silent for its `lease`; set that instead")
+            }
+            "update" => reader.problem(line, "a job is never updated"),
+            _ => shared(field, &mut job.workload, folder, &keys, reader),
+        }
+    }
+    let (whole, Workload { spec, package, .. }) = (reader.count() == before, &mut job.workload);
+    if fields.iter().all(|field| field.key != "name") {
+        let own = if let RuntimeKind::Task(name) | RuntimeKind::Handler(name) = &spec.template.runtime {
+            Some(name)
+        } else {
+            None
+        };
+        let name = own.or(package.as_ref().map(|package| &package.reference.head.name)).cloned();
+        set(&mut spec.name, name);
+    }
+    let mut problems = [spec.template.job_problems(), job.order.problems()].concat();
+    if spec.template.restart.policy != RestartPolicy::Never {
+        problems.push(("restart", "a job is not restarted; give it `attempts`".into()));
+    }
+    conclude(table, &fields, &["command", "package", "type", "task", "runtime"], whole, problems, reader);
+    (reader.count() == before).then_some(job)
+}

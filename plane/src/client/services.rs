@@ -1,0 +1,137 @@
+use std::time::Duration;
+
+use moorline_kernel::api::{Endpoint, Event, IngressInfo, Request};
+use moorline_kernel::base::{Error, ErrorCode, Name};
+use moorline_kernel::model::Target;
+use tokio::net::TcpListener;
+
+use super::socket;
+use super::{Events, Link, Plane, ask};
+use crate::mesh;
+use crate::mesh::Endpoints;
+use crate::mesh::Stream;
+
+/// A watch also looks this often, since a host has no events.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// A `target` is a workload's name or, if it has several ports, `WORKLOAD:PORT` with the port's name.
+///
+/// On a controller these reach every workload. On a node that is only a host, they reach those that an
+/// instance there [connects to](crate::Workload::connects_to).
+impl Plane {
+    /// The workload's ready instances on trusted hosts, by replica.
+    pub async fn resolve(&self, workload: &str) -> Result<Vec<Endpoint>, Error> {
+        Ok(self.locate(workload.parse()?).await?.1)
+    }
+
+    pub(crate) async fn locate(&self, workload: Name) -> Result<mesh::Located, Error> {
+        let asked = async { ask!(self, Request::Resolve { workload: workload.clone() }, Endpoints) };
+        match (asked.await, &self.link) {
+            (Err(error), Link::Local(_, _, mesh, _)) if error.code() == ErrorCode::NotController => {
+                let source = mesh.borrow_source(&workload)?;
+                Ok((Some((source.host, source.fence)), mesh.resolve(&source, &workload)?))
+            }
+            (endpoints, _) => Ok((None, endpoints?)),
+        }
+    }
+
+    /// Follows what [`resolve`](Self::resolve) gives. A workload that is unloaded has no instances.
+    pub async fn watch(&self, workload: &str) -> Result<Endpoints, Error> {
+        let (events, first) = (self.events(), self.resolve(workload).await?);
+        let state = (self.clone(), workload.to_owned(), events);
+        Ok(Endpoints::new(first, state, |(plane, workload, mut events), known| async move {
+            loop {
+                let _ = tokio::time::timeout(LOOK_EVERY, news_of(&workload, &mut events)).await;
+                let now = match plane.resolve(&workload).await.map_err(|error| error.code()) {
+                    Ok(now) => now,
+                    Err(ErrorCode::NotFound | ErrorCode::Forbidden) => Vec::new(),
+                    Err(ErrorCode::NotRunning) => return None,
+                    Err(_) => continue,
+                };
+                if now != known {
+                    return Some((now, (plane, workload, events)));
+                }
+            }
+        }))
+    }
+
+    /// Opens a stream to one of the ready instances, which take turns. If one fails or is slow, the next is
+    /// tried, for up to ten seconds. Dropping the future gives up.
+    pub async fn connect(&self, target: &str) -> Result<Stream, Error> {
+        let target: Target = target.parse()?;
+        match &self.link {
+            Link::Local(_, _, mesh, _) => {
+                mesh.connect(&target, || self.locate(target.workload.clone())).await
+            }
+            Link::Socket(dir) => socket::stream(dir, &target).await,
+        }
+    }
+
+    /// Fails if [`connect`](Self::connect) could not succeed as things stand, other than for want of a ready
+    /// instance: there is no such workload or port, or it is out of bounds.
+    pub async fn check_target(&self, target: &str) -> Result<(), Error> {
+        let target: Target = target.parse()?;
+        let ports: Vec<_> = self
+            .resolve(&target.workload)
+            .await?
+            .iter()
+            .map(|endpoint| endpoint.port_of(&target).map(drop))
+            .collect();
+        ports.into_iter().reduce(Result::or).unwrap_or(Ok(()))
+    }
+
+    /// Joins each connection to `listener` with a stream from [`connect`](Self::connect), until the node
+    /// stops, and then fails with `not-running`. Whoever can reach the listener can reach the target. Dropping the future ends the connections.
+    pub async fn forward(&self, target: &str, listener: TcpListener) -> Result<(), Error> {
+        let mut changes = self.watch(&target.parse::<Target>()?.workload).await?;
+        let (plane, target) = (self.clone(), target.to_owned());
+        let connect = move || {
+            let (plane, target) = (plane.clone(), target.clone());
+            async move { plane.connect(&target).await }
+        };
+        tokio::select! {
+            () = mesh::forward(vec![listener], connect) => {}
+            () = async { while changes.next().await.is_some() {} } => {}
+        }
+        Err(crate::sys::stopped())
+    }
+
+    /// Which workload is the ingress.
+    pub async fn ingress(&self) -> Result<IngressInfo, Error> {
+        ask!(self, Request::Ingress, Ingress)
+    }
+
+    /// Lets one workload reach every exposed port, and gives it a new credential, even if it is the ingress
+    /// already. It places and restarts nothing.
+    ///
+    /// `revision` is the workload's and `designation` is [the present one](Self::ingress), as you last saw
+    /// them. If either has moved, this fails with `conflict`.
+    pub async fn set_ingress(
+        &self,
+        workload: &str,
+        revision: u32,
+        designation: u64,
+    ) -> Result<IngressInfo, Error> {
+        ask!(
+            self,
+            Request::SetIngress { workload: Some((workload.parse()?, revision)), designation },
+            Ingress
+        )
+    }
+
+    /// Leaves the cluster without an ingress.
+    pub async fn clear_ingress(&self, designation: u64) -> Result<IngressInfo, Error> {
+        ask!(self, Request::SetIngress { workload: None, designation }, Ingress)
+    }
+}
+
+async fn news_of(workload: &str, events: &mut Events) {
+    while let Some(event) = events.next().await {
+        match event {
+            Event::Instance(instance) if instance.workload != workload => {}
+            Event::Workload { .. } | Event::Problem { .. } => {}
+            _ => return,
+        }
+    }
+    std::future::pending().await
+}

@@ -1,0 +1,137 @@
+//! The admin socket's protocol, and its client. One JSON line asks. Then one line answers, or events follow a
+//! line each, or the connection becomes a stream.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use futures::stream::{self, Stream, StreamExt};
+use moorline_kernel::api::{Event, Reply, Request};
+use moorline_kernel::base::{Error, ErrorCode, NodeId};
+use moorline_kernel::model::{Blob, Target};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::time::timeout;
+use zeroize::Zeroizing;
+
+use crate::sys::io_error;
+use crate::sys::os::{self, BlockingLocalStream, LocalStream};
+use crate::sys::state_files::SOCKET;
+
+/// Bytes in a request.
+pub(crate) const LONGEST: u64 = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Ask {
+    Call(Box<Request>),
+    Events,
+    /// Answered by the node and the workload at the far end, and then by the stream.
+    Connect(String),
+    /// Answered by whether its bytes are wanted. If so they follow, and are answered by a result.
+    Put(Blob),
+    /// Answered by a result, and then by its bytes.
+    Get(Blob),
+}
+
+pub(crate) type Connection = BufReader<LocalStream>;
+
+fn line(value: &impl Serialize) -> io::Result<Zeroizing<Vec<u8>>> {
+    let mut line = Zeroizing::new(serde_json::to_vec(value)?);
+    line.push(b'\n');
+    Ok(line)
+}
+
+pub(crate) async fn send(connection: &mut Connection, value: &impl Serialize) -> io::Result<()> {
+    connection.write_all(&line(value)?).await
+}
+
+async fn receive<T: DeserializeOwned>(connection: &mut Connection, limit: u64) -> io::Result<T> {
+    let mut line = Zeroizing::new(Vec::new());
+    connection.take(limit).read_until(b'\n', &mut line).await?;
+    Ok(serde_json::from_slice(&line)?)
+}
+
+fn adopt(stream: BlockingLocalStream) -> io::Result<Connection> {
+    stream.set_nonblocking(true)?;
+    LocalStream::from_std(stream).map(BufReader::new)
+}
+
+pub(crate) async fn connect(dir: &Path) -> Result<Connection, Error> {
+    os::dial_locally(dir, SOCKET).and_then(adopt).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => ErrorCode::NotRunning.with(format!(
+            "no node is running in {}; start one with `moorline up`, or name its directory with --dir",
+            dir.display()
+        )),
+        _ => io_error(dir.join(SOCKET).display())(error),
+    })
+}
+
+pub(crate) async fn call(dir: &Path, request: Request) -> Result<Reply, Error> {
+    let mut connection = connect(dir).await?;
+    // A shutdown waits for its instances' grace periods. Everything else has a shorter deadline than this.
+    let patience =
+        if matches!(request, Request::Shutdown(_)) { Duration::MAX } else { Duration::from_secs(60) };
+    let exchange = async {
+        send(&mut connection, &Ask::Call(Box::new(request))).await?;
+        receive::<Result<Reply, Error>>(&mut connection, u64::MAX).await
+    };
+    match timeout(patience, exchange).await {
+        Ok(Ok(reply)) => reply,
+        Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
+            Err(ErrorCode::Incompatible.with(format!("the node's answer cannot be read: {error}")))
+        }
+        Ok(Err(_)) => Err(ErrorCode::Unconfirmed.with("the node stopped before it answered")),
+        Err(_) => Err(ErrorCode::Timeout.with("the node did not answer within a minute")),
+    }
+}
+
+pub(crate) async fn stream(dir: &Path, target: &Target) -> Result<crate::mesh::Stream, Error> {
+    let mut connection = connect(dir).await?;
+    let exchange = async {
+        send(&mut connection, &Ask::Connect(target.to_string())).await?;
+        receive::<Result<(NodeId, Option<String>), Error>>(&mut connection, LONGEST).await
+    };
+    let (peer, workload) = exchange.await.map_err(|_| crate::sys::stopped())??;
+    Ok(crate::mesh::Stream::over(Box::new(connection), peer, workload, std::future::pending()))
+}
+
+pub(crate) async fn put(dir: &Path, blob: Blob, source: impl AsyncRead + Unpin) -> Result<(), Error> {
+    let mut connection = connect(dir).await?;
+    let exchange = async {
+        send(&mut connection, &Ask::Put(blob)).await?;
+        if receive(&mut connection, LONGEST).await? {
+            // If the node stops reading, its answer says why.
+            let _ = tokio::io::copy_buf(
+                &mut BufReader::with_capacity(1 << 20, source.take(blob.size)),
+                &mut connection,
+            )
+            .await;
+            let _ = connection.shutdown().await;
+        }
+        receive::<Result<(), Error>>(&mut connection, LONGEST).await
+    };
+    exchange.await.map_err(|_| crate::sys::stopped())?
+}
+
+pub(crate) async fn get(dir: &Path, blob: Blob) -> Result<impl AsyncRead + use<>, Error> {
+    let mut connection = connect(dir).await?;
+    let exchange = async {
+        send(&mut connection, &Ask::Get(blob)).await?;
+        receive::<Result<(), Error>>(&mut connection, LONGEST).await
+    };
+    exchange.await.map_err(|_| crate::sys::stopped())?.map(|()| connection)
+}
+
+/// Connects at once, so that the stream holds the effects of every later call.
+pub(crate) fn events(dir: &Path) -> impl Stream<Item = Event> + Send + use<> {
+    let asked = os::dial_locally(dir, SOCKET)
+        .and_then(|mut stream| stream.write_all(&line(&Ask::Events)?).map(|()| stream));
+    let connection = async { asked.and_then(adopt).ok() };
+    stream::once(connection).flat_map(|connection| {
+        stream::unfold(connection, async |connection| {
+            let mut connection = connection?;
+            Some((receive(&mut connection, u64::MAX).await.ok()?, Some(connection)))
+        })
+    })
+}

@@ -1,0 +1,304 @@
+pub(super) mod file;
+pub(super) mod keys;
+mod normal_form;
+mod placement;
+
+use std::time::Duration;
+
+use moorline_kernel::base::Error;
+use moorline_kernel::model::{self, Probe, Replicas, RestartPolicy, RuntimeKind, Spec, Template};
+
+pub use self::file::read_workloads;
+use crate::mistakes::Mistakes;
+use crate::package::Package;
+
+/// Something to keep running. Mistakes are reported when it is applied.
+///
+/// It serializes as a JSON workload file, in normal form.
+///
+/// ```
+/// # async fn example(plane: moorline::Plane) -> moorline::Result<()> {
+/// use moorline::{Check, Workload};
+///
+/// let web = Workload::process("web", ["server", "--port={{port.http}}"])
+///     .port("http", None)
+///     .readiness(Check::http("http", "/health"))
+///     .require("os == linux")
+///     .replicas(3);
+/// plane.apply(web).await?.ready().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Workload {
+    pub(crate) spec: Spec,
+    pub(crate) package: Option<Package>,
+    pub(crate) mistakes: Mistakes,
+}
+
+impl Workload {
+    /// Runs the task that hosts have registered under `task`. The workload gets the same name.
+    pub fn task(task: &str) -> Self {
+        let mut mistakes = Mistakes::default();
+        let name = mistakes.name(task);
+        Self { spec: Spec::new(name.clone(), RuntimeKind::Task(name)), package: None, mistakes }
+    }
+
+    /// Runs a command, without a shell. `{{port.NAME}}` expands in it.
+    pub fn process(name: &str, command: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let mut mistakes = Mistakes::default();
+        Self { spec: Spec::new(mistakes.name(name), RuntimeKind::Process), package: None, mistakes }
+            .args(command)
+    }
+
+    /// Runs a package's entry point as a process, with any [`args`](Self::args). Applying it sends the package to the
+    /// controllers, and hosts fetch it from them. The process finds its files in `MOORLINE_PACKAGE`.
+    pub fn package(name: &str, package: &Package) -> Self {
+        let workload = Self { package: Some(package.clone()), ..Self::process(name, [""; 0]) };
+        workload.edit(|template, _| template.package = Some(package.reference.clone()))
+    }
+
+    /// Runs on the [`Runtime`](crate::Runtime) that hosts or Seeds have registered under `runtime`.
+    pub fn custom(name: &str, runtime: &str) -> Self {
+        let mut mistakes = Mistakes::default();
+        Self {
+            spec: Spec::new(mistakes.name(name), RuntimeKind::Custom(mistakes.name(runtime))),
+            package: None,
+            mistakes,
+        }
+    }
+
+    pub(crate) fn from_spec(spec: Spec) -> Self {
+        Self { spec, package: None, mistakes: Mistakes::default() }
+    }
+
+    #[doc(hidden)]
+    pub fn into_spec(self) -> Result<Spec, Error> {
+        self.mistakes.check().and_then(|()| self.spec.validate()).map(|()| self.spec)
+    }
+
+    /// The workload's name.
+    pub fn name(&self) -> &str {
+        &self.spec.name
+    }
+
+    fn edit(mut self, edit: impl FnOnce(&mut Template, &mut Mistakes)) -> Self {
+        edit(self.spec.template_mut(), &mut self.mistakes);
+        self
+    }
+
+    /// Gives it another name.
+    pub fn named(mut self, name: &str) -> Self {
+        self.spec.name = self.mistakes.name(name);
+        self
+    }
+
+    /// Adds arguments.
+    pub fn args(self, args: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.edit(|template, _| template.args.extend(args.into_iter().map(Into::into)))
+    }
+
+    /// Sets a variable. `{{port.NAME}}` expands in its value.
+    pub fn env(self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.edit(|template, _| drop(template.env.insert(key.into(), value.into())))
+    }
+
+    /// Gives it a [secret](crate::Plane::set_secret): a process in this variable, and a task through
+    /// [`Context::secret`](crate::Context::secret). It then runs only on `pinned` hosts.
+    pub fn secret(self, variable: impl Into<String>, name: &str) -> Self {
+        self.use_secret(variable.into(), name, false)
+    }
+
+    /// Like [`secret`](Self::secret), but a process gets an owner-only file, whose path is in the variable.
+    pub fn secret_file(self, variable: impl Into<String>, name: &str) -> Self {
+        self.use_secret(variable.into(), name, true)
+    }
+
+    fn use_secret(self, variable: String, name: &str, file: bool) -> Self {
+        self.edit(|template, mistakes| {
+            template
+                .secrets
+                .extend(mistakes.note(name.parse()).map(|name| (variable, model::SecretUse { name, file })))
+        })
+    }
+
+    /// Gives it a directory that outlasts it, on the host where it first runs unless the volume exists already.
+    /// `{{volume.NAME}}` expands to the path. The workload has one replica, which runs where the volume is.
+    pub fn volume(self, name: &str) -> Self {
+        self.edit(|template, mistakes| _ = template.volumes.insert(mistakes.name(name)))
+    }
+
+    /// Names a port: a fixed number, or `None` for one that the host picks.
+    pub fn port(self, name: &str, number: impl Into<Option<u16>>) -> Self {
+        self.edit(|template, mistakes| _ = template.ports.insert(mistakes.name(name), number.into()))
+    }
+
+    /// Lets it reach another workload: `web` or, to name one of several ports, `web:http`. Repeatable.
+    ///
+    /// A task then uses [`Context::connect`](crate::Context::connect). Anything else is given a port on
+    /// loopback that leads there, named `to.web` or `to.web.http`.
+    pub fn connects_to(self, target: &str) -> Self {
+        self.edit(|template, mistakes| {
+            template.connects_to.extend(mistakes.note(target.parse::<model::Target>()))
+        })
+    }
+
+    /// How many to keep running; 1 by default.
+    pub fn replicas(mut self, count: u32) -> Self {
+        self.spec.replicas = Replicas::Count(count);
+        self
+    }
+
+    /// One replica on each host that is trusted and suited.
+    pub fn every_host(mut self) -> Self {
+        self.spec.replicas = Replicas::EveryHost;
+        self
+    }
+
+    /// Never runs a replica twice at once, at the price of stopping it when its host is cut off.
+    pub fn exclusive(self) -> Self {
+        self.edit(|template, _| template.exclusive = true)
+    }
+
+    /// How long an exclusive instance runs on without hearing from the leader.
+    pub fn lease(self, lease: Duration) -> Self {
+        self.edit(|template, _| template.lease = Some(lease))
+    }
+
+    /// How long a host may be silent before its replicas are replaced; `None` is never.
+    pub fn move_after(mut self, silence: impl Into<Option<Duration>>) -> Self {
+        self.spec.move_after = Some(crate::client::timing::move_after(silence.into()));
+        self
+    }
+
+    /// Kills a process whose descendants, with it, use more than this many bytes.
+    pub fn memory_limit(self, bytes: u64) -> Self {
+        self.edit(|template, _| template.memory_limit = Some(bytes))
+    }
+
+    /// When its host starts it again; always, by default.
+    pub fn restart(self, policy: RestartPolicy) -> Self {
+        self.edit(|template, _| template.restart.policy = policy)
+    }
+
+    /// The pause before a restart, which doubles from `first` up to `max`; 500 ms and 60 s by default.
+    pub fn backoff(self, first: Duration, max: Duration) -> Self {
+        self.edit(|template, _| (template.restart.backoff, template.restart.max_backoff) = (first, max))
+    }
+
+    /// How long it has between being asked to stop and being killed; 10 s by default.
+    pub fn stop_grace(self, grace: Duration) -> Self {
+        self.edit(|template, _| template.stop_grace = grace)
+    }
+
+    /// It is ready only while this passes. Without one, it is ready once it has started.
+    pub fn readiness(self, check: Check) -> Self {
+        self.edit(|template, mistakes| template.readiness = Some(check.finish(mistakes)))
+    }
+
+    /// It is stopped, and counts as having failed, when this fails.
+    pub fn liveness(self, check: Check) -> Self {
+        self.edit(|template, mistakes| template.liveness = Some(check.finish(mistakes)))
+    }
+
+    /// How a change is rolled out.
+    pub fn update(mut self, update: Update) -> Self {
+        self.spec.update = update.0;
+        self
+    }
+}
+
+/// A readiness or liveness check, which the host runs. A port is one of the workload's, or a number.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Check(model::Check, Mistakes);
+
+impl Check {
+    fn new(probe: impl FnOnce(&mut Mistakes) -> Probe) -> Self {
+        let mut mistakes = Mistakes::default();
+        Self(model::Check::new(probe(&mut mistakes)), mistakes)
+    }
+
+    /// Passes if the command, run like the process itself, exits with 0.
+    pub fn command(command: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self::new(|_| Probe::Command(command.into_iter().map(Into::into).collect()))
+    }
+
+    /// Passes if the port, on loopback, accepts a connection.
+    pub fn tcp(port: &str) -> Self {
+        Self::new(|mistakes| Probe::Tcp { port: mistakes.name(port) })
+    }
+
+    /// Passes if a GET of `path`, on loopback, has a status from 200 to 399.
+    pub fn http(port: &str, path: impl Into<String>) -> Self {
+        Self::new(|mistakes| Probe::Http { port: mistakes.name(port), path: path.into() })
+    }
+
+    /// The task's own word: [`set_ready`](crate::Context::set_ready) for readiness, and for liveness
+    /// a call to [`report_alive`](crate::Context::report_alive) since the last check.
+    pub fn reported() -> Self {
+        Self::new(|_| Probe::Reported)
+    }
+
+    /// The gap between checks; 2 s by default.
+    pub fn interval(mut self, interval: Duration) -> Self {
+        self.0.interval = interval;
+        self
+    }
+
+    /// How long one check may take; 2 s by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.0.timeout = timeout;
+        self
+    }
+
+    /// How many failures in a row change the verdict; 3 by default.
+    pub fn failures(mut self, count: u32) -> Self {
+        self.0.failures = count;
+        self
+    }
+
+    /// How long after a start failures do not count, until one check passes; 10 s by default.
+    pub fn start_grace(mut self, grace: Duration) -> Self {
+        self.0.start_grace = grace;
+        self
+    }
+
+    fn finish(self, mistakes: &mut Mistakes) -> model::Check {
+        mistakes.extend(self.1);
+        self.0
+    }
+}
+
+/// The limits of a rolling update, which also pace a drain.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Update(model::Update);
+
+impl Update {
+    /// How many replicas may have an old and a new instance at once; by default a quarter, rounded up.
+    pub fn max_surge(self, replicas: u32) -> Self {
+        Self(model::Update { max_surge: Some(replicas), ..self.0 })
+    }
+
+    /// How many replicas may be without a ready instance; 0 by default. Replicas that have to stop
+    /// first go one at a time even then.
+    pub fn max_unavailable(self, replicas: u32) -> Self {
+        Self(model::Update { max_unavailable: replicas, ..self.0 })
+    }
+
+    /// How long a new instance must stay ready before it counts; 1 s by default.
+    pub fn min_ready(self, min_ready: Duration) -> Self {
+        Self(model::Update { min_ready, ..self.0 })
+    }
+
+    /// How long a new instance may take to become ready; 5 minutes by default.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self(model::Update { deadline, ..self.0 })
+    }
+
+    /// Whether a failed update returns to the last revision that worked; yes by default.
+    pub fn auto_rollback(self, auto_rollback: bool) -> Self {
+        Self(model::Update { auto_rollback, ..self.0 })
+    }
+}

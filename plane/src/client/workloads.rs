@@ -1,0 +1,184 @@
+use futures::future::BoxFuture;
+use moorline_kernel::api::{Applied, InstanceInfo, Request, WorkloadInfo, WorkloadState};
+use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::model::Replicas;
+
+use super::blobs::{Content, Uploads};
+use super::{Pauses, Plane, ask};
+use crate::Workload;
+use crate::mistakes::Mistakes;
+
+/// A workload that has been applied.
+#[derive(Clone, Debug)]
+pub struct Deployment {
+    plane: Plane,
+    applied: Applied,
+}
+
+/// Workloads that have not been applied yet. Await it.
+#[derive(Debug)]
+#[must_use = "nothing happens until this is awaited"]
+pub struct ApplyAll {
+    plane: Plane,
+    workloads: Vec<Workload>,
+    force: bool,
+    dry_run: bool,
+}
+
+impl Plane {
+    /// Creates or updates a workload. One that equals the last one applied changes nothing, even after
+    /// `scale`, `stop` or `rollback`, so an application can apply its workloads at every start. If the future is
+    /// dropped while a package is still being sent, nothing is applied.
+    pub async fn apply(&self, workload: Workload) -> Result<Deployment, Error> {
+        let applied = self.apply_all([workload]).await?.pop();
+        let applied = applied.ok_or_else(|| ErrorCode::Incompatible.with("the node's answer was empty"))?;
+        Ok(Deployment { plane: self.clone(), applied })
+    }
+
+    /// Applies several workloads, all or none. It never removes one.
+    pub fn apply_all(&self, workloads: impl IntoIterator<Item = Workload>) -> ApplyAll {
+        ApplyAll {
+            plane: self.clone(),
+            workloads: workloads.into_iter().collect(),
+            force: false,
+            dry_run: false,
+        }
+    }
+
+    /// Sets the number of replicas. The highest numbers go first.
+    pub async fn scale(&self, workload: &str, replicas: u32) -> Result<(), Error> {
+        self.order(Request::Scale { workload: workload.parse()?, replicas: Replicas::Count(replicas) }).await
+    }
+
+    /// Stops a workload's instances, and keeps the workload and its logs.
+    pub async fn stop(&self, workload: &str) -> Result<(), Error> {
+        self.order(Request::Stop { workload: workload.parse()? }).await
+    }
+
+    /// Starts a stopped workload, and any of its replicas that have finished.
+    pub async fn start(&self, workload: &str) -> Result<(), Error> {
+        self.order(Request::Start { workload: workload.parse()? }).await
+    }
+
+    /// Stops a workload and removes it, with its logs and caches.
+    pub async fn unload(&self, workload: &str) -> Result<(), Error> {
+        self.order(Request::Unload { workload: workload.parse()? }).await
+    }
+
+    /// Rolls a workload back to the revision before this one.
+    pub async fn rollback(&self, workload: &str) -> Result<(), Error> {
+        self.order(Request::Rollback { workload: workload.parse()? }).await
+    }
+
+    /// Every workload, by name.
+    pub async fn workloads(&self) -> Result<Vec<WorkloadInfo>, Error> {
+        ask!(self, Request::Workloads { only: None }, Workloads)
+    }
+
+    /// One workload.
+    pub async fn workload(&self, workload: &str) -> Result<WorkloadInfo, Error> {
+        let found = ask!(self, Request::Workloads { only: Some(workload.parse()?) }, Workloads)?.pop();
+        found.ok_or_else(|| ErrorCode::NotFound.with(format!("there is no workload `{workload}`")))
+    }
+
+    /// The current instances of one workload or of all, with the replicas that wait for a host.
+    pub async fn instances(&self, workload: Option<&str>) -> Result<Vec<InstanceInfo>, Error> {
+        ask!(
+            self,
+            Request::Instances { workload: workload.map(str::parse).transpose()?, ended: false },
+            Instances
+        )
+    }
+
+    /// Like [`instances`](Self::instances), with the last three that have ended for each replica.
+    pub async fn all_instances(&self, workload: Option<&str>) -> Result<Vec<InstanceInfo>, Error> {
+        ask!(
+            self,
+            Request::Instances { workload: workload.map(str::parse).transpose()?, ended: true },
+            Instances
+        )
+    }
+
+    /// Waits until a workload is as it was asked to be: every replica ready and any rollout over, or,
+    /// if it was stopped, every instance gone. Offline hosts are not waited for.
+    ///
+    /// Fails with `failed` if a replica fails for good, or the rollout is rolled back. Work that fits
+    /// nowhere is waited for without end, so add a timeout. Dropping the future cancels nothing.
+    pub async fn ready(&self, workload: &str) -> Result<WorkloadInfo, Error> {
+        let mut pauses = Pauses::new();
+        loop {
+            let info = self.workload(workload).await?;
+            match info.state {
+                WorkloadState::Ready | WorkloadState::Stopped => return Ok(info),
+                WorkloadState::Failed | WorkloadState::RolledBack => {
+                    return Err(
+                        ErrorCode::Failed.with(format!("`{workload}` failed: {}", info.reasons.join("; ")))
+                    );
+                }
+                _ => pauses.next().await,
+            }
+        }
+    }
+}
+
+impl Deployment {
+    /// What applying it did.
+    pub fn applied(&self) -> &Applied {
+        &self.applied
+    }
+
+    /// Waits as [`Plane::ready`] does.
+    pub async fn ready(&self) -> Result<WorkloadInfo, Error> {
+        self.plane.ready(&self.applied.workload).await
+    }
+
+    /// The same, for at most this long. Then it fails with `timeout`, saying why the workload is not ready.
+    pub async fn ready_within(&self, patience: std::time::Duration) -> Result<WorkloadInfo, Error> {
+        if let Ok(ready) = tokio::time::timeout(patience, self.ready()).await {
+            return ready;
+        }
+        let WorkloadInfo { name, ready, replicas, reasons, .. } =
+            self.plane.workload(&self.applied.workload).await?;
+        let reasons: String = reasons.iter().map(|reason| format!("; {reason}")).collect();
+        Err(ErrorCode::Timeout.with(format!("`{name}` has {ready} of {replicas} replicas ready{reasons}")))
+    }
+}
+
+impl ApplyAll {
+    /// If `true`, applies even what equals the last one applied, undoing `scale`, `stop` and `rollback`.
+    pub fn force(self, force: bool) -> Self {
+        Self { force, ..self }
+    }
+
+    /// If `true`, only reports what would change, and where the replicas would go.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+}
+
+impl IntoFuture for ApplyAll {
+    type Output = Result<Vec<Applied>, Error>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            let mut mistakes = Mistakes::default();
+            let packages = self
+                .workloads
+                .iter()
+                .filter_map(|workload| workload.package.as_ref())
+                .filter(|_| !self.dry_run);
+            let uploads: Uploads = packages
+                .map(|package| (package.reference.blob, Content::File(package.path.clone())))
+                .collect();
+            let specs = self
+                .workloads
+                .into_iter()
+                .filter_map(|workload| mistakes.note(workload.into_spec()))
+                .collect();
+            mistakes.check()?;
+            self.plane.replicate_blobs(&uploads).await?;
+            ask!(self.plane, Request::Apply { specs, force: self.force, dry_run: self.dry_run }, Applied)
+        })
+    }
+}

@@ -1,0 +1,69 @@
+//! API calls into a running kernel, and its events on their way out.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use moorline_kernel::api::{Event, Reply, Request};
+use moorline_kernel::base::Error;
+use moorline_kernel::port::{CallId, Input};
+use tokio::sync::{broadcast, mpsc, oneshot};
+
+use crate::sys::stopped;
+
+/// Events that a reader may fall behind by before it is told that it missed some.
+const EVENT_BACKLOG: usize = 8192;
+
+pub(crate) struct Call {
+    actor: String,
+    request: Request,
+    reply: oneshot::Sender<Result<Reply, Error>>,
+}
+
+/// The way into a driver.
+#[derive(Clone, Debug)]
+pub(crate) struct Caller {
+    /// Each call has a caller waiting, and the kernel refuses calls past its limit.
+    calls: mpsc::UnboundedSender<Call>,
+    /// Weak, so that streams of events end with the driver.
+    events: broadcast::WeakSender<Arc<Event>>,
+}
+
+pub(crate) struct Calls {
+    pub calls: mpsc::UnboundedReceiver<Call>,
+    pub events: broadcast::Sender<Arc<Event>>,
+    pub waiting: BTreeMap<CallId, oneshot::Sender<Result<Reply, Error>>>,
+    next: u64,
+}
+
+pub(crate) fn channel() -> (Caller, Calls) {
+    let ((sender, calls), events) = (mpsc::unbounded_channel(), broadcast::Sender::new(EVENT_BACKLOG));
+    (
+        Caller { calls: sender, events: events.downgrade() },
+        Calls { calls, events, waiting: BTreeMap::new(), next: 0 },
+    )
+}
+
+impl Caller {
+    /// The request is made at once, whether or not the future is awaited.
+    pub fn call(&self, actor: &str, request: Request) -> impl Future<Output = Result<Reply, Error>> + use<> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.calls.send(Call { actor: actor.to_owned(), request, reply });
+        async { answer.await.unwrap_or_else(|_| Err(stopped())) }
+    }
+
+    pub fn subscribe(&self) -> Option<broadcast::Receiver<Arc<Event>>> {
+        self.events.upgrade().map(|events| events.subscribe())
+    }
+
+    pub fn emit(&self, event: Event) {
+        let _ = self.events.upgrade().map(|events| events.send(Arc::new(event)));
+    }
+}
+
+impl Calls {
+    pub fn admit(&mut self, Call { actor, request, reply }: Call) -> Input {
+        self.next += 1;
+        self.waiting.insert(CallId(self.next), reply);
+        Input::Call { id: CallId(self.next), actor, request: Box::new(request) }
+    }
+}

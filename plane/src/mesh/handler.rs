@@ -1,0 +1,36 @@
+//! How other parts of the node take streams from the mesh, which does not know them.
+
+use futures::future::BoxFuture;
+use moorline_kernel::access::StreamRequest;
+use moorline_kernel::base::NodeId;
+
+use super::Pipe;
+
+/// Answers one kind of stream, once it is registered with [`Mesh::accept`](super::Mesh::accept).
+pub(crate) trait StreamHandler: Send + Sync {
+    /// Whether to read a request from this peer even if it is no member, and no workload here knows it.
+    fn expects(&self, _peer: NodeId) -> bool {
+        false
+    }
+
+    /// Decides whether the peer may have what it asks for, sends that verdict, and then serves it.
+    fn serve(&self, peer: NodeId, request: StreamRequest, pipe: Pipe) -> BoxFuture<'_, ()>;
+}
+
+/// What a handler can be registered for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum StreamKind {
+    Volume,
+    Blob,
+}
+
+impl StreamKind {
+    /// A stream to a workload has none, since the mesh serves those itself.
+    pub(super) fn of(request: &StreamRequest) -> Option<Self> {
+        match request {
+            StreamRequest::Connect(_) => None,
+            StreamRequest::Fetch(_) => Some(Self::Volume),
+            StreamRequest::Read { .. } => Some(Self::Blob),
+        }
+    }
+}

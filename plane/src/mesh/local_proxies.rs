@@ -1,0 +1,178 @@
+//! Ports on loopback that lead to other workloads, for processes, which cannot open streams themselves.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::select_all;
+use moorline_kernel::access::{Access, Credential};
+use moorline_kernel::base::{Error, Name, NodeId};
+use moorline_kernel::model::{Fence, RuntimeKind, Target};
+use moorline_kernel::port::{Launch, RuntimeCommand};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+
+use super::stream::End;
+use super::{Mesh, Source, Stream};
+use crate::sys::Task;
+
+/// Connections through one listening socket. Further ones wait to be accepted.
+const CONNECTIONS: usize = 4096;
+
+/// The driver's part of the mesh. Dropping it ends every stream.
+pub(crate) struct LocalProxies {
+    mesh: Mesh,
+    open: BTreeMap<(NodeId, Fence, Name), (u16, Task)>,
+    gateway: Option<Task>,
+    /// The processes that have been given the way into the gateway.
+    entrusted: BTreeMap<Fence, Credential>,
+}
+
+impl LocalProxies {
+    pub fn new(mesh: Mesh) -> Self {
+        Self { mesh, open: BTreeMap::new(), gateway: None, entrusted: BTreeMap::new() }
+    }
+
+    /// Opens an instance's local proxies before it starts, and puts their numbers among its ports.
+    pub fn prepare(&mut self, host: NodeId, launch: &mut Launch) {
+        let (workload, template) = (launch.assignment.workload.clone(), launch.assignment.template.clone());
+        let source = Source { host, fence: launch.run.fence, workload, template: template.clone() };
+        for (name, target) in template.doors() {
+            let known = self.open.get(&(host, source.fence, name.clone())).map(|(port, _)| *port);
+            launch
+                .ports
+                .extend(known.or_else(|| self.open(&source, &name, target, 0)).map(|port| (name, port)));
+        }
+    }
+
+    fn open(&mut self, source: &Source, name: &Name, target: &Target, port: u16) -> Option<u16> {
+        let (listeners, port) = self.bind(port, &format_args!("`{}` to `{target}`", source.workload))?;
+        let (mesh, key) = (self.mesh.clone(), (source.host, source.fence, name.clone()));
+        let (source, target) = (source.clone(), target.clone());
+        let connect = move || {
+            let (mesh, source, target) = (mesh.clone(), source.clone(), target.clone());
+            async move { mesh.connect_from(&source, &target).await }
+        };
+        self.open.insert(key, (port, Task::spawn(forward(listeners, connect))));
+        Some(port)
+    }
+
+    fn bind(&self, port: u16, what: &dyn std::fmt::Display) -> Option<(Vec<TcpListener>, u16)> {
+        let bind = || -> io::Result<_> {
+            let bound = crate::sys::loopback::bind(port)?;
+            let adopt = |listener: std::net::TcpListener| {
+                listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))
+            };
+            Ok((bound.listeners.into_iter().map(adopt).collect::<io::Result<_>>()?, bound.port))
+        };
+        self.mesh
+            .0
+            .sockets
+            .then(bind)?
+            .inspect_err(|error| tracing::warn!(port, %error, "cannot open the port for {what}"))
+            .ok()
+    }
+
+    pub fn distrust(&self, host: NodeId) {
+        self.mesh.0.access_table.distrust(host);
+    }
+
+    /// Takes a host's new access. Returns what the process runtime is to be told.
+    pub fn follow(&mut self, host: NodeId, access: &Arc<Access>) -> Vec<RuntimeCommand> {
+        self.open.retain(|(owner, fence, _), _| *owner != host || access.tenants.contains_key(fence));
+        for (fence, tenant) in &access.tenants {
+            for (name, target) in tenant.template.doors() {
+                // A process that outlived the node's last start still has the numbers from then.
+                if let Some(&port) = tenant.ports.get(&name)
+                    && self.open.get(&(host, *fence, name.clone())).is_none_or(|(open, _)| *open != port)
+                    && let Some(source) = Source::of(host, access, *fence)
+                {
+                    self.open(&source, &name, target, port);
+                }
+            }
+        }
+        if access.ingress.is_some()
+            && self.gateway.is_none()
+            && let Some((listeners, port)) = self.bind(0, &"the ingress")
+        {
+            let mesh = self.mesh.clone();
+            mesh.0.gateway_port.get_or_init(|| port);
+            self.gateway =
+                Some(Task::spawn(accept_each(listeners, move |socket| mesh.clone().tunnel(socket))));
+        }
+        self.mesh.0.access_table.post(host, access.clone());
+        if host == self.mesh.0.me { self.entrust(access) } else { Vec::new() }
+    }
+
+    fn entrust(&mut self, access: &Access) -> Vec<RuntimeCommand> {
+        let Some(&port) = self.mesh.0.gateway_port.get() else { return Vec::new() };
+        let mut due = BTreeMap::new();
+        for (fence, tenant) in
+            access.tenants.iter().filter(|(_, tenant)| tenant.template.runtime == RuntimeKind::Process)
+        {
+            due.extend(
+                access
+                    .ingress
+                    .iter()
+                    .filter(|(name, _)| *name == tenant.workload)
+                    .map(|(_, credential)| (*fence, credential.clone())),
+            );
+        }
+        let had = std::mem::replace(&mut self.entrusted, due);
+        let taken =
+            had.keys().filter(|fence| !self.entrusted.contains_key(fence)).map(|fence| (*fence, None));
+        let given = self.entrusted.iter().filter(|(fence, credential)| had.get(fence) != Some(credential));
+        let all = taken.chain(given.map(|(fence, credential)| (*fence, Some((port, credential.clone())))));
+        all.map(|(fence, gateway)| RuntimeCommand::Entrust { fence, gateway }).collect()
+    }
+}
+
+impl Drop for LocalProxies {
+    fn drop(&mut self) {
+        self.mesh.0.access_table.close();
+        self.mesh.0.listeners.lock().clear();
+    }
+}
+
+/// Joins each connection to a stream of its own. One for which there is none is reset.
+pub(crate) async fn forward<F: Future<Output = Result<Stream, Error>> + Send + 'static>(
+    listeners: Vec<TcpListener>,
+    connect: impl Fn() -> F,
+) {
+    accept_each(listeners, move |socket| {
+        let connecting = connect();
+        async move {
+            match connecting.await {
+                Ok(stream) => stream.splice(socket).await,
+                Err(error) => {
+                    tracing::warn!("{error}");
+                    socket.reset_on_drop(true);
+                }
+            }
+        }
+    })
+    .await
+}
+
+/// It never returns. The connections end with it.
+async fn accept_each<F: Future<Output = ()> + Send + 'static>(
+    listeners: Vec<TcpListener>,
+    serve: impl Fn(TcpStream) -> F,
+) {
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            (accepted, ..) = select_all(listeners.iter().map(|listener| Box::pin(listener.accept()))), if connections.len() < CONNECTIONS => match accepted {
+                Ok((socket, _)) => {
+                    let _ = socket.set_nodelay(true);
+                    connections.spawn(serve(socket));
+                }
+                // Most likely out of descriptors, which passes.
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            },
+            Some(_) = connections.join_next() => {}
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Reads a node's settings from TOML or JSON. The keys are the command line's flags.
+
+use std::path::Path;
+
+use moorline_kernel::base::{Addr, Error};
+
+use super::{Amounts, Declared, Settings, parse_controller};
+use crate::files::document;
+use crate::files::reader::{Field, Reader, set};
+use crate::files::text::Text;
+
+const KEYS: &[&str] = &[
+    "name",
+    "listen",
+    "advertise",
+    "labels",
+    "capacity",
+    "reserve",
+    "gpus",
+    "run_as",
+    "adopt_under",
+    "mdns",
+    "bootstrap",
+    "join_file",
+    "controllers",
+    "peers",
+    "no_host",
+    "restart_grace",
+    "concurrency",
+    "trust_signers",
+    "packages_only",
+    "package_cache",
+];
+
+pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
+    let (text, mut reader, mut settings) = (Text::read(path)?, Reader::default(), Settings::default());
+    let root = document::parse(&text, &mut reader);
+    for field in root.as_ref().map(|item| reader.table(Field { key: "the file", item })).unwrap_or_default() {
+        match field.key {
+            "name" => settings.name = reader.parsed(field),
+            "listen" => settings.listen = each(field, &mut reader, Addr::parse_listen),
+            "advertise" => settings.advertise = reader.parsed(field),
+            "controllers" => settings.controllers = each(field, &mut reader, parse_controller),
+            "labels" => {
+                for label in reader.table(field) {
+                    settings.labels.extend(reader.word(label).map(|value| (label.key.to_owned(), value)));
+                }
+            }
+            "capacity" => settings.capacity = amounts(field, &mut reader),
+            "reserve" => settings.reserve = amounts(field, &mut reader),
+            "gpus" => {
+                settings.gpus =
+                    reader.some(field).into_iter().filter_map(|one| gpu(one, &mut reader)).collect()
+            }
+            "run_as" => settings.run_as = reader.word(field),
+            "mdns" => set(&mut settings.mdns, reader.flag(field)),
+            "bootstrap" => settings.bootstrap = reader.each(field),
+            "adopt_under" => {
+                settings.adopt_under = reader.text(field).map(|dir| path.with_file_name("").join(dir))
+            }
+            "join_file" => {
+                settings.join_file = reader.text(field).map(|file| path.with_file_name("").join(file))
+            }
+            "concurrency" => settings.concurrency = reader.count_of(field),
+            "trust_signers" => {
+                settings.signers = reader.each(field);
+                if settings.signers.is_empty() && !reader.has_problem_on(field.item.line) {
+                    reader.problem(
+                        field.item.line,
+                        "an empty `trust_signers` would trust every signer; leave it out if that is meant",
+                    );
+                }
+            }
+            "packages_only" => set(&mut settings.packages_only, reader.flag(field)),
+            "package_cache" => settings.package_cache = reader.size(field),
+            "no_host" => set(&mut settings.no_host, reader.flag(field)),
+            "peers" => settings.peer_file = reader.text(field).map(|file| path.with_file_name("").join(file)),
+            "restart_grace" => settings.restart_grace = reader.duration(field),
+            _ => reader.unknown(field, KEYS),
+        }
+    }
+    reader.finish(path, settings)
+}
+
+fn amounts(table: Field, reader: &mut Reader) -> Amounts {
+    let mut amounts = Amounts::default();
+    for field in reader.table(table) {
+        match field.key {
+            "cpu" => amounts.cpu_millis = reader.cpu(field),
+            "memory" => amounts.memory = reader.size(field),
+            key => amounts.custom.extend(
+                reader.note(field.item.line, Amounts::counted(key)).zip(reader.count_of::<u64>(field)),
+            ),
+        }
+    }
+    amounts
+}
+
+fn gpu(table: Field, reader: &mut Reader) -> Option<Declared> {
+    let (before, mut gpu) = (reader.count(), Declared::default());
+    for field in reader.table(table) {
+        match field.key {
+            "model" => gpu.model = reader.word(field),
+            "memory" => gpu.memory = reader.size(field),
+            "id" | "uuid" => gpu.id = reader.parsed(field),
+            "count" => gpu.count = reader.count_of(field),
+            _ => reader.unknown(field, &["model", "memory", "id", "count"]),
+        }
+    }
+    (reader.count() == before).then(|| reader.note(table.item.line, gpu.checked()))?
+}
+
+fn each<T>(field: Field, reader: &mut Reader, parse: fn(&str) -> Result<T, Error>) -> Vec<T> {
+    let items = reader.some(field).into_iter();
+    items
+        .filter_map(|item| reader.text(item).and_then(|text| reader.note(item.item.line, parse(text))))
+        .collect()
+}

@@ -1,0 +1,120 @@
+//! The log port: openraft on redb. Its messages travel through the kernel, on the node's connections.
+//!
+//! openraft orders and replicates the entries. Its timers are off: [`election`] decides when to hold an
+//! election and whether a leader still has its quorum, and goes on doing so while the disk is full.
+
+mod election;
+mod format;
+mod machine;
+mod network;
+mod replica;
+mod runtime;
+mod storage;
+mod table;
+
+use std::io::Cursor;
+use std::panic::AssertUnwindSafe;
+use std::path::{Path, PathBuf};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use moorline_kernel::LogStart;
+use moorline_kernel::base::{Error, ErrorCode, NodeId};
+use moorline_kernel::model::Version;
+use moorline_kernel::port::{Input, LogCommand, LogEvent};
+use openraft::EmptyNode;
+use tokio::sync::mpsc;
+
+use self::format::Voter;
+use self::replica::Replica;
+use self::storage::Storage;
+use crate::kernel_io::{Inbox, Port};
+use crate::store::db::Db;
+use crate::sys::state_files;
+use crate::sys::{Task, blocking};
+
+openraft::declare_raft_types!(Types: D = Vec<u8>, R = (), NodeId = Voter, Node = EmptyNode, AsyncRuntime = runtime::Quiet);
+
+/// The ledger's log. On a node that is not a controller, it waits to be opened.
+#[derive(Debug)]
+pub struct Log {
+    commands: mpsc::UnboundedSender<LogCommand>,
+    task: Task,
+}
+
+impl Log {
+    /// Makes an empty log for a recovery epoch. This blocks.
+    pub fn create(path: &Path, epoch: u32) -> Result<(), Error> {
+        Storage::create(path, epoch)
+    }
+
+    /// The ledger's entries after `applied` in a log that is not running. This blocks.
+    pub(crate) fn tail(path: &Path, applied: Version) -> Result<Vec<(u64, Vec<u8>)>, Error> {
+        Storage::tail(path, applied)
+    }
+
+    /// Without a `start`, any log that is there is deleted.
+    pub async fn start(
+        path: &Path,
+        me: NodeId,
+        start: Option<LogStart>,
+        inbox: Inbox,
+    ) -> Result<Self, Error> {
+        let replica = match start {
+            Some(start) => Some(Replica::open(path, me, start, inbox.clone()).await?),
+            None => erase(path).await.map(|()| None)?,
+        };
+        let ((commands, queue), path) = (mpsc::unbounded_channel(), path.to_owned());
+        let task = Task::spawn(async move {
+            let served = AssertUnwindSafe(serve(path, me, replica, queue, &inbox)).catch_unwind().await;
+            if let Err(error) =
+                served.unwrap_or_else(|_| Err(ErrorCode::Failed.with("the log's task panicked")))
+            {
+                inbox.send(Input::Log(LogEvent::Failed(error)));
+            }
+        });
+        Ok(Self { commands, task })
+    }
+}
+
+async fn serve(
+    path: PathBuf,
+    me: NodeId,
+    mut replica: Option<Replica>,
+    mut commands: mpsc::UnboundedReceiver<LogCommand>,
+    inbox: &Inbox,
+) -> Result<(), Error> {
+    loop {
+        let command = match replica.take() {
+            Some(replica) => {
+                replica.run(&mut commands).await.map_err(|error| state_files::damaged(&path, error))?
+            }
+            None => commands.recv().await,
+        };
+        match command {
+            None => return Ok(()),
+            Some(LogCommand::Erase) => erase(&path).await?,
+            Some(LogCommand::Open { applied }) => {
+                let start = LogStart { applied, alone: false, joining: true };
+                replica = Some(Replica::open(&path, me, start, inbox.clone()).await?);
+            }
+            Some(_) => {}
+        }
+    }
+}
+
+async fn erase(path: &Path) -> Result<(), Error> {
+    let path = path.to_owned();
+    blocking(move || Db::remove(&path)).await
+}
+
+impl Port<LogCommand> for Log {
+    fn submit(&mut self, command: LogCommand) {
+        let _ = self.commands.send(command);
+    }
+
+    fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
+        let Self { mut task, .. } = *self;
+        Box::pin(async move { drop((&mut task.0).await) })
+    }
+}

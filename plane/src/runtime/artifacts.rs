@@ -1,0 +1,290 @@
+//! What instances and claims need on a host's disk, and what claims leave there.
+//!
+//! ```text
+//! packages/ID-BYTES/       a package, unpacked
+//! packages/ID-BYTES.part   its file, while that arrives
+//! claims/FENCE/input       MOORLINE_INPUT
+//! claims/FENCE/output      MOORLINE_OUTPUT
+//! ```
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use moorline_kernel::base::{NodeId, units};
+use moorline_kernel::limits;
+use moorline_kernel::model::{Assignment, Blob, Fence, JobResult, PackageRef, Payload};
+use moorline_kernel::port::{Cached, RuntimeCommand, RuntimeEvent, Source};
+
+use super::Reporter;
+use crate::blobs::{self, TempPath};
+use crate::kernel_io::Inbox;
+use crate::mesh::Mesh;
+use crate::package;
+use crate::sys::Task;
+use crate::sys::blocking_pool::BlockingPool;
+use crate::sys::disk::{absent_is_fine, remove_tree};
+use crate::sys::os::{self, private_dir, private_file};
+
+/// How long a download may get nowhere.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Where those files are.
+#[derive(Debug)]
+pub(crate) struct ArtifactDirs {
+    pub state: PathBuf,
+    /// The user and the group of processes, unless those are the node's own.
+    pub owner: Option<(u32, u32)>,
+    /// Where outputs are read or written, for processes and for runs inside this one.
+    pub collects: BlockingPool,
+    /// Where packages and inputs are put in place or set aside, in the order in which the kernel asked.
+    moves: BlockingPool,
+}
+
+pub(crate) struct Artifacts {
+    artifact_dirs: Arc<ArtifactDirs>,
+    inbox: Inbox,
+    mesh: Mesh,
+    tasks: BTreeMap<Fence, Task>,
+    /// Those who need one package share one download. Each says whether the package has been checked since the start.
+    turns: BTreeMap<Cached, Arc<tokio::sync::Mutex<bool>>>,
+    unpacks: BlockingPool,
+    deletes: BlockingPool,
+}
+
+impl ArtifactDirs {
+    pub fn new(state: PathBuf, owner: Option<(u32, u32)>) -> Self {
+        Self { state, owner, collects: BlockingPool::default(), moves: BlockingPool::serial() }
+    }
+
+    /// Oldest first. This blocks.
+    pub fn packages(&self) -> Vec<Cached> {
+        blobs::found_in(&self.state.join("packages"))
+            .into_iter()
+            .map(|(id, bytes)| Cached { id, bytes })
+            .collect()
+    }
+
+    pub fn package(&self, Cached { id, bytes }: Cached) -> PathBuf {
+        self.state.join(format!("packages/{id}-{bytes}"))
+    }
+
+    fn claim(&self, fence: Fence) -> PathBuf {
+        self.state.join(format!("claims/{fence}"))
+    }
+
+    pub fn input(&self, fence: Fence) -> PathBuf {
+        self.claim(fence).join("input")
+    }
+
+    pub fn output(&self, fence: Fence) -> PathBuf {
+        self.claim(fence).join("output")
+    }
+
+    /// A process of another user must not have the node read, for it, a file that it cannot read itself.
+    pub fn open_output(&self, fence: Fence) -> io::Result<File> {
+        let file = os::open_warily(&self.output(fence))?;
+        let (meta, (owner, _)) = (file.metadata()?, os::owner(&fs::metadata(self.claim(fence))?));
+        let plain = meta.is_file() && os::owner(&meta).0 == owner;
+        plain.then_some(file).ok_or_else(|| io::Error::other("it is not a plain file of the job's own"))
+    }
+
+    /// The output of a run inside this process. This blocks.
+    pub(super) fn keep_output(&self, fence: Fence, bytes: &[u8]) -> io::Result<Payload> {
+        check_size(bytes.len() as u64)?;
+        private_dir(&self.claim(fence))?;
+        private_file().truncate(true).open(self.output(fence))?.write_all(bytes).map(|()| Payload::of(bytes))
+    }
+
+    fn read_output(&self, fence: Fence) -> io::Result<Payload> {
+        let mut file = match self.open_output(fence) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Payload::default()),
+            opened => opened?,
+        };
+        let (size, mut bytes) = (check_size(file.metadata()?.len())?, Vec::new());
+        if size <= limits::INLINE_BYTES as u64 {
+            return file.take(size).read_to_end(&mut bytes).map(|_| Payload::Inline(bytes));
+        }
+        let mut hasher = blake3::Hasher::new();
+        hasher.update_reader((&mut file).take(size))?;
+        Ok(Payload::Blob(Blob { digest: hasher.finalize().into(), size: hasher.count() }))
+    }
+
+    async fn fetch_package(
+        &self,
+        mesh: &Mesh,
+        wanted: &PackageRef,
+        sources: &[Source],
+        checked: bool,
+        pool: &BlockingPool,
+    ) -> io::Result<()> {
+        let dir = self.package(wanted.into());
+        let (path, head) = (dir.clone(), wanted.head.clone());
+        let present = self
+            .moves
+            .run({
+                let dir = dir.clone();
+                move || dir.exists()
+            })
+            .await;
+        if present && (checked || pool.run(move || package::is_intact(&path, &head)).await) {
+            return Ok(());
+        }
+        let part = dir.with_added_extension("part");
+        blobs::download(mesh, wanted.blob, sources, &part, PATIENCE).await?;
+        let (part, draft, head) = (TempPath(part), TempPath::beside(&dir), wanted.head.clone());
+        let unpack = move || {
+            let (part, draft) = (part, draft);
+            package::unpack(&part.0, &head, &draft.0).map(|()| draft)
+        };
+        let draft = pool.run(unpack).await?;
+        // Not on that thread, which goes on if this is called off, and could then undo an eviction.
+        let replace = move || {
+            let (draft, damaged) = (draft, TempPath::beside(&dir));
+            absent_is_fine(fs::rename(&dir, &damaged.0))
+                .and_then(|()| fs::rename(&draft.0, dir))
+                .map(|()| damaged)
+        };
+        self.moves.run(replace).await.map(drop)
+    }
+
+    /// Only a process runs as the `owner`.
+    async fn fetch_input(
+        &self,
+        mesh: &Mesh,
+        fence: Fence,
+        input: &Payload,
+        sources: &[Source],
+        process: bool,
+    ) -> io::Result<()> {
+        let (claim, path, owner) = (self.claim(fence), self.input(fence), self.owner.filter(|_| process));
+        let inline = match input {
+            Payload::Inline(bytes) => Some(bytes.clone()),
+            Payload::Blob(blob) => {
+                let claim = claim.clone();
+                self.moves.run(move || private_dir(&claim)).await?;
+                blobs::download(mesh, *blob, sources, &path, PATIENCE).await?;
+                None
+            }
+        };
+        let finish = move || {
+            if let Some(bytes) = inline {
+                private_dir(&claim)?;
+                private_file().truncate(true).open(&path)?.write_all(&bytes)?;
+            }
+            owner.map_or(Ok(()), |owner| {
+                os::hand_over(&path, owner).and_then(|()| os::hand_over(&claim, owner))
+            })
+        };
+        self.moves.run(finish).await
+    }
+}
+
+fn check_size(size: u64) -> io::Result<u64> {
+    let too_large = || io::Error::other(format!("it is larger than {}", units::size(limits::BLOB_BYTES)));
+    (size <= limits::BLOB_BYTES).then_some(size).ok_or_else(too_large)
+}
+
+pub(super) fn unusable_output(error: io::Error) -> String {
+    format!("its output cannot be used: {error}")
+}
+
+impl Artifacts {
+    pub fn new(artifact_dirs: Arc<ArtifactDirs>, inbox: Inbox, mesh: Mesh) -> Self {
+        let (tasks, turns, unpacks, deletes) = Default::default();
+        Self { artifact_dirs, inbox, mesh, tasks, turns, unpacks, deletes }
+    }
+
+    pub fn submit(&mut self, host: NodeId, command: RuntimeCommand) {
+        let (artifact_dirs, reporter) =
+            (self.artifact_dirs.clone(), Reporter { host, inbox: self.inbox.clone() });
+        match command {
+            RuntimeCommand::Supply { assignment, sources } => self.supply(reporter, assignment, sources),
+            RuntimeCommand::Collect { fence, succeeded: false } => {
+                reporter.send(RuntimeEvent::Collected { fence, result: Ok(JobResult::default()) })
+            }
+            RuntimeCommand::Collect { fence, succeeded: true } => {
+                self.artifact_dirs.collects.push(move || {
+                    let result = artifact_dirs
+                        .read_output(fence)
+                        .map(|output| JobResult { output, ..JobResult::default() })
+                        .map_err(unusable_output);
+                    reporter.send(RuntimeEvent::Collected { fence, result });
+                });
+            }
+            RuntimeCommand::Clear { fence } => {
+                let (deletes, claim) = (self.deletes.clone(), artifact_dirs.claim(fence));
+                let delete = move || {
+                    if let Err(error) = remove_tree(&claim) {
+                        tracing::warn!(%fence, %error, "cannot remove a claim's files");
+                    }
+                };
+                // It goes behind whatever the download still has to write.
+                let clear = move || artifact_dirs.moves.push(move || deletes.push(delete));
+                match self.tasks.remove(&fence).filter(|task| !task.0.is_finished()) {
+                    None => clear(),
+                    Some(mut task) => {
+                        _ = tokio::spawn(async move {
+                            task.0.abort();
+                            let _ = (&mut task.0).await;
+                            clear();
+                        })
+                    }
+                }
+            }
+            RuntimeCommand::Evict(package) => {
+                // Set aside first, so that whoever needs it next cannot lose it to this.
+                self.turns.remove(&package);
+                let (deletes, dir) = (self.deletes.clone(), artifact_dirs.package(package));
+                self.artifact_dirs.moves.push(move || {
+                    let temps = [dir.with_added_extension("part"), dir.clone()].map(|path| {
+                        let temp = TempPath::beside(&dir);
+                        let _ = fs::rename(path, &temp.0);
+                        temp
+                    });
+                    deletes.push(move || drop(temps));
+                });
+            }
+            _ => {}
+        }
+    }
+
+    /// Waits for the deletions that have been ordered.
+    pub async fn close(self) {
+        self.artifact_dirs.moves.idle().await;
+        self.deletes.idle().await;
+    }
+
+    fn supply(&mut self, reporter: Reporter, assignment: Assignment, sources: Vec<Source>) {
+        let (artifact_dirs, mesh, fence) = (self.artifact_dirs.clone(), self.mesh.clone(), assignment.fence);
+        let unpacks = self.unpacks.clone();
+        let package = assignment.template.package.clone().map(|package| {
+            let turn = self.turns.entry(Cached::from(&*package)).or_default().clone();
+            (package, turn)
+        });
+        let supplied = async move {
+            if let Some((package, turn)) = package {
+                let mut checked = turn.lock().await;
+                let fetched =
+                    artifact_dirs.fetch_package(&mesh, &package, &sources, *checked, &unpacks).await;
+                *checked = fetched.is_ok();
+                fetched
+                    .map_err(|error| format!("cannot fetch the package `{}`: {error}. If no controller has it, apply or submit it again", package.head.name))?;
+            }
+            let Some(attempt) = &assignment.attempt else { return Ok(()) };
+            let process = assignment.template.runtime == moorline_kernel::model::RuntimeKind::Process;
+            let fetched = artifact_dirs.fetch_input(&mesh, fence, &attempt.input, &sources, process).await;
+            fetched.map_err(|error| format!("cannot fetch its input: {error}"))
+        };
+        self.tasks.insert(
+            fence,
+            Task::spawn(
+                async move { reporter.send(RuntimeEvent::Supplied { fence, result: supplied.await }) },
+            ),
+        );
+    }
+}

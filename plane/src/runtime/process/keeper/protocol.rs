@@ -1,0 +1,111 @@
+//! What a host and a keeper say to each other. A keeper may be older than the host that adopts it, so
+//! this is as frozen as the wire.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::time::Duration;
+
+use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::model::{Exit, Ports, Secrets};
+use moorline_kernel::port::{LeaseEnd, RunId};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use zeroize::{Zeroize, Zeroizing};
+
+pub(crate) const SOCKET: &str = "keeper.sock";
+/// Holds the `(RunId, Exit)` of the last run, for a host that was not there to hear it.
+pub(crate) const EXIT: &str = "exit";
+/// Room for a workload's text and all its secrets.
+const LONGEST: usize = 4 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ToKeeper {
+    /// The first message, on the keeper's standard input.
+    Run(Box<LaunchSpec>),
+    Stop {
+        grace: Duration,
+    },
+    Renew(LeaseEnd),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum FromKeeper {
+    /// Sent once the command has started, and to each host that connects later.
+    Running {
+        run: RunId,
+        ports: Ports,
+        lease: Option<LeaseEnd>,
+    },
+    Exited(Exit),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct LaunchSpec {
+    pub run: RunId,
+    pub ports: Ports,
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, OsString>,
+    /// Further variables.
+    pub secrets: Secrets,
+    pub home: OsString,
+    /// A user id and a group id.
+    pub user: Option<(u32, u32)>,
+    pub memory_limit: Option<u64>,
+    pub grace: Duration,
+    pub lease: Option<LeaseEnd>,
+    /// An instance has directories, and a listener as the keeper's standard output. A check has neither.
+    pub dirs: Option<Dirs>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Dirs {
+    pub instance: OsString,
+    pub logs: OsString,
+}
+
+pub(crate) fn frame(message: &impl Serialize) -> Zeroizing<Vec<u8>> {
+    let body = codec::encode_plain(Kind::Keeper, message);
+    [&(body.len() as u32).to_le_bytes()[..], &body].concat().into()
+}
+
+/// Takes the first message off `buffer`, if all of it has arrived.
+pub(crate) fn take<T: DeserializeOwned>(buffer: &mut Vec<u8>) -> io::Result<Option<T>> {
+    let Some(length) = buffer.first_chunk().map(|header| u32::from_le_bytes(*header) as usize) else {
+        return Ok(None);
+    };
+    if length > LONGEST {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let Some(body) = buffer.get(4..4 + length) else { return Ok(None) };
+    let message = codec::decode(Kind::Keeper, body).map_err(io::Error::other)?;
+    buffer[..4 + length].zeroize();
+    buffer.drain(..4 + length);
+    Ok(Some(message))
+}
+
+#[cfg(test)]
+mod tests {
+    use moorline_kernel::base::Instant;
+    use moorline_kernel::model::Fence;
+
+    use super::*;
+
+    /// A host sends a launch spec only to a keeper that it has just started, so these are all that cross an upgrade.
+    #[test]
+    fn the_bytes_between_a_host_and_an_older_keeper_are_frozen() {
+        let lease = LeaseEnd { stop_at: Instant::from_micros(5), kill_at: Instant::from_micros(6) };
+        let (run, ports) = (RunId { fence: Fence::new(7), restarts: 2 }, [("p".parse().unwrap(), 80)].into());
+        let orders = [ToKeeper::Stop { grace: Duration::from_secs(3) }, ToKeeper::Renew(lease)];
+        let news =
+            [FromKeeper::Running { run, ports, lease: Some(lease) }, FromKeeper::Exited(Exit::Code(1))];
+        assert_eq!(
+            orders.map(|order| hex::encode(frame(&order))),
+            ["09000000010703000000010300", "09000000010703000000020506"]
+        );
+        assert_eq!(
+            news.map(|news| hex::encode(frame(&news))),
+            ["1000000001070a00000000070201017050010506", "09000000010703000000010002"]
+        );
+    }
+}

@@ -1,0 +1,115 @@
+//! The part of a [`Context`] that is about a job.
+
+use moorline_kernel::base::{Error, ErrorCode, Name};
+use moorline_kernel::limits;
+use moorline_kernel::model::{Attempt, AttemptPhase, JobId, JobResult, Payload, Retry};
+use moorline_kernel::port::RuntimeEvent;
+use tokio::time::Instant;
+
+use crate::runtime::artifacts::unusable_output;
+use crate::runtime::{Context, Reporter};
+use crate::sys::{blocking, io_error};
+
+/// What a run has left so far.
+#[derive(Default)]
+pub(super) struct RunOutput {
+    result: JobResult,
+    output: Vec<u8>,
+}
+
+/// A part of a job that is being timed, until this is dropped.
+#[derive(Debug)]
+#[must_use = "the span ends when this is dropped"]
+pub struct JobSpan {
+    context: Context,
+    phase: AttemptPhase,
+    began: Instant,
+    _span: Option<tracing::Span>,
+}
+
+impl Context {
+    fn claim(&self) -> Option<&Attempt> {
+        self.0.launch.assignment.attempt.as_deref()
+    }
+
+    /// The job, if this is an attempt at one. [`workload`](Self::workload) is then the job's name, and
+    /// [`fence`](Self::fence) the claim's token.
+    pub fn job(&self) -> Option<JobId> {
+        self.claim().map(|attempt| attempt.job)
+    }
+
+    /// The number of this attempt at the job, from 1. One that cost nothing does not count. An instance has 0.
+    pub fn attempt(&self) -> u32 {
+        self.claim().map_or(0, |attempt| attempt.number)
+    }
+
+    /// The job's input, which a handler is given as its argument. Dropping the future does nothing.
+    pub async fn input(&self) -> Result<Vec<u8>, Error> {
+        match (self.claim().map(|attempt| &attempt.input), &self.0.artifact_dirs) {
+            (None, _) => Ok(Vec::new()),
+            (Some(Payload::Inline(bytes)), _) => Ok(bytes.clone()),
+            (Some(Payload::Blob(_)), Some(artifact_dirs)) => {
+                let path = artifact_dirs.input(self.fence());
+                blocking(move || std::fs::read(path)).await.map_err(io_error("cannot read the input"))
+            }
+            (Some(Payload::Blob(_)), None) => Err(ErrorCode::Limit.with(crate::blobs::NO_BLOBS)),
+        }
+    }
+
+    /// Sets the job's output, which counts if the run succeeds. A handler returns its own instead.
+    pub fn set_output(&self, bytes: impl Into<Vec<u8>>) {
+        self.0.run_output.lock().output = bytes.into();
+    }
+
+    pub(crate) fn set_retry(&self, retry: Retry) {
+        self.0.run_output.lock().result.retry = retry;
+    }
+
+    /// Times a part of the job, for [`JobInfo::phases`](crate::JobInfo::phases) and as a `tracing` span called `phase`.
+    ///
+    /// A name is cut to 63 letters, digits, `-`, `_` and `.`. Spans of one name add up. After 16 names, the rest add up
+    /// as `other`.
+    pub fn span(&self, name: &str) -> JobSpan {
+        let phase = self
+            .0
+            .run_output
+            .lock()
+            .result
+            .add_phase(AttemptPhase::Own(Name::lossy(name)), Default::default());
+        JobSpan {
+            context: self.clone(),
+            _span: self.job().map(|job| phase.span(job)),
+            phase,
+            began: Instant::now(),
+        }
+    }
+
+    /// Answers `Collect`.
+    pub(super) fn collect(&self, reporter: &Reporter, succeeded: bool) {
+        let (RunOutput { result, output }, fence) =
+            (std::mem::take(&mut *self.0.run_output.lock()), self.fence());
+        let collected = move |output: Result<Payload, String>| RuntimeEvent::Collected {
+            fence,
+            result: output.map(|output| JobResult { output, ..result }),
+        };
+        match &self.0.artifact_dirs {
+            _ if !succeeded => reporter.send(collected(Ok(Payload::default()))),
+            _ if output.len() <= limits::INLINE_BYTES => {
+                reporter.send(collected(Ok(Payload::Inline(output))))
+            }
+            None => reporter.send(collected(Err(crate::blobs::NO_BLOBS.into()))),
+            Some(artifact_dirs) => {
+                let (reporter, shared) = (reporter.clone(), artifact_dirs.clone());
+                artifact_dirs.collects.push(move || {
+                    reporter.send(collected(shared.keep_output(fence, &output).map_err(unusable_output)))
+                });
+            }
+        }
+    }
+}
+
+impl Drop for JobSpan {
+    fn drop(&mut self) {
+        self.context.0.run_output.lock().result.add_phase(self.phase.clone(), self.began.elapsed());
+    }
+}

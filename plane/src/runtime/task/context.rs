@@ -1,0 +1,275 @@
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures::FutureExt;
+use futures::channel::oneshot;
+use futures::future::Shared;
+use moorline_kernel::api::Endpoint;
+use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
+use moorline_kernel::limits;
+use moorline_kernel::model::{Fence, Vitals};
+use moorline_kernel::port::{Launch, LogChunk};
+use parking_lot::Mutex;
+
+use super::attempt::RunOutput;
+use crate::mesh::{Endpoints, Incoming, Stream};
+use crate::mesh::{Mesh, Source};
+use crate::runtime::ArtifactDirs;
+use crate::runtime::launch::Prepared;
+
+/// Bytes of an instance's log that are kept in memory. The oldest lines give way.
+const LOG_BYTES: usize = 64 << 10;
+
+/// One run of an instance, or one attempt at a job, as its task, handler or [`Runtime`](crate::Runtime) sees it. Cheap to clone.
+///
+/// ```
+/// async fn index(ctx: moorline::Context) {
+///     ctx.log(format!("shard {} is mine under fence {}", ctx.replica(), ctx.fence()));
+///     ctx.set_ready(true);
+///     ctx.stopped().await;
+/// }
+/// ```
+#[derive(Clone)]
+pub struct Context(pub(super) Arc<Inner>);
+
+pub(super) struct Inner {
+    node: NodeId,
+    pub launch: Launch,
+    prepared: Prepared,
+    stopped: Shared<oneshot::Receiver<()>>,
+    /// Its work has learned that it is asked to stop.
+    seen_stop: Arc<AtomicBool>,
+    ready: AtomicBool,
+    alive: AtomicBool,
+    log: Arc<Mutex<Log>>,
+    mesh: Mesh,
+    /// A simulated machine has none.
+    pub artifact_dirs: Option<Arc<ArtifactDirs>>,
+    pub run_output: Mutex<RunOutput>,
+    vitals: Option<Arc<Mutex<Vitals>>>,
+}
+
+impl Context {
+    pub(super) fn new(
+        node: NodeId,
+        launch: Launch,
+        prepared: Prepared,
+        log: Arc<Mutex<Log>>,
+        mesh: Mesh,
+        artifact_dirs: Option<Arc<ArtifactDirs>>,
+        vitals: Option<Arc<Mutex<Vitals>>>,
+    ) -> (Self, oneshot::Sender<()>) {
+        let (stop, stopped) = oneshot::channel();
+        let (seen_stop, ready, alive, run_output) = Default::default();
+        (
+            Self(Arc::new(Inner {
+                node,
+                launch,
+                prepared,
+                stopped: stopped.shared(),
+                seen_stop,
+                ready,
+                alive,
+                log,
+                mesh,
+                artifact_dirs,
+                run_output,
+                vitals,
+            })),
+            stop,
+        )
+    }
+
+    /// Completes when the instance is asked to stop. If the task has not returned by the end of its
+    /// grace period, its future is dropped. Dropping this future does nothing.
+    pub fn stopped(&self) -> impl Future<Output = ()> + Send + use<> {
+        let seen = self.0.seen_stop.clone();
+        self.0.stopped.clone().map(move |_| seen.store(true, Ordering::Relaxed))
+    }
+
+    /// Whether the instance has been asked to stop.
+    pub fn is_stopped(&self) -> bool {
+        self.stopped().now_or_never().is_some()
+    }
+
+    /// The workload's name.
+    pub fn workload(&self) -> &str {
+        &self.0.launch.assignment.workload
+    }
+
+    /// The replica's number, from 0.
+    pub fn replica(&self) -> u32 {
+        self.0.launch.assignment.replica
+    }
+
+    /// The number to show to outside systems, so that they can refuse a former owner.
+    pub fn fence(&self) -> Fence {
+        self.0.launch.run.fence
+    }
+
+    /// How often this host has restarted the instance.
+    pub fn restarts(&self) -> u32 {
+        self.0.launch.run.restarts
+    }
+
+    /// The host, or the Seed, that runs it.
+    pub fn node(&self) -> NodeId {
+        self.0.node
+    }
+
+    /// The workload's arguments.
+    pub fn args(&self) -> &[String] {
+        &self.0.prepared.args
+    }
+
+    /// One of the workload's `env` values. The process's own environment is not consulted.
+    pub fn env(&self, key: &str) -> Option<&str> {
+        self.0.prepared.env.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
+    }
+
+    /// The value of the [secret](crate::Workload::secret) that the workload names by this variable. It stays
+    /// the same for the life of the instance. Other secrets cannot be asked for.
+    pub fn secret(&self, variable: &str) -> Option<&[u8]> {
+        self.0.launch.secrets.get(variable).map(|value| &**value)
+    }
+
+    /// The directory of one of the workload's [volumes](crate::Workload::volume). Nothing may write there once
+    /// the run has ended. In a simulation there is none.
+    pub fn volume(&self, name: &str) -> Option<&Path> {
+        self.0.launch.volumes.iter().find(|volume| &*volume.name == name)?.path.as_deref().map(Path::new)
+    }
+
+    /// The ids of the GPUs that the instance was given, whole or in part. Nothing keeps it from the others.
+    pub fn gpus(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.0.launch.assignment.gpus.iter().map(|slice| &*slice.device)
+    }
+
+    /// One of the workload's ports.
+    pub fn port(&self, name: &str) -> Option<u16> {
+        self.0.prepared.ports.get(name).copied()
+    }
+
+    /// Opens a stream to a workload that this one [connects to](crate::Workload::connects_to), as
+    /// [`Plane::connect`](crate::Plane::connect) does. It needs no controller, unless as a relay.
+    pub async fn connect(&self, target: &str) -> Result<Stream, Error> {
+        self.0.mesh.connect_from(&self.source(), &target.parse()?).await
+    }
+
+    /// The ready instances of a workload that this one connects to, as far as this host has been told.
+    pub fn resolve(&self, workload: &str) -> Result<Vec<Endpoint>, Error> {
+        self.0.mesh.resolve(&self.source(), &workload.parse()?)
+    }
+
+    /// Follows what [`resolve`](Self::resolve) gives.
+    pub fn watch(&self, workload: &str) -> Result<Endpoints, Error> {
+        let state = (self.0.mesh.clone(), self.source(), workload.parse::<Name>()?);
+        Ok(Endpoints::new(self.resolve(workload)?, state, |(mesh, source, workload), known| async move {
+            Some((mesh.changed(&source, &workload, &known).await?, (mesh, source, workload)))
+        }))
+    }
+
+    /// Takes the streams that others open to one of the workload's ports, which then needs no socket.
+    pub fn listen(&self, port: &str) -> Result<Incoming, Error> {
+        let known = self.0.launch.assignment.template.ports.get_key_value(port);
+        let missing = || ErrorCode::NotFound.with(format!("`{}` has no port `{port}`", self.workload()));
+        Ok(self.0.mesh.listen(self.fence(), known.ok_or_else(missing)?.0.clone()).until(self.stopped()))
+    }
+
+    /// While the workload is the [ingress](crate::Plane::set_ingress): the URL, with the credential in it, of
+    /// a proxy that leads to every exposed port. It changes with each designation. A task needs no proxy,
+    /// since [`connect`](Self::connect) then reaches them all.
+    pub fn ingress_gateway(&self) -> Option<String> {
+        self.0.mesh.gateway_of(&self.source())
+    }
+
+    fn source(&self) -> Source {
+        let assignment = &self.0.launch.assignment;
+        Source {
+            host: self.0.node,
+            fence: assignment.fence,
+            workload: assignment.workload.clone(),
+            template: assignment.template.clone(),
+        }
+    }
+
+    /// The answer to a [`Check::reported`](crate::Check::reported) readiness check. It starts as `false`.
+    pub fn set_ready(&self, ready: bool) {
+        self.0.ready.store(ready, Ordering::Relaxed);
+    }
+
+    /// Passes the next [`Check::reported`](crate::Check::reported) liveness check.
+    pub fn report_alive(&self) {
+        self.0.alive.store(true, Ordering::Relaxed);
+    }
+
+    /// Sets one of its host's numbers, as [`Node::set_vital`](crate::Node::set_vital) does. It outlasts the run. A Seed
+    /// has none.
+    pub fn set_vital(&self, key: &str, value: f64) -> bool {
+        self.0.vitals.as_ref().is_some_and(|vitals| vitals.lock().set_extra(key, value))
+    }
+
+    /// Adds a line to the instance's log, of which the last 64 KiB are kept, in memory.
+    pub fn log(&self, line: impl Display) {
+        let line = format!("{line}\n");
+        self.0.log.lock().append(line.as_bytes());
+    }
+
+    pub(super) fn ports(&self) -> &moorline_kernel::model::Ports {
+        &self.0.prepared.ports
+    }
+
+    pub(super) fn says_ready(&self) -> bool {
+        self.0.ready.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn has_seen_stop(&self) -> bool {
+        self.0.seen_stop.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn take_alive(&self) -> bool {
+        self.0.alive.swap(false, Ordering::Relaxed)
+    }
+}
+
+impl std::fmt::Debug for Context {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Context")
+            .field("workload", &self.workload())
+            .field("fence", &self.fence())
+            .finish_non_exhaustive()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Log {
+    /// How many bytes have given way.
+    start: u64,
+    bytes: VecDeque<u8>,
+}
+
+impl Log {
+    fn append(&mut self, line: &[u8]) {
+        self.bytes.extend(&line[line.len().saturating_sub(LOG_BYTES)..]);
+        while self.bytes.len() > LOG_BYTES {
+            let line =
+                self.bytes.iter().position(|byte| *byte == b'\n').map_or(self.bytes.len(), |end| end + 1);
+            self.bytes.drain(..line);
+            self.start += line as u64;
+        }
+    }
+
+    pub fn read(&self, offset: u64) -> LogChunk {
+        let end = self.start + self.bytes.len() as u64;
+        let offset = match offset {
+            LogChunk::END => end,
+            // The log starts afresh with the node, so a reader may be past its end.
+            _ if offset > end => self.start,
+            _ => offset.max(self.start),
+        };
+        let bytes = self.bytes.iter().skip((offset - self.start) as usize).take(limits::LOG_CHUNK_BYTES);
+        LogChunk { offset, bytes: bytes.copied().collect() }
+    }
+}

@@ -1,0 +1,341 @@
+//! Runs tasks and applications' own runtimes, as futures on the caller's tokio runtime.
+
+mod attempt;
+mod context;
+mod lease;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::channel::{mpsc, oneshot};
+use moorline_kernel::base::NodeId;
+use moorline_kernel::model::{Check, Exit, Fence, Probe, RuntimeKind, Vitals};
+use moorline_kernel::port::{Launch, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
+use parking_lot::Mutex;
+use tokio::task::JoinError;
+use tracing::Instrument;
+
+pub use self::attempt::JobSpan;
+pub use self::context::Context;
+use self::context::Log;
+use self::lease::Lease;
+use super::{ArtifactDirs, BoxError, DynRuntime, Reporter, Runtime, checks, launch};
+use crate::kernel_io::{Clock, Inbox, PickPort, Port};
+use crate::mesh::Mesh;
+use crate::sys::Task;
+
+/// How long a runtime has to list its survivors, or for one try at `stop`.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The in-process runtimes of one host or Seed.
+pub struct Embedded {
+    reporter: Reporter,
+    pick_port: PickPort,
+    clock: Clock,
+    mesh: Mesh,
+    artifact_dirs: Option<Arc<ArtifactDirs>>,
+    /// A Seed has none.
+    pub(crate) vitals: Option<Arc<Mutex<Vitals>>>,
+    runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
+    /// Found at start-up, and neither adopted nor stopped yet.
+    survivors: BTreeMap<Fence, Arc<dyn DynRuntime>>,
+    runs: BTreeMap<Fence, Run>,
+    logs: BTreeMap<Fence, Arc<Mutex<Log>>>,
+}
+
+struct Run {
+    context: Option<Context>,
+    /// Carries the grace of each stop. Closed just before the run's end is reported.
+    stops: mpsc::UnboundedSender<Duration>,
+    lease: Option<Lease>,
+    _supervisor: Task,
+}
+
+impl Embedded {
+    pub(crate) fn new(
+        host: NodeId,
+        inbox: Inbox,
+        pick_port: PickPort,
+        clock: Clock,
+        mesh: Mesh,
+        artifact_dirs: Option<Arc<ArtifactDirs>>,
+        runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
+    ) -> Self {
+        let (survivors, runs, logs) = Default::default();
+        Self {
+            reporter: Reporter { host, inbox },
+            pick_port,
+            clock,
+            mesh,
+            artifact_dirs,
+            vitals: None,
+            runtimes,
+            survivors,
+            runs,
+            logs,
+        }
+    }
+
+    /// A host with a single runtime.
+    pub fn with(host: NodeId, inbox: Inbox, kind: RuntimeKind, runtime: impl Runtime) -> Self {
+        Self::new(
+            host,
+            inbox,
+            crate::sys::machine::pick_port,
+            Arc::new(crate::sys::machine::now),
+            Mesh::new(host, true),
+            None,
+            BTreeMap::from([(kind, Arc::new(runtime) as _)]),
+        )
+    }
+
+    pub(crate) async fn find_survivors(&mut self) -> Vec<Survivor> {
+        for (kind, runtime) in self.runtimes.iter().filter(|(kind, _)| matches!(kind, RuntimeKind::Custom(_)))
+        {
+            let asked = runtime.clone();
+            match guarded(async move { asked.survivors().await }).await {
+                Ok(fences) => self.survivors.extend(fences.into_iter().map(|fence| (fence, runtime.clone()))),
+                Err(error) => tracing::warn!(runtime = %kind, %error, "cannot list the runtime's survivors"),
+            }
+        }
+        self.survivors
+            .keys()
+            .map(|&fence| Survivor::Running { run: RunId { fence, restarts: 0 }, lease: None })
+            .collect()
+    }
+
+    pub(crate) fn has(&self, fence: Fence) -> bool {
+        self.logs.contains_key(&fence) || self.survivors.contains_key(&fence)
+    }
+
+    fn live(&self, fence: Fence) -> Option<&Run> {
+        self.runs.get(&fence).filter(|run| !run.stops.is_closed())
+    }
+
+    fn start(&mut self, launch: Launch) -> Result<(), Exit> {
+        let run = launch.run;
+        let log = self.logs.entry(run.fence).or_default().clone();
+        if let Some(context) = self.live(run.fence).and_then(|live| live.context.as_ref()) {
+            self.reporter.send(RuntimeEvent::Started { run, ports: context.ports().clone() });
+            return Ok(());
+        }
+        let kind = &launch.assignment.template.runtime;
+        let runtime = self
+            .runtimes
+            .get(kind)
+            .ok_or_else(|| Exit::failed(&format!("there is no runtime `{kind}`")))?
+            .clone();
+        let others = || {
+            self.runs
+                .iter()
+                .filter(|(fence, _)| **fence != run.fence)
+                .filter_map(|(_, run)| run.context.as_ref())
+        };
+        let prepared = launch::prepare(&launch, self.pick_port, |port| {
+            others().any(|c| c.ports().values().any(|p| *p == port))
+        })?;
+        self.reporter.send(RuntimeEvent::Started { run, ports: prepared.ports.clone() });
+        self.supervise(
+            run,
+            runtime,
+            Some(Context::new(
+                self.reporter.host,
+                launch,
+                prepared,
+                log,
+                self.mesh.clone(),
+                self.artifact_dirs.clone(),
+                self.vitals.clone(),
+            )),
+        );
+        Ok(())
+    }
+
+    /// Without a context there is nothing to run, only a survivor to stop.
+    fn supervise(
+        &mut self,
+        run: RunId,
+        runtime: Arc<dyn DynRuntime>,
+        work: Option<(Context, oneshot::Sender<()>)>,
+    ) {
+        let (stops, mut asked) = mpsc::unbounded();
+        let (reporter, context) = (self.reporter.clone(), work.as_ref().map(|(context, _)| context.clone()));
+        let lease = context
+            .as_ref()
+            .and_then(|context| context.0.launch.lease)
+            .map(|end| Lease::new(end, self.clock.clone()));
+        let held = lease.clone();
+        let supervisor = Task::spawn(async move {
+            let (exit, told) = match work {
+                Some((context, stop)) => run_once(runtime.clone(), context, stop, held, &mut asked).await,
+                None => (Exit::Lost, true),
+            };
+            loop {
+                let runtime = runtime.clone();
+                // Boxed, like all that only stopping needs, so that a running instance does not hold room for it.
+                let Err(error) = Box::pin(guarded(async move { runtime.stop(run.fence).await })).await else {
+                    break;
+                };
+                tracing::warn!(fence = %run.fence, %error, "the runtime could not stop the instance");
+                while asked.try_recv().is_ok() {}
+                if !told || asked.next().await.is_none() {
+                    break;
+                }
+            }
+            asked.close();
+            reporter.send(RuntimeEvent::Exited { run, exit });
+        });
+        self.survivors.remove(&run.fence);
+        self.logs.entry(run.fence).or_default();
+        self.runs.insert(run.fence, Run { context, stops, lease, _supervisor: supervisor });
+    }
+
+    fn check(&self, run: RunId, purpose: Purpose, check: Check) {
+        let Some(context) = self.live(run.fence).and_then(|live| live.context.clone()) else { return };
+        let reporter = self.reporter.clone();
+        tokio::spawn(async move {
+            let result = match (&check.probe, purpose) {
+                (Probe::Reported, Purpose::Readiness) if context.says_ready() => Ok(()),
+                (Probe::Reported, Purpose::Liveness) if context.take_alive() => Ok(()),
+                (Probe::Reported, _) => Err("the task has not said so".into()),
+                (probe, _) => checks::over_network(probe, context.ports(), check.timeout).await,
+            };
+            reporter.send(RuntimeEvent::Checked { run, purpose, result });
+        });
+    }
+}
+
+/// Returns how it ended, and whether it was told to.
+async fn run_once(
+    runtime: Arc<dyn DynRuntime>,
+    context: Context,
+    stop: oneshot::Sender<()>,
+    lease: Option<Lease>,
+    asked: &mut mpsc::UnboundedReceiver<Duration>,
+) -> (Exit, bool) {
+    let span = context.job().map_or_else(
+        tracing::Span::none,
+        |job| tracing::info_span!("job", id = %job, fence = %context.fence()),
+    );
+    let work = {
+        let context = context.clone();
+        async move { runtime.run(context).await }
+    }
+    .instrument(span);
+    let mut task = match lease.clone() {
+        Some(lease) => Task::spawn(lease.bound(work)),
+        None => Task::spawn(work),
+    };
+    let lapse = async {
+        if let Some(lease) = &lease { Box::pin(lease.lapse()).await } else { std::future::pending().await }
+    };
+    let (grace, lapsed) = tokio::select! {
+        biased;
+        ended = &mut task.0 => return (exit(ended), false),
+        grace = asked.next() => (grace, false),
+        grace = lapse => (Some(grace), true),
+    };
+    // Without a grace the node is going away, which is no reason to stop what the runtime started.
+    let Some(grace) = grace else { return std::future::pending().await };
+    drop(stop);
+    let ended = match Box::pin(tokio::time::timeout(grace, &mut task.0)).await {
+        Ok(ended) => ended,
+        Err(_) => {
+            task.0.abort();
+            (&mut task.0).await
+        }
+    };
+    let is_task = matches!(context.0.launch.assignment.template.runtime, RuntimeKind::Task(_));
+    let exit = match exit(ended) {
+        _ if lapsed => Exit::LeaseExpired,
+        // It may have returned only because it was asked to, which is no result.
+        Exit::Code(0) if is_task && context.has_seen_stop() => Exit::Lost,
+        exit => exit,
+    };
+    (exit, true)
+}
+
+fn exit(ended: Result<Result<(), BoxError>, JoinError>) -> Exit {
+    match ended.map_err(describe) {
+        Ok(Ok(())) => Exit::Code(0),
+        Ok(Err(error)) => Exit::failed(&error.to_string()),
+        Err(why) => Exit::failed(&why),
+    }
+}
+
+fn describe(error: JoinError) -> String {
+    let Ok(payload) = error.try_into_panic() else { return "it did not stop within its grace period".into() };
+    let text = payload
+        .downcast_ref::<&str>()
+        .copied()
+        .or_else(|| payload.downcast_ref::<String>().map(String::as_str));
+    format!("panicked: {}", text.unwrap_or("no message"))
+}
+
+/// Runs the application's code with a deadline, and survives its panic.
+async fn guarded<T: Send + 'static>(
+    work: impl Future<Output = Result<T, BoxError>> + Send + 'static,
+) -> Result<T, BoxError> {
+    let mut task = Task::spawn(work);
+    tokio::time::timeout(PATIENCE, &mut task.0).await?.map_err(describe)?
+}
+
+impl Port<RuntimeCommand> for Embedded {
+    fn submit(&mut self, command: RuntimeCommand) {
+        match command {
+            RuntimeCommand::Start(launch) => {
+                let run = launch.run;
+                if let Err(exit) = self.start(launch) {
+                    self.reporter.send(RuntimeEvent::Exited { run, exit });
+                }
+            }
+            RuntimeCommand::Stop { run, grace } => {
+                if let Some(runtime) = self.survivors.get(&run.fence) {
+                    self.supervise(run, runtime.clone(), None);
+                } else if self
+                    .runs
+                    .get(&run.fence)
+                    .is_none_or(|live| live.stops.unbounded_send(grace).is_err())
+                {
+                    self.reporter.send(RuntimeEvent::Exited { run, exit: Exit::Lost });
+                }
+            }
+            RuntimeCommand::Renew { fence, lease: end } => {
+                if let Some(lease) = self.runs.get(&fence).and_then(|run| run.lease.as_ref()) {
+                    lease.renew(end);
+                }
+            }
+            // These ask their context instead.
+            RuntimeCommand::Entrust { .. } => {}
+            RuntimeCommand::Volume(_)
+            | RuntimeCommand::Supply { .. }
+            | RuntimeCommand::Clear { .. }
+            | RuntimeCommand::Evict(_) => {}
+            RuntimeCommand::Collect { fence, succeeded } => {
+                match self.runs.get(&fence).and_then(|run| run.context.as_ref()) {
+                    Some(context) => context.collect(&self.reporter, succeeded),
+                    None => {
+                        self.reporter.send(RuntimeEvent::Collected { fence, result: Ok(Default::default()) })
+                    }
+                }
+            }
+            RuntimeCommand::Check { run, purpose, check } => self.check(run, purpose, check),
+            RuntimeCommand::Release { fence } => drop(self.runs.remove(&fence)),
+            RuntimeCommand::Forget { fence, .. } => {
+                drop((self.runs.remove(&fence), self.logs.remove(&fence)))
+            }
+            RuntimeCommand::ReadLogs { id, fence, offset } => {
+                let chunk = self.logs.get(&fence).map(|log| log.lock().read(offset)).unwrap_or_default();
+                self.reporter.send(RuntimeEvent::Logs { id, chunk });
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Embedded {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_set().entries(self.runtimes.keys()).finish()
+    }
+}

@@ -1,0 +1,117 @@
+//! Where volumes lie. All of this blocks, and returns once its work is durable.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::model::{Header, VolumeAssignment};
+
+use super::about;
+use crate::sys::disk::{absent_is_fine, remove_tree};
+use crate::sys::os::{Owner, private_dir};
+
+#[derive(Debug)]
+pub(crate) struct VolumeDirs {
+    pub state: PathBuf,
+    /// The only directory under which others may be adopted.
+    pub adopt_under: Option<PathBuf>,
+    /// The user and group that processes run as, who own the files.
+    pub owner: Option<Owner>,
+}
+
+impl VolumeDirs {
+    pub fn new(state: PathBuf, adopt_under: Option<PathBuf>, owner: Option<Owner>) -> Self {
+        Self { state, adopt_under, owner }
+    }
+
+    fn path(&self, assignment: &VolumeAssignment, suffix: &str) -> PathBuf {
+        self.state.join(format!("volumes/{}.{}{suffix}", assignment.name, assignment.id))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        [self.state.join("volumes"), self.state.clone()]
+            .iter()
+            .try_for_each(|dir| crate::sys::os::sync_dir(dir))
+    }
+
+    /// Where a whole copy is, without a look at the disk.
+    pub(super) fn location(&self, assignment: &VolumeAssignment) -> PathBuf {
+        assignment.path.as_ref().map_or_else(|| self.path(assignment, ""), PathBuf::from)
+    }
+
+    /// The directory of a whole copy.
+    pub(super) fn open(&self, assignment: &VolumeAssignment) -> io::Result<PathBuf> {
+        let dir = assignment
+            .path
+            .as_ref()
+            .map_or_else(|| Ok(self.path(assignment, "")), |path| self.adopted(Path::new(path)))?;
+        fs::read_dir(&dir).map_err(about(&dir)).map(|_| dir.clone())
+    }
+
+    fn adopted(&self, path: &Path) -> io::Result<PathBuf> {
+        let refusal = |why: &str| about(path)(io::Error::other(why));
+        let outside =
+            || refusal("start this host with --adopt-under DIR, for a directory that holds this one");
+        let allowed = self.adopt_under.as_ref().ok_or_else(outside)?;
+        let (real, state) = (path.canonicalize().map_err(about(path))?, self.state.canonicalize()?);
+        if !real.starts_with(allowed.canonicalize().map_err(about(allowed))?) {
+            Err(outside())
+        } else if real != path {
+            // Two volumes could otherwise be one directory.
+            Err(refusal(&format!("it leads through a link; adopt {} instead", real.display())))
+        } else if real.starts_with(&state) || state.starts_with(&real) {
+            Err(refusal("it overlaps the node's state directory"))
+        } else {
+            Ok(real)
+        }
+    }
+
+    pub(super) fn create(&self, assignment: &VolumeAssignment) -> io::Result<()> {
+        if assignment.path.is_some() {
+            return self.open(assignment).map(drop);
+        }
+        let dir = self.path(assignment, "");
+        private_dir(&dir)
+            .and_then(|()| self.hand_over(&dir, None))
+            .and_then(|()| self.sync())
+            .map_err(about(&dir))
+    }
+
+    /// Only root can keep the owner that a file `had`, and does so unless processes run as one user.
+    pub(super) fn hand_over(&self, path: &Path, had: Option<Owner>) -> io::Result<()> {
+        self.owner
+            .or(had.filter(|_| rustix::process::geteuid().is_root()))
+            .map_or(Ok(()), |owner| crate::sys::os::hand_over(path, owner))
+    }
+
+    /// An adopted directory stays. What is half deleted is never where a whole copy would be.
+    pub(super) fn delete(&self, assignment: &VolumeAssignment) -> io::Result<()> {
+        let part = self.set_aside(assignment)?;
+        remove_tree(&part).and_then(|()| self.sync())
+    }
+
+    /// The directory of a copy that is not to be trusted. It may not exist yet.
+    pub(super) fn set_aside(&self, assignment: &VolumeAssignment) -> io::Result<PathBuf> {
+        let (whole, part) = (self.path(assignment, ""), self.path(assignment, ".part"));
+        absent_is_fine(fs::remove_file(self.path(assignment, ".whole")))?;
+        if whole.exists() {
+            remove_tree(&part).and_then(|()| fs::rename(&whole, &part)).map_err(about(&whole))?;
+        }
+        self.sync().map(|()| part)
+    }
+
+    /// The copy that was set aside now matches the header, and is durable.
+    pub(super) fn accept(&self, assignment: &VolumeAssignment, header: Header) -> io::Result<()> {
+        fs::rename(self.path(assignment, ".part"), self.path(assignment, ""))?;
+        let mut mark = File::create(self.path(assignment, ".whole"))?;
+        mark.write_all(&codec::encode(Kind::Record, &header)).and_then(|()| mark.sync_all())?;
+        self.sync()
+    }
+
+    pub(super) fn has_whole(&self, assignment: &VolumeAssignment, header: Header) -> bool {
+        let marked = fs::read(self.path(assignment, ".whole"))
+            .is_ok_and(|mark| mark == codec::encode(Kind::Record, &header));
+        marked && self.open(assignment).is_ok() && self.sync().is_ok()
+    }
+}

@@ -1,0 +1,50 @@
+//! The machine underneath: files, threads, sockets and probes. This imports nothing else from the crate.
+
+pub(crate) mod blocking_pool;
+pub(crate) mod disk;
+pub(crate) mod key_file;
+pub(crate) mod loopback;
+pub(crate) mod machine;
+pub(crate) mod nvidia;
+pub(crate) mod os;
+pub(crate) mod state_files;
+
+use std::io;
+
+use moorline_kernel::base::{Error, ErrorCode};
+
+pub(crate) use self::blocking_pool::blocking;
+
+pub(crate) fn stopped() -> Error {
+    ErrorCode::NotRunning.with("the node has stopped")
+}
+
+pub(crate) fn random() -> Result<[u8; 32], Error> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes).map_err(|error| ErrorCode::Io.with(format!("no randomness: {error}")))?;
+    Ok(bytes)
+}
+
+pub(crate) fn random_number() -> Result<u64, Error> {
+    Ok(u64::from_le_bytes(*random()?.first_chunk().expect("there are 32 bytes")))
+}
+
+pub(crate) fn io_error(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Error {
+    move |error| ErrorCode::Io.with(format!("{what}: {error}"))
+}
+
+/// A task that ends with its owner.
+#[derive(Debug)]
+pub(crate) struct Task<T = ()>(pub tokio::task::JoinHandle<T>);
+
+impl<T: Send + 'static> Task<T> {
+    pub fn spawn(future: impl Future<Output = T> + Send + 'static) -> Self {
+        Self(tokio::spawn(future))
+    }
+}
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
