@@ -13,5 +13,5 @@ pub use crate::sys::machine::{Sampler, now};
 
 /// A text file, read as peer and workload files are.
 pub fn read_text(path: &std::path::Path, largest: u64) -> Result<String, Error> {
-    crate::files::text::Text::read_up_to(path, largest).map(|text| text.body)
+    crate::files::text::Text::read_valid(path, largest).map(|text| text.body)
 }

@@ -1,18 +1,31 @@
 //! The node and its cluster, in Prometheus's text format.
 
-use std::fmt::{Display, Write};
+use std::fmt;
 
 use moorline_kernel::api::{Health, LocalInfo, NodeInfo, NodeVitals, Role, Status, WorkloadInfo};
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::Tier;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
 
 use super::Plane;
 
 /// Nodes, and workloads, that have series of their own. All of them count in the totals.
 const LISTED: usize = 10_000;
 
-#[derive(Default)]
-struct Page(String);
+/// The readings of one scrape.
+#[derive(Debug, Default)]
+struct Page(Vec<Family>);
+
+/// The series that share a name.
+#[derive(Debug)]
+struct Family {
+    name: String,
+    help: &'static str,
+    samples: Vec<(Vec<(&'static str, String)>, f64)>,
+}
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 
@@ -27,14 +40,14 @@ impl Plane {
             // A stale read would report a quorum where there is none.
             let confirmed = Self { stale: false, ..self.clone() };
             let cluster = match confirmed.cluster_metrics().await {
-                Ok(Page(text)) => Some(text),
+                Ok(Page(families)) => Some(families),
                 Err(error) if matches!(error.code(), ErrorCode::NoQuorum | ErrorCode::Io) => None,
                 Err(error) => return Err(error),
             };
             page.one("quorum", "Whether this controller has a quorum.", u8::from(cluster.is_some()));
-            page.0.extend(cluster);
+            page.0.extend(cluster.unwrap_or_default());
         }
-        Ok(page.0)
+        Ok(page.render())
     }
 
     async fn cluster_metrics(&self) -> Result<Page, Error> {
@@ -63,11 +76,11 @@ impl Plane {
         page.family(
             "jobs",
             "Jobs that are kept.",
-            states.map(|(state, count)| (vec![("state", state)], count)),
+            states.map(|(state, count)| (vec![("state", state)], count as f64)),
         );
-        page.one("jobs_finished_total", "Jobs that have ever finished.", queue.finished);
+        page.one("jobs_finished_total", "Jobs that have ever finished.", queue.finished as f64);
         page.one("jobs_capacity", "Jobs that can be unfinished.", queue.capacity);
-        page.one("blob_bytes", "Packages, inputs and outputs on each controller.", queue.blob_bytes);
+        page.one("blob_bytes", "Packages, inputs and outputs on each controller.", queue.blob_bytes as f64);
         Ok(page)
     }
 }
@@ -84,7 +97,11 @@ impl Page {
         self.family("local_info", "The node that answers.", [(labels, 1)]);
         self.one("local_leads", "Whether it is the leader.", u8::from(local.leader == Some(local.id)));
         let connected = local.controllers.iter().filter(|link| link.connected).count();
-        self.one("local_controllers_connected", "Controllers that it is connected to, or is.", connected);
+        self.one(
+            "local_controllers_connected",
+            "Controllers that it is connected to, or is.",
+            connected as f64,
+        );
         self.one("local_instances", "Instances that it holds.", local.instances);
         self.one("local_jobs", "Claims on jobs that it holds.", local.jobs);
         self.one(
@@ -92,7 +109,11 @@ impl Page {
             "Whether its disk is full, refuses writes, or hangs.",
             u8::from(local.disk_failing),
         );
-        self.one("local_refused_messages_total", "Messages that it has refused.", local.refused_messages);
+        self.one(
+            "local_refused_messages_total",
+            "Messages that it has refused.",
+            local.refused_messages as f64,
+        );
     }
 
     fn nodes(&mut self, nodes: &[NodeInfo]) {
@@ -105,10 +126,10 @@ impl Page {
         self.family(
             "nodes",
             "Trusted nodes.",
-            healths.map(|(word, health)| (vec![("health", word)], count(health))),
+            healths.map(|(word, health)| (vec![("health", word)], count(health) as f64)),
         );
         let problems = present().filter(|node| node.problem.is_some()).count();
-        self.one("nodes_with_problems", "Nodes that need the operator.", problems);
+        self.one("nodes_with_problems", "Nodes that need the operator.", problems as f64);
 
         let nodes = &nodes[..nodes.len().min(LISTED)];
         let words = Vec::from_iter(nodes.iter().map(|node| [node.tier.to_string(), node.status.to_string()]));
@@ -137,15 +158,15 @@ impl Page {
         each("restarts_total", "Local restarts of its instances.", &vital(|v| v.restarts as f64));
         let extra = nodes.iter().flat_map(|node| {
             let extra = fresh_vitals(node).into_iter().flat_map(|vitals| &vitals.extra);
-            extra.map(|(key, value)| (vec![("node", &*node.name), ("key", key)], value))
+            extra.map(|(key, value)| (vec![("node", &*node.name), ("key", key)], *value))
         });
         self.family("node_vital", "The application's own numbers.", extra);
     }
 
     fn workloads(&mut self, workloads: &[WorkloadInfo]) {
-        self.one("workloads", "Workloads.", workloads.len());
+        self.one("workloads", "Workloads.", workloads.len() as f64);
         let behind = workloads.iter().filter(|workload| workload.ready < workload.replicas).count();
-        self.one("workloads_behind", "Workloads with fewer ready replicas than are wanted.", behind);
+        self.one("workloads_behind", "Workloads with fewer ready replicas than are wanted.", behind as f64);
         let each = |value: fn(&WorkloadInfo) -> u32| {
             workloads
                 .iter()
@@ -165,27 +186,52 @@ impl Page {
         );
     }
 
-    fn one(&mut self, name: &str, help: &str, value: impl Display) {
+    fn one(&mut self, name: &str, help: &'static str, value: impl Into<f64>) {
         self.family(name, help, [(Vec::new(), value)]);
     }
 
     fn family<'a>(
         &mut self,
         name: &str,
-        help: &str,
-        samples: impl IntoIterator<Item = (Labels<'a>, impl Display)>,
+        help: &'static str,
+        samples: impl IntoIterator<Item = (Labels<'a>, impl Into<f64>)>,
     ) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let _ = writeln!(self.0, "# HELP moorline_{name} {help}\n# TYPE moorline_{name} {kind}");
-        for (labels, value) in samples {
-            let quoted = |(key, text): &(&str, &str)| {
-                format!("{key}=\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
-            };
-            let labels = labels.iter().map(quoted).reduce(|all, next| all + "," + &next);
-            let labels = labels.map(|labels| format!("{{{labels}}}")).unwrap_or_default();
-            let _ = writeln!(self.0, "moorline_{name}{labels} {value}");
-        }
+        let owned = |labels: Labels| labels.into_iter().map(|(key, text)| (key, text.to_owned())).collect();
+        let samples = samples.into_iter().map(|(labels, value)| (owned(labels), value.into())).collect();
+        self.0.push(Family { name: name.to_owned(), help, samples });
     }
+
+    fn render(self) -> String {
+        let mut registry = Registry::with_prefix("moorline");
+        registry.register_collector(Box::new(self));
+        let mut page = String::new();
+        text::encode_registry(&mut page, &registry).expect("a string takes every write");
+        page
+    }
+}
+
+impl Collector for Page {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for Family { name, help, samples } in &self.0 {
+            let kind = if name.ends_with("_total") { MetricType::Counter } else { MetricType::Gauge };
+            let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+            for (labels, value) in samples {
+                if labels.is_empty() {
+                    encode_sample(&mut family, *value)?;
+                } else {
+                    encode_sample(&mut family.encode_family(labels)?, *value)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A counter's sample is written as a gauge's is. `encode_counter` follows OpenMetrics, where `_total` is added to
+/// the sample alone, but in Prometheus's format the `TYPE` line must have the sample's whole name.
+fn encode_sample(encoder: &mut MetricEncoder, value: f64) -> fmt::Result {
+    let whole = value as i64;
+    if whole as f64 == value { encoder.encode_gauge(&whole) } else { encoder.encode_gauge(&value) }
 }
 
 #[cfg(test)]
@@ -197,7 +243,7 @@ mod tests {
         let mut page = Page::default();
         page.family("x", "X.", [(vec![("version", "a\"} 1\nforged{b=\\")], 1)]);
         assert_eq!(
-            page.0.lines().skip(2).collect::<Vec<_>>(),
+            page.render().lines().skip(2).collect::<Vec<_>>(),
             [r#"moorline_x{version="a\"} 1\nforged{b=\\"} 1"#]
         );
     }

@@ -9,7 +9,7 @@ use super::text::Text;
 
 /// Reads the JSON that `moorline federation export` prints. This blocks.
 pub fn read_bundle(path: impl AsRef<Path>) -> Result<TrustBundle, Error> {
-    let text = Text::read_up_to(path.as_ref(), 1 << 20)?;
+    let text = Text::read_valid(path.as_ref(), 1 << 20)?;
     let invalid = |why: String| {
         ErrorCode::InvalidFile.with(format!(
             "{}: it is not a trust bundle: {}",

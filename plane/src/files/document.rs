@@ -10,7 +10,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::reader::Reader;
 use super::syntax::Syntax;
-use super::text::Text;
+use super::text::{NOT_TEXT, Text};
 
 const DEEPEST: usize = 8;
 
@@ -60,6 +60,14 @@ impl Source<'_> {
         self.line_ends.partition_point(|end| *end < offset) + 1
     }
 
+    /// A key or a string. [`Text::check`] takes every `#` for a comment, and so misses what follows one in quotes.
+    fn string(&mut self, line: usize, text: &str) -> String {
+        if text.contains(char::REPLACEMENT_CHARACTER) {
+            self.reader.problem(line, NOT_TEXT);
+        }
+        text.to_owned()
+    }
+
     fn too_deep(&mut self, line: usize) -> Value {
         self.reader.problem(line, format!("values are nested more than {DEEPEST} deep"));
         Value::Null
@@ -88,7 +96,7 @@ impl Source<'_> {
         let line = self.line(value.span().start);
         let value = match value.get_ref() {
             _ if depth > DEEPEST => self.too_deep(line),
-            DeValue::String(text) => Value::Text(text.to_string()),
+            DeValue::String(text) => Value::Text(self.string(line, text)),
             DeValue::Integer(n) => i128::from_str_radix(n.as_str(), n.radix())
                 .map_or(Value::Float(f64::INFINITY), Value::Integer),
             DeValue::Float(number) => Value::Float(number.as_str().parse().unwrap_or(f64::NAN)),
@@ -100,7 +108,9 @@ impl Source<'_> {
             DeValue::Table(table) => Value::Table(
                 table
                     .iter()
-                    .map(|(key, item)| (key.get_ref().to_string(), self.toml(item, depth + 1)))
+                    .map(|(key, item)| {
+                        (self.string(self.line(key.span().start), key.get_ref()), self.toml(item, depth + 1))
+                    })
                     .collect(),
             ),
         };
@@ -133,9 +143,15 @@ impl Source<'_> {
             b'[' => serde_json::from_str::<Vec<&RawValue>>(raw)
                 .map(|items| Value::List(items.into_iter().map(|item| self.json(item, depth + 1)).collect())),
             b'{' => serde_json::from_str::<Members>(raw).map(|members| {
-                Value::Table(members.0.into_iter().map(|(k, v)| (k, self.json(v, depth + 1))).collect())
+                Value::Table(
+                    members
+                        .0
+                        .into_iter()
+                        .map(|(k, v)| (self.string(line, &k), self.json(v, depth + 1)))
+                        .collect(),
+                )
             }),
-            b'"' => serde_json::from_str(raw).map(Value::Text),
+            b'"' => serde_json::from_str(raw).map(|text: String| Value::Text(self.string(line, &text))),
             b'n' => Ok(Value::Null),
             b't' | b'f' => Ok(Value::Bool(raw == "true")),
             _ => raw.parse().map(Value::Integer).or_else(|_| serde_json::from_str(raw).map(Value::Float)),

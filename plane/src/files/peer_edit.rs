@@ -136,7 +136,7 @@ mod tests {
     use super::*;
 
     fn apply(body: &[u8], change: &Edit) -> Vec<u8> {
-        edit(&Text::decode("peers".as_ref(), body), change).unwrap().encode()
+        edit(&Text::decode("peers".as_ref(), body), change).unwrap().encode().unwrap()
     }
 
     #[test]

@@ -41,6 +41,7 @@ pub(crate) fn parse(text: &Text) -> Result<PeerList, Error> {
 }
 
 pub(super) fn locate(text: &Text) -> Result<Vec<Located>, Error> {
+    text.check()?;
     let mut reader = Reader::default();
     let found = match spelling(text) {
         Spelling::Plain => plain(text, &mut reader),

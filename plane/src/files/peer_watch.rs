@@ -182,13 +182,14 @@ fn sync(list: &PeerList, edited: bool) -> Request {
 
 fn rewrite(path: &Path, edit: &Edit) -> Result<PeerList, Error> {
     let edited = peer_edit::edit(&Text::read(path)?, edit)?;
+    let bytes = edited.encode()?;
     // A link stays a link, and the file keeps its owner and mode.
     let (target, old) = fs::canonicalize(path)
         .and_then(|target| Ok((target, fs::metadata(path)?)))
         .map_err(io_error(path.display()))?;
     replace_file(&target, |draft| {
         let _ = os::hand_over(draft, os::owner(&old));
-        fs::write(draft, edited.encode()).and_then(|()| fs::set_permissions(draft, old.permissions()))
+        fs::write(draft, &bytes).and_then(|()| fs::set_permissions(draft, old.permissions()))
     })?;
     peer_file::parse(&edited)
 }

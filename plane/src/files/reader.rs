@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -18,6 +18,8 @@ const SHOWN: usize = 50;
 pub(crate) struct Reader {
     problems: Vec<(usize, String)>,
     hidden: usize,
+    /// The folder of the file that is being read.
+    folder: PathBuf,
 }
 
 /// A value, with the key that it was given under.
@@ -28,6 +30,16 @@ pub(crate) struct Field<'a> {
 }
 
 impl Reader {
+    /// A reader whose [paths](Self::path) are relative to the folder of `file`.
+    pub fn of(file: &Path) -> Self {
+        Self { folder: file.with_file_name(""), ..Self::default() }
+    }
+
+    /// A path, relative to the folder of the file that is being read.
+    pub fn path(&mut self, field: Field) -> Option<PathBuf> {
+        self.text(field).map(|path| self.folder.join(path))
+    }
+
     pub fn problem(&mut self, line: usize, message: impl Display) {
         if self.problems.len() < SHOWN {
             self.problems.push((line, clip(&message.to_string(), 400)));
@@ -107,9 +119,6 @@ impl Reader {
 
     pub fn text<'a>(&mut self, field: Field<'a>) -> Option<&'a str> {
         match &field.item.value {
-            Value::Text(text) if super::text::is_garbled(text) => {
-                self.expected(field, "valid text; save the file as UTF-8")
-            }
             Value::Text(text) => Some(text),
             _ => self.expected(field, "text in quotes"),
         }

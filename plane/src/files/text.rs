@@ -4,45 +4,41 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use moorline_kernel::base::Error;
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use moorline_kernel::base::{Error, ErrorCode};
 
 const LARGEST: u64 = 8 << 20;
-/// A byte that is not UTF-8 is read as this private-use character plus the byte, so that an edit can
-/// write it back.
-const STAND_INS: u32 = 0x10_fe00;
+/// What to tell the user about a line that holds a stray byte.
+pub(super) const NOT_TEXT: &str = "this is not valid text; save the file as UTF-8";
 
-fn stand_in(byte: u8) -> char {
-    char::from_u32(STAND_INS + u32::from(byte)).expect("the last plane is whole")
+/// Whether decoding met bytes here that are not text. UTF-16 without a byte-order mark shows as NULs.
+fn has_stray_byte(text: &str) -> bool {
+    text.contains([char::REPLACEMENT_CHARACTER, '\0'])
 }
 
-fn stood_for(c: char) -> Option<u8> {
-    u32::from(c).checked_sub(STAND_INS)?.try_into().ok()
-}
-
-/// Whether this part of a body came from bytes that were not valid.
-pub(crate) fn is_garbled(text: &str) -> bool {
-    text.chars().any(|c| c == char::REPLACEMENT_CHARACTER || stood_for(c).is_some())
-}
-
+/// A text file: UTF-8, unless a byte-order mark says that it is UTF-16.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Text {
     pub path: PathBuf,
-    /// Bytes that were not valid appear as stand-ins. That is harmless in a comment, and an error in a value.
+    /// Invalid bytes appear as U+FFFD. That is harmless in a comment, and an error anywhere else.
     pub body: String,
-    encoding: Encoding,
-    marked: bool,
+    encoding: &'static Encoding,
+    has_mark: bool,
     crlf: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Encoding {
-    Utf8,
-    Utf16 { big_endian: bool },
+    /// Some bytes were invalid, so the body cannot be turned back into them.
+    lossy: bool,
 }
 
 impl Text {
     pub fn read(path: &Path) -> Result<Self, Error> {
         Self::read_up_to(path, LARGEST)
+    }
+
+    /// For a file that is parsed at once: as [`read_up_to`](Self::read_up_to), and then [`check`](Self::check).
+    pub fn read_valid(path: &Path, largest: u64) -> Result<Self, Error> {
+        let text = Self::read_up_to(path, largest)?;
+        text.check()?;
+        Ok(text)
     }
 
     pub fn read_up_to(path: &Path, largest: u64) -> Result<Self, Error> {
@@ -56,56 +52,45 @@ impl Text {
     }
 
     pub fn decode(path: &Path, bytes: &[u8]) -> Self {
-        // Without a mark, the zero half of the first character gives UTF-16 away.
-        let encoding = match bytes {
-            [0xff, 0xfe, ..] | [1..=127, 0, ..] => Encoding::Utf16 { big_endian: false },
-            [0xfe, 0xff, ..] | [0, 1..=127, ..] => Encoding::Utf16 { big_endian: true },
-            _ => Encoding::Utf8,
-        };
-        let raw = match encoding {
-            Encoding::Utf8 => bytes
-                .utf8_chunks()
-                .flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().copied().map(stand_in)))
-                .collect(),
-            Encoding::Utf16 { big_endian } => {
-                let unit = if big_endian { u16::from_be_bytes } else { u16::from_le_bytes };
-                String::from_utf16_lossy(
-                    &bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>(),
-                )
-            }
-        };
+        let (raw, encoding, lossy) = UTF_8.decode(bytes);
+        // Old DOS editors end a file with Ctrl-Z.
+        let body = raw.trim_end_matches('\u{1a}').replace("\r\n", "\n").replace('\r', "\n");
         // Files that were joined end to end have a mark at the start of each part.
-        let body = raw
-            .trim_start_matches('\u{feff}')
-            .trim_end_matches('\u{1a}')
-            .replace("\r\n", "\n")
-            .replace('\r', "\n");
-        let body = body.replace("\n\u{feff}", "\n");
+        let body = body.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n");
         Self {
             path: path.to_owned(),
             body,
             encoding,
-            marked: raw.starts_with('\u{feff}'),
+            has_mark: Encoding::for_bom(bytes).is_some(),
             crlf: raw.contains("\r\n"),
+            lossy,
         }
     }
 
-    /// The bytes of the body, in the manner of the file that it came from.
-    pub fn encode(&self) -> Vec<u8> {
-        let mark = if self.marked { "\u{feff}" } else { "" };
+    /// The body, with the encoding and the line ends of the file that it came from. Fails if that file had invalid
+    /// bytes, which would be lost.
+    pub fn encode(&self) -> Result<Vec<u8>, Error> {
+        if self.lossy {
+            return Err(ErrorCode::Conflict.with(format!(
+"{} has bytes that are not valid text, which an edit would damage; save it as UTF-8, or edit it by hand", self.path.display())));
+        }
+        let mark = if self.has_mark { "\u{feff}" } else { "" };
         let raw = mark.to_owned() + &self.body.replace('\n', if self.crlf { "\r\n" } else { "\n" });
-        match self.encoding {
-            Encoding::Utf8 => raw.chars().fold(Vec::new(), |mut bytes, c| {
-                match stood_for(c) {
-                    Some(byte) => bytes.push(byte),
-                    None => bytes.extend(c.encode_utf8(&mut [0; 4]).bytes()),
-                }
-                bytes
-            }),
-            Encoding::Utf16 { big_endian } => raw
-                .encode_utf16()
-                .flat_map(if big_endian { u16::to_be_bytes } else { u16::to_le_bytes })
-                .collect(),
+        // encoding_rs reads UTF-16, but does not write it.
+        Ok(if self.encoding == UTF_16LE {
+            raw.encode_utf16().flat_map(u16::to_le_bytes).collect()
+        } else if self.encoding == UTF_16BE {
+            raw.encode_utf16().flat_map(u16::to_be_bytes).collect()
+        } else {
+            raw.into_bytes()
+        })
+    }
+
+    /// Fails, with the line, at the first stray byte outside a comment. One is enough, since the fix is the same for all.
+    pub fn check(&self) -> Result<(), Error> {
+        match self.content().find(|(_, line)| has_stray_byte(line)) {
+            Some((number, _)) => Err(super::invalid(&self.path, format_args!("line {number}: {NOT_TEXT}"))),
+            None => Ok(()),
         }
     }
 

@@ -14,5 +14,9 @@ pub(crate) fn read(path: &Path) -> Result<Token, Error> {
     // A line with a space in it is prose, such as the advice that `invite` gives.
     let bare = || text.content().map(|(_, line)| line).filter(|line| !line.contains(' ')).collect();
     let word = json["token"].as_str().map_or_else(bare, str::to_owned);
-    word.parse().map_err(|error| super::invalid(path, error))
+    // Prose around a token may be in any encoding, so stray bytes are blamed only if no token is found.
+    word.parse().or_else(|error| {
+        text.check()?;
+        Err(super::invalid(path, error))
+    })
 }

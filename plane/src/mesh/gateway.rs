@@ -1,59 +1,85 @@
 //! The ingress gateway: an HTTP CONNECT proxy on loopback, through which the holder of the ingress credential
 //! reaches every exposed port.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use data_encoding::BASE64;
+use futures::FutureExt;
+use hyper::body::Incoming;
+use hyper::header::{CONNECTION, CONTENT_TYPE, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use moorline_kernel::base::{ErrorCode, Name};
 use moorline_kernel::model::{Target, Topic};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
 use super::{Mesh, Source, Stream};
 
 const HEAD_BYTES: usize = 8 << 10;
-const PATIENCE: Duration = Duration::from_secs(10);
+const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A status line, and a body.
-type Refusal = (&'static str, String);
-
-struct Request {
-    host: String,
-    credential: Vec<u8>,
-    /// What came after the head.
-    early: Vec<u8>,
-}
+/// A status, and the reason as the response's body.
+type Refusal = (StatusCode, String);
 
 impl Mesh {
+    /// Answers one request. If it is granted, the socket is then joined to a stream to the workload.
     pub(super) async fn tunnel(self, mut socket: TcpStream) {
-        let Ok(request) = tokio::time::timeout(PATIENCE, read_request(&mut socket)).await else { return };
-        match async { self.lead_on(request?).await }.await {
-            Ok(stream) if socket.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.is_ok() => {
-                stream.splice(socket).await
-            }
-            Ok(_) => {}
-            Err((status, body)) => {
-                let headers = "Proxy-Authenticate: Basic realm=\"moorline\"\r\nContent-Type: text/plain\r\nConnection: close";
-                let answer =
-                    format!("HTTP/1.1 {status}\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-                let _ = socket.write_all(answer.as_bytes()).await;
-            }
-        }
+        let granted = Mutex::new(None);
+        let service = service_fn(|request| {
+            self.open_tunnel(request)
+                .map(|opened| {
+                    Ok::<_, Infallible>(match opened {
+                        Ok(stream) => {
+                            *granted.lock() = Some(stream);
+                            Response::new(String::new())
+                        }
+                        Err(refusal) => refuse(refusal),
+                    })
+                })
+                .boxed()
+        });
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEAD_TIMEOUT)
+            .max_buf_size(HEAD_BYTES)
+            // A client may send all that it has, and shut down its side, before it reads the answer.
+            .half_close(true)
+            .auto_date_header(false)
+            .title_case_headers(true)
+            .serve_connection(TokioIo::new(&mut socket), service);
+        // The socket is kept, rather than upgraded, so that a broken stream can be passed on as a reset.
+        let Ok(early_bytes) = connection.without_shutdown().await.map(|parts| parts.read_buf) else { return };
+        let Some(mut stream) = granted.into_inner() else { return };
+        // If this write fails, the stream is broken, and the splice resets the socket.
+        let _ = stream.write_all(&early_bytes).await;
+        stream.splice(socket).await;
     }
 
-    async fn lead_on(&self, request: Request) -> Result<Stream, Refusal> {
+    async fn open_tunnel(&self, request: Request<Incoming>) -> Result<Stream, Refusal> {
+        if request.method() != Method::CONNECT {
+            return Err((StatusCode::METHOD_NOT_ALLOWED, "this proxy only takes CONNECT".into()));
+        }
+        let password = password(&request).unwrap_or_default();
+        let hostname = request.uri().host().unwrap_or_default();
         let holder = self.0.access_table.find(|access| {
-            access.ingress.as_ref().is_some_and(|(_, credential)| credential.matches(&request.credential))
+            access.ingress.as_ref().is_some_and(|(_, credential)| credential.matches(&password))
         });
         let source = holder.and_then(|(host, access)| {
             let (fence, _) =
                 access.tenants.iter().rfind(|(_, tenant)| access.is_ingress(&tenant.workload))?;
             Some((Source::of(host, &access, *fence)?, access))
         });
-        let (source, access) = source
-            .ok_or(("407 Proxy Authentication Required", "that is not the ingress credential".into()))?;
+        let (source, access) = source.ok_or((
+            StatusCode::PROXY_AUTHENTICATION_REQUIRED,
+            "that is not the ingress credential".into(),
+        ))?;
 
-        // A host name has no letter case, and no room for a port's name but in front: `PORT.WORKLOAD`.
+        // The host is `WORKLOAD` or `PORT.WORKLOAD`, in any letter case, since clients may change it.
         let named = |text: &str| {
             let listed = access
                 .notices
@@ -62,7 +88,7 @@ impl Mesh {
             listed.filter(|name| name.eq_ignore_ascii_case(text)).max_by_key(|name| ***name == *text).cloned()
         };
         let ported = || {
-            let (port, rest) = request.host.split_once('.')?;
+            let (port, rest) = hostname.split_once('.')?;
             let workload = named(rest)?;
             let spelled = access
                 .resolve(&workload)
@@ -71,52 +97,32 @@ impl Mesh {
                 .find(|name| name.eq_ignore_ascii_case(port));
             Some((workload, Some(spelled.as_deref().unwrap_or(port).parse::<Name>().ok()?)))
         };
-        let found = named(&request.host).map(|workload| (workload, None)).or_else(ported);
-        let (workload, port) =
-            found.ok_or(("503 Service Unavailable", "no workload of that name has an instance".into()))?;
+        let found = named(hostname).map(|workload| (workload, None)).or_else(ported);
+        let (workload, port) = found
+            .ok_or((StatusCode::SERVICE_UNAVAILABLE, "no workload of that name has an instance".into()))?;
 
-        let mut stream = self.connect_from(&source, &Target { workload, port }).await.map_err(|error| {
-            match error.code() {
-                ErrorCode::NotFound | ErrorCode::Ambiguous => {
-                    ("404 Not Found", "write the host as PORT.WORKLOAD, with one of its ports".into())
-                }
-                _ => ("502 Bad Gateway", error.to_string()),
+        self.connect_from(&source, &Target { workload, port }).await.map_err(|error| match error.code() {
+            ErrorCode::NotFound | ErrorCode::Ambiguous => {
+                (StatusCode::NOT_FOUND, "write the host as PORT.WORKLOAD, with one of its ports".into())
             }
-        })?;
-        stream.write_all(&request.early).await.map_err(|error| ("502 Bad Gateway", error.to_string()))?;
-        Ok(stream)
+            _ => (StatusCode::BAD_GATEWAY, error.to_string()),
+        })
     }
 }
 
-async fn read_request(socket: &mut TcpStream) -> Result<Request, Refusal> {
-    let (mut head, bad) = (Vec::new(), |why: &str| ("400 Bad Request", why.to_owned()));
-    while head.len() < HEAD_BYTES && socket.read_buf(&mut head).await.is_ok_and(|length| length > 0) {
-        let mut headers = [httparse::EMPTY_HEADER; 64];
-        let mut parsed = httparse::Request::new(&mut headers);
-        let httparse::Status::Complete(length) =
-            parsed.parse(&head).map_err(|error| bad(&error.to_string()))?
-        else {
-            continue;
-        };
-        if parsed.method != Some("CONNECT") {
-            return Err(("405 Method Not Allowed", "this proxy only takes CONNECT".into()));
-        }
-        let authority = parsed.path.unwrap_or_default();
-        let shown =
-            parsed.headers.iter().find(|header| header.name.eq_ignore_ascii_case("proxy-authorization"));
-        let basic = shown.and_then(|header| {
-            BASE64.decode(header.value.trim_ascii().rsplit(|byte| *byte == b' ').next()?).ok()
-        });
-        return Ok(Request {
-            host: authority.rsplit_once(':').map_or(authority, |(host, _)| host).to_owned(),
-            credential: basic
-                .unwrap_or_default()
-                .rsplit(|byte| *byte == b':')
-                .next()
-                .unwrap_or_default()
-                .to_vec(),
-            early: head[length..].to_vec(),
-        });
-    }
-    Err(bad("the request is cut short, or longer than 8 KiB"))
+/// The password of the request's basic proxy authorization. The user's name is ignored.
+fn password(request: &Request<Incoming>) -> Option<Vec<u8>> {
+    let header = request.headers().get(PROXY_AUTHORIZATION)?.to_str().ok()?;
+    let pair = BASE64.decode(header.split_whitespace().next_back()?.as_bytes()).ok()?;
+    pair.rsplit(|byte| *byte == b':').next().map(<[u8]>::to_vec)
+}
+
+fn refuse((status, why): Refusal) -> Response<String> {
+    Response::builder()
+        .status(status)
+        .header(PROXY_AUTHENTICATE, "Basic realm=\"moorline\"")
+        .header(CONTENT_TYPE, "text/plain")
+        .header(CONNECTION, "close")
+        .body(why)
+        .expect("the headers are valid")
 }

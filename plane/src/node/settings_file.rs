@@ -33,7 +33,8 @@ const KEYS: &[&str] = &[
 ];
 
 pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
-    let (text, mut reader, mut settings) = (Text::read(path)?, Reader::default(), Settings::default());
+    let (text, mut reader, mut settings) = (Text::read(path)?, Reader::of(path), Settings::default());
+    text.check()?;
     let root = document::parse(&text, &mut reader);
     for field in root.as_ref().map(|item| reader.table(Field { key: "the file", item })).unwrap_or_default() {
         match field.key {
@@ -55,12 +56,8 @@ pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
             "run_as" => settings.run_as = reader.word(field),
             "mdns" => set(&mut settings.mdns, reader.flag(field)),
             "bootstrap" => settings.bootstrap = reader.each(field),
-            "adopt_under" => {
-                settings.adopt_under = reader.text(field).map(|dir| path.with_file_name("").join(dir))
-            }
-            "join_file" => {
-                settings.join_file = reader.text(field).map(|file| path.with_file_name("").join(file))
-            }
+            "adopt_under" => settings.adopt_under = reader.path(field),
+            "join_file" => settings.join_file = reader.path(field),
             "concurrency" => settings.concurrency = reader.count_of(field),
             "trust_signers" => {
                 settings.signers = reader.each(field);
@@ -74,7 +71,7 @@ pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
             "packages_only" => set(&mut settings.packages_only, reader.flag(field)),
             "package_cache" => settings.package_cache = reader.size(field),
             "no_host" => set(&mut settings.no_host, reader.flag(field)),
-            "peers" => settings.peer_file = reader.text(field).map(|file| path.with_file_name("").join(file)),
+            "peers" => settings.peer_file = reader.path(field),
             "restart_grace" => settings.restart_grace = reader.duration(field),
             _ => reader.unknown(field, KEYS),
         }

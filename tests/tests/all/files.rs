@@ -18,7 +18,6 @@ fn savings(text: &str) -> Vec<Vec<u8>> {
         text.trim_end().into(),
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        crlf.encode_utf16().flat_map(u16::to_le_bytes).collect(),
     ]
 }
 
@@ -95,6 +94,31 @@ fn a_bad_peer_file_is_refused_with_every_line_at_fault() {
     for empty in ["", "\n", "# nobody\n", "\u{feff}", "{}"] {
         assert_has(refused(empty), &["no entries"]);
     }
+}
+
+#[test]
+fn a_stray_byte_is_harmless_in_a_comment_and_an_error_with_its_line_elsewhere() {
+    let fleet = fleet();
+    assert_eq!(column(&read(&fleet, "peers check", b"# B\xfcro\na:1 # \xff\n"), "addr"), ["a:1"]);
+    read(&fleet, "check", b"# B\xfcro\nname = 'a' # \xff\ncommand = ['true']");
+    assert_has(refusal(&fleet, "peers check", b"a:1\nb\xfcro:2\n"), &["line 2", "UTF-8"]);
+    for line in [&b"env.'\xfc' = 'a'"[..], b"env.A = '#\xfc'", b"env.'#\xfc' = 'a'", b"\xfc"] {
+        let file = [b"name = 'a'\ncommand = ['true']\n", line].concat();
+        assert_has(refusal(&fleet, "check", file), &["line 3", "UTF-8"]);
+    }
+    let unmarked: Vec<u8> = "a:1\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_has(refusal(&fleet, "peers check", unmarked), &["line 1", "UTF-8"]);
+}
+
+#[test]
+fn an_edit_that_would_damage_a_peer_file_is_refused() {
+    let fleet = fleet();
+    let nobody = moorline_tests::ClosedPort::reserve();
+    let latin1 = b"# B\xfcro\n[]\n";
+    let path = fleet.write("peers", latin1);
+    let controller = fleet.up("boss", "--peers peers");
+    assert_has(controller.run(&format!("peers add {}", nobody.addr)).error(1, "conflict"), &["UTF-8"]);
+    assert_eq!(std::fs::read(path).unwrap(), latin1);
 }
 
 const TOML: &str = r#"# Büro

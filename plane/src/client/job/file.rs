@@ -6,7 +6,9 @@ use moorline_kernel::base::{Error, Name};
 use moorline_kernel::model::{RestartPolicy, RuntimeKind, Spec};
 
 use crate::client::Content;
-use crate::client::workload::file::{self, Contents, conclude, read_each, shared};
+use crate::client::workload::file::{Contents, conclude, read_each};
+use crate::client::workload::keys;
+use crate::files::key;
 use crate::files::reader::{Field, Reader, set};
 use crate::{Job, Workload};
 
@@ -49,8 +51,9 @@ impl IntoIterator for JobFile {
     }
 }
 
-fn job(table: Field, folder: &Path, reader: &mut Reader) -> Option<Job> {
-    let (before, keys) = (reader.count(), [file::KEYS, &OWN].concat());
+fn job(table: Field, reader: &mut Reader) -> Option<Job> {
+    let before = reader.count();
+    let known = [&key::names(keys::WORKLOAD)[..], &OWN].concat();
     let fields = reader.table(table);
     let mut job = Job::from(Workload::from_spec(Spec::new(Name::lossy("job"), RuntimeKind::Process)));
     job.workload.spec.template_mut().restart.policy = RestartPolicy::Never;
@@ -69,7 +72,7 @@ fn job(table: Field, folder: &Path, reader: &mut Reader) -> Option<Job> {
                 reader.problem(line, "give only one of `input` and `input_file`")
             }
             "input" => job.input = reader.word(field).map(|text| Content::Bytes(text.into_bytes().into())),
-            "input_file" => job.input = reader.text(field).map(|file| Content::File(folder.join(file))),
+            "input_file" => job.input = reader.path(field).map(Content::File),
             "replicas"
                 if reader.whole(field, "1, since a job runs once") == Some(1)
                     || reader.has_problem_on(line) => {}
@@ -80,7 +83,7 @@ fn job(table: Field, folder: &Path, reader: &mut Reader) -> Option<Job> {
                 reader.problem(line, "a job's host may be silent for its `lease`; set that instead")
             }
             "update" => reader.problem(line, "a job is never updated"),
-            _ => shared(field, &mut job.workload, folder, &keys, reader),
+            _ => keys::read(field, &mut job.workload, &known, reader),
         }
     }
     let (whole, Workload { spec, package, .. }) = (reader.count() == before, &mut job.workload);

@@ -1,82 +1,575 @@
-//! Reads a workload's `[resources]` and `[placement]`.
+//! Every key of a workload file, declared once. The reader, its hints and the normal form follow from these tables.
+//!
+//! Job files take the same keys, unless `job/file.rs` says otherwise.
 
-use moorline_kernel::model::{GpuAsk, Placement, Strategy, Template};
+use moorline_kernel::base::units::duration;
+use moorline_kernel::model::{
+    Check, GpuAsk, Placement, Probe, Replicas, Resources, Restart, RestartPolicy, RuntimeKind, SecretUse,
+    Strategy, Template, Update,
+};
+use serde_json::{Value as Json, json};
 
+use super::Workload;
+use crate::files::document::Value;
+use crate::files::key::{Key, find, read_field, read_table, write_table};
 use crate::files::reader::{Field, Reader, set};
-use crate::files::units::gpu_amount;
+use crate::files::units::{exact_size, gpu_amount};
+use crate::package::Package;
 
-pub(super) const RESOURCES: &[&str] = &["cpu", "memory", "gpu", "gpu_model", "gpu_memory", "custom"];
-pub(super) const RULES: &[&str] = &[
-    "min_tier",
-    "require",
-    "prefer",
-    "host",
-    "together_with",
-    "apart_from",
-    "spread",
-    "spread_group",
-    "strategy",
+/// The top level.
+pub(crate) const WORKLOAD: &[Key<Workload>] = &[
+    Key {
+        name: "name",
+        read: |field, workload, reader| set(&mut workload.spec.name, reader.parsed(field)),
+        write: |workload| Some(json!(workload.spec.name)),
+    },
+    Key {
+        name: "command",
+        read: |field, workload, reader| workload.spec.template_mut().args = command(field, reader),
+        write: |workload| is_command(workload).then(|| json!(workload.spec.template.args)),
+    },
+    Key {
+        name: "package",
+        read: read_package,
+        write: |workload| package(workload).map(|package| json!(package.path().to_string_lossy())),
+    },
+    Key {
+        name: "task",
+        read: |field, workload, reader| {
+            set(&mut workload.spec.template_mut().runtime, reader.parsed(field).map(RuntimeKind::Task))
+        },
+        write: |workload| match &workload.spec.template.runtime {
+            RuntimeKind::Task(name) => Some(json!(name)),
+            _ => None,
+        },
+    },
+    Key {
+        name: "runtime",
+        read: |field, workload, reader| {
+            set(&mut workload.spec.template_mut().runtime, reader.parsed(field).map(RuntimeKind::Custom))
+        },
+        write: |workload| match &workload.spec.template.runtime {
+            RuntimeKind::Custom(name) => Some(json!(name)),
+            _ => None,
+        },
+    },
+    Key {
+        name: "args",
+        read: |field, workload, reader| workload.spec.template_mut().args = command(field, reader),
+        write: |workload| (!is_command(workload)).then(|| json!(workload.spec.template.args)),
+    },
+    Key { name: "env", read: read_env, write: |workload| Some(json!(workload.spec.template.env)) },
+    Key {
+        name: "secrets",
+        read: read_secrets,
+        write: |workload| Some(write_secrets(&workload.spec.template)),
+    },
+    Key {
+        name: "volumes",
+        read: |field, workload, reader| {
+            workload.spec.template_mut().volumes = reader.each(field).into_iter().collect()
+        },
+        write: |workload| Some(json!(workload.spec.template.volumes)),
+    },
+    Key { name: "ports", read: read_ports, write: |workload| Some(write_ports(&workload.spec.template)) },
+    Key {
+        name: "connects_to",
+        read: |field, workload, reader| {
+            workload.spec.template_mut().connects_to = reader.each(field).into_iter().collect()
+        },
+        write: |workload| Some(strings(&workload.spec.template.connects_to)),
+    },
+    Key {
+        name: "replicas",
+        read: |field, workload, reader| set(&mut workload.spec.replicas, replicas(field, reader)),
+        write: |workload| match workload.spec.replicas {
+            Replicas::Count(count) => Some(json!(count)),
+            Replicas::EveryHost => Some(json!("every-host")),
+        },
+    },
+    Key {
+        name: "priority",
+        read: |field, workload, reader| {
+            let level = reader.whole(field, "a whole number without quotes, such as 10 or -1");
+            set(&mut workload.spec.priority.level, level);
+        },
+        write: |workload| Some(json!(workload.spec.priority.level)),
+    },
+    Key {
+        name: "preempt",
+        read: |field, workload, reader| set(&mut workload.spec.priority.preempt, reader.flag(field)),
+        write: |workload| Some(json!(workload.spec.priority.preempt)),
+    },
+    Key {
+        name: "preemptible",
+        read: |field, workload, reader| set(&mut workload.spec.priority.preemptible, reader.flag(field)),
+        write: |workload| Some(json!(workload.spec.priority.preemptible)),
+    },
+    Key {
+        name: "exclusive",
+        read: |field, workload, reader| set(&mut workload.spec.template_mut().exclusive, reader.flag(field)),
+        write: |workload| Some(json!(workload.spec.template.exclusive)),
+    },
+    Key {
+        name: "lease",
+        read: |field, workload, reader| workload.spec.template_mut().lease = reader.duration(field),
+        write: |workload| Some(json!(workload.spec.template.lease.map(duration))),
+    },
+    Key {
+        name: "move_after",
+        read: |field, workload, reader| workload.spec.move_after = reader.move_after(field),
+        write: |workload| Some(json!(workload.spec.move_after.map(|after| after.to_string()))),
+    },
+    Key {
+        name: "stop_grace",
+        read: |field, workload, reader| {
+            set(&mut workload.spec.template_mut().stop_grace, reader.duration(field))
+        },
+        write: |workload| Some(json!(duration(workload.spec.template.stop_grace))),
+    },
+    Key {
+        name: "restart",
+        read: |field, workload, reader| {
+            read_restart(field, &mut workload.spec.template_mut().restart, reader)
+        },
+        write: |workload| Some(write_table(RESTART, &workload.spec.template.restart).into()),
+    },
+    Key {
+        name: "resources",
+        read: |field, workload, reader| read_resources(field, workload.spec.template_mut(), reader),
+        write: |workload| Some(write_table(RESOURCES, &workload.spec.template).into()),
+    },
+    Key {
+        name: "limits",
+        read: |field, workload, reader| read_table(LIMITS, field, workload.spec.template_mut(), reader),
+        write: |workload| Some(write_table(LIMITS, &workload.spec.template).into()),
+    },
+    Key {
+        name: "placement",
+        read: |field, workload, reader| {
+            read_nested(PLACEMENT, field, &mut workload.spec.template_mut().placement, reader)
+        },
+        write: |workload| Some(write_table(PLACEMENT, &workload.spec.template.placement).into()),
+    },
+    Key {
+        name: "readiness",
+        read: |field, workload, reader| workload.spec.template_mut().readiness = read_check(field, reader),
+        write: |workload| Some(write_check(workload.spec.template.readiness.as_ref())),
+    },
+    Key {
+        name: "liveness",
+        read: |field, workload, reader| workload.spec.template_mut().liveness = read_check(field, reader),
+        write: |workload| Some(write_check(workload.spec.template.liveness.as_ref())),
+    },
+    Key {
+        name: "update",
+        read: |field, workload, reader| read_table(UPDATE, field, &mut workload.spec.update, reader),
+        write: |workload| Some(write_table(UPDATE, &workload.spec.update).into()),
+    },
 ];
 
-pub(super) fn resources(table: Field, template: &mut Template, reader: &mut Reader) {
-    let (resources, mut gpu, mut amount) = (&mut template.resources, GpuAsk::default(), None);
-    let before = reader.count();
+/// `[restart]`
+const RESTART: &[Key<Restart>] = &[
+    Key { name: "policy", read: read_restart_policy, write: |restart| Some(json!(restart.policy)) },
+    Key {
+        name: "backoff",
+        read: |field, restart, reader| set(&mut restart.backoff, reader.duration(field)),
+        write: |restart| Some(json!(duration(restart.backoff))),
+    },
+    Key {
+        name: "max_backoff",
+        read: |field, restart, reader| set(&mut restart.max_backoff, reader.duration(field)),
+        write: |restart| Some(json!(duration(restart.max_backoff))),
+    },
+];
+
+/// `[resources]`
+const RESOURCES: &[Key<ResourcesDraft, Template>] = &[
+    Key {
+        name: "cpu",
+        read: |field, draft, reader| set(&mut draft.resources.cpu_millis, reader.cpu(field)),
+        write: |template| Some(json!(template.resources.cpu_millis as f64 / 1000.0)),
+    },
+    Key {
+        name: "memory",
+        read: |field, draft, reader| set(&mut draft.resources.memory, reader.size(field)),
+        write: |template| Some(json!(exact_size(template.resources.memory))),
+    },
+    Key {
+        name: "gpu",
+        read: |field, draft, reader| {
+            let devices = reader.number(field, "devices");
+            draft.gpu_amount = devices.and_then(|devices| reader.note(field.item.line, gpu_amount(devices)));
+        },
+        write: |template| {
+            let gpu = template.gpu.as_ref().filter(|gpu| gpu.millis > 0);
+            Some(json!(gpu.map(|gpu| f64::from(gpu.count * gpu.millis) / 1000.0)))
+        },
+    },
+    Key {
+        name: "gpu_model",
+        read: |field, draft, reader| {
+            let models = reader.some(field).into_iter().filter_map(|model| reader.word(model));
+            draft.gpu.models = models.map(|model| model.trim().to_owned()).collect();
+        },
+        write: |template| Some(json!(template.gpu.as_ref().map_or(&[][..], |gpu| &gpu.models))),
+    },
+    Key {
+        name: "gpu_memory",
+        read: |field, draft, reader| set(&mut draft.gpu.memory, reader.size(field)),
+        write: |template| {
+            let gpu = template.gpu.as_ref().filter(|gpu| gpu.memory > 0);
+            Some(json!(gpu.map(|gpu| exact_size(gpu.memory))))
+        },
+    },
+    Key {
+        name: "custom",
+        read: |field, draft, reader| {
+            for custom in reader.table(field) {
+                let name = reader.note(custom.item.line, custom.key.parse());
+                draft.resources.custom.extend(name.zip(reader.count_of::<u64>(custom)));
+            }
+        },
+        write: |template| Some(json!(template.resources.custom)),
+    },
+];
+
+/// `[limits]`
+const LIMITS: &[Key<Template>] = &[Key {
+    name: "memory",
+    read: |field, template, reader| template.memory_limit = reader.size(field),
+    write: |template| Some(json!(template.memory_limit.map(exact_size))),
+}];
+
+/// `[placement]`
+const PLACEMENT: &[Key<Placement>] = &[
+    Key {
+        name: "min_tier",
+        read: |field, placement, reader| set(&mut placement.min_tier, reader.parsed(field)),
+        write: |placement| Some(json!(placement.min_tier)),
+    },
+    Key {
+        name: "require",
+        read: |field, placement, reader| placement.require = reader.each(field),
+        write: |placement| Some(strings(&placement.require)),
+    },
+    Key {
+        name: "prefer",
+        read: |field, placement, reader| placement.prefer = reader.each(field),
+        write: |placement| Some(strings(&placement.prefer)),
+    },
+    Key {
+        name: "host",
+        read: |field, placement, reader| placement.host = reader.parsed(field),
+        write: |placement| Some(json!(placement.host)),
+    },
+    Key {
+        name: "together_with",
+        read: |field, placement, reader| placement.together_with = reader.each(field),
+        write: |placement| Some(json!(placement.together_with)),
+    },
+    Key {
+        name: "apart_from",
+        read: |field, placement, reader| placement.apart_from = reader.each(field),
+        write: |placement| Some(json!(placement.apart_from)),
+    },
+    Key {
+        name: "spread",
+        read: |field, placement, reader| {
+            placement.spread = reader.text(field).map(|label| label.trim().to_owned())
+        },
+        write: |placement| Some(json!(placement.spread)),
+    },
+    Key {
+        name: "spread_group",
+        read: |field, placement, reader| placement.spread_group = reader.parsed(field),
+        write: |placement| Some(json!(placement.spread_group)),
+    },
+    Key {
+        name: "strategy",
+        read: |field, placement, reader| {
+            let named = |strategy: &Strategy| Reader::is(field, &strategy.to_string());
+            let found = [Strategy::Pack, Strategy::Spread].into_iter().find(named);
+            placement.strategy = found.or_else(|| reader.expected(field, "\"pack\" or \"spread\""));
+        },
+        write: |placement| Some(json!(placement.strategy)),
+    },
+];
+
+/// `[readiness]` and `[liveness]`
+const CHECK: &[Key<CheckDraft, Check>] = &[
+    Key {
+        name: "command",
+        read: |field, draft, reader| draft.probes.push(Probe::Command(command(field, reader))),
+        write: |check| match &check.probe {
+            Probe::Command(command) => Some(json!(command)),
+            _ => None,
+        },
+    },
+    Key {
+        name: "tcp",
+        read: |field, draft, reader| {
+            draft.probes.extend(reader.parsed(field).map(|port| Probe::Tcp { port }))
+        },
+        write: |check| match &check.probe {
+            Probe::Tcp { port } => Some(json!(port)),
+            _ => None,
+        },
+    },
+    Key {
+        name: "http",
+        read: |field, draft, reader| {
+            draft.probes.extend(reader.parsed(field).map(|port| Probe::Http { port, path: "/".into() }))
+        },
+        write: |check| match &check.probe {
+            Probe::Http { port, .. } => Some(json!(port)),
+            _ => None,
+        },
+    },
+    Key {
+        name: "path",
+        read: |field, draft, reader| draft.path = reader.text(field).map(str::to_owned),
+        write: |check| match &check.probe {
+            Probe::Http { path, .. } => Some(json!(path)),
+            _ => None,
+        },
+    },
+    Key {
+        name: "reported",
+        read: |field, draft, reader| {
+            if reader.flag(field) == Some(true) {
+                draft.probes.push(Probe::Reported);
+            }
+        },
+        write: |check| matches!(check.probe, Probe::Reported).then_some(json!(true)),
+    },
+    Key {
+        name: "interval",
+        read: |field, draft, reader| set(&mut draft.check.interval, reader.duration(field)),
+        write: |check| Some(json!(duration(check.interval))),
+    },
+    Key {
+        name: "timeout",
+        read: |field, draft, reader| set(&mut draft.check.timeout, reader.duration(field)),
+        write: |check| Some(json!(duration(check.timeout))),
+    },
+    Key {
+        name: "failures",
+        read: |field, draft, reader| set(&mut draft.check.failures, reader.count_of(field)),
+        write: |check| Some(json!(check.failures)),
+    },
+    Key {
+        name: "start_grace",
+        read: |field, draft, reader| set(&mut draft.check.start_grace, reader.duration(field)),
+        write: |check| Some(json!(duration(check.start_grace))),
+    },
+];
+
+/// `[update]`
+const UPDATE: &[Key<Update>] = &[
+    Key {
+        name: "max_surge",
+        read: |field, update, reader| update.max_surge = reader.count_of(field),
+        write: |update| Some(json!(update.max_surge)),
+    },
+    Key {
+        name: "max_unavailable",
+        read: |field, update, reader| set(&mut update.max_unavailable, reader.count_of(field)),
+        write: |update| Some(json!(update.max_unavailable)),
+    },
+    Key {
+        name: "min_ready",
+        read: |field, update, reader| set(&mut update.min_ready, reader.duration(field)),
+        write: |update| Some(json!(duration(update.min_ready))),
+    },
+    Key {
+        name: "deadline",
+        read: |field, update, reader| set(&mut update.deadline, reader.duration(field)),
+        write: |update| Some(json!(duration(update.deadline))),
+    },
+    Key {
+        name: "auto_rollback",
+        read: |field, update, reader| set(&mut update.auto_rollback, reader.flag(field)),
+        write: |update| Some(json!(update.auto_rollback)),
+    },
+];
+
+/// The keys of `[resources]`, before those about GPUs are combined.
+struct ResourcesDraft {
+    resources: Resources,
+    gpu: GpuAsk,
+    /// Devices, and thousandths of each.
+    gpu_amount: Option<(u32, u32)>,
+}
+
+/// The keys of a check, before it is known that they name exactly one probe.
+struct CheckDraft {
+    check: Check,
+    probes: Vec<Probe>,
+    path: Option<String>,
+}
+
+/// Reads a field at the top level. `known` are all the keys of this kind of file, for the hint about an unknown one.
+pub(crate) fn read(field: Field, workload: &mut Workload, known: &[&str], reader: &mut Reader) {
+    if let Some(key) = find(WORKLOAD, field.key) {
+        (key.read)(field, workload, reader);
+    } else if find(RESOURCES, field.key).is_some() {
+        reader.problem(field.item.line, format!("`{}` belongs under [resources]", field.key));
+    } else if find(PLACEMENT, field.key).is_some() {
+        reader.problem(field.item.line, format!("`{}` belongs under [placement]", field.key));
+    } else {
+        reader.unknown(field, known);
+    }
+}
+
+/// Reads `[resources]` or `[placement]`, where people tend to put the keys about priority.
+fn read_nested<T, W>(keys: &[Key<T, W>], table: Field, target: &mut T, reader: &mut Reader) {
     for field in reader.table(table) {
-        match field.key {
-            "cpu" => set(&mut resources.cpu_millis, reader.cpu(field)),
-            "memory" => set(&mut resources.memory, reader.size(field)),
-            "gpu" => {
-                amount =
-                    reader.number(field, "devices").and_then(|n| reader.note(field.item.line, gpu_amount(n)))
-            }
-            "gpu_memory" => set(&mut gpu.memory, reader.size(field)),
-            "gpu_model" => {
-                let models = reader.some(field).into_iter().filter_map(|model| reader.word(model));
-                gpu.models = models.map(|model| model.trim().to_owned()).collect();
-            }
-            "custom" => {
-                for custom in reader.table(field) {
-                    let name = reader.note(custom.item.line, custom.key.parse());
-                    resources.custom.extend(name.zip(reader.count_of::<u64>(custom)));
-                }
-            }
-            "priority" | "preempt" | "preemptible" => belongs_at_the_top(field, reader),
-            _ => reader.unknown(field, RESOURCES),
+        if ["priority", "preempt", "preemptible"].contains(&field.key) {
+            let message = format!("`{}` belongs beside `name`, above the first [table]", field.key);
+            reader.problem(field.item.line, message);
+        } else {
+            read_field(keys, field, target, reader);
         }
     }
-    let described = gpu != GpuAsk::default();
-    template.gpu = match amount {
+}
+
+fn package(workload: &Workload) -> Option<&Package> {
+    workload.package.as_ref().filter(|_| workload.spec.template.runtime == RuntimeKind::Process)
+}
+
+/// Whether the arguments are spelled as `command`, with the program first, rather than as `args`.
+fn is_command(workload: &Workload) -> bool {
+    workload.spec.template.runtime == RuntimeKind::Process && workload.package.is_none()
+}
+
+fn command(field: Field, reader: &mut Reader) -> Vec<String> {
+    if let Value::Text(_) = field.item.value {
+        let advice = "a list, such as [\"sleep\", \"60\"]; there is no shell unless you write [\"sh\", \"-c\", \"...\"]";
+        return reader.expected(field, advice).unwrap_or_default();
+    }
+    reader.list(field).into_iter().filter_map(|arg| reader.word(arg)).collect()
+}
+
+fn read_package(field: Field, workload: &mut Workload, reader: &mut Reader) {
+    workload.package = reader.path(field).and_then(|path| reader.note(field.item.line, Package::open(path)));
+    workload.spec.template_mut().package = workload.package.as_ref().map(|package| package.reference.clone());
+}
+
+fn read_env(table: Field, workload: &mut Workload, reader: &mut Reader) {
+    for variable in reader.table(table) {
+        if let Some(value) = reader.word(variable) {
+            workload.spec.template_mut().env.insert(variable.key.to_owned(), value);
+        }
+    }
+}
+
+fn read_secrets(table: Field, workload: &mut Workload, reader: &mut Reader) {
+    for variable in reader.table(table) {
+        if let Some(secret) = secret(variable, reader) {
+            workload.spec.template_mut().secrets.insert(variable.key.to_owned(), secret);
+        }
+    }
+}
+
+fn secret(field: Field, reader: &mut Reader) -> Option<SecretUse> {
+    if !matches!(field.item.value, Value::Table(_)) {
+        return Some(SecretUse { name: reader.parsed(field)?, file: false });
+    }
+    match reader.table(field)[..] {
+        [only] if only.key == "file" => Some(SecretUse { name: reader.parsed(only)?, file: true }),
+        _ => reader.expected(field, "a secret's name, or { file = \"NAME\" }"),
+    }
+}
+
+fn write_secrets(template: &Template) -> Json {
+    let members = template.secrets.iter().map(|(variable, secret)| {
+        let name = json!(secret.name.to_string());
+        (variable.clone(), if secret.file { json!({"file": name}) } else { name })
+    });
+    members.collect()
+}
+
+fn read_ports(table: Field, workload: &mut Workload, reader: &mut Reader) {
+    for port in reader.table(table) {
+        let number =
+            if Reader::is(port, "auto") { None } else { reader.whole(port, "a port number, or \"auto\"") };
+        if let Some(name) = reader.note(port.item.line, port.key.parse()) {
+            workload.spec.template_mut().ports.insert(name, number);
+        }
+    }
+}
+
+fn write_ports(template: &Template) -> Json {
+    template
+        .ports
+        .iter()
+        .map(|(name, port)| (name.to_string(), port.map_or(json!("auto"), Json::from)))
+        .collect()
+}
+
+fn replicas(field: Field, reader: &mut Reader) -> Option<Replicas> {
+    if Reader::is(field, "every-host") {
+        return Some(Replicas::EveryHost);
+    }
+    reader.whole(field, "a whole number, or \"every-host\"").map(Replicas::Count)
+}
+
+/// A table, or the policy alone.
+fn read_restart(field: Field, restart: &mut Restart, reader: &mut Reader) {
+    match field.item.value {
+        Value::Text(_) => read_restart_policy(field, restart, reader),
+        _ => read_table(RESTART, field, restart, reader),
+    }
+}
+
+fn read_restart_policy(field: Field, restart: &mut Restart, reader: &mut Reader) {
+    let policies = [
+        ("always", RestartPolicy::Always),
+        ("on-failure", RestartPolicy::OnFailure),
+        ("never", RestartPolicy::Never),
+    ];
+    let policy = policies.into_iter().find_map(|(word, policy)| Reader::is(field, word).then_some(policy));
+    let policy = policy.or_else(|| reader.expected(field, "\"always\", \"on-failure\" or \"never\""));
+    set(&mut restart.policy, policy);
+}
+
+fn read_resources(table: Field, template: &mut Template, reader: &mut Reader) {
+    let before = reader.count();
+    let mut draft =
+        ResourcesDraft { resources: template.resources.clone(), gpu: GpuAsk::default(), gpu_amount: None };
+    read_nested(RESOURCES, table, &mut draft, reader);
+    template.resources = draft.resources;
+    let described = draft.gpu != GpuAsk::default();
+    template.gpu = match draft.gpu_amount {
         Some((0, _)) if described => {
             reader.expected(table, "without `gpu_model` and `gpu_memory` if `gpu` is 0")
         }
-        Some((count @ 1.., millis)) => Some(GpuAsk { count, millis, ..gpu }),
-        _ => (described && reader.count() == before).then_some(GpuAsk { count: 1, ..gpu }),
+        Some((count @ 1.., millis)) => Some(GpuAsk { count, millis, ..draft.gpu }),
+        _ => (described && reader.count() == before).then_some(GpuAsk { count: 1, ..draft.gpu }),
     };
 }
 
-pub(super) fn rules(table: Field, placement: &mut Placement, reader: &mut Reader) {
-    for field in reader.table(table) {
-        match field.key {
-            "require" => placement.require = reader.each(field),
-            "prefer" => placement.prefer = reader.each(field),
-            "together_with" => placement.together_with = reader.each(field),
-            "apart_from" => placement.apart_from = reader.each(field),
-            "min_tier" => set(&mut placement.min_tier, reader.parsed(field)),
-            "host" => placement.host = reader.parsed(field),
-            "spread" => placement.spread = reader.text(field).map(|label| label.trim().to_owned()),
-            "spread_group" => placement.spread_group = reader.parsed(field),
-            "strategy" => {
-                let named = |strategy: &Strategy| Reader::is(field, &strategy.to_string());
-                let found = [Strategy::Pack, Strategy::Spread].into_iter().find(named);
-                placement.strategy = found.or_else(|| reader.expected(field, "\"pack\" or \"spread\""));
-            }
-            "priority" | "preempt" | "preemptible" => belongs_at_the_top(field, reader),
-            _ => reader.unknown(field, RULES),
+fn read_check(table: Field, reader: &mut Reader) -> Option<Check> {
+    let before = reader.count();
+    let mut draft = CheckDraft { check: Check::new(Probe::Reported), probes: Vec::new(), path: None };
+    read_table(CHECK, table, &mut draft, reader);
+    let probe = match (<[Probe; 1]>::try_from(draft.probes), draft.path) {
+        (Ok([Probe::Http { port, .. }]), Some(path)) => Probe::Http { port, path },
+        (Ok([probe]), None) => probe,
+        _ if reader.count() > before => return None,
+        _ => {
+            return reader
+                .expected(table, "given one of `command`, `tcp`, `http` (with `path`) and `reported`");
         }
-    }
+    };
+    Some(Check { probe, ..draft.check })
 }
 
-fn belongs_at_the_top(field: Field, reader: &mut Reader) {
-    reader
-        .problem(field.item.line, format!("`{}` belongs beside `name`, above the first [table]", field.key));
+fn write_check(check: Option<&Check>) -> Json {
+    check.map(|check| write_table(CHECK, check)).into()
+}
+
+fn strings(items: impl IntoIterator<Item: ToString>) -> Json {
+    items.into_iter().map(|item| item.to_string()).collect()
 }
