@@ -64,7 +64,8 @@ async fn run(dir: &Path) -> Result<(), BoxError> {
     println!("{stopped} has stopped");
 
     // No call is retried here: any that fails ends the example with its error.
-    let (mut after, mut calls) = (BTreeSet::new(), 0);
+    let mut after = BTreeSet::new();
+    let mut calls = 0;
     while after.len() < 2 {
         after.insert(ask(&plane).await?);
         calls += 1;

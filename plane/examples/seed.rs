@@ -40,7 +40,8 @@ impl Sign {
             path.to_string(),
             body.len()
         );
-        let (mut stream, mut response) = (TcpStream::connect(self.0).await?, String::new());
+        let mut stream = TcpStream::connect(self.0).await?;
+        let mut response = String::new();
         stream.write_all(request.as_bytes()).await?;
         tokio::time::timeout(Duration::from_secs(5), stream.take(4096).read_to_string(&mut response))
             .await??;
@@ -69,7 +70,8 @@ pub async fn demonstrate() -> Result<Vec<String>, BoxError> {
     let seed = Seed::new("lobby-sign", Tier::Paired).runtime("sign", sign).capacity("slots=1");
     let state = tempfile::tempdir()?;
     let node = Node::controller(&state).seed(seed).start().await?;
-    let (plane, mut shown) = (node.plane(), Vec::new());
+    let plane = node.plane();
+    let mut shown = Vec::new();
     for text in ["Welcome", "Closing soon"] {
         let message = Workload::custom("message", "sign").args([text]).resource("slots", 1);
         plane.apply(message.readiness(Check::reported())).await?.ready().await?;
@@ -84,7 +86,8 @@ pub async fn demonstrate() -> Result<Vec<String>, BoxError> {
 
 /// The device. It remembers the highest fence that it has seen, and so refuses a former owner.
 async fn mock_sign(listener: TcpListener) -> Result<(), BoxError> {
-    let (mut highest, mut shown) = (0, String::new());
+    let mut highest = 0;
+    let mut shown = String::new();
     loop {
         let mut stream = BufReader::new(listener.accept().await?.0);
         let mut head = String::new();
@@ -94,7 +97,10 @@ async fn mock_sign(listener: TcpListener) -> Result<(), BoxError> {
         (&mut stream).take(length.parse()?).read_to_string(&mut text).await?;
         let mut status = "200 OK";
         match (method, path.trim_start_matches('/').parse::<u64>()) {
-            ("PUT", Ok(fence)) if fence >= highest => (highest, shown) = (fence, format!("{fence} {text}")),
+            ("PUT", Ok(fence)) if fence >= highest => {
+                highest = fence;
+                shown = format!("{fence} {text}");
+            }
             ("DELETE", Ok(fence)) if fence == highest => shown.clear(),
             ("GET" | "DELETE", _) => {}
             _ => status = "409 Conflict",

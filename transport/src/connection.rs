@@ -76,7 +76,7 @@ impl Connections {
         stream.flush().await?;
         stream.read_exact(&mut site).await?;
         let site = u64::from_be_bytes(site);
-        closer.1.send(Order::Sited(closer.0.id, site));
+        closer.1.send(Order::SiteKnown(closer.0.id, site));
         Ok(Link { peer, site, stream, closer })
     }
 
@@ -99,7 +99,8 @@ impl Connections {
     pub async fn serve<T>(&self, link: Link, dial: Option<u64>, sink: &Sink<T>) {
         let Link { peer, site, stream, closer } = link;
         let conn = self.next.fetch_add(1, Ordering::Relaxed);
-        let ((frames, outgoing), (open, closed)) = (mpsc::unbounded_channel(), oneshot::channel());
+        let (frames, outgoing) = mpsc::unbounded_channel();
+        let (open, closed) = oneshot::channel();
         let queued = Arc::new(AtomicUsize::new(0));
         self.outboxes.lock().insert(conn, Outbox { frames, queued: queued.clone(), _open: open });
         sink.send(Event::Connected { conn, peer, site, dial }).await;

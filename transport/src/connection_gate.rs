@@ -40,7 +40,8 @@ impl NetworkBehaviour for ConnectionGate {
         _: &Multiaddr,
         remote: &Multiaddr,
     ) -> Result<(), ConnectionDenied> {
-        let (ip, all) = (ip_of(remote), self.handshakes.len());
+        let ip = ip_of(remote);
+        let all = self.handshakes.len();
         if all >= MOST
             || (all >= CROWD && self.handshakes.values().filter(|other| **other == ip).count() >= FEW)
         {
@@ -105,7 +106,8 @@ mod tests {
 
     #[test]
     fn one_address_cannot_take_every_handshake() {
-        let (mut connection_gate, mut next) = (ConnectionGate::new(false), 0..);
+        let mut connection_gate = ConnectionGate::new(false);
+        let mut next = 0..;
         let mut knock = |last: u8| {
             let remote = Multiaddr::from(IpAddr::from([127, 0, 0, last]));
             connection_gate

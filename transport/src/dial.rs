@@ -87,12 +87,13 @@ pub(crate) async fn resolve(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> 
     if let Ok(ip) = endpoint.host.parse() {
         return Ok(vec![SocketAddr::new(ip, endpoint.port)]);
     }
-    let (name, place) = ((endpoint.host.clone(), endpoint.port), RESOLVER.acquire().await);
+    let name = (endpoint.host.clone(), endpoint.port);
+    let place = RESOLVER.acquire().await;
     let resolve = move || {
         let _place = place;
         Ok(name.to_socket_addrs()?.take(ADDRESSES).collect())
     };
-    // Not on tokio's blocking pool, which panics when the system has no thread to give.
+    // The lookup avoids tokio's blocking pool, which panics when the system has no thread to give.
     let (answer, answered) = oneshot::channel();
     std::thread::Builder::new().name("moorline-resolver".into()).spawn(move || answer.send(resolve()))?;
     answered.await.map_err(io::Error::other)?

@@ -160,9 +160,9 @@ impl Discovery {
     /// Drops those that have not been met for long, and reports the rest again, for a leader that is new.
     pub fn repeat(&mut self, kademlia: &mut Kademlia) {
         let old = |met: &Option<Instant>| met.is_some_and(|met| met.elapsed() >= MEMORY);
-        self.announced
-            .extract_if(|_, (_, met)| old(met))
-            .for_each(|(peer, _)| routing::remove(kademlia, &peer));
+        for (peer, _) in self.announced.extract_if(|_, (_, met)| old(met)) {
+            routing::remove(kademlia, &peer);
+        }
         self.news.extend(self.announced.iter().map(|(peer, (address, _))| (*peer, address.clone())));
     }
 }

@@ -25,7 +25,7 @@ use crate::{Config, Endpoint, Event, Key, PeerPolicies, PeerPolicy, Sink, Stream
 const TICK: Duration = Duration::from_secs(1);
 /// In ticks: sounding the connections that carry streams, looking for sought keys, closing idle strangers, and
 /// repeating announcements.
-const SOUND: u64 = 3;
+const PROBE: u64 = 3;
 const LOOK: u64 = 3;
 const SWEEP: u64 = 10;
 const REPEAT: u64 = 60;
@@ -59,12 +59,12 @@ pub(crate) enum Order {
         answer: oneshot::Sender<Result<Handle, Vec<PeerId>>>,
     },
     Suspect(ConnectionId),
-    /// Its far end has answered.
-    Sounded(ConnectionId),
-    Sited(ConnectionId, u64),
+    /// The far end has answered a liveness probe.
+    ProbeAnswered(ConnectionId),
+    SiteKnown(ConnectionId, u64),
     Close(ConnectionId),
-    /// This is a bootstrap point.
-    Met(ConnectionId),
+    /// This connection leads to a bootstrap address.
+    Bootstrapped(ConnectionId),
     PeerPolicy(PeerId, PeerPolicy),
     Seek(PeerId, bool),
 }
@@ -105,7 +105,7 @@ pub(crate) struct Driver<T> {
     moved: bool,
     /// Dials and open connections, which end with the driver.
     tasks: JoinSet<()>,
-    /// One for each bootstrap address.
+    /// The dials in progress, one for each bootstrap address.
     calls: JoinSet<()>,
 }
 
@@ -118,7 +118,6 @@ impl<T: Send + 'static> Driver<T> {
         sink: Sink<T>,
         arrivals: mpsc::Sender<(Key, Stream)>,
     ) -> Self {
-        let (attempts, pool, discovery, relaying, tasks, calls) = Default::default();
         let policies = connections.policies.clone();
         Self {
             swarm,
@@ -128,18 +127,19 @@ impl<T: Send + 'static> Driver<T> {
             sink,
             arrivals,
             config,
-            attempts,
-            pool,
-            discovery,
-            relaying,
+            attempts: Default::default(),
+            pool: Default::default(),
+            discovery: Default::default(),
+            relaying: Default::default(),
             moved: false,
-            tasks,
-            calls,
+            tasks: Default::default(),
+            calls: Default::default(),
         }
     }
 
     pub async fn run(mut self, mut orders: mpsc::UnboundedReceiver<Order>) {
-        let (mut clock, mut ticks) = (tokio::time::interval(TICK), 0);
+        let mut clock = tokio::time::interval(TICK);
+        let mut ticks = 0;
         clock.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         self.call_bootstrap_points();
         loop {
@@ -169,7 +169,7 @@ impl<T: Send + 'static> Driver<T> {
                 let mut pause = TICK;
                 loop {
                     match dial::connect(&endpoint, &orders).await {
-                        Ok(connection) => orders.send(Order::Met(connection.id)),
+                        Ok(connection) => orders.send(Order::Bootstrapped(connection.id)),
                         Err(Failure::Myself) => return,
                         Err(why) if pause == TICK => tracing::warn!(endpoint.host, endpoint.port, %why, "a bootstrap point does not answer; retrying"),
                         Err(_) => {}
@@ -190,10 +190,12 @@ impl<T: Send + 'static> Driver<T> {
             self.moved = !self.sink.offer(Event::Listening(addresses));
             self.call_bootstrap_points();
         }
-        self.relaying.relays.clone().into_iter().for_each(|relay| self.reserve(relay));
-        if ticks.is_multiple_of(SOUND) {
-            for connection in self.pool.take_due_for_sounding() {
-                self.sound(connection);
+        for relay in self.relaying.relays.clone() {
+            self.reserve(relay);
+        }
+        if ticks.is_multiple_of(PROBE) {
+            for connection in self.pool.take_due_for_probe() {
+                self.probe(connection);
             }
         }
         let kademlia = &mut self.swarm.behaviour_mut().kademlia;
@@ -204,24 +206,26 @@ impl<T: Send + 'static> Driver<T> {
             self.discovery.repeat(kademlia);
         }
         if ticks.is_multiple_of(SWEEP) {
-            self.pool.expired(&self.policies).into_iter().for_each(|id| _ = self.swarm.close_connection(id));
+            for id in self.pool.expired(&self.policies) {
+                self.swarm.close_connection(id);
+            }
         }
     }
 
     /// Closes the connection unless its far end answers. libp2p's own ping takes most of a minute to give up, which is
     /// too long for the streams that wait on it.
-    fn sound(&mut self, id: ConnectionId) {
+    fn probe(&mut self, id: ConnectionId) {
         let orders = self.orders.clone();
         let answered = orders.ask(move |answer| Order::Open(id, Open { protocol: NOTHING, answer }));
         self.tasks.spawn(async move {
             orders.send(match answered.await {
-                Ok(Ok(_) | Err(Unopened::Refused(_))) => Order::Sounded(id),
+                Ok(Ok(_) | Err(Unopened::Refused(_))) => Order::ProbeAnswered(id),
                 _ => Order::Close(id),
             });
         });
     }
 
-    /// Its streams end at once. The connection itself may wait for long to send its last bytes.
+    /// Ends the connection's streams at once, since the connection itself may take long to send its last bytes.
     fn close(&mut self, id: ConnectionId) {
         if let Some(pooled) = self.pool.get_mut(id) {
             pooled.handle.closed.cancel();
@@ -255,23 +259,26 @@ impl<T: Send + 'static> Driver<T> {
                         .ok_or_else(|| self.relaying.relays.iter().copied().collect()),
                 );
             }
-            Order::Suspect(id) => self.pool.get_mut(id).into_iter().for_each(|pooled| pooled.suspect = true),
-            Order::Sounded(id) => {
+            Order::Suspect(id) => {
                 if let Some(pooled) = self.pool.get_mut(id) {
-                    pooled.sounding = false;
+                    pooled.suspect = true;
+                }
+            }
+            Order::ProbeAnswered(id) => {
+                if let Some(pooled) = self.pool.get_mut(id) {
+                    pooled.probing = false;
                     pooled.suspect = false;
                 }
             }
-            Order::Sited(id, site) => {
-                self.pool.get_mut(id).into_iter().for_each(|pooled| pooled.site = Some(site))
+            Order::SiteKnown(id, site) => {
+                if let Some(pooled) = self.pool.get_mut(id) {
+                    pooled.site = Some(site);
+                }
             }
             Order::Close(id) => self.close(id),
-            Order::Met(id) => {
-                let (Some(pooled), kademlia) =
-                    (self.pool.get_mut(id), &mut self.swarm.behaviour_mut().kademlia)
-                else {
-                    return;
-                };
+            Order::Bootstrapped(id) => {
+                let Some(pooled) = self.pool.get_mut(id) else { return };
+                let kademlia = &mut self.swarm.behaviour_mut().kademlia;
                 self.discovery.meet(kademlia, pooled.handle.peer, pooled.remote.clone(), &self.policies);
                 routing::walk(kademlia);
             }
@@ -292,7 +299,9 @@ impl<T: Send + 'static> Driver<T> {
     }
 
     fn dial(&mut self, dial: u64, endpoint: Endpoint) {
-        let (connections, orders, sink) = (self.connections.clone(), self.orders.clone(), self.sink.clone());
+        let connections = self.connections.clone();
+        let orders = self.orders.clone();
+        let sink = self.sink.clone();
         let Config { dial_deadline, usable_key, .. } = self.config;
         self.tasks.spawn(async move {
             let greeted = async {
@@ -380,11 +389,8 @@ impl<T: Send + 'static> Driver<T> {
         match event {
             BehaviourEvent::Opener(accepted) => self.on_accepted(accepted),
             BehaviourEvent::Identify(identify::Event::Received { connection_id, info, .. }) => {
-                let (Some(via), kademlia) =
-                    (self.pool.get_mut(connection_id), &mut self.swarm.behaviour_mut().kademlia)
-                else {
-                    return;
-                };
+                let Some(via) = self.pool.get_mut(connection_id) else { return };
+                let kademlia = &mut self.swarm.behaviour_mut().kademlia;
                 self.discovery.on_identified(kademlia, via, info, &self.policies);
             }
             // The kernel judges those that carry its frames.
@@ -404,7 +410,7 @@ impl<T: Send + 'static> Driver<T> {
                 | libp2p::relay::Event::CircuitReqAccepted { src_peer_id: peer, .. },
             ) => {
                 self.relaying.served.insert(peer);
-                // It may have lost the right while that was being granted.
+                // Apply the policy again: the peer may have lost its right to be relayed while this was being granted.
                 self.on_order(Order::PeerPolicy(peer, self.policies.of(&peer)));
             }
             _ => {}
@@ -420,8 +426,9 @@ impl<T: Send + 'static> Driver<T> {
             // If the queue is full the stream is reset, and its opener tries again.
             return drop(self.arrivals.try_send((key, Stream::new(stream, handle))));
         }
-        let (connections, sink, deadline) =
-            (self.connections.clone(), self.sink.clone(), self.config.dial_deadline);
+        let connections = self.connections.clone();
+        let sink = self.sink.clone();
+        let deadline = self.config.dial_deadline;
         let closer = Closer(handle, self.orders.clone());
         self.tasks.spawn(async move {
             if let Ok(Ok(link)) = tokio::time::timeout(deadline, connections.greet(key, stream, closer)).await

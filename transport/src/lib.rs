@@ -63,7 +63,7 @@ pub struct Config {
     pub advertise: Option<Endpoint>,
     /// A longer frame closes its connection, before any of it is read.
     pub max_frame: usize,
-    /// The same, for a peer that is not regarded as a member.
+    /// The largest frame that is taken from a peer that is no member.
     pub max_stranger_frame: usize,
     pub dial_deadline: Duration,
     /// Peers whose keys fail this test never appear in an event.
@@ -119,13 +119,13 @@ pub enum Event {
 pub struct PeerPolicy {
     /// The limits on strangers do not apply to it.
     pub member: bool,
-    /// This node relays for it.
+    /// This node relays for the peer.
     pub relayed: bool,
-    /// It is tried as a relay.
+    /// The peer is tried as a relay.
     pub relay: bool,
     /// A reservation is kept there.
     pub reserve: bool,
-    /// Its connections from any other site get no streams.
+    /// The peer's connections from any other site get no streams.
     pub site: Option<u64>,
 }
 
@@ -175,7 +175,7 @@ impl<T> Sink<T> {
 
     async fn send(&self, event: Event) {
         if let Some(event) = (self.wrap)(event) {
-            // The receiver goes first when a node stops.
+            // A failed send is harmless: a node that stops drops the receiver first.
             let _ = self.events.send(event).await;
         }
     }
@@ -197,7 +197,8 @@ impl Transport {
             swarm.add_external_address(dial::multiaddr(std::net::SocketAddr::new(ip, *port), *quic));
         }
         let listening = listen::open(&mut swarm, &config.listen).await?;
-        let ((orders, inbox), (arrivals, arrived)) = (mpsc::unbounded_channel(), mpsc::channel(ARRIVALS));
+        let (orders, inbox) = mpsc::unbounded_channel();
+        let (arrivals, arrived) = mpsc::channel(ARRIVALS);
         let orders = Orders(orders);
         let driver =
             Driver::new(swarm, config, connections.clone(), orders.clone(), Sink { events, wrap }, arrivals);
@@ -226,7 +227,9 @@ impl Transport {
 
     /// While a key is wanted, it is looked up and reported as `Discovered` again and again.
     pub fn seek(&self, peer: Key, wanted: bool) {
-        peer_id(&peer).into_iter().for_each(|peer| self.orders.send(Order::Seek(peer, wanted)));
+        if let Some(peer) = peer_id(&peer) {
+            self.orders.send(Order::Seek(peer, wanted));
+        }
     }
 
     /// Queues a frame. A peer that lets its queue overflow is disconnected.

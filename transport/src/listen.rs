@@ -38,7 +38,8 @@ pub(crate) async fn open(swarm: &mut Swarm<Behaviour>, endpoints: &[Endpoint]) -
 pub(crate) fn ranked(mut addresses: Vec<Multiaddr>, asked: &[Endpoint]) -> Vec<String> {
     let ips: Vec<IpAddr> = asked.iter().filter_map(|endpoint| endpoint.host.parse().ok()).collect();
     if ips.iter().any(IpAddr::is_unspecified) {
-        let (outward, interfaces) = (outward(), if_addrs::get_if_addrs().unwrap_or_default());
+        let outward = outward();
+        let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
         let is_bridge = |ip| {
             let mut names = interfaces.iter().filter(|one| one.ip() == ip).map(|one| &one.name);
             names.any(|name| LOCAL_BRIDGES.iter().any(|start| name.starts_with(start)))

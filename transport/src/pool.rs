@@ -36,8 +36,8 @@ pub(crate) struct Pooled {
     pub site: Option<u64>,
     /// A stream failed to open on it.
     pub suspect: bool,
-    /// It has been asked whether it is alive, and has yet to answer.
-    pub sounding: bool,
+    /// A liveness probe has been sent, and is not yet answered.
+    pub probing: bool,
     used_at: Instant,
 }
 
@@ -56,7 +56,7 @@ impl Pooled {
         Arc::strong_count(&self.handle.uses) - 1
     }
 
-    fn loiters(&self, policies: &PeerPolicies) -> bool {
+    fn is_idle_stranger(&self, policies: &PeerPolicies) -> bool {
         self.uses() == 0 && !policies.of(&self.handle.peer).member
     }
 }
@@ -82,7 +82,7 @@ impl Pool {
                 control: false,
                 site: None,
                 suspect: false,
-                sounding: false,
+                probing: false,
                 used_at,
             },
         );
@@ -116,12 +116,13 @@ impl Pool {
         fit.min_by_key(|pooled| (pooled.relayed, pooled.control)).map(|pooled| pooled.handle.clone())
     }
 
-    /// Those that carry streams, or have failed to. The kernel judges those that carry its frames.
-    pub fn take_due_for_sounding(&mut self) -> Vec<ConnectionId> {
+    /// The connections to probe: those that carry streams, or have failed to. The kernel checks those that carry its
+    /// frames.
+    pub fn take_due_for_probe(&mut self) -> Vec<ConnectionId> {
         let mut due = Vec::new();
-        for pooled in self.all.values_mut().filter(|pooled| !pooled.control && !pooled.sounding) {
-            pooled.sounding = pooled.uses() > 0 || pooled.suspect;
-            due.extend(pooled.sounding.then_some(pooled.handle.id));
+        for pooled in self.all.values_mut().filter(|pooled| !pooled.control && !pooled.probing) {
+            pooled.probing = pooled.uses() > 0 || pooled.suspect;
+            due.extend(pooled.probing.then_some(pooled.handle.id));
         }
         due
     }
@@ -130,15 +131,16 @@ impl Pool {
     pub fn displaced(&mut self, policies: &PeerPolicies) -> Option<ConnectionId> {
         let full = self.newest.len() > NEWER;
         let oldest = self.newest.pop_front_if(|_| full)?;
-        self.all.get(&oldest)?.loiters(policies).then_some(oldest)
+        self.all.get(&oldest)?.is_idle_stranger(policies).then_some(oldest)
     }
 
     pub fn expired(&mut self, policies: &PeerPolicies) -> Vec<ConnectionId> {
         let now = Instant::now();
-        self.all
-            .values_mut()
-            .filter(|pooled| !pooled.loiters(policies))
-            .for_each(|pooled| pooled.used_at = now);
+        for pooled in self.all.values_mut() {
+            if !pooled.is_idle_stranger(policies) {
+                pooled.used_at = now;
+            }
+        }
         self.all
             .values()
             .filter(|pooled| pooled.used_at + LOITER <= now)
@@ -158,8 +160,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn idle_strangers_make_way_and_expire_while_members_and_streams_stay() {
-        let (mut pool, policies, id) =
-            (Pool::default(), PeerPolicies::default(), ConnectionId::new_unchecked);
+        let mut pool = Pool::default();
+        let policies = PeerPolicies::default();
+        let id = ConnectionId::new_unchecked;
         let member = anyone();
         policies.set(member, PeerPolicy { member: true, ..PeerPolicy::default() });
         pool.add(id(0), member, Multiaddr::empty(), false, false);

@@ -38,7 +38,7 @@ pub(crate) fn is_circuit(address: &Multiaddr) -> bool {
     address.iter().any(|part| part == Protocol::P2pCircuit)
 }
 
-/// It serves only those that `policies` says to, and then with no limit on time or bytes.
+/// A relay that serves only the peers that `policies` allows, with no limit on time or bytes.
 #[cfg(feature = "relay")]
 pub(crate) fn server(me: PeerId, policies: &crate::PeerPolicies) -> Server {
     use std::time::Duration;
@@ -59,7 +59,7 @@ pub(crate) fn server(me: PeerId, policies: &crate::PeerPolicies) -> Server {
         reservation_duration: for_ever,
         reservation_rate_limiters: members_only(),
         max_circuits: 16_384,
-        // libp2p holds only the caller to this.
+        // libp2p applies this limit only to the peer that opens the circuit.
         max_circuits_per_peer: 1024,
         max_circuit_duration: for_ever,
         max_circuit_bytes: 0,

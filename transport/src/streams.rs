@@ -59,7 +59,7 @@ impl Streams {
         if let Ok(opened) = tokio::time::timeout(UNANSWERED, &mut first).await {
             return opened;
         }
-        // Its connection has been passed over by now, so this one dials afresh, or goes through a relay.
+        // The first attempt's connection is suspect by now, so the second dials afresh, or goes through a relay.
         let second = std::pin::pin!(self.open_once(peer, endpoints));
         futures::future::select_ok([first, second]).await.map(|(stream, _)| stream)
     }
@@ -67,7 +67,7 @@ impl Streams {
     async fn open_once(&self, peer: PeerId, endpoints: &[Endpoint]) -> Result<Stream, String> {
         let connection = self.connection(peer, endpoints).await;
         let connection = connection.map_err(|failure| failure.to_string())?;
-        let mut doubt = Doubt(Some(&connection), &self.orders);
+        let mut doubt = SuspectOnDrop(Some(&connection), &self.orders);
         let mut opening = std::pin::pin!(dial::open(&connection, DATA, &self.orders));
         let opened = match tokio::time::timeout(UNANSWERED / 2, &mut opening).await {
             Ok(opened) => opened,
@@ -111,12 +111,14 @@ impl Streams {
     }
 }
 
-/// Unless it is cleared, says that the connection may be dead. The caller's deadline drops it too.
-struct Doubt<'a>(Option<&'a Handle>, &'a Orders);
+/// Marks the connection as suspect when dropped, unless it was cleared. That covers a caller that times out.
+struct SuspectOnDrop<'a>(Option<&'a Handle>, &'a Orders);
 
-impl Drop for Doubt<'_> {
+impl Drop for SuspectOnDrop<'_> {
     fn drop(&mut self) {
-        self.0.into_iter().for_each(|connection| self.1.send(Order::Suspect(connection.id)));
+        if let Some(connection) = self.0 {
+            self.1.send(Order::Suspect(connection.id));
+        }
     }
 }
 

@@ -48,7 +48,8 @@ impl Blobs {
 
 impl Port<BlobCommand> for Blobs {
     fn submit(&mut self, command: BlobCommand) {
-        let (blob_store, mesh) = (self.blob_store.clone(), self.mesh.clone());
+        let blob_store = self.blob_store.clone();
+        let mesh = self.mesh.clone();
         self.fetches.retain(|_, task| !task.0.is_finished());
         match command {
             BlobCommand::Fetch { blob, sources } => {
@@ -84,9 +85,12 @@ pub(crate) async fn download(
     part: &Path,
     patience: Duration,
 ) -> io::Result<AsyncFile> {
-    let (began, mut hopeful_at) = (Instant::now(), Instant::now());
+    let began = Instant::now();
+    let mut hopeful_at = Instant::now();
     loop {
-        let (mut added, mut busy, mut why) = (0, false, "no node that has it is in reach".to_owned());
+        let mut added = 0;
+        let mut busy = false;
+        let mut why = "no node that has it is in reach".to_owned();
         for Source { node, addrs, fence } in sources {
             let request = StreamRequest::Read { blob, fence: *fence };
             let tried = async {
@@ -119,7 +123,8 @@ pub(crate) async fn download(
 pub(crate) fn found_in(dir: &Path) -> Vec<(Digest, u64)> {
     let mut found = Vec::new();
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-        let (name, modified) = (entry.file_name(), entry.metadata().and_then(|meta| meta.modified()).ok());
+        let name = entry.file_name();
+        let modified = entry.metadata().and_then(|meta| meta.modified()).ok();
         let name = name.to_string_lossy();
         let (stem, suffix) = name.split_once('.').unwrap_or((&name, ""));
         let Some(named) =

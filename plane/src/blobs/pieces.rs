@@ -47,7 +47,8 @@ fn value(blob: Blob, index: u64, bytes: &[u8]) -> ChainingValue {
 fn merge(values: &[ChainingValue], root: bool) -> ChainingValue {
     let [_, _, ..] = values else { return values[0] };
     let (left, right) = values.split_at(values.len().next_power_of_two() / 2);
-    let (left, right) = (merge(left, false), merge(right, false));
+    let left = merge(left, false);
+    let right = merge(right, false);
     match root {
         true => hazmat::merge_subtrees_root(&left, &right, Mode::Hash).into(),
         false => hazmat::merge_subtrees_non_root(&left, &right, Mode::Hash),
@@ -56,7 +57,8 @@ fn merge(values: &[ChainingValue], root: bool) -> ChainingValue {
 
 /// Of as many whole pieces as the file has.
 fn values(mut file: &File, blob: Blob) -> io::Result<Vec<ChainingValue>> {
-    let (size, mut buffer) = (file.metadata()?.len(), vec![0; length(blob, 0)]);
+    let size = file.metadata()?.len();
+    let mut buffer = vec![0; length(blob, 0)];
     let whole = (0..count(blob)).take_while(|index| index * PIECE + length(blob, *index) as u64 <= size);
     whole
         .map(|index| {
@@ -88,7 +90,8 @@ impl Offered {
         heard(pipe.flush()).await?;
         let first = heard(pipe.read_u64()).await?.min(count(blob));
         file.seek(SeekFrom::Start(first * PIECE))?;
-        let (file, mut piece) = (AsyncFile::new(file), Vec::new());
+        let file = AsyncFile::new(file);
+        let mut piece = Vec::new();
         for index in first..count(blob) {
             piece.resize(length(blob, index), 0);
             piece = file.read_exact(piece).await?;
@@ -155,7 +158,9 @@ mod tests {
 
     /// The pieces that were added, and whether it is complete.
     async fn copy(offered: Offered, part: &Path) -> (u64, bool) {
-        let ((near, far), blob, mut added) = (tokio::io::duplex(1 << 16), offered.blob, 0);
+        let (near, far) = tokio::io::duplex(1 << 16);
+        let blob = offered.blob;
+        let mut added = 0;
         let send = async move { offered.send(&mut (Box::new(far) as Pipe)).await };
         let receive = async { receive(&mut (Box::new(near) as Pipe), blob, part, &mut added).await.is_ok() };
         let (_, complete) = tokio::join!(send, receive);
@@ -177,8 +182,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_wrong_piece_is_never_written_and_the_next_try_goes_on_from_the_last_right_one() {
-        let (dir, bytes) = (tempfile::tempdir().unwrap(), bytes(4 * PIECE + 9));
-        let (blob, part) = (Blob::of(&bytes), dir.path().join("part"));
+        let dir = tempfile::tempdir().unwrap();
+        let bytes = bytes(4 * PIECE + 9);
+        let blob = Blob::of(&bytes);
+        let part = dir.path().join("part");
         let lying = offer(&bytes, blob).unwrap();
         std::os::unix::fs::FileExt::write_all_at(&lying.file, b"lie", 3 * PIECE + 5).unwrap();
         assert_eq!(copy(lying, &part).await, (3, false));

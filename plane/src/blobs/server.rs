@@ -51,7 +51,8 @@ impl Server {
 
     async fn offer(&self, peer: NodeId, blob: Blob, fence: Option<Fence>) -> Result<Offered, Error> {
         self.caller.call("a stream", Request::Blob(BlobRequest::MayRead { peer, blob, fence })).await?;
-        let (blob_store, open_output) = (self.blob_store.clone(), self.open_output.clone());
+        let blob_store = self.blob_store.clone();
+        let open_output = self.open_output.clone();
         let found = blocking(move || match (File::open(blob_store.path(blob)), fence) {
             (Ok(file), _) => Offered::new(file, blob).inspect_err(|error| {
                 if error.kind() == ErrorKind::InvalidData {

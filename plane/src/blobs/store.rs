@@ -44,7 +44,8 @@ impl BlobStore {
     }
 
     pub(super) async fn part(&self, blob: Blob) -> io::Result<PathBuf> {
-        let (dir, part) = (self.dir.clone(), self.path(blob).with_added_extension("part"));
+        let dir = self.dir.clone();
+        let part = self.path(blob).with_added_extension("part");
         blocking(move || private_dir(&dir).map(|()| part)).await
     }
 
@@ -65,15 +66,17 @@ impl BlobStore {
     /// Reads exactly its bytes.
     pub async fn put(self: &Arc<Self>, blob: Blob, source: impl AsyncRead + Unpin) -> Result<(), Error> {
         let written = async {
-            let (dir, draft) = (self.dir.clone(), TempPath::beside(&self.path(blob)));
+            let dir = self.dir.clone();
+            let draft = TempPath::beside(&self.path(blob));
             let open = move || {
                 private_dir(&dir)
                     .and_then(|()| private_file().open(&draft.0))
                     .map(|file| (AsyncFile::new(file), draft))
             };
             let (file, draft) = blocking(open).await?;
-            let (mut source, mut hasher, mut buffer) =
-                (source.take(blob.size), blake3::Hasher::new(), Vec::with_capacity(256 << 10));
+            let mut source = source.take(blob.size);
+            let mut hasher = blake3::Hasher::new();
+            let mut buffer = Vec::with_capacity(256 << 10);
             while source.read_buf(&mut buffer).await? > 0 {
                 hasher.update(&buffer);
                 buffer = file.write_all(buffer).await?;

@@ -83,7 +83,8 @@ impl Content {
 }
 
 fn measure(mut file: std::fs::File) -> std::io::Result<Payload> {
-    let (meta, mut start) = (file.metadata()?, Vec::new());
+    let meta = file.metadata()?;
+    let mut start = Vec::new();
     if !meta.is_file() || meta.len() > limits::BLOB_BYTES {
         return Err(std::io::Error::other(format!(
             "an input is a plain file of at most {}",
@@ -114,7 +115,8 @@ impl Plane {
 
     /// Returns once a quorum of controllers has them all.
     pub(super) async fn replicate_blobs(&self, uploads: &Uploads) -> Result<(), Error> {
-        let (all, mut pauses) = (Vec::from_iter(uploads.keys().copied()), Pauses::new());
+        let all = Vec::from_iter(uploads.keys().copied());
+        let mut pauses = Pauses::new();
         let deadline = Instant::now() + patience(all.iter().map(|blob| blob.size).sum());
         if all.is_empty() || matches!(self.link, Link::Local(.., None)) {
             return all.is_empty().then_some(()).ok_or_else(|| ErrorCode::Limit.with(NO_BLOBS));
@@ -159,7 +161,8 @@ impl Plane {
             (Payload::Blob(blob), Link::Socket(dir)) => Box::new(socket::get(dir, *blob).await?),
             (Payload::Blob(blob), Link::Local(..)) => Box::new(self.open_blob(*blob).await?),
         };
-        let (mut source, mut hasher) = (source.take(payload.size()), blake3::Hasher::new());
+        let mut source = source.take(payload.size());
+        let mut hasher = blake3::Hasher::new();
         let mut buffer = vec![0; payload.size().min(256 << 10) as usize];
         let copied = async {
             while let length @ 1.. = source.read(&mut buffer).await? {
@@ -179,8 +182,9 @@ impl Plane {
 
     /// This controller need not be one of the quorum that has it, and then fetches it in a moment.
     pub(crate) async fn open_blob(&self, blob: Blob) -> Result<tokio::fs::File, Error> {
-        let (path, mut pauses, deadline) =
-            (self.blob_store()?.path(blob), Pauses::new(), Instant::now() + patience(blob.size));
+        let path = self.blob_store()?.path(blob);
+        let mut pauses = Pauses::new();
+        let deadline = Instant::now() + patience(blob.size);
         loop {
             match tokio::fs::File::open(&path).await {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound && Instant::now() < deadline => {

@@ -65,8 +65,9 @@ impl Plane {
     /// controller's key, sealed to the [public half](crate::RecoveryKey::public) of a recovery key.
     /// The file is owner-only, and appears whole or not at all, even if the future is dropped. It replaces only a backup.
     pub async fn backup(&self, file: impl AsRef<Path>, recovery_key: NodeId) -> Result<BackupInfo, Error> {
-        let (file, mut bytes, mut next) =
-            (file.as_ref().to_owned(), Vec::new(), Some(Request::Backup { recovery_key }));
+        let file = file.as_ref().to_owned();
+        let mut bytes = Vec::new();
+        let mut next = Some(Request::Backup { recovery_key });
         while let Some(request) = next {
             let Reply::Backup { bytes: part, more } = self.call(request).await? else {
                 return Err(ErrorCode::Incompatible.with("the node answered with something else"));

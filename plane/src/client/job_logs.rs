@@ -91,7 +91,8 @@ impl JobLogs {
             self.offset = 0;
             self.end = None;
         }
-        let (plane, fence) = (&self.job.plane, claim.fence);
+        let plane = &self.job.plane;
+        let fence = claim.fence;
         let read =
             async |offset| ask!(plane, Request::Job(JobRequest::Logs { job: info.id, fence, offset }), Logs);
         let fetch = async {
@@ -108,8 +109,8 @@ impl JobLogs {
         match fetch.await {
             Ok(chunk) if !chunk.bytes.is_empty() => {
                 let missed = chunk.offset.saturating_sub(self.offset);
-                (self.offset, self.unreachable_since) =
-                    (chunk.offset.saturating_add(chunk.bytes.len() as u64), None);
+                self.offset = chunk.offset.saturating_add(chunk.bytes.len() as u64);
+                self.unreachable_since = None;
                 return Ok(Some(JobLogChunk { claim, missed, bytes: chunk.bytes }));
             }
             Err(error) if error.code() == ErrorCode::Unreachable => missed = Some(error),

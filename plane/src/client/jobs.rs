@@ -54,7 +54,9 @@ impl Plane {
         jobs: impl IntoIterator<Item = Job<O>>,
     ) -> Result<Vec<JobHandle<O>>, Error> {
         let jobs: Vec<_> = jobs.into_iter().take(limits::JOB_BATCH + 1).collect();
-        let (mut batch, mut uploads, mut decodes) = (Vec::<Submission>::new(), Uploads::new(), Vec::new());
+        let mut batch = Vec::<Submission>::new();
+        let mut uploads = Uploads::new();
+        let mut decodes = Vec::new();
         let mut inputs = Inputs::default();
         for Job { workload, order, input, decode } in jobs {
             workload.mistakes.check()?;
@@ -75,7 +77,7 @@ impl Plane {
             decodes.push(decode);
         }
         if !uploads.is_empty() {
-            // A mistake should not wait for a long upload.
+            // Validate first, so that a mistake is not reported only after a long upload.
             Submission::validate_all(&batch)?;
             self.replicate_blobs(&uploads).await?;
         }
@@ -157,7 +159,8 @@ impl<O> JobHandle<O> {
     }
 
     async fn finished(&self) -> Result<(JobInfo, Option<Payload>), Error> {
-        let (mut pauses, id) = (Pauses::new(), self.id);
+        let mut pauses = Pauses::new();
+        let id = self.id;
         loop {
             match async { ask!(self.plane, Request::Job(JobRequest::Await(id)), Job) }.await {
                 Ok(found) if found.0.state.is_finished() => return Ok(*found),
@@ -193,7 +196,8 @@ impl IntoFuture for Jobs {
         Box::pin(async move {
             let mut jobs: Vec<JobInfo> = Vec::new();
             loop {
-                let (before, limit) = (jobs.last().map(|job| job.id), (self.limit - jobs.len()).min(1_000));
+                let before = jobs.last().map(|job| job.id);
+                let limit = (self.limit - jobs.len()).min(1_000);
                 let page = ask!(
                     self.plane,
                     Request::Job(JobRequest::List { state: self.state, before, limit }),

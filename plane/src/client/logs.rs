@@ -58,16 +58,15 @@ struct Cursor {
 impl Plane {
     /// The output that a workload's hosts have kept so far, of its ended instances too.
     pub fn logs(&self, workload: &str) -> Logs {
-        let (round, cursors, lines) = Default::default();
         Logs {
             plane: self.clone(),
             workload: workload.into(),
             replica: None,
             follow: false,
             rounds: 0,
-            round,
-            cursors,
-            lines,
+            round: Default::default(),
+            cursors: Default::default(),
+            lines: Default::default(),
         }
     }
 }

@@ -34,7 +34,8 @@ impl Plane {
     ///
     /// Any node gives its own. A controller adds the cluster's, while it has a quorum.
     pub async fn metrics(&self) -> Result<String, Error> {
-        let (local, mut page) = (self.this_node().await?, Page::default());
+        let local = self.this_node().await?;
+        let mut page = Page::default();
         page.local(&local);
         if local.role == Role::Controller {
             // A stale read would report a quorum where there is none.
@@ -92,7 +93,8 @@ fn fresh_vitals(node: &NodeInfo) -> Option<&NodeVitals> {
 
 impl Page {
     fn local(&mut self, local: &LocalInfo) {
-        let (id, role) = (local.id.to_string(), local.role.to_string());
+        let id = local.id.to_string();
+        let role = local.role.to_string();
         let labels = vec![("id", &*id), ("role", &role), ("version", &local.version)];
         self.family("local_info", "The node that answers.", [(labels, 1)]);
         self.one("local_leads", "Whether it is the leader.", u8::from(local.leader == Some(local.id)));

@@ -36,7 +36,8 @@ impl Plane {
 
     /// Waits until every instance on a draining node has exited, and every job there has ended. Fails if the drain is called off.
     pub async fn drained(&self, node: impl Display) -> Result<NodeInfo, Error> {
-        let (node, mut pauses) = (node.to_string(), Pauses::new());
+        let node = node.to_string();
+        let mut pauses = Pauses::new();
         loop {
             match self.node(&node).await? {
                 info if info.status != Status::Draining => {

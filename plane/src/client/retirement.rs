@@ -43,7 +43,7 @@ impl IntoFuture for Retire {
     fn into_future(self) -> Self::IntoFuture {
         let Self { plane, node, lost, if_generation, deadline } = self;
         Box::pin(async move {
-            // Its name may pass to another.
+            // Use the id, since another node may take the name once this one is retired.
             let node = plane.node(node).await?.id.to_string();
             plane.order(Request::Retire { node: node.clone(), lost, if_generation, deadline }).await?;
             plane.node(node).await
@@ -67,7 +67,8 @@ impl Plane {
     /// Waits until a retiring node is retired. The result lists the secrets that it may have seen. Dropping the
     /// future cancels nothing.
     pub async fn retired(&self, node: impl Display) -> Result<NodeInfo, Error> {
-        let (mut info, mut pauses) = (self.node(node).await?, Pauses::new());
+        let mut info = self.node(node).await?;
+        let mut pauses = Pauses::new();
         while info.status == Status::Retiring {
             pauses.next().await;
             info = self.node(info.id).await?;

@@ -32,8 +32,14 @@ impl Secret {
     /// `name` is `scope/name`, or a name alone. The value is 1 byte to 64 KiB. The secret keeps the limits that
     /// it has, unless others are given.
     pub fn new(name: &str, value: impl Into<Vec<u8>>) -> Self {
-        let (if_revision, workloads, hosts, roll) = Default::default();
-        Self { name: name.into(), value: value.into().into(), if_revision, workloads, hosts, roll }
+        Self {
+            name: name.into(),
+            value: value.into().into(),
+            if_revision: Default::default(),
+            workloads: Default::default(),
+            hosts: Default::default(),
+            roll: Default::default(),
+        }
     }
 
     /// Fails with `conflict` unless the secret is at this revision. 0 says that it must have no value.
@@ -99,7 +105,8 @@ impl Plane {
     /// Moves everything that is encrypted to a new generation of the data key, and returns once the earlier
     /// ones are gone. No value changes. Dropping the future does not stop the rotation.
     pub async fn rotate_data_key(&self) -> Result<DataKeyInfo, Error> {
-        let (asked, mut pauses) = (ask!(self, Request::Secret(SecretRequest::Rotate), Vault)?, Pauses::new());
+        let asked = ask!(self, Request::Secret(SecretRequest::Rotate), Vault)?;
+        let mut pauses = Pauses::new();
         loop {
             match self.data_key().await? {
                 info if info.oldest_generation >= asked.generation => return Ok(info),

@@ -37,7 +37,8 @@ impl Plane {
 
     /// Follows what [`resolve`](Self::resolve) gives. A workload that is unloaded has no instances.
     pub async fn watch(&self, workload: &str) -> Result<Endpoints, Error> {
-        let (events, first) = (self.events(), self.resolve(workload).await?);
+        let events = self.events();
+        let first = self.resolve(workload).await?;
         let state = (self.clone(), workload.to_owned(), events);
         Ok(Endpoints::new(first, state, |(plane, workload, mut events), known| async move {
             loop {
@@ -84,9 +85,11 @@ impl Plane {
     /// stops, and then fails with `not-running`. Whoever can reach the listener can reach the target. Dropping the future ends the connections.
     pub async fn forward(&self, target: &str, listener: TcpListener) -> Result<(), Error> {
         let mut changes = self.watch(&target.parse::<Target>()?.workload).await?;
-        let (plane, target) = (self.clone(), target.to_owned());
+        let plane = self.clone();
+        let target = target.to_owned();
         let connect = move || {
-            let (plane, target) = (plane.clone(), target.clone());
+            let plane = plane.clone();
+            let target = target.clone();
             async move { plane.connect(&target).await }
         };
         tokio::select! {

@@ -33,7 +33,9 @@ impl Plane {
     /// Makes a volume of a directory, where it lies. Its host must [allow](crate::NodeBuilder::adopt_under)
     /// that. Moorline never deletes the directory, and moving the volume leaves it behind.
     pub async fn adopt_volume(&self, name: &str, node: impl Display, path: &str) -> Result<(), Error> {
-        let (name, node, path) = (name.parse()?, node.to_string(), Some(path.to_owned()));
+        let name = name.parse()?;
+        let node = node.to_string();
+        let path = Some(path.to_owned());
         self.order(Request::Volume(VolumeRequest::Create { name, node, path })).await
     }
 

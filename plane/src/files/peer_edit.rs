@@ -107,7 +107,9 @@ fn toml(body: &str, found: &[Located], edit: &Edit, empty: bool) -> String {
     let mut text = (1..).zip(body.lines()).filter_map(keep).collect::<Vec<_>>().join("\n").trim().to_owned();
     if let Some(entry) = edit.added() {
         text += "\n\n[[peer]]";
-        fields(entry).for_each(|(key, value)| text += &format!("\n{key} = \"{value}\""));
+        for (key, value) in fields(entry) {
+            text += &format!("\n{key} = \"{value}\"");
+        }
     } else if empty {
         text += "\npeer = []";
     }

@@ -67,7 +67,8 @@ fn is_full(found: &[Located], line: usize, reader: &mut Reader) -> bool {
 }
 
 fn plain(text: &Text, reader: &mut Reader) -> Vec<Located> {
-    let (mut found, mut spelled_out) = (Vec::new(), false);
+    let mut found = Vec::new();
+    let mut spelled_out = false;
     for (line, content) in text.content() {
         if content.starts_with("//") {
             reader.problem(line, "in a list of addresses, a comment starts with `#`");
@@ -110,7 +111,9 @@ pub(crate) fn looks_like_key(word: &str) -> bool {
 }
 
 pub(super) fn plain_entry(written: &str) -> Result<PeerEntry, Error> {
-    let (mut addr, mut tier, mut key) = (None, None, None);
+    let mut addr = None;
+    let mut tier = None;
+    let mut key = None;
     for (position, word) in written.split_whitespace().enumerate() {
         let repeated = if looks_like_key(word) {
             key.replace(word.parse::<NodeId>()?).is_some()
@@ -147,7 +150,9 @@ fn structured(text: &Text, reader: &mut Reader) -> Vec<Located> {
     if let document::Value::Table(_) = root.value {
         let (lists, others): (Vec<_>, Vec<_>) =
             reader.table(Field { key: "", item: &root }).into_iter().partition(|f| f.key == "peer");
-        others.into_iter().for_each(|field| reader.unknown(field, &["peer"]));
+        for field in others {
+            reader.unknown(field, &["peer"]);
+        }
         list = lists.into_iter().next();
     }
     let Some(list) = list else {
@@ -180,13 +185,19 @@ fn structured(text: &Text, reader: &mut Reader) -> Vec<Located> {
 }
 
 fn table_entry(table: Field, reader: &mut Reader) -> Option<Located> {
-    let (before, mut lines) = (reader.count(), vec![table.item.line]);
-    let (mut addr, mut key, mut tier) = (None, None, Tier::Paired);
+    let before = reader.count();
+    let mut lines = vec![table.item.line];
+    let mut addr = None;
+    let mut key = None;
+    let mut tier = Tier::Paired;
     let mut blame = table.item.line;
     for field in reader.table(table) {
         lines.push(field.item.line);
         match field.key {
-            "addr" => (addr, blame) = (reader.text(field), field.item.line),
+            "addr" => {
+                addr = reader.text(field);
+                blame = field.item.line;
+            }
             "key" => key = reader.parsed(field),
             "tier" => set(&mut tier, reader.parsed(field)),
             _ => reader.unknown(field, &["addr", "tier", "key"]),

@@ -102,7 +102,8 @@ impl PeerWatch {
         *handled = Some(seen);
         let list = list.map_err(|error| self.report(error)).ok()?;
         // Not awaited here: a demotion in the next version of the file must not wait for these dials.
-        let (reply, watch) = (self.caller.call("peer file", sync(&list, false)), self.clone());
+        let reply = self.caller.call("peer file", sync(&list, false));
+        let watch = self.clone();
         Some(tokio::spawn(async move {
             let reply = reply.await;
             if reply.is_ok() {
@@ -111,7 +112,9 @@ impl PeerWatch {
             }
             match reply {
                 Ok(Reply::Synced(report)) => {
-                    report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+                    for warning in &report.warnings {
+                        tracing::warn!("{warning}");
+                    }
                     tracing::info!(
                         changes = report.changes.len(),
                         failed = report.failed.len(),

@@ -28,7 +28,8 @@ fn duration(text: &str, longest: Duration) -> Result<Duration, Error> {
     let invalid =
         |fix: &str| ErrorCode::Invalid.with(format!("`{}` is not a duration: {fix}", clip(text, 60)));
     let advice = "write a number and a unit, such as 500ms, 30s, 5m, 1h or 2d";
-    let (mut rest, mut millis) = (text.trim(), 0.0);
+    let mut rest = text.trim();
+    let mut millis = 0.0;
     if rest == "0" {
         return Ok(Duration::ZERO);
     }

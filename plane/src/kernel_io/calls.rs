@@ -36,7 +36,8 @@ pub(crate) struct Calls {
 }
 
 pub(crate) fn channel() -> (Caller, Calls) {
-    let ((sender, calls), events) = (mpsc::unbounded_channel(), broadcast::Sender::new(EVENT_BACKLOG));
+    let (sender, calls) = mpsc::unbounded_channel();
+    let events = broadcast::Sender::new(EVENT_BACKLOG);
     (
         Caller { calls: sender, events: events.downgrade() },
         Calls { calls, events, waiting: BTreeMap::new(), next: 0 },

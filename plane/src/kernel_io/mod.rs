@@ -50,7 +50,8 @@ pub struct Inputs {
 }
 
 pub fn inbox() -> (Inbox, Inputs) {
-    let (answers, network) = (mpsc::unbounded_channel(), mpsc::channel(NETWORK_BACKLOG));
+    let answers = mpsc::unbounded_channel();
+    let network = mpsc::channel(NETWORK_BACKLOG);
     (Inbox { answers: answers.0, network: network.0 }, Inputs { answers: answers.1, network: network.1 })
 }
 

@@ -100,7 +100,8 @@ impl Mesh {
     ) -> Result<(NodeId, Option<Name>, Taker), Error> {
         let found = self.0.access_table.find(|access| access.tenants.contains_key(&opening.instance));
         let (host, access) = found.unwrap_or_else(|| (self.0.me, Arc::default()));
-        let (caller, port) = (access.permits(peer, opening)?.cloned(), access.admit(peer, opening)?);
+        let caller = access.permits(peer, opening)?.cloned();
+        let port = access.admit(peer, opening)?;
         let listener = self.0.listeners.lock().get(&(opening.instance, opening.port.clone())).cloned();
         let closed = |why: &dyn std::fmt::Display| {
             ErrorCode::Unreachable.with(format!("nothing takes it on port {port}: {why}"))

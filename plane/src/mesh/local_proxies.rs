@@ -37,7 +37,8 @@ impl LocalProxies {
 
     /// Opens an instance's local proxies before it starts, and puts their numbers among its ports.
     pub fn prepare(&mut self, host: NodeId, launch: &mut Launch) {
-        let (workload, template) = (launch.assignment.workload.clone(), launch.assignment.template.clone());
+        let workload = launch.assignment.workload.clone();
+        let template = launch.assignment.template.clone();
         let source = Source { host, fence: launch.run.fence, workload, template: template.clone() };
         for (name, target) in template.doors() {
             let known = self.open.get(&(host, source.fence, name.clone())).map(|(port, _)| *port);
@@ -49,10 +50,14 @@ impl LocalProxies {
 
     fn open(&mut self, source: &Source, name: &Name, target: &Target, port: u16) -> Option<u16> {
         let (listeners, port) = self.bind(port, &format_args!("`{}` to `{target}`", source.workload))?;
-        let (mesh, key) = (self.mesh.clone(), (source.host, source.fence, name.clone()));
-        let (source, target) = (source.clone(), target.clone());
+        let mesh = self.mesh.clone();
+        let key = (source.host, source.fence, name.clone());
+        let source = source.clone();
+        let target = target.clone();
         let connect = move || {
-            let (mesh, source, target) = (mesh.clone(), source.clone(), target.clone());
+            let mesh = mesh.clone();
+            let source = source.clone();
+            let target = target.clone();
             async move { mesh.connect_from(&source, &target).await }
         };
         self.open.insert(key, (port, Task::spawn(forward(listeners, connect))));
@@ -156,7 +161,7 @@ pub(crate) async fn forward<F: Future<Output = Result<Stream, Error>> + Send + '
     .await
 }
 
-/// It never returns. The connections end with it.
+/// Serves each connection on a task of its own, for ever. Dropping the future ends them all.
 async fn accept_each<F: Future<Output = ()> + Send + 'static>(
     listeners: Vec<TcpListener>,
     serve: impl Fn(TcpStream) -> F,

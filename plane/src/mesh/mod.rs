@@ -109,7 +109,7 @@ impl Mesh {
         Ok(access.resolve(workload))
     }
 
-    /// Those instances, once they differ from `known`. Nothing, once the node has stopped.
+    /// Waits until the workload's ready instances differ from `known`. Returns `None` once the node has stopped.
     pub async fn changed(
         &self,
         source: &Source,
@@ -147,8 +147,11 @@ impl Mesh {
         target: &Target,
         resolve: impl Fn() -> F,
     ) -> Result<Stream, Error> {
-        let (began, first) = (Instant::now(), self.0.turn.fetch_add(1, Ordering::Relaxed));
-        let (mut attempts, mut busy, mut failure) = (FuturesUnordered::new(), BTreeSet::new(), None);
+        let began = Instant::now();
+        let first = self.0.turn.fetch_add(1, Ordering::Relaxed);
+        let mut attempts = FuturesUnordered::new();
+        let mut busy = BTreeSet::new();
+        let mut failure = None;
         for round in 0.. {
             let (caller, mut endpoints) = resolve().await?;
             let waited = began.elapsed();
@@ -212,9 +215,11 @@ impl Mesh {
         answer.await.map_err(|_| {
             ErrorCode::Unreachable.with(format!("{} did not take the stream", endpoint.via))
         })??;
-        let (mesh, callee, workload) = (self.clone(), endpoint.node, endpoint.workload.parse()?);
+        let mesh = self.clone();
+        let callee = endpoint.node;
+        let workload = endpoint.workload.parse()?;
         let fence = endpoint.fence;
-        // The far end may be cut off from the leader, or not care.
+        // This end cuts the stream too when access ends: the far end may be cut off from the leader, or dishonest.
         let lapsed = async move {
             let access_table = &mesh.0.access_table;
             let stands = || {

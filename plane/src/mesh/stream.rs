@@ -46,16 +46,19 @@ struct State {
 }
 
 impl Stream {
-    /// It is cut when `revoked` completes.
+    /// A stream over `pipe`, which is reset when `revoked` completes.
     pub(crate) fn over(
         pipe: Pipe,
         peer: NodeId,
         workload: Option<String>,
         revoked: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
-        let ((input, delivered), (output, written)) = (tokio::io::duplex(BUFFER), tokio::io::duplex(BUFFER));
-        let ((alive, dropped), state) = (oneshot::channel(), Arc::<State>::default());
-        let (shared, (reader, writer)) = (state.clone(), tokio::io::split(pipe));
+        let (input, delivered) = tokio::io::duplex(BUFFER);
+        let (output, written) = tokio::io::duplex(BUFFER);
+        let (alive, dropped) = oneshot::channel();
+        let state = Arc::<State>::default();
+        let shared = state.clone();
+        let (reader, writer) = tokio::io::split(pipe);
         tokio::spawn(async move {
             let mut sending = std::pin::pin!(send_frames(written, writer, &shared));
             let receiving = async {
@@ -64,8 +67,9 @@ impl Stream {
                     std::future::pending().await
                 }
             };
-            let (mut receiving, mut revoked, mut dropped) =
-                (std::pin::pin!(receiving), std::pin::pin!(revoked), dropped);
+            let mut receiving = std::pin::pin!(receiving);
+            let mut revoked = std::pin::pin!(revoked);
+            let mut dropped = dropped;
             let mut sent = false;
             loop {
                 tokio::select! {
@@ -115,7 +119,7 @@ impl End for Stream {
     }
 }
 
-/// This also holds if the process is killed.
+/// The socket is reset by the system, so this works even if the process is killed.
 impl End for TcpStream {
     fn reset_on_drop(&self, on: bool) {
         crate::sys::os::reset_on_close(self, on);
@@ -163,7 +167,7 @@ async fn read_frame(wire: &mut (impl AsyncRead + Unpin), frame: &mut Vec<u8>) ->
     wire.read_exact(frame).await
 }
 
-/// One value, before the bytes begin.
+/// Sends one message of the handshake that comes before a stream's bytes.
 pub(crate) async fn send(pipe: &mut Pipe, value: &impl Serialize) -> io::Result<()> {
     let body = codec::encode(Kind::Stream, value);
     let length = u16::try_from(body.len()).map_err(io::Error::other)?;
@@ -216,7 +220,8 @@ mod tests {
 
     /// Two ends, and what cuts the second.
     fn pair() -> (Stream, Stream, oneshot::Sender<()>) {
-        let ((a, b), (cut, revoked)) = (tokio::io::duplex(100), oneshot::channel());
+        let (a, b) = tokio::io::duplex(100);
+        let (cut, revoked) = oneshot::channel();
         let id = Identity::from_secret(&[1; 32]).id();
         let far = Stream::over(Box::new(b), id, None, async { _ = revoked.await });
         (Stream::over(Box::new(a), id, None, std::future::pending()), far, cut)
@@ -224,14 +229,16 @@ mod tests {
 
     #[tokio::test]
     async fn each_direction_ends_by_itself_and_a_drop_loses_nothing() {
-        let ((mut near, mut far, _cut), sent) = (pair(), (0..300_000).map(|n| n as u8).collect::<Vec<_>>());
+        let (mut near, mut far, _cut) = pair();
+        let sent = (0..300_000).map(|n| n as u8).collect::<Vec<_>>();
         near.write_all(b"ask").await.unwrap();
         near.shutdown().await.unwrap();
         let mut asked = String::new();
         far.read_to_string(&mut asked).await.unwrap();
         assert_eq!(asked, "ask");
 
-        let (answer, mut got) = (sent.clone(), Vec::new());
+        let answer = sent.clone();
+        let mut got = Vec::new();
         tokio::spawn(async move { far.write_all(&answer).await });
         near.read_to_end(&mut got).await.unwrap();
         assert!(got == sent);

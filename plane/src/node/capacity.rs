@@ -116,8 +116,8 @@ pub(super) fn offer(facts: &mut Facts, capacity: &Amounts, reserve: &Amounts) {
         if given.is_some() {
             probed.remove(key);
         }
-        let (total, usual) =
-            (given.unwrap_or(found), if probed.contains(key) { usual.min(found / 10) } else { 0 });
+        let total = given.unwrap_or(found);
+        let usual = if probed.contains(key) { usual.min(found / 10) } else { 0 };
         let kept = reserve.unwrap_or(usual).min(total);
         if kept == total && total > 0 {
             tracing::warn!(

@@ -58,7 +58,8 @@ impl NodeBuilder {
         let mesh = Mesh::new(environment.identity.id(), dir.is_some());
         let (config, mut embedded) = self.configure(&mut environment, &inbox, &mesh, disk.as_ref()).await;
         let Environment { identity, clock, sampler, records, store, processes, .. } = environment;
-        let (id, local) = (identity.id(), embedded.keys().copied().collect::<Vec<_>>());
+        let id = identity.id();
+        let local = embedded.keys().copied().collect::<Vec<_>>();
         let mut kernel =
             Kernel::new(clock(), config, &records).map_err(|error| match (&dir, error.code()) {
                 (Some(dir), ErrorCode::Damaged) => state_files::damaged(&dir.path.join(STORE), error),
@@ -134,7 +135,7 @@ impl NodeBuilder {
         let task = tokio::spawn(async move {
             let result =
                 driver.run(calls).await.inspect_err(|error| tracing::error!(%error, "the node has halted"));
-            // The lock goes last.
+            // `dir` holds the directory's lock, and so is dropped last.
             drop((gate, admin, watcher, dir));
             result
         });
@@ -149,7 +150,7 @@ impl NodeBuilder {
             driver: task.abort_handle(),
             finished: task.map(|ended| ended.unwrap_or_else(|_| Err(stopped()))).boxed().shared(),
         };
-        // One of several must not wait for a quorum, which may need the caller to start the others.
+        // Only a lone controller waits. With several, a quorum may need the caller to start the others first.
         if log_start.is_some_and(|start| start.alone) {
             node.await_hosts(&local).await?;
         }
@@ -173,7 +174,9 @@ impl NodeBuilder {
         mesh: &Mesh,
         disk: Option<&Disk>,
     ) -> (Config, BTreeMap<NodeId, Embedded>) {
-        let (identity, clock, pick_port) = (&environment.identity, &environment.clock, environment.pick_port);
+        let identity = &environment.identity;
+        let clock = &environment.clock;
+        let pick_port = environment.pick_port;
         let mut facts = self.settings.facts(environment.machine.clone());
         facts
             .runtimes

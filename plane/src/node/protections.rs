@@ -77,7 +77,8 @@ impl FromStr for Protection {
     }
 }
 
-/// As they are stored. A release that does not know one of them refuses to start, rather than run without it.
+/// The protections in their stored form. A release that does not know one of them refuses to start, rather than run
+/// without it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Protections {
@@ -85,7 +86,7 @@ pub(super) struct Protections {
     packages_only: bool,
     signers: Vec<NodeId>,
     no_host: bool,
-    /// As text, since one with port 0 is no address to dial.
+    /// Kept as text, since an address with port 0 does not parse as one to dial.
     listen: Vec<String>,
     cpu_millis: Option<u64>,
     memory: Option<u64>,
@@ -102,14 +103,14 @@ pub(super) struct Asked<'a> {
     pub lifted: &'a [Protection],
     pub controller: bool,
     pub has_hook: bool,
-    /// As it was probed.
+    /// The machine's facts as they were probed, before any setting.
     pub machine: &'a Facts,
 }
 
 /// What the directory has of them.
 pub(super) enum Remembered {
     Stored(Box<Protections>),
-    /// It is new, or was last used by a release that stored none.
+    /// The directory is new, or was last used by a release that stored no protections.
     Nothing {
         ran_as_another_user: bool,
     },
@@ -201,8 +202,8 @@ impl Remembered {
             Self::Stored(old) if **old == *now => Ok(()),
             Self::Nothing { ran_as_another_user: false } if *now == Protections::default() => Ok(()),
             _ => {
-                let (path, text) =
-                    (dir.join(FILE), serde_json::to_string_pretty(now).expect("it is plain data"));
+                let path = dir.join(FILE);
+                let text = serde_json::to_string_pretty(now).expect("it is plain data");
                 let replaced = replace_file(&path, |draft| std::fs::write(draft, &text));
                 replaced.or_else(|error| overwrite(&path, &text).map_err(|_| error))
             }
@@ -210,7 +211,8 @@ impl Remembered {
     }
 }
 
-/// For a full disk, on which the node has to start if it is to free any room. Should this be cut short, the file is
+/// Writes in place, since a node must be able to start on a full disk in order to free room. Should this be cut short,
+/// the file is
 /// damaged, and the next start is refused.
 fn overwrite(path: &Path, text: &str) -> io::Result<()> {
     let mut file = File::options().write(true).open(path)?;

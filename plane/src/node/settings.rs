@@ -72,8 +72,8 @@ impl Settings {
         capacity::offer(&mut facts, &self.capacity, &self.reserve);
         capacity::declare(&mut facts, &self.gpus);
         facts.set_concurrency(self.concurrency);
-        let (signers, cache) =
-            (self.signers.iter().copied().collect(), self.package_cache.unwrap_or(facts.code.cache));
+        let signers = self.signers.iter().copied().collect();
+        let cache = self.package_cache.unwrap_or(facts.code.cache);
         facts.code = CodePolicy { signers, packages_only: self.packages_only, cache };
         facts
     }

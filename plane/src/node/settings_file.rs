@@ -33,7 +33,9 @@ const KEYS: &[&str] = &[
 ];
 
 pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
-    let (text, mut reader, mut settings) = (Text::read(path)?, Reader::of(path), Settings::default());
+    let text = Text::read(path)?;
+    let mut reader = Reader::of(path);
+    let mut settings = Settings::default();
     text.check()?;
     let root = document::parse(&text, &mut reader);
     for field in root.as_ref().map(|item| reader.table(Field { key: "the file", item })).unwrap_or_default() {
@@ -94,7 +96,8 @@ fn amounts(table: Field, reader: &mut Reader) -> Amounts {
 }
 
 fn gpu(table: Field, reader: &mut Reader) -> Option<Declared> {
-    let (before, mut gpu) = (reader.count(), Declared::default());
+    let before = reader.count();
+    let mut gpu = Declared::default();
     for field in reader.table(table) {
         match field.key {
             "model" => gpu.model = reader.word(field),

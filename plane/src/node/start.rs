@@ -39,7 +39,7 @@ impl NodeBuilder {
             self.settings = self.settings.over(blocking(move || settings_file::read(&file)).await?);
         }
         if let Some(file) = self.settings.join_file.take().filter(|_| self.settings.token.is_none()) {
-            // A spent token may well have been deleted.
+            // The token's file may well have been deleted once the token was spent.
             let dir = self.dir.clone();
             let read =
                 move || (file.exists() || !dir.join(STORE).exists()).then(|| token::read(&file)).transpose();
@@ -47,8 +47,9 @@ impl NodeBuilder {
         }
         self.validate()?;
         let (inbox, inputs) = ports::inbox();
-        let (path, controller, peer_file) =
-            (self.dir.clone(), self.controller, self.settings.peer_file.clone());
+        let path = self.dir.clone();
+        let controller = self.controller;
+        let peer_file = self.settings.peer_file.clone();
         let sender = inbox.clone();
         let (dir, identity, remembered, store, records) = blocking(move || {
             let dir = StateDir::lock(&path)?;
@@ -75,14 +76,14 @@ impl NodeBuilder {
             let memory = machine.capacity.memory;
             machine.gpus = blocking(move || crate::sys::nvidia::devices(memory)).await;
         }
-        let (keeper, run_as) =
-            (self.keeper.clone().filter(|_| !self.settings.no_host), self.settings.run_as.clone());
+        let keeper = self.keeper.clone().filter(|_| !self.settings.no_host);
+        let run_as = self.settings.run_as.clone();
         let (processes, survivors) =
             Processes::open(&dir.path, identity.id(), keeper, run_as, inbox.clone()).await?;
         let volume_dirs =
             VolumeDirs::new(dir.path.clone(), self.settings.adopt_under.clone(), processes.user());
-        let (artifact_dirs, sender) =
-            (Arc::new(ArtifactDirs::new(dir.path.clone(), processes.user())), inbox.clone());
+        let artifact_dirs = Arc::new(ArtifactDirs::new(dir.path.clone(), processes.user()));
+        let sender = inbox.clone();
         let disk = blocking(move || {
             let (blob_store, blobs) = BlobStore::open(&artifact_dirs.state, sender);
             Disk { volume_dirs, packages: artifact_dirs.packages(), artifact_dirs, blob_store, blobs }
@@ -103,7 +104,9 @@ impl NodeBuilder {
             processes: Box::new(processes),
             survivors,
         };
-        let (path, settings, by_default) = (dir.path.clone(), self.settings.clone(), self.listen_by_default);
+        let path = dir.path.clone();
+        let settings = self.settings.clone();
+        let by_default = self.listen_by_default;
         let sender = inbox.clone();
         let connect = move |named: Vec<(NodeId, Option<Addr>)>, log_start: Option<LogStart>| async move {
             let dials_out = !named.is_empty() && named.iter().all(|(_, addr)| addr.is_some());
@@ -115,7 +118,9 @@ impl NodeBuilder {
             };
 
             let listen = |addrs: Vec<Addr>| {
-                let (identity, discovery, sender) = (&identity, &discovery, &sender);
+                let identity = &identity;
+                let discovery = &discovery;
+                let sender = &sender;
                 async move { Network::start(identity, site, &addrs, discovery, sender).await }
             };
             let network = if by_default && settings.listen.is_empty() && (findable || !dials_out) {
@@ -210,8 +215,9 @@ fn open_store(
     peer_file: Option<&std::path::Path>,
     inbox: Inbox,
 ) -> Result<(Store, Records), Error> {
-    let (role, store, log) =
-        (if controller { "controller" } else { "host" }, dir.path.join(STORE), dir.path.join(LOG));
+    let role = if controller { "controller" } else { "host" };
+    let store = dir.path.join(STORE);
+    let log = dir.path.join(LOG);
     if dir.is_established(role)? {
         return Store::open(&store, inbox);
     }

@@ -137,8 +137,8 @@ fn encode_manifest(manifest: &PackageManifest) -> Vec<u8> {
 }
 
 fn read_manifest(source: &mut impl Read) -> io::Result<PackageManifest> {
-    let (mut envelope, foreign) =
-        (Vec::new(), || io::Error::other("it is not a package; make one with `moorline pack`"));
+    let mut envelope = Vec::new();
+    let foreign = || io::Error::other("it is not a package; make one with `moorline pack`");
     source.by_ref().take(MAGIC.len() as u64 + 6).read_to_end(&mut envelope)?;
     envelope = envelope.strip_prefix(MAGIC).ok_or_else(foreign)?.to_vec();
     let [_, kind, a, b, c, d] = envelope[..] else { return Err(foreign()) };

@@ -112,9 +112,9 @@ impl Pack {
 
     /// Writes the package, whole or not at all. It replaces only another package. This blocks.
     pub fn write(self, file: impl AsRef<Path>) -> Result<Package, Error> {
-        let (file, invalid) = (file.as_ref(), |why: String| {
-            ErrorCode::Invalid.with(format!("cannot pack {}: {why}", self.dir.display()))
-        });
+        let file = file.as_ref();
+        let invalid =
+            |why: String| ErrorCode::Invalid.with(format!("cannot pack {}: {why}", self.dir.display()));
         self.mistakes.check()?;
         let root = self.dir.canonicalize().map_err(|error| files::invalid(&self.dir, error))?;
         if holds_another_kind(file, MAGIC) {
@@ -128,7 +128,9 @@ impl Pack {
         let entries = self.entry_points(&root, &list).map_err(invalid)?;
         let mut manifest = PackageManifest::new(name, entries, self.variables.clone(), list)
             .map_err(|error| invalid(error.to_string()))?;
-        self.keys.iter().for_each(|key| manifest.sign(&key.0));
+        for key in &self.keys {
+            manifest.sign(&key.0);
+        }
         let envelope = encode_manifest(&manifest);
         if envelope.len() > limits::PACKAGE_LIST_BYTES {
             return Err(invalid(format!("its {} files are too many", manifest.list.len())));
@@ -200,7 +202,9 @@ fn platform_of(file: &Path) -> Name {
 
 /// `out` is the package's own file, which may be inside from an earlier time.
 fn list(root: &Path, out: Option<PathBuf>) -> io::Result<Vec<(String, Packed)>> {
-    let (mut list, mut pending, mut bytes) = (Vec::new(), vec![String::new()], 0u64);
+    let mut list = Vec::new();
+    let mut pending = vec![String::new()];
+    let mut bytes = 0u64;
     let mount = os::Mount::of(root)?;
     while let Some(path) = pending.pop() {
         let full = root.join(&path);

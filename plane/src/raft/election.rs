@@ -130,14 +130,13 @@ pub(super) struct Election {
 impl Election {
     /// `random` keeps this start's rounds, and its timing, apart from any other's.
     pub fn new(now: Instant, random: u64, alone: bool) -> Self {
-        let (actions, rounds, heard) = Default::default();
         let told = (VolumeProgress::Following(None), false);
         let mut election = Self {
-            actions,
+            actions: Default::default(),
             next_round: random >> 1,
-            rounds,
+            rounds: Default::default(),
             beat_at: now,
-            heard,
+            heard: Default::default(),
             leader: None,
             elect_at: now,
             poll: None,
@@ -163,7 +162,8 @@ impl Election {
         let new = self.ballot.candidate.replace(candidate).is_some_and(|last| last != candidate);
         if new && !facts.vote.committed {
             let patience = self.ballot.stretch(SILENCE);
-            (self.ballot.open_until, self.poll) = (now + patience, None);
+            self.ballot.open_until = now + patience;
+            self.poll = None;
             self.ballot.undecided += 1;
             self.postpone(now, patience);
         }
@@ -172,7 +172,8 @@ impl Election {
     /// There is a leader, so the next election comes after the usual silence, however long this one was given.
     fn close_ballot(&mut self, now: Instant) {
         if std::mem::take(&mut self.ballot.undecided) > 0 {
-            (self.ballot.open_until, self.elect_at) = (now, now);
+            self.ballot.open_until = now;
+            self.elect_at = now;
         }
         self.postpone(now, SILENCE);
     }
@@ -198,7 +199,9 @@ impl Election {
 
     fn begin_round(&mut self, now: Instant, facts: &Facts, confirms: Option<u64>) {
         self.next_round += 1;
-        let (round, vote, claims) = (self.next_round, facts.vote, self.is_leading());
+        let round = self.next_round;
+        let vote = facts.vote;
+        let claims = self.is_leading();
         self.rounds.push_back(Round { number: round, began: now, vote, confirms, here: [facts.me].into() });
         self.actions.extend(
             facts
@@ -212,7 +215,8 @@ impl Election {
             ElectionMessage::Alive { round, vote, claims } => {
                 let outvoted = facts.vote.leader_id > Vote::from(vote).leader_id;
                 if claims && !outvoted {
-                    (self.leader, self.poll) = (Some((from, now)), None);
+                    self.leader = Some((from, now));
+                    self.poll = None;
                     self.close_ballot(now);
                 }
                 self.actions.push(Action::Send(
@@ -237,10 +241,11 @@ impl Election {
                 }
             }
             ElectionMessage::PreVoteGranted { round } => {
-                self.poll
-                    .iter_mut()
-                    .filter(|(asked, _)| *asked == round)
-                    .for_each(|(_, willing)| _ = willing.insert(from));
+                if let Some((asked, willing)) = &mut self.poll
+                    && *asked == round
+                {
+                    willing.insert(from);
+                }
             }
         }
     }
@@ -269,7 +274,8 @@ impl Election {
         }
         if self.elect_at <= now {
             self.postpone(now, BEAT);
-            let (round, last) = (self.next_round, facts.last.map(Into::into));
+            let round = self.next_round;
+            let last = facts.last.map(Into::into);
             if facts.stalled.is_none() && facts.voters.iter().any(|set| set.contains(&facts.me)) {
                 self.poll = Some((round, [facts.me].into()));
                 self.actions.extend(
@@ -292,7 +298,8 @@ impl Election {
             _ => None,
         };
         let can_commit = facts.is_quorum(|voter| writes(voter) == Some(true));
-        // With a full disk it gives way if the others can do without it. If not, it keeps the leases alive.
+        // A leader with a full disk steps down if the others can commit without it. If not, it stays, to keep leases
+        // alive.
         let gives_way = (facts.stalled.is_some() && can_commit) || now < self.yields_until;
         let standing = match facts.leads && facts.is_quorum(|voter| writes(voter).is_some()) && !gives_way {
             true => VolumeProgress::Leading { term: facts.vote.leader_id.term },

@@ -64,7 +64,8 @@ impl Log {
             Some(start) => Some(Replica::open(path, me, start, inbox.clone()).await?),
             None => erase(path).await.map(|()| None)?,
         };
-        let ((commands, queue), path) = (mpsc::unbounded_channel(), path.to_owned());
+        let (commands, queue) = mpsc::unbounded_channel();
+        let path = path.to_owned();
         let task = Task::spawn(async move {
             let served = AssertUnwindSafe(serve(path, me, replica, queue, &inbox)).catch_unwind().await;
             if let Err(error) =

@@ -98,7 +98,8 @@ impl Outbox {
     }
 
     fn ask(&self, to: Voter, request: Request) -> Asked {
-        let (id, (sender, response)) = (self.next.fetch_add(1, Ordering::Relaxed), oneshot::channel());
+        let id = self.next.fetch_add(1, Ordering::Relaxed);
+        let (sender, response) = oneshot::channel();
         let mut waiting = self.waiting.lock();
         waiting.retain(|_, sender| !sender.is_closed());
         waiting.insert((to, id), sender);
@@ -165,7 +166,8 @@ impl RaftNetwork<Types> for Client {
         }
         let span = rpc.entries.last().map(|last| (rpc.vote, rpc.prev_log_id, last.log_id));
         let ask = || {
-            let (previous, committed) = (rpc.prev_log_id.map(Into::into), rpc.leader_commit.map(Into::into));
+            let previous = rpc.prev_log_id.map(Into::into);
+            let committed = rpc.leader_commit.map(Into::into);
             let entries = rpc.entries.into_iter().map(Into::into).collect();
             self.outbox
                 .ask(self.to, Request::Append { vote: (&rpc.vote).into(), previous, entries, committed })

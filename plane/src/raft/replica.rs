@@ -63,7 +63,7 @@ fn config() -> Config {
     Config {
         cluster_name: "moorline".into(),
         enable_tick: false,
-        // With no ticks, these are only how long a call may take, and how long a voter stays loyal.
+        // openraft's ticks are off, so these only bound a call, and how long a voter refuses other candidates.
         heartbeat_interval: lease - 2,
         election_timeout_min: lease - 1,
         election_timeout_max: lease,
@@ -80,13 +80,15 @@ impl Replica {
         let storage = blocking(move || Storage::open(&owned, start)).await?;
         storage.finish_install().await.map_err(|error| failed(&error))?;
         let machine = Machine::new(storage.clone(), inbox.clone());
-        let (stored, last) = (start.applied.index, storage.last_id().map_or(0, |id| id.index));
+        let stored = start.applied.index;
+        let last = storage.last_id().map_or(0, |id| id.index);
         // One of several controllers may have fetched a ledger that is ahead of its log.
         if stored < machine.compacted() || (start.alone && stored > last) {
             return Err(failed(&format_args!("it does not continue from {} beside it", state_files::STORE)));
         }
         let random = crate::sys::random_number()?;
-        let (me, outbox) = (Voter::from(me), Outbox::new(inbox.clone(), random >> 1));
+        let me = Voter::from(me);
+        let outbox = Outbox::new(inbox.clone(), random >> 1);
         let raft =
             quietly(Raft::new(me, Arc::new(config()), outbox.clone(), storage.clone(), machine.clone()))
                 .await;
@@ -96,7 +98,8 @@ impl Replica {
             raft.initialize(BTreeSet::from([me])).await.map_err(|error| failed(&error))?;
         }
         let election = Election::new(Instant::now(), random, start.alone && !founding);
-        let (metrics, requests) = (raft.metrics(), JoinSet::new());
+        let metrics = raft.metrics();
+        let requests = JoinSet::new();
         Ok(Self {
             me,
             raft,
@@ -137,7 +140,7 @@ impl Replica {
                 match action {
                     Action::Send(to, message) => _ = self.outbox.send(to, &Note::ElectionMessage(message)),
                     Action::Elect => self.raft.trigger().elect().await?,
-                    // They would only pile up behind the write.
+                    // While the disk fails, heartbeats would only pile up behind the stuck write.
                     Action::Heartbeat if self.storage.failure().is_some() => {}
                     Action::Heartbeat => self.raft.trigger().heartbeat().await?,
                     Action::Tell(event) => {
@@ -183,7 +186,8 @@ impl Replica {
     }
 
     fn facts(&self) -> Facts {
-        let (metrics, vote) = (self.metrics.borrow(), self.storage.vote());
+        let metrics = self.metrics.borrow();
+        let vote = self.storage.vote();
         let membership = metrics.membership_config.membership();
         let members: BTreeSet<_> = membership.nodes().map(|(id, _)| *id).collect();
 
@@ -242,7 +246,9 @@ impl Replica {
             self.inbox.send(Input::Log(LogEvent::Behind));
             self.outbox.send(from, &Note::Response(id, Response::NotYet));
         } else if self.requests.len() < REQUESTS {
-            let (raft, storage, outbox) = (self.raft.clone(), self.storage.clone(), self.outbox.clone());
+            let raft = self.raft.clone();
+            let storage = self.storage.clone();
+            let outbox = self.outbox.clone();
             self.requests.spawn(async move {
                 if let Some(response) = quietly(respond(&raft, &storage, request)).await {
                     outbox.send(from, &Note::Response(id, response));
@@ -262,7 +268,8 @@ impl Replica {
             return;
         };
         let keys = |ids: &BTreeSet<NodeId>| ids.iter().map(|id| Voter::from(*id)).collect::<BTreeSet<_>>();
-        let (voters, membership) = (keys(&wanted.voters), metrics.membership_config.membership());
+        let voters = keys(&wanted.voters);
+        let membership = metrics.membership_config.membership();
         let (all, present): (_, BTreeSet<_>) =
             (&voters | &keys(&wanted.learners), membership.nodes().map(|(id, _)| *id).collect());
         let step = if !all.is_subset(&present) {

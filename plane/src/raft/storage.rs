@@ -40,7 +40,7 @@ pub(super) struct Storage {
 
 #[derive(Default)]
 struct Status {
-    /// As it is on the disk.
+    /// The head as it is on the disk.
     head: Head,
     /// Set before it is stored.
     vote: Vote<Voter>,
@@ -86,7 +86,8 @@ impl Storage {
 
     fn start(mut db: Db, head: Head) -> Result<Self, Error> {
         db.count(db.read(table::weight)?);
-        let (vote, bytes) = (head.vote.unwrap_or_default(), db.contents());
+        let vote = head.vote.unwrap_or_default();
+        let bytes = db.contents();
         let status = Arc::new(Mutex::new(Status { head, vote, bytes, ..Status::default() }));
         let failure = DbError::new({
             let status = status.clone();

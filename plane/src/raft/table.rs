@@ -42,7 +42,7 @@ pub(super) enum Change {
     Restart {
         after: LogId<Voter>,
     },
-    /// It only ever moves forward.
+    /// The point of compaction only ever moves forward.
     Compact(Compaction),
 }
 
@@ -68,7 +68,8 @@ pub(super) fn create(transaction: &WriteTransaction, epoch: u32) -> Work<()> {
 }
 
 pub(super) fn head(transaction: &ReadTransaction) -> Work<Head> {
-    let (state, entries) = (transaction.open_table(STATE)?, transaction.open_table(ENTRIES)?);
+    let state = transaction.open_table(STATE)?;
+    let entries = transaction.open_table(ENTRIES)?;
     let purged = get::<Position>(&state, "purged")?.map(Into::into);
     let last = entries.last()?.map(|(_, value)| decode::<StoredEntry>(Kind::RaftEntry, value.value()));
     Ok(Head {
@@ -91,7 +92,9 @@ pub(super) fn entries(
     indexes: Indexes,
     bytes: usize,
 ) -> Work<Vec<Entry<Types>>> {
-    let (table, mut entries, mut total) = (transaction.open_table(ENTRIES)?, Vec::new(), 0);
+    let table = transaction.open_table(ENTRIES)?;
+    let mut entries = Vec::new();
+    let mut total = 0;
     for row in table.range(indexes)? {
         let (_, stored) = row?;
         total += stored.value().len();
@@ -117,7 +120,8 @@ pub(super) fn write(transaction: &WriteTransaction, change: Change) -> Work<i64>
     match change {
         Change::Vote(vote) => put(transaction, "vote", &vote).map(|()| 0),
         Change::Append(rows) => {
-            let (mut table, mut growth) = (transaction.open_table(ENTRIES)?, 0);
+            let mut table = transaction.open_table(ENTRIES)?;
+            let mut growth = 0;
             for (index, bytes) in rows {
                 let old = table.insert(index, &bytes[..])?.map_or(0, |old| old.value().len());
                 growth += bytes.len() as i64 - old as i64;

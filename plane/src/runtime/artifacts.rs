@@ -50,7 +50,8 @@ pub(crate) struct Artifacts {
     inbox: Inbox,
     mesh: Mesh,
     tasks: BTreeMap<Fence, Task>,
-    /// Those who need one package share one download. Each says whether the package has been checked since the start.
+    /// A lock for each package, so that instances share one download. It holds whether the package has been checked
+    /// since the node started.
     turns: BTreeMap<Cached, Arc<tokio::sync::Mutex<bool>>>,
     unpacks: BlockingPool,
     deletes: BlockingPool,
@@ -88,7 +89,8 @@ impl ArtifactDirs {
     /// A process of another user must not have the node read, for it, a file that it cannot read itself.
     pub fn open_output(&self, fence: Fence) -> io::Result<File> {
         let file = os::open_warily(&self.output(fence))?;
-        let (meta, (owner, _)) = (file.metadata()?, os::owner(&fs::metadata(self.claim(fence))?));
+        let meta = file.metadata()?;
+        let (owner, _) = os::owner(&fs::metadata(self.claim(fence))?);
         let plain = meta.is_file() && os::owner(&meta).0 == owner;
         plain.then_some(file).ok_or_else(|| io::Error::other("it is not a plain file of the job's own"))
     }
@@ -105,7 +107,8 @@ impl ArtifactDirs {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Payload::default()),
             opened => opened?,
         };
-        let (size, mut bytes) = (check_size(file.metadata()?.len())?, Vec::new());
+        let size = check_size(file.metadata()?.len())?;
+        let mut bytes = Vec::new();
         if size <= limits::INLINE_BYTES as u64 {
             return file.take(size).read_to_end(&mut bytes).map(|_| Payload::Inline(bytes));
         }
@@ -123,7 +126,8 @@ impl ArtifactDirs {
         pool: &BlockingPool,
     ) -> io::Result<()> {
         let dir = self.package(wanted.into());
-        let (path, head) = (dir.clone(), wanted.head.clone());
+        let path = dir.clone();
+        let head = wanted.head.clone();
         let present = self
             .moves
             .run({
@@ -136,15 +140,20 @@ impl ArtifactDirs {
         }
         let part = dir.with_added_extension("part");
         blobs::download(mesh, wanted.blob, sources, &part, PATIENCE).await?;
-        let (part, draft, head) = (TempPath(part), TempPath::beside(&dir), wanted.head.clone());
+        let part = TempPath(part);
+        let draft = TempPath::beside(&dir);
+        let head = wanted.head.clone();
         let unpack = move || {
-            let (part, draft) = (part, draft);
+            let part = part;
+            let draft = draft;
             package::unpack(&part.0, &head, &draft.0).map(|()| draft)
         };
         let draft = pool.run(unpack).await?;
-        // Not on that thread, which goes on if this is called off, and could then undo an eviction.
+        // This is a step of its own: the unpacking thread outlives a cancellation, and could otherwise undo an
+        // eviction.
         let replace = move || {
-            let (draft, damaged) = (draft, TempPath::beside(&dir));
+            let draft = draft;
+            let damaged = TempPath::beside(&dir);
             absent_is_fine(fs::rename(&dir, &damaged.0))
                 .and_then(|()| fs::rename(&draft.0, dir))
                 .map(|()| damaged)
@@ -161,7 +170,9 @@ impl ArtifactDirs {
         sources: &[Source],
         process: bool,
     ) -> io::Result<()> {
-        let (claim, path, owner) = (self.claim(fence), self.input(fence), self.owner.filter(|_| process));
+        let claim = self.claim(fence);
+        let path = self.input(fence);
+        let owner = self.owner.filter(|_| process);
         let inline = match input {
             Payload::Inline(bytes) => Some(bytes.clone()),
             Payload::Blob(blob) => {
@@ -195,13 +206,20 @@ pub(super) fn unusable_output(error: io::Error) -> String {
 
 impl Artifacts {
     pub fn new(artifact_dirs: Arc<ArtifactDirs>, inbox: Inbox, mesh: Mesh) -> Self {
-        let (tasks, turns, unpacks, deletes) = Default::default();
-        Self { artifact_dirs, inbox, mesh, tasks, turns, unpacks, deletes }
+        Self {
+            artifact_dirs,
+            inbox,
+            mesh,
+            tasks: Default::default(),
+            turns: Default::default(),
+            unpacks: Default::default(),
+            deletes: Default::default(),
+        }
     }
 
     pub fn submit(&mut self, host: NodeId, command: RuntimeCommand) {
-        let (artifact_dirs, reporter) =
-            (self.artifact_dirs.clone(), Reporter { host, inbox: self.inbox.clone() });
+        let artifact_dirs = self.artifact_dirs.clone();
+        let reporter = Reporter { host, inbox: self.inbox.clone() };
         match command {
             RuntimeCommand::Supply { assignment, sources } => self.supply(reporter, assignment, sources),
             RuntimeCommand::Collect { fence, succeeded: false } => {
@@ -217,13 +235,14 @@ impl Artifacts {
                 });
             }
             RuntimeCommand::Clear { fence } => {
-                let (deletes, claim) = (self.deletes.clone(), artifact_dirs.claim(fence));
+                let deletes = self.deletes.clone();
+                let claim = artifact_dirs.claim(fence);
                 let delete = move || {
                     if let Err(error) = remove_tree(&claim) {
                         tracing::warn!(%fence, %error, "cannot remove a claim's files");
                     }
                 };
-                // It goes behind whatever the download still has to write.
+                // The deletion is queued behind whatever the download still has to write.
                 let clear = move || artifact_dirs.moves.push(move || deletes.push(delete));
                 match self.tasks.remove(&fence).filter(|task| !task.0.is_finished()) {
                     None => clear(),
@@ -239,7 +258,8 @@ impl Artifacts {
             RuntimeCommand::Evict(package) => {
                 // Set aside first, so that whoever needs it next cannot lose it to this.
                 self.turns.remove(&package);
-                let (deletes, dir) = (self.deletes.clone(), artifact_dirs.package(package));
+                let deletes = self.deletes.clone();
+                let dir = artifact_dirs.package(package);
                 self.artifact_dirs.moves.push(move || {
                     let temps = [dir.with_added_extension("part"), dir.clone()].map(|path| {
                         let temp = TempPath::beside(&dir);
@@ -260,7 +280,9 @@ impl Artifacts {
     }
 
     fn supply(&mut self, reporter: Reporter, assignment: Assignment, sources: Vec<Source>) {
-        let (artifact_dirs, mesh, fence) = (self.artifact_dirs.clone(), self.mesh.clone(), assignment.fence);
+        let artifact_dirs = self.artifact_dirs.clone();
+        let mesh = self.mesh.clone();
+        let fence = assignment.fence;
         let unpacks = self.unpacks.clone();
         let package = assignment.template.package.clone().map(|package| {
             let turn = self.turns.entry(Cached::from(&*package)).or_default().clone();

@@ -24,7 +24,7 @@ pub(crate) struct Runtimes {
     embedded: BTreeMap<NodeId, Embedded>,
     processes: Box<dyn Port<RuntimeCommand>>,
     pub proxies: LocalProxies,
-    /// Without a disk, `processes` stands in for these.
+    /// Absent on a simulated node, where `processes` takes their commands.
     volumes: Option<Volumes>,
     artifacts: Option<Artifacts>,
     /// Starts that wait for a look at their volumes, which can hang with the disk.
@@ -41,8 +41,18 @@ impl Runtimes {
         proxies: LocalProxies,
         disk: Option<(Volumes, Artifacts)>,
     ) -> Self {
-        let ((volumes, artifacts), (held, looks)) = (disk.unzip(), Default::default());
-        Self { me, inbox, embedded, processes, proxies, volumes, artifacts, held, looks }
+        let (volumes, artifacts) = disk.unzip();
+        Self {
+            me,
+            inbox,
+            embedded,
+            processes,
+            proxies,
+            volumes,
+            artifacts,
+            held: Default::default(),
+            looks: Default::default(),
+        }
     }
 
     pub fn follow(&mut self, host: NodeId, access: &Arc<Access>) {
@@ -55,7 +65,8 @@ impl Runtimes {
         match (command, &mut self.volumes) {
             (RuntimeCommand::Volume(volume), Some(volumes)) => volumes.submit(volume),
             (RuntimeCommand::Start(mut launch), Some(volumes)) if !launch.volumes.is_empty() => {
-                let (run, look) = (launch.run, volumes.locate(&mut launch));
+                let run = launch.run;
+                let look = volumes.locate(&mut launch);
                 if launch.survived {
                     return self.route(host, RuntimeCommand::Start(launch));
                 }
@@ -73,7 +84,8 @@ impl Runtimes {
         }
     }
 
-    /// Nothing, if no start is held. Dropping the future loses nothing.
+    /// The next start whose volumes have been located, or `None` if none is waiting for that. Dropping the future loses
+    /// nothing.
     pub async fn next_located(&mut self) -> Option<Located> {
         self.looks.next().await
     }
@@ -95,7 +107,8 @@ impl Runtimes {
 
     /// Ends the tasks at once. The future waits for the deletions that have been ordered.
     pub fn close(self) -> impl Future<Output = ()> {
-        let (processes, artifacts) = (self.processes.close(), self.artifacts);
+        let processes = self.processes.close();
+        let artifacts = self.artifacts;
         async move {
             processes.await;
             if let Some(artifacts) = artifacts {

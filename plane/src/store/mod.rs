@@ -40,7 +40,9 @@ impl Store {
             move |why| inbox.send(Input::Store(StoreEvent::Stalled(why)))
         });
         let tended = {
-            let (inbox, free, path) = (inbox.clone(), free.clone(), path.to_owned());
+            let inbox = inbox.clone();
+            let free = free.clone();
+            let path = path.to_owned();
             move |tended: Result<&Db, Error>| {
                 let room = os::disk_room(&path);
                 free.store(room.unwrap_or(0), Ordering::Relaxed);

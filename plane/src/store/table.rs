@@ -43,7 +43,8 @@ pub(super) fn weight(key: &[u8], value: &[u8]) -> i64 {
 pub(super) fn write(transaction: &WriteTransaction, batch: &Batch) -> Result<i64, redb::Error> {
     // In the table's order, so that each page is visited once.
     let changes = BTreeMap::from_iter(batch.changes.iter().map(|(key, value)| (filed(key), (key, value))));
-    let (mut table, mut growth) = (transaction.open_table(ROWS)?, 0);
+    let mut table = transaction.open_table(ROWS)?;
+    let mut growth = 0;
     table.retain_in(..&[batch.clear_below][..], |filed, value| {
         growth -= weight(&unfiled(filed), value);
         false

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 /// The threads that a pool takes at most, by default.
 const WIDTH: usize = 8;
-/// The same, for all the work that has no pool of its own. A volume's move holds one throughout.
+/// The threads of the shared pool, for all work that has no pool of its own. A volume's move holds one throughout.
 const SHARED_WIDTH: usize = 512;
 /// How long a thread waits for more work.
 const LINGER: Duration = Duration::from_secs(2);
@@ -62,7 +62,7 @@ impl BlockingPool {
         Self(Arc::new(Shared { width, queue: Mutex::default(), arrived: Condvar::new() }))
     }
 
-    /// One that finishes each piece of work before it starts the next.
+    /// A pool that finishes each piece of work before it starts the next.
     pub fn serial() -> Self {
         Self::new(1)
     }
@@ -156,9 +156,11 @@ mod tests {
     use super::*;
     #[tokio::test]
     async fn a_burst_takes_few_threads_and_only_what_was_called_off_goes_undone() {
-        let (gate, done) = (Arc::new(RwLock::new(())), Arc::new(AtomicUsize::new(0)));
+        let gate = Arc::new(RwLock::new(()));
+        let done = Arc::new(AtomicUsize::new(0));
         let work = |amount| {
-            let (gate, done) = (gate.clone(), done.clone());
+            let gate = gate.clone();
+            let done = done.clone();
             move || {
                 drop(gate.read());
                 done.fetch_add(amount, Ordering::Relaxed);
@@ -167,7 +169,9 @@ mod tests {
         let pool = BlockingPool::default();
         {
             let _closed = gate.write();
-            (0..100).for_each(|_| pool.push(work(1)));
+            for _ in 0..100 {
+                pool.push(work(1));
+            }
             assert_eq!(pool.run(work(1_000)).now_or_never(), None);
             assert_eq!(pool.0.queue.lock().threads, WIDTH);
         }
@@ -178,7 +182,9 @@ mod tests {
     #[tokio::test]
     async fn a_panic_reaches_its_caller_and_costs_no_thread() {
         let pool = BlockingPool::default();
-        (0..WIDTH).for_each(|_| pool.push(|| panic!("unheard")));
+        for _ in 0..WIDTH {
+            pool.push(|| panic!("unheard"));
+        }
         let panic = AssertUnwindSafe(pool.run(|| panic!("heard"))).catch_unwind().await.unwrap_err();
         assert_eq!(panic.downcast_ref(), Some(&"heard"));
         assert_eq!(pool.run(|| 7).await, 7);

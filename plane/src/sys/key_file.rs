@@ -46,7 +46,8 @@ pub(crate) fn write_key(path: &Path, identity: &Identity) -> Result<(), Error> {
 pub(crate) fn read_key(path: &Path) -> Result<Option<Identity>, Error> {
     let path = path.to_owned();
     let Some(text) = read_small(&path)? else { return Ok(None) };
-    let (mut words, mut secret) = (text.split_whitespace(), [0; 32]);
+    let mut words = text.split_whitespace();
+    let mut secret = [0; 32];
     hex::decode_to_slice(words.next().unwrap_or_default(), &mut secret)
         .map_err(|_| damaged(&path, "it does not begin with 64 hex digits"))?;
     let identity = Identity::from_secret(&secret);

@@ -10,7 +10,7 @@ const TRIES: usize = 16;
 
 pub(crate) struct Bound {
     pub port: u16,
-    /// One alone on a machine that lacks the other family.
+    /// One listener for IPv4 and one for IPv6, or only one on a machine that lacks the other family.
     pub listeners: Vec<TcpListener>,
 }
 
@@ -28,7 +28,8 @@ pub(crate) fn bind(port: u16) -> io::Result<Bound> {
 }
 
 fn bind_once(port: u16) -> io::Result<Bound> {
-    let (mut bound, mut lacking) = (Bound { port, listeners: Vec::new() }, None);
+    let mut bound = Bound { port, listeners: Vec::new() };
+    let mut lacking = None;
     for mut address in addresses(port) {
         address.set_port(bound.port);
         match TcpListener::bind(address) {

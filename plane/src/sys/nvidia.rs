@@ -38,7 +38,8 @@ fn query(args: &[&str]) -> io::Result<String> {
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
         .spawn()?;
-    let (stdout, (done, output)) = (child.stdout.take().expect("it was piped"), mpsc::channel());
+    let stdout = child.stdout.take().expect("it was piped");
+    let (done, output) = mpsc::channel();
     let id = child.id();
     let (reap, reaped) = mpsc::channel::<()>();
     // A process that is stuck in the driver cannot even be killed, so this thread is left to wait for it.
@@ -73,8 +74,8 @@ fn parse(listing: &str, system_memory: u64) -> Vec<(usize, Gpu)> {
         let own = mebibytes.trim().parse::<u32>().map_or(0, |mebibytes| u64::from(mebibytes) << 20);
         // A Jetson's lacks the prefix by which CUDA knows it for one.
         let id = format!("GPU-{}", id.trim().trim_start_matches("GPU-")).parse().ok()?;
-        let (model, memory) =
-            (clip(model.trim(), limits::TEXT_BYTES), if shared { system_memory } else { own });
+        let model = clip(model.trim(), limits::TEXT_BYTES);
+        let memory = if shared { system_memory } else { own };
         Some((index.trim().parse().ok()?, Gpu { id, model, memory }))
     };
     let noted = |line: &str| {
@@ -88,7 +89,8 @@ fn parse(listing: &str, system_memory: u64) -> Vec<(usize, Gpu)> {
 
 /// The MIG devices in the output of `-L`, where each follows the GPU that it is a part of.
 fn partitions(listing: &str) -> Vec<Gpu> {
-    let (mut model, mut found) = ("", Vec::new());
+    let mut model = "";
+    let mut found = Vec::new();
     for (about, id) in
         listing.lines().filter_map(|line| line.trim().strip_suffix(')')?.rsplit_once("(UUID: "))
     {

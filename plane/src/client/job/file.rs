@@ -86,7 +86,8 @@ fn job(table: Field, reader: &mut Reader) -> Option<Job> {
             _ => keys::read(field, &mut job.workload, &known, reader),
         }
     }
-    let (whole, Workload { spec, package, .. }) = (reader.count() == before, &mut job.workload);
+    let whole = reader.count() == before;
+    let Workload { spec, package, .. } = &mut job.workload;
     if fields.iter().all(|field| field.key != "name") {
         let own = if let RuntimeKind::Task(name) | RuntimeKind::Handler(name) = &spec.template.runtime {
             Some(name)

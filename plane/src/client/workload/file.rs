@@ -44,7 +44,8 @@ pub(crate) fn read_each<T>(
     noun: &'static str,
     mut read: impl FnMut(Field, &mut Reader) -> Option<T>,
 ) -> Result<Contents<T>, Error> {
-    let (text, mut reader) = (Text::read(path)?, Reader::of(path));
+    let text = Text::read(path)?;
+    let mut reader = Reader::of(path);
     text.check()?;
     let mut contents = Contents { items: Vec::new(), is_list: false };
     if let Some(root) = document::parse(&text, &mut reader) {

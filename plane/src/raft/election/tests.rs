@@ -43,7 +43,9 @@ impl Cluster {
         let members: BTreeSet<Voter> =
             (0..size).map(|n| Identity::from_secret(&[n; 32]).id().into()).collect();
         let node = |(me, n): (&Voter, u64)| {
-            let (me, voters, members) = (*me, vec![members.clone()], members.clone());
+            let me = *me;
+            let voters = vec![members.clone()];
+            let members = members.clone();
             let facts =
                 Facts { me, vote: Vote::default(), leads: false, last: None, voters, members, stalled: None };
             let election = Election::new(now, (seed * 8 + n) * 1_000_003, false);
@@ -58,7 +60,8 @@ impl Cluster {
         match message {
             Message::ElectionMessage(beat) => node.election.on_message(now, &node.facts, from, beat),
             Message::Ask(vote) if vote.leader_id > node.facts.vote.leader_id => {
-                (node.facts.vote, node.facts.leads) = (vote, false);
+                node.facts.vote = vote;
+                node.facts.leads = false;
                 self.messages.push((node.write(now, self.sync), to, from, Message::Granted(vote)));
             }
             Message::Granted(vote) if vote == node.facts.vote => {
@@ -88,7 +91,8 @@ impl Cluster {
                     }
                     Action::Elect => {
                         let vote = Vote::new(node.facts.vote.leader_id.term + 1, me);
-                        (node.facts.vote, node.granted) = (vote, 0);
+                        node.facts.vote = vote;
+                        node.granted = 0;
                         let stored = node.write(now, self.sync);
                         self.messages
                             .extend(node.facts.others().map(|to| (stored, me, to, Message::Ask(vote))));
@@ -101,7 +105,8 @@ impl Cluster {
 
     /// Runs until one node has led for five seconds. Gives it, and how long it took to be elected.
     fn elect(&mut self) -> (Voter, Duration) {
-        let (began, mut leadership) = (self.now, None);
+        let began = self.now;
+        let mut leadership = None;
         while self.now < began + Duration::from_secs(60) {
             self.tick();
             let leader = self.alive.iter().find(|(_, node)| node.election.is_leading()).map(|(id, _)| *id);

@@ -53,7 +53,7 @@ impl Link {
         let _ = self.stream.write_all(&protocol::frame(order)).await;
     }
 
-    /// Nothing, once the keeper has gone. Dropping the future loses no message.
+    /// The next message, or `None` once the keeper has gone. Dropping the future loses no message.
     pub async fn next(&mut self) -> Option<FromKeeper> {
         loop {
             if let Some(message) = protocol::take(&mut self.received).ok()? {

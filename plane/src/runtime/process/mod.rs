@@ -40,7 +40,7 @@ pub struct Processes {
     pools: Pools,
 }
 
-/// One for each kind of work, so that a burst of one holds up no other.
+/// A pool for each kind of work, so that a burst of one holds up no other.
 #[derive(Clone, Debug)]
 struct Pools {
     /// Small changes to directories, which keep their order among themselves and before later starts and deletions.
@@ -66,7 +66,8 @@ struct Run {
 
 impl Run {
     fn new<F: Future<Output = ()> + Send + 'static>(picked: Ports, watch: impl FnOnce(Watched) -> F) -> Self {
-        let ((orders, queue), ports) = (mpsc::unbounded_channel(), Arc::<OnceLock<_>>::default());
+        let (orders, queue) = mpsc::unbounded_channel();
+        let ports = Arc::<OnceLock<_>>::default();
         let watcher = Task::spawn(watch(Watched { orders: queue, ports: ports.clone() }));
         Self { picked, ports, launch: None, orders, _watcher: watcher }
     }
@@ -107,7 +108,8 @@ impl Processes {
             os::descriptor_limit()
         )))?;
 
-        let (mut runs, mut survivors) = (BTreeMap::new(), Vec::new());
+        let mut runs = BTreeMap::new();
+        let mut survivors = Vec::new();
         for (fence, found) in fences.into_iter().zip(found) {
             let (link, run, ports, lease) = match found {
                 Found::Greeted { link, run, ports, lease } => (Some(link), run, Some(ports), lease),
@@ -125,8 +127,13 @@ impl Processes {
             runs.insert(fence, survivor);
             survivors.push(Survivor::Running { run, lease });
         }
-        let (starts, checks, reads, deletes) = Default::default();
-        let pools = Pools { ordered: BlockingPool::serial(), starts, checks, reads, deletes };
+        let pools = Pools {
+            ordered: BlockingPool::serial(),
+            starts: Default::default(),
+            checks: Default::default(),
+            reads: Default::default(),
+            deletes: Default::default(),
+        };
         Ok((Self { watcher, runs, pools }, survivors))
     }
 
@@ -136,7 +143,8 @@ impl Processes {
     }
 
     fn start(&mut self, launch: Launch) -> Result<(), Exit> {
-        let (run, site) = (launch.run, self.watcher.site.clone());
+        let run = launch.run;
+        let site = self.watcher.site.clone();
         if let Some(live) = self.runs.get_mut(&run.fence)
             && live.orders.send(Order::Adopt(run)).is_ok()
         {
@@ -144,7 +152,8 @@ impl Processes {
             return Ok(());
         }
         self.runs.remove(&run.fence);
-        let (limit, live) = (os::descriptor_limit(), self.runs.values().filter(|run| run.is_live()).count());
+        let limit = os::descriptor_limit();
+        let live = self.runs.values().filter(|run| run.is_live()).count();
         if live as u64 + SPARE_DESCRIPTORS.min(limit / 2) >= limit {
             return Err(Exit::failed(&format!(
                 "its host may have only {limit} open files; raise that limit"
@@ -157,8 +166,10 @@ impl Processes {
                 "the secret for {variable} holds a NUL byte, which no variable can; deliver it as a file"
             )));
         }
-        let (workload, files) = (launch.assignment.workload.clone(), site::secrets(&launch, true));
-        let (pools, picked) = (self.pools.clone(), launch_spec.ports.clone());
+        let workload = launch.assignment.workload.clone();
+        let files = site::secrets(&launch, true);
+        let pools = self.pools.clone();
+        let picked = launch_spec.ports.clone();
         let spawn = async move {
             if !pools.ordered.is_idle() {
                 pools.ordered.run(|| ()).await;
@@ -186,7 +197,8 @@ impl Processes {
         else {
             return;
         };
-        let (Watcher { site, reporter, .. }, pool) = (self.watcher.clone(), self.pools.checks.clone());
+        let Watcher { site, reporter, .. } = self.watcher.clone();
+        let pool = self.pools.checks.clone();
         tokio::spawn(async move {
             let result = match &check.probe {
                 Probe::Command(command) => {
@@ -214,7 +226,7 @@ async fn run_check(
     let deadline = machine::monotonic() + timeout;
     let lease = Some(LeaseEnd { stop_at: deadline, kill_at: deadline });
     let launch_spec = LaunchSpec { lease, memory_limit: None, dirs: None, ..launch_spec };
-    // One whose time ran out while it waited is not started, or the kernel could order them faster than they go.
+    // A check that timed out in the queue is not started, or the kernel could order checks faster than they finish.
     let spawned = pool.run(move || {
         (machine::monotonic() < deadline)
             .then(|| site.spawn(&launch_spec, None).map(|keeper| (keeper, launch_spec)))
@@ -238,7 +250,8 @@ async fn run_check(
 
 impl Port<RuntimeCommand> for Processes {
     fn submit(&mut self, command: RuntimeCommand) {
-        let (Watcher { site, reporter, .. }, deletes) = (self.watcher.clone(), self.pools.deletes.clone());
+        let Watcher { site, reporter, .. } = self.watcher.clone();
+        let deletes = self.pools.deletes.clone();
         match command {
             RuntimeCommand::Start(launch) => {
                 let run = launch.run;

@@ -125,8 +125,10 @@ impl Site {
     }
 
     pub fn launch_spec(&self, launch: &Launch, Prepared { ports, mut args, env }: Prepared) -> LaunchSpec {
-        let (assignment, fence) = (&launch.assignment, launch.run.fence);
-        let (instance, home) = (self.instance(fence), self.instance(fence).join("home"));
+        let assignment = &launch.assignment;
+        let fence = launch.run.fence;
+        let instance = self.instance(fence);
+        let home = self.instance(fence).join("home");
         let defaults =
             self.path.clone().map(|path| ("PATH", path)).into_iter().chain([("HOME", home.clone().into())]);
         let mut ours = vec![
@@ -140,7 +142,8 @@ impl Site {
         ];
         let artifact_dirs = ArtifactDirs::new(self.state.clone(), self.user);
         if let Some(package) = &assignment.template.package {
-            let (dir, entry) = (artifact_dirs.package((&**package).into()), package.head.entry(OS, ARCH));
+            let dir = artifact_dirs.package((&**package).into());
+            let entry = package.head.entry(OS, ARCH);
             args.insert(0, dir.join(entry.map_or("", String::as_str)).to_string_lossy().into_owned());
             ours.push(("MOORLINE_PACKAGE", dir.into()));
         }
@@ -206,7 +209,8 @@ impl Site {
             command.stdout(OwnedFd::from(listener));
         }
         let child = command.spawn()?;
-        // It starts nothing until it has its launch spec. Setting these between fork and exec would copy the application.
+        // The keeper starts nothing until it has its launch spec, so its limits can be set from outside. Setting them
+        // between fork and exec would copy the application's memory.
         self.mark(launch_spec.run.fence).put_on(Pid::from_child(&child));
         #[cfg(target_os = "linux")]
         set_soft_limit(Pid::from_child(&child), rustix::process::Resource::Nofile, keeper.descriptors);
@@ -241,7 +245,7 @@ impl Site {
         fs::rename(draft, path)
     }
 
-    /// Nothing, if no keeper listens there. Any other failure says nothing about the keeper.
+    /// Returns `None` if no keeper listens there. Any other failure says nothing about the keeper.
     pub fn connect(&self, fence: Fence) -> io::Result<Option<UnixStream>> {
         match with_socket_path(&self.instance(fence), protocol::SOCKET, |path| UnixStream::connect(path)) {
             Err(error)
@@ -272,11 +276,15 @@ impl Site {
     }
 
     pub fn forget(&self, fence: Fence, cache: Option<PathBuf>) {
-        [self.instance(fence), self.logs(fence)].iter().chain(&cache).for_each(|dir| discard(dir));
+        discard(&self.instance(fence));
+        discard(&self.logs(fence));
+        if let Some(cache) = cache {
+            discard(&cache);
+        }
     }
 }
 
-/// It is left as it is if the hard limit is lower.
+/// Leaves the limit as it is if the hard limit is lower.
 #[cfg(target_os = "linux")]
 pub(super) fn set_soft_limit(child: Pid, resource: rustix::process::Resource, limit: u64) {
     let inherited = rustix::process::getrlimit(resource);
@@ -307,9 +315,11 @@ fn discard(root: &Path) {
 fn find_user(name: &str) -> Result<(u32, u32), Error> {
     let unknown = || ErrorCode::Invalid.with(format!("there is no user `{name}`"));
     let text = CString::new(name).map_err(|_| unknown())?;
-    let (mut entry, mut found) = (std::mem::MaybeUninit::<libc::passwd>::uninit(), std::ptr::null_mut());
+    let mut entry = std::mem::MaybeUninit::<libc::passwd>::uninit();
+    let mut found = std::ptr::null_mut();
     let mut buffer = vec![0; 16 << 10];
-    let (at, space) = (buffer.as_mut_ptr(), buffer.len());
+    let at = buffer.as_mut_ptr();
+    let space = buffer.len();
     // SAFETY: every pointer is to a live local of the stated size, and `found` is read only if the
     // call has pointed it at `entry`.
     let user = unsafe {

@@ -37,7 +37,7 @@ impl Mark {
         Self { number, variables }
     }
 
-    /// For a keeper that has yet to start its command.
+    /// Marks a keeper. Call it before the keeper starts its command, which then inherits the mark.
     pub fn put_on(&self, keeper: Pid) {
         #[cfg(target_os = "linux")]
         super::site::set_soft_limit(keeper, rustix::process::Resource::Locks, self.number);
@@ -82,7 +82,7 @@ impl Mark {
     }
 }
 
-/// Nothing, of a process that has gone or is another user's. Any other error leaves the question open.
+/// Empty for a process that has gone or is another user's. Any other error is returned, since it proves nothing.
 fn read(pid: Pid, file: &str) -> io::Result<Vec<u8>> {
     fs::read(format!("/proc/{}/{file}", pid.as_raw_nonzero())).or_else(|error| {
         match Errno::from_io_error(&error) {

@@ -117,7 +117,8 @@ impl Watcher {
         mut watched: Watched,
         spawn: impl Future<Output = Result<(Spawned, LaunchSpec), Exit>>,
     ) {
-        let (mut spawn, mut renewal) = (std::pin::pin!(spawn), None);
+        let mut spawn = std::pin::pin!(spawn);
+        let mut renewal = None;
         let spawned = loop {
             tokio::select! {
                 biased;

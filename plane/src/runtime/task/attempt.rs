@@ -86,8 +86,8 @@ impl Context {
 
     /// Answers `Collect`.
     pub(super) fn collect(&self, reporter: &Reporter, succeeded: bool) {
-        let (RunOutput { result, output }, fence) =
-            (std::mem::take(&mut *self.0.run_output.lock()), self.fence());
+        let RunOutput { result, output } = std::mem::take(&mut *self.0.run_output.lock());
+        let fence = self.fence();
         let collected = move |output: Result<Payload, String>| RuntimeEvent::Collected {
             fence,
             result: output.map(|output| JobResult { output, ..result }),
@@ -99,7 +99,8 @@ impl Context {
             }
             None => reporter.send(collected(Err(crate::blobs::NO_BLOBS.into()))),
             Some(artifact_dirs) => {
-                let (reporter, shared) = (reporter.clone(), artifact_dirs.clone());
+                let reporter = reporter.clone();
+                let shared = artifact_dirs.clone();
                 artifact_dirs.collects.push(move || {
                     reporter.send(collected(shared.keep_output(fence, &output).map_err(unusable_output)))
                 });

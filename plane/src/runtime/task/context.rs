@@ -40,7 +40,7 @@ pub(super) struct Inner {
     pub launch: Launch,
     prepared: Prepared,
     stopped: Shared<oneshot::Receiver<()>>,
-    /// Its work has learned that it is asked to stop.
+    /// Whether the task has learned that it is asked to stop.
     seen_stop: Arc<AtomicBool>,
     ready: AtomicBool,
     alive: AtomicBool,
@@ -63,20 +63,19 @@ impl Context {
         vitals: Option<Arc<Mutex<Vitals>>>,
     ) -> (Self, oneshot::Sender<()>) {
         let (stop, stopped) = oneshot::channel();
-        let (seen_stop, ready, alive, run_output) = Default::default();
         (
             Self(Arc::new(Inner {
                 node,
                 launch,
                 prepared,
                 stopped: stopped.shared(),
-                seen_stop,
-                ready,
-                alive,
+                seen_stop: Default::default(),
+                ready: Default::default(),
+                alive: Default::default(),
                 log,
                 mesh,
                 artifact_dirs,
-                run_output,
+                run_output: Default::default(),
                 vitals,
             })),
             stop,

@@ -38,7 +38,8 @@ impl Lease {
     /// Completes when the instance is to stop, with the time that it has for that.
     pub async fn lapse(&self) -> Duration {
         loop {
-            let (now, end) = ((self.clock)().mono, *self.end.lock());
+            let now = (self.clock)().mono;
+            let end = *self.end.lock();
             if end.stop_at <= now {
                 return end.kill_at - now;
             }

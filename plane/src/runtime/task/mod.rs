@@ -63,7 +63,6 @@ impl Embedded {
         artifact_dirs: Option<Arc<ArtifactDirs>>,
         runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
     ) -> Self {
-        let (survivors, runs, logs) = Default::default();
         Self {
             reporter: Reporter { host, inbox },
             pick_port,
@@ -72,9 +71,9 @@ impl Embedded {
             artifact_dirs,
             vitals: None,
             runtimes,
-            survivors,
-            runs,
-            logs,
+            survivors: Default::default(),
+            runs: Default::default(),
+            logs: Default::default(),
         }
     }
 
@@ -161,7 +160,8 @@ impl Embedded {
         work: Option<(Context, oneshot::Sender<()>)>,
     ) {
         let (stops, mut asked) = mpsc::unbounded();
-        let (reporter, context) = (self.reporter.clone(), work.as_ref().map(|(context, _)| context.clone()));
+        let reporter = self.reporter.clone();
+        let context = work.as_ref().map(|(context, _)| context.clone());
         let lease = context
             .as_ref()
             .and_then(|context| context.0.launch.lease)
@@ -250,7 +250,7 @@ async fn run_once(
     let is_task = matches!(context.0.launch.assignment.template.runtime, RuntimeKind::Task(_));
     let exit = match exit(ended) {
         _ if lapsed => Exit::LeaseExpired,
-        // It may have returned only because it was asked to, which is no result.
+        // The task may have returned only because it was asked to stop, which is no success.
         Exit::Code(0) if is_task && context.has_seen_stop() => Exit::Lost,
         exit => exit,
     };
@@ -307,7 +307,7 @@ impl Port<RuntimeCommand> for Embedded {
                     lease.renew(end);
                 }
             }
-            // These ask their context instead.
+            // Tasks get the gateway's credential from their context instead.
             RuntimeCommand::Entrust { .. } => {}
             RuntimeCommand::Volume(_)
             | RuntimeCommand::Supply { .. }

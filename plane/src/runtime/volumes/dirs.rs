@@ -54,7 +54,8 @@ impl VolumeDirs {
         let outside =
             || refusal("start this host with --adopt-under DIR, for a directory that holds this one");
         let allowed = self.adopt_under.as_ref().ok_or_else(outside)?;
-        let (real, state) = (path.canonicalize().map_err(about(path))?, self.state.canonicalize()?);
+        let real = path.canonicalize().map_err(about(path))?;
+        let state = self.state.canonicalize()?;
         if !real.starts_with(allowed.canonicalize().map_err(about(allowed))?) {
             Err(outside())
         } else if real != path {
@@ -93,7 +94,8 @@ impl VolumeDirs {
 
     /// The directory of a copy that is not to be trusted. It may not exist yet.
     pub(super) fn set_aside(&self, assignment: &VolumeAssignment) -> io::Result<PathBuf> {
-        let (whole, part) = (self.path(assignment, ""), self.path(assignment, ".part"));
+        let whole = self.path(assignment, "");
+        let part = self.path(assignment, ".part");
         absent_is_fine(fs::remove_file(self.path(assignment, ".whole")))?;
         if whole.exists() {
             remove_tree(&part).and_then(|()| fs::rename(&whole, &part)).map_err(about(&whole))?;

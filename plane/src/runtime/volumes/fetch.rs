@@ -45,12 +45,14 @@ pub(super) fn copy(
     wire.flush()?;
 
     // A file that was resumed may differ for what was here, which is no fault of the source's.
-    let (mut differing, mut source_is_sound) = (None, true);
+    let mut differing = None;
+    let mut source_is_sound = true;
     for (at, offset) in wants {
         let path = within(&root, &copy.entries[at as usize].path);
         if !copy.fill(&mut wire, &path, (at, offset)).map_err(about(&path))? {
             fs::remove_file(&path)?;
-            (differing, source_is_sound) = (Some(path), source_is_sound && offset > 0);
+            differing = Some(path);
+            source_is_sound = source_is_sound && offset > 0;
         }
     }
     wire.receive::<()>()?;
@@ -88,7 +90,8 @@ impl Copy<'_> {
     fn prune(&self, manifest: &Manifest) -> io::Result<()> {
         let listed: BTreeMap<&[u8], _> =
             manifest.entries().iter().map(|entry| (&entry.path[..], &entry.content)).collect();
-        let (mount, mut pending) = (Mount::around(self.root)?, vec![Vec::new()]);
+        let mount = Mount::around(self.root)?;
+        let mut pending = vec![Vec::new()];
         while let Some(path) = pending.pop() {
             let full = within(self.root, &path);
             mount.check(&full)?;
@@ -141,7 +144,8 @@ impl Copy<'_> {
             .mode(0o600)
             .custom_flags(libc::O_NOFOLLOW)
             .open(path)?;
-        let (mut hasher, mut left) = (scan::digest(&mut file, &mut self.buffer, self.meter)?, size - offset);
+        let mut hasher = scan::digest(&mut file, &mut self.buffer, self.meter)?;
+        let mut left = size - offset;
         let mut unsynced = 0;
         while left > 0 {
             let arrived = wire.fill_buf()?;
@@ -151,7 +155,8 @@ impl Copy<'_> {
             let length = piece.len() as u64;
             wire.consume(length as usize);
             self.meter.add(length)?;
-            (left, unsynced) = (left - length, unsynced + length);
+            left = left - length;
+            unsynced = unsynced + length;
             if unsynced >= WRITE_BACK {
                 write_behind(&file);
                 unsynced = 0;

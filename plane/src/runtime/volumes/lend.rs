@@ -47,7 +47,8 @@ impl Loans {
         root: PathBuf,
         manifest: Manifest,
     ) -> impl Future<Output = io::Error> + use<> {
-        let ((fetches, mut pipes), header) = (mpsc::channel(1), manifest.header());
+        let (fetches, mut pipes) = mpsc::channel(1);
+        let header = manifest.header();
         let mut loans = self.0.lock();
         loans.retain(|_, loan| !loan.fetches.is_closed());
         loans.insert(header.volume, Loan { to, header, fetches });
@@ -62,7 +63,8 @@ impl Loans {
                     }
                     continue;
                 };
-                let ((wire, pump), lent) = (Wire::over(pipe), lent.clone());
+                let (wire, pump) = Wire::over(pipe);
+                let lent = lent.clone();
                 let _pump = Task::spawn(pump);
                 tokio::select! {
                     biased;
@@ -101,7 +103,8 @@ fn serve(mut wire: Wire, root: &Path, manifest: &Manifest) -> io::Result<()> {
     manifest.pages().try_for_each(|page| wire.send(&page))?;
     wire.flush()?;
 
-    let (entries, mut wants) = (manifest.entries(), Vec::<Want>::new());
+    let entries = manifest.entries();
+    let mut wants = Vec::<Want>::new();
     let misled = || io::Error::new(io::ErrorKind::ConnectionReset, "the target asks for what is not there");
     while let more = wire.receive::<Vec<Want>>().map_err(|_| misled())?
         && !more.is_empty()
@@ -113,7 +116,8 @@ fn serve(mut wire: Wire, root: &Path, manifest: &Manifest) -> io::Result<()> {
     for (at, offset) in wants {
         let entry = entries.get(at as usize).ok_or_else(misled)?;
         let Content::File { size, .. } = entry.content else { return Err(misled()) };
-        let (path, left) = (within(root, &entry.path), size.checked_sub(offset).ok_or_else(misled)?);
+        let path = within(root, &entry.path);
+        let left = size.checked_sub(offset).ok_or_else(misled)?;
         let mut file = scan::open(&path).map_err(about(&path))?;
         file.seek(SeekFrom::Start(offset))?;
         wire.send_from(&file, left).map_err(about(&path))?;

@@ -98,8 +98,10 @@ impl Volumes {
     pub fn submit(&mut self, assignment: VolumeAssignment) {
         let turn = self.chores.remove(&assignment.id).map(|old| old.turn.clone()).unwrap_or_default();
         self.chores.retain(|_, chore| Arc::strong_count(&chore.turn) > 1);
-        let (id, fence, meter, reporter) =
-            (assignment.id, assignment.fence, Arc::<Meter>::default(), self.reporter.clone());
+        let id = assignment.id;
+        let fence = assignment.fence;
+        let meter = Arc::<Meter>::default();
+        let reporter = self.reporter.clone();
         let worker = Worker {
             volume_dirs: self.volume_dirs.clone(),
             mesh: self.mesh.clone(),
@@ -132,8 +134,9 @@ impl Volumes {
 
     /// Gives each of an instance's volumes its full path. The future says whether they can all be used.
     pub fn locate(&self, launch: &mut Launch) -> impl Future<Output = Result<(), Exit>> + use<> {
-        let (volume_dirs, pool, volumes) =
-            (self.volume_dirs.clone(), self.opens.clone(), launch.volumes.clone());
+        let volume_dirs = self.volume_dirs.clone();
+        let pool = self.opens.clone();
+        let volumes = launch.volumes.clone();
         for assignment in &mut launch.volumes {
             assignment.path = volume_dirs.location(assignment).to_str().map(str::to_owned);
         }
@@ -159,7 +162,7 @@ struct Worker {
     loans: Arc<Loans>,
     meter: Arc<Meter>,
     turn: Arc<parking_lot::Mutex<()>>,
-    /// Not for a move, which is long and waits for another host. That has a thread of its own.
+    /// Runs everything but a move, which is long, waits for another host, and so has a thread of its own.
     pool: BlockingPool,
 }
 

@@ -22,8 +22,11 @@ const HASHERS: usize = 4;
 /// Sockets, pipes and devices hold no data, and are left out. A mount is an error: its files are not the volume's to
 /// copy, and the work would find an empty directory in their place.
 pub(super) fn manifest(root: &Path, assignment: &VolumeAssignment, meter: &Meter) -> io::Result<Manifest> {
-    let (mut entries, mut weight, mut first_names) = (Vec::new(), 0, BTreeMap::new());
-    let (mount, mut pending) = (Mount::of(root)?, vec![Vec::new()]);
+    let mut entries = Vec::new();
+    let mut weight = 0;
+    let mut first_names = BTreeMap::new();
+    let mount = Mount::of(root)?;
+    let mut pending = vec![Vec::new()];
     while let Some(path) = pending.pop() {
         let full = within(root, &path);
         mount.check(&full)?;
@@ -66,7 +69,8 @@ pub(super) fn manifest(root: &Path, assignment: &VolumeAssignment, meter: &Meter
 fn hash_files(root: &Path, entries: &mut [ManifestEntry], meter: &Meter) -> io::Result<()> {
     let queue = Mutex::new(entries.iter_mut());
     let work = || {
-        let (mut buffer, next) = (vec![0; FRAME], || queue.lock().next());
+        let mut buffer = vec![0; FRAME];
+        let next = || queue.lock().next();
         while let Some(entry) = next() {
             if let Content::File { .. } = entry.content {
                 let path = within(root, &entry.path);

@@ -24,7 +24,7 @@ const HEADER: usize = 4;
 pub(super) struct Wire {
     outgoing: mpsc::Sender<Vec<u8>>,
     incoming: mpsc::Receiver<Vec<u8>>,
-    /// With room for its header.
+    /// The frame that is being filled, with room for its header.
     unsent: Vec<u8>,
     unread: io::Cursor<Vec<u8>>,
 }
@@ -32,8 +32,8 @@ pub(super) struct Wire {
 impl Wire {
     /// The wire breaks when the future ends, or is dropped.
     pub fn over(pipe: Pipe) -> (Self, impl Future<Output = io::Result<()>> + Send) {
-        let ((outgoing, mut queued), (arrived, incoming)) =
-            (mpsc::channel::<Vec<u8>>(BACKLOG), mpsc::channel(BACKLOG));
+        let (outgoing, mut queued) = mpsc::channel::<Vec<u8>>(BACKLOG);
+        let (arrived, incoming) = mpsc::channel(BACKLOG);
         let (mut reader, mut writer) = tokio::io::split(pipe);
         let send = async move {
             while let Some(frame) = timeout(KEEP_ALIVE, queued.recv()).await.unwrap_or(Some(vec![0; HEADER]))

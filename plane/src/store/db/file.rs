@@ -56,7 +56,7 @@ struct Shared {
 
 struct State {
     unsynced: Vec<(u64, Vec<u8>)>,
-    /// As redb has set it. The file is longer while its end serves as the reserve.
+    /// The length that redb has set. The file is longer while its end serves as the reserve.
     length: u64,
     reserve: Reserve,
     failure: Option<Arc<DbError>>,
@@ -87,7 +87,7 @@ impl DbFile {
         await_other_writers(&backend)?;
         let length = file.metadata()?.len();
         if length == 0 {
-            // redb would take it for a new one.
+            // redb would take an empty file for a new database.
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it is empty"));
         }
         let reserve = Reserve::new(file, path, reserve);
@@ -114,7 +114,8 @@ impl DbFile {
 
     /// Makes the disk hold what reading the file shows, after a process that may have died on a failed sync.
     pub fn write_again(&self) -> io::Result<()> {
-        let (backend, length) = (&self.0.backend, self.length());
+        let backend = &self.0.backend;
+        let length = self.length();
         let mut buffer = vec![0; CHUNK as usize];
         let mut copy = || -> Io {
             for start in (0..length).step_by(CHUNK as usize) {
@@ -168,7 +169,8 @@ impl StorageBackend for DbFile {
     }
 
     fn set_len(&self, length: u64) -> Io {
-        let (state, backend) = (&mut *self.0.state.lock(), &self.0.backend);
+        let state = &mut *self.0.state.lock();
+        let backend = &self.0.backend;
         let real = backend.len()?;
         state.unsynced.retain(|(offset, _)| *offset < length);
         if length > real || (length < real && state.reserve.can_spare_its_end(real)) {
@@ -189,7 +191,8 @@ impl StorageBackend for DbFile {
     }
 
     fn sync_data(&self) -> Io {
-        let (state, backend) = (&mut *self.0.state.lock(), &self.0.backend);
+        let state = &mut *self.0.state.lock();
+        let backend = &self.0.backend;
         self.persist(state, |state, again| {
             for (offset, bytes) in state.unsynced.iter().filter(|_| again) {
                 backend.write(*offset, bytes)?;

@@ -117,7 +117,8 @@ impl Db {
         witness.end(commits);
         // How full it once was is not known, but a file is seldom over four times its contents.
         let peak = file.length() / 4;
-        let (database, path) = (Some(database), path.to_owned());
+        let database = Some(database);
+        let path = path.to_owned();
         Ok(Self { database, path, file, witness, commits, contents: 0, peak, shrunk_at: None })
     }
 

@@ -32,7 +32,8 @@ fn after_a_crash_no_flipped_bit_undoes_a_commit_in_silence() {
     let before = fs::read(&path).unwrap();
     put(&mut db, 2, b"acknowledged");
     // As a killed process leaves them.
-    let (after, witness) = (fs::read(&path).unwrap(), fs::read(Witness::path(&path)).unwrap());
+    let after = fs::read(&path).unwrap();
+    let witness = fs::read(Witness::path(&path)).unwrap();
     drop(db);
 
     let changed = (0..after.len()).filter(|at| before.get(*at) != Some(&after[*at]));
@@ -58,7 +59,8 @@ fn a_commit_that_was_cut_short_is_dropped() {
     let dir = tempfile::tempdir().unwrap();
     let (path, mut db) = fresh(dir.path());
     put(&mut db, 1, b"earlier");
-    let (before, witness) = (fs::read(&path).unwrap(), fs::read(Witness::path(&path)).unwrap());
+    let before = fs::read(&path).unwrap();
+    let witness = fs::read(Witness::path(&path)).unwrap();
     put(&mut db, 2, b"torn");
     let header = fs::read(&path).unwrap()[..512].to_vec();
     drop(db);

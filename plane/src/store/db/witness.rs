@@ -37,7 +37,8 @@ fn encode(commits: u64, writing: bool) -> Vec<u8> {
 }
 
 fn decode(bytes: &[u8]) -> Option<Testimony> {
-    let (commits, interrupted) = (u64::from_le_bytes(*bytes.first_chunk()?), *bytes.get(8)? != 0);
+    let commits = u64::from_le_bytes(*bytes.first_chunk()?);
+    let interrupted = *bytes.get(8)? != 0;
     (bytes == encode(commits, interrupted)).then_some(Testimony { commits, interrupted })
 }
 
@@ -51,7 +52,8 @@ impl Witness {
     }
 
     pub fn open(database: &Path) -> (Self, Testimony) {
-        let (path, mut bytes) = (Self::path(database), Vec::new());
+        let path = Self::path(database);
+        let mut bytes = Vec::new();
         let file = private_file()
             .read(true)
             .open(&path)

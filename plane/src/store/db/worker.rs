@@ -12,7 +12,7 @@ use crate::sys::io_error;
 
 const TEND_EVERY: Duration = Duration::from_secs(1);
 
-/// Without work, the order is to close the database.
+/// Work for the database's thread. `None` closes the database.
 type Order = Option<Box<dyn FnOnce(&mut Db) + Send>>;
 
 /// Does what it is given, in order. The database closes with the last clone.
@@ -20,7 +20,7 @@ type Order = Option<Box<dyn FnOnce(&mut Db) + Send>>;
 pub(crate) struct Worker {
     orders: mpsc::Sender<Order>,
     failure: Arc<DbError>,
-    /// Its sender goes with the thread.
+    /// Closes when the thread has ended, since the thread owns the sender.
     running: watch::Receiver<()>,
 }
 
@@ -32,7 +32,8 @@ impl Worker {
         failure: Arc<DbError>,
         mut tended: impl FnMut(Result<&Db, Error>) + Send + 'static,
     ) -> Result<Self, Error> {
-        let ((orders, queue), (alive, running)) = (mpsc::channel::<Order>(), watch::channel(()));
+        let (orders, queue) = mpsc::channel::<Order>();
+        let (alive, running) = watch::channel(());
         db.file.wait_out_errors(failure.clone());
         let serve = move || {
             let mut tend_at = Instant::now();

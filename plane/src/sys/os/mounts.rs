@@ -100,7 +100,7 @@ pub(crate) fn remove_tree(root: &Path) -> io::Result<()> {
     }
 }
 
-/// It holds one directory open, however deep the tree is.
+/// The removal of a tree. It holds one directory open, however deep the tree is.
 struct Removal {
     mount: Mount,
     dir: OwnedFd,
@@ -179,7 +179,8 @@ mod tests {
     #[test]
     fn a_tree_goes_however_deep_and_locked_it_is_and_no_link_is_followed() {
         let scratch = tempfile::tempdir().unwrap();
-        let (root, outside) = (scratch.path().join("root"), scratch.path().join("outside"));
+        let root = scratch.path().join("root");
+        let outside = scratch.path().join("outside");
         for dir in [root.join("locked"), outside.clone()] {
             fs::create_dir_all(&dir).unwrap();
             fs::write(dir.join("file"), "x").unwrap();

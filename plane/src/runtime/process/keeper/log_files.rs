@@ -62,8 +62,9 @@ pub(crate) fn read(dir: &Path, offset: u64) -> LogChunk {
     let holding = starts.iter().rposition(|start| *start <= offset).unwrap_or(0);
     // A file can be rotated away between the listing and the read.
     let read = |&start: &u64| {
-        let (mut file, offset, mut bytes) =
-            (File::open(path(dir, start)).ok()?, offset.max(start), Vec::new());
+        let mut file = File::open(path(dir, start)).ok()?;
+        let offset = offset.max(start);
+        let mut bytes = Vec::new();
         file.seek(SeekFrom::Start(offset - start)).ok()?;
         file.take(limits::LOG_CHUNK_BYTES as u64).read_to_end(&mut bytes).ok()?;
         Some(LogChunk { offset, bytes })

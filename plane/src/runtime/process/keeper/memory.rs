@@ -38,7 +38,7 @@ impl MemoryWatch {
         }
         if self.exact.is_none() && total("status", "VmRSS:") > self.limit {
             self.exact = std::thread::Builder::new().spawn(|| total("smaps_rollup", "Pss:")).ok();
-            // With no thread to be had, the first figure has to do.
+            // If no thread could be started for an exact measurement, the estimate has to do.
             return self.exact.is_none();
         }
         false

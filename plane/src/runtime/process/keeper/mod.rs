@@ -56,7 +56,7 @@ impl Keeper {
     pub(super) fn command(&self) -> std::io::Result<Command> {
         let program = match &self.program {
             Some(path) => path.clone(),
-            // This still works after an upgrade has replaced the file.
+            // This path still works after an upgrade has replaced the executable.
             None if cfg!(target_os = "linux") => "/proc/self/exe".into(),
             None => std::env::current_exe()?,
         };

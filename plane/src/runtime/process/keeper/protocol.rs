@@ -95,7 +95,8 @@ mod tests {
     #[test]
     fn the_bytes_between_a_host_and_an_older_keeper_are_frozen() {
         let lease = LeaseEnd { stop_at: Instant::from_micros(5), kill_at: Instant::from_micros(6) };
-        let (run, ports) = (RunId { fence: Fence::new(7), restarts: 2 }, [("p".parse().unwrap(), 80)].into());
+        let run = RunId { fence: Fence::new(7), restarts: 2 };
+        let ports = [("p".parse().unwrap(), 80)].into();
         let orders = [ToKeeper::Stop { grace: Duration::from_secs(3) }, ToKeeper::Renew(lease)];
         let news =
             [FromKeeper::Running { run, ports, lease: Some(lease) }, FromKeeper::Exited(Exit::Code(1))];

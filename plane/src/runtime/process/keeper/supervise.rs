@@ -320,7 +320,7 @@ impl Keeper {
 
     fn wait(&mut self, timeout: Option<Duration>) {
         let behind = self.disk_writer.as_ref().is_some_and(|disk_writer| !disk_writer.wants_output());
-        // Nothing announces that the disk has stalled.
+        // No event says that the disk has stalled, so wake up to check.
         let timeout = if behind { timeout.or(Some(WATCH)) } else { timeout };
         let sources = [
             Some(self.signals.as_fd()),
@@ -350,7 +350,8 @@ impl Keeper {
             self.listener.as_ref().filter(|_| caller).and_then(|listener| listener.accept().ok())
         {
             self.obey();
-            (self.host, self.received) = (Some(host), Vec::new());
+            self.host = Some(host);
+            self.received = Vec::new();
             self.greet();
         }
         if output {
