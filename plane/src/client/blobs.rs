@@ -16,8 +16,7 @@ use tokio::time::Instant;
 
 use super::socket;
 use super::{Link, Pauses, Plane, ask};
-use crate::blobs::BlobStore;
-use crate::blobs::NO_BLOBS;
+use crate::blobs::{BlobStore, NO_BLOBS};
 use crate::files;
 use crate::sys::{blocking, io_error};
 

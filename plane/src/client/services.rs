@@ -8,8 +8,7 @@ use tokio::net::TcpListener;
 use super::socket;
 use super::{Events, Link, Plane, ask};
 use crate::mesh;
-use crate::mesh::Endpoints;
-use crate::mesh::Stream;
+use crate::mesh::{Endpoints, Stream};
 
 /// A watch also looks this often, since a host has no events.
 const LOOK_EVERY: Duration = Duration::from_secs(1);

@@ -16,18 +16,16 @@ use parking_lot::Mutex;
 use super::driver::Driver;
 use super::{Node, NodeBuilder};
 use crate::blobs::{BlobStore, Blobs, Server};
-use crate::kernel_io::{Port, calls};
+use crate::kernel_io::{Inbox, Inputs, Port, calls};
 use crate::mesh::{LocalProxies, Mesh, StreamKind};
-use crate::sys::{state_files, stopped};
+use crate::sys::{Task, state_files, stopped};
 
 use super::admin;
 use super::environment::{Environment, Uplinks};
 use super::state_dir::StateDir;
 use crate::Plane;
 use crate::files::peer_watch::PeerWatch;
-use crate::kernel_io::{Inbox, Inputs};
 use crate::runtime::{ArtifactDirs, Artifacts, Embedded, Runtimes, VolumeDirs, Volumes};
-use crate::sys::Task;
 use crate::sys::state_files::STORE;
 
 const RESTART_GRACE: Duration = Duration::from_secs(30);

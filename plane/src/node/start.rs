@@ -15,12 +15,10 @@ use super::{Node, NodeBuilder};
 use crate::blobs::BlobStore;
 use crate::files::peer_watch::PeerWatch;
 use crate::files::token;
-use crate::kernel_io::{Inbox, Inputs};
+use crate::kernel_io::{self, Inbox, Inputs};
 use crate::network::{Discovery, Network};
-use crate::ports;
 use crate::raft::Log;
-use crate::runtime::Processes;
-use crate::runtime::{ArtifactDirs, VolumeDirs};
+use crate::runtime::{ArtifactDirs, Processes, VolumeDirs};
 use crate::store::Store;
 use crate::sys::blocking;
 use crate::sys::machine;
@@ -46,7 +44,7 @@ impl NodeBuilder {
             self.settings.token = blocking(read).await?;
         }
         self.validate()?;
-        let (inbox, inputs) = ports::inbox();
+        let (inbox, inputs) = kernel_io::inbox();
         let path = self.dir.clone();
         let controller = self.controller;
         let peer_file = self.settings.peer_file.clone();

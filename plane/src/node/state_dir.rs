@@ -9,11 +9,10 @@ use moorline_kernel::base::{Error, ErrorCode, Identity, Site};
 use parking_lot::Mutex;
 
 use crate::sys::disk::{absent_is_fine, empty_folder, replace_file};
-use crate::sys::io_error;
 use crate::sys::key_file::{read_key, write_key};
 use crate::sys::os::{self, private_dir, private_file};
-use crate::sys::random;
 use crate::sys::state_files::{FORMAT, KEY, LOCK, LOG, STORE, damaged, read_small};
+use crate::sys::{io_error, random};
 
 const FORMAT_VERSION: u32 = 2;
 /// The folders in which a node deletes what it does not know.

@@ -26,8 +26,7 @@ use super::{Reporter, checks, launch};
 use crate::kernel_io::{Inbox, Port};
 use crate::mesh::gateway_url;
 use crate::sys::blocking_pool::BlockingPool;
-use crate::sys::{Task, blocking, io_error};
-use crate::sys::{machine, os};
+use crate::sys::{Task, blocking, io_error, machine, os};
 
 /// Each run takes a descriptor. So many are left to the node itself, so that it can still work, and start again.
 const SPARE_DESCRIPTORS: u64 = 64;

@@ -15,8 +15,7 @@ use moorline_kernel::port::{Launch, LogChunk};
 use parking_lot::Mutex;
 
 use super::attempt::RunOutput;
-use crate::mesh::{Endpoints, Incoming, Stream};
-use crate::mesh::{Mesh, Source};
+use crate::mesh::{Endpoints, Incoming, Mesh, Source, Stream};
 use crate::runtime::ArtifactDirs;
 use crate::runtime::launch::Prepared;
 
