@@ -85,8 +85,10 @@ impl Campaign {
 
     /// Runs every seed. `progress` is shown the summary so far after each.
     pub fn run(&self, mut progress: impl FnMut(&Summary)) -> Summary {
-        let (began, taken) = (Instant::now(), &AtomicU64::new(0));
-        let (mut summary, mut trace) = (Summary::default(), blake3::Hasher::new());
+        let began = Instant::now();
+        let taken = &AtomicU64::new(0);
+        let mut summary = Summary::default();
+        let mut trace = blake3::Hasher::new();
         std::thread::scope(|scope| {
             let (sender, outcomes) = mpsc::sync_channel(256);
             for sender in vec![sender; self.threads] {

@@ -30,21 +30,30 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod base;
 mod campaign;
 mod check;
 mod cluster;
-mod coverage;
+mod features;
+mod generate;
+mod machine;
+mod model;
+mod operator;
+mod ports;
 mod report;
+mod run;
 mod scenario;
 mod script;
+mod shrink;
 mod trace;
 mod world;
 
+pub use base::coverage::Coverage;
+pub use base::findings::Violation;
 pub use campaign::{Campaign, Failure, Summary};
-pub use check::Violation;
 pub use cluster::Cluster;
-pub use coverage::Coverage;
-pub use scenario::{Action, Behaviour, DiskFault, Outcome, Scenario, Setup};
+pub use run::Outcome;
+pub use scenario::{Action, Behaviour, DiskFault, Scenario, Setup};
 #[doc(hidden)]
 pub use scenario::{Aim, Batch, Conduct, Deployment, RuntimeFault};
 pub use script::{Running, Sim};

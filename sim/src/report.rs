@@ -1,94 +1,16 @@
 //! A run as a picture: one self-contained HTML page, with a lane for each node.
 
-use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::time::Duration;
 
-use moorline::Tier;
-use moorline_kernel::model::{Assignment, Fence};
-
-use crate::Scenario;
-use crate::world::{Node, World};
+use crate::base::Node;
+use crate::base::timeline::{LANES, Span, Track};
+use crate::scenario::Scenario;
+use crate::world::World;
 
 const WIDTH: f64 = 1200.0;
 const GUTTER: f64 = 70.0;
 const ROW: f64 = 17.0;
-/// Lanes, and spans or marks, that are drawn. Beyond these a picture shows nothing.
-const LANES: usize = 40;
-const ITEMS: usize = 20_000;
-
-/// What happened where, kept only for a report.
-pub(crate) struct Timeline {
-    recording: bool,
-    marks: Vec<(Duration, Option<Node>, String)>,
-    spans: Vec<Span>,
-    open: BTreeMap<(Node, Track), usize>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Track {
-    Tier,
-    State,
-    Instance(Fence),
-}
-
-struct Span {
-    node: Node,
-    track: Track,
-    from: Duration,
-    to: Option<Duration>,
-    label: String,
-}
-
-impl Timeline {
-    pub fn new(recording: bool) -> Self {
-        Self { recording, marks: Vec::new(), spans: Vec::new(), open: BTreeMap::new() }
-    }
-
-    pub fn mark(&mut self, now: Duration, node: Option<Node>, text: impl FnOnce() -> String) {
-        if self.recording && self.marks.len() < ITEMS {
-            self.marks.push((now, node, text()));
-        }
-    }
-
-    /// Ends what the track shows and, with a label, begins something else.
-    fn set(&mut self, now: Duration, node: Node, track: Track, label: impl FnOnce() -> Option<String>) {
-        if !self.recording || node >= LANES {
-            return;
-        }
-        let (open, label) = (self.open.get(&(node, track)).copied(), label());
-        if open.map(|index| &self.spans[index].label) != label.as_ref() {
-            self.open.remove(&(node, track)).into_iter().for_each(|index| self.spans[index].to = Some(now));
-            if let Some(label) = label.filter(|_| self.spans.len() < ITEMS) {
-                self.open.insert((node, track), self.spans.len());
-                self.spans.push(Span { node, track, from: now, to: None, label });
-            }
-        }
-    }
-
-    pub fn state(&mut self, now: Duration, node: Node, state: Option<&str>) {
-        self.set(now, node, Track::State, || state.map(str::to_owned));
-    }
-
-    pub fn tiers(&mut self, now: Duration, tiers: impl Iterator<Item = Tier>) {
-        for (node, tier) in tiers.take(if self.recording { LANES } else { 0 }).enumerate() {
-            self.set(now, node, Track::Tier, || Some(tier.to_string()));
-        }
-    }
-
-    pub fn begin(
-        &mut self,
-        now: Duration,
-        node: Node,
-        Assignment { workload, replica, fence, .. }: &Assignment,
-    ) {
-        self.set(now, node, Track::Instance(*fence), || Some(format!("{workload}/{replica} #{fence}")));
-    }
-
-    pub fn end(&mut self, now: Duration, fence: Fence, node: Node) {
-        self.set(now, node, Track::Instance(fence), || None);
-    }
-}
 
 fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
@@ -121,13 +43,15 @@ struct Canvas<'a> {
 
 impl Canvas<'_> {
     fn x(&self, time: Duration) -> f64 {
-        GUTTER + (WIDTH - GUTTER - 25.0) * time.as_secs_f64() / self.world.now.as_secs_f64().max(0.001)
+        GUTTER + (WIDTH - GUTTER - 25.0) * time.as_secs_f64() / self.world.now().as_secs_f64().max(0.001)
     }
 
     fn bar(&mut self, span: &Span, y: f64, height: f64, labelled: bool) -> std::fmt::Result {
-        let to = span.to.unwrap_or(self.world.now);
-        let (x, label) = (self.x(span.from), escape(&span.label));
-        let (width, fill) = ((self.x(to) - x).max(1.5), colour(span));
+        let to = span.to.unwrap_or(self.world.now());
+        let x = self.x(span.from);
+        let label = escape(&span.label);
+        let width = (self.x(to) - x).max(1.5);
+        let fill = colour(span);
         let title = format!("{label}, {:.3}s to {:.3}s", span.from.as_secs_f64(), to.as_secs_f64());
         write!(
             self.svg,
@@ -141,9 +65,10 @@ impl Canvas<'_> {
 
     /// Without a node, the lane is for what concerns the whole cluster.
     fn lane(&mut self, node: Option<Node>) -> std::fmt::Result {
-        let (world, top) = (self.world, self.y);
-        let spans = || world.timeline.spans.iter().filter(|span| Some(span.node) == node);
-        let name = escape(node.map_or("cluster", |node| &world.machines[node].name));
+        let world = self.world;
+        let top = self.y;
+        let spans = || world.timeline().spans().iter().filter(|span| Some(span.node) == node);
+        let name = escape(node.map_or("cluster", |node| &world.machines()[node].name));
         write!(
             self.svg,
             r##"<path d="M0 {top}H{WIDTH}" stroke="#d5d9e0"/><text class="name" x="2" y="{}">{name}</text>"##,
@@ -165,8 +90,9 @@ impl Canvas<'_> {
             self.bar(span, top + 7.0, self.y - top - 8.0, false)?;
         }
         let mut clear = 0.0;
-        for (time, _, text) in world.timeline.marks.iter().filter(|(_, at, _)| *at == node) {
-            let (x, verb) = (self.x(*time), text.split(' ').next().unwrap_or_default());
+        for (time, _, text) in world.timeline().marks().iter().filter(|(_, at, _)| *at == node) {
+            let x = self.x(*time);
+            let verb = text.split(' ').next().unwrap_or_default();
             let title = format!("{:.3}s {}", time.as_secs_f64(), escape(text));
             write!(
                 self.svg,
@@ -174,8 +100,8 @@ impl Canvas<'_> {
                 top + 16.0
             )?;
             let next = world
-                .timeline
-                .marks
+                .timeline()
+                .marks()
                 .iter()
                 .find(|(later, at, _)| *at == node && later > time)
                 .map_or(WIDTH + 30.0, |m| self.x(m.0));
@@ -189,18 +115,21 @@ impl Canvas<'_> {
 
     fn draw(&mut self) -> std::fmt::Result {
         self.lane(None)?;
-        (0..self.world.machines.len().min(LANES)).try_for_each(|node| self.lane(Some(node)))?;
+        (0..self.world.machines().len().min(LANES)).try_for_each(|node| self.lane(Some(node)))?;
         for tenth in 0..=10 {
-            let time = self.world.now * tenth / 10;
-            let (x, seconds) = (self.x(time), time.as_secs_f64());
+            let time = self.world.now() * tenth / 10;
+            let x = self.x(time);
+            let seconds = time.as_secs_f64();
             write!(
                 self.svg,
                 r##"<path d="M{x:.1} 14V{}" stroke="#0000000f"/><text x="{x:.1}" y="10" text-anchor="middle">{seconds:.1}s</text>"##,
                 self.y
             )?;
         }
-        if let Some(violation) = &self.world.violation {
-            let (x, y, name) = (self.x(violation.at), self.y, escape(&violation.invariant));
+        if let Some(violation) = self.world.violation() {
+            let x = self.x(violation.at);
+            let y = self.y;
+            let name = escape(&violation.invariant);
             write!(self.svg, r##"<path d="M{x:.1} 14V{y}" stroke="#b3261e" stroke-width="2.5"/>"##)?;
             write!(
                 self.svg,
@@ -215,7 +144,7 @@ impl Canvas<'_> {
 pub(crate) fn page(scenario: &Scenario, world: &World) -> String {
     let mut canvas = Canvas { world, svg: String::new(), y: 16.0 };
     canvas.draw().expect("a string takes any text");
-    let verdict = match &world.violation {
+    let verdict = match world.violation() {
         Some(violation) => format!(r#"<p class="broke">{}</p>"#, escape(&violation.to_string())),
         None => "<p>Every invariant held.</p>".into(),
     };

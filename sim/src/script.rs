@@ -7,6 +7,8 @@ use moorline::{
 use moorline_kernel::api::{JobRequest, Reply, Request, SecretRequest, VolumeRequest};
 use moorline_kernel::base::Name;
 
+use crate::machine::Machine;
+use crate::machine::runtime::Instance;
 use crate::world::World;
 use crate::{Action, Aim, Coverage, Setup, Violation};
 
@@ -124,7 +126,7 @@ impl Sim {
     }
 
     fn run(&mut self, length: Duration, mut done: impl FnMut(&Self) -> bool) -> Result<bool, Violation> {
-        let end = self.world.now.saturating_add(length);
+        let end = self.world.now().saturating_add(length);
         while !done(self) {
             if !self.step(end) {
                 self.world.run_to(end);
@@ -154,7 +156,7 @@ impl Sim {
     }
 
     fn verdict(&self) -> Result<(), Violation> {
-        self.world.violation.clone().map_or(Ok(()), Err)
+        self.world.violation().cloned().map_or(Ok(()), Err)
     }
 
     #[doc(hidden)]
@@ -164,8 +166,8 @@ impl Sim {
 
     /// Lists every host but `x0` as `paired`: by address, or by key if it can only dial out.
     pub fn trust_all(&mut self) -> Result<SyncReport, Error> {
-        let hosts = self.world.machines.iter().filter(|machine| machine.name.starts_with('h'));
-        let peer = |m: &crate::world::Machine| {
+        let hosts = self.world.machines().iter().filter(|machine| machine.name.starts_with('h'));
+        let peer = |m: &Machine| {
             if m.dial_only { Peer::by_key(m.id, Tier::Paired) } else { Peer::new(&m.name, Tier::Paired) }
         };
         self.apply_peers(hosts.map(peer).collect::<Vec<_>>())
@@ -235,24 +237,24 @@ impl Sim {
 
     /// The ready instances of a workload that a machine's own instances have been told of.
     pub fn endpoints(&self, node: &str, workload: &str) -> Vec<Endpoint> {
-        self.world.machines[self.world.node(node)].access.resolve(&Name::lossy(workload))
+        self.world.machines()[self.world.node(node)].access.resolve(&Name::lossy(workload))
     }
 
     /// What really runs, by machine and fence.
     pub fn running(&self) -> Vec<Running> {
         let all = self
             .world
-            .machines
+            .machines()
             .iter()
-            .flat_map(|machine| machine.runtime.instances.values().map(move |i| (machine, i)));
-        let view = |(machine, instance): (&crate::world::Machine, &crate::world::Instance)| Running {
+            .flat_map(|machine| machine.runtime.instances().values().map(move |i| (machine, i)));
+        let view = |(machine, instance): (&Machine, &Instance)| Running {
             node: machine.name.clone(),
             workload: instance.assignment.workload.to_string(),
             job: instance.assignment.attempt.as_ref().map(|attempt| attempt.job),
             replica: instance.assignment.replica,
             fence: instance.run.fence,
             restarts: instance.run.restarts,
-            serving: instance.is_serving(self.world.now),
+            serving: instance.is_serving(self.world.now()),
             gpus: instance.assignment.gpus.iter().map(|slice| slice.device.to_string()).collect(),
             env: instance.assignment.template.env.clone(),
         };
@@ -261,29 +263,29 @@ impl Sim {
 
     /// A node's key.
     pub fn id(&self, node: &str) -> NodeId {
-        self.world.machines[self.world.node(node)].id
+        self.world.machines()[self.world.node(node)].id
     }
 
     /// The name of the controller that the log has chosen.
     pub fn leader(&self) -> Option<&str> {
-        self.world.log.leader.map(|node| self.world.machines[node].name.as_str())
+        self.world.scene().log.leader().map(|node| self.world.machines()[node].name.as_str())
     }
 
     /// The virtual time since the start.
     pub fn now(&self) -> Duration {
-        self.world.now
+        self.world.now()
     }
 
     /// The faults that have fired, and the rare states that have been reached.
     pub fn coverage(&self) -> &Coverage {
-        &self.world.coverage
+        self.world.coverage()
     }
 
     /// The bytes in a node's store.
     pub fn disk_bytes(&self, node: &str) -> usize {
-        self.world.machines[self.world.node(node)]
+        self.world.machines()[self.world.node(node)]
             .disk
-            .records
+            .records()
             .iter()
             .map(|(key, value)| key.len() + value.len())
             .sum()

@@ -3,24 +3,38 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use moorline::{Health, InstanceInfo, InstanceState, Tier};
-use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::base::{Name, NodeId};
 use moorline_kernel::ledger::Hold;
 use moorline_kernel::model::{Fence, JobKind, MoveAfter, Priority, Replicas, Template};
 
-use super::model::Workload;
-use super::placement::{fits, is_sure};
-use crate::Behaviour;
-use crate::coverage::Sign;
-use crate::world::{Instance, Machine, Node, World, behaviour};
+use crate::base::Node;
+use crate::base::coverage::Sign;
+use crate::base::findings::Findings;
+use crate::features::jobs::check::{lacks_package, unsettled_jobs};
+use crate::features::jobs::queue::Queue;
+use crate::features::placement::failover::is_findable;
+use crate::features::placement::rules::{fits, is_sure, trusts};
+use crate::features::retirement::check::unsettled_retirement;
+use crate::features::secrets::check::Vault;
+use crate::features::services::check::unsettled_access;
+use crate::features::volumes::check::{lacks_volume, unsettled_volumes, volumes_allow};
+use crate::machine::Machine;
+use crate::machine::runtime::{Instance, behaviour};
+use crate::model::Model;
+use crate::model::trust::KnownNode;
+use crate::model::workloads::Workload;
+use crate::ports::scene::Scene;
+use crate::scenario::Behaviour;
 
-/// Long enough for a host that was avoided for failing to be tried again.
-const DEADLINE: Duration = Duration::from_secs(15 * 60);
-const LOOK_EVERY: Duration = Duration::from_secs(5);
-const STILLNESS: Duration = Duration::from_secs(15);
+/// What the verdict on a mended cluster is drawn from.
+pub(crate) struct Liveness<'a> {
+    scene: &'a Scene<'a>,
+    model: &'a Model,
+    queue: &'a Queue,
+    secrets: &'a Vault,
+}
 
 /// The machines that the leader hears, and what it shows.
 #[derive(Default)]
@@ -39,107 +53,75 @@ struct View<'a> {
     held: Cell<bool>,
 }
 
-impl World {
-    pub fn check_liveness(&mut self, broken: &[Node]) {
-        let deadline = self.now + DEADLINE;
-        while self.violation.is_none() {
-            // With most voters wiped, only a recovery helps.
-            if !self.log.is_quorum(|voter| !broken.contains(&voter)) {
-                return;
-            }
-            self.run_to(self.now + LOOK_EVERY);
-            let looked_at = self.now;
-            let verdict =
-                self.unsettled(broken).map_err(|why| ("work-converges", why)).and_then(|restless| {
-                    self.run_to(self.now + STILLNESS);
-                    match self.operator.waiting.iter().find(|(_, (node, _))| !broken.contains(node)) {
-                        Some((call, _)) => {
-                            Err(("calls-are-answered", format!("call {} is still waiting", call.0)))
-                        }
-                        None if !restless && self.checkers.model.changed_at > looked_at => {
-                            Err(("placement-settles", "replicas keep moving".into()))
-                        }
-                        None => Ok(()),
-                    }
-                });
-            match verdict {
-                Ok(()) => {
-                    return self
-                        .log
-                        .voters()
-                        .collect::<Vec<_>>()
-                        .into_iter()
-                        .for_each(|node| self.check_ledger(node, true));
-                }
-                Err((invariant, why)) if self.now >= deadline => self.violate(invariant, None, why),
-                Err(_) => {}
-            }
-        }
+impl<'a> Liveness<'a> {
+    pub fn new(scene: &'a Scene<'a>, model: &'a Model, queue: &'a Queue, secrets: &'a Vault) -> Self {
+        Self { scene, model, queue, secrets }
     }
 
     /// What is not yet as it should be. Otherwise, whether some workload can never be at rest.
-    fn unsettled(&mut self, broken: &[Node]) -> Result<bool, String> {
-        self.unsettled_seats(broken)?;
-        let asked =
-            (self.call(Request::Nodes), self.call(Request::Instances { workload: None, ended: false }));
-        let (Ok(Reply::Nodes(nodes)), Ok(Reply::Instances(instances))) = asked else {
-            return Err("no leader answers".into());
-        };
+    pub fn unsettled(
+        &self,
+        findings: &mut Findings,
+        broken: &[Node],
+        nodes: &[moorline::NodeInfo],
+        instances: &[InstanceInfo],
+    ) -> Result<bool, String> {
         let healthy: BTreeSet<NodeId> =
             nodes.iter().filter(|node| node.health == Health::Healthy).map(|node| node.id).collect();
         let mut view = View::default();
-        for (node, machine) in self.machines.iter().enumerate().filter(|(node, _)| !broken.contains(node)) {
+        for (node, machine) in
+            self.scene.machines.iter().enumerate().filter(|(node, _)| !broken.contains(node))
+        {
             if healthy.contains(&machine.id) {
                 view.core.push(machine);
-            } else if self.checkers.model.is_revoked(machine.id) {
+            } else if self.model.trust.is_revoked(machine.id) {
                 if machine.dials
-                    && !self.checkers.model.seats.changed
-                    && machine.runtime.instances.values().any(Instance::is_live)
+                    && !self.model.members.has_changed()
+                    && machine.runtime.instances().values().any(Instance::is_live)
                 {
                     return Err(format!("{} is revoked, and has not stopped its work", machine.name));
                 }
-            } else if self.is_findable(node) && self.checkers.model.nodes.contains_key(&machine.id) {
+            } else if is_findable(self.scene, self.model, node)
+                && self.model.trust.nodes().contains_key(&machine.id)
+            {
                 return Err(format!("the leader does not hear {}", machine.name));
             }
         }
-        let all = view.core.iter().flat_map(|m| m.runtime.instances.values().map(move |i| (*m, i)));
+        let all = view.core.iter().flat_map(|m| m.runtime.instances().values().map(move |i| (*m, i)));
         for (machine, instance) in all.filter(|(_, instance)| instance.assignment.attempt.is_none()) {
             view.running
                 .entry((&instance.assignment.workload, instance.assignment.replica))
                 .or_default()
                 .push((machine, instance));
         }
-        for info in &instances {
+        for info in instances {
             view.shown.entry((&info.workload, info.replica)).or_default().push(info);
         }
 
-        let model = &self.checkers.model;
         for (machine, instance) in view.running.values().flatten() {
-            let (name, replica) = (&instance.assignment.workload, instance.assignment.replica);
-            let wanted = model
+            let name = &instance.assignment.workload;
+            let replica = instance.assignment.replica;
+            let wanted = self
+                .model
                 .workloads
                 .get(name)
                 .is_some_and(|w| w.running && !matches!(w.replicas, Replicas::Count(n) if replica >= n));
             if !wanted
                 || matches!(
-                    model.nodes.get(&machine.id).and_then(|node| node.hold),
+                    self.model.trust.nodes().get(&machine.id).and_then(|node| node.hold),
                     Some(Hold::Draining { .. })
                 )
             {
                 return Err(format!("{name}/{replica} is still on {}", machine.name));
             }
         }
-        let ledger = self
-            .log
-            .leader
-            .and_then(|leader| self.machines[leader].kernel()?.ledger())
-            .ok_or("there is no leader")?;
+        let ledger = self.scene.leader_ledger().ok_or("there is no leader")?;
         if ledger.cluster.vault.due || ledger.cluster.vault.oldest < ledger.cluster.vault.newest {
             return Err("the data key is still being rotated".into());
         }
-        self.unsettled_volumes(ledger, &view.core)?;
-        self.unsettled_retirement(ledger, &view.core)?;
-        for info in &instances {
+        unsettled_volumes(self.model, ledger, &view.core)?;
+        unsettled_retirement(self.model, ledger, &view.core)?;
+        for info in instances {
             let Some((name, row)) = ledger.workloads.get_key_value(&*info.workload) else { continue };
             if info.state == InstanceState::Pending
                 || info.revision != row.revision
@@ -153,21 +135,22 @@ impl World {
             ledger.workloads.iter().filter(|(_, row)| !row.template().placement.together_with.is_empty());
         view.followers = follows.map(|(name, _)| name).collect();
         view.queued =
-            model.queue.jobs.values().filter(|job| !job.state.is_finished()).map(|job| &job.kind).collect();
-        self.unsettled_jobs(&view.core, |machine, job| {
+            self.queue.jobs().values().filter(|job| !job.state.is_finished()).map(|job| &job.kind).collect();
+        unsettled_jobs(self.scene, self.model, self.queue, &view.core, |machine, job| {
             self.could_take_as(&view, machine, &job.kind.name, job.kind.priority, &job.kind.template, None)
         })?;
-        let (mut restless, mut waiting) = (
-            view.running
-                .values()
-                .flatten()
-                .any(|(_, i)| behaviour(&i.assignment.template) != Behaviour::Good),
-            false,
-        );
-        for (name, workload) in model.workloads.iter().filter(|(_, workload)| workload.running) {
+        let mut restless = view
+            .running
+            .values()
+            .flatten()
+            .any(|(_, i)| behaviour(&i.assignment.template) != Behaviour::Good);
+        let mut waiting = false;
+        for (name, workload) in self.model.workloads.all().iter().filter(|(_, workload)| workload.running) {
             let template = ledger.workloads.get(name).ok_or("the leader is behind")?.template();
             match (behaviour(template), workload.replicas) {
-                _ if self.lacks_volume(ledger, template) || self.lacks_package(&view.core, template) => {
+                _ if lacks_volume(self.model, ledger, template)
+                    || lacks_package(self.model, &view.core, template) =>
+                {
                     restless = true
                 }
                 (Behaviour::Good, Replicas::Count(count)) => {
@@ -177,16 +160,20 @@ impl World {
                 _ => restless = true,
             }
         }
-        let core: Vec<Node> = view.core.iter().map(|machine| self.node(&machine.name)).collect();
-        let reached =
-            self.unsettled_access(&core, ledger.cluster.ingress.holder.as_ref().map(|(name, _)| name))?;
+        let core: Vec<Node> = view.core.iter().map(|machine| self.scene.node(&machine.name)).collect();
+        let reached = unsettled_access(
+            self.scene,
+            self.model,
+            &core,
+            ledger.cluster.ingress.holder.as_ref().map(|(name, _)| name),
+        )?;
         let held = view.held.get();
-        reached.into_iter().for_each(|sign| self.coverage.hit(sign));
+        reached.into_iter().for_each(|sign| findings.hit(sign));
         if held {
-            self.coverage.hit(Sign::RoomHeld);
+            findings.hit(Sign::RoomHeld);
         }
         if waiting {
-            self.coverage.hit(Sign::Infeasible);
+            findings.hit(Sign::Infeasible);
         }
         Ok(restless)
     }
@@ -199,18 +186,18 @@ impl World {
         template: &Template,
         stay: impl Fn(&Instance) -> bool,
     ) -> bool {
-        let allowed = |node: &super::model::Node| {
+        let allowed = |node: &KnownNode| {
             node.tier >= template.placement.min_tier.max(Tier::Paired)
                 && node.hold.is_none()
                 && is_sure(template, &machine.facts, node)
         };
-        let instances = || machine.runtime.instances.values();
-        self.checkers.model.nodes.get(&machine.id).is_some_and(allowed)
-            && self.checkers.model.may_have_secrets(name, template, machine.id)
-            && self.volumes_allow(machine, name, template)
+        let instances = || machine.runtime.instances().values();
+        self.model.trust.nodes().get(&machine.id).is_some_and(allowed)
+            && self.secrets.may_have_secrets(self.model, name, template, machine.id)
+            && volumes_allow(self.scene, machine, name, template)
             && machine.facts.runtimes.contains(&template.runtime)
-            && super::jobs::trusts(machine, template)
-            && !self.checkers.model.queue.is_revoked(template)
+            && trusts(machine, template)
+            && !self.queue.is_revoked(template)
             && template
                 .placement
                 .together_with
@@ -232,7 +219,7 @@ impl World {
         template: &Template,
         without: Option<Fence>,
     ) -> bool {
-        let workload = self.checkers.model.workloads.get(name);
+        let workload = self.model.workloads.get(name);
         workload.is_some_and(|workload| {
             self.could_take_as(view, machine, name, workload.spec.priority, template, without)
         })
@@ -247,8 +234,7 @@ impl World {
         template: &Template,
         without: Option<Fence>,
     ) -> bool {
-        let priority =
-            |name: &Name| self.checkers.model.workloads.get(name).map(|workload| workload.spec.priority);
+        let priority = |name: &Name| self.model.workloads.get(name).map(|workload| workload.spec.priority);
         let above =
             |theirs: Priority| theirs.level > mine.level || (theirs.level == mine.level && theirs.preempt);
         let outranks =
@@ -288,17 +274,18 @@ impl World {
         let taker = |without| {
             view.core.iter().find(|machine| self.could_take(view, machine, name, template, without))
         };
-        let (mut waiting, mut outdated) = (false, None);
+        let mut waiting = false;
+        let mut outdated = None;
         for replica in 0..count {
             let shown = view.shown.get(&(&**name, replica)).map_or(&[][..], Vec::as_slice);
             let parked = workload.spec.move_after == Some(MoveAfter::Never)
                 && shown.iter().any(|info| info.state == InstanceState::Lost);
             match view.running.get(&(&**name, replica)).map_or(&[][..], Vec::as_slice) {
                 [(machine, instance)]
-                    if *instance.assignment.template == *template && instance.is_serving(self.now) =>
+                    if *instance.assignment.template == *template && instance.is_serving(self.scene.now) =>
                 {
                     let here = |other: &Name| {
-                        machine.runtime.instances.values().any(|i| i.assignment.workload == *other)
+                        machine.runtime.instances().values().any(|i| i.assignment.workload == *other)
                     };
                     // Workloads that follow followers may be in a circle, and then stay where they are.
                     let leads = |other: &Name| !view.followers.contains(other);
@@ -350,13 +337,14 @@ impl World {
     }
 
     fn everywhere(&self, view: &View, name: &Name, template: &Template) -> Result<(), String> {
-        let (mut waiting, mut outdated) = (false, None);
+        let mut waiting = false;
+        let mut outdated = None;
         for machine in &view.core {
             let here: Vec<_> =
-                machine.runtime.instances.values().filter(|i| i.assignment.workload == *name).collect();
+                machine.runtime.instances().values().filter(|i| i.assignment.workload == *name).collect();
             match here[..] {
-                [instance] if *instance.assignment.template == *template && instance.is_serving(self.now) => {
-                }
+                [instance]
+                    if *instance.assignment.template == *template && instance.is_serving(self.scene.now) => {}
                 [] if self.could_take(view, machine, name, template, None) => {
                     return Err(format!("`{name}` does not run on {}", machine.name));
                 }

@@ -1,88 +1,301 @@
-//! The invariants. They watch what the simulated ports really do, and share no decision with the kernel.
+//! Hands what happens in the world to the features' checkers, in a fixed order.
 //!
-//! The world calls them at four points: an entry is committed, a controller has applied one, a runtime
-//! is told to start something, and something begins or ceases to run. [`liveness`] ends a run.
+//! The checkers watch what the simulated ports really do, and share no decision with the kernel. They are
+//! called when an entry is committed, a controller has applied one, a node has an effect, or something
+//! begins or ceases to run. [`liveness`] ends a run.
 
-mod access;
-mod admission;
-mod calls;
-mod calm;
-mod jobs;
 mod ledger;
 mod liveness;
-mod model;
-mod placement;
-mod queue;
-mod retirement;
-mod rollout;
-mod running;
-mod seats;
-mod secrets;
-mod versions;
-mod volumes;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::time::Duration;
 
-use moorline_kernel::base::{Name, NodeId};
-use moorline_kernel::model::Fence;
-use serde::Serialize;
+use moorline_kernel::api::Request;
+use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::ledger::{
+    AuditCommand, Body, Command, Entry, InstanceCommand, JobCommand, WorkloadCommand,
+};
+use moorline_kernel::model::{Fence, Secrets, Tier, VolumeAssignment, VolumeId};
+use moorline_kernel::port::{CallId, Effect, NetCommand, RuntimeCommand};
 
-use self::model::Model;
-pub(crate) use self::secrets::secret_value;
+use crate::base::Node;
+use crate::base::coverage::Sign;
+use crate::base::findings::Findings;
+use crate::check::ledger::{excess, missing_change};
+use crate::check::liveness::Liveness;
+use crate::features::admission::check::{Admission, locked_out};
+use crate::features::calls::check::Calls;
+use crate::features::jobs::check::check_supplies;
+use crate::features::jobs::queue::Queue;
+use crate::features::placement::check::{check_instance, check_launch, check_release};
+use crate::features::placement::owners::{Owners, check_renewal};
+use crate::features::retirement::check::{check_retirement, returned_from_retirement};
+use crate::features::secrets::check::Vault;
+use crate::features::services::check::Declared;
+use crate::features::trust::check::{check_node_command, check_trust_command, differing_trust};
+use crate::features::upgrades::check::check_version;
+use crate::features::volumes::check::{Volumes, check_cutover, check_duty};
+use crate::features::workloads::rollout::Rollouts;
+use crate::model::Model;
+use crate::ports::scene::Scene;
 
-/// An invariant that broke.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Violation {
-    /// Its name, such as `one-exclusive-owner`.
-    pub invariant: String,
-    /// When, in virtual time.
-    #[serde(skip)]
-    pub at: Duration,
-    /// The node concerned, if there is one.
-    pub node: Option<String>,
-    /// What was seen.
-    pub message: String,
-}
+/// In a larger cluster, ledgers are compared with the model only at the end.
+const SMALL: usize = 64;
 
-impl fmt::Display for Violation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let node = self.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
-        write!(f, "`{}` broke at {:.3}s{node}: {}", self.invariant, self.at.as_secs_f64(), self.message)
-    }
-}
-
-impl std::error::Error for Violation {}
-
+/// Every checker. Each keeps its state to itself.
 #[derive(Default)]
 pub(crate) struct Checkers {
-    pub calls: calls::Calls,
     pub model: Model,
-    pub machines: Vec<MachineNotes>,
-    /// The keys that have been on two machines.
-    pub cloned: BTreeSet<NodeId>,
-    /// When the network, the log or the set of leaders was last disturbed.
-    network_troubled_at: Duration,
-    leader_troubled_at: Duration,
-    /// The newest owner that each exclusive replica has had, and its machine.
-    owners: BTreeMap<(Name, u32), (Fence, usize)>,
-    rollouts: BTreeMap<Name, rollout::Limits>,
-}
-
-#[derive(Default)]
-pub(crate) struct MachineNotes {
-    /// It has lost its records, and cannot be expected to remember what it was told.
-    pub wiped: bool,
-    troubled_at: Duration,
+    pub admission: Admission,
+    pub calls: Calls,
+    declared: Declared,
+    pub queue: Queue,
+    pub secrets: Vault,
+    pub volumes: Volumes,
+    owners: Owners,
+    rollouts: Rollouts,
 }
 
 impl Checkers {
-    pub fn add_machine(&mut self) {
-        self.machines.push(MachineNotes::default());
+    /// An entry that was proposed at `made_at` is being committed. Says whether it has commands that count.
+    pub fn check_entry(
+        &mut self,
+        scene: &Scene,
+        findings: &mut Findings,
+        bytes: &[u8],
+        made_at: Duration,
+    ) -> bool {
+        // The ports' contract suite commits bytes that are no entry.
+        let Ok(Entry { leadership, time_ms, body }) = codec::decode(Kind::Entry, bytes) else { return false };
+        match body {
+            Body::Begin { after, founding } => {
+                let first = self.model.sequence.leadership() == 0;
+                if self.model.sequence.begin(leadership, after, scene.next_entry())
+                    && first
+                    && let Some(founding) = founding
+                {
+                    self.admission.found(&founding);
+                    for (key, _) in founding.controllers {
+                        self.model.trust.protect(key, Tier::Pinned);
+                        self.model.members.add_founder(key);
+                    }
+                }
+                false
+            }
+            Body::Commands { seq, commands } => {
+                if !self.model.sequence.accept(leadership, seq, time_ms) {
+                    findings.hit(Sign::VoidEntry);
+                    return false;
+                }
+                for (asker, command) in commands {
+                    if let Some(asker) = &asker {
+                        if !self.calls.counts(findings, asker, &command) {
+                            continue;
+                        }
+                        self.rollouts.operator_spoke(scene, &self.model, findings, &command);
+                    }
+                    let about_hosts = !matches!(command, Command::Job(_) | Command::Instance(_));
+                    let actor = asker.as_ref().map_or("", |asker| &asker.actor);
+                    self.check_command(scene, findings, command, actor, made_at);
+                    if about_hosts {
+                        self.queue.recall_from_the_refused(scene, &mut self.model, findings);
+                    }
+                }
+                self.declared.note_trusted(&self.model.trust);
+                self.secrets.note_entitlements(&self.model);
+                true
+            }
+        }
+    }
+
+    fn check_command(
+        &mut self,
+        scene: &Scene,
+        findings: &mut Findings,
+        command: Command,
+        actor: &str,
+        made_at: Duration,
+    ) {
+        let model = &mut self.model;
+        if matches!(command, Command::Trust(_) | Command::Admission(_) | Command::Seat(_)) {
+            self.declared.note_tiers_may_change();
+        }
+        let placed = match &command {
+            Command::Instance(InstanceCommand::Place { fence, .. })
+            | Command::Job(JobCommand::Claim { fence, .. }) => Some(*fence),
+            _ => None,
+        };
+        match command {
+            Command::Trust(command) => check_trust_command(&mut model.trust, findings, &command),
+            Command::Node(command) => check_node_command(scene, model, findings, command),
+            Command::Retire(command) => check_retirement(scene, model, findings, command),
+            Command::Cutover(_, command) => check_cutover(findings, self.admission.cluster(), command),
+            Command::Admission(command) => self.admission.check_admission(scene, model, findings, command),
+            Command::Ingress(command) => {
+                if let Some((workload, ..)) = command.holder {
+                    self.declared.note_ingress(workload);
+                }
+            }
+            Command::Secret(command) => self.secrets.check_secret_command(model, findings, command, actor),
+            Command::Volume(command) => self.volumes.check_volume_command(findings, command),
+            Command::Seat(command) => model.members.check_seat(scene, &mut model.trust, findings, command),
+            Command::Recovery(_) => {}
+            Command::Job(command) => self.queue.check_job_command(scene, model, findings, command, made_at),
+            Command::Blob(command) => self.queue.check_blob_command(scene, model, findings, command),
+            Command::RevokeCode(what) => self.queue.model_revocation(scene, model, findings, what),
+            Command::Workload(WorkloadCommand::Apply { specs, .. })
+                if specs.iter().any(|spec| {
+                    self.queue.is_revoked(&spec.template)
+                        || spec
+                            .template
+                            .package
+                            .iter()
+                            .any(|package| !self.queue.stored().contains(&package.blob))
+                }) => {}
+            Command::Workload(WorkloadCommand::Abandon { .. }) => findings.hit(Sign::AutoRollback),
+            Command::Workload(command) => {
+                if let WorkloadCommand::Apply { specs, .. } = &command {
+                    self.declared.note_calls(specs);
+                }
+                model.workloads.apply(&command);
+            }
+            Command::Instance(InstanceCommand::Preempt { fence, by }) => {
+                let urgent = model.workloads.get(&by).map(|workload| workload.spec.priority);
+                self.queue.preempt(scene, model, findings, fence, &by, urgent);
+            }
+            Command::Instance(command) => check_instance(scene, model, findings, command, made_at),
+            Command::Audit(AuditCommand::Checkpoint(_)) => findings.hit(Sign::Checkpoint),
+            Command::Audit(AuditCommand::Refused { detail, .. }) if detail.starts_with("key-mismatch") => {
+                findings.hit(Sign::KeyMismatch)
+            }
+            Command::Audit(AuditCommand::Refused { subject, detail })
+                if detail.starts_with("duplicate-identity") =>
+            {
+                findings.hit(Sign::Duplicate);
+                if !subject.parse().is_ok_and(|key| model.damage.was_cloned(key)) {
+                    findings.violate(
+                        "duplicates-are-real",
+                        None,
+                        format!("{subject} is said to be on two machines, and never was"),
+                    );
+                }
+            }
+            Command::Audit(AuditCommand::Refused { .. }) => {}
+        }
+        if let Some(fence) = placed
+            && model.placements.get(&fence).is_some()
+        {
+            self.secrets.note_placed(fence);
+        }
+    }
+
+    /// A node has an effect, which its port has yet to perform.
+    pub fn check_effect(&self, scene: &Scene, findings: &mut Findings, node: Node, effect: &Effect) {
+        let model = &self.model;
+        self.secrets.check_for_leaks(scene, model, &self.queue, findings, node, effect);
+        match effect {
+            Effect::Net(NetCommand::Send { conn, bytes }) => {
+                if let Some(peer) = scene.network.peer_of(*conn) {
+                    check_version(scene, findings, node, peer, bytes);
+                }
+            }
+            Effect::Net(NetCommand::PeerPolicy { peer, regard }) => {
+                self.declared.check_regard(findings, node, *peer, *regard)
+            }
+            Effect::Access { host, access } => self.declared.on_access(model, findings, node, *host, access),
+            Effect::Runtime { command, .. } => match command {
+                RuntimeCommand::Renew { fence, lease } => {
+                    check_renewal(scene, findings, node, *fence, *lease)
+                }
+                RuntimeCommand::Release { fence } | RuntimeCommand::Forget { fence, .. } => {
+                    check_release(scene, findings, node, *fence)
+                }
+                RuntimeCommand::Volume(duty) => check_duty(scene, model, findings, node, duty),
+                _ => {}
+            },
+            _ => {}
+        }
+    }
+
+    /// The operator is about to make a call.
+    pub fn note_call(&mut self, id: CallId, request: &Request) {
+        self.queue.note_call(id, request);
+        if *request == Request::Timing {
+            self.calls.begin_read(id);
+        }
+    }
+
+    /// A runtime has been told to start something that is not running. Returns the volumes that it writes to.
+    pub fn check_start(
+        &mut self,
+        scene: &Scene,
+        findings: &mut Findings,
+        node: Node,
+        fence: Fence,
+        secrets: &Secrets,
+        volumes: &[VolumeAssignment],
+    ) -> Vec<VolumeId> {
+        self.secrets.check_secrets(scene, &self.model, findings, node, fence, secrets);
+        check_supplies(scene, &self.model, findings, node, fence);
+        check_launch(scene, &mut self.model, findings, node, fence);
+        self.volumes.check_writer(scene, &self.model, findings, node, fence, volumes)
+    }
+
+    /// An instance has begun to execute.
+    pub fn check_running(&mut self, scene: &Scene, findings: &mut Findings, node: Node, fence: Fence) {
+        self.check_rollouts(scene, findings);
+        self.owners.check_running(scene, &self.model, findings, node, fence);
+    }
+
+    /// An instance has begun, been told to stop, or ended.
+    pub fn check_rollouts(&self, scene: &Scene, findings: &mut Findings) {
+        self.rollouts.check_rollouts(scene, &self.model, findings);
+    }
+
+    pub fn liveness<'a>(&'a self, scene: &'a Scene<'a>) -> Liveness<'a> {
+        Liveness::new(scene, &self.model, &self.queue, &self.secrets)
+    }
+
+    /// Compares a controller that has applied the whole log with the model. `waiting` is the number of
+    /// calls that have yet to be answered, and `thorough` adds the checks that are too slow for every entry.
+    pub fn check_ledger(
+        &mut self,
+        scene: &Scene,
+        findings: &mut Findings,
+        node: Node,
+        waiting: usize,
+        thorough: bool,
+    ) {
+        let Some(ledger) = scene.machines[node].kernel().and_then(|kernel| kernel.ledger()) else { return };
+        self.queue.note_applied(ledger.cluster.version);
+        if (ledger.cluster.version.epoch, ledger.cluster.version.index)
+            != (scene.log.epoch(), scene.log.len())
+            || !(thorough || scene.machines.len() <= SMALL)
+        {
+            return;
+        }
+        let model = &self.model;
+        let found = (differing_trust(ledger, model).map(|why| ("tiers-are-the-operators", why)))
+            .or_else(|| {
+                missing_change(ledger, model, thorough).map(|why| ("acknowledged-changes-survive", why))
+            })
+            .or_else(|| self.admission.differs(ledger).map(|why| ("admitted-by-token", why)))
+            .or_else(|| {
+                thorough
+                    .then(|| locked_out(scene, node, ledger))?
+                    .map(|why| ("controllers-hold-the-data-key", why))
+            })
+            .or_else(|| {
+                self.secrets.unreadable_secret(scene, node, ledger).map(|why| ("secrets-stay-readable", why))
+            })
+            .or_else(|| returned_from_retirement(model, ledger).map(|why| ("retired-never-returns", why)))
+            .or_else(|| self.queue.differing_jobs(ledger))
+            .or_else(|| self.calls.repeated_effect(ledger).map(|why| ("calls-take-effect-once", why)))
+            .or_else(|| excess(scene, node, ledger, waiting, thorough).map(|why| ("state-is-bounded", why)));
+        if thorough && ledger.audit.keys().next() > Some(&1) {
+            findings.hit(Sign::AuditPruned);
+        }
+        if let Some((invariant, why)) = found {
+            findings.violate(invariant, Some(node), why);
+        }
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -28,13 +28,14 @@ impl Pipes {
 impl Carrier for Pipes {
     fn open(&self, peer: NodeId, addrs: Vec<Addr>) -> BoxFuture<'_, Result<Pipe, String>> {
         Box::pin(async move {
-            let (cluster, from) = (self.plug.cluster.clone(), self.plug.node);
+            let cluster = self.plug.cluster.clone();
+            let from = self.plug.node;
             let (me, to) = {
                 let world = cluster.catch_up();
-                let to = world.machines.iter().position(|machine| machine.id == peer);
+                let to = world.machines().iter().position(|machine| machine.id == peer);
                 (
-                    world.machines[from].id,
-                    to.filter(|to| world.stream_path(from, *to, &addrs).is_some())
+                    world.machines()[from].id,
+                    to.filter(|to| world.scene().stream_path(from, *to, &addrs).is_some())
                         .ok_or("there is no path")?,
                 )
             };
@@ -42,7 +43,7 @@ impl Carrier for Pipes {
             cluster.0.arrivals.lock()[&to].send((me, Box::new(far))).map_err(|_| "it has stopped")?;
             tokio::spawn(async move {
                 let lost = async {
-                    while cluster.catch_up().stream_path(from, to, &addrs).is_some() {
+                    while cluster.catch_up().scene().stream_path(from, to, &addrs).is_some() {
                         tokio::time::sleep(Duration::from_secs(1)).await;
                     }
                 };

@@ -15,7 +15,8 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
-use crate::world::{Process, World};
+use crate::machine::Process;
+use crate::world::World;
 use crate::{Action, Aim, Violation};
 
 /// A test that has not ended after this much virtual time is waiting for something that will not come.
@@ -76,7 +77,8 @@ impl Cluster {
     pub fn run_twice<T: Debug>(seed: u64, test: impl AsyncFn(Self) -> T) -> Result<T, Violation> {
         let ((first, first_trace), (second, second_trace)) =
             (Self::traced(seed, &test)?, Self::traced(seed, &test)?);
-        let (first_text, second_text) = (format!("{first:?}"), format!("{second:?}"));
+        let first_text = format!("{first:?}");
+        let second_text = format!("{second:?}");
         let parted = first_trace.iter().zip(&second_trace).position(|(a, b)| a != b);
         let (at, what) = match parted.map(|second| Duration::from_secs(second as u64)) {
             Some(at) => (at, "the nodes did different things within the next second".to_owned()),
@@ -114,8 +116,8 @@ impl Cluster {
                 value = test(cluster.clone()) => value,
             };
             let world = cluster.world();
-            trace.push(world.trace.finalize());
-            world.violation.clone().map_or(Ok((value, trace)), Err)
+            trace.push(world.trace_hash());
+            world.violation().cloned().map_or(Ok((value, trace)), Err)
         })
     }
 
@@ -123,16 +125,16 @@ impl Cluster {
         loop {
             let next = {
                 let mut world = self.catch_up();
-                if world.now.as_secs() as usize > trace.len() {
-                    trace.resize(world.now.as_secs() as usize, world.trace.finalize());
+                if world.now().as_secs() as usize > trace.len() {
+                    trace.resize(world.now().as_secs() as usize, world.trace_hash());
                 }
-                if world.now >= LONGEST {
+                if world.now() >= LONGEST {
                     world.violate("test-ends", None, "the test was still running after a virtual day".into());
                 }
-                if let Some(violation) = world.violation.clone() {
+                if let Some(violation) = world.violation().cloned() {
                     return violation;
                 }
-                world.next_event().unwrap_or(LONGEST).min(Duration::from_secs(world.now.as_secs() + 1))
+                world.next_event().unwrap_or(LONGEST).min(Duration::from_secs(world.now().as_secs() + 1))
             };
             let _ = tokio::time::timeout_at(self.0.began + next, self.0.changed.notified()).await;
         }
@@ -172,11 +174,11 @@ impl Cluster {
         let mut world = self.world();
         let conflict =
             |why: &str| Err(Error::new(ErrorCode::Conflict, format!("cannot start `{name}`: {why}")));
-        let node = match world.names.get(name).map(|node| (*node, &world.machines[*node])) {
+        let node = match world.scene().names.get(name).map(|node| (*node, &world.machines()[*node])) {
             Some((_, machine)) if machine.is_up() => return conflict("it is running"),
             Some((_, machine)) if machine.controller != controller => return conflict("its role is stored"),
             Some((node, _)) => node,
-            None if controller && world.log.voters().next().is_some() => {
+            None if controller && world.scene().log.voters().next().is_some() => {
                 return conflict("a cluster has one founder; add further controllers");
             }
             None => {
@@ -185,16 +187,17 @@ impl Cluster {
         };
         let (inbox, inputs) = ports::inbox();
         world.start_process(node, Process::Driver(inbox.clone()));
-        let (entropy, cluster) = (world.dice.bytes(), self.clone());
-        let machine = &world.machines[node];
-        let plug = Plug { cluster: self.clone(), node, life: machine.life };
+        let entropy = world.entropy();
+        let cluster = self.clone();
+        let machine = &world.machines()[node];
+        let plug = Plug { cluster: self.clone(), node, life: machine.life() };
         let host = machine.id;
         let environment = Environment {
             identity: machine.identity.clone(),
             site: machine.site,
             entropy,
             clock: Arc::new(move || {
-                cluster.0.world.lock().machines[node].clock.read(cluster.0.began.elapsed())
+                cluster.0.world.lock().machines()[node].clock.read(cluster.0.began.elapsed())
             }),
             machine: moorline_kernel::model::Facts {
                 runtimes: Default::default(),
@@ -208,7 +211,7 @@ impl Cluster {
                     40_000 + NEXT_PORT.with(|port| port.fetch_add(1, Ordering::Relaxed)) % 20_000
                 }))
             },
-            records: machine.disk.records.clone(),
+            records: machine.disk.records().clone(),
             store: plug.port(true, Effect::Store),
             processes: plug.port(false, move |command| Effect::Runtime { host, command }),
             survivors: machine.runtime.survivors(),
@@ -225,13 +228,17 @@ impl Cluster {
     /// For tests that drive the ports by hand, which no invariant about the kernel allows for.
     #[doc(hidden)]
     pub fn ignore_invariants(&self) {
-        self.world().checked = false;
+        self.world().ignore_violations();
     }
 
     /// The key that the machine of this name has, or will have once it is started.
     pub fn id(&self, name: &str) -> NodeId {
         let world = self.catch_up();
-        world.names.get(name).map_or_else(|| world.identity_of(name).id(), |node| world.machines[*node].id)
+        world
+            .scene()
+            .names
+            .get(name)
+            .map_or_else(|| world.identity_of(name).id(), |node| world.machines()[*node].id)
     }
 
     /// Cuts every link between two groups of nodes.
@@ -268,7 +275,7 @@ impl Cluster {
 
     /// Adds a value of your own to what [`run_twice`](Self::run_twice) compares.
     pub fn record(&self, value: impl Debug) {
-        self.catch_up().trace.update(format!("{value:?}").as_bytes());
+        self.catch_up().add_to_trace(format!("{value:?}").as_bytes());
     }
 
     /// The virtual time since the start.
@@ -305,7 +312,7 @@ impl Plug {
 
     fn perform(&self, effect: Effect) {
         let mut world = self.cluster.world();
-        if world.machines[self.node].life == self.life {
+        if world.machines()[self.node].life() == self.life {
             world.perform(self.node, effect);
         }
     }

@@ -321,3 +321,14 @@ pub enum Behaviour {
     /// It runs, and fails every check.
     Hang,
 }
+
+/// A node's name, its tier, and whether the entry has its address and its key.
+pub(crate) fn parse_entry(text: &str) -> Result<(&str, Tier, bool, bool), String> {
+    let (name, tier, addr, key) = match text.split('/').collect::<Vec<_>>()[..] {
+        [name, tier] => (name, tier, true, false),
+        [name, tier, "key"] => (name, tier, true, true),
+        [name, tier, "key-only"] => (name, tier, false, true),
+        _ => return Err(format!("`{text}` is not NODE/TIER, NODE/TIER/key or NODE/TIER/key-only")),
+    };
+    Ok((name, tier.parse().map_err(|error: moorline::Error| error.to_string())?, addr, key))
+}

@@ -99,8 +99,8 @@ pub(crate) fn package(name: &str) -> Arc<PackageRef> {
 
 impl Batch {
     pub(crate) fn submission(&self) -> Result<Submission, Error> {
-        let (seconds, conduct) =
-            (|seconds: u32| Duration::from_secs(seconds.into()), serde_json::json!(self.conduct));
+        let seconds = |seconds: u32| Duration::from_secs(seconds.into());
+        let conduct = serde_json::json!(self.conduct);
         let mut workload = Workload::process(if self.name.is_empty() { "job" } else { &self.name }, ["sim"])
             .env("SIM_JOB", conduct.as_str().unwrap_or_default())
             .env("SIM_MS", self.ms.to_string())

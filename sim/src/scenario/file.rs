@@ -140,9 +140,7 @@ impl Action {
         match self {
             Self::Apply(deployment) => deployment.spec().map(drop).map_err(|error| error.to_string()),
             Self::Submit(batch) => batch.submission().map(drop).map_err(|error| error.to_string()),
-            Self::Peers { list, .. } => {
-                list.iter().try_for_each(|entry| crate::world::parse_entry(entry).map(drop))
-            }
+            Self::Peers { list, .. } => list.iter().try_for_each(|entry| super::parse_entry(entry).map(drop)),
             Self::Label { key, value, .. } => Facts::validate_labels(&[(key.clone(), value.clone())].into())
                 .map_err(|error| error.to_string()),
             Self::SetSecret { name, .. } | Self::RemoveSecret { name } => {
@@ -180,7 +178,8 @@ impl FromStr for Scenario {
         let mut scenario = Self::new(setup(first).map_err(|why| {
             invalid(vec![format!("line {number}: {}", moorline_kernel::base::clip(&why.to_string(), 400))])
         })?);
-        let (names, mut problems) = (scenario.setup.names(), Vec::new());
+        let names = scenario.setup.names();
+        let mut problems = Vec::new();
         for (number, line) in lines {
             match step(line, &names) {
                 Ok((time, action)) => scenario.push(time, action),

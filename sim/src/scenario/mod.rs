@@ -4,26 +4,23 @@ mod action;
 mod batch;
 mod deployment;
 mod file;
-mod generate;
-mod shrink;
+pub(crate) mod generator;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::action::parse_entry;
 pub use self::action::{Action, Aim, Behaviour, DiskFault, RuntimeFault};
 pub use self::batch::{Batch, Conduct};
 pub(crate) use self::batch::{PACKAGE_BYTES, package, signer};
 pub use self::deployment::Deployment;
-use crate::world::World;
-use crate::{Coverage, Violation, report};
 
 /// A setup, and what is done to it when. Its text form is what `moorline sim replay` reads.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scenario {
-    setup: Setup,
-    steps: Vec<(Duration, Action)>,
+    pub(crate) setup: Setup,
+    pub(crate) steps: Vec<(Duration, Action)>,
 }
 
 /// The machines of a simulation. Every controller is a host too, and each host has four cores and 8 GiB.
@@ -98,20 +95,6 @@ impl Setup {
     }
 }
 
-/// What came of a run.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Outcome {
-    /// The first invariant that broke.
-    pub violation: Option<Violation>,
-    /// A digest of everything that every node did, and when, in hex.
-    pub trace_hash: String,
-    /// How long it ran.
-    pub virtual_time: Duration,
-    /// What it reached.
-    pub coverage: Coverage,
-}
-
 impl Scenario {
     /// A scenario with no actions.
     pub fn new(setup: Setup) -> Self {
@@ -128,36 +111,5 @@ impl Scenario {
     fn push(&mut self, time: Duration, action: Action) {
         let time = Duration::from_millis(time.as_millis() as u64);
         self.steps.insert(self.steps.partition_point(|(at, _)| *at <= time), (time, action));
-    }
-
-    /// Runs it, until its last action is over or an invariant breaks. A panic is a violation too.
-    pub fn run(&self) -> Outcome {
-        self.play(false).outcome()
-    }
-
-    /// Runs it, and draws it as one self-contained HTML page, with a lane for each node.
-    pub fn report(&self) -> String {
-        report::page(self, &self.play(true))
-    }
-
-    fn play(&self, recording: bool) -> World {
-        let mut world = World::new(&self.setup, recording);
-        let played = catch_unwind(AssertUnwindSafe(|| {
-            world.boot_all();
-            for (time, action) in &self.steps {
-                world.run_to(*time);
-                if world.violation.is_none() {
-                    world.act(action);
-                }
-            }
-        }));
-        if let Err(panic) = played {
-            let text = panic
-                .downcast_ref::<&str>()
-                .copied()
-                .or_else(|| panic.downcast_ref::<String>().map(String::as_str));
-            world.violate("no-panic", None, text.unwrap_or("no message").to_owned());
-        }
-        world
     }
 }

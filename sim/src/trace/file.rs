@@ -76,7 +76,9 @@ fn rows(text: &str, columns: &Columns, problems: &mut Vec<(usize, String)>) -> V
             _ => problems.push((line(&header), format!("there are two columns called `{column}`"))),
         }
     }
-    let (mut rows, mut lines, mut names) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let mut rows = Vec::new();
+    let mut lines = Vec::new();
+    let mut names = BTreeSet::new();
     for record in records.take(if problems.is_empty() { usize::MAX } else { 0 }) {
         let row = match record.iter().skip(header.len()).any(|field| !field.is_empty()) {
             true => Err(format!("it has {} fields, and the first line has {}", record.len(), header.len())),

@@ -90,7 +90,8 @@ impl Trace {
             let next = models.len();
             models.entry(name.to_lowercase()).or_insert(next).to_string()
         };
-        let (mut engine, mut positions) = (Engine::default(), BTreeMap::new());
+        let mut engine = Engine::default();
+        let mut positions = BTreeMap::new();
         for (position, node) in self.nodes.iter().enumerate() {
             let (id, listing) = node.host(position, node.models.first().map(&mut model).unwrap_or_default());
             engine.set_host(id, listing, &Usage::NONE, |_| true);
@@ -149,7 +150,8 @@ impl Row {
     }
 
     fn host(&self, position: usize, model: String) -> (NodeId, Listing) {
-        let (name, none) = (Name::lossy(&self.name), Name::lossy("none"));
+        let name = Name::lossy(&self.name);
+        let none = Name::lossy("none");
         let gpu = |index: u32| Gpu { id: Name::lossy(&index.to_string()), model: model.clone(), memory: 0 };
         let facts = Facts {
             capacity: self.resources(),
@@ -168,6 +170,7 @@ impl Row {
 fn template((resources, gpu): &(Resources, Option<GpuAsk>)) -> Arc<Template> {
     let mut spec = Spec::new(Name::lossy("task"), RuntimeKind::Process);
     let template = spec.template_mut();
-    (template.resources, template.gpu) = (resources.clone(), gpu.clone());
+    template.resources = resources.clone();
+    template.gpu = gpu.clone();
     spec.template
 }

@@ -1,93 +1,66 @@
-//! The simulated world: machines, their four ports, and one queue of events in virtual time.
+//! The wiring of the simulated world: it hands events and effects to the parts, and shows the checkers what
+//! came of them.
 //!
-//! Each port's module holds its state, the events that it schedules, and its faults.
+//! This file routes events, effects and calls. `lifecycle` starts and ends processes, `actions` does what a
+//! scenario says, and `settle` ends a run.
 
 mod actions;
-mod admission;
-mod blobs;
-mod clock;
-mod dice;
-mod disk;
-mod jobs;
-mod log;
-mod machine;
-mod network;
-mod operator;
-mod recovery;
-mod runtime;
-mod twins;
-mod volumes;
+mod lifecycle;
+mod settle;
+#[cfg(test)]
+mod tests;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use moorline_kernel::port::{Effect, Input};
+use moorline::{Error, ErrorCode};
+use moorline_kernel::api::{BlobRequest, Reply, Request};
+use moorline_kernel::port::{
+    BlobCommand, CallId, Effect, Input, Launch, LogChunk, RuntimeCommand, RuntimeEvent,
+};
 
-pub(crate) use self::dice::Dice;
-pub(crate) use self::machine::{AUDIT_SPAN, Machine, Process, address};
-pub(crate) use self::operator::parse_entry;
-pub(crate) use self::runtime::{Instance, Stage, behaviour};
+use crate::base::Node;
+use crate::base::context::Context;
+use crate::base::coverage::Coverage;
+use crate::base::event::{BlobStep, Event, Flap, NetworkStep, RuntimeStep, Shipment, Transfer, VolumeStep};
+use crate::base::findings::{Findings, Violation};
+use crate::base::timeline::Timeline;
 use crate::check::Checkers;
-use crate::report::Timeline;
-use crate::{Coverage, Outcome, Setup, Violation};
+use crate::features::admission::actions::{TokenCall, Tokens};
+use crate::features::jobs::actions::{Shipments, blobs_of};
+use crate::features::jobs::check::{check_cache, check_deletion};
+use crate::machine::Machine;
+use crate::machine::blobs::Read;
+use crate::machine::runtime::Change;
+use crate::operator::{Operator, Pending};
+use crate::ports::log::{Links, Log, News};
+use crate::ports::network::Network;
+use crate::ports::scene::Scene;
+use crate::scenario::{Aim, Setup};
 
 /// Events at one instant, for each machine, beyond which time is taken to have stopped.
 const EVENTS_PER_INSTANT: usize = 10_000;
 
-/// A machine's position in [`World::machines`].
-pub(crate) type Node = usize;
+/// Longer than any chain of the kernel's own deadlines.
+const PATIENCE: Duration = Duration::from_secs(40);
 
 pub(crate) struct World {
-    pub now: Duration,
-    pub dice: Dice,
-    pub machines: Vec<Machine>,
-    pub names: BTreeMap<String, Node>,
-    pub network: network::Network,
-    pub log: log::Log,
-    pub operator: operator::Operator,
-    tokens: admission::Tokens,
-    shipments: jobs::Shipments,
-    pub checkers: Checkers,
-    pub coverage: Coverage,
-    pub violation: Option<Violation>,
-    pub checked: bool,
-    pub timeline: Timeline,
-    pub trace: blake3::Hasher,
     seed: u64,
-    /// Times in microseconds. The count keeps events of one instant in order; the last is a slot.
-    queue: BinaryHeap<Reverse<(u64, u64, usize)>>,
-    slots: Vec<Option<Event>>,
-    free_slots: Vec<usize>,
-    scheduled: u64,
-    this_instant: usize,
-}
-
-pub(crate) enum Event {
-    /// For the node's process of that `life`, and dropped if it has since ended.
-    Input {
-        node: Node,
-        life: u64,
-        input: Input,
-    },
-    Wake(Node),
-    Resume(Node),
-    Network(network::Step),
-    Log(log::Step),
-    Disk {
-        node: Node,
-        life: u64,
-    },
-    Runtime(runtime::Step),
-    Volume(volumes::Step),
-    Blob(blobs::Step),
-    Job(jobs::Step),
+    cx: Context,
+    machines: Vec<Machine>,
+    names: BTreeMap<String, Node>,
+    network: Network,
+    log: Log,
+    operator: Operator,
+    tokens: Tokens,
+    shipments: Shipments,
+    checkers: Checkers,
 }
 
 impl World {
     pub fn new(setup: &Setup, recording: bool) -> Self {
         let mut world = Self::empty(setup.seed, recording);
-        world.network.discovery = setup.discovery;
+        world.network = Network::new(setup.discovery);
         for name in setup.names() {
             let node = world.add_machine(&name, name.starts_with('c'));
             world.machines[node].dial_only = setup.dial_only.contains(&name);
@@ -98,123 +71,431 @@ impl World {
 
     pub fn empty(seed: u64, recording: bool) -> Self {
         Self {
-            now: Duration::ZERO,
-            dice: Dice::new(seed, 0),
+            seed,
+            cx: Context::new(seed, recording),
             machines: Vec::new(),
             names: BTreeMap::new(),
-            network: Default::default(),
-            log: Default::default(),
-            operator: Default::default(),
-            tokens: Default::default(),
-            shipments: Default::default(),
+            network: Network::default(),
+            log: Log::default(),
+            operator: Operator::default(),
+            tokens: Tokens::default(),
+            shipments: Shipments::default(),
             checkers: Checkers::default(),
-            coverage: Coverage::default(),
-            violation: None,
-            checked: true,
-            timeline: Timeline::new(recording),
-            trace: blake3::Hasher::new(),
-            seed,
-            queue: BinaryHeap::new(),
-            slots: Vec::new(),
-            free_slots: Vec::new(),
-            scheduled: 0,
-            this_instant: 0,
         }
     }
 
+    pub fn scene(&self) -> Scene<'_> {
+        Scene {
+            now: self.now(),
+            machines: &self.machines,
+            names: &self.names,
+            network: &self.network,
+            log: &self.log,
+            log_len: self.log.len(),
+        }
+    }
+
+    pub fn now(&self) -> Duration {
+        self.cx.now()
+    }
+
+    pub fn machines(&self) -> &[Machine] {
+        &self.machines
+    }
+
     pub fn node(&self, name: &str) -> Node {
-        *self.names.get(name).unwrap_or_else(|| panic!("there is no node `{name}`"))
+        self.scene().node(name)
     }
 
-    pub fn after(&mut self, delay: Duration, event: Event) {
-        let slot = self.free_slots.pop().unwrap_or_else(|| {
-            self.slots.push(None);
-            self.slots.len() - 1
-        });
-        self.slots[slot] = Some(event);
-        self.scheduled += 1;
-        self.queue.push(Reverse(((self.now + delay).as_micros() as u64, self.scheduled, slot)));
+    pub fn violation(&self) -> Option<&Violation> {
+        self.cx.findings.violation()
     }
 
-    /// Gives an input to the process that runs on `node` now, if it is still running then.
-    pub fn send(&mut self, delay: Duration, node: Node, input: Input) {
-        self.after(delay, Event::Input { node, life: self.machines[node].life, input });
+    pub fn violate(&mut self, invariant: &str, node: Option<Node>, message: String) {
+        self.cx.findings.violate(invariant, node, message);
+    }
+
+    pub fn ignore_violations(&mut self) {
+        self.cx.findings.ignore_violations();
+    }
+
+    pub fn coverage(&self) -> &Coverage {
+        self.cx.findings.coverage()
+    }
+
+    pub fn timeline(&self) -> &Timeline {
+        &self.cx.timeline
+    }
+
+    pub fn trace_hash(&self) -> blake3::Hash {
+        self.cx.trace.finalize()
+    }
+
+    pub fn add_to_trace(&mut self, bytes: &[u8]) {
+        self.cx.trace.update(bytes);
+    }
+
+    pub fn entropy(&mut self) -> [u8; 32] {
+        self.cx.dice.bytes()
     }
 
     pub fn next_event(&self) -> Option<Duration> {
-        self.queue.peek().map(|Reverse((at, ..))| Duration::from_micros(*at))
+        self.cx.next_event()
+    }
+
+    /// Shows the checkers the world as it is now.
+    fn check<T>(&mut self, look: impl FnOnce(&mut Checkers, &Scene, &mut Findings) -> T) -> T {
+        let scene = Scene {
+            now: self.cx.now(),
+            machines: &self.machines,
+            names: &self.names,
+            network: &self.network,
+            log: &self.log,
+            log_len: self.log.len(),
+        };
+        look(&mut self.checkers, &scene, &mut self.cx.findings)
     }
 
     /// Runs one event if one is due by `limit` and nothing has broken. Says whether it did.
     pub fn step(&mut self, limit: Duration) -> bool {
-        let Some(at) = self.next_event().filter(|at| *at <= limit && self.violation.is_none()) else {
-            return false;
-        };
-        let Reverse((_, _, slot)) = self.queue.pop().expect("it was just seen");
-        self.this_instant = if at > self.now { 0 } else { self.this_instant + 1 };
-        self.now = self.now.max(at);
-        if self.this_instant > EVENTS_PER_INSTANT * self.machines.len() {
+        let Some(event) = self.cx.pop(limit) else { return false };
+        if self.cx.events_this_instant() > EVENTS_PER_INSTANT * self.machines.len() {
             self.violate("time-passes", None, "events follow each other without end at one instant".into());
         }
-        self.free_slots.push(slot);
-        match self.slots[slot].take().expect("a queued slot is full") {
-            Event::Input { node, life, input } if life == self.machines[node].life => {
-                self.deliver(node, input)
-            }
-            Event::Disk { node, life } if life == self.machines[node].life => self.finish_write(node),
-            Event::Input { .. } | Event::Disk { .. } => {}
+        match event {
+            Event::Input { node, life, .. }
+            | Event::Disk { node, life }
+            | Event::Blob(BlobStep { node, life, .. })
+                if life != self.machines[node].life() => {}
+            Event::Input { node, input, .. } => self.deliver(node, input),
+            Event::Disk { node, .. } => self.finish_write(node),
             Event::Wake(node) => self.wake(node),
             Event::Resume(node) => self.resume(node),
+            Event::PowerOn(node) if self.scene().is_spare(node) => {}
+            Event::PowerOn(node) => self.boot(node),
             Event::Network(step) => self.network_step(step),
-            Event::Log(step) => self.log_step(step),
+            Event::Flap(flap) => self.flap(flap),
+            Event::Log(step) => self.drive_log(|log, cx, links| log.step(cx, links, step)),
             Event::Runtime(step) => self.runtime_step(step),
             Event::Volume(step) => self.volume_step(step),
             Event::Blob(step) => self.blob_step(step),
-            Event::Job(step) => self.job_step(step),
+            Event::Ask(shipment) => self.ask_about(*shipment),
         }
         true
     }
 
     pub fn run_to(&mut self, time: Duration) {
         while self.step(time) {}
-        if self.violation.is_none() {
-            self.now = self.now.max(time);
+        if self.violation().is_none() {
+            self.cx.advance_to(time);
         }
     }
 
     /// Hands one of a node's effects to its port.
     pub fn perform(&mut self, node: Node, effect: Effect) {
-        self.trace.update(&(self.now.as_micros() as u64 ^ (node as u64) << 48).to_le_bytes());
-        self.check_for_leaks(node, &effect);
+        self.add_to_trace(&(self.now().as_micros() as u64 ^ (node as u64) << 48).to_le_bytes());
+        self.check(|checkers, scene, findings| checkers.check_effect(scene, findings, node, &effect));
+        let machine = &mut self.machines[node];
+        let host = machine.host();
         match effect {
-            Effect::Net(command) => self.network_command(node, command),
-            Effect::Log(command) => self.log_command(node, command),
-            Effect::Store(batch) => self.begin_write(node, batch),
-            Effect::Blob(command) => self.blob_command(node, command),
+            Effect::Net(command) => self.network.command(&mut self.cx, &self.machines, node, command),
+            Effect::Log(command) => self.drive_log(|log, cx, links| log.command(cx, links, node, command)),
+            Effect::Store(batch) => machine.disk.begin_write(&mut self.cx, host, batch),
+            Effect::Blob(BlobCommand::Fetch { blob, sources }) => machine.depot.begin_transfer(
+                &mut self.cx,
+                host,
+                machine.disk.fault(),
+                sources,
+                Transfer::Fetch(blob),
+            ),
+            Effect::Blob(BlobCommand::Delete(blob)) => {
+                if machine.depot.delete(&mut self.cx, host, blob) {
+                    self.check(|checkers, scene, findings| {
+                        check_deletion(scene, &checkers.model, &checkers.queue, findings, node, blob)
+                    });
+                }
+            }
             Effect::Runtime { command, .. } => self.runtime_command(node, command),
             Effect::Reply { id, reply } => self.on_reply(id, reply),
-            Effect::Event(_) | Effect::Distrust(_) => {}
             Effect::Halt(Ok(())) => self.exit(node),
             Effect::Halt(Err(error)) => self.on_failure(node, &error),
-            Effect::Access { host, access } => self.on_access(node, host, access),
+            Effect::Access { host, access } if host == machine.id => machine.access = access,
+            Effect::Access { .. } | Effect::Event(_) | Effect::Distrust(_) => {}
         }
     }
 
-    /// Only the first violation is kept, and it ends the run.
-    pub fn violate(&mut self, invariant: &str, node: Option<Node>, message: String) {
-        if !self.checked {
+    fn finish_write(&mut self, node: Node) {
+        if self.strike(node, Aim::BeforeSync) {
             return;
         }
-        let node = node.map(|node| self.machines[node].name.clone());
-        self.violation.get_or_insert(Violation { invariant: invariant.into(), at: self.now, node, message });
+        let host = self.machines[node].host();
+        if let Some(event) = self.machines[node].disk.finish_write(&mut self.cx, host)
+            && !self.strike(node, Aim::AfterSync)
+        {
+            self.deliver(node, Input::Store(event));
+        }
     }
 
-    pub fn outcome(&self) -> Outcome {
-        Outcome {
-            violation: self.violation.clone(),
-            trace_hash: self.trace.finalize().to_string(),
-            virtual_time: self.now,
-            coverage: self.coverage.clone(),
+    fn network_step(&mut self, step: NetworkStep) {
+        let arrivals = self.network.step(&mut self.cx, &self.machines, step);
+        if let Some((from, addr, key)) = arrivals.answered {
+            let dialler = &self.machines[from];
+            let model = &mut self.checkers.model;
+            if dialler.controller || model.members.ever_contained(dialler.id) {
+                model.trust.answered(&addr, key);
+            }
+        }
+        for (node, input) in arrivals.inputs {
+            self.deliver(node, input);
+        }
+    }
+
+    fn flap(&mut self, flap: Flap) {
+        if !self.network.flap(&flap) {
+            return;
+        }
+        self.network_changed();
+        if flap.left > 1 {
+            self.cx.after(flap.period, Event::Flap(Flap { left: flap.left - 1, ..flap }));
+        }
+    }
+
+    fn network_changed(&mut self) {
+        self.checkers.model.calm.trouble_network(self.cx.now());
+        self.log.schedule_review(&mut self.cx);
+    }
+
+    /// Something has been done to the machine, so it no longer counts as calm.
+    pub fn trouble(&mut self, node: Node) {
+        self.check(|checkers, scene, findings| checkers.model.calm.trouble(scene, findings, node));
+    }
+
+    fn trouble_leader(&mut self) {
+        self.check(|checkers, scene, findings| checkers.model.calm.trouble_leader(scene, findings));
+    }
+
+    /// Lets the log act, and shows the checkers what it did.
+    fn drive_log(&mut self, act: impl FnOnce(&mut Log, &mut Context, Links)) {
+        act(&mut self.log, &mut self.cx, Links { machines: &self.machines, network: &self.network });
+        for news in self.log.take_news() {
+            match news {
+                News::Committed { position, made_at } => {
+                    let counted = self.check(|checkers, scene, findings| {
+                        let before = Scene { log_len: position as u64, ..*scene };
+                        checkers.check_entry(&before, findings, scene.log.entry(position), made_at)
+                    });
+                    if counted {
+                        let tiers =
+                            self.machines.iter().map(|machine| self.checkers.model.trust.tier(machine.id));
+                        self.cx.timeline.tiers(self.cx.now(), tiers);
+                    }
+                }
+                News::MembersChanged { old } => {
+                    self.check(|checkers, scene, findings| {
+                        checkers.model.members.check_members(scene, findings, &old)
+                    });
+                    self.trouble_leader();
+                }
+                News::SteppedDown => self.trouble_leader(),
+            }
+        }
+    }
+
+    fn check_ledger(&mut self, node: Node, thorough: bool) {
+        let waiting = self.operator.waiting().len();
+        self.check(|checkers, scene, findings| {
+            checkers.check_ledger(scene, findings, node, waiting, thorough)
+        });
+    }
+
+    fn check_rollouts(&mut self) {
+        self.check(|checkers, scene, findings| checkers.check_rollouts(scene, findings));
+    }
+
+    fn check_cache(&mut self, node: Node) {
+        self.check(|checkers, scene, findings| check_cache(scene, &checkers.model, findings, node));
+    }
+
+    fn runtime_command(&mut self, node: Node, command: RuntimeCommand) {
+        let cx = &mut self.cx;
+        let machine = &mut self.machines[node];
+        let host = machine.host();
+        let disk = machine.disk.fault();
+        let soon = Duration::from_micros(100);
+        match command {
+            RuntimeCommand::Start(Launch { run, assignment, lease, secrets, volumes, .. }) => {
+                let ids = volumes.iter().map(|duty| duty.id).collect();
+                if machine.runtime.start(cx, host, run, assignment, lease, ids) {
+                    let written = self.check(|checkers, scene, findings| {
+                        checkers.check_start(scene, findings, node, run.fence, &secrets, &volumes)
+                    });
+                    for id in written {
+                        self.machines[node].volumes.write(id);
+                    }
+                }
+            }
+            RuntimeCommand::Stop { run, grace } => {
+                if machine.runtime.stop(cx, host, run, grace) {
+                    self.check_rollouts();
+                }
+            }
+            RuntimeCommand::Renew { fence, lease } => {
+                machine.runtime.renew(host.clock.mono(cx.now()), fence, lease)
+            }
+            RuntimeCommand::Check { run, purpose, .. } => {
+                let result =
+                    if machine.runtime.is_serving(cx.now(), run.fence) { Ok(()) } else { Err("no".into()) };
+                cx.report(soon, host, RuntimeEvent::Checked { run, purpose, result });
+            }
+            RuntimeCommand::Release { fence } | RuntimeCommand::Forget { fence, .. } => {
+                machine.runtime.release(fence)
+            }
+            RuntimeCommand::Volume(duty) => machine.volumes.assign(cx, host, disk, duty),
+            RuntimeCommand::Supply { assignment, sources } => {
+                let what = Transfer::Supply { assignment: Box::new(assignment), round: 1 };
+                machine.depot.begin_transfer(cx, host, disk, sources, what);
+            }
+            RuntimeCommand::Collect { fence, succeeded } => {
+                let result = machine.runtime.job_result(fence, succeeded);
+                if succeeded && let Some(result) = &result {
+                    if let Some(blob) = result.output.blob() {
+                        machine.depot.keep_output(fence, blob);
+                    }
+                    self.checkers.queue.note_result(fence, result.output.clone());
+                }
+                let delay = cx.dice.micros(0..=2000);
+                cx.report(
+                    delay,
+                    host,
+                    RuntimeEvent::Collected { fence, result: Ok(result.unwrap_or_default()) },
+                );
+            }
+            RuntimeCommand::Clear { fence } => machine.depot.clear(fence),
+            RuntimeCommand::Evict(package) => {
+                machine.depot.evict(cx, package);
+                self.check_cache(node);
+            }
+            RuntimeCommand::Entrust { .. } => {}
+            RuntimeCommand::ReadLogs { id, .. } => {
+                cx.report(soon, host, RuntimeEvent::Logs { id, chunk: LogChunk::default() })
+            }
+        }
+    }
+
+    fn runtime_step(&mut self, step: RuntimeStep) {
+        let RuntimeStep { node, fence, .. } = step;
+        let host = self.machines[node].host();
+        match self.machines[node].runtime.step(&mut self.cx, host, step) {
+            Some(Change::Began) => {
+                self.check(|checkers, scene, findings| checkers.check_running(scene, findings, node, fence))
+            }
+            Some(Change::Receded) => self.check_rollouts(),
+            Some(Change::KilledHost) => self.kill_host(node),
+            None => {}
+        }
+    }
+
+    fn volume_step(&mut self, step: VolumeStep) {
+        let node = step.node;
+        let in_reach = self.scene().can_receive(node, step.id);
+        let machine = &mut self.machines[node];
+        let host = machine.host();
+        if machine.is_up()
+            && let Some(loss) = machine.volumes.step(&mut self.cx, host, machine.disk.fault(), step, in_reach)
+        {
+            self.check(|checkers, scene, findings| {
+                checkers.volumes.check_loss(scene, &checkers.model, findings, node, &loss.duty, loss.content)
+            });
+        }
+    }
+
+    fn blob_step(&mut self, step: BlobStep) {
+        let sources = self.scene().blob_sources(&step);
+        let machine = &mut self.machines[step.node];
+        let host = machine.host();
+        let progress = machine.depot.step(&mut self.cx, host, machine.disk.fault(), step, &sources);
+        // A copy does not wait for the controller's verdict, which is asked for only to be checked.
+        for Read { source, blob, fence } in progress.reads {
+            self.request_of(
+                source,
+                Request::Blob(BlobRequest::MayRead { peer: host.id, blob, fence: Some(fence) }),
+            );
+        }
+        if let Some(fence) = progress.supplied {
+            self.check_cache(host.node);
+            self.cx.report(Duration::ZERO, host, RuntimeEvent::Supplied { fence, result: Ok(()) });
+        }
+    }
+
+    /// Makes a call without waiting.
+    fn request_of(&mut self, node: Node, request: Request) -> CallId {
+        self.checkers.note_call(self.operator.next_call(), &request);
+        self.operator.call(&mut self.cx, &self.machines, node, request)
+    }
+
+    /// Makes a call on any controller. Nothing comes of it if none is up.
+    fn request_anywhere(&mut self, request: Request) -> Option<CallId> {
+        let node = Operator::any_controller(&mut self.cx, &self.log, &self.machines)?;
+        Some(self.request_of(node, request))
+    }
+
+    /// Makes a call, and runs the world until it is answered.
+    pub fn call(&mut self, request: Request) -> Result<Reply, Error> {
+        // A cluster that has just been made has yet to elect anyone.
+        let deadline = self.now() + PATIENCE;
+        while self.log.leader().is_none() && self.step(deadline) {}
+        let node = Operator::likely_leader(&self.log, &self.machines)
+            .ok_or_else(|| Error::new(ErrorCode::NotRunning, "no controller is up"))?;
+        let id = self.request_of(node, request);
+        self.operator.await_answer(id);
+        while self.operator.waiting().contains_key(&id) && self.step(deadline) {}
+        match (self.operator.take_answer(), self.violation()) {
+            (_, Some(violation)) => Err(Error::new(ErrorCode::Failed, violation.to_string())),
+            (Some(reply), None) => reply,
+            (None, None) => Err(Error::new(ErrorCode::Unconfirmed, "the controller did not answer")),
+        }
+    }
+
+    fn on_reply(&mut self, id: CallId, reply: Result<Reply, Error>) {
+        let Some(Pending { node, writes }) = self.operator.finish(id) else {
+            return self.violate("calls-are-answered", None, format!("call {} was answered twice", id.0));
+        };
+        let findings = &mut self.cx.findings;
+        self.checkers.calls.check_reply(findings, node, id, writes, &reply);
+        self.checkers.queue.check_job_reply(findings, self.operator.controllers(), node, id, &reply);
+        if let Some(call) = self.tokens.follow_up(id, &reply) {
+            self.ask_for(call);
+        }
+        if let Some(request) = self.shipments.follow_up(&mut self.cx, &mut self.machines[node], id, &reply) {
+            self.request_of(node, request);
+        }
+        self.operator.keep_if_awaited(id, reply);
+    }
+
+    fn ask_for(&mut self, TokenCall { ask, token }: TokenCall) {
+        if let Some(call) = self.request_anywhere(Request::Admission(ask))
+            && let Some(name) = token
+        {
+            self.tokens.expect(call, name);
+        }
+    }
+
+    /// Makes a call once a quorum has the blobs that it names.
+    fn ship(&mut self, request: Request) {
+        let blobs = blobs_of(&request);
+        if blobs.is_empty() {
+            self.request_anywhere(request);
+        } else if let Some(node) = Operator::any_controller(&mut self.cx, &self.log, &self.machines) {
+            self.ask_about(Shipment { node, blobs, request, asks: 0 });
+        }
+    }
+
+    fn ask_about(&mut self, shipment: Shipment) {
+        let node = shipment.node;
+        if self.machines[node].is_up()
+            && let Some(question) = self.shipments.ask(self.operator.next_call(), shipment)
+        {
+            self.request_of(node, question);
         }
     }
 }

@@ -1,0 +1,122 @@
+//! Everything that can be scheduled, as plain data. The port that schedules an event gives it meaning.
+
+use std::time::Duration;
+
+use moorline_kernel::api::Request;
+use moorline_kernel::base::{Addr, NodeId};
+use moorline_kernel::model::{Assignment, Blob, Exit, Fence, VolumeId};
+use moorline_kernel::port::{DialId, Input, Members, Source};
+
+use crate::base::Node;
+
+pub(crate) enum Event {
+    /// For the node's process of that `life`, and dropped if it has since ended.
+    Input {
+        node: Node,
+        life: u64,
+        input: Input,
+    },
+    Wake(Node),
+    Resume(Node),
+    Network(NetworkStep),
+    Flap(Flap),
+    Log(LogStep),
+    Disk {
+        node: Node,
+        life: u64,
+    },
+    Runtime(RuntimeStep),
+    Volume(VolumeStep),
+    Blob(BlobStep),
+    /// The operator asks again whether a quorum has the blobs of a call.
+    Ask(Box<Shipment>),
+    /// A machine that a job took down starts again.
+    PowerOn(Node),
+}
+
+pub(crate) enum NetworkStep {
+    Dial {
+        from: Node,
+        life: u64,
+        dial: DialId,
+        addr: Addr,
+        tries: u8,
+    },
+    /// `bytes` reach the end `to` or, without any, the news that the other end has closed.
+    Arrive {
+        to: u64,
+        from: Node,
+        at: Node,
+        bytes: Option<Vec<u8>>,
+    },
+    Lookup {
+        node: Node,
+        peer: NodeId,
+        search: u64,
+    },
+}
+
+/// A node's links go down or come up, `left` more times.
+pub(crate) struct Flap {
+    pub node: Node,
+    pub period: Duration,
+    pub left: u16,
+    /// How often the network had been mended when this began. Mending it again ends the flapping.
+    pub mends: u64,
+}
+
+pub(crate) enum LogStep {
+    Commit { proposal: Proposal, late: bool },
+    Confirm { node: Node, life: u64, id: u64, term: u64 },
+    SetMembers { node: Node, term: u64, members: Members, asked_at: Duration },
+    Review,
+}
+
+pub(crate) struct Proposal {
+    pub from: Node,
+    pub term: u64,
+    pub made_at: Duration,
+    pub bytes: Vec<u8>,
+}
+
+pub(crate) struct RuntimeStep {
+    pub node: Node,
+    pub fence: Fence,
+    pub launch: u64,
+    pub what: Moment,
+}
+
+pub(crate) enum Moment {
+    Begin,
+    End(Exit),
+    KillHost,
+    /// The keeper looks at the lease.
+    Lease,
+}
+
+pub(crate) struct VolumeStep {
+    pub node: Node,
+    pub id: VolumeId,
+    pub number: u64,
+}
+
+pub(crate) struct BlobStep {
+    pub node: Node,
+    pub life: u64,
+    pub number: u64,
+    pub sources: Vec<Source>,
+    pub what: Transfer,
+}
+
+pub(crate) enum Transfer {
+    Fetch(Blob),
+    Supply { assignment: Box<Assignment>, round: u32 },
+}
+
+/// A call that waits until a quorum has the blobs that it names.
+pub(crate) struct Shipment {
+    pub node: Node,
+    pub blobs: Vec<Blob>,
+    pub request: Request,
+    pub asks: u32,
+}

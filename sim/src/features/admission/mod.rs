@@ -1,0 +1,5 @@
+//! Tokens, invitations and the join secret.
+
+pub(crate) mod actions;
+pub(crate) mod check;
+pub(crate) mod generate;

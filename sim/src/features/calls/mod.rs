@@ -1,0 +1,4 @@
+//! Calls take effect once, and reads are linearizable.
+
+pub(crate) mod check;
+pub(crate) mod generate;

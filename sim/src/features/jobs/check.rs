@@ -1,0 +1,171 @@
+//! Invariants about what the machines really hold and run: blobs, packages and attempts.
+
+use moorline::{JobState, Tier};
+use moorline_kernel::model::{Blob, Fence, Template};
+use moorline_kernel::port::Cached;
+
+use crate::base::Node;
+use crate::base::coverage::Sign;
+use crate::base::findings::Findings;
+use crate::features::jobs::queue::{Job, Queue};
+use crate::features::placement::rules::trusts;
+use crate::machine::Machine;
+use crate::machine::runtime::{Instance, Stage};
+use crate::model::Model;
+use crate::ports::scene::Scene;
+
+/// A controller has deleted its copy.
+pub(crate) fn check_deletion(
+    scene: &Scene,
+    model: &Model,
+    queue: &Queue,
+    findings: &mut Findings,
+    node: Node,
+    blob: Blob,
+) {
+    findings.hit(Sign::BlobDeleted);
+    let machine = &scene.machines[node];
+    let knows = machine.kernel().and_then(|kernel| kernel.ledger()).is_some();
+    let needs = |(id, job): (_, &Job)| {
+        let output = queue.results().get(id).map(|(_, output)| output.as_ref());
+        output.unwrap_or(Some(&job.order.input)).and_then(|payload| payload.blob()) == Some(blob)
+    };
+    let others = scene
+        .machines
+        .iter()
+        .filter(|other| model.members.contains(other.id) && other.depot.blobs().contains(&blob))
+        .count();
+    if knows
+        && queue.jobs().iter().any(needs)
+        && others <= model.members.count() / 2
+        && !model.members.has_changed()
+    {
+        findings.violate("blobs-reach-a-quorum", Some(node), format!("it deleted {blob}, which a job needs"));
+    }
+}
+
+pub(crate) fn check_cache(scene: &Scene, model: &Model, findings: &mut Findings, node: Node) {
+    let machine = &scene.machines[node];
+    let lacks = |one: &Instance| {
+        one.is_live()
+            && one
+                .assignment
+                .template
+                .package
+                .iter()
+                .any(|package| !machine.depot.packages().contains(&Cached::from(&**package)))
+    };
+    let bytes: u64 = machine.depot.packages().iter().map(|package| package.bytes).sum();
+    if (bytes > machine.facts.code.cache || machine.runtime.instances().values().any(lacks))
+        && !model.damage.was_wiped(node)
+    {
+        findings.violate(
+            "cache-is-bounded",
+            Some(node),
+            format!("its cache has {bytes} bytes, or lacks a package that runs"),
+        );
+    }
+}
+
+/// A runtime has been told to start something that is not running.
+pub(crate) fn check_supplies(
+    scene: &Scene,
+    model: &Model,
+    findings: &mut Findings,
+    node: Node,
+    fence: Fence,
+) {
+    let machine = &scene.machines[node];
+    let wiped = model.damage.was_wiped(node);
+    let instance = &machine.runtime.instances()[&fence];
+    let depot = &machine.depot;
+    let assignment = &instance.assignment;
+    let job = instance.assignment.attempt.as_ref();
+    let running = machine
+        .runtime
+        .instances()
+        .values()
+        .filter(|one| one.assignment.attempt.is_some() && !matches!(one.stage, Stage::Ended(_)));
+    let placement = model.placements.get(&fence);
+    let most = placement
+        .and_then(|placement| placement.host.as_ref()?.facts.as_ref())
+        .map_or(0, |facts| facts.concurrency());
+    let (invariant, why) = if assignment
+        .template
+        .package
+        .iter()
+        .any(|package| !depot.packages().contains(&Cached::from(&**package)))
+        || job.is_some_and(|attempt| {
+            (instance.is_process() || attempt.input.blob().is_some()) && !depot.inputs().contains(&fence)
+        }) {
+        ("no-orphans", "without its package or its input")
+    } else if !trusts(machine, &assignment.template) {
+        ("signers-are-trusted", "from a package that its owner does not trust")
+    } else if job.is_none() || wiped {
+        return;
+    } else if running.count() > most as usize {
+        ("concurrency-holds", "beside as many jobs as its host takes")
+    } else if placement.is_some_and(|placement| placement.launched) {
+        ("attempts-are-charged", "twice under one claim")
+    } else {
+        return;
+    };
+    findings.violate(invariant, Some(node), format!("fence {fence} was started {why}"));
+}
+
+/// Whether no controller in reach has the template's package, as after a recovery.
+pub(crate) fn lacks_package(model: &Model, core: &[&Machine], template: &Template) -> bool {
+    let has =
+        |machine: &&Machine, blob| model.members.contains(machine.id) && machine.depot.blobs().contains(blob);
+    template.package.iter().any(|package| !core.iter().any(|machine| has(machine, &package.blob)))
+}
+
+/// Once all is mended, every job has finished that a host could take, and has left nothing behind. `takes` says
+/// whether one could.
+pub(crate) fn unsettled_jobs(
+    scene: &Scene,
+    model: &Model,
+    queue: &Queue,
+    core: &[&Machine],
+    takes: impl Fn(&Machine, &Job) -> bool,
+) -> Result<(), String> {
+    for (id, job) in queue.jobs().iter().filter(|(_, job)| !job.state.is_finished()) {
+        if job.state == JobState::Running || queue.is_revoked(&job.kind.template) {
+            return Err(format!("job {id} is still {}", job.state));
+        } else if let Some(machine) = core.iter().find(|machine| takes(machine, job)) {
+            return Err(format!("job {id} is queued, and {} could take it", machine.name));
+        }
+    }
+    for machine in core.iter().filter(|machine| model.trust.tier(machine.id) > Tier::Discovered) {
+        let stays =
+            |one: &Instance| one.assignment.attempt.is_some() || queue.is_revoked(&one.assignment.template);
+        let tidy = (machine.depot.inputs().is_empty() && machine.depot.outputs().is_empty())
+            || model.damage.was_wiped(scene.node(&machine.name));
+        if !tidy
+            || machine
+                .runtime
+                .instances()
+                .values()
+                .any(|one| stays(one) && (one.is_live() || one.is_process()))
+        {
+            return Err(format!("{} still has a job, its files, or a revoked package", machine.name));
+        }
+    }
+    let controllers: Vec<_> = core
+        .iter()
+        .filter(|machine| {
+            model.members.contains(machine.id)
+                && machine.kernel().is_some_and(|kernel| kernel.ledger().is_some())
+        })
+        .collect();
+    let holders =
+        |blob: &Blob| controllers.iter().filter(|machine| machine.depot.blobs().contains(blob)).count();
+    match queue
+        .stored()
+        .iter()
+        .find(|blob| !model.members.has_changed() && ![0, controllers.len()].contains(&holders(blob)))
+    {
+        Some(blob) => Err(format!("only some controllers have {blob}")),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,116 @@
+//! How a generated operator submits jobs, and ships packages.
+
+use moorline::Tier;
+
+use crate::scenario::generator::Generator;
+use crate::scenario::{Action, Batch, Conduct, Deployment};
+
+const PACKAGES: [&str; 3] = ["app", "backup", "ci"];
+
+pub(crate) fn jobs(generator: &mut Generator) {
+    let mut batch = random_batch(generator);
+    let node = generator.node();
+    let after_ms = generator.dice.range(0..=u64::from(batch.ms) + 100);
+    match generator.dice.range(0..=11) {
+        0 => {
+            let [capacity, keep, keep_for_s] =
+                [[6, 1000], [2, 1000], [20, 9000]].map(|choices| *generator.dice.pick(&choices));
+            generator.add(0, Action::Queue { capacity, finished: keep, keep_for_s });
+        }
+        1 => generator.add(after_ms, Action::Submit(batch.clone())),
+        2 | 3 => generator.add(after_ms, Action::CancelJob { back: 0 }),
+        4 | 5 => {
+            let ms = generator.length() as u32;
+            generator.add(after_ms, Action::Pause { node: node.clone(), ms });
+        }
+        6 => {
+            generator.add(after_ms, Action::Disable { node: node.clone() });
+            generator.add(after_ms + 5000, Action::Enable { node: node.clone() });
+        }
+        // Wherever they run, between their report and the fetch.
+        7 => {
+            batch.large_output = true;
+            for node in generator.setup.names() {
+                for turn in 0..8 {
+                    generator
+                        .add(u64::from(batch.ms) + turn * 30, Action::LoseOutputs { node: node.clone() });
+                }
+            }
+        }
+        // While their inputs are on the way.
+        8 if batch.large_input => (0..batch.count)
+            .for_each(|back| generator.add(u64::from(back + 1) * 40, Action::CancelJob { back })),
+        _ => {}
+    }
+    if !batch.secret.is_empty() {
+        generator.add(0, Action::SetTier { node, tier: Tier::Pinned });
+        generator.add(
+            0,
+            Action::SetSecret {
+                name: batch.secret.clone(),
+                workload: String::new(),
+                list: Vec::new(),
+                quoted: false,
+                roll: false,
+            },
+        );
+    }
+    generator.add(0, Action::Submit(batch));
+}
+
+fn random_batch(generator: &mut Generator) -> Batch {
+    use Conduct::{Fail, KillHost, Stumble, Succeed, Throttled};
+    let dice = &mut generator.dice;
+    let conduct = *dice.pick(&[
+        Succeed, Succeed, Succeed, Succeed, Succeed, Succeed, Fail, Stumble, Stumble, Throttled, KillHost,
+    ]);
+    let few = matches!(conduct, Throttled | KillHost);
+    let mut rarely =
+        |percent, text: &str| if dice.percent(percent) { text.to_owned() } else { String::new() };
+    let name = rarely(15, "picky");
+    let key = rarely(25, "k");
+    let secret = rarely(15, "token");
+    let packed = rarely(30, "yes");
+    Batch {
+        name,
+        key,
+        secret,
+        conduct,
+        count: if few { 1 } else { *dice.pick(&[1, 2, 5, 9]) },
+        ms: if few { 20 } else { *dice.pick(&[0, 20, 900, 4000, 12_000]) },
+        handler: dice.percent(40),
+        cpu: *dice.pick(&[0, 0, 0, 1, 2, 4, 5]),
+        priority: *dice.pick(&[0, 0, 0, -1, 5]),
+        preempt: dice.percent(25),
+        attempts: *dice.pick(&[0, 0, 1, 2]),
+        lease_s: *dice.pick(&[0, 2, 5]),
+        timeout_s: *dice.pick(&[0, 0, 0, 3]),
+        delay_s: *dice.pick(&[0, 0, 0, 4]),
+        package: if packed.is_empty() { packed } else { dice.pick(&PACKAGES).to_string() },
+        require: String::new(),
+        large_input: dice.percent(25),
+        large_output: dice.percent(30),
+        huge_output: dice.percent(3),
+    }
+}
+
+pub(crate) fn packages(generator: &mut Generator) {
+    if generator.dice.percent(20) {
+        let name = generator.dice.pick(&["app", "ci", "alice", "bob"]).to_string();
+        return generator.add(0, Action::RevokePackage { name });
+    }
+    let version = generator.dice.range(1..=2) as u32;
+    let replicas = generator.dice.range(1..=3) as u32;
+    let name = "shipped".into();
+    let package = PACKAGES[0].into();
+    let lease_s = *generator.dice.pick(&[0, 0, 5]);
+    generator.add(
+        0,
+        Action::Apply(Deployment { name, version, replicas, package, lease_s, ..Deployment::default() }),
+    );
+    for package in PACKAGES {
+        let batch = Batch { package: package.into(), handler: false, ..random_batch(generator) };
+        let after_ms = generator.dice.range(0..=3000);
+        generator.add(after_ms, Action::Submit(batch));
+    }
+}

@@ -1,0 +1,6 @@
+//! Jobs, and the blobs and packages that they need.
+
+pub(crate) mod actions;
+pub(crate) mod check;
+pub(crate) mod generate;
+pub(crate) mod queue;

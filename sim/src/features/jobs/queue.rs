@@ -1,0 +1,581 @@
+//! The queue as `docs/jobs.md` describes it, worked out from the committed entries in the plainest way.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use moorline::{Error, ErrorCode, JobState, Tier};
+use moorline_kernel::api::{BlobRequest, Reply, Request};
+use moorline_kernel::base::{Name, NodeId};
+use moorline_kernel::ledger::{BlobCommand, Hold, JobCommand, JobStage, Ledger};
+use moorline_kernel::limits;
+use moorline_kernel::model::{
+    Blob, Exit, Fence, JobId, JobKind, JobResult, Order, Outcome, Payload, Priority, Refusal, Retry,
+    Revocation, Submission, Template, Version,
+};
+use moorline_kernel::port::CallId;
+
+use crate::base::Node;
+use crate::base::coverage::Sign;
+use crate::base::findings::Findings;
+use crate::features::placement::check::check_preemption;
+use crate::features::placement::failover::check_calm_host;
+use crate::machine::Machine;
+use crate::model::Model;
+use crate::model::placements::Placement;
+use crate::ports::scene::Scene;
+
+pub(crate) struct Queue {
+    jobs: BTreeMap<JobId, Job>,
+    last: u64,
+    /// Every claim there has been.
+    claims: BTreeMap<Fence, Claim>,
+    stored: BTreeSet<Blob>,
+    revoked: BTreeSet<Revocation>,
+    /// The newest entry that any controller has applied. Nobody can know of a later one.
+    applied: Version,
+    /// Each question whether a blob may be read: its token, and whether that was known to be stale when it was asked.
+    reads: BTreeMap<CallId, (Fence, bool)>,
+    /// How each job has finished, pruned or not, and the output that was accepted.
+    results: BTreeMap<JobId, (JobState, Option<Payload>)>,
+    /// Oldest first, each with its time.
+    finished: VecDeque<(JobId, u64)>,
+    capacity: u32,
+    /// How many finished jobs are kept, and for how long.
+    keep: u32,
+    keep_for: Duration,
+}
+
+pub(crate) struct Job {
+    pub kind: JobKind,
+    pub order: Order,
+    pub state: JobState,
+    pub attempts: u32,
+    pub token: Option<Fence>,
+    deferrals: u32,
+}
+
+struct Claim {
+    job: JobId,
+    node: NodeId,
+    /// The entry that made its token stale.
+    stale_at: Option<Version>,
+    /// It still holds room.
+    open: bool,
+    /// The output of a run that really succeeded under it.
+    result: Option<Payload>,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self {
+            jobs: BTreeMap::new(),
+            last: 0,
+            claims: BTreeMap::new(),
+            stored: BTreeSet::new(),
+            revoked: BTreeSet::new(),
+            applied: Version::default(),
+            reads: BTreeMap::new(),
+            results: BTreeMap::new(),
+            finished: VecDeque::new(),
+            capacity: limits::JOBS_QUEUED,
+            keep: limits::JOBS_KEPT,
+            keep_for: limits::JOBS_KEPT_FOR,
+        }
+    }
+}
+
+impl Queue {
+    pub fn jobs(&self) -> &BTreeMap<JobId, Job> {
+        &self.jobs
+    }
+
+    pub fn results(&self) -> &BTreeMap<JobId, (JobState, Option<Payload>)> {
+        &self.results
+    }
+
+    /// The blobs that the log says a quorum has.
+    pub fn stored(&self) -> &BTreeSet<Blob> {
+        &self.stored
+    }
+
+    /// The job that was submitted `back` jobs before the latest.
+    pub fn latest(&self, back: u32) -> JobId {
+        JobId::new(self.last.saturating_sub(back.into()))
+    }
+
+    pub fn note_applied(&mut self, version: Version) {
+        self.applied = self.applied.max(version);
+    }
+
+    /// Checks a preemption, and queues the victim again if it is a job.
+    pub fn preempt(
+        &mut self,
+        scene: &Scene,
+        model: &mut Model,
+        findings: &mut Findings,
+        fence: Fence,
+        by: &Name,
+        urgent: Option<Priority>,
+    ) {
+        let victim = self.claims.get(&fence).and_then(|claim| self.jobs.get(&claim.job));
+        check_preemption(model, findings, fence, victim.map(|job| job.kind.priority), by, urgent);
+        self.model_recall(scene, model, fence);
+    }
+
+    pub fn note_result(&mut self, fence: Fence, output: Payload) {
+        self.claims.get_mut(&fence).into_iter().for_each(|claim| claim.result = Some(output.clone()));
+    }
+
+    pub fn note_call(&mut self, call: CallId, request: &Request) {
+        if let Request::Blob(BlobRequest::MayRead { fence: Some(fence), .. }) = request {
+            let stale = |claim: &Claim| claim.stale_at.is_some_and(|entry| entry <= self.applied);
+            self.reads.extend(self.claims.get(fence).map(|claim| (call, (*fence, stale(claim)))));
+        }
+    }
+
+    pub fn is_revoked(&self, template: &Template) -> bool {
+        !self.revoked.is_empty()
+            && template
+                .package
+                .iter()
+                .any(|package| package.revocations().any(|one| self.revoked.contains(&one)))
+    }
+
+    fn finish(&mut self, id: JobId, state: JobState, output: Option<Payload>, time_ms: u64) {
+        self.jobs.get_mut(&id).expect("it is unfinished").state = state;
+        self.results.insert(id, (state, output));
+        self.finished.push_back((id, time_ms));
+    }
+
+    fn tokens(&self) -> Vec<Fence> {
+        self.jobs.values().filter_map(|job| job.token).collect()
+    }
+
+    pub fn check_job_command(
+        &mut self,
+        scene: &Scene,
+        model: &mut Model,
+        findings: &mut Findings,
+        command: JobCommand,
+        made_at: Duration,
+    ) {
+        let time_ms = model.sequence.time_ms();
+        match command {
+            JobCommand::Submit(batch) => self.model_submit(findings, batch),
+            JobCommand::Cancel(id) => {
+                if self.jobs.get(&id).is_some_and(|job| job.token.is_some()) {
+                    findings.hit(Sign::JobCancelled);
+                }
+                self.model_finish(scene, model, id, JobState::Cancelled);
+            }
+            JobCommand::SetLimits { capacity, keep, keep_for } => {
+                self.capacity = capacity.unwrap_or(self.capacity);
+                self.keep = keep.unwrap_or(self.keep);
+                self.keep_for = keep_for.unwrap_or(self.keep_for);
+            }
+            JobCommand::Wake(_) => {}
+            JobCommand::Claim { job, fence, node, .. } => self.model_claim(model, findings, job, fence, node),
+            JobCommand::End { fence, outcome, harvest } => {
+                self.model_end(scene, model, findings, fence, outcome, harvest, made_at)
+            }
+            JobCommand::Preempt { fence, by } => {
+                let by = self.jobs.get(&by).map(|job| (job.kind.name.clone(), job.kind.priority));
+                by.into_iter().for_each(|(name, priority)| {
+                    self.preempt(scene, model, findings, fence, &name, Some(priority))
+                });
+            }
+            JobCommand::Condemn(id)
+                if self.jobs.get(&id).is_some_and(|job| self.is_revoked(&job.kind.template)) =>
+            {
+                self.model_finish(scene, model, id, JobState::Failed)
+            }
+            JobCommand::Condemn(id) => findings.violate(
+                "no-job-lost",
+                None,
+                format!("job {id} was given up, and its package is not revoked"),
+            ),
+            JobCommand::Prune => {
+                for _ in 0..limits::COMMANDS_PER_ENTRY {
+                    let outputs =
+                        self.finished.iter().filter_map(|(id, _)| self.results[id].1.as_ref()?.blob());
+                    let bytes: u64 = outputs
+                        .map(|blob| blob.size.max(limits::ALL_BLOB_BYTES / limits::BLOBS as u64))
+                        .sum();
+                    let many = self.finished.len() > self.keep as usize || bytes > limits::ALL_BLOB_BYTES / 2;
+                    let goes = |(_, at_ms): &mut (_, u64)| {
+                        many || Duration::from_millis(time_ms.saturating_sub(*at_ms)) >= self.keep_for
+                    };
+                    let Some((id, _)) = self.finished.pop_front_if(goes) else { break };
+                    self.jobs.remove(&id);
+                    findings.hit(Sign::JobPruned);
+                }
+            }
+        }
+    }
+
+    fn model_submit(&mut self, findings: &mut Findings, batch: Vec<Submission>) {
+        let mut new: Vec<Job> = Vec::new();
+        for submission in &batch {
+            for order in &submission.orders {
+                match order
+                    .key
+                    .as_ref()
+                    .and_then(|_| self.jobs.values().chain(&new).find(|job| job.order.key == order.key))
+                {
+                    Some(job) if (&job.kind, &job.order) == (&submission.kind, order) => {
+                        findings.hit(Sign::JobRepeated)
+                    }
+                    Some(_) => return,
+                    None => new.push(Job {
+                        kind: submission.kind.clone(),
+                        order: order.clone(),
+                        state: JobState::Queued,
+                        attempts: 0,
+                        token: None,
+                        deferrals: 0,
+                    }),
+                }
+            }
+        }
+        if !new.is_empty() && self.jobs.len() - self.finished.len() + new.len() > self.capacity as usize {
+            return findings.hit(Sign::QueueFull);
+        }
+        if batch.iter().all(|one| {
+            !self.is_revoked(&one.kind.template) && one.blobs().all(|blob| self.stored.contains(&blob))
+        }) {
+            for job in new {
+                self.last += 1;
+                self.jobs.insert(JobId::new(self.last), job);
+            }
+        }
+    }
+
+    fn model_claim(
+        &mut self,
+        model: &mut Model,
+        findings: &mut Findings,
+        id: JobId,
+        fence: Fence,
+        node: NodeId,
+    ) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.state == JobState::Queued) else {
+            return findings.violate(
+                "one-accepted-result",
+                None,
+                format!("job {id} was claimed, and is not queued"),
+            );
+        };
+        job.state = JobState::Running;
+        job.token = Some(fence);
+        job.attempts = job.attempts + 1;
+        let replica = (job.kind.name.clone(), 0);
+        let host = model.trust.nodes().get(&node).cloned();
+        let most = host.as_ref().and_then(|host| host.facts.as_ref()).map_or(0, |facts| facts.concurrency());
+        let theirs = || self.claims.values().filter(|claim| claim.node == node);
+        let held = theirs().filter(|claim| claim.open).count();
+        let again = theirs().any(|claim| claim.job == id && claim.stale_at.is_some());
+        // A host may start a claim after its expiry, which it has not heard of. So no placement of a claim ever ends.
+        let neighbours = Default::default();
+        let placement = Placement {
+            neighbours,
+            node,
+            host,
+            replica,
+            wanted: true,
+            launched: false,
+            retracted: false,
+            ended: false,
+            ended_in: None,
+            recovered: true,
+        };
+        let used = model.placements.insert(fence, placement).is_some_and(|other| other.launched);
+
+        if self
+            .claims
+            .insert(fence, Claim { job: id, node, stale_at: None, open: true, result: None })
+            .is_some()
+            || used
+        {
+            findings.violate("no-stale-token", None, format!("the token {fence} was given out twice"));
+        } else if held >= most as usize {
+            findings.violate(
+                "concurrency-holds",
+                None,
+                format!("{node} was given job {id} beside {held} others"),
+            );
+        } else if again {
+            findings.hit(Sign::ClaimedAgain);
+        }
+    }
+
+    fn model_end(
+        &mut self,
+        scene: &Scene,
+        model: &mut Model,
+        findings: &mut Findings,
+        fence: Fence,
+        outcome: Outcome,
+        harvest: JobResult,
+        made_at: Duration,
+    ) {
+        let Some(claim) = self.claims.get_mut(&fence) else { return };
+        claim.open = false;
+        let node = claim.node;
+        let real = claim.result.clone();
+        let succeeded = matches!(&outcome, Outcome::Finished(exit) if exit.is_success());
+        let Some(id) = self.take_token(scene, model, fence) else {
+            if succeeded {
+                findings.hit(Sign::StaleResult);
+            }
+            return;
+        };
+        let time_ms = model.sequence.time_ms();
+        let job = self.jobs.get_mut(&id).expect("it had the token");
+        let retry = match &outcome {
+            Outcome::Refused(refusal) => {
+                job.attempts -= 1;
+                if matches!(refusal, Refusal::Room(_)) {
+                    findings.hit(Sign::ClaimCrowdedOut);
+                }
+                return;
+            }
+            _ if succeeded => {
+                findings.hit(if job.attempts > 1 { Sign::JobRetried } else { Sign::JobSucceeded });
+                // The results of a real node's own code do not pass through the simulator's hands.
+                let scripted = job.order.env.contains_key("SIM_JOB");
+                self.finish(id, JobState::Succeeded, Some(harvest.output.clone()), time_ms);
+                return match harvest.output.blob() {
+                    _ if scripted && real != Some(harvest.output) => findings.violate(
+                        "one-accepted-result",
+                        None,
+                        format!("job {id} succeeded with what no run under {fence} returned"),
+                    ),
+                    Some(blob) if !self.stored.contains(&blob) => findings.violate(
+                        "blobs-reach-a-quorum",
+                        None,
+                        format!("the output of job {id} is not stored"),
+                    ),
+                    Some(_) => findings.hit(Sign::OutputStored),
+                    None => {}
+                };
+            }
+            Outcome::Finished(Exit::Failed(why)) if why.starts_with("it timed out") => {
+                findings.hit(Sign::JobTimedOut);
+                harvest.retry
+            }
+            Outcome::Finished(Exit::Failed(why)) if why.starts_with("its output") => {
+                findings.hit(Sign::OutputLost);
+                harvest.retry
+            }
+            Outcome::Finished(exit) if *exit != Exit::Lost => harvest.retry,
+            _ => Retry::Passing,
+        };
+        if matches!(retry, Retry::After(_)) && job.deferrals < limits::DEFERRALS {
+            job.deferrals = job.deferrals + 1;
+            job.attempts = job.attempts - 1;
+            findings.hit(Sign::JobDeferred);
+        } else if retry == Retry::Never || (retry == Retry::Unsaid && job.order.attempts.is_none()) {
+            self.finish(id, JobState::Failed, None, time_ms);
+        } else if job.attempts >= job.order.attempts.unwrap_or(3) {
+            self.finish(id, JobState::Failed, None, time_ms);
+            findings.hit(Sign::JobOutOfAttempts);
+        }
+        if outcome == Outcome::LeaseExpired {
+            findings.hit(Sign::ClaimExpired);
+            check_calm_host(scene, model, findings, node, fence, made_at);
+        }
+    }
+
+    /// Makes the token stale, and queues its job again. Nothing, if it was stale already.
+    fn take_token(&mut self, scene: &Scene, model: &mut Model, fence: Fence) -> Option<JobId> {
+        let entry = scene.next_entry();
+        let claim = self.claims.get_mut(&fence).filter(|claim| claim.stale_at.is_none())?;
+        let job = self.jobs.get_mut(&claim.job)?;
+        claim.stale_at = Some(entry);
+        job.token = None;
+        job.state = JobState::Queued;
+        model.placements.retract(fence)?;
+        Some(claim.job)
+    }
+
+    /// Says whether the token was current.
+    fn model_recall(&mut self, scene: &Scene, model: &mut Model, fence: Fence) -> bool {
+        let job = self.take_token(scene, model, fence).and_then(|id| self.jobs.get_mut(&id));
+        job.map(|job| job.attempts -= 1).is_some()
+    }
+
+    fn model_finish(&mut self, scene: &Scene, model: &mut Model, id: JobId, state: JobState) {
+        let Some(job) = self.jobs.get(&id).filter(|job| !job.state.is_finished()) else {
+            return;
+        };
+        job.token.into_iter().for_each(|fence| _ = self.take_token(scene, model, fence));
+        self.finish(id, state, None, model.sequence.time_ms());
+    }
+
+    /// After any command that may have disabled or demoted a host.
+    pub fn recall_from_the_refused(&mut self, scene: &Scene, model: &mut Model, findings: &mut Findings) {
+        for fence in self.tokens() {
+            let host = model.trust.nodes().get(&self.claims[&fence].node);
+            if host.is_none_or(|host| host.tier == Tier::Discovered || host.hold == Some(Hold::Disabled))
+                && self.model_recall(scene, model, fence)
+            {
+                findings.hit(Sign::ClaimRecalled);
+            }
+        }
+    }
+
+    pub fn model_revocation(
+        &mut self,
+        scene: &Scene,
+        model: &mut Model,
+        findings: &mut Findings,
+        what: Revocation,
+    ) {
+        if !self.revoked.insert(what) {
+            return;
+        }
+        let holding = self.claims.values().filter(|claim| claim.open).map(|claim| claim.job);
+        let doomed: Vec<_> = holding
+            .filter(|id| {
+                self.jobs.get(id).is_some_and(|job| {
+                    job.kind
+                        .template
+                        .package
+                        .iter()
+                        .any(|package| package.revocations().any(|one| one == what))
+                })
+            })
+            .collect();
+        let running = scene
+            .machines
+            .iter()
+            .flat_map(|machine| machine.runtime.instances().values())
+            .any(|one| one.is_live() && self.is_revoked(&one.assignment.template));
+        if running {
+            findings.hit(Sign::PackageRecalled);
+        }
+        doomed.into_iter().for_each(|id| self.model_finish(scene, model, id, JobState::Failed));
+    }
+
+    pub fn recover_queue(&mut self, scene: &Scene, model: &mut Model, epoch: u32) {
+        self.tokens().into_iter().for_each(|fence| _ = self.model_recall(scene, model, fence));
+        self.claims.values_mut().for_each(|claim| claim.open = false);
+        self.stored.clear();
+        self.last = u64::from(epoch) << 40;
+    }
+
+    /// For a ledger that has applied the whole log.
+    pub fn differing_jobs(&self, ledger: &Ledger) -> Option<(&'static str, String)> {
+        if !ledger.jobs.keys().eq(self.jobs.keys()) {
+            return Some((
+                "no-job-lost",
+                format!("it has the jobs {:?}, and not {:?}", ledger.jobs.keys(), self.jobs.keys()),
+            ));
+        }
+        self.jobs.iter().zip(ledger.jobs.values()).find_map(|((id, job), row)| {
+            let token = if let JobStage::Claimed(fence) = row.stage { Some(fence) } else { None };
+            let attempts = row.past.as_ref().map_or(0, |past| past.attempts);
+            if row.end().map(|_| (row.state(), row.output()))
+                != self.results.get(id).map(|(state, output)| (*state, output.as_ref()))
+            {
+                Some((
+                    "one-accepted-result",
+                    format!(
+                        "job {id} is {} with {:?}, and not {:?}",
+                        row.state(),
+                        row.output(),
+                        self.results.get(id)
+                    ),
+                ))
+            } else if token != job.token {
+                Some(("no-stale-token", format!("job {id} has the token {token:?}, and not {:?}", job.token)))
+            } else {
+                (attempts != job.attempts).then(|| {
+                    (
+                        "attempts-are-charged",
+                        format!("job {id} has had {attempts} attempts, and not {}", job.attempts),
+                    )
+                })
+            }
+        })
+    }
+
+    pub fn check_job_reply(
+        &mut self,
+        findings: &mut Findings,
+        controllers: &BTreeSet<NodeId>,
+        node: Node,
+        call: CallId,
+        reply: &Result<Reply, Error>,
+    ) {
+        let (invariant, why) = match (self.reads.remove(&call), reply) {
+            (Some((_, true)), Err(error)) if error.code() == ErrorCode::Forbidden => {
+                return findings.hit(Sign::StaleRead);
+            }
+            // A controller may read any blob.
+            (Some((fence, true)), Ok(_)) if !controllers.contains(&self.claims[&fence].node) => {
+                ("no-stale-token", format!("a blob was to be read under the stale token {fence}"))
+            }
+            (Some((fence, _)), Err(error))
+                if error.code() == ErrorCode::Forbidden && self.claims[&fence].stale_at.is_none() =>
+            {
+                ("no-stale-token", format!("the current token {fence} was refused"))
+            }
+            (_, Ok(Reply::Submitted(ids)))
+                if let Some(id) =
+                    ids.iter().find(|id| !self.jobs.contains_key(id) && !self.results.contains_key(id)) =>
+            {
+                ("no-job-lost", format!("job {id} was acknowledged, and is not in the log"))
+            }
+            (_, Ok(Reply::Job(found)))
+                if found.0.state.is_finished()
+                    && self.results.get(&found.0.id) != Some(&(found.0.state, found.1.clone())) =>
+            {
+                (
+                    "one-accepted-result",
+                    format!("job {} was shown as {}, with {:?}", found.0.id, found.0.state, found.1),
+                )
+            }
+            _ => return,
+        };
+        findings.violate(invariant, Some(node), why);
+    }
+
+    /// Whether the sender had applied the entry that made the token stale.
+    pub fn knew_it_was_stale(&self, scene: &Scene, sender: Node, fence: Fence) -> bool {
+        let stale_at = self.claims.get(&fence).and_then(|claim| claim.stale_at);
+        let ledger = scene.machines[sender].kernel().and_then(|kernel| kernel.ledger());
+        stale_at.zip(ledger).is_some_and(|(stale_at, ledger)| ledger.cluster.version >= stale_at)
+    }
+
+    pub fn check_blob_command(
+        &mut self,
+        scene: &Scene,
+        model: &Model,
+        findings: &mut Findings,
+        command: BlobCommand,
+    ) {
+        match command {
+            BlobCommand::Stored { blob, .. } => {
+                // One that is joining or leaving does not count.
+                let has = |machine: &&Machine| {
+                    model.members.contains(machine.id) && machine.depot.blobs().contains(&blob)
+                };
+                let holders = scene.machines.iter().filter(has).count();
+                let voters = model.members.count()
+                    - usize::from(model.members.has_changed() && model.members.count() > 1);
+                self.stored.insert(blob);
+                if holders <= voters / 2 && !model.damage.any_wiped() {
+                    findings.violate(
+                        "blobs-reach-a-quorum",
+                        None,
+                        format!("{blob} counts as stored, on {holders} of {voters} controllers"),
+                    );
+                }
+            }
+            BlobCommand::Drop(blobs) => blobs.iter().for_each(|blob| _ = self.stored.remove(blob)),
+            BlobCommand::Lost(blob) => _ = self.stored.remove(&blob),
+            BlobCommand::Announce(_) | BlobCommand::Offer { .. } => {}
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Where work runs, and when it moves.
+
+pub(crate) mod actions;
+pub(crate) mod check;
+pub(crate) mod failover;
+pub(crate) mod generate;
+pub(crate) mod owners;
+pub(crate) mod rules;

@@ -1,0 +1,266 @@
+//! Who may have which secret, worked out from the committed entries and `docs/secrets.md` in the plainest way.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+use moorline::Tier;
+use moorline_kernel::base::{DataKey, Name, NodeId, Plain, Wrap};
+use moorline_kernel::ledger::{Ledger, RotationCommand, SecretCommand, SecretWrite};
+use moorline_kernel::model::{Fence, SecretName, Secrets, Template};
+use moorline_kernel::port::{Effect, LogCommand, NetCommand};
+use moorline_kernel::wire::{Message, ToHost};
+use parking_lot::Mutex;
+
+use crate::base::Node;
+use crate::base::coverage::Sign;
+use crate::base::findings::Findings;
+use crate::features::jobs::queue::Queue;
+use crate::model::Model;
+use crate::ports::scene::Scene;
+
+/// Every simulated value starts with this.
+const MARKER: &[u8] = b"hush-hush";
+
+static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(MARKER));
+
+#[derive(Default)]
+pub(crate) struct Vault {
+    secrets: BTreeMap<SecretName, Secret>,
+    /// What each instance was first started with.
+    given: BTreeMap<Fence, Secrets>,
+    /// What each instance's host may have been sent for it.
+    allowed: BTreeSet<(Fence, Vec<u8>)>,
+    /// The instances that were placed since there has been a secret, and have not been seen to end.
+    open: BTreeSet<Fence>,
+    /// The leadership in which a rotation began.
+    rotating: Option<u64>,
+    /// What each controller's latest wrap opened to. Opening it after every entry would take a fifth of a run.
+    opened: Mutex<BTreeMap<NodeId, (Wrap, Option<DataKey>)>>,
+}
+
+#[derive(Default)]
+struct Secret {
+    value: Option<Vec<u8>>,
+    revision: u64,
+    workloads: BTreeSet<Name>,
+    hosts: BTreeSet<NodeId>,
+}
+
+/// The value that the operator gives a secret in one call.
+pub(crate) fn secret_value(name: &SecretName, actor: &str) -> Vec<u8> {
+    [MARKER, format!(" {name} from {actor}").as_bytes()].concat()
+}
+
+impl Vault {
+    fn entitled_to(
+        &self,
+        model: &Model,
+        name: &SecretName,
+        workload: &Name,
+        node: NodeId,
+    ) -> Option<&Vec<u8>> {
+        let secret = self.secrets.get(name)?;
+        let named = (secret.workloads.is_empty() || secret.workloads.contains(workload))
+            && (secret.hosts.is_empty() || secret.hosts.contains(&node));
+        secret.value.as_ref().filter(|_| named && model.trust.tier(node) == Tier::Pinned)
+    }
+
+    pub fn may_have_secrets(
+        &self,
+        model: &Model,
+        workload: &Name,
+        template: &Template,
+        node: NodeId,
+    ) -> bool {
+        template.secret_names().all(|name| self.entitled_to(model, name, workload, node).is_some())
+    }
+
+    pub fn note_placed(&mut self, fence: Fence) {
+        if !self.secrets.is_empty() {
+            self.open.insert(fence);
+        }
+    }
+
+    /// After each entry, which is the finest step at which a leader sees its ledger.
+    pub fn note_entitlements(&mut self, model: &Model) {
+        let placements = model.placements.all();
+        self.open.retain(|fence| !placements[fence].ended && !placements[fence].retracted);
+        let mut allowed = Vec::new();
+        for fence in &self.open {
+            let placement = &placements[fence];
+            let values = self
+                .secrets
+                .keys()
+                .filter_map(|name| self.entitled_to(model, name, &placement.replica.0, placement.node));
+            allowed.extend(values.map(|value| (*fence, value.clone())));
+        }
+        self.allowed.extend(allowed);
+    }
+
+    pub fn check_secret_command(
+        &mut self,
+        model: &Model,
+        findings: &mut Findings,
+        command: SecretCommand,
+        actor: &str,
+    ) {
+        match command {
+            SecretCommand::Write(writes) => self.check_writes(model, findings, writes, actor),
+            SecretCommand::Rotation(RotationCommand::Begin(_)) => {
+                self.rotating = Some(model.sequence.leadership())
+            }
+            SecretCommand::Rotation(RotationCommand::Finish(_)) => {
+                findings.hit(Sign::KeyRotated);
+                if self.rotating.take() != Some(model.sequence.leadership()) {
+                    findings.hit(Sign::RotationResumed);
+                }
+            }
+            SecretCommand::Rotation(RotationCommand::Ask | RotationCommand::Move(_)) => {}
+        }
+    }
+
+    fn check_writes(
+        &mut self,
+        model: &Model,
+        findings: &mut Findings,
+        writes: Vec<SecretWrite>,
+        actor: &str,
+    ) {
+        let fits = |write: &SecretWrite| {
+            let (revision, set) =
+                self.secrets.get(&write.name).map_or((0, false), |old| (old.revision, old.value.is_some()));
+            (set || write.value.is_some())
+                && write.if_revision.is_none_or(|seen| seen == revision || (seen == 0 && !set))
+        };
+        if !writes.iter().all(fits) {
+            return findings.hit(Sign::SecretConflict);
+        }
+        for SecretWrite { name, value, workloads, hosts, roll, .. } in writes {
+            if roll
+                && model
+                    .workloads
+                    .all()
+                    .values()
+                    .any(|w| w.running && w.spec.template.secret_names().any(|one| *one == name))
+            {
+                findings.hit(Sign::SecretRolled);
+            }
+            let secret = self.secrets.entry(name.clone()).or_default();
+            secret.value = value.map(|_| secret_value(&name, actor));
+            secret.revision = secret.revision + 1;
+            workloads.into_iter().for_each(|workloads| secret.workloads = workloads);
+            hosts.into_iter().for_each(|hosts| secret.hosts = hosts);
+        }
+    }
+
+    /// A runtime has been told to start something with these secrets.
+    pub fn check_secrets(
+        &mut self,
+        scene: &Scene,
+        model: &Model,
+        findings: &mut Findings,
+        node: Node,
+        fence: Fence,
+        secrets: &Secrets,
+    ) {
+        let machine = &scene.machines[node];
+
+        let named = &machine.runtime.instances()[&fence].assignment.template.secrets;
+        // The values of a real node's secrets do not pass through the simulator's hands.
+        if (named.is_empty() && secrets.is_empty()) || machine.kernel().is_none() {
+            return;
+        }
+        let is_right = |(variable, value): (&String, &Plain)| {
+            named.get(variable).is_some_and(|one| value.starts_with(&secret_value(&one.name, "")))
+                && self.allowed.contains(&(fence, value.to_vec()))
+        };
+        let right = named.len() == secrets.len() && secrets.iter().all(is_right);
+        let before = self.given.insert(fence, secrets.clone());
+        let why = match before {
+            _ if !right => "without its secrets, or with one that its host was never entitled to",
+            None => return findings.hit(Sign::SecretDelivered),
+            Some(before) if before == *secrets || model.damage.was_wiped(node) => {
+                return findings.hit(Sign::SecretKept);
+            }
+            Some(_) => "with other secrets than before",
+        };
+        findings.violate(
+            "secrets-go-to-the-entitled",
+            Some(node),
+            format!("instance {fence} was started {why}"),
+        );
+    }
+
+    /// No value is ever plain in the log, a store or a message, and a sealed one is sent only where it is due.
+    pub fn check_for_leaks(
+        &self,
+        scene: &Scene,
+        model: &Model,
+        queue: &Queue,
+        findings: &mut Findings,
+        node: Node,
+        effect: &Effect,
+    ) {
+        let shows = |bytes: &[u8]| FINDER.find(bytes).is_some();
+        let leaks = match effect {
+            Effect::Log(LogCommand::Propose(bytes)) => shows(bytes),
+            _ if self.secrets.is_empty() => false,
+            Effect::Store(batch) => batch.changes.values().flatten().any(|value| shows(value)),
+            Effect::Reply { reply, .. } => shows(format!("{reply:?}").as_bytes()),
+            Effect::Net(NetCommand::Send { bytes, .. }) => match scene.machines[node].protocol.read(bytes) {
+                Ok(Message::ToHost(ToHost::Secrets { grants, .. })) => {
+                    let undue = |fence: Fence, secrets: Secrets, opener: NodeId| {
+                        let placed = model.placements.get(&fence).is_some_and(|p| p.node == opener);
+                        !placed
+                            || queue.knew_it_was_stale(scene, node, fence)
+                            || secrets.values().any(|value| !self.allowed.contains(&(fence, value.to_vec())))
+                    };
+                    let mut sealed =
+                        grants.iter().filter_map(|(fence, grant)| Some((*fence, grant.as_ref().ok()?)));
+                    let scripted = scene.machines[node].kernel().is_some();
+                    shows(bytes)
+                        || sealed.any(|(fence, sealed)| {
+                            scene.machines.iter().any(|m| {
+                                scripted
+                                    && sealed
+                                        .open(&m.identity, fence)
+                                        .is_some_and(|all| undue(fence, all, m.id))
+                            })
+                        })
+                }
+                _ => shows(bytes),
+            },
+            _ => false,
+        };
+        if leaks {
+            let why = "it stored, proposed or sent a secret plain, or sealed one to a host that was never entitled to it";
+            findings.violate("secrets-go-to-the-entitled", Some(node), why.into());
+        }
+    }
+
+    /// For a controller that has applied the whole log.
+    pub fn unreadable_secret(&self, scene: &Scene, node: Node, ledger: &Ledger) -> Option<String> {
+        let secrets = &self.secrets;
+        let identity = &scene.machines[node].identity;
+        if secrets.is_empty() || !ledger.cluster.membership.seats.contains_key(&identity.id()) {
+            return None;
+        }
+        let mut opened = self.opened.lock();
+        let key = ledger.cluster.vault.wraps.get(&identity.id()).and_then(|wrap| {
+            if opened.get(&identity.id()).is_none_or(|(last, _)| last != wrap) {
+                opened.insert(identity.id(), (wrap.clone(), ledger.data_key(identity).ok()));
+            }
+            opened[&identity.id()].1.as_ref()
+        });
+        let differs = |(name, wanted): &(&SecretName, &Secret)| {
+            let Some(row) = ledger.secrets.get(name) else { return true };
+            let value = row.value.as_ref().and_then(|value| key?.decrypt(&name.purpose(), value));
+            (row.revision, value.as_deref()) != (wanted.revision, wanted.value.as_ref())
+        };
+        secrets
+            .iter()
+            .find(differs)
+            .map(|(name, _)| format!("the secret `{name}` does not open to what was last set"))
+    }
+}

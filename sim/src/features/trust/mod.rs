@@ -1,0 +1,5 @@
+//! The peer list, tiers, revocation and the controllers.
+
+pub(crate) mod actions;
+pub(crate) mod check;
+pub(crate) mod generate;

@@ -1,0 +1,5 @@
+//! Volumes, their moves, and cutovers.
+
+pub(crate) mod actions;
+pub(crate) mod check;
+pub(crate) mod generate;

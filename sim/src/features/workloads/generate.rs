@@ -1,0 +1,73 @@
+//! How a generated operator deploys, scales and stops workloads.
+
+use crate::base::dice::Dice;
+use crate::scenario::generator::Generator;
+use crate::scenario::{Action, Behaviour, Deployment};
+
+const WORKLOADS: [&str; 4] = ["web", "db", "agent", "picky"];
+
+pub(crate) fn deploy(generator: &mut Generator) {
+    let name = *generator.dice.pick(&WORKLOADS);
+    let known = generator.deployed.iter().position(|deployment| deployment.name == name);
+    let old = known.map(|index| generator.deployed.swap_remove(index));
+    let version = old.as_ref().map_or(1, |old| old.version + 1);
+    let dice = &mut generator.dice;
+    let mut deployment = old.filter(|_| dice.percent(75)).unwrap_or_else(|| Deployment {
+        name: name.into(),
+        replicas: dice.range(1..=5) as u32,
+        every_host: dice.percent(if name == "agent" { 70 } else { 3 }),
+        task: dice.percent(25),
+        lease_s: if dice.percent(if name == "db" { 90 } else { 10 }) { *dice.pick(&[2, 5, 15]) } else { 0 },
+        move_after_s: *dice.pick(&[0, 0, 0, 1, 10]),
+        cpu: *dice.pick(&[0, 0, 1, 1, 3]),
+        port: *dice.pick(&[0, 0, 0, 0, 80]),
+        pinned: dice.percent(15),
+        zone: dice.pick(&["", "", "", "", "a", "b"]).to_string(),
+        serves: dice.percent(40),
+        calls: if dice.percent(40) { *dice.pick(&WORKLOADS) } else { "" }.into(),
+        checked: dice.percent(40),
+        surge: *dice.pick(&[0, 1, 3]),
+        unavailable: *dice.pick(&[0, 0, 2]),
+        ..Deployment::default()
+    });
+    if generator.crowded && (version == 1 || dice.percent(30)) {
+        crowd(&mut deployment, dice);
+    }
+    let bad = [Behaviour::Crash, if deployment.checked { Behaviour::Hang } else { Behaviour::Crash }];
+    deployment.behaviour = if dice.percent(15) { *dice.pick(&bad) } else { Behaviour::Good };
+    deployment.version = version;
+    generator.deployed.push(deployment.clone());
+    generator.add(0, Action::Apply(deployment));
+}
+
+pub(crate) fn lifecycle(generator: &mut Generator) {
+    let name = generator.dice.pick(&generator.deployed).name.clone();
+    let action = match generator.dice.range(0..=6) {
+        0 | 1 => Action::Scale { name, replicas: generator.dice.range(0..=7) as u32 },
+        2 => return generator.spell(Action::Stop { name: name.clone() }, Action::Start { name }),
+        3 => Action::Stop { name },
+        4 => Action::Unload { name },
+        5 => Action::Rollback { name },
+        _ => Action::Timing { move_after_s: generator.dice.range(2..=12) as u32, lease_s: 15 },
+    };
+    generator.add(0, action);
+}
+
+fn crowd(deployment: &mut Deployment, dice: &mut Dice) {
+    let [with, apart] =
+        [10, 15].map(|percent| if dice.percent(percent) { *dice.pick(&WORKLOADS) } else { "" });
+    let may_follow = !deployment.every_host && with != deployment.name && with != apart;
+    *deployment = Deployment {
+        cpu: *dice.pick(&[0, 1, 2, 3, 4]),
+        gpu: *dice.pick(&[0, 0, 0, 300, 500, 1000, 2000]),
+        priority: *dice.pick(&[-1, 0, 0, 1, 2]),
+        preempt: dice.percent(60),
+        protected: dice.percent(15),
+        pack: dice.percent(20),
+        grouped: dice.percent(25),
+        with: if may_follow { with } else { "" }.into(),
+        apart: apart.into(),
+        reserved: dice.percent(20),
+        ..deployment.clone()
+    };
+}

@@ -1,0 +1,5 @@
+//! Workloads and their rollouts.
+
+pub(crate) mod actions;
+pub(crate) mod generate;
+pub(crate) mod rollout;

@@ -1,0 +1,90 @@
+//! Turns a seed into a scenario. Each seed picks the cluster's size, which kinds of fault are on, and
+//! their rates, so that one kind is not always drowned by the others.
+
+mod faults;
+
+use crate::base::dice::Dice;
+use crate::generate::faults::FAULTS;
+use crate::scenario::generator::Generator;
+use crate::scenario::{Scenario, Setup};
+
+use self::faults::leader;
+use crate::features::admission::generate::invitations;
+use crate::features::calls::generate::reads;
+use crate::features::jobs::generate::{jobs, packages};
+use crate::features::placement::generate::{placement, status};
+use crate::features::retirement::generate::retirement;
+use crate::features::secrets::generate::secrets;
+use crate::features::services::generate::ingress;
+use crate::features::trust::generate::{peers, revocation, seats, tiers};
+use crate::features::upgrades::generate::upgrades;
+use crate::features::volumes::generate::volumes;
+use crate::features::workloads::generate::{deploy, lifecycle};
+
+/// Each adds one burst of actions at the generator's present time.
+type Kind = fn(&mut Generator);
+
+const OPERATIONS: &[Kind] = &[
+    peers,
+    tiers,
+    lifecycle,
+    status,
+    seats,
+    reads,
+    placement,
+    invitations,
+    revocation,
+    ingress,
+    secrets,
+    volumes,
+    retirement,
+    jobs,
+    packages,
+    upgrades,
+];
+
+impl Scenario {
+    /// The scenario of a seed. What a seed means changes with the code, so keep the scenario instead.
+    pub fn generate(seed: u64) -> Self {
+        let mut dice = Dice::new(seed, 1);
+        let controllers = *dice.pick(&[1, 1, 1, 3, 3, 5]);
+        let hosts = dice.range(1..=6) as usize;
+        let setup = Setup::new(seed).controllers(controllers).hosts(hosts).stranger();
+        Self::generate_for(Setup { discovery: dice.percent(40), ..setup })
+    }
+
+    /// The scenario of the setup's seed, on the setup's machines.
+    pub fn generate_for(setup: Setup) -> Self {
+        let mut generator = Generator::new(setup);
+        add_actions(&mut generator);
+        generator.finish()
+    }
+}
+
+fn add_actions(generator: &mut Generator) {
+    peers(generator);
+    for _ in 0..generator.dice.range(1..=3) {
+        generator.wait(1000);
+        deploy(generator);
+    }
+    let (kinds, gap_ms): (Vec<Kind>, u64) = match generator.dice.range(0..=9) {
+        // Two calm climates, for the invariants that only hold while hosts are healthy.
+        0 => (vec![deploy, deploy, placement], 40_000),
+        1 => (vec![leader, leader, jobs], 40_000),
+        _ => {
+            let share = generator.dice.range(15..=70) as u8;
+            let on = FAULTS.iter().chain(OPERATIONS).copied().filter(|_| generator.dice.percent(share));
+            let weighted: Vec<_> = on.chain([deploy as Kind]).collect();
+            let kinds = weighted
+                .into_iter()
+                .flat_map(|kind| vec![kind; generator.dice.range(1..=3) as usize])
+                .collect();
+            (kinds, *generator.dice.pick(&[1000, 4000, 12_000]))
+        }
+    };
+    for _ in 0..generator.dice.range(4..=if gap_ms > 12_000 { 6 } else { 40 }) {
+        generator.wait(gap_ms);
+        generator.dice.pick(&kinds)(generator);
+    }
+    generator.wait(10_000);
+}

@@ -1,0 +1,314 @@
+//! A machine, and the ports that are its own: its disk, its runtime, its blob store and its volumes.
+
+pub(crate) mod blobs;
+pub(crate) mod disk;
+pub(crate) mod runtime;
+pub(crate) mod volumes;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use moorline::ports::Inbox;
+use moorline_kernel::access::Access;
+use moorline_kernel::base::{Identity, Name, NodeId, Site};
+use moorline_kernel::model::{CodePolicy, Facts, Gpu, Resources, RuntimeKind, Token};
+use moorline_kernel::port::{Effect, Input};
+use moorline_kernel::protocol::Protocol;
+use moorline_kernel::{AdmissionHook, Config, ControllerConfig, Founder, HostConfig, Kernel};
+
+use crate::base::clock::Clock;
+use crate::base::context::{Context, Host};
+use crate::base::coverage::Sign;
+use crate::base::event::Event;
+use crate::base::{Node, address};
+use crate::machine::blobs::Depot;
+use crate::machine::disk::Disk;
+use crate::machine::runtime::Runtime;
+use crate::machine::volumes::VolumeStore;
+use crate::scenario::{Aim, PACKAGE_BYTES, signer};
+
+/// Short, so that runs reach checkpoints and the pruning behind them.
+pub(crate) const AUDIT_SPAN: u32 = 12;
+
+/// Small, so that ledgers travel in several pages, and those in pieces.
+const CHUNK_BYTES: usize = 1024;
+
+const PAGE_BYTES: usize = 1536;
+
+/// Small, so that plans take several entries. Half of the seeds have it.
+const ENTRY_BYTES: usize = 512;
+
+pub(crate) struct Machine {
+    pub node: Node,
+    pub name: String,
+    /// It is one of the founders, whom every owner names.
+    pub controller: bool,
+    pub identity: Identity,
+    pub id: NodeId,
+    /// What it claims.
+    pub facts: Facts,
+    /// Whether it dials its controllers, and whether that is the only way to meet it.
+    pub dials: bool,
+    pub dial_only: bool,
+    /// What its owner starts it with.
+    pub token: Option<Token>,
+    /// What the release that is installed on it speaks.
+    pub protocol: Protocol,
+    /// New with each boot.
+    pub site: Site,
+    /// What its process last made of its routes.
+    pub access: Arc<Access>,
+    process: Process,
+    /// Counts the processes that have run here.
+    life: u64,
+    powered: bool,
+    /// When a pause ends, and the inputs that wait for that.
+    paused: Option<(Duration, Vec<Input>)>,
+    /// A crash that waits for its moment, and whether it takes the power too.
+    pub aim: Option<(Aim, bool)>,
+    /// It is shutting down, and whether it is to start again when it has.
+    pub leaving: Option<bool>,
+    pub clock: Clock,
+    pub disk: Disk,
+    pub depot: Depot,
+    pub runtime: Runtime,
+    pub volumes: VolumeStore,
+    wake_at: Option<Duration>,
+}
+
+pub(crate) enum Process {
+    Down,
+    Kernel(Box<Kernel>),
+    /// A real `Node`, whose driver calls the ports itself.
+    Driver(Inbox),
+}
+
+impl Machine {
+    pub fn new(node: Node, name: &str, controller: bool, identity: Identity, clock: Clock) -> Self {
+        let gpu =
+            |index| Gpu { id: Name::lossy(&format!("GPU-{index}")), model: "sim".into(), memory: 12 << 30 };
+        let signers = (name == "h2").then(|| signer("alice").id()).into_iter().collect();
+        let mut facts = Facts {
+            code: CodePolicy { signers, packages_only: false, cache: 2 * PACKAGE_BYTES },
+            gpus: (0..if is_odd(name) { 2 } else { 0 }).map(gpu).collect(),
+            capacity: Resources { cpu_millis: 4000, memory: 8 << 30, custom: Default::default() },
+            runtimes: [
+                RuntimeKind::Process,
+                RuntimeKind::Task(Name::lossy("sim")),
+                RuntimeKind::Handler(Name::lossy("sim")),
+            ]
+            .into(),
+            labels: [("zone".into(), if is_odd(name) { "b" } else { "a" }.into())].into(),
+            ..Facts::new(Name::lossy(name), Name::lossy("linux"), Name::lossy("x86_64"))
+        };
+        facts.set_concurrency(Some(2));
+        Self {
+            node,
+            name: name.into(),
+            controller,
+            id: identity.id(),
+            identity,
+            facts,
+            dials: false,
+            dial_only: false,
+            token: None,
+            protocol: Protocol::CURRENT,
+            site: Site((node as u64) << 32),
+            access: Arc::default(),
+            process: Process::Down,
+            life: 0,
+            powered: true,
+            paused: None,
+            aim: None,
+            leaving: None,
+            clock,
+            disk: Disk::default(),
+            depot: Depot::default(),
+            runtime: Runtime::default(),
+            volumes: VolumeStore::default(),
+            wake_at: None,
+        }
+    }
+
+    pub fn host(&self) -> Host {
+        Host { node: self.node, life: self.life, id: self.id, clock: self.clock }
+    }
+
+    pub fn life(&self) -> u64 {
+        self.life
+    }
+
+    pub fn is_powered(&self) -> bool {
+        self.powered
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused.is_some()
+    }
+
+    pub fn is_up(&self) -> bool {
+        !matches!(self.process, Process::Down)
+    }
+
+    pub fn is_awake(&self) -> bool {
+        self.is_up() && self.paused.is_none()
+    }
+
+    pub fn kernel(&self) -> Option<&Kernel> {
+        if let Process::Kernel(kernel) = &self.process { Some(kernel) } else { None }
+    }
+
+    /// Whether its owner's hook refuses the workload.
+    pub fn refuses(&self, workload: &str) -> bool {
+        workload == "picky" && is_odd(&self.name) && !matches!(self.process, Process::Driver(_))
+    }
+
+    /// What the kernel starts with. `founders` are the controllers that every owner names, unless a token does.
+    pub fn config(
+        &self,
+        founders: &[Machine],
+        introduced: bool,
+        discovers: bool,
+        seed: u64,
+        entropy: [u8; 32],
+    ) -> Config {
+        let named = founders.iter().filter(|voter| voter.id != self.id && !introduced);
+        let hook: AdmissionHook =
+            Arc::new(|admission| if admission.workload() == "picky" { Err("no".into()) } else { Ok(()) });
+        Config {
+            identity: self.identity.clone(),
+            site: self.site,
+            protocol: self.protocol,
+            entropy,
+            controller: ControllerConfig {
+                founders: founders
+                    .iter()
+                    .filter(|_| self.controller)
+                    .map(|voter| Founder::new(&voter.identity, voter.facts.name.clone()))
+                    .collect(),
+                audit_span: AUDIT_SPAN,
+                chunk_bytes: CHUNK_BYTES,
+                entry_bytes: if seed.is_multiple_of(2) {
+                    ENTRY_BYTES
+                } else {
+                    moorline_kernel::limits::ENTRY_BYTES
+                },
+                page_bytes: PAGE_BYTES,
+                hooks: Default::default(),
+                blobs: self.depot.blobs().iter().copied().collect(),
+            },
+            host: Some(HostConfig {
+                facts: self.facts.clone(),
+                controllers: named
+                    .map(|v| (v.id, (self.dials || self.controller).then(|| address(&v.name))))
+                    .collect(),
+                discovers,
+                token: self.token.clone(),
+                named: true,
+                admit: self.refuses("picky").then_some(hook),
+                survivors: self.runtime.survivors(),
+                packages: self.depot.packages().to_vec(),
+            }),
+            seeds: Vec::new(),
+        }
+    }
+
+    pub fn start(&mut self, process: Process) {
+        self.process = process;
+        self.powered = true;
+    }
+
+    /// Ends the process and, if `power` is cut too, resets the clock.
+    pub fn stop(&mut self, now: Duration, power: bool) {
+        self.process = Process::Down;
+        self.paused = None;
+        self.aim = None;
+        self.leaving = None;
+        self.wake_at = None;
+        self.life += 1;
+        self.access = Arc::default();
+        if power {
+            self.powered = false;
+            self.site.0 += 1;
+            self.clock.reboot(now);
+        }
+    }
+
+    /// Gives the machine a new key, and nothing that it ran or kept under the old one but its records.
+    pub fn replace_identity(&mut self, identity: Identity) {
+        self.id = identity.id();
+        self.identity = identity;
+        self.runtime.clear();
+        self.volumes = VolumeStore::default();
+        self.depot = Depot::default();
+    }
+
+    /// Marks the kernel's log lines with their node and virtual time.
+    fn span(&self, now: Duration) -> tracing::span::EnteredSpan {
+        tracing::error_span!("sim", at = ?now, node = %self.name).entered()
+    }
+
+    /// Gives the process an input. Says whether a kernel has handled it, and so has to be flushed.
+    pub fn deliver(&mut self, now: Duration, input: Input) -> bool {
+        let _span = self.span(now);
+        match (&mut self.process, &mut self.paused) {
+            (Process::Down, _) => {}
+            (_, Some((_, waiting))) => waiting.push(input),
+            (Process::Driver(inbox), _) => inbox.send(input),
+            (Process::Kernel(kernel), _) => {
+                kernel.handle(self.clock.read(now), input);
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Flushes the kernel, and sets a timer for its next deadline.
+    pub fn flush(&mut self, cx: &mut Context) {
+        let now = cx.now();
+        let _span = self.span(now);
+        let Process::Kernel(kernel) = &mut self.process else { return };
+        kernel.flush(self.clock.read(now));
+        if let Some(delay) = kernel.deadline().map(|at| self.clock.until(now, at))
+            && self.wake_at.is_none_or(|set| now + delay < set)
+        {
+            self.wake_at = Some(now + delay);
+            cx.after(delay, Event::Wake(self.node));
+        }
+    }
+
+    pub fn poll_effect(&mut self) -> Option<Effect> {
+        match &mut self.process {
+            Process::Kernel(kernel) => kernel.poll_effect(),
+            Process::Down | Process::Driver(_) => None,
+        }
+    }
+
+    /// Says whether the timer has run out, and the process is awake to notice.
+    pub fn take_timer(&mut self, now: Duration) -> bool {
+        self.wake_at.take_if(|at| *at <= now).is_some() && self.is_awake()
+    }
+
+    pub fn pause(&mut self, cx: &mut Context, length: Duration) {
+        self.paused = Some((cx.now() + length, Vec::new()));
+        self.runtime.freeze_tasks();
+        cx.after(length, Event::Resume(self.node));
+        cx.hit(Sign::Pause);
+        cx.timeline.state(cx.now(), self.node, Some("paused"));
+    }
+
+    pub fn cut_pause_short(&mut self, now: Duration) {
+        if let Some((until, _)) = &mut self.paused {
+            *until = now;
+        }
+    }
+
+    /// Ends a pause whose time is up, and returns the inputs that have waited.
+    pub fn resume(&mut self, now: Duration) -> Option<Vec<Input>> {
+        self.paused.take_if(|(until, _)| *until <= now).map(|(_, waiting)| waiting)
+    }
+}
+
+fn is_odd(name: &str) -> bool {
+    name.ends_with(['1', '3', '5', '7', '9'])
+}

@@ -1,0 +1,43 @@
+//! What has been done to disks, for the invariants that a wiped or copied disk is excused from.
+
+use std::collections::BTreeSet;
+
+use moorline::NodeId;
+
+use crate::base::Node;
+
+#[derive(Default)]
+pub(crate) struct Damage {
+    /// Machines that have lost their records, and cannot be expected to remember what they were told.
+    wiped: BTreeSet<Node>,
+    /// The keys that have been on two machines.
+    cloned: BTreeSet<NodeId>,
+}
+
+impl Damage {
+    pub fn note_wipe(&mut self, node: Node) {
+        self.wiped.insert(node);
+    }
+
+    /// Both machines count as wiped too, since each will miss what the other is told.
+    pub fn note_clone(&mut self, key: NodeId, original: Node, copy: Node) {
+        self.cloned.insert(key);
+        self.wiped.extend([original, copy]);
+    }
+
+    pub fn was_wiped(&self, node: Node) -> bool {
+        self.wiped.contains(&node)
+    }
+
+    pub fn was_cloned(&self, key: NodeId) -> bool {
+        self.cloned.contains(&key)
+    }
+
+    pub fn any_wiped(&self) -> bool {
+        !self.wiped.is_empty()
+    }
+
+    pub fn any_cloned(&self) -> bool {
+        !self.cloned.is_empty()
+    }
+}

@@ -1,0 +1,104 @@
+//! What really is the case, for those who may look and not touch.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use moorline::NodeId;
+use moorline_kernel::base::Addr;
+use moorline_kernel::ledger::Ledger;
+use moorline_kernel::model::{Blob, Part, Version, VolumeId};
+use moorline_kernel::port::Source;
+
+use crate::base::event::{BlobStep, Transfer};
+use crate::base::{Node, address};
+use crate::machine::Machine;
+use crate::ports::log::Log;
+use crate::ports::network::Network;
+
+/// The spare machine that starts with a copy of another's disk.
+pub(crate) const TWIN: &str = "t0";
+
+pub(crate) struct Scene<'a> {
+    pub now: Duration,
+    pub machines: &'a [Machine],
+    pub names: &'a BTreeMap<String, Node>,
+    pub network: &'a Network,
+    pub log: &'a Log,
+    /// The length of the log. While an entry is being checked, only the entries before it count.
+    pub log_len: u64,
+}
+
+impl<'a> Scene<'a> {
+    pub fn node(&self, name: &str) -> Node {
+        *self.names.get(name).unwrap_or_else(|| panic!("there is no node `{name}`"))
+    }
+
+    pub fn id(&self, name: &str) -> NodeId {
+        self.machines[self.node(name)].id
+    }
+
+    pub fn next_entry(&self) -> Version {
+        Version { epoch: self.log.epoch(), index: self.log_len + 1 }
+    }
+
+    pub fn leader_ledger(&self) -> Option<&'a Ledger> {
+        self.machines[self.log.leader()?].kernel()?.ledger()
+    }
+
+    /// The copy, while it has another machine's key.
+    pub fn twin(&self) -> Option<Node> {
+        self.names.get(TWIN).copied().filter(|twin| self.machines[*twin].is_up())
+    }
+
+    pub fn is_spare(&self, node: Node) -> bool {
+        self.machines[node].name == TWIN
+    }
+
+    /// Whether the machine is at the address that it began with.
+    pub fn is_at_home(&self, node: Node) -> bool {
+        self.network.node_at(&address(&self.machines[node].name)) == Some(node)
+    }
+
+    /// Whether a stream could be opened now and, if so, whether it would need a relay.
+    pub fn stream_path(&self, from: Node, to: Node, addrs: &[Addr]) -> Option<bool> {
+        self.network.stream_path(self.machines, from, to, addrs)
+    }
+
+    /// For each blob of a transfer, the first of its sources that is in reach and has it.
+    pub fn blob_sources(&self, step: &BlobStep) -> BTreeMap<Blob, Node> {
+        if !self.machines[step.node].disk.fault().takes_files() {
+            return BTreeMap::new();
+        }
+        let blobs = match &step.what {
+            Transfer::Fetch(blob) => vec![*blob],
+            Transfer::Supply { assignment, .. } => assignment.blobs().collect(),
+        };
+        let find = |blob: Blob, source: &Source| {
+            self.machines.iter().position(|machine| {
+                machine.id == source.node
+                    && machine.is_awake()
+                    && machine.depot.serves(blob, source)
+                    && self.stream_path(step.node, machine.node, &source.addrs).is_some()
+            })
+        };
+        blobs
+            .into_iter()
+            .filter_map(|blob| Some((blob, step.sources.iter().find_map(|source| find(blob, source))?)))
+            .collect()
+    }
+
+    /// Whether the node is to receive the volume, from a machine that is in reach and lends it.
+    pub fn can_receive(&self, node: Node, id: VolumeId) -> bool {
+        let receiver = &self.machines[node];
+        let Some(Part::Receive { from, addrs, header, .. }) =
+            receiver.volumes.assignment(id).map(|duty| &duty.part)
+        else {
+            return false;
+        };
+        self.machines.iter().any(|machine| {
+            machine.id == *from
+                && machine.volumes.lends(machine.life(), id, receiver.id, header)
+                && self.stream_path(node, machine.node, addrs).is_some()
+        })
+    }
+}

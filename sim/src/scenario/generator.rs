@@ -1,0 +1,79 @@
+//! A scenario that is being generated, with what the features' generators share.
+
+use std::time::Duration;
+
+use crate::base::dice::Dice;
+use crate::scenario::{Action, Deployment, Scenario, Setup};
+
+pub(crate) struct Generator {
+    pub dice: Dice,
+    pub setup: Setup,
+    /// Every machine but the stranger, controllers first.
+    pub nodes: Vec<String>,
+    /// Those of them that are not controllers.
+    pub hosts: Vec<String>,
+    pub deployed: Vec<Deployment>,
+    /// Its workloads compete for room, and have rules about each other.
+    pub crowded: bool,
+    scenario: Scenario,
+    now_ms: u64,
+}
+
+impl Generator {
+    pub fn new(mut setup: Setup) -> Self {
+        let mut dice = Dice::new(setup.seed, 2);
+        let nodes: Vec<_> = setup.names().into_iter().filter(|name| name != "x0").collect();
+        let hosts = nodes[setup.controllers..].to_vec();
+        for host in &hosts {
+            match dice.range(0..=4) {
+                0 => setup.dial_out.push(host.clone()),
+                1 => setup.dial_only.push(host.clone()),
+                _ => {}
+            }
+        }
+        let crowded = dice.percent(40);
+        let scenario = Scenario::new(setup.clone());
+        Self { dice, setup, nodes, hosts, deployed: Vec::new(), crowded, scenario, now_ms: 700 }
+    }
+
+    /// Lets up to `longest_ms` pass.
+    pub fn wait(&mut self, longest_ms: u64) {
+        self.now_ms += self.dice.range(0..=longest_ms);
+    }
+
+    pub fn add(&mut self, after_ms: u64, action: Action) {
+        self.scenario.push(Duration::from_millis(self.now_ms + after_ms), action);
+    }
+
+    /// Adds a fault now, and its end a while later.
+    pub fn spell(&mut self, begin: Action, end: Action) {
+        let length = self.length();
+        self.add(0, begin);
+        self.add(length, end);
+    }
+
+    /// Lengths on both sides of the heartbeat, the failure timeout and the leases.
+    pub fn length(&mut self) -> u64 {
+        let longest = *self.dice.pick(&[300, 3000, 8000, 25_000, 60_000]);
+        self.dice.range(1..=longest)
+    }
+
+    pub fn node(&mut self) -> String {
+        self.dice.pick(&self.nodes).clone()
+    }
+
+    pub fn host(&mut self) -> Option<String> {
+        (!self.hosts.is_empty()).then(|| self.dice.pick(&self.hosts).clone())
+    }
+
+    /// Drops the actions that are still to come, and ends the scenario by mending the cluster.
+    pub fn finish(mut self) -> Scenario {
+        let end = Duration::from_millis(self.now_ms);
+        self.scenario.steps.retain(|(time, _)| *time <= end);
+        // Only as much is healed as liveness needs: a quorum, and some of the hosts.
+        let minority = &self.nodes[..self.scenario.setup.controllers / 2];
+        let broken = minority.iter().chain(&self.hosts).filter(|_| self.dice.percent(20)).cloned().collect();
+        self.add(0, Action::Settle { broken });
+        self.scenario
+    }
+}

@@ -1,0 +1,150 @@
+//! The end of a run: faults are mended, and the cluster is given time to converge.
+
+use std::time::Duration;
+
+use moorline::ErrorCode;
+use moorline_kernel::api::{Reply, Request};
+
+use crate::base::Node;
+use crate::base::coverage::Sign;
+use crate::scenario::{DiskFault, RuntimeFault};
+use crate::world::World;
+
+/// Long enough for a host that was avoided for failing to be tried again.
+const DEADLINE: Duration = Duration::from_secs(15 * 60);
+
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+
+const STILLNESS: Duration = Duration::from_secs(15);
+
+impl World {
+    /// Mends everything but `broken`, and checks liveness.
+    pub(super) fn settle(&mut self, mut broken: Vec<Node>) {
+        // Who makes a quorum is not known when the scenario is written, and may be changing now.
+        if self.checkers.model.members.has_changed() {
+            broken.retain(|node| !self.checkers.model.members.ever_contained(self.machines[*node].id));
+        }
+        self.network.mend(&broken);
+        self.log.set_faults(0, 0);
+        for node in (0..self.machines.len())
+            .filter(|node| !broken.contains(node) && !self.scene().is_spare(*node))
+            .collect::<Vec<_>>()
+        {
+            self.set_disk_fault(node, DiskFault::None);
+            let machine = &mut self.machines[node];
+            machine.runtime.set_fault(RuntimeFault::None);
+            machine.cut_pause_short(self.cx.now());
+            self.resume(node);
+            self.boot(node);
+        }
+        for node in 0..self.machines.len() {
+            self.network.restore_address(&mut self.cx, &self.machines, node);
+        }
+        self.log.inform_all(&mut self.cx);
+        self.network_changed();
+        self.check_twins(&broken);
+        self.retire_twin();
+        self.check_liveness(&broken);
+    }
+
+    /// Once two live machines with one key both reach the leader, it says so, and only one has work.
+    pub(super) fn check_twins(&mut self, broken: &[Node]) {
+        let Some(twin) = self.scene().twin() else { return };
+        let key = self.machines[twin].id;
+        let Some(original) =
+            self.machines[..twin].iter().position(|machine| machine.id == key && machine.dials)
+        else {
+            return;
+        };
+        let deadline = self.cx.now() + Duration::from_secs(300);
+        let mut agreed = 0;
+        let mut worker = None;
+        while agreed < 4 && self.violation().is_none() {
+            self.run_to(self.cx.now() + Duration::from_secs(10));
+            let model = &self.checkers.model;
+            // A job may have killed the twin, which nobody starts again.
+            let moot = self.scene().twin().is_none()
+                || broken.contains(&original)
+                || !model.trust.nodes().contains_key(&key)
+                || model.trust.is_revoked(key)
+                || model.members.has_changed();
+            if moot || !self.log.is_quorum(|voter| !broken.contains(&voter)) {
+                return;
+            }
+            let shown = self.call(Request::Node { node: key.to_string() });
+            let named = matches!(&shown, Ok(Reply::Nodes(nodes)) if nodes[0].problem.as_ref().is_some_and(|p| p.code() == ErrorCode::DuplicateIdentity));
+            let busy: Vec<_> = [original, twin]
+                .into_iter()
+                .filter(|node| self.machines[*node].runtime.instances().values().any(|i| i.is_live()))
+                .collect();
+            let steady = named
+                && busy.len() < 2
+                && busy.first().is_none_or(|node| *worker.get_or_insert(*node) == *node);
+            if !steady && self.cx.now() >= deadline {
+                self.violate(
+                    "twins-do-no-double-work",
+                    Some(twin),
+                    format!("the conflict is named: {named}; machines with work: {busy:?}"),
+                );
+            }
+            if steady {
+                agreed += 1;
+            } else {
+                agreed = 0;
+                worker = None;
+            }
+        }
+        self.cx.hit(Sign::TwinsSettled);
+    }
+
+    fn check_liveness(&mut self, broken: &[Node]) {
+        let deadline = self.cx.now() + DEADLINE;
+        while self.violation().is_none() {
+            // With most voters wiped, only a recovery helps.
+            if !self.log.is_quorum(|voter| !broken.contains(&voter)) {
+                return;
+            }
+            self.run_to(self.cx.now() + LOOK_EVERY);
+            let looked_at = self.cx.now();
+            let verdict =
+                self.unsettled(broken).map_err(|why| ("work-converges", why)).and_then(|restless| {
+                    self.run_to(self.cx.now() + STILLNESS);
+                    match self.operator.waiting().iter().find(|(_, pending)| !broken.contains(&pending.node))
+                    {
+                        Some((call, _)) => {
+                            Err(("calls-are-answered", format!("call {} is still waiting", call.0)))
+                        }
+                        None if !restless && self.checkers.model.placements.changed_at() > looked_at => {
+                            Err(("placement-settles", "replicas keep moving".into()))
+                        }
+                        None => Ok(()),
+                    }
+                });
+            match verdict {
+                Ok(()) => {
+                    let voters: Vec<Node> = self.log.voters().collect();
+                    for node in voters {
+                        self.check_ledger(node, true);
+                    }
+                    return;
+                }
+                Err((invariant, why)) if self.cx.now() >= deadline => self.violate(invariant, None, why),
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// What is not yet as it should be. Otherwise, whether some workload can never be at rest.
+    fn unsettled(&mut self, broken: &[Node]) -> Result<bool, String> {
+        let model = &self.checkers.model;
+        model.members.unsettled_seats(&self.scene(), &model.damage, broken)?;
+        let nodes = self.call(Request::Nodes);
+        let instances = self.call(Request::Instances { workload: None, ended: false });
+        let (Ok(Reply::Nodes(nodes)), Ok(Reply::Instances(instances))) = (nodes, instances) else {
+            return Err("no leader answers".into());
+        };
+        self.check(|checkers, scene, findings| {
+            checkers.liveness(scene).unsettled(findings, broken, &nodes, &instances)
+        })
+    }
+}

@@ -1,0 +1,420 @@
+//! Each checker is shown a world that has gone wrong, and must say so.
+
+mod data;
+mod jobs;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use moorline::Tier;
+use moorline_kernel::access::Access;
+use moorline_kernel::api::Reply;
+use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::base::{DataKey, Entropy, Name};
+use moorline_kernel::ledger::{
+    AdmissionCommand, AuditCommand, Body, Cause, Command, Entry, InstanceCommand, Ledger, TrustCommand,
+};
+use moorline_kernel::model::{Assignment, Entitlement, Fence, Notice, TokenId, Topic};
+use moorline_kernel::port::{
+    CallId, Effect, Input, Launch, LogCommand, LogEvent, NetCommand, PeerPolicy, RunId, RuntimeCommand,
+};
+
+use super::World;
+use crate::base::event::Event;
+use crate::base::{Node, address};
+use crate::features::admission::check::locked_out;
+use crate::operator::Pending;
+use crate::{Scenario, Setup};
+
+const C0: Node = 0;
+const H0: Node = 1;
+const H1: Node = 2;
+const X0: Node = 3;
+
+/// A calm cluster in which `web` runs on h0, with three of its four cores.
+fn calm() -> World {
+    let mut world = World::new(&Setup::new(1).hosts(2).stranger(), false);
+    world.boot_all();
+    world.say("peers list=[h0/paired,h1/paired] keep=[]");
+    world.say("disable node=c0");
+    world.say("apply name=web replicas=1 cpu=3 zone=a");
+    world
+}
+
+impl World {
+    fn say(&mut self, line: &str) {
+        self.wait(1);
+        self.act(&line.parse().unwrap());
+        self.wait(5);
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        self.run_to(self.now() + Duration::from_secs(seconds));
+    }
+
+    /// Shows the checkers an entry that no kernel proposed.
+    fn forge(&mut self, command: Command) {
+        let sequence = &self.checkers.model.sequence;
+        let entry = Entry {
+            leadership: sequence.leadership(),
+            time_ms: 0,
+            body: Body::Commands { seq: sequence.next(), commands: vec![(None, command)] },
+        };
+        let bytes = codec::encode(Kind::Entry, &entry);
+        self.check(|checkers, scene, findings| checkers.check_entry(scene, findings, &bytes, scene.now));
+    }
+
+    fn place(&mut self, fence: u64, replica: u32, node: Node) {
+        let fence = Fence::new(fence);
+        let workload = Name::lossy("web");
+        let node = self.machines[node].id;
+        self.forge(Command::Instance(InstanceCommand::Place {
+            gpus: vec![],
+            fence,
+            workload,
+            replica,
+            revision: 1,
+            node,
+        }));
+    }
+
+    fn first(&self) -> Assignment {
+        self.machines[H0].runtime.instances()[&Fence::new(1)].assignment.clone()
+    }
+
+    fn launch(&mut self, node: Node, assignment: Assignment, fence: u64) {
+        let run = RunId { fence: Fence::new(fence), restarts: 0 };
+        self.command(
+            node,
+            RuntimeCommand::Start(Launch {
+                run,
+                assignment,
+                ports: Default::default(),
+                lease: None,
+                secrets: Default::default(),
+                survived: false,
+                volumes: Vec::new(),
+            }),
+        );
+    }
+
+    fn command(&mut self, node: Node, command: RuntimeCommand) {
+        self.perform(node, Effect::Runtime { host: self.machines[node].id, command });
+    }
+}
+
+#[track_caller]
+fn fires(invariant: &str, message: &str, sabotage: impl FnOnce(&mut World)) {
+    let mut world = calm();
+    assert_eq!(world.violation(), None);
+    sabotage(&mut world);
+    world.wait(5);
+    let found = world.violation().expect("nothing fired");
+    assert!(found.invariant == invariant && found.message.contains(message), "{found}");
+}
+
+fn place_and_launch(node: Node, replica: u32) -> impl FnOnce(&mut World) {
+    move |world| {
+        world.place(2, replica, node);
+        world.launch(node, world.first(), 2);
+    }
+}
+
+#[test]
+fn placed_on_trusted_hosts() {
+    fires("placed-on-trusted-hosts", "never placed there", place_and_launch(X0, 0));
+    fires("placed-on-trusted-hosts", "its host was discovered", |world| {
+        world.say("peers list=[] keep=[]");
+        place_and_launch(H0, 0)(world);
+    });
+}
+
+#[test]
+fn capacity_and_constraints() {
+    fires("capacity-and-constraints", "`zone == a` does not hold", place_and_launch(H1, 0));
+    fires("capacity-and-constraints", "no room", place_and_launch(H0, 0));
+}
+
+#[test]
+fn devices_and_neighbours() {
+    let launch = |edit: fn(&mut Assignment)| {
+        move |world: &mut World| {
+            world.say("apply name=web replicas=1 gpu=600");
+            let mut twin = world.machines[H1].runtime.instances().values().next().unwrap().assignment.clone();
+            edit(&mut twin);
+            world.place(9, 0, H1);
+            world.launch(H1, twin, 9);
+        }
+    };
+    fires("capacity-and-constraints", "no room", launch(|_| {}));
+    fires("capacity-and-constraints", "no room", launch(|twin| twin.gpus.clear()));
+    fn placement(twin: &mut Assignment) -> &mut moorline_kernel::model::Placement {
+        twin.gpus[0].device = Name::lossy("GPU-1");
+        &mut std::sync::Arc::make_mut(&mut twin.template).placement
+    }
+    fires(
+        "capacity-and-constraints",
+        "no room",
+        launch(|twin| placement(twin).apart_from.push(Name::lossy("web"))),
+    );
+    fires(
+        "capacity-and-constraints",
+        "`db` was not",
+        launch(|twin| placement(twin).together_with.push(Name::lossy("db"))),
+    );
+    fires("capacity-and-constraints", "reserved", |world| {
+        world.say("label node=h0 key=reserved value=team");
+        place_and_launch(H0, 0)(world);
+    });
+}
+
+#[test]
+fn preemption_follows_priority() {
+    fires("preemption-follows-priority", "preempted fence 1", |world| {
+        world.say("apply name=db replicas=0 preempt=true");
+        world.forge(Command::Instance(InstanceCommand::Preempt {
+            fence: Fence::new(1),
+            by: Name::lossy("db"),
+        }));
+    });
+}
+
+#[test]
+fn tiers_are_the_operators() {
+    fires("tiers-are-the-operators", "never did", |world| {
+        world
+            .forge(Command::Trust(TrustCommand::Answered { addr: address("h0"), key: world.machines[X0].id }))
+    });
+    fires("tiers-are-the-operators", "is paired, and the operator made it discovered", |world| {
+        let demotion =
+            TrustCommand::SetTier { node: world.machines[H1].id, tier: Tier::Discovered, seen: false };
+        world.checkers.model.trust.apply(&demotion).unwrap();
+        world.say("scale name=web replicas=1");
+    });
+}
+
+#[test]
+fn acknowledged_changes_survive_and_calls_are_answered_once() {
+    fires("acknowledged-changes-survive", "is not in the log", |world| {
+        world.operator.expect(CallId(99), Pending { node: C0, writes: true });
+        world.perform(C0, Effect::Reply { id: CallId(99), reply: Ok(Reply::Done) });
+    });
+    // The log is compacted behind rows that the disk never kept.
+    fires("acknowledged-changes-survive", "`web` is not as it was last set", |world| {
+        world.say("scale name=web replicas=2");
+        world.say("disk node=c0 fault=lying");
+        world.say("scale name=web replicas=3");
+        world.say("crash node=c0 aim=now");
+        world.say("restart node=c0");
+    });
+    fires("calls-are-answered", "twice", |world| {
+        world.perform(C0, Effect::Reply { id: CallId(1), reply: Ok(Reply::Done) })
+    });
+    fires("calls-are-answered", "still waiting", |world| {
+        world.operator.expect(CallId(99), Pending { node: C0, writes: false });
+        world.say("settle broken=[]");
+    });
+}
+
+#[test]
+fn removed_work_never_returns() {
+    fires("removed-work-never-returns", "ended for good", |world| {
+        world.say("disk node=h0 fault=lying");
+        world.say("unload name=web");
+        world.say("crash node=c0 aim=now");
+        world.say("reboot node=h0 aim=now");
+        world.say("restart node=h0");
+    });
+}
+
+#[test]
+fn durable_before_visible() {
+    fires("durable-before-visible", "no durable record", |world| {
+        world.machines[H0].disk.replace_records(Default::default());
+        world.say("disk node=h0 fault=full");
+        world.say("kill node=h0");
+    });
+}
+
+#[test]
+fn state_is_bounded() {
+    fires("state-is-bounded", "items in memory", |world| {
+        for _ in 0..200 {
+            let peer = moorline_kernel::base::Identity::from_secret(&world.cx.dice.bytes()).id();
+            world.deliver(
+                C0,
+                Input::Net(moorline_kernel::port::NetEvent::Discovered { peer, addr: address("x0") }),
+            );
+        }
+        world.say("scale name=web replicas=1");
+    });
+}
+
+#[test]
+fn one_exclusive_owner_and_fences_rise() {
+    for fault in ["runtime node=h1 fault=ignore-leases", "drift node=h1 percent=-50"] {
+        fires("one-exclusive-owner", "still ran on h1", |world| {
+            world.say(fault);
+            world.say("apply name=db replicas=1 lease_s=5");
+            world.say("crash node=h1 aim=now");
+        });
+    }
+    fires("fences-rise", "fence 1 was given out after 1", |world| world.place(1, 1, H1));
+}
+
+#[test]
+fn healthy_work_stays() {
+    fires("healthy-work-stays", "nothing was wrong", |world| {
+        world.forge(Command::Instance(InstanceCommand::Stop { fence: Fence::new(1), cause: Cause::Lost }))
+    });
+}
+
+#[test]
+fn rollout_keeps_its_limits() {
+    fires("rollout-keeps-its-limits", "0 serving", |world| {
+        world.say("enable node=c0");
+        world.say("apply name=api replicas=1 version=1 zone=b");
+        world.act(&"apply name=api replicas=1 version=2 zone=b checked=true".parse().unwrap());
+        world.run_to(world.now() + Duration::from_millis(100));
+        let run = RunId { fence: Fence::new(2), restarts: 0 };
+        world.command(H1, RuntimeCommand::Stop { run, grace: Duration::ZERO });
+    });
+}
+
+#[test]
+fn work_converges_and_placement_settles() {
+    fires("work-converges", "web/0 does not run", |world| {
+        world.machines[H0].runtime.instances_mut().clear();
+        world.say("settle broken=[]");
+    });
+    fires("placement-settles", "keep moving", |world| {
+        world.checkers.model.placements.note_change(Duration::MAX);
+        world.say("settle broken=[]");
+    });
+}
+
+#[test]
+fn no_orphans_no_halt_no_panic_and_time_passes() {
+    fires("no-orphans", "given up while it ran", |world| {
+        world.command(H0, RuntimeCommand::Release { fence: Fence::new(1) })
+    });
+    fires("no-halt", "cannot be applied", |world| {
+        world.perform(C0, Effect::Log(LogCommand::Propose(vec![9; 9])))
+    });
+    fires("time-passes", "without end", |world| {
+        for _ in 0..100_000 {
+            let input = Input::Log(LogEvent::Confirmed { id: 0, leading: false });
+            world.cx.after(Duration::ZERO, Event::Input { node: H0, life: u64::MAX, input });
+        }
+    });
+    let scenario = Scenario::new(Setup::new(1)).at(Duration::ZERO, "kill node=h7".parse().unwrap());
+    assert_eq!(scenario.run().violation.unwrap().invariant, "no-panic");
+}
+
+#[test]
+fn reads_are_linearizable() {
+    fires("reads-are-linearizable", "had been replaced", |world| {
+        world.say("timing move_after_s=9 lease_s=15");
+        let call = world.request_of(C0, moorline_kernel::api::Request::Timing);
+        let reply = Ok(Reply::Timing(moorline_kernel::model::Timing::DEFAULT));
+        world.perform(C0, Effect::Reply { id: call, reply });
+    });
+}
+
+#[test]
+fn calls_take_effect_once() {
+    // A second try under another number gets past the ledger's receipts.
+    fires("calls-take-effect-once", "2 times", |world| {
+        for _ in 0..2 {
+            let request = Box::new(world.operation(&"start name=web".parse().unwrap()).unwrap());
+            world.operator.expect(CallId(99), Pending { node: C0, writes: true });
+            world.deliver(C0, Input::Call { id: CallId(99), actor: "call 99".into(), request });
+            world.wait(1);
+        }
+    });
+}
+
+#[test]
+fn voters_are_the_operators() {
+    fires("voters-are-the-operators", "without a seat", |world| {
+        let mut members = world.log.members().clone();
+        members.voters.insert(world.machines[H0].id);
+        world.perform(C0, Effect::Log(LogCommand::SetMembers { term: 1, members }));
+    });
+}
+
+fn broken(world: &World) -> Option<&str> {
+    world.violation().map(|violation| &violation.invariant[..])
+}
+
+#[test]
+fn a_redemption_without_a_token_and_a_conflict_without_a_clone_are_caught() {
+    let mut world = calm();
+    let node = world.machines[X0].id;
+    let entitlement = Entitlement::Secret(TokenId::of(Default::default(), node));
+    world.forge(Command::Admission(AdmissionCommand::Redeem { node, entitlement }));
+    assert_eq!(broken(&world), Some("admitted-by-token"));
+
+    let mut world = calm();
+    world.forge(Command::Audit(AuditCommand::Refused {
+        subject: node.to_string(),
+        detail: "duplicate-identity".into(),
+    }));
+    assert_eq!(broken(&world), Some("duplicates-are-real"));
+}
+
+#[test]
+fn an_undeclared_notice_and_a_relay_for_a_stranger_are_caught() {
+    let mut world = calm();
+    let [host, other, peer] = [H1, H0, X0].map(|node| world.machines[node].id);
+    let notice = Notice {
+        workload: Name::lossy("web"),
+        replica: 0,
+        host: other,
+        machine: other,
+        addrs: vec![],
+        ports: Default::default(),
+    };
+    let notices = Arc::new([((Topic::Instances(Name::lossy("web")), Fence::new(1)), notice)].into());
+    world.perform(H1, Effect::Access { host, access: Arc::new(Access { notices, ..Access::default() }) });
+    assert_eq!(broken(&world), Some("access-is-declared"));
+
+    let mut world = calm();
+    world.perform(
+        C0,
+        Effect::Net(NetCommand::PeerPolicy {
+            peer,
+            regard: PeerPolicy { relayed: true, ..PeerPolicy::default() },
+        }),
+    );
+    assert_eq!(broken(&world), Some("relays-serve-members"));
+}
+
+#[test]
+fn a_controller_that_cannot_open_the_data_key_and_a_clone_that_goes_unnoticed_are_caught() {
+    let mut world = calm();
+    let mut ledger = Ledger::load(world.machines[C0].disk.records()).unwrap();
+    assert_eq!(locked_out(&world.scene(), C0, &ledger), None);
+    let wrap =
+        DataKey::new([1; 32]).wrap(world.machines[C0].identity.opener().id(), &mut Entropy::new(&[2; 32]));
+    ledger.cluster.vault.wraps.insert(world.machines[C0].id, wrap);
+    assert!(locked_out(&world.scene(), C0, &ledger).is_some());
+
+    world.machines[H0].dials = true;
+    world.isolate("c0");
+    world.say("clone node=h0");
+    world.network.heal();
+    world.network.isolate(world.scene().twin().unwrap());
+    world.network_changed();
+    world.check_twins(&[]);
+    assert_eq!(broken(&world), Some("twins-do-no-double-work"));
+}
+
+#[test]
+fn versions_are_common() {
+    fires("versions-are-common", "wrote in protocol 2", |world| {
+        world.machines[H0].protocol = moorline_kernel::protocol::Protocol { oldest: 2, newest: 2 };
+        world.end_process(H0, false);
+        world.boot(H0);
+    });
+}

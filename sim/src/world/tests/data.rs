@@ -1,0 +1,107 @@
+//! The same, for secrets, volumes and retirement.
+
+use moorline_kernel::ledger::{CutoverCommand, RetireCommand};
+use moorline_kernel::model::{Evidence, Part, Parting, VolumeAssignment};
+
+use super::*;
+use crate::features::secrets::check::secret_value;
+
+fn with_secret(world: &mut World) {
+    world.say("set-secret name=token workload= list=[] quoted=false roll=false");
+}
+
+/// `store` has written to `data` on h1. Returns that host's duty.
+fn with_volume(world: &mut World) -> VolumeAssignment {
+    world.say("apply name=store replicas=1 zone=b volume=data");
+    let volumes = &world.machines[H1].volumes;
+    let id = *volumes.copies().keys().next().unwrap();
+    volumes.assignment(id).unwrap().clone()
+}
+
+#[test]
+fn a_secret_that_is_plain_or_undue_or_unreadable_is_caught() {
+    let value = secret_value(&"token".parse().unwrap(), "call 4");
+    fires("secrets-go-to-the-entitled", "plain", |world| {
+        with_secret(world);
+        world.perform(C0, Effect::Log(LogCommand::Propose(value.clone())));
+    });
+    fires("secrets-go-to-the-entitled", "never entitled", |world| {
+        with_secret(world);
+        let secrets = [("SECRET".into(), value.clone().into())].into();
+        world.check(|checkers, scene, findings| {
+            checkers.secrets.check_secrets(scene, &checkers.model, findings, H0, Fence::new(1), &secrets)
+        });
+    });
+
+    let mut world = calm();
+    let before = Ledger::load(world.machines[C0].disk.records()).unwrap();
+    with_secret(&mut world);
+    assert_eq!(
+        world.checkers.secrets.unreadable_secret(
+            &world.scene(),
+            C0,
+            &Ledger::load(&world.machines[C0].disk.records()).unwrap()
+        ),
+        None
+    );
+    assert!(world.checkers.secrets.unreadable_secret(&world.scene(), C0, &before).is_some());
+}
+
+#[test]
+fn a_second_writer_or_writable_copy_is_caught() {
+    fires("one-writer-per-volume", "writable here and on h1", |world| {
+        let duty = with_volume(world);
+        world.command(H0, RuntimeCommand::Volume(duty));
+    });
+    fires("one-writer-per-volume", "under its writer", |world| {
+        let duty = VolumeAssignment { part: Part::Lend(world.machines[H0].id), ..with_volume(world) };
+        world.command(H1, RuntimeCommand::Volume(duty));
+    });
+    fires("one-writer-per-volume", "which another on h1 has", |world| {
+        let duty = with_volume(world);
+        let first = world.machines[H0].runtime.instances_mut().get_mut(&Fence::new(1)).unwrap();
+        Arc::make_mut(&mut first.assignment.template).volumes.insert(duty.name.clone());
+        world.check(|checkers, scene, findings| {
+            checkers.volumes.check_writer(scene, &checkers.model, findings, H0, Fence::new(1), &[duty])
+        });
+    });
+}
+
+#[test]
+fn a_volume_that_is_rolled_back_or_destroyed_is_caught() {
+    fires("volumes-keep-their-data", "Some(0) of its 1 writes", |world| {
+        let duty = with_volume(world);
+        world.machines[H1].volumes.roll_back(duty.id);
+        world.say("kill node=h1");
+    });
+    fires("volumes-keep-their-data", "the last copy", |world| {
+        let duty = VolumeAssignment { part: Part::Delete, ..with_volume(world) };
+        world.say("stop name=store");
+        world.command(H1, RuntimeCommand::Volume(duty));
+    });
+}
+
+#[test]
+fn an_early_retirement_and_old_evidence_are_caught() {
+    fires("retired-never-returns", "still runs something", |world| {
+        let host = &world.machines[H0];
+        let cluster = world.checkers.admission.cluster();
+        let receipt = host.identity.sign(cluster, &Parting { removed: Vec::new() });
+        world.forge(Command::Retire(RetireCommand::Release { node: host.id, receipt }));
+    });
+    fires("retired-never-returns", "lease", |world| {
+        world.say("apply name=db replicas=1 zone=b lease_s=15");
+        world.forge(Command::Retire(RetireCommand::Finish(world.machines[H1].id)));
+    });
+    fires("cutovers-rest-on-evidence", "another challenge", |world| {
+        let host = &world.machines[H0];
+        let cluster = world.checkers.admission.cluster();
+        let said = Evidence { challenge: 1, writable: Vec::new(), ready: Vec::new() };
+        let from = moorline::CutoverState::Prepared;
+        let evidence = vec![(host.id, host.identity.sign(cluster, &said))];
+        world.forge(Command::Cutover(
+            Name::lossy("plan"),
+            CutoverCommand::Advance { from, challenge: 2, evidence },
+        ));
+    });
+}
