@@ -120,7 +120,11 @@ impl Shrinker {
         for index in 0..self.best.steps.len() {
             let earlier = index.checked_sub(1).map_or(Duration::ZERO, |earlier| self.best.steps[earlier].0);
             let slack = (self.best.steps[index].0 - earlier).saturating_sub(Duration::from_secs(1));
-            self.attempt(|scenario| scenario.steps[index..].iter_mut().for_each(|(time, _)| *time -= slack));
+            self.attempt(|scenario| {
+                for (time, _) in &mut scenario.steps[index..] {
+                    *time -= slack;
+                }
+            });
         }
     }
 }
@@ -136,7 +140,8 @@ impl Scenario {
         self.steps.retain_mut(|(_, action)| {
             match action {
                 Action::Partition { a, b, .. } | Action::Peers { list: a, keep: b } => {
-                    [a, b].into_iter().for_each(prune)
+                    prune(a);
+                    prune(b);
                 }
                 Action::Settle { broken } => prune(broken),
                 _ => {}

@@ -162,7 +162,9 @@ impl Coverage {
     }
 
     pub(crate) fn add(&mut self, other: &Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(total, count)| *total += count);
+        for (total, count) in self.0.iter_mut().zip(other.0) {
+            *total += count;
+        }
     }
 
     /// Each name with its count.

@@ -4,7 +4,7 @@ use std::time::Duration;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-/// Every chance in a simulation.
+/// The source of every random choice in a simulation.
 pub(crate) struct Dice(ChaCha8Rng);
 
 impl Dice {

@@ -10,7 +10,7 @@ use moorline_kernel::port::{DialId, Input, Members, Source};
 use crate::base::Node;
 
 pub(crate) enum Event {
-    /// For the node's process of that `life`, and dropped if it has since ended.
+    /// An input for a node's process. It is dropped if the process of that `life` has since ended.
     Input {
         node: Node,
         life: u64,
@@ -42,7 +42,7 @@ pub(crate) enum NetworkStep {
         addr: Addr,
         tries: u8,
     },
-    /// `bytes` reach the end `to` or, without any, the news that the other end has closed.
+    /// A message reaches the connection end `to`. Without `bytes`, the other end has closed.
     Arrive {
         to: u64,
         from: Node,

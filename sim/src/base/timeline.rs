@@ -62,7 +62,9 @@ impl Timeline {
         let open = self.open.get(&(node, track)).copied();
         let label = label();
         if open.map(|index| &self.spans[index].label) != label.as_ref() {
-            self.open.remove(&(node, track)).into_iter().for_each(|index| self.spans[index].to = Some(now));
+            if let Some(index) = self.open.remove(&(node, track)) {
+                self.spans[index].to = Some(now);
+            }
             if let Some(label) = label.filter(|_| self.spans.len() < ITEMS) {
                 self.open.insert((node, track), self.spans.len());
                 self.spans.push(Span { node, track, from: now, to: None, label });

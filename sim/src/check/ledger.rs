@@ -9,7 +9,7 @@ use crate::machine::AUDIT_SPAN;
 use crate::model::Model;
 use crate::ports::scene::Scene;
 
-/// `waiting` is the number of calls that have yet to be answered.
+/// What a controller holds beyond its bounds. `waiting` is the number of calls that have yet to be answered.
 pub(crate) fn excess(
     scene: &Scene,
     node: Node,
@@ -34,7 +34,7 @@ pub(crate) fn excess(
         + 8 * (ledger.nodes.len() + scene.machines.len() + ledger.peers.len())
         + 4 * (asked + ledger.instances.len() + ledger.claims.len() + ledger.blobs.len())
         + ledger.jobs.len()
-        + scene.machines[node].depot.blobs().len();
+        + scene.machines[node].blob_store.blobs().len();
     let span = AUDIT_SPAN as usize;
     if ended > replicas * limits::HISTORY_PER_REPLICA {
         Some(format!("{ended} ended instances are kept for {replicas} replicas"))

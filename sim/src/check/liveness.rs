@@ -17,7 +17,7 @@ use crate::features::jobs::queue::Queue;
 use crate::features::placement::failover::is_findable;
 use crate::features::placement::rules::{fits, is_sure, trusts};
 use crate::features::retirement::check::unsettled_retirement;
-use crate::features::secrets::check::Vault;
+use crate::features::secrets::check::SecretsModel;
 use crate::features::services::check::unsettled_access;
 use crate::features::volumes::check::{lacks_volume, unsettled_volumes, volumes_allow};
 use crate::machine::Machine;
@@ -33,7 +33,7 @@ pub(crate) struct Liveness<'a> {
     scene: &'a Scene<'a>,
     model: &'a Model,
     queue: &'a Queue,
-    secrets: &'a Vault,
+    secrets: &'a SecretsModel,
 }
 
 /// The machines that the leader hears, and what it shows.
@@ -49,12 +49,12 @@ struct View<'a> {
     followers: BTreeSet<&'a Name>,
     /// The kinds of the jobs that wait.
     queued: Vec<&'a JobKind>,
-    /// Some work would fit, and may be waiting for one of those.
+    /// Set if some work would fit, but its room may be held for an unserved workload or a queued job.
     held: Cell<bool>,
 }
 
 impl<'a> Liveness<'a> {
-    pub fn new(scene: &'a Scene<'a>, model: &'a Model, queue: &'a Queue, secrets: &'a Vault) -> Self {
+    pub fn new(scene: &'a Scene<'a>, model: &'a Model, queue: &'a Queue, secrets: &'a SecretsModel) -> Self {
         Self { scene, model, queue, secrets }
     }
 
@@ -168,7 +168,9 @@ impl<'a> Liveness<'a> {
             ledger.cluster.ingress.holder.as_ref().map(|(name, _)| name),
         )?;
         let held = view.held.get();
-        reached.into_iter().for_each(|sign| findings.hit(sign));
+        for sign in reached {
+            findings.hit(sign);
+        }
         if held {
             findings.hit(Sign::RoomHeld);
         }
@@ -210,7 +212,8 @@ impl<'a> Liveness<'a> {
             )
     }
 
-    /// Whether it would, with `without` gone. Room may be held there for work that outranks this.
+    /// Whether the machine would be given the workload once the instance `without` is gone. It would not
+    /// if its room is being held for work of a higher priority.
     fn could_take(
         &self,
         view: &View,
@@ -262,7 +265,7 @@ impl<'a> Liveness<'a> {
         room && !held
     }
 
-    /// Says whether some replica rightly waits.
+    /// Checks a workload with a fixed number of replicas. Says whether one of them waits for good reason.
     fn counted(
         &self,
         view: &View,

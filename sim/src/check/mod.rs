@@ -24,16 +24,16 @@ use crate::check::ledger::{excess, missing_change};
 use crate::check::liveness::Liveness;
 use crate::features::admission::check::{Admission, locked_out};
 use crate::features::calls::check::Calls;
-use crate::features::jobs::check::check_supplies;
+use crate::features::jobs::check::check_artifacts;
 use crate::features::jobs::queue::Queue;
 use crate::features::placement::check::{check_instance, check_launch, check_release};
 use crate::features::placement::owners::{Owners, check_renewal};
 use crate::features::retirement::check::{check_retirement, returned_from_retirement};
-use crate::features::secrets::check::Vault;
+use crate::features::secrets::check::SecretsModel;
 use crate::features::services::check::Declared;
 use crate::features::trust::check::{check_node_command, check_trust_command, differing_trust};
 use crate::features::upgrades::check::check_version;
-use crate::features::volumes::check::{Volumes, check_cutover, check_duty};
+use crate::features::volumes::check::{VolumesModel, check_cutover, check_volume_assignment};
 use crate::features::workloads::rollout::Rollouts;
 use crate::model::Model;
 use crate::ports::scene::Scene;
@@ -49,8 +49,8 @@ pub(crate) struct Checkers {
     pub calls: Calls,
     declared: Declared,
     pub queue: Queue,
-    pub secrets: Vault,
-    pub volumes: Volumes,
+    pub secrets: SecretsModel,
+    pub volumes: VolumesModel,
     owners: Owners,
     rollouts: Rollouts,
 }
@@ -91,7 +91,7 @@ impl Checkers {
                         if !self.calls.counts(findings, asker, &command) {
                             continue;
                         }
-                        self.rollouts.operator_spoke(scene, &self.model, findings, &command);
+                        self.rollouts.before_operator_command(scene, &self.model, findings, &command);
                     }
                     let about_hosts = !matches!(command, Command::Job(_) | Command::Instance(_));
                     let actor = asker.as_ref().map_or("", |asker| &asker.actor);
@@ -137,11 +137,11 @@ impl Checkers {
             }
             Command::Secret(command) => self.secrets.check_secret_command(model, findings, command, actor),
             Command::Volume(command) => self.volumes.check_volume_command(findings, command),
-            Command::Seat(command) => model.members.check_seat(scene, &mut model.trust, findings, command),
+            Command::Seat(command) => model.members.apply(scene, &mut model.trust, findings, command),
             Command::Recovery(_) => {}
             Command::Job(command) => self.queue.check_job_command(scene, model, findings, command, made_at),
             Command::Blob(command) => self.queue.check_blob_command(scene, model, findings, command),
-            Command::RevokeCode(what) => self.queue.model_revocation(scene, model, findings, what),
+            Command::RevokeCode(what) => self.queue.revoke(scene, model, findings, what),
             Command::Workload(WorkloadCommand::Apply { specs, .. })
                 if specs.iter().any(|spec| {
                     self.queue.is_revoked(&spec.template)
@@ -199,9 +199,11 @@ impl Checkers {
                 }
             }
             Effect::Net(NetCommand::PeerPolicy { peer, regard }) => {
-                self.declared.check_regard(findings, node, *peer, *regard)
+                self.declared.check_peer_policy(findings, node, *peer, *regard)
             }
-            Effect::Access { host, access } => self.declared.on_access(model, findings, node, *host, access),
+            Effect::Access { host, access } => {
+                self.declared.check_access(model, findings, node, *host, access)
+            }
             Effect::Runtime { command, .. } => match command {
                 RuntimeCommand::Renew { fence, lease } => {
                     check_renewal(scene, findings, node, *fence, *lease)
@@ -209,7 +211,9 @@ impl Checkers {
                 RuntimeCommand::Release { fence } | RuntimeCommand::Forget { fence, .. } => {
                     check_release(scene, findings, node, *fence)
                 }
-                RuntimeCommand::Volume(duty) => check_duty(scene, model, findings, node, duty),
+                RuntimeCommand::Volume(assignment) => {
+                    check_volume_assignment(scene, model, findings, node, assignment)
+                }
                 _ => {}
             },
             _ => {}
@@ -235,7 +239,7 @@ impl Checkers {
         volumes: &[VolumeAssignment],
     ) -> Vec<VolumeId> {
         self.secrets.check_secrets(scene, &self.model, findings, node, fence, secrets);
-        check_supplies(scene, &self.model, findings, node, fence);
+        check_artifacts(scene, &self.model, findings, node, fence);
         check_launch(scene, &mut self.model, findings, node, fence);
         self.volumes.check_writer(scene, &self.model, findings, node, fence, volumes)
     }

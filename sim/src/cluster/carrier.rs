@@ -32,14 +32,17 @@ impl Carrier for Pipes {
             let from = self.plug.node;
             let (me, to) = {
                 let world = cluster.catch_up();
-                let to = world.machines().iter().position(|machine| machine.id == peer);
-                (
-                    world.machines()[from].id,
-                    to.filter(|to| world.scene().stream_path(from, *to, &addrs).is_some())
-                        .ok_or("there is no path")?,
-                )
+                let scene = world.scene();
+                let to = scene
+                    .machines
+                    .iter()
+                    .position(|machine| machine.id == peer)
+                    .filter(|to| scene.stream_path(from, *to, &addrs).is_some())
+                    .ok_or("there is no path")?;
+                (scene.machines[from].id, to)
             };
-            let ((near, mut a), (far, mut b)) = (tokio::io::duplex(BUFFER), tokio::io::duplex(BUFFER));
+            let (near, mut a) = tokio::io::duplex(BUFFER);
+            let (far, mut b) = tokio::io::duplex(BUFFER);
             cluster.0.arrivals.lock()[&to].send((me, Box::new(far))).map_err(|_| "it has stopped")?;
             tokio::spawn(async move {
                 let lost = async {

@@ -75,8 +75,8 @@ impl Cluster {
     /// Runs a test twice. It is a violation, `deterministic`, if the runs differ in their result, in
     /// what they [`record`](Self::record), or in anything that a node sends or stores, or when.
     pub fn run_twice<T: Debug>(seed: u64, test: impl AsyncFn(Self) -> T) -> Result<T, Violation> {
-        let ((first, first_trace), (second, second_trace)) =
-            (Self::traced(seed, &test)?, Self::traced(seed, &test)?);
+        let (first, first_trace) = Self::traced(seed, &test)?;
+        let (second, second_trace) = Self::traced(seed, &test)?;
         let first_text = format!("{first:?}");
         let second_text = format!("{second:?}");
         let parted = first_trace.iter().zip(&second_trace).position(|(a, b)| a != b);
@@ -269,7 +269,9 @@ impl Cluster {
 
     /// Ends a node as a kill would: its tasks are dropped, and what it has not synced is lost.
     pub fn crash(&self, node: &str) {
-        self.0.drivers.lock().remove(node).into_iter().for_each(|driver| driver.abort());
+        if let Some(driver) = self.0.drivers.lock().remove(node) {
+            driver.abort();
+        }
         self.world().act(&Action::Crash { node: node.into(), aim: Aim::Now });
     }
 

@@ -16,7 +16,7 @@ use crate::features::placement::generate::{placement, status};
 use crate::features::retirement::generate::retirement;
 use crate::features::secrets::generate::secrets;
 use crate::features::services::generate::ingress;
-use crate::features::trust::generate::{peers, revocation, seats, tiers};
+use crate::features::trust::generate::{controllers, peers, revocation, tiers};
 use crate::features::upgrades::generate::upgrades;
 use crate::features::volumes::generate::volumes;
 use crate::features::workloads::generate::{deploy, lifecycle};
@@ -29,7 +29,7 @@ const OPERATIONS: &[Kind] = &[
     tiers,
     lifecycle,
     status,
-    seats,
+    controllers,
     reads,
     placement,
     invitations,

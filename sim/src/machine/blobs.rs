@@ -12,11 +12,11 @@ use crate::base::coverage::Sign;
 use crate::base::event::{BlobStep, Event, Transfer};
 use crate::scenario::DiskFault;
 
-/// Rounds of its sources after which a host gives up.
+/// How often a host tries all the sources of a blob before it gives up.
 const ROUNDS: u32 = 8;
 
 #[derive(Default)]
-pub(crate) struct Depot {
+pub(crate) struct BlobStore {
     /// The blobs that it holds as a controller.
     blobs: BTreeSet<Blob>,
     packages: Vec<Cached>,
@@ -25,11 +25,11 @@ pub(crate) struct Depot {
     outputs: BTreeMap<Fence, Blob>,
     /// The transfers under way, each with a number that tells it from an earlier one.
     fetches: BTreeMap<Blob, u64>,
-    supplies: BTreeMap<Fence, u64>,
+    artifact_fetches: BTreeMap<Fence, u64>,
     begun: u64,
 }
 
-impl Depot {
+impl BlobStore {
     pub fn blobs(&self) -> &BTreeSet<Blob> {
         &self.blobs
     }
@@ -76,7 +76,7 @@ impl Depot {
 
     /// Forgets a claim's files, and calls off their transfer.
     pub fn clear(&mut self, fence: Fence) {
-        self.supplies.remove(&fence);
+        self.artifact_fetches.remove(&fence);
         self.inputs.remove(&fence);
         self.outputs.remove(&fence);
     }
@@ -97,7 +97,7 @@ impl Depot {
         self.begun += 1;
         match &what {
             Transfer::Fetch(blob) => self.fetches.insert(*blob, self.begun),
-            Transfer::Supply { assignment, .. } => self.supplies.insert(assignment.fence, self.begun),
+            Transfer::Supply { assignment, .. } => self.artifact_fetches.insert(assignment.fence, self.begun),
         };
         let delay = cx.dice.millis(1..=if disk == DiskFault::Slow { 2000 } else { 100 });
         cx.after(
@@ -106,7 +106,8 @@ impl Depot {
         );
     }
 
-    /// Ends a transfer, or tries again later. `sources` has a machine for each of its blobs that can be had now.
+    /// Ends a transfer, or tries again later. `sources` has a machine for each of its blobs that can be
+    /// had now.
     pub fn step(
         &mut self,
         cx: &mut Context,
@@ -137,7 +138,7 @@ impl Depot {
             let source = *sources.get(&blob)?;
             (source != host.node).then_some(Read { source, blob, fence })
         };
-        if self.supplies.get(&fence) != Some(&step.number) {
+        if self.artifact_fetches.get(&fence) != Some(&step.number) {
             // The transfer was called off, but its requests were on the way already.
             progress.reads = assignment.blobs().filter_map(read).collect();
             return progress;

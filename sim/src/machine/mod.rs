@@ -21,13 +21,13 @@ use crate::base::context::{Context, Host};
 use crate::base::coverage::Sign;
 use crate::base::event::Event;
 use crate::base::{Node, address};
-use crate::machine::blobs::Depot;
+use crate::machine::blobs::BlobStore;
 use crate::machine::disk::Disk;
 use crate::machine::runtime::Runtime;
 use crate::machine::volumes::VolumeStore;
 use crate::scenario::{Aim, PACKAGE_BYTES, signer};
 
-/// Short, so that runs reach checkpoints and the pruning behind them.
+/// Few audit records between checkpoints, so that runs reach checkpoints and the pruning behind them.
 pub(crate) const AUDIT_SPAN: u32 = 12;
 
 /// Small, so that ledgers travel in several pages, and those in pieces.
@@ -35,28 +35,28 @@ const CHUNK_BYTES: usize = 1024;
 
 const PAGE_BYTES: usize = 1536;
 
-/// Small, so that plans take several entries. Half of the seeds have it.
+/// A small limit on an entry, so that plans take several. Half of the seeds use it.
 const ENTRY_BYTES: usize = 512;
 
 pub(crate) struct Machine {
     pub node: Node,
     pub name: String,
-    /// It is one of the founders, whom every owner names.
+    /// Whether it is a founding controller, which every host is configured to obey.
     pub controller: bool,
     pub identity: Identity,
     pub id: NodeId,
-    /// What it claims.
+    /// What the machine tells the cluster about itself.
     pub facts: Facts,
     /// Whether it dials its controllers, and whether that is the only way to meet it.
     pub dials: bool,
     pub dial_only: bool,
-    /// What its owner starts it with.
+    /// The join token that its owner starts it with.
     pub token: Option<Token>,
-    /// What the release that is installed on it speaks.
+    /// The protocol versions of the release that is installed on it.
     pub protocol: Protocol,
-    /// New with each boot.
+    /// Tells this boot of the machine from its others, and from a clone.
     pub site: Site,
-    /// What its process last made of its routes.
+    /// The routes and permissions that its process last published.
     pub access: Arc<Access>,
     process: Process,
     /// Counts the processes that have run here.
@@ -64,13 +64,13 @@ pub(crate) struct Machine {
     powered: bool,
     /// When a pause ends, and the inputs that wait for that.
     paused: Option<(Duration, Vec<Input>)>,
-    /// A crash that waits for its moment, and whether it takes the power too.
+    /// A crash that is to happen at the given moment, and whether it cuts the power too.
     pub aim: Option<(Aim, bool)>,
-    /// It is shutting down, and whether it is to start again when it has.
+    /// Set while it shuts down. True if it is to start again afterwards.
     pub leaving: Option<bool>,
     pub clock: Clock,
     pub disk: Disk,
-    pub depot: Depot,
+    pub blob_store: BlobStore,
     pub runtime: Runtime,
     pub volumes: VolumeStore,
     wake_at: Option<Duration>,
@@ -123,7 +123,7 @@ impl Machine {
             leaving: None,
             clock,
             disk: Disk::default(),
-            depot: Depot::default(),
+            blob_store: BlobStore::default(),
             runtime: Runtime::default(),
             volumes: VolumeStore::default(),
             wake_at: None,
@@ -195,7 +195,7 @@ impl Machine {
                 },
                 page_bytes: PAGE_BYTES,
                 hooks: Default::default(),
-                blobs: self.depot.blobs().iter().copied().collect(),
+                blobs: self.blob_store.blobs().iter().copied().collect(),
             },
             host: Some(HostConfig {
                 facts: self.facts.clone(),
@@ -207,7 +207,7 @@ impl Machine {
                 named: true,
                 admit: self.refuses("picky").then_some(hook),
                 survivors: self.runtime.survivors(),
-                packages: self.depot.packages().to_vec(),
+                packages: self.blob_store.packages().to_vec(),
             }),
             seeds: Vec::new(),
         }
@@ -240,7 +240,7 @@ impl Machine {
         self.identity = identity;
         self.runtime.clear();
         self.volumes = VolumeStore::default();
-        self.depot = Depot::default();
+        self.blob_store = BlobStore::default();
     }
 
     /// Marks the kernel's log lines with their node and virtual time.

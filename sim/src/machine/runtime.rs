@@ -21,7 +21,7 @@ const WARM_UP: Duration = Duration::from_millis(300);
 
 #[derive(Default)]
 pub(crate) struct Runtime {
-    /// From its first start until it is released.
+    /// An instance is kept here from its first start until the host releases it.
     instances: BTreeMap<Fence, Instance>,
     fault: RuntimeFault,
 
@@ -52,7 +52,7 @@ pub(crate) enum Stage {
 pub(crate) enum Change {
     Began,
     /// It has been told to stop, or has ended.
-    Receded,
+    Stopped,
     /// It is a job that takes its machine down with it.
     KilledHost,
 }
@@ -130,10 +130,9 @@ impl Runtime {
     }
 
     pub fn freeze_tasks(&mut self) {
-        self.instances
-            .values_mut()
-            .filter(|instance| !instance.is_process())
-            .for_each(|task| task.uncooperative = true);
+        for task in self.instances.values_mut().filter(|instance| !instance.is_process()) {
+            task.uncooperative = true;
+        }
     }
 
     fn plan(&self, cx: &mut Context, host: Host, delay: Duration, fence: Fence, what: Moment) {
@@ -253,7 +252,7 @@ impl Runtime {
             Moment::KillHost => Some(Change::KilledHost),
             Moment::End(exit) => {
                 self.end(cx, host, fence, exit);
-                Some(Change::Receded)
+                Some(Change::Stopped)
             }
             Moment::Lease => {
                 let lease = lease.filter(|_| self.fault != RuntimeFault::IgnoreLeases)?;
@@ -266,7 +265,7 @@ impl Runtime {
                 // The process takes all the time that the keeper gives it.
                 let kill_in = host.clock.until(cx.now(), lease.kill_at);
                 self.wind_down(cx, host, fence, kill_in, Exit::LeaseExpired);
-                Some(Change::Receded)
+                Some(Change::Stopped)
             }
         }
     }

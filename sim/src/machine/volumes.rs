@@ -26,7 +26,7 @@ pub(crate) struct VolumeStore {
 }
 
 struct Given {
-    duty: VolumeAssignment,
+    assignment: VolumeAssignment,
     /// The life of the process that gave it.
     life: u64,
     /// Tells its steps from those of an earlier assignment.
@@ -35,7 +35,7 @@ struct Given {
 
 /// A whole copy that was deleted, or is being overwritten.
 pub(crate) struct Loss {
-    pub duty: VolumeAssignment,
+    pub assignment: VolumeAssignment,
     pub content: u64,
 }
 
@@ -45,7 +45,7 @@ impl VolumeStore {
     }
 
     pub fn assignment(&self, id: VolumeId) -> Option<&VolumeAssignment> {
-        self.assignments.get(&id).map(|given| &given.duty)
+        self.assignments.get(&id).map(|given| &given.assignment)
     }
 
     /// A run writes to the volume.
@@ -65,17 +65,19 @@ impl VolumeStore {
         let (Some(given), Some(content)) = (self.assignments.get(&id), self.copies.get(&id)) else {
             return false;
         };
-        given.duty.part == Part::Lend(peer) && given.life == life && header(&given.duty, *content) == *wanted
+        given.assignment.part == Part::Lend(peer)
+            && given.life == life
+            && header(&given.assignment, *content) == *wanted
     }
 
-    pub fn assign(&mut self, cx: &mut Context, host: Host, disk: DiskFault, duty: VolumeAssignment) {
+    pub fn assign(&mut self, cx: &mut Context, host: Host, disk: DiskFault, assignment: VolumeAssignment) {
         self.given += 1;
-        let step = VolumeStep { node: host.node, id: duty.id, number: self.given };
-        self.assignments.insert(duty.id, Given { duty, life: host.life, number: self.given });
+        let step = VolumeStep { node: host.node, id: assignment.id, number: self.given };
+        self.assignments.insert(assignment.id, Given { assignment, life: host.life, number: self.given });
         schedule(cx, disk, step);
     }
 
-    /// Does the next part of an assignment. `in_reach` says whether a volume that is being received can be had now.
+    /// Does the next part of an assignment. `in_reach` says whether the source of a transfer can be reached.
     pub fn step(
         &mut self,
         cx: &mut Context,
@@ -89,28 +91,32 @@ impl VolumeStore {
             .assignments
             .get(&id)
             .filter(|given| given.life == host.life && given.number == step.number)?;
-        let duty = given.duty.clone();
-        let (standing, lost) = match self.work_on(&duty, disk, in_reach) {
+        let assignment = given.assignment.clone();
+        let (progress, lost) = match self.work_on(&assignment, disk, in_reach) {
             Ok(done) => done,
             Err(why) => (VolumeProgress::Failed(why.into()), None),
         };
-        if matches!(standing, VolumeProgress::Working(_)) {
+        if matches!(progress, VolumeProgress::Working(_)) {
             schedule(cx, disk, step);
         }
-        cx.report(Duration::ZERO, host, RuntimeEvent::Volume { id, fence: duty.fence, standing });
-        lost.map(|content| Loss { duty, content })
+        cx.report(
+            Duration::ZERO,
+            host,
+            RuntimeEvent::Volume { id, fence: assignment.fence, standing: progress },
+        );
+        lost.map(|content| Loss { assignment, content })
     }
 
     /// Also returns the content of a whole copy that this destroyed.
     fn work_on(
         &mut self,
-        duty: &VolumeAssignment,
+        assignment: &VolumeAssignment,
         disk: DiskFault,
         in_reach: bool,
     ) -> Result<(VolumeProgress, Option<u64>), &'static str> {
-        let id = duty.id;
+        let id = assignment.id;
         let content = self.copies.get(&id).copied().ok_or("there is no such directory");
-        match &duty.part {
+        match &assignment.part {
             Part::Create | Part::Receive { .. } if !disk.takes_files() => return Err("the disk is full"),
             Part::Create => {
                 self.copies.entry(id).or_default();
@@ -119,7 +125,7 @@ impl VolumeStore {
                 content?;
             }
             Part::Keep => {}
-            Part::Lend(_) => return Ok((VolumeProgress::Listed(header(duty, content?)), None)),
+            Part::Lend(_) => return Ok((VolumeProgress::Listed(header(assignment, content?)), None)),
             Part::Delete => {
                 self.partial.remove(&id);
                 return Ok((VolumeProgress::Done, self.copies.remove(&id)));
@@ -151,10 +157,10 @@ fn schedule(cx: &mut Context, disk: DiskFault, step: VolumeStep) {
     cx.after(delay, Event::Volume(step));
 }
 
-fn header(duty: &VolumeAssignment, content: u64) -> Header {
+fn header(assignment: &VolumeAssignment, content: u64) -> Header {
     Header {
-        volume: duty.id,
-        revision: duty.fence,
+        volume: assignment.id,
+        revision: assignment.fence,
         pages: 1,
         entries: content,
         bytes: PIECES,

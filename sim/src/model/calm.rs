@@ -52,6 +52,7 @@ impl Calm {
         self.disturbances
     }
 
+    /// Whether the effects of some trouble are over by `at`.
     /// Nothing counts as trouble at time zero, when every machine boots.
     fn is_past(&self, troubled_at: Duration, at: Duration) -> bool {
         troubled_at.is_zero() || troubled_at + AFTERMATH <= at

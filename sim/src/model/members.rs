@@ -19,7 +19,7 @@ use crate::ports::scene::Scene;
 pub(crate) struct Membership {
     current: BTreeMap<NodeId, Option<Addr>>,
     ever: BTreeSet<NodeId>,
-    /// An operator has added or removed one.
+    /// Whether a controller has ever been added or removed.
     changed: bool,
     number: u64,
     /// The node that is joining or, with `false`, leaving.
@@ -49,7 +49,7 @@ impl Membership {
         self.ever.insert(key);
     }
 
-    /// Returns the others.
+    /// Removes every controller but `survivor`, and returns those with their addresses.
     pub fn keep_only(&mut self, survivor: NodeId) -> Vec<(NodeId, Option<Addr>)> {
         self.number = 0;
         self.changing = None;
@@ -57,7 +57,7 @@ impl Membership {
         self.current.extract_if(.., |node, _| *node != survivor).collect()
     }
 
-    pub fn check_seat(
+    pub fn apply(
         &mut self,
         scene: &Scene,
         trust: &mut Trust,
@@ -100,7 +100,7 @@ impl Membership {
         };
         self.number += 1;
         self.ever.extend(membership.seats.keys());
-        let new = membership.seats.into_iter().map(|(node, seat)| (node, seat.addr)).collect();
+        let new = membership.seats.into_iter().map(|(node, member)| (node, member.addr)).collect();
         for (node, addr) in std::mem::replace(&mut self.current, new) {
             if self.current.contains_key(&node) {
                 continue;
@@ -137,7 +137,7 @@ impl Membership {
     }
 
     /// What is unfinished about the controllers. A node that is broken or wiped may never finish joining.
-    pub fn unsettled_seats(&self, scene: &Scene, damage: &Damage, broken: &[Node]) -> Result<(), String> {
+    pub fn unsettled(&self, scene: &Scene, damage: &Damage, broken: &[Node]) -> Result<(), String> {
         let whole = |id: NodeId| {
             (0..scene.machines.len()).any(|node| {
                 scene.machines[node].id == id && !broken.contains(&node) && !damage.was_wiped(node)

@@ -58,7 +58,9 @@ impl Workloads {
             }),
             WorkloadCommand::Stop { workload } => edit(workload, &|w| w.running = false),
             WorkloadCommand::Start { workload } => edit(workload, &|w| w.running = true),
-            WorkloadCommand::Unload { workload } => drop(self.workloads.remove(workload)),
+            WorkloadCommand::Unload { workload } => {
+                self.workloads.remove(workload);
+            }
             WorkloadCommand::Rollback { .. }
             | WorkloadCommand::Abandon { .. }
             | WorkloadCommand::Settle { .. } => {}

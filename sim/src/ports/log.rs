@@ -248,7 +248,7 @@ impl Log {
     pub fn step(&mut self, cx: &mut Context, links: Links, step: LogStep) {
         match step {
             LogStep::Commit { proposal, .. } if proposal.term < self.first_term => {}
-            // A late one is taken up by whoever leads by then, as a forwarded proposal would be.
+            // A late proposal is taken up by whoever leads by then, as a forwarded proposal would be.
             LogStep::Commit { proposal, late } => match self.leader {
                 Some(leader) if late && self.leads(links, leader, self.term) => {
                     cx.hit(Sign::ProposalLate);
@@ -347,7 +347,8 @@ impl Log {
         self.leader == Some(node) && self.term == term && self.is_quorum(|voter| links.in_touch(node, voter))
     }
 
-    /// Nobody can commit. A leader that lacks only disks stays; other controllers may notice, or not.
+    /// Called when nobody can commit. A leader whose voters answer but cannot write stays, and is told that
+    /// the log has stalled. Otherwise each controller may or may not notice that it has no leader.
     fn go_without_a_quorum(&mut self, cx: &mut Context, links: Links) {
         let stalled = self.leader.filter(|leader| self.is_heard(links, *leader, self.term));
         for position in 0..self.copies.len() {
@@ -367,7 +368,7 @@ impl Log {
         }
     }
 
-    /// Something has changed that bears on who can lead.
+    /// Schedules a fresh look at who can lead, after an election timeout.
     pub fn schedule_review(&mut self, cx: &mut Context) {
         if !self.copies.is_empty() && !replace(&mut self.review_due, true) {
             let timeout =
@@ -431,7 +432,9 @@ impl Log {
     }
 
     pub fn inform_all(&mut self, cx: &mut Context) {
-        self.copies.iter_mut().for_each(|voter| voter.unaware_until = Duration::ZERO);
+        for voter in &mut self.copies {
+            voter.unaware_until = Duration::ZERO;
+        }
         self.schedule_review(cx);
     }
 }

@@ -33,8 +33,8 @@ pub(crate) struct Network {
     isolated: BTreeSet<Node>,
     weather: Weather,
     discovery: bool,
-    regards: BTreeMap<(Node, NodeId), PeerPolicy>,
-    /// Each with the number of its search.
+    peer_policies: BTreeMap<(Node, NodeId), PeerPolicy>,
+    /// The keys that each node is looking for, with a number that tells the search from earlier ones.
     sought: BTreeMap<(Node, NodeId), u64>,
     searches: u64,
     /// The open ends of connections. The two ends of one differ in their lowest bit.
@@ -100,12 +100,12 @@ impl Network {
 
     /// The node's process has ended.
     pub fn forget(&mut self, node: Node) {
-        self.regards.retain(|(owner, _), _| *owner != node);
+        self.peer_policies.retain(|(owner, _), _| *owner != node);
         self.sought.retain(|(owner, _), _| *owner != node);
     }
 
-    pub fn regard(&self, node: Node, peer: NodeId) -> PeerPolicy {
-        self.regards.get(&(node, peer)).copied().unwrap_or_default()
+    pub fn peer_policy(&self, node: Node, peer: NodeId) -> PeerPolicy {
+        self.peer_policies.get(&(node, peer)).copied().unwrap_or_default()
     }
 
     fn address_of(&self, node: Node) -> Option<&Addr> {
@@ -177,7 +177,8 @@ impl Network {
         Flap { node, period, left: u16::from(times.max(1)) * 2, mends: self.mends }
     }
 
-    /// Takes the node's links down or up. Says whether it did, which it does not once the network has been mended.
+    /// Takes the node's links down or up. Says whether it did, which it does not once the network has
+    /// been mended.
     pub fn flap(&mut self, flap: &Flap) -> bool {
         if flap.mends != self.mends {
             return false;
@@ -208,14 +209,16 @@ impl Network {
             }
             NetCommand::Close { conn } => self.close_end(cx, machines, conn.0, true),
             NetCommand::PeerPolicy { peer, regard } => {
-                self.regards.insert((node, peer), regard);
+                self.peer_policies.insert((node, peer), regard);
             }
             NetCommand::Seek { peer, wanted: true } if self.discovery => {
                 self.searches += 1;
                 self.sought.insert((node, peer), self.searches);
                 cx.after(LOOKUP, Event::Network(NetworkStep::Lookup { node, peer, search: self.searches }));
             }
-            NetCommand::Seek { peer, .. } => drop(self.sought.remove(&(node, peer))),
+            NetCommand::Seek { peer, .. } => {
+                self.sought.remove(&(node, peer));
+            }
         }
     }
 
@@ -252,7 +255,7 @@ impl Network {
         cx.after(delay, Event::Network(step));
     }
 
-    /// `tell` says whether the other end is sent word of it.
+    /// Closes one end of a connection. With `tell`, the other end is notified.
     fn close_end(&mut self, cx: &mut Context, machines: &[Machine], conn: u64, tell: bool) {
         if tell && self.ends.contains_key(&conn) {
             self.transmit(cx, conn, None);
@@ -292,7 +295,7 @@ impl Network {
             NetworkStep::Arrive { to, from, at, bytes } => match (self.ends.contains_key(&to), bytes) {
                 (true, Some(bytes))
                     if bytes.len() > limits::STRANGER_FRAME_BYTES
-                        && !self.regard(at, machines[from].id).member =>
+                        && !self.peer_policy(at, machines[from].id).member =>
                 {
                     self.close_end(cx, machines, to, true)
                 }
@@ -385,7 +388,7 @@ impl Network {
         let linked = |a: Node, b: Node| {
             self.carries(a, b) && self.carries(b, a) && machines[a].is_up() && machines[b].is_up()
         };
-        let regard = |node: Node, peer: Node| self.regard(node, machines[peer].id);
+        let policy = |node: Node, peer: Node| self.peer_policy(node, machines[peer].id);
         let dialled =
             !machines[to].dial_only && addrs.iter().any(|addr| self.addresses.get(addr) == Some(&to));
         if linked(from, to)
@@ -393,9 +396,9 @@ impl Network {
         {
             return Some(false);
         }
-        let serves = |relay: Node, end: Node| linked(relay, end) && regard(relay, end).relayed;
+        let serves = |relay: Node, end: Node| linked(relay, end) && policy(relay, end).relayed;
         let relays = |relay: Node| {
-            regard(from, relay).relay && regard(to, relay).reserve && serves(relay, from) && serves(relay, to)
+            policy(from, relay).relay && policy(to, relay).reserve && serves(relay, from) && serves(relay, to)
         };
         (0..machines.len()).any(relays).then_some(true)
     }

@@ -45,7 +45,7 @@ impl<'a> Scene<'a> {
         self.machines[self.log.leader()?].kernel()?.ledger()
     }
 
-    /// The copy, while it has another machine's key.
+    /// The spare machine, while it runs with a copy of another machine's disk.
     pub fn twin(&self) -> Option<Node> {
         self.names.get(TWIN).copied().filter(|twin| self.machines[*twin].is_up())
     }
@@ -77,7 +77,7 @@ impl<'a> Scene<'a> {
             self.machines.iter().position(|machine| {
                 machine.id == source.node
                     && machine.is_awake()
-                    && machine.depot.serves(blob, source)
+                    && machine.blob_store.serves(blob, source)
                     && self.stream_path(step.node, machine.node, &source.addrs).is_some()
             })
         };
@@ -91,7 +91,7 @@ impl<'a> Scene<'a> {
     pub fn can_receive(&self, node: Node, id: VolumeId) -> bool {
         let receiver = &self.machines[node];
         let Some(Part::Receive { from, addrs, header, .. }) =
-            receiver.volumes.assignment(id).map(|duty| &duty.part)
+            receiver.volumes.assignment(id).map(|assignment| &assignment.part)
         else {
             return false;
         };

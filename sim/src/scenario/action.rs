@@ -1,7 +1,8 @@
 use moorline::{JoinPolicy, Tier};
 use serde::{Deserialize, Serialize};
 
-use super::{Batch, Deployment};
+use super::batch::Batch;
+use super::deployment::Deployment;
 
 /// One thing that is done to a simulated cluster. Nodes are named `c0`, `c1`, ... (controllers),
 /// `h0`, `h1`, ... (hosts) and `x0` (a host that the generator never lists).
@@ -302,24 +303,6 @@ pub enum RuntimeFault {
     LateExits,
     /// Keepers ignore leases. Nothing survives this; it tests the checkers.
     IgnoreLeases,
-}
-
-/// How a simulated instance behaves. A workload chooses by setting its variable `SIM`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Behaviour {
-    /// It runs until it is stopped, and passes checks from 300 ms on.
-    #[default]
-    Good,
-    /// It exits with code 1 after 200 ms.
-    Crash,
-    /// It exits with code 1 after 5 s.
-    CrashLate,
-    /// It exits with code 0 after 1 s.
-    Finish,
-    /// It runs, and fails every check.
-    Hang,
 }
 
 /// A node's name, its tier, and whether the entry has its address and its key.

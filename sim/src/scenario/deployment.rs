@@ -2,8 +2,6 @@ use moorline::{Check, Error, Strategy, Tier, Update, Workload};
 use moorline_kernel::model::Spec;
 use serde::{Deserialize, Serialize};
 
-use super::Behaviour;
-
 /// A workload, in the few terms that scenarios vary. Fields left out of a file take their defaults.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -120,4 +118,22 @@ impl Deployment {
             .update(update);
         options.into_iter().fold(base, |workload, (on, option)| if on { option(workload) } else { workload })
     }
+}
+
+/// How a simulated instance behaves. A workload chooses by setting its variable `SIM`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Behaviour {
+    /// It runs until it is stopped, and passes checks from 300 ms on.
+    #[default]
+    Good,
+    /// It exits with code 1 after 200 ms.
+    Crash,
+    /// It exits with code 1 after 5 s.
+    CrashLate,
+    /// It exits with code 0 after 1 s.
+    Finish,
+    /// It runs, and fails every check.
+    Hang,
 }

@@ -11,10 +11,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::action::parse_entry;
-pub use self::action::{Action, Aim, Behaviour, DiskFault, RuntimeFault};
+pub use self::action::{Action, Aim, DiskFault, RuntimeFault};
 pub use self::batch::{Batch, Conduct};
 pub(crate) use self::batch::{PACKAGE_BYTES, package, signer};
-pub use self::deployment::Deployment;
+pub use self::deployment::{Behaviour, Deployment};
 
 /// A setup, and what is done to it when. Its text form is what `moorline sim replay` reads.
 #[derive(Clone, Debug, PartialEq)]

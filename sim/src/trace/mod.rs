@@ -118,7 +118,8 @@ impl Trace {
         let placed =
             || self.tasks.iter().zip(&choices).filter(|(_, choice)| choice.is_some()).map(|(task, _)| task);
         let percent = |amount: fn(&Row) -> f64| {
-            let (used, all): (f64, f64) = (placed().map(amount).sum(), self.nodes.iter().map(amount).sum());
+            let used: f64 = placed().map(amount).sum();
+            let all: f64 = self.nodes.iter().map(amount).sum();
             if used > 0.0 { used * 100.0 / all } else { 0.0 }
         };
         let place = |Choice { node, gpus, .. }: &Choice| {

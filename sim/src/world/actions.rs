@@ -32,7 +32,7 @@ impl World {
             .map(|name| self.node(name));
         self.cx.timeline.mark(self.cx.now(), subject, || action.to_string());
         match (self.operation(action), action, subject) {
-            // A key that is on two machines is never made a controller's.
+            // The operator never makes a controller of a key that has been on two machines.
             (_, Action::AddController { .. }, Some(node))
                 if self.checkers.model.damage.was_cloned(self.machines[node].id) => {}
             (Some(request), ..) => self.ship(request),
@@ -176,7 +176,7 @@ impl World {
             }
             Action::Wipe { keep_key, .. } => self.wipe(node, keep_key),
             Action::Runtime { fault, .. } => machine.runtime.set_fault(fault),
-            Action::LoseOutputs { .. } => machine.depot.lose_outputs(),
+            Action::LoseOutputs { .. } => machine.blob_store.lose_outputs(),
             Action::Kill { .. } => {
                 let host = machine.host();
                 if machine.runtime.kill_one(&mut self.cx, host) {
@@ -255,7 +255,8 @@ impl World {
         }
     }
 
-    /// A controller's disk is never copied, which the operator is told not to do.
+    /// Starts the spare machine with a copy of this one's disk. A controller is left alone, since the manual
+    /// forbids copying its disk.
     fn clone_disk(&mut self, node: Node) {
         if self.operator.controllers().contains(&self.machines[node].id) {
             return;
@@ -270,7 +271,7 @@ impl World {
         copy.dial_only = original.dial_only;
         copy.token = original.token.clone();
         copy.disk.replace_records(original.disk.records().clone());
-        // Connections to the machine's last life may linger, so it goes on reading what it did then.
+        // Connections to the spare's previous process may linger, so it must still read that protocol.
         copy.protocol.oldest = original.protocol.oldest;
         copy.protocol.newest = original.protocol.newest.max(copy.protocol.newest);
         self.checkers.model.damage.note_clone(copy.id, node, twin);
@@ -290,8 +291,8 @@ impl World {
     /// log, so the checkers can go on demanding that nothing is lost.
     fn recover(&mut self, node: Node) {
         let Ok(ledger) = Ledger::load(self.machines[node].disk.records()) else { return };
-        let seated = self.checkers.model.members.contains(self.machines[node].id);
-        if !seated || !ledger.is_founded() || !self.log.voters().any(|voter| voter == node) {
+        let is_member = self.checkers.model.members.contains(self.machines[node].id);
+        if !is_member || !ledger.is_founded() || !self.log.voters().any(|voter| voter == node) {
             return;
         }
         for other in 0..self.machines.len() {
@@ -314,9 +315,7 @@ impl World {
         machine.disk.sync(batch);
         self.log.begin_epoch(recovered.epoch, node, recovered.id);
         self.checkers.model.recover(recovered.id);
-        self.check(|checkers, scene, _| {
-            checkers.queue.recover_queue(scene, &mut checkers.model, recovered.epoch)
-        });
+        self.check(|checkers, scene, _| checkers.queue.recover(scene, &mut checkers.model, recovered.epoch));
         self.cx.hit(Sign::Recovery);
         self.checkers.model.calm.trouble_network(self.cx.now());
         self.boot(node);

@@ -38,7 +38,9 @@ impl World {
     }
 
     pub fn boot_all(&mut self) {
-        (0..self.machines.len()).for_each(|node| self.boot(node));
+        for node in 0..self.machines.len() {
+            self.boot(node);
+        }
     }
 
     pub fn boot(&mut self, node: Node) {

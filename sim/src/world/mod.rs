@@ -41,7 +41,7 @@ use crate::scenario::{Aim, Setup};
 /// Events at one instant, for each machine, beyond which time is taken to have stopped.
 const EVENTS_PER_INSTANT: usize = 10_000;
 
-/// Longer than any chain of the kernel's own deadlines.
+/// How long a script waits for an answer: longer than any chain of the kernel's own deadlines.
 const PATIENCE: Duration = Duration::from_secs(40);
 
 pub(crate) struct World {
@@ -201,7 +201,7 @@ impl World {
             Effect::Net(command) => self.network.command(&mut self.cx, &self.machines, node, command),
             Effect::Log(command) => self.drive_log(|log, cx, links| log.command(cx, links, node, command)),
             Effect::Store(batch) => machine.disk.begin_write(&mut self.cx, host, batch),
-            Effect::Blob(BlobCommand::Fetch { blob, sources }) => machine.depot.begin_transfer(
+            Effect::Blob(BlobCommand::Fetch { blob, sources }) => machine.blob_store.begin_transfer(
                 &mut self.cx,
                 host,
                 machine.disk.fault(),
@@ -209,7 +209,7 @@ impl World {
                 Transfer::Fetch(blob),
             ),
             Effect::Blob(BlobCommand::Delete(blob)) => {
-                if machine.depot.delete(&mut self.cx, host, blob) {
+                if machine.blob_store.delete(&mut self.cx, host, blob) {
                     self.check(|checkers, scene, findings| {
                         check_deletion(scene, &checkers.model, &checkers.queue, findings, node, blob)
                     });
@@ -324,7 +324,7 @@ impl World {
         let soon = Duration::from_micros(100);
         match command {
             RuntimeCommand::Start(Launch { run, assignment, lease, secrets, volumes, .. }) => {
-                let ids = volumes.iter().map(|duty| duty.id).collect();
+                let ids = volumes.iter().map(|assignment| assignment.id).collect();
                 if machine.runtime.start(cx, host, run, assignment, lease, ids) {
                     let written = self.check(|checkers, scene, findings| {
                         checkers.check_start(scene, findings, node, run.fence, &secrets, &volumes)
@@ -350,16 +350,16 @@ impl World {
             RuntimeCommand::Release { fence } | RuntimeCommand::Forget { fence, .. } => {
                 machine.runtime.release(fence)
             }
-            RuntimeCommand::Volume(duty) => machine.volumes.assign(cx, host, disk, duty),
+            RuntimeCommand::Volume(assignment) => machine.volumes.assign(cx, host, disk, assignment),
             RuntimeCommand::Supply { assignment, sources } => {
                 let what = Transfer::Supply { assignment: Box::new(assignment), round: 1 };
-                machine.depot.begin_transfer(cx, host, disk, sources, what);
+                machine.blob_store.begin_transfer(cx, host, disk, sources, what);
             }
             RuntimeCommand::Collect { fence, succeeded } => {
                 let result = machine.runtime.job_result(fence, succeeded);
                 if succeeded && let Some(result) = &result {
                     if let Some(blob) = result.output.blob() {
-                        machine.depot.keep_output(fence, blob);
+                        machine.blob_store.keep_output(fence, blob);
                     }
                     self.checkers.queue.note_result(fence, result.output.clone());
                 }
@@ -370,9 +370,9 @@ impl World {
                     RuntimeEvent::Collected { fence, result: Ok(result.unwrap_or_default()) },
                 );
             }
-            RuntimeCommand::Clear { fence } => machine.depot.clear(fence),
+            RuntimeCommand::Clear { fence } => machine.blob_store.clear(fence),
             RuntimeCommand::Evict(package) => {
-                machine.depot.evict(cx, package);
+                machine.blob_store.evict(cx, package);
                 self.check_cache(node);
             }
             RuntimeCommand::Entrust { .. } => {}
@@ -389,7 +389,7 @@ impl World {
             Some(Change::Began) => {
                 self.check(|checkers, scene, findings| checkers.check_running(scene, findings, node, fence))
             }
-            Some(Change::Receded) => self.check_rollouts(),
+            Some(Change::Stopped) => self.check_rollouts(),
             Some(Change::KilledHost) => self.kill_host(node),
             None => {}
         }
@@ -404,7 +404,14 @@ impl World {
             && let Some(loss) = machine.volumes.step(&mut self.cx, host, machine.disk.fault(), step, in_reach)
         {
             self.check(|checkers, scene, findings| {
-                checkers.volumes.check_loss(scene, &checkers.model, findings, node, &loss.duty, loss.content)
+                checkers.volumes.check_loss(
+                    scene,
+                    &checkers.model,
+                    findings,
+                    node,
+                    &loss.assignment,
+                    loss.content,
+                )
             });
         }
     }
@@ -413,7 +420,7 @@ impl World {
         let sources = self.scene().blob_sources(&step);
         let machine = &mut self.machines[step.node];
         let host = machine.host();
-        let progress = machine.depot.step(&mut self.cx, host, machine.disk.fault(), step, &sources);
+        let progress = machine.blob_store.step(&mut self.cx, host, machine.disk.fault(), step, &sources);
         // A copy does not wait for the controller's verdict, which is asked for only to be checked.
         for Read { source, blob, fence } in progress.reads {
             self.request_of(

@@ -10,7 +10,7 @@ use crate::base::coverage::Sign;
 use crate::scenario::{DiskFault, RuntimeFault};
 use crate::world::World;
 
-/// Long enough for a host that was avoided for failing to be tried again.
+/// How long the cluster has to converge: enough for the backoff from a failing host to end.
 const DEADLINE: Duration = Duration::from_secs(15 * 60);
 
 const LOOK_EVERY: Duration = Duration::from_secs(5);
@@ -20,7 +20,7 @@ const STILLNESS: Duration = Duration::from_secs(15);
 impl World {
     /// Mends everything but `broken`, and checks liveness.
     pub(super) fn settle(&mut self, mut broken: Vec<Node>) {
-        // Who makes a quorum is not known when the scenario is written, and may be changing now.
+        // The scenario cannot know who makes a quorum once the controllers have changed, so mend them all.
         if self.checkers.model.members.has_changed() {
             broken.retain(|node| !self.checkers.model.members.ever_contained(self.machines[*node].id));
         }
@@ -137,7 +137,7 @@ impl World {
     /// What is not yet as it should be. Otherwise, whether some workload can never be at rest.
     fn unsettled(&mut self, broken: &[Node]) -> Result<bool, String> {
         let model = &self.checkers.model;
-        model.members.unsettled_seats(&self.scene(), &model.damage, broken)?;
+        model.members.unsettled(&self.scene(), &model.damage, broken)?;
         let nodes = self.call(Request::Nodes);
         let instances = self.call(Request::Instances { workload: None, ended: false });
         let (Ok(Reply::Nodes(nodes)), Ok(Reply::Instances(instances))) = (nodes, instances) else {

@@ -34,7 +34,8 @@ impl Tokens {
         self.held.get(name)
     }
 
-    /// Does an action that is about tokens, and returns the call that it needs. `abroad` is the other cluster's key.
+    /// Does an action that is about tokens, and returns the call that it needs. `abroad` is the other
+    /// cluster's key.
     pub fn act(
         &mut self,
         dice: &mut Dice,

@@ -19,7 +19,7 @@ pub(crate) struct Admission {
     given: BTreeSet<(TokenId, NodeId)>,
     cluster: ClusterId,
     policy: JoinPolicy,
-    /// Each with the end of its grace.
+    /// The cluster's signing keys, each with the end of its grace period.
     keys: BTreeMap<NodeId, u64>,
     secret: Option<(TokenId, Tier)>,
     imported: BTreeMap<Name, Federation>,
@@ -99,21 +99,20 @@ impl Admission {
         }
     }
 
-    /// For a ledger that has applied the whole log.
+    /// How a ledger that has applied the whole log differs from this model, if it does.
     pub fn differs(&self, ledger: &Ledger) -> Option<String> {
-        let door = &ledger.cluster.door;
+        let settings = &ledger.cluster.door;
         let held = ledger.invitations.iter().map(|(id, row)| (id, row.used as usize, row.revoked));
         let wanted = self.invitations.iter().map(|(id, known)| (id, known.admitted.len(), known.revoked));
-        let current = door.signer().ok().and_then(|key| self.keys.get(&key.public));
-        match () {
-            _ if !held.eq(wanted) => {
-                Some("the invitations are not as they were made, used and revoked".into())
-            }
-            _ if (door.policy, door.secret.is_some()) != (self.policy, self.secret.is_some()) => {
-                Some("the join policy or secret is not as it was set".into())
-            }
-            _ => (ledger.is_founded() && current != Some(&u64::MAX))
-                .then(|| "it signs with a key that was rotated out".into()),
+        let current = settings.signer().ok().and_then(|key| self.keys.get(&key.public));
+        if !held.eq(wanted) {
+            Some("the invitations are not as they were made, used and revoked".into())
+        } else if (settings.policy, settings.secret.is_some()) != (self.policy, self.secret.is_some()) {
+            Some("the join policy or secret is not as it was set".into())
+        } else if ledger.is_founded() && current != Some(&u64::MAX) {
+            Some("it signs with a key that was rotated out".into())
+        } else {
+            None
         }
     }
 
@@ -127,16 +126,16 @@ impl Admission {
         let now_ms = model.sequence.time_ms();
         match command {
             AdmissionCommand::Invite(stub) if self.ceiling(&stub, now_ms).is_some() => {
-                _ = self.invitation(&stub, now_ms)
+                self.invitation(&stub, now_ms);
             }
             AdmissionCommand::Revoke(stub) => self.invitation(&stub, now_ms).revoked = true,
             AdmissionCommand::Redeem { node, entitlement } => {
                 self.check_redemption(scene, model, findings, node, &entitlement)
             }
             AdmissionCommand::Rotate { key, grace } => {
-                self.keys
-                    .values_mut()
-                    .for_each(|until| *until = (*until).min(now_ms + grace.as_millis() as u64));
+                for until in self.keys.values_mut() {
+                    *until = (*until).min(now_ms + grace.as_millis() as u64);
+                }
                 self.keys.retain(|_, until| now_ms < *until);
                 self.keys.insert(key.public, u64::MAX);
             }
@@ -149,8 +148,12 @@ impl Admission {
                 self.secret = Some((TokenId::of(self.cluster, key.public), tier))
             }
             AdmissionCommand::WipeSecret if self.policy == JoinPolicy::Invitation => self.secret = None,
-            AdmissionCommand::Import { name, federation } => drop(self.imported.insert(name, federation)),
-            AdmissionCommand::Unfederate(name) => drop(self.imported.remove(&name)),
+            AdmissionCommand::Import { name, federation } => {
+                self.imported.insert(name, federation);
+            }
+            AdmissionCommand::Unfederate(name) => {
+                self.imported.remove(&name);
+            }
             AdmissionCommand::Invite(_) | AdmissionCommand::SetPolicy(_) | AdmissionCommand::WipeSecret => {}
         }
     }

@@ -38,7 +38,9 @@ pub(crate) fn invitations(generator: &mut Generator) {
     };
     let spoiled_ms = generator.dice.range(200..=1200);
     let joined_ms = *generator.dice.pick(&[700, 700, 3000]);
-    spoiler.into_iter().for_each(|action| generator.add(spoiled_ms, action));
+    if let Some(action) = spoiler {
+        generator.add(spoiled_ms, action);
+    }
 
     if generator.dice.percent(50) {
         generator.add(0, Action::Wipe { node: host.clone(), keep_key: false });

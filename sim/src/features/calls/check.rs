@@ -15,7 +15,7 @@ use crate::base::findings::Findings;
 
 #[derive(Clone, Default)]
 pub(crate) struct Calls {
-    /// Each call is made by an actor of its own.
+    /// The calls that have taken effect, by actor. Each call is made by an actor of its own.
     done: BTreeSet<String>,
     floors: BTreeMap<u64, u64>,
     /// Calls that are in the log twice, and whose effects have yet to be counted.
@@ -96,7 +96,7 @@ impl Calls {
         }
     }
 
-    /// For a ledger that has applied the whole log.
+    /// A call that took effect more than once, in a ledger that has applied the whole log.
     pub fn repeated_effect(&self, ledger: &Ledger) -> Option<String> {
         self.repeated.iter().rev().take(8).find_map(|actor| {
             let times: BTreeSet<u64> =

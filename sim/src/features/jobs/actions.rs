@@ -82,7 +82,7 @@ impl Shipments {
                 let host = machine.host();
                 let offers = if shipment.asks == 1 { &shipment.blobs } else { lacking };
                 for blob in offers {
-                    machine.depot.put(cx, host, machine.disk.fault(), *blob);
+                    machine.blob_store.put(cx, host, machine.disk.fault(), *blob);
                 }
                 if lacking.is_empty() {
                     return Some(shipment.request);

@@ -33,7 +33,7 @@ pub(crate) fn check_deletion(
     let others = scene
         .machines
         .iter()
-        .filter(|other| model.members.contains(other.id) && other.depot.blobs().contains(&blob))
+        .filter(|other| model.members.contains(other.id) && other.blob_store.blobs().contains(&blob))
         .count();
     if knows
         && queue.jobs().iter().any(needs)
@@ -53,9 +53,9 @@ pub(crate) fn check_cache(scene: &Scene, model: &Model, findings: &mut Findings,
                 .template
                 .package
                 .iter()
-                .any(|package| !machine.depot.packages().contains(&Cached::from(&**package)))
+                .any(|package| !machine.blob_store.packages().contains(&Cached::from(&**package)))
     };
-    let bytes: u64 = machine.depot.packages().iter().map(|package| package.bytes).sum();
+    let bytes: u64 = machine.blob_store.packages().iter().map(|package| package.bytes).sum();
     if (bytes > machine.facts.code.cache || machine.runtime.instances().values().any(lacks))
         && !model.damage.was_wiped(node)
     {
@@ -68,7 +68,7 @@ pub(crate) fn check_cache(scene: &Scene, model: &Model, findings: &mut Findings,
 }
 
 /// A runtime has been told to start something that is not running.
-pub(crate) fn check_supplies(
+pub(crate) fn check_artifacts(
     scene: &Scene,
     model: &Model,
     findings: &mut Findings,
@@ -78,7 +78,7 @@ pub(crate) fn check_supplies(
     let machine = &scene.machines[node];
     let wiped = model.damage.was_wiped(node);
     let instance = &machine.runtime.instances()[&fence];
-    let depot = &machine.depot;
+    let blob_store = &machine.blob_store;
     let assignment = &instance.assignment;
     let job = instance.assignment.attempt.as_ref();
     let running = machine
@@ -94,9 +94,9 @@ pub(crate) fn check_supplies(
         .template
         .package
         .iter()
-        .any(|package| !depot.packages().contains(&Cached::from(&**package)))
+        .any(|package| !blob_store.packages().contains(&Cached::from(&**package)))
         || job.is_some_and(|attempt| {
-            (instance.is_process() || attempt.input.blob().is_some()) && !depot.inputs().contains(&fence)
+            (instance.is_process() || attempt.input.blob().is_some()) && !blob_store.inputs().contains(&fence)
         }) {
         ("no-orphans", "without its package or its input")
     } else if !trusts(machine, &assignment.template) {
@@ -115,8 +115,9 @@ pub(crate) fn check_supplies(
 
 /// Whether no controller in reach has the template's package, as after a recovery.
 pub(crate) fn lacks_package(model: &Model, core: &[&Machine], template: &Template) -> bool {
-    let has =
-        |machine: &&Machine, blob| model.members.contains(machine.id) && machine.depot.blobs().contains(blob);
+    let has = |machine: &&Machine, blob| {
+        model.members.contains(machine.id) && machine.blob_store.blobs().contains(blob)
+    };
     template.package.iter().any(|package| !core.iter().any(|machine| has(machine, &package.blob)))
 }
 
@@ -139,7 +140,7 @@ pub(crate) fn unsettled_jobs(
     for machine in core.iter().filter(|machine| model.trust.tier(machine.id) > Tier::Discovered) {
         let stays =
             |one: &Instance| one.assignment.attempt.is_some() || queue.is_revoked(&one.assignment.template);
-        let tidy = (machine.depot.inputs().is_empty() && machine.depot.outputs().is_empty())
+        let tidy = (machine.blob_store.inputs().is_empty() && machine.blob_store.outputs().is_empty())
             || model.damage.was_wiped(scene.node(&machine.name));
         if !tidy
             || machine
@@ -159,7 +160,7 @@ pub(crate) fn unsettled_jobs(
         })
         .collect();
     let holders =
-        |blob: &Blob| controllers.iter().filter(|machine| machine.depot.blobs().contains(blob)).count();
+        |blob: &Blob| controllers.iter().filter(|machine| machine.blob_store.blobs().contains(blob)).count();
     match queue
         .stored()
         .iter()

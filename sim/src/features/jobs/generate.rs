@@ -27,7 +27,7 @@ pub(crate) fn jobs(generator: &mut Generator) {
             generator.add(after_ms, Action::Disable { node: node.clone() });
             generator.add(after_ms + 5000, Action::Enable { node: node.clone() });
         }
-        // Wherever they run, between their report and the fetch.
+        // Every host loses its outputs, between a job's report and the controller's fetch.
         7 => {
             batch.large_output = true;
             for node in generator.setup.names() {
@@ -37,9 +37,12 @@ pub(crate) fn jobs(generator: &mut Generator) {
                 }
             }
         }
-        // While their inputs are on the way.
-        8 if batch.large_input => (0..batch.count)
-            .for_each(|back| generator.add(u64::from(back + 1) * 40, Action::CancelJob { back })),
+        // The jobs are cancelled while their inputs are on the way.
+        8 if batch.large_input => {
+            for back in 0..batch.count {
+                generator.add(u64::from(back + 1) * 40, Action::CancelJob { back });
+            }
+        }
         _ => {}
     }
     if !batch.secret.is_empty() {

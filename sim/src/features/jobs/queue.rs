@@ -33,11 +33,12 @@ pub(crate) struct Queue {
     revoked: BTreeSet<Revocation>,
     /// The newest entry that any controller has applied. Nobody can know of a later one.
     applied: Version,
-    /// Each question whether a blob may be read: its token, and whether that was known to be stale when it was asked.
+    /// Each question whether a blob may be read: its token, and whether that was known to be stale when
+    /// it was asked.
     reads: BTreeMap<CallId, (Fence, bool)>,
     /// How each job has finished, pruned or not, and the output that was accepted.
     results: BTreeMap<JobId, (JobState, Option<Payload>)>,
-    /// Oldest first, each with its time.
+    /// The finished jobs that have not been pruned, oldest first, with the time when each finished.
     finished: VecDeque<(JobId, u64)>,
     capacity: u32,
     /// How many finished jobs are kept, and for how long.
@@ -119,11 +120,13 @@ impl Queue {
     ) {
         let victim = self.claims.get(&fence).and_then(|claim| self.jobs.get(&claim.job));
         check_preemption(model, findings, fence, victim.map(|job| job.kind.priority), by, urgent);
-        self.model_recall(scene, model, fence);
+        self.recall(scene, model, fence);
     }
 
     pub fn note_result(&mut self, fence: Fence, output: Payload) {
-        self.claims.get_mut(&fence).into_iter().for_each(|claim| claim.result = Some(output.clone()));
+        if let Some(claim) = self.claims.get_mut(&fence) {
+            claim.result = Some(output);
+        }
     }
 
     pub fn note_call(&mut self, call: CallId, request: &Request) {
@@ -161,12 +164,12 @@ impl Queue {
     ) {
         let time_ms = model.sequence.time_ms();
         match command {
-            JobCommand::Submit(batch) => self.model_submit(findings, batch),
+            JobCommand::Submit(batch) => self.submit(findings, batch),
             JobCommand::Cancel(id) => {
                 if self.jobs.get(&id).is_some_and(|job| job.token.is_some()) {
                     findings.hit(Sign::JobCancelled);
                 }
-                self.model_finish(scene, model, id, JobState::Cancelled);
+                self.give_up(scene, model, id, JobState::Cancelled);
             }
             JobCommand::SetLimits { capacity, keep, keep_for } => {
                 self.capacity = capacity.unwrap_or(self.capacity);
@@ -174,20 +177,24 @@ impl Queue {
                 self.keep_for = keep_for.unwrap_or(self.keep_for);
             }
             JobCommand::Wake(_) => {}
-            JobCommand::Claim { job, fence, node, .. } => self.model_claim(model, findings, job, fence, node),
+            JobCommand::Claim { job, fence, node, .. } => self.claim(model, findings, job, fence, node),
             JobCommand::End { fence, outcome, harvest } => {
-                self.model_end(scene, model, findings, fence, outcome, harvest, made_at)
+                let expired = outcome == Outcome::LeaseExpired;
+                if self.end_claim(scene, model, findings, fence, outcome, harvest) && expired {
+                    findings.hit(Sign::ClaimExpired);
+                    check_calm_host(scene, model, findings, self.claims[&fence].node, fence, made_at);
+                }
             }
             JobCommand::Preempt { fence, by } => {
                 let by = self.jobs.get(&by).map(|job| (job.kind.name.clone(), job.kind.priority));
-                by.into_iter().for_each(|(name, priority)| {
-                    self.preempt(scene, model, findings, fence, &name, Some(priority))
-                });
+                if let Some((name, priority)) = by {
+                    self.preempt(scene, model, findings, fence, &name, Some(priority));
+                }
             }
             JobCommand::Condemn(id)
                 if self.jobs.get(&id).is_some_and(|job| self.is_revoked(&job.kind.template)) =>
             {
-                self.model_finish(scene, model, id, JobState::Failed)
+                self.give_up(scene, model, id, JobState::Failed)
             }
             JobCommand::Condemn(id) => findings.violate(
                 "no-job-lost",
@@ -213,7 +220,7 @@ impl Queue {
         }
     }
 
-    fn model_submit(&mut self, findings: &mut Findings, batch: Vec<Submission>) {
+    fn submit(&mut self, findings: &mut Findings, batch: Vec<Submission>) {
         let mut new: Vec<Job> = Vec::new();
         for submission in &batch {
             for order in &submission.orders {
@@ -250,14 +257,7 @@ impl Queue {
         }
     }
 
-    fn model_claim(
-        &mut self,
-        model: &mut Model,
-        findings: &mut Findings,
-        id: JobId,
-        fence: Fence,
-        node: NodeId,
-    ) {
+    fn claim(&mut self, model: &mut Model, findings: &mut Findings, id: JobId, fence: Fence, node: NodeId) {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.state == JobState::Queued) else {
             return findings.violate(
                 "one-accepted-result",
@@ -267,14 +267,15 @@ impl Queue {
         };
         job.state = JobState::Running;
         job.token = Some(fence);
-        job.attempts = job.attempts + 1;
+        job.attempts += 1;
         let replica = (job.kind.name.clone(), 0);
         let host = model.trust.nodes().get(&node).cloned();
         let most = host.as_ref().and_then(|host| host.facts.as_ref()).map_or(0, |facts| facts.concurrency());
         let theirs = || self.claims.values().filter(|claim| claim.node == node);
         let held = theirs().filter(|claim| claim.open).count();
         let again = theirs().any(|claim| claim.job == id && claim.stale_at.is_some());
-        // A host may start a claim after its expiry, which it has not heard of. So no placement of a claim ever ends.
+        // A host may start a claim after its expiry, which it has not heard of. So no placement of a
+        // claim ever ends.
         let neighbours = Default::default();
         let placement = Placement {
             neighbours,
@@ -308,26 +309,26 @@ impl Queue {
         }
     }
 
-    fn model_end(
+    /// Says whether an attempt under a current token came to nothing.
+    fn end_claim(
         &mut self,
         scene: &Scene,
         model: &mut Model,
         findings: &mut Findings,
         fence: Fence,
         outcome: Outcome,
-        harvest: JobResult,
-        made_at: Duration,
-    ) {
-        let Some(claim) = self.claims.get_mut(&fence) else { return };
+        result: JobResult,
+    ) -> bool {
+        let Some(claim) = self.claims.get_mut(&fence) else { return false };
         claim.open = false;
-        let node = claim.node;
+
         let real = claim.result.clone();
         let succeeded = matches!(&outcome, Outcome::Finished(exit) if exit.is_success());
         let Some(id) = self.take_token(scene, model, fence) else {
             if succeeded {
                 findings.hit(Sign::StaleResult);
             }
-            return;
+            return false;
         };
         let time_ms = model.sequence.time_ms();
         let job = self.jobs.get_mut(&id).expect("it had the token");
@@ -337,15 +338,15 @@ impl Queue {
                 if matches!(refusal, Refusal::Room(_)) {
                     findings.hit(Sign::ClaimCrowdedOut);
                 }
-                return;
+                return false;
             }
             _ if succeeded => {
                 findings.hit(if job.attempts > 1 { Sign::JobRetried } else { Sign::JobSucceeded });
                 // The results of a real node's own code do not pass through the simulator's hands.
                 let scripted = job.order.env.contains_key("SIM_JOB");
-                self.finish(id, JobState::Succeeded, Some(harvest.output.clone()), time_ms);
-                return match harvest.output.blob() {
-                    _ if scripted && real != Some(harvest.output) => findings.violate(
+                self.finish(id, JobState::Succeeded, Some(result.output.clone()), time_ms);
+                match result.output.blob() {
+                    _ if scripted && real != Some(result.output) => findings.violate(
                         "one-accepted-result",
                         None,
                         format!("job {id} succeeded with what no run under {fence} returned"),
@@ -357,22 +358,23 @@ impl Queue {
                     ),
                     Some(_) => findings.hit(Sign::OutputStored),
                     None => {}
-                };
+                }
+                return false;
             }
             Outcome::Finished(Exit::Failed(why)) if why.starts_with("it timed out") => {
                 findings.hit(Sign::JobTimedOut);
-                harvest.retry
+                result.retry
             }
             Outcome::Finished(Exit::Failed(why)) if why.starts_with("its output") => {
                 findings.hit(Sign::OutputLost);
-                harvest.retry
+                result.retry
             }
-            Outcome::Finished(exit) if *exit != Exit::Lost => harvest.retry,
+            Outcome::Finished(exit) if *exit != Exit::Lost => result.retry,
             _ => Retry::Passing,
         };
         if matches!(retry, Retry::After(_)) && job.deferrals < limits::DEFERRALS {
-            job.deferrals = job.deferrals + 1;
-            job.attempts = job.attempts - 1;
+            job.deferrals += 1;
+            job.attempts -= 1;
             findings.hit(Sign::JobDeferred);
         } else if retry == Retry::Never || (retry == Retry::Unsaid && job.order.attempts.is_none()) {
             self.finish(id, JobState::Failed, None, time_ms);
@@ -380,10 +382,7 @@ impl Queue {
             self.finish(id, JobState::Failed, None, time_ms);
             findings.hit(Sign::JobOutOfAttempts);
         }
-        if outcome == Outcome::LeaseExpired {
-            findings.hit(Sign::ClaimExpired);
-            check_calm_host(scene, model, findings, node, fence, made_at);
-        }
+        true
     }
 
     /// Makes the token stale, and queues its job again. Nothing, if it was stale already.
@@ -398,39 +397,35 @@ impl Queue {
         Some(claim.job)
     }
 
-    /// Says whether the token was current.
-    fn model_recall(&mut self, scene: &Scene, model: &mut Model, fence: Fence) -> bool {
+    /// Takes a claim back without charging its job an attempt. Says whether the token was current.
+    fn recall(&mut self, scene: &Scene, model: &mut Model, fence: Fence) -> bool {
         let job = self.take_token(scene, model, fence).and_then(|id| self.jobs.get_mut(&id));
         job.map(|job| job.attempts -= 1).is_some()
     }
 
-    fn model_finish(&mut self, scene: &Scene, model: &mut Model, id: JobId, state: JobState) {
+    fn give_up(&mut self, scene: &Scene, model: &mut Model, id: JobId, state: JobState) {
         let Some(job) = self.jobs.get(&id).filter(|job| !job.state.is_finished()) else {
             return;
         };
-        job.token.into_iter().for_each(|fence| _ = self.take_token(scene, model, fence));
+        if let Some(fence) = job.token {
+            self.take_token(scene, model, fence);
+        }
         self.finish(id, state, None, model.sequence.time_ms());
     }
 
-    /// After any command that may have disabled or demoted a host.
+    /// Takes back the claims of hosts that are disabled or no longer trusted.
     pub fn recall_from_the_refused(&mut self, scene: &Scene, model: &mut Model, findings: &mut Findings) {
         for fence in self.tokens() {
             let host = model.trust.nodes().get(&self.claims[&fence].node);
             if host.is_none_or(|host| host.tier == Tier::Discovered || host.hold == Some(Hold::Disabled))
-                && self.model_recall(scene, model, fence)
+                && self.recall(scene, model, fence)
             {
                 findings.hit(Sign::ClaimRecalled);
             }
         }
     }
 
-    pub fn model_revocation(
-        &mut self,
-        scene: &Scene,
-        model: &mut Model,
-        findings: &mut Findings,
-        what: Revocation,
-    ) {
+    pub fn revoke(&mut self, scene: &Scene, model: &mut Model, findings: &mut Findings, what: Revocation) {
         if !self.revoked.insert(what) {
             return;
         }
@@ -454,17 +449,23 @@ impl Queue {
         if running {
             findings.hit(Sign::PackageRecalled);
         }
-        doomed.into_iter().for_each(|id| self.model_finish(scene, model, id, JobState::Failed));
+        for id in doomed {
+            self.give_up(scene, model, id, JobState::Failed);
+        }
     }
 
-    pub fn recover_queue(&mut self, scene: &Scene, model: &mut Model, epoch: u32) {
-        self.tokens().into_iter().for_each(|fence| _ = self.model_recall(scene, model, fence));
-        self.claims.values_mut().for_each(|claim| claim.open = false);
+    pub fn recover(&mut self, scene: &Scene, model: &mut Model, epoch: u32) {
+        for fence in self.tokens() {
+            self.recall(scene, model, fence);
+        }
+        for claim in self.claims.values_mut() {
+            claim.open = false;
+        }
         self.stored.clear();
         self.last = u64::from(epoch) << 40;
     }
 
-    /// For a ledger that has applied the whole log.
+    /// How the jobs of a ledger that has applied the whole log differ from the model's, if they do.
     pub fn differing_jobs(&self, ledger: &Ledger) -> Option<(&'static str, String)> {
         if !ledger.jobs.keys().eq(self.jobs.keys()) {
             return Some((
@@ -557,9 +558,9 @@ impl Queue {
     ) {
         match command {
             BlobCommand::Stored { blob, .. } => {
-                // One that is joining or leaving does not count.
+                // A controller that is joining or leaving does not count towards the quorum.
                 let has = |machine: &&Machine| {
-                    model.members.contains(machine.id) && machine.depot.blobs().contains(&blob)
+                    model.members.contains(machine.id) && machine.blob_store.blobs().contains(&blob)
                 };
                 let holders = scene.machines.iter().filter(has).count();
                 let voters = model.members.count()
@@ -573,8 +574,14 @@ impl Queue {
                     );
                 }
             }
-            BlobCommand::Drop(blobs) => blobs.iter().for_each(|blob| _ = self.stored.remove(blob)),
-            BlobCommand::Lost(blob) => _ = self.stored.remove(&blob),
+            BlobCommand::Drop(blobs) => {
+                for blob in &blobs {
+                    self.stored.remove(blob);
+                }
+            }
+            BlobCommand::Lost(blob) => {
+                self.stored.remove(&blob);
+            }
             BlobCommand::Announce(_) | BlobCommand::Offer { .. } => {}
         }
     }

@@ -44,7 +44,7 @@ pub(crate) fn check_instance(
                 .all()
                 .values()
                 .filter(|other| other.node == node && other.ended_in.is_none_or(|at| at == entry));
-            // Only a rule about company needs them, and a large cluster could not afford the scan.
+            // Only `together_with` needs the neighbours, and a large cluster could not afford the scan.
             let followed = model.workloads.has_followers();
             let placement = Placement {
                 neighbours: if followed {
@@ -109,7 +109,8 @@ pub(crate) fn check_instance(
     }
 }
 
-/// The workload or job `by`, of priority `urgent`, preempts `fence`. `job` is the victim's priority, if it is a job.
+/// The workload or job `by`, of priority `urgent`, preempts `fence`. `job` is the victim's priority, if
+/// it is a job.
 pub(crate) fn check_preemption(
     model: &mut Model,
     findings: &mut Findings,

@@ -40,7 +40,7 @@ pub(crate) fn check_calm_host(
 pub(crate) fn is_findable(scene: &Scene, model: &Model, node: Node) -> bool {
     let machine = &scene.machines[node];
     let own = address(&machine.name);
-    // A host that only dials knows the founders. If it missed their replacement, it needs its owner.
+    // A host that dials knows only the founders. If it missed their replacement, its owner must reconfigure it.
     let founder = |voter: Node| {
         scene.machines[voter].controller
             && model.calm.is_calm(scene, voter, scene.now)
@@ -53,7 +53,7 @@ pub(crate) fn is_findable(scene: &Scene, model: &Model, node: Node) -> bool {
     let sought = scene.network.has_discovery()
         && !machine.dial_only
         && model.trust.tier(machine.id) > Tier::Discovered;
-    // What a token has a host dial may be gone since, and it obeys no founder that the token left out.
+    // The controllers that a token named may be gone, and the host obeys no founder that it left out.
     let introduced = machine.token.is_some() && model.members.has_changed();
     !scene.is_spare(node)
         && !introduced

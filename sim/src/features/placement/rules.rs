@@ -9,8 +9,8 @@ use moorline_kernel::port::Cached;
 use crate::machine::Machine;
 use crate::model::trust::KnownNode;
 
-/// Nothing, for a rule that is not followed here: one on a name, which the cluster may have changed, on a
-/// number, or on an origin.
+/// Whether the rule holds on the host. `None` for a rule that this model does not follow: one on a
+/// name, which the cluster may have changed, on a number, or on an origin.
 fn holds(rule: &Constraint, facts: &Facts, host: &KnownNode) -> Option<bool> {
     let value = match rule.key.as_str() {
         "os" => Some(facts.os.to_string()),
@@ -61,13 +61,16 @@ pub(crate) fn fits<'a>(
     present: impl Iterator<Item = &'a Assignment>,
     newcomer: Option<(&Name, &Template)>,
 ) -> bool {
-    let (present, mut used): (Vec<_>, _) = (present.collect(), BTreeMap::new());
+    let present: Vec<_> = present.collect();
+    let mut used = BTreeMap::new();
     for Assignment { template, gpus, .. } in &present {
         let devices = facts.gpus.iter().filter(|gpu| gpus.iter().any(|slice| slice.device == gpu.id));
         if devices.clone().count() != template.gpu.as_ref().map_or(0, |ask| ask.count as usize) {
             return false;
         }
-        devices.for_each(|gpu| *used.entry(&gpu.id).or_default() += share(template, gpu).unwrap_or(2.0));
+        for gpu in devices {
+            *used.entry(&gpu.id).or_default() += share(template, gpu).unwrap_or(2.0);
+        }
     }
     let within = |share: f64| share <= 1.0 + 1e-6;
     let has_gpus = |(_, template): (_, &Template)| {

@@ -102,7 +102,7 @@ fn check_shut_out(scene: &Scene, model: &Model, findings: &mut Findings, key: No
     }
 }
 
-/// For a controller that has applied the whole log.
+/// A retired host that is back, in a ledger that has applied the whole log.
 pub(crate) fn returned_from_retirement(model: &Model, ledger: &Ledger) -> Option<String> {
     let mut retired = model.trust.retirements().iter().filter(|(_, state)| **state == Retiring::Retired);
     let is_back = |key: &NodeId| {

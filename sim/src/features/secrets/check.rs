@@ -25,7 +25,7 @@ const MARKER: &[u8] = b"hush-hush";
 static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(MARKER));
 
 #[derive(Default)]
-pub(crate) struct Vault {
+pub(crate) struct SecretsModel {
     secrets: BTreeMap<SecretName, Secret>,
     /// What each instance was first started with.
     given: BTreeMap<Fence, Secrets>,
@@ -52,7 +52,7 @@ pub(crate) fn secret_value(name: &SecretName, actor: &str) -> Vec<u8> {
     [MARKER, format!(" {name} from {actor}").as_bytes()].concat()
 }
 
-impl Vault {
+impl SecretsModel {
     fn entitled_to(
         &self,
         model: &Model,
@@ -82,7 +82,8 @@ impl Vault {
         }
     }
 
-    /// After each entry, which is the finest step at which a leader sees its ledger.
+    /// Records which values each open placement may be sent. Called after each entry, which is the finest
+    /// step at which a leader sees its ledger.
     pub fn note_entitlements(&mut self, model: &Model) {
         let placements = model.placements.all();
         self.open.retain(|fence| !placements[fence].ended && !placements[fence].retracted);
@@ -148,9 +149,13 @@ impl Vault {
             }
             let secret = self.secrets.entry(name.clone()).or_default();
             secret.value = value.map(|_| secret_value(&name, actor));
-            secret.revision = secret.revision + 1;
-            workloads.into_iter().for_each(|workloads| secret.workloads = workloads);
-            hosts.into_iter().for_each(|hosts| secret.hosts = hosts);
+            secret.revision += 1;
+            if let Some(workloads) = workloads {
+                secret.workloads = workloads;
+            }
+            if let Some(hosts) = hosts {
+                secret.hosts = hosts;
+            }
         }
     }
 
@@ -239,7 +244,7 @@ impl Vault {
         }
     }
 
-    /// For a controller that has applied the whole log.
+    /// A secret that a controller cannot open to its latest value, once it has applied the whole log.
     pub fn unreadable_secret(&self, scene: &Scene, node: Node, ledger: &Ledger) -> Option<String> {
         let secrets = &self.secrets;
         let identity = &scene.machines[node].identity;

@@ -13,7 +13,10 @@ pub(crate) fn secrets(generator: &mut Generator) {
     match generator.dice.range(0..=7) {
         0 => generator.add(0, Action::RemoveSecret { name }),
         // Two writers race.
-        1 => [0, 0].into_iter().for_each(|after_ms| set_secret(generator, after_ms, &name)),
+        1 => {
+            set_secret(generator, 0, &name);
+            set_secret(generator, 0, &name);
+        }
         2 | 3 => rotation(generator, &name, node),
         _ => use_secret(generator, name, node),
     }
@@ -27,7 +30,7 @@ fn set_secret(generator: &mut Generator, after_ms: u64, name: &str) {
     generator.add(after_ms, Action::SetSecret { name: name.into(), workload, list, quoted, roll });
 }
 
-/// With a write and a fault in the middle of it.
+/// Rotates the data key, with a write and a fault in the middle of the rotation.
 fn rotation(generator: &mut Generator, name: &str, node: String) {
     generator.add(0, Action::RotateDataKey);
     let [write_ms, fault_ms] = [(); 2].map(|()| generator.dice.range(0..=12));

@@ -53,7 +53,7 @@ impl Declared {
     }
 
     /// A host may be told only of what the workloads that it has run are declared to reach.
-    pub fn on_access(
+    pub fn check_access(
         &self,
         model: &Model,
         findings: &mut Findings,
@@ -91,8 +91,8 @@ impl Declared {
         }
     }
 
-    pub fn check_regard(&self, findings: &mut Findings, node: Node, peer: NodeId, regard: PeerPolicy) {
-        if regard.relayed && !regard.relay && !self.trusted.contains(&peer) {
+    pub fn check_peer_policy(&self, findings: &mut Findings, node: Node, peer: NodeId, policy: PeerPolicy) {
+        if policy.relayed && !policy.relay && !self.trusted.contains(&peer) {
             findings.violate(
                 "relays-serve-members",
                 Some(node),
@@ -117,9 +117,9 @@ pub(crate) fn unsettled_access(
         }
         let leader =
             scene.log.leader().filter(|leader| *leader != node && !model.members.contains(machine.id));
-        if leader
-            .is_some_and(|leader| scene.network.regard(leader, machine.id).relayed != trusted(machine.id))
-        {
+        if leader.is_some_and(|leader| {
+            scene.network.peer_policy(leader, machine.id).relayed != trusted(machine.id)
+        }) {
             return Err(format!("the leader's relay does not treat {} by its tier", machine.name));
         }
         if machine.access.ingress.as_ref().is_some_and(|(name, _)| Some(name) != ingress) {

@@ -34,7 +34,7 @@ pub(crate) fn tiers(generator: &mut Generator) {
     generator.add(0, action);
 }
 
-pub(crate) fn seats(generator: &mut Generator) {
+pub(crate) fn controllers(generator: &mut Generator) {
     let node = generator.node();
     if generator.dice.percent(15) {
         return generator.add(0, Action::Recover { node });

@@ -5,7 +5,8 @@ use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
 use crate::ports::scene::Scene;
 
-/// A sender that has heard nothing yet may be too old for the receiver, and is then told. It is never too new.
+/// A frame is never in a protocol that is too new for its receiver. A first frame may be too old, and is
+/// then answered with the two bytes of the range that the receiver speaks.
 pub(crate) fn check_version(scene: &Scene, findings: &mut Findings, from: Node, to: Node, frame: &[u8]) {
     let own = scene.machines[from].protocol;
     let theirs = scene.machines[to].protocol;

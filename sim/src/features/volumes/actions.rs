@@ -4,7 +4,7 @@ use moorline_kernel::api::{CutoverRequest, Heading, Request, VolumeRequest};
 use moorline_kernel::base::Name;
 use moorline_kernel::ledger::{Stage, Subject};
 
-use crate::features::volumes::check::Volumes;
+use crate::features::volumes::check::VolumesModel;
 use crate::machine::Machine;
 use crate::model::Model;
 use crate::ports::scene::Scene;
@@ -40,7 +40,7 @@ pub(crate) fn request(scene: &Scene, action: &Action) -> Option<Request> {
 }
 
 /// The operator looks for the newest copy of a quarantined volume, on a host that is still trusted.
-pub(crate) fn reclaim(scene: &Scene, model: &Model, volumes: &Volumes, name: &str) -> Option<Request> {
+pub(crate) fn reclaim(scene: &Scene, model: &Model, volumes: &VolumesModel, name: &str) -> Option<Request> {
     let row =
         scene.leader_ledger()?.volumes.get(name).filter(|row| matches!(row.stage, Stage::Quarantined(_)))?;
     let content = |machine: &Machine| machine.volumes.copies().get(&row.id).copied();

@@ -16,20 +16,26 @@ use crate::model::Model;
 use crate::ports::scene::Scene;
 
 #[derive(Default)]
-pub(crate) struct Volumes {
-    /// What the last run left in each.
+pub(crate) struct VolumesModel {
+    /// The content that the last run left in each volume.
     latest: BTreeMap<VolumeId, u64>,
     /// The operator has asked for these to be deleted.
     forfeited: BTreeSet<Name>,
-    /// The grants for each one's present move.
+    /// How many grants each volume's present move has had.
     grants: BTreeMap<Name, u32>,
 }
 
-impl Volumes {
+impl VolumesModel {
     pub fn check_volume_command(&mut self, findings: &mut Findings, command: VolumeCommand) {
         match command {
-            VolumeCommand::Delete(name) => drop(self.forfeited.insert(name)),
-            VolumeCommand::Move { names, .. } => names.iter().for_each(|name| _ = self.grants.remove(name)),
+            VolumeCommand::Delete(name) => {
+                self.forfeited.insert(name);
+            }
+            VolumeCommand::Move { names, .. } => {
+                for name in &names {
+                    self.grants.remove(name);
+                }
+            }
             VolumeCommand::Grant { name, .. } => *self.grants.entry(name).or_default() += 1,
             VolumeCommand::Consume { name, .. } => {
                 let again = self.grants.remove(&name) > Some(1);
@@ -54,11 +60,11 @@ impl Volumes {
         findings: &mut Findings,
         node: Node,
         fence: Fence,
-        duties: &[VolumeAssignment],
+        assignments: &[VolumeAssignment],
     ) -> Vec<VolumeId> {
         let mut written = Vec::new();
         let machine = &scene.machines[node];
-        if machine.runtime.instances()[&fence].assignment.template.volumes.len() != duties.len() {
+        if machine.runtime.instances()[&fence].assignment.template.volumes.len() != assignments.len() {
             findings.violate(
                 "volumes-keep-their-data",
                 Some(node),
@@ -69,35 +75,35 @@ impl Volumes {
         if model.trust.is_revoked(machine.id) {
             return written;
         }
-        for duty in duties {
+        for assignment in assignments {
             let rival =
                 scene.machines.iter().filter(|machine| answers_for_volumes(model, machine)).find(|machine| {
                     let mut others =
                         machine.runtime.instances().values().filter(|other| other.run.fence != fence);
                     others.any(|other| {
-                        !matches!(other.stage, Stage::Ended(_)) && other.volumes.contains(&duty.id)
+                        !matches!(other.stage, Stage::Ended(_)) && other.volumes.contains(&assignment.id)
                     })
                 });
             if let Some(rival) = rival {
                 let message = format!(
                     "instance {fence} was given `{}`, which another on {} has",
-                    duty.name, rival.name
+                    assignment.name, rival.name
                 );
                 findings.violate("one-writer-per-volume", Some(node), message);
                 break;
             }
             let cloned = model.damage.was_cloned(scene.machines[node].id);
-            let latest = self.latest.entry(duty.id).or_default();
-            match scene.machines[node].volumes.copies().get(&duty.id) {
+            let latest = self.latest.entry(assignment.id).or_default();
+            match scene.machines[node].volumes.copies().get(&assignment.id) {
                 Some(content) if content == latest => {
                     *latest += 1;
-                    written.push(duty.id);
+                    written.push(assignment.id);
                 }
                 _ if cloned => {}
                 found => {
                     let message = format!(
                         "instance {fence} was given `{}` with {found:?} of its {latest} writes",
-                        duty.name
+                        assignment.name
                     );
                     findings.violate("volumes-keep-their-data", Some(node), message);
                     break;
@@ -114,19 +120,21 @@ impl Volumes {
         model: &Model,
         findings: &mut Findings,
         node: Node,
-        duty: &VolumeAssignment,
+        assignment: &VolumeAssignment,
         content: u64,
     ) {
-        let is_latest = self.latest.get(&duty.id) == Some(&content);
-        let elsewhere =
-            scene.machines.iter().any(|machine| machine.volumes.copies().get(&duty.id) == Some(&content));
+        let is_latest = self.latest.get(&assignment.id) == Some(&content);
+        let elsewhere = scene
+            .machines
+            .iter()
+            .any(|machine| machine.volumes.copies().get(&assignment.id) == Some(&content));
         // A disk may have been lost with the other copy on it.
-        let excused = self.forfeited.contains(&duty.name) || model.damage.any_wiped();
+        let excused = self.forfeited.contains(&assignment.name) || model.damage.any_wiped();
         if is_latest && !elsewhere && !excused {
             findings.violate(
                 "volumes-keep-their-data",
                 Some(node),
-                format!("the last copy of `{}` was destroyed", duty.name),
+                format!("the last copy of `{}` was destroyed", assignment.name),
             );
         }
     }
@@ -156,25 +164,24 @@ fn answers_for_volumes(model: &Model, machine: &Machine) -> bool {
     !model.trust.is_revoked(machine.id) && !model.damage.was_cloned(machine.id)
 }
 
-pub(crate) fn check_duty(
+pub(crate) fn check_volume_assignment(
     scene: &Scene,
     model: &Model,
     findings: &mut Findings,
     node: Node,
-    duty: &VolumeAssignment,
+    assignment: &VolumeAssignment,
 ) {
     let is_writable = |(other, machine): &(Node, &Machine)| {
-        let last = machine.volumes.assignment(duty.id).map(|last| &last.part);
+        let last = machine.volumes.assignment(assignment.id).map(|last| &last.part);
         *other != node
             && last == Some(&Part::Write)
-            && machine.volumes.copies().contains_key(&duty.id)
+            && machine.volumes.copies().contains_key(&assignment.id)
             && answers_for_volumes(model, machine)
     };
-    let written =
-        scene.machines[node].runtime.instances().values().any(|instance| {
-            !matches!(instance.stage, Stage::Ended(_)) && instance.volumes.contains(&duty.id)
-        });
-    let why = match duty.part {
+    let written = scene.machines[node].runtime.instances().values().any(|instance| {
+        !matches!(instance.stage, Stage::Ended(_)) && instance.volumes.contains(&assignment.id)
+    });
+    let why = match assignment.part {
         Part::Write if let Some((_, other)) = scene.machines.iter().enumerate().find(is_writable) => {
             format!("is writable here and on {}", other.name)
         }
@@ -184,7 +191,7 @@ pub(crate) fn check_duty(
         _ => return,
     };
     if answers_for_volumes(model, &scene.machines[node]) {
-        findings.violate("one-writer-per-volume", Some(node), format!("`{}` {why}", duty.name));
+        findings.violate("one-writer-per-volume", Some(node), format!("`{}` {why}", assignment.name));
     }
 }
 

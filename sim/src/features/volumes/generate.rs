@@ -17,9 +17,9 @@ pub(crate) fn volumes(generator: &mut Generator) {
     };
     match generator.dice.range(0..=9) {
         0 => {
-            ["store", "rival"]
-                .into_iter()
-                .for_each(|name| generator.add(0, Action::Unload { name: name.into() }));
+            for name in ["store", "rival"] {
+                generator.add(0, Action::Unload { name: name.into() });
+            }
             generator.add(500, Action::DeleteVolume { name: name() });
         }
         1 | 2 => generator.add(0, Action::Apply(writer)),
@@ -42,7 +42,7 @@ pub(crate) fn volumes(generator: &mut Generator) {
     generator.add(3000, Action::ReclaimVolume { name: name() });
 }
 
-/// With a blow to one of the parties, or a change of mind, somewhere in it.
+/// Moves the volume, and in the middle of that may reboot a party, change the leader or pick a new target.
 fn handoff(generator: &mut Generator) {
     let target = generator.node();
     let other = generator.node();

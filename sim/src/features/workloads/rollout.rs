@@ -28,7 +28,7 @@ struct Limits {
 
 impl Rollouts {
     /// An operator's command is about to take effect.
-    pub fn operator_spoke(
+    pub fn before_operator_command(
         &mut self,
         scene: &Scene,
         model: &Model,

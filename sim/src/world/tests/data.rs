@@ -10,7 +10,7 @@ fn with_secret(world: &mut World) {
     world.say("set-secret name=token workload= list=[] quoted=false roll=false");
 }
 
-/// `store` has written to `data` on h1. Returns that host's duty.
+/// `store` has written to `data` on h1. Returns that host's volume assignment.
 fn with_volume(world: &mut World) -> VolumeAssignment {
     world.say("apply name=store replicas=1 zone=b volume=data");
     let volumes = &world.machines[H1].volumes;
@@ -40,7 +40,7 @@ fn a_secret_that_is_plain_or_undue_or_unreadable_is_caught() {
         world.checkers.secrets.unreadable_secret(
             &world.scene(),
             C0,
-            &Ledger::load(&world.machines[C0].disk.records()).unwrap()
+            &Ledger::load(world.machines[C0].disk.records()).unwrap()
         ),
         None
     );
@@ -50,19 +50,19 @@ fn a_secret_that_is_plain_or_undue_or_unreadable_is_caught() {
 #[test]
 fn a_second_writer_or_writable_copy_is_caught() {
     fires("one-writer-per-volume", "writable here and on h1", |world| {
-        let duty = with_volume(world);
-        world.command(H0, RuntimeCommand::Volume(duty));
+        let assignment = with_volume(world);
+        world.command(H0, RuntimeCommand::Volume(assignment));
     });
     fires("one-writer-per-volume", "under its writer", |world| {
-        let duty = VolumeAssignment { part: Part::Lend(world.machines[H0].id), ..with_volume(world) };
-        world.command(H1, RuntimeCommand::Volume(duty));
+        let assignment = VolumeAssignment { part: Part::Lend(world.machines[H0].id), ..with_volume(world) };
+        world.command(H1, RuntimeCommand::Volume(assignment));
     });
     fires("one-writer-per-volume", "which another on h1 has", |world| {
-        let duty = with_volume(world);
+        let assignment = with_volume(world);
         let first = world.machines[H0].runtime.instances_mut().get_mut(&Fence::new(1)).unwrap();
-        Arc::make_mut(&mut first.assignment.template).volumes.insert(duty.name.clone());
+        Arc::make_mut(&mut first.assignment.template).volumes.insert(assignment.name.clone());
         world.check(|checkers, scene, findings| {
-            checkers.volumes.check_writer(scene, &checkers.model, findings, H0, Fence::new(1), &[duty])
+            checkers.volumes.check_writer(scene, &checkers.model, findings, H0, Fence::new(1), &[assignment])
         });
     });
 }
@@ -70,14 +70,14 @@ fn a_second_writer_or_writable_copy_is_caught() {
 #[test]
 fn a_volume_that_is_rolled_back_or_destroyed_is_caught() {
     fires("volumes-keep-their-data", "Some(0) of its 1 writes", |world| {
-        let duty = with_volume(world);
-        world.machines[H1].volumes.roll_back(duty.id);
+        let assignment = with_volume(world);
+        world.machines[H1].volumes.roll_back(assignment.id);
         world.say("kill node=h1");
     });
     fires("volumes-keep-their-data", "the last copy", |world| {
-        let duty = VolumeAssignment { part: Part::Delete, ..with_volume(world) };
+        let assignment = VolumeAssignment { part: Part::Delete, ..with_volume(world) };
         world.say("stop name=store");
-        world.command(H1, RuntimeCommand::Volume(duty));
+        world.command(H1, RuntimeCommand::Volume(assignment));
     });
 }
 
