@@ -1,7 +1,8 @@
 use moorline::{JoinPolicy, Tier};
 use serde::{Deserialize, Serialize};
 
-use super::{Batch, Deployment};
+use super::batch::Batch;
+use super::deployment::Deployment;
 
 /// One thing that is done to a simulated cluster. Nodes are named `c0`, `c1`, ... (controllers),
 /// `h0`, `h1`, ... (hosts) and `x0` (a host that the generator never lists).
@@ -304,20 +305,13 @@ pub enum RuntimeFault {
     IgnoreLeases,
 }
 
-/// How a simulated instance behaves. A workload chooses by setting its variable `SIM`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Behaviour {
-    /// It runs until it is stopped, and passes checks from 300 ms on.
-    #[default]
-    Good,
-    /// It exits with code 1 after 200 ms.
-    Crash,
-    /// It exits with code 1 after 5 s.
-    CrashLate,
-    /// It exits with code 0 after 1 s.
-    Finish,
-    /// It runs, and fails every check.
-    Hang,
+/// A node's name, its tier, and whether the entry has its address and its key.
+pub(crate) fn parse_entry(text: &str) -> Result<(&str, Tier, bool, bool), String> {
+    let (name, tier, addr, key) = match text.split('/').collect::<Vec<_>>()[..] {
+        [name, tier] => (name, tier, true, false),
+        [name, tier, "key"] => (name, tier, true, true),
+        [name, tier, "key-only"] => (name, tier, false, true),
+        _ => return Err(format!("`{text}` is not NODE/TIER, NODE/TIER/key or NODE/TIER/key-only")),
+    };
+    Ok((name, tier.parse().map_err(|error: moorline::Error| error.to_string())?, addr, key))
 }

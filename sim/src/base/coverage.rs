@@ -1,0 +1,185 @@
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+/// Declares everything that is counted. A campaign that never reaches one of these has a blind spot.
+macro_rules! signs {
+    ($($variant:ident = $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug)]
+        pub(crate) enum Sign {
+            $($variant,)*
+        }
+
+        const NAMES: &[&str] = &[$($name,)*];
+    };
+}
+
+signs! {
+    MessageLost = "fault/message-lost",
+    MessageDuplicated = "fault/message-duplicated",
+    MessageReordered = "fault/message-reordered",
+    MessageReplayed = "fault/message-replayed",
+    Disconnect = "fault/disconnect",
+    Partition = "fault/partition",
+    OneWayPartition = "fault/one-way-partition",
+    Flap = "fault/flapping-partition",
+    DialBlocked = "fault/dial-to-a-host-that-only-dials-out",
+    Crash = "fault/crash",
+    CrashBeforeSync = "fault/crash-before-sync",
+    CrashAfterSync = "fault/crash-after-sync",
+    CrashBeforeSend = "fault/crash-before-send",
+    Reboot = "fault/reboot",
+    Pause = "fault/pause",
+    Drift = "fault/clock-drift",
+    WallJump = "fault/wall-clock-jump",
+    SlowWrite = "fault/slow-disk",
+    FullDisk = "fault/full-disk",
+    FailedWrite = "fault/failing-disk",
+    HungDisk = "fault/hung-disk",
+    CrowdedDisk = "fault/disk-full-but-for-its-reserve",
+    UnsyncedLost = "fault/unsynced-write-lost",
+    Wipe = "fault/wiped-disk",
+    ProposalLost = "fault/proposal-lost",
+    ProposalLate = "fault/proposal-committed-late",
+    Election = "fault/leader-change",
+    DeposedProposal = "fault/deposed-leader-proposes",
+    NoQuorum = "fault/no-quorum",
+    LogStalled = "fault/log-on-a-full-disk",
+    Recovery = "fault/recovery-from-a-lost-quorum",
+    Forwarded = "state/call-on-a-follower",
+    RepeatedCall = "state/call-in-the-log-twice",
+    Snapshot = "state/controller-needs-a-snapshot",
+    ControllerAdded = "state/controller-added",
+    ControllerRemoved = "state/controller-removed",
+    FoundersReplaced = "state/every-founder-replaced",
+    FailedStart = "fault/failed-start",
+    HungStart = "fault/hung-start",
+    IgnoredStop = "fault/ignored-stop",
+    LateExit = "fault/late-exit",
+    Killed = "fault/instance-killed",
+    Swap = "fault/swapped-addresses",
+    Lie = "fault/false-facts",
+    Announcement = "fault/false-announcement",
+    Moved = "fault/changed-address",
+    Cloned = "fault/cloned-disk",
+    FoundAgain = "state/sought-key-is-found",
+    Duplicate = "state/duplicate-identity",
+    TwinsSettled = "state/one-of-two-twins-works",
+    Displaced = "state/exclusive-work-outwaits-a-new-site",
+    Invited = "state/admitted-by-invitation",
+    InvitedAbroad = "state/admitted-by-a-foreign-invitation",
+    InvitedBySecret = "state/admitted-by-the-join-secret",
+    InGrace = "state/admitted-under-a-retired-key",
+    RaceLost = "state/redemption-refused-in-the-log",
+    JoinRefused = "state/host-is-refused",
+    Dismissed = "state/invited-host-removed",
+    RevokedWithWork = "state/revoked-host-had-work",
+    RevokedHalts = "state/revoked-host-stops",
+    Streamed = "state/caller-can-reach-its-target",
+    Relayed = "state/caller-needs-the-relay",
+    IngressServed = "state/ingress-has-its-credential",
+    SecretDelivered = "state/instance-has-its-secret",
+    SecretKept = "state/restart-with-a-kept-secret",
+    SecretWithheld = "state/secret-withheld-after-placing",
+    SecretConflict = "state/secret-write-conflicts",
+    SecretRolled = "state/secret-rolls-a-workload",
+    KeyRotated = "state/data-key-rotated",
+    RotationResumed = "state/rotation-outlives-its-leader",
+    VolumeMoved = "state/volume-moved",
+    VolumeMovedAtLast = "state/volume-moved-on-a-later-grant",
+    VolumeReclaimed = "state/quarantined-volume-reclaimed",
+    CutoverDone = "state/cutover-done",
+    RetiredAsWithdrawn = "state/host-retired-as-withdrawn",
+    RetiredAsLost = "state/host-retired-as-lost",
+    RetirementEscalated = "state/retirement-escalated",
+    JobSucceeded = "state/job-succeeded",
+    JobRetried = "state/job-succeeded-on-a-later-attempt",
+    JobOutOfAttempts = "state/job-out-of-attempts",
+    JobKillsHost = "fault/job-kills-its-host",
+    JobDeferred = "state/rate-limit-costs-no-attempt",
+    JobCancelled = "state/running-job-cancelled",
+    JobRepeated = "state/idempotency-key-seen-again",
+    JobPruned = "state/finished-job-pruned",
+    JobTimedOut = "state/attempt-timed-out",
+    QueueFull = "state/queue-full",
+    ClaimExpired = "state/claim-expired",
+    ClaimRecalled = "state/claim-taken-from-a-disabled-host",
+    ClaimPreempted = "state/claim-preempted",
+    ClaimCrowdedOut = "state/claim-refused-for-lack-of-room",
+    ClaimedAgain = "state/host-claims-a-job-again",
+    StaleResult = "state/result-under-a-stale-token",
+    StaleRead = "state/read-under-a-stale-token-refused",
+    OutputStored = "state/large-output-accepted",
+    OutputLost = "state/large-output-lost",
+    BlobDeleted = "state/blob-deleted",
+    NewerProtocol = "state/newer-protocol-agreed",
+    ProtocolCorrected = "state/dropped-protocol-answered-with-the-range",
+    PackageEvicted = "state/package-evicted",
+    PackageRecalled = "state/revoked-package-was-running",
+    Adopted = "state/survivor-adopted",
+    OrderlyExit = "state/orderly-shutdown",
+    KeyMismatch = "state/key-mismatch",
+    FirstUse = "state/first-use",
+    DemotedWithWork = "state/demoted-host-keeps-work",
+    VoidEntry = "state/entry-of-an-old-reign",
+    Unconfirmed = "state/call-unconfirmed",
+    Refused = "state/assignment-refused",
+    LeaseEnforced = "state/keeper-enforces-lease",
+    LeaseExpired = "state/lease-expired",
+    ExclusiveMoved = "state/exclusive-changes-owner",
+    Failover = "state/lost-instance-replaced",
+    OriginalKept = "state/original-outlives-its-replacement",
+    MovedForFailing = "state/failing-replica-moved",
+    LocalRestart = "state/local-restart",
+    Drained = "state/instance-drained",
+    SharedGpu = "state/instances-share-a-gpu",
+    Preempted = "state/instance-preempted",
+    RoomHeld = "state/room-held-for-urgent-work",
+    Rebalanced = "state/instance-rebalanced",
+    Followed = "state/instance-follows-its-company",
+    MoveCalledOff = "state/move-called-off",
+    RolloutWatched = "state/rollout-held-to-its-limits",
+    AutoRollback = "state/automatic-rollback",
+    Checkpoint = "state/audit-checkpoint",
+    AuditPruned = "state/audit-pruned",
+    Infeasible = "state/work-waits-with-a-reason",
+    CalmLeaderLoss = "state/leader-lost-among-healthy-hosts",
+}
+
+/// How often each fault fired, and each rare state was reached.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Coverage([u64; NAMES.len()]);
+
+impl Default for Coverage {
+    fn default() -> Self {
+        Self([0; NAMES.len()])
+    }
+}
+
+impl Coverage {
+    pub(crate) fn hit(&mut self, sign: Sign) {
+        self.0[sign as usize] += 1;
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        for (total, count) in self.0.iter_mut().zip(other.0) {
+            *total += count;
+        }
+    }
+
+    /// Each name with its count.
+    pub fn counts(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        NAMES.iter().copied().zip(self.0)
+    }
+
+    /// What was never reached.
+    pub fn missed(&self) -> Vec<&'static str> {
+        self.counts().filter(|(_, count)| *count == 0).map(|(name, _)| name).collect()
+    }
+}
+
+impl Serialize for Coverage {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.counts().collect::<BTreeMap<_, _>>().serialize(serializer)
+    }
+}
