@@ -110,7 +110,8 @@ pub async fn run(verb: AdmissionVerb, plane: &Plane, out: Output) -> Result<()> 
             let invite = plane.invite().tier(tier).expires_in(expires).uses(uses);
             let invitation = name.into_iter().fold(invite, moorline::Invite::name).await?;
             out.show(&invitation, || invitation.token.to_string());
-            let (id, until) = (&invitation.info.id[..8], date(invitation.info.expires_ms));
+            let id = &invitation.info.id[..8];
+            let until = date(invitation.info.expires_ms);
             note(format_args!(
                 "invitation {id}: tier {tier}, uses {uses}, until {until}. On the other machine, run `moorline host --join TOKEN`"
             ));

@@ -22,7 +22,8 @@ pub async fn run(verb: ControllersVerb, plane: &Plane, out: Output) -> Result<()
         }
         ControllersVerb::Remove { node, timeout } => {
             // This node may be the one that goes, and then it can no longer be asked.
-            let (id, mut rest) = (plane.node(&node).await?.id, plane.controllers().await?);
+            let id = plane.node(&node).await?.id;
+            let mut rest = plane.controllers().await?;
             within(timeout).on(plane.remove_controller(id), progress).await?;
             rest.retain(|controller| controller.id != id);
             plane.controllers().await.unwrap_or(rest)

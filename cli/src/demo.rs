@@ -68,7 +68,8 @@ impl Demo<'_> {
         self.say("1. Start a controller and three hosts, as four processes on loopback.");
         let (controller, controller_addr) =
             self.start("controller", &["up", "--no-host", "--listen", "127.0.0.1:0"])?;
-        let (obey, dial) = (controller.to_string(), format!("{controller}@{controller_addr}"));
+        let obey = controller.to_string();
+        let dial = format!("{controller}@{controller_addr}");
         let (alpha, alpha_addr) =
             self.start("alpha", &["host", "--controller", &obey, "--listen", "127.0.0.1:0"])?;
         let (beta, beta_addr) =
@@ -196,7 +197,8 @@ async fn settled(plane: &Plane, dead: Option<NodeId>) -> Result<Vec<InstanceInfo
 async fn output_of(plane: &Plane, workloads: &[String]) -> Vec<String> {
     let mut lines = Vec::new();
     for workload in workloads.iter().take(5) {
-        let (mut logs, mut patience) = (plane.logs(workload).follow(true), Duration::from_secs(2));
+        let mut logs = plane.logs(workload).follow(true);
+        let mut patience = Duration::from_secs(2);
         while lines.len() < 20
             && let Ok(Some(Ok(line))) = tokio::time::timeout(patience, logs.next()).await
         {

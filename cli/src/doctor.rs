@@ -21,6 +21,8 @@ use crate::trouble;
 const SHOWN: usize = 10;
 const PATIENCE: Duration = Duration::from_secs(5);
 const LOW_DISK: u64 = 1 << 30;
+/// With less than this, a node has no room for its reserve and its stores to grow.
+const FULL_DISK: u64 = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -63,6 +65,7 @@ pub async fn run(dir: &Path, listen: SocketAddr, out: Output) -> ExitCode {
         Err(error) if error.code() == ErrorCode::NotRunning => {
             found.add("node", Warning, error);
             found.free_port(listen);
+            found.disk_of_stopped_node(dir);
         }
         Err(error) => found.add(
             if error.code() == ErrorCode::Incompatible { "versions" } else { "node" },
@@ -100,7 +103,8 @@ impl Findings {
     }
 
     fn permissions(&mut self, dir: &Path) {
-        let (me, before) = (rustix::process::geteuid(), self.0.len());
+        let me = rustix::process::geteuid();
+        let before = self.0.len();
         // With `--run-as`, others may pass through the directory.
         let files = ["key", "signing.key", "store.redb", "log.redb", "admin.sock"]
             .map(|name| (dir.join(name), 0o077));
@@ -168,6 +172,30 @@ impl Findings {
         }
     }
 
+    fn disk_of_stopped_node(&mut self, dir: &Path) {
+        // A directory that does not exist yet will be on the disk of its nearest ancestor.
+        let dir = Path::new(".").join(dir);
+        let disk = dir.ancestors().find_map(|path| rustix::fs::statvfs(path).ok());
+        // Some file systems report no size at all.
+        let Some(disk) = disk.filter(|disk| disk.f_blocks > 0) else { return };
+        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+        if free < FULL_DISK {
+            self.add(
+                "disk",
+                Failed,
+                format_args!("the disk of the state directory is full, with {} free", size(free)),
+            );
+            self.fix("free some room, or start the node and `moorline unload` the work that fills it");
+        } else {
+            self.free_disk(free);
+        }
+    }
+
+    fn free_disk(&mut self, free: u64) {
+        let status = if free < LOW_DISK { Warning } else { Fine };
+        self.add("disk", status, format_args!("{} is free", size(free)));
+    }
+
     fn node(&mut self, local: &LocalInfo) {
         match local.disk_free {
             _ if local.disk_failing => {
@@ -180,11 +208,7 @@ impl Findings {
                 );
                 self.fix("if it is full, `moorline unload` the work that fills it, or free some room");
             }
-            Some(free) => self.add(
-                "disk",
-                if free < LOW_DISK { Warning } else { Fine },
-                format_args!("{} is free", size(free)),
-            ),
+            Some(free) => self.free_disk(free),
             None => {}
         }
         let own = env!("CARGO_PKG_VERSION");
@@ -227,7 +251,8 @@ impl Findings {
         let (controllers, nodes, peers) =
             tokio::try_join!(plane.controllers(), plane.nodes(), plane.peers())?;
         let voters = || controllers.iter().filter(|one| one.state == ControllerState::Voting);
-        let (all, up) = (voters().count(), voters().filter(|one| one.reachable).count());
+        let all = voters().count();
+        let up = voters().filter(|one| one.reachable).count();
         let spare = up.saturating_sub(all / 2 + 1);
         let status = if up < all || all == 2 { Warning } else { Fine };
         self.add(
@@ -275,8 +300,14 @@ impl Findings {
                 Some(ErrorCode::Io) => ("disk", Failed),
                 Some(_) => ("trust", Failed),
             };
-            self.add(check, status, &trouble.message);
-            trouble.command.iter().for_each(|command| self.fix(command));
+            if trouble.names_its_subject() {
+                self.add(check, status, &trouble.message);
+            } else {
+                self.add(check, status, format_args!("{}: {}", trouble.subject, trouble.message));
+            }
+            if let Some(command) = &trouble.command {
+                self.fix(command);
+            }
         }
         if let more @ 1.. = troubles.len().saturating_sub(SHOWN) {
             self.add("trust", Warning, format_args!("and {more} more, which `moorline ui` shows"));

@@ -30,6 +30,7 @@ mod secrets;
 mod serve;
 mod services;
 mod sim;
+mod status_line;
 mod trouble;
 mod ui;
 mod volumes;

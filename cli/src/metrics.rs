@@ -18,7 +18,8 @@ pub async fn run(listen: Option<SocketAddr>, plane: Plane, out: Output) -> Resul
         out.show(&json!({"metrics": text}), || text.trim_end().into());
         return Ok(());
     };
-    let ((listener, listen), mut interrupted) = (http::bind(listen).await?, interruption()?);
+    let (listener, listen) = http::bind(listen).await?;
+    let mut interrupted = interruption()?;
     out.show(&json!({"listen": listen}), || format!("serving http://{listen}/metrics"));
     tokio::select! {
         never = serve(listener, plane) => match never {},

@@ -180,7 +180,8 @@ fn summary(node: &NodeInfo) -> String {
 
 fn retirement(record: &RetirementInfo) -> String {
     let RetirementInfo { name, state, disposition, actor, generation, .. } = record;
-    let (confirmed, abandoned) = (record.confirmed.len(), record.abandoned.len());
+    let confirmed = record.confirmed.len();
+    let abandoned = record.abandoned.len();
     let mut text = format!(
         "{name} is {state}, as {disposition} by {actor} at {}; generation {generation}",
         date(record.time_ms)
@@ -206,7 +207,8 @@ fn describe(node: &NodeInfo) -> String {
     };
     let vitals = node.vitals.as_ref().map(|v| {
         let extra: String = v.extra.iter().map(|(key, value)| format!(", {key} {value}")).collect();
-        let (memory, disk) = (mib(v.memory_used), mib(v.disk_free));
+        let memory = mib(v.memory_used);
+        let disk = mib(v.disk_free);
         format!(
             "cpu {:.0}%, memory {memory}, disk free {disk}, up {}s, version {}, restarts {}, \
              refused messages {}, dropped vitals {}{extra}",

@@ -7,11 +7,16 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
+use comfy_table::{Table, presets};
 use moorline::{Error, ErrorCode};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::logging::Stderr;
+use crate::status_line;
+
+/// In characters.
+const WIDEST_COLUMN: usize = 200;
 
 /// Like standard output, it belongs to the whole process.
 static STALE: AtomicBool = AtomicBool::new(false);
@@ -48,9 +53,9 @@ impl Output {
                     serde_json::Value::Array(rows) => &mut rows[..],
                     one => std::slice::from_mut(one),
                 };
-                rows.iter_mut()
-                    .filter_map(|row| row.as_object_mut())
-                    .for_each(|row| _ = row.insert("stale".into(), true.into()));
+                for row in rows.iter_mut().filter_map(|row| row.as_object_mut()) {
+                    row.insert("stale".into(), true.into());
+                }
                 value.to_string()
             }
             true => serde_json::to_string(value).expect("our types serialize"),
@@ -59,7 +64,7 @@ impl Output {
         // In JSON, such characters can only be within strings.
         let line =
             if self.json { escaped(&line, |c| format!("\\u{:04x}", u32::from(c))) } else { printable(&line) };
-        was_read(writeln!(io::stdout(), "{line}"))
+        was_read(status_line::suspend(|| writeln!(io::stdout(), "{line}")))
     }
 
     pub fn done(self, text: impl Display) {
@@ -70,7 +75,9 @@ impl Output {
         if self.json {
             self.show_unmarked(&json!({"error": error}), String::new);
         } else {
-            error.message().lines().for_each(|line| note(format_args!("error: {line}")));
+            for line in error.message().lines() {
+                note(format_args!("error: {line}"));
+            }
         }
         ExitCode::from(if matches!(error.code(), ErrorCode::Invalid | ErrorCode::InvalidFile) {
             2
@@ -97,7 +104,7 @@ pub fn was_read(written: io::Result<()>) -> bool {
 
 /// Progress and warnings, on standard error.
 pub fn note(text: impl Display) {
-    let _ = Stderr.write_all(printable(&format!("{text}\n")).as_bytes());
+    let _ = status_line::suspend(|| Stderr.write_all(printable(&format!("{text}\n")).as_bytes()));
 }
 
 pub fn printable(text: &str) -> String {
@@ -117,17 +124,31 @@ fn escaped(text: &str, escape: impl Fn(char) -> String) -> String {
     shown
 }
 
+/// One line for each row, in columns that line up on a terminal.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let one_line = |row: [String; N]| row.map(|cell| cell.replace(['\n', '\t'], " "));
-    let rows: Vec<_> =
-        [header.map(str::to_owned)].into_iter().chain(rows.into_iter().map(one_line)).collect();
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(200);
-    let widths: [usize; N] = std::array::from_fn(width);
-    let line = |row: &[String; N]| {
-        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>()
-    };
-    rows.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n")
+    // The library would wrap a long cell, or widen every row for it. So it lays out a placeholder, which no
+    // escaped text can contain, and the cell then overflows in its own row.
+    let placeholder = "\0".repeat(WIDEST_COLUMN);
+    let mut long_cells = Vec::new();
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header);
+    for row in rows {
+        table.add_row(row.map(|cell| {
+            // Escaped first, since an escape is wider than its character.
+            let cell = printable(&cell.replace(['\n', '\t'], " "));
+            if cell.chars().count() <= WIDEST_COLUMN {
+                return cell;
+            }
+            long_cells.push(cell);
+            placeholder.clone()
+        }));
+    }
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    let mut long_cells = long_cells.iter().map(String::as_str);
+    let laid_out = table.trim_fmt();
+    laid_out.split(&placeholder).flat_map(|text| [text, long_cells.next().unwrap_or_default()]).collect()
 }
 
 pub fn or_dash(value: Option<impl Display>) -> String {
@@ -153,4 +174,49 @@ pub fn file_error(file: &Path) -> impl Fn(io::Error) -> Error {
 
 pub fn io_error(error: io::Error) -> Error {
     Error::new(ErrorCode::Io, error.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lines(rows: &[[&str; 3]]) -> Vec<String> {
+        let rows = rows.iter().map(|row| row.map(str::to_owned));
+        table(["NAME", "N", "WHY"], rows).split('\n').map(str::to_owned).collect()
+    }
+
+    #[test]
+    fn columns_are_two_spaces_apart_and_no_line_ends_in_one() {
+        assert_eq!(lines(&[]), ["NAME  N  WHY"]);
+        assert_eq!(
+            lines(&[["a", "100", ""], ["longer", "", "it  waits"]]),
+            ["NAME    N    WHY", "a       100", "longer       it  waits"]
+        );
+    }
+
+    #[test]
+    fn wide_and_combining_characters_line_up() {
+        assert_eq!(
+            lines(&[["東京都", "1", "a"], ["e\u{301}", "🚀", "b"]]),
+            ["NAME    N   WHY", "東京都  1   a", "e\u{301}       🚀  b"]
+        );
+    }
+
+    #[test]
+    fn control_characters_are_escaped_and_line_up() {
+        assert_eq!(
+            lines(&[["\x1b[2J", "\0", "a\nb\tc\r"]]),
+            ["NAME       N      WHY", r"\u{1b}[2J  \u{0}  a b c\r"]
+        );
+    }
+
+    #[test]
+    fn a_long_cell_stays_whole_and_overflows_in_its_own_row() {
+        let name = "n".repeat(300);
+        let why = "word ".repeat(20_000) + "end";
+        assert_eq!(
+            lines(&[[&name, "1", &why], ["a", "2", "b"]]),
+            [format!("{:200}  N  WHY", "NAME"), format!("{name}  1  {why}"), format!("{:200}  2  b", "a")]
+        );
+    }
 }

@@ -107,7 +107,8 @@ fn default_key(file: &Path) -> Result<SigningKey> {
 }
 
 fn show(package: &Package, file: &Path, out: Output) {
-    let (info, mut value) = (package.info(), json!(package.info()));
+    let info = package.info();
+    let mut value = json!(package.info());
     value["file"] = json!(file.to_string_lossy());
     let entries: String = info
         .entry_points

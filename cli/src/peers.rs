@@ -19,7 +19,8 @@ pub async fn run(verb: PeersVerb, plane: impl AsyncFn() -> Result<Plane>, out: O
             plane().await?.apply_peers(peers).prune_invited(prune_invited).dry_run(dry_run).await?
         }
         PeersVerb::Add { words, tier, key } => {
-            let (peer, plane) = (entry(&words, tier, key)?, plane().await?);
+            let peer = entry(&words, tier, key)?;
+            let plane = plane().await?;
             let (peer, doubts) = interpret(&plane, peer).await?;
             let mut report = plane.add_peer(peer).await?;
             report.warnings.extend(doubts);
@@ -28,7 +29,9 @@ pub async fn run(verb: PeersVerb, plane: impl AsyncFn() -> Result<Plane>, out: O
         PeersVerb::Remove { which } => plane().await?.remove_peer(&which).await?,
         PeersVerb::Forget { addr } => plane().await?.forget_peer(&addr).await?,
     };
-    report.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    for warning in &report.warnings {
+        note(format_args!("warning: {warning}"));
+    }
     out.show(&report, || describe(&report));
     Ok(())
 }

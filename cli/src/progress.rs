@@ -1,32 +1,61 @@
 //! A sign of life from work that has no steps to report.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::output::note;
+use crate::status_line::StatusLine;
 
-/// Until it is dropped, says what is being done: after two seconds, and then every five.
+/// Work that ends sooner says nothing.
+const QUIET: Duration = Duration::from_secs(2);
+const REDRAW_EVERY: Duration = Duration::from_secs(1);
+const LOG_EVERY: Duration = Duration::from_secs(5);
+
+/// Until it is dropped, says what is being done: in place on a terminal, and otherwise line by line.
 #[must_use]
 pub struct Progress {
-    _running: mpsc::Sender<()>,
+    stop: mpsc::Sender<()>,
+    reporter: Option<JoinHandle<()>>,
 }
 
 impl Progress {
     /// It has a thread of its own, since some of that work blocks.
     pub fn of(doing: &'static str) -> Self {
-        let ((running, ended), began) = (mpsc::channel(), Instant::now());
-        let _ = std::thread::Builder::new().spawn(move || {
-            let mut pause = Duration::from_secs(2);
-            while ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-                note(format_args!("{doing}: {}s so far", began.elapsed().as_secs()));
-                pause = Duration::from_secs(5);
+        let (stop, stopped) = mpsc::channel();
+        let began = Instant::now();
+        let report = move || {
+            let runs_after = |pause| stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout);
+            if !runs_after(QUIET) {
+                return;
             }
-        });
-        Self { _running: running }
+            let line = StatusLine::open();
+            loop {
+                let text = format!("{doing}: {}s so far", began.elapsed().as_secs());
+                match &line {
+                    Some(line) => line.set(text),
+                    None => note(text),
+                }
+                if !runs_after(if line.is_some() { REDRAW_EVERY } else { LOG_EVERY }) {
+                    return;
+                }
+            }
+        };
+        Self { stop, reporter: std::thread::Builder::new().spawn(report).ok() }
     }
 
     pub async fn during<T>(doing: &'static str, work: impl IntoFuture<Output = T>) -> T {
         let _progress = Self::of(doing);
         work.await
+    }
+}
+
+impl Drop for Progress {
+    /// Waits until the line is cleared, since the process may be about to exit.
+    fn drop(&mut self) {
+        let _ = self.stop.send(());
+        if let Some(reporter) = self.reporter.take() {
+            let _ = reporter.join();
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use moorline::{ErrorCode, Keeper, Node, NodeBuilder, Result, Workload};
+use moorline::{Error, ErrorCode, Keeper, Node, NodeBuilder, Protection, Result, Workload};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
@@ -20,8 +20,10 @@ pub fn id(dir: &Path, reset: bool, out: Output) -> Result<()> {
 }
 
 pub async fn up(dir: &Path, up: Up, keeper: Keeper, out: Output) -> Result<()> {
+    refuse_contradictions(&up.node, up.no_host)?;
     let workloads = workloads::read_all(&up.files)?;
-    let (metrics, mut builder) = (up.node.metrics, configure(Node::controller(dir), up.node, keeper));
+    let metrics = up.node.metrics;
+    let mut builder = configure(Node::controller(dir), up.node, keeper);
     if up.no_host {
         builder = builder.no_host();
     }
@@ -30,6 +32,7 @@ pub async fn up(dir: &Path, up: Up, keeper: Keeper, out: Output) -> Result<()> {
 }
 
 pub async fn host(dir: &Path, host: Host, keeper: Keeper, out: Output) -> Result<()> {
+    refuse_contradictions(&host.node, false)?;
     let builder = host.controller.iter().fold(Node::host(dir), NodeBuilder::obey);
     let builder = match host.join_file {
         Some(file) => builder.join_file(file),
@@ -38,6 +41,28 @@ pub async fn host(dir: &Path, host: Host, keeper: Keeper, out: Output) -> Result
     };
     let metrics = host.node.metrics;
     serve(configure(builder, host.node, keeper), Vec::new(), metrics, out).await
+}
+
+/// Refuses `--lift X` beside `--X`.
+///
+/// A capacity and a reserve are remembered key by key, so to lift one and give it again drops the keys left out.
+fn refuse_contradictions(flags: &NodeFlags, no_host: bool) -> Result<()> {
+    let given = [
+        (Protection::RunAs, flags.run_as.is_some()),
+        (Protection::PackagesOnly, flags.packages_only),
+        (Protection::TrustSigner, !flags.trust_signer.is_empty()),
+        (Protection::NoHost, no_host),
+        (Protection::Listen, !flags.listen.is_empty()),
+        (Protection::Concurrency, flags.concurrency.is_some()),
+        (Protection::PackageCache, flags.package_cache.is_some()),
+    ];
+    for (setting, is_given) in given {
+        if is_given && flags.lift.contains(&setting) {
+            let message = format!("`--lift {setting}` contradicts `--{setting}`; give only one of them");
+            return Err(Error::new(ErrorCode::Invalid, message));
+        }
+    }
+    Ok(())
 }
 
 fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> NodeBuilder {

@@ -107,7 +107,8 @@ async fn forward(target: &str, listen: SocketAddr, plane: &Plane, out: Output) -
     logging::log_to_stderr(LevelFilter::WARN);
     raise_descriptor_limit();
     plane.check_target(target).await?;
-    let ((listener, listen), mut interrupted) = (http::bind(listen).await?, interruption()?);
+    let (listener, listen) = http::bind(listen).await?;
+    let mut interrupted = interruption()?;
     if !listen.ip().is_loopback() {
         note(format_args!("warning: whoever can reach {listen} can reach `{target}`, unauthenticated"));
     }

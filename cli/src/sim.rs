@@ -1,6 +1,5 @@
 //! `sim`.
 
-use std::io::IsTerminal;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -12,6 +11,7 @@ use moorline_sim::{Campaign, Packing, Scenario, Summary, Trace};
 use serde_json::json;
 
 use crate::output::{Output, note};
+use crate::status_line::StatusLine;
 
 /// Failures that are shrunk and written out, each of another invariant.
 const SHRUNK: usize = 5;
@@ -93,27 +93,37 @@ fn campaign(
     out: Output,
 ) -> Result<bool> {
     let campaign = threads.map(usize::from).into_iter().fold(Campaign::new(seeds.clone()), Campaign::threads);
-    let (every, mut shown) = (if std::io::stderr().is_terminal() { 1.0 } else { 10.0 }, 0.0);
+    let status = StatusLine::open();
+    let every = if status.is_some() { 1.0 } else { 10.0 };
+    let mut shown = 0.0;
     let summary = campaign.run(|so_far| {
         if so_far.wall_seconds >= shown + every {
             shown = so_far.wall_seconds;
-            note(format_args!(
+            let text = format!(
                 "{} of {} seeds, {} failed",
                 so_far.seeds,
                 seeds.end - seeds.start,
                 so_far.failures.len()
-            ));
+            );
+            match &status {
+                Some(status) => status.set(text),
+                None => note(text),
+            }
         }
     });
+    drop(status);
 
-    let (mut value, mut lines, mut shrunk) = (json!(summary), Vec::new(), Vec::new());
+    let mut value = json!(summary);
+    let mut lines = Vec::new();
+    let mut shrunk = Vec::new();
     for (index, failure) in summary.failures.iter().enumerate() {
-        let (seed, invariant) = (failure.seed, &failure.violation.invariant);
+        let seed = failure.seed;
+        let invariant = &failure.violation.invariant;
         let mut replay = format!("moorline sim run --seeds {seed}..{}", seed + 1);
         if shrunk.len() < SHRUNK && shrunk.iter().all(|(other, _)| *other != invariant) {
             note(format_args!("shrinking seed {seed}"));
-            let (scenario, file) =
-                (Scenario::generate(seed).shrink(), dir.join(format!("seed-{seed}.scenario")));
+            let scenario = Scenario::generate(seed).shrink();
+            let file = dir.join(format!("seed-{seed}.scenario"));
             let why = scenario.run().violation.map(|violation| violation.to_string()).unwrap_or_default();
             let _ = std::fs::create_dir_all(dir);
             write(&file, &format!("# {}\n{scenario}", why.replace('\n', " ")))?;
@@ -139,7 +149,8 @@ fn campaign(
 
 fn describe(summary: &Summary) -> String {
     let Summary { seeds, failures, virtual_seconds, wall_seconds, trace_hash, coverage, .. } = summary;
-    let (all, missed) = (coverage.counts().count(), coverage.missed());
+    let all = coverage.counts().count();
+    let missed = coverage.missed();
     let never = if missed.is_empty() || *seeds < 100 {
         String::new()
     } else {
@@ -154,7 +165,8 @@ fn describe(summary: &Summary) -> String {
 }
 
 fn replay(file: &Path, report: Option<PathBuf>, out: Output) -> Result<bool> {
-    let (scenario, began) = (Scenario::read(file)?, Instant::now());
+    let scenario = Scenario::read(file)?;
+    let began = Instant::now();
     crate::logging::log_to_stderr(tracing_subscriber::filter::LevelFilter::OFF);
     let outcome = scenario.run();
     let value = json!({
@@ -180,7 +192,9 @@ fn pack(nodes: &Path, tasks: &Path, file: Option<PathBuf>, out: Output) -> Resul
         return Err(Error::new(ErrorCode::Invalid, "--out would overwrite one of the trace's own files"));
     }
     let packing = trace.pack();
-    file.iter().try_for_each(|file| write(file, &trace.to_csv(&packing)))?;
+    if let Some(file) = &file {
+        write(file, &trace.to_csv(&packing))?;
+    }
     let Packing { placed, unplaced, gpu_allocation_percent: gpu, decisions_per_second: speed, .. } = packing;
     out.show(&packing, || {
         format!(

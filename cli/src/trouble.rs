@@ -14,6 +14,13 @@ pub struct Trouble {
     pub command: Option<String>,
 }
 
+impl Trouble {
+    /// The message about a failing disk is the same for every node.
+    pub fn names_its_subject(&self) -> bool {
+        self.code != Some(ErrorCode::Io)
+    }
+}
+
 pub fn find(controllers: &[ControllerInfo], nodes: &[NodeInfo], peers: &[PeerInfo]) -> Vec<Trouble> {
     let leader = controllers.iter().max_by_key(|controller| controller.leader);
     let trouble = |subject: &str, error: &Error, peer: Option<&PeerInfo>| {
@@ -57,7 +64,11 @@ pub fn find(controllers: &[ControllerInfo], nodes: &[NodeInfo], peers: &[PeerInf
     // A peer's problem is its node's too.
     let mut seen = BTreeSet::new();
     let all = of_controllers.chain(of_peers).chain(of_nodes).chain(untrusted);
-    all.filter(|trouble| seen.insert(trouble.message.clone())).collect()
+    all.filter(|trouble| {
+        let subject = (!trouble.names_its_subject()).then(|| trouble.subject.clone());
+        seen.insert((subject, trouble.message.clone()))
+    })
+    .collect()
 }
 
 /// A shell would take the brackets of an IPv6 address for a pattern.

@@ -26,9 +26,9 @@ pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out
                 Progress::during("applying", plane.apply_all(workloads).force(force).dry_run(dry_run))
                     .await?;
             for one in &applied {
-                one.warnings
-                    .iter()
-                    .for_each(|warning| note(format_args!("warning: {}: {warning}", one.workload)));
+                for warning in &one.warnings {
+                    note(format_args!("warning: {}: {warning}", one.workload));
+                }
             }
             if !dry_run {
                 settle(&plane, &applied.iter().map(|a| a.workload.as_str()).collect::<Vec<_>>(), wait)
@@ -63,7 +63,8 @@ pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out
             });
         }
         WorkloadVerb::Ps { workload, all } => {
-            let (plane, workload) = (plane().await?, workload.as_deref());
+            let plane = plane().await?;
+            let workload = workload.as_deref();
             let instances =
                 if all { plane.all_instances(workload).await } else { plane.instances(workload).await }?;
             out.show(&instances, || describe_instances(&instances));
@@ -94,7 +95,8 @@ pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out
 
 /// Reports the problems of every file, not only of the first.
 pub fn read_all(files: &[PathBuf]) -> Result<Vec<Workload>> {
-    let (mut workloads, mut problems) = (Vec::new(), Vec::new());
+    let mut workloads = Vec::new();
+    let mut problems = Vec::new();
     for file in files {
         match read_workloads(file) {
             Ok(read) => workloads.extend(read),
@@ -180,7 +182,8 @@ pub fn describe_line(line: &LogLine) -> String {
 
 /// A host that is out of reach is a warning, unless that leaves nothing to show.
 async fn print_logs(mut logs: Logs, follow: bool, out: Output) -> Result<()> {
-    let (mut printed, mut missed) = (false, None);
+    let mut printed = false;
+    let mut missed = None;
     while let Some(line) = logs.next().await {
         match line {
             Ok(line) => {

@@ -20,7 +20,9 @@ pub enum Sink {
 
 /// A host that is out of reach is a warning, unless that leaves nothing to show.
 pub async fn print(job: &JobHandle, follow: bool, sink: Sink) -> Result<()> {
-    let (mut logs, mut pending, mut missed) = (job.logs().follow(follow), Vec::new(), None);
+    let mut logs = job.logs().follow(follow);
+    let mut pending = Vec::new();
+    let mut missed = None;
     let mut last: Option<ClaimInfo> = None;
     while let Some(chunk) = logs.next().await {
         let chunk = match chunk {
@@ -49,7 +51,9 @@ pub async fn print(job: &JobHandle, follow: bool, sink: Sink) -> Result<()> {
         };
         sink.write(job.id(), last.insert(chunk.claim), pending.drain(..whole).as_slice());
     }
-    last.iter().for_each(|claim| sink.write(job.id(), claim, &pending));
+    if let Some(claim) = &last {
+        sink.write(job.id(), claim, &pending);
+    }
     missed.filter(|_| last.is_none() && !follow).map_or(Ok(()), Err)
 }
 

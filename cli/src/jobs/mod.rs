@@ -161,7 +161,8 @@ async fn save(job: &JobHandle, file: &Path) -> Result<u64> {
 }
 
 async fn submitted(jobs: Batch<JobHandle>, wait: bool, out: Output) -> Result<ExitCode> {
-    let (mut infos, jobs) = (Batch { items: Vec::new(), is_list: jobs.is_list }, jobs.items);
+    let mut infos = Batch { items: Vec::new(), is_list: jobs.is_list };
+    let jobs = jobs.items;
     if !wait {
         for job in &jobs {
             infos.items.push(job.info().await?);
@@ -232,7 +233,11 @@ fn conclude(infos: &Batch<JobInfo>, out: Output) -> ExitCode {
     }
     match out.json {
         true => out.show(&value, String::new),
-        false => infos.items.iter().map(summary).for_each(note),
+        false => {
+            for info in &infos.items {
+                note(summary(info));
+            }
+        }
     }
     ExitCode::from(u8::from(failure.is_some()))
 }
@@ -254,8 +259,8 @@ pub fn what(info: &JobInfo) -> String {
 
 fn list(jobs: &[JobInfo]) -> String {
     let row = |job: &JobInfo| {
-        let (attempts, command) =
-            (format!("{}/{}", job.attempts, job.max_attempts), what(job).chars().take(40).collect());
+        let attempts = format!("{}/{}", job.attempts, job.max_attempts);
+        let command = what(job).chars().take(40).collect();
         [
             job.id.to_string(),
             job.name.clone(),
@@ -307,10 +312,8 @@ fn describe(job: &JobInfo) -> String {
 
 fn describe_queue(queue: &QueueInfo) -> String {
     let QueueInfo { queued, running, succeeded, failed, cancelled, capacity, keep, blobs, .. } = queue;
-    let (keep_for, mebibytes) = (
-        humantime::format_duration(Duration::from_secs(queue.keep_for_seconds)),
-        queue.blob_bytes.div_ceil(1 << 20),
-    );
+    let keep_for = humantime::format_duration(Duration::from_secs(queue.keep_for_seconds));
+    let mebibytes = queue.blob_bytes.div_ceil(1 << 20);
     format!(
         "{queued} queued and {running} running, of at most {capacity}\n\
          {succeeded} succeeded, {failed} failed and {cancelled} cancelled; {keep} are kept, for {keep_for}\n\

@@ -43,8 +43,9 @@ pub async fn run(listen: SocketAddr, plane: Plane, out: Output) -> Result<()> {
     }
     // A host has nothing to show, and should say so here.
     plane.stale().timing().await?;
-    let ((listener, listen), mut interrupted, token) =
-        (http::bind(listen).await?, interruption()?, random()?);
+    let (listener, listen) = http::bind(listen).await?;
+    let mut interrupted = interruption()?;
+    let token = random()?;
     let url = format!("http://{listen}/?token={token}");
     out.show(&json!({"url": url, "listen": listen}), || url.clone());
     let site = Arc::new(Site { viewer: Viewer::new(plane.clone()), plane, token });
@@ -110,14 +111,17 @@ impl Site {
         };
         let read = async {
             if let Some(id) = query.get("job") {
-                let (mut logs, mut bytes) = (self.plane.job(id.parse()?).logs(), Vec::new());
+                let mut logs = self.plane.job(id.parse()?).logs();
+                let mut bytes = Vec::new();
                 while let Some(chunk) = logs.next().await {
                     bytes.extend(
                         chunk.map_or_else(|error| format!("({error})\n").into_bytes(), |chunk| chunk.bytes),
                     );
                     bytes.drain(..bytes.len().saturating_sub(LOG_LINES * LINE_CHARS));
                 }
-                String::from_utf8_lossy(&bytes).lines().for_each(keep);
+                for line in String::from_utf8_lossy(&bytes).lines() {
+                    keep(line);
+                }
                 return Ok(());
             }
             let replica = query.get("replica").and_then(|replica| replica.parse().ok()).unwrap_or(0);

@@ -119,8 +119,8 @@ pub fn troubles(troubles: &[Trouble]) -> Table {
             Cell::maybe(trouble.command.as_ref()).tone(Code),
         ]
     };
-    let (columns, rows) =
-        (&["Subject", "Problem", "What happened", "Mend it with"], troubles.iter().map(row).collect());
+    let columns = &["Subject", "Problem", "What happened", "Mend it with"];
+    let rows = troubles.iter().map(row).collect();
     Table { id: "troubles", title: "Needs you", columns, length: 5, rows }
 }
 
@@ -146,7 +146,8 @@ pub fn waiting(workloads: &[WorkloadInfo], jobs: &[JobInfo]) -> Table {
                 command.tone(Code),
             ]
         });
-    let (columns, rows) = (&["Name", "State", "Why", "More"], workloads.chain(jobs).collect());
+    let columns = &["Name", "State", "Why", "More"];
+    let rows = workloads.chain(jobs).collect();
     Table { id: "waiting", title: "Waiting", columns, length: 5, rows }
 }
 
@@ -241,8 +242,8 @@ pub fn instances(instances: &[InstanceInfo]) -> Table {
             Cell::maybe(one.reason.as_ref()),
         ]
     };
-    let (columns, rows) =
-        (&["Replica", "State", "Host", "Revision", "Restarts", "Ports", "Reason"], instances.iter().map(row));
+    let columns = &["Replica", "State", "Host", "Revision", "Restarts", "Ports", "Reason"];
+    let rows = instances.iter().map(row);
     Table { id: "instances", title: "Instances", columns, length: 15, rows: worst_first(rows.collect(), 1) }
 }
 
@@ -269,8 +270,8 @@ pub fn jobs(jobs: &[JobInfo]) -> Table {
     };
     let mut jobs = Vec::from_iter(jobs);
     jobs.sort_by_key(|job| (job.state != JobState::Running, Reverse(job.id)));
-    let (columns, rows) =
-        (&["Job", "State", "Name", "Host", "Attempts", "Runs", "Reason"], jobs.into_iter().map(row));
+    let columns = &["Job", "State", "Name", "Host", "Attempts", "Runs", "Reason"];
+    let rows = jobs.into_iter().map(row);
     Table { id: "jobs", title: "Running and recent jobs", columns, length: 15, rows: rows.collect() }
 }
 
@@ -286,7 +287,7 @@ pub fn audit(records: &[AuditRecord]) -> Table {
             Cell::of(detail),
         ]
     };
-    let (columns, rows) =
-        (&["Time", "Actor", "Action", "Subject", "Detail"], records.iter().rev().map(row).collect());
+    let columns = &["Time", "Actor", "Action", "Subject", "Detail"];
+    let rows = records.iter().rev().map(row).collect();
     Table { id: "audit", title: "Recent audit records", columns, length: 15, rows }
 }

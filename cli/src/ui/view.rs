@@ -63,10 +63,12 @@ impl Viewer {
 }
 
 async fn read(plane: &Plane, audit: &mut Vec<AuditRecord>) -> Result<Reading> {
-    let (controllers, nodes, peers) =
-        (plane.controllers().await?, plane.nodes().await?, plane.peers().await?);
-    let (workloads, instances, queue) =
-        (plane.workloads().await?, plane.instances(None).await?, plane.queue().await?);
+    let controllers = plane.controllers().await?;
+    let nodes = plane.nodes().await?;
+    let peers = plane.peers().await?;
+    let workloads = plane.workloads().await?;
+    let instances = plane.instances(None).await?;
+    let queue = plane.queue().await?;
     let mut jobs = plane.jobs().limit(JOBS).await?;
     let oldest = jobs.first().map(|job| job.id);
     let running = plane.jobs().state(JobState::Running).limit(JOBS).await?;

@@ -82,6 +82,7 @@ fn a_host_whose_disk_hangs_shows_a_problem_and_its_work_goes_elsewhere() {
     assert!(started::<4>(&fleet, "web").iter().all(|start| start.node == sound.id));
     assert_eq!(controller.sees(&faulty)["problem"]["code"], "io");
     assert!(disk_failing(&faulty) && faulty.run("doctor").status == Some(1));
+    assert_has(controller.run("doctor").error(1, "failed"), &[&format!("{}: its disk is full", faulty.name)]);
 
     faulty.disk().heal();
     until_eq(json!(null), || controller.sees(&faulty)["problem"].clone());
@@ -229,4 +230,18 @@ fn a_batch_that_the_disk_has_no_room_for_is_refused_and_blocks_nothing() {
     fleet.write("jobs.json", json!({"job": vec![job; 1000]}).to_string());
     assert_has(node.run("job submit jobs.json").error(1, "io"), &["no room"]);
     node.json("unload web --wait");
+}
+
+#[test]
+#[ignore = "needs root, to mount a small file system"]
+fn the_doctor_finds_the_full_disk_of_a_stopped_node() {
+    let fleet = fleet();
+    let mut mounts = Mounts::private();
+    mounts.small_disk(&fleet.path("solo"), "32m");
+    let mut node = fleet.up("solo", "");
+    node.terminate();
+    assert_eq!(node.json("doctor --listen 127.0.0.1:0")["ok"], true);
+
+    std::fs::write(node.dir.join("ballast"), vec![1; 32 << 20]).unwrap_err();
+    assert_has(node.run("doctor --listen 127.0.0.1:0").error(1, "failed"), &["disk", "is full"]);
 }

@@ -122,3 +122,18 @@ fn work_that_ran_as_root_is_restarted_as_the_user_that_is_named_later() {
         until_eq(["root", "nobody"].map(String::from).to_vec(), || output(&node, "s"));
     }
 }
+
+#[test]
+fn a_setting_that_is_both_given_and_lifted_is_refused() {
+    let fleet = fleet();
+    let node = fleet.member("node");
+    for (args, setting) in [
+        ("up --no-host", "no-host"),
+        ("host --packages-only", "packages-only"),
+        ("up --concurrency 1", "concurrency"),
+        ("host", "listen"),
+    ] {
+        let refusal = node.run(&format!("{args} --listen 127.0.0.1:0 --lift {setting}")).error(2, "invalid");
+        assert_has(refusal, &[&format!("`--lift {setting}` contradicts `--{setting}`")]);
+    }
+}
