@@ -67,7 +67,8 @@ async fn pool() -> Result<(), BoxError> {
             return Err(format!("build {commit} has another's result").into());
         }
     }
-    let (done, mut shares) = (plane.jobs().state(JobState::Succeeded).await?, BTreeMap::new());
+    let done = plane.jobs().state(JobState::Succeeded).await?;
+    let mut shares = BTreeMap::new();
     done.iter().for_each(|job| *shares.entry(job.node_name.clone().unwrap_or_default()).or_insert(0) += 1);
     let retried = done.iter().filter(|job| job.attempts > 1).count();
     println!(

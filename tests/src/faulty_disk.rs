@@ -92,8 +92,8 @@ impl FaultyDisk {
                     fs::read_dir(&path).expect("it is readable").map(|entry| entry.expect("it is").path()),
                 );
             } else if meta.is_file() && shadow.exists() {
-                let (cached, mut durable) =
-                    (fs::read(&path).expect("it is"), fs::read(&shadow).expect("it is"));
+                let cached = fs::read(&path).expect("it is");
+                let mut durable = fs::read(&shadow).expect("it is");
                 let dirty = fs::read(shadow.with_extension("dirty")).unwrap_or_default();
                 for (offset, length) in plan::ranges(&dirty).step_by(2).filter(|_| torn) {
                     let range = offset as usize..(offset + length) as usize;

@@ -26,6 +26,11 @@ impl Fleet {
         Self { program: program.into(), root: Arc::new(root) }
     }
 
+    /// The same directory, with another program.
+    pub fn with_program(&self, program: &Path) -> Self {
+        Self { program: program.into(), root: self.root.clone() }
+    }
+
     pub fn program(&self) -> &Path {
         &self.program
     }

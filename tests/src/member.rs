@@ -35,8 +35,22 @@ impl Member {
     pub(crate) fn new(fleet: Fleet, name: &str) -> Self {
         let dir = fleet.path(name);
         let id = moorline::Node::identity(&dir).expect("a key can be made").to_string();
-        let (listen, place, disk, args, running) = Default::default();
-        Self { name: name.into(), id, dir, listen, fleet, place, disk, args, running }
+        Self {
+            name: name.into(),
+            id,
+            dir,
+            listen: Vec::new(),
+            fleet,
+            place: None,
+            disk: None,
+            args: String::new(),
+            running: None,
+        }
+    }
+
+    /// Its next start, and the commands on its directory, use this program.
+    pub fn switch_to(&mut self, program: &Path) {
+        self.fleet = self.fleet.with_program(program);
     }
 
     /// Has it run in a network namespace.
@@ -266,7 +280,9 @@ impl Member {
             let found = self.processes();
             // Stopped first, so that no keeper lives to record its command's end.
             for signal in [Signal::STOP, Signal::KILL] {
-                found.iter().for_each(|process| process.signal(signal));
+                for process in &found {
+                    process.signal(signal);
+                }
             }
             empty_looks = if found.is_empty() { empty_looks + 1 } else { 0 };
             std::thread::sleep(std::time::Duration::from_millis(5));

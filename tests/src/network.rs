@@ -79,7 +79,8 @@ impl Network {
     }
 
     fn plug_in(&mut self, address: Ipv4Addr, route: &str) {
-        let (switch, n) = (&self.switch, self.places.len());
+        let switch = &self.switch;
+        let n = self.places.len();
         let namespace = format!("{switch}-{n}");
         self.places.push(Place { ip: address, namespace: namespace.clone(), route: route.into() });
         ip(&format!("netns add {namespace}"));

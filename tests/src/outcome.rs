@@ -22,7 +22,8 @@ impl Outcome {
     /// Runs the command to its end. One that hangs is killed, and so has no status.
     pub fn of(command: &mut Command) -> Self {
         let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().expect("it starts");
-        let (process, (send, ended)) = (Process(child.id()), mpsc::channel());
+        let process = Process(child.id());
+        let (send, ended) = mpsc::channel();
         std::thread::spawn(move || send.send(child.wait_with_output()));
         let output = ended.recv_timeout(PATIENCE * 2).or_else(|_| {
             process.signal(rustix::process::Signal::KILL);
@@ -73,9 +74,14 @@ pub struct Lines {
 impl Lines {
     pub fn of(command: &mut Command) -> Self {
         let mut child = command.stdout(Stdio::piped()).spawn().expect("it starts");
-        let (stdout, (send, lines)) = (child.stdout.take().expect("it is piped"), mpsc::channel());
+        let stdout = child.stdout.take().expect("it is piped");
+        let (send, lines) = mpsc::channel();
         std::thread::spawn(move || {
-            BufReader::new(stdout).lines().map_while(Result::ok).try_for_each(|line| send.send(line))
+            for line in BufReader::new(stdout).lines().map_while(Result::ok) {
+                if send.send(line).is_err() {
+                    break;
+                }
+            }
         });
         Self { child, lines }
     }

@@ -2,7 +2,7 @@
 //!
 //! Each archive in `tests/fixtures` holds two controllers' directories, a host's, a backup, a package, a token, and what
 //! the commands said of them. An archive is never changed. To add one for a release that stores something new, use it in
-//! `make`, and run this test with `MOORLINE_FIXTURE=NAME`. The keys in them protect nothing.
+//! `use_every_feature`, and run this test with `MOORLINE_FIXTURE=NAME`. The keys in them protect nothing.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -23,7 +23,7 @@ const STARTS: [(&str, &str); 3] = [
     ("h0", "host --listen 127.77.0.3:17420 --gpu model=m3,memory=24GiB"),
 ];
 /// What a restore leaves as it was, and what else there is.
-const LASTING: &str = "secret ls; secret show db/password; invite ls; join-policy; federation ls; ingress; timing; package revoked";
+pub const LASTING: &str = "secret ls; secret show db/password; invite ls; join-policy; federation ls; ingress; timing; package revoked";
 const OTHERS: &str = "nodes; node show old; peers ls; controllers ls; workloads; ps --all; job ls; job queue; volume ls; \
                       cutover show spring; package ls; audit verify";
 /// Words for people, and what is heard and not stored.
@@ -38,13 +38,16 @@ fn start(fleet: &Fleet, number: usize, flags: &str) -> Member {
     fleet.member(STARTS[number].0).started(&format!("{} {flags}", STARTS[number].1))
 }
 
-fn make(fleet: &Fleet) {
-    let mut c0 = start(fleet, 0, "");
-    let run = |commands: &str| commands.split("; ").for_each(|command| _ = c0.json(command));
-    let mut c1 = start(fleet, 1, &format!("--controller {}", c0.id));
-    c0.seat(&c1);
-    let mut h0 = start(fleet, 2, &format!("--join {}", c0.invite("--tier pinned --uses 5 --expires 10y")));
-    let (old, other) = (fleet.joined("old", &c0, ""), fleet.up("other", ""));
+/// Uses every feature that stores something, by commands alone, so that any release can run it. It needs a node
+/// named `c1`, and a pinned host named `h0` with a GPU. It leaves the jobs 1 to 5, and the workloads `db` and `proxy`.
+pub fn use_every_feature(fleet: &Fleet, c0: &Member) {
+    let run = |commands: &str| {
+        for command in commands.split("; ") {
+            c0.json(command);
+        }
+    };
+    let old = fleet.joined("old", c0, "");
+    let other = fleet.up("other", "");
     fleet.write("bundle.json", other.json("federation export --name other").to_string());
     run("federation import bundle.json; invite --name spare --expires 10y; invite revoke spare");
     fleet.write("join-secret", c0.json("join-secret new")["token"].as_str().unwrap());
@@ -84,6 +87,14 @@ fn make(fleet: &Fleet) {
     );
     run(&format!("package revoke {}; node revoke {}", "ab".repeat(32), other.id));
     until_eq("running", || c0.json("job show 5")["state"].clone());
+}
+
+fn make(fleet: &Fleet) {
+    let mut c0 = start(fleet, 0, "");
+    let mut c1 = start(fleet, 1, &format!("--controller {}", c0.id));
+    c0.seat(&c1);
+    let mut h0 = start(fleet, 2, &format!("--join {}", c0.invite("--tier pinned --uses 5 --expires 10y")));
+    use_every_feature(fleet, &c0);
     // Enough records for a signed checkpoint.
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let plane = moorline::Plane::attach(&c0.dir).await.unwrap();
@@ -92,7 +103,7 @@ fn make(fleet: &Fleet) {
         }
     });
     until_eq(1, || c0.json("audit verify")["checkpoints"].clone());
-    run("backup backup --recovery-key recovery.key");
+    c0.json("backup backup --recovery-key recovery.key");
     // One controller stops in order. The other's store lags its log.
     c0.terminate();
     c1.kill();
@@ -114,7 +125,7 @@ fn make(fleet: &Fleet) {
 
 /// A later release may add fields.
 #[track_caller]
-fn assert_kept(then: &Value, now: &Value, path: &str) {
+pub fn assert_kept(then: &Value, now: &Value, path: &str) {
     match (then, now) {
         (Value::Object(fields), _) => {
             let lasting = fields.iter().filter(|(key, _)| !PASSING.contains(&key.as_str()));

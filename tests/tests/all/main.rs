@@ -37,4 +37,5 @@ mod support;
 mod trust;
 mod ui;
 mod updates;
+mod upgrade;
 mod volumes;
