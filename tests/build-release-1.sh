@@ -4,13 +4,13 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 commit=4784e2e01519a5d36fb3210352be7a4e69762e40
-cache="${XDG_CACHE_HOME:-$HOME/.cache}/moorline-ci/release-1"
-binary="$cache/moorline"
+cache="${XDG_CACHE_HOME:-$HOME/.cache}/moorline-ci"
+binary="$cache/release-1/moorline"
 
 if [ ! -x "$binary" ]; then
-    mkdir -p "$cache"
+    mkdir -p "$cache/release-1"
     # Several tests may ask at once. One builds, and the others wait.
-    exec 9>"$cache/lock"
+    exec 9>"$cache/builds.lock"
     flock 9
 fi
 if [ ! -x "$binary" ]; then
@@ -18,12 +18,13 @@ if [ ! -x "$binary" ]; then
         echo "release 1 ($commit) is not in this clone; run \`git fetch --unshallow\`" >&2
         exit 1
     fi
-    build="$cache/build"
+    build="$cache/release-1/source"
     mkdir -p "$build"
-    git archive "$commit" | tar -x -C "$build"
-    (cd "$build" && cargo build --locked --package moorline-cli --bin moorline --target-dir target >&2 9>&-)
+    # The next release shares the target directory, and `-m` keeps cargo from taking its crates for these.
+    git archive "$commit" | tar -xm -C "$build"
+    (cd "$build" && cargo build --locked --package moorline-cli --bin moorline --target-dir "$cache/builds" >&2 9>&-)
     # A rename, so that a build that is cut short leaves no binary.
-    mv "$build/target/debug/moorline" "$binary"
+    mv "$cache/builds/debug/moorline" "$binary"
     rm -rf "$build"
 fi
 echo "$binary"

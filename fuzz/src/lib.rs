@@ -11,7 +11,7 @@ pub fn file(bytes: &[u8]) -> PathBuf {
 
 /// Puts right the header of an envelope, which a blind change would rarely leave whole.
 pub fn envelope(kind: moorline_kernel::base::codec::Kind, body: &[u8]) -> Vec<u8> {
-    [&[1, kind as u8][..], &(body.len() as u32).to_le_bytes(), body].concat()
+    [&[kind.version(), kind as u8][..], &(body.len() as u32).to_le_bytes(), body].concat()
 }
 
 /// Whether a relative path names something below its root, by the standard library's reading.

@@ -2,7 +2,8 @@
 #![no_main]
 
 use moorline_fuzz::envelope;
-use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::format::numbered;
+use moorline_kernel::base::codec::Kind;
 use moorline_kernel::protocol::Protocol;
 use moorline_kernel::wire::{Description, Desired};
 
@@ -10,16 +11,16 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let protocol = Protocol::CURRENT;
     let _ = protocol.read(bytes);
     if let Ok(message) = protocol.read(&protocol.frame(None, envelope(Kind::Message, bytes))) {
-        let written = codec::encode(Kind::Message, &message);
+        let written = numbered::encode(Kind::Message, &message);
         let again =
             protocol.read(&protocol.frame(None, written.clone())).expect("what was written can be read");
-        assert_eq!(codec::encode(Kind::Message, &again), written);
+        assert_eq!(numbered::encode(Kind::Message, &again), written);
     }
-    let signed = envelope(Kind::Signed, bytes);
-    if let Ok(description) = codec::decode::<Description>(Kind::Signed, &signed) {
+    let signed = envelope(Kind::Statement, bytes);
+    if let Ok(description) = numbered::decode::<Description>(Kind::Statement, &signed) {
         let _ = description.facts.validate();
     }
-    if let Ok(desired) = codec::decode::<Desired>(Kind::Signed, &signed) {
-        assert_eq!(codec::decode(Kind::Signed, &codec::encode(Kind::Signed, &desired)), Ok(desired));
+    if let Ok(desired) = numbered::decode::<Desired>(Kind::Statement, &signed) {
+        assert_eq!(numbered::decode(Kind::Statement, &numbered::encode(Kind::Statement, &desired)), Ok(desired));
     }
 });

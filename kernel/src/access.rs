@@ -27,7 +27,7 @@ pub struct Tenant {
     pub workload: Name,
     pub replica: u32,
     pub template: Arc<Template>,
-    /// With its doors. Empty until it has started.
+    /// With its local proxies. Empty until it has started.
     pub ports: Ports,
     pub ready: bool,
 }

@@ -2,12 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::allegiance::VerifiedMembership;
 use crate::api::{BackupInfo, Recovered};
-use crate::base::codec::{self, DecodeError, Kind};
-use crate::base::{ClusterId, Error, ErrorCode, Identity, NodeId, Sealed, Signable, Signed};
-use crate::journal::Journal;
-use crate::ledger::{Ledger, Row, Snapshot};
+use crate::base::codec::{DecodeError, Kind};
+use crate::base::{ClusterId, Error, ErrorCode, Identity, NodeId, Sealed, Signable, Signed, codec};
+use crate::format::{Level, release_1};
+use crate::io::{Journal, VerifiedMembership};
+use crate::ledger;
+use crate::ledger::{Ledger, Snapshot};
+use crate::model::Row;
 use crate::port::{Batch, Records};
 
 const SEALED_KEY: &str = "moorline/backup-key/1";
@@ -32,6 +34,7 @@ struct Contents {
 
 impl Signable for Contents {
     const DOMAIN: &'static str = "moorline/backup/1";
+    type Encoding = crate::base::codec::Fixed;
 }
 
 /// Makes a backup of the ledger as it is now, a page at a time.
@@ -63,7 +66,8 @@ impl Writer {
         self.hasher.update(&bytes);
         if page.last {
             self.contents.digest = self.hasher.finalize().into();
-            let (cluster, controller) = (ledger.cluster.id, identity.id());
+            let cluster = ledger.cluster.id;
+            let controller = identity.id();
             let contents = identity.sign(cluster, &self.contents);
             bytes.extend(codec::encode(Kind::Backup, &Part::Seal { cluster, controller, contents }));
         }
@@ -85,10 +89,17 @@ pub struct Backup {
 
 impl Backup {
     pub fn read(file: &[u8]) -> Result<Self, Error> {
-        let (mut rows, mut rest) = (Records::new(), file);
+        let is_release_1 = file.first() == Some(&release_1::VERSION);
+        let mut rows = Records::new();
+        let mut rest = file;
         let (cluster, controller, contents) = loop {
             let (part, after) = codec::split_first(rest);
-            match codec::decode(Kind::Backup, part) {
+            let body = if is_release_1 {
+                codec::body(Kind::Backup, part)
+            } else {
+                codec::current_body(Kind::Backup, part)
+            };
+            match body.and_then(codec::decode_bare) {
                 Ok(Part::Rows(page)) => rows.extend(page.into_iter().map(|row| (row.key, row.value))),
                 Ok(Part::Seal { cluster, controller, contents }) if after.is_empty() => {
                     break (cluster, controller, contents);
@@ -104,7 +115,11 @@ impl Backup {
             .open(controller, cluster)
             .filter(|contents| blake3::hash(&file[..file.len() - rest.len()]) == contents.digest)
             .ok_or_else(|| ErrorCode::Damaged.with("it differs from what its controller signed"))?;
+        if is_release_1 {
+            rows = release_1::convert_rows(&rows)?;
+        }
         let ledger = Ledger::load(&rows)?;
+        ledger.check_level(Level::CURRENT)?;
         ledger.verify_audit()?;
         let info = BackupInfo {
             cluster: hex::encode(cluster.0),
@@ -158,26 +173,29 @@ impl Recovery<'_> {
         for (index, bytes) in tail {
             let unreadable =
                 |error| ErrorCode::Damaged.with(format!("log entry {index} cannot be read: {error}"));
-            ledger.apply(*index, codec::decode(Kind::Entry, bytes).map_err(unreadable)?);
+            ledger::apply(&mut ledger, *index, bytes).map_err(unreadable)?;
         }
-        let (me, old) = (self.identity.id(), ledger.cluster.version.epoch);
-        let unseated =
+        ledger.check_level(Level::CURRENT)?;
+        let me = self.identity.id();
+        let old = ledger.cluster.version.epoch;
+        let outsider =
             || ErrorCode::NotController.with(format!("{me} is not one of the cluster's controllers"));
-        let since = ledger.cluster.membership.seats.get(&me).ok_or_else(unseated)?.since;
+        let since = ledger.controllers.membership.members.get(&me).ok_or_else(outsider)?.since;
         let epoch = self.epoch.unwrap_or(old + 1);
         if !(old + 1..=LAST_EPOCH).contains(&epoch) {
             return Err(
                 ErrorCode::Invalid.with(format!("the epoch must be from {} to {LAST_EPOCH}", old + 1))
             );
         }
-        ledger.recover(self.identity, epoch, self.random, self.time_ms);
+        ledger::begin_epoch(&mut ledger, self.identity, epoch, self.random, self.time_ms);
 
-        let (mut journal, mut allegiance) = (Journal::new(Default::default()), VerifiedMembership::default());
+        let mut journal = Journal::new(Default::default());
+        let mut membership = VerifiedMembership::default();
         let mut snapshot = ledger.open_snapshot(0);
         let rows = ledger.read_snapshot(&mut snapshot, usize::MAX).rows;
         journal.replace_ledger(rows.into_iter().map(|row| (row.key, Some(row.value))).collect());
-        allegiance.accept(&mut journal, since);
-        allegiance.adopt(&mut journal, ledger.cluster.id, &ledger.cluster.membership);
+        membership.accept(&mut journal, since);
+        membership.adopt(&mut journal, ledger.cluster.id, &ledger.controllers.membership);
         let warning = "whatever happened after this copy of the ledger is lost: demotions, removed peers and revocations are \
                        undone, and addresses that were bound later are open to first use. Apply the \
                        current peer list and workloads, and keep the other old controllers stopped. \

@@ -13,23 +13,25 @@ pub mod access;
 pub mod api;
 pub mod backup;
 pub mod base;
+pub mod format;
 pub mod ledger;
 pub mod limits;
 pub mod model;
-pub mod placement;
+
 pub mod port;
 pub mod protocol;
 pub mod wire;
 
-mod allegiance;
+mod cluster;
 mod controller;
+mod features;
 mod host;
 mod io;
-mod journal;
-mod links;
 mod local;
 mod node;
+mod scheduler;
 
 pub use controller::{ControllerConfig, Founder};
 pub use host::{Admission, AdmissionHook, HostConfig};
 pub use node::{Config, Kernel, LogStart};
+pub use scheduler::placement;

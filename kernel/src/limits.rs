@@ -67,7 +67,7 @@ pub const CONTROLLERS: usize = 7;
 pub const MEMBERSHIPS: usize = 256;
 /// Starts of controllers whose calls are remembered, so that a retried one takes effect once.
 pub const CALL_SESSIONS: usize = 64;
-/// A longer message between controllers goes in pieces of this size.
+/// A longer message between controllers goes in chunks of this size.
 pub const CHUNK_BYTES: usize = 128 << 10;
 /// A snapshot or a backup is read, sent and loaded in pages of this size.
 pub const PAGE_BYTES: usize = 512 << 10;

@@ -7,10 +7,19 @@ use crate::controller::Controller;
 use crate::host::Host;
 use crate::io::Io;
 
-pub(crate) fn describe(io: &Io, controller: Option<&Controller>, host: Option<&Host>) -> LocalInfo {
-    let named = BTreeMap::from_iter(host.into_iter().flat_map(|host| host.named().iter().cloned()));
-    let seats = match controller.map(|controller| controller.membership(io)).or(io.allegiance.membership()) {
-        Some(membership) => membership.seats.iter().map(|(id, seat)| (*id, seat.addr.clone())).collect(),
+pub(crate) fn describe(
+    io: &Io,
+    disk_free: Option<u64>,
+    controller: Option<&Controller>,
+    host: Option<&Host>,
+) -> LocalInfo {
+    let named =
+        BTreeMap::from_iter(host.into_iter().flat_map(|host| host.enrolment().named().iter().cloned()));
+    let members = match controller.map(|controller| controller.membership(io)).or(io.membership.membership())
+    {
+        Some(membership) => {
+            membership.members.iter().map(|(id, member)| (*id, member.addr.clone())).collect()
+        }
         None => named.clone(),
     };
     let link = |(id, addr): (_, Option<_>)| ControllerLink {
@@ -25,13 +34,13 @@ pub(crate) fn describe(io: &Io, controller: Option<&Controller>, host: Option<&H
         id: io.me,
         role: if controller.is_some() { Role::Controller } else { Role::Host },
         version: env!("CARGO_PKG_VERSION").into(),
-        listening: io.listening.iter().map(ToString::to_string).collect(),
-        controllers: seats.into_iter().map(link).collect(),
+        listening: io.addresses.listening().iter().map(ToString::to_string).collect(),
+        controllers: members.into_iter().map(link).collect(),
         leader: leads.or_else(|| host?.leader(io)),
         instances,
         jobs,
-        disk_free: io.disk_free,
+        disk_free,
         disk_failing: io.journal.is_failing() || controller.is_some_and(|controller| controller.is_stalled()),
-        refused_messages: io.refused_messages,
+        refused_messages: io.refused_messages(),
     }
 }

@@ -4,17 +4,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use crate::allegiance::VerifiedMembership;
-use crate::api::{BlobRequest, Departure, Reply, Request};
-
+use crate::api::{BlobRequest, Departure, Principal, Reply, Request};
 use crate::base::{Addr, Error, ErrorCode, Identity, Instant, Name, NodeId, Now, Site};
+use crate::cluster::MemberChange;
 use crate::controller::{Controller, ControllerConfig};
+use crate::format::TableId;
 use crate::host::{Host, HostConfig};
-use crate::io::{Io, Local};
-use crate::journal::Ticket;
-use crate::ledger::{Ledger, MemberChange};
+use crate::io::{Io, LinkEvent, Local, Ticket, VerifiedMembership};
+use crate::ledger::Ledger;
 use crate::limits;
-use crate::links::LinkEvent;
 use crate::model::{Tier, Version};
 use crate::port::{CallId, Effect, Input, LogCommand, NetEvent, PeerPolicy, Records};
 use crate::protocol::Protocol;
@@ -29,7 +27,7 @@ const STALL: Duration = Duration::from_millis(500);
 /// its effects, and flush again by its [`deadline`](Self::deadline) at the latest.
 pub struct Kernel {
     io: Io,
-    seat: Seat,
+    candidacy: Candidacy,
     controller: Option<Controller>,
     /// The write that ends this node's time as a controller. Its log goes once that is durable.
     erasing: Option<Ticket>,
@@ -39,6 +37,8 @@ pub struct Kernel {
     /// The calls that wait for the host to be let in.
     joins: Vec<CallId>,
     deadline: Option<Instant>,
+    /// Where the state directory is, once that has been measured.
+    disk_free: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -57,14 +57,14 @@ pub struct Config {
 }
 
 /// What it takes to be a controller.
-struct Seat {
+struct Candidacy {
     identity: Identity,
     config: ControllerConfig,
     seeds: Vec<(NodeId, Name, Tier)>,
     founder: bool,
 }
 
-impl Seat {
+impl Candidacy {
     fn take(&mut self, io: &mut Io, ledger: Ledger) -> Controller {
         // They are deleted when it ceases to be one.
         let config =
@@ -89,16 +89,20 @@ impl Kernel {
     pub fn new(now: Now, config: Config, records: &Records) -> Result<Self, Error> {
         let Config { identity, site, protocol, entropy, controller, host, seeds } = config;
         let me = identity.id();
-        let mut io = Io::new(now, (me, site), &entropy, VerifiedMembership::load(records)?);
-        io.links.protocol = protocol;
+        let mut io = Io::new(now, (me, site), &entropy, protocol, VerifiedMembership::load(records)?);
         let founder = !controller.founders.is_empty();
         let seeds: Vec<_> =
             seeds.into_iter().map(|(tier, seed)| (identity.seed(&seed.facts.name), tier, seed)).collect();
         let registered =
             seeds.iter().map(|(key, tier, seed)| (key.id(), seed.facts.name.clone(), *tier)).collect();
-        let mut seat = Seat { identity: identity.clone(), config: controller, seeds: registered, founder };
-        let controller = match io.allegiance.is_seated(me, founder) {
-            true => Some(seat.take(&mut io, Ledger::load(records)?)),
+        let mut candidacy =
+            Candidacy { identity: identity.clone(), config: controller, seeds: registered, founder };
+        let controller = match io.membership.is_member(me, founder) {
+            true => {
+                let ledger = Ledger::load(records)?;
+                ledger.check_level(candidacy.config.level)?;
+                Some(candidacy.take(&mut io, ledger))
+            }
             false => None,
         };
 
@@ -106,24 +110,25 @@ impl Kernel {
         let own = host.map(|host| (identity, host));
         for (key, config) in own.into_iter().chain(seeds.into_iter().map(|(key, _, seed)| (key, seed))) {
             config.facts.validate()?;
-            io.local_hosts.insert(key.id());
+            io.add_local_host(key.id());
             hosts.insert(key.id(), Box::new(Host::new(&mut io, key, config, founder, records)?));
         }
         Ok(Self {
             io,
-            seat,
+            candidacy,
             erasing: None,
             controller,
             hosts,
             farewells: Vec::new(),
             joins: Vec::new(),
             deadline: Some(now.mono),
+            disk_free: None,
         })
     }
 
     /// Whether the node with these records has served a cluster as a host.
     pub fn has_hosted(records: &Records, node: NodeId) -> bool {
-        records.contains_key(&crate::journal::Space::Enrolments.key(&node))
+        records.contains_key(&TableId::Enrolments.key(&node))
     }
 
     pub fn handle(&mut self, now: Now, input: Input) {
@@ -131,8 +136,10 @@ impl Kernel {
         let io = &mut self.io;
         match input {
             Input::Net(NetEvent::Listening(addrs)) => {
-                if io.set_listening(addrs) {
-                    self.hosts.get_mut(&io.me).into_iter().for_each(|host| host.start_over(io));
+                if io.addresses.set_listening(addrs)
+                    && let Some(host) = self.hosts.get_mut(&io.me)
+                {
+                    host.start_over(io);
                 }
             }
             Input::Net(event) => io.links.handle(io.now, event),
@@ -144,13 +151,15 @@ impl Kernel {
                 }
             }
             Input::Blob(event) => {
-                self.controller.iter_mut().for_each(|controller| controller.on_blob(io, event.clone()))
+                if let Some(controller) = &mut self.controller {
+                    controller.on_blob(io, event);
+                }
             }
-            Input::Advertise(addr) => io.addr = Some(addr),
+            Input::Advertise(addr) => io.addresses.advertise(addr),
             Input::Store(event) => match io.journal.handle(io.now, event) {
                 Ok(true) => self.on_stored(),
                 Ok(false) => {}
-                Err(error) => io.effects.push_back(Effect::Halt(Err(error))),
+                Err(error) => io.push(Effect::Halt(Err(error))),
             },
             Input::Runtime { host, event } => {
                 if let Some(host) = self.hosts.get_mut(&host) {
@@ -158,12 +167,12 @@ impl Kernel {
                 }
             }
             Input::Vitals(vitals) => {
-                io.disk_free = Some(vitals.disk_free);
+                self.disk_free = Some(vitals.disk_free);
                 if let Some(host) = self.hosts.get_mut(&io.me) {
                     host.on_vitals(io, vitals);
                 }
             }
-            Input::Call { id, actor, request } => self.on_call(id, actor, *request),
+            Input::Call { id, principal, request } => self.on_call(id, principal, *request),
         }
         self.dispatch();
     }
@@ -180,12 +189,15 @@ impl Kernel {
         if self.deadline.take_if(|deadline| *deadline + STALL < now.mono).is_some() {
             self.io.journal.on_pause(self.io.now);
             if let Some(controller) = &mut self.controller {
-                controller.on_stall(&self.io);
+                controller.on_pause(self.io.now);
             }
         }
     }
 
-    fn on_call(&mut self, id: CallId, actor: String, request: Request) {
+    fn on_call(&mut self, id: CallId, principal: Principal, request: Request) {
+        if let Err(error) = principal.check(request.needs()) {
+            return self.io.reply(id, Err(error));
+        }
         if matches!(request, Request::Blob(BlobRequest::MayRead { peer, .. }) if self.is_controller(peer)) {
             return self.io.reply(id, Ok(Reply::Done));
         }
@@ -195,18 +207,21 @@ impl Kernel {
                     *grace = limits::RESTART_GRACE.min(*grace);
                 }
                 self.farewells.push(id);
-                self.hosts.values_mut().for_each(|host| host.leave(&mut self.io, how));
+                for host in self.hosts.values_mut() {
+                    host.leave(&mut self.io, how);
+                }
             }
             (Request::Joined, _) => self.joins.push(id),
             (Request::ThisNode, controller) => {
                 let info = crate::local::describe(
                     &self.io,
+                    self.disk_free,
                     controller.as_ref(),
                     self.hosts.get(&self.io.me).map(Box::as_ref),
                 );
                 self.io.reply(id, Ok(Reply::ThisNode(Box::new(info))));
             }
-            (request, Some(controller)) => controller.on_call(&mut self.io, id, actor, request),
+            (request, Some(controller)) => controller.on_call(&mut self.io, id, principal, request),
             (_, None) => {
                 let message = "this node is only a host; ask one of its controllers";
                 self.io.reply(id, Err(ErrorCode::NotController.with(message)));
@@ -219,9 +234,9 @@ impl Kernel {
         loop {
             if let Some(event) = self.io.links.poll_event() {
                 self.on_link(event);
-            } else if let Some(peer) = self.io.reviews.pop_first() {
+            } else if let Some(peer) = self.io.links.poll_review() {
                 self.review(peer);
-            } else if let Some(local) = self.io.local.pop_front() {
+            } else if let Some(local) = self.io.poll_local() {
                 match local {
                     Local::ToHost(host, message) => self.deliver_to_host(host, self.io.me, message),
                     Local::ToController(host, message) => self.deliver_to_controller(host, message),
@@ -235,24 +250,24 @@ impl Kernel {
     /// Makes this node a controller, or only a host again, as the membership says.
     fn follow_membership(&mut self) {
         let io = &mut self.io;
-        let seated = io.allegiance.is_seated(io.me, self.seat.founder);
-        if let Some(controller) = self.controller.take_if(|_| !seated) {
+        let is_member = io.membership.is_member(io.me, self.candidacy.founder);
+        if let Some(controller) = self.controller.take_if(|_| !is_member) {
             controller.retire(io);
             self.erasing = Some(io.journal.latest());
         }
         if self.erasing.take_if(|ticket| io.journal.is_durable(*ticket)).is_some() {
-            io.effects.push_back(Effect::Log(LogCommand::Erase));
+            io.push(Effect::Log(LogCommand::Erase));
         }
-        if seated && self.controller.is_none() && self.erasing.is_none() {
+        if is_member && self.controller.is_none() && self.erasing.is_none() {
             tracing::info!("becoming a controller");
-            self.controller = Some(self.seat.take(io, Ledger::empty()));
+            self.controller = Some(self.candidacy.take(io, Ledger::empty()));
         }
     }
 
     fn is_controller(&self, peer: NodeId) -> bool {
-        let Io { me, allegiance, .. } = &self.io;
-        self.hosts.get(me).is_some_and(|host| host.obeys(*me, allegiance, peer))
-            || allegiance.membership().is_some_and(|membership| membership.seats.contains_key(&peer))
+        let io = &self.io;
+        self.hosts.get(&io.me).is_some_and(|host| host.enrolment().obeys(io, peer))
+            || io.membership.membership().is_some_and(|membership| membership.members.contains_key(&peer))
     }
 
     /// Tells the links what a key is to this node now.
@@ -268,7 +283,7 @@ impl Kernel {
             site: io.links.site(peer).filter(|_| io.links.heir(peer).is_some()),
             reserve: relay && self.hosts.values().any(|host| host.serves()),
         };
-        io.links.regard(peer, regard);
+        io.links.set_policy(peer, regard);
     }
 
     fn on_link(&mut self, event: LinkEvent) {
@@ -276,60 +291,52 @@ impl Kernel {
         if let LinkEvent::Opened(peer) | LinkEvent::Twins(peer) | LinkEvent::Received { peer, .. } = event {
             self.review(peer);
         }
+        if let LinkEvent::Received { peer, bytes } = event {
+            return self.on_frame(peer, &bytes);
+        }
+        if let Some(host) = self.hosts.get_mut(&self.io.me) {
+            host.on_link(&mut self.io, &event);
+        }
+        if let Some(controller) = &mut self.controller {
+            controller.on_link(&mut self.io, event);
+        }
+    }
+
+    fn on_frame(&mut self, peer: NodeId, frame: &[u8]) {
         let io = &mut self.io;
-        let (host, leader) = (self.hosts.get_mut(&io.me), self.controller.as_mut());
-        match event {
-            LinkEvent::Opened(peer) => host.into_iter().for_each(|host| host.on_opened(io, peer)),
-            LinkEvent::Lost(peer) => {
-                host.into_iter().for_each(|host| host.on_lost(io, peer));
-                leader.into_iter().for_each(|leader| leader.on_lost(io, peer));
+        match (io.links.read(frame), &mut self.controller) {
+            (Ok(Message::ToHost(message)), _) => self.deliver_to_host(self.io.me, peer, message),
+            (Ok(Message::ToController(message)), _) => self.deliver_to_controller(peer, message),
+            (Ok(Message::ToSeed(seed, message)), _) if io.is_local(seed) => {
+                self.deliver_to_host(seed, peer, message)
             }
-            LinkEvent::Answered { addr, result } => {
-                host.into_iter().for_each(|host| host.on_answered(io, &addr, result.as_ref().ok().copied()));
-                if let Some(leader) = leader {
-                    leader.on_answered(io, addr, result);
+            (Ok(Message::FromSeed(seed, message)), Some(controller)) => {
+                controller.on_seed(io, peer, seed, message)
+            }
+            (Ok(Message::ToPeerController { cluster, epoch, message }), Some(controller)) => {
+                controller.on_peer_controller(io, peer, (cluster, epoch), message)
+            }
+            (Ok(Message::Probe(nonce)), _) => io.send(peer, &Message::Echo(nonce)),
+            (Ok(Message::Echo(nonce)), _) => io.links.on_echo(peer, nonce),
+            (Ok(_), _) => io.refuse(peer, "this node has no such Seed, or is not a controller"),
+            (Err(error), _) => {
+                io.refuse(peer, &error.to_string());
+                if let Some(problem) = io.links.version_mismatch(peer) {
+                    self.on_link(LinkEvent::Incompatible(peer, problem));
                 }
             }
-            LinkEvent::Twins(peer) => leader.into_iter().for_each(|leader| leader.on_twins(io, peer)),
-            LinkEvent::Misread(peer) => leader.into_iter().for_each(|leader| leader.on_misread(io, peer)),
-            LinkEvent::Discovered { peer, addr } => {
-                host.into_iter().for_each(|host| host.on_discovered(io, peer, &addr));
-                if let Some(leader) = leader {
-                    leader.on_discovered(io, peer, addr);
-                }
-            }
-            LinkEvent::Received { peer, bytes } => match io.links.protocol.read(&bytes) {
-                Ok(Message::ToHost(message)) => self.deliver_to_host(self.io.me, peer, message),
-                Ok(Message::ToController(message)) => self.deliver_to_controller(peer, message),
-                Ok(Message::ToSeed(seed, message)) if io.local_hosts.contains(&seed) => {
-                    self.deliver_to_host(seed, peer, message)
-                }
-                Ok(Message::FromSeed(seed, message)) if let Some(controller) = leader => {
-                    controller.on_seed(io, peer, seed, message)
-                }
-                Ok(Message::ToPeerController { cluster, epoch, message })
-                    if let Some(controller) = leader =>
-                {
-                    controller.on_fellow(io, peer, (cluster, epoch), message)
-                }
-                Ok(Message::Probe(nonce)) => io.send(peer, &Message::Echo(nonce)),
-                Ok(Message::Echo(nonce)) => io.links.on_echo(peer, nonce),
-                Ok(_) => io.refuse(peer, "this node has no such Seed, or is not a controller"),
-                Err(error) => {
-                    io.refuse(peer, &error.to_string());
-                    if let Some((problem, leader)) = io.links.version_mismatch(peer).zip(leader) {
-                        leader.on_problem(io, peer, problem);
-                    }
-                }
-            },
         }
     }
 
     fn deliver_to_host(&mut self, host: NodeId, from: NodeId, message: ToHost) {
         tracing::trace!(%from, ?message, "received");
         if let ToHost::Chain(chain) | ToHost::Hello { chain, .. } = &message {
-            self.controller.iter().for_each(|controller| controller.follow(&mut self.io, chain));
-            self.hosts.get(&self.io.me).into_iter().for_each(|host| host.follow(&mut self.io, chain));
+            if let Some(controller) = &self.controller {
+                controller.follow(&mut self.io, chain);
+            }
+            if let Some(host) = self.hosts.get(&self.io.me) {
+                host.enrolment().follow(&mut self.io, chain);
+            }
         }
         match self.hosts.get_mut(&host) {
             Some(host) => host.on_message(&mut self.io, from, message),
@@ -345,7 +352,7 @@ impl Kernel {
         match &mut self.controller {
             Some(controller) => controller.on_message(&mut self.io, from, message),
             None if let ToController::Knock(known) = message
-                && let Some(chain) = self.io.allegiance.chain_after(known) =>
+                && let Some(chain) = self.io.membership.chain_after(known) =>
             {
                 self.io.tell_host(from, ToHost::Chain(chain));
             }
@@ -362,7 +369,7 @@ impl Kernel {
         }
         loop {
             self.dispatch();
-            let failed = self.io.failure.is_some();
+            let failed = self.failure().is_some();
             for host in self.hosts.values_mut() {
                 if failed && !host.is_leaving() {
                     host.leave(&mut self.io, Departure::Restart { grace: Duration::ZERO });
@@ -370,32 +377,52 @@ impl Kernel {
                 host.flush(&mut self.io);
             }
             self.dispatch();
-            self.controller.iter_mut().for_each(|controller| controller.flush(&mut self.io));
-            if self.io.local.is_empty() && !self.io.links.has_events() {
+            if let Some(controller) = &mut self.controller {
+                controller.flush(&mut self.io);
+            }
+            if !self.io.has_mail() {
                 break;
             }
         }
+        let failure = self.failure().cloned();
         let io = &mut self.io;
-        if io.failure.is_none() && self.hosts.get(&io.me).is_none_or(|host| host.has_joined(io)) {
-            std::mem::take(&mut self.joins).into_iter().for_each(|id| io.reply(id, Ok(Reply::Done)));
+        if failure.is_none() && self.hosts.get(&io.me).is_none_or(|host| host.enrolment().has_joined(io)) {
+            for id in self.joins.drain(..) {
+                io.reply(id, Ok(Reply::Done));
+            }
         }
-        if (!self.farewells.is_empty() || io.failure.is_some())
-            && self.hosts.values_mut().filter_map(|h| (!h.has_left(io)).then_some(())).count() == 0
-        {
-            self.controller.iter_mut().for_each(|controller| controller.store_ledger(io));
-            std::mem::take(&mut self.farewells).into_iter().for_each(|id| io.reply(id, Ok(Reply::Done)));
-            io.effects.extend(io.journal.poll_batch(io.now).map(Effect::Store));
-            io.effects.push_back(Effect::Halt(io.failure.clone().map_or(Ok(()), Err)));
-        } else {
-            io.effects.extend(io.journal.poll_batch(io.now).map(Effect::Store));
+        let mut halts = !self.farewells.is_empty() || failure.is_some();
+        if halts {
+            for host in self.hosts.values_mut() {
+                halts &= host.has_left(io);
+            }
+        }
+        if halts {
+            if let Some(controller) = &mut self.controller {
+                controller.store_ledger(io);
+            }
+            for id in self.farewells.drain(..) {
+                io.reply(id, Ok(Reply::Done));
+            }
+        }
+        if let Some(batch) = io.journal.poll_batch(io.now) {
+            io.push(Effect::Store(batch));
+        }
+        if halts {
+            io.push(Effect::Halt(failure.map_or(Ok(()), Err)));
         }
         let hosts = self.hosts.values().map(|host| host.deadline(io.now));
         let controller = self.controller.as_ref().and_then(|controller| controller.deadline(io));
         self.deadline = hosts.chain([controller, io.links.deadline(), io.journal.deadline()]).flatten().min();
     }
 
+    /// Why the node must stop, once its hosts have left.
+    fn failure(&self) -> Option<&Error> {
+        self.hosts.values().find_map(|host| host.failure())
+    }
+
     pub fn poll_effect(&mut self) -> Option<Effect> {
-        self.io.links.poll_command().map(Effect::Net).or_else(|| self.io.effects.pop_front())
+        self.io.poll_effect()
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -410,17 +437,17 @@ impl Kernel {
     /// Nothing, if the node is to start without a log. Any that it has is then a leftover.
     pub fn log_start(&self) -> Option<LogStart> {
         let controller = self.controller.as_ref().filter(|controller| controller.log_is_open())?;
-        let cluster = &controller.ledger().cluster;
+        let ledger = controller.ledger();
         Some(LogStart {
-            applied: cluster.version,
-            alone: controller.membership(&self.io).seats.len() <= 1,
-            joining: cluster.changing == Some(MemberChange::Joining(self.io.me)),
+            applied: ledger.cluster.version,
+            alone: controller.membership(&self.io).members.len() <= 1,
+            joining: ledger.controllers.changing == Some(MemberChange::Joining(self.io.me)),
         })
     }
 
     /// The controllers that this node's own host was told to obey, now or at an earlier start.
     pub fn named_controllers(&self) -> &[(NodeId, Option<Addr>)] {
-        self.hosts.get(&self.io.me).map_or(&[], |host| host.named())
+        self.hosts.get(&self.io.me).map_or(&[], |host| host.enrolment().named())
     }
 
     /// How many items the node holds in memory outside the ledger, for checks that state stays bounded.

@@ -7,8 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{Access, Credential};
-use crate::api::{Event, Reply, Request};
-use crate::base::{Addr, Digest, Error, Instant, Name, NodeId, Site, codec};
+use crate::api::{Event, Principal, Reply, Request};
+use crate::base::{Addr, Digest, Error, Instant, Name, NodeId, Site};
+pub use crate::model::LogChunk;
 use crate::model::{
     Assignment, Blob, Check, Exit, Fence, JobResult, Ports, Secrets, Version, Vitals, VolumeAssignment,
     VolumeId, VolumeProgress,
@@ -28,10 +29,10 @@ pub enum Input {
     Vitals(Box<Vitals>),
     /// Where other nodes can dial this one.
     Advertise(Addr),
-    /// Every call gets exactly one [`Effect::Reply`]. `actor` is who the audit log will name.
+    /// Every call gets exactly one [`Effect::Reply`].
     Call {
         id: CallId,
-        actor: String,
+        principal: Principal,
         request: Box<Request>,
     },
 }
@@ -302,9 +303,9 @@ pub enum RuntimeCommand {
     Forget { fence: Fence, last_of: Option<Name> },
     /// Gives a process the way into the ingress gateway on that port, or takes it away.
     Entrust { fence: Fence, gateway: Option<(u16, Credential)> },
-    /// Does what the duty asks of the disk, in place of whatever was asked about that volume before. Answered by
+    /// Does what the assignment asks of the disk, in place of whatever was asked about that volume before. Answered by
     /// `Volume`: any number of times with `Working`, and then once with `Done`, `Listed` or `Failed`. What is
-    /// reported is durable. Files are served for as long as the last duty is to lend them.
+    /// reported is durable. Files are served for as long as the last assignment is to lend them.
     Volume(VolumeAssignment),
     /// Answered by `Logs`.
     ReadLogs { id: u64, fence: Fence, offset: u64 },
@@ -404,17 +405,4 @@ pub enum Survivor {
         run: RunId,
         exit: Exit,
     },
-}
-
-/// Part of an instance's output. `offset` is past the one asked for if older output was rotated away.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LogChunk {
-    pub offset: u64,
-    #[serde(with = "codec::bytes")]
-    pub bytes: Vec<u8>,
-}
-
-impl LogChunk {
-    /// Asking for this offset gives no bytes, and the offset at which the output ends now.
-    pub const END: u64 = u64::MAX;
 }

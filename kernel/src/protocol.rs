@@ -5,12 +5,13 @@
 //! and then in the newest that both speak. It answers a message that it cannot read with those two bytes alone,
 //! and the sender takes that message for lost.
 //!
-//! So there is no handshake to lose, and each release can join a fleet of the one before.
+//! So there is no handshake to lose. A new field needs no new version: see [`format`](crate::format).
 
 use std::fmt;
 
 use crate::base::codec::{self, DecodeError, Kind};
 use crate::base::{Error, ErrorCode, NodeId};
+use crate::format::numbered;
 use crate::wire::Message;
 
 /// The versions that one build speaks.
@@ -21,7 +22,7 @@ pub struct Protocol {
 }
 
 impl Protocol {
-    pub const CURRENT: Self = Self { oldest: 1, newest: 1 };
+    pub const CURRENT: Self = Self { oldest: 2, newest: 2 };
 
     pub fn speaks(self, version: u8) -> bool {
         (self.oldest..=self.newest).contains(&version)
@@ -46,12 +47,12 @@ impl Protocol {
         frame.split_last_chunk().map(|(envelope, &[oldest, newest])| (Self { oldest, newest }, envelope))
     }
 
-    /// A later release reads each version that it speaks here. So far they all have one form.
+    /// Fields that this build does not know are skipped. The sender counts on one only where the level allows it.
     pub fn read(self, frame: &[u8]) -> Result<Message, DecodeError> {
         let (_, envelope) = Self::unframe(frame).ok_or(DecodeError::Malformed)?;
         match envelope.first() {
             Some(&version) if !self.speaks(version) => Err(DecodeError::Version(version)),
-            _ => codec::decode_any_version(Kind::Message, envelope),
+            _ => numbered::from_slice(codec::body(Kind::Message, envelope)?),
         }
     }
 

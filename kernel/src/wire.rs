@@ -16,320 +16,474 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
-use crate::api::{Event, Reply, Request};
-use crate::base::{Addr, ClusterId, Digest, Error, Name, NodeId, Sealed, Signable, Signed, Site, codec};
-use crate::ledger::{Caller, Row};
+use crate::api::{Event, Principal, Reply};
+use crate::base::{Addr, ClusterId, Digest, Error, Name, NodeId, Sealed, Signable, Signed, Site};
+use crate::format::{Level, numbered};
 use crate::model::{
-    Applicant, Assignment, Blob, Chain, Evidence, Exit, Facts, Fence, JobResult, Membership, Notice, Outcome,
-    Parting, Pass, Ports, Presence, SealedSecrets, Tier, Topic, Version, Vitals, VolumeAssignment, VolumeId,
-    VolumeProgress,
+    Applicant, Assignment, Blob, Caller, Chain, Evidence, Exit, Facts, Fence, JobResult, LogChunk,
+    Membership, Notice, Outcome, Parting, Pass, Ports, Presence, Row, SealedSecrets, Session, Tier, Topic,
+    Version, Vitals, VolumeAssignment, VolumeId, VolumeProgress,
 };
-use crate::port::LogChunk;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+#[cbor(flat)]
 pub enum Message {
-    ToHost(ToHost),
-    ToController(ToController),
+    #[n(0)]
+    ToHost(#[n(0)] ToHost),
+    #[n(1)]
+    ToController(#[n(0)] ToController),
     /// Between a Seed and a leader elsewhere, over the connection of the controller that runs the Seed.
-    ToSeed(NodeId, ToHost),
-    FromSeed(NodeId, ToController),
+    #[n(2)]
+    ToSeed(#[n(0)] NodeId, #[n(1)] ToHost),
+    #[n(3)]
+    FromSeed(#[n(0)] NodeId, #[n(1)] ToController),
     /// Between two controllers of `cluster`, in one recovery epoch.
+    #[n(4)]
     ToPeerController {
+        #[n(0)]
         cluster: ClusterId,
+        #[n(1)]
         epoch: u32,
+        #[n(2)]
         message: ToPeerController,
     },
     /// Asks whether the process on this connection is still alive.
-    Probe(u64),
-    Echo(u64),
+    #[n(5)]
+    Probe(#[n(0)] u64),
+    #[n(6)]
+    Echo(#[n(0)] u64),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+#[cbor(flat)]
 pub enum ToHost {
     /// `leadership` is where this leader's first entry stands in the ledger. A host follows the latest.
+    #[n(0)]
     Hello {
+        #[n(0)]
         leadership: Version,
         /// As in the leader's membership.
+        #[n(1)]
         recovery: u64,
+        #[n(2)]
         nonce: u64,
         /// The cluster, and the memberships that the host may need before it will obey the sender.
+        #[n(3)]
         chain: Chain,
     },
     /// This controller does not lead.
+    #[n(1)]
     Standby,
-    Desired(Signed<Desired>),
-    Ack(Ack),
+    #[n(2)]
+    Desired(#[n(0)] Signed<Desired>),
+    #[n(3)]
+    Ack(#[n(0)] Ack),
     /// These instances may run for their lease, counted from when heartbeat `seq` was sent.
+    #[n(4)]
     Lease {
+        #[n(0)]
         session: Session,
+        #[n(1)]
         seq: u64,
+        #[n(2)]
         fences: Vec<Fence>,
     },
+    #[n(5)]
     ReadLogs {
+        #[n(0)]
         id: u64,
+        #[n(1)]
         fence: Fence,
+        #[n(2)]
         offset: u64,
     },
     /// Memberships that the node has missed. They count by their signatures, whoever sends them.
-    Chain(Chain),
-    /// Asks the host to take the seat that this membership adds for it.
-    Invite(Membership),
+    #[n(6)]
+    Chain(#[n(0)] Chain),
+    /// Asks the host to become the controller that this membership adds.
+    #[n(7)]
+    Invite(#[n(0)] Membership),
     /// After a recovery, asks what the host has been told to run.
+    #[n(8)]
     Survey,
     /// The answer to `Join`.
+    #[n(9)]
     Verdict {
+        #[n(0)]
         session: Session,
+        #[cbor(n(1), with = "numbered::json")]
         result: Result<(), Error>,
     },
-    Routes(Routes),
+    #[n(10)]
+    Routes(#[n(0)] Routes),
     /// This key is revoked.
-    Revoked(NodeId),
+    #[n(11)]
+    Revoked(#[n(0)] NodeId),
     /// The leader works with another process that has the host's key, and not with the one at this site.
-    Duplicate(Site),
+    #[n(12)]
+    Duplicate(#[n(0)] Site),
     /// The answer to `NeedSecrets`, once a quorum has confirmed the leader: each instance's secrets, or why not.
+    #[n(13)]
     Secrets {
+        #[n(0)]
         session: Session,
+        #[n(1)]
         grants: Vec<(Fence, Result<SealedSecrets, String>)>,
     },
     /// A quorum has confirmed that these grants stand, since the host said that it has their copies.
+    #[n(14)]
     GrantsStand {
+        #[n(0)]
         session: Session,
+        #[n(1)]
         grants: Vec<(VolumeId, u64)>,
     },
     /// Asks for evidence about a cutover.
-    Challenge(u64),
+    #[n(15)]
+    Challenge(#[n(0)] u64),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+#[cbor(flat)]
 pub enum ToController {
     /// With the version of the host's membership.
-    Knock(Version),
+    #[n(0)]
+    Knock(#[n(0)] Version),
     /// All that a stranger is told.
+    #[n(1)]
     NotEnrolled,
-    Description(Signed<Description>),
-    Heartbeat(Heartbeat),
+    #[n(2)]
+    Description(#[n(0)] Signed<Description>),
+    #[n(3)]
+    Heartbeat(#[n(0)] Heartbeat),
+    #[n(4)]
     Logs {
+        #[n(0)]
         id: u64,
+        #[n(1)]
         chunk: LogChunk,
     },
-    Accept(Signed<Membership>),
+    #[n(5)]
+    Accept(#[n(0)] Signed<Membership>),
+    #[n(6)]
     Inventory {
+        #[n(0)]
         session: Session,
+        #[n(1)]
         held: Vec<Fence>,
+        #[n(2)]
         assignments: Vec<Assignment>,
     },
     /// The host follows this recovery epoch, which is later than the leader's or another of that number.
+    #[n(7)]
     Superseded {
+        #[n(0)]
         epoch: u32,
     },
+    #[n(8)]
     Join {
+        #[n(0)]
         session: Session,
+        #[n(1)]
         pass: Pass,
+        #[n(2)]
         proof: Signed<Applicant>,
     },
     /// Repeated until these instances have their secrets, or have ended.
+    #[n(9)]
     NeedSecrets {
+        #[n(0)]
         session: Session,
+        #[n(1)]
         fences: Vec<Fence>,
     },
-    Evidence(Signed<Evidence>),
+    #[n(10)]
+    Evidence(#[n(0)] Signed<Evidence>),
 }
 
 /// What one host needs to know of instances that its own call, or are called by.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Routes {
+    #[n(0)]
     pub session: Session,
     /// A delta applies to this number. Without one, the message is all there is.
+    #[n(1)]
     pub base: Option<u64>,
+    #[n(2)]
     pub number: u64,
+    #[n(3)]
     pub entries: Vec<((Topic, Fence), Route)>,
     /// The ingress and its credential, for a host that runs it. Never in a delta.
+    #[n(4)]
     pub ingress: Option<(Name, Sealed)>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum Route {
-    Listed(Notice),
+    #[n(0)]
+    Listed(#[n(0)] Notice),
     /// A new leader has yet to hear from its host, so whatever the last one said stands.
+    #[n(1)]
     AsBefore,
+    #[n(2)]
     Gone,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+#[cbor(flat)]
 pub enum ToPeerController {
-    Ping(Ping),
-    Log(#[serde(with = "codec::bytes")] Vec<u8>),
+    #[n(0)]
+    Ping(#[n(0)] Ping),
+    #[n(1)]
+    Log(#[cbor(n(0), with = "minicbor::bytes")] Vec<u8>),
+    #[n(2)]
     Call {
+        #[n(0)]
         caller: Caller,
-        actor: String,
-        #[serde(with = "codec::json")]
-        request: Box<Request>,
+        #[n(1)]
+        principal: Principal,
+        /// As JSON, so that a leader which cannot read it can still say so.
+        #[cbor(n(2), with = "minicbor::bytes")]
+        request: Vec<u8>,
     },
+    #[n(3)]
     Answer {
+        #[n(0)]
         caller: Caller,
-        #[serde(with = "codec::json")]
+        #[cbor(n(1), with = "numbered::json")]
         reply: Result<Reply, Error>,
     },
-    Events(#[serde(with = "codec::json")] Vec<Event>),
+    #[n(4)]
+    Events(#[cbor(n(0), with = "numbered::json")] Vec<Event>),
     /// Asks for the first page of a snapshot of the ledger.
+    #[n(5)]
     Fetch,
-    Page(Page),
+    #[n(6)]
+    Page(#[n(0)] Page),
+    #[n(7)]
     NextPage {
+        #[n(0)]
         snapshot: u64,
+        #[n(1)]
         number: u64,
     },
     /// Part of a long message, which is an encoded `Message`.
-    Piece {
-        parcel: u64,
+    #[n(8)]
+    Chunk {
+        #[n(0)]
+        message_id: u64,
+        #[n(1)]
         length: u64,
+        #[n(2)]
         offset: u64,
-        #[serde(with = "codec::bytes")]
+        #[cbor(n(3), with = "minicbor::bytes")]
         bytes: Vec<u8>,
     },
+    #[n(9)]
     Got {
-        parcel: u64,
+        #[n(0)]
+        message_id: u64,
+        #[n(1)]
         offset: u64,
     },
     /// It has these on its disk, each since it applied the announcement of that version.
-    Holding(Vec<(Blob, Version)>),
+    #[n(10)]
+    Holding(#[n(0)] Vec<(Blob, Version)>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Page {
     /// Random, so that pages of two snapshots are never joined.
+    #[n(0)]
     pub snapshot: u64,
+    #[n(1)]
     pub number: u64,
+    #[n(2)]
     pub rows: Vec<Row>,
+    #[n(3)]
     pub last: bool,
 }
 
 /// Each controller sends one to every other, twice a second.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Ping {
+    #[n(0)]
     pub membership: Version,
     /// The ledger that its log goes on from. Absent while it has none.
+    #[n(1)]
     pub applied: Option<Version>,
     /// It cannot write to its disk.
+    #[n(2)]
     pub stalled: bool,
+    #[n(3)]
     pub addr: Option<Addr>,
+    #[n(4)]
     pub seeds: Vec<(NodeId, Name, Tier)>,
     /// The blobs in its ledger that it has yet to fetch.
+    #[n(5)]
     pub lacking: u64,
+    /// The highest level that its build can apply.
+    #[n(6)]
+    pub level: Level,
 }
 
-/// Both sides contribute a fresh random number, so nothing recorded earlier belongs to a session.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Session {
-    pub nonce: u64,
-    pub boot: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Description {
+    #[n(0)]
     pub session: Session,
+    #[n(1)]
     pub facts: Facts,
     /// Where it says that it can be dialled.
+    #[n(2)]
     pub addr: Option<Addr>,
     /// Where else it may be.
+    #[n(3)]
     pub listening: Vec<Addr>,
     /// The key to seal to.
+    #[n(4)]
     pub opener: NodeId,
 }
 
 impl Signable for Description {
     const DOMAIN: &'static str = "moorline/description/1";
+    type Encoding = numbered::Lenient;
 }
 
 /// What the ledger holds for one host at `version`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Desired {
+    #[n(0)]
     pub host: NodeId,
+    #[n(1)]
     pub session: Session,
     /// A delta applies to this version. Without one, the message is the whole set.
+    #[n(2)]
     pub base: Option<Version>,
+    #[n(3)]
     pub version: Version,
+    #[n(4)]
     pub run: Vec<Assignment>,
     /// Instances and claims to stop, whose logs are kept.
+    #[n(5)]
     pub keep: Vec<Fence>,
     /// Instances to stop and forget. In a whole set, these are simply left out.
+    #[n(6)]
     pub forget: Vec<Fence>,
     /// All of them, in a delta too. A directory that none names is left alone.
+    #[n(7)]
     pub volumes: Vec<VolumeAssignment>,
     /// Present while it is retiring: the instances that it is to sign for, once it runs nothing.
+    #[n(8)]
     pub owed: Option<Vec<Fence>>,
 }
 
 impl Signable for Desired {
     const DOMAIN: &'static str = "moorline/assignments/1";
+    type Encoding = numbered::Exact;
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Heartbeat {
+    #[n(0)]
     pub session: Session,
+    #[n(1)]
     pub seq: u64,
     /// The version of the desired set that the host has in memory.
+    #[n(2)]
     pub received: Version,
     /// The number of the session's latest `Routes` that it has.
+    #[n(3)]
     pub routes: u64,
+    #[n(4)]
     pub membership: Version,
+    #[n(5)]
     pub presence: Presence,
     /// Absent while the leader has acknowledged the latest.
+    #[n(6)]
     pub report: Option<Report>,
+    #[n(7)]
     pub vitals: Option<Box<Vitals>>,
 }
 
 /// Everything that a host runs, or has yet to hear the leader's answer about.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Report {
+    #[n(0)]
     pub number: u64,
     /// The version of the desired set that would survive a crash.
+    #[n(1)]
     pub stored: Version,
+    #[n(2)]
     pub store_failing: bool,
+    #[n(3)]
     pub instances: Vec<(Fence, Observed)>,
-    /// Each with the fence of the duty.
+    /// Each with the fence of the assignment.
+    #[n(4)]
     pub volumes: Vec<(VolumeId, u64, VolumeProgress)>,
+    #[n(5)]
     pub parting: Option<Signed<Parting>>,
     /// The packages in its cache that it used last.
+    #[n(6)]
     pub packages: Vec<Digest>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Observed {
+    #[n(0)]
     pub activity: Activity,
+    #[n(1)]
     pub restarts: u32,
     /// Failed runs in a row.
+    #[n(2)]
     pub failures: u32,
+    #[n(3)]
     pub last_exit: Option<Exit>,
+    #[n(4)]
     pub ports: Ports,
     /// Of a claim that is over.
-    pub harvest: Option<Box<JobResult>>,
+    #[n(5)]
+    pub result: Option<Box<JobResult>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum Activity {
     /// Nothing runs. It waits for its record to be durable, or for its lease.
+    #[n(0)]
     Accepted,
+    #[n(1)]
     Starting,
     /// Running, and its readiness check passes.
+    #[n(2)]
     Ready,
     /// Running, with what its readiness check last said.
-    Unready(String),
+    #[n(3)]
+    Unready(#[n(0)] String),
+    #[n(4)]
     Backoff,
+    #[n(5)]
     Stopping,
-    Over(Outcome),
+    #[n(6)]
+    Over(#[n(0)] Outcome),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Ack {
+    #[n(0)]
     pub session: Session,
     /// The number of the latest report that the leader has.
+    #[n(1)]
     pub report: u64,
     /// The presence that the ledger holds, if it knows the host.
+    #[n(2)]
     pub presence: Option<Presence>,
     /// Whether the host is at least `paired`.
+    #[n(3)]
     pub trusted: bool,
     /// How often the leader wants to hear from the host.
+    #[n(4)]
     pub interval: Duration,
 }

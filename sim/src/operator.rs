@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use moorline::{Error, NodeId};
+use moorline_kernel::api::Principal;
 use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::port::{CallId, Input};
 
@@ -82,7 +83,11 @@ impl Operator {
             let by_name = || machines.iter().find(|machine| machine.name == *name).map(|machine| machine.id);
             self.controllers.extend(name.parse::<NodeId>().ok().or_else(by_name));
         }
-        cx.send(Duration::ZERO, machines[node].host(), Input::Call { id, actor, request: Box::new(request) });
+        cx.send(
+            Duration::ZERO,
+            machines[node].host(),
+            Input::Call { id, principal: Principal::administrator(actor), request: Box::new(request) },
+        );
         id
     }
 

@@ -1,15 +1,17 @@
 use std::fmt;
 use std::time::Duration;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::words::words;
+use crate::base::words::words;
 use crate::base::{ClusterId, Error, ErrorCode, Name, NodeId, clip};
 use crate::limits;
 use crate::model::{JoinPolicy, Stub, Tier};
 
 /// A call about who may join.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub enum AdmissionRequest {
     /// Makes a token, which is worth nothing until it is registered. The two are apart because the
     /// ledger keeps the result of every change, and must never hold a token.
@@ -43,13 +45,6 @@ pub enum AdmissionRequest {
     },
     Unfederate(Name),
     Federations,
-}
-
-impl AdmissionRequest {
-    pub fn is_read(&self) -> bool {
-        use AdmissionRequest::*;
-        matches!(self, Draft { .. } | Invitations | Policy | Secret | Export { .. } | Federations)
-    }
 }
 
 /// What a host is given to join with. Whoever has it can join, so `Debug` does not show it.
@@ -132,13 +127,15 @@ pub struct JoinInfo {
 }
 
 /// The public half of a key that signs invitations.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct SigningKeyInfo {
     /// The key.
+    #[n(0)]
     pub key: NodeId,
     /// When its grace ends, in milliseconds since 1970. The current key has none.
+    #[n(1)]
     pub until_ms: Option<u64>,
 }
 

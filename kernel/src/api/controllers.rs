@@ -2,7 +2,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::words::words;
+use crate::base::words::words;
 use crate::base::{Error, NodeId};
 
 /// One of the cluster's controllers.

@@ -1,12 +1,14 @@
 use std::fmt;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::words::words;
+use crate::base::words::words;
 use crate::base::{Name, NodeId};
-use crate::ledger::Subject;
+use crate::model::Subject;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub enum CutoverRequest {
     List { only: Option<Name> },
     Edit { name: Name, mutation: Name, revision: u64, edits: Vec<(Subject, Option<Heading>)> },
@@ -14,10 +16,12 @@ pub enum CutoverRequest {
     Delete(Name),
 }
 
-/// A [`Destination`](crate::ledger::Destination), before the leader has looked up its hosts.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A destination, before the leader has looked up its hosts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub struct Heading {
+    #[n(0)]
     pub to: String,
+    #[n(1)]
     pub from: Option<(String, String)>,
 }
 
@@ -57,12 +61,17 @@ pub struct CutoverItem {
 
 words! {
     /// How far a cutover has come.
+    #[derive(Encode, Decode)]
+    #[cbor(flat)]
     CutoverState {
         /// Nothing has been stopped or moved.
+        #[n(0)]
         Prepared = "prepared",
         /// Its volumes and workloads are moving.
+        #[n(1)]
         Draining = "draining",
         /// All have arrived.
+        #[n(2)]
         Done = "done",
     }
 }

@@ -3,14 +3,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::words::words;
 use crate::base::NodeId;
+use crate::base::words::words;
+use crate::format::numbered;
 use crate::model::{Fence, JobId, Submission};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub enum JobRequest {
     /// All of them, or none.
-    Submit(Vec<Submission>),
+    Submit(#[serde(with = "numbered::in_json")] Vec<Submission>),
     Cancel(JobId),
     Show(JobId),
     /// Answered once the job has finished, or after a while with how it stands.
@@ -33,12 +35,6 @@ pub enum JobRequest {
         keep: Option<u32>,
         keep_for: Option<Duration>,
     },
-}
-
-impl JobRequest {
-    pub fn is_read(&self) -> bool {
-        !matches!(self, Self::Submit(_) | Self::Cancel(_) | Self::SetLimits { .. })
-    }
 }
 
 /// Something that runs to completion.

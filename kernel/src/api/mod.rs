@@ -12,14 +12,16 @@ mod nodes;
 mod packages;
 mod peers;
 mod placement;
+mod principal;
 mod request;
 mod retirement;
 mod secrets;
 mod services;
 mod volumes;
-mod words;
+
 mod workloads;
 
+pub use crate::model::Origin;
 pub use admission::{
     AdmissionRequest, FederationInfo, InvitationInfo, InvitationState, JoinInfo, JoinToken, SigningKeyInfo,
     TrustBundle,
@@ -34,8 +36,9 @@ pub use nodes::{Capacity, Health, NodeInfo, NodeVitals, Role, Status};
 pub use packages::{BlobRequest, PackageInfo, PackageRequest, Revocations};
 pub use peers::{PeerFailure, PeerInfo, SyncReport, TierChange};
 pub use placement::{
-    Explanation, FactInfo, FactValue, Forecast, GpuInfo, Lack, Miss, Move, Origin, Removal, ScorePart, Scored,
+    Explanation, FactInfo, FactValue, Forecast, GpuInfo, Lack, Miss, Move, Removal, ScorePart, Scored,
 };
+pub use principal::{Needs, Permission, Principal};
 pub use request::{Departure, Reply, Request};
 pub use retirement::{Disposition, RetirementInfo, RetirementState};
 pub use secrets::{DataKeyInfo, NewSecret, SecretInfo, SecretReceipt, SecretRequest};

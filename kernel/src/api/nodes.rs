@@ -3,8 +3,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::words::words;
 use super::{FactInfo, GpuInfo, RetirementInfo};
+use crate::base::words::words;
 use crate::base::{Error, NodeId};
 use crate::model::{Resources, SLOT, Tier, Vitals};
 

@@ -4,21 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::words::words;
 use crate::base::NodeId;
-use crate::model::{Fact, Fence, Value};
-
-words! {
-    /// Who says that a fact is so.
-    Origin {
-        /// The host's owner declared it.
-        Claimed = "claimed",
-        /// The host found it out. That is still the host's word.
-        Probed = "probed",
-        /// The operator set it, in the ledger.
-        Operator = "operator",
-    }
-}
+use crate::model::{Fact, Fence, Origin, Value};
 
 /// One thing that rules can ask about a host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -10,15 +10,17 @@ use super::{
 };
 use super::{DataKeyInfo, SecretInfo, SecretRequest, VolumeInfo, VolumeRequest};
 use super::{InvitationInfo, JoinInfo, JoinToken, LocalInfo, Move, TrustBundle};
+use super::{Needs, Permission};
 use crate::base::{Addr, Name, NodeId, codec};
-use crate::ledger::Hold;
+use crate::format::numbered;
 use crate::model::{
     Blob, Fence, JobId, Labels, Payload, PeerEntry, Replicas, Selector, Spec, Tier, Timing, Version,
 };
-use crate::port::LogChunk;
+use crate::model::{Hold, LogChunk};
 
 /// Where a `node` is a string, it is a name, an id, or an unambiguous part of an id.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub enum Request {
     ApplyPeers {
         entries: Vec<PeerEntry>,
@@ -86,6 +88,7 @@ pub enum Request {
     SetTiming(Timing),
     Timing,
     Apply {
+        #[serde(with = "numbered::in_json")]
         specs: Vec<Spec>,
         force: bool,
         dry_run: bool,
@@ -164,20 +167,33 @@ impl Request {
                 | Self::Volume(VolumeRequest::Create { .. })
         )
     }
+    /// Whether its answer depends on what the hosts have reported.
+    pub(crate) fn tries_placements(&self) -> bool {
+        match self {
+            Self::Stale(request) => request.tries_placements(),
+            request => matches!(
+                request,
+                Self::Rebalance { .. } | Self::Explain { .. } | Self::Apply { dry_run: true, .. }
+            ),
+        }
+    }
+
     /// Whether it changes nothing.
     pub fn is_read(&self) -> bool {
+        !self.needs().writes
+    }
+
+    /// Every kind of request is named here, so that none can be added without a decision.
+    pub fn needs(&self) -> Needs {
+        use Permission::{Administer, Operate, View};
+        use {
+            AdmissionRequest as Join, CutoverRequest as Cutover, JobRequest as Job,
+            PackageRequest as Package, SecretRequest as Secret, VolumeRequest as Volume,
+        };
+        let reads = |permission| Needs { permission, writes: false };
+        let writes = |permission| Needs { permission, writes: true };
         match self {
-            Self::ApplyPeers { dry_run, .. }
-            | Self::Apply { dry_run, .. }
-            | Self::Rebalance { dry_run, .. } => *dry_run,
-            Self::Stale(request) => request.is_read(),
-            Self::Admission(request) => request.is_read(),
-            Self::Cutover(request) => matches!(request, CutoverRequest::List { .. }),
-            Self::Secret(request) => request.is_read(),
-            Self::Job(request) => request.is_read(),
-            Self::Blob(request) => matches!(request, BlobRequest::MayRead { .. }),
-            Self::Package(request) => !matches!(request, PackageRequest::Revoke(_)),
-            Self::Volume(request) => matches!(request, VolumeRequest::List { .. }),
+            Self::Stale(request) => request.needs(),
             Self::Peers
             | Self::Resolve { .. }
             | Self::Ingress
@@ -193,29 +209,60 @@ impl Request {
             | Self::Audit { .. }
             | Self::VerifyAudit
             | Self::Controllers
-            | Self::Backup { .. } => true,
-            Self::ApplyPeerFile { .. }
-            | Self::AddPeer(_)
-            | Self::RemovePeer(_)
-            | Self::Dismiss(_)
-            | Self::RevokeNode { .. }
-            | Self::Retire { .. }
-            | Self::ForgetRetired { .. }
-            | Self::SetIngress { .. }
-            | Self::ForgetPeer(_)
-            | Self::SetTier { .. }
-            | Self::SetHold { .. }
-            | Self::Label { .. }
-            | Self::SetTiming(_)
-            | Self::Scale { .. }
+            | Self::Admission(Join::Invitations | Join::Policy | Join::Export { .. } | Join::Federations)
+            | Self::Secret(Secret::List | Secret::Show(_) | Secret::DataKey)
+            | Self::Volume(Volume::List { .. })
+            | Self::Cutover(Cutover::List { .. })
+            | Self::Job(Job::Show(_) | Job::Await(_) | Job::List { .. } | Job::Logs { .. } | Job::Queue)
+            | Self::Blob(BlobRequest::MayRead { .. })
+            | Self::Package(Package::List | Package::Revocations) => reads(View),
+            Self::Apply { dry_run, .. } | Self::Rebalance { dry_run, .. } => {
+                Needs { permission: Operate, writes: !dry_run }
+            }
+            Self::Scale { .. }
             | Self::Stop { .. }
             | Self::Start { .. }
             | Self::Unload { .. }
             | Self::Rollback { .. }
+            | Self::Volume(
+                Volume::Create { .. } | Volume::Move { .. } | Volume::Delete(_) | Volume::Reclaim { .. },
+            )
+            | Self::Cutover(Cutover::Edit { .. } | Cutover::Start { .. } | Cutover::Delete(_))
+            | Self::Job(Job::Submit(_) | Job::Cancel(_))
+            | Self::Blob(BlobRequest::Stock(_)) => writes(Operate),
+            // These change nothing, but what they return lets its holder in.
+            Self::Backup { .. } | Self::Admission(Join::Secret | Join::Draft { .. }) => reads(Administer),
+            Self::ApplyPeers { dry_run, .. } => Needs { permission: Administer, writes: !dry_run },
+            Self::ApplyPeerFile { .. }
+            | Self::AddPeer(_)
+            | Self::RemovePeer(_)
+            | Self::Dismiss(_)
+            | Self::ForgetPeer(_)
+            | Self::SetTier { .. }
+            | Self::SetHold { .. }
+            | Self::Label { .. }
+            | Self::RevokeNode { .. }
+            | Self::Retire { .. }
+            | Self::ForgetRetired { .. }
+            | Self::SetIngress { .. }
+            | Self::SetTiming(_)
             | Self::AddController { .. }
             | Self::RemoveController { .. }
             | Self::MoreBackup(_)
-            | Self::Shutdown(_) => false,
+            | Self::Shutdown(_)
+            | Self::Admission(
+                Join::Register(_)
+                | Join::Revoke(_)
+                | Join::RevokeToken(_)
+                | Join::Rotate { .. }
+                | Join::SetPolicy(_),
+            )
+            | Self::Admission(
+                Join::NewSecret { .. } | Join::WipeSecret | Join::Import { .. } | Join::Unfederate(_),
+            )
+            | Self::Secret(Secret::Set(_) | Secret::Remove { .. } | Secret::Rotate)
+            | Self::Job(Job::SetLimits { .. })
+            | Self::Package(Package::Revoke(_)) => writes(Administer),
         }
     }
 }

@@ -2,7 +2,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::words::words;
+use crate::base::words::words;
 use crate::model::Fence;
 
 /// The record of a host's retirement.
@@ -47,10 +47,14 @@ words! {
 
 words! {
     /// How far a retirement has come.
+    #[derive(minicbor::Encode, minicbor::Decode)]
+    #[cbor(flat)]
     RetirementState {
         /// The host may still hold work, a lease, or access to other hosts.
+        #[n(0)]
         Retiring = "retiring",
         /// It holds none of those, and its key is refused.
+        #[n(1)]
         Retired = "retired",
     }
 }

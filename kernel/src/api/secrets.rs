@@ -6,6 +6,7 @@ use crate::base::{Name, NodeId, Plain};
 use crate::model::SecretName;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub enum SecretRequest {
     Set(Vec<NewSecret>),
     Remove { name: SecretName, if_revision: Option<u64> },
@@ -15,8 +16,9 @@ pub enum SecretRequest {
     DataKey,
 }
 
-/// A [`SecretWrite`](crate::ledger::SecretWrite), before the leader has encrypted it and looked up its hosts.
+/// A write, before the leader has encrypted it and looked up its hosts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct NewSecret {
     pub name: SecretName,
     pub value: Plain,
@@ -24,12 +26,6 @@ pub struct NewSecret {
     pub workloads: Option<BTreeSet<Name>>,
     pub hosts: Option<Vec<String>>,
     pub roll: bool,
-}
-
-impl SecretRequest {
-    pub fn is_read(&self) -> bool {
-        matches!(self, Self::List | Self::Show(_) | Self::DataKey)
-    }
 }
 
 /// All that can be read of a secret. Nothing in it depends on the value.

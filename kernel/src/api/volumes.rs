@@ -2,10 +2,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::words::words;
+use crate::base::words::words;
 use crate::base::{Name, NodeId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub enum VolumeRequest {
     List { only: Option<Name> },
     Create { name: Name, node: String, path: Option<String> },

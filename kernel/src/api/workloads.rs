@@ -4,8 +4,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Forecast;
-use super::words::words;
 use crate::base::NodeId;
+use crate::base::words::words;
 use crate::model::Fence;
 
 /// What applying one workload did.

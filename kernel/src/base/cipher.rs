@@ -5,7 +5,7 @@ use std::fmt;
 
 use chacha20poly1305::XChaCha20Poly1305;
 use chacha20poly1305::aead::{Aead, KeyInit, Payload};
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 use zeroize::Zeroizing;
 
 use super::codec::{self, Kind};
@@ -17,21 +17,26 @@ const WRAP: &str = "moorline/data-key/1";
 /// It exists only in the memory of a controller that is using it.
 pub struct DataKey(BTreeMap<u32, Plain>);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Encrypted {
+    #[n(0)]
     pub generation: u32,
+    #[cbor(n(1), with = "minicbor::bytes")]
     nonce: [u8; 24],
-    #[serde(with = "codec::bytes")]
+    #[cbor(n(2), with = "minicbor::bytes")]
     ciphertext: Vec<u8>,
 }
 
 /// The data key, sealed to one controller.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Wrap {
     /// The controller's [`Identity::opener`].
+    #[n(0)]
     pub to: NodeId,
     /// The newest in it.
+    #[n(1)]
     pub generation: u32,
+    #[n(2)]
     sealed: Sealed,
 }
 

@@ -1,15 +1,13 @@
-//! The envelope around everything that is sent or stored: version, kind, length, postcard body.
+//! The envelope around everything that is sent or stored: version, kind, length, body.
 //!
-//! Postcard is not self-describing. A released struct is therefore frozen, an enum only gains
-//! variants at its end, and no type is recursive.
+//! The bodies here are postcard, for what is small and fixed. Postcard is positional, so such a struct is frozen once
+//! it is released, and an enum only gains variants at its end. What has to grow is in [`format`](crate::format).
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Plain;
 
-/// The version of all that is stored or signed. Messages have [versions of their own](crate::protocol).
-pub const VERSION: u8 = 1;
 const HEADER: usize = 6;
 
 /// What an envelope holds, so that bytes of one kind are never read as another.
@@ -17,6 +15,7 @@ const HEADER: usize = 6;
 pub enum Kind {
     Message = 1,
     Entry = 2,
+    /// A sealed value, or the mark of a whole copy of a volume.
     Record = 3,
     Signed = 4,
     RaftEntry = 5,
@@ -27,12 +26,58 @@ pub enum Kind {
     Token = 10,
     Stream = 11,
     Package = 12,
+    /// A row of the store.
+    Row = 13,
+    /// A signed message.
+    Statement = 14,
+}
+
+impl Kind {
+    /// The version that this build writes. Nodes [agree](crate::protocol) on that of messages.
+    pub const fn version(self) -> u8 {
+        match self {
+            Self::Message | Self::Entry | Self::Backup => 2,
+            Self::Record
+            | Self::Signed
+            | Self::RaftEntry
+            | Self::RaftState
+            | Self::Keeper
+            | Self::RaftMessage
+            | Self::Token
+            | Self::Stream
+            | Self::Package
+            | Self::Row
+            | Self::Statement => 1,
+        }
+    }
+}
+
+/// How a signed value becomes the bytes that its signature covers.
+pub trait Encoding<T> {
+    fn encode(value: &T) -> Vec<u8>;
+    fn decode(bytes: &[u8]) -> Result<T, DecodeError>;
+}
+
+/// Postcard.
+#[derive(Debug)]
+pub struct Fixed;
+
+impl<T: Serialize + DeserializeOwned> Encoding<T> for Fixed {
+    fn encode(value: &T) -> Vec<u8> {
+        encode(Kind::Signed, value)
+    }
+
+    fn decode(bytes: &[u8]) -> Result<T, DecodeError> {
+        decode(Kind::Signed, bytes)
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DecodeError {
-    #[error("it has format version {0}, and this build reads version {VERSION}")]
+    #[error("it has format version {0}, which this build does not read")]
     Version(u8),
+    #[error("it holds something that only a newer Moorline knows")]
+    Newer,
     #[error("it is malformed")]
     Malformed,
 }
@@ -47,33 +92,43 @@ pub fn encode_plain<T: Serialize>(kind: Kind, value: &T) -> Plain {
 }
 
 /// The bytes that a value takes in a body.
-pub fn size<T: Serialize>(value: &T) -> usize {
+fn size<T: Serialize>(value: &T) -> usize {
     postcard::serialize_with_flavor(value, postcard::ser_flavors::Size::default()).expect("our types encode")
 }
 
-fn encode_into<T: Serialize>(mut bytes: Vec<u8>, kind: Kind, value: &T) -> Vec<u8> {
-    bytes.extend([VERSION, kind as u8, 0, 0, 0, 0]);
-    let mut bytes = postcard::to_extend(value, bytes).expect("our types encode");
+fn encode_into<T: Serialize>(buffer: Vec<u8>, kind: Kind, value: &T) -> Vec<u8> {
+    envelope(buffer, kind, |bytes| postcard::to_extend(value, bytes).expect("our types encode"))
+}
+
+/// Has `write` append a body to its header, in an empty buffer.
+pub(crate) fn envelope(mut buffer: Vec<u8>, kind: Kind, write: impl FnOnce(Vec<u8>) -> Vec<u8>) -> Vec<u8> {
+    buffer.extend([kind.version(), kind as u8, 0, 0, 0, 0]);
+    let mut bytes = write(buffer);
     let length = u32::try_from(bytes.len() - HEADER).expect("limits keep values below 4 GiB");
     bytes[2..HEADER].copy_from_slice(&length.to_le_bytes());
     bytes
 }
 
 pub fn decode<T: DeserializeOwned>(kind: Kind, bytes: &[u8]) -> Result<T, DecodeError> {
+    decode_bare(current_body(kind, bytes)?)
+}
+
+/// The body of an envelope of the version that this build writes.
+pub(crate) fn current_body(kind: Kind, bytes: &[u8]) -> Result<&[u8], DecodeError> {
     match bytes.first_chunk::<HEADER>() {
-        Some([version, ..]) if *version != VERSION => Err(DecodeError::Version(*version)),
-        _ => decode_any_version(kind, bytes),
+        Some([version, ..]) if *version != kind.version() => Err(DecodeError::Version(*version)),
+        _ => body(kind, bytes),
     }
 }
 
-pub(crate) fn decode_any_version<T: DeserializeOwned>(kind: Kind, bytes: &[u8]) -> Result<T, DecodeError> {
+/// The body of an envelope of any version.
+pub(crate) fn body(kind: Kind, bytes: &[u8]) -> Result<&[u8], DecodeError> {
     let ([_, found, length @ ..], body) =
         bytes.split_first_chunk::<HEADER>().ok_or(DecodeError::Malformed)?;
-
     if *found != kind as u8 || u32::from_le_bytes(*length) as usize != body.len() {
         return Err(DecodeError::Malformed);
     }
-    decode_bare(body)
+    Ok(body)
 }
 
 /// Splits off the first of several envelopes that follow one another.
@@ -108,22 +163,5 @@ pub mod bytes {
         } else {
             <&[u8] as de::Deserialize>::deserialize(deserializer).map(<[u8]>::to_vec)
         }
-    }
-}
-
-/// For a field of an API type, which is made for JSON: `#[serde(with = "codec::json")]`.
-pub mod json {
-    use serde::de::{DeserializeOwned, Error as _};
-    use serde::ser::Error as _;
-    use serde::{Deserializer, Serialize, Serializer};
-
-    pub fn serialize<T: Serialize, S: Serializer>(value: &T, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(&serde_json::to_vec(value).map_err(S::Error::custom)?)
-    }
-
-    pub fn deserialize<'de, T: DeserializeOwned, D: Deserializer<'de>>(
-        deserializer: D,
-    ) -> Result<T, D::Error> {
-        serde_json::from_slice(&super::bytes::deserialize(deserializer)?).map_err(D::Error::custom)
     }
 }

@@ -3,17 +3,19 @@ use std::marker::PhantomData;
 use std::str::FromStr;
 
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
-use serde::de::DeserializeOwned;
+
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::codec::{self, Kind};
+use super::codec::{self, Encoding};
 use super::{Error, ErrorCode, Name, clip};
 
 /// A node's public Ed25519 key.
 ///
 /// It is shown as the libp2p peer id (`12D3KooW...`), and parsed from that or from 64 hex digits.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct NodeId([u8; 32]);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
+#[cbor(transparent)]
+pub struct NodeId(#[cbor(n(0), with = "minicbor::bytes")] [u8; 32]);
 
 /// An identity multihash of 36 bytes, holding the protobuf of an Ed25519 key of 32.
 const PEER_ID_PREFIX: [u8; 6] = [0x00, 0x24, 0x08, 0x01, 0x12, 0x20];
@@ -98,13 +100,15 @@ impl<'de> Deserialize<'de> for NodeId {
 }
 
 /// The random number that a cluster's first ledger entry fixes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ClusterId(pub [u8; 16]);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(transparent)]
+pub struct ClusterId(#[cbor(n(0), with = "minicbor::bytes")] pub [u8; 16]);
 
 /// Where a key is in use: one state directory, during one boot of its machine. The directory's lock lets
 /// one process at a time run there, so two processes with one key and one site never overlap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Site(pub u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(transparent)]
+pub struct Site(#[n(0)] pub u64);
 
 /// A node's private key.
 #[derive(Clone)]
@@ -135,7 +139,7 @@ impl Identity {
     }
 
     pub fn sign<T: Signable>(&self, cluster: ClusterId, value: &T) -> Signed<T> {
-        let body = codec::encode(Kind::Signed, value);
+        let body = T::Encoding::encode(value);
         let signature = self.0.sign(&covered::<T>(cluster, &body)).to_bytes().to_vec();
         Signed { body, signature, kind: PhantomData }
     }
@@ -148,18 +152,22 @@ impl fmt::Debug for Identity {
 }
 
 /// A statement that is signed under a domain of its own, so that it cannot pass as another kind.
-pub trait Signable: Serialize + DeserializeOwned {
+pub trait Signable: Sized {
     const DOMAIN: &'static str;
+    type Encoding: Encoding<Self>;
 }
 
 /// The original bytes of a statement, and a signature over its domain, its cluster and those bytes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 #[serde(bound = "")]
 pub struct Signed<T> {
     #[serde(with = "codec::bytes")]
+    #[cbor(n(0), with = "minicbor::bytes")]
     body: Vec<u8>,
     #[serde(with = "codec::bytes")]
+    #[cbor(n(1), with = "minicbor::bytes")]
     signature: Vec<u8>,
+    #[cbor(skip)]
     kind: PhantomData<T>,
 }
 
@@ -169,7 +177,9 @@ impl<T: Signable> Signed<T> {
         let signature = Signature::from_slice(&self.signature).ok()?;
         let key = VerifyingKey::from_bytes(&signer.0).ok()?;
         key.verify_strict(&covered::<T>(cluster, &self.body), &signature).ok()?;
-        codec::decode(Kind::Signed, &self.body).ok()
+        T::Encoding::decode(&self.body)
+            .inspect_err(|error| tracing::debug!(%signer, %error, "a signed statement cannot be read"))
+            .ok()
     }
 }
 

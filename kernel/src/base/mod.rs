@@ -11,9 +11,11 @@ mod identity;
 mod name;
 mod plain;
 mod seal;
+mod text;
 mod time;
 mod timers;
 pub mod units;
+pub(crate) mod words;
 
 pub use addr::{Addr, DEFAULT_PORT};
 pub use cipher::{DataKey, Encrypted, Wrap};

@@ -6,16 +6,19 @@ use hpke::kdf::HkdfSha256;
 use hpke::kem::X25519HkdfSha256;
 use hpke::rand_core::SeedableRng;
 use hpke::{Deserializable, OpModeR, OpModeS, Serializable};
+use minicbor::{Decode, Encode};
 use rand_chacha::ChaCha20Rng;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use super::{Identity, NodeId, codec};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Sealed {
+    #[cbor(n(0), with = "minicbor::bytes")]
     encapsulated: [u8; 32],
     #[serde(with = "codec::bytes")]
+    #[cbor(n(1), with = "minicbor::bytes")]
     ciphertext: Vec<u8>,
 }
 

@@ -1,6 +1,7 @@
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 /// The time at which an input arrives.
@@ -12,8 +13,11 @@ pub struct Now {
 }
 
 /// A reading of one machine's monotonic clock, which counts system sleep. Never sent to another.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Instant(u64);
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode,
+)]
+#[cbor(transparent)]
+pub struct Instant(#[n(0)] u64);
 
 impl Instant {
     pub const fn from_micros(micros: u64) -> Self {

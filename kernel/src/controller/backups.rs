@@ -3,43 +3,62 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::Controller;
 use crate::api::Reply;
 use crate::backup::Writer;
-use crate::base::{Error, ErrorCode, Instant, NodeId};
+use crate::base::{Error, ErrorCode, Identity, Instant, NodeId};
 use crate::io::Io;
+use crate::ledger::Ledger;
 use crate::limits;
 
 /// How long the caller may take to ask for the next page.
 const IDLE: Duration = Duration::from_secs(20);
 
-pub(super) type Backups = BTreeMap<u64, (Writer, Instant)>;
+pub(crate) struct Backups {
+    page_bytes: usize,
+    /// Each with when it is given up.
+    open: BTreeMap<u64, (Writer, Instant)>,
+}
 
-impl Controller {
-    pub(super) fn begin_backup(&mut self, io: &mut Io, recovery_key: NodeId) -> Result<Reply, Error> {
-        if self.backups.len() >= limits::BACKUPS {
+impl Backups {
+    pub fn new(page_bytes: usize) -> Self {
+        Self { page_bytes, open: BTreeMap::new() }
+    }
+
+    pub fn begin(
+        &mut self,
+        io: &mut Io,
+        ledger: &mut Ledger,
+        identity: &Identity,
+        recovery_key: NodeId,
+    ) -> Result<Reply, Error> {
+        if self.open.len() >= limits::BACKUPS {
             return Err(ErrorCode::Busy.with(format!("{} backups are being made already", limits::BACKUPS)));
         }
         let id = io.entropy.u64();
-        let writer =
-            Writer::new(&mut self.ledger, id, &self.identity, recovery_key, io.wall_ms, io.entropy.bytes());
-        self.backups.insert(id, (writer, io.now));
-        self.continue_backup(io, id)
+        let writer = Writer::new(ledger, id, identity, recovery_key, io.wall_ms, io.entropy.bytes());
+        self.open.insert(id, (writer, io.now));
+        self.next_page(io, ledger, identity, id)
     }
 
-    pub(super) fn continue_backup(&mut self, io: &Io, id: u64) -> Result<Reply, Error> {
+    pub fn next_page(
+        &mut self,
+        io: &Io,
+        ledger: &mut Ledger,
+        identity: &Identity,
+        id: u64,
+    ) -> Result<Reply, Error> {
         let gone = || ErrorCode::Timeout.with("the backup was interrupted; make it again");
-        let (mut writer, _) = self.backups.remove(&id).ok_or_else(gone)?;
-        let (bytes, last) = writer.write(&mut self.ledger, &self.identity, self.config.page_bytes);
+        let (mut writer, _) = self.open.remove(&id).ok_or_else(gone)?;
+        let (bytes, last) = writer.write(ledger, identity, self.page_bytes);
         if !last {
-            self.backups.insert(id, (writer, io.now + IDLE));
+            self.open.insert(id, (writer, io.now + IDLE));
         }
         Ok(Reply::Backup { bytes, more: (!last).then_some(id) })
     }
 
-    pub(super) fn expire_backups(&mut self, now: Instant) {
-        for (_, (writer, _)) in self.backups.extract_if(.., |_, (_, until)| *until <= now) {
-            writer.abandon(&mut self.ledger);
+    pub fn expire(&mut self, now: Instant, ledger: &mut Ledger) {
+        for (_, (writer, _)) in self.open.extract_if(.., |_, (_, until)| *until <= now) {
+            writer.abandon(ledger);
         }
     }
 }

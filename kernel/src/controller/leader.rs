@@ -1,73 +1,79 @@
-//! One leadership. Everything here is rebuilt from the ledger and from the hosts when the next begins.
+//! One leadership, as its parts and the wiring between them. All of it is rebuilt from the ledger and from the hosts
+//! when the next begins.
 
-use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::candidates::Candidates;
-use super::claims::Claims;
-use super::cutovers::Inquiry;
-use super::directory::Directory;
-use super::fleet::Fleet;
-use super::peer_files::PeerFiles;
-use super::probes::Probes;
-use super::proposals::{Origin, Proposals};
-use super::queue::Desk;
-use super::quorum::Quorum;
-use super::reconcile::Reconciler;
+use super::config::ControllerConfig;
+use super::log_reads::LogReads;
+use super::proposals::{Proposals, Waiter};
+use super::reader::{self, Reader};
 use super::refusals::Refusals;
-use super::requests::LogReads;
-use super::seating::{self, Seating};
-use super::staging::Staging;
-use super::syncs::Syncs;
-use crate::api::{Event, Reply};
-use crate::base::{Error, Identity, Instant, Name, NodeId};
-use crate::io::Io;
-use crate::ledger::{AuditCommand, Change, Command, Ledger, Outcome};
-use crate::model::Tier;
-use crate::placement::Hooks;
-use crate::wire::ToHost;
+use super::requests::{self, Action};
+use super::{assignments, recovery};
+use crate::api::{BlobRequest, Event, Principal, Reply, Request};
+use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, Name, NodeId, clip, units};
+use crate::cluster::{
+    AuditCommand, Change, Fleet, MemberChanges, News, NodeCommand, Owned, PING, Quorum, Requested, busy,
+    deposed, refused, unregistered,
+};
+use crate::features::admission::AdmissionCommand;
+use crate::features::admission::check_proof;
+use crate::features::blobs::Staging;
+use crate::features::cutovers::{CutoverStep, Inquiries};
+use crate::features::jobs::{ClaimWatch, Ending, JobCommand, JobWaiters};
+use crate::features::retirement::{RetirementClock, RetirementStep};
+use crate::features::secrets::Keyholder;
+use crate::features::services::Directory;
+use crate::features::trust::{Approved, PeerFiles, Probes, Scope, Syncs, TrustCommand};
+use crate::features::volumes::unconfirmed_grants;
+use crate::features::volumes::{Handoffs, VolumeCommand};
+use crate::features::workloads::{InstanceCommand, InstanceRow};
+use crate::format::{Level, numbered};
+use crate::io::{Io, LinkEvent};
+use crate::ledger::{Command, EntryOutcome, Ledger};
+use crate::limits;
+use crate::model::{Blob, Caller, Entitlement, Fence, Session, Tier, Version};
+use crate::port::Members;
+use crate::scheduler::Scheduler;
+use crate::wire::{Activity, Heartbeat, Ping, Report, ToController, ToHost};
 
 /// The leader wakes at least this often, so that it notices having been paused.
-const PULSE: Duration = Duration::from_millis(250);
+const TICK: Duration = Duration::from_millis(250);
 
-pub(super) struct Leader {
-    /// 0 if it does not lead, and is only there to answer a stale read.
-    pub term: u64,
-    pub leadership: u64,
-    pub identity: Identity,
-    pub proposals: Proposals,
-    pub fleet: Fleet,
-    pub directory: Directory,
-    pub refusals: Refusals,
-    pub probes: Probes,
-    pub syncs: Syncs,
-    pub peer_files: PeerFiles,
-    pub quorum: Quorum,
-    pub seating: Seating,
-    pub claims: Claims,
-    pub desk: Desk,
-    pub staging: Staging,
-    /// The blobs that this controller has yet to fetch.
-    pub lacking: u64,
-    /// The calls that it has taken and not answered, so that one which is sent again is not taken twice.
-    pub serving: BTreeSet<(u64, u64)>,
+pub(crate) struct Leader {
+    term: u64,
+    leadership: u64,
+    identity: Identity,
+    /// Of this build.
+    level: Level,
+    tick_at: Instant,
     /// Why the log can commit nothing.
-    pub stalled: Option<Error>,
-    /// Something under the data key would not open.
-    pub cannot_rotate: bool,
-    /// Hosts with a volume that may be ready for its next step.
-    pub volume_hosts: BTreeSet<NodeId>,
-    pub inquiries: BTreeMap<Name, Inquiry>,
-    /// When retirements are next looked at.
-    pub retire_at: Instant,
-    pub began: Instant,
-    pub candidates: Candidates,
-    pub reconciler: Reconciler,
-    /// The hosts that the view in hand has looked at, to say why replicas wait.
-    pub looks: Cell<usize>,
-    pub log_reads: LogReads,
-    pulse: Instant,
+    stalled: Option<Error>,
+    /// The blobs that this controller has yet to fetch.
+    lacking: u64,
+    /// The calls that it has taken and not answered, so that one which is sent again is not taken twice.
+    serving: BTreeSet<(u64, u64)>,
+
+    proposals: Proposals,
+    quorum: Quorum,
+    refusals: Refusals,
+    log_reads: LogReads,
+    fleet: Fleet,
+    member_changes: MemberChanges,
+    scheduler: Scheduler,
+
+    probes: Probes,
+    syncs: Syncs,
+    peer_files: PeerFiles,
+    directory: Directory,
+    keyholder: Keyholder,
+    claims: ClaimWatch,
+    job_waiters: JobWaiters,
+    staging: Staging,
+    handoffs: Handoffs,
+    inquiries: Inquiries,
+    retirement_clock: RetirementClock,
 }
 
 impl Leader {
@@ -77,157 +83,599 @@ impl Leader {
         term: u64,
         identity: Identity,
         seeds: &[(NodeId, Name, Tier)],
-        hooks: Hooks,
+        config: &ControllerConfig,
     ) -> Self {
         let fleet = Fleet::new(io.now);
         let mut leader = Self {
             term,
             leadership: ledger.cluster.leadership.number,
-            identity,
+            level: config.level,
+            tick_at: io.now,
+            stalled: None,
+            lacking: 0,
+            serving: BTreeSet::new(),
             proposals: Proposals::default(),
-            candidates: Candidates::new(ledger, &fleet, hooks),
-            fleet,
-            directory: Directory::default(),
+            quorum: Quorum::default(),
             refusals: Refusals::default(),
+            log_reads: LogReads::default(),
+            scheduler: Scheduler::new(io.now, ledger, &fleet, config.hooks.clone()),
+            fleet,
+            member_changes: MemberChanges::default(),
             probes: Probes::default(),
             syncs: Syncs::default(),
             peer_files: PeerFiles::default(),
-            quorum: Quorum::default(),
-            seating: Seating::default(),
-            claims: Claims::default(),
-            desk: Desk::new(io, ledger),
+            directory: Directory::default(),
+            keyholder: Keyholder::new(identity.clone()),
+            identity,
+            claims: ClaimWatch::default(),
+            job_waiters: JobWaiters::new(io, &ledger.jobs),
             staging: Staging::default(),
-            lacking: 0,
-            serving: BTreeSet::new(),
-            stalled: None,
-            cannot_rotate: false,
-            inquiries: BTreeMap::new(),
-            retire_at: io.now,
-            volume_hosts: BTreeSet::new(),
-            began: io.now,
-            looks: Cell::new(0),
-            reconciler: Reconciler::default(),
-            log_reads: LogReads::default(),
-            pulse: io.now,
+            handoffs: Handoffs::default(),
+            inquiries: Inquiries::default(),
+            retirement_clock: RetirementClock::default(),
         };
-        for command in seating::unregistered(ledger, io.me, seeds) {
-            leader.proposals.push(Some("application".into()), command, Origin::Nobody);
+        for command in unregistered(&ledger.nodes, io.me, seeds) {
+            leader.proposals.push(Some("application".into()), Command::Node(command), Waiter::Nobody);
         }
         for &node in ledger.nodes.keys() {
             leader.on_node_row(io, ledger, node);
+            leader.fleet.set_demands(node, assignments::demands_of(ledger, node));
         }
-        for name in ledger.workloads.keys() {
-            leader.reconciler.on_workload(ledger, &mut leader.candidates, name);
+        for (fence, claim) in ledger.jobs.claims() {
+            leader.claims.on_claim(io.now, ledger.cluster.version, &ledger.jobs, *fence, claim.node);
         }
-        ledger
-            .claims
-            .iter()
-            .for_each(|(fence, claim)| leader.claims.on_claim(io.now, ledger, *fence, claim.node));
-        ledger.live_kinds().for_each(|(kind, _)| leader.reconciler.lines.touch(kind));
-        leader.probe_listed(io, ledger);
-        leader.flush_directory(io, ledger);
+        leader.probes.probe_listed(io, ledger.trust_view());
+        leader.spread_news(io, ledger);
+        leader.directory.flush(io, ledger.service_view(), &mut leader.fleet, &leader.identity);
         leader
     }
 
-    pub fn on_applied(&mut self, io: &mut Io, ledger: &Ledger, outcome: Outcome) {
+    pub fn term(&self) -> u64 {
+        self.term
+    }
+
+    pub fn leadership(&self) -> u64 {
+        self.leadership
+    }
+
+    pub fn fleet(&self) -> &Fleet {
+        &self.fleet
+    }
+
+    /// Whether the entry in flight has waited for so long that only a new leadership can settle it.
+    pub fn is_overdue(&self, now: Instant) -> bool {
+        self.stalled.is_none() && self.proposals.is_overdue(now)
+    }
+
+    pub fn on_members(&mut self, members: Option<Members>) {
+        self.member_changes.on_members(members);
+    }
+
+    pub fn on_log_stalled(&mut self, why: Option<Error>) {
+        self.stalled = why;
+    }
+
+    pub fn on_pause(&mut self, now: Instant) {
+        self.fleet.on_pause(now);
+    }
+
+    pub fn on_ping(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, at: Instant, ping: &Ping) {
+        self.member_changes.hear(from, at, ping);
+        self.fleet.on_ping(io, ledger.cluster_view(), from, at + PING * 4);
+    }
+
+    pub fn on_holding(&mut self, ledger: &Ledger, from: NodeId, held: &[(Blob, Version)]) {
+        self.staging.on_holding(ledger.blob_view(), from, held);
+    }
+
+    pub fn set_lacking(&mut self, blobs: u64) {
+        self.lacking = blobs;
+    }
+
+    pub fn on_fetch_failed(&mut self, ledger: &Ledger, blob: Blob, why: String) {
+        if let Some(host) = self.staging.on_fetch_failed(ledger.blob_view(), &self.fleet, blob, why) {
+            self.claims.touch(host);
+        }
+    }
+
+    pub fn on_link(&mut self, io: &mut Io, ledger: &Ledger, event: LinkEvent) {
+        let view = ledger.cluster_view();
+        match event {
+            LinkEvent::Lost(node) => {
+                self.fleet.assess(io, view, node);
+                self.probes.probe_node(io, ledger.trust_view(), &self.fleet, node);
+                self.syncs.touch_node(ledger.trust_view(), node);
+            }
+            LinkEvent::Answered { addr, result } => {
+                if let Ok(key) = result {
+                    for approved in self.peer_files.on_answered(io, ledger.trust_view(), &addr, key) {
+                        self.apply_peer_file(approved);
+                    }
+                }
+                if let Some(command) =
+                    self.probes.on_answered(io, ledger.trust_view(), &mut self.fleet, addr.clone(), result)
+                {
+                    self.proposals.push(None, Command::Trust(command), Waiter::Answer(addr));
+                }
+            }
+            LinkEvent::Discovered { peer, addr } if peer != io.me && !ledger.nodes.is_revoked(peer) => {
+                self.fleet.on_discovered(io, view, peer, addr);
+                self.probes.probe_node(io, ledger.trust_view(), &self.fleet, peer);
+            }
+            LinkEvent::Twins(node) => self.fleet.on_twins(io, view, node),
+            LinkEvent::Misread(node) => self.fleet.on_misread(io, view, node),
+            LinkEvent::Incompatible(node, problem) => self.fleet.on_problem(io, view, node, problem),
+            LinkEvent::Opened(_) | LinkEvent::Received { .. } | LinkEvent::Discovered { .. } => {}
+        }
+    }
+
+    fn apply_peer_file(&mut self, Approved { caller, actor, list }: Approved) {
+        let command = Command::Trust(TrustCommand::SetPeersFromFile { list, watcher: caller.node });
+        self.proposals.push(Some(actor), command, Waiter::Sync(caller, Scope::All));
+    }
+
+    fn change_members(&mut self, Requested { caller, actor, command }: Requested) {
+        self.proposals.push(Some(actor), Command::Member(command), Waiter::Call(caller));
+    }
+
+    fn on_node_row(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId) {
+        self.fleet.on_node_row(io, ledger.cluster_view(), node);
+        if ledger.nodes.contains_key(&node) {
+            self.probes.probe_node(io, ledger.trust_view(), &self.fleet, node);
+        }
+    }
+
+    /// Tells the other parts what the sessions have found. It comes before anything that reads those parts.
+    fn spread_news(&mut self, io: &mut Io, ledger: &Ledger) {
+        while let Some(news) = self.fleet.poll_news() {
+            match news {
+                News::SessionBegan(node) => {
+                    self.directory.resend(node);
+                    self.directory.touch(node);
+                    self.probes.on_session(ledger.trust_view(), node);
+                    self.syncs.touch_node(ledger.trust_view(), node);
+                }
+                News::Changed(node) => {
+                    self.directory.touch(node);
+                    self.scheduler.on_node(ledger, node);
+                    self.syncs.touch_node(ledger.trust_view(), node);
+                }
+                News::Problem(node) => self.syncs.touch_node(ledger.trust_view(), node),
+                News::Impersonated(node) => self.probes.seek_original(io, ledger.trust_view(), node),
+                News::Refusal { subject, error } => {
+                    self.refusals.raise(io, &mut self.proposals, subject, error)
+                }
+            }
+        }
+    }
+
+    fn reader<'a>(&'a self, io: &'a Io, ledger: &'a Ledger) -> Reader<'a> {
+        Reader {
+            io,
+            ledger,
+            identity: &self.identity,
+            leads: true,
+            fleet: &self.fleet,
+            schedule: self.scheduler.view(&self.fleet, true),
+            member_changes: &self.member_changes,
+            probes: &self.probes,
+            peer_files: &self.peer_files,
+            directory: &self.directory,
+            keyholder: &self.keyholder,
+            inquiries: &self.inquiries,
+        }
+    }
+
+    fn emit_instance(&self, io: &mut Io, ledger: &Ledger, fence: Fence, row: &InstanceRow) {
+        io.emit(Event::Instance(self.scheduler.view(&self.fleet, true).instance_info(ledger, fence, row)));
+    }
+
+    pub fn on_message(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, message: ToController) {
+        let view = ledger.cluster_view();
+        let current = self.fleet.session(from);
+        match message {
+            ToController::Knock(membership) => self.fleet.on_knock(io, view, from, membership),
+            ToController::NotEnrolled => self.fleet.on_not_enrolled(io, view, from),
+            ToController::Superseded { epoch } => self.fleet.on_superseded(io, view, from, epoch),
+            ToController::Description(signed) => self.fleet.on_description(io, view, from, &signed),
+            ToController::Heartbeat(heartbeat) => self.on_heartbeat(io, ledger, from, heartbeat),
+            ToController::Logs { id, chunk } => self.log_reads.answer(io, from, id, chunk),
+            // Its wrap would lack the generation that is about to begin. It is invited again in a moment.
+            ToController::Accept(_) if self.keyholder.is_about_to_rotate(&ledger.vault) => {}
+            ToController::Accept(signed) => {
+                if let Some(addition) =
+                    self.member_changes.on_accept(io, view, &self.fleet, &self.identity, from, signed)
+                {
+                    self.change_members(addition);
+                }
+            }
+            ToController::Join { session, pass, proof } => {
+                match check_proof(io, ledger.cluster.id, &mut self.fleet, from, session, &pass, &proof) {
+                    Some(Ok(entitlement)) => self.on_join(io, ledger, from, session, entitlement),
+                    Some(Err(error)) => io.tell_host(from, ToHost::Verdict { session, result: Err(error) }),
+                    None => {}
+                }
+            }
+            ToController::Inventory { session, held, assignments } if current == Some(session) => {
+                match recovery::adoption(ledger, from, held, &assignments) {
+                    Some(command) => self.proposals.offer(command),
+                    None => io.refuse(from, "an inventory that was not asked for, or is too long"),
+                }
+            }
+            ToController::NeedSecrets { session, mut fences } if current == Some(session) => {
+                fences.truncate(limits::INSTANCES_PER_HOST as usize);
+                self.quorum.request_secrets(from, session, fences);
+            }
+            ToController::Evidence(signed) if current.is_some() && ledger.nodes.contains_key(&from) => {
+                self.inquiries.on_evidence(io, ledger.cluster.id, from, signed)
+            }
+            ToController::Inventory { .. } | ToController::NeedSecrets { .. } | ToController::Evidence(_) => {
+                io.refuse(from, "a message outside its session")
+            }
+        }
+    }
+
+    fn on_heartbeat(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, heartbeat: Heartbeat) {
+        let Heartbeat { session, seq, .. } = heartbeat;
+        let Some(beat) = self.fleet.on_heartbeat(io, ledger.cluster_view(), from, heartbeat) else { return };
+        if beat.wants_lease {
+            self.quorum.request_lease(from, session, seq);
+        }
+        if beat.missed_routes {
+            self.directory.resend(from);
+        }
+        if let Some(report) = beat.report {
+            self.on_report(io, ledger, from, report);
+        }
+        if !unconfirmed_grants(ledger.volume_view(), &self.fleet, from, session).is_empty() {
+            self.quorum.confirm_grants(from, session);
+        }
+    }
+
+    fn on_report(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, report: Report) {
+        let owns = |fence| match ledger.jobs.claims().get(&fence) {
+            Some(claim) => (claim.node == from).then_some(Owned::Claim),
+            None => (ledger.instances.get(&fence)?.node == from).then_some(Owned::Instance),
+        };
+        let before = self.fleet.on_report(io.now, &ledger.nodes, from, report, owns);
+        let contact = &self.fleet[&from];
+        self.directory.touch(from);
+        self.claims.on_report(io.now, &ledger.jobs, from, contact);
+        if ledger.volumes.on(from).next().is_some() {
+            self.handoffs.touch(from);
+        }
+        for (fence, row) in ledger.instances.on(from).filter(|(_, row)| !row.is_ended()) {
+            let old = before.as_ref().and_then(|seen| seen.instances.get(&fence));
+            let new = contact.observed(fence);
+            // Absence means more as the host's stored version rises.
+            if old != new || new.is_none() {
+                self.scheduler.on_observed(row);
+            }
+            let [was, is] =
+                [old, new].map(|seen| seen.map(|(observed, _)| (&observed.activity, observed.restarts)));
+            if was != is
+                && matches!(is, Some((Activity::Ready | Activity::Unready(_) | Activity::Backoff, _)))
+            {
+                self.emit_instance(io, ledger, fence, row);
+            }
+        }
+    }
+
+    fn on_join(
+        &mut self,
+        io: &mut Io,
+        ledger: &Ledger,
+        node: NodeId,
+        session: Session,
+        entitlement: Entitlement,
+    ) {
+        match ledger.admissions.verdict(ledger.cluster_view(), &ledger.trust, node, &entitlement, io.wall_ms)
+        {
+            Ok(Some(_)) if self.proposals.is_full() => {}
+            Ok(Some(_)) => {
+                let command = Command::Admission(AdmissionCommand::Redeem { node, entitlement });
+                self.proposals.push(None, command, Waiter::Join(node, session));
+                // In the same entry, so that the cluster knows it by its name as soon as it has joined.
+                if let Some(facts) = self.fleet[&node].facts.clone() {
+                    self.proposals
+                        .offer(Command::Node(NodeCommand::Describe { node, facts: Box::new(facts) }));
+                }
+            }
+            verdict => {
+                if let Err(error) = &verdict {
+                    let token = ledger.admissions.recognises(ledger.cluster.id, &entitlement, io.wall_ms);
+                    self.refusals.refuse_join(io, &mut self.proposals, node, token, error);
+                }
+                // A host takes the answer as final, and a deposed leader may not know of the invitation.
+                self.quorum.tell(node, ToHost::Verdict { session, result: verdict.map(drop) });
+            }
+        }
+    }
+
+    pub fn on_confirmed(&mut self, io: &mut Io, ledger: &Ledger, id: u64, leading: bool) {
+        let Some(round) = self.quorum.on_confirmed(io, id, leading) else { return };
+        for (host, (session, fences)) in round.secrets {
+            let holds = fences.into_iter().filter_map(|fence| ledger.held_by(host, fence));
+            self.keyholder.give(
+                io,
+                (ledger.cluster_view(), &ledger.secrets),
+                &self.fleet,
+                host,
+                session,
+                holds,
+            );
+        }
+        for (host, session) in round.grants {
+            let grants = unconfirmed_grants(ledger.volume_view(), &self.fleet, host, session);
+            io.tell_host(host, ToHost::GrantsStand { session, grants });
+        }
+        let may_lease = !recovery::old_lease_may_run(&ledger.cluster, io.now - self.fleet.began());
+        for (host, (session, seq)) in round.leases {
+            let fences =
+                if may_lease { self.scheduler.renew_leases(io.now, ledger, host) } else { Vec::new() };
+            io.tell_host(host, ToHost::Lease { session, seq, fences });
+        }
+    }
+
+    pub fn on_call(
+        &mut self,
+        io: &mut Io,
+        ledger: &Ledger,
+        caller: Caller,
+        principal: Principal,
+        request: Request,
+    ) {
+        if !self.serving.insert((caller.call.boot, caller.call.seq)) {
+            return;
+        }
+        self.spread_news(io, ledger);
+        if let Request::Blob(BlobRequest::Stock(blobs)) = &request {
+            self.staging.spare(blobs);
+        }
+        let actor = clip(&principal.name, limits::TEXT_BYTES);
+        let stale = matches!(request, Request::Stale(_));
+        match (self.consider(io, ledger, caller, &principal, request), ledger.receipts.get(caller.call)) {
+            // It has taken effect on an earlier try. A sync still has its dials to wait for.
+            (action, Some(result)) if !matches!(action, Ok(Action::Sync(..))) => {
+                io.answer(caller, result.clone())
+            }
+            (Err(error), _) if error.code() == ErrorCode::NotLeader => io.answer(caller, Err(error)),
+            (Err(error), _) => self.quorum.answer(caller, Err(error)),
+            (Ok(Action::Answer(reply)), _) if !stale => self.quorum.answer(caller, Ok(reply)),
+            (Ok(Action::Answer(reply) | Action::Final(reply)), _) => io.answer(caller, Ok(reply)),
+            (Ok(Action::Await(job)), _) => self.job_waiters.park(io.now, job, caller),
+            (Ok(Action::Propose(command)), _) => {
+                self.proposals.push(Some(actor), command, Waiter::Call(caller))
+            }
+            (Ok(Action::PeerFile(list)), _) => {
+                if let Some(approved) = self.peer_files.offer(io, ledger.trust_view(), (caller, actor), list)
+                {
+                    self.apply_peer_file(approved);
+                }
+            }
+            (Ok(Action::Sync(command, scope)), _) => {
+                if matches!(command, TrustCommand::SetPeers { .. } | TrustCommand::SetPeersFromFile { .. }) {
+                    self.peer_files.overrule(io);
+                }
+                self.proposals.push(Some(actor), Command::Trust(command), Waiter::Sync(caller, scope))
+            }
+            (Ok(Action::Invite(node, membership)), _) => {
+                self.member_changes.invite(io, caller, actor, node, membership)
+            }
+            (Ok(Action::RemoveController(node)), _) => {
+                self.member_changes.begin_removal(io, caller, actor, node)
+            }
+            (Ok(Action::AskHost { host, fence, offset }), _) => {
+                self.log_reads.ask(io, caller, host, fence, offset)
+            }
+        }
+    }
+
+    /// `not-leader` has the caller ask again in a moment.
+    fn consider(
+        &self,
+        io: &mut Io,
+        ledger: &Ledger,
+        caller: Caller,
+        principal: &Principal,
+        request: Request,
+    ) -> Result<Action, Error> {
+        let needs = request.needs();
+        principal.check(needs)?;
+        if self.serving.len() > limits::CALLS {
+            return Err(busy());
+        } else if let Some(why) = self.stalled.as_ref().filter(|_| needs.writes) {
+            return Err(refused(why));
+        } else if request.tries_placements() && self.is_taking_stock(io, ledger) {
+            return Err(deposed());
+        }
+        let adds_records = request.adds_records();
+        let mut entropy = Entropy::new(&io.entropy.bytes());
+        let action = requests::handle(&self.reader(io, ledger), caller, request, &mut entropy)?;
+        match &action {
+            Action::Propose(command) => {
+                self.check_level(io, ledger, command.level())?;
+                let bytes = numbered::size(command);
+                if bytes > limits::COMMAND_BYTES {
+                    let most = units::size(limits::COMMAND_BYTES as u64);
+                    return Err(
+                        ErrorCode::Limit.with(format!("one call can change at most {most}; split it"))
+                    );
+                } else if adds_records {
+                    self.member_changes.take_room(io, ledger.cluster_view(), bytes)?;
+                }
+            }
+            Action::RemoveController(node) => {
+                self.member_changes.check_blobs(io, ledger.cluster_view(), *node, self.lacking)?
+            }
+            _ => {}
+        }
+        Ok(action)
+    }
+
+    /// A controller that lacks a command's level could not apply it.
+    fn check_level(&self, io: &Io, ledger: &Ledger, needed: Level) -> Result<(), Error> {
+        if needed <= ledger.cluster.level {
+            return Ok(());
+        }
+        let older = self.member_changes.below(io, ledger.cluster_view(), needed);
+        // The level is about to rise.
+        if older.is_empty() {
+            return Err(deposed());
+        }
+        Err(ErrorCode::Incompatible.with(format!(
+            "nothing was changed: that uses something which every controller has to know; upgrade {}",
+            older.join(", ")
+        )))
+    }
+
+    /// Whether this leader is new, and has yet to hear what the hosts run or to take that in.
+    fn is_taking_stock(&self, io: &Io, ledger: &Ledger) -> bool {
+        self.fleet.awaits_hosts(io.now, &ledger.nodes)
+            || (self.fleet.is_calling_roll(io.now) && self.scheduler.has_unsurveyed())
+    }
+
+    pub fn on_answered(&mut self, caller: Caller) {
+        self.serving.remove(&(caller.call.boot, caller.call.seq));
+    }
+
+    pub fn on_applied(&mut self, io: &mut Io, ledger: &Ledger, outcome: EntryOutcome) {
         if outcome.replies.is_empty() {
             return;
         }
         for mut event in outcome.events {
             if let Event::Tier(change) = &mut event {
-                change.name = ledger.name_of(change.node).to_string();
+                change.name = ledger.nodes.name_of(change.node).to_string();
             }
             io.emit(event);
         }
-        for change in outcome.changes {
-            match change {
-                Change::Peers => self.probe_listed(io, ledger),
-                Change::Node(node) => self.fleet.changed_rows.extend([node]),
-                Change::Workload(name) => {
-                    self.fleet.reconsider(ledger.instances_of(&name).map(|(_, row)| row.node));
-                    self.reconciler.on_workload(ledger, &mut self.candidates, &name);
-                }
-                Change::Ingress(name) => {
-                    self.directory.dirty.extend(ledger.instances_of(&name).map(|(_, row)| row.node))
-                }
-                Change::Volumes(node) => {
-                    self.fleet.live(node).into_iter().for_each(|live| live.delivery.touch());
-                    self.fleet.undelivered.insert(node);
-                    self.volume_hosts.insert(node);
-                    self.reconciler.on_opening(node);
-                }
-                Change::Job(id, kind) => {
-                    self.reconciler.lines.touch(kind);
-                    self.on_job(io, ledger, id);
-                }
-                Change::Claim { fence, node } => {
-                    self.claims.on_claim(io.now, ledger, fence, node);
-                    self.fleet.on_assignment(fence, node);
-                    self.candidates.touch(node);
-                    self.directory.dirty.insert(node);
-                    self.reconciler.on_claim(node, ledger.current_claim(fence).is_some());
-                }
-                Change::Blob(blob) => self.on_blob(ledger, blob),
-                Change::Timing => {
-                    self.fleet.changed_rows.extend(ledger.nodes.keys());
-                    self.fleet.reconsider(ledger.nodes.keys().copied());
-                }
-                Change::Instance { fence, node, workload, replica } => {
-                    self.fleet.on_instance(io.now, ledger, fence, node);
-                    self.reconciler.touch(&workload, replica);
-                    self.candidates.touch(node);
-                    self.directory.dirty.insert(node);
-                    self.reconciler.on_instance(io.now, node, ledger.instances.get(&fence).map(Box::as_ref));
-                    if let Some(row) = ledger.instances.get(&fence) {
-                        io.emit(Event::Instance(self.instance_info(ledger, fence, row)));
+        self.on_changes(io, ledger, outcome.changes);
+        for (waiter, reply) in self.proposals.landed(io.now).into_iter().zip(outcome.replies) {
+            match (waiter, reply) {
+                (Waiter::Sync(caller, scope), Ok(Reply::Synced(report))) => self.syncs.begin(
+                    io,
+                    ledger.trust_view(),
+                    (&mut self.fleet, &mut self.probes),
+                    caller,
+                    scope,
+                    report,
+                ),
+                (Waiter::Call(caller) | Waiter::Sync(caller, _), reply) => io.answer(caller, reply),
+                (Waiter::Answer(addr), reply) => {
+                    if let Ok(Reply::Synced(report)) = &reply {
+                        self.syncs.note(&addr, &report.changes);
                     }
+                    self.probes.on_answer_applied(io, ledger.trust_view(), &mut self.fleet, addr, reply);
                 }
-            }
-        }
-        for node in std::mem::take(&mut self.fleet.changed_rows) {
-            self.on_node_row(io, ledger, node);
-        }
-        self.fleet.restock(ledger);
-        for (origin, reply) in self.proposals.landed(io.now).into_iter().zip(outcome.replies) {
-            match (origin, reply) {
-                (Origin::Sync(id, scope), Ok(Reply::Synced(report))) => {
-                    self.begin_sync(io, ledger, id, scope, report)
-                }
-                (Origin::Call(id) | Origin::Sync(id, _), reply) => io.answer(id, reply),
-                (Origin::Answer(addr), reply) => self.on_answer_applied(io, ledger, addr, reply),
-                (Origin::Join(host, session), reply) => {
-                    if let Some(row) = ledger.nodes.get(&host).filter(|_| reply.is_ok()) {
-                        let health = self.fleet.contacts[&host].health;
+                (Waiter::Join(node, session), reply) => {
+                    if let Some(row) = ledger.nodes.get(&node).filter(|_| reply.is_ok()) {
+                        let health = self.fleet[&node].health;
                         io.emit(Event::Node {
-                            node: host,
+                            node,
                             name: row.name.to_string(),
                             status: row.status(),
                             health,
                         });
                     }
-                    io.tell_host(host, ToHost::Verdict { session, result: reply.map(drop) })
+                    io.tell_host(node, ToHost::Verdict { session, result: reply.map(drop) })
                 }
-                (Origin::Nobody, _) => {}
+                (Waiter::Nobody, _) => {}
             }
         }
     }
 
-    pub fn flush(&mut self, io: &mut Io, ledger: &Ledger, entry_bytes: usize) {
-        self.pulse = io.now + PULSE;
-        while let Some(node) = self.fleet.timers.pop(io.now) {
-            self.assess(io, ledger, node);
+    fn on_changes(&mut self, io: &mut Io, ledger: &Ledger, changes: Vec<Change>) {
+        let mut rows = BTreeSet::new();
+        // The hosts whose work may ask something else of the leader now.
+        let mut hosts = BTreeSet::new();
+        for change in changes {
+            match change {
+                Change::Peers => self.probes.probe_listed(io, ledger.trust_view()),
+                Change::Node(node) => _ = rows.insert(node),
+                Change::Timing => {
+                    rows.extend(ledger.nodes.keys());
+                    hosts.extend(ledger.nodes.keys());
+                }
+                Change::Workload(name) => {
+                    hosts.extend(ledger.instances.of(&name).map(|(_, row)| row.node));
+                    self.scheduler.on_workload(ledger, &name);
+                }
+                Change::Instance { fence, node, workload, replica } => {
+                    hosts.insert(node);
+                    self.fleet.on_assignment(fence, node);
+                    self.scheduler.on_instance(io.now, ledger, fence, node, (&workload, replica));
+                    self.directory.touch(node);
+                    if let Some(row) = ledger.instances.get(&fence) {
+                        self.emit_instance(io, ledger, fence, row);
+                    }
+                }
+                Change::Ingress(name) => {
+                    for (_, row) in ledger.instances.of(&name) {
+                        self.directory.touch(row.node);
+                    }
+                }
+                Change::Volumes(node) => {
+                    self.fleet.redeliver(node);
+                    self.handoffs.touch(node);
+                    self.scheduler.on_opening(node);
+                }
+                Change::Volume(name) => {
+                    for user in ledger.workloads.users_of(&name) {
+                        self.scheduler.on_workload(ledger, user);
+                    }
+                }
+                Change::Job(id, kind) => {
+                    self.scheduler.on_job(kind);
+                    for caller in self.job_waiters.on_job(io.now, &ledger.jobs, id) {
+                        let reply = self.reader(io, ledger).with_jobs(|jobs| jobs.reply(id));
+                        io.answer(caller, reply);
+                    }
+                }
+                Change::Claim { fence, node } => {
+                    hosts.insert(node);
+                    self.claims.on_claim(io.now, ledger.cluster.version, &ledger.jobs, fence, node);
+                    self.fleet.on_assignment(fence, node);
+                    self.directory.touch(node);
+                    self.scheduler.on_claim(node, ledger.jobs.current_claim(fence).is_some());
+                }
+                Change::Blob(blob) => {
+                    self.staging.on_blob(ledger.blob_view(), blob);
+                    self.claims.on_blob();
+                }
+            }
         }
-        self.expire_strangers(io);
-        self.flush_probes(io, ledger);
-        self.flush_syncs(io, ledger);
+        for node in rows {
+            self.on_node_row(io, ledger, node);
+        }
+        for node in hosts {
+            self.fleet.set_demands(node, assignments::demands_of(ledger, node));
+        }
+    }
+
+    pub fn flush(&mut self, io: &mut Io, ledger: &Ledger, entry_bytes: usize) {
+        let view = ledger.cluster_view();
+        self.tick_at = io.now + TICK;
+        self.fleet.flush(io, view);
+        self.spread_news(io, ledger);
+        self.probes.flush(io, ledger.trust_view(), &self.fleet);
+        self.syncs.flush(io, ledger.trust_view(), &self.fleet, &mut self.probes);
         self.peer_files.flush(io);
         self.log_reads.expire(io, ledger);
-        self.flush_waiters(io, ledger);
+        while let Some((id, callers)) = self.job_waiters.poll_impatient(io.now) {
+            let reply = self.reader(io, ledger).with_jobs(|jobs| jobs.reply(id));
+            for caller in callers {
+                self.quorum.answer(caller, reply.clone());
+            }
+        }
         self.quorum.flush(io, self.term);
-        self.flush_seating(io, ledger);
+        for removal in self.member_changes.flush_removals(io, view) {
+            self.change_members(removal);
+        }
+        self.member_changes.flush(io, view, self.term);
         // Routes go first, so that an instance can reach its targets as soon as it starts.
-        self.flush_directory(io, ledger);
-        self.deliver(io, ledger);
+        self.directory.flush(io, ledger.service_view(), &mut self.fleet, &self.identity);
+        assignments::deliver(io, ledger, &mut self.fleet, &self.identity);
+
         let due = self.proposals.is_due(io.now);
         if let Some(why) = &self.stalled {
             self.proposals.stall(io, why);
@@ -237,49 +685,86 @@ impl Leader {
         }
     }
 
-    pub fn plan(&mut self, io: &mut Io, ledger: &Ledger) -> Vec<Command> {
+    fn plan(&mut self, io: &mut Io, ledger: &Ledger) -> Vec<Command> {
+        let view = ledger.cluster_view();
+        let age = io.now - self.fleet.began();
         let mut plan = Vec::new();
-        if !self.awaits_surveys(io, ledger) {
-            let gone = self.plan_claims(io, ledger, &mut plan);
-            plan.extend(self.reconciler.plan(io.now, ledger, &mut self.fleet, &mut self.candidates, &gone));
+        if !recovery::awaits_surveys(&ledger.cluster, age) {
+            let mut offers = Vec::new();
+            let upload = &mut |blob, fence| self.staging.upload(ledger.blob_view(), blob, fence, &mut offers);
+            let ended = self.claims.plan(io, &ledger.nodes, &ledger.jobs, &self.fleet, upload);
+            let scheduled = self.scheduler.plan(io.now, ledger, &mut self.fleet, &ended);
+            plan.extend(offers.into_iter().map(Command::Blob));
+            plan.extend(ended.into_iter().map(|Ending { fence, outcome, result }| {
+                Command::Job(JobCommand::End { fence, outcome, result })
+            }));
+            plan.extend(scheduled);
         }
         // Placements are judged against the rows as they are now, so they precede changes to them.
-        plan.extend(self.fleet.unrecorded(ledger, io.me));
-        self.plan_blobs(io, ledger, &mut plan);
-        self.plan_queue(io, ledger, &mut plan);
-        plan.extend(self.plan_volumes(io, ledger));
-        plan.extend(self.plan_cutovers(io, ledger));
-        plan.extend(self.plan_retirements(io, ledger));
-        // Its wraps are for the controllers as they are now.
-        plan.extend(self.plan_rotation(io, ledger));
-        plan.extend(self.plan_seats(io, ledger));
-        plan.extend(self.plan_recovery(io, ledger));
+        plan.extend(self.fleet.unrecorded(&ledger.nodes, io.me).into_iter().map(Command::Node));
         plan.extend(
-            ledger.due_checkpoint(&self.identity).map(|c| Command::Audit(AuditCommand::Checkpoint(c))),
+            self.staging.plan(io, ledger.blob_view(), self.fleet.began()).into_iter().map(Command::Blob),
         );
+        plan.extend(self.job_waiters.plan(io, &ledger.jobs, !plan.is_empty()).into_iter().map(Command::Job));
+        let addresses = &|host| self.fleet.addresses(io, view, host);
+        plan.extend(
+            self.handoffs.plan(ledger.volume_view(), &self.fleet, addresses).into_iter().map(Command::Volume),
+        );
+        plan.extend(self.inquiries.plan(io, ledger.volume_view(), &ledger.cutovers).into_iter().map(
+            |step| match step {
+                CutoverStep::MoveVolume(name, to) => {
+                    Command::Volume(VolumeCommand::Move { names: vec![name], to })
+                }
+                CutoverStep::MoveInstances(moves) => Command::Instance(InstanceCommand::Move(moves)),
+                CutoverStep::Advance(name, command) => Command::Cutover(name, command),
+            },
+        ));
+        if self.retirement_clock.is_due(io.now, &ledger.cluster, &ledger.retirements) {
+            let steps = reader::with_retirements(ledger, &self.fleet, &self.directory, |retiring| {
+                retiring.plan(&mut |user, takes| self.scheduler.choose_home(ledger, &self.fleet, user, takes))
+            });
+            plan.extend(steps.into_iter().map(|step| match step {
+                RetirementStep::Retire(command) => Command::Retire(command),
+                RetirementStep::Move(command) => Command::Volume(command),
+            }));
+        }
+        // A rotation's wraps are for the controllers as they are now, so it precedes a change of those.
+        plan.extend(self.keyholder.plan_rotation(io, &ledger.vault, ledger.unrotated()).map(Command::Secret));
+        let level = self.member_changes.common_level(io, view, self.level);
+        plan.extend((level > ledger.cluster.level).then_some(Command::RaiseLevel(level)));
+        plan.extend(
+            self.member_changes
+                .plan(io, view, &self.identity, self.proposals.len() == 0)
+                .into_iter()
+                .map(Command::Member),
+        );
+        plan.extend(self.member_changes.plan_seeds(view).into_iter().map(Command::Node));
+        plan.extend(recovery::plan(&ledger.cluster, age));
+        let checkpoint = ledger.audit.due_checkpoint(ledger.cluster.id, &self.identity);
+        plan.extend(checkpoint.map(|checkpoint| Command::Audit(AuditCommand::Checkpoint(checkpoint))));
         plan
     }
 
     pub fn resign(mut self, io: &mut Io) {
         self.syncs.abandon(io);
         self.peer_files.abandon(io);
-        self.desk.abandon(io);
+        self.job_waiters.abandon(io);
         self.log_reads.abandon(io);
-        self.seating.abandon(io);
+        self.member_changes.abandon(io);
         self.quorum.abandon(io);
         self.proposals.abandon(io);
-        io.remote_seeds.clear();
+        io.forget_remote_seeds();
     }
 
     pub fn deadline(&self, ledger: &Ledger) -> Option<Instant> {
-        let planning = [self.reconciler.deadline(), self.claims.deadline(), self.desk.deadline()];
+        let planning = [self.scheduler.deadline(), self.claims.deadline(), self.job_waiters.deadline()];
         let planning = planning.into_iter().flatten().min().filter(|_| {
             self.proposals.is_idle() && self.stalled.is_none() && ledger.cluster.recovering.is_none()
         });
-        // Everything else, and planning during a recovery, is timed by the pulse.
+        // Everything else, and planning during a recovery, is timed by the tick.
         [
-            Some(self.pulse),
-            self.fleet.timers.next(),
+            Some(self.tick_at),
+            self.fleet.deadline(),
             self.probes.deadline(),
             self.proposals.gathers_until(),
             planning,
@@ -295,8 +780,8 @@ impl Leader {
             + self.directory.len()
             + self.probes.len()
             + self.claims.len()
-            + self.desk.len()
+            + self.job_waiters.len()
             + self.staging.len()
-            + self.reconciler.footprint()
+            + self.scheduler.footprint()
     }
 }

@@ -3,25 +3,28 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::base::codec::{self, Kind};
+use crate::base::codec::Kind;
 use crate::base::{Addr, Error, ErrorCode, Instant, NodeId};
+use crate::cluster::{deposed, refused};
+use crate::features::trust::Scope;
+use crate::format::numbered;
 use crate::io::Io;
-use crate::ledger::{Asker, Body, Caller, Command, Entry};
+use crate::ledger::{Asker, Body, Command, Entry};
 use crate::limits;
-use crate::model::Selector;
+use crate::model::{Caller, Session};
 use crate::port::{Effect, LogCommand};
-use crate::wire::Session;
 
 /// With fewer callers than this, an entry never waits for more.
 const CROWD: usize = 8;
+
 const LONGEST_WAIT: Duration = Duration::from_millis(2);
 
 #[derive(Debug, Default)]
-pub(super) struct Proposals {
+pub(crate) struct Proposals {
     /// What is left of a plan that was too large for one entry.
     planned: VecDeque<Command>,
-    queue: VecDeque<(Option<String>, Command, Origin)>,
-    in_flight: Option<(Instant, Vec<Origin>)>,
+    queue: VecDeque<(Option<String>, Command, Waiter)>,
+    in_flight: Option<(Instant, Vec<Waiter>)>,
     proposed_at: Instant,
     /// How many commands the next entry waits for, and until when.
     gathering: Option<(usize, Instant)>,
@@ -29,7 +32,7 @@ pub(super) struct Proposals {
 
 /// Who waits for a command's result.
 #[derive(Debug)]
-pub(super) enum Origin {
+pub(crate) enum Waiter {
     Nobody,
     Call(Caller),
     /// A call that goes on to wait for dials.
@@ -38,17 +41,20 @@ pub(super) enum Origin {
     Join(NodeId, Session),
 }
 
-/// The entries that a call waits for.
-#[derive(Debug)]
-pub(super) enum Scope {
-    All,
-    One(Selector),
-    None,
-}
-
 impl Proposals {
-    pub fn push(&mut self, actor: Option<String>, command: Command, origin: Origin) {
-        self.queue.push_back((actor, command, origin));
+    pub fn push(&mut self, actor: Option<String>, command: Command, waiter: Waiter) {
+        self.queue.push_back((actor, command, waiter));
+    }
+
+    /// For a command that nobody waits for, and that can be dropped if too many do.
+    pub fn offer(&mut self, command: Command) {
+        if !self.is_full() {
+            self.push(None, command, Waiter::Nobody);
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.len() >= limits::CALLS
     }
 
     pub fn len(&self) -> usize {
@@ -77,24 +83,25 @@ impl Proposals {
         let mut bytes = 0;
         let mut fits = |command: &Command| {
             let first = bytes == 0;
-            bytes += codec::size(command);
+            bytes += numbered::size(command);
             first || bytes <= entry_bytes
         };
-        let (mut commands, mut origins) = (Vec::new(), Vec::new());
+        let mut commands = Vec::new();
+        let mut waiters = Vec::new();
         while let Some(command) = self.planned.pop_front_if(|command| fits(command)) {
             commands.push((None, command));
-            origins.push(Origin::Nobody);
+            waiters.push(Waiter::Nobody);
         }
         let most = if self.planned.is_empty() { commands.len() + limits::COMMANDS_PER_ENTRY } else { 0 };
         while commands.len() < most
-            && let Some((actor, command, origin)) = self.queue.pop_front_if(|(_, command, _)| fits(command))
+            && let Some((actor, command, waiter)) = self.queue.pop_front_if(|(_, command, _)| fits(command))
         {
-            let asker = actor.map(|actor| Asker { actor, call: origin.caller().map(|caller| caller.call) });
+            let asker = actor.map(|actor| Asker { actor, call: waiter.caller().map(|caller| caller.call) });
             commands.push((asker, command));
-            origins.push(origin);
+            waiters.push(waiter);
         }
         if !commands.is_empty() {
-            self.in_flight = Some((io.now + limits::COMMIT_DEADLINE, origins));
+            self.in_flight = Some((io.now + limits::COMMIT_DEADLINE, waiters));
             self.proposed_at = io.now;
             propose(io, leadership, Body::Commands { seq, commands });
         }
@@ -104,12 +111,12 @@ impl Proposals {
     ///
     /// Busy callers come back as soon as they are answered. If the next entry left at once they would just
     /// miss it, and two halves of them would take turns. So it waits for them, for a part of a commit.
-    pub fn landed(&mut self, now: Instant) -> Vec<Origin> {
-        let origins = self.in_flight.take().map(|(_, origins)| origins).unwrap_or_default();
-        let callers = origins.iter().filter_map(Origin::caller).count();
+    pub fn landed(&mut self, now: Instant) -> Vec<Waiter> {
+        let waiters = self.in_flight.take().map(|(_, waiters)| waiters).unwrap_or_default();
+        let callers = waiters.iter().filter_map(Waiter::caller).count();
         let wait = LONGEST_WAIT.min((now - self.proposed_at) / 2);
         self.gathering = (callers >= CROWD).then_some((callers + self.queue.len(), now + wait));
-        origins
+        waiters
     }
 
     /// Whether the next entry may be made now.
@@ -133,50 +140,40 @@ impl Proposals {
     /// The entry in flight waits for a disk, however long that takes. Its callers cannot.
     pub fn stall(&mut self, io: &mut Io, why: &Error) {
         let doubt = ErrorCode::Unconfirmed.with(format!("the change may yet take effect: {why}"));
-        if let Some((deadline, origins)) = &mut self.in_flight {
+        if let Some((deadline, waiters)) = &mut self.in_flight {
             *deadline = io.now + limits::COMMIT_DEADLINE;
-            for origin in origins {
-                if let Some(caller) = origin.caller() {
-                    *origin = Origin::Nobody;
+            for waiter in waiters {
+                if let Some(caller) = waiter.caller() {
+                    *waiter = Waiter::Nobody;
                     io.answer(caller, Err(doubt.clone()));
                 }
             }
         }
-        self.queue.retain(|(_, _, origin)| {
-            origin.caller().map(|caller| io.answer(caller, Err(refused(why)))).is_none()
+        self.queue.retain(|(_, _, waiter)| {
+            waiter.caller().map(|caller| io.answer(caller, Err(refused(why)))).is_none()
         });
     }
 
     /// Callers try again under the next leadership, by when the entry in flight has counted or never will.
     pub fn abandon(self, io: &mut Io) {
-        let origins = self
+        let waiters = self
             .in_flight
             .into_iter()
-            .flat_map(|(_, origins)| origins)
-            .chain(self.queue.into_iter().map(|(_, _, origin)| origin));
-        origins.filter_map(|origin| origin.caller()).for_each(|caller| io.answer(caller, Err(deposed())));
+            .flat_map(|(_, waiters)| waiters)
+            .chain(self.queue.into_iter().map(|(_, _, waiter)| waiter));
+        for caller in waiters.filter_map(|waiter| waiter.caller()) {
+            io.answer(caller, Err(deposed()));
+        }
     }
 }
 
-impl Origin {
+impl Waiter {
     fn caller(&self) -> Option<Caller> {
         if let Self::Call(caller) | Self::Sync(caller, _) = self { Some(*caller) } else { None }
     }
 }
 
-pub(super) fn refused(stalled: &Error) -> Error {
-    stalled.code().with(format!("nothing was changed: {stalled}"))
-}
-
-pub(super) fn propose(io: &mut Io, leadership: u64, body: Body) {
-    let bytes = codec::encode(Kind::Entry, &Entry { leadership, time_ms: io.wall_ms, body });
-    io.effects.push_back(Effect::Log(LogCommand::Propose(bytes)));
-}
-
-pub(super) fn busy() -> Error {
-    ErrorCode::Busy.with(format!("{} calls are waiting already", limits::CALLS))
-}
-
-pub(super) fn deposed() -> Error {
-    ErrorCode::NotLeader.with("this controller does not lead")
+pub(crate) fn propose(io: &mut Io, leadership: u64, body: Body) {
+    let bytes = numbered::encode(Kind::Entry, &Entry { leadership, time_ms: io.wall_ms, body });
+    io.push(Effect::Log(LogCommand::Propose(bytes)));
 }

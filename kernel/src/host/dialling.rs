@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use super::Host;
+use super::enrolment::Enrolment;
 use crate::base::{Addr, Instant, NodeId, Timers};
 use crate::io::Io;
 use crate::limits;
 use crate::model::Version;
 
 #[derive(Default)]
-pub(super) struct Dialling {
+pub(crate) struct Dialling {
+    /// It looks for other nodes, and so also dials the controllers that it learns of.
+    discovers: bool,
     addresses: Vec<(NodeId, Addr)>,
     /// The membership that `addresses` follows.
     membership: Version,
@@ -21,6 +23,25 @@ pub(super) struct Dialling {
 }
 
 impl Dialling {
+    /// A host that has no address and does not discover dials nobody, and waits for the leader to dial it.
+    pub fn new(io: &Io, enrolment: &Enrolment, discovers: bool) -> Self {
+        let named = enrolment.named().iter().filter_map(|(id, addr)| Some((*id, addr.clone()?)));
+        let mut addresses: Vec<_> = named.collect();
+        if let Some(membership) = io.membership.membership().filter(|_| discovers || !addresses.is_empty()) {
+            addresses.extend(
+                membership.members.iter().filter_map(|(id, member)| Some((*id, member.addr.clone()?))),
+            );
+            addresses.retain(|(id, _)| *id != io.me && membership.members.contains_key(id));
+        }
+        addresses.sort();
+        addresses.dedup();
+        let mut timers = Timers::default();
+        for (_, addr) in &addresses {
+            timers.set(addr.clone(), io.now);
+        }
+        Self { discovers, addresses, membership: io.membership.version(), timers, ..Self::default() }
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         self.timers.next()
     }
@@ -28,30 +49,9 @@ impl Dialling {
     pub fn on_heard(&mut self, from: NodeId) {
         self.down_since.retain(|addr, _| !self.addresses.iter().any(|(id, at)| *id == from && at == addr));
     }
-}
-
-impl Host {
-    /// A host that has no address and does not discover dials nobody, and waits for the leader to dial it.
-    pub(super) fn list_addresses(&mut self, io: &Io) {
-        let named = self.enrolment.controllers.iter().filter_map(|(id, addr)| Some((*id, addr.clone()?)));
-        let mut addresses: Vec<_> = named.collect();
-        if let Some(membership) =
-            io.allegiance.membership().filter(|_| self.discovers || !addresses.is_empty())
-        {
-            addresses
-                .extend(membership.seats.iter().filter_map(|(id, seat)| Some((*id, seat.addr.clone()?))));
-            addresses.retain(|(id, _)| *id != io.me && membership.seats.contains_key(id));
-        }
-        addresses.sort();
-        addresses.dedup();
-        let mut timers = Timers::default();
-        addresses.iter().for_each(|(_, addr)| timers.set(addr.clone(), io.now));
-        self.dialling =
-            Dialling { addresses, membership: io.allegiance.version(), timers, ..Dialling::default() };
-    }
 
     pub fn on_lost(&mut self, io: &mut Io, peer: NodeId) {
-        let Dialling { addresses, down_since, timers, .. } = &mut self.dialling;
+        let Self { addresses, down_since, timers, .. } = self;
         for (_, addr) in addresses.iter().filter(|(id, _)| *id == peer) {
             let since = *down_since.entry(addr.clone()).or_insert(io.now);
             // A controller that comes back waits only so long for its hosts, so the pause stays short.
@@ -61,33 +61,35 @@ impl Host {
     }
 
     /// A controller may have moved. Whoever is there has to prove its key, as at any address.
-    pub fn on_discovered(&mut self, io: &mut Io, peer: NodeId, addr: &Addr) {
-        let lost = self.obeys(io.me, &io.allegiance, peer) && !io.can_reach(peer);
-        if lost && io.now >= self.dialling.next_hunch && io.links.can_dial() {
-            self.dialling.next_hunch = io.now + limits::HEARTBEAT / 4;
+    pub fn on_discovered(&mut self, io: &mut Io, enrolment: &Enrolment, peer: NodeId, addr: &Addr) {
+        let lost = enrolment.obeys(io, peer) && !io.can_reach(peer);
+        if lost && io.now >= self.next_hunch && io.links.can_dial() {
+            self.next_hunch = io.now + limits::HEARTBEAT / 4;
             io.links.dial(io.now, addr.clone());
         }
     }
 
     pub fn on_answered(&mut self, io: &mut Io, addr: &Addr, answered: Option<NodeId>) {
-        let there = self.dialling.addresses.iter().filter(|(id, at)| at == addr && Some(*id) != answered);
+        let there = self.addresses.iter().filter(|(id, at)| at == addr && Some(*id) != answered);
         for wanted in there.map(|(id, _)| *id).collect::<Vec<_>>() {
-            if !self.dialling.down_since.contains_key(addr) {
+            if !self.down_since.contains_key(addr) {
                 tracing::warn!(%addr, controller = %wanted, ?answered, "the controller does not answer; retrying");
             }
             self.on_lost(io, wanted);
         }
     }
 
-    pub(super) fn flush_dials(&mut self, io: &mut Io) {
-        if self.dialling.membership != io.allegiance.version() {
-            self.uplink.touch();
-            self.list_addresses(io);
+    /// Says whether the controllers have changed.
+    pub fn flush(&mut self, io: &mut Io, enrolment: &Enrolment) -> bool {
+        let changed = self.membership != io.membership.version();
+        if changed {
+            *self = Self::new(io, enrolment, self.discovers);
         }
-        while let Some(addr) = self.dialling.timers.pop(io.now) {
-            if self.dialling.addresses.iter().any(|(id, at)| *at == addr && !io.can_reach(*id)) {
+        while let Some(addr) = self.timers.pop(io.now) {
+            if self.addresses.iter().any(|(id, at)| *at == addr && !io.can_reach(*id)) {
                 io.links.dial(io.now, addr);
             }
         }
+        changed
     }
 }

@@ -2,23 +2,33 @@
 
 use std::fmt;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use crate::base::{Digest, codec};
 use crate::limits;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode)]
 pub struct Blob {
     /// The plain BLAKE3 hash of its bytes.
+    #[n(0)]
     pub digest: Digest,
+    #[n(1)]
     pub size: u64,
 }
 
 /// A job's input or output.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
 pub enum Payload {
-    Inline(#[serde(with = "codec::bytes")] Vec<u8>),
-    Blob(Blob),
+    #[n(0)]
+    Inline(
+        #[serde(with = "codec::bytes")]
+        #[cbor(n(0), with = "minicbor::bytes")]
+        Vec<u8>,
+    ),
+    #[n(1)]
+    Blob(#[n(0)] Blob),
 }
 
 impl Blob {

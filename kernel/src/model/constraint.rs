@@ -1,37 +1,51 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
+use super::Origin;
 use super::{Facts, Gpu, Profile, Value};
-use crate::api::Origin;
 use crate::base::{Error, ErrorCode, clip};
 use crate::limits;
 
 /// A rule about one of a host's facts.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Constraint {
     /// The rule insists on this origin: a fact of another one does not exist for it.
+    #[n(0)]
     pub origin: Option<Origin>,
+    #[n(1)]
     pub key: String,
+    #[n(2)]
     pub test: Test,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum Test {
-    In(Vec<String>),
-    NotIn(Vec<String>),
+    #[n(0)]
+    In(#[n(0)] Vec<String>),
+    #[n(1)]
+    NotIn(#[n(0)] Vec<String>),
+    #[n(2)]
     Exists,
+    #[n(3)]
     Missing,
     /// With the number as it was written.
-    Compare(Comparison, String),
+    #[n(4)]
+    Compare(#[n(0)] Comparison, #[n(1)] String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum Comparison {
+    #[n(0)]
     AtMost,
+    #[n(1)]
     AtLeast,
+    #[n(2)]
     Below,
+    #[n(3)]
     Above,
 }
 

@@ -22,8 +22,10 @@ pub struct Evidence {
 
 impl Signable for Parting {
     const DOMAIN: &'static str = "moorline/parting/1";
+    type Encoding = crate::base::codec::Fixed;
 }
 
 impl Signable for Evidence {
     const DOMAIN: &'static str = "moorline/evidence/1";
+    type Encoding = crate::base::codec::Fixed;
 }

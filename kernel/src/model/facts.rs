@@ -2,33 +2,48 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
+use super::Origin;
 use super::{CodePolicy, Gpu, Resources, RuntimeKind};
-use crate::api::Origin;
 use crate::base::{Error, ErrorCode, Name, clip};
+use crate::format::Level;
 use crate::limits;
 
 pub type Labels = BTreeMap<String, String>;
 
 /// What a host says about itself, under its signature. Facts steer placement among trusted hosts, and
 /// never grant trust.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Facts {
     /// The name that the host asks for.
+    #[n(0)]
     pub name: Name,
+    #[n(1)]
     pub os: Name,
+    #[n(2)]
     pub arch: Name,
     /// What it offers to instances.
+    #[n(3)]
     pub capacity: Resources,
     /// What it has beyond that, and keeps for itself.
+    #[n(4)]
     pub reserve: Resources,
+    #[n(5)]
     pub gpus: Vec<Gpu>,
+    #[n(6)]
     pub runtimes: BTreeSet<RuntimeKind>,
+    #[n(7)]
     pub labels: Labels,
     /// The built-in facts that it found out, rather than being told by its owner.
+    #[n(8)]
     pub probed: BTreeSet<String>,
+    #[n(9)]
     pub code: CodePolicy,
+    /// What its build knows. It is given only work that needs no more. Release 1 did not say.
+    #[n(10)]
+    pub level: Option<Level>,
 }
 
 /// All that rules see of a host.
@@ -60,8 +75,23 @@ impl Facts {
 
     /// A host that has and claims nothing else.
     pub fn new(name: Name, os: Name, arch: Name) -> Self {
-        let (capacity, reserve, gpus, runtimes, labels, probed, code) = Default::default();
-        Self { name, os, arch, capacity, reserve, gpus, runtimes, labels, probed, code }
+        Self {
+            name,
+            os,
+            arch,
+            capacity: Resources::default(),
+            reserve: Resources::default(),
+            gpus: Vec::new(),
+            runtimes: BTreeSet::new(),
+            labels: Labels::new(),
+            probed: BTreeSet::new(),
+            code: CodePolicy::default(),
+            level: Some(Level::CURRENT),
+        }
+    }
+
+    pub fn level(&self) -> Level {
+        self.level.unwrap_or(Level::FIRST)
     }
 
     pub(super) fn is_key_char(c: char) -> bool {
@@ -183,12 +213,31 @@ impl<'a> Value<'a> {
 }
 
 /// A host's own word on whether it takes work. It cannot clear a status that an operator set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum Presence {
+    #[n(0)]
     Online,
+    #[n(1)]
     Offline,
     /// Back within `grace`: its ordinary work should stay where it is.
+    #[n(2)]
     Restarting {
+        #[n(0)]
         grace: Duration,
     },
+}
+
+/// The status that an operator set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
+pub enum Hold {
+    /// What has not moved after `deadline` is stopped.
+    #[n(0)]
+    Draining {
+        #[n(0)]
+        deadline: Duration,
+    },
+    #[n(1)]
+    Disabled,
 }

@@ -2,37 +2,46 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
 use crate::base::{Name, units};
 
 /// One device of a host.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Gpu {
     /// What an instance is told: the UUID where there is one.
+    #[n(0)]
     pub id: Name,
+    #[n(1)]
     pub model: String,
     /// 0 if it is not known.
+    #[n(2)]
     pub memory: u64,
 }
 
 /// What one instance asks for: `count` devices, and the same part of each.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub struct GpuAsk {
+    #[n(0)]
     pub count: u32,
     /// Thousandths of each device.
+    #[n(1)]
     pub millis: u32,
     /// Bytes of each device. Whichever of the two is the larger part counts.
+    #[n(2)]
     pub memory: u64,
     /// Any will do if this is empty.
+    #[n(3)]
     pub models: Vec<String>,
 }
 
 /// The part of one device that an instance holds.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Slice {
+    #[n(0)]
     pub device: Name,
     /// Of [`Gpu::WHOLE`].
+    #[n(1)]
     pub parts: u32,
 }
 

@@ -3,18 +3,23 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::{Attempt, Barred, Blob, Reservation, RuntimeKind, Shortfall, Slice, Template};
 use crate::base::{Name, clip};
+use crate::format::numbered;
 use crate::limits;
 
 /// A number that rises with each new owner of a replica or a job.
 ///
 /// No two instances or claims in a cluster share one, so it also identifies them. An outside system
 /// that remembers the highest fence it has seen can refuse a former owner.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Fence(u64);
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode,
+)]
+#[cbor(transparent)]
+pub struct Fence(#[n(0)] u64);
 
 impl Fence {
     /// The fence with this number.
@@ -39,10 +44,14 @@ impl fmt::Display for Fence {
 }
 
 /// A point in the ledger's history.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode,
+)]
 pub struct Version {
     /// The recovery epoch, which outranks any index of an earlier one.
+    #[n(0)]
     pub epoch: u32,
+    #[n(1)]
     pub index: u64,
 }
 
@@ -50,16 +59,23 @@ pub struct Version {
 pub type Ports = BTreeMap<Name, u16>;
 
 /// One instance, or one claim, that the leader wants a host to run.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Assignment {
+    #[n(0)]
     pub fence: Fence,
+    #[n(1)]
     pub workload: Name,
+    #[n(2)]
     pub replica: u32,
+    #[cbor(n(3), with = "numbered::shared")]
     pub template: Arc<Template>,
     /// Present if the instance is exclusive.
+    #[n(4)]
     pub lease: Option<Duration>,
+    #[n(5)]
     pub gpus: Vec<Slice>,
     /// Present if it is a claim. `workload` is then the name of the job.
+    #[cbor(n(6), with = "numbered::shared_option", has_nil)]
     pub attempt: Option<Arc<Attempt>>,
 }
 
@@ -76,14 +92,20 @@ impl Assignment {
 }
 
 /// How one run of an instance ended.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
 pub enum Exit {
-    Code(i32),
-    Signal(i32),
+    #[n(0)]
+    Code(#[n(0)] i32),
+    #[n(1)]
+    Signal(#[n(0)] i32),
     /// It could not start, returned an error, panicked, failed a check or passed a limit.
-    Failed(String),
+    #[n(2)]
+    Failed(#[n(0)] String),
+    #[n(3)]
     LeaseExpired,
     /// It vanished without a status, as in a reboot.
+    #[n(4)]
     Lost,
 }
 
@@ -116,15 +138,21 @@ impl fmt::Display for Exit {
 }
 
 /// Why an instance is over for good.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum Outcome {
     /// The leader asked.
+    #[n(0)]
     Stopped,
     /// It ended, and its restart policy lets it rest.
-    Finished(Exit),
-    Refused(Refusal),
+    #[n(1)]
+    Finished(#[n(0)] Exit),
+    #[n(2)]
+    Refused(#[n(0)] Refusal),
+    #[n(3)]
     LeaseExpired,
     /// The host's owner ended it.
+    #[n(4)]
     Withdrawn,
 }
 
@@ -153,18 +181,26 @@ impl fmt::Display for Outcome {
 }
 
 /// Why a host will not run an assignment.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum Refusal {
-    Runtime(RuntimeKind),
+    #[n(0)]
+    Runtime(#[n(0)] RuntimeKind),
     /// A `require` rule, such as one on the OS, does not hold there.
-    Rule(String),
-    Room(Shortfall),
+    #[n(1)]
+    Rule(#[n(0)] String),
+    #[n(2)]
+    Room(#[n(0)] Shortfall),
     /// The admission hook of the host's owner said no.
-    Owner(String),
+    #[n(3)]
+    Owner(#[n(0)] String),
     /// The leader would not give it a secret that the instance names.
-    Withheld(String),
-    Barred(Barred),
+    #[n(4)]
+    Withheld(#[n(0)] String),
+    #[n(5)]
+    Barred(#[n(0)] Barred),
     /// It could not record the claim, and so never began it.
+    #[n(6)]
     Disk,
 }
 

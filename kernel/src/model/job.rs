@@ -6,10 +6,12 @@ use std::str::FromStr;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::{Blob, Facts, Payload, Priority, RestartPolicy, RuntimeKind, Spec, Template};
 use crate::base::{Digest, Error, ErrorCode, Name, clip, units};
+use crate::format::{canonical, numbered, release_1};
 use crate::limits;
 
 /// A host has as many of this resource as it runs jobs at once, and each job takes one. So placement, the ledger
@@ -17,79 +19,117 @@ use crate::limits;
 pub(crate) static SLOT: LazyLock<Name> = LazyLock::new(|| Name::lossy("moorline.jobs"));
 
 /// A job's number. It rises with each job, and is never used twice in a cluster.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct JobId(u64);
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode,
+)]
+#[cbor(transparent)]
+pub struct JobId(#[n(0)] u64);
 
 /// What jobs share if the same hosts suit them. They wait in one line, oldest first.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct JobKind {
+    #[n(0)]
     pub name: Name,
+    #[n(1)]
     pub priority: Priority,
     /// Without arguments and variables.
+    #[cbor(n(2), with = "numbered::shared")]
     pub template: Arc<Template>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct KindId([u8; 16]);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode)]
+#[cbor(transparent)]
+pub struct KindId(#[cbor(n(0), with = "minicbor::bytes")] [u8; 16]);
 
 /// What is one job's own.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Order {
+    #[n(0)]
     pub args: Vec<String>,
+    #[n(1)]
     pub env: BTreeMap<String, String>,
+    #[n(2)]
     pub input: Payload,
     /// If it is given, a run that fails without saying whether that will pass is tried again too.
+    #[n(3)]
     pub attempts: Option<u32>,
+    #[n(4)]
     pub timeout: Option<Duration>,
+    #[n(5)]
     pub delay: Duration,
+    #[n(6)]
     pub key: Option<String>,
+    /// Of a keyed job's typed input with its maps in order, since two equal maps can be written differently.
+    #[n(7)]
+    pub input_digest: Option<Digest>,
 }
 
 /// Jobs of one kind.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Submission {
+    #[n(0)]
     pub kind: JobKind,
+    #[n(1)]
     pub orders: Vec<Order>,
 }
 
 /// The part of an assignment that makes it a claim. The assignment's fence is the claim's token.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Attempt {
+    #[n(0)]
     pub job: JobId,
     /// From 1.
+    #[n(1)]
     pub number: u32,
+    #[n(2)]
     pub input: Payload,
+    #[n(3)]
     pub timeout: Option<Duration>,
 }
 
 /// What an attempt leaves, beside how it exited.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct JobResult {
+    #[n(0)]
     pub output: Payload,
+    #[n(1)]
     pub retry: Retry,
+    #[n(2)]
     pub phases: Vec<(AttemptPhase, Duration)>,
 }
 
 /// Whether a failure is worth another attempt, as far as the one who failed can tell.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum Retry {
     #[default]
+    #[n(0)]
     Unsaid,
+    #[n(1)]
     Never,
+    #[n(2)]
     Passing,
     /// It was rate-limited.
-    After(Duration),
+    #[n(3)]
+    After(#[n(0)] Duration),
 }
 
 /// A timed phase of an attempt.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum AttemptPhase {
+    #[n(0)]
     Download,
+    #[n(1)]
     Secret,
+    #[n(2)]
     Execute,
+    #[n(3)]
     Upload,
+    #[n(4)]
     Submit,
-    Own(Name),
+    #[n(5)]
+    Own(#[n(0)] Name),
 }
 
 impl JobId {
@@ -118,7 +158,7 @@ impl JobKind {
     }
 
     pub fn id(&self) -> KindId {
-        KindId(Digest::of("moorline/job-kind/1", self).short())
+        KindId(canonical::digest("moorline/job-kind/1", release_1::JOB_KIND, self).short())
     }
 
     pub fn template_for(&self, Order { args, env, .. }: &Order) -> Arc<Template> {
@@ -132,6 +172,18 @@ impl JobKind {
 }
 
 impl Order {
+    /// Two digests of a keyed job: of its input's bytes, and of what a typed input means. Either one makes it a repeat.
+    pub(crate) fn fingerprints(&self, kind: KindId) -> [Option<[u8; 16]>; 2] {
+        if self.key.is_none() {
+            return [None; 2];
+        }
+        let digest = |order: Self| {
+            canonical::digest("moorline/job-order/1", release_1::KEYED_ORDER, &(kind, order)).short()
+        };
+        let meaning = self.input_digest.map(|_| digest(Self { input: Payload::default(), ..self.clone() }));
+        [Some(digest(Self { input_digest: None, ..self.clone() })), meaning]
+    }
+
     pub(crate) fn weight(&self) -> usize {
         let texts = self.args.iter().chain(self.env.keys()).chain(self.env.values()).chain(&self.key);
         texts.map(|text| text.len() + 32).sum::<usize>() + self.input.weight()
@@ -200,30 +252,30 @@ impl Submission {
 impl JobResult {
     /// A host is believed only within the limits. Says whether it kept to them.
     pub(crate) fn sanitize(&mut self) -> bool {
-        self.phases.retain(|(lap, _)| *lap != AttemptPhase::Submit);
+        self.phases.retain(|(phase, _)| *phase != AttemptPhase::Submit);
         self.phases.truncate(limits::JOB_SPANS + 5);
         self.phases.iter_mut().for_each(|(_, time)| *time = limits::DURATION.min(*time));
         self.output.is_within_limits()
     }
 
-    /// Returns the lap that the time was added to.
-    pub fn add_phase(&mut self, lap: AttemptPhase, time: Duration) -> AttemptPhase {
+    /// Returns the phase that the time was added to.
+    pub fn add_phase(&mut self, phase: AttemptPhase, time: Duration) -> AttemptPhase {
         let own = self
             .phases
             .iter()
-            .filter(|(other, _)| matches!(other, AttemptPhase::Own(_)) && *other != lap)
+            .filter(|(other, _)| matches!(other, AttemptPhase::Own(_)) && *other != phase)
             .count();
-        let known = self.phases.iter().any(|(other, _)| *other == lap);
-        let lap = if matches!(lap, AttemptPhase::Own(_)) && !known && own >= limits::JOB_SPANS {
+        let known = self.phases.iter().any(|(other, _)| *other == phase);
+        let phase = if matches!(phase, AttemptPhase::Own(_)) && !known && own >= limits::JOB_SPANS {
             AttemptPhase::Own(Name::lossy("other"))
         } else {
-            lap
+            phase
         };
-        match self.phases.iter_mut().find(|(other, _)| *other == lap) {
+        match self.phases.iter_mut().find(|(other, _)| *other == phase) {
             Some((_, total)) => *total = total.saturating_add(time),
-            None => self.phases.push((lap.clone(), time)),
+            None => self.phases.push((phase.clone(), time)),
         }
-        lap
+        phase
     }
 }
 

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::VolumeId;
@@ -21,15 +22,21 @@ pub struct Manifest {
     entries: Vec<ManifestEntry>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Header {
+    #[n(0)]
     pub volume: VolumeId,
     /// The volume's fence when it was listed.
+    #[n(1)]
     pub revision: u64,
+    #[n(2)]
     pub pages: u32,
+    #[n(3)]
     pub entries: u64,
     /// In all its files.
+    #[n(4)]
     pub bytes: u64,
+    #[cbor(n(5), with = "minicbor::bytes")]
     pub digest: [u8; 32],
 }
 

@@ -4,40 +4,52 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
 use super::{Fence, Ports, RuntimeKind, Template};
 use crate::base::{Addr, Error, Name, NodeId};
 
 /// A workload, and which of its ports if it has several: `web`, or `web:http`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub struct Target {
+    #[n(0)]
     pub workload: Name,
+    #[n(1)]
     pub port: Option<Name>,
 }
 
 /// Why an instance concerns other hosts.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+#[cbor(flat)]
 pub enum Topic {
     /// It is the ingress, and may connect to any workload.
+    #[n(0)]
     Ingress,
     /// It may connect to this workload.
-    Callers(Name),
+    #[n(1)]
+    Callers(#[n(0)] Name),
     /// It is an instance of this workload, on a trusted host. Streams to it last as long as that.
-    Instances(Name),
+    #[n(2)]
+    Instances(#[n(0)] Name),
 }
 
 pub type Notices = BTreeMap<(Topic, Fence), Notice>;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Notice {
+    #[n(0)]
     pub workload: Name,
+    #[n(1)]
     pub replica: u32,
+    #[n(2)]
     pub host: NodeId,
     /// The key that has the connections: the host's own or, for a Seed, its controller's.
+    #[n(3)]
     pub machine: NodeId,
     /// These two are empty for a caller, and for an instance that is not ready.
+    #[n(4)]
     pub addrs: Vec<Addr>,
+    #[n(5)]
     pub ports: Ports,
 }
 
@@ -46,7 +58,7 @@ impl Target {
     pub const PROXY_PREFIX: &str = "to.";
 
     /// The name of the loopback port that leads here.
-    pub fn door(&self) -> String {
+    pub fn proxy(&self) -> String {
         format!("{}{}", Self::PROXY_PREFIX, self.to_string().replace(':', "."))
     }
 }
@@ -69,9 +81,9 @@ impl fmt::Display for Target {
 
 impl Template {
     /// The loopback ports that lead to its targets. A task has none, since it can open streams itself.
-    pub fn doors(&self) -> impl Iterator<Item = (Name, &Target)> {
+    pub fn local_proxies(&self) -> impl Iterator<Item = (Name, &Target)> {
         let wanted = !matches!(self.runtime, RuntimeKind::Task(_));
-        self.connects_to.iter().filter(move |_| wanted).map(|target| (Name::lossy(&target.door()), target))
+        self.connects_to.iter().filter(move |_| wanted).map(|target| (Name::lossy(&target.proxy()), target))
     }
 
     /// Whether it serves other workloads, or calls them.

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::{Blob, Facts, Probe, RuntimeKind, Template};
@@ -17,15 +18,20 @@ const ENTRY_BYTES: u64 = 4096;
 /// A package belongs to no cluster.
 const ANYWHERE: ClusterId = ClusterId([0; 16]);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct PackageHead {
+    #[n(0)]
     pub name: Name,
     /// Paths, by `OS-ARCH`, `OS` or `any`.
+    #[n(1)]
     pub entries: BTreeMap<Name, String>,
     /// Those that it may be given on a host that runs only packages.
+    #[n(2)]
     pub variables: BTreeSet<String>,
     /// What it takes once it is unpacked.
+    #[n(3)]
     pub bytes: u64,
+    #[n(4)]
     list: Digest,
 }
 
@@ -35,11 +41,14 @@ pub struct Endorsement(Digest);
 pub type Signatures = BTreeMap<NodeId, Signed<Endorsement>>;
 
 /// How a template names a package.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct PackageRef {
+    #[n(0)]
     pub head: PackageHead,
+    #[n(1)]
     pub signatures: Signatures,
     /// The whole file.
+    #[n(2)]
     pub blob: Blob,
 }
 
@@ -59,33 +68,45 @@ pub enum Packed {
     Link(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
 pub enum Revocation {
-    Package(Digest),
-    Signer(NodeId),
+    #[n(0)]
+    Package(#[n(0)] Digest),
+    #[n(1)]
+    Signer(#[n(0)] NodeId),
 }
 
 /// What a host's owner lets it run as a process.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct CodePolicy {
     /// Unless it is empty, a package needs the signature of one of these.
+    #[n(0)]
     pub signers: BTreeSet<NodeId>,
+    #[n(1)]
     pub packages_only: bool,
     /// Bytes of unpacked packages.
+    #[n(2)]
     pub cache: u64,
 }
 
 /// Why a host will not run a process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+#[cbor(flat)]
 pub enum Barred {
+    #[n(0)]
     Bare,
+    #[n(1)]
     Unsigned,
+    #[n(2)]
     Platform,
+    #[n(3)]
     TooLarge,
 }
 
 impl Signable for Endorsement {
     const DOMAIN: &'static str = "moorline/package/1";
+    type Encoding = crate::base::codec::Fixed;
 }
 
 impl PackageHead {

@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::Tier;
@@ -8,8 +9,9 @@ use crate::base::{Addr, Error, ErrorCode, NodeId};
 use crate::limits;
 
 /// The operator's statement of which hosts get which tier, with one entry for each selector.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PeerList(Vec<PeerEntry>);
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+#[cbor(transparent)]
+pub struct PeerList(#[n(0)] Vec<PeerEntry>);
 
 impl PeerList {
     /// Merges exact repeats, and refuses entries that contradict each other.
@@ -47,12 +49,27 @@ impl PeerList {
 }
 
 /// One line of a peer list.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
 pub enum PeerEntry {
     /// The first key that answers our dial at `addr` gets the tier.
-    FirstUse { addr: Addr, tier: Tier },
+    #[n(0)]
+    FirstUse {
+        #[n(0)]
+        addr: Addr,
+        #[n(1)]
+        tier: Tier,
+    },
     /// Only `key` gets the tier. A host without an address must dial in.
-    Keyed { addr: Option<Addr>, key: NodeId, tier: Tier },
+    #[n(1)]
+    Keyed {
+        #[n(0)]
+        addr: Option<Addr>,
+        #[n(1)]
+        key: NodeId,
+        #[n(2)]
+        tier: Tier,
+    },
 }
 
 impl PeerEntry {
@@ -104,10 +121,13 @@ impl fmt::Display for PeerEntry {
 }
 
 /// What an entry is about: its address or, if it has none, its key.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
 pub enum Selector {
-    Addr(Addr),
-    Key(NodeId),
+    #[n(0)]
+    Addr(#[n(0)] Addr),
+    #[n(1)]
+    Key(#[n(0)] NodeId),
 }
 
 impl fmt::Display for Selector {

@@ -2,46 +2,62 @@
 
 use std::fmt;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::{Barred, Constraint, Profile, Template, Test, Tier};
 use crate::base::{Name, NodeId};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Placement {
+    #[n(0)]
     pub min_tier: Tier,
+    #[n(1)]
     pub require: Vec<Constraint>,
+    #[n(2)]
     pub prefer: Vec<Constraint>,
     /// The name or the id of the only host that will do.
+    #[n(3)]
     pub host: Option<Name>,
     /// Workloads that must have a replica on the host.
+    #[n(4)]
     pub together_with: Vec<Name>,
     /// Workloads that must never share its host, whichever comes first.
+    #[n(5)]
     pub apart_from: Vec<Name>,
     /// A fact to spread over, before spreading over hosts.
+    #[n(6)]
     pub spread: Option<String>,
     /// The workloads of one group are spread as if they were one.
+    #[n(7)]
     pub spread_group: Option<Name>,
+    #[n(8)]
     pub strategy: Option<Strategy>,
 }
 
 /// How a workload chooses among the hosts that suit it equally.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Strategy {
     /// Where it leaves the least GPU capacity unusable, and then on the fullest host.
+    #[n(0)]
     Pack,
     /// Away from its other replicas, and then on the emptiest host.
+    #[n(1)]
     Spread,
 }
 
 /// Who goes first, and who may be stopped for whom.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Priority {
+    #[n(0)]
     pub level: i32,
     /// It may have instances of a lower level stopped, if it fits nowhere.
+    #[n(1)]
     pub preempt: bool,
+    #[n(2)]
     pub preemptible: bool,
 }
 
@@ -49,6 +65,8 @@ pub struct Priority {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Unsuited {
     OtherHost,
+    /// Its build is older than something that the template uses.
+    Outdated,
     Runtime,
     /// By its position in `require`.
     Rule(usize),
@@ -82,6 +100,8 @@ impl Template {
         };
         if self.placement.host.as_ref().is_some_and(names_another) {
             Some(Unsuited::OtherHost)
+        } else if host.facts.level() < self.level() {
+            Some(Unsuited::Outdated)
         } else if !host.facts.runtimes.contains(&self.runtime) {
             Some(Unsuited::Runtime)
         } else if let Some(why) = self.barred_from(host.facts) {
@@ -94,10 +114,17 @@ impl Template {
 
 impl Default for Placement {
     fn default() -> Self {
-        let (require, prefer, host, together_with, apart_from, spread, spread_group, strategy) =
-            Default::default();
-        let min_tier = Tier::Paired;
-        Self { min_tier, require, prefer, host, together_with, apart_from, spread, spread_group, strategy }
+        Self {
+            min_tier: Tier::Paired,
+            require: Vec::new(),
+            prefer: Vec::new(),
+            host: None,
+            together_with: Vec::new(),
+            apart_from: Vec::new(),
+            spread: None,
+            spread_group: None,
+            strategy: None,
+        }
     }
 }
 

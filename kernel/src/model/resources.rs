@@ -1,17 +1,20 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
 use super::{Facts, Gpu, GpuAsk, SLOT, Slice, Template};
 use crate::base::{Digest, Name};
 use crate::limits;
 
 /// What a host has, or what an instance reserves.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub struct Resources {
+    #[n(0)]
     pub cpu_millis: u64,
+    #[n(1)]
     pub memory: u64,
+    #[n(2)]
     pub custom: BTreeMap<Name, u64>,
 }
 
@@ -188,19 +191,29 @@ impl Usage {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+#[cbor(flat)]
 pub enum Shortfall {
+    #[n(0)]
     Cpu,
+    #[n(1)]
     Memory,
-    Custom(Name),
-    Port(u16),
+    #[n(2)]
+    Custom(#[n(0)] Name),
+    #[n(3)]
+    Port(#[n(0)] u16),
+    #[n(4)]
     Instances,
+    #[n(5)]
     Gpu,
     /// The host runs this workload, which the template must be apart from.
-    Apart(Name),
+    #[n(6)]
+    Apart(#[n(0)] Name),
     /// The host runs a workload that must be apart from this one.
+    #[n(7)]
     Repelled,
     /// The packages that it has in use leave too little of its cache.
+    #[n(8)]
     Cache,
 }
 

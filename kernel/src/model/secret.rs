@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::{Fence, Template, Tier};
@@ -11,16 +12,20 @@ use crate::base::codec::{self, Kind};
 use crate::base::{Error, ErrorCode, Identity, Name, NodeId, Plain, Sealed, clip};
 
 /// `scope/name`, or a name alone.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode)]
 pub struct SecretName {
+    #[n(0)]
     scope: Option<Name>,
+    #[n(1)]
     name: Name,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct SecretUse {
+    #[n(0)]
     pub name: SecretName,
     /// A process gets a file, and the variable holds its path.
+    #[n(1)]
     pub file: bool,
 }
 
@@ -28,8 +33,9 @@ pub struct SecretUse {
 pub type Secrets = BTreeMap<String, Plain>;
 
 /// [`Secrets`] that only one host can open, and only for one instance.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SealedSecrets(Sealed);
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(transparent)]
+pub struct SealedSecrets(#[n(0)] Sealed);
 
 impl SecretName {
     /// What its value is encrypted for.

@@ -2,7 +2,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use super::Template;
-use crate::base::codec::{self, Kind};
+use crate::base::codec::Kind;
+use crate::format::numbered;
 
 /// Lets equal templates share their memory. Each one that is decoded is a copy of its own, so otherwise a
 /// host would hold one for every replica, and a ledger two for every workload that it has loaded.
@@ -16,7 +17,7 @@ pub(crate) struct Templates {
 impl Templates {
     pub fn share(&mut self, template: &mut Arc<Template>) {
         let known =
-            self.known.entry(blake3::hash(&codec::encode(Kind::Record, template)).into()).or_default();
+            self.known.entry(blake3::hash(&numbered::encode(Kind::Row, &**template)).into()).or_default();
         match known.upgrade() {
             Some(equal) => *template = equal,
             None => *known = Arc::downgrade(template),

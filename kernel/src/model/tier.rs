@@ -1,20 +1,27 @@
 use std::fmt;
 use std::str::FromStr;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use crate::base::{Error, ErrorCode, clip};
 
 /// How far the operator trusts a node. Nothing that a node says about itself changes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Encode, Decode,
+)]
+#[cbor(flat)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Tier {
     /// Known, and never given new work.
+    #[n(0)]
     Discovered,
     /// Given ordinary work.
+    #[n(1)]
     Paired,
     /// Also given work that asks for the highest trust.
+    #[n(2)]
     Pinned,
 }
 

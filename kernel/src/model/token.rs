@@ -7,6 +7,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use data_encoding::BASE32_NOPAD_NOCASE;
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::Tier;
@@ -17,17 +18,22 @@ use crate::limits;
 const PREFIX: &str = "moorline1";
 const CHECKSUM: usize = 5;
 
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Token {
+    #[n(0)]
     pub pass: Pass,
+    #[cbor(n(1), with = "minicbor::bytes")]
     secret: [u8; 32],
 }
 
 /// The part of a token that a host shows.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Pass {
+    #[n(0)]
     pub issuer: ClusterId,
+    #[n(1)]
     signer: NodeId,
+    #[n(2)]
     terms: Signed<Terms>,
 }
 
@@ -42,13 +48,18 @@ pub struct Terms {
 
 impl Signable for Terms {
     const DOMAIN: &'static str = "moorline/invitation/1";
+    type Encoding = crate::base::codec::Fixed;
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Offer {
+    #[n(0)]
     pub name: Option<Name>,
+    #[n(1)]
     pub tier: Tier,
+    #[n(2)]
     pub expires_ms: u64,
+    #[n(3)]
     pub uses: u32,
 }
 
@@ -58,39 +69,52 @@ pub struct Applicant(pub NodeId);
 
 impl Signable for Applicant {
     const DOMAIN: &'static str = "moorline/applicant/1";
+    type Encoding = crate::base::codec::Fixed;
 }
 
 /// A hash of a token, from which the token cannot be made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct TokenId([u8; 16]);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode)]
+#[cbor(transparent)]
+pub struct TokenId(#[cbor(n(0), with = "minicbor::bytes")] [u8; 16]);
 
 /// What the ledger knows of an invitation.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Stub {
+    #[n(0)]
     pub id: TokenId,
+    #[n(1)]
     pub issuer: ClusterId,
+    #[n(2)]
     pub signer: NodeId,
+    #[n(3)]
     pub offer: Offer,
 }
 
 /// What an applicant has proved that it holds.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum Entitlement {
-    Invitation(Stub),
-    Secret(TokenId),
+    #[n(0)]
+    Invitation(#[n(0)] Stub),
+    #[n(1)]
+    Secret(#[n(0)] TokenId),
 }
 
 /// The ways in that a cluster accepts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum JoinPolicy {
     /// Invitations only.
     #[default]
+    #[n(0)]
     Invitation,
     /// The join secret only.
+    #[n(1)]
     Secret,
     /// Either.
+    #[n(2)]
     Both,
 }
 
@@ -151,7 +175,7 @@ impl FromStr for Token {
             invalid("its checksum is wrong, so it was cut short or changed; copy all of it again")
         })?;
         let token: Self = codec::decode(Kind::Token, bytes).map_err(|error| match error {
-            DecodeError::Version(_) => {
+            DecodeError::Version(_) | DecodeError::Newer => {
                 ErrorCode::Incompatible.with(format!("the token cannot be used: {error}"))
             }
             DecodeError::Malformed => invalid(&error.to_string()),

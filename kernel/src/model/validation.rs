@@ -115,7 +115,7 @@ impl Template {
                 };
                 let why = format_args!("`{{{{port.{}}}}}` names no {place}", clip(port, 80));
                 found.flag(
-                    !self.ports.contains_key(port) && self.doors().all(|(door, _)| *door != *port),
+                    !self.ports.contains_key(port) && self.local_proxies().all(|(proxy, _)| *proxy != *port),
                     key,
                     why,
                 );
@@ -211,15 +211,15 @@ impl Template {
         found.flag(reserved, "ports", "a port's name cannot start with `to.`, which is for `connects_to`");
         let variable = Name::as_variable;
         let mut taken: BTreeSet<_> = self.ports.keys().map(variable).collect();
-        for (door, target) in self.doors() {
+        for (proxy, target) in self.local_proxies() {
             found.flag(
-                *door != target.door(),
+                *proxy != target.proxy(),
                 "connects_to",
                 format_args!("`{target}` is longer than 60 characters"),
             );
             let why =
-                format_args!("`{target}` would share MOORLINE_PORT_{} with another port", variable(&door));
-            found.flag(!taken.insert(variable(&door)), "connects_to", why);
+                format_args!("`{target}` would share MOORLINE_PORT_{} with another port", variable(&proxy));
+            found.flag(!taken.insert(variable(&proxy)), "connects_to", why);
         }
     }
 

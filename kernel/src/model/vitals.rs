@@ -1,23 +1,33 @@
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 
 use crate::base::clip;
 
 /// A host's latest readings. They ride on heartbeats and never touch a disk.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
 pub struct Vitals {
+    #[n(0)]
     pub cpu_percent: f32,
+    #[n(1)]
     pub memory_used: u64,
+    #[n(2)]
     pub disk_free: u64,
+    #[n(3)]
     pub uptime_seconds: u64,
+    #[n(4)]
     pub version: String,
+    #[n(5)]
     pub instances: u32,
+    #[n(6)]
     pub restarts: u64,
     /// Messages that the node refused as malformed, forged or stale.
+    #[n(7)]
     pub refused_messages: u64,
     /// Readings that were dropped as invalid.
+    #[n(8)]
     pub dropped: u64,
+    #[n(9)]
     pub extra: BTreeMap<String, f64>,
 }
 

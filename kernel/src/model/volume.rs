@@ -2,58 +2,82 @@
 
 use std::fmt;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::Header;
+use super::Session;
 use crate::base::{Addr, Name, NodeId, Signable, Signed};
-use crate::wire::Session;
 
 /// Differs for each volume that is created, in any cluster, so a directory is never taken for another's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct VolumeId(pub u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode)]
+#[cbor(transparent)]
+pub struct VolumeId(#[n(0)] pub u64);
 
 /// What one host is to do about one volume, for as long as the volume is at this fence.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct VolumeAssignment {
+    #[n(0)]
     pub id: VolumeId,
+    #[n(1)]
     pub name: Name,
+    #[n(2)]
     pub fence: u64,
     /// Where an adopted directory is.
+    #[n(3)]
     pub path: Option<String>,
+    #[n(4)]
     pub part: Part,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum Part {
     /// Make the directory, or find the adopted one. Nothing else ever makes one that is empty.
+    #[n(0)]
     Create,
     /// Let one instance write.
+    #[n(1)]
     Write,
     /// Let none write and, once none does, list the files, and serve them to this host alone.
-    Lend(NodeId),
+    #[n(2)]
+    Lend(#[n(0)] NodeId),
     /// Fetch the files, under a grant to this session.
+    #[n(3)]
     Receive {
+        #[n(0)]
         from: NodeId,
+        #[n(1)]
         addrs: Vec<Addr>,
+        #[n(2)]
         header: Header,
+        #[n(3)]
         session: Session,
     },
     /// Neither use the directory nor delete it.
+    #[n(4)]
     Keep,
+    #[n(5)]
     Delete,
 }
 
-/// How far a host is with its duty.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// How far a host is with its assignment.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum VolumeProgress {
     /// With the bytes that it has dealt with.
-    Working(u64),
+    #[n(0)]
+    Working(#[n(0)] u64),
     /// The last try failed, and another will follow.
-    Failed(String),
+    #[n(1)]
+    Failed(#[n(0)] String),
     /// A copy that is being received is then whole and durable, and has no receipt yet.
+    #[n(2)]
     Done,
-    Listed(Header),
-    Received(Signed<VolumeReceipt>),
+    #[n(3)]
+    Listed(#[n(0)] Header),
+    #[n(4)]
+    Received(#[n(0)] Signed<VolumeReceipt>),
 }
 
 /// A host's word that it durably has everything in a manifest.
@@ -66,6 +90,7 @@ pub struct VolumeReceipt {
 
 impl Signable for VolumeReceipt {
     const DOMAIN: &'static str = "moorline/volume-receipt/1";
+    type Encoding = crate::base::codec::Fixed;
 }
 
 impl fmt::Display for VolumeId {

@@ -3,135 +3,199 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::{Constraint, GpuAsk, PackageRef, Placement, Priority, Resources, SecretUse, Target};
 use crate::base::{Name, units};
+use crate::format::{Level, numbered};
 
 /// A workload as the operator declared it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Spec {
+    #[n(0)]
     pub name: Name,
+    #[n(1)]
     pub replicas: Replicas,
     /// The cluster's setting applies if this is absent.
+    #[n(2)]
     pub move_after: Option<MoveAfter>,
+    #[n(3)]
     pub update: Update,
+    #[n(4)]
     pub priority: Priority,
+    #[cbor(n(5), with = "numbered::shared")]
     pub template: Arc<Template>,
 }
 
 /// The part of a workload that its instances are made from. Changing it starts a rollout.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Template {
+    #[n(0)]
     pub runtime: RuntimeKind,
     /// If there is one, a process runs its entry point, and `args` follow that.
+    #[cbor(n(1), with = "numbered::shared_option", has_nil)]
     pub package: Option<Arc<PackageRef>>,
+    #[n(2)]
     pub args: Vec<String>,
+    #[n(3)]
     pub env: BTreeMap<String, String>,
     /// By variable.
+    #[n(4)]
     pub secrets: BTreeMap<String, SecretUse>,
     /// A port without a number is chosen by the host.
+    #[n(5)]
     pub ports: BTreeMap<Name, Option<u16>>,
+    #[n(6)]
     pub volumes: BTreeSet<Name>,
+    #[n(7)]
     pub connects_to: BTreeSet<Target>,
+    #[n(8)]
     pub resources: Resources,
+    #[n(9)]
     pub gpu: Option<GpuAsk>,
+    #[n(10)]
     pub memory_limit: Option<u64>,
+    #[n(11)]
     pub placement: Placement,
+    #[n(12)]
     pub exclusive: bool,
     /// The cluster's setting applies if this is absent.
+    #[n(13)]
     pub lease: Option<Duration>,
+    #[n(14)]
     pub restart: Restart,
+    #[n(15)]
     pub stop_grace: Duration,
+    #[n(16)]
     pub readiness: Option<Check>,
+    #[n(17)]
     pub liveness: Option<Check>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+#[cbor(flat)]
 pub enum RuntimeKind {
+    #[n(0)]
     Process,
-    Task(Name),
-    Custom(Name),
+    #[n(1)]
+    Task(#[n(0)] Name),
+    #[n(2)]
+    Custom(#[n(0)] Name),
     /// A job type.
-    Handler(Name),
+    #[n(3)]
+    Handler(#[n(0)] Name),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
 pub enum Replicas {
-    Count(u32),
+    #[n(0)]
+    Count(#[n(0)] u32),
+    #[n(1)]
     EveryHost,
 }
 
 /// How long an instance's host may be silent before the instance is replaced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
 pub enum MoveAfter {
-    Silence(Duration),
+    #[n(0)]
+    Silence(#[n(0)] Duration),
+    #[n(1)]
     Never,
 }
 
 /// The cluster's settings for workloads that give none of their own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
 pub struct Timing {
+    #[n(0)]
     pub move_after: MoveAfter,
+    #[n(1)]
     pub lease: Duration,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Restart {
+    #[n(0)]
     pub policy: RestartPolicy,
     /// The pause after a first failure. It doubles with each further one.
+    #[n(1)]
     pub backoff: Duration,
+    #[n(2)]
     pub max_backoff: Duration,
 }
 
 /// When a host starts an instance again after it ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+#[cbor(flat)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum RestartPolicy {
     /// However it ended.
+    #[n(0)]
     Always,
     /// Unless it succeeded.
+    #[n(1)]
     OnFailure,
     /// Not at all.
+    #[n(2)]
     Never,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Update {
     /// Replicas that may run twice at once; a quarter of them, rounded up, if absent.
+    #[n(0)]
     pub max_surge: Option<u32>,
+    #[n(1)]
     pub max_unavailable: u32,
     /// How long a new instance must stay ready before it counts.
+    #[n(2)]
     pub min_ready: Duration,
     /// How long a new instance may take to become ready.
+    #[n(3)]
     pub deadline: Duration,
+    #[n(4)]
     pub auto_rollback: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Check {
+    #[n(0)]
     pub probe: Probe,
+    #[n(1)]
     pub interval: Duration,
+    #[n(2)]
     pub timeout: Duration,
     /// Failures in a row that change the verdict.
+    #[n(3)]
     pub failures: u32,
     /// Failures do not count for this long after a start, unless a check has already passed.
+    #[n(4)]
     pub start_grace: Duration,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(flat)]
 pub enum Probe {
-    Command(Vec<String>),
+    #[n(0)]
+    Command(#[n(0)] Vec<String>),
     /// `port` is the name of one of the workload's ports, or a number.
+    #[n(1)]
     Tcp {
+        #[n(0)]
         port: Name,
     },
+    #[n(2)]
     Http {
+        #[n(0)]
         port: Name,
+        #[n(1)]
         path: String,
     },
     /// The task's own word.
+    #[n(3)]
     Reported,
 }
 
@@ -159,15 +223,21 @@ impl Spec {
             readiness: None,
             liveness: None,
         };
-        let (update, priority) = Default::default();
+
         Self {
             name,
             replicas: Replicas::Count(1),
             move_after: None,
-            update,
-            priority,
+            update: Update::default(),
+            priority: Priority::default(),
             template: Arc::new(template),
         }
+    }
+
+    /// The level that the controllers must have to store it.
+    pub fn level(&self) -> Level {
+        let Self { name: _, replicas: _, move_after: _, update: _, priority: _, template } = self;
+        template.level()
     }
 
     pub fn template_mut(&mut self) -> &mut Template {
@@ -178,6 +248,32 @@ impl Spec {
 impl Template {
     /// The variable that tells an instance its devices.
     pub const DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+
+    /// The level that the controllers must have to store it, and a host to run it. The pattern names every field, so
+    /// that none can be added without a decision here.
+    pub fn level(&self) -> Level {
+        let Self {
+            runtime: _,
+            package: _,
+            args: _,
+            env: _,
+            secrets: _,
+            ports: _,
+            volumes: _,
+            connects_to: _,
+            resources: _,
+            gpu: _,
+            memory_limit: _,
+            placement: _,
+            exclusive: _,
+            lease: _,
+            restart: _,
+            stop_grace: _,
+            readiness: _,
+            liveness: _,
+        } = self;
+        Level::FIRST
+    }
 
     /// Whether an instance may end by itself, and so give its room back.
     pub fn is_finite(&self) -> bool {

@@ -3,9 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use moorline_kernel::api::Principal;
 use moorline_kernel::api::{Reply, Request};
-use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{ClusterId, Error, Identity, Name, Now, Site};
+use moorline_kernel::format::Level;
+use moorline_kernel::format::numbered;
+use moorline_kernel::model::Session;
 use moorline_kernel::model::{Assignment, Chain, Fence, RuntimeKind, Spec, Token, Version};
 use moorline_kernel::port::*;
 use moorline_kernel::protocol::Protocol;
@@ -66,6 +70,7 @@ impl Bench {
         );
         let (controller, host) = (
             ControllerConfig {
+                level: Level::CURRENT,
                 blobs: vec![],
                 founders,
                 audit_span: 64,
@@ -139,12 +144,16 @@ impl Bench {
     }
 
     pub fn call(&mut self, request: Request) -> Option<Result<Reply, Error>> {
-        self.handle(Input::Call { id: CallId(self.index), actor: "test".into(), request: Box::new(request) });
+        self.handle(Input::Call {
+            id: CallId(self.index),
+            principal: Principal::administrator("test"),
+            request: Box::new(request),
+        });
         self.replies.pop()
     }
 
     pub fn receive(&mut self, from: u8, message: Message) {
-        let bytes = Protocol::CURRENT.frame(None, codec::encode(Kind::Message, &message));
+        let bytes = Protocol::CURRENT.frame(None, numbered::encode(Kind::Message, &message));
         self.handle(Input::Net(NetEvent::Received { conn: ConnId(from.into()), bytes }));
     }
 

@@ -1,5 +1,6 @@
 //! The size of a log entry.
 
+use moorline_kernel::api::Principal;
 use moorline_kernel::api::Request;
 use moorline_kernel::base::{ErrorCode, Name};
 use moorline_kernel::limits;
@@ -18,7 +19,7 @@ fn apply(names: std::ops::Range<u64>) -> Input {
     let (id, specs) = (CallId(names.start), names.map(spec).collect());
     Input::Call {
         id,
-        actor: "test".into(),
+        principal: Principal::administrator("test"),
         request: Box::new(Request::Apply { specs, force: false, dry_run: false }),
     }
 }

@@ -9,9 +9,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moorline_kernel::access::{Opening, StreamRequest};
+use moorline_kernel::api::Principal;
 use moorline_kernel::api::{CutoverState, Event, Reply, Request};
 use moorline_kernel::base::codec::{self, DecodeError, Kind};
 use moorline_kernel::base::{ClusterId, DataKey, Entropy, ErrorCode, Name, Sealed, Signed, Site};
+use moorline_kernel::format::{Level, numbered, release_1};
 use moorline_kernel::ledger::*;
 use moorline_kernel::model::*;
 use moorline_kernel::port::LogChunk;
@@ -28,10 +30,23 @@ const FENCE: Fence = Fence::new(5);
 const JOB: JobId = JobId::new(7);
 const TIME: Duration = Duration::from_millis(6500);
 
+fn check<T: numbered::Value + PartialEq + Debug>(file: &str, kind: Kind, values: &[T]) {
+    compare(file, values, |value| numbered::encode(kind, value), |bytes| numbered::decode(kind, bytes));
+}
+
+fn check_fixed<T: Serialize + DeserializeOwned + PartialEq + Debug>(file: &str, kind: Kind, values: &[T]) {
+    compare(file, values, |value| codec::encode(kind, value), |bytes| codec::decode(kind, bytes));
+}
+
 #[expect(clippy::disallowed_methods, reason = "the test keeps its bytes in files")]
-fn check<T: Serialize + DeserializeOwned + PartialEq + Debug>(file: &str, kind: Kind, values: &[T]) {
+fn compare<T: PartialEq + Debug>(
+    file: &str,
+    values: &[T],
+    encode: impl Fn(&T) -> Vec<u8>,
+    decode: impl Fn(&[u8]) -> Result<T, DecodeError>,
+) {
     let path = format!("tests/golden/{file}.hex");
-    let written: Vec<_> = values.iter().map(|value| hex::encode(codec::encode(kind, value))).collect();
+    let written: Vec<_> = values.iter().map(|value| hex::encode(encode(value))).collect();
     if std::env::var_os("MOORLINE_BLESS").is_some() {
         std::fs::write(&path, written.join("\n") + "\n").unwrap();
     }
@@ -39,10 +54,10 @@ fn check<T: Serialize + DeserializeOwned + PartialEq + Debug>(file: &str, kind: 
     assert_eq!(golden.lines().collect::<Vec<_>>(), written);
     for (line, value) in golden.lines().zip(values) {
         let mut bytes = hex::decode(line).unwrap();
-        assert_eq!(codec::decode::<T>(kind, &bytes).as_ref(), Ok(value));
-        assert!((0..bytes.len()).all(|end| codec::decode::<T>(kind, &bytes[..end]).is_err()));
+        assert_eq!(decode(&bytes).as_ref(), Ok(value));
+        assert!((0..bytes.len()).all(|end| decode(&bytes[..end]).is_err()));
         bytes[0] += 1;
-        assert_eq!(codec::decode::<T>(kind, &bytes), Err(DecodeError::Version(2)));
+        assert_eq!(decode(&bytes), Err(DecodeError::Version(bytes[0])));
     }
 }
 
@@ -103,7 +118,7 @@ fn package() -> PackageManifest {
     manifest
 }
 
-fn harvest() -> JobResult {
+fn result() -> JobResult {
     let phases = [
         AttemptPhase::Download,
         AttemptPhase::Secret,
@@ -264,7 +279,7 @@ fn messages_keep_their_bytes() {
                 failures: 2,
                 last_exit: Some(Exit::Lost),
                 ports,
-                harvest: Some(Box::new(harvest())),
+                result: Some(Box::new(result())),
             },
         )
     };
@@ -340,7 +355,7 @@ fn messages_keep_their_bytes() {
             CLUSTER,
             &Description {
                 session,
-                facts: facts(),
+                facts: Facts { level: Some(Level::NUMBERED), ..facts() },
                 addr: "edge:1".parse().ok(),
                 listening: vec!["[::1]:2".parse().unwrap()],
                 opener: key(2).opener().id(),
@@ -388,9 +403,9 @@ fn token() -> Token {
 
 #[test]
 fn tokens_and_the_openings_of_streams_keep_their_bytes() {
-    check("token", Kind::Token, &[token()]);
-    check("package", Kind::Package, &[package()]);
-    check(
+    check_fixed("token", Kind::Token, &[token()]);
+    check_fixed("package", Kind::Package, &[package()]);
+    check_fixed(
         "opening",
         Kind::Stream,
         &[
@@ -403,12 +418,12 @@ fn tokens_and_the_openings_of_streams_keep_their_bytes() {
             StreamRequest::Read { blob: blob(), fence: Some(FENCE) },
         ],
     );
-    check("manifest", Kind::Stream, &Vec::from_iter(manifest().pages()));
+    check_fixed("manifest", Kind::Stream, &Vec::from_iter(manifest().pages()));
 }
 
 fn membership() -> Membership {
-    let seat = Seat { since: VERSION, addr: "edge:1".parse().ok() };
-    Membership { version: VERSION, recovery: 2, seats: [(key(1).id(), seat)].into() }
+    let seat = Member { since: VERSION, addr: "edge:1".parse().ok() };
+    Membership { version: VERSION, recovery: 2, members: [(key(1).id(), seat)].into() }
 }
 
 fn chain() -> Chain {
@@ -430,12 +445,13 @@ fn messages_between_controllers_keep_their_bytes() {
             addr: "edge:1".parse().ok(),
             seeds,
             lacking: 2,
+            level: Level::NUMBERED,
         }),
         ToPeerController::Log(vec![1]),
         ToPeerController::Call {
             caller: caller(),
-            actor: "who".into(),
-            request: Box::new(Request::Stop { workload: spec().name }),
+            principal: Principal::administrator("who"),
+            request: serde_json::to_vec(&Request::Stop { workload: spec().name }).unwrap(),
         },
         ToPeerController::Answer { caller: caller(), reply: Ok(Reply::Done) },
         ToPeerController::Events(vec![Event::missed(1)]),
@@ -447,8 +463,8 @@ fn messages_between_controllers_keep_their_bytes() {
             last: true,
         }),
         ToPeerController::NextPage { snapshot: 7, number: 2 },
-        ToPeerController::Piece { parcel: 1, length: 3, offset: 2, bytes: vec![4] },
-        ToPeerController::Got { parcel: 1, offset: 2 },
+        ToPeerController::Chunk { message_id: 1, length: 3, offset: 2, bytes: vec![4] },
+        ToPeerController::Got { message_id: 1, offset: 2 },
         ToPeerController::Holding(vec![(blob(), VERSION)]),
     ];
     let relayed = [
@@ -459,5 +475,5 @@ fn messages_between_controllers_keep_their_bytes() {
     ];
     let messages =
         messages.into_iter().map(|message| Message::ToPeerController { cluster: CLUSTER, epoch: 1, message });
-    check("to-fellow", Kind::Message, &messages.chain(relayed).collect::<Vec<_>>());
+    check("to-peer-controller", Kind::Message, &messages.chain(relayed).collect::<Vec<_>>());
 }

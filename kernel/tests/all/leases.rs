@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use moorline_kernel::api::Principal;
 use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::base::{ErrorCode, Instant};
 use moorline_kernel::ledger::{CallKey, Caller};
 use moorline_kernel::model::Fence;
+use moorline_kernel::model::Session;
 use moorline_kernel::port::*;
 use moorline_kernel::wire::*;
 
@@ -148,8 +150,11 @@ fn a_deposed_leader_sends_forwarded_reads_back_at_once() {
     // The first is in a round, and the second waits for the next.
     for seq in [1, 2] {
         let caller = Caller { node: key(FELLOW).id(), call: CallKey { boot: 9, seq, floor: 1 } };
-        let message =
-            ToPeerController::Call { caller, actor: "test".into(), request: Box::new(Request::Peers) };
+        let message = ToPeerController::Call {
+            caller,
+            principal: Principal::administrator("test"),
+            request: serde_json::to_vec(&Request::Peers).unwrap(),
+        };
         leader.receive(FELLOW, Message::ToPeerController { cluster, epoch, message });
     }
     let answers = |leader: &Bench| {

@@ -3,11 +3,13 @@
 mod bench;
 mod calls;
 mod entries;
+mod formats;
 mod golden;
 mod leases;
 mod listing;
 mod packages;
 mod placement;
+mod principals;
 mod protocol;
 mod rules;
 mod snapshots;

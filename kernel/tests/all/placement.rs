@@ -178,7 +178,7 @@ impl Fleet {
         assert_eq!(choice, self.engine.scan(ask, &mut fresh), "the index and the scan differ");
         for (id, listing) in &self.hosts {
             let devices = choice.as_ref().filter(|choice| choice.node == *id).map(|choice| &choice.gpus[..]);
-            let takes = !ask.shunned.is_some_and(|shunned| shunned(*id))
+            let takes = !ask.avoided.is_some_and(|avoided| avoided(*id))
                 && takes(listing, &self.on(*id), ask, devices);
             assert!(takes || devices.is_none(), "the host is overcommitted, or does not suit");
             assert!(!takes || choice.is_some(), "it waits, and would fit");
@@ -249,11 +249,11 @@ fn the_index_agrees_with_a_scan_never_overcommits_and_leaves_nothing_waiting_tha
             match step {
                 Step::Place(workload, replicas, cache, shun) => {
                     let at = workload.index(templates.len());
-                    let [cached, shunned] =
+                    let [cached, avoided] =
                         [cache, shun].map(|host| Vec::from_iter(host.map(|h| h.get(&fleet.hosts).0)));
-                    let (workload, is_shunned) = (name(at), |node| shunned.contains(&node));
-                    let shunned = shun.map(|_| &is_shunned as _);
-                    let ask = Ask { cached: &cached, shunned, ..Ask::new(&workload, &templates[at]) };
+                    let (workload, is_shunned) = (name(at), |node| avoided.contains(&node));
+                    let avoided = shun.map(|_| &is_shunned as _);
+                    let ask = Ask { cached: &cached, avoided, ..Ask::new(&workload, &templates[at]) };
                     for _ in 0..replicas {
                         let Some(choice) = fleet.decide(&ask, &mut spreads[at]) else { break };
                         spreads[at].moved(None, Some(choice.node));

@@ -3,6 +3,8 @@
 use moorline_kernel::api::{AdmissionRequest, Reply, Request};
 use moorline_kernel::base::codec::{self, Kind};
 use moorline_kernel::base::{ClusterId, Name};
+use moorline_kernel::format::numbered;
+use moorline_kernel::model::Session;
 use moorline_kernel::model::{Chain, Fence, Outcome, Refusal, RuntimeKind, Shortfall, Spec, Tier, Token};
 use moorline_kernel::port::*;
 use moorline_kernel::protocol::Protocol;
@@ -117,7 +119,7 @@ fn joining_rule_1_a_token_is_shown_only_to_its_own_controllers_and_cluster_and_n
             shown
         );
     }
-    let sent = codec::encode(Kind::Message, &host.sent);
+    let sent = numbered::encode(Kind::Message, &host.sent);
     assert!(!sent.windows(32).any(|bytes| bytes == key(9).secret()));
 }
 
@@ -147,8 +149,8 @@ fn joining_rule_2_a_proof_counts_for_one_key_in_one_cluster() {
 #[test]
 fn a_frame_is_in_the_newest_version_that_both_ends_speak() {
     let [old, both, new] = [(1, 1), (1, 3), (2, 2)].map(|(oldest, newest)| Protocol { oldest, newest });
-    let frame = |other| both.frame(other, codec::encode(Kind::Message, &Message::Probe(7)));
-    assert_eq!(frame(None), [1, 1, 2, 0, 0, 0, 5, 7, 1, 3]);
+    let frame = |other| both.frame(other, numbered::encode(Kind::Message, &Message::Probe(7)));
+    assert_eq!(frame(None), [1, 1, 3, 0, 0, 0, 0x82, 5, 7, 1, 3]);
     assert_eq!([old, both, new].map(|other| frame(Some(other))[0]), [1, 3, 2]);
     assert_eq!((old.agree(new), new.agree(old)), (None, None));
     assert_eq!(new.read(&frame(Some(new))), Ok(Message::Probe(7)));

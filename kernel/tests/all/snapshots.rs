@@ -5,9 +5,11 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use moorline_kernel::api::Principal;
 use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::backup::Backup;
 use moorline_kernel::base::{Name, Now, Site};
+use moorline_kernel::format::Level;
 use moorline_kernel::model::{Replicas, RuntimeKind, Spec};
 use moorline_kernel::port::*;
 use moorline_kernel::{Config, ControllerConfig, Founder, Kernel};
@@ -34,6 +36,7 @@ impl Rig {
     fn new(me: u8, other: u8) -> Self {
         let founders = [1, 2].map(|n| Founder::new(&key(n), Name::lossy(&n.to_string()))).into();
         let controller = ControllerConfig {
+            level: Level::CURRENT,
             blobs: vec![],
             founders,
             audit_span: 1 << 20,
@@ -114,7 +117,11 @@ impl Rig {
     }
 
     fn call(&mut self, request: Request) -> Reply {
-        self.handle(Input::Call { id: CallId(1), actor: "test".into(), request: Box::new(request) });
+        self.handle(Input::Call {
+            id: CallId(1),
+            principal: Principal::administrator("test"),
+            request: Box::new(request),
+        });
         self.reply.take().unwrap()
     }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use moorline_kernel::api::{BackupInfo, ControllerInfo, ControllerState, Reply, Request};
 use moorline_kernel::backup::Backup;
-use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
 
 use super::{Pauses, Plane, ask};
@@ -78,7 +78,9 @@ impl Plane {
         blocking(move || {
             let info = Backup::read(&bytes)?.info;
             // The recovery key's file is only a slip of the hand away.
-            if holds_another_kind(&file, &[codec::VERSION, Kind::Backup as u8]) {
+            if (1..=Kind::Backup.version())
+                .all(|version| holds_another_kind(&file, &[version, Kind::Backup as u8]))
+            {
                 return Err(
                     ErrorCode::Conflict.with(format!("{} exists, and is not a backup", file.display()))
                 );

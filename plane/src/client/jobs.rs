@@ -1,15 +1,17 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use moorline_kernel::api::{JobInfo, JobRequest, JobState, QueueInfo, Request};
-use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::base::{Digest, Error, ErrorCode};
 use moorline_kernel::limits;
-use moorline_kernel::model::{JobId, JobKind, Order, Payload, Submission};
+use moorline_kernel::model::{JobId, JobKind, Order, Payload, RuntimeKind, Submission};
 use serde::de::DeserializeOwned;
 
 use super::blobs::{Content, Inputs, Uploads};
-use super::job::Decode;
+use super::job::{Decode, json};
 use super::{Pauses, Plane, ask};
+use crate::sys::blocking;
 use crate::{Job, JobType};
 
 /// A job that has been submitted, with a result of type `O`. Dropping it cancels nothing.
@@ -38,6 +40,14 @@ pub struct Queue {
     keep_for: Option<Duration>,
 }
 
+/// A long input is read off the runtime.
+async fn meaning_of(input: Arc<Vec<u8>>) -> Option<Digest> {
+    if input.len() <= 64 << 10 {
+        return json::meaning(&input);
+    }
+    blocking(move || json::meaning(&input)).await
+}
+
 impl Plane {
     /// Puts a job in the queue. Fails with `queue-full` if that is at its limit. After an `unconfirmed` error, or if
     /// the future is dropped, the job may be there or not; one with a [`key`](Job::key) can safely be submitted again.
@@ -63,13 +73,20 @@ impl Plane {
             uploads.extend(
                 workload.package.map(|package| (package.reference.blob, Content::File(package.path))),
             );
+            let typed = matches!(workload.spec.template.runtime, RuntimeKind::Handler(_));
+            let input_digest = match &input {
+                Some(Content::Bytes(bytes)) if typed && order.key.is_some() => {
+                    meaning_of(bytes.clone()).await
+                }
+                _ => None,
+            };
             let input = if let Some(input) = input {
                 inputs.payload(input, &mut uploads).await?
             } else {
                 Payload::default()
             };
             let (kind, Order { args, env, .. }) = JobKind::of(workload.spec);
-            let order = Order { args, env, input, ..order };
+            let order = Order { args, env, input, input_digest, ..order };
             match batch.last_mut().filter(|last| last.kind == kind) {
                 Some(last) => last.orders.push(order),
                 None => batch.push(Submission { kind, orders: vec![order] }),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use moorline_kernel::api::{Event, Reply, Request};
+use moorline_kernel::api::{Event, Principal, Reply, Request};
 use moorline_kernel::base::Error;
 use moorline_kernel::port::{CallId, Input};
 use tokio::sync::{broadcast, mpsc, oneshot};
@@ -65,6 +65,10 @@ impl Calls {
     pub fn admit(&mut self, Call { actor, request, reply }: Call) -> Input {
         self.next += 1;
         self.waiting.insert(CallId(self.next), reply);
-        Input::Call { id: CallId(self.next), actor, request: Box::new(request) }
+        Input::Call {
+            id: CallId(self.next),
+            principal: Principal::administrator(actor),
+            request: Box::new(request),
+        }
     }
 }

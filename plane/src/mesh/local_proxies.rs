@@ -40,7 +40,7 @@ impl LocalProxies {
         let workload = launch.assignment.workload.clone();
         let template = launch.assignment.template.clone();
         let source = Source { host, fence: launch.run.fence, workload, template: template.clone() };
-        for (name, target) in template.doors() {
+        for (name, target) in template.local_proxies() {
             let known = self.open.get(&(host, source.fence, name.clone())).map(|(port, _)| *port);
             launch
                 .ports
@@ -88,7 +88,7 @@ impl LocalProxies {
     pub fn follow(&mut self, host: NodeId, access: &Arc<Access>) -> Vec<RuntimeCommand> {
         self.open.retain(|(owner, fence, _), _| *owner != host || access.tenants.contains_key(fence));
         for (fence, tenant) in &access.tenants {
-            for (name, target) in tenant.template.doors() {
+            for (name, target) in tenant.template.local_proxies() {
                 // A process that outlived the node's last start still has the numbers from then.
                 if let Some(&port) = tenant.ports.get(&name)
                     && self.open.get(&(host, *fence, name.clone())).is_none_or(|(open, _)| *open != port)

@@ -118,7 +118,7 @@ impl Restore {
         }
         let dir = StateDir::lock(&self.dir)?;
         let identity = dir.identity()?;
-
+        dir.raise_format()?;
         rewrite(&dir.path.join(STORE), |records| {
             let ledger = Ledger::load(records)?;
             let tail = Log::tail(&dir.path.join(LOG), ledger.cluster.version)?;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use moorline_kernel::api::{Health, Request};
 use moorline_kernel::base::{Addr, Error, ErrorCode, NodeId};
+use moorline_kernel::format::Level;
 use moorline_kernel::model::{Blob, RuntimeKind, Vitals};
 use moorline_kernel::port::{Cached, Input, NetEvent};
 use moorline_kernel::protocol::Protocol;
@@ -235,6 +236,7 @@ impl NodeBuilder {
         }
         let controller = ControllerConfig {
             founders,
+            level: Level::CURRENT,
             audit_span: limits::AUDIT_SPAN,
             chunk_bytes: limits::CHUNK_BYTES,
             entry_bytes: limits::ENTRY_BYTES,

@@ -8,13 +8,16 @@ use std::time::Duration;
 use moorline_kernel::base::{Error, ErrorCode, Identity, Site};
 use parking_lot::Mutex;
 
+use crate::store;
 use crate::sys::disk::{absent_is_fine, empty_folder, replace_file};
 use crate::sys::key_file::{read_key, write_key};
 use crate::sys::os::{self, private_dir, private_file};
 use crate::sys::state_files::{FORMAT, KEY, LOCK, LOG, STORE, damaged, read_small};
 use crate::sys::{io_error, random};
 
-const FORMAT_VERSION: u32 = 2;
+const FORMAT_VERSION: u32 = 3;
+/// That of release 1.
+const OLDEST_FORMAT: u32 = 2;
 /// The folders in which a node deletes what it does not know.
 const OWNED: [&str; 6] = ["instances", "logs", "cache", "blobs", "packages", "claims"];
 
@@ -86,8 +89,9 @@ impl StateDir {
     /// that, by being added to the controllers or removed from them.
     pub fn is_established(&self, role: &str) -> Result<bool, Error> {
         match read_role(&self.path)? {
-            Some(stored) if stored == role => Ok(true),
+            Some(stored) if stored == role => self.raise_format().map(|()| true),
             Some(_) if self.path.join(LOG).exists() == (role == "controller") => {
+                self.raise_format()?;
                 self.establish(role).map(|()| true)
             }
             Some(stored) => Err(ErrorCode::Conflict.with(format!(
@@ -95,6 +99,18 @@ impl StateDir {
                 self.path.display()
             ))),
             None => Ok(false),
+        }
+    }
+
+    /// Marks a directory of an older format as this one's, which must come before anything here is written in the
+    /// present format. A directory that cannot be converted stays as the older release can open it.
+    pub fn raise_format(&self) -> Result<(), Error> {
+        match read_marker(&self.path)? {
+            Some((version, role)) if version < FORMAT_VERSION => {
+                store::check_convertible(&self.path.join(STORE))?;
+                self.establish(&role)
+            }
+            _ => Ok(()),
         }
     }
 
@@ -157,11 +173,16 @@ pub(crate) fn read_identity(dir: &Path) -> Result<Option<Identity>, Error> {
 }
 
 fn read_role(dir: &Path) -> Result<Option<String>, Error> {
+    Ok(read_marker(dir)?.map(|(_, role)| role))
+}
+
+/// The directory's format, and its node's role.
+fn read_marker(dir: &Path) -> Result<Option<(u32, String)>, Error> {
     let path = dir.join(FORMAT);
     let Some(text) = read_small(&path)? else { return Ok(None) };
     let words: Vec<&str> = text.split_whitespace().collect();
     match (&words[..], words.get(1).and_then(|version| version.parse::<u32>().ok())) {
-        (["moorline", _, role @ ("controller" | "host")], Some(FORMAT_VERSION)) => Ok(Some((*role).to_owned())),
+        (["moorline", _, role @ ("controller" | "host")], Some(version @ OLDEST_FORMAT..=FORMAT_VERSION)) => Ok(Some((version, (*role).to_owned()))),
         (["moorline", ..], Some(version)) if version > FORMAT_VERSION => {
             Err(ErrorCode::Incompatible.with(format!(
                 "{} has format {version}, from a newer Moorline; this one reads up to format {FORMAT_VERSION}",

@@ -148,7 +148,7 @@ fn read_manifest(source: &mut impl Read) -> io::Result<PackageManifest> {
     }
     source.take(length.into()).read_to_end(&mut envelope)?;
     let manifest: PackageManifest = codec::decode(Kind::Package, &envelope).map_err(|error| match error {
-        DecodeError::Version(_) => io::Error::other(error),
+        DecodeError::Version(_) | DecodeError::Newer => io::Error::other(error),
         DecodeError::Malformed => io::Error::other("its manifest is cut short, or has been altered"),
     })?;
     manifest.check().map(|()| manifest).map_err(io::Error::other)

@@ -19,8 +19,10 @@ pub(super) fn prepare(
 ) -> Result<Prepared, Exit> {
     let template = &launch.assignment.template;
     // The node listens on the local proxies already.
-    let mut ports: Ports =
-        template.doors().filter_map(|(proxy, _)| Some((proxy.clone(), *launch.ports.get(&proxy)?))).collect();
+    let mut ports: Ports = template
+        .local_proxies()
+        .filter_map(|(proxy, _)| Some((proxy.clone(), *launch.ports.get(&proxy)?)))
+        .collect();
     for (name, fixed) in &template.ports {
         let free = |port: &u16| {
             !taken(*port) && !template.fixed_ports().chain(ports.values().copied()).any(|p| p == *port)

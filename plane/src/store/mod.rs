@@ -9,11 +9,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::future::BoxFuture;
 use moorline_kernel::base::Error;
+use moorline_kernel::format::{TableId, release_1};
 use moorline_kernel::port::{Batch, Input, Records, StoreEvent};
 
 use self::db::{Db, DbError, Worker};
 use crate::kernel_io::{Inbox, Port};
 use crate::sys::os;
+use crate::sys::state_files::damaged;
 
 /// What stopping and removing work adds to the store is small.
 const RESERVE: u64 = 2 << 20;
@@ -65,9 +67,29 @@ impl Store {
 
 fn load(path: &Path) -> Result<(Db, Records), Error> {
     let mut db = Db::open(path, RESERVE)?;
-    let records = db.read(table::read_all)?;
+    let mut records = db.read(table::read_all)?;
     db.count(records.iter().map(|(key, value)| table::weight(key, value)).sum());
+    if release_1::wrote(&records) {
+        records = convert(path, &records)?;
+        // One transaction, so a cut leaves all the old rows or all the new.
+        let rows = records.iter().map(|(key, value)| (key.clone(), Some(value.clone())));
+        let batch = Batch { clear_below: TableId::LEDGER_START, changes: Arc::new(rows.collect()) };
+        db.write(|transaction| table::write(transaction, &batch))?;
+    }
     Ok((db, records))
+}
+
+fn convert(path: &Path, old: &Records) -> Result<Records, Error> {
+    release_1::convert_rows(old).map_err(|error| damaged(path, error))
+}
+
+/// Checks that a store could be opened, and converts nothing. This blocks.
+pub(crate) fn check_convertible(path: &Path) -> Result<(), Error> {
+    let records = Db::open(path, RESERVE)?.read(table::read_all)?;
+    if release_1::wrote(&records) {
+        convert(path, &records)?;
+    }
+    Ok(())
 }
 
 /// Reads a store that no node has open, and writes what `change` makes of its records. This blocks.

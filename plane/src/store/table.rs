@@ -1,11 +1,12 @@
 //! How records lie in the store's database.
 //!
-//! A key is a byte for its space, and then postcard, which writes a number's lowest bits first. In the order of those
+//! A key is its table's number, and then postcard, which writes a number's lowest bits first. In the order of those
 //! bytes, consecutive jobs would each lie in a different page, and a long queue would cost a page written for every job.
-//! So a key is filed under its space, its length, and the rest of it backwards, which is the order of the numbers.
+//! So a key is filed under its table, its length, and the rest of it backwards, which is the order of the numbers.
 
 use std::collections::BTreeMap;
 
+use moorline_kernel::format::TableId;
 use moorline_kernel::port::{Batch, Records};
 use redb::{ReadTransaction, ReadableTable, TableDefinition, WriteTransaction};
 
@@ -13,15 +14,14 @@ type Bytes = &'static [u8];
 
 const ROWS: TableDefinition<Bytes, Bytes> = TableDefinition::new("rows");
 fn filed(key: &[u8]) -> Vec<u8> {
-    let (space, rest) = key.split_first().expect("a key begins with its space");
-    [*space, u8::try_from(rest.len()).unwrap_or(u8::MAX)]
-        .into_iter()
-        .chain(rest.iter().rev().copied())
-        .collect()
+    let (table, rest) = key.split_at(TableId::prefix_length(key));
+    let length = u8::try_from(rest.len()).unwrap_or(u8::MAX);
+    table.iter().chain([&length]).chain(rest.iter().rev()).copied().collect()
 }
 
 fn unfiled(filed: &[u8]) -> Vec<u8> {
-    filed.iter().take(1).chain(filed.iter().skip(2).rev()).copied().collect()
+    let table = TableId::prefix_length(filed);
+    filed.iter().take(table).chain(filed.iter().skip(table + 1).rev()).copied().collect()
 }
 
 pub(super) fn create(transaction: &WriteTransaction) -> Result<(), redb::Error> {
@@ -62,22 +62,19 @@ pub(super) fn write(transaction: &WriteTransaction, batch: &Batch) -> Result<i64
 
 #[cfg(test)]
 mod tests {
-    use moorline_kernel::base::codec::{self, Kind};
 
     use super::*;
 
     #[test]
     fn numbered_records_lie_in_the_order_of_their_numbers() {
         let numbers = (0..20_000).chain((15..64).flat_map(|bits| [(1u64 << bits) - 1, 1 << bits]));
-        // The envelope, which is the same for all, stands in for the space.
-        let envelope = codec::encode(Kind::Record, &()).len();
-        let keys = numbers.map(|number| filed(&codec::encode(Kind::Record, &number)[envelope - 1..]));
+        let keys = numbers.map(|number: u64| filed(&TableId::Jobs.key(&number)));
         assert!(keys.is_sorted_by(|a, b| a < b));
     }
 
     #[test]
     fn a_key_of_any_length_comes_back_as_it_was() {
-        for length in 1..600 {
+        for length in 2..600 {
             let key = Vec::from_iter((0..length).map(|at| (at * 7 + length) as u8));
             assert_eq!(unfiled(&filed(&key)), key);
         }

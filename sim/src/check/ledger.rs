@@ -31,8 +31,8 @@ pub(crate) fn excess(
         ledger.workloads.values().map(|row| 1 + wanted(row.replicas).max(wanted(row.spec.replicas))).sum();
     let held = scene.machines[node].kernel()?.footprint();
     let allowed = 64
-        + 8 * (ledger.nodes.len() + scene.machines.len() + ledger.peers.len())
-        + 4 * (asked + ledger.instances.len() + ledger.claims.len() + ledger.blobs.len())
+        + 8 * (ledger.nodes.len() + scene.machines.len() + ledger.trust.peers().len())
+        + 4 * (asked + ledger.instances.len() + ledger.jobs.claims().len() + ledger.blobs.len())
         + ledger.jobs.len()
         + scene.machines[node].blob_store.blobs().len();
     let span = AUDIT_SPAN as usize;
@@ -72,7 +72,7 @@ pub(crate) fn missing_change(ledger: &Ledger, model: &Model, thorough: bool) -> 
     {
         return Some(format!("instance {fence} has been forgotten"));
     }
-    if ledger.peers.len() != model.trust.list().len() {
+    if ledger.trust.peers().len() != model.trust.list().len() {
         return Some("the peer list is not as it was last set".into());
     }
     thorough.then(|| ledger.verify_audit().err().map(|error| error.to_string()))?

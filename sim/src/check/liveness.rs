@@ -116,7 +116,7 @@ impl<'a> Liveness<'a> {
             }
         }
         let ledger = self.scene.leader_ledger().ok_or("there is no leader")?;
-        if ledger.cluster.vault.due || ledger.cluster.vault.oldest < ledger.cluster.vault.newest {
+        if ledger.vault.due || ledger.vault.oldest < ledger.vault.newest {
             return Err("the data key is still being rotated".into());
         }
         unsettled_volumes(self.model, ledger, &view.core)?;
@@ -165,7 +165,7 @@ impl<'a> Liveness<'a> {
             self.scene,
             self.model,
             &core,
-            ledger.cluster.ingress.holder.as_ref().map(|(name, _)| name),
+            ledger.ingress.holder.as_ref().map(|(name, _)| name),
         )?;
         let held = view.held.get();
         for sign in reached {

@@ -10,7 +10,8 @@ mod liveness;
 use std::time::Duration;
 
 use moorline_kernel::api::Request;
-use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::base::codec::Kind;
+use moorline_kernel::format::numbered;
 use moorline_kernel::ledger::{
     AuditCommand, Body, Command, Entry, InstanceCommand, JobCommand, WorkloadCommand,
 };
@@ -32,6 +33,7 @@ use crate::features::retirement::check::{check_retirement, returned_from_retirem
 use crate::features::secrets::check::SecretsModel;
 use crate::features::services::check::Declared;
 use crate::features::trust::check::{check_node_command, check_trust_command, differing_trust};
+use crate::features::upgrades::check::check_level;
 use crate::features::upgrades::check::check_version;
 use crate::features::volumes::check::{VolumesModel, check_cutover, check_volume_assignment};
 use crate::features::workloads::rollout::Rollouts;
@@ -65,7 +67,9 @@ impl Checkers {
         made_at: Duration,
     ) -> bool {
         // The ports' contract suite commits bytes that are no entry.
-        let Ok(Entry { leadership, time_ms, body }) = codec::decode(Kind::Entry, bytes) else { return false };
+        let Ok(Entry { leadership, time_ms, body }) = numbered::decode(Kind::Entry, bytes) else {
+            return false;
+        };
         match body {
             Body::Begin { after, founding } => {
                 let first = self.model.sequence.leadership() == 0;
@@ -116,7 +120,7 @@ impl Checkers {
         made_at: Duration,
     ) {
         let model = &mut self.model;
-        if matches!(command, Command::Trust(_) | Command::Admission(_) | Command::Seat(_)) {
+        if matches!(command, Command::Trust(_) | Command::Admission(_) | Command::Member(_)) {
             self.declared.note_tiers_may_change();
         }
         let placed = match &command {
@@ -137,8 +141,9 @@ impl Checkers {
             }
             Command::Secret(command) => self.secrets.check_secret_command(model, findings, command, actor),
             Command::Volume(command) => self.volumes.check_volume_command(findings, command),
-            Command::Seat(command) => model.members.apply(scene, &mut model.trust, findings, command),
+            Command::Member(command) => model.members.apply(scene, &mut model.trust, findings, command),
             Command::Recovery(_) => {}
+            Command::RaiseLevel(level) => check_level(scene, &model.members, findings, level),
             Command::Job(command) => self.queue.check_job_command(scene, model, findings, command, made_at),
             Command::Blob(command) => self.queue.check_blob_command(scene, model, findings, command),
             Command::RevokeCode(what) => self.queue.revoke(scene, model, findings, what),

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moorline::ports::Inbox;
+
 use moorline_kernel::access::Access;
 use moorline_kernel::base::{Identity, Name, NodeId, Site};
 use moorline_kernel::model::{CodePolicy, Facts, Gpu, Resources, RuntimeKind, Token};
@@ -181,6 +182,7 @@ impl Machine {
             protocol: self.protocol,
             entropy,
             controller: ControllerConfig {
+                level: self.facts.level(),
                 founders: founders
                     .iter()
                     .filter(|_| self.controller)

@@ -78,7 +78,7 @@ impl Membership {
                 self.changed = true;
                 membership
             }
-            MemberCommand::Seated(node) => {
+            MemberCommand::Promoted(node) => {
                 findings.hit(Sign::ControllerAdded);
                 self.changing.take_if(|change| *change == (node, true));
                 return;
@@ -99,8 +99,8 @@ impl Membership {
             MemberCommand::Amend { .. } => return,
         };
         self.number += 1;
-        self.ever.extend(membership.seats.keys());
-        let new = membership.seats.into_iter().map(|(node, member)| (node, member.addr)).collect();
+        self.ever.extend(membership.members.keys());
+        let new = membership.members.into_iter().map(|(node, member)| (node, member.addr)).collect();
         for (node, addr) in std::mem::replace(&mut self.current, new) {
             if self.current.contains_key(&node) {
                 continue;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use moorline_kernel::api::{Departure, Request};
 use moorline_kernel::backup::Recovery;
 use moorline_kernel::base::{Identity, Name};
+use moorline_kernel::format::Level;
 use moorline_kernel::ledger::Ledger;
 use moorline_kernel::port::{Input, NetEvent, Records};
 use moorline_kernel::protocol::Protocol;
@@ -234,6 +235,9 @@ impl World {
             old if old.oldest < common => Protocol { oldest: common, ..old },
             old => Protocol { newest: common.saturating_add(1), ..old },
         };
+        // Each release that brings a protocol brings a level too.
+        let releases = machine.protocol.newest - Protocol::CURRENT.newest;
+        machine.facts.level = Some(Level(Level::CURRENT.0 + u32::from(releases)));
         if machine.is_up() {
             self.end_process(node, false);
             self.boot(node);

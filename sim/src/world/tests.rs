@@ -8,9 +8,11 @@ use std::time::Duration;
 
 use moorline::Tier;
 use moorline_kernel::access::Access;
+use moorline_kernel::api::Principal;
 use moorline_kernel::api::Reply;
-use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{DataKey, Entropy, Name};
+use moorline_kernel::format::numbered;
 use moorline_kernel::ledger::{
     AdmissionCommand, AuditCommand, Body, Cause, Command, Entry, InstanceCommand, Ledger, TrustCommand,
 };
@@ -60,7 +62,7 @@ impl World {
             time_ms: 0,
             body: Body::Commands { seq: sequence.next(), commands: vec![(None, command)] },
         };
-        let bytes = codec::encode(Kind::Entry, &entry);
+        let bytes = numbered::encode(Kind::Entry, &entry);
         self.check(|checkers, scene, findings| checkers.check_entry(scene, findings, &bytes, scene.now));
     }
 
@@ -328,7 +330,10 @@ fn calls_take_effect_once() {
         for _ in 0..2 {
             let request = Box::new(world.operation(&"start name=web".parse().unwrap()).unwrap());
             world.operator.expect(CallId(99), Pending { node: C0, writes: true });
-            world.deliver(C0, Input::Call { id: CallId(99), actor: "call 99".into(), request });
+            world.deliver(
+                C0,
+                Input::Call { id: CallId(99), principal: Principal::administrator("call 99"), request },
+            );
             world.wait(1);
         }
     });
@@ -393,11 +398,15 @@ fn an_undeclared_notice_and_a_relay_for_a_stranger_are_caught() {
 #[test]
 fn a_controller_that_cannot_open_the_data_key_and_a_clone_that_goes_unnoticed_are_caught() {
     let mut world = calm();
-    let mut ledger = Ledger::load(world.machines[C0].disk.records()).unwrap();
+    let mut records = world.machines[C0].disk.records().clone();
+    let ledger = Ledger::load(&records).unwrap();
     assert_eq!(locked_out(&world.scene(), C0, &ledger), None);
     let wrap =
         DataKey::new([1; 32]).wrap(world.machines[C0].identity.opener().id(), &mut Entropy::new(&[2; 32]));
-    ledger.cluster.vault.wraps.insert(world.machines[C0].id, wrap);
+    let mut vault = (*ledger.vault).clone();
+    vault.wraps.insert(world.machines[C0].id, wrap);
+    records.insert(moorline_kernel::format::TableId::Vault.key(&()), numbered::encode(Kind::Row, &vault));
+    let ledger = Ledger::load(&records).unwrap();
     assert!(locked_out(&world.scene(), C0, &ledger).is_some());
 
     world.machines[H0].dials = true;
@@ -412,9 +421,16 @@ fn a_controller_that_cannot_open_the_data_key_and_a_clone_that_goes_unnoticed_ar
 
 #[test]
 fn versions_are_common() {
-    fires("versions-are-common", "wrote in protocol 2", |world| {
-        world.machines[H0].protocol = moorline_kernel::protocol::Protocol { oldest: 2, newest: 2 };
+    fires("versions-are-common", "wrote in protocol 3", |world| {
+        world.machines[H0].protocol = moorline_kernel::protocol::Protocol { oldest: 3, newest: 3 };
         world.end_process(H0, false);
         world.boot(H0);
+    });
+}
+
+#[test]
+fn levels_are_common() {
+    fires("levels-are-common", "above its own 2", |world| {
+        world.forge(Command::RaiseLevel(moorline_kernel::format::Level(3)))
     });
 }

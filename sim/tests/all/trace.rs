@@ -28,7 +28,7 @@ fn tasks_are_placed_in_order_on_their_devices_however_the_files_were_saved() {
         "\u{feff}sep=;\r\n\r\n{};;;;\r\n",
         NODES.replace("sn", "SN").replace(',', " ; ").replace('\n', "\r\n")
     );
-    let utf16: Vec<_> = TASKS
+    let utf16: Vec<_> = format!("\u{feff}{TASKS}")
         .replace("600", "600.0")
         .replace("400,", "400,nan")
         .encode_utf16()

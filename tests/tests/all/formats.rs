@@ -30,7 +30,7 @@ const OTHERS: &str = "nodes; node show old; peers ls; controllers ls; workloads;
 const PASSING: [&str; 9] =
     ["reason", "reasons", "problem", "blockers", "ending", "health", "reachable", "vitals", "stale"];
 /// What a controller's directory says once this release has opened it, so that an older one refuses it.
-const MARKER: &str = "moorline 2 controller";
+const MARKER: &str = "moorline 3 controller";
 const FILES: [&str; 9] =
     ["c0", "c1", "h0", "backup", "recovery.key", "app.moor", "join-secret", "bundle.json", "said.json"];
 

@@ -3,7 +3,8 @@
 use std::process::Command;
 
 use moorline::NodeId;
-use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::base::codec::Kind;
+use moorline_kernel::format::numbered;
 use moorline_kernel::model::{Chain, Token, Version};
 use moorline_kernel::protocol::Protocol;
 use moorline_kernel::wire::{Message, ToController, ToHost};
@@ -22,7 +23,7 @@ fn py_libp2p_shakes_hands_identifies_and_pings_and_is_refused_as_a_controller() 
     let hello =
         ToHost::Hello { leadership: Version { epoch: 0, index: u64::MAX }, recovery: 0, nonce: 1, chain };
     let hello =
-        hex::encode(Protocol::CURRENT.frame(None, codec::encode(Kind::Message, &Message::ToHost(hello))));
+        hex::encode(Protocol::CURRENT.frame(None, numbered::encode(Kind::Message, &Message::ToHost(hello))));
 
     let mut python = Command::new(std::env::var_os("MOORLINE_TEST_PYTHON").unwrap_or("python3".into()));
     let report = Outcome::of(python.args([

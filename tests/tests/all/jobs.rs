@@ -400,3 +400,16 @@ fn a_log_says_what_it_has_lost_and_a_batch_is_followed_although_it_is_pruned() {
     fleet.write("batch.toml", format!("[[job]]\ncommand = ['sleep', '4']\n{quick}"));
     assert_eq!(column(&node.json("job submit --wait batch.toml"), "state"), ["succeeded"; 5]);
 }
+
+#[tokio::test]
+async fn a_keyed_job_is_repeated_by_an_equal_map_in_any_order() {
+    type Counts = std::collections::HashMap<String, u32>;
+    const COUNT: JobType<Counts, ()> = JobType::new("count");
+    let fleet = fleet();
+    let node = Node::controller(fleet.path("node")).listen("127.0.0.1:0").start().await.unwrap();
+    let job =
+        |last| COUNT.job(&Counts::from_iter((0..40).chain([last]).map(|n| (n.to_string(), n)))).key("once");
+    let first = node.plane().submit(job(40)).await.unwrap();
+    assert_eq!(node.plane().submit(job(40)).await.unwrap().id(), first.id());
+    assert_eq!(node.plane().submit(job(41)).await.unwrap_err().code(), ErrorCode::Conflict);
+}

@@ -129,9 +129,9 @@ fn a_new_controller_opens_the_data_key_and_no_disk_holds_a_key_or_a_token_bare()
     let (ledger, key) =
         (Ledger::load(&records).unwrap(), fs::read_to_string(second.dir.join("key")).unwrap());
     let identity = Identity::from_secret(&hex::decode(&key[..64]).unwrap().try_into().unwrap());
-    let (data_key, door) = (ledger.data_key(&identity).unwrap(), &ledger.cluster.door);
+    let (data_key, door) = (ledger.vault.data_key(&identity).unwrap(), &ledger.admissions.settings());
     let credential = data_key
-        .decrypt("moorline/ingress-credential/1", &ledger.cluster.ingress.holder.as_ref().unwrap().1)
+        .decrypt("moorline/ingress-credential/1", &ledger.ingress.holder.as_ref().unwrap().1)
         .unwrap();
     let keys = [door.signer().unwrap(), &door.secret.as_ref().unwrap().0]
         .map(|held| held.open(&data_key).unwrap().secret());

@@ -21,6 +21,7 @@ mod keeper;
 mod library;
 mod mounts;
 mod namespaces;
+mod next_release;
 mod operations;
 mod packages;
 mod peer_watch;

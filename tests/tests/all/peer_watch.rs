@@ -91,8 +91,7 @@ fn an_edit_keeps_the_encoding_of_the_file_and_of_its_comments() {
     let [a, b] = hosts.each_ref().map(Member::addr);
     let utf16: fn(String) -> Vec<u8> =
         |text| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let latin1: fn(String) -> Vec<u8> = |text| text.chars().map(|c| c as u8).collect();
-    for encode in [utf16, latin1] {
+    for encode in [utf16, String::into_bytes] {
         let path = fleet.write("peers", encode(format!("# Büro\r\n{a}\r\n{b}\r\n")));
         controller.json(&format!("peers remove {b}"));
         assert_eq!(fs::read(path).unwrap(), encode(format!("# Büro\r\n{a}\r\n")));

@@ -1,6 +1,7 @@
 //! Workloads and questions that several subjects use.
 
-use std::process::Command;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use moorline::Node;
@@ -20,6 +21,18 @@ pub fn fleet() -> Fleet {
     Fleet::new(
         std::env::var_os("MOORLINE_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_moorline-under-test").into()),
     )
+}
+
+/// The binary that `variable` names, or else the one that `script` builds.
+pub fn other_release(variable: &str, script: &str) -> PathBuf {
+    if let Some(path) = std::env::var_os(variable) {
+        return path.into();
+    }
+    // Not through `Outcome`, whose patience is shorter than a build.
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join(script);
+    let built = Command::new(&script).stderr(Stdio::inherit()).output().unwrap();
+    assert!(built.status.success(), "{} failed", script.display());
+    String::from_utf8(built.stdout).unwrap().trim_end().into()
 }
 
 pub fn seconds(seconds: f64) -> Duration {

@@ -7,8 +7,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
 use moorline_tests::{Fault, Fleet, Member, Outcome, Process, column, throughout, until, until_eq};
@@ -37,14 +37,7 @@ const SETTLED_COLUMNS: [(&str, &[&str]); 6] = [
 ];
 
 fn release_1() -> PathBuf {
-    if let Some(path) = std::env::var_os("MOORLINE_RELEASE_1") {
-        return path.into();
-    }
-    // Not through `Outcome`, whose patience is shorter than a build.
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("build-release-1.sh");
-    let built = Command::new(script).stderr(Stdio::inherit()).output().unwrap();
-    assert!(built.status.success(), "release 1 could not be built");
-    String::from_utf8(built.stdout).unwrap().trim_end().into()
+    other_release("MOORLINE_RELEASE_1", "build-release-1.sh")
 }
 
 /// A node whose key was made by the fleet's own program.

@@ -2,8 +2,7 @@
 
 use super::*;
 
-#[test]
-fn log_entries_keep_their_bytes() {
+fn entries() -> Vec<Entry> {
     let (node, addr, workload) = (key(2).id(), || "edge:1".parse().unwrap(), || spec().name);
     let list = PeerList::new(vec![PeerEntry::FirstUse { addr: addr(), tier: Tier::Paired }]).unwrap();
     let trust = [
@@ -18,7 +17,7 @@ fn log_entries_keep_their_bytes() {
     ];
     let nodes = [
         NodeCommand::RegisterSeed { node, owner: node, name: workload(), tier: Tier::Paired },
-        NodeCommand::Describe { node, facts: Box::new(facts()) },
+        NodeCommand::Describe { node, facts: Box::new(Facts { level: None, ..facts() }) },
         NodeCommand::SetPresence { node, presence: Presence::Online },
         NodeCommand::SetHold { node, hold: Some(Hold::Draining { deadline: TIME }) },
         NodeCommand::Label { node, set: facts().labels, remove: vec!["rack".into()] },
@@ -112,7 +111,12 @@ fn log_entries_keep_their_bytes() {
         (Subject::Workload(workload()), None),
     ];
     let cutover = [
-        CutoverCommand::Edit { mutation: workload(), digest: [3; 32], revision: 1, edits },
+        CutoverCommand::Edit {
+            mutation: workload(),
+            digest: moorline_kernel::base::Digest([3; 32]),
+            revision: 1,
+            edits,
+        },
         CutoverCommand::Start { revision: 2 },
         CutoverCommand::Advance {
             from: CutoverState::Draining,
@@ -128,7 +132,7 @@ fn log_entries_keep_their_bytes() {
             link: chain().links.remove(0),
             wrap: data_key.wrap(node, entropy),
         },
-        MemberCommand::Seated(node),
+        MemberCommand::Promoted(node),
         MemberCommand::Remove(node),
         MemberCommand::Amend { membership: membership(), link: chain().links.remove(0) },
     ];
@@ -147,7 +151,7 @@ fn log_entries_keep_their_bytes() {
     let ends = [Retry::Unsaid, Retry::Never, Retry::Passing].map(|retry| JobCommand::End {
         fence: FENCE,
         outcome: Outcome::Finished(Exit::Code(1)),
-        harvest: JobResult { retry, ..harvest() },
+        result: JobResult { retry, ..result() },
     });
     let jobs = [
         JobCommand::Submit(vec![Submission { kind, orders: vec![order] }]),
@@ -170,7 +174,7 @@ fn log_entries_keep_their_bytes() {
         .chain(nodes.map(Command::Node))
         .chain(workloads.map(Command::Workload))
         .chain(instances.map(Command::Instance))
-        .chain(seats.map(Command::Seat))
+        .chain(seats.map(Command::Member))
         .chain(volumes.map(Command::Volume))
         .chain(retire.map(Command::Retire))
         .chain(cutover.map(|command| Command::Cutover(workload(), command)))
@@ -187,7 +191,25 @@ fn log_entries_keep_their_bytes() {
         Some(Founding { cluster: CLUSTER, controllers: vec![(node, workload())], audit_span: 4, keys });
     let bodies = commands.map(|command| Body::Commands { seq: 1, commands: vec![(asker(), command)] });
     let entry = |body| Entry { leadership: 1, time_ms: 2, body };
-    let entries: Vec<_> =
-        [Body::Begin { after: VERSION, founding }].into_iter().chain(bodies).map(entry).collect();
+    [Body::Begin { after: VERSION, founding }].into_iter().chain(bodies).map(entry).collect()
+}
+
+#[test]
+fn log_entries_keep_their_bytes() {
+    let raise = Body::Commands { seq: 1, commands: vec![(None, Command::RaiseLevel(Level::NUMBERED))] };
+    let mut entries = entries();
+    entries.push(Entry { leadership: 1, time_ms: 2, body: raise });
     check("entries", Kind::Entry, &entries);
+}
+
+#[test]
+fn every_kind_of_entry_that_release_1_wrote_reads_as_the_same_value() {
+    let old = include_str!("../../golden/release-1/entries.hex");
+    assert_eq!(old.lines().count(), entries().len());
+    for (line, entry) in old.lines().zip(entries()) {
+        let bytes = hex::decode(line).unwrap();
+        let converted = release_1::convert_entry(&bytes).unwrap();
+        assert_eq!(numbered::decode(Kind::Entry, &converted), Ok(entry));
+        assert!((0..bytes.len()).all(|end| release_1::convert_entry(&bytes[..end]).is_err()));
+    }
 }

@@ -1,8 +1,15 @@
 //! A typed job's input and result as JSON, which has no NaN and no infinity. serde_json writes `null` for those, and
 //! that would come back as an error far from its cause, or as `None`.
 
+use std::collections::BTreeMap;
+
+use moorline_kernel::base::Digest;
 use serde::ser::{self, Error as _, Serialize};
 use serde_json::Error;
+use serde_json::value::RawValue;
+
+/// As deep as serde_json lets a handler read.
+const DEPTH: usize = 128;
 
 pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>, Error> {
     let bytes = serde_json::to_vec(value)?;
@@ -10,6 +17,34 @@ pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>, Error> {
         value.serialize(FiniteFloats)?;
     }
     Ok(bytes)
+}
+
+/// A digest of JSON that does not depend on the order of any object's keys, which a `HashMap` picks at random.
+pub(crate) fn meaning(json: &[u8]) -> Option<Digest> {
+    let mut hasher = blake3::Hasher::new_derive_key("moorline/job-input/1");
+    hash_in_order(serde_json::from_slice(json).ok()?, DEPTH, &mut hasher)?;
+    Some(hasher.finalize().into())
+}
+
+/// Numbers stay as they were written, since a `Value` would round the long ones.
+fn hash_in_order(value: &RawValue, depth: usize, hasher: &mut blake3::Hasher) -> Option<()> {
+    let text = value.get();
+    if text.starts_with('{') {
+        hasher.update(b"{");
+        for (key, value) in serde_json::from_str::<BTreeMap<String, &RawValue>>(text).ok()? {
+            serde_json::to_writer(&mut *hasher, &key).ok()?;
+            hash_in_order(value, depth.checked_sub(1)?, hasher)?;
+        }
+    } else if text.starts_with('[') {
+        hasher.update(b"[");
+        for item in serde_json::from_str::<Vec<&RawValue>>(text).ok()? {
+            hash_in_order(item, depth.checked_sub(1)?, hasher)?;
+        }
+    } else {
+        hasher.update(text.as_bytes());
+    }
+    hasher.update(b";");
+    Some(())
 }
 
 /// Walks a value, and writes nothing.
@@ -127,5 +162,27 @@ mod tests {
         assert_eq!(encode(&(None::<f64>, "null", 1.5)).unwrap(), br#"[null,"null",1.5]"#);
         assert_eq!(encode(&Some(f64::NAN)).unwrap_err().to_string(), "it holds the number NaN");
         assert!(encode(&BTreeMap::from([("deep", vec![Ok::<_, ()>((1, f32::NEG_INFINITY))])])).is_err());
+    }
+
+    #[test]
+    fn only_the_order_of_keys_leaves_the_meaning_alone() {
+        let of = |json: &str| meaning(json.as_bytes()).unwrap();
+        assert_eq!(of(r#"[{"a":1,"b":{"x":[],"y":2}}]"#), of(r#"[{"b":{"y":2,"x":[]},"a":1}]"#));
+        let distinct = [
+            "[1,2]",
+            "[2,1]",
+            "[12]",
+            "[[1],2]",
+            "[[1,2]]",
+            "{}",
+            "[]",
+            r#"{"a":1}"#,
+            r#"{"a":"1"}"#,
+            "100000000000000000000001",
+            "100000000000000000000002",
+        ];
+        assert_eq!(std::collections::BTreeSet::from(distinct.map(of)).len(), distinct.len());
+        assert_eq!(meaning(b"not JSON"), None);
+        assert_eq!(meaning(["[".repeat(5000), "]".repeat(5000)].concat().as_bytes()), None);
     }
 }

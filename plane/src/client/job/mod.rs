@@ -1,6 +1,6 @@
 mod file;
 mod handler;
-mod json;
+pub(super) mod json;
 
 use std::path::Path;
 use std::sync::Arc;

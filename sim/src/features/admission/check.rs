@@ -101,8 +101,9 @@ impl Admission {
 
     /// How a ledger that has applied the whole log differs from this model, if it does.
     pub fn differs(&self, ledger: &Ledger) -> Option<String> {
-        let settings = &ledger.cluster.door;
-        let held = ledger.invitations.iter().map(|(id, row)| (id, row.used as usize, row.revoked));
+        let settings = &ledger.admissions.settings();
+        let held =
+            ledger.admissions.invitations().iter().map(|(id, row)| (id, row.used as usize, row.revoked));
         let wanted = self.invitations.iter().map(|(id, known)| (id, known.admitted.len(), known.revoked));
         let current = settings.signer().ok().and_then(|key| self.keys.get(&key.public));
         if !held.eq(wanted) {
@@ -196,14 +197,12 @@ impl Admission {
 
 /// Every controller can open what is kept under the data key, and nobody else has a wrap of it.
 pub(crate) fn locked_out(scene: &Scene, node: Node, ledger: &Ledger) -> Option<String> {
-    let cluster = &ledger.cluster;
+    let members = &ledger.controllers.membership.members;
     let identity = &scene.machines[node].identity;
-    if !cluster.vault.wraps.keys().eq(cluster.membership.seats.keys()) {
+    if !ledger.vault.wraps.keys().eq(members.keys()) {
         return Some("the data key is not sealed to exactly the controllers".into());
     }
-    let opened = ledger.data_key(identity).and_then(|key| cluster.door.signer()?.open(&key));
-    opened
-        .err()
-        .filter(|_| cluster.membership.seats.contains_key(&identity.id()))
-        .map(|error| error.to_string())
+    let opened =
+        ledger.vault.data_key(identity).and_then(|key| ledger.admissions.settings().signer()?.open(&key));
+    opened.err().filter(|_| members.contains_key(&identity.id())).map(|error| error.to_string())
 }

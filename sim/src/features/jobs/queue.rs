@@ -178,9 +178,9 @@ impl Queue {
             }
             JobCommand::Wake(_) => {}
             JobCommand::Claim { job, fence, node, .. } => self.claim(model, findings, job, fence, node),
-            JobCommand::End { fence, outcome, harvest } => {
+            JobCommand::End { fence, outcome, result } => {
                 let expired = outcome == Outcome::LeaseExpired;
-                if self.end_claim(scene, model, findings, fence, outcome, harvest) && expired {
+                if self.end_claim(scene, model, findings, fence, outcome, result) && expired {
                     findings.hit(Sign::ClaimExpired);
                     check_calm_host(scene, model, findings, self.claims[&fence].node, fence, made_at);
                 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use moorline_kernel::base::Name;
+use moorline_kernel::format::TableId;
 use moorline_kernel::ledger::{Cause, InstanceCommand};
 use moorline_kernel::model::{Fence, Outcome, Priority, Refusal, Replicas, Tier};
 
@@ -171,8 +172,7 @@ fn wrong_launch(scene: &Scene, model: &Model, node: Node, fence: Fence) -> Optio
     };
     let present =
         machine.runtime.instances().values().filter(|instance| !matches!(instance.stage, Stage::Ended(_)));
-    // A host's record of an instance is keyed by its space, the host and the fence.
-    let record = postcard::to_stdvec(&(33u8, machine.id, fence)).expect("numbers encode");
+    let record = TableId::HostInstances.key(&(machine.id, fence));
     // A real node has facts of its own making, which only its description shows.
     let facts = host.facts.as_ref().filter(|_| machine.kernel().is_none()).unwrap_or(&machine.facts);
     // Without its records, a host cannot tell a deposed leader's old word from the newest.

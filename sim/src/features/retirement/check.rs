@@ -106,7 +106,8 @@ fn check_shut_out(scene: &Scene, model: &Model, findings: &mut Findings, key: No
 pub(crate) fn returned_from_retirement(model: &Model, ledger: &Ledger) -> Option<String> {
     let mut retired = model.trust.retirements().iter().filter(|(_, state)| **state == Retiring::Retired);
     let is_back = |key: &NodeId| {
-        !ledger.is_revoked(*key) || ledger.instances.values().any(|row| row.node == *key && !row.is_ended())
+        !ledger.nodes.is_revoked(*key)
+            || ledger.instances.values().any(|row| row.node == *key && !row.is_ended())
     };
     retired.find(|(key, _)| is_back(key)).map(|(key, _)| format!("{key} was retired, and is back"))
 }

@@ -248,13 +248,13 @@ impl SecretsModel {
     pub fn unreadable_secret(&self, scene: &Scene, node: Node, ledger: &Ledger) -> Option<String> {
         let secrets = &self.secrets;
         let identity = &scene.machines[node].identity;
-        if secrets.is_empty() || !ledger.cluster.membership.seats.contains_key(&identity.id()) {
+        if secrets.is_empty() || !ledger.controllers.membership.members.contains_key(&identity.id()) {
             return None;
         }
         let mut opened = self.opened.lock();
-        let key = ledger.cluster.vault.wraps.get(&identity.id()).and_then(|wrap| {
+        let key = ledger.vault.wraps.get(&identity.id()).and_then(|wrap| {
             if opened.get(&identity.id()).is_none_or(|(last, _)| last != wrap) {
-                opened.insert(identity.id(), (wrap.clone(), ledger.data_key(identity).ok()));
+                opened.insert(identity.id(), (wrap.clone(), ledger.vault.data_key(identity).ok()));
             }
             opened[&identity.id()].1.as_ref()
         });

@@ -13,7 +13,7 @@ pub(crate) fn request(scene: &Scene, action: &Action) -> Option<Request> {
             let ledger = scene.leader_ledger();
             let revision =
                 ledger.and_then(|ledger| ledger.workloads.get(&name[..])).map_or(1, |row| row.revision);
-            let designation = ledger.map_or(0, |ledger| ledger.cluster.ingress.designation);
+            let designation = ledger.map_or(0, |ledger| ledger.ingress.designation);
             Request::SetIngress { workload: Some((Name::lossy(name), revision)), designation }
         }
         _ => return None,

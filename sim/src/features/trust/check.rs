@@ -63,7 +63,8 @@ pub(crate) fn differing_trust(ledger: &Ledger, model: &Model) -> Option<String> 
         Some(key) => {
             Some(format!("{key} is {}, and the operator made it {}", held(key), model.trust.tier(*key)))
         }
-        None => (*ledger.bindings != *model.trust.bindings())
-            .then(|| format!("the bindings are {:?}, not {:?}", *ledger.bindings, model.trust.bindings())),
+        None => (*ledger.trust.bindings() != *model.trust.bindings()).then(|| {
+            format!("the bindings are {:?}, not {:?}", *ledger.trust.bindings(), model.trust.bindings())
+        }),
     }
 }

@@ -1,8 +1,11 @@
 //! Nodes of different releases understand each other.
 
+use moorline_kernel::format::Level;
+
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
+use crate::model::members::Membership;
 use crate::ports::scene::Scene;
 
 /// A frame is never in a protocol that is too new for its receiver. A first frame may be too old, and is
@@ -18,5 +21,15 @@ pub(crate) fn check_version(scene: &Scene, findings: &mut Findings, from: Node, 
         }
         [version, ..] if version > own.oldest => findings.hit(Sign::NewerProtocol),
         _ => {}
+    }
+}
+
+/// The cluster's level never rises above what any of its controllers has installed.
+pub(crate) fn check_level(scene: &Scene, members: &Membership, findings: &mut Findings, level: Level) {
+    for machine in scene.machines.iter().filter(|machine| members.contains(machine.id)) {
+        if machine.facts.level() < level {
+            let message = format!("the level rose to {level}, above its own {}", machine.facts.level());
+            findings.violate("levels-are-common", Some(machine.node), message);
+        }
     }
 }

@@ -22,7 +22,7 @@ fn end(world: &mut World, outcome: Outcome) {
     world.forge(Command::Job(JobCommand::End {
         fence: Fence::new(2),
         outcome,
-        harvest: JobResult::default(),
+        result: JobResult::default(),
     }));
 }
 

@@ -1,0 +1,14 @@
+//! Work that runs to completion: the queue, claims and their results, and those who wait for a job.
+
+mod claims;
+mod index;
+mod requests;
+mod rows;
+mod state;
+mod waiters;
+
+pub(crate) use self::claims::{ClaimWatch, Ending, Upload};
+pub(crate) use self::requests::JobView;
+pub use self::rows::{ClaimRow, JobCommand, JobStage};
+pub use self::state::Jobs;
+pub(crate) use self::waiters::JobWaiters;

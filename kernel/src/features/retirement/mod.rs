@@ -1,0 +1,7 @@
+//! Taking a host out of the cluster for good.
+
+mod leader;
+mod state;
+
+pub(crate) use self::leader::{RetirementClock, RetirementStep, RetirementView};
+pub use self::state::{RetireCommand, Retirements};

@@ -1,0 +1,296 @@
+//! Work is declared, placed, preempted and ended. A placement is checked against every feature that has a say in it.
+
+use super::state::Ledger;
+use crate::api::{Applied, Reply, WorkloadChange};
+use crate::base::{Error, ErrorCode, Name, NodeId};
+use crate::cluster::{Change, Detail, Step};
+use crate::features::jobs::{JobCommand, JobStage};
+use crate::features::workloads::{Goal, InstanceCommand, InstanceRow, WorkloadCommand};
+use crate::limits;
+use crate::model::{
+    Cause, Fence, JobId, JobKind, JobResult, Outcome, Priority, Reservation, Revocation, Slice, Spec,
+    Submission, Template,
+};
+
+pub(super) fn run_workload(
+    ledger: &mut Ledger,
+    step: &mut Step,
+    command: WorkloadCommand,
+) -> Result<Reply, Error> {
+    let Ledger { workloads, instances, ingress, packages, .. } = ledger;
+    match command {
+        WorkloadCommand::Apply { specs, force } => return apply_specs(ledger, step, specs, force),
+        WorkloadCommand::Scale { workload, replicas } => {
+            workloads.scale(step, instances, &workload, replicas)?
+        }
+        WorkloadCommand::Stop { workload } => workloads.stop(step, instances, &workload)?,
+        WorkloadCommand::Start { workload } => workloads.start(step, instances, &workload)?,
+        WorkloadCommand::Unload { workload } => {
+            workloads.loaded(&workload)?;
+            instances.stop_all(step, &workload, Cause::Unloaded);
+            // A later workload of that name is not the one that the operator looked at.
+            if ingress.is(&workload) {
+                ingress.set(step, None);
+            }
+            workloads.unload(step, instances, &workload)?;
+        }
+        WorkloadCommand::Rollback { workload } => {
+            let previous = workloads.previous(&workload)?;
+            packages.check(&workloads[&workload].templates[&previous])?;
+            workloads.roll_back(step, instances, &workload)?;
+        }
+        WorkloadCommand::Abandon { workload, revision, reason } => {
+            workloads.abandon(step, instances, &workload, revision, reason)?
+        }
+        WorkloadCommand::Settle { workload, revision } => {
+            workloads.settle(step, instances, &workload, revision)?
+        }
+    }
+    Ok(Reply::Done)
+}
+
+fn apply_specs(ledger: &mut Ledger, step: &mut Step, specs: Vec<Spec>, force: bool) -> Result<Reply, Error> {
+    let new = specs.iter().filter(|spec| !ledger.workloads.contains_key(&spec.name)).count();
+    if ledger.workloads.len() + new > limits::WORKLOADS {
+        return Err(ErrorCode::Limit.with(format!("a cluster holds at most {} workloads", limits::WORKLOADS)));
+    }
+    for spec in specs
+        .iter()
+        .filter(|spec| ledger.workloads.preview_apply(spec, force).change != WorkloadChange::Unchanged)
+    {
+        ledger.packages.check(&spec.template)?;
+        spec.template.package.iter().try_for_each(|package| ledger.blobs.check_stored(package.blob))?;
+    }
+    let warnings = ledger.doubts(&specs);
+    let applied = specs.into_iter().zip(warnings).map(|(spec, warnings)| Applied {
+        warnings,
+        ..ledger.workloads.apply(step, &mut ledger.instances, spec, force)
+    });
+    Ok(Reply::Applied(applied.collect()))
+}
+
+pub(super) fn run_instance(
+    ledger: &mut Ledger,
+    step: &mut Step,
+    command: InstanceCommand,
+) -> Result<Reply, Error> {
+    match command {
+        InstanceCommand::Place { fence, workload, replica, revision, node, gpus } => {
+            place(ledger, step, fence, InstanceRow::new(workload, replica, revision, node, gpus))?
+        }
+        InstanceCommand::Stop { fence, cause } => ledger.instances.retract(step, fence, cause),
+        InstanceCommand::End { fence, outcome } => end_instance(ledger, step, fence, outcome),
+        InstanceCommand::Preempt { fence, by } => {
+            let priority = ledger.workloads.loaded(&by)?.spec.priority;
+            preempt(ledger, step, fence, &by, priority)?
+        }
+        InstanceCommand::Move(moves) => {
+            return Ok(Reply::Moves(ledger.instances.mark_moves(step, &ledger.nodes, &moves)));
+        }
+        InstanceCommand::Stay(fence) => ledger.instances.cancel_move(step, fence),
+    }
+    Ok(Reply::Done)
+}
+
+fn place(ledger: &mut Ledger, step: &mut Step, fence: Fence, mut row: InstanceRow) -> Result<(), Error> {
+    let workload = ledger.workloads.loaded(&row.workload)?;
+    let node = ledger.nodes.known(row.node)?;
+    let template = workload.template().clone();
+    let refuse = |why: &str| {
+        Err(ErrorCode::Conflict
+            .with(format!("cannot place {}/{} on {}: {why}", row.workload, row.replica, node.name)))
+    };
+    if workload.goal != Goal::Running
+        || workload.revision != row.revision
+        || fence <= ledger.cluster.last_fence
+    {
+        return refuse("the decision is out of date");
+    }
+    let Some(facts) = node.facts.as_ref().filter(|_| node.admits(template.min_tier())) else {
+        return refuse("its tier or status does not allow it");
+    };
+    ledger.packages.check(&template)?;
+    let withheld = ledger.secrets.withheld(&ledger.nodes, &row.workload, &template, row.node);
+    if let Some(why) = withheld.or_else(|| ledger.volume_refusal(&row.workload, &template, row.node)) {
+        return refuse(&why);
+    }
+    if let Some(shortfall) = ledger
+        .reservations
+        .of(row.node)
+        .shortfall_of(facts, Reservation { workload: &row.workload, template: &template, gpus: &row.gpus })
+    {
+        return refuse(&format!("it is {shortfall}"));
+    }
+    if ledger
+        .instances
+        .replica(&row.workload, row.replica)
+        .any(|(_, other)| other.lease.is_some() && !other.is_ended())
+    {
+        return refuse("an exclusive instance may still be running");
+    }
+    let detail = Detail::Placed { fence, revision: row.revision, name: node.name.clone(), node: row.node };
+    row.lease = template.exclusive.then(|| template.lease.unwrap_or(ledger.cluster.timing.lease));
+    // Every instance shares its workload's copy of the name.
+    row.workload = workload.spec.name.clone();
+    ledger.cluster.edit().last_fence = fence;
+    for volume in &template.volumes {
+        if !ledger.volumes.contains_key(volume) {
+            ledger.volumes.create(step, &ledger.nodes, volume, row.node, None);
+        }
+    }
+    add_instance(ledger, step, fence, row, "place", detail);
+    Ok(())
+}
+
+pub(crate) fn add_instance(
+    ledger: &mut Ledger,
+    step: &mut Step,
+    fence: Fence,
+    row: InstanceRow,
+    action: &'static str,
+    detail: Detail,
+) {
+    ledger.reservations.add(row.node, ledger.workloads.reservation_of(&row));
+    let template = ledger.workloads.template_of(&row).clone();
+    expose(ledger, row.node, &template);
+    ledger.instances.add(step, fence, row, action, detail);
+}
+
+/// Notes what the host may come to have, and to reach.
+fn expose(ledger: &mut Ledger, node: NodeId, template: &Template) {
+    if !template.connects_to.is_empty() {
+        ledger.nodes.note_caller(node);
+    }
+    ledger.secrets.expose(node, template);
+}
+
+pub(crate) fn end_instance(ledger: &mut Ledger, step: &mut Step, fence: Fence, outcome: Outcome) {
+    let Some(row) = ledger.instances.get(&fence).filter(|row| !row.is_ended()) else { return };
+    ledger.reservations.remove(row.node, ledger.workloads.reservation_of(row));
+    for volume in &ledger.workloads.template_of(row).volumes {
+        step.changes.extend([Change::Volumes(row.node), Change::Volume(volume.clone())]);
+    }
+    let name = row.workload.clone();
+    let history =
+        if ledger.workloads[&name].goal == Goal::Unloaded { 0 } else { limits::HISTORY_PER_REPLICA };
+    ledger.instances.end(step, fence, outcome, history);
+    ledger.workloads.tidy(step, &ledger.instances, &name);
+}
+
+/// `fence` is an instance's, or a claim's.
+fn preempt(
+    ledger: &mut Ledger,
+    step: &mut Step,
+    fence: Fence,
+    by: &Name,
+    urgent: Priority,
+) -> Result<(), Error> {
+    let instance = ledger.instances.get(&fence).map(|row| ledger.workloads[&row.workload].spec.priority);
+    let Some(victim) = instance.or(ledger.jobs.claims().get(&fence).map(|claim| claim.priority)) else {
+        return Ok(());
+    };
+    if !(urgent.preempt && victim.preemptible && victim.level < urgent.level) {
+        return Err(ErrorCode::Conflict.with(format!("`{by}` may not preempt fence {fence}")));
+    }
+    let why = format!("preempted by `{by}`");
+    ledger.jobs.recall(step, fence, &why);
+    ledger.instances.retract_for(step, fence, Cause::Preempted, Detail::Preempted(fence, by.clone()));
+    Ok(())
+}
+
+pub(super) fn run_job(ledger: &mut Ledger, step: &mut Step, command: JobCommand) -> Result<Reply, Error> {
+    match command {
+        JobCommand::Submit(batch) => {
+            let may_run = |submission: &Submission| {
+                ledger.packages.check(&submission.kind.template)?;
+                submission.blobs().try_for_each(|blob| ledger.blobs.check_stored(blob))
+            };
+            return ledger.jobs.submit(step, batch, may_run).map(Reply::Submitted);
+        }
+        JobCommand::Cancel(id) => ledger.jobs.cancel(step, id)?,
+        JobCommand::SetLimits { capacity, keep, keep_for } => {
+            ledger.jobs.set_limits(step, capacity, keep, keep_for);
+            return Ok(Reply::Queue(ledger.jobs.queue_info(ledger.blobs.totals())));
+        }
+        JobCommand::Wake(id) => ledger.jobs.wake(step, id),
+        JobCommand::Claim { job, fence, node, gpus } => claim(ledger, step, job, fence, node, gpus)?,
+        JobCommand::End { fence, outcome, result } => end_claim(ledger, step, fence, outcome, result),
+        JobCommand::Preempt { fence, by } => {
+            let JobKind { name, priority, .. } =
+                ledger.jobs.kinds()[&ledger.jobs.find(&ledger.cluster, by)?.kind].clone();
+            preempt(ledger, step, fence, &name, priority)?;
+        }
+        JobCommand::Condemn(id) => ledger.jobs.condemn(step, id, |template| ledger.packages.check(template)),
+        JobCommand::Prune => ledger.jobs.prune(step.time_ms),
+    }
+    Ok(Reply::Done)
+}
+
+fn claim(
+    ledger: &mut Ledger,
+    step: &mut Step,
+    job: JobId,
+    fence: Fence,
+    node: NodeId,
+    gpus: Vec<Slice>,
+) -> Result<(), Error> {
+    let row = ledger.jobs.find(&ledger.cluster, job)?;
+    let host = ledger.nodes.known(node)?;
+    let assignment = ledger.jobs.next_attempt(job, fence, gpus);
+    let template = &assignment.template;
+    let fits = |facts| ledger.reservations.of(node).shortfall_of(facts, assignment.reservation()).is_none();
+    if row.stage != JobStage::Ready
+        || fence <= ledger.cluster.last_fence
+        || !host.admits(template.min_tier())
+        || !host.facts.as_deref().is_some_and(fits)
+        || ledger.secrets.withheld(&ledger.nodes, &assignment.workload, template, node).is_some()
+    {
+        return Err(ErrorCode::Conflict.with(format!("{} cannot claim job {job}", host.name)));
+    }
+    ledger.packages.check(template)?;
+    ledger.cluster.edit().last_fence = fence;
+    expose(ledger, node, template);
+    ledger.jobs.claim(step, job, node, assignment);
+    ledger.index_claim(fence)
+}
+
+pub(crate) fn end_claim(
+    ledger: &mut Ledger,
+    step: &mut Step,
+    fence: Fence,
+    outcome: Outcome,
+    result: JobResult,
+) {
+    let Some(claim) = ledger.jobs.claims().get(&fence) else { return };
+    ledger.reservations.remove(claim.node, claim.assignment.reservation());
+    let kept = result.output.blob().is_none_or(|blob| ledger.blobs.check_stored(blob).is_ok());
+    ledger.jobs.end_claim(step, fence, outcome, result, kept);
+}
+
+/// Queued jobs fail when their turn comes, since there may be a million of them.
+pub(super) fn revoke_code(ledger: &mut Ledger, step: &mut Step, what: Revocation) -> Result<(), Error> {
+    if !ledger.packages.revoke(step, what)? {
+        return Ok(());
+    }
+    let hit = |template: &Template| {
+        template.package.iter().any(|package| package.revocations().any(|one| one == what))
+    };
+
+    let workloads =
+        ledger.workloads.iter().filter(|(_, row)| row.templates.values().any(|template| hit(template)));
+    for name in workloads.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+        let doomed = ledger
+            .instances
+            .of(&name)
+            .filter(|(_, row)| !row.is_ended() && hit(ledger.workloads.template_of(row)));
+        for fence in doomed.map(|(fence, _)| fence).collect::<Vec<_>>() {
+            ledger.instances.retract_for(step, fence, Cause::Recalled, Detail::Recalled(fence, what));
+        }
+        step.changes.push(Change::Workload(name));
+    }
+    let doomed = ledger.jobs.claims().values().filter(|claim| hit(&claim.assignment.template));
+    for job in doomed.map(|claim| claim.job).collect::<Vec<_>>() {
+        ledger.jobs.condemn(step, job, |template| ledger.packages.check(template));
+    }
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! The leader's own record of each instance that has not ended, and of the leases that it has granted.
+//!
+//! [`cluster::quorum`](crate::cluster) has the argument for their safety.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::base::{Instant, NodeId};
+use crate::cluster::{Fleet, outwait};
+use crate::features::workloads::Phase;
+use crate::ledger::Ledger;
+use crate::model::{Fence, Version};
+
+#[derive(Debug, Default)]
+pub(crate) struct Leases(BTreeMap<Fence, Watch>);
+
+/// The leader's own record of an instance that has not ended.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Watch {
+    /// When it entered its phase or, if that was in an earlier leadership, when this one began.
+    pub since: Instant,
+    /// A version of the ledger that has it.
+    pub placed_by: Version,
+    /// No lease that the host holds was counted from later than this.
+    pub leased_at: Instant,
+    /// The leader has decided that its lease is over, and must never renew it.
+    pub revoked: bool,
+}
+
+impl Leases {
+    pub fn on_instance(&mut self, now: Instant, ledger: &Ledger, fence: Fence) {
+        if ledger.instances.get(&fence).is_some_and(|row| !row.is_ended()) {
+            let watch =
+                Watch { since: now, placed_by: ledger.cluster.version, leased_at: now, revoked: false };
+            self.0.entry(fence).or_insert(watch).since = now;
+        } else {
+            self.0.remove(&fence);
+        }
+    }
+
+    pub fn watch(&self, fence: Fence) -> Watch {
+        self.0[&fence]
+    }
+
+    /// Renews the leases of the host's active instances, and returns those. A quorum has confirmed this leader.
+    pub fn renew(&mut self, now: Instant, ledger: &Ledger, host: NodeId) -> Vec<Fence> {
+        let mut fences = Vec::new();
+        for (fence, row) in ledger.instances.on(host) {
+            if row.phase == Phase::Active
+                && row.lease.is_some()
+                && let Some(watch) = self.0.get_mut(&fence).filter(|watch| !watch.revoked)
+            {
+                watch.leased_at = now;
+                fences.push(fence);
+            }
+        }
+        fences
+    }
+
+    /// It is never renewed again.
+    pub fn revoke(&mut self, fence: Fence) {
+        self.0.get_mut(&fence).expect("it is watched").revoked = true;
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+}
+
+impl Watch {
+    /// When the instance has certainly stopped.
+    pub fn lease_over_at(&self, fleet: &Fleet, lease: Duration) -> Instant {
+        self.leased_at.max(fleet.listening_since()) + outwait(lease)
+    }
+}

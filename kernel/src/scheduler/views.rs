@@ -1,0 +1,310 @@
+//! What the leader shows of workloads and their instances, and why they are as they are.
+
+use std::cell::Cell;
+
+use super::candidates::{Candidates, Wish};
+use super::objections::Objections;
+use super::progress::{Need, Progress};
+use super::reconciler::Reconciler;
+use crate::api::{Health, InstanceInfo, InstanceState, WorkloadInfo, WorkloadState};
+use crate::base::{Error, Name, NodeId};
+use crate::cluster::Fleet;
+use crate::features::workloads::{Goal, InstanceRow, Phase, WorkloadRow};
+use crate::ledger::Ledger;
+use crate::limits;
+use crate::model::{Fence, JobId, KindId, Outcome, Replicas};
+use crate::scheduler::placement::Ask;
+use crate::wire::Activity;
+
+/// Replicas whose reasons a summary lists.
+const REASONS: usize = 5;
+
+/// What one view reads beside the ledger.
+pub(crate) struct Schedule<'a> {
+    pub(super) fleet: &'a Fleet,
+    pub(super) candidates: &'a Candidates,
+    pub(super) reconciler: &'a Reconciler,
+    /// Otherwise it is for a stale read, and has heard from no host.
+    pub(super) leads: bool,
+    /// The hosts that it has looked at, to say why work waits.
+    pub(super) looks: Cell<usize>,
+}
+
+impl Schedule<'_> {
+    /// An unloaded workload can be asked for by name until its last instance has ended.
+    fn selected(ledger: &Ledger, only: Option<Name>) -> Result<Vec<(&Name, &WorkloadRow)>, Error> {
+        match only {
+            None => Ok(ledger.workloads.iter().map(|(name, row)| (name, &**row)).collect()),
+            Some(name) => match ledger.workloads.get_key_value(&name) {
+                Some((name, row)) => Ok(vec![(name, row)]),
+                None => ledger.workloads.loaded(&name).map(|_| Vec::new()),
+            },
+        }
+    }
+
+    pub fn workloads(&self, ledger: &Ledger, only: Option<Name>) -> Result<Vec<WorkloadInfo>, Error> {
+        let named = only.is_some();
+        let shown =
+            Self::selected(ledger, only)?.into_iter().filter(|(_, row)| named || row.goal != Goal::Unloaded);
+        Ok(shown.map(|(name, row)| self.workload_info(ledger, name, row)).collect())
+    }
+
+    fn workload_info(&self, ledger: &Ledger, name: &Name, row: &WorkloadRow) -> WorkloadInfo {
+        let progress = &self.reconciler.workloads[name];
+        let totals = progress.totals;
+        let calm = self.reconciler.is_current(name) && totals.unsettled == 0;
+        let settled = (totals.wanted == 0 && !row.spares_unsuited())
+            || (totals.ready > 0 && row.settled == Some(row.revision));
+        let state = match row.goal {
+            Goal::Running if totals.failed > 0 && self.reconciler.is_current(name) => WorkloadState::Failed,
+            Goal::Running if !calm || !settled => WorkloadState::Converging,
+            Goal::Running if row.rolled_back.is_some() => WorkloadState::RolledBack,
+            Goal::Running => WorkloadState::Ready,
+            Goal::Stopped | Goal::Unloaded if calm => WorkloadState::Stopped,
+            Goal::Stopped | Goal::Unloaded => WorkloadState::Stopping,
+        };
+        let behind =
+            progress.replicas.iter().filter(|(_, summary)| summary.wanted && !summary.ready).take(REASONS);
+        let reasons = behind.map(|(replica, _)| {
+            format!("replica {replica}: {}", self.replica_reason(ledger, name, *replica))
+        });
+        let nowhere = row.goal == Goal::Running && row.replicas == Replicas::EveryHost && totals.wanted == 0;
+        let reasons = reasons
+            .chain(nowhere.then(|| format!("no host suits it: {}", self.objections(ledger, name, None))));
+        WorkloadInfo {
+            name: name.to_string(),
+            state,
+            revision: row.revision,
+            replicas: match row.replicas {
+                Replicas::Count(count) if row.goal == Goal::Running => count,
+                _ => totals.wanted,
+            },
+            ready: totals.serving,
+            updated: totals.updated,
+            reasons: row.rolled_back.iter().map(|why| format!("rolled back {why}")).chain(reasons).collect(),
+        }
+    }
+
+    /// Why a replica is not yet as it should be.
+    pub(crate) fn replica_reason(&self, ledger: &Ledger, name: &Name, replica: u32) -> String {
+        let progress = &self.reconciler.workloads[name];
+        let state = |(fence, row): (Fence, &InstanceRow)| {
+            let info = self.instance_info(ledger, fence, row);
+            let reason = info.reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+            format!("{} on {}{reason}", info.state, ledger.nodes.name_of(row.node))
+        };
+        let fails = |&(fence, row): &(Fence, &InstanceRow)| {
+            self.fleet[&row.node].drain.is_none() && !self.instance_info(ledger, fence, row).ready
+        };
+        match progress.replicas.get(&replica).map(|summary| summary.need) {
+            Some(Need::Predecessor) => {
+                "waiting for its last instance to stop, or for that one's lease to run out".into()
+            }
+            Some(Need::Replacement) if !progress.stuck.contains(&replica) => {
+                "waiting for other replicas to be ready, under the update limits".into()
+            }
+            Some(Need::Instance) if let Some(found) = self.in_place(ledger, name, replica).filter(fails) => {
+                state(found)
+            }
+            Some(Need::Instance | Need::Replacement) => self.no_host(ledger, name, progress, replica),
+            Some(Need::Nothing) | None => ledger
+                .instances
+                .replica(name, replica)
+                .next_back()
+                .map_or_else(|| "about to be placed".into(), state),
+        }
+    }
+
+    /// A replica that fails where it is, with nowhere else to go, is shown by that instance.
+    fn in_place<'a>(
+        &self,
+        ledger: &'a Ledger,
+        name: &Name,
+        replica: u32,
+    ) -> Option<(Fence, &'a InstanceRow)> {
+        ledger
+            .instances
+            .replica(name, replica)
+            .rfind(|(_, row)| row.phase == Phase::Active && self.fleet[&row.node].is_heard())
+    }
+
+    fn no_host(&self, ledger: &Ledger, name: &Name, progress: &Progress, replica: u32) -> String {
+        let everywhere = ledger.workloads[name].replicas == Replicas::EveryHost;
+        let only = self.reconciler.ordinals.get(&replica).copied().filter(|_| everywhere);
+        let held = progress.held_room(ledger).map(|text| format!("; {text}")).unwrap_or_default();
+        format!("cannot place `{name}`: {}{held}", self.objections(ledger, name, only))
+    }
+
+    fn objections(&self, ledger: &Ledger, name: &Name, only: Option<NodeId>) -> String {
+        if self.looks.get() > limits::LOOKS {
+            return format!("`moorline explain {name}` says why");
+        }
+        let (wish, progress) =
+            (self.reconciler.wish(ledger, name, &ledger.workloads[name]), &self.reconciler.workloads[name]);
+        let ask = wish.ask(only);
+        let found =
+            Objections::find((ledger, self.fleet, &self.candidates.engine), &ask, only, Some(progress));
+        self.looks.update(|looks| looks + found.len());
+        found.sentence()
+    }
+
+    pub fn instances(
+        &self,
+        ledger: &Ledger,
+        only: Option<Name>,
+        ended: bool,
+    ) -> Result<Vec<InstanceInfo>, Error> {
+        let mut infos = Vec::new();
+        for (name, row) in Self::selected(ledger, only)? {
+            let progress = &self.reconciler.workloads[name];
+            let (start, mut shared) = (infos.len(), None);
+            for (fence, instance) in ledger.instances.of(name) {
+                let resting = || {
+                    let newest = ledger
+                        .instances
+                        .replica(name, instance.replica)
+                        .next_back()
+                        .is_some_and(|(last, _)| last == fence);
+                    newest && progress.replicas.get(&instance.replica).is_some_and(|s| s.ready || s.failed)
+                };
+                let current = match &instance.phase {
+                    Phase::Active => true,
+                    Phase::Stopping { .. } => self.fleet[&instance.node].health != Health::Offline,
+                    Phase::Ended { outcome, .. } => matches!(outcome, Outcome::Finished(_)) && resting(),
+                };
+                let mut info = (current || ended).then(|| self.instance_info(ledger, fence, instance));
+                let summary = progress.replicas.get(&instance.replica);
+                if let Some(info) =
+                    info.as_mut().filter(|info| info.ready && progress.stuck.contains(&info.replica))
+                    && summary.is_some_and(|summary| summary.need == Need::Replacement)
+                {
+                    let why = match row.replicas {
+                        Replicas::EveryHost => self.no_host(ledger, name, progress, info.replica),
+                        _ => shared.get_or_insert_with(|| self.no_host(ledger, name, progress, 0)).clone(),
+                    };
+                    info.reason = Some(format!("its replacement waits: {why}"));
+                }
+                infos.extend(info);
+            }
+            self.add_pending(ledger, name, row, &mut infos);
+            infos[start..].sort_by_key(|info| (info.replica, info.fence.is_none(), info.fence));
+        }
+        Ok(infos)
+    }
+
+    fn add_pending(&self, ledger: &Ledger, name: &Name, row: &WorkloadRow, infos: &mut Vec<InstanceInfo>) {
+        let progress = &self.reconciler.workloads[name];
+        let wanted: Vec<u32> = match row.replicas {
+            _ if row.goal != Goal::Running => return,
+            Replicas::Count(count) => (0..count).collect(),
+            Replicas::EveryHost => {
+                progress.replicas.iter().filter(|(_, s)| s.wanted).map(|(replica, _)| *replica).collect()
+            }
+        };
+        let mut shared = None;
+        for replica in wanted {
+            let summary = progress.replicas.get(&replica).copied().unwrap_or_default();
+            let active =
+                ledger.instances.replica(name, replica).any(|(_, instance)| instance.phase == Phase::Active);
+            let reason = match summary.need {
+                Need::Instance if row.replicas != Replicas::EveryHost => {
+                    shared.get_or_insert_with(|| self.no_host(ledger, name, progress, replica)).clone()
+                }
+                _ if active || summary.ready || summary.failed => continue,
+                _ => self.replica_reason(ledger, name, replica),
+            };
+            if self.in_place(ledger, name, replica).is_some() {
+                continue;
+            }
+            infos.push(InstanceInfo {
+                workload: name.to_string(),
+                replica,
+                node: None,
+                node_name: None,
+                state: InstanceState::Pending,
+                ready: false,
+                fence: None,
+                revision: row.revision,
+                restarts: 0,
+                ports: Default::default(),
+                gpus: Vec::new(),
+                reason: Some(reason),
+            });
+        }
+    }
+
+    /// Why the first job of a kind has no host.
+    pub fn why_queued(&self, ledger: &Ledger, id: KindId) -> String {
+        if !self.leads {
+            return "a stale read cannot tell why it waits".into();
+        } else if self.looks.get() > limits::LOOKS {
+            return "`moorline job show` says why it waits".into();
+        }
+        let kind = &ledger.jobs.kinds()[&id];
+        let first = ledger.jobs.next_ready(id, JobId::default()).expect("one is ready");
+        let template = kind.template_for(&ledger.jobs[&first].order);
+        let wish = Wish::new(ledger, (&kind.name, &template, kind.priority.level), |other| {
+            Some(&self.reconciler.workloads.get(other)?.spread)
+        });
+        let ask = Ask { kind: Some(id), ..wish.ask(None) };
+        let found = Objections::find((ledger, self.fleet, &self.candidates.engine), &ask, None, None);
+        self.looks.update(|looks| looks + found.len());
+        let held = self
+            .reconciler
+            .lines
+            .hold_of(id)
+            .map(|node| format!("; room is held on {}", ledger.nodes.name_of(node)));
+        found.sentence() + &held.unwrap_or_default()
+    }
+
+    pub fn instance_info(&self, ledger: &Ledger, fence: Fence, row: &InstanceRow) -> InstanceInfo {
+        use InstanceState as State;
+        let contact = &self.fleet[&row.node];
+        let observed = contact.observed(fence).map(|(observed, _)| observed);
+        let last_exit = observed.and_then(|observed| observed.last_exit.as_ref()).map(ToString::to_string);
+        let (state, reason) = match (&row.phase, observed.map(|observed| &observed.activity)) {
+            (Phase::Ended { outcome: Outcome::Stopped, cause }, _) => {
+                (State::Stopped, cause.map(|c| c.to_string()))
+            }
+            (Phase::Ended { outcome, .. }, _) => {
+                let state = match outcome {
+                    Outcome::Finished(exit) if exit.is_success() => State::Succeeded,
+                    Outcome::Finished(_) => State::Failed,
+                    Outcome::Refused(_) => State::Refused,
+                    _ => State::Stopped,
+                };
+                (state, Some(outcome.to_string()))
+            }
+            _ if !self.leads => (State::Lost, Some("a stale read cannot tell whether it runs".into())),
+            _ if contact.health == Health::Offline || contact.seen.is_none() => {
+                (State::Lost, Some("its host is out of reach".into()))
+            }
+            (Phase::Stopping { cause, .. }, _) => (State::Stopping, Some(cause.to_string())),
+            (_, None | Some(Activity::Accepted | Activity::Starting)) => (State::Starting, last_exit),
+            (_, Some(Activity::Ready)) => (State::Running, None),
+            (_, Some(Activity::Unready(why))) => {
+                (State::Running, Some(format!("its readiness check does not pass: {why}")))
+            }
+            (_, Some(Activity::Backoff)) => (State::Restarting, last_exit),
+            (_, Some(Activity::Stopping | Activity::Over(_))) => (State::Stopping, last_exit),
+        };
+        InstanceInfo {
+            workload: row.workload.to_string(),
+            replica: row.replica,
+            node: Some(row.node),
+            node_name: Some(ledger.nodes.name_of(row.node).to_string()),
+            state,
+            ready: state == State::Running && reason.is_none(),
+            fence: Some(fence),
+            revision: row.revision,
+            restarts: observed.map_or(0, |observed| observed.restarts),
+            ports: observed
+                .into_iter()
+                .flat_map(|o| &o.ports)
+                .map(|(name, port)| (name.to_string(), *port))
+                .collect(),
+            gpus: row.gpus.iter().map(|slice| slice.device.to_string()).collect(),
+            reason,
+        }
+    }
+}

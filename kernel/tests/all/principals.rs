@@ -1,0 +1,46 @@
+//! Who may ask for what.
+
+use moorline_kernel::api::{AdmissionRequest, Permission, Principal, Request};
+use moorline_kernel::base::ErrorCode;
+use moorline_kernel::port::{CallId, Input};
+
+use crate::bench::{Bench, CONTROLLER};
+use crate::key;
+
+fn is_forbidden(leader: &mut Bench, permission: Permission, request: Request) -> bool {
+    let principal = Principal { name: "test".into(), permission };
+    leader.handle(Input::Call { id: CallId(1), principal, request: Box::new(request) });
+    matches!(leader.replies.pop(), Some(Err(error)) if error.code() == ErrorCode::Forbidden && error.to_string().contains("`test`"))
+}
+
+#[test]
+fn a_viewer_writes_nothing_whatever_it_asks() {
+    let mut leader = Bench::new(CONTROLLER);
+    let entries = leader.entries.len();
+    for line in include_str!("../golden/requests.jsonl").lines() {
+        let request: Request = serde_json::from_str(line).unwrap();
+        let needs = request.needs();
+        assert!(!needs.writes || needs.permission > Permission::View, "{line}");
+        assert_eq!(
+            is_forbidden(&mut leader, Permission::View, request),
+            needs.permission > Permission::View,
+            "{line}"
+        );
+    }
+    assert_eq!(leader.entries.len(), entries);
+}
+
+#[test]
+fn only_an_administrator_reads_what_lets_its_holder_in() {
+    let mut leader = Bench::new(CONTROLLER);
+    let credentials =
+        || [Request::Backup { recovery_key: key(9).id() }, Request::Admission(AdmissionRequest::Secret)];
+    for request in
+        credentials().into_iter().chain(credentials().map(|request| Request::Stale(request.into())))
+    {
+        assert!(is_forbidden(&mut leader, Permission::Operate, request));
+    }
+    for request in credentials() {
+        assert!(!is_forbidden(&mut leader, Permission::Administer, request));
+    }
+}
