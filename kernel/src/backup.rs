@@ -139,7 +139,8 @@ impl Backup {
         let secret =
             self.controller_key.open(recovery_key, SEALED_KEY).and_then(|key| key[..].try_into().ok());
         let wrong = || {
-            let (wanted, given) = (self.info.recovery_key, recovery_key.id());
+            let wanted = self.info.recovery_key;
+            let given = recovery_key.id();
             ErrorCode::KeyMismatch
                 .with(format!("the backup is sealed to the recovery key {wanted}, and this is {given}"))
         };
@@ -217,7 +218,8 @@ mod tests {
             let mut writer = Writer::new(&mut ledger, 0, &controller, recovery.id(), 0, [4; 32]);
             writer.write(&mut ledger, signer, usize::MAX).0
         };
-        let (whole, forged) = (file(&controller), file(&forger));
+        let whole = file(&controller);
+        let forged = file(&forger);
         assert_eq!(Backup::read(&whole).unwrap().open(&recovery).unwrap().0.id(), controller.id());
         assert_eq!(Backup::read(&forged).unwrap().open(&recovery).unwrap_err().code(), ErrorCode::Damaged);
     }

@@ -44,7 +44,8 @@ impl Endpoint {
     /// The port that `target` means here.
     #[doc(hidden)]
     pub fn port_of(&self, target: &Target) -> Result<Name, Error> {
-        let (workload, mut names) = (&self.workload, self.ports.keys());
+        let workload = &self.workload;
+        let mut names = self.ports.keys();
         let all =
             || self.ports.keys().map(|port| format!("`{workload}:{port}`")).collect::<Vec<_>>().join(" or ");
         match (&target.port, names.next(), names.next()) {

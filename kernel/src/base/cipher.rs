@@ -71,7 +71,8 @@ impl DataKey {
 
     /// `purpose` must be the same to decrypt it, so that one value cannot be put in another's place.
     pub fn encrypt(&self, purpose: &str, plain: &[u8], entropy: &mut Entropy) -> Encrypted {
-        let (generation, nonce) = (self.generation(), entropy.bytes());
+        let generation = self.generation();
+        let nonce = entropy.bytes();
         let cipher = self.cipher(generation).expect("a key has its newest generation");
         let payload = Payload { msg: plain, aad: purpose.as_bytes() };
         let ciphertext = cipher.encrypt(&nonce.into(), payload).expect("values are far below 256 GiB");
@@ -106,10 +107,11 @@ mod tests {
 
     #[test]
     fn a_value_opens_only_for_its_controller_and_its_purpose() {
-        let ([ours, theirs], entropy) =
-            ([1, 2].map(|n| Identity::from_secret(&[n; 32])), &mut Entropy::new(&[3; 32]));
+        let [ours, theirs] = [1, 2].map(|n| Identity::from_secret(&[n; 32]));
+        let entropy = &mut Entropy::new(&[3; 32]);
         let key = DataKey::new([4; 32]);
-        let (wrap, value) = (key.wrap(ours.opener().id(), entropy), key.encrypt("a", b"plain", entropy));
+        let wrap = key.wrap(ours.opener().id(), entropy);
+        let value = key.encrypt("a", b"plain", entropy);
 
         assert!(DataKey::unwrap(&wrap, &theirs).is_none());
         let key = DataKey::unwrap(&wrap, &ours).unwrap();
@@ -119,8 +121,10 @@ mod tests {
 
     #[test]
     fn a_generation_opens_what_is_under_it_until_it_is_dropped_and_nothing_later() {
-        let (first, entropy) = (|| DataKey::new([1; 32]), &mut Entropy::new(&[3; 32]));
-        let (old, both) = (first().encrypt("a", b"old", entropy), first().with_next([2; 32]));
+        let first = || DataKey::new([1; 32]);
+        let entropy = &mut Entropy::new(&[3; 32]);
+        let old = first().encrypt("a", b"old", entropy);
+        let both = first().with_next([2; 32]);
         let new = both.encrypt("a", b"new", entropy);
         let opens = |key: &DataKey| [&old, &new].map(|value| key.decrypt("a", value).is_some());
         assert_eq!([opens(&first()), opens(&both)], [[true, false], [true, true]]);

@@ -73,7 +73,8 @@ impl Chunks {
         out.moved = now;
         let mut chunks_due = Vec::new();
         while out.unacknowledged.len() < WINDOW && out.sent < out.bytes.len() {
-            let (offset, length) = (out.sent as u64, out.bytes.len() as u64);
+            let offset = out.sent as u64;
+            let length = out.bytes.len() as u64;
             let bytes = out.bytes[out.sent..out.bytes.len().min(out.sent + self.chunk_bytes)].to_vec();
             out.sent += bytes.len();
             out.unacknowledged.push(offset);

@@ -109,7 +109,8 @@ impl Controllers {
         if row.kind != NodeKind::Host {
             Err(ErrorCode::Conflict.with(format!("{} is a Seed, and cannot be a controller", row.name)))
         } else if row.tier != Tier::Pinned {
-            let (name, tier) = (&row.name, row.tier);
+            let name = &row.name;
+            let tier = row.tier;
             Err(ErrorCode::Conflict
                 .with(format!("{name} is `{tier}`; list it as `pinned` to make it a controller")))
         } else if self.membership.members.len() >= limits::CONTROLLERS {
@@ -120,7 +121,8 @@ impl Controllers {
     }
 
     pub(crate) fn may_remove(&self, nodes: &Nodes, node: NodeId) -> Result<(), Error> {
-        let (members, name) = (&self.membership.members, nodes.name_of(node));
+        let members = &self.membership.members;
+        let name = nodes.name_of(node);
         if !members.contains_key(&node) {
             return Err(ErrorCode::NotFound.with(format!("{name} is not a controller")));
         }

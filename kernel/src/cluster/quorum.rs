@@ -125,7 +125,8 @@ mod tests {
     #[test]
     fn a_fast_leader_outwaits_a_slow_host_with_time_to_spare_and_not_by_much() {
         for lease in [1, 15, 3600].map(Duration::from_secs) {
-            let (waited, lasted) = (outwait(lease).div_f64(1.04), lease.div_f64(0.96));
+            let waited = outwait(lease).div_f64(1.04);
+            let lasted = lease.div_f64(0.96);
             assert!(waited > lasted + Duration::from_millis(200), "{lease:?}");
             assert!(waited < lasted.mul_f64(1.02) + Duration::from_millis(250), "{lease:?}");
         }

@@ -250,7 +250,8 @@ impl Enrolment {
 
     /// For a leader whose key and cluster have been verified.
     pub(crate) fn application(&self, session: Session) -> Option<ToController> {
-        let (token, (cluster, _)) = (&self.row.joining.as_ref()?.token, self.row.cluster?);
+        let token = &self.row.joining.as_ref()?.token;
+        let (cluster, _) = self.row.cluster?;
         Some(ToController::Join { session, pass: token.pass.clone(), proof: token.prove(cluster, self.host) })
     }
 

@@ -140,7 +140,8 @@ impl Links {
     }
 
     fn open(&mut self, id: ConnId, conn: Conn) {
-        let (peer, now) = (conn.peer, conn.opened);
+        let peer = conn.peer;
+        let now = conn.opened;
         let rival = self.site(peer).is_some_and(|site| site != conn.site);
         self.timers.set(Timer::Silence(id), now + limits::SILENCE);
         self.conns.insert(id, conn);

@@ -242,7 +242,8 @@ mod tests {
             let mut open = BTreeMap::<u64, (BTreeMap<u64, u64>, Vec<(u64, u64)>)>::new();
             let mut finished = 0;
             for step in 0..2000 {
-                let (key, snapshot) = (dice.u64() % 40, dice.u64() % 3);
+                let key = dice.u64() % 40;
+                let snapshot = dice.u64() % 3;
                 match dice.u64() % 5 {
                     0 | 1 => drop(table.insert(key, step)),
                     2 => drop(table.remove(&key)),

@@ -81,7 +81,9 @@ fn a_full_ledger_takes_no_new_key_by_any_road_and_still_serves_those_that_it_kno
 fn a_late_answer_binds_no_unlisted_address_and_takes_over_no_bound_one() {
     let mut ledger = Ledger::empty();
     let commands = [first_use(0), set_tier(2, Tier::Paired, true), answer(0, 1), answer(0, 2), answer(1, 2)];
-    commands.into_iter().for_each(|command| _ = run(&mut ledger, command).unwrap());
+    for command in commands {
+        run(&mut ledger, command).unwrap();
+    }
     assert_eq!(Vec::from_iter(ledger.trust.bindings().iter()), [(&addr(0), &id(1))]);
     let rows = [1, 2].map(|key| &ledger.nodes[&id(key)]).map(|row| (row.tier, row.addr.clone()));
     assert_eq!(rows, [(Tier::Pinned, Some(addr(0))), (Tier::Paired, None)]);
@@ -91,7 +93,9 @@ fn a_late_answer_binds_no_unlisted_address_and_takes_over_no_bound_one() {
 fn a_late_answer_does_not_undo_a_demotion_by_hand() {
     let mut ledger = Ledger::empty();
     let commands = [first_use(0), set_tier(1, Tier::Paired, true), answer(0, 1)];
-    commands.into_iter().for_each(|command| _ = run(&mut ledger, command).unwrap());
+    for command in commands {
+        run(&mut ledger, command).unwrap();
+    }
     assert_eq!((ledger.trust.bindings().len(), ledger.nodes[&id(1)].tier), (1, Tier::Paired));
 }
 

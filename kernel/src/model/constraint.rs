@@ -102,7 +102,8 @@ impl Constraint {
 
     /// Why it cannot be what its writer meant.
     fn mistake(&self) -> Option<String> {
-        let (key, values) = (self.key.as_str(), self.values());
+        let key = self.key.as_str();
+        let values = self.values();
         let numeric = matches!(key, "cpu.cores" | "memory.total" | "gpu.count" | "gpu.memory");
         let compares = matches!(self.test, Test::Compare(..));
         let number = |value: &String| Value::Text(value).number();

@@ -65,7 +65,8 @@ impl Gpu {
 impl GpuAsk {
     /// How much of such a device it takes, if the device will do at all.
     pub fn parts_of(&self, model: &str, memory: u64) -> Option<u32> {
-        let (asked, has) = (self.memory.div_ceil(1 << 20), memory >> 20);
+        let asked = self.memory.div_ceil(1 << 20);
+        let has = memory >> 20;
         let by_size = (u128::from(asked) * u128::from(Gpu::WHOLE) / u128::from(has.max(1))) as u32;
         (asked <= has && self.takes(model)).then(|| by_size.max(self.millis * Gpu::THOUSANDTH).max(1))
     }
@@ -77,7 +78,8 @@ impl GpuAsk {
 
 impl fmt::Display for GpuAsk {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (share, size) = (f64::from(self.millis) / 1000.0, units::size(self.memory));
+        let share = f64::from(self.millis) / 1000.0;
+        let size = units::size(self.memory);
         match (self.millis, self.count) {
             (0, _) => write!(f, "{size} of one GPU")?,
             (1000, 1) => f.write_str("a whole GPU")?,

@@ -148,7 +148,8 @@ impl JobKind {
     /// Splits a spec into the kind, and an order with its arguments and variables.
     pub fn of(mut spec: Spec) -> (Self, Order) {
         let template = spec.template_mut();
-        let (args, env) = (std::mem::take(&mut template.args), std::mem::take(&mut template.env));
+        let args = std::mem::take(&mut template.args);
+        let env = std::mem::take(&mut template.env);
         template.restart.policy = RestartPolicy::Never;
         template.resources.custom.insert(SLOT.clone(), 1);
         (
@@ -254,7 +255,9 @@ impl JobResult {
     pub(crate) fn sanitize(&mut self) -> bool {
         self.phases.retain(|(phase, _)| *phase != AttemptPhase::Submit);
         self.phases.truncate(limits::JOB_SPANS + 5);
-        self.phases.iter_mut().for_each(|(_, time)| *time = limits::DURATION.min(*time));
+        for (_, time) in self.phases.iter_mut() {
+            *time = limits::DURATION.min(*time);
+        }
         self.output.is_within_limits()
     }
 

@@ -97,14 +97,16 @@ impl Header {
 impl Manifest {
     pub fn new(volume: VolumeId, revision: u64, entries: Vec<ManifestEntry>) -> Result<Self, Error> {
         check_paths(&entries)?;
-        let (mut hasher, mut bytes) = (blake3::Hasher::new_derive_key(SET), 0u64);
+        let mut hasher = blake3::Hasher::new_derive_key(SET);
+        let mut bytes = 0u64;
         for entry in &entries {
             hasher.update(&postcard::to_stdvec(entry).expect("our types encode"));
             if let Content::File { size, .. } = entry.content {
                 bytes = bytes.checked_add(size).ok_or_else(|| damaged("its sizes add up to too much"))?;
             }
         }
-        let (pages, digest) = (paged(&entries).count() as u32, hasher.finalize().into());
+        let pages = paged(&entries).count() as u32;
+        let digest = hasher.finalize().into();
         Ok(Self {
             header: Header { volume, revision, pages, entries: entries.len() as u64, bytes, digest },
             entries,
@@ -178,7 +180,8 @@ fn check_paths(entries: &[ManifestEntry]) -> Result<(), Error> {
     if !root.path.is_empty() || root.content != Content::Directory {
         return Err(damaged("it does not start with the volume's own directory"));
     }
-    let (mut directories, mut paths) = (BTreeSet::from([&root.path[..]]), BTreeSet::new());
+    let mut directories = BTreeSet::from([&root.path[..]]);
+    let mut paths = BTreeSet::new();
     for (at, ManifestEntry { path, mode, modified, content, .. }) in (1..).zip(rest) {
         let (parent, name) = match path.iter().rposition(|byte| *byte == b'/') {
             Some(slash) if slash > 0 => (&path[..slash], &path[slash + 1..]),
@@ -243,8 +246,8 @@ mod tests {
                 .and_then(|()| reader.finish())
                 .is_ok()
         };
-        let ([a, b, c], other) =
-            (<[_; 3]>::try_from(Vec::from_iter(first.pages())).unwrap(), second.pages().nth(1).unwrap());
+        let [a, b, c] = <[_; 3]>::try_from(Vec::from_iter(first.pages())).unwrap();
+        let other = second.pages().nth(1).unwrap();
         let mut edited = b.clone();
         edited.entries[7].mode = 0o600;
         assert!(read(&[&a, &b, &c]));

@@ -20,7 +20,8 @@ impl PeerList {
             let message = format!("a peer list holds at most {} entries", limits::PEERS);
             return Err(ErrorCode::Limit.with(message));
         }
-        let (mut list, mut contradictions) = (Vec::new(), Vec::new());
+        let mut list = Vec::new();
+        let mut contradictions = Vec::new();
         for (entry, earlier) in entries.iter().zip(Self::earlier_entries(&entries)) {
             match earlier.map(|index| &entries[index]) {
                 None => list.push(entry.clone()),

@@ -128,7 +128,8 @@ impl Usage {
     }
 
     fn lack(&self, capacity: &Resources, template: &Template, has_gpus: bool) -> Option<Shortfall> {
-        let (used, asked) = (&self.reserved, &template.resources);
+        let used = &self.reserved;
+        let asked = &template.resources;
         let count = |of: &Resources, name| of.custom.get(name).copied().unwrap_or(0);
         let short = |name| count(asked, name) > count(capacity, name).saturating_sub(count(used, name));
         if !has_gpus {
@@ -177,17 +178,28 @@ impl Usage {
     /// An adopted instance may be more than its host has room for. Sums wrap, so that it can leave again.
     fn change(&mut self, Reservation { workload, template, gpus }: Reservation, add: bool) {
         let step = if add { u64::wrapping_add } else { u64::wrapping_sub };
-        let (reserved, asked) = (&mut self.reserved, &template.resources);
+        let reserved = &mut self.reserved;
+        let asked = &template.resources;
         reserved.cpu_millis = step(reserved.cpu_millis, asked.cpu_millis);
         reserved.memory = step(reserved.memory, asked.memory);
         self.instances = step(self.instances.into(), 1) as u32;
         self.weight = step(self.weight as u64, template.weight() as u64) as usize;
-        asked.custom.iter().for_each(|(name, count)| tally(&mut reserved.custom, name, *count, add));
-        gpus.iter().for_each(|slice| tally(&mut self.gpus, &slice.device, slice.parts.into(), add));
-        template.fixed_ports().for_each(|port| tally(&mut self.ports, &port, 1, add));
-        package_of(template).iter().for_each(|package| tally(&mut self.packages, package, 1, add));
+        for (name, count) in asked.custom.iter() {
+            tally(&mut reserved.custom, name, *count, add);
+        }
+        for slice in gpus.iter() {
+            tally(&mut self.gpus, &slice.device, slice.parts.into(), add);
+        }
+        for port in template.fixed_ports() {
+            tally(&mut self.ports, &port, 1, add);
+        }
+        for package in package_of(template).iter() {
+            tally(&mut self.packages, package, 1, add);
+        }
         tally(&mut self.residents, workload, 1, add);
-        template.placement.apart_from.iter().for_each(|other| tally(&mut self.repelled, other, 1, add));
+        for other in template.placement.apart_from.iter() {
+            tally(&mut self.repelled, other, 1, add);
+        }
     }
 }
 

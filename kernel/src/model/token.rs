@@ -200,7 +200,9 @@ impl Pass {
 
     /// What these, its own terms, entitle a holder to.
     pub fn entitlement(&self, terms: Terms) -> Entitlement {
-        let (id, issuer, signer) = (TokenId::of(self.issuer, terms.holder), self.issuer, self.signer);
+        let id = TokenId::of(self.issuer, terms.holder);
+        let issuer = self.issuer;
+        let signer = self.signer;
         terms.offer.map_or(Entitlement::Secret(id), |offer| {
             Entitlement::Invitation(Stub { id, issuer, signer, offer })
         })

@@ -129,7 +129,9 @@ impl Template {
         found.flag(self.env.contains_key(Template::DEVICES), "env", why);
         let own_key = self.resources.custom.keys().any(|name| matches!(&**name, "cpu" | "memory" | "gpu"));
         found.flag(own_key, "resources", "`cpu`, `memory` and `gpu` go beside `custom`, not in it");
-        self.gpu.iter().for_each(|gpu| gpu.check(found));
+        for gpu in self.gpu.iter() {
+            gpu.check(found);
+        }
         let fixed: BTreeSet<u16> = self.fixed_ports().collect();
         let clash = fixed.contains(&0) || fixed.len() < self.fixed_ports().count();
         found.flag(clash, "ports", "each port needs its own number from 1 to 65535, or \"auto\"");

@@ -236,7 +236,9 @@ impl Spec {
 
     /// The level that the controllers must have to store it.
     pub fn level(&self) -> Level {
-        let Self { name: _, replicas: _, move_after: _, update: _, priority: _, template } = self;
+        let Self { name: _, replicas: _, move_after: _, update, priority, template } = self;
+        let Update { max_surge: _, max_unavailable: _, min_ready: _, deadline: _, auto_rollback: _ } = update;
+        let Priority { level: _, preempt: _, preemptible: _ } = priority;
         template.level()
     }
 
@@ -261,15 +263,26 @@ impl Template {
             ports: _,
             volumes: _,
             connects_to: _,
-            resources: _,
-            gpu: _,
+            resources: Resources { cpu_millis: _, memory: _, custom: _ },
+            gpu: None | Some(GpuAsk { count: _, millis: _, memory: _, models: _ }),
             memory_limit: _,
-            placement: _,
+            placement:
+                Placement {
+                    min_tier: _,
+                    require: _,
+                    prefer: _,
+                    host: _,
+                    together_with: _,
+                    apart_from: _,
+                    spread: _,
+                    spread_group: _,
+                    strategy: _,
+                },
             exclusive: _,
             lease: _,
-            restart: _,
+            restart: Restart { policy: _, backoff: _, max_backoff: _ },
             stop_grace: _,
-            readiness: _,
+            readiness: None | Some(Check { probe: _, interval: _, timeout: _, failures: _, start_grace: _ }),
             liveness: _,
         } = self;
         Level::FIRST

@@ -221,7 +221,8 @@ impl Dispatch<'_> {
         while self.commands.len() < limits::COMMANDS_PER_ENTRY
             && !self.effort.is_spent(&self.candidates.engine)
         {
-            let (fresh, stalled) = (self.lines.fresh.first().copied(), self.lines.next_stalled());
+            let fresh = self.lines.fresh.first().copied();
+            let stalled = self.lines.next_stalled();
             let Some(rank) = fresh.into_iter().chain(stalled).min() else {
                 return self.lines.openings.clear();
             };
@@ -241,7 +242,8 @@ impl Dispatch<'_> {
 
     fn serve(&mut self, rank @ (_, job, id): Rank, stalled: bool) {
         let Self { now, ledger, workloads, .. } = *self;
-        let (row, kind) = (&ledger.jobs[&job], &ledger.jobs.kinds()[&id]);
+        let row = &ledger.jobs[&job];
+        let kind = &ledger.jobs.kinds()[&id];
         let template = if stalled { kind.template.clone() } else { kind.template_for(&row.order) };
         if ledger.packages.check(&template).is_err() {
             return self.advance(id, job, JobCommand::Condemn(job));
@@ -249,7 +251,8 @@ impl Dispatch<'_> {
         let wish = Wish::new(ledger, (&kind.name, &template, kind.priority.level), |other| {
             Some(&workloads.get(other)?.spread)
         });
-        let (engine, ask) = (&mut self.candidates.engine, Ask { kind: Some(id), ..wish.ask(None) });
+        let engine = &mut self.candidates.engine;
+        let ask = Ask { kind: Some(id), ..wish.ask(None) };
         if stalled {
             let openings = &self.lines.openings;
             if openings.len() > FEW || openings.iter().any(|node| engine.objection(&ask, *node).is_none()) {
@@ -261,8 +264,8 @@ impl Dispatch<'_> {
         let line = self.lines.lines.get_mut(&id).expect("it has a rank");
         let held = line.release(id, engine, self.census);
         line.avoided.retain(|_, until| *until > now);
-        let (avoided, refusers) =
-            (line.avoided.clone(), row.past.as_ref().map_or(&[][..], |past| &past.refusers));
+        let avoided = line.avoided.clone();
+        let refusers = row.past.as_ref().map_or(&[][..], |past| &past.refusers);
         let overtaken = line.waiting.is_some_and(|(since, _)| now >= since + limits::OVERTAKEN);
         let cached = self.fleet.warm_for(&template, Vec::new());
         let choose = |engine: &mut Engine, refusers: &[NodeId]| {
@@ -271,7 +274,8 @@ impl Dispatch<'_> {
                 .choose(&Ask { avoided: Some(&avoids), cached: &cached, ..ask }, &mut Spread::default())
                 .ok()
         };
-        let (mut choice, mut offer) = (choose(engine, refusers), None);
+        let mut choice = choose(engine, refusers);
+        let mut offer = None;
         if choice.is_none() {
             let avoids = |node| avoided.contains_key(&node) || refusers.contains(&node);
             offer = self.seek_room(&Ask { avoided: Some(&avoids), ..ask }, id, held, overtaken);
@@ -317,9 +321,11 @@ impl Dispatch<'_> {
 
     /// Finds where room could be made for the line's first job: where it was `held`, unless another host is better.
     fn seek_room(&mut self, ask: &Ask, kind: KindId, held: Option<NodeId>, overtaken: bool) -> Option<Offer> {
-        let (line, engine) =
-            (self.lines.lines.get_mut(&kind).expect("it has a rank"), &self.candidates.engine);
-        let (ledger, gone, mut priority) = (self.ledger, self.gone, line.priority);
+        let line = self.lines.lines.get_mut(&kind).expect("it has a rank");
+        let engine = &self.candidates.engine;
+        let ledger = self.ledger;
+        let gone = self.gone;
+        let mut priority = line.priority;
         if !self.census.may_hold(priority.level, overtaken) || self.census.holds_left(priority) == 0 {
             return None;
         }

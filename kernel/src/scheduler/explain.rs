@@ -22,7 +22,8 @@ const EXPLAINED: usize = 64;
 
 impl Schedule<'_> {
     pub fn explain(&self, ledger: &Ledger, name: &Name, replica: Option<u32>) -> Result<Explanation, Error> {
-        let (row, progress) = (ledger.workloads.loaded(name)?, &self.reconciler.workloads[name]);
+        let row = ledger.workloads.loaded(name)?;
+        let progress = &self.reconciler.workloads[name];
         let wanted = || progress.replicas.iter().filter(|(_, summary)| summary.wanted);
         let waiting =
             wanted().find(|(_, summary)| matches!(summary.need, Need::Instance | Need::Replacement));
@@ -64,7 +65,8 @@ impl Schedule<'_> {
         });
         let mut trial = Trial::new(self, ledger);
         for (position, at) in order.into_iter().enumerate() {
-            let (spec, who) = (&specs[at], (&specs[at].name, &specs[at].template, specs[at].priority.level));
+            let spec = &specs[at];
+            let who = (&specs[at].name, &specs[at].template, specs[at].priority.level);
             applied[at].placement = Some(trial.turn(who, |turn| turn.forecast(spec, position < EXPLAINED)));
         }
         applied
@@ -74,7 +76,8 @@ impl Schedule<'_> {
 impl Turn<'_> {
     fn forecast(&mut self, spec: &Spec, explained: bool) -> Forecast {
         let suits = |node: &NodeId| {
-            let (row, placement) = (&self.ledger.nodes[node], &spec.template.placement);
+            let row = &self.ledger.nodes[node];
+            let placement = &spec.template.placement;
             let suited =
                 |host| spec.template.unsuited(*node, host).is_none() && !placement.is_shut_out_of(host);
             row.admits(spec.template.min_tier())
@@ -127,11 +130,11 @@ impl Turn<'_> {
     }
 
     fn explain(&mut self, replica: u32, only: Option<NodeId>, priority: Priority) -> Explanation {
-        let (schedule, ledger, ask) = (self.schedule, self.ledger, self.ask(replica, only));
-        let (cached, progress) = (
-            schedule.fleet.warm_for(ask.template, ledger.instances.caches(ask.workload, replica)),
-            schedule.reconciler.workloads.get(ask.workload).map(|p| &**p),
-        );
+        let schedule = self.schedule;
+        let ledger = self.ledger;
+        let ask = self.ask(replica, only);
+        let cached = schedule.fleet.warm_for(ask.template, ledger.instances.caches(ask.workload, replica));
+        let progress = schedule.reconciler.workloads.get(ask.workload).map(|p| &**p);
         let ask = Ask { cached: &cached, ..ask };
         // A host's refusal was of the revision that the ledger has.
         let same = ledger.workloads.get(ask.workload).is_some_and(|row| row.template() == ask.template);
@@ -162,7 +165,8 @@ impl Turn<'_> {
 
         let summary = match choices.first() {
             Some(best) => {
-                let (can, all) = (choices.len(), objections.len());
+                let can = choices.len();
+                let all = objections.len();
                 format!(
                     "{can} of {all} hosts can take it, and {} is the best",
                     ledger.nodes.name_of(best.node)
@@ -195,7 +199,8 @@ impl Turn<'_> {
     }
 
     fn victims(&self, ask: &Ask, priority: Priority) -> Option<String> {
-        let (ask, ledger) = (&Ask { frees: None, ..*ask }, self.ledger);
+        let ask = &Ask { frees: None, ..*ask };
+        let ledger = self.ledger;
         let mut search =
             RoomSearch { ledger, ask, priority, overtaken: false, gone: self.gone, effort: 0, gated: false };
         let hosts = self.engine.open_hosts().filter(|_| priority.preempt);

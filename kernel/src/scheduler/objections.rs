@@ -42,7 +42,8 @@ impl<'a> Objections<'a> {
         only: Option<NodeId>,
         progress: Option<&Progress>,
     ) -> Self {
-        let (mut groups, needed) = (BTreeMap::<_, Vec<_>>::new(), ask.template.min_tier());
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        let needed = ask.template.min_tier();
         let range = only.map_or_else(|| fleet.range(..), |only| fleet.range(only..=only));
         for (&node, contact) in range {
             let backoff = || progress?.avoided.get(&node).and_then(|backoff| backoff.refusal.as_ref());
@@ -101,7 +102,8 @@ impl<'a> Objections<'a> {
         let miss = |rule: &Constraint, node: NodeId| {
             let Test::Compare(_, limit) = &rule.test else { return None };
             let fact = self.ledger.nodes[&node].profile()?.fact(&rule.key)?;
-            let (needed, free) = (Value::Text(limit).number()?, fact.value.number()?);
+            let needed = Value::Text(limit).number()?;
+            let free = fact.value.number()?;
             let sized = matches!(fact.value, Value::Number(_)) && rule.key.contains("memory");
             let has = if sized { units::size(free as u64) } else { fact.value.text().into() };
             let message = format!("needs `{rule}`; it has {has} ({})", fact.origin);
@@ -153,8 +155,8 @@ impl<'a> Objections<'a> {
                 Why::Engine(Objection::Short(Shortfall::Memory)) => Some(units::size(self.most_free.1)),
                 _ => None,
             };
-            let (most, count) =
-                (most.map(|most| format!(" (most free: {most})")).unwrap_or_default(), nodes.len());
+            let most = most.map(|most| format!(" (most free: {most})")).unwrap_or_default();
+            let count = nodes.len();
             format!("{count} {} {}{most}", if count == 1 { "host is" } else { "hosts are" }, self.words(why))
         };
         match groups.is_empty() {
@@ -164,7 +166,8 @@ impl<'a> Objections<'a> {
     }
 
     fn words(&self, why: &Why) -> String {
-        let (template, placement) = (self.ask.template, &self.ask.template.placement);
+        let template = self.ask.template;
+        let placement = &self.ask.template.placement;
         let objection = match why {
             Why::Status(status) => return status.clone(),
             Why::Unheard => return "not yet heard from".into(),

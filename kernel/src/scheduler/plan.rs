@@ -109,7 +109,8 @@ impl Planner<'_> {
 
         let give_up_at = self.give_up_at();
         if give_up_at.is_some_and(|at| at <= self.now) {
-            let (ask, cluster) = (self.wish.ask(None), (self.ledger, &*self.fleet, &self.candidates.engine));
+            let ask = self.wish.ask(None);
+            let cluster = (self.ledger, &*self.fleet, &self.candidates.engine);
             let why = Objections::find(cluster, &ask, None, None).sentence();
             return self.abandon(format!("no replica could be placed in time: {why}"));
         }
@@ -270,7 +271,8 @@ impl Planner<'_> {
 
     /// Replaces an instance that serves. Says whether the next in the queue may be tried.
     fn replace(&mut self, replica: u32) -> bool {
-        let (update, totals) = (self.row.spec.update, self.progress.totals);
+        let update = self.row.spec.update;
+        let totals = self.progress.totals;
         let max_surge = update.max_surge.unwrap_or(totals.wanted.div_ceil(4));
         // A replica that cannot surge would never move if nothing were allowed to be unavailable.
         let may_stop = totals.unavailable < update.max_unavailable.max(1);
@@ -341,7 +343,9 @@ impl Planner<'_> {
         frees: Option<&Surveyed>,
         avoid_failures: bool,
     ) -> Option<Choice> {
-        let (now, ledger, avoided) = (self.now, self.ledger, &self.progress.avoided);
+        let now = self.now;
+        let ledger = self.ledger;
+        let avoided = &self.progress.avoided;
         let is_avoided = |node| {
             avoided.get(&node).is_some_and(|s| s.until > now && (avoid_failures || s.refusal.is_some()))
         };
@@ -365,7 +369,9 @@ impl Planner<'_> {
     fn place(&mut self, replica: u32, survey: &Survey, choice: Choice) {
         self.candidates.place(&self.wish.ask(None), &choice);
         *self.last_fence = self.last_fence.next();
-        let (fence, workload, revision) = (*self.last_fence, self.name.clone(), self.row.revision);
+        let fence = *self.last_fence;
+        let workload = self.name.clone();
+        let revision = self.row.revision;
         let Choice { node, gpus, .. } = choice;
         self.commands.push(Command::Instance(InstanceCommand::Place {
             fence,

@@ -71,19 +71,19 @@ impl RoomSearch<'_> {
     pub fn offer_behind(&mut self, engine: &Engine, node: NodeId, ahead: Cost) -> Option<Offer> {
         self.effort += 1;
         engine.could_ever_take(self.ask, node).then_some(())?;
-        let (ledger, level) = (self.ledger, self.priority.level);
-        let (mut going, mut others) = (Vec::new(), Vec::new());
+        let ledger = self.ledger;
+        let level = self.priority.level;
+        let mut going = Vec::new();
+        let mut others = Vec::new();
         self.effort += ledger.reservations.of(node).instances as usize;
         let company = &self.ask.template.placement.together_with;
         for (fence, row) in
             ledger.instances.on(node).filter(|(fence, row)| !row.is_ended() && !self.gone.contains(fence))
         {
-            let (theirs, finite) = (
-                ledger.workloads[&row.workload].spec.priority,
-                ledger.workloads.template_of(row).is_finite(),
-            );
-            let (own, lower) =
-                (row.workload == *self.ask.workload && self.ask.kind.is_none(), theirs.level < level);
+            let theirs = ledger.workloads[&row.workload].spec.priority;
+            let finite = ledger.workloads.template_of(row).is_finite();
+            let own = row.workload == *self.ask.workload && self.ask.kind.is_none();
+            let lower = theirs.level < level;
             match row.phase {
                 // That room is for the instance's own successor.
                 Phase::Stopping { cause: Cause::Outdated, .. } if !own && !lower => {}
@@ -96,7 +96,8 @@ impl RoomSearch<'_> {
             }
         }
         for (_, claim) in ledger.jobs.claims_on(node).filter(|(fence, _)| !self.gone.contains(fence)) {
-            let (theirs, own) = (claim.priority, self.ask.kind == Some(claim.kind));
+            let theirs = claim.priority;
+            let own = self.ask.kind == Some(claim.kind);
             if claim.stopping.is_some() {
                 going.push(claim.assignment.clone());
             } else if theirs.level < level || (self.overtaken && !own && theirs.level == level) {

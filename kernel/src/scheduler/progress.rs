@@ -150,7 +150,8 @@ impl Progress {
             true => self.replicas.remove(&replica),
             false => self.replicas.insert(replica, new),
         };
-        let (old, totals) = (old.unwrap_or_default(), &mut self.totals);
+        let old = old.unwrap_or_default();
+        let totals = &mut self.totals;
         for (total, was, is) in [
             (&mut totals.wanted, old.wanted, new.wanted),
             (&mut totals.ready, old.ready, new.ready),

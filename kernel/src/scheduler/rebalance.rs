@@ -27,7 +27,8 @@ impl Schedule<'_> {
             settled && !row.template().is_finite() && self.reconciler.followers(name).next().is_none()
         });
         rows.sort_by_key(|(name, _)| self.reconciler.workloads[*name].rank);
-        let (mut trial, mut moves) = (Trial::new(self, ledger), Vec::new());
+        let mut trial = Trial::new(self, ledger);
+        let mut moves = Vec::new();
         for (name, row) in rows {
             if !trial.turn((name, row.template(), row.spec.priority.level), |turn| {
                 turn.even_out(name, row, &mut moves)

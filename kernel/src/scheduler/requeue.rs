@@ -33,7 +33,8 @@ impl Reconciler {
                 self.retry_everywhere(&follower);
             }
         }
-        let (openings, after) = (Vec::from_iter(std::mem::take(&mut self.openings)), self.woken.take());
+        let openings = Vec::from_iter(std::mem::take(&mut self.openings));
+        let after = self.woken.take();
         for hold in openings.iter().flat_map(|node| engine.holds(*node)).filter(|hold| hold.kind.is_none()) {
             self.retry(&hold.workload);
         }
@@ -66,7 +67,8 @@ impl Reconciler {
         name: &Name,
         openings: &[NodeId],
     ) -> Option<Leads> {
-        let (row, progress) = (&ledger.workloads[name], &self.workloads[name]);
+        let row = &ledger.workloads[name];
+        let progress = &self.workloads[name];
         let may_hold_more = self.census.holds_left(progress.priority) > 0;
         let seeks = self.census.may_hold(progress.priority.level, progress.is_overtaken(now))
             && (may_hold_more || !progress.holds.is_empty());

@@ -25,7 +25,8 @@ pub(crate) const LOOK_AGAIN: Duration = Duration::from_millis(250);
 impl Planner<'_> {
     /// Brings the workload's holds into line with the replicas that wait.
     pub(crate) fn make_room(&mut self) {
-        let (name, priority) = (self.name, self.row.spec.priority);
+        let name = self.name;
+        let priority = self.row.spec.priority;
         let hosts = std::mem::take(&mut self.progress.holds);
         self.census.count_holds(priority, hosts.len(), 0);
         let engine = &mut self.candidates.engine;
@@ -51,7 +52,8 @@ impl Planner<'_> {
 
     /// How many of the replicas, which could go to any host, should have room held.
     fn wants(&mut self, held: usize) -> usize {
-        let (mut waiting, mut replacing) = (self.progress.vacant.len(), false);
+        let mut waiting = self.progress.vacant.len();
+        let mut replacing = false;
         for replica in self.progress.stuck.iter().copied().take(limits::HOLDS).collect::<Vec<_>>() {
             let survey = self.survey(replica);
             replacing |= survey.summary.need == Need::Replacement;
@@ -77,8 +79,9 @@ impl Planner<'_> {
         let everywhere = self.row.replicas == Replicas::EveryHost;
         let bare: BTreeSet<_> = if everywhere { self.bare_hosts().collect() } else { BTreeSet::new() };
         let waiting = if everywhere { bare.len() } else { self.wants(held) };
-        let (ledger, mut priority, mut overtaken) =
-            (self.ledger, self.row.spec.priority, self.progress.is_overtaken(self.now));
+        let ledger = self.ledger;
+        let mut priority = self.row.spec.priority;
+        let mut overtaken = self.progress.is_overtaken(self.now);
         let wanted = waiting.min(self.census.holds_left(priority));
         self.progress.crowded_out = wanted < waiting;
         if wanted == 0 {
@@ -100,7 +103,9 @@ impl Planner<'_> {
         let ask = Ask { avoided: Some(&avoided), ..self.wish.ask(None) };
         let gone = self.gone;
         let mut search = RoomSearch { ledger, ask: &ask, priority, overtaken, gone, effort: 0, gated: false };
-        let (engine, mut holds, mut victims) = (&mut self.candidates.engine, Vec::new(), BTreeSet::new());
+        let engine = &mut self.candidates.engine;
+        let mut holds = Vec::new();
+        let mut victims = BTreeSet::new();
         let eligible = |node: &NodeId| !everywhere || bare.contains(node);
 
         let rank = |offer: Offer| ((offer.cost, !before.contains_key(&offer.node), offer.node), offer);

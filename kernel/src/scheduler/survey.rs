@@ -99,7 +99,8 @@ impl Survey {
 
 impl Surveyor<'_> {
     pub fn survey(&mut self, replica: u32) -> Survey {
-        let (ledger, row) = (self.ledger, self.row);
+        let ledger = self.ledger;
+        let row = self.row;
         let mut survey = Survey::default();
         if row.replicas == Replicas::EveryHost {
             survey.only = self.ordinals.get(&replica).copied();
@@ -176,7 +177,8 @@ impl Surveyor<'_> {
 
     fn is_wanted(&self, survey: &Survey, replica: u32) -> bool {
         let on = |node: NodeId| {
-            let (host, template) = (&self.ledger.nodes[&node], self.row.template());
+            let host = &self.ledger.nodes[&node];
+            let template = self.row.template();
             let Some(profile) = host.profile().filter(|profile| template.unsuited(node, *profile).is_none())
             else {
                 return false;
@@ -292,7 +294,9 @@ impl Surveyor<'_> {
     }
 
     fn look_at_active(&mut self, survey: &mut Survey, fence: Fence, instance: &InstanceRow, watch: Watch) {
-        let (now, row, node) = (self.now, self.row, instance.node);
+        let now = self.now;
+        let row = self.row;
+        let node = instance.node;
         let fixed = survey.only == Some(node);
         let lost = !fixed && self.is_lost(survey, instance, &watch);
         if lost && instance.lease.is_some() {
@@ -329,7 +333,8 @@ impl Surveyor<'_> {
         let steady = ready_since
             .is_some_and(|since| !on_trial || survey.reached(now, since + row.spec.update.min_ready));
         if on_trial && heard && !steady {
-            let (replica, deadline) = (instance.replica, row.spec.update.deadline);
+            let replica = instance.replica;
+            let deadline = row.spec.update.deadline;
             if let Some(exit) =
                 seen.and_then(|(o, _)| o.last_exit.as_ref()).filter(|_| failures >= ABANDON_AFTER_FAILURES)
             {

@@ -52,7 +52,9 @@ impl<'a> Trial<'a> {
 
     pub fn turn<T>(&mut self, who: (&Name, &Arc<Template>, i32), play: impl FnOnce(&mut Turn) -> T) -> T {
         let Self { schedule, ledger, engine, gone, left, .. } = self;
-        let (name, group, real) = (who.0, &who.1.placement.spread_group, &schedule.reconciler);
+        let name = who.0;
+        let group = &who.1.placement.spread_group;
+        let real = &schedule.reconciler;
         let progress = real.workloads.get(name);
         let mut spreads = vec![progress.map(|progress| progress.spread.clone()).unwrap_or_default()];
         if let Some(group) = group {
@@ -68,7 +70,8 @@ impl<'a> Trial<'a> {
             |other: &Name| self.spreads.get(other).or_else(|| Some(&real.workloads.get(other)?.spread));
         let wish = Wish::new(ledger, who, whereabouts);
         let mut turn = Turn { schedule, ledger, engine, wish: &wish, gone, spreads, left };
-        let (result, mut spreads) = (play(&mut turn), turn.spreads);
+        let result = play(&mut turn);
+        let mut spreads = turn.spreads;
         self.groups.extend(group.clone().and_then(|group| Some((group, spreads.pop()?))));
         self.spreads.insert(name.clone(), spreads.swap_remove(0));
         result

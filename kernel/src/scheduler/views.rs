@@ -139,8 +139,8 @@ impl Schedule<'_> {
         if self.looks.get() > limits::LOOKS {
             return format!("`moorline explain {name}` says why");
         }
-        let (wish, progress) =
-            (self.reconciler.wish(ledger, name, &ledger.workloads[name]), &self.reconciler.workloads[name]);
+        let wish = self.reconciler.wish(ledger, name, &ledger.workloads[name]);
+        let progress = &self.reconciler.workloads[name];
         let ask = wish.ask(only);
         let found =
             Objections::find((ledger, self.fleet, &self.candidates.engine), &ask, only, Some(progress));
@@ -157,7 +157,8 @@ impl Schedule<'_> {
         let mut infos = Vec::new();
         for (name, row) in Self::selected(ledger, only)? {
             let progress = &self.reconciler.workloads[name];
-            let (start, mut shared) = (infos.len(), None);
+            let start = infos.len();
+            let mut shared = None;
             for (fence, instance) in ledger.instances.of(name) {
                 let resting = || {
                     let newest = ledger

@@ -114,7 +114,7 @@ impl Membership {
                 findings.violate(
                     "voters-are-the-operators",
                     None,
-                    format!("{node} lost its seat unasked, or while it votes"),
+                    format!("{node} lost its membership unasked, or while it votes"),
                 );
             }
         }
@@ -128,7 +128,8 @@ impl Membership {
             .difference(&old.voters)
             .find(|node| !self.current.contains_key(node) || !old.learners.contains(node));
         let dropped = old.voters.difference(&new.voters).find(|node| self.changing != Some((**node, false)));
-        let message = unfit.map(|node| format!("{node} votes, without a seat or without having caught up"));
+        let message =
+            unfit.map(|node| format!("{node} votes, without being a member or without having caught up"));
         if let Some(message) =
             message.or(dropped.map(|node| format!("{node} was dropped from the quorum unasked")))
         {

@@ -315,7 +315,7 @@ impl World {
             random: self.cx.dice.range(1..=u64::MAX - 1),
             time_ms: 0,
         };
-        let (batch, recovered) = recovery.run(ledger, &tail).expect("it has a seat");
+        let (batch, recovered) = recovery.run(ledger, &tail).expect("it is a member");
         machine.disk.sync(batch);
         self.log.begin_epoch(recovered.epoch, node, recovered.id);
         self.checkers.model.recover(recovered.id);

@@ -341,7 +341,7 @@ fn calls_take_effect_once() {
 
 #[test]
 fn voters_are_the_operators() {
-    fires("voters-are-the-operators", "without a seat", |world| {
+    fires("voters-are-the-operators", "without being a member", |world| {
         let mut members = world.log.members().clone();
         members.voters.insert(world.machines[H0].id);
         world.perform(C0, Effect::Log(LogCommand::SetMembers { term: 1, members }));

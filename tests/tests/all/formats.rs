@@ -112,9 +112,10 @@ fn make(fleet: &Fleet) {
     let tables = |member: &Member| {
         let (store, records) = Store::open(&member.dir.join("store.redb"), inbox().0).unwrap();
         futures::executor::block_on(moorline::ports::Port::close(Box::new(store)));
-        BTreeSet::from_iter(records.keys().map(|key| key[0]))
+        BTreeSet::from_iter(records.keys().map(|key| u16::from_be_bytes([key[0], key[1]])))
     };
-    assert_eq!(&tables(&c0) | &tables(&h0), (1..=23).chain(32..=35).collect(), "every table has a row");
+    let all = (0x4001..=0x4022).chain(0x8001..=0x8004).collect();
+    assert_eq!(&tables(&c0) | &tables(&h0), all, "every table has a row");
     c0.restart();
     let said = [LASTING, OTHERS].map(|commands| {
         commands.split("; ").map(|command| (command.to_owned(), c0.json(&format!("{command} --stale"))))

@@ -377,7 +377,8 @@ impl Admissions {
             }
             (Entitlement::Secret(_), _) => return refused("that is not this cluster's present join secret"),
         };
-        let (id, row) = (stub.id, self.invitations.get(&stub.id));
+        let id = stub.id;
+        let row = self.invitations.get(&stub.id);
         let foreign = stub.issuer != cluster;
         if row.is_some_and(|row| row.revoked) {
             return Err(ErrorCode::InvitationRevoked.with(format!("the invitation {id} was revoked")));

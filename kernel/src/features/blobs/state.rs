@@ -137,7 +137,8 @@ impl Blobs {
         } else if self.rows.len() + new().count() > limits::BLOBS
             || self.bytes + new().map(|blob| blob.size).sum::<u64>() > limits::ALL_BLOB_BYTES
         {
-            let (count, bytes) = (limits::BLOBS, units::size(limits::ALL_BLOB_BYTES));
+            let count = limits::BLOBS;
+            let bytes = units::size(limits::ALL_BLOB_BYTES);
             format!(
                 "a cluster stores at most {count} packages, inputs and outputs, of {bytes} in all; keep fewer finished jobs, with `moorline job queue`"
             )

@@ -101,7 +101,8 @@ impl HostVolumes {
             return false;
         }
         for assignment in assigned.into_iter().take(limits::VOLUMES_PER_HOST) {
-            let (id, fence) = (assignment.id, assignment.fence);
+            let id = assignment.id;
+            let fence = assignment.fence;
             let held = match before.remove(&id) {
                 Some(held) if held.assignment == assignment => held,
                 Some(held) if held.assignment.fence > fence => Held { disputed: Some(fence), ..held },

@@ -73,16 +73,16 @@ impl Engine {
         thorough: bool,
         effort: &mut usize,
     ) -> Result<Clearing, Unplaced> {
-        let (host, slot) = (
-            self.host(node).filter(|_| self.could_ever_take(ask, node)).ok_or(Unplaced::NoHost)?,
-            self.slots[&node],
-        );
+        let host = self.host(node).filter(|_| self.could_ever_take(ask, node)).ok_or(Unplaced::NoHost)?;
+        let slot = self.slots[&node];
         let mut outlook = Outlook::new(host, ask);
         host.holds
             .iter()
             .filter(|hold| hold.is_for(ask.workload, ask.kind))
             .for_each(|hold| outlook.assume(hold));
-        going.iter().chain(candidates).for_each(|other| outlook.lose(other.fence, other.reservation()));
+        for other in going.iter().chain(candidates) {
+            outlook.lose(other.fence, other.reservation());
+        }
         *effort += 1 + candidates.len();
         outlook.check().and_then(|()| self.is_wanted(ask, host)).map_err(|_| Unplaced::NoHost)?;
         self.gate(ask, slot).map_err(|_| Unplaced::Gated)?;
@@ -90,11 +90,15 @@ impl Engine {
         let present: Vec<_> = (0..candidates.len()).filter(|at| outlook.has(candidates[*at].fence)).collect();
         let mut search = Search { outlook, candidates, tries: if thorough { TRIES } else { 0 } };
         let greedy = search.greedy(&present);
-        greedy.iter().for_each(|at| search.keep(*at));
+        for at in greedy.iter() {
+            search.keep(*at);
+        }
         let fewer = (1..greedy.len()).find_map(|count| search.exactly(count, &present));
         *effort += if thorough { TRIES - search.tries } else { 0 };
         let chosen = fewer.unwrap_or_else(|| {
-            greedy.iter().for_each(|at| search.lose(*at));
+            for at in greedy.iter() {
+                search.lose(*at);
+            }
             greedy
         });
 
@@ -102,7 +106,8 @@ impl Engine {
         let mut leaving: Vec<_> =
             going.iter().chain(chosen.iter().map(|at| &candidates[*at])).cloned().collect();
         leaving.sort_by_key(|leaving| leaving.fence);
-        let (workload, template) = (ask.workload.clone(), ask.template.clone());
+        let workload = ask.workload.clone();
+        let template = ask.template.clone();
         Ok(Clearing {
             node,
             chosen,
@@ -170,7 +175,8 @@ impl Search<'_> {
         }
         let candidates = self.candidates;
         let alike = |a: usize, b: usize| {
-            let (a, b) = (&candidates[a], &candidates[b]);
+            let a = &candidates[a];
+            let b = &candidates[b];
             Arc::ptr_eq(&a.template, &b.template) && (&a.workload, &a.gpus) == (&b.workload, &b.gpus)
         };
         for (position, &at) in among.iter().enumerate().take((among.len() + 1).saturating_sub(count)) {

@@ -110,7 +110,9 @@ impl Mix {
         self.usual =
             usual.into_iter().map(|(shape, count)| (shape.clone(), count as f32 / sum as f32)).collect();
         if self.total >= MEMORY {
-            self.counts.values_mut().for_each(|count| *count /= 2);
+            for count in self.counts.values_mut() {
+                *count /= 2;
+            }
             self.counts.retain(|_, count| *count > 0);
             self.total /= 2;
         }
@@ -121,7 +123,8 @@ impl Mix {
             // A share that is asked for by size is the smallest on the largest device.
             let parts =
                 self.kinds.iter().filter_map(|(model, memory, _)| shape.gpu.parts_of(model, *memory)).min();
-            let (columns, lane) = (&mut self.columns[at / LANES], at % LANES);
+            let columns = &mut self.columns[at / LANES];
+            let lane = at % LANES;
             columns.weight[lane] = *weight;
             let parts = parts.unwrap_or(shape.gpu.millis * Gpu::THOUSANDTH);
             columns.size[lane] = shape.gpu.count as f32 * parts as f32 / Gpu::WHOLE as f32;
@@ -150,11 +153,14 @@ impl Mix {
             return 0.0;
         }
         // With a trace more of each, a shape that asks for none is never short of it.
-        let (cpu, memory) = (cpu_millis as f32 + 1e-3, memory as f32 + 1e-3);
-        let (mut fill, mut slots) = ([0.0; 3], [[0.0; LANES]; SHAPES / LANES]);
+        let cpu = cpu_millis as f32 + 1e-3;
+        let memory = memory as f32 + 1e-3;
+        let mut fill = [0.0; 3];
+        let mut slots = [[0.0; LANES]; SHAPES / LANES];
         while let Some(device) = free.next() {
             let alike = 1.0 + std::iter::from_fn(|| free.next_if_eq(&device)).count() as f32;
-            let (prospects, left) = (&self.kinds[device.kind as usize].2, device.free / Gpu::THOUSANDTH);
+            let prospects = &self.kinds[device.kind as usize].2;
+            let left = device.free / Gpu::THOUSANDTH;
             fill = std::array::from_fn(|part| fill[part] + alike * prospects.fill[left as usize][part]);
             for (slots, per_thousandth) in slots.iter_mut().zip(&prospects.per_thousandth) {
                 *slots = std::array::from_fn(|lane| {
@@ -189,13 +195,14 @@ impl Prospects {
             let each = |amount: u64| amount as f32 / shape.gpu.count as f32;
             let uses = [f32::from(taken) / 1000.0, each(shape.cpu_millis), each(shape.memory)];
             let (chance, sums) = draws.entry(taken.into()).or_default();
-            (*chance, *sums) =
-                (*chance + weight, std::array::from_fn(|part| sums[part] + weight * uses[part]));
+            *chance = *chance + weight;
+            *sums = std::array::from_fn(|part| sums[part] + weight * uses[part]);
         }
         let draws = Vec::from_iter(draws);
         let mut fill = vec![[0.0; 3]; if usual.is_empty() { 0 } else { 1001 }];
         for left in 1..fill.len() {
-            let (mut chances, mut sums) = (0.0, [0.0; 3]);
+            let mut chances = 0.0;
+            let mut sums = [0.0; 3];
             for (taken, (chance, uses)) in draws.iter().take_while(|(taken, _)| *taken <= left) {
                 chances += chance;
                 sums =

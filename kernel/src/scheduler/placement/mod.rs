@@ -174,11 +174,14 @@ impl Engine {
             let (kinds, usage, room, holds, changed) = Default::default();
             self.hosts.push(Host { id, listing: listing.clone(), kinds, usage, room, holds, changed });
         }
-        self.hosts[slot as usize].holds.iter_mut().for_each(|hold| hold.forget_unless(&remains));
+        for hold in self.hosts[slot as usize].holds.iter_mut() {
+            hold.forget_unless(&remains);
+        }
         if known.is_none_or(|(same_listing, _)| !same_listing) {
             let kinds = listing.facts.gpus.iter().map(|gpu| self.kind(&gpu.model, gpu.memory)).collect();
             let host = &mut self.hosts[slot as usize];
-            (host.listing, host.kinds) = (listing, kinds);
+            host.listing = listing;
+            host.kinds = kinds;
             self.listings += 1;
         }
         if known != Some((true, true)) {
@@ -318,7 +321,8 @@ impl Engine {
 
     /// What becomes of the request on one host, the gate included.
     pub fn rate(&mut self, ask: &Ask, spread: &mut Spread, node: NodeId) -> Result<Choice, Objection> {
-        let (need, slot) = (self.need(ask.template), *self.slots.get(&node).ok_or(Objection::Closed)?);
+        let need = self.need(ask.template);
+        let slot = *self.slots.get(&node).ok_or(Objection::Closed)?;
         self.count_domains(ask, spread);
         let score = self.score(ask, &need, spread, slot)?;
         self.gate(ask, slot).map(|()| self.choice(ask, &need, score))

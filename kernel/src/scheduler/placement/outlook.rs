@@ -30,8 +30,8 @@ impl<'a> Outlook<'a> {
         let mut holders = Vec::from_iter(binding().map(|hold| &hold.workload).collect::<BTreeSet<_>>());
         let each = holders.len();
         holders.extend(holders.first().copied().filter(|_| each > 1));
-        let (usages, gone) =
-            (vec![host.usage.clone(); holders.len() + 1], vec![Vec::new(); holders.len() + 1]);
+        let usages = vec![host.usage.clone(); holders.len() + 1];
+        let gone = vec![Vec::new(); holders.len() + 1];
         let mut outlook = Self { host, ask, usages, gone, holders };
         for hold in binding() {
             let own = 1 + outlook
@@ -71,12 +71,16 @@ impl<'a> Outlook<'a> {
     }
 
     pub fn lose(&mut self, fence: Fence, reservation: Reservation) {
-        self.each_with(fence).for_each(|usage| usage.remove(reservation));
+        for usage in self.each_with(fence) {
+            usage.remove(reservation);
+        }
     }
 
     /// Undoes `lose`.
     pub fn keep(&mut self, fence: Fence, reservation: Reservation) {
-        self.each_with(fence).for_each(|usage| usage.add(reservation));
+        for usage in self.each_with(fence) {
+            usage.add(reservation);
+        }
     }
 
     fn each_with(&mut self, fence: Fence) -> impl Iterator<Item = &mut Usage> {
@@ -88,7 +92,8 @@ impl<'a> Outlook<'a> {
     }
 
     pub fn check(&self) -> Result<(), Objection> {
-        let (Ask { workload, template, .. }, facts) = (*self.ask, &self.host.listing.facts);
+        let Ask { workload, template, .. } = *self.ask;
+        let facts = &self.host.listing.facts;
         if let Some(lack) = self.usages[0].shortfall(facts, workload, template) {
             return Err(Objection::Short(lack));
         }
@@ -119,8 +124,12 @@ impl<'a> Outlook<'a> {
     }
 
     pub fn lacks(&self) -> Vec<Lack> {
-        let (template, facts, usage) = (self.ask.template, &self.host.listing.facts, &self.usages[0]);
-        let (asked, free, kept) = (&template.resources, usage.free(&facts.capacity), &facts.reserve);
+        let template = self.ask.template;
+        let facts = &self.host.listing.facts;
+        let usage = &self.usages[0];
+        let asked = &template.resources;
+        let free = usage.free(&facts.capacity);
+        let kept = &facts.reserve;
         let lack =
             |resource: &str, [needed, free, kept]: [u64; 3], scale: f64, show: &dyn Fn(u64) -> String| {
                 let kept =
@@ -129,7 +138,8 @@ impl<'a> Outlook<'a> {
                 let [needed, free] = [needed, free].map(|amount| amount as f64 / scale);
                 (needed > free).then(|| Lack { resource: resource.into(), needed, free, message })
             };
-        let (cores, plain) = (|millis| (millis as f64 / 1000.0).to_string(), |count: u64| count.to_string());
+        let cores = |millis| (millis as f64 / 1000.0).to_string();
+        let plain = |count: u64| count.to_string();
         let custom = asked.custom.iter().filter_map(|(name, count)| {
             let of = |resources: &Resources| resources.custom.get(name).copied().unwrap_or(0);
             lack(name, [*count, of(&free), of(kept)], 1.0, &plain)
@@ -142,7 +152,8 @@ impl<'a> Outlook<'a> {
     }
 
     fn gpu_lack(&self, ask: &GpuAsk) -> Lack {
-        let (all, usage) = (&self.host.listing.facts.gpus, &self.usages[0]);
+        let all = &self.host.listing.facts.gpus;
+        let usage = &self.usages[0];
         let models = || all.iter().filter(|gpu| ask.takes(&gpu.model));
         let share = |gpu: &Gpu| f64::from(usage.free_parts(gpu)) / f64::from(Gpu::WHOLE);
         let bytes = models().map(|gpu| (share(gpu) * gpu.memory as f64) as u64).max().unwrap_or(0);

@@ -72,7 +72,9 @@ impl Pools {
     pub fn forget_rankings(&mut self) {
         for pool in &mut self.0 {
             (pool.rankings, pool.entries) = Default::default();
-            pool.classes.values_mut().for_each(|class| class.worth = None);
+            for class in pool.classes.values_mut() {
+                class.worth = None;
+            }
         }
     }
 
@@ -82,7 +84,8 @@ impl Pools {
             self.forget_rankings();
         }
         let same = |pool: &Pool| {
-            let (a, b) = (&pool.rules.placement, &template.placement);
+            let a = &pool.rules.placement;
+            let b = &template.placement;
             pool.rules.runtime == template.runtime
                 && pool.rules.min_tier() == template.min_tier()
                 && (&pool.rules.package, pool.rules.is_bare()) == (&template.package, template.is_bare())
@@ -118,8 +121,8 @@ impl Pool {
         for (&change, &slot) in engine.changes.range(self.seen + 1..) {
             self.seen = change;
             engine.look(1);
-            let (host, old) =
-                (&engine.hosts[slot as usize], std::mem::take(&mut self.class_of[slot as usize]));
+            let host = &engine.hosts[slot as usize];
+            let old = std::mem::take(&mut self.class_of[slot as usize]);
             if self
                 .classes
                 .get_mut(&old)
@@ -179,7 +182,9 @@ impl Pool {
         let in_domain = self.least_in_domain(engine, ask, spread);
         let floor = if is_plain(ask) { spread.floor } else { VolumeProgress::default() };
         let heap = &mut self.rankings.get_mut(&need.number).expect("it was just ranked").heap;
-        let (mut passed, before, on_host) = (Vec::new(), heap.len(), spread.least_on_host);
+        let mut passed = Vec::new();
+        let before = heap.len();
+        let on_host = spread.least_on_host;
         let mut least = u32::MAX;
         'search: while let Some(&Reverse(entry)) = heap.peek() {
             let Entry { unmet_preferences, fit, fingerprint, class } = entry;

@@ -61,8 +61,8 @@ impl Score {
     /// The parts that apply to this template, in the order in which they count.
     pub fn parts(&self, template: &Template) -> Vec<ScorePart> {
         let part = |name: &str, value, higher_wins| ScorePart { name: name.into(), value, higher_wins };
-        let (order, VolumeProgress { unmet_preferences, in_domain, on_host }) =
-            (Order::of(template), self.standing);
+        let order = Order::of(template);
+        let VolumeProgress { unmet_preferences, in_domain, on_host } = self.standing;
         let wishes = [
             Some(part("unmet-preferences", unmet_preferences.into(), false)),
             template.placement.spread.as_ref().map(|_| part("replicas-in-domain", in_domain.into(), false)),
@@ -78,7 +78,8 @@ impl Score {
 impl Host {
     /// What depends only on its listing and the template's rules. Returns the preferences that it misses.
     pub(super) fn suits(&self, template: &Template) -> Result<u32, Objection> {
-        let (profile, placement) = (self.listing.profile(), &template.placement);
+        let profile = self.listing.profile();
+        let placement = &template.placement;
         if !self.listing.open {
             Err(Objection::Closed)
         } else if self.listing.tier < template.min_tier() {

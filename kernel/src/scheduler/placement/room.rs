@@ -148,8 +148,8 @@ impl Room {
         let capacity = &host.listing.facts.capacity;
         let mut free = usages[0].free(capacity);
         for other in usages[1..].iter().map(|usage| usage.free(capacity)) {
-            (free.cpu_millis, free.memory) =
-                (free.cpu_millis.min(other.cpu_millis), free.memory.min(other.memory));
+            free.cpu_millis = free.cpu_millis.min(other.cpu_millis);
+            free.memory = free.memory.min(other.memory);
             free.custom
                 .values_mut()
                 .zip(other.custom.values())
@@ -157,13 +157,15 @@ impl Room {
         }
         let mut devices: Vec<_> = Self::devices(host, usages).collect();
         devices.sort_unstable();
-        let (mut cpu_millis, mut memory, instances) =
-            (capacity.cpu_millis, capacity.memory, usages[0].instances);
+        let mut cpu_millis = capacity.cpu_millis;
+        let mut memory = capacity.memory;
+        let instances = usages[0].instances;
         let mut most = (free.cpu_millis, free.memory);
         if instances == 0 && usages.len() == 1 {
-            ((cpu_millis, most.0), (memory, most.1)) =
-                (round(cpu_millis, 1000, CPU_BITS), round(memory, 1, MEMORY_BITS));
-            (free.cpu_millis, free.memory) = (cpu_millis, memory);
+            (cpu_millis, most.0) = round(cpu_millis, 1000, CPU_BITS);
+            (memory, most.1) = round(memory, 1, MEMORY_BITS);
+            free.cpu_millis = cpu_millis;
+            free.memory = memory;
         }
         let name =
             |name: &Name| name.bytes().fold(0, |hash: u64, byte| hash.rotate_left(7) ^ u64::from(byte));
@@ -250,7 +252,8 @@ impl Room {
 
     /// The ways to pick devices that can differ: each run of suitable ones that begins at a new sort.
     fn options(&self, need: &Need) -> impl Iterator<Item = Picked> {
-        let (count, devices) = (need.count(), &self.devices);
+        let count = need.count();
+        let devices = &self.devices;
         let suitable = move |at: &usize| need.parts(devices[*at]).is_some();
         let starts = (0..devices.len())
             .filter(move |at| suitable(at) && (*at == 0 || devices[*at] != devices[at - 1]));

@@ -45,7 +45,9 @@ impl Spread {
 
     /// Call it before asking for another workload, and once hosts have changed in any way but by `place`.
     pub fn refresh(&mut self) {
-        (self.domains, self.floor, self.least_on_host) = (None, VolumeProgress::default(), 0);
+        self.domains = None;
+        self.floor = VolumeProgress::default();
+        self.least_on_host = 0;
     }
 
     pub fn moved(&mut self, from: Option<NodeId>, to: Option<NodeId>) {
@@ -59,7 +61,9 @@ impl Spread {
 
     /// Counts all of `other`'s replicas here too, or no longer.
     pub fn merge(&mut self, other: &Self, sign: i64) {
-        other.hosts.iter().for_each(|(node, count)| self.add(*node, sign * i64::from(*count)));
+        for (node, count) in other.hosts.iter() {
+            self.add(*node, sign * i64::from(*count));
+        }
     }
 
     fn add(&mut self, node: NodeId, change: i64) {
@@ -71,7 +75,9 @@ impl Spread {
             self.floor = VolumeProgress::default();
             self.least_on_host = self.least_on_host.min(self.hosts.get(&node).copied().unwrap_or(0));
         }
-        self.domains.iter_mut().for_each(|domains| domains.behind.push((node, change)));
+        for domains in self.domains.iter_mut() {
+            domains.behind.push((node, change));
+        }
     }
 }
 
