@@ -159,6 +159,8 @@ impl Backup {
 #[derive(Debug)]
 pub struct Recovery<'a> {
     pub identity: &'a Identity,
+    /// Of the build that will run it.
+    pub level: Level,
     /// By default, the one after the ledger's.
     pub epoch: Option<u32>,
     pub random: u64,
@@ -176,7 +178,7 @@ impl Recovery<'_> {
                 |error| ErrorCode::Damaged.with(format!("log entry {index} cannot be read: {error}"));
             ledger::apply(&mut ledger, *index, bytes).map_err(unreadable)?;
         }
-        ledger.check_level(Level::CURRENT)?;
+        ledger.check_level(self.level)?;
         let me = self.identity.id();
         let old = ledger.cluster.version.epoch;
         let outsider =

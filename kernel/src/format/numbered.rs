@@ -197,16 +197,18 @@ pub(crate) mod json {
 
 /// For a numbered value inside a request's JSON: `#[serde(with = "numbered::in_json")]`. It is read exactly.
 pub(crate) mod in_json {
+    use data_encoding::BASE64;
     use serde::de::Error as _;
-    use serde::{Deserializer, Serializer};
+    use serde::{Deserialize, Deserializer, Serializer};
 
     use super::*;
 
     pub fn serialize<S: Serializer>(value: &impl Value, serializer: S) -> Result<S::Ok, S::Error> {
-        codec::bytes::serialize(&encode(Kind::Row, value), serializer)
+        serializer.serialize_str(&BASE64.encode(&encode(Kind::Row, value)))
     }
 
     pub fn deserialize<'de, T: Value, D: Deserializer<'de>>(deserializer: D) -> Result<T, D::Error> {
-        decode(Kind::Row, &codec::bytes::deserialize(deserializer)?).map_err(D::Error::custom)
+        let bytes = BASE64.decode(String::deserialize(deserializer)?.as_bytes()).map_err(D::Error::custom)?;
+        decode(Kind::Row, &bytes).map_err(D::Error::custom)
     }
 }

@@ -52,7 +52,9 @@ impl<'a> Objections<'a> {
                 Some((row, _)) if row.tier >= needed && row.hold.is_some() => {
                     Why::Status(row.status().to_string())
                 }
-                Some((_, Some(host))) if host.facts.runtimes.is_empty() => {
+                Some((_, Some(host)))
+                    if host.facts.runtimes.is_empty() && host.facts.capacity == Default::default() =>
+                {
                     Why::Status("running no work, as with --no-host".into())
                 }
                 Some((row, None)) if row.tier >= needed => Why::Unheard,

@@ -7,6 +7,7 @@ use moorline_kernel::api::{BackupInfo, Recovered};
 use moorline_kernel::backup::{Backup, Recovery};
 use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{Error, ErrorCode, Identity, NodeId};
+use moorline_kernel::format::Level;
 use moorline_kernel::ledger::Ledger;
 
 use super::state_dir::StateDir;
@@ -129,6 +130,7 @@ impl Restore {
     fn recovery<'a>(&self, identity: &'a Identity) -> Result<Recovery<'a>, Error> {
         Ok(Recovery {
             identity,
+            level: Level::CURRENT,
             epoch: self.epoch,
             random: crate::sys::random_number()?,
             time_ms: machine::now().wall_ms,

@@ -197,10 +197,11 @@ impl NodeBuilder {
             survivors
         };
         let mut host = None;
-        // Work from before `no_host` has to be ended and reported, which takes a host. That one offers no runtime.
+        // Work from before `no_host` has to be ended and reported, which takes a host. That one offers nothing.
         if !self.settings.no_host || Kernel::has_hosted(&environment.records, identity.id()) {
             if self.settings.no_host {
                 facts.runtimes.clear();
+                facts.capacity = Default::default();
             }
             let mut survivors = open(identity.id(), std::mem::take(&mut self.runtimes)).await;
             survivors.extend(std::mem::take(&mut environment.survivors));

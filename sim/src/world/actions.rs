@@ -311,6 +311,7 @@ impl World {
         let tail = self.log.after(ledger.cluster.version.index);
         let recovery = Recovery {
             identity: &machine.identity,
+            level: machine.facts.level(),
             epoch: None,
             random: self.cx.dice.range(1..=u64::MAX - 1),
             time_ms: 0,

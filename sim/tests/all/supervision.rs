@@ -132,8 +132,8 @@ fn a_week_of_failures_has_capped_backoff_and_bounded_state() {
     let pauses: Vec<u64> = starts.borrow().windows(2).map(|pair| (pair[1] - pair[0]).as_secs() - 5).collect();
     assert_eq!(pauses[..7], [1, 2, 4, 8, 16, 30, 30]);
     assert_eq!((pauses.iter().max(), pauses.len() / 1000), (Some(&30), 17));
-    // Only the count of restarts has grown, by two bytes.
-    assert_eq!(sim.disk_bytes("c0"), after_an_hour + 2);
+    // Only the count of restarts has grown, from one byte to two.
+    assert_eq!(sim.disk_bytes("c0"), after_an_hour + 1);
 }
 
 #[test]

@@ -11,6 +11,7 @@ use std::path::Path;
 use std::process::Command;
 
 use moorline::ports::{Store, inbox};
+use moorline_kernel::format::TableId;
 use moorline_tests::{Fleet, Member, Outcome, column, until, until_eq};
 use serde_json::{Value, json};
 
@@ -114,7 +115,11 @@ fn make(fleet: &Fleet) {
         futures::executor::block_on(moorline::ports::Port::close(Box::new(store)));
         BTreeSet::from_iter(records.keys().map(|key| u16::from_be_bytes([key[0], key[1]])))
     };
-    let all = (0x4001..=0x4022).chain(0x8001..=0x8004).collect();
+    // The secrets' counts are first written when the table of secrets is full.
+    let all = (0x4001..=0x4022)
+        .chain(0x8001..=0x8004)
+        .filter(|table| *table != TableId::SecretCounts as u16)
+        .collect();
     assert_eq!(&tables(&c0) | &tables(&h0), all, "every table has a row");
     c0.restart();
     let said = [LASTING, OTHERS].map(|commands| {

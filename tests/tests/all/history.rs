@@ -141,7 +141,10 @@ fn no_acknowledged_write_is_lost_and_all_agree_on_one_order() {
         faulting.map_or_else(|panic| std::panic::resume_unwind(panic), |()| writes)
     });
 
-    until_eq(1, || alive(&fleet, "sole").len());
+    // In a long run, the id of an earlier owner's process may have been given to another.
+    let is_owner =
+        |start: &&Start| start.process.env().get("MOORLINE_FENCE") == Some(&start.fence.to_string());
+    until_eq(1, || alive(&fleet, "sole").iter().filter(is_owner).count());
     let owners: Vec<u64> = starts(&fleet, "sole").iter().map(|start| start.fence).collect();
     assert!(owners.is_sorted() && fleet.lines("overlaps").is_empty(), "{owners:?}");
     // A backup is made from the controller's own copy, once that is up to date.

@@ -141,11 +141,11 @@ fn a_key_with_one_wrong_digit_is_not_taken_for_a_new_node() {
 fn a_newer_format_is_refused_and_left_untouched() {
     let fleet = fleet();
     let node = used(&fleet);
-    fs::write(node.dir.join("format"), "moorline 3 controller\n").unwrap();
+    fs::write(node.dir.join("format"), "moorline 4 controller\n").unwrap();
     fs::write(node.dir.join("key"), "a key of a kind that is yet to come\n").unwrap();
     let before = files(&node.dir);
     for command in [UP, "host --listen 127.0.0.1:0", "id", "id --reset"] {
-        assert_has(refusal(&node, command, "incompatible", command), &["format 3", "newer"]);
+        assert_has(refusal(&node, command, "incompatible", command), &["format 4", "newer"]);
     }
     assert!(files(&node.dir) == before);
 }
@@ -156,7 +156,7 @@ fn tamper(node: &Member, remove: bool) {
     let transaction = database.begin_write().unwrap();
     let mut table = transaction.open_table(TableDefinition::<&[u8], &[u8]>::new("rows")).unwrap();
     let find = |(key, value): (redb::AccessGuard<&[u8]>, redb::AccessGuard<&[u8]>)| {
-        let at = value.value().windows(12).position(|text| text == b"\x04stop\x06needle")?;
+        let at = value.value().windows(12).position(|text| text == b"\x64stop\x66needle")?;
         Some((key.value().to_vec(), value.value().to_vec(), at))
     };
     let (key, mut value, at) = table.iter().unwrap().map(Result::unwrap).find_map(find).unwrap();

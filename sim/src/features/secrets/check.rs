@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use memchr::memmem::Finder;
 use moorline::Tier;
 use moorline_kernel::base::{DataKey, Name, NodeId, Plain, Wrap};
-use moorline_kernel::ledger::{Ledger, RotationCommand, SecretCommand, SecretWrite};
+use moorline_kernel::ledger::{Ledger, RotationCommand, SecretCommand, SecretWrite, Slot};
 use moorline_kernel::model::{Fence, SecretName, Secrets, Template};
 use moorline_kernel::port::{Effect, LogCommand, NetCommand};
 use moorline_kernel::wire::{Message, ToHost};
@@ -35,6 +35,8 @@ pub(crate) struct SecretsModel {
     open: BTreeSet<Fence>,
     /// The leadership in which a rotation began.
     rotating: Option<u64>,
+    /// The oldest generation of the data key that is left.
+    oldest: u32,
     /// What each controller's latest wrap opened to. Opening it after every entry would take a fifth of a run.
     opened: Mutex<BTreeMap<NodeId, (Wrap, Option<DataKey>)>>,
 }
@@ -42,6 +44,8 @@ pub(crate) struct SecretsModel {
 #[derive(Default)]
 struct Secret {
     value: Option<Vec<u8>>,
+    /// Of the data key that the value is under.
+    generation: Option<u32>,
     revision: u64,
     workloads: BTreeSet<Name>,
     hosts: BTreeSet<NodeId>,
@@ -111,13 +115,26 @@ impl SecretsModel {
             SecretCommand::Rotation(RotationCommand::Begin(_)) => {
                 self.rotating = Some(model.sequence.leadership())
             }
-            SecretCommand::Rotation(RotationCommand::Finish(_)) => {
+            SecretCommand::Rotation(RotationCommand::Finish(wraps)) => {
+                let newest = wraps.values().next().map_or(0, |wrap| wrap.generation);
+                if self.secrets.values().filter_map(|secret| secret.generation).all(|under| under == newest) {
+                    self.oldest = newest;
+                }
                 findings.hit(Sign::KeyRotated);
                 if self.rotating.take() != Some(model.sequence.leadership()) {
                     findings.hit(Sign::RotationResumed);
                 }
             }
-            SecretCommand::Rotation(RotationCommand::Ask | RotationCommand::Move(_)) => {}
+            SecretCommand::Rotation(RotationCommand::Move(values)) => {
+                for (slot, value) in values {
+                    if let Slot::Secret(name) = slot
+                        && let Some(secret) = self.secrets.get_mut(&name)
+                    {
+                        secret.generation = secret.generation.map(|old| old.max(value.generation));
+                    }
+                }
+            }
+            SecretCommand::Rotation(RotationCommand::Ask) => {}
         }
     }
 
@@ -131,7 +148,8 @@ impl SecretsModel {
         let fits = |write: &SecretWrite| {
             let (revision, set) =
                 self.secrets.get(&write.name).map_or((0, false), |old| (old.revision, old.value.is_some()));
-            (set || write.value.is_some())
+            // A write that has waited through a whole rotation could never be opened, and is refused.
+            write.value.as_ref().map_or(set, |value| value.generation >= self.oldest)
                 && write.if_revision.is_none_or(|seen| seen == revision || (seen == 0 && !set))
         };
         if !writes.iter().all(fits) {
@@ -148,6 +166,7 @@ impl SecretsModel {
                 findings.hit(Sign::SecretRolled);
             }
             let secret = self.secrets.entry(name.clone()).or_default();
+            secret.generation = value.as_ref().map(|value| value.generation);
             secret.value = value.map(|_| secret_value(&name, actor));
             secret.revision += 1;
             if let Some(workloads) = workloads {
