@@ -46,7 +46,9 @@ fn a_field_that_one_build_lacks_is_never_dropped_and_halts_no_node() {
         controllers[2].restart();
         None
     });
-    assert_has(controllers[0].run("apply red.toml --json").error(1, "incompatible"), &["upgrade c2"]);
+    until("the leader to hear from c1", || {
+        controllers[0].run("apply red.toml").error(1, "incompatible").ends_with("upgrade c2").then_some(())
+    });
 
     // The level rises by itself with the last controller.
     upgrade(&mut controllers[2], &next);
