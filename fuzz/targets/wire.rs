@@ -2,8 +2,8 @@
 #![no_main]
 
 use moorline_fuzz::envelope;
-use moorline_kernel::format::numbered;
 use moorline_kernel::base::codec::Kind;
+use moorline_kernel::format::numbered;
 use moorline_kernel::protocol::Protocol;
 use moorline_kernel::wire::{Description, Desired};
 
@@ -21,6 +21,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let _ = description.facts.validate();
     }
     if let Ok(desired) = numbered::decode::<Desired>(Kind::Statement, &signed) {
-        assert_eq!(numbered::decode(Kind::Statement, &numbered::encode(Kind::Statement, &desired)), Ok(desired));
+        assert_eq!(
+            numbered::decode(Kind::Statement, &numbered::encode(Kind::Statement, &desired)),
+            Ok(desired)
+        );
     }
 });

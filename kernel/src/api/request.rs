@@ -2,21 +2,19 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AdmissionRequest, ControllerInfo, Endpoint, Explanation, FederationInfo, IngressInfo};
-use super::{Applied, AuditCheck, AuditRecord, InstanceInfo, NodeInfo, PeerInfo, SyncReport, WorkloadInfo};
 use super::{
-    BlobRequest, CutoverInfo, CutoverRequest, JobInfo, JobRequest, PackageInfo, PackageRequest, QueueInfo,
-    Revocations,
+    AdmissionRequest, Applied, AuditCheck, AuditRecord, BlobRequest, ControllerInfo, CutoverInfo,
+    CutoverRequest, DataKeyInfo, Endpoint, Explanation, FederationInfo, IngressInfo, InstanceInfo,
+    InvitationInfo, JobInfo, JobRequest, JoinInfo, JoinToken, LocalInfo, Move, Needs, NodeInfo, PackageInfo,
+    PackageRequest, PeerInfo, Permission, QueueInfo, Revocations, SecretInfo, SecretRequest, SyncReport,
+    TrustBundle, VolumeInfo, VolumeRequest, WorkloadInfo,
 };
-use super::{DataKeyInfo, SecretInfo, SecretRequest, VolumeInfo, VolumeRequest};
-use super::{InvitationInfo, JoinInfo, JoinToken, LocalInfo, Move, TrustBundle};
-use super::{Needs, Permission};
 use crate::base::{Addr, Name, NodeId, codec};
 use crate::format::numbered;
 use crate::model::{
-    Blob, Fence, JobId, Labels, Payload, PeerEntry, Replicas, Selector, Spec, Tier, Timing, Version,
+    Blob, Fence, Hold, JobId, Labels, LogChunk, Payload, PeerEntry, Replicas, Selector, Spec, Tier, Timing,
+    Version,
 };
-use crate::model::{Hold, LogChunk};
 
 /// Where a `node` is a string, it is a name, an id, or an unambiguous part of an id.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -185,11 +183,13 @@ impl Request {
 
     /// Every kind of request is named here, so that none can be added without a decision.
     pub fn needs(&self) -> Needs {
+        use AdmissionRequest as Join;
+        use CutoverRequest as Cutover;
+        use JobRequest as Job;
+        use PackageRequest as Package;
         use Permission::{Administer, Operate, View};
-        use {
-            AdmissionRequest as Join, CutoverRequest as Cutover, JobRequest as Job,
-            PackageRequest as Package, SecretRequest as Secret, VolumeRequest as Volume,
-        };
+        use SecretRequest as Secret;
+        use VolumeRequest as Volume;
         let reads = |permission| Needs { permission, writes: false };
         let writes = |permission| Needs { permission, writes: true };
         match self {

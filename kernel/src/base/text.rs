@@ -1,8 +1,7 @@
 //! Names and addresses are stored as their text, and checked as they are read.
 
 use minicbor::encode::{self, Write};
-use minicbor::{Decode, Encode};
-use minicbor::{Decoder, Encoder, decode};
+use minicbor::{Decode, Decoder, Encode, Encoder, decode};
 
 use super::addr::Addr;
 use super::name::Name;

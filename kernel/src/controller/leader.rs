@@ -17,8 +17,7 @@ use crate::cluster::{
     AuditCommand, Change, Fleet, MemberChanges, News, NodeCommand, Owned, PING, Quorum, Requested, busy,
     deposed, refused, unregistered,
 };
-use crate::features::admission::AdmissionCommand;
-use crate::features::admission::check_proof;
+use crate::features::admission::{AdmissionCommand, check_proof};
 use crate::features::blobs::Staging;
 use crate::features::cutovers::{CutoverStep, Inquiries};
 use crate::features::jobs::{ClaimWatch, Ending, JobCommand, JobWaiters};
@@ -26,8 +25,7 @@ use crate::features::retirement::{RetirementClock, RetirementStep};
 use crate::features::secrets::Keyholder;
 use crate::features::services::Directory;
 use crate::features::trust::{Approved, PeerFiles, Probes, Scope, Syncs, TrustCommand};
-use crate::features::volumes::unconfirmed_grants;
-use crate::features::volumes::{Handoffs, VolumeCommand};
+use crate::features::volumes::{Handoffs, VolumeCommand, unconfirmed_grants};
 use crate::features::workloads::{InstanceCommand, InstanceRow};
 use crate::format::{Level, numbered};
 use crate::io::{Io, LinkEvent};

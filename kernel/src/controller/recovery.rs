@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use crate::base::NodeId;
 use crate::cluster::{ClusterRow, outwait};
-use crate::ledger;
 use crate::ledger::{Command, Ledger, RecoveryCommand};
-use crate::limits;
 use crate::model::{Assignment, Fence};
+use crate::{ledger, limits};
 
 /// How long nothing is placed, so that a replica which moved after the backup is found before it is
 /// replaced. Hosts that answer later are adopted too, and the surplus is stopped.

@@ -6,8 +6,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use minicbor::encode::{self, Write};
-use minicbor::{Decode, Encode};
-use minicbor::{Decoder, Encoder};
+use minicbor::{Decode, Decoder, Encode, Encoder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -6,8 +6,7 @@ use minicbor::{Decode, Encode};
 
 use crate::base::{Addr, ClusterId, Error, ErrorCode, Name, NodeId, clip};
 use crate::format::TableId;
-use crate::io::read_rows;
-use crate::io::{Io, Ticket};
+use crate::io::{Io, Ticket, read_rows};
 use crate::model::{Chain, Fence, Session, Token, TokenId, Version};
 use crate::port::Records;
 use crate::wire::ToController;

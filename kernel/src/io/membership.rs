@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 
 use minicbor::{Decode, Encode};
 
-use super::journal::Journal;
-use super::journal::read_rows;
+use super::journal::{Journal, read_rows};
 use crate::base::{ClusterId, Error, NodeId};
 use crate::format::TableId;
 use crate::limits;

@@ -3,8 +3,7 @@ use std::str::FromStr;
 
 use minicbor::{Decode, Encode};
 
-use super::Origin;
-use super::{Facts, Gpu, Profile, Value};
+use super::{Facts, Gpu, Origin, Profile, Value};
 use crate::base::{Error, ErrorCode, clip};
 use crate::limits;
 

@@ -5,8 +5,7 @@ use std::time::Duration;
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::Origin;
-use super::{CodePolicy, Gpu, Resources, RuntimeKind};
+use super::{CodePolicy, Gpu, Origin, Resources, RuntimeKind};
 use crate::base::{Error, ErrorCode, Name, clip};
 use crate::format::Level;
 use crate::limits;

@@ -5,8 +5,7 @@ use std::fmt;
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::Header;
-use super::Session;
+use super::{Header, Session};
 use crate::base::{Addr, Name, NodeId, Signable, Signed};
 
 /// Differs for each volume that is created, in any cluster, so a directory is never taken for another's.

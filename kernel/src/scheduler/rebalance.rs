@@ -3,8 +3,7 @@
 //! The moves are all chosen at the request, and each is made once, by the planner and within the update
 //! limits. Nothing moves for a better score unless it is asked to, so nothing can keep moving.
 
-use super::trial::Trial;
-use super::trial::Turn;
+use super::trial::{Trial, Turn};
 use super::views::Schedule;
 use crate::base::{Error, Name, NodeId};
 use crate::features::workloads::{Goal, WorkloadRow};

@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use super::placement::Hold;
 use super::plan::Planner;
-use super::preemption::Offer;
-use super::preemption::{Cost, RoomSearch};
+use super::preemption::{Cost, Offer, RoomSearch};
 use super::progress::{Backoff, Need, Search};
 use crate::base::NodeId;
 use crate::features::workloads::InstanceCommand;

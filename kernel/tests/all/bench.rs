@@ -3,14 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline_kernel::api::Principal;
-use moorline_kernel::api::{Reply, Request};
+use moorline_kernel::api::{Principal, Reply, Request};
 use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{ClusterId, Error, Identity, Name, Now, Site};
-use moorline_kernel::format::Level;
-use moorline_kernel::format::numbered;
-use moorline_kernel::model::Session;
-use moorline_kernel::model::{Assignment, Chain, Fence, RuntimeKind, Spec, Token, Version};
+use moorline_kernel::format::{Level, numbered};
+use moorline_kernel::model::{Assignment, Chain, Fence, RuntimeKind, Session, Spec, Token, Version};
 use moorline_kernel::port::*;
 use moorline_kernel::protocol::Protocol;
 use moorline_kernel::wire::*;

@@ -1,7 +1,6 @@
 //! The size of a log entry.
 
-use moorline_kernel::api::Principal;
-use moorline_kernel::api::Request;
+use moorline_kernel::api::{Principal, Request};
 use moorline_kernel::base::{ErrorCode, Name};
 use moorline_kernel::limits;
 use moorline_kernel::model::{RuntimeKind, Spec};

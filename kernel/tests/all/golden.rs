@@ -9,8 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moorline_kernel::access::{Opening, StreamRequest};
-use moorline_kernel::api::Principal;
-use moorline_kernel::api::{CutoverState, Event, Reply, Request};
+use moorline_kernel::api::{CutoverState, Event, Principal, Reply, Request};
 use moorline_kernel::base::codec::{self, DecodeError, Kind};
 use moorline_kernel::base::{ClusterId, DataKey, Entropy, ErrorCode, Name, Sealed, Signed, Site};
 use moorline_kernel::format::{Level, numbered, release_1};

@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
-use moorline_kernel::api::Principal;
-use moorline_kernel::api::{Reply, Request};
+use moorline_kernel::api::{Principal, Reply, Request};
 use moorline_kernel::base::{ErrorCode, Instant};
 use moorline_kernel::ledger::{CallKey, Caller};
-use moorline_kernel::model::Fence;
-use moorline_kernel::model::Session;
+use moorline_kernel::model::{Fence, Session};
 use moorline_kernel::port::*;
 use moorline_kernel::wire::*;
 

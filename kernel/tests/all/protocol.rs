@@ -4,8 +4,9 @@ use moorline_kernel::api::{AdmissionRequest, Reply, Request};
 use moorline_kernel::base::codec::{self, Kind};
 use moorline_kernel::base::{ClusterId, Name};
 use moorline_kernel::format::numbered;
-use moorline_kernel::model::Session;
-use moorline_kernel::model::{Chain, Fence, Outcome, Refusal, RuntimeKind, Shortfall, Spec, Tier, Token};
+use moorline_kernel::model::{
+    Chain, Fence, Outcome, Refusal, RuntimeKind, Session, Shortfall, Spec, Tier, Token,
+};
 use moorline_kernel::port::*;
 use moorline_kernel::protocol::Protocol;
 use moorline_kernel::wire::*;

@@ -5,8 +5,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use moorline_kernel::api::Principal;
-use moorline_kernel::api::{Reply, Request};
+use moorline_kernel::api::{Principal, Reply, Request};
 use moorline_kernel::backup::Backup;
 use moorline_kernel::base::{Name, Now, Site};
 use moorline_kernel::format::Level;

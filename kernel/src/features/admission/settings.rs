@@ -6,8 +6,7 @@ use minicbor::{Decode, Encode};
 
 use crate::api::SigningKeyInfo;
 use crate::base::{ClusterId, Error, ErrorCode};
-use crate::cluster::damaged;
-use crate::cluster::{Detail, HeldKey, Step};
+use crate::cluster::{Detail, HeldKey, Step, damaged};
 use crate::limits;
 use crate::model::{JoinPolicy, Tier};
 

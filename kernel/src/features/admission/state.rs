@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
-use super::settings::is_valid;
-use super::settings::{Federation, JoinSettings};
+use super::settings::{Federation, JoinSettings, is_valid};
 use crate::api::{FederationInfo, InvitationInfo, InvitationState, JoinInfo, Reply, SigningKeyInfo};
 use crate::base::{ClusterId, Error, ErrorCode, Name, NodeId};
 use crate::cluster::{ClusterView, Detail, HeldKey, NodeKind, Step, Vault};

@@ -13,8 +13,7 @@ use crate::cluster::PING;
 use crate::io::Io;
 use crate::limits;
 use crate::model::{Blob, Version};
-use crate::port::BlobCommand;
-use crate::port::{BlobEvent, Effect, Source};
+use crate::port::{BlobCommand, BlobEvent, Effect, Source};
 
 /// The pause after a fetch that failed, which doubles up to 64 times as long.
 const RETRY: Duration = Duration::from_millis(250);

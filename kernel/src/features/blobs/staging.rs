@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::state::packages_in_use;
-use super::state::{BlobCommand, Blobs};
+use super::state::{BlobCommand, Blobs, packages_in_use};
 use crate::api::{PackageInfo, Reply};
 use crate::base::{Error, ErrorCode, Instant, NodeId};
 use crate::cluster::Handling::{self, Answer, Propose};

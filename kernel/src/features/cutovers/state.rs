@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 
-use super::plan::may_cut_over;
-use super::plan::{CutoverRow, Destination, Edits};
+use super::plan::{CutoverRow, Destination, Edits, may_cut_over};
 use crate::api::CutoverState;
 use crate::base::{Digest, Error, ErrorCode, Name, NodeId, Signed};
 use crate::cluster::{Change, Detail, Step};
@@ -18,6 +17,9 @@ use crate::model::{Evidence, Subject};
 pub struct Cutovers {
     rows: Table<Name, CutoverRow>,
 }
+
+/// A volume's name, and the host and path of the directory that becomes it.
+type Adoption = (Name, NodeId, String);
 
 impl Cutovers {
     pub(crate) fn new() -> Self {
@@ -112,7 +114,7 @@ impl Cutovers {
         view: VolumeView,
         name: &Name,
         revision: u64,
-    ) -> Result<Option<Vec<(Name, NodeId, String)>>, Error> {
+    ) -> Result<Option<Vec<Adoption>>, Error> {
         let row = self.find(name)?;
         if row.revision != revision {
             return Err(ErrorCode::Conflict

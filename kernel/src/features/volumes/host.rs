@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use crate::base::{ClusterId, Error, Identity, Instant, NodeId, Timers, clip};
 use crate::format::TableId;
-use crate::io::read_rows;
-use crate::io::{Io, Ticket};
+use crate::io::{Io, Ticket, read_rows};
 use crate::limits;
 use crate::model::{Part, Session, Template, VolumeAssignment, VolumeId, VolumeProgress, VolumeReceipt};
 use crate::port::{Effect, Records, RuntimeCommand};

@@ -1,6 +1,6 @@
 //! The frozen reader of release 1, whose rows and log entries were postcard.
 //!
-//! Each field has kept its position as its number. So the [shape](shapes) of the old bytes is all that it takes to
+//! Each field has kept its position as its number. So the shape of the old bytes is all that it takes to
 //! rewrite them, and nothing here changes when a type gains a field.
 
 use std::collections::BTreeMap;

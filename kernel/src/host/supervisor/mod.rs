@@ -18,8 +18,7 @@ use crate::features::secrets::SecretRequests;
 use crate::features::volumes::HostVolumes;
 use crate::format::TableId;
 use crate::host::{AdmissionHook, HostConfig};
-use crate::io::Io;
-use crate::io::read_rows;
+use crate::io::{Io, read_rows};
 use crate::model::{
     Assignment, AttemptPhase, Exit, Facts, Fence, Outcome, Ports, Refusal, RestartPolicy, RuntimeKind,
     Templates, Usage,

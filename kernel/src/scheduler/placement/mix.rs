@@ -195,7 +195,7 @@ impl Prospects {
             let each = |amount: u64| amount as f32 / shape.gpu.count as f32;
             let uses = [f32::from(taken) / 1000.0, each(shape.cpu_millis), each(shape.memory)];
             let (chance, sums) = draws.entry(taken.into()).or_default();
-            *chance = *chance + weight;
+            *chance += weight;
             *sums = std::array::from_fn(|part| sums[part] + weight * uses[part]);
         }
         let draws = Vec::from_iter(draws);

@@ -155,8 +155,8 @@ impl Copy<'_> {
             let length = piece.len() as u64;
             wire.consume(length as usize);
             self.meter.add(length)?;
-            left = left - length;
-            unsynced = unsynced + length;
+            left -= length;
+            unsynced += length;
             if unsynced >= WRITE_BACK {
                 write_behind(&file);
                 unsynced = 0;
