@@ -26,10 +26,10 @@ edit() {
     fi
 }
 edit kernel/src/format/level.rs 's/CURRENT: Self = .*/CURRENT: Self = Self(1000);/'
-edit kernel/src/model/workload.rs 's/^pub struct Template {/& #[n(63)] pub colour: Option<String>,/'
-edit kernel/src/model/workload.rs 's/let template = Template {/& colour: None,/'
-edit kernel/src/model/workload.rs 's/^            runtime: _,/& colour: _,/'
-edit kernel/src/model/workload.rs '/^impl Template {/,$ s/pub fn level(&self) -> Level {/& if self.colour.is_some() { return Level::CURRENT; }/'
+edit kernel/src/model/template.rs 's/^pub struct Template {/& #[n(63)] pub colour: Option<String>,/'
+edit kernel/src/model/template.rs 's/^            package: None,/& colour: None,/'
+edit kernel/src/model/template.rs 's/^            runtime: _,/& colour: _,/'
+edit kernel/src/model/template.rs '/^impl Template {/,$ s/pub fn level(&self) -> Level {/& if self.colour.is_some() { return Level::CURRENT; }/'
 edit plane/src/client/workload/keys.rs '/ const WORKLOAD: /a Key { name: "colour", read: |field, workload, reader| workload.spec.template_mut().colour = reader.word(field), write: |workload| Some(json!(workload.spec.template.colour)) },'
 
 cargo build --locked --package moorline-cli --bin moorline --target-dir "$cache/builds" >&2 9>&-

@@ -60,7 +60,7 @@ impl DataKey {
     }
 
     pub fn wrap(&self, to: NodeId, entropy: &mut Entropy) -> Wrap {
-        let sealed = Sealed::new(to, WRAP, &codec::encode_plain(Kind::Record, &self.0), entropy.bytes());
+        let sealed = Sealed::new(to, WRAP, &Plain::encode(Kind::Record, &self.0), entropy.bytes());
         Wrap { to, generation: self.generation(), sealed }
     }
 

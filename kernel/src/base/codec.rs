@@ -6,8 +6,6 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Plain;
-
 const HEADER: usize = 6;
 
 /// What an envelope holds, so that bytes of one kind are never read as another.
@@ -86,14 +84,10 @@ pub fn encode<T: Serialize>(kind: Kind, value: &T) -> Vec<u8> {
     encode_into(Vec::with_capacity(64), kind, value)
 }
 
-/// For what holds a secret. The buffer never grows, since that would leave a copy behind.
-pub fn encode_plain<T: Serialize>(kind: Kind, value: &T) -> Plain {
-    encode_into(Vec::with_capacity(HEADER + size(value)), kind, value).into()
-}
-
-/// The bytes that a value takes in a body.
-fn size<T: Serialize>(value: &T) -> usize {
-    postcard::serialize_with_flavor(value, postcard::ser_flavors::Size::default()).expect("our types encode")
+/// The buffer never grows, which would leave a copy of the bytes behind.
+pub(super) fn encode_exactly<T: Serialize>(kind: Kind, value: &T) -> Vec<u8> {
+    let size = postcard::serialize_with_flavor(value, postcard::ser_flavors::Size::default());
+    encode_into(Vec::with_capacity(HEADER + size.expect("our types encode")), kind, value)
 }
 
 fn encode_into<T: Serialize>(buffer: Vec<u8>, kind: Kind, value: &T) -> Vec<u8> {

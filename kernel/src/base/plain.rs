@@ -10,6 +10,13 @@ use super::codec;
 #[derive(Clone, PartialEq, Eq)]
 pub struct Plain(Zeroizing<Vec<u8>>);
 
+impl Plain {
+    /// The envelope of a value that holds a secret.
+    pub fn encode<T: Serialize>(kind: codec::Kind, value: &T) -> Self {
+        codec::encode_exactly(kind, value).into()
+    }
+}
+
 impl<T: Into<Zeroizing<Vec<u8>>>> From<T> for Plain {
     fn from(bytes: T) -> Self {
         Self(bytes.into())

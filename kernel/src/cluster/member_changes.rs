@@ -139,7 +139,8 @@ impl MemberChanges {
 
     /// Refuses `bytes` of new records unless a majority of the controllers has room for them. What is left of their
     /// disks is for the commands that free some. Of the others' room, only whether there is any is known.
-    pub fn take_room(&self, io: &mut Io, view: ClusterView, bytes: usize) -> Result<(), Error> {
+    /// Returns what the records take of this controller's disk.
+    pub fn check_room(&self, io: &Io, view: ClusterView, bytes: usize) -> Result<u64, Error> {
         let needed = bytes as u64 * limits::DISK_PER_BYTE;
         let members = &view.controllers.membership.members;
         let lacks_room = |id: &&NodeId| match **id == io.me {
@@ -154,8 +155,7 @@ impl MemberChanges {
                 full.join(" and ")
             )));
         }
-        io.journal.spend(needed);
-        Ok(())
+        Ok(needed)
     }
 
     /// The membership that would add `node`.

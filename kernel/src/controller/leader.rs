@@ -5,17 +5,18 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::config::ControllerConfig;
+use super::intake::{Intake, Readiness};
 use super::log_reads::LogReads;
 use super::proposals::{Proposals, Waiter};
 use super::reader::{self, Reader};
 use super::refusals::Refusals;
-use super::requests::{self, Action};
+use super::requests::Action;
 use super::{assignments, recovery};
 use crate::api::{BlobRequest, Event, Principal, Reply, Request};
-use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, Name, NodeId, clip, units};
+use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, Name, NodeId, clip};
 use crate::cluster::{
-    AuditCommand, Change, Fleet, MemberChanges, News, NodeCommand, Owned, PING, Quorum, Requested, busy,
-    deposed, refused, unregistered,
+    AuditCommand, Change, Fleet, MemberChanges, News, NodeCommand, Owned, PING, Quorum, Requested,
+    unregistered,
 };
 use crate::features::admission::{AdmissionCommand, check_proof};
 use crate::features::blobs::Staging;
@@ -27,7 +28,7 @@ use crate::features::services::Directory;
 use crate::features::trust::{Approved, PeerFiles, Probes, Scope, Syncs, TrustCommand};
 use crate::features::volumes::{Handoffs, VolumeCommand, unconfirmed_grants};
 use crate::features::workloads::{InstanceCommand, InstanceRow};
-use crate::format::{Level, numbered};
+use crate::format::Level;
 use crate::io::{Io, LinkEvent};
 use crate::ledger::{Command, EntryOutcome, Ledger};
 use crate::limits;
@@ -50,9 +51,7 @@ pub(crate) struct Leader {
     stalled: Option<Error>,
     /// The blobs that this controller has yet to fetch.
     lacking: u64,
-    /// The calls that it has taken and not answered, so that one which is sent again is not taken twice.
-    serving: BTreeSet<(u64, u64)>,
-
+    intake: Intake,
     proposals: Proposals,
     quorum: Quorum,
     refusals: Refusals,
@@ -91,7 +90,7 @@ impl Leader {
             tick_at: io.now,
             stalled: None,
             lacking: 0,
-            serving: BTreeSet::new(),
+            intake: Intake::default(),
             proposals: Proposals::default(),
             quorum: Quorum::default(),
             refusals: Refusals::default(),
@@ -423,7 +422,7 @@ impl Leader {
         principal: Principal,
         request: Request,
     ) {
-        if !self.serving.insert((caller.call.boot, caller.call.seq)) {
+        if !self.intake.take(caller) {
             return;
         }
         self.spread_news(io, ledger);
@@ -432,7 +431,24 @@ impl Leader {
         }
         let actor = clip(&principal.name, limits::TEXT_BYTES);
         let stale = matches!(request, Request::Stale(_));
-        match (self.consider(io, ledger, caller, &principal, request), ledger.receipts.get(caller.call)) {
+        let readiness = Readiness {
+            stalled: self.stalled.as_ref(),
+            taking_stock: request.tries_placements() && self.is_taking_stock(io, ledger),
+            lacking_blobs: self.lacking,
+        };
+        let mut entropy = Entropy::new(&io.entropy.bytes());
+        let action = self.intake.consider(
+            &self.reader(io, ledger),
+            readiness,
+            (caller, &principal),
+            request,
+            &mut entropy,
+        );
+        let action = action.map(|(action, room)| {
+            io.journal.spend(room);
+            action
+        });
+        match (action, ledger.receipts.get(caller.call)) {
             // It has taken effect on an earlier try. A sync still has its dials to wait for.
             (action, Some(result)) if !matches!(action, Ok(Action::Sync(..))) => {
                 io.answer(caller, result.clone())
@@ -469,64 +485,6 @@ impl Leader {
         }
     }
 
-    /// `not-leader` has the caller ask again in a moment.
-    fn consider(
-        &self,
-        io: &mut Io,
-        ledger: &Ledger,
-        caller: Caller,
-        principal: &Principal,
-        request: Request,
-    ) -> Result<Action, Error> {
-        let needs = request.needs();
-        principal.check(needs)?;
-        if self.serving.len() > limits::CALLS {
-            return Err(busy());
-        } else if let Some(why) = self.stalled.as_ref().filter(|_| needs.writes) {
-            return Err(refused(why));
-        } else if request.tries_placements() && self.is_taking_stock(io, ledger) {
-            return Err(deposed());
-        }
-        let adds_records = request.adds_records();
-        let mut entropy = Entropy::new(&io.entropy.bytes());
-        let action = requests::handle(&self.reader(io, ledger), caller, request, &mut entropy)?;
-        match &action {
-            Action::Propose(command) => {
-                self.check_level(io, ledger, command.level())?;
-                let bytes = numbered::size(command);
-                if bytes > limits::COMMAND_BYTES {
-                    let most = units::size(limits::COMMAND_BYTES as u64);
-                    return Err(
-                        ErrorCode::Limit.with(format!("one call can change at most {most}; split it"))
-                    );
-                } else if adds_records {
-                    self.member_changes.take_room(io, ledger.cluster_view(), bytes)?;
-                }
-            }
-            Action::RemoveController(node) => {
-                self.member_changes.check_blobs(io, ledger.cluster_view(), *node, self.lacking)?
-            }
-            _ => {}
-        }
-        Ok(action)
-    }
-
-    /// A controller that lacks a command's level could not apply it.
-    fn check_level(&self, io: &Io, ledger: &Ledger, needed: Level) -> Result<(), Error> {
-        if needed <= ledger.cluster.level {
-            return Ok(());
-        }
-        let older = self.member_changes.below(io, ledger.cluster_view(), needed);
-        // The level is about to rise.
-        if older.is_empty() {
-            return Err(deposed());
-        }
-        Err(ErrorCode::Incompatible.with(format!(
-            "nothing was changed: that uses something which every controller has to know; upgrade {}",
-            older.join(", ")
-        )))
-    }
-
     /// Whether this leader is new, and has yet to hear what the hosts run or to take that in.
     fn is_taking_stock(&self, io: &Io, ledger: &Ledger) -> bool {
         self.fleet.awaits_hosts(io.now, &ledger.nodes)
@@ -534,7 +492,7 @@ impl Leader {
     }
 
     pub fn on_answered(&mut self, caller: Caller) {
-        self.serving.remove(&(caller.call.boot, caller.call.seq));
+        self.intake.on_answered(caller);
     }
 
     pub fn on_applied(&mut self, io: &mut Io, ledger: &Ledger, outcome: EntryOutcome) {

@@ -6,6 +6,7 @@
 mod assignments;
 mod backups;
 mod config;
+mod intake;
 mod leader;
 mod log_reads;
 mod node_views;

@@ -252,7 +252,7 @@ impl Host {
             // mean nothing across clusters, so the old work must be gone first.
             Some(_) if !self.supervisor.is_idle() => return self.forget_all(io),
             _ => {
-                self.supervisor.trim_archive(io, 0);
+                self.supervisor.forget_job_logs(io);
                 self.enrolment.pin(io, cluster, from);
                 self.uplink.on_new_cluster();
             }

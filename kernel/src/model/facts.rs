@@ -5,7 +5,7 @@ use std::time::Duration;
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::{CodePolicy, Gpu, Origin, Resources, RuntimeKind};
+use super::{CodePolicy, Gpu, Origin, Resources, RuntimeKind, SLOT};
 use crate::base::{Error, ErrorCode, Name, clip};
 use crate::format::Level;
 use crate::limits;
@@ -91,6 +91,32 @@ impl Facts {
 
     pub fn level(&self) -> Level {
         self.level.unwrap_or(Level::FIRST)
+    }
+
+    /// How many jobs it runs at once.
+    pub fn concurrency(&self) -> u32 {
+        self.capacity.slots()
+    }
+
+    /// By default, one for each CPU that it offers.
+    pub fn set_concurrency(&mut self, given: Option<u32>) {
+        let cores = self.capacity.cpu_millis.div_ceil(1000).clamp(1, limits::CONCURRENCY.into());
+        self.capacity.custom.insert(SLOT.clone(), given.map_or(cores, u64::from));
+    }
+
+    fn validate_jobs(&self) -> Result<(), Error> {
+        if self.runtimes.iter().filter(|runtime| matches!(runtime, RuntimeKind::Handler(_))).count()
+            > limits::JOB_TYPES
+        {
+            return Err(ErrorCode::Limit.with(format!("a host has at most {} job types", limits::JOB_TYPES)));
+        }
+        match self.capacity.custom.get(&*SLOT) {
+            Some(count) if !(1..=limits::CONCURRENCY.into()).contains(count) => {
+                Err(ErrorCode::Invalid
+                    .with(format!("a host's concurrency is from 1 to {}", limits::CONCURRENCY)))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn is_key_char(c: char) -> bool {

@@ -3,20 +3,16 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::{Blob, Facts, Payload, Priority, RestartPolicy, RuntimeKind, Spec, Template};
+use super::{Blob, Payload, Priority, RestartPolicy, SLOT, Spec, Template};
 use crate::base::{Digest, Error, ErrorCode, Name, clip, units};
 use crate::format::{canonical, numbered, release_1};
 use crate::limits;
-
-/// A host has as many of this resource as it runs jobs at once, and each job takes one. So placement, the ledger
-/// and the host keep to a concurrency by the very checks that keep them to any other capacity.
-pub(crate) static SLOT: LazyLock<Name> = LazyLock::new(|| Name::lossy("moorline.jobs"));
 
 /// A job's number. It rises with each job, and is never used twice in a cluster.
 #[derive(
@@ -292,40 +288,6 @@ impl AttemptPhase {
             Self::Upload => tracing::info_span!("upload", %job),
             Self::Submit => tracing::info_span!("submit", %job),
             Self::Own(name) => tracing::info_span!("phase", %job, %name),
-        }
-    }
-}
-
-impl Template {
-    pub fn is_job(&self) -> bool {
-        self.resources.custom.contains_key(&*SLOT)
-    }
-}
-
-impl Facts {
-    /// How many jobs it runs at once.
-    pub fn concurrency(&self) -> u32 {
-        self.capacity.slots()
-    }
-
-    /// By default, one for each CPU that it offers.
-    pub fn set_concurrency(&mut self, given: Option<u32>) {
-        let cores = self.capacity.cpu_millis.div_ceil(1000).clamp(1, limits::CONCURRENCY.into());
-        self.capacity.custom.insert(SLOT.clone(), given.map_or(cores, u64::from));
-    }
-
-    pub(super) fn validate_jobs(&self) -> Result<(), Error> {
-        if self.runtimes.iter().filter(|runtime| matches!(runtime, RuntimeKind::Handler(_))).count()
-            > limits::JOB_TYPES
-        {
-            return Err(ErrorCode::Limit.with(format!("a host has at most {} job types", limits::JOB_TYPES)));
-        }
-        match self.capacity.custom.get(&*SLOT) {
-            Some(count) if !(1..=limits::CONCURRENCY.into()).contains(count) => {
-                Err(ErrorCode::Invalid
-                    .with(format!("a host's concurrency is from 1 to {}", limits::CONCURRENCY)))
-            }
-            _ => Ok(()),
         }
     }
 }

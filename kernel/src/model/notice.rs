@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use minicbor::{Decode, Encode};
 
-use super::{Fence, Ports, RuntimeKind, Template};
+use super::Fence;
 use crate::base::{Addr, Error, Name, NodeId};
 
 /// A workload, and which of its ports if it has several: `web`, or `web:http`.
@@ -32,6 +32,9 @@ pub enum Topic {
     #[n(2)]
     Instances(#[n(0)] Name),
 }
+
+/// An instance's ports, by name.
+pub type Ports = BTreeMap<Name, u16>;
 
 pub type Notices = BTreeMap<(Topic, Fence), Notice>;
 
@@ -76,33 +79,6 @@ impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.workload.fmt(f)?;
         self.port.iter().try_for_each(|port| write!(f, ":{port}"))
-    }
-}
-
-impl Template {
-    /// The loopback ports that lead to its targets. A task has none, since it can open streams itself.
-    pub fn local_proxies(&self) -> impl Iterator<Item = (Name, &Target)> {
-        let wanted = !matches!(self.runtime, RuntimeKind::Task(_));
-        self.connects_to.iter().filter(move |_| wanted).map(|target| (Name::lossy(&target.proxy()), target))
-    }
-
-    /// Whether it serves other workloads, or calls them.
-    pub(crate) fn is_connected(&self) -> bool {
-        !self.ports.is_empty() || !self.connects_to.is_empty()
-    }
-
-    /// Those of an instance's ports that others may reach.
-    pub(crate) fn exposed(&self, ports: &Ports) -> Ports {
-        ports
-            .iter()
-            .filter(|(name, _)| self.ports.contains_key(*name))
-            .map(|(name, port)| (name.clone(), *port))
-            .collect()
-    }
-
-    /// The topics under which an instance is listed as a caller.
-    pub(crate) fn calls(&self) -> impl Iterator<Item = Topic> {
-        self.connects_to.iter().map(|target| Topic::Callers(target.workload.clone()))
     }
 }
 

@@ -9,7 +9,7 @@ use std::fmt;
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::{Blob, Facts, Probe, RuntimeKind, Template};
+use super::Blob;
 use crate::base::{ClusterId, Digest, Error, ErrorCode, Identity, Name, NodeId, Signable, Signed, clip};
 use crate::limits;
 
@@ -263,36 +263,6 @@ fn stays_inside(link: &str, target: &str) -> bool {
 
 fn unusable(why: impl fmt::Display) -> Error {
     ErrorCode::InvalidFile.with(format!("the package cannot be used: {why}"))
-}
-
-impl Template {
-    /// Whether it may have a host run code that is not in its package: a command, a check's, or what a variable
-    /// such as `LD_PRELOAD` or `BASH_ENV` brings in.
-    pub(crate) fn is_bare(&self) -> bool {
-        let mut checks = self.readiness.iter().chain(&self.liveness);
-        let mut variables = self.env.keys().chain(self.secrets.keys());
-        self.runtime == RuntimeKind::Process
-            && self.package.as_ref().is_none_or(|package| {
-                checks.any(|check| matches!(check.probe, Probe::Command(_)))
-                    || variables.any(|key| !package.head.variables.contains(key))
-            })
-    }
-
-    /// It takes the signatures to be true.
-    pub(crate) fn barred_from(&self, facts: &Facts) -> Option<Barred> {
-        let CodePolicy { signers, packages_only, cache } = &facts.code;
-        if *packages_only && self.is_bare() {
-            return Some(Barred::Bare);
-        }
-        let package = self.package.as_ref()?;
-        if !signers.is_empty() && package.signatures.keys().all(|signer| !signers.contains(signer)) {
-            Some(Barred::Unsigned)
-        } else if package.head.entry(&facts.os, &facts.arch).is_none() {
-            Some(Barred::Platform)
-        } else {
-            (package.head.bytes > *cache).then_some(Barred::TooLarge)
-        }
-    }
 }
 
 impl Default for CodePolicy {

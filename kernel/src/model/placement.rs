@@ -5,8 +5,8 @@ use std::fmt;
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::{Barred, Constraint, Profile, Template, Test, Tier};
-use crate::base::{Name, NodeId};
+use super::{Barred, Constraint, Profile, Test, Tier};
+use crate::base::Name;
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Placement {
@@ -90,25 +90,6 @@ impl Placement {
 
     pub(super) fn names(&self) -> impl Iterator<Item = &Name> {
         self.together_with.iter().chain(&self.apart_from).chain(&self.host).chain(&self.spread_group)
-    }
-}
-
-impl Template {
-    pub fn unsuited(&self, id: NodeId, host: Profile) -> Option<Unsuited> {
-        let names_another = |wanted: &Name| {
-            &**wanted != host.name && !(wanted.starts_with("12D3Koo") && **wanted == id.to_string())
-        };
-        if self.placement.host.as_ref().is_some_and(names_another) {
-            Some(Unsuited::OtherHost)
-        } else if host.facts.level() < self.level() {
-            Some(Unsuited::Outdated)
-        } else if !host.facts.runtimes.contains(&self.runtime) {
-            Some(Unsuited::Runtime)
-        } else if let Some(why) = self.barred_from(host.facts) {
-            Some(Unsuited::Barred(why))
-        } else {
-            self.placement.require.iter().position(|rule| !rule.holds(host)).map(Unsuited::Rule)
-        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::{Fence, Template, Tier};
+use super::Fence;
 use crate::base::codec::{self, Kind};
 use crate::base::{Error, ErrorCode, Identity, Name, NodeId, Plain, Sealed, clip};
 
@@ -70,7 +70,7 @@ impl fmt::Display for SecretName {
 
 impl SealedSecrets {
     pub fn new(opener: NodeId, fence: Fence, secrets: &Secrets, entropy: [u8; 32]) -> Self {
-        Self(Sealed::new(opener, &Self::purpose(fence), &codec::encode_plain(Kind::Record, secrets), entropy))
+        Self(Sealed::new(opener, &Self::purpose(fence), &Plain::encode(Kind::Record, secrets), entropy))
     }
 
     pub fn open(&self, host: &Identity, fence: Fence) -> Option<Secrets> {
@@ -79,16 +79,5 @@ impl SealedSecrets {
 
     fn purpose(fence: Fence) -> String {
         format!("moorline/instance-secrets/1 {fence}")
-    }
-}
-
-impl Template {
-    /// The lowest tier that may run it, whatever less its placement asks for.
-    pub fn min_tier(&self) -> Tier {
-        self.placement.min_tier.max(if self.secrets.is_empty() { Tier::Paired } else { Tier::Pinned })
-    }
-
-    pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
-        self.secrets.values().map(|secret| &secret.name)
     }
 }

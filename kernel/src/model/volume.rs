@@ -1,17 +1,10 @@
 //! What the leader asks of a host about a volume, and what the host answers.
 
-use std::fmt;
-
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::{Header, Session};
+use super::{Header, Session, VolumeId};
 use crate::base::{Addr, Name, NodeId, Signable, Signed};
-
-/// Differs for each volume that is created, in any cluster, so a directory is never taken for another's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode)]
-#[cbor(transparent)]
-pub struct VolumeId(#[n(0)] pub u64);
 
 /// What one host is to do about one volume, for as long as the volume is at this fence.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -90,10 +83,4 @@ pub struct VolumeReceipt {
 impl Signable for VolumeReceipt {
     const DOMAIN: &'static str = "moorline/volume-receipt/1";
     type Encoding = crate::base::codec::Fixed;
-}
-
-impl fmt::Display for VolumeId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}", self.0)
-    }
 }

@@ -65,7 +65,9 @@ impl<'a> Trial<'a> {
             }
             spreads.push(spread);
         }
-        spreads.iter_mut().for_each(Spread::refresh);
+        for spread in spreads.iter_mut() {
+            spread.refresh();
+        }
         let whereabouts =
             |other: &Name| self.spreads.get(other).or_else(|| Some(&real.workloads.get(other)?.spread));
         let wish = Wish::new(ledger, who, whereabouts);

@@ -19,7 +19,7 @@ pub const CLUSTER: ClusterId = ClusterId([7; 16]);
 pub const CONTROLLER: u8 = 1;
 pub const HOST: u8 = 2;
 pub const STRANGER: u8 = 3;
-pub const FELLOW: u8 = 4;
+pub const PEER_CONTROLLER: u8 = 4;
 
 /// One kernel on ports that never fail, with a connection to each key under that key's number.
 pub struct Bench {
@@ -47,8 +47,8 @@ impl Bench {
     }
 
     /// The leader of two controllers.
-    pub fn with_fellow() -> Self {
-        Self::build(CONTROLLER, None, &[CONTROLLER, FELLOW])
+    pub fn with_peer_controller() -> Self {
+        Self::build(CONTROLLER, None, &[CONTROLLER, PEER_CONTROLLER])
     }
 
     fn build(me: u8, token: Option<Token>, founders: &[u8]) -> Self {
@@ -91,7 +91,7 @@ impl Bench {
         let (now, index, sent, started, entries, leases, replies, rounds) = Default::default();
         let mut bench = Self { kernel, now, index, sent, started, entries, leases, replies, rounds };
         bench.handle(Input::Log(LogEvent::Leading { term: 1 }));
-        for peer in [CONTROLLER, HOST, STRANGER, FELLOW] {
+        for peer in [CONTROLLER, HOST, STRANGER, PEER_CONTROLLER] {
             bench.handle(Input::Net(NetEvent::Connected {
                 conn: ConnId(peer.into()),
                 peer: key(peer).id(),

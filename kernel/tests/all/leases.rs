@@ -139,7 +139,7 @@ fn a_read_whose_round_is_refused_or_lost_or_outlived_is_asked_again() {
 
 #[test]
 fn a_deposed_leader_sends_forwarded_reads_back_at_once() {
-    let mut leader = Bench::with_fellow();
+    let mut leader = Bench::with_peer_controller();
     leader.wait(1000);
     leader.rounds = Some(vec![]);
     let Some(&Message::ToPeerController { cluster, epoch, .. }) = leader.sent.last() else {
@@ -147,13 +147,13 @@ fn a_deposed_leader_sends_forwarded_reads_back_at_once() {
     };
     // The first is in a round, and the second waits for the next.
     for seq in [1, 2] {
-        let caller = Caller { node: key(FELLOW).id(), call: CallKey { boot: 9, seq, floor: 1 } };
+        let caller = Caller { node: key(PEER_CONTROLLER).id(), call: CallKey { boot: 9, seq, floor: 1 } };
         let message = ToPeerController::Call {
             caller,
             principal: Principal::administrator("test"),
             request: serde_json::to_vec(&Request::Peers).unwrap(),
         };
-        leader.receive(FELLOW, Message::ToPeerController { cluster, epoch, message });
+        leader.receive(PEER_CONTROLLER, Message::ToPeerController { cluster, epoch, message });
     }
     let answers = |leader: &Bench| {
         Vec::from_iter(leader.sent.iter().filter_map(|sent| match sent {

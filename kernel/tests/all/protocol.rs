@@ -30,7 +30,7 @@ fn rule_12_a_stranger_is_told_only_that_the_host_is_not_enrolled() {
 }
 
 #[test]
-fn rule_12_a_host_keeps_to_one_cluster_and_its_latest_reign() {
+fn rule_12_a_host_keeps_to_one_cluster_and_its_latest_leadership() {
     let mut host = Bench::new(HOST);
     assert!(host.greet(CONTROLLER, CLUSTER, 5).is_some());
     assert_eq!(host.greet(CONTROLLER, ClusterId([8; 16]), 6), None);

@@ -152,34 +152,34 @@ fn name(number: usize) -> Name {
 
 #[test]
 fn a_controller_fetches_a_large_ledger_in_small_steps_while_the_leader_goes_on_writing() {
-    let (mut leader, mut fellow) = (Rig::large_leader(), Rig::new(2, 1));
-    fellow.handle(Input::Log(LogEvent::Committed { index: 1, bytes: leader.entries[0].clone() }));
-    (0..20).for_each(|_| fellow.wait());
-    fellow.handle(Input::Log(LogEvent::Behind));
-    fellow.hear(&mut leader);
-    (0..5).for_each(|_| fellow.wait());
-    leader.hear(&mut fellow);
+    let (mut leader, mut follower) = (Rig::large_leader(), Rig::new(2, 1));
+    follower.handle(Input::Log(LogEvent::Committed { index: 1, bytes: leader.entries[0].clone() }));
+    (0..20).for_each(|_| follower.wait());
+    follower.handle(Input::Log(LogEvent::Behind));
+    follower.hear(&mut leader);
+    (0..5).for_each(|_| follower.wait());
+    leader.hear(&mut follower);
     let (version, mut round) = (leader.kernel.ledger().unwrap().cluster.version, 0);
-    while fellow.kernel.ledger().unwrap().cluster.version < version {
-        leader.hear(&mut fellow);
-        fellow.hear(&mut leader);
+    while follower.kernel.ledger().unwrap().cluster.version < version {
+        leader.hear(&mut follower);
+        follower.hear(&mut leader);
         if round < 500 {
             leader.churn(round);
         }
         round += 1;
         assert!(round < 10_000, "it does not finish");
     }
-    let steps = [leader.largest_step, fellow.largest_step];
+    let steps = [leader.largest_step, follower.largest_step];
     assert!(round > 500 && steps.iter().all(|step| *step < STEP), "{round} rounds, {steps:?}");
-    let stored = moorline_kernel::ledger::Ledger::load(&fellow.records).unwrap();
+    let stored = moorline_kernel::ledger::Ledger::load(&follower.records).unwrap();
     assert_eq!((stored.cluster.version, stored.workloads.len()), (version, WORKLOADS));
 
     // The log goes on from the snapshot, and both arrive at the same rows.
     for (index, bytes) in (1..).zip(leader.entries.clone()) {
-        fellow.handle(Input::Log(LogEvent::Committed { index, bytes }));
+        follower.handle(Input::Log(LogEvent::Committed { index, bytes }));
     }
-    (0..20).for_each(|_| [&mut leader, &mut fellow].into_iter().for_each(Rig::wait));
-    assert!(leader.records.range(..vec![32]).eq(fellow.records.range(..vec![32])));
+    (0..20).for_each(|_| [&mut leader, &mut follower].into_iter().for_each(Rig::wait));
+    assert!(leader.records.range(..vec![32]).eq(follower.records.range(..vec![32])));
 }
 
 #[test]

@@ -273,7 +273,7 @@ impl Cluster {
         for workload in ["web", "sole", "proxy", "db"] {
             c0.json(&format!("stop {workload} --wait --timeout 60s"));
         }
-        // Job 5 may have lost its lease on a host of release 1, and so have ended already.
+        // It may have ended already, on a host that the leader could not hear.
         c0.run("job cancel 5");
         until_eq([], || Vec::from_iter(self.nodes.iter().flat_map(Member::workers)));
         assert_eq!(self.fleet.lines("overlaps"), [""; 0]);

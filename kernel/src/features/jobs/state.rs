@@ -83,7 +83,7 @@ impl Jobs {
         );
     }
 
-    /// Jobs of a new epoch get numbers above any that the lost history could have max_attempts.
+    /// Jobs of a new epoch get numbers above any that the lost history could have given.
     pub(crate) fn begin_epoch(&mut self, cluster: &ClusterRow) {
         self.queue.edit().last_job = JobId::new(cluster.epoch_fence().get());
     }

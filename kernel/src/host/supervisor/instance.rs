@@ -1,5 +1,6 @@
 //! What a host knows about one instance, or one claim.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use minicbor::{Decode, Encode};
@@ -13,8 +14,10 @@ use crate::model::{
     Assignment, AttemptPhase, Exit, Fence, JobResult, Outcome, Ports, RuntimeKind, SealedSecrets,
     VolumeAssignment,
 };
-use crate::port::{LeaseEnd, RunId};
+use crate::port::{Cached, LeaseEnd, RunId};
 use crate::wire::{Activity, Observed};
+
+pub(crate) type Instances = BTreeMap<Fence, Box<Instance>>;
 
 pub(crate) struct Instance {
     pub fence: Fence,
@@ -126,6 +129,20 @@ pub(crate) enum State {
     },
 }
 
+#[derive(Default)]
+pub(crate) struct Stopwatch {
+    running: Option<(AttemptPhase, Instant, Span)>,
+    pub phases: Vec<(AttemptPhase, Duration)>,
+}
+
+/// How far its package and its input are from being on disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Artifacts {
+    Unasked,
+    Asked,
+    There,
+}
+
 /// What follows a stop.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Then {
@@ -178,6 +195,14 @@ impl Instance {
         if let Life::Assigned(assignment) = &self.stored.life { Some(assignment) } else { None }
     }
 
+    pub fn package(&self) -> Option<Cached> {
+        self.assignment()?.template.package.as_deref().map(Cached::from)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        matches!(self.state, State::Idle { .. })
+    }
+
     pub fn stop_grace(&self) -> Duration {
         self.assignment().map_or(Duration::ZERO, |assignment| assignment.template.stop_grace)
     }
@@ -221,23 +246,6 @@ impl Instance {
             result: self.stored.result.clone(),
         })
     }
-}
-
-#[derive(Default)]
-pub(crate) struct Stopwatch {
-    running: Option<(AttemptPhase, Instant, Span)>,
-    pub phases: Vec<(AttemptPhase, Duration)>,
-}
-
-/// How far its package and its input are from being on disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Artifacts {
-    Unasked,
-    Asked,
-    There,
-}
-
-impl Instance {
     /// A process finds even a small input in a file.
     pub fn lacks_artifacts(&self) -> bool {
         let needs = |one: &Assignment| {

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Ask, Host};
+use super::ask::Ask;
+use super::host::Host;
 use crate::api::{Capacity, FactInfo};
 use crate::base::{NodeId, clip};
 use crate::limits;

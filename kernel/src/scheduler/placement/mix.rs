@@ -14,7 +14,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::room::Device;
 use crate::model::{Gpu, GpuAsk, Template};
 
 /// The commonest shapes, which stand for all. A rarer one is not counted on to arrive.
@@ -50,6 +49,13 @@ struct Shape {
     cpu_millis: u64,
     memory: u64,
     gpu: GpuAsk,
+}
+
+/// What is free of one GPU, in parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Device {
+    pub kind: u32,
+    pub free: u32,
 }
 
 /// Some of the usual shapes, side by side.

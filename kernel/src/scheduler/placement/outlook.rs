@@ -7,8 +7,12 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use super::ask::Ask;
+use super::hold::Hold;
+use super::host::Host;
+use super::mix::Mix;
 use super::room::{Need, Room};
-use super::{Ask, Engine, Hold, Host, Objection};
+use super::score::Objection;
 use crate::api::Lack;
 use crate::base::{Name, units};
 use crate::model::{Fence, Gpu, GpuAsk, Reservation, Resources, Shortfall, Slice, Usage};
@@ -103,7 +107,7 @@ impl<'a> Outlook<'a> {
             let fits = |(gpu, free): &(&Gpu, u32)| {
                 ask.parts_of(&gpu.model, gpu.memory).is_some_and(|parts| parts <= *free)
             };
-            let free = Room::devices(self.host, &self.usages).map(|device| device.free);
+            let free = self.host.devices_under(&self.usages).map(|device| device.free);
             facts.gpus.iter().zip(free).filter(fits).count() >= ask.count as usize
         };
         let mut futures = self.usages[1..].iter().zip(&self.holders);
@@ -115,12 +119,12 @@ impl<'a> Outlook<'a> {
     }
 
     pub fn room_now(&self) -> Room {
-        Room::of(self.host, &self.usages[..1])
+        self.host.room_under(&self.usages[..1])
     }
 
     /// For a request that has passed the check.
-    pub fn devices(&self, engine: &Engine, need: &Need) -> Vec<Slice> {
-        engine.devices(self.host, need, &Room::of(self.host, &self.usages), &self.usages)
+    pub fn devices(&self, mix: &Mix, need: &Need) -> Vec<Slice> {
+        self.host.pick_devices(mix, need, &self.host.room_under(&self.usages), &self.usages)
     }
 
     pub fn lacks(&self) -> Vec<Lack> {

@@ -11,9 +11,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::sync::Arc;
 
-use super::rating::{COLD, Score, VolumeProgress};
+use super::ask::Ask;
+use super::rating::Rater;
 use super::room::{Fit, Need, Room};
-use super::{Ask, Engine, Slot, Spread};
+use super::score::{COLD, Score, Slot};
+use super::spread::{Spread, Standing};
 use crate::model::Template;
 
 /// Sets of rules that have a pool. The one that was used longest ago gives way.
@@ -71,11 +73,31 @@ struct Entry {
 impl Pools {
     pub fn forget_rankings(&mut self) {
         for pool in &mut self.0 {
-            (pool.rankings, pool.entries) = Default::default();
+            pool.rankings.clear();
+            pool.entries = 0;
             for class in pool.classes.values_mut() {
                 class.worth = None;
             }
         }
+    }
+
+    /// The best score, given the best of the hosts that the request names.
+    pub fn search(
+        &mut self,
+        rater: &Rater,
+        ask: &Ask,
+        need: &Need,
+        spread: &mut Spread,
+        best: Option<Score>,
+    ) -> Option<Score> {
+        let pool = self.select(ask.template);
+        pool.catch_up(rater);
+        pool.rank(rater, need);
+        let best = pool.search(rater, ask, need, spread, best);
+        if let Some(best) = best.filter(|_| is_plain(ask)) {
+            spread.floor = best.standing;
+        }
+        best
     }
 
     /// Moves the template's pool to the end, making it if need be.
@@ -95,20 +117,7 @@ impl Pools {
             Some(at) => self.0[at..].rotate_left(1),
             None => {
                 self.0.drain(..self.0.len().saturating_sub(POOLS - 1));
-                let (seen, classes, serial, by_room, class_of, rankings, entries, domains) =
-                    Default::default();
-                let rules = template.clone();
-                self.0.push(Pool {
-                    rules,
-                    seen,
-                    classes,
-                    serial,
-                    by_room,
-                    class_of,
-                    rankings,
-                    entries,
-                    domains,
-                });
+                self.0.push(Pool::new(template.clone()));
             }
         }
         self.0.last_mut().expect("it was just put there")
@@ -116,12 +125,25 @@ impl Pools {
 }
 
 impl Pool {
-    fn catch_up(&mut self, engine: &Engine) {
-        self.class_of.resize(engine.hosts.len(), 0);
-        for (&change, &slot) in engine.changes.range(self.seen + 1..) {
+    fn new(rules: Arc<Template>) -> Self {
+        Self {
+            rules,
+            seen: 0,
+            classes: BTreeMap::new(),
+            serial: 0,
+            by_room: BTreeMap::new(),
+            class_of: Vec::new(),
+            rankings: BTreeMap::new(),
+            entries: 0,
+            domains: None,
+        }
+    }
+    fn catch_up(&mut self, rater: &Rater) {
+        self.class_of.resize(rater.hosts.len(), 0);
+        for (change, slot) in rater.hosts.changed_after(self.seen) {
             self.seen = change;
-            engine.look(1);
-            let host = &engine.hosts[slot as usize];
+            rater.look(1);
+            let host = &rater.hosts[slot];
             let old = std::mem::take(&mut self.class_of[slot as usize]);
             if self
                 .classes
@@ -142,15 +164,15 @@ impl Pool {
         }
     }
 
-    fn rank(&mut self, engine: &Engine, need: &Need) {
+    fn rank(&mut self, rater: &Rater, need: &Need) {
         let Ranking { seen, heap } = self.rankings.entry(need.number).or_default();
         let before = heap.len();
         if before > 2 * self.classes.len() + 64 {
             heap.retain(|entry| self.classes.contains_key(&entry.0.class));
         }
         heap.extend(self.classes.range_mut(*seen + 1..).filter_map(|(serial, class)| {
-            engine.look(1);
-            let (fit, _) = class.room.fit(need, &engine.mix, &mut class.worth)?;
+            rater.look(1);
+            let (fit, _) = class.room.fit(need, &rater.mix, &mut class.worth)?;
             let Class { unmet_preferences, ref room, .. } = *class;
             Some(Reverse(Entry { unmet_preferences, fit, fingerprint: room.fingerprint, class: *serial }))
         }));
@@ -159,28 +181,28 @@ impl Pool {
     }
 
     /// The fewest replicas that any of its domains has.
-    fn least_in_domain(&mut self, engine: &Engine, ask: &Ask, spread: &Spread) -> u32 {
+    fn least_in_domain(&mut self, rater: &Rater, ask: &Ask, spread: &Spread) -> u32 {
         let Some(key) = &ask.template.placement.spread else { return 0 };
-        self.domains.take_if(|(other, listings, _)| other != key || *listings != engine.listings);
+        self.domains.take_if(|(other, listings, _)| other != key || *listings != rater.hosts.listings());
         let (_, _, domains) = self.domains.get_or_insert_with(|| {
             let slots = self.classes.values().flat_map(|class| &class.hosts);
-            let values = slots.map(|slot| engine.hosts[*slot as usize].domain(key).into_owned());
-            (key.clone(), engine.listings, values.collect())
+            let values = slots.map(|slot| rater.hosts[*slot].domain(key).into_owned());
+            (key.clone(), rater.hosts.listings(), values.collect())
         });
-        engine.look(domains.len());
-        domains.iter().map(|domain| engine.in_domain(ask, spread, key, domain)).min().unwrap_or(0)
+        rater.look(domains.len());
+        domains.iter().map(|domain| rater.in_domain(ask, spread, key, domain)).min().unwrap_or(0)
     }
 
     fn search(
         &mut self,
-        engine: &Engine,
+        rater: &Rater,
         ask: &Ask,
         need: &Need,
         spread: &mut Spread,
         mut best: Option<Score>,
     ) -> Option<Score> {
-        let in_domain = self.least_in_domain(engine, ask, spread);
-        let floor = if is_plain(ask) { spread.floor } else { VolumeProgress::default() };
+        let in_domain = self.least_in_domain(rater, ask, spread);
+        let floor = if is_plain(ask) { spread.floor } else { Standing::default() };
         let heap = &mut self.rankings.get_mut(&need.number).expect("it was just ranked").heap;
         let mut passed = Vec::new();
         let before = heap.len();
@@ -189,7 +211,7 @@ impl Pool {
         'search: while let Some(&Reverse(entry)) = heap.peek() {
             let Entry { unmet_preferences, fit, fingerprint, class } = entry;
             let class = self.classes.get(&class);
-            let standing = floor.max(VolumeProgress { unmet_preferences, in_domain, on_host });
+            let standing = floor.max(Standing { unmet_preferences, in_domain, on_host });
             // A class that would stand better than the floor has been found to have no host that will do.
             for &slot in class
                 .filter(|_| unmet_preferences >= floor.unmet_preferences)
@@ -198,13 +220,12 @@ impl Pool {
             {
                 // Nothing from here on scores better than this.
                 let bound = Score { standing, application: Reverse(0), cold: COLD, fit, fingerprint, slot };
-                let host = &engine.hosts[slot as usize];
-                let score =
-                    Score { standing: engine.standing(ask, spread, host, unmet_preferences), ..bound };
+                let host = &rater.hosts[slot];
+                let score = Score { standing: rater.standing(ask, spread, host, unmet_preferences), ..bound };
                 least = least.min(score.standing.on_host);
-                engine.look(1);
+                rater.look(1);
                 let rated = ask.frees.is_some_and(|(node, ..)| node == host.id);
-                if !rated && best.is_none_or(|best| score < best) && engine.admits(ask, host).is_ok() {
+                if !rated && best.is_none_or(|best| score < best) && rater.admits(ask, host).is_ok() {
                     best = Some(score);
                 }
                 if best.is_some_and(|best| best <= bound) {
@@ -225,26 +246,4 @@ impl Pool {
 /// Whether it asks the same as any other replica of its workload would.
 fn is_plain(ask: &Ask) -> bool {
     ask.home.is_none() && ask.frees.is_none() && ask.avoided.is_none()
-}
-
-impl Engine {
-    /// The best score, given the best of the hosts that the request names.
-    pub(super) fn search(
-        &mut self,
-        ask: &Ask,
-        need: &Need,
-        spread: &mut Spread,
-        best: Option<Score>,
-    ) -> Option<Score> {
-        let mut pools = std::mem::take(&mut self.pools);
-        let pool = pools.select(ask.template);
-        pool.catch_up(self);
-        pool.rank(self, need);
-        let best = pool.search(self, ask, need, spread, best);
-        self.pools = pools;
-        if let Some(best) = best.filter(|_| is_plain(ask)) {
-            spread.floor = best.standing;
-        }
-        best
-    }
 }

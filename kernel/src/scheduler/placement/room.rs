@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::Host;
-use super::mix::Mix;
+use super::mix::{Device, Mix};
 use crate::base::Name;
-use crate::model::{Gpu, GpuAsk, Resources, Shortfall, Strategy, Template, Usage};
+use crate::model::{Facts, Gpu, GpuAsk, Resources, Shortfall, Strategy, Template, Usage};
 
 /// A loss is counted in these parts of a device. Finer differences are rounding errors.
 const LOSS_UNITS: f32 = 10_000.0;
@@ -30,12 +29,6 @@ pub(super) struct Room {
     instances: u32,
     /// In order.
     devices: Vec<Device>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Device {
-    pub kind: u32,
-    pub free: u32,
 }
 
 /// Which of a room's devices, by position.
@@ -143,19 +136,18 @@ impl Fit {
 }
 
 impl Room {
-    /// What is free under each of the usages.
-    pub fn of(host: &Host, usages: &[Usage]) -> Self {
-        let capacity = &host.listing.facts.capacity;
+    /// What is free under each of the usages. `kinds` has the kind of each of the host's devices.
+    pub fn of(facts: &Facts, kinds: &[u32], usages: &[Usage]) -> Self {
+        let capacity = &facts.capacity;
         let mut free = usages[0].free(capacity);
         for other in usages[1..].iter().map(|usage| usage.free(capacity)) {
             free.cpu_millis = free.cpu_millis.min(other.cpu_millis);
             free.memory = free.memory.min(other.memory);
-            free.custom
-                .values_mut()
-                .zip(other.custom.values())
-                .for_each(|(count, other)| *count = *other.min(count));
+            for (count, other) in free.custom.values_mut().zip(other.custom.values()) {
+                *count = *other.min(count);
+            }
         }
-        let mut devices: Vec<_> = Self::devices(host, usages).collect();
+        let mut devices: Vec<_> = Self::devices(facts, kinds, usages).collect();
         devices.sort_unstable();
         let mut cpu_millis = capacity.cpu_millis;
         let mut memory = capacity.memory;
@@ -179,14 +171,9 @@ impl Room {
     }
 
     /// In the host's order.
-    pub fn devices(host: &Host, usages: &[Usage]) -> impl Iterator<Item = Device> {
+    pub fn devices(facts: &Facts, kinds: &[u32], usages: &[Usage]) -> impl Iterator<Item = Device> {
         let free = |gpu| usages.iter().map(|usage| usage.free_parts(gpu)).min().unwrap_or(0);
-        host.listing
-            .facts
-            .gpus
-            .iter()
-            .zip(&host.kinds)
-            .map(move |(gpu, kind)| Device { kind: *kind, free: free(gpu) })
+        facts.gpus.iter().zip(kinds).map(move |(gpu, kind)| Device { kind: *kind, free: free(gpu) })
     }
 
     pub fn picked(&self, picked: Picked) -> impl Iterator<Item = Device> {

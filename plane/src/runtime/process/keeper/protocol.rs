@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::io;
 use std::time::Duration;
 
+use moorline_kernel::base::Plain;
 use moorline_kernel::base::codec::{self, Kind};
 use moorline_kernel::model::{Exit, Ports, Secrets};
 use moorline_kernel::port::{LeaseEnd, RunId};
@@ -65,7 +66,7 @@ pub(crate) struct Dirs {
 }
 
 pub(crate) fn frame(message: &impl Serialize) -> Zeroizing<Vec<u8>> {
-    let body = codec::encode_plain(Kind::Keeper, message);
+    let body = Plain::encode(Kind::Keeper, message);
     [&(body.len() as u32).to_le_bytes()[..], &body].concat().into()
 }
 
