@@ -114,7 +114,7 @@ impl Port<NetCommand> for Network {
             NetCommand::Send { conn, bytes } => self.0.send(conn.0, bytes),
             NetCommand::Close { conn } => self.0.close(conn.0),
             NetCommand::PeerPolicy { peer, regard: PeerPolicy { member, relayed, relay, reserve, site } } => {
-                self.0.regard(
+                self.0.set_policy(
                     *peer.as_bytes(),
                     moorline_transport::PeerPolicy {
                         member,

@@ -16,6 +16,9 @@ use libp2p::swarm::{
 use libp2p::{PeerId, Stream, StreamProtocol};
 use tokio::sync::oneshot;
 
+use crate::failure::cause;
+use crate::relay::is_circuit;
+
 /// Frames for the kernel. The dialler opens one on each connection that the kernel asked for.
 pub(crate) const CONTROL: StreamProtocol = StreamProtocol::new("/moorline/control/1");
 /// Bytes for a workload. Either end opens any number, on any connection.
@@ -72,7 +75,7 @@ impl NetworkBehaviour for Opener {
         local: &Multiaddr,
         _: &Multiaddr,
     ) -> Result<Handler, ConnectionDenied> {
-        Ok(Handler { takes_control: !crate::relay::is_circuit(local), ..Handler::default() })
+        Ok(Handler { takes_control: !is_circuit(local), ..Handler::default() })
     }
 
     fn handle_established_outbound_connection(
@@ -172,7 +175,7 @@ impl ConnectionHandler for Handler {
             ConnectionEvent::DialUpgradeError(failed) => {
                 let why = match failed.error {
                     StreamUpgradeError::NegotiationFailed => Unopened::Refused(failed.info.protocol),
-                    other => Unopened::Broken(crate::swarm::cause(&other)),
+                    other => Unopened::Broken(cause(&other)),
                 };
                 let _ = failed.info.answer.send(Err(why));
             }

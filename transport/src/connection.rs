@@ -11,9 +11,12 @@ use libp2p::{PeerId, Stream};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::driver::{Order, Orders};
+use crate::config::Config;
+use crate::event::{Event, Sink};
+use crate::key::Key;
+use crate::orders::{Order, Orders};
+use crate::policy::PeerPolicies;
 use crate::pool::Handle;
-use crate::{Config, Event, Key, PeerPolicies, Sink};
 
 /// A connection may have this many of the largest frames' worth of bytes waiting to be written.
 const QUEUED_FRAMES: usize = 4;

@@ -10,7 +10,7 @@ use libp2p::core::transport::PortUse;
 use libp2p::core::{Endpoint, Multiaddr};
 use libp2p::swarm::{ConnectionDenied, ConnectionId, FromSwarm, NetworkBehaviour, ToSwarm, dummy};
 
-use crate::dial::ip_of;
+use crate::address::ip_of;
 
 /// Inbound handshakes in progress, past which only an address with few of its own is let in. So one machine
 /// that stalls its handshakes does not keep the others out.

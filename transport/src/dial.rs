@@ -1,18 +1,18 @@
 //! One dial: resolves a name, and races the addresses that it stands for.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use libp2p::multiaddr::Protocol;
 use libp2p::{Multiaddr, PeerId, Stream, StreamProtocol};
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::Endpoint;
+use crate::address::{Endpoint, multiaddr};
 use crate::behaviour::Open;
-use crate::driver::{Order, Orders};
+use crate::failure::Failure;
+use crate::orders::{Order, Orders};
 use crate::pool::Handle;
 
 /// The head start that each address has over the next.
@@ -22,14 +22,6 @@ const ADDRESSES: usize = 8;
 /// been given up.
 const NAMES: usize = 128;
 static RESOLVER: Semaphore = Semaphore::const_new(NAMES);
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Failure {
-    #[error("the address is this node's own")]
-    Myself,
-    #[error("{0}")]
-    Other(String),
-}
 
 /// A connection to whoever is there.
 pub(crate) async fn connect(endpoint: &Endpoint, orders: &Orders) -> Result<Handle, Failure> {
@@ -97,27 +89,6 @@ pub(crate) async fn resolve(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> 
     let (answer, answered) = oneshot::channel();
     std::thread::Builder::new().name("moorline-resolver".into()).spawn(move || answer.send(resolve()))?;
     answered.await.map_err(io::Error::other)?
-}
-
-pub(crate) fn multiaddr(socket: SocketAddr, quic: bool) -> Multiaddr {
-    let ip = Multiaddr::from(socket.ip());
-    if quic {
-        ip.with(Protocol::Udp(socket.port())).with(Protocol::QuicV1)
-    } else {
-        ip.with(Protocol::Tcp(socket.port()))
-    }
-}
-
-pub(crate) fn ip_of(address: &Multiaddr) -> Option<IpAddr> {
-    match address.iter().next()? {
-        Protocol::Ip4(ip) => Some(ip.into()),
-        Protocol::Ip6(ip) => Some(ip.to_canonical()),
-        _ => None,
-    }
-}
-
-pub(crate) fn is_tcp(address: &Multiaddr) -> bool {
-    address.iter().any(|part| matches!(part, Protocol::Tcp(_)))
 }
 
 #[cfg(test)]

@@ -8,8 +8,8 @@ use libp2p::identity::PublicKey;
 use libp2p::{Multiaddr, PeerId, identify};
 use tokio::time::Instant;
 
-use crate::PeerPolicies;
-use crate::dial::{ip_of, is_tcp};
+use crate::address::{ip_of, is_tcp};
+use crate::policy::PeerPolicies;
 use crate::pool::Pooled;
 use crate::routing::{self, Kademlia};
 

@@ -1,4 +1,4 @@
-//! The task that owns the swarm, and the orders that others give it.
+//! The task that owns the swarm.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,14 +13,21 @@ use tokio::task::JoinSet;
 use tracing::instrument::{WithDispatch, WithSubscriber};
 use tracing::{Dispatch, Level};
 
+use crate::address::{Endpoint, is_tcp};
 use crate::behaviour::{Accepted, CONTROL, NOTHING, Open, Unopened};
+use crate::config::Config;
 use crate::connection::{Closer, Connections};
-use crate::dial::{self, Failure};
 use crate::discovery::Discovery;
+use crate::event::{Event, Sink};
+use crate::failure::{Failure, cause};
+use crate::key::{Key, key_of};
+use crate::orders::{Order, Orders};
+use crate::policy::PeerPolicies;
 use crate::pool::{Handle, Pool};
 use crate::relay::{self, Relaying};
-use crate::swarm::{Behaviour, BehaviourEvent, cause};
-use crate::{Config, Endpoint, Event, Key, PeerPolicies, PeerPolicy, Sink, Stream, listen, routing};
+use crate::streams::Stream;
+use crate::swarm::{Behaviour, BehaviourEvent};
+use crate::{dial, listen, routing};
 
 const TICK: Duration = Duration::from_secs(1);
 /// In ticks: sounding the connections that carry streams, looking for sought keys, closing idle strangers, and
@@ -38,54 +45,6 @@ fn quietly<F: Future>(future: F) -> WithDispatch<F> {
     match tracing::enabled!(target: "libp2p", Level::DEBUG) {
         true => future.with_current_subscriber(),
         false => future.with_subscriber(Dispatch::none()),
-    }
-}
-
-#[derive(Debug)]
-pub(crate) enum Order {
-    Dial {
-        dial: u64,
-        endpoint: Endpoint,
-    },
-    Attempt {
-        address: Multiaddr,
-        peer: Option<PeerId>,
-        answer: oneshot::Sender<Result<Handle, Failure>>,
-    },
-    Open(ConnectionId, Open),
-    /// Answered by a connection with room for a stream, or else by the relays to try.
-    Pick {
-        peer: PeerId,
-        answer: oneshot::Sender<Result<Handle, Vec<PeerId>>>,
-    },
-    Suspect(ConnectionId),
-    /// The far end has answered a liveness probe.
-    ProbeAnswered(ConnectionId),
-    SiteKnown(ConnectionId, u64),
-    Close(ConnectionId),
-    /// This connection leads to a bootstrap address.
-    Bootstrapped(ConnectionId),
-    PeerPolicy(PeerId, PeerPolicy),
-    Seek(PeerId, bool),
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Orders(pub mpsc::UnboundedSender<Order>);
-
-impl Orders {
-    /// Does nothing once the transport has stopped.
-    pub fn send(&self, order: Order) {
-        let _ = self.0.send(order);
-    }
-
-    /// The order is given at once.
-    pub fn ask<T, F: FnOnce(oneshot::Sender<T>) -> Order>(
-        &self,
-        order: F,
-    ) -> impl Future<Output = Result<T, Failure>> + use<T, F> {
-        let (answer, answered) = oneshot::channel();
-        self.send(order(answer));
-        async { answered.await.map_err(|_| Failure::Other("the connection was closed".into())) }
     }
 }
 
@@ -309,7 +268,7 @@ impl<T: Send + 'static> Driver<T> {
                 let unusable = || {
                     Failure::Other(format!("{} answered, whose key is weak or not Ed25519", closer.0.peer))
                 };
-                let key = crate::key_of(&closer.0.peer).filter(usable_key).ok_or_else(unusable)?;
+                let key = key_of(&closer.0.peer).filter(usable_key).ok_or_else(unusable)?;
                 let stream = dial::open(&closer.0, CONTROL, &orders).await?;
                 connections
                     .greet(key, stream, closer)
@@ -332,7 +291,7 @@ impl<T: Send + 'static> Driver<T> {
         answer: oneshot::Sender<Result<Handle, Failure>>,
     ) {
         // Two nodes that dial each other from their listening ports both fail.
-        let options = match (peer, dial::is_tcp(&address)) {
+        let options = match (peer, is_tcp(&address)) {
             (Some(peer), _) => DialOpts::peer_id(peer)
                 .condition(PeerCondition::Always)
                 .addresses(vec![address])
@@ -450,6 +409,6 @@ impl<T: Send + 'static> Driver<T> {
     }
 
     fn key_of(&self, peer: &PeerId) -> Option<Key> {
-        crate::key_of(peer).filter(self.config.usable_key)
+        key_of(peer).filter(self.config.usable_key)
     }
 }

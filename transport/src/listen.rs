@@ -10,8 +10,10 @@ use libp2p::swarm::SwarmEvent;
 use libp2p::{Multiaddr, Swarm};
 use socket2::{Domain, Socket, Type};
 
-use crate::swarm::{Behaviour, cause};
-use crate::{Endpoint, dial};
+use crate::address::{Endpoint, ip_of, multiaddr};
+use crate::dial;
+use crate::failure::cause;
+use crate::swarm::Behaviour;
 
 /// A wildcard listener reports each interface by itself; it is done after this much quiet.
 const QUIET: Duration = Duration::from_millis(20);
@@ -45,7 +47,7 @@ pub(crate) fn ranked(mut addresses: Vec<Multiaddr>, asked: &[Endpoint]) -> Vec<S
             names.any(|name| LOCAL_BRIDGES.iter().any(|start| name.starts_with(start)))
         };
         addresses.sort_by_cached_key(|address| {
-            dial::ip_of(address).map(|ip| {
+            ip_of(address).map(|ip| {
                 (!ips.contains(&ip), !outward.contains(&ip), ip.is_loopback(), is_bridge(ip), ip.is_ipv6())
             })
         });
@@ -99,7 +101,7 @@ async fn open_one(
     quic: bool,
 ) -> io::Result<Vec<Multiaddr>> {
     let listener =
-        swarm.listen_on(dial::multiaddr(socket, quic)).map_err(|error| io::Error::other(cause(&error)))?;
+        swarm.listen_on(multiaddr(socket, quic)).map_err(|error| io::Error::other(cause(&error)))?;
     let mut opened = Vec::new();
     while opened.is_empty() || socket.ip().is_unspecified() {
         let patience = if opened.is_empty() { Duration::from_secs(1) } else { QUIET };

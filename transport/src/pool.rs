@@ -9,7 +9,7 @@ use libp2p::{Multiaddr, PeerId};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::PeerPolicies;
+use crate::policy::PeerPolicies;
 
 /// Connections of strangers that carry nothing of ours are closed once this many newer ones have come,
 /// or after `LOITER`. The kernel bounds those that have a control stream.
@@ -152,7 +152,7 @@ impl Pool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::PeerPolicy;
+    use crate::policy::PeerPolicy;
 
     fn anyone() -> PeerId {
         libp2p::identity::Keypair::generate_ed25519().public().to_peer_id()

@@ -40,7 +40,7 @@ pub(crate) fn is_circuit(address: &Multiaddr) -> bool {
 
 /// A relay that serves only the peers that `policies` allows, with no limit on time or bytes.
 #[cfg(feature = "relay")]
-pub(crate) fn server(me: PeerId, policies: &crate::PeerPolicies) -> Server {
+pub(crate) fn server(me: PeerId, policies: &crate::policy::PeerPolicies) -> Server {
     use std::time::Duration;
 
     use libp2p::relay::{Config, RateLimiter};

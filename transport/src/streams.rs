@@ -15,11 +15,13 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
+use crate::address::Endpoint;
 use crate::behaviour::DATA;
-use crate::dial::{self, Failure};
-use crate::driver::{Order, Orders};
+use crate::failure::Failure;
+use crate::key::{Key, peer_id};
+use crate::orders::{Order, Orders};
 use crate::pool::Handle;
-use crate::{Endpoint, Key, relay};
+use crate::{dial, relay};
 
 /// A name that takes longer is left out, so that it does not hold up the relays.
 const RESOLVE: Duration = Duration::from_secs(1);
@@ -54,7 +56,7 @@ impl Streams {
 
     /// `endpoints` are where the peer may be. They have a head start over the relays. It has no deadline.
     pub async fn open(&self, peer: Key, endpoints: &[Endpoint]) -> Result<Stream, String> {
-        let peer = crate::peer_id(&peer).ok_or("that is no key")?;
+        let peer = peer_id(&peer).ok_or("that is no key")?;
         let mut first = std::pin::pin!(self.open_once(peer, endpoints));
         if let Ok(opened) = tokio::time::timeout(UNANSWERED, &mut first).await {
             return opened;

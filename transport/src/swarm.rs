@@ -11,11 +11,13 @@ use libp2p::swarm::behaviour::toggle::Toggle;
 use libp2p::{Swarm, Transport, identify, noise, ping, tcp, yamux};
 
 use crate::behaviour::Opener;
+use crate::config::Config;
 use crate::connection_gate::ConnectionGate;
 use crate::discovery::{self, Mdns};
+use crate::policy::PeerPolicies;
 use crate::pool::MUXED;
+use crate::relay;
 use crate::routing::{self, Kademlia};
-use crate::{Config, PeerPolicies, relay};
 
 /// What one stream may have unread. A connection carries up to 1,024 of its own, and as many relayed circuits.
 #[cfg(feature = "quic")]
@@ -86,10 +88,4 @@ pub(crate) fn build(config: &Config, policies: &PeerPolicies) -> io::Result<Swar
         .with_idle_connection_timeout(config.dial_deadline * 2)
         .with_max_negotiating_inbound_streams(32);
     Ok(Swarm::new(transport.boxed(), behaviour, me, settings))
-}
-
-/// The innermost cause, which is where libp2p keeps the part that a person can use.
-pub(crate) fn cause(error: &(dyn std::error::Error + 'static)) -> String {
-    let chain = std::iter::successors(Some(error), |error| error.source());
-    chain.map(ToString::to_string).filter(|text| !text.is_empty()).last().unwrap_or_default()
 }

@@ -130,22 +130,26 @@ fn a_process_finds_its_target_on_a_loopback_port_that_outlasts_a_restart_of_its_
         fleet.joined("client", &controller, ""),
     );
     echo(&fleet, &controller, "server");
-    let script = r#"echo "$MOORLINE_PORT_TO_ECHO {{port.to.echo}}" >"$OUT/door"; note; exec sleep 600"#;
+    let script =
+        r#"echo "$MOORLINE_PORT_TO_ECHO {{port.to.echo}}" >"$OUT/local_proxy"; note; exec sleep 600"#;
     deploy(&fleet, &controller, "caller", script, "connects_to = ['echo']\nplacement.host = 'client'");
     started::<1>(&fleet, "caller");
-    let ports: Vec<u16> = fleet.lines("door")[0].split(' ').map(|port| port.parse().unwrap()).collect();
-    let door = SocketAddr::from((Ipv4Addr::LOCALHOST, ports[0]));
-    assert_eq!((ports[1], exchange(door, b"hello").unwrap()), (ports[0], b"hello".to_vec()));
+    let ports: Vec<u16> =
+        fleet.lines("local_proxy")[0].split(' ').map(|port| port.parse().unwrap()).collect();
+    let local_proxy = SocketAddr::from((Ipv4Addr::LOCALHOST, ports[0]));
+    assert_eq!((ports[1], exchange(local_proxy, b"hello").unwrap()), (ports[0], b"hello".to_vec()));
 
     client.terminate();
     client.restart();
-    until("the door to open again", || exchange(door, b"again").ok().filter(|back| back == b"again"));
+    until("the local proxy to open again", || {
+        exchange(local_proxy, b"again").ok().filter(|back| back == b"again")
+    });
     started::<1>(&fleet, "caller");
     controller.run("resolve caller").error(1, "not-found");
 
     // The hosts reach each other directly, and need the controller no longer.
     controller.freeze();
-    assert_eq!(exchange(door, b"alone").unwrap(), b"alone");
+    assert_eq!(exchange(local_proxy, b"alone").unwrap(), b"alone");
 }
 
 #[test]
@@ -201,7 +205,7 @@ async fn the_relay_serves_only_members_and_a_host_gives_an_undeclared_member_not
     let (stranger, _) = Transport::start(bare_transport(), sender, Some).await.unwrap();
     stranger.dial(1, endpoint(&controller));
     assert!(matches!(events.recv().await, Some(Event::Connected { .. })));
-    stranger.regard(key(&controller), PeerPolicy { relay: true, ..PeerPolicy::default() });
+    stranger.set_policy(key(&controller), PeerPolicy { relay: true, ..PeerPolicy::default() });
     assert_has(stranger.streams().open(key(&server), &[]).await.unwrap_err(), &["limit"]);
 
     controller.json(&format!(
@@ -254,10 +258,10 @@ fn a_server_on_ipv6_loopback_is_reached_over_ipv6() {
 
     let (_forward, addr) = controller.forward("echo");
     assert_eq!(exchange(addr, b"hello").unwrap(), b"hello");
-    let door =
+    let local_proxy =
         controller.json("ps caller")[0]["ports"].as_object().unwrap().values().next().unwrap().to_string();
     for ip in ["127.0.0.1", "[::1]"] {
-        assert_eq!(exchange(format!("{ip}:{door}").parse().unwrap(), b"hello").unwrap(), b"hello");
+        assert_eq!(exchange(format!("{ip}:{local_proxy}").parse().unwrap(), b"hello").unwrap(), b"hello");
     }
 }
 
