@@ -1,6 +1,6 @@
 //! Blobs: packages, and the large inputs and outputs of jobs. The kernel says which to fetch and who may read them.
 
-mod pieces;
+mod chunks;
 mod server;
 mod store;
 
@@ -94,8 +94,8 @@ pub(crate) async fn download(
         for Source { node, addrs, fence } in sources {
             let request = StreamRequest::Read { blob, fence: *fence };
             let tried = async {
-                let mut pipe = mesh.request_stream(*node, addrs.clone(), &request, pieces::SILENCE).await?;
-                pieces::receive(&mut pipe, blob, part, &mut added).await
+                let mut pipe = mesh.request_stream(*node, addrs.clone(), &request, chunks::SILENCE).await?;
+                chunks::receive(&mut pipe, blob, part, &mut added).await
             };
             match tried.await {
                 Ok(file) => return Ok(file),

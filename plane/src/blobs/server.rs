@@ -12,7 +12,7 @@ use moorline_kernel::model::{Blob, Fence};
 use tokio::sync::Semaphore;
 
 use super::BlobStore;
-use super::pieces::{Offered, SILENCE};
+use super::chunks::{Offered, SILENCE};
 use crate::kernel_io::Caller;
 use crate::mesh::{self, Pipe, StreamHandler};
 use crate::sys::blocking;

@@ -19,9 +19,9 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::{TempPath, found_in};
 use crate::kernel_io::Inbox;
-use crate::sys::disk::{AsyncFile, absent_is_fine};
+use crate::sys::disk::AsyncFile;
 use crate::sys::os::{private_dir, private_file, sync_dir};
-use crate::sys::{blocking, io_error};
+use crate::sys::{absent_is_fine, blocking, io_error};
 
 #[derive(Debug)]
 pub(crate) struct BlobStore {

@@ -8,7 +8,7 @@ use moorline_kernel::limits;
 use moorline_kernel::model::{JobId, JobKind, Order, Payload, RuntimeKind, Submission};
 use serde::de::DeserializeOwned;
 
-use super::blobs::{Content, Inputs, Uploads};
+use super::content::{Content, Inputs, Uploads};
 use super::job::{Decode, json};
 use super::{Pauses, Plane, ask};
 use crate::sys::blocking;

@@ -2,6 +2,7 @@
 
 mod admission;
 mod blobs;
+mod content;
 mod controllers;
 mod cutovers;
 mod events;
@@ -32,7 +33,6 @@ use moorline_kernel::api::{AuditCheck, AuditRecord, Departure, Reply, Request};
 use moorline_kernel::base::{Error, ErrorCode};
 
 pub use self::admission::{Invitation, Invite};
-use self::blobs::Content;
 pub use self::cutovers::CutoverBatch;
 pub use self::events::Events;
 pub use self::job_logs::{JobLogChunk, JobLogs};

@@ -3,7 +3,7 @@ use moorline_kernel::api::{Applied, InstanceInfo, Request, WorkloadInfo, Workloa
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::Replicas;
 
-use super::blobs::{Content, Uploads};
+use super::content::{Content, Uploads};
 use super::{Pauses, Plane, ask};
 use crate::Workload;
 use crate::mistakes::Mistakes;

@@ -1,4 +1,4 @@
-//! TOML and JSON as one kind of tree, in which every value knows its line.
+//! Parses TOML or JSON into a tree of [`Item`]s.
 
 use std::fmt;
 
@@ -8,29 +8,12 @@ use serde_json::value::RawValue;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::item::{Item, Value};
 use super::reader::Reader;
 use super::syntax::Syntax;
 use super::text::{NOT_TEXT, Text};
 
 const DEEPEST: usize = 8;
-
-#[derive(Debug)]
-pub(crate) struct Item {
-    pub line: usize,
-    pub value: Value,
-}
-
-#[derive(Debug)]
-pub(crate) enum Value {
-    /// JSON's null, which means absent.
-    Null,
-    Bool(bool),
-    Integer(i128),
-    Float(f64),
-    Text(String),
-    List(Vec<Item>),
-    Table(Vec<(String, Item)>),
-}
 
 struct Source<'a> {
     text: &'a str,

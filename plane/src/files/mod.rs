@@ -4,6 +4,7 @@
 
 mod bundle;
 pub(crate) mod document;
+pub(crate) mod item;
 pub(crate) mod key;
 pub(crate) mod peer_edit;
 pub(crate) mod peer_file;

@@ -5,6 +5,7 @@ use moorline_kernel::limits;
 use moorline_kernel::model::{PeerEntry, PeerList, Tier};
 
 use super::document;
+use super::item::Value;
 use super::reader::{Field, Reader, set};
 use super::syntax::Syntax;
 use super::text::Text;
@@ -147,7 +148,7 @@ pub(super) fn plain_entry(written: &str) -> Result<PeerEntry, Error> {
 fn structured(text: &Text, reader: &mut Reader) -> Vec<Located> {
     let Some(root) = document::parse(text, reader) else { return Vec::new() };
     let mut list = Some(Field { key: "peer", item: &root });
-    if let document::Value::Table(_) = root.value {
+    if let Value::Table(_) = root.value {
         let (lists, others): (Vec<_>, Vec<_>) =
             reader.table(Field { key: "", item: &root }).into_iter().partition(|f| f.key == "peer");
         for field in others {
@@ -167,11 +168,11 @@ fn structured(text: &Text, reader: &mut Reader) -> Vec<Located> {
             break;
         }
         found.extend(match &field.item.value {
-            document::Value::Text(written) => {
+            Value::Text(written) => {
                 let line = field.item.line;
                 reader.note(line, plain_entry(written)).map(|entry| Located { entry, lines: vec![line] })
             }
-            document::Value::Table(_) => table_entry(field, reader),
+            Value::Table(_) => table_entry(field, reader),
             _ => {
                 reader.problem(
                     field.item.line,

@@ -9,7 +9,7 @@ use std::time::Duration;
 use moorline_kernel::base::{Error, ErrorCode, clip};
 use moorline_kernel::model::MoveAfter;
 
-use super::document::{Item, Value};
+use super::item::{Item, Value};
 use super::units;
 
 const SHOWN: usize = 50;

@@ -4,7 +4,7 @@ use futures::future::BoxFuture;
 use moorline_kernel::access::StreamRequest;
 use moorline_kernel::base::NodeId;
 
-use super::Pipe;
+use super::carrier::Pipe;
 
 /// Answers one kind of stream, once it is registered with [`Mesh::accept`](super::Mesh::accept).
 pub(crate) trait StreamHandler: Send + Sync {

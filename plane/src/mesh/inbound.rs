@@ -16,7 +16,8 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::{Carrier, Mesh, Pipe, Stream, StreamKind, stream};
+use super::carrier::{Carrier, Pipe};
+use super::{Mesh, Stream, StreamKind, stream};
 
 /// How long a stream may take to say what it wants, and to be given it.
 const PATIENCE: Duration = Duration::from_secs(10);

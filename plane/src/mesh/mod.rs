@@ -1,6 +1,7 @@
 //! Streams between workloads. The kernel's [`Access`] decides who may open which; this carries the bytes.
 
 mod access_table;
+mod carrier;
 mod endpoints;
 mod gateway;
 mod handler;
@@ -14,20 +15,19 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub(crate) use self::handler::{StreamHandler, StreamKind};
-use futures::future::BoxFuture;
 use futures::stream::{FuturesUnordered, StreamExt};
 use moorline_kernel::access::{Access, Credential, Opening, StreamRequest};
 use moorline_kernel::api::Endpoint;
 use moorline_kernel::base::{Addr, Error, ErrorCode, Name, NodeId, clip};
 use moorline_kernel::model::{Fence, Target, Template};
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::access_table::AccessTable;
+pub use self::carrier::{Carrier, Pipe};
 pub use self::endpoints::Endpoints;
+pub(crate) use self::handler::{StreamHandler, StreamKind};
 pub use self::inbound::Incoming;
 pub(crate) use self::local_proxies::{LocalProxies, forward};
 pub use self::stream::Stream;
@@ -39,22 +39,8 @@ const VACANCY: Duration = Duration::from_secs(3);
 /// The head start that one instance has over the next.
 const STAGGER: Duration = Duration::from_secs(1);
 
-pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
-
-/// Bytes to and from an authenticated key.
-pub type Pipe = Box<dyn Duplex>;
-
 /// The instance to call as, with its host, and the instances that can be called.
 pub(crate) type Located = (Option<(NodeId, Fence)>, Vec<Endpoint>);
-
-/// The part of the network port that the kernel has no hand in.
-pub trait Carrier: Send + Sync {
-    /// Directly at one of `addrs`, or else through a controller.
-    fn open(&self, peer: NodeId, addrs: Vec<Addr>) -> BoxFuture<'_, Result<Pipe, String>>;
-    /// The next pipe that another node has opened. Nothing, once the network has closed.
-    fn accept(&self) -> BoxFuture<'_, Option<(NodeId, Pipe)>>;
-}
 
 #[derive(Clone)]
 pub(crate) struct Mesh(Arc<Shared>);

@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 
-use super::Pipe;
+use super::carrier::Pipe;
 
 /// Bytes in a frame, and in each direction's buffer.
 pub(super) const BUFFER: usize = 32 << 10;

@@ -17,10 +17,9 @@ use tokio::time::timeout;
 use zeroize::Zeroizing;
 
 use crate::client::socket::{Ask, Connection, LONGEST, send};
-use crate::sys::disk::absent_is_fine;
-use crate::sys::os;
 use crate::sys::state_files::SOCKET;
 use crate::sys::{Task, io_error};
+use crate::sys::{absent_is_fine, os};
 use crate::{Events, Plane};
 
 /// A longer request has to wait for one of a few places, which bounds the memory that requests take.

@@ -9,11 +9,11 @@ use moorline_kernel::base::{Error, ErrorCode, Identity, Site};
 use parking_lot::Mutex;
 
 use crate::store;
-use crate::sys::disk::{absent_is_fine, empty_folder, replace_file};
+use crate::sys::disk::{empty_folder, replace_file};
 use crate::sys::key_file::{read_key, write_key};
 use crate::sys::os::{self, private_dir, private_file};
 use crate::sys::state_files::{FORMAT, KEY, LOCK, LOG, STORE, damaged, read_small};
-use crate::sys::{io_error, random};
+use crate::sys::{absent_is_fine, io_error, random};
 
 const FORMAT_VERSION: u32 = 3;
 /// That of release 1.

@@ -13,7 +13,8 @@ use openraft::{LeaderId, LogId, Vote};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::format::{Position, StoredVote, Voter};
+use super::format::{Position, StoredVote};
+use super::types::Voter;
 
 const BEAT: Duration = Duration::from_millis(200);
 /// The silence after which a leader is given up, by itself and by the others.

@@ -1,37 +1,14 @@
 //! What the log stores and sends. These are our own types, so that a new openraft cannot change the format.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
-use moorline_kernel::base::{NodeId, codec};
+use moorline_kernel::base::codec;
 use openraft::{
     CommittedLeaderId, Entry, EntryPayload, LogId, Membership, SnapshotMeta, StoredMembership, Vote,
 };
 use serde::{Deserialize, Serialize};
 
-use super::Types;
-
-/// A controller's public key.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(super) struct Voter(pub [u8; 32]);
-
-impl Voter {
-    pub fn id(self) -> Option<NodeId> {
-        NodeId::from_bytes(self.0).ok()
-    }
-}
-
-impl From<NodeId> for Voter {
-    fn from(id: NodeId) -> Self {
-        Self(*id.as_bytes())
-    }
-}
-
-impl fmt::Display for Voter {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex::encode(&self.0[..8]))
-    }
-}
+use super::types::{Types, Voter};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Position {

@@ -11,9 +11,9 @@ use openraft::{
 };
 use parking_lot::Mutex;
 
-use super::Types;
-use super::format::{Compaction, Meta, Voter};
+use super::format::{Compaction, Meta};
 use super::storage::{Storage, Stored};
+use super::types::{Types, Voter};
 use crate::kernel_io::Inbox;
 
 #[derive(Clone)]

@@ -11,8 +11,8 @@ mod replica;
 mod runtime;
 mod storage;
 mod table;
+mod types;
 
-use std::io::Cursor;
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
@@ -22,18 +22,14 @@ use moorline_kernel::LogStart;
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use moorline_kernel::model::Version;
 use moorline_kernel::port::{Input, LogCommand, LogEvent};
-use openraft::EmptyNode;
 use tokio::sync::mpsc;
 
-use self::format::Voter;
 use self::replica::Replica;
 use self::storage::Storage;
 use crate::kernel_io::{Inbox, Port};
 use crate::store::db::Db;
 use crate::sys::state_files;
 use crate::sys::{Task, blocking};
-
-openraft::declare_raft_types!(Types: D = Vec<u8>, R = (), NodeId = Voter, Node = EmptyNode, AsyncRuntime = runtime::Quiet);
 
 /// The ledger's log. On a node that is not a controller, it waits to be opened.
 #[derive(Debug)]

@@ -18,9 +18,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::Types;
 use super::election::ElectionMessage;
-use super::format::{Compaction, Position, StoredEntry, StoredVote, Voter};
+use super::format::{Compaction, Position, StoredEntry, StoredVote};
+use super::types::{Types, Voter};
 use crate::kernel_io::Inbox;
 
 /// How long a request is waited for, beyond the time that its size accounts for.

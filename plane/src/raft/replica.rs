@@ -16,13 +16,13 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::Types;
 use super::election::{self, Action, Election, Facts};
-use super::format::{Meta, Voter};
+use super::format::Meta;
 use super::machine::{self, Machine};
 use super::network::{Note, Outbox, Request, Response};
 use super::runtime::quietly;
 use super::storage::Storage;
+use super::types::{Types, Voter};
 use crate::kernel_io::Inbox;
 use crate::sys::state_files;
 use crate::sys::{Task, blocking};

@@ -16,9 +16,9 @@ use openraft::{Entry, EntryPayload, LogId, LogState, RaftLogReader, StorageError
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::Types;
-use super::format::{Compaction, Meta, StoredEntry, Voter};
+use super::format::{Compaction, Meta, StoredEntry};
 use super::table::{self, Change, Head, Indexes};
+use super::types::{Types, Voter};
 use crate::store::db::{Db, DbError, Worker};
 use crate::sys::state_files::damaged;
 use crate::sys::stopped;

@@ -8,8 +8,8 @@ use redb::{ReadTransaction, ReadableTable, TableDefinition, WriteTransaction};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Types;
-use super::format::{Compaction, Meta, Position, StoredEntry, StoredVote, Voter};
+use super::format::{Compaction, Meta, Position, StoredEntry, StoredVote};
+use super::types::{Types, Voter};
 
 const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
 const STATE: TableDefinition<&str, &[u8]> = TableDefinition::new("state");

@@ -25,10 +25,10 @@ use crate::blobs::{self, TempPath};
 use crate::kernel_io::Inbox;
 use crate::mesh::Mesh;
 use crate::package;
-use crate::sys::Task;
 use crate::sys::blocking_pool::BlockingPool;
-use crate::sys::disk::{absent_is_fine, remove_tree};
+use crate::sys::disk::remove_tree;
 use crate::sys::os::{self, private_dir, private_file};
+use crate::sys::{Task, absent_is_fine};
 
 /// How long a download may get nowhere.
 const PATIENCE: Duration = Duration::from_secs(30);

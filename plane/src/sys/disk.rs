@@ -7,13 +7,10 @@ use std::sync::Arc;
 
 use moorline_kernel::base::Error;
 
+use super::blocking;
+use super::errors::{absent_is_fine, io_error};
 pub(crate) use super::os::remove_tree;
 use super::os::{self, private_file};
-use super::{blocking, io_error};
-
-pub(crate) fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
-}
 
 /// Has `fill` write an owner-only draft, and then puts that in place durably, all at once.
 pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), Error> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod blocking_pool;
 pub(crate) mod disk;
+mod errors;
 pub(crate) mod key_file;
 pub(crate) mod loopback;
 pub(crate) mod machine;
@@ -9,15 +10,10 @@ pub(crate) mod nvidia;
 pub(crate) mod os;
 pub(crate) mod state_files;
 
-use std::io;
-
 use moorline_kernel::base::{Error, ErrorCode};
 
 pub(crate) use self::blocking_pool::blocking;
-
-pub(crate) fn stopped() -> Error {
-    ErrorCode::NotRunning.with("the node has stopped")
-}
+pub(crate) use self::errors::{absent_is_fine, io_error, stopped};
 
 pub(crate) fn random() -> Result<[u8; 32], Error> {
     let mut bytes = [0; 32];
@@ -27,10 +23,6 @@ pub(crate) fn random() -> Result<[u8; 32], Error> {
 
 pub(crate) fn random_number() -> Result<u64, Error> {
     Ok(u64::from_le_bytes(*random()?.first_chunk().expect("there are 32 bytes")))
-}
-
-pub(crate) fn io_error(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Error {
-    move |error| ErrorCode::Io.with(format!("{what}: {error}"))
 }
 
 /// A task that ends with its owner.

@@ -5,7 +5,7 @@ use std::path::Path;
 use moorline_kernel::base::{Error, Name};
 use moorline_kernel::model::{RestartPolicy, RuntimeKind, Spec};
 
-use crate::client::Content;
+use crate::client::content::Content;
 use crate::client::workload::file::{Contents, conclude, read_each};
 use crate::client::workload::keys;
 use crate::files::key;

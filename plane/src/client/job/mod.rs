@@ -12,7 +12,7 @@ use moorline_kernel::model::{Order, RuntimeKind, Spec, Tier};
 pub use self::file::{JobFile, read_jobs};
 pub(crate) use self::handler::Handler;
 pub use self::handler::{JobError, JobType};
-use super::Content;
+use super::content::Content;
 use crate::Workload;
 use crate::package::Package;
 

@@ -7,7 +7,8 @@ use moorline_kernel::base::{Error, Name};
 use moorline_kernel::model::{RuntimeKind, Spec};
 
 use super::{Workload, keys};
-use crate::files::document::{self, Item, Value};
+use crate::files::document;
+use crate::files::item::{Item, Value};
 use crate::files::key;
 use crate::files::reader::{Field, Reader};
 use crate::files::text::Text;

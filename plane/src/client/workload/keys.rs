@@ -10,7 +10,7 @@ use moorline_kernel::model::{
 use serde_json::{Value as Json, json};
 
 use super::Workload;
-use crate::files::document::Value;
+use crate::files::item::Value;
 use crate::files::key::{Key, find, read_field, read_table, write_table};
 use crate::files::reader::{Field, Reader, set};
 use crate::files::units::{exact_size, gpu_amount};

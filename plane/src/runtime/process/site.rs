@@ -32,9 +32,9 @@ use super::link::{Spawned, Unreaped};
 use super::strays::{self, Mark};
 use crate::runtime::ArtifactDirs;
 use crate::runtime::launch::{Prepared, volume_path};
-use crate::sys::disk::{absent_is_fine, remove_tree};
-use crate::sys::io_error;
+use crate::sys::disk::remove_tree;
 use crate::sys::os::{hand_over, private_dir, private_file, with_socket_path};
+use crate::sys::{absent_is_fine, io_error};
 
 const INGRESS: &str = "ingress";
 
@@ -213,7 +213,11 @@ impl Site {
         // between fork and exec would copy the application's memory.
         self.mark(launch_spec.run.fence).put_on(Pid::from_child(&child));
         #[cfg(target_os = "linux")]
-        set_soft_limit(Pid::from_child(&child), rustix::process::Resource::Nofile, keeper.descriptors);
+        crate::sys::os::set_soft_limit(
+            Pid::from_child(&child),
+            rustix::process::Resource::Nofile,
+            keeper.descriptors,
+        );
         Ok(Spawned(Unreaped(Some(child)), ours))
     }
 
@@ -282,17 +286,6 @@ impl Site {
             discard(&cache);
         }
     }
-}
-
-/// Leaves the limit as it is if the hard limit is lower.
-#[cfg(target_os = "linux")]
-pub(super) fn set_soft_limit(child: Pid, resource: rustix::process::Resource, limit: u64) {
-    let inherited = rustix::process::getrlimit(resource);
-    let _ = rustix::process::prlimit(
-        Some(child),
-        resource,
-        rustix::process::Rlimit { current: Some(limit), ..inherited },
-    );
 }
 
 /// Those of an instance's secrets that are delivered as files, or the others.

@@ -40,7 +40,7 @@ impl Mark {
     /// Marks a keeper. Call it before the keeper starts its command, which then inherits the mark.
     pub fn put_on(&self, keeper: Pid) {
         #[cfg(target_os = "linux")]
-        super::site::set_soft_limit(keeper, rustix::process::Resource::Locks, self.number);
+        crate::sys::os::set_soft_limit(keeper, rustix::process::Resource::Locks, self.number);
         #[cfg(not(target_os = "linux"))]
         let _ = keeper;
     }

@@ -6,16 +6,10 @@ use moorline_kernel::model::{Attempt, AttemptPhase, JobId, JobResult, Payload, R
 use moorline_kernel::port::RuntimeEvent;
 use tokio::time::Instant;
 
+use super::context::{Context, RunOutput};
+use crate::runtime::Reporter;
 use crate::runtime::artifacts::unusable_output;
-use crate::runtime::{Context, Reporter};
 use crate::sys::{blocking, io_error};
-
-/// What a run has left so far.
-#[derive(Default)]
-pub(super) struct RunOutput {
-    result: JobResult,
-    output: Vec<u8>,
-}
 
 /// A part of a job that is being timed, until this is dropped.
 #[derive(Debug)]

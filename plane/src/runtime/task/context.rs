@@ -10,11 +10,10 @@ use futures::future::Shared;
 use moorline_kernel::api::Endpoint;
 use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
 use moorline_kernel::limits;
-use moorline_kernel::model::{Fence, Vitals};
+use moorline_kernel::model::{Fence, JobResult, Vitals};
 use moorline_kernel::port::{Launch, LogChunk};
 use parking_lot::Mutex;
 
-use super::attempt::RunOutput;
 use crate::mesh::{Endpoints, Incoming, Mesh, Source, Stream};
 use crate::runtime::ArtifactDirs;
 use crate::runtime::launch::Prepared;
@@ -49,6 +48,13 @@ pub(super) struct Inner {
     pub artifact_dirs: Option<Arc<ArtifactDirs>>,
     pub run_output: Mutex<RunOutput>,
     vitals: Option<Arc<Mutex<Vitals>>>,
+}
+
+/// What a run has left so far.
+#[derive(Default)]
+pub(super) struct RunOutput {
+    pub result: JobResult,
+    pub output: Vec<u8>,
 }
 
 impl Context {

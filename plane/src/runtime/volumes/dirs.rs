@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use moorline_kernel::base::codec::{self, Kind};
 use moorline_kernel::model::{Header, VolumeAssignment};
 
-use super::about;
-use crate::sys::disk::{absent_is_fine, remove_tree};
+use super::paths::about;
+use crate::sys::absent_is_fine;
+use crate::sys::disk::remove_tree;
 use crate::sys::os::{Owner, private_dir};
 
 #[derive(Debug)]

@@ -12,9 +12,12 @@ use std::path::Path;
 use moorline_kernel::model::{Content, Header, Manifest, ManifestEntry, PageReader, VolumeAssignment};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
+use super::dirs::VolumeDirs;
 use super::lend::Want;
+use super::meter::Meter;
+use super::paths::{about, within};
+use super::scan;
 use super::wire::{FRAME, Wire};
-use super::{Meter, VolumeDirs, about, scan, within};
 use crate::sys::disk::remove_tree;
 use crate::sys::os::{DiskSync, Mount, private_dir};
 

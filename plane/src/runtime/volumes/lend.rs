@@ -13,8 +13,9 @@ use moorline_kernel::model::{Content, Header, Manifest, VolumeId};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
+use super::paths::{about, within};
+use super::scan;
 use super::wire::Wire;
-use super::{about, scan, within};
 use crate::mesh::{self, Pipe, StreamHandler};
 use crate::sys::{Task, blocking};
 

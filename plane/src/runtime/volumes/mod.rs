@@ -9,16 +9,14 @@
 mod dirs;
 mod fetch;
 mod lend;
+mod meter;
+mod paths;
 mod scan;
 mod wire;
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use moorline_kernel::access::StreamRequest;
@@ -28,6 +26,7 @@ use moorline_kernel::port::{Launch, RuntimeEvent};
 
 pub(crate) use self::dirs::VolumeDirs;
 use self::lend::Loans;
+use self::meter::Meter;
 use self::wire::Wire;
 use super::Reporter;
 use crate::kernel_io::Inbox;
@@ -56,27 +55,9 @@ struct Chore {
     _task: Task,
 }
 
-/// How a thread tells of its progress, and hears that it is to stop.
-#[derive(Default)]
-struct Meter {
-    bytes: AtomicU64,
-    cancelled: AtomicBool,
-}
-
-impl Meter {
-    fn add(&self, bytes: u64) -> io::Result<()> {
-        self.bytes.fetch_add(bytes, Ordering::Relaxed);
-        if self.cancelled.load(Ordering::Relaxed) {
-            Err(io::Error::other("it was called off"))
-        } else {
-            Ok(())
-        }
-    }
-}
-
 impl Drop for Chore {
     fn drop(&mut self) {
-        self.meter.cancelled.store(true, Ordering::Relaxed);
+        self.meter.cancel();
     }
 }
 
@@ -117,7 +98,7 @@ impl Volumes {
                 let mut told = 0;
                 loop {
                     tokio::time::sleep(PROGRESS).await;
-                    let bytes = worker.meter.bytes.load(Ordering::Relaxed);
+                    let bytes = worker.meter.bytes();
                     if std::mem::replace(&mut told, bytes) != bytes {
                         report(VolumeProgress::Working(bytes));
                     }
@@ -221,12 +202,4 @@ impl Worker {
             me.meter.add(0).and_then(|()| work(&me))
         }
     }
-}
-
-fn within(root: &Path, path: &[u8]) -> PathBuf {
-    if path.is_empty() { root.to_owned() } else { root.join(OsStr::from_bytes(path)) }
-}
-
-fn about(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{error}: {}", path.display()))
 }

@@ -12,8 +12,9 @@ use moorline_kernel::model::{Content, Manifest, ManifestEntry, VolumeAssignment}
 
 use parking_lot::Mutex;
 
+use super::meter::Meter;
+use super::paths::{about, within};
 use super::wire::FRAME;
-use super::{Meter, about, within};
 use crate::sys::os::Mount;
 
 /// Threads that hash one volume, at most.

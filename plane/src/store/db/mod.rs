@@ -27,9 +27,8 @@ pub(crate) use self::file::DbError;
 use self::file::DbFile;
 use self::witness::Witness;
 pub(crate) use self::worker::Worker;
-use crate::sys::disk::absent_is_fine;
-use crate::sys::io_error;
 use crate::sys::state_files::damaged;
+use crate::sys::{absent_is_fine, io_error};
 
 /// Everything is read once, at start-up. redb's own default is a gibibyte.
 const CACHE: usize = 2 << 20;

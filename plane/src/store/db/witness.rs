@@ -10,7 +10,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use crate::sys::disk::absent_is_fine;
+use crate::sys::absent_is_fine;
 use crate::sys::os::private_file;
 
 /// The count, whether a write is under way, and a checksum of both.

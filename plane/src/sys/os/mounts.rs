@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, CWD, Dir, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::Owner;
+use crate::sys::errors::absent_is_fine;
 
 /// Tells one mount from another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,7 +97,7 @@ pub(crate) fn remove_tree(root: &Path) -> io::Result<()> {
             None if walk.above.is_empty() => return outcome,
             None => walk.leave()?,
         };
-        outcome = outcome.and(crate::sys::disk::absent_is_fine(step));
+        outcome = outcome.and(absent_is_fine(step));
     }
 }
 

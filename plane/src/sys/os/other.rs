@@ -11,6 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 pub(crate) use tokio::net::{TcpListener as LocalListener, TcpStream as LocalStream};
 
 use super::Owner;
+use crate::sys::errors::absent_is_fine;
 
 fn unsupported<T>() -> io::Result<T> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "that takes a Unix system"))
@@ -61,7 +62,7 @@ impl Mount {
 
 #[expect(clippy::disallowed_methods, reason = "a mount is a link here, which it does not follow")]
 pub(crate) fn remove_tree(root: &Path) -> io::Result<()> {
-    crate::sys::disk::absent_is_fine(fs::remove_file(root).or_else(|_| fs::remove_dir_all(root)))
+    absent_is_fine(fs::remove_file(root).or_else(|_| fs::remove_dir_all(root)))
 }
 
 pub(crate) fn kill(_: u32) {}

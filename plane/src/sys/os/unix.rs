@@ -176,3 +176,14 @@ pub(crate) fn trusted_caller(stream: &LocalStream) -> Option<u32> {
     Some(stream.peer_cred().ok()?.uid())
         .filter(|uid| *uid == 0 || *uid == rustix::process::geteuid().as_raw())
 }
+
+/// Leaves the limit as it is if the hard limit is lower.
+#[cfg(target_os = "linux")]
+pub(crate) fn set_soft_limit(child: rustix::process::Pid, resource: rustix::process::Resource, limit: u64) {
+    let inherited = rustix::process::getrlimit(resource);
+    let _ = rustix::process::prlimit(
+        Some(child),
+        resource,
+        rustix::process::Rlimit { current: Some(limit), ..inherited },
+    );
+}

@@ -1,6 +1,6 @@
-//! A blob on a stream, in pieces that are each checked as they arrive.
+//! A blob on a stream, in chunks that are each checked as they arrive.
 //!
-//! BLAKE3 is a tree, so the chaining values of a file's pieces add up to its plain digest. The sender begins with
+//! BLAKE3 is a tree, so the chaining values of a file's chunks add up to its plain digest. The sender begins with
 //! those. The receiver checks them, checks what it has from an earlier try against them, and says where to go on.
 
 use std::fs::File;
@@ -17,7 +17,7 @@ use crate::sys::blocking;
 use crate::sys::disk::AsyncFile;
 use crate::sys::os::private_file;
 
-const PIECE: u64 = 1 << 20;
+const CHUNK: u64 = 1 << 20;
 /// How long either end may be silent. That is enough to hash the largest blob.
 pub(super) const SILENCE: Duration = Duration::from_secs(60);
 
@@ -29,18 +29,18 @@ pub(super) struct Offered {
 }
 
 fn count(blob: Blob) -> u64 {
-    blob.size.div_ceil(PIECE).max(1)
+    blob.size.div_ceil(CHUNK).max(1)
 }
 
 fn length(blob: Blob, index: u64) -> usize {
-    (blob.size - index * PIECE).min(PIECE) as usize
+    (blob.size - index * CHUNK).min(CHUNK) as usize
 }
 
-/// An only piece is the root of the tree itself.
+/// An only chunk is the root of the tree itself.
 fn value(blob: Blob, index: u64, bytes: &[u8]) -> ChainingValue {
     match count(blob) {
         1 => blake3::hash(bytes).into(),
-        _ => blake3::Hasher::new().set_input_offset(index * PIECE).update(bytes).finalize_non_root(),
+        _ => blake3::Hasher::new().set_input_offset(index * CHUNK).update(bytes).finalize_non_root(),
     }
 }
 
@@ -55,15 +55,15 @@ fn merge(values: &[ChainingValue], root: bool) -> ChainingValue {
     }
 }
 
-/// Of as many whole pieces as the file has.
+/// Of as many whole chunks as the file has.
 fn values(mut file: &File, blob: Blob) -> io::Result<Vec<ChainingValue>> {
     let size = file.metadata()?.len();
     let mut buffer = vec![0; length(blob, 0)];
-    let whole = (0..count(blob)).take_while(|index| index * PIECE + length(blob, *index) as u64 <= size);
+    let whole = (0..count(blob)).take_while(|index| index * CHUNK + length(blob, *index) as u64 <= size);
     whole
         .map(|index| {
-            let piece = &mut buffer[..length(blob, index)];
-            file.read_exact(piece).map(|()| value(blob, index, piece))
+            let chunk = &mut buffer[..length(blob, index)];
+            file.read_exact(chunk).map(|()| value(blob, index, chunk))
         })
         .collect()
 }
@@ -89,14 +89,14 @@ impl Offered {
         heard(pipe.write_all(values.as_flattened())).await?;
         heard(pipe.flush()).await?;
         let first = heard(pipe.read_u64()).await?.min(count(blob));
-        file.seek(SeekFrom::Start(first * PIECE))?;
+        file.seek(SeekFrom::Start(first * CHUNK))?;
         let file = AsyncFile::new(file);
-        let mut piece = Vec::new();
+        let mut chunk = Vec::new();
         for index in first..count(blob) {
-            piece.resize(length(blob, index), 0);
-            piece = file.read_exact(piece).await?;
+            chunk.resize(length(blob, index), 0);
+            chunk = file.read_exact(chunk).await?;
             // In parts, so that the deadline is on silence, however slow the link is.
-            for part in piece.chunks(64 << 10) {
+            for part in chunk.chunks(64 << 10) {
                 heard(pipe.write_all(part)).await?;
             }
         }
@@ -106,7 +106,7 @@ impl Offered {
     }
 }
 
-/// Completes the file at `part`, and counts the pieces that it adds. What is there already is kept if it is right.
+/// Completes the file at `part`, and counts the chunks that it adds. What is there already is kept if it is right.
 pub(super) async fn receive(
     pipe: &mut Pipe,
     blob: Blob,
@@ -121,19 +121,19 @@ pub(super) async fn receive(
     let file = AsyncFile::new(blocking(move || private_file().read(true).open(part)).await?);
     let found = file.with(move |file| values(file, blob)).await?;
     let first = found.iter().zip(&wanted).take_while(|(found, wanted)| found == wanted).count() as u64;
-    let kept = blob.size.min(first * PIECE);
+    let kept = blob.size.min(first * CHUNK);
     file.with(move |mut file| file.set_len(kept).and_then(|()| file.seek(SeekFrom::Start(kept)))).await?;
     heard(pipe.write_u64(first)).await?;
     heard(pipe.flush()).await?;
 
-    let mut piece = Vec::new();
+    let mut chunk = Vec::new();
     for index in first..count(blob) {
-        piece.resize(length(blob, index), 0);
-        for part in piece.chunks_mut(64 << 10) {
+        chunk.resize(length(blob, index), 0);
+        for part in chunk.chunks_mut(64 << 10) {
             heard(pipe.read_exact(part)).await?;
         }
-        (value(blob, index, &piece) == wanted[index as usize]).then_some(()).ok_or_else(mismatch)?;
-        piece = file.write_all(piece).await?;
+        (value(blob, index, &chunk) == wanted[index as usize]).then_some(()).ok_or_else(mismatch)?;
+        chunk = file.write_all(chunk).await?;
         *added += 1;
     }
     let _ = heard(async { pipe.write_u8(0).await.and(pipe.flush().await) }).await;
@@ -156,7 +156,7 @@ mod tests {
         Offered::new(file, blob)
     }
 
-    /// The pieces that were added, and whether it is complete.
+    /// The chunks that were added, and whether it is complete.
     async fn copy(offered: Offered, part: &Path) -> (u64, bool) {
         let (near, far) = tokio::io::duplex(1 << 16);
         let blob = offered.blob;
@@ -168,8 +168,8 @@ mod tests {
     }
 
     #[test]
-    fn pieces_add_up_to_the_plain_digest_at_every_size() {
-        for size in [0, 1, 1025, PIECE, PIECE + 1, 2 * PIECE, 3 * PIECE - 1, 4 * PIECE, 5 * PIECE + 7] {
+    fn chunks_add_up_to_the_plain_digest_at_every_size() {
+        for size in [0, 1, 1025, CHUNK, CHUNK + 1, 2 * CHUNK, 3 * CHUNK - 1, 4 * CHUNK, 5 * CHUNK + 7] {
             let mut bytes = bytes(size);
             let blob = Blob::of(&bytes);
             assert!(offer(&bytes, blob).is_ok(), "{size}");
@@ -181,18 +181,18 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_wrong_piece_is_never_written_and_the_next_try_goes_on_from_the_last_right_one() {
+    async fn a_wrong_chunk_is_never_written_and_the_next_try_goes_on_from_the_last_right_one() {
         let dir = tempfile::tempdir().unwrap();
-        let bytes = bytes(4 * PIECE + 9);
+        let bytes = bytes(4 * CHUNK + 9);
         let blob = Blob::of(&bytes);
         let part = dir.path().join("part");
         let lying = offer(&bytes, blob).unwrap();
-        std::os::unix::fs::FileExt::write_all_at(&lying.file, b"lie", 3 * PIECE + 5).unwrap();
+        std::os::unix::fs::FileExt::write_all_at(&lying.file, b"lie", 3 * CHUNK + 5).unwrap();
         assert_eq!(copy(lying, &part).await, (3, false));
-        assert_eq!(std::fs::read(&part).unwrap(), bytes[..3 * PIECE as usize]);
+        assert_eq!(std::fs::read(&part).unwrap(), bytes[..3 * CHUNK as usize]);
 
         // As after a power cut.
-        std::os::unix::fs::FileExt::write_all_at(&private_file().open(&part).unwrap(), b"rot", 2 * PIECE)
+        std::os::unix::fs::FileExt::write_all_at(&private_file().open(&part).unwrap(), b"rot", 2 * CHUNK)
             .unwrap();
         assert_eq!(copy(offer(&bytes, blob).unwrap(), &part).await, (3, true));
         assert_eq!(std::fs::read(&part).unwrap(), bytes);
