@@ -80,7 +80,8 @@ impl Operator {
             && !matches!(request, Request::Shutdown(_) | Request::AddController { .. } | Request::Blob(_));
         self.expect(id, Pending { node, writes });
         if let Request::AddController { node: name } = &request {
-            let by_name = || machines.iter().find(|machine| machine.name == *name).map(|machine| machine.id);
+            let by_name =
+                || machines.iter().find(|machine| machine.name() == name).map(|machine| machine.id());
             self.controllers.extend(name.parse::<NodeId>().ok().or_else(by_name));
         }
         cx.send(

@@ -68,7 +68,7 @@ impl Canvas<'_> {
         let world = self.world;
         let top = self.y;
         let spans = || world.timeline().spans().iter().filter(|span| Some(span.node) == node);
-        let name = escape(node.map_or("cluster", |node| &world.machines()[node].name));
+        let name = escape(node.map_or("cluster", |node| world.machines()[node].name()));
         write!(
             self.svg,
             r##"<path d="M0 {top}H{WIDTH}" stroke="#d5d9e0"/><text class="name" x="2" y="{}">{name}</text>"##,

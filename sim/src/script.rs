@@ -166,9 +166,13 @@ impl Sim {
 
     /// Lists every host but `x0` as `paired`: by address, or by key if it can only dial out.
     pub fn trust_all(&mut self) -> Result<SyncReport, Error> {
-        let hosts = self.world.machines().iter().filter(|machine| machine.name.starts_with('h'));
+        let hosts = self.world.machines().iter().filter(|machine| machine.name().starts_with('h'));
         let peer = |m: &Machine| {
-            if m.dial_only { Peer::by_key(m.id, Tier::Paired) } else { Peer::new(&m.name, Tier::Paired) }
+            if m.is_dial_only() {
+                Peer::by_key(m.id(), Tier::Paired)
+            } else {
+                Peer::new(m.name(), Tier::Paired)
+            }
         };
         self.apply_peers(hosts.map(peer).collect::<Vec<_>>())
     }
@@ -237,7 +241,7 @@ impl Sim {
 
     /// The ready instances of a workload that a machine's own instances have been told of.
     pub fn endpoints(&self, node: &str, workload: &str) -> Vec<Endpoint> {
-        self.world.machines()[self.world.node(node)].access.resolve(&Name::lossy(workload))
+        self.world.machines()[self.world.node(node)].access().resolve(&Name::lossy(workload))
     }
 
     /// What really runs, by machine and fence.
@@ -248,7 +252,7 @@ impl Sim {
             .iter()
             .flat_map(|machine| machine.runtime.instances().values().map(move |i| (machine, i)));
         let view = |(machine, instance): (&Machine, &Instance)| Running {
-            node: machine.name.clone(),
+            node: machine.name().to_owned(),
             workload: instance.assignment.workload.to_string(),
             job: instance.assignment.attempt.as_ref().map(|attempt| attempt.job),
             replica: instance.assignment.replica,
@@ -263,12 +267,12 @@ impl Sim {
 
     /// A node's key.
     pub fn id(&self, node: &str) -> NodeId {
-        self.world.machines()[self.world.node(node)].id
+        self.world.machines()[self.world.node(node)].id()
     }
 
     /// The name of the controller that the log has chosen.
     pub fn leader(&self) -> Option<&str> {
-        self.world.scene().log.leader().map(|node| self.world.machines()[node].name.as_str())
+        self.world.scene().log.leader().map(|node| self.world.machines()[node].name())
     }
 
     /// The virtual time since the start.

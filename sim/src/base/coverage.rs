@@ -121,7 +121,7 @@ signs! {
     KeyMismatch = "state/key-mismatch",
     FirstUse = "state/first-use",
     DemotedWithWork = "state/demoted-host-keeps-work",
-    VoidEntry = "state/entry-of-an-old-reign",
+    VoidEntry = "state/entry-of-an-old-leadership",
     Unconfirmed = "state/call-unconfirmed",
     Refused = "state/assignment-refused",
     LeaseEnforced = "state/keeper-enforces-lease",

@@ -72,19 +72,19 @@ impl<'a> Liveness<'a> {
         for (node, machine) in
             self.scene.machines.iter().enumerate().filter(|(node, _)| !broken.contains(node))
         {
-            if healthy.contains(&machine.id) {
+            if healthy.contains(&machine.id()) {
                 view.core.push(machine);
-            } else if self.model.trust.is_revoked(machine.id) {
-                if machine.dials
+            } else if self.model.trust.is_revoked(machine.id()) {
+                if machine.dials()
                     && !self.model.members.has_changed()
                     && machine.runtime.instances().values().any(Instance::is_live)
                 {
-                    return Err(format!("{} is revoked, and has not stopped its work", machine.name));
+                    return Err(format!("{} is revoked, and has not stopped its work", machine.name()));
                 }
             } else if is_findable(self.scene, self.model, node)
-                && self.model.trust.nodes().contains_key(&machine.id)
+                && self.model.trust.nodes().contains_key(&machine.id())
             {
-                return Err(format!("the leader does not hear {}", machine.name));
+                return Err(format!("the leader does not hear {}", machine.name()));
             }
         }
         let all = view.core.iter().flat_map(|m| m.runtime.instances().values().map(move |i| (*m, i)));
@@ -108,11 +108,11 @@ impl<'a> Liveness<'a> {
                 .is_some_and(|w| w.running && !matches!(w.replicas, Replicas::Count(n) if replica >= n));
             if !wanted
                 || matches!(
-                    self.model.trust.nodes().get(&machine.id).and_then(|node| node.hold),
+                    self.model.trust.nodes().get(&machine.id()).and_then(|node| node.hold),
                     Some(Hold::Draining { .. })
                 )
             {
-                return Err(format!("{name}/{replica} is still on {}", machine.name));
+                return Err(format!("{name}/{replica} is still on {}", machine.name()));
             }
         }
         let ledger = self.scene.leader_ledger().ok_or("there is no leader")?;
@@ -160,7 +160,7 @@ impl<'a> Liveness<'a> {
                 _ => restless = true,
             }
         }
-        let core: Vec<Node> = view.core.iter().map(|machine| self.scene.node(&machine.name)).collect();
+        let core: Vec<Node> = view.core.iter().map(|machine| self.scene.node(machine.name())).collect();
         let reached = unsettled_access(
             self.scene,
             self.model,
@@ -191,13 +191,13 @@ impl<'a> Liveness<'a> {
         let allowed = |node: &KnownNode| {
             node.tier >= template.placement.min_tier.max(Tier::Paired)
                 && node.hold.is_none()
-                && is_sure(template, &machine.facts, node)
+                && is_sure(template, machine.facts(), node)
         };
         let instances = || machine.runtime.instances().values();
-        self.model.trust.nodes().get(&machine.id).is_some_and(allowed)
-            && self.secrets.may_have_secrets(self.model, name, template, machine.id)
+        self.model.trust.nodes().get(&machine.id()).is_some_and(allowed)
+            && self.secrets.may_have_secrets(self.model, name, template, machine.id())
             && volumes_allow(self.scene, machine, name, template)
-            && machine.facts.runtimes.contains(&template.runtime)
+            && machine.facts().runtimes.contains(&template.runtime)
             && trusts(machine, template)
             && !self.queue.is_revoked(template)
             && template
@@ -206,7 +206,7 @@ impl<'a> Liveness<'a> {
                 .iter()
                 .all(|other| instances().any(|i| i.assignment.workload == *other))
             && fits(
-                &machine.facts,
+                machine.facts(),
                 instances().filter(|i| stay(i) && i.assignment.attempt.is_none()).map(|i| &i.assignment),
                 Some((name, template)),
             )
@@ -305,7 +305,7 @@ impl<'a> Liveness<'a> {
                         Some(machine) => {
                             outdated = Some(format!(
                                 "{name}/{replica} is outdated, and {} could take it",
-                                machine.name
+                                machine.name()
                             ))
                         }
                         None => waiting = true,
@@ -319,7 +319,7 @@ impl<'a> Liveness<'a> {
                     (Some(machine), _) => {
                         return Err(format!(
                             "{name}/{replica} does not run, and {} could take it",
-                            machine.name
+                            machine.name()
                         ));
                     }
                     (None, false) => {
@@ -349,13 +349,13 @@ impl<'a> Liveness<'a> {
                 [instance]
                     if *instance.assignment.template == *template && instance.is_serving(self.scene.now) => {}
                 [] if self.could_take(view, machine, name, template, None) => {
-                    return Err(format!("`{name}` does not run on {}", machine.name));
+                    return Err(format!("`{name}` does not run on {}", machine.name()));
                 }
                 [instance] if self.could_take(view, machine, name, template, Some(instance.run.fence)) => {
-                    outdated = Some(format!("`{name}` is not serving as it should on {}", machine.name));
+                    outdated = Some(format!("`{name}` is not serving as it should on {}", machine.name()));
                 }
                 [] | [_] => waiting = true,
-                _ => outdated = Some(format!("`{name}` runs {} times on {}", here.len(), machine.name)),
+                _ => outdated = Some(format!("`{name}` runs {} times on {}", here.len(), machine.name())),
             }
         }
         outdated.filter(|_| !waiting).map_or(Ok(()), Err)

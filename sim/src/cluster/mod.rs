@@ -1,22 +1,22 @@
-mod carrier;
+//! Real nodes on simulated ports.
 
-use std::collections::BTreeMap;
+mod carrier;
+mod plug;
+mod shared;
+
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
-use futures::future::BoxFuture;
-use moorline::ports::{self, Environment, Inbox, Inputs, Pipe, Port, Uplinks};
+use moorline::ports::{self, Environment, Inbox, Inputs, Uplinks};
 use moorline::{Error, ErrorCode, Node, NodeBuilder, NodeId};
 use moorline_kernel::port::Effect;
-use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{Notify, mpsc};
-use tokio::task::AbortHandle;
-use tokio::time::Instant;
 
+use self::carrier::Pipes;
+use self::plug::Plug;
+use self::shared::Shared;
 use crate::machine::Process;
-use crate::world::World;
 use crate::{Action, Aim, Violation};
 
 /// A test that has not ended after this much virtual time is waiting for something that will not come.
@@ -46,16 +46,6 @@ const LONGEST: Duration = Duration::from_secs(24 * 3600);
 /// ```
 #[derive(Clone)]
 pub struct Cluster(Arc<Shared>);
-
-struct Shared {
-    world: Mutex<World>,
-    began: Instant,
-    /// Tells the task that runs the world's events that there may be an earlier one.
-    changed: Notify,
-    drivers: Mutex<BTreeMap<String, AbortHandle>>,
-    /// Where the streams to each machine go.
-    arrivals: Mutex<BTreeMap<usize, mpsc::UnboundedSender<(NodeId, Pipe)>>>,
-}
 
 thread_local! {
     /// The next port to hand out. A run has its thread to itself.
@@ -101,21 +91,14 @@ impl Cluster {
         NEXT_PORT.with(|port| port.store(0, Ordering::Relaxed));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
         runtime.expect("a runtime without I/O needs nothing from the system").block_on(async {
-            let world = Mutex::new(World::empty(seed, false));
-            let cluster = Self(Arc::new(Shared {
-                world,
-                began: Instant::now(),
-                changed: Notify::new(),
-                drivers: Mutex::default(),
-                arrivals: Mutex::default(),
-            }));
+            let cluster = Self(Arc::new(Shared::new(seed)));
             let mut trace = Vec::new();
             let value = tokio::select! {
                 biased;
                 violation = cluster.run_events(&mut trace) => return Err(violation),
                 value = test(cluster.clone()) => value,
             };
-            let world = cluster.world();
+            let world = cluster.0.world();
             trace.push(world.trace_hash());
             world.violation().cloned().map_or(Ok((value, trace)), Err)
         })
@@ -124,7 +107,7 @@ impl Cluster {
     async fn run_events(&self, trace: &mut Vec<blake3::Hash>) -> Violation {
         loop {
             let next = {
-                let mut world = self.catch_up();
+                let mut world = self.0.catch_up();
                 if world.now().as_secs() as usize > trace.len() {
                     trace.resize(world.now().as_secs() as usize, world.trace_hash());
                 }
@@ -136,20 +119,8 @@ impl Cluster {
                 }
                 world.next_event().unwrap_or(LONGEST).min(Duration::from_secs(world.now().as_secs() + 1))
             };
-            let _ = tokio::time::timeout_at(self.0.began + next, self.0.changed.notified()).await;
+            self.0.wait_for_change(next).await;
         }
-    }
-
-    fn catch_up(&self) -> MutexGuard<'_, World> {
-        let mut world = self.0.world.lock();
-        world.run_to(self.0.began.elapsed());
-        world
-    }
-
-    /// The world, for a change that may schedule events.
-    fn world(&self) -> MutexGuard<'_, World> {
-        self.0.changed.notify_one();
-        self.catch_up()
     }
 
     /// Starts a node on the machine of this name, which is made if it is new. After a crash or a
@@ -171,12 +142,14 @@ impl Cluster {
         name: &str,
         controller: bool,
     ) -> Result<(Environment, (Inbox, Inputs), Uplinks), Error> {
-        let mut world = self.world();
+        let mut world = self.0.world();
         let conflict =
             |why: &str| Err(Error::new(ErrorCode::Conflict, format!("cannot start `{name}`: {why}")));
         let node = match world.scene().names.get(name).map(|node| (*node, &world.machines()[*node])) {
             Some((_, machine)) if machine.is_up() => return conflict("it is running"),
-            Some((_, machine)) if machine.controller != controller => return conflict("its role is stored"),
+            Some((_, machine)) if machine.is_founder() != controller => {
+                return conflict("its role is stored");
+            }
             Some((node, _)) => node,
             None if controller && world.scene().log.voters().next().is_some() => {
                 return conflict("a cluster has one founder; add further controllers");
@@ -188,22 +161,20 @@ impl Cluster {
         let (inbox, inputs) = ports::inbox();
         world.start_process(node, Process::Driver(inbox.clone()));
         let entropy = world.entropy();
-        let cluster = self.clone();
+        let shared = self.0.clone();
         let machine = &world.machines()[node];
-        let plug = Plug { cluster: self.clone(), node, life: machine.life() };
-        let host = machine.id;
+        let plug = Plug::new(self.0.clone(), node, machine.life());
+        let host = machine.id();
         let environment = Environment {
-            identity: machine.identity.clone(),
-            site: machine.site,
+            identity: machine.identity().clone(),
+            site: machine.site(),
             entropy,
-            clock: Arc::new(move || {
-                cluster.0.world.lock().machines()[node].clock.read(cluster.0.began.elapsed())
-            }),
+            clock: Arc::new(move || shared.read_clock(node)),
             machine: moorline_kernel::model::Facts {
                 runtimes: Default::default(),
                 labels: Default::default(),
                 gpus: Vec::new(),
-                ..machine.facts.clone()
+                ..machine.facts().clone()
             },
             sampler: Box::new(|_| {}),
             pick_port: |previous| {
@@ -220,7 +191,7 @@ impl Cluster {
             network: plug.port(false, Effect::Net),
             listening: vec![format!("/dns/{name}/tcp/7420")],
             log: plug.port(false, Effect::Log),
-            carrier: Arc::new(carrier::Pipes::new(plug.clone())),
+            carrier: Arc::new(Pipes::new(self.0.clone(), node)),
         };
         Ok((environment, (inbox, inputs), uplinks))
     }
@@ -228,43 +199,48 @@ impl Cluster {
     /// For tests that drive the ports by hand, which no invariant about the kernel allows for.
     #[doc(hidden)]
     pub fn ignore_invariants(&self) {
-        self.world().ignore_violations();
+        self.0.world().ignore_violations();
     }
 
     /// The key that the machine of this name has, or will have once it is started.
     pub fn id(&self, name: &str) -> NodeId {
-        let world = self.catch_up();
+        let world = self.0.catch_up();
         world
             .scene()
             .names
             .get(name)
-            .map_or_else(|| world.identity_of(name).id(), |node| world.machines()[*node].id)
+            .map_or_else(|| world.identity_of(name).id(), |node| world.machines()[*node].id())
     }
 
     /// Cuts every link between two groups of nodes.
     pub fn partition(&self, a: &[&str], b: &[&str]) {
-        self.world().partition(a, b);
+        self.0.world().partition(a, b);
     }
 
     /// Cuts a node off from all others.
     pub fn isolate(&self, node: &str) {
-        self.world().isolate(node);
+        self.0.world().isolate(node);
     }
 
     /// Ends every partition.
     pub fn heal(&self) {
-        self.world().act(&Action::Heal);
+        self.0.world().act(&Action::Heal);
     }
 
     /// Has the network lose, repeat and reorder this percentage of messages, and delay each by up to `delay`.
     pub fn degrade(&self, percent: u8, delay: Duration) {
         let delay_ms = delay.as_millis().try_into().unwrap_or(u32::MAX);
-        self.world().act(&Action::Weather { loss: percent, duplicate: percent, reorder: percent, delay_ms });
+        self.0.world().act(&Action::Weather {
+            loss: percent,
+            duplicate: percent,
+            reorder: percent,
+            delay_ms,
+        });
     }
 
     /// Sets how a node's disk behaves.
     pub fn disk(&self, node: &str, fault: crate::DiskFault) {
-        self.world().act(&Action::Disk { node: node.into(), fault });
+        self.0.world().act(&Action::Disk { node: node.into(), fault });
     }
 
     /// Ends a node as a kill would: its tasks are dropped, and what it has not synced is lost.
@@ -272,63 +248,22 @@ impl Cluster {
         if let Some(driver) = self.0.drivers.lock().remove(node) {
             driver.abort();
         }
-        self.world().act(&Action::Crash { node: node.into(), aim: Aim::Now });
+        self.0.world().act(&Action::Crash { node: node.into(), aim: Aim::Now });
     }
 
     /// Adds a value of your own to what [`run_twice`](Self::run_twice) compares.
     pub fn record(&self, value: impl Debug) {
-        self.catch_up().add_to_trace(format!("{value:?}").as_bytes());
+        self.0.catch_up().add_to_trace(format!("{value:?}").as_bytes());
     }
 
     /// The virtual time since the start.
     pub fn now(&self) -> Duration {
-        self.0.began.elapsed()
+        self.0.now()
     }
 }
 
 impl Debug for Cluster {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Cluster").field("now", &self.now()).finish_non_exhaustive()
-    }
-}
-
-/// One process's connection to its machine.
-#[derive(Clone)]
-struct Plug {
-    cluster: Cluster,
-    node: usize,
-    life: u64,
-}
-
-struct SimulatedPort<F> {
-    plug: Plug,
-    effect: F,
-    /// Whether closing this port is what ends the process.
-    last: bool,
-}
-
-impl Plug {
-    fn port<C>(&self, last: bool, effect: impl Fn(C) -> Effect + Send + 'static) -> Box<dyn Port<C>> {
-        Box::new(SimulatedPort { plug: self.clone(), effect, last })
-    }
-
-    fn perform(&self, effect: Effect) {
-        let mut world = self.cluster.world();
-        if world.machines()[self.node].life() == self.life {
-            world.perform(self.node, effect);
-        }
-    }
-}
-
-impl<C, F: Fn(C) -> Effect + Send> Port<C> for SimulatedPort<F> {
-    fn submit(&mut self, command: C) {
-        self.plug.perform((self.effect)(command));
-    }
-
-    fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
-        if self.last {
-            self.plug.perform(Effect::Halt(Ok(())));
-        }
-        Box::pin(async {})
     }
 }

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moorline::ports::Inbox;
-
 use moorline_kernel::access::Access;
 use moorline_kernel::base::{Identity, Name, NodeId, Site};
+use moorline_kernel::format::Level;
 use moorline_kernel::model::{CodePolicy, Facts, Gpu, Resources, RuntimeKind, Token};
 use moorline_kernel::port::{Effect, Input};
 use moorline_kernel::protocol::Protocol;
@@ -31,7 +31,7 @@ use crate::scenario::{Aim, PACKAGE_BYTES, signer};
 /// Few audit records between checkpoints, so that runs reach checkpoints and the pruning behind them.
 pub(crate) const AUDIT_SPAN: u32 = 12;
 
-/// Small, so that ledgers travel in several pages, and those in pieces.
+/// Small, so that ledgers travel in several pages, and those in chunks.
 const CHUNK_BYTES: usize = 1024;
 
 const PAGE_BYTES: usize = 1536;
@@ -40,25 +40,25 @@ const PAGE_BYTES: usize = 1536;
 const ENTRY_BYTES: usize = 512;
 
 pub(crate) struct Machine {
-    pub node: Node,
-    pub name: String,
+    node: Node,
+    name: String,
     /// Whether it is a founding controller, which every host is configured to obey.
-    pub controller: bool,
-    pub identity: Identity,
-    pub id: NodeId,
+    controller: bool,
+    identity: Identity,
+    id: NodeId,
     /// What the machine tells the cluster about itself.
-    pub facts: Facts,
+    facts: Facts,
     /// Whether it dials its controllers, and whether that is the only way to meet it.
-    pub dials: bool,
-    pub dial_only: bool,
+    dials: bool,
+    dial_only: bool,
     /// The join token that its owner starts it with.
-    pub token: Option<Token>,
+    token: Option<Token>,
     /// The protocol versions of the release that is installed on it.
-    pub protocol: Protocol,
+    protocol: Protocol,
     /// Tells this boot of the machine from its others, and from a clone.
-    pub site: Site,
+    site: Site,
     /// The routes and permissions that its process last published.
-    pub access: Arc<Access>,
+    access: Arc<Access>,
     process: Process,
     /// Counts the processes that have run here.
     life: u64,
@@ -66,10 +66,10 @@ pub(crate) struct Machine {
     /// When a pause ends, and the inputs that wait for that.
     paused: Option<(Duration, Vec<Input>)>,
     /// A crash that is to happen at the given moment, and whether it cuts the power too.
-    pub aim: Option<(Aim, bool)>,
-    /// Set while it shuts down. True if it is to start again afterwards.
-    pub leaving: Option<bool>,
-    pub clock: Clock,
+    aim: Option<(Aim, bool)>,
+    /// Set while it shuts down.
+    leaving: Option<Leaving>,
+    clock: Clock,
     pub disk: Disk,
     pub blob_store: BlobStore,
     pub runtime: Runtime,
@@ -82,6 +82,13 @@ pub(crate) enum Process {
     Kernel(Box<Kernel>),
     /// A real `Node`, whose driver calls the ports itself.
     Driver(Inbox),
+}
+
+/// What follows a shutdown.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Leaving {
+    StayDown,
+    StartAgain,
 }
 
 impl Machine {
@@ -131,6 +138,62 @@ impl Machine {
         }
     }
 
+    pub fn node(&self) -> Node {
+        self.node
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn is_founder(&self) -> bool {
+        self.controller
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    pub fn id(&self) -> NodeId {
+        self.id
+    }
+
+    pub fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    pub fn dials(&self) -> bool {
+        self.dials
+    }
+
+    pub fn is_dial_only(&self) -> bool {
+        self.dial_only
+    }
+
+    pub fn token(&self) -> Option<&Token> {
+        self.token.as_ref()
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        self.protocol
+    }
+
+    pub fn site(&self) -> Site {
+        self.site
+    }
+
+    pub fn access(&self) -> &Access {
+        &self.access
+    }
+
+    pub fn clock(&self) -> Clock {
+        self.clock
+    }
+
+    pub fn leaving(&self) -> Option<Leaving> {
+        self.leaving
+    }
+
     pub fn host(&self) -> Host {
         Host { node: self.node, life: self.life, id: self.id, clock: self.clock }
     }
@@ -153,6 +216,11 @@ impl Machine {
 
     pub fn is_awake(&self) -> bool {
         self.is_up() && self.paused.is_none()
+    }
+
+    /// Whether a crash is waiting for its moment, or a shutdown has begun.
+    pub fn is_about_to_stop(&self) -> bool {
+        self.aim.is_some() || self.leaving.is_some()
     }
 
     pub fn kernel(&self) -> Option<&Kernel> {
@@ -213,6 +281,88 @@ impl Machine {
             }),
             seeds: Vec::new(),
         }
+    }
+
+    /// Has it dial its controllers.
+    pub fn dial_out(&mut self) {
+        self.dials = true;
+    }
+
+    /// Has it dial its controllers, and take no dial itself.
+    pub fn dial_out_only(&mut self) {
+        self.dials = true;
+        self.dial_only = true;
+    }
+
+    pub fn set_token(&mut self, token: Option<Token>) {
+        self.token = token;
+    }
+
+    pub fn set_access(&mut self, access: Arc<Access>) {
+        self.access = access;
+    }
+
+    #[cfg(test)]
+    pub fn set_protocol(&mut self, protocol: Protocol) {
+        self.protocol = protocol;
+    }
+
+    /// Installs the next release. `common` is the newest protocol that every machine has.
+    pub fn upgrade(&mut self, common: u8) {
+        self.protocol = match self.protocol {
+            old if old.oldest < common => Protocol { oldest: common, ..old },
+            old => Protocol { newest: common.saturating_add(1), ..old },
+        };
+        // Each release that brings a protocol brings a level too.
+        let releases = self.protocol.newest - Protocol::CURRENT.newest;
+        self.facts.level = Some(Level(Level::CURRENT.0 + u32::from(releases)));
+    }
+
+    /// Has it claim a controller's name, more CPU than it has, and a tier.
+    pub fn falsify_facts(&mut self) {
+        self.facts.name = Name::lossy("c0");
+        self.facts.capacity.cpu_millis = 40_000;
+        self.facts.labels.insert("tier".into(), "pinned".into());
+    }
+
+    /// Gives the spare machine the key, the settings and the records of another.
+    pub fn become_copy_of(&mut self, original: &Machine) {
+        self.identity = original.identity.clone();
+        self.id = original.id;
+        self.facts = original.facts.clone();
+        self.dials = true;
+        self.dial_only = original.dial_only;
+        self.token = original.token.clone();
+        self.disk.replace_records(original.disk.records().clone());
+        // Connections to the spare's previous process may linger, so it must still read that protocol.
+        self.protocol.oldest = original.protocol.oldest;
+        self.protocol.newest = original.protocol.newest.max(self.protocol.newest);
+    }
+
+    pub fn drift_clock(&mut self, now: Duration, percent: i8) {
+        self.clock.drift(now, percent);
+    }
+
+    pub fn jump_clock(&mut self, seconds: i64) {
+        self.clock.jump(seconds);
+    }
+
+    /// Has a crash wait for this moment. `power` says whether it cuts the power too.
+    pub fn aim_crash(&mut self, moment: Aim, power: bool) {
+        self.aim = Some((moment, power));
+    }
+
+    pub fn call_off_crash(&mut self) {
+        self.aim = None;
+    }
+
+    /// Takes the crash that waits for this moment, if there is one, and says whether it cuts the power.
+    pub fn take_crash(&mut self, moment: Aim) -> Option<bool> {
+        self.aim.take_if(|(aim, _)| *aim == moment).map(|(_, power)| power)
+    }
+
+    pub fn set_leaving(&mut self, leaving: Option<Leaving>) {
+        self.leaving = leaving;
     }
 
     pub fn start(&mut self, process: Process) {

@@ -12,13 +12,13 @@ use crate::base::event::{Event, VolumeStep};
 use crate::scenario::DiskFault;
 
 /// Steps in a transfer, between which it may break.
-const PIECES: u64 = 4;
+const CHUNKS: u64 = 4;
 
 #[derive(Default)]
 pub(crate) struct VolumeStore {
     /// Whole copies.
     copies: BTreeMap<VolumeId, u64>,
-    /// The pieces that have arrived of a manifest.
+    /// The chunks that have arrived of a manifest.
     partial: BTreeMap<VolumeId, (Header, u64)>,
     /// The last assignment that the port was given for each volume.
     assignments: BTreeMap<VolumeId, Given>,
@@ -130,22 +130,22 @@ impl VolumeStore {
                 self.partial.remove(&id);
                 return Ok((VolumeProgress::Done, self.copies.remove(&id)));
             }
-            Part::Receive { header, .. } if self.partial.get(&id) == Some(&(*header, PIECES)) => {}
+            Part::Receive { header, .. } if self.partial.get(&id) == Some(&(*header, CHUNKS)) => {}
             Part::Receive { .. } if !in_reach => return Err("the source is out of reach"),
             Part::Receive { header, .. } => {
                 let replaced = self.copies.remove(&id);
-                return Ok((self.receive_piece(id, *header), replaced));
+                return Ok((self.receive_chunk(id, *header), replaced));
             }
         }
         Ok((VolumeProgress::Done, None))
     }
 
-    fn receive_piece(&mut self, id: VolumeId, header: Header) -> VolumeProgress {
-        let pieces =
-            1 + self.partial.get(&id).filter(|(old, _)| *old == header).map_or(0, |(_, pieces)| *pieces);
-        self.partial.insert(id, (header, pieces));
-        if pieces != PIECES {
-            return VolumeProgress::Working(pieces);
+    fn receive_chunk(&mut self, id: VolumeId, header: Header) -> VolumeProgress {
+        let chunks =
+            1 + self.partial.get(&id).filter(|(old, _)| *old == header).map_or(0, |(_, chunks)| *chunks);
+        self.partial.insert(id, (header, chunks));
+        if chunks != CHUNKS {
+            return VolumeProgress::Working(chunks);
         }
         self.copies.insert(id, header.entries);
         VolumeProgress::Done
@@ -163,7 +163,7 @@ fn header(assignment: &VolumeAssignment, content: u64) -> Header {
         revision: assignment.fence,
         pages: 1,
         entries: content,
-        bytes: PIECES,
+        bytes: CHUNKS,
         digest: [0; 32],
     }
 }

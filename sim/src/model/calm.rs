@@ -65,7 +65,7 @@ impl Calm {
     pub fn is_calm(&self, scene: &Scene, node: Node, at: Duration) -> bool {
         let machine = &scene.machines[node];
         machine.is_awake()
-            && (machine.aim, machine.leaving) == (None, None)
+            && !machine.is_about_to_stop()
             && (machine.disk.fault(), machine.runtime.fault()) == (DiskFault::None, RuntimeFault::None)
             && scene.is_at_home(node)
             && self.is_past(self.machines_troubled_at.get(&node).copied().unwrap_or_default(), at)

@@ -107,7 +107,7 @@ impl Membership {
             }
             trust.unprotect(node, addr);
             findings.hit(Sign::ControllerRemoved);
-            if !scene.machines.iter().any(|m| m.controller && self.current.contains_key(&m.id)) {
+            if !scene.machines.iter().any(|m| m.is_founder() && self.current.contains_key(&m.id())) {
                 findings.hit(Sign::FoundersReplaced);
             }
             if self.changing.take() != Some((node, false)) || scene.log.members().voters.contains(&node) {
@@ -141,7 +141,7 @@ impl Membership {
     pub fn unsettled(&self, scene: &Scene, damage: &Damage, broken: &[Node]) -> Result<(), String> {
         let whole = |id: NodeId| {
             (0..scene.machines.len()).any(|node| {
-                scene.machines[node].id == id && !broken.contains(&node) && !damage.was_wiped(node)
+                scene.machines[node].id() == id && !broken.contains(&node) && !damage.was_wiped(node)
             })
         };
         match self.changing {
@@ -150,7 +150,7 @@ impl Membership {
                     || !scene
                         .machines
                         .iter()
-                        .any(|m| m.id == node && m.kernel().is_some_and(|k| k.ledger().is_some())) =>
+                        .any(|m| m.id() == node && m.kernel().is_some_and(|k| k.ledger().is_some())) =>
             {
                 Ok(())
             }
@@ -166,6 +166,6 @@ impl Membership {
                 .map(|ledger| ledger.cluster.version.index);
             applied.is_some_and(|applied| applied + 64 < scene.log.len())
         });
-        behind.map_or(Ok(()), |node| Err(format!("{} has not caught up", scene.machines[node].name)))
+        behind.map_or(Ok(()), |node| Err(format!("{} has not caught up", scene.machines[node].name())))
     }
 }

@@ -196,7 +196,7 @@ impl Log {
         if let LogCommand::Open { applied } = command
             && applied.epoch == self.epoch
         {
-            self.open(node, links.machines[node].id, applied.index as usize);
+            self.open(node, links.machines[node].id(), applied.index as usize);
         }
         let Some(voter) = self.copy(node) else { return };
         match command {
@@ -267,7 +267,7 @@ impl Log {
             }
             LogStep::SetMembers { asked_at, .. } if asked_at < self.members_asked_at => {}
             LogStep::SetMembers { node, term, members, .. }
-                if self.leads(links, node, term) && !members.voters.contains(&links.machines[node].id) =>
+                if self.leads(links, node, term) && !members.voters.contains(&links.machines[node].id()) =>
             {
                 self.news.push(News::SteppedDown);
                 self.depose(cx, links, Duration::ZERO);
@@ -316,7 +316,7 @@ impl Log {
             copy.members = Some(self.members.clone());
             let news = copy.believes.replace((leader, term)) != Some((leader, term));
             let stalled = take(&mut copy.stalled);
-            let following = LogEvent::Following { leader: Some(links.machines[leader].id) };
+            let following = LogEvent::Following { leader: Some(links.machines[leader].id()) };
             let role = news.then_some(if node == leader { LogEvent::Leading { term } } else { following });
             for event in [stalled.then_some(LogEvent::Stalled(None)), role, members.map(LogEvent::Members)]
                 .into_iter()

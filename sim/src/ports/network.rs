@@ -117,7 +117,7 @@ impl Network {
     }
 
     pub fn add_machine(&mut self, machine: &Machine) {
-        self.addresses.insert(address(&machine.name), machine.node);
+        self.addresses.insert(address(machine.name()), machine.node());
     }
 
     pub fn set_weather(&mut self, weather: Weather) {
@@ -147,8 +147,8 @@ impl Network {
     }
 
     pub fn relocate(&mut self, machine: &Machine) {
-        self.addresses.retain(|_, at| *at != machine.node);
-        self.addresses.insert(new_address(machine), machine.node);
+        self.addresses.retain(|_, at| *at != machine.node());
+        self.addresses.insert(new_address(machine), machine.node());
     }
 
     pub fn swap(&mut self, a: Node, b: Node) {
@@ -160,7 +160,7 @@ impl Network {
     /// Gives a machine its own address again. Where there is discovery, a host that has moved stays there,
     /// and has to be found.
     pub fn restore_address(&mut self, cx: &mut Context, machines: &[Machine], node: Node) {
-        let home = address(&machines[node].name);
+        let home = address(machines[node].name());
         let new = new_address(&machines[node]);
         if self.discovery && self.addresses.contains_key(&new) {
             self.addresses.insert(new, node);
@@ -295,7 +295,7 @@ impl Network {
             NetworkStep::Arrive { to, from, at, bytes } => match (self.ends.contains_key(&to), bytes) {
                 (true, Some(bytes))
                     if bytes.len() > limits::STRANGER_FRAME_BYTES
-                        && !self.peer_policy(at, machines[from].id).member =>
+                        && !self.peer_policy(at, machines[from].id()).member =>
                 {
                     self.close_end(cx, machines, to, true)
                 }
@@ -314,9 +314,9 @@ impl Network {
 
             NetworkStep::Lookup { node, peer, search } if self.sought.get(&(node, peer)) == Some(&search) => {
                 cx.after(LOOKUP, Event::Network(NetworkStep::Lookup { node, peer, search }));
-                let found = machines
-                    .iter()
-                    .position(|machine| machine.id == peer && machine.is_awake() && !machine.dial_only);
+                let found = machines.iter().position(|machine| {
+                    machine.id() == peer && machine.is_awake() && !machine.is_dial_only()
+                });
                 if let Some(addr) =
                     found.filter(|at| self.carries(*at, node)).and_then(|at| self.address_of(at)).cloned()
                 {
@@ -344,11 +344,11 @@ impl Network {
             return refused("nothing is there");
         };
         let target = &machines[to];
-        if target.dial_only {
+        if target.is_dial_only() {
             cx.hit(Sign::DialBlocked);
         }
         let open =
-            self.carries(from, to) && self.carries(to, from) && target.is_powered() && !target.dial_only;
+            self.carries(from, to) && self.carries(to, from) && target.is_powered() && !target.is_dial_only();
         if !open || target.is_paused() || machines[from].is_paused() || cx.dice.percent(self.weather.loss) {
             let again = NetworkStep::Dial { from, life: machines[from].life(), dial, addr, tries: tries + 1 };
             if tries < DIAL_TRIES {
@@ -361,7 +361,7 @@ impl Network {
         if !target.is_up() {
             return refused("connection refused");
         }
-        let mut arrivals = Arrivals { answered: Some((from, addr, target.id)), inputs: Vec::new() };
+        let mut arrivals = Arrivals { answered: Some((from, addr, target.id())), inputs: Vec::new() };
         if from == to {
             arrivals.inputs.push((from, Input::Net(NetEvent::DialedSelf { dial })));
             return arrivals;
@@ -374,8 +374,8 @@ impl Network {
         for (conn, node, peer, dial) in [(conn, from, to, Some(dial)), (conn + 1, to, from, None)] {
             let connected = NetEvent::Connected {
                 conn: ConnId(conn),
-                peer: machines[peer].id,
-                site: machines[peer].site,
+                peer: machines[peer].id(),
+                site: machines[peer].site(),
                 dial,
             };
             arrivals.inputs.push((node, Input::Net(connected)));
@@ -388,9 +388,9 @@ impl Network {
         let linked = |a: Node, b: Node| {
             self.carries(a, b) && self.carries(b, a) && machines[a].is_up() && machines[b].is_up()
         };
-        let policy = |node: Node, peer: Node| self.peer_policy(node, machines[peer].id);
+        let policy = |node: Node, peer: Node| self.peer_policy(node, machines[peer].id());
         let dialled =
-            !machines[to].dial_only && addrs.iter().any(|addr| self.addresses.get(addr) == Some(&to));
+            !machines[to].is_dial_only() && addrs.iter().any(|addr| self.addresses.get(addr) == Some(&to));
         if linked(from, to)
             && (from == to || dialled || self.ends.values().any(|end| (end.node, end.peer) == (from, to)))
         {
@@ -422,5 +422,5 @@ impl Network {
 
 /// Where a machine is after it has moved.
 fn new_address(machine: &Machine) -> Addr {
-    address(&format!("{}-new", machine.name))
+    address(&format!("{}-new", machine.name()))
 }

@@ -34,7 +34,7 @@ impl<'a> Scene<'a> {
     }
 
     pub fn id(&self, name: &str) -> NodeId {
-        self.machines[self.node(name)].id
+        self.machines[self.node(name)].id()
     }
 
     pub fn next_entry(&self) -> Version {
@@ -51,12 +51,12 @@ impl<'a> Scene<'a> {
     }
 
     pub fn is_spare(&self, node: Node) -> bool {
-        self.machines[node].name == TWIN
+        self.machines[node].name() == TWIN
     }
 
     /// Whether the machine is at the address that it began with.
     pub fn is_at_home(&self, node: Node) -> bool {
-        self.network.node_at(&address(&self.machines[node].name)) == Some(node)
+        self.network.node_at(&address(self.machines[node].name())) == Some(node)
     }
 
     /// Whether a stream could be opened now and, if so, whether it would need a relay.
@@ -75,10 +75,10 @@ impl<'a> Scene<'a> {
         };
         let find = |blob: Blob, source: &Source| {
             self.machines.iter().position(|machine| {
-                machine.id == source.node
+                machine.id() == source.node
                     && machine.is_awake()
                     && machine.blob_store.serves(blob, source)
-                    && self.stream_path(step.node, machine.node, &source.addrs).is_some()
+                    && self.stream_path(step.node, machine.node(), &source.addrs).is_some()
             })
         };
         blobs
@@ -96,9 +96,9 @@ impl<'a> Scene<'a> {
             return false;
         };
         self.machines.iter().any(|machine| {
-            machine.id == *from
-                && machine.volumes.lends(machine.life(), id, receiver.id, header)
-                && self.stream_path(node, machine.node, addrs).is_some()
+            machine.id() == *from
+                && machine.volumes.lends(machine.life(), id, receiver.id(), header)
+                && self.stream_path(node, machine.node(), addrs).is_some()
         })
     }
 }

@@ -7,7 +7,8 @@ use moorline::{Error, ErrorCode};
 use moorline_kernel::base::clip;
 use moorline_kernel::limits;
 
-use super::{Packing, Row, Trace};
+use super::packing::Packing;
+use super::row::Row;
 
 const LARGEST: u64 = 256 << 20;
 const TASKS: usize = 2_000_000;
@@ -29,7 +30,8 @@ const NODE: Columns = Columns { name: "sn", gpus: "gpu", share: None, models: "m
 const TASK: Columns =
     Columns { name: "name", gpus: "num_gpu", share: Some("gpu_milli"), models: "gpu_spec", most: TASKS };
 
-pub(super) fn read(nodes: &Path, tasks: &Path) -> Result<Trace, Error> {
+/// Returns the nodes and the tasks.
+pub(super) fn read(nodes: &Path, tasks: &Path) -> Result<(Vec<Row>, Vec<Row>), Error> {
     let mut problems = Vec::new();
     let [nodes, tasks] = [(nodes, NODE), (tasks, TASK)].map(|(path, columns)| {
         let mut found = Vec::new();
@@ -42,7 +44,7 @@ pub(super) fn read(nodes: &Path, tasks: &Path) -> Result<Trace, Error> {
         rows
     });
     if problems.is_empty() {
-        Ok(Trace { nodes, tasks })
+        Ok((nodes, tasks))
     } else {
         Err(Error::new(ErrorCode::InvalidFile, problems.join("\n")))
     }
@@ -159,17 +161,13 @@ fn row<'a>(columns: &Columns, field: impl Fn(&str) -> &'a str) -> Result<Row, St
     }
 }
 
-pub(super) fn write(trace: &Trace, packing: &Packing) -> Vec<u8> {
+pub(super) fn write(nodes: &[Row], tasks: &[Row], packing: &Packing) -> Vec<u8> {
     let mut writer = csv::Writer::from_writer(Vec::new());
     let mut write = |fields: [&str; 3]| writer.write_record(fields).expect("it is written to memory");
     write(["name", "node", "gpus"]);
-    for (task, place) in trace.tasks.iter().zip(&packing.places) {
+    for (task, place) in tasks.iter().zip(&packing.places) {
         let devices: Vec<_> = place.iter().flat_map(|(_, devices)| devices).map(usize::to_string).collect();
-        write([
-            &task.name,
-            place.as_ref().map_or("", |(node, _)| &trace.nodes[*node].name),
-            &devices.join("|"),
-        ]);
+        write([&task.name, place.as_ref().map_or("", |(node, _)| &nodes[*node].name), &devices.join("|")]);
     }
     writer.into_inner().expect("it is written to memory")
 }

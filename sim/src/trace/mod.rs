@@ -1,17 +1,21 @@
 //! Capacity planning: a list of tasks, placed in order on a list of nodes by the kernel's own engine.
 
 mod file;
+mod packing;
+mod row;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use moorline::{Error, Tier};
-use moorline_kernel::base::{Identity, Name, NodeId};
-use moorline_kernel::model::{Facts, Gpu, GpuAsk, Resources, RuntimeKind, Spec, Template, Usage};
-use moorline_kernel::placement::{Ask, Choice, Engine, Listing, Spread};
-use serde::Serialize;
+use moorline::Error;
+use moorline_kernel::base::Name;
+use moorline_kernel::model::{GpuAsk, Resources, RuntimeKind, Spec, Template, Usage};
+use moorline_kernel::placement::{Ask, Choice, Engine, Spread};
+
+pub use self::packing::Packing;
+pub use self::row::Row;
 
 /// Nodes, and tasks in their order of arrival.
 #[derive(Clone, Debug, Default)]
@@ -22,49 +26,14 @@ pub struct Trace {
     pub tasks: Vec<Row>,
 }
 
-/// What a node has, or what a task asks for.
-#[doc(hidden)]
-#[derive(Clone, Debug, Default)]
-pub struct Row {
-    pub name: String,
-    pub cpu_millis: u64,
-    pub memory: u64,
-    pub gpus: u32,
-    /// Of each device.
-    pub gpu_millis: u32,
-    /// A node's one model, or those that a task allows.
-    pub models: Vec<String>,
-}
-
-/// What became of a trace.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Packing {
-    /// Tasks that got a node.
-    pub placed: usize,
-    /// Tasks that fitted nowhere when they arrived.
-    pub unplaced: usize,
-    /// The share of all GPU capacity that is reserved at the end.
-    pub gpu_allocation_percent: f64,
-    /// The same for CPU.
-    pub cpu_allocation_percent: f64,
-    /// The same for memory.
-    pub memory_allocation_percent: f64,
-    /// The engine's speed, without reading and writing files.
-    pub decisions_per_second: f64,
-    /// For each task, the position of its node in the list, and the indexes of its devices there.
-    #[serde(skip)]
-    #[doc(hidden)]
-    pub places: Vec<Option<(usize, Vec<usize>)>>,
-}
-
 impl Trace {
     /// Reads two CSV files. This blocks. The error lists every problem with its file and line.
     ///
     /// Nodes have the columns `sn`, `cpu_milli`, `memory_mib`, `gpu` and `model`. Tasks have `name`,
     /// `cpu_milli`, `memory_mib`, `num_gpu`, `gpu_milli` and, if they wish, `gpu_spec`.
     pub fn read(nodes: impl AsRef<Path>, tasks: impl AsRef<Path>) -> Result<Self, Error> {
-        file::read(nodes.as_ref(), tasks.as_ref())
+        let (nodes, tasks) = file::read(nodes.as_ref(), tasks.as_ref())?;
+        Ok(Self { nodes, tasks })
     }
 
     /// Places each task as a workload of one replica with default settings. None leaves or moves, and the
@@ -79,7 +48,7 @@ impl Trace {
     ///
     /// It may, if the packing is of another trace.
     pub fn to_csv(&self, packing: &Packing) -> String {
-        String::from_utf8(file::write(self, packing)).expect("every field is text")
+        String::from_utf8(file::write(&self.nodes, &self.tasks, packing)).expect("every field is text")
     }
 
     #[doc(hidden)]
@@ -137,34 +106,6 @@ impl Trace {
             decisions_per_second,
             places: choices.iter().map(|choice| choice.as_ref().map(place)).collect(),
         }
-    }
-}
-
-impl Row {
-    fn resources(&self) -> Resources {
-        Resources { cpu_millis: self.cpu_millis, memory: self.memory, custom: BTreeMap::new() }
-    }
-
-    fn shape(&self, models: Vec<String>) -> (Resources, Option<GpuAsk>) {
-        let gpu = GpuAsk { count: self.gpus, millis: self.gpu_millis, memory: 0, models };
-        (self.resources(), (self.gpus > 0).then_some(gpu))
-    }
-
-    fn host(&self, position: usize, model: String) -> (NodeId, Listing) {
-        let name = Name::lossy(&self.name);
-        let none = Name::lossy("none");
-        let gpu = |index: u32| Gpu { id: Name::lossy(&index.to_string()), model: model.clone(), memory: 0 };
-        let facts = Facts {
-            capacity: self.resources(),
-            gpus: (0..self.gpus).map(gpu).collect(),
-            runtimes: [RuntimeKind::Process].into(),
-            ..Facts::new(name.clone(), none.clone(), none)
-        };
-        let id = Identity::from_secret(blake3::hash(&position.to_le_bytes()).as_bytes()).id();
-        (
-            id,
-            Listing { name, tier: Tier::Paired, facts: Arc::new(facts), labels: BTreeMap::new(), open: true },
-        )
     }
 }
 

@@ -4,15 +4,14 @@ use std::time::Duration;
 
 use moorline_kernel::api::{Departure, Request};
 use moorline_kernel::backup::Recovery;
-use moorline_kernel::base::{Identity, Name};
-use moorline_kernel::format::Level;
+use moorline_kernel::base::Identity;
 use moorline_kernel::ledger::Ledger;
 use moorline_kernel::port::{Input, NetEvent, Records};
-use moorline_kernel::protocol::Protocol;
 
 use crate::base::coverage::Sign;
 use crate::base::{Node, address};
 use crate::features::volumes::actions::reclaim;
+use crate::machine::Leaving;
 use crate::ports::network::Weather;
 use crate::ports::scene::TWIN;
 use crate::scenario::{Action, Aim, DiskFault};
@@ -35,7 +34,7 @@ impl World {
         match (self.operation(action), action, subject) {
             // The operator never makes a controller of a key that has been on two machines.
             (_, Action::AddController { .. }, Some(node))
-                if self.checkers.model.damage.was_cloned(self.machines[node].id) => {}
+                if self.checkers.model.damage.was_cloned(self.machines[node].id()) => {}
             (Some(request), ..) => self.ship(request),
             (None, _, _) if self.admit(action) => {}
             (None, Action::ReclaimVolume { name }, _) => {
@@ -82,7 +81,7 @@ impl World {
             | Action::Policy { .. }
             | Action::Secret { .. }
             | Action::Federate { .. } => {
-                let now_ms = self.machines[0].clock.read(self.cx.now()).wall_ms;
+                let now_ms = self.machines[0].clock().read(self.cx.now()).wall_ms;
                 let abroad = self.identity_of("abroad");
                 if let Some(call) = self.tokens.act(&mut self.cx.dice, now_ms, &abroad, action) {
                     self.ask_for(call);
@@ -94,14 +93,14 @@ impl World {
     }
 
     fn join(&mut self, node: Node, name: &str) {
-        let key = self.machines[node].id;
+        let key = self.machines[node].id();
         let Some(token) =
             self.tokens.get(name).filter(|_| !self.operator.controllers().contains(&key)).cloned()
         else {
             return;
         };
         self.checkers.admission.note_given(token.id(), key);
-        self.machines[node].token = Some(token);
+        self.machines[node].set_token(Some(token));
         self.end_process(node, false);
         self.boot(node);
     }
@@ -149,11 +148,11 @@ impl World {
                 self.network.drop_connections(&mut self.cx, &self.machines, node, true);
             }
             Action::Crash { aim, .. } | Action::Reboot { aim, .. } => {
-                machine.aim = Some((aim, matches!(action, Action::Reboot { .. })));
+                machine.aim_crash(aim, matches!(action, Action::Reboot { .. }));
                 self.strike(node, Aim::Now);
             }
             Action::Shutdown { all, .. } if machine.is_up() => {
-                machine.leaving = Some(false);
+                machine.set_leaving(Some(Leaving::StayDown));
                 let how = if all {
                     Departure::StopAll
                 } else {
@@ -165,11 +164,11 @@ impl World {
             Action::Recover { .. } => self.recover(node),
             Action::Pause { ms, .. } => self.pause(node, millis(ms)),
             Action::Drift { percent, .. } => {
-                machine.clock.drift(self.cx.now(), percent);
+                machine.drift_clock(self.cx.now(), percent);
                 self.cx.hit(Sign::Drift);
             }
             Action::WallJump { seconds, .. } => {
-                machine.clock.jump(seconds);
+                machine.jump_clock(seconds);
                 self.cx.hit(Sign::WallJump);
             }
             Action::Disk { fault, .. } => {
@@ -189,15 +188,13 @@ impl World {
             Action::Upgrade { .. } => self.upgrade(node),
             Action::Clone { .. } => self.clone_disk(node),
             Action::Lie { .. } => {
-                machine.facts.name = Name::lossy("c0");
-                machine.facts.capacity.cpu_millis = 40_000;
-                machine.facts.labels.insert("tier".into(), "pinned".into());
+                machine.falsify_facts();
                 self.cx.hit(Sign::Lie);
                 self.end_process(node, false);
                 self.boot(node);
             }
             Action::Announce { ref at, .. } => {
-                let event = NetEvent::Discovered { peer: machine.id, addr: address(at) };
+                let event = NetEvent::Discovered { peer: machine.id(), addr: address(at) };
                 self.cx.hit(Sign::Announcement);
                 if let Some(leader) = self.log.leader() {
                     self.deliver(leader, Input::Net(event));
@@ -224,20 +221,14 @@ impl World {
         machine.runtime.forget_tasks();
         if !keep_key {
             machine.replace_identity(Identity::from_secret(&self.cx.dice.bytes()));
-            machine.token = None;
+            machine.set_token(None);
         }
     }
 
     fn upgrade(&mut self, node: Node) {
-        let common = self.machines.iter().map(|machine| machine.protocol.newest).min().unwrap_or(1);
+        let common = self.machines.iter().map(|machine| machine.protocol().newest).min().unwrap_or(1);
         let machine = &mut self.machines[node];
-        machine.protocol = match machine.protocol {
-            old if old.oldest < common => Protocol { oldest: common, ..old },
-            old => Protocol { newest: common.saturating_add(1), ..old },
-        };
-        // Each release that brings a protocol brings a level too.
-        let releases = machine.protocol.newest - Protocol::CURRENT.newest;
-        machine.facts.level = Some(Level(Level::CURRENT.0 + u32::from(releases)));
+        machine.upgrade(common);
         if machine.is_up() {
             self.end_process(node, false);
             self.boot(node);
@@ -262,23 +253,14 @@ impl World {
     /// Starts the spare machine with a copy of this one's disk. A controller is left alone, since the manual
     /// forbids copying its disk.
     fn clone_disk(&mut self, node: Node) {
-        if self.operator.controllers().contains(&self.machines[node].id) {
+        if self.operator.controllers().contains(&self.machines[node].id()) {
             return;
         }
         self.retire_twin();
         let twin = self.names.get(TWIN).copied().unwrap_or_else(|| self.add_machine(TWIN, false));
         let [original, copy] = self.machines.get_disjoint_mut([node, twin]).expect("the twin is never named");
-        copy.identity = original.identity.clone();
-        copy.id = original.id;
-        copy.facts = original.facts.clone();
-        copy.dials = true;
-        copy.dial_only = original.dial_only;
-        copy.token = original.token.clone();
-        copy.disk.replace_records(original.disk.records().clone());
-        // Connections to the spare's previous process may linger, so it must still read that protocol.
-        copy.protocol.oldest = original.protocol.oldest;
-        copy.protocol.newest = original.protocol.newest.max(copy.protocol.newest);
-        self.checkers.model.damage.note_clone(copy.id, node, twin);
+        copy.become_copy_of(original);
+        self.checkers.model.damage.note_clone(copy.id(), node, twin);
         self.cx.hit(Sign::Cloned);
         self.boot(twin);
     }
@@ -295,12 +277,12 @@ impl World {
     /// log, so the checkers can go on demanding that nothing is lost.
     fn recover(&mut self, node: Node) {
         let Ok(ledger) = Ledger::load(self.machines[node].disk.records()) else { return };
-        let is_member = self.checkers.model.members.contains(self.machines[node].id);
+        let is_member = self.checkers.model.members.contains(self.machines[node].id());
         if !is_member || !ledger.is_founded() || !self.log.voters().any(|voter| voter == node) {
             return;
         }
         for other in 0..self.machines.len() {
-            if self.checkers.model.members.ever_contained(self.machines[other].id)
+            if self.checkers.model.members.ever_contained(self.machines[other].id())
                 && self.machines[other].is_up()
             {
                 self.end_process(other, false);
@@ -310,8 +292,8 @@ impl World {
         let ledger = Ledger::load(machine.disk.records()).expect("it was just read");
         let tail = self.log.after(ledger.cluster.version.index);
         let recovery = Recovery {
-            identity: &machine.identity,
-            level: machine.facts.level(),
+            identity: machine.identity(),
+            level: machine.facts().level(),
             epoch: None,
             random: self.cx.dice.range(1..=u64::MAX - 1),
             time_ms: 0,

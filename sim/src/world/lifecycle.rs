@@ -11,7 +11,7 @@ use crate::base::clock::Clock;
 use crate::base::coverage::Sign;
 use crate::base::event::Event;
 use crate::base::{Node, address};
-use crate::machine::{Machine, Process};
+use crate::machine::{Leaving, Machine, Process};
 use crate::scenario::Aim;
 use crate::world::World;
 
@@ -26,8 +26,8 @@ impl World {
         self.network.add_machine(&machine);
         self.cx.findings.add_machine(name);
         if controller {
-            self.log.add_founder(node, machine.id);
-            self.operator.add_controller(machine.id);
+            self.log.add_founder(node, machine.id());
+            self.operator.add_controller(machine.id());
         }
         self.machines.push(machine);
         node
@@ -45,15 +45,17 @@ impl World {
 
     pub fn boot(&mut self, node: Node) {
         let machine = &mut self.machines[node];
-        machine.aim = None;
+        machine.call_off_crash();
         if machine.is_up() {
-            machine.leaving = machine.leaving.map(|_| true);
+            if machine.leaving().is_some() {
+                machine.set_leaving(Some(Leaving::StartAgain));
+            }
             return;
         }
         let machine = &self.machines[node];
         let entropy = self.cx.dice.bytes();
-        let founders = self.machines.iter().take_while(|machine| machine.controller).count();
-        let introduced = machine.token.as_ref().is_some_and(introduces);
+        let founders = self.machines.iter().take_while(|machine| machine.is_founder()).count();
+        let introduced = machine.token().is_some_and(introduces);
         let config = machine.config(
             &self.machines[..founders],
             introduced,
@@ -61,17 +63,19 @@ impl World {
             self.seed,
             entropy,
         );
-        match Kernel::new(machine.clock.read(self.cx.now()), config, machine.disk.records()) {
+        match Kernel::new(machine.clock().read(self.cx.now()), config, machine.disk.records()) {
             Ok(mut kernel) => {
-                if !machine.dial_only {
-                    kernel
-                        .handle(machine.clock.read(self.cx.now()), Input::Advertise(address(&machine.name)));
+                if !machine.is_dial_only() {
+                    kernel.handle(
+                        machine.clock().read(self.cx.now()),
+                        Input::Advertise(address(machine.name())),
+                    );
                 }
                 match kernel.log_start() {
                     None => self.log.erase(node),
                     Some(start) if start.applied.epoch < self.log.epoch() => {}
                     Some(start) if start.joining && !self.log.is_open(node) => {
-                        self.log.open(node, machine.id, start.applied.index as usize)
+                        self.log.open(node, machine.id(), start.applied.index as usize)
                     }
                     Some(_) if self.log.is_open(node) => {}
                     Some(_) => self.violate(
@@ -154,7 +158,7 @@ impl World {
 
     /// Crashes the node if a crash is waiting for this moment. Says whether it did.
     pub(super) fn strike(&mut self, node: Node, moment: Aim) -> bool {
-        let Some((_, power)) = self.machines[node].aim.take_if(|(aim, _)| *aim == moment) else {
+        let Some(power) = self.machines[node].take_crash(moment) else {
             return false;
         };
         self.cx.hit(match moment {
@@ -169,7 +173,7 @@ impl World {
 
     /// The node has shut down in order.
     pub(super) fn exit(&mut self, node: Node) {
-        let again = self.machines[node].leaving == Some(true);
+        let again = self.machines[node].leaving() == Some(Leaving::StartAgain);
         self.cx.hit(Sign::OrderlyExit);
         self.machines[node].disk.drain();
         self.end_process(node, false);
@@ -196,16 +200,16 @@ impl World {
     /// A node has stopped with an error.
     pub(super) fn on_failure(&mut self, node: Node, error: &Error) {
         let machine = &mut self.machines[node];
-        if error.code() == ErrorCode::Revoked && self.checkers.model.trust.is_revoked(machine.id) {
+        if error.code() == ErrorCode::Revoked && self.checkers.model.trust.is_revoked(machine.id()) {
             self.cx.hit(Sign::RevokedHalts);
-            machine.leaving = None;
+            machine.set_leaving(None);
         } else if error.message().starts_with("cannot join")
-            && self.checkers.admission.was_given_a_token(machine.id)
+            && self.checkers.admission.was_given_a_token(machine.id())
         {
             // Its owner starts it again without the token.
             self.cx.hit(Sign::JoinRefused);
-            machine.token = None;
-            machine.leaving = Some(true);
+            machine.set_token(None);
+            machine.set_leaving(Some(Leaving::StartAgain));
         } else {
             return self.violate("no-halt", Some(node), error.to_string());
         }
@@ -214,7 +218,7 @@ impl World {
 
     pub(super) fn kill_host(&mut self, node: Node) {
         self.cx.hit(Sign::JobKillsHost);
-        let was_up = self.machines[node].is_up() && self.machines[node].leaving != Some(false);
+        let was_up = self.machines[node].is_up() && self.machines[node].leaving() != Some(Leaving::StayDown);
         self.end_process(node, true);
         if was_up {
             self.cx.after(Duration::from_secs(1), Event::PowerOn(node));

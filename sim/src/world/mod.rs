@@ -63,8 +63,11 @@ impl World {
         world.network = Network::new(setup.discovery);
         for name in setup.names() {
             let node = world.add_machine(&name, name.starts_with('c'));
-            world.machines[node].dial_only = setup.dial_only.contains(&name);
-            world.machines[node].dials = world.machines[node].dial_only || setup.dial_out.contains(&name);
+            if setup.dial_only.contains(&name) {
+                world.machines[node].dial_out_only();
+            } else if setup.dial_out.contains(&name) {
+                world.machines[node].dial_out();
+            }
         }
         world
     }
@@ -219,7 +222,7 @@ impl World {
             Effect::Reply { id, reply } => self.on_reply(id, reply),
             Effect::Halt(Ok(())) => self.exit(node),
             Effect::Halt(Err(error)) => self.on_failure(node, &error),
-            Effect::Access { host, access } if host == machine.id => machine.access = access,
+            Effect::Access { host, access } if host == machine.id() => machine.set_access(access),
             Effect::Access { .. } | Effect::Event(_) | Effect::Distrust(_) => {}
         }
     }
@@ -241,7 +244,7 @@ impl World {
         if let Some((from, addr, key)) = arrivals.answered {
             let dialler = &self.machines[from];
             let model = &mut self.checkers.model;
-            if dialler.controller || model.members.ever_contained(dialler.id) {
+            if dialler.is_founder() || model.members.ever_contained(dialler.id()) {
                 model.trust.answered(&addr, key);
             }
         }
@@ -286,7 +289,7 @@ impl World {
                     });
                     if counted {
                         let tiers =
-                            self.machines.iter().map(|machine| self.checkers.model.trust.tier(machine.id));
+                            self.machines.iter().map(|machine| self.checkers.model.trust.tier(machine.id()));
                         self.cx.timeline.tiers(self.cx.now(), tiers);
                     }
                 }

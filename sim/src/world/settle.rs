@@ -22,7 +22,7 @@ impl World {
     pub(super) fn settle(&mut self, mut broken: Vec<Node>) {
         // The scenario cannot know who makes a quorum once the controllers have changed, so mend them all.
         if self.checkers.model.members.has_changed() {
-            broken.retain(|node| !self.checkers.model.members.ever_contained(self.machines[*node].id));
+            broken.retain(|node| !self.checkers.model.members.ever_contained(self.machines[*node].id()));
         }
         self.network.mend(&broken);
         self.log.set_faults(0, 0);
@@ -50,9 +50,9 @@ impl World {
     /// Once two live machines with one key both reach the leader, it says so, and only one has work.
     pub(super) fn check_twins(&mut self, broken: &[Node]) {
         let Some(twin) = self.scene().twin() else { return };
-        let key = self.machines[twin].id;
+        let key = self.machines[twin].id();
         let Some(original) =
-            self.machines[..twin].iter().position(|machine| machine.id == key && machine.dials)
+            self.machines[..twin].iter().position(|machine| machine.id() == key && machine.dials())
         else {
             return;
         };

@@ -69,7 +69,7 @@ impl World {
     fn place(&mut self, fence: u64, replica: u32, node: Node) {
         let fence = Fence::new(fence);
         let workload = Name::lossy("web");
-        let node = self.machines[node].id;
+        let node = self.machines[node].id();
         self.forge(Command::Instance(InstanceCommand::Place {
             gpus: vec![],
             fence,
@@ -101,7 +101,7 @@ impl World {
     }
 
     fn command(&mut self, node: Node, command: RuntimeCommand) {
-        self.perform(node, Effect::Runtime { host: self.machines[node].id, command });
+        self.perform(node, Effect::Runtime { host: self.machines[node].id(), command });
     }
 }
 
@@ -184,12 +184,14 @@ fn preemption_follows_priority() {
 #[test]
 fn tiers_are_the_operators() {
     fires("tiers-are-the-operators", "never did", |world| {
-        world
-            .forge(Command::Trust(TrustCommand::Answered { addr: address("h0"), key: world.machines[X0].id }))
+        world.forge(Command::Trust(TrustCommand::Answered {
+            addr: address("h0"),
+            key: world.machines[X0].id(),
+        }))
     });
     fires("tiers-are-the-operators", "is paired, and the operator made it discovered", |world| {
         let demotion =
-            TrustCommand::SetTier { node: world.machines[H1].id, tier: Tier::Discovered, seen: false };
+            TrustCommand::SetTier { node: world.machines[H1].id(), tier: Tier::Discovered, seen: false };
         world.checkers.model.trust.apply(&demotion).unwrap();
         world.say("scale name=web replicas=1");
     });
@@ -343,7 +345,7 @@ fn calls_take_effect_once() {
 fn voters_are_the_operators() {
     fires("voters-are-the-operators", "without being a member", |world| {
         let mut members = world.log.members().clone();
-        members.voters.insert(world.machines[H0].id);
+        members.voters.insert(world.machines[H0].id());
         world.perform(C0, Effect::Log(LogCommand::SetMembers { term: 1, members }));
     });
 }
@@ -355,7 +357,7 @@ fn broken(world: &World) -> Option<&str> {
 #[test]
 fn a_redemption_without_a_token_and_a_conflict_without_a_clone_are_caught() {
     let mut world = calm();
-    let node = world.machines[X0].id;
+    let node = world.machines[X0].id();
     let entitlement = Entitlement::Secret(TokenId::of(Default::default(), node));
     world.forge(Command::Admission(AdmissionCommand::Redeem { node, entitlement }));
     assert_eq!(broken(&world), Some("admitted-by-token"));
@@ -371,7 +373,7 @@ fn a_redemption_without_a_token_and_a_conflict_without_a_clone_are_caught() {
 #[test]
 fn an_undeclared_notice_and_a_relay_for_a_stranger_are_caught() {
     let mut world = calm();
-    let [host, other, peer] = [H1, H0, X0].map(|node| world.machines[node].id);
+    let [host, other, peer] = [H1, H0, X0].map(|node| world.machines[node].id());
     let notice = Notice {
         workload: Name::lossy("web"),
         replica: 0,
@@ -402,14 +404,14 @@ fn a_controller_that_cannot_open_the_data_key_and_a_clone_that_goes_unnoticed_ar
     let ledger = Ledger::load(&records).unwrap();
     assert_eq!(locked_out(&world.scene(), C0, &ledger), None);
     let wrap =
-        DataKey::new([1; 32]).wrap(world.machines[C0].identity.opener().id(), &mut Entropy::new(&[2; 32]));
+        DataKey::new([1; 32]).wrap(world.machines[C0].identity().opener().id(), &mut Entropy::new(&[2; 32]));
     let mut vault = (*ledger.vault).clone();
-    vault.wraps.insert(world.machines[C0].id, wrap);
+    vault.wraps.insert(world.machines[C0].id(), wrap);
     records.insert(moorline_kernel::format::TableId::Vault.key(&()), numbered::encode(Kind::Row, &vault));
     let ledger = Ledger::load(&records).unwrap();
     assert!(locked_out(&world.scene(), C0, &ledger).is_some());
 
-    world.machines[H0].dials = true;
+    world.machines[H0].dial_out();
     world.isolate("c0");
     world.say("clone node=h0");
     world.network.heal();
@@ -422,7 +424,7 @@ fn a_controller_that_cannot_open_the_data_key_and_a_clone_that_goes_unnoticed_ar
 #[test]
 fn versions_are_common() {
     fires("versions-are-common", "wrote in protocol 3", |world| {
-        world.machines[H0].protocol = moorline_kernel::protocol::Protocol { oldest: 3, newest: 3 };
+        world.machines[H0].set_protocol(moorline_kernel::protocol::Protocol { oldest: 3, newest: 3 });
         world.end_process(H0, false);
         world.boot(H0);
     });

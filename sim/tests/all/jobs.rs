@@ -16,7 +16,7 @@ fn job(sim: &mut Sim, id: usize) -> JobInfo {
     sim.jobs().unwrap().into_iter().find(|job| job.id.get() == id as u64).unwrap()
 }
 
-fn brief(sim: &mut Sim, id: usize) -> (JobState, u32, Vec<String>) {
+fn summary(sim: &mut Sim, id: usize) -> (JobState, u32, Vec<String>) {
     let job = job(sim, id);
     (job.state, job.attempts, job.claims.into_iter().map(|claim| claim.node_name).collect())
 }
@@ -38,7 +38,7 @@ fn a_healthy_job_that_lasts_ten_leases_is_renewed_by_itself_and_runs_once() {
     let mut sim = pool(1);
     sim.say("submit ms=20000 lease_s=2");
     sim.run_for(secs(21)).unwrap();
-    assert_eq!(brief(&mut sim, 1), (JobState::Succeeded, 1, on(&["h0"])));
+    assert_eq!(summary(&mut sim, 1), (JobState::Succeeded, 1, on(&["h0"])));
 }
 
 #[test]
@@ -50,11 +50,11 @@ fn a_frozen_hosts_result_does_not_replace_anothers_and_the_host_takes_new_work()
     sim.pause("h0", secs(12));
     sim.run_for(secs(10)).unwrap();
     let settled = job(&mut sim, 1);
-    assert_eq!(brief(&mut sim, 1), (JobState::Succeeded, 2, on(&["h0", "h1"])));
+    assert_eq!(summary(&mut sim, 1), (JobState::Succeeded, 2, on(&["h0", "h1"])));
 
     sim.run_for(secs(10)).unwrap();
     sim.say("submit require=name==h0");
-    assert_eq!((job(&mut sim, 1), brief(&mut sim, 2)), (settled, (JobState::Succeeded, 1, on(&["h0"]))));
+    assert_eq!((job(&mut sim, 1), summary(&mut sim, 2)), (settled, (JobState::Succeeded, 1, on(&["h0"]))));
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn a_job_that_finishes_and_one_that_is_cancelled_during_a_partition_both_settle_
 
     sim.heal();
     sim.run_for(secs(15)).unwrap();
-    assert_eq!(brief(&mut sim, 1), (JobState::Succeeded, 1, on(&["h0"])));
+    assert_eq!(summary(&mut sim, 1), (JobState::Succeeded, 1, on(&["h0"])));
     assert_eq!(
         (job(&mut sim, 2).state, sim.running(), sim.node("h0").jobs),
         (JobState::Cancelled, vec![], 0)
@@ -91,8 +91,8 @@ fn a_stale_token_is_refused_even_where_the_job_is_claimed_again_and_harms_nothin
         found.1.unwrap(),
         moorline_kernel::model::Payload::of(again.claims[1].fence.to_string().as_bytes())
     );
-    assert_eq!(brief(&mut sim, 1), (JobState::Succeeded, 2, on(&["h0", "h0"])));
-    assert_eq!(brief(&mut sim, 2), (JobState::Succeeded, 1, on(&["h0"])));
+    assert_eq!(summary(&mut sim, 1), (JobState::Succeeded, 2, on(&["h0", "h0"])));
+    assert_eq!(summary(&mut sim, 2), (JobState::Succeeded, 1, on(&["h0"])));
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn no_lease_runs_out_for_want_of_a_leader() {
     sim.run_for(secs(10)).unwrap();
     sim.restart("c0");
     sim.run_for(secs(40)).unwrap();
-    assert_eq!(brief(&mut sim, 1), (JobState::Succeeded, 1, on(&["h0"])));
+    assert_eq!(summary(&mut sim, 1), (JobState::Succeeded, 1, on(&["h0"])));
 }
 
 #[test]
@@ -187,7 +187,7 @@ fn a_refusal_for_lack_of_room_costs_no_attempt() {
     sim.heal();
     sim.run_for(secs(30)).unwrap();
     assert!(count(&sim, "state/claim-refused-for-lack-of-room") > 0);
-    assert_eq!(brief(&mut sim, 3), (JobState::Succeeded, 1, on(&["h0"])));
+    assert_eq!(summary(&mut sim, 3), (JobState::Succeeded, 1, on(&["h0"])));
 }
 
 #[test]
@@ -196,7 +196,7 @@ fn a_job_that_an_owner_refuses_goes_elsewhere_or_waits_and_holds_up_no_other() {
     sim.say("submit name=picky count=9 ms=100");
     sim.say("submit name=picky require=name==h1");
     sim.run_for(secs(20)).unwrap();
-    assert!((1..=9).all(|id| brief(&mut sim, id) == (JobState::Succeeded, 1, on(&["h0"]))));
+    assert!((1..=9).all(|id| summary(&mut sim, id) == (JobState::Succeeded, 1, on(&["h0"]))));
     assert!(job(&mut sim, 10).reason.unwrap().contains("admission hook said: no"));
     assert_eq!(job(&mut sim, 10).attempts, 0);
 }
@@ -208,7 +208,7 @@ fn an_idle_host_that_refuses_a_job_does_not_keep_it_from_preempting_on_another()
     sim.run_for(secs(1)).unwrap();
     sim.say("submit name=picky cpu=4 ms=100 priority=5 preempt=true");
     sim.run_for(secs(20)).unwrap();
-    assert_eq!(brief(&mut sim, 1), (JobState::Succeeded, 1, on(&["h0"])));
+    assert_eq!(summary(&mut sim, 1), (JobState::Succeeded, 1, on(&["h0"])));
     assert_eq!(sim.places(), ["h0"]);
 }
 
@@ -222,7 +222,7 @@ fn a_draining_host_finishes_what_it_holds_and_a_disabled_one_is_refused() {
     assert!(sim.node("h0").blockers.is_empty() && sim.places() == ["h0", "h0"]);
     sim.run_for(secs(30)).unwrap();
     let mut all: Vec<_> = (1..=5)
-        .map(|id| brief(&mut sim, id))
+        .map(|id| summary(&mut sim, id))
         .map(|(state, attempts, hosts)| (state.to_string(), attempts, hosts.concat()))
         .collect();
     all.sort();
@@ -299,7 +299,7 @@ fn jobs_and_workloads_share_one_order_of_priority() {
     assert_eq!(sim.running()[0].workload, "urgent");
     sim.apply(web(1).cpu(4.0).priority(3).preempt(true)).unwrap();
     sim.run_for(secs(2)).unwrap();
-    assert_eq!((sim.running()[0].job, brief(&mut sim, 52)), (None, (JobState::Queued, 0, on(&["h0"]))));
+    assert_eq!((sim.running()[0].job, summary(&mut sim, 52)), (None, (JobState::Queued, 0, on(&["h0"]))));
 }
 
 #[test]

@@ -195,12 +195,12 @@ fn rule_7_revocation_is_checked_first_and_kept_until_the_expiry() {
             (InvitationRevoked, Paired)
         );
 
-        let brief = plane.invite().expires_in(secs(100)).await.unwrap();
+        let short_lived = plane.invite().expires_in(secs(100)).await.unwrap();
         sleep(secs(101)).await;
-        assert_eq!(office.refusal("b", &brief.token).await, InvitationExpired);
+        assert_eq!(office.refusal("b", &short_lived.token).await, InvitationExpired);
         plane.invite().await.unwrap();
         assert_eq!(
-            (office.used().await.len(), office.refusal("b", &brief.token).await),
+            (office.used().await.len(), office.refusal("b", &short_lived.token).await),
             (2, InvitationExpired)
         );
     });

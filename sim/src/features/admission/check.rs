@@ -169,7 +169,8 @@ impl Admission {
     ) {
         let (Entitlement::Secret(id) | Entitlement::Invitation(Stub { id, .. })) = entitlement;
         // The tokens of real nodes do not pass through the simulator's hands.
-        let scripted = scene.machines.iter().any(|machine| machine.id == node && machine.kernel().is_some());
+        let scripted =
+            scene.machines.iter().any(|machine| machine.id() == node && machine.kernel().is_some());
         if scripted && !self.given.contains(&(*id, node)) {
             return findings.violate(
                 "admitted-by-token",
@@ -198,7 +199,7 @@ impl Admission {
 /// Every controller can open what is kept under the data key, and nobody else has a wrap of it.
 pub(crate) fn locked_out(scene: &Scene, node: Node, ledger: &Ledger) -> Option<String> {
     let members = &ledger.controllers.membership.members;
-    let identity = &scene.machines[node].identity;
+    let identity = scene.machines[node].identity();
     if !ledger.vault.wraps.keys().eq(members.keys()) {
         return Some("the data key is not sealed to exactly the controllers".into());
     }

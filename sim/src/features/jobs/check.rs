@@ -33,7 +33,7 @@ pub(crate) fn check_deletion(
     let others = scene
         .machines
         .iter()
-        .filter(|other| model.members.contains(other.id) && other.blob_store.blobs().contains(&blob))
+        .filter(|other| model.members.contains(other.id()) && other.blob_store.blobs().contains(&blob))
         .count();
     if knows
         && queue.jobs().iter().any(needs)
@@ -56,7 +56,7 @@ pub(crate) fn check_cache(scene: &Scene, model: &Model, findings: &mut Findings,
                 .any(|package| !machine.blob_store.packages().contains(&Cached::from(&**package)))
     };
     let bytes: u64 = machine.blob_store.packages().iter().map(|package| package.bytes).sum();
-    if (bytes > machine.facts.code.cache || machine.runtime.instances().values().any(lacks))
+    if (bytes > machine.facts().code.cache || machine.runtime.instances().values().any(lacks))
         && !model.damage.was_wiped(node)
     {
         findings.violate(
@@ -116,7 +116,7 @@ pub(crate) fn check_artifacts(
 /// Whether no controller in reach has the template's package, as after a recovery.
 pub(crate) fn lacks_package(model: &Model, core: &[&Machine], template: &Template) -> bool {
     let has = |machine: &&Machine, blob| {
-        model.members.contains(machine.id) && machine.blob_store.blobs().contains(blob)
+        model.members.contains(machine.id()) && machine.blob_store.blobs().contains(blob)
     };
     template.package.iter().any(|package| !core.iter().any(|machine| has(machine, &package.blob)))
 }
@@ -134,14 +134,14 @@ pub(crate) fn unsettled_jobs(
         if job.state == JobState::Running || queue.is_revoked(&job.kind.template) {
             return Err(format!("job {id} is still {}", job.state));
         } else if let Some(machine) = core.iter().find(|machine| takes(machine, job)) {
-            return Err(format!("job {id} is queued, and {} could take it", machine.name));
+            return Err(format!("job {id} is queued, and {} could take it", machine.name()));
         }
     }
-    for machine in core.iter().filter(|machine| model.trust.tier(machine.id) > Tier::Discovered) {
+    for machine in core.iter().filter(|machine| model.trust.tier(machine.id()) > Tier::Discovered) {
         let stays =
             |one: &Instance| one.assignment.attempt.is_some() || queue.is_revoked(&one.assignment.template);
         let tidy = (machine.blob_store.inputs().is_empty() && machine.blob_store.outputs().is_empty())
-            || model.damage.was_wiped(scene.node(&machine.name));
+            || model.damage.was_wiped(scene.node(machine.name()));
         if !tidy
             || machine
                 .runtime
@@ -149,13 +149,13 @@ pub(crate) fn unsettled_jobs(
                 .values()
                 .any(|one| stays(one) && (one.is_live() || one.is_process()))
         {
-            return Err(format!("{} still has a job, its files, or a revoked package", machine.name));
+            return Err(format!("{} still has a job, its files, or a revoked package", machine.name()));
         }
     }
     let controllers: Vec<_> = core
         .iter()
         .filter(|machine| {
-            model.members.contains(machine.id)
+            model.members.contains(machine.id())
                 && machine.kernel().is_some_and(|kernel| kernel.ledger().is_some())
         })
         .collect();

@@ -560,7 +560,7 @@ impl Queue {
             BlobCommand::Stored { blob, .. } => {
                 // A controller that is joining or leaving does not count towards the quorum.
                 let has = |machine: &&Machine| {
-                    model.members.contains(machine.id) && machine.blob_store.blobs().contains(&blob)
+                    model.members.contains(machine.id()) && machine.blob_store.blobs().contains(&blob)
                 };
                 let holders = scene.machines.iter().filter(has).count();
                 let voters = model.members.count()

@@ -156,7 +156,7 @@ pub(crate) fn check_launch(
     }
     if model.placements.launch(fence) {
         findings.hit(Sign::LocalRestart);
-        if model.trust.tier(scene.machines[node].id) == Tier::Discovered {
+        if model.trust.tier(scene.machines[node].id()) == Tier::Discovered {
             findings.hit(Sign::DemotedWithWork);
         }
     }
@@ -165,16 +165,16 @@ pub(crate) fn check_launch(
 fn wrong_launch(scene: &Scene, model: &Model, node: Node, fence: Fence) -> Option<(&'static str, String)> {
     let machine = &scene.machines[node];
     let template = &machine.runtime.instances()[&fence].assignment.template;
-    let placement = model.placements.get(&fence).filter(|placement| placement.node == machine.id);
+    let placement = model.placements.get(&fence).filter(|placement| placement.node == machine.id());
     let Some((placement, host)) = placement.and_then(|placement| Some((placement, placement.host.as_ref()?)))
     else {
         return Some(("placed-on-trusted-hosts", "it was never placed there".into()));
     };
     let present =
         machine.runtime.instances().values().filter(|instance| !matches!(instance.stage, Stage::Ended(_)));
-    let record = TableId::HostInstances.key(&(machine.id, fence));
+    let record = TableId::HostInstances.key(&(machine.id(), fence));
     // A real node has facts of its own making, which only its description shows.
-    let facts = host.facts.as_ref().filter(|_| machine.kernel().is_none()).unwrap_or(&machine.facts);
+    let facts = host.facts.as_ref().filter(|_| machine.kernel().is_none()).unwrap_or(machine.facts());
     // Without its records, a host cannot tell a deposed leader's old word from the newest.
     let wiped = model.damage.was_wiped(node);
     Some(if host.tier < template.placement.min_tier.max(Tier::Paired) || host.hold.is_some() {

@@ -19,7 +19,7 @@ pub(crate) fn check_calm_host(
     fence: Fence,
     made_at: Duration,
 ) {
-    let Some(node) = scene.machines.iter().position(|machine| machine.id == host) else { return };
+    let Some(node) = scene.machines.iter().position(|machine| machine.id() == host) else { return };
     if !model.damage.was_cloned(host)
             && !model.trust.is_revoked(host)
             && model.calm.is_network_calm(scene, made_at)
@@ -39,22 +39,22 @@ pub(crate) fn check_calm_host(
 /// Whether a leader that tries will find the machine.
 pub(crate) fn is_findable(scene: &Scene, model: &Model, node: Node) -> bool {
     let machine = &scene.machines[node];
-    let own = address(&machine.name);
+    let own = address(machine.name());
     // A host that dials knows only the founders. If it missed their replacement, its owner must reconfigure it.
     let founder = |voter: Node| {
-        scene.machines[voter].controller
+        scene.machines[voter].is_founder()
             && model.calm.is_calm(scene, voter, scene.now)
             && !scene.network.is_isolated(voter)
     };
-    let dials = (machine.dials || machine.controller)
-        && (!model.members.has_changed() || (machine.dials && scene.log.voters().any(founder)));
+    let dials = (machine.dials() || machine.is_founder())
+        && (!model.members.has_changed() || (machine.dials() && scene.log.voters().any(founder)));
     let listed =
-        |entry: &PeerEntry| entry.addr() == Some(&own) && model.trust.resolve(entry) == Some(machine.id);
+        |entry: &PeerEntry| entry.addr() == Some(&own) && model.trust.resolve(entry) == Some(machine.id());
     let sought = scene.network.has_discovery()
-        && !machine.dial_only
-        && model.trust.tier(machine.id) > Tier::Discovered;
+        && !machine.is_dial_only()
+        && model.trust.tier(machine.id()) > Tier::Discovered;
     // The controllers that a token named may be gone, and the host obeys no founder that it left out.
-    let introduced = machine.token.is_some() && model.members.has_changed();
+    let introduced = machine.token().is_some() && model.members.has_changed();
     !scene.is_spare(node)
         && !introduced
         && (dials || sought || (scene.is_at_home(node) && model.trust.list().iter().any(listed)))

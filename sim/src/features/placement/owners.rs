@@ -56,7 +56,7 @@ impl Owners {
         if scene.machines[at].runtime.instances().get(&old).is_some_and(still) {
             let message = format!(
                 "{name} began with fence {fence}, while fence {old} still ran on {}",
-                scene.machines[at].name
+                scene.machines[at].name()
             );
             findings.violate("one-exclusive-owner", Some(node), message);
         } else if old > fence {
@@ -80,7 +80,7 @@ pub(crate) fn check_renewal(
     let machine = &scene.machines[node];
     let length = machine.runtime.instances().get(&fence).and_then(|instance| instance.assignment.lease);
     // A real node may be answered by its own controller within one tick of its clock.
-    if length.is_some_and(|length| lease.kill_at >= machine.clock.mono(scene.now) + length)
+    if length.is_some_and(|length| lease.kill_at >= machine.clock().mono(scene.now) + length)
         && machine.kernel().is_some()
     {
         let message = format!("the lease of fence {fence} runs from its grant, and not from its request");

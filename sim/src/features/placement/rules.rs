@@ -103,7 +103,7 @@ pub(crate) fn fits<'a>(
 
 /// Whether its owner lets it run the template's package.
 pub(crate) fn trusts(machine: &Machine, template: &Template) -> bool {
-    let signers = &machine.facts.code.signers;
+    let signers = &machine.facts().code.signers;
     signers.is_empty()
         || template.package.iter().all(|package| package.signatures.keys().any(|key| signers.contains(key)))
 }

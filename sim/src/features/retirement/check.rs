@@ -68,7 +68,8 @@ fn forbid(
     why: &str,
     wrong: impl Fn(&Instance) -> bool,
 ) {
-    let found = scene.machines.iter().position(|m| m.id == key && m.runtime.instances().values().any(&wrong));
+    let found =
+        scene.machines.iter().position(|m| m.id() == key && m.runtime.instances().values().any(&wrong));
     // Without its records, a host may obey a deposed leader.
     if let Some(node) = found.filter(|node| !model.damage.was_wiped(*node)) {
         findings.violate("retired-never-returns", Some(node), format!("it was retired, but {why}"));
@@ -81,16 +82,16 @@ fn check_shut_out(scene: &Scene, model: &Model, findings: &mut Findings, key: No
             model.placements.get(fence).is_some_and(|placement| !placement.ended && !placement.recovered)
         };
         let serves = |callee: &Name| {
-            machine.access.tenants.iter().any(|(fence, tenant)| {
+            machine.access().tenants.iter().any(|(fence, tenant)| {
                 tenant.workload == *callee && !tenant.template.ports.is_empty() && wanted(fence)
             })
         };
-        let calls = machine.access.notices.iter().any(|((topic, _), notice)| {
+        let calls = machine.access().notices.iter().any(|((topic, _), notice)| {
             notice.machine == key && matches!(topic, Topic::Callers(callee) if serves(callee))
         });
         calls
             && machine.is_up()
-            && model.trust.tier(machine.id) > moorline::Tier::Discovered
+            && model.trust.tier(machine.id()) > moorline::Tier::Discovered
             && !model.damage.was_wiped(*node)
     };
     if let Some((node, _)) = scene.machines.iter().enumerate().find(admits) {
@@ -118,7 +119,7 @@ pub(crate) fn unsettled_retirement(model: &Model, ledger: &Ledger, core: &[&Mach
         .trust
         .nodes()
         .keys()
-        .all(|key| model.trust.is_revoked(*key) || core.iter().any(|machine| machine.id == *key));
+        .all(|key| model.trust.is_revoked(*key) || core.iter().any(|machine| machine.id() == *key));
     let stuck = model.trust.retirements().iter().find(|(key, state)| {
         **state != Retiring::Retired
             && all_heard

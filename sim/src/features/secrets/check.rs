@@ -232,29 +232,33 @@ impl SecretsModel {
             _ if self.secrets.is_empty() => false,
             Effect::Store(batch) => batch.changes.values().flatten().any(|value| shows(value)),
             Effect::Reply { reply, .. } => shows(format!("{reply:?}").as_bytes()),
-            Effect::Net(NetCommand::Send { bytes, .. }) => match scene.machines[node].protocol.read(bytes) {
-                Ok(Message::ToHost(ToHost::Secrets { grants, .. })) => {
-                    let undue = |fence: Fence, secrets: Secrets, opener: NodeId| {
-                        let placed = model.placements.get(&fence).is_some_and(|p| p.node == opener);
-                        !placed
-                            || queue.knew_it_was_stale(scene, node, fence)
-                            || secrets.values().any(|value| !self.allowed.contains(&(fence, value.to_vec())))
-                    };
-                    let mut sealed =
-                        grants.iter().filter_map(|(fence, grant)| Some((*fence, grant.as_ref().ok()?)));
-                    let scripted = scene.machines[node].kernel().is_some();
-                    shows(bytes)
-                        || sealed.any(|(fence, sealed)| {
-                            scene.machines.iter().any(|m| {
-                                scripted
-                                    && sealed
-                                        .open(&m.identity, fence)
-                                        .is_some_and(|all| undue(fence, all, m.id))
+            Effect::Net(NetCommand::Send { bytes, .. }) => {
+                match scene.machines[node].protocol().read(bytes) {
+                    Ok(Message::ToHost(ToHost::Secrets { grants, .. })) => {
+                        let undue = |fence: Fence, secrets: Secrets, opener: NodeId| {
+                            let placed = model.placements.get(&fence).is_some_and(|p| p.node == opener);
+                            !placed
+                                || queue.knew_it_was_stale(scene, node, fence)
+                                || secrets
+                                    .values()
+                                    .any(|value| !self.allowed.contains(&(fence, value.to_vec())))
+                        };
+                        let mut sealed =
+                            grants.iter().filter_map(|(fence, grant)| Some((*fence, grant.as_ref().ok()?)));
+                        let scripted = scene.machines[node].kernel().is_some();
+                        shows(bytes)
+                            || sealed.any(|(fence, sealed)| {
+                                scene.machines.iter().any(|m| {
+                                    scripted
+                                        && sealed
+                                            .open(m.identity(), fence)
+                                            .is_some_and(|all| undue(fence, all, m.id()))
+                                })
                             })
-                        })
+                    }
+                    _ => shows(bytes),
                 }
-                _ => shows(bytes),
-            },
+            }
             _ => false,
         };
         if leaks {
@@ -266,7 +270,7 @@ impl SecretsModel {
     /// A secret that a controller cannot open to its latest value, once it has applied the whole log.
     pub fn unreadable_secret(&self, scene: &Scene, node: Node, ledger: &Ledger) -> Option<String> {
         let secrets = &self.secrets;
-        let identity = &scene.machines[node].identity;
+        let identity = scene.machines[node].identity();
         if secrets.is_empty() || !ledger.controllers.membership.members.contains_key(&identity.id()) {
             return None;
         }

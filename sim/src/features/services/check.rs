@@ -112,22 +112,22 @@ pub(crate) fn unsettled_access(
     let trusted = |key: NodeId| model.trust.tier(key) > Tier::Discovered;
     let mut reached = Vec::new();
     for (node, machine) in core.iter().map(|node| (*node, &scene.machines[*node])) {
-        if machine.access.notices.values().any(|notice| !trusted(notice.host) || !trusted(machine.id)) {
-            return Err(format!("{} and a host that it knows of are not both trusted", machine.name));
+        if machine.access().notices.values().any(|notice| !trusted(notice.host) || !trusted(machine.id())) {
+            return Err(format!("{} and a host that it knows of are not both trusted", machine.name()));
         }
         let leader =
-            scene.log.leader().filter(|leader| *leader != node && !model.members.contains(machine.id));
+            scene.log.leader().filter(|leader| *leader != node && !model.members.contains(machine.id()));
         if leader.is_some_and(|leader| {
-            scene.network.peer_policy(leader, machine.id).relayed != trusted(machine.id)
+            scene.network.peer_policy(leader, machine.id()).relayed != trusted(machine.id())
         }) {
-            return Err(format!("the leader's relay does not treat {} by its tier", machine.name));
+            return Err(format!("the leader's relay does not treat {} by its tier", machine.name()));
         }
-        if machine.access.ingress.as_ref().is_some_and(|(name, _)| Some(name) != ingress) {
-            return Err(format!("{} has the credential of a former ingress", machine.name));
+        if machine.access().ingress.as_ref().is_some_and(|(name, _)| Some(name) != ingress) {
+            return Err(format!("{} has the credential of a former ingress", machine.name()));
         }
     }
 
-    let serving = core.iter().filter(|node| trusted(scene.machines[**node].id)).flat_map(|node| {
+    let serving = core.iter().filter(|node| trusted(scene.machines[**node].id())).flat_map(|node| {
         scene.machines[*node]
             .runtime
             .instances()
@@ -141,8 +141,8 @@ pub(crate) fn unsettled_access(
     for (from, caller) in &serving {
         let source = &scene.machines[*from];
         let is_ingress = ingress == Some(&caller.assignment.workload);
-        if is_ingress && !source.access.is_ingress(&caller.assignment.workload) {
-            return Err(format!("the ingress on {} has no credential", source.name));
+        if is_ingress && !source.access().is_ingress(&caller.assignment.workload) {
+            return Err(format!("the ingress on {} has no credential", source.name()));
         }
         reached.extend(is_ingress.then_some(Sign::IngressServed));
         for (to, callee) in &targets {
@@ -153,7 +153,7 @@ pub(crate) fn unsettled_access(
             let port = callee.assignment.template.ports.keys().next().expect("it has ports").clone();
             let opening = Opening { instance: callee.run.fence, port, caller: Some(caller.run.fence) };
             let endpoint = source
-                .access
+                .access()
                 .resolve(workload)
                 .into_iter()
                 .find(|endpoint| endpoint.fence == opening.instance);
@@ -161,7 +161,7 @@ pub(crate) fn unsettled_access(
                 endpoint.addrs.iter().filter_map(|addr| addr.parse().ok()).collect::<Vec<_>>()
             };
             let path = endpoint.and_then(|endpoint| scene.stream_path(*from, *to, &addrs(endpoint)));
-            match (declared, target.access.admit(source.id, &opening), path) {
+            match (declared, target.access().admit(source.id(), &opening), path) {
                 (true, Ok(_), Some(relayed)) => {
                     reached.push(if relayed { Sign::Relayed } else { Sign::Streamed })
                 }
@@ -169,7 +169,9 @@ pub(crate) fn unsettled_access(
                 (_, admitted, _) => {
                     let what = format!(
                         "`{}` on {} to `{workload}` on {}",
-                        caller.assignment.workload, source.name, target.name
+                        caller.assignment.workload,
+                        source.name(),
+                        target.name()
                     );
                     return Err(format!(
                         "{what} is declared: {declared}; admitted: {admitted:?}; path: {path:?}"

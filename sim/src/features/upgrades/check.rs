@@ -11,8 +11,8 @@ use crate::ports::scene::Scene;
 /// A frame is never in a protocol that is too new for its receiver. A first frame may be too old, and is
 /// then answered with the two bytes of the range that the receiver speaks.
 pub(crate) fn check_version(scene: &Scene, findings: &mut Findings, from: Node, to: Node, frame: &[u8]) {
-    let own = scene.machines[from].protocol;
-    let theirs = scene.machines[to].protocol;
+    let own = scene.machines[from].protocol();
+    let theirs = scene.machines[to].protocol();
     match *frame {
         [_, _] => findings.hit(Sign::ProtocolCorrected),
         [version, ..] if !own.speaks(version) || version > theirs.newest => {
@@ -26,10 +26,10 @@ pub(crate) fn check_version(scene: &Scene, findings: &mut Findings, from: Node, 
 
 /// The cluster's level never rises above what any of its controllers has installed.
 pub(crate) fn check_level(scene: &Scene, members: &Membership, findings: &mut Findings, level: Level) {
-    for machine in scene.machines.iter().filter(|machine| members.contains(machine.id)) {
-        if machine.facts.level() < level {
-            let message = format!("the level rose to {level}, above its own {}", machine.facts.level());
-            findings.violate("levels-are-common", Some(machine.node), message);
+    for machine in scene.machines.iter().filter(|machine| members.contains(machine.id())) {
+        if machine.facts().level() < level {
+            let message = format!("the level rose to {level}, above its own {}", machine.facts().level());
+            findings.violate("levels-are-common", Some(machine.node()), message);
         }
     }
 }

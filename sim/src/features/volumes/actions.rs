@@ -44,9 +44,9 @@ pub(crate) fn reclaim(scene: &Scene, model: &Model, volumes: &VolumesModel, name
     let row =
         scene.leader_ledger()?.volumes.get(name).filter(|row| matches!(row.stage, Stage::Quarantined(_)))?;
     let content = |machine: &Machine| machine.volumes.copies().get(&row.id).copied();
-    let newest = scene.machines.iter().max_by_key(|machine| (content(machine), machine.id == row.home))?;
+    let newest = scene.machines.iter().max_by_key(|machine| (content(machine), machine.id() == row.home))?;
     if !volumes.holds_latest(model, newest, row.id) {
         return None;
     }
-    Some(Request::Volume(VolumeRequest::Reclaim { name: Name::lossy(name), node: newest.id.to_string() }))
+    Some(Request::Volume(VolumeRequest::Reclaim { name: Name::lossy(name), node: newest.id().to_string() }))
 }

@@ -72,7 +72,7 @@ impl VolumesModel {
             );
             return written;
         }
-        if model.trust.is_revoked(machine.id) {
+        if model.trust.is_revoked(machine.id()) {
             return written;
         }
         for assignment in assignments {
@@ -87,12 +87,13 @@ impl VolumesModel {
             if let Some(rival) = rival {
                 let message = format!(
                     "instance {fence} was given `{}`, which another on {} has",
-                    assignment.name, rival.name
+                    assignment.name,
+                    rival.name()
                 );
                 findings.violate("one-writer-per-volume", Some(node), message);
                 break;
             }
-            let cloned = model.damage.was_cloned(scene.machines[node].id);
+            let cloned = model.damage.was_cloned(scene.machines[node].id());
             let latest = self.latest.entry(assignment.id).or_default();
             match scene.machines[node].volumes.copies().get(&assignment.id) {
                 Some(content) if content == latest => {
@@ -161,7 +162,7 @@ pub(crate) fn check_cutover(findings: &mut Findings, cluster: ClusterId, command
 
 /// A revoked machine is beyond the cluster's reach, and a copied disk has its own copy of everything.
 fn answers_for_volumes(model: &Model, machine: &Machine) -> bool {
-    !model.trust.is_revoked(machine.id) && !model.damage.was_cloned(machine.id)
+    !model.trust.is_revoked(machine.id()) && !model.damage.was_cloned(machine.id())
 }
 
 pub(crate) fn check_volume_assignment(
@@ -183,7 +184,7 @@ pub(crate) fn check_volume_assignment(
     });
     let why = match assignment.part {
         Part::Write if let Some((_, other)) = scene.machines.iter().enumerate().find(is_writable) => {
-            format!("is writable here and on {}", other.name)
+            format!("is writable here and on {}", other.name())
         }
         Part::Lend(_) | Part::Receive { .. } | Part::Delete if written => {
             "is copied or deleted under its writer".into()
@@ -202,7 +203,7 @@ pub(crate) fn volumes_allow(scene: &Scene, machine: &Machine, name: &Name, templ
     };
     template.volumes.iter().filter_map(|volume| ledger.volumes.get(volume)).all(|row| {
         let mut instances = machine.runtime.instances().values();
-        (row.home, &row.stage) == (machine.id, &VolumeStage::Ready)
+        (row.home, &row.stage) == (machine.id(), &VolumeStage::Ready)
             && !instances.any(|other| other.volumes.contains(&row.id) && other.assignment.workload != *name)
     })
 }
@@ -220,12 +221,12 @@ pub(crate) fn lacks_volume(model: &Model, ledger: &Ledger, template: &Template) 
 pub(crate) fn unsettled_volumes(model: &Model, ledger: &Ledger, core: &[&Machine]) -> Result<(), String> {
     for (name, row) in ledger.volumes.iter() {
         let sound =
-            |host| core.iter().any(|machine| machine.id == host && answers_for_volumes(model, machine));
+            |host| core.iter().any(|machine| machine.id() == host && answers_for_volumes(model, machine));
         let at_rest =
             matches!(row.stage, VolumeStage::Ready | VolumeStage::Quarantined(_)) && row.leftovers.is_empty();
         let has_it = core
             .iter()
-            .any(|machine| machine.id == row.home && machine.volumes.copies().contains_key(&row.id));
+            .any(|machine| machine.id() == row.home && machine.volumes.copies().contains_key(&row.id));
         // A host that is not trusted gets no relay.
         let stranded =
             row.target().is_some() && (!has_it || model.trust.tier(row.home) == moorline::Tier::Discovered);

@@ -54,7 +54,7 @@ fn a_second_writer_or_writable_copy_is_caught() {
         world.command(H0, RuntimeCommand::Volume(assignment));
     });
     fires("one-writer-per-volume", "under its writer", |world| {
-        let assignment = VolumeAssignment { part: Part::Lend(world.machines[H0].id), ..with_volume(world) };
+        let assignment = VolumeAssignment { part: Part::Lend(world.machines[H0].id()), ..with_volume(world) };
         world.command(H1, RuntimeCommand::Volume(assignment));
     });
     fires("one-writer-per-volume", "which another on h1 has", |world| {
@@ -86,19 +86,19 @@ fn an_early_retirement_and_old_evidence_are_caught() {
     fires("retired-never-returns", "still runs something", |world| {
         let host = &world.machines[H0];
         let cluster = world.checkers.admission.cluster();
-        let receipt = host.identity.sign(cluster, &Parting { removed: Vec::new() });
-        world.forge(Command::Retire(RetireCommand::Release { node: host.id, receipt }));
+        let receipt = host.identity().sign(cluster, &Parting { removed: Vec::new() });
+        world.forge(Command::Retire(RetireCommand::Release { node: host.id(), receipt }));
     });
     fires("retired-never-returns", "lease", |world| {
         world.say("apply name=db replicas=1 zone=b lease_s=15");
-        world.forge(Command::Retire(RetireCommand::Finish(world.machines[H1].id)));
+        world.forge(Command::Retire(RetireCommand::Finish(world.machines[H1].id())));
     });
     fires("cutovers-rest-on-evidence", "another challenge", |world| {
         let host = &world.machines[H0];
         let cluster = world.checkers.admission.cluster();
         let said = Evidence { challenge: 1, writable: Vec::new(), ready: Vec::new() };
         let from = moorline::CutoverState::Prepared;
-        let evidence = vec![(host.id, host.identity.sign(cluster, &said))];
+        let evidence = vec![(host.id(), host.identity().sign(cluster, &said))];
         world.forge(Command::Cutover(
             Name::lossy("plan"),
             CutoverCommand::Advance { from, challenge: 2, evidence },

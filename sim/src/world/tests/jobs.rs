@@ -14,7 +14,7 @@ fn busy(world: &mut World) {
 fn claim(world: &mut World, job: u64, fence: u64, node: Node) {
     let job = JobId::new(job);
     let fence = Fence::new(fence);
-    let node = world.machines[node].id;
+    let node = world.machines[node].id();
     world.forge(Command::Job(JobCommand::Claim { job, fence, node, gpus: Vec::new() }));
 }
 
@@ -68,7 +68,7 @@ fn a_stale_token_that_is_honoured_is_caught() {
     catches("no-stale-token", "twice", |world| claim(world, 3, 2, H1));
     catches("no-stale-token", "to be read", |world| {
         world.say("cancel-job back=2");
-        let peer = world.machines[H0].id;
+        let peer = world.machines[H0].id();
         let blob = Blob::of(b"x");
         let fence = Some(Fence::new(2));
         let request = Request::Blob(BlobRequest::MayRead { peer, blob, fence });
