@@ -11,13 +11,15 @@ use crate::admission::AdmissionVerb;
 use crate::cutovers::CutoverVerb;
 use crate::http::address;
 use crate::jobs::JobVerb;
-use crate::nodes::NodeVerb;
+use crate::label::label;
+use crate::nodes::{NodeVerb, TimingFlags};
 use crate::packages::{Pack, PackageVerb};
 use crate::placement::PlacementVerb;
 use crate::secrets::SecretVerb;
 use crate::services::ServiceVerb;
 use crate::sim::SimVerb;
 use crate::volumes::VolumeVerb;
+use crate::workloads::WorkloadVerb;
 
 /// Run work on a fleet of machines, with no server beside it.
 #[derive(Debug, Parser)]
@@ -104,7 +106,7 @@ pub enum Verb {
     #[command(subcommand)]
     Cutover(CutoverVerb),
     /// Show or set how patient the cluster is with silent hosts
-    Timing(Timing),
+    Timing(TimingFlags),
     /// Show or verify the audit log
     Audit(Audit),
     /// Print events as they happen
@@ -271,15 +273,6 @@ pub struct NodeFlags {
     pub config: Option<PathBuf>,
 }
 
-pub fn label(text: &str) -> Result<(String, String), &'static str> {
-    match text.split_once('=').ok_or("write KEY=VALUE")? {
-        (_, value) if value.contains(',') && value.contains('=') => {
-            Err("give each KEY=VALUE as an argument of its own")
-        }
-        (key, value) => Ok((key.trim().into(), value.trim().into())),
-    }
-}
-
 #[derive(Debug, Subcommand)]
 pub enum PeersVerb {
     /// Read a peer file, with no node running
@@ -325,94 +318,6 @@ pub enum PeersVerb {
     },
     /// Show the list, and what each entry resolves to
     Ls,
-}
-
-#[derive(Clone, Copy, Debug, clap::Args)]
-pub struct Wait {
-    /// Wait until it has taken effect, and show progress
-    #[arg(long)]
-    pub wait: bool,
-    /// Wait for at most this long. Running out cancels nothing
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    pub timeout: Option<Duration>,
-}
-
-#[derive(Debug, Subcommand)]
-pub enum WorkloadVerb {
-    /// Read a workload file, with no node running
-    Check {
-        /// The workload file: TOML or JSON
-        file: PathBuf,
-    },
-    /// Create or update the workloads in a file. It never removes one
-    Apply {
-        /// Workload files: TOML or JSON
-        #[arg(required = true)]
-        files: Vec<PathBuf>,
-        /// Apply even what equals the last one applied, undoing scale, stop and rollback
-        #[arg(long)]
-        force: bool,
-        /// Only show what would change, and where the replicas would go
-        #[arg(long)]
-        dry_run: bool,
-        #[command(flatten)]
-        wait: Wait,
-    },
-    /// List workloads, and how near each is to what was asked
-    Workloads,
-    /// List instances, waiting ones too
-    Ps {
-        workload: Option<String>,
-        /// Add those that have ended
-        #[arg(long, short)]
-        all: bool,
-    },
-    /// Print a workload's output, from all its hosts
-    Logs {
-        workload: String,
-        /// Go on with new output and new instances
-        #[arg(long, short)]
-        follow: bool,
-        /// Only this replica
-        #[arg(long, value_name = "N")]
-        replica: Option<u32>,
-    },
-    /// Set a workload's number of replicas
-    Scale {
-        workload: String,
-        /// How many
-        replicas: u32,
-        #[command(flatten)]
-        wait: Wait,
-    },
-    /// Stop a workload, and keep it and its logs
-    Stop(Target),
-    /// Start a stopped workload
-    Start(Target),
-    /// Stop a workload and remove it
-    Unload(Target),
-    /// Return a workload to the revision before this one
-    Rollback(Target),
-}
-
-#[derive(Debug, clap::Args)]
-pub struct Target {
-    pub workload: String,
-    #[command(flatten)]
-    pub wait: Wait,
-}
-
-#[derive(Debug, clap::Args)]
-pub struct Timing {
-    /// Start from a preset instead of the present values
-    #[arg(long, value_parser = ["default", "poor-links"])]
-    pub preset: Option<String>,
-    /// How long a host may be silent before its replicas are replaced, or `never`
-    #[arg(long, value_name = "TIME")]
-    pub move_after: Option<String>,
-    /// How long an exclusive instance runs on without hearing from the leader
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    pub lease: Option<Duration>,
 }
 
 #[derive(Debug, clap::Args)]

@@ -2,8 +2,9 @@
 
 use moorline::{ControllerInfo, ControllerState, Plane, Result};
 
-use crate::args::{ControllersVerb, Wait};
+use crate::args::ControllersVerb;
 use crate::output::{Output, note, or_dash, table};
+use crate::wait::Wait;
 
 pub async fn run(verb: ControllersVerb, plane: &Plane, out: Output) -> Result<()> {
     let progress = async || {

@@ -13,7 +13,8 @@ use moorline::{
 use serde_json::json;
 
 use crate::output::{Output, io_error, note};
-use crate::{nodes, peers, serve, workloads};
+use crate::process::interruption;
+use crate::{nodes, peers, workloads};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const HELLO: &str = "echo \"hello from replica $MOORLINE_REPLICA, process $$\"; exec sleep 600";
@@ -23,7 +24,7 @@ pub async fn run(file: Option<PathBuf>, out: Output) -> Result<()> {
         Some(file) => read_workloads(file)?,
         None => vec![Workload::process("hello", ["sh", "-c", HELLO]).replicas(2)],
     };
-    let mut interrupted = serve::interruption()?;
+    let mut interrupted = interruption()?;
     // Kept, since its own removal would go into whatever the work has mounted.
     let root = tempfile::Builder::new().prefix("moorline-demo-").tempdir().map_err(io_error)?.keep();
     let mut demo = Demo { root: &root, members: Vec::new(), out };

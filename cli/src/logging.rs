@@ -7,11 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
-use moorline::Result;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
-
-use crate::output::io_error;
 
 /// Lines that may wait. Further ones are dropped, and counted.
 const BACKLOG: usize = 8192;
@@ -48,7 +45,7 @@ impl Write for Stderr {
 }
 
 /// Has standard error written in the background from now on.
-pub fn never_wait() -> Result<()> {
+pub fn never_wait() -> io::Result<()> {
     let (queue, items) = mpsc::sync_channel(BACKLOG);
     let write = move || {
         for item in items {
@@ -64,7 +61,7 @@ pub fn never_wait() -> Result<()> {
             }
         }
     };
-    std::thread::Builder::new().name("moorline-stderr".into()).spawn(write).map_err(io_error)?;
+    std::thread::Builder::new().name("moorline-stderr".into()).spawn(write)?;
     QUEUE.get_or_init(|| queue);
     Ok(())
 }

@@ -10,7 +10,7 @@ use tokio::net::TcpListener;
 
 use crate::http;
 use crate::output::Output;
-use crate::serve::interruption;
+use crate::process::interruption;
 
 pub async fn run(listen: Option<SocketAddr>, plane: Plane, out: Output) -> Result<()> {
     let Some(listen) = listen else {

@@ -8,8 +8,9 @@ use moorline::{
     Tier, Timing, parse_duration,
 };
 
-use crate::args::{self, Wait, label};
+use crate::label::label;
 use crate::output::{Output, date, or_dash, table};
+use crate::wait::Wait;
 
 /// Continues a field of `node show`.
 const NEXT_LINE: &str = "\n          ";
@@ -251,7 +252,20 @@ fn describe(node: &NodeInfo) -> String {
     summary(node) + &fields.map(|(key, value)| format!("\n{key:10}{value}")).concat()
 }
 
-pub async fn timing(args: args::Timing, plane: &Plane, out: Output) -> Result<()> {
+#[derive(Debug, clap::Args)]
+pub struct TimingFlags {
+    /// Start from a preset instead of the present values
+    #[arg(long, value_parser = ["default", "poor-links"])]
+    preset: Option<String>,
+    /// How long a host may be silent before its replicas are replaced, or `never`
+    #[arg(long, value_name = "TIME")]
+    move_after: Option<String>,
+    /// How long an exclusive instance runs on without hearing from the leader
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    lease: Option<Duration>,
+}
+
+pub async fn timing(args: TimingFlags, plane: &Plane, out: Output) -> Result<()> {
     let before = plane.timing().await?;
     let mut timing = match args.preset.as_deref() {
         Some("poor-links") => Timing::poor_links(),

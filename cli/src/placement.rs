@@ -3,9 +3,8 @@
 use clap::Subcommand;
 use moorline::{Explanation, Forecast, Move, Plane, Rebalance, Result, Scored};
 
-use crate::args::Wait;
 use crate::output::{Output, table};
-use crate::workloads::settle;
+use crate::wait::{Wait, settle};
 
 /// Hosts that are named for one reason.
 const NAMED: usize = 5;

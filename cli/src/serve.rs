@@ -6,11 +6,11 @@ use std::path::Path;
 
 use moorline::{Error, ErrorCode, Keeper, Node, NodeBuilder, Protection, Result, Workload};
 use serde_json::json;
-use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use crate::args::{Host, NodeFlags, Up};
 use crate::output::{Output, io_error, note};
+use crate::process::{interruption, raise_descriptor_limit};
 use crate::{http, logging, metrics, workloads};
 
 pub fn id(dir: &Path, reset: bool, out: Output) -> Result<()> {
@@ -94,7 +94,7 @@ async fn serve(
     metrics: Option<SocketAddr>,
     out: Output,
 ) -> Result<()> {
-    logging::never_wait()?;
+    logging::never_wait().map_err(io_error)?;
     logging::log_to_stderr(LevelFilter::INFO);
     raise_descriptor_limit();
     let mut interrupted = interruption()?;
@@ -140,27 +140,4 @@ async fn serve(
         stopped = node.shutdown() => stopped,
         () = interrupted() => Ok(()),
     }
-}
-
-/// A function that waits for the next SIGINT or SIGTERM.
-pub fn interruption() -> Result<impl AsyncFnMut()> {
-    let mut interrupt = signal(SignalKind::interrupt()).map_err(io_error)?;
-    let mut terminate = signal(SignalKind::terminate()).map_err(io_error)?;
-    Ok(async move || {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-/// Each connection and each instance takes a descriptor, and the usual soft limit is 1,024.
-pub fn raise_descriptor_limit() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let limit = getrlimit(Resource::Nofile);
-    let raised = limit.maximum.unwrap_or(u64::MAX).min(65_536);
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit { current: limit.current.map(|current| current.max(raised)), ..limit },
-    );
 }

@@ -10,8 +10,8 @@ use tracing::level_filters::LevelFilter;
 
 use crate::http;
 use crate::logging;
-use crate::output::{Output, note, or_dash, table};
-use crate::serve::{interruption, raise_descriptor_limit};
+use crate::output::{Output, io_error, note, or_dash, table};
+use crate::process::{interruption, raise_descriptor_limit};
 
 #[derive(Debug, Subcommand)]
 pub enum ServiceVerb {
@@ -103,7 +103,7 @@ fn describe(all: &[Endpoint]) -> String {
 }
 
 async fn forward(target: &str, listen: SocketAddr, plane: &Plane, out: Output) -> Result<()> {
-    logging::never_wait()?;
+    logging::never_wait().map_err(io_error)?;
     logging::log_to_stderr(LevelFilter::WARN);
     raise_descriptor_limit();
     plane.check_target(target).await?;

@@ -3,8 +3,8 @@
 use clap::Subcommand;
 use moorline::{Plane, Result, VolumeInfo};
 
-use crate::args::Wait;
 use crate::output::{Output, or_dash, table};
+use crate::wait::Wait;
 
 #[derive(Debug, Subcommand)]
 pub enum VolumeVerb {

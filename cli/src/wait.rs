@@ -2,10 +2,19 @@
 
 use std::time::Duration;
 
-use moorline::{Error, ErrorCode, Result};
+use moorline::{Error, ErrorCode, Plane, Result, WorkloadInfo, WorkloadState, parse_duration};
 
-use crate::args::Wait;
 use crate::output::note;
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Wait {
+    /// Wait until it has taken effect, and show progress
+    #[arg(long)]
+    pub wait: bool,
+    /// Wait for at most this long. Running out cancels nothing
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub timeout: Option<Duration>,
+}
 
 impl Wait {
     pub fn is_asked(self) -> bool {
@@ -39,4 +48,35 @@ impl Wait {
             never = narrate => never,
         }
     }
+}
+
+/// Waits until these workloads are ready, if that was asked for.
+pub async fn settle(plane: &Plane, names: &[&str], wait: Wait) -> Result<()> {
+    if !wait.is_asked() {
+        return Ok(());
+    }
+    let done = async {
+        for name in names {
+            plane.ready(name).await?;
+        }
+        Ok(())
+    };
+    let progress = async || {
+        let behind = |w: &WorkloadInfo| names.contains(&w.name.as_str()) && w.state != WorkloadState::Ready;
+        let line = |w: WorkloadInfo| {
+            let reasons: String = w.reasons.iter().map(|reason| format!("; {reason}")).collect();
+            format!("{}: {} of {} ready{reasons}", w.name, w.ready, w.replicas)
+        };
+        plane
+            .workloads()
+            .await
+            .unwrap_or_default()
+            .into_iter()
+            .filter(behind)
+            .take(10)
+            .map(line)
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
+    wait.on(done, progress).await
 }

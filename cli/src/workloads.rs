@@ -2,14 +2,80 @@
 
 use std::path::PathBuf;
 
+use clap::Subcommand;
 use moorline::{
-    ErrorCode, InstanceInfo, LogLine, Logs, Plane, Result, Workload, WorkloadInfo, WorkloadState,
-    read_workloads,
+    ErrorCode, InstanceInfo, LogLine, Logs, Plane, Result, Workload, WorkloadInfo, read_workloads,
 };
 
-use crate::args::{Target, Wait, WorkloadVerb};
 use crate::output::{Output, note, or_dash, table};
+use crate::placement::describe_forecast;
 use crate::progress::Progress;
+use crate::wait::{Wait, settle};
+
+#[derive(Debug, Subcommand)]
+pub enum WorkloadVerb {
+    /// Read a workload file, with no node running
+    Check {
+        /// The workload file: TOML or JSON
+        file: PathBuf,
+    },
+    /// Create or update the workloads in a file. It never removes one
+    Apply {
+        /// Workload files: TOML or JSON
+        #[arg(required = true)]
+        files: Vec<PathBuf>,
+        /// Apply even what equals the last one applied, undoing scale, stop and rollback
+        #[arg(long)]
+        force: bool,
+        /// Only show what would change, and where the replicas would go
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// List workloads, and how near each is to what was asked
+    Workloads,
+    /// List instances, waiting ones too
+    Ps {
+        workload: Option<String>,
+        /// Add those that have ended
+        #[arg(long, short)]
+        all: bool,
+    },
+    /// Print a workload's output, from all its hosts
+    Logs {
+        workload: String,
+        /// Go on with new output and new instances
+        #[arg(long, short)]
+        follow: bool,
+        /// Only this replica
+        #[arg(long, value_name = "N")]
+        replica: Option<u32>,
+    },
+    /// Set a workload's number of replicas
+    Scale {
+        workload: String,
+        /// How many
+        replicas: u32,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Stop a workload, and keep it and its logs
+    Stop(Target),
+    /// Start a stopped workload
+    Start(Target),
+    /// Stop a workload and remove it
+    Unload(Target),
+    /// Return a workload to the revision before this one
+    Rollback(Target),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Target {
+    workload: String,
+    #[command(flatten)]
+    wait: Wait,
+}
 
 pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out: Output) -> Result<()> {
     match verb {
@@ -36,8 +102,7 @@ pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out
             }
             let would = if dry_run { "would be " } else { "" };
             let lines = applied.iter().map(|a| {
-                let forecast =
-                    a.placement.as_ref().map(crate::placement::describe_forecast).unwrap_or_default();
+                let forecast = a.placement.as_ref().map(describe_forecast).unwrap_or_default();
                 format!("{}: {would}{} (revision {}){forecast}", a.workload, a.change, a.revision)
             });
             out.show(&applied, || lines.collect::<Vec<_>>().join("\n"));
@@ -125,36 +190,6 @@ async fn change(
     }
     out.done(format_args!("{workload}: {done}"));
     Ok(())
-}
-
-pub async fn settle(plane: &Plane, names: &[&str], wait: Wait) -> Result<()> {
-    if !wait.is_asked() {
-        return Ok(());
-    }
-    let done = async {
-        for name in names {
-            plane.ready(name).await?;
-        }
-        Ok(())
-    };
-    let progress = async || {
-        let behind = |w: &WorkloadInfo| names.contains(&w.name.as_str()) && w.state != WorkloadState::Ready;
-        let line = |w: WorkloadInfo| {
-            let reasons: String = w.reasons.iter().map(|reason| format!("; {reason}")).collect();
-            format!("{}: {} of {} ready{reasons}", w.name, w.ready, w.replicas)
-        };
-        plane
-            .workloads()
-            .await
-            .unwrap_or_default()
-            .into_iter()
-            .filter(behind)
-            .take(10)
-            .map(line)
-            .collect::<Vec<_>>()
-            .join("\n")
-    };
-    wait.on(done, progress).await
 }
 
 pub fn describe_instances(instances: &[InstanceInfo]) -> String {

@@ -1,5 +1,6 @@
 //! `job`.
 
+mod batch;
 mod log;
 mod submit;
 
@@ -18,23 +19,17 @@ use moorline::{
 use serde_json::json;
 use tokio::sync::Semaphore;
 
+use self::batch::Batch;
 use self::log::Sink;
 use self::submit::Submit;
-use crate::args::Wait;
 use crate::output::{Output, date, file_error, note, or_dash, table};
 use crate::progress::Progress;
+use crate::wait::Wait;
 
 /// Jobs in a table, unless more are asked for.
 const SHOWN: usize = 50;
 /// Jobs that are waited for at once.
 const WAITS: usize = 256;
-
-/// The jobs of one command, at some stage.
-struct Batch<T> {
-    items: Vec<T>,
-    /// They came from a file that spells them as a list, if only of one.
-    is_list: bool,
-}
 
 #[derive(Debug, Subcommand)]
 pub enum JobVerb {

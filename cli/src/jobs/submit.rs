@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use moorline::{Error, ErrorCode, Job, Package, Result, parse_duration, parse_size, read_jobs};
 
-use super::Batch;
-use crate::args::label;
+use super::batch::Batch;
+use crate::label::label;
 use crate::output::io_error;
 
 #[derive(Debug, clap::Args)]

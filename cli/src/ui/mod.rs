@@ -6,7 +6,7 @@
 mod tables;
 mod view;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,17 +18,15 @@ use moorline::{Error, ErrorCode, Plane, Result};
 use serde_json::json;
 use subtle::ConstantTimeEq;
 
-use self::view::Viewer;
+use self::view::{Query, Viewer};
 use crate::http::{self, Response};
 use crate::output::{Output, printable};
-use crate::serve::interruption;
+use crate::process::interruption;
 use crate::workloads::describe_line;
 
 const LOG_LINES: usize = 500;
 const LINE_CHARS: usize = 2_000;
 const LOG_PATIENCE: Duration = Duration::from_secs(10);
-
-type Query = BTreeMap<String, String>;
 
 struct Site {
     plane: Plane,

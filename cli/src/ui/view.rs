@@ -1,12 +1,12 @@
 //! Reads the cluster for the page. All browsers share one reading, and each is sent only the rows that it shows.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use moorline::{AuditRecord, ErrorCode, Health, JobState, Plane, Result, Status, Tier};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use super::Query;
 use super::tables::{self, Cell, Table, Tone};
 use crate::trouble;
 
@@ -14,6 +14,8 @@ const FRESH: Duration = Duration::from_secs(1);
 /// The newest are shown, beside every job that runs.
 const JOBS: usize = 500;
 const AUDIT: usize = 1_000;
+
+pub type Query = BTreeMap<String, String>;
 
 pub struct Viewer {
     plane: Plane,
