@@ -93,7 +93,7 @@ impl Fleet {
         let mut all = vec![self.up("c0", "")];
         for number in 1..count {
             let host = self.host(&format!("c{number}"), &all[0], "");
-            all[0].seat(&host);
+            all[0].add_controller(&host);
             all.push(host);
         }
         all

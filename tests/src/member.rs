@@ -184,7 +184,7 @@ impl Member {
 
     /// Lists a running host as `pinned`, and makes it a controller.
     #[track_caller]
-    pub fn seat(&self, host: &Member) {
+    pub fn add_controller(&self, host: &Member) {
         self.json(&format!("peers add {} pinned {}", host.addr(), host.id));
         until_eq("healthy", || self.sees(host)["health"].clone());
         self.json(&format!("controllers add {}", host.name));

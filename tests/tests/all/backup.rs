@@ -105,6 +105,6 @@ fn one_survivor_recovers_the_cluster_with_its_last_write_and_grows_again() {
     // An old controller that comes back learns of the new epoch, and is only a host.
     all[2].restart();
     until_eq(false, || all[2].dir.join("log.redb").exists());
-    all[1].seat(&all[2]);
+    all[1].add_controller(&all[2]);
     assert_eq!(column(&all[2].json("workloads"), "replicas"), ["2"]);
 }

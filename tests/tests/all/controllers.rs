@@ -25,7 +25,7 @@ fn a_cluster_grows_to_three_and_loses_its_leader_without_restarting_anything() {
     deploy(&fleet, &all[1], "web", IDLE, rest);
     deploy(&fleet, &all[1], "sole", SOLE, &format!("{rest}\nexclusive = true\nlease = '8s'"));
     all.push(fleet.host("c2", &all[1], ""));
-    all[1].seat(&all[2]);
+    all[1].add_controller(&all[2]);
     assert_eq!(names(&all[2]), ["c0", "c1", "c2"]);
 
     let gone = leader(&all);
@@ -94,7 +94,7 @@ fn a_dead_controller_and_the_leader_can_be_removed_but_not_the_quorum() {
         removed.run("nodes").error(1, "not-controller");
         until_eq("healthy", || all[1 - first].sees(removed)["health"].clone());
     }
-    all[1 - first].seat(&all[first]);
+    all[1 - first].add_controller(&all[first]);
 }
 
 #[test]
@@ -112,9 +112,9 @@ fn a_change_of_controllers_is_finished_after_a_crash_in_the_middle_of_it() {
     all[0].json(&format!("peers add {} pinned {}", fourth.addr(), fourth.id));
     until_eq("healthy", || all[0].sees(&fourth)["health"].clone());
 
-    // The newcomer dies once it has its seat and before it votes, and then the leader does.
+    // The newcomer dies once it is a member and before it votes, and then the leader does.
     let _adding = all[0].stream("controllers add c3");
-    until("the seat", || states(&all[0]).filter(|states| states.len() == 4));
+    until("the new member", || states(&all[0]).filter(|states| states.len() == 4));
     fourth.kill();
     let dead = leader(&all);
     all[dead].kill();
@@ -147,11 +147,11 @@ fn a_host_that_slept_while_every_controller_was_replaced_follows_the_chain() {
     first.trust([&sleeper]);
     sleeper.terminate();
     let second = fleet.host("second", &first, "");
-    first.seat(&second);
+    first.add_controller(&second);
     second.json("controllers remove first");
     first.power_off();
     let third = fleet.host("third", &second, "");
-    second.seat(&third);
+    second.add_controller(&third);
     third.json("controllers remove second");
 
     sleeper.restart();
@@ -167,7 +167,7 @@ fn a_former_controller_sends_a_host_that_only_dials_on_to_its_successor() {
     first.json(&format!("peers add {}", sleeper.id));
     sleeper.terminate();
     let second = fleet.host("second", &first, "");
-    first.seat(&second);
+    first.add_controller(&second);
     first.json("controllers remove first");
     sleeper.restart();
     until_eq("healthy", || second.sees(&sleeper)["health"].clone());
@@ -184,7 +184,7 @@ fn a_host_refuses_a_controller_once_it_knows_of_its_removal() {
     assert!(Command::new("cp").arg("-a").args([&old.dir, &copy]).status().unwrap().success());
     old.restart();
     let mut new = fleet.host("new", &old, "");
-    old.seat(&new);
+    old.add_controller(&new);
     new.json("controllers remove old");
     deploy(&fleet, &new, "web", IDLE, "placement.require = ['work == yes']");
     for member in [&mut new, &mut old, &mut host] {
@@ -237,7 +237,7 @@ fn a_damaged_controller_is_refused_by_name_and_rebuilt_from_the_others() {
     fs::write(all[2].dir.join("log.redb"), "rubbish").unwrap();
     assert_has(all[2].run("host --listen 127.0.0.1:0").error(1, "damaged"), &["c2/log.redb"]);
 
-    // It keeps its key and has forgotten its votes, so it must not take its seat again unasked.
+    // It keeps its key and has forgotten its votes, so it must not become a member again unasked.
     for file in ["log.redb", "store.redb", "format"] {
         fs::remove_file(all[2].dir.join(file)).unwrap();
     }
@@ -260,7 +260,7 @@ impl Runtime for Lamp {
     }
 }
 
-async fn seat(first: &Node, builder: moorline::NodeBuilder) -> Node {
+async fn add_controller(first: &Node, builder: moorline::NodeBuilder) -> Node {
     let (plane, node) =
         (first.plane(), builder.listen("127.0.0.1:0").obey(contact(first)).start().await.unwrap());
     plane.add_peer(Peer::by_key(node.id(), Tier::Pinned)).await.unwrap();
@@ -275,7 +275,7 @@ async fn a_seed_is_used_while_another_controller_leads() {
     let fleet = fleet();
     let first = Node::controller(fleet.path("first")).listen("127.0.0.1:0").start().await.unwrap();
     let lamp = Seed::new("porch", Tier::Paired).runtime("lamp", Lamp);
-    let second = seat(&first, Node::host(fleet.path("second")).seed(lamp)).await;
+    let second = add_controller(&first, Node::host(fleet.path("second")).seed(lamp)).await;
     let (plane, mut events) = (first.plane(), second.plane().events());
     let glow = plane.apply(Workload::custom("glow", "lamp")).await.unwrap();
     timeout(PATIENCE, glow.ready()).await.unwrap().unwrap();
@@ -304,7 +304,7 @@ async fn a_ledger_and_a_call_larger_than_a_frame_reach_the_other_controller() {
         })
     };
     first.plane().apply_all(bulky("a")).await.unwrap();
-    let second = seat(&first, Node::host(fleet.path("second"))).await;
+    let second = add_controller(&first, Node::host(fleet.path("second"))).await;
     second.plane().apply_all(bulky("b")).await.unwrap();
     first.shutdown().await.unwrap();
     let own_copy = async || second.plane().stale().workloads().await.ok().filter(|all| all.len() == 200);

@@ -93,7 +93,7 @@ pub fn use_every_feature(fleet: &Fleet, c0: &Member) {
 fn make(fleet: &Fleet) {
     let mut c0 = start(fleet, 0, "");
     let mut c1 = start(fleet, 1, &format!("--controller {}", c0.id));
-    c0.seat(&c1);
+    c0.add_controller(&c1);
     let mut h0 = start(fleet, 2, &format!("--join {}", c0.invite("--tier pinned --uses 5 --expires 10y")));
     use_every_feature(fleet, &c0);
     // Enough records for a signed checkpoint.

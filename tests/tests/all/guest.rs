@@ -109,7 +109,7 @@ fn healthy_nodes_warn_of_nothing() {
                 .listen("127.0.0.1:0")
                 .bootstrap(&first.listen_addrs()[0]);
             others.push(other.join(token).start().await.unwrap());
-            eventually("a seat", async || plane.add_controller(name).await.ok()).await;
+            eventually("a new member", async || plane.add_controller(name).await.ok()).await;
         }
         // Past Kademlia's first bootstrap, and its lookups.
         tokio::time::sleep(seconds(4.0)).await;

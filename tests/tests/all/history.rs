@@ -83,7 +83,7 @@ fn no_acknowledged_write_is_lost_and_all_agree_on_one_order() {
     let mut all = vec![start(0, "up")];
     for n in [1, 2] {
         all.push(start(n, &format!("host --controller {}", all[0].id)));
-        all[0].seat(&all[n]);
+        all[0].add_controller(&all[n]);
     }
     deploy(
         &fleet,

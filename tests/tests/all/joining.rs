@@ -114,7 +114,7 @@ fn a_new_controller_opens_the_data_key_and_no_disk_holds_a_key_or_a_token_bare()
     deploy(&fleet, &first, "edge", IDLE, "");
     first.json("ingress set edge");
     let mut second = fleet.host("second", &first, "");
-    first.seat(&second);
+    first.add_controller(&second);
     first.json("controllers remove first");
 
     // The older tokens name only the first, which hands the hosts on.
@@ -129,11 +129,12 @@ fn a_new_controller_opens_the_data_key_and_no_disk_holds_a_key_or_a_token_bare()
     let (ledger, key) =
         (Ledger::load(&records).unwrap(), fs::read_to_string(second.dir.join("key")).unwrap());
     let identity = Identity::from_secret(&hex::decode(&key[..64]).unwrap().try_into().unwrap());
-    let (data_key, door) = (ledger.vault.data_key(&identity).unwrap(), &ledger.admissions.settings());
+    let (data_key, join_settings) =
+        (ledger.vault.data_key(&identity).unwrap(), &ledger.admissions.settings());
     let credential = data_key
         .decrypt("moorline/ingress-credential/1", &ledger.ingress.holder.as_ref().unwrap().1)
         .unwrap();
-    let keys = [door.signer().unwrap(), &door.secret.as_ref().unwrap().0]
+    let keys = [join_settings.signer().unwrap(), &join_settings.secret.as_ref().unwrap().0]
         .map(|held| held.open(&data_key).unwrap().secret());
     let encoded = codec::encode(Kind::Token, &token.parse::<Token>().unwrap());
     let bare = [

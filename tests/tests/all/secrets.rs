@@ -56,7 +56,7 @@ fn a_marker_is_found_only_where_it_was_delivered_in_a_whole_run() {
         .map(|name| traced(name, &format!("host --listen 127.0.0.1:0 --controller {}", first.id)));
     first.json(&format!("peers add {} paired {}", paired.addr(), paired.id));
     first.json(&format!("peers add {} pinned {}", pinned.addr(), pinned.id));
-    first.seat(&second);
+    first.add_controller(&second);
     let mut events = second.stream("events");
     let mut printed = String::new();
     let mut run = |member: &Member, args: &str, input: &str| {

@@ -155,8 +155,8 @@ impl Cluster {
         let h1 = host("h1", H1);
         fleet.write("peers", format!("{} paired {}\n", h1.addr(), h1.id));
         let c0 = c0.started(&format!("up --no-host {} --peers peers", listen(C0)));
-        c0.seat(&c1);
-        c0.seat(&c2);
+        c0.add_controller(&c1);
+        c0.add_controller(&c2);
         let invitation = c0.invite("--tier pinned --uses 5 --expires 10y");
         let h0 = member(&fleet, "h0").started(&format!("host {} {GPU} --join {invitation}", listen(H0)));
         await_health(&c0, &h0);

@@ -37,7 +37,7 @@ impl Group {
         let mut group = Self::found(rig).await;
         for name in ["h1", "h2"] {
             group.open(rig, name).await.submit(LogCommand::Open { applied: Version::default() });
-            group.seat_the_last().await;
+            group.add_the_last_member().await;
         }
         group
     }
@@ -109,7 +109,7 @@ impl Group {
         panic!("the members never became {members:?}");
     }
 
-    async fn seat_the_last(&mut self) {
+    async fn add_the_last_member(&mut self) {
         let ids = self.ids();
         let (old, new) = ids.split_at(ids.len() - 1);
         self.set_members(old, new).await;
