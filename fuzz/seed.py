@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 HEADER = 6
 GOLDEN = {
-    "wire": ["to-host", "to-controller", "to-fellow"],
+    "wire": ["to-host", "to-controller", "to-peer-controller"],
     "token": ["token"],
     "package": ["package"],
     "volume": ["manifest"],

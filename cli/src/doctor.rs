@@ -59,7 +59,10 @@ pub async fn run(dir: &Path, listen: SocketAddr, out: Output) -> ExitCode {
                 && let Err(error) = found.cluster(dir).await
             {
                 found.add("quorum", Failed, error);
-                found.fix("start the other controllers; if they are gone for good, see `moorline controllers recover --help`");
+                found.fix(match local.controllers.iter().any(|link| link.problem.is_some()) {
+    true => "run the same release on every controller",
+    false => "start the other controllers; if they are gone for good, see `moorline controllers recover --help`",
+});
             }
         }
         Err(error) if error.code() == ErrorCode::NotRunning => {

@@ -26,7 +26,7 @@ pub(crate) fn describe(
         id,
         addr: addr.or_else(|| named.get(&id)?.clone()).map(|addr| addr.to_string()),
         connected: io.can_reach(id),
-        problem: io.links.version_mismatch(id),
+        problem: io.links.version_mismatch(id).or_else(|| host?.mismatch(id).cloned()),
     };
     let (instances, jobs) = host.map_or((0, 0), Host::holdings);
     let leads = controller.is_some_and(Controller::leads).then_some(io.me);

@@ -275,7 +275,7 @@ impl Kernel {
         let relay = self.is_controller(peer);
         let io = &mut self.io;
         let row = self.controller.as_ref().and_then(|controller| controller.ledger().nodes.get(&peer));
-        let regard = PeerPolicy {
+        let policy = PeerPolicy {
             member: relay || row.is_some_and(|row| !row.revoked),
             relayed: self.controller.is_some()
                 && (relay || row.is_some_and(|row| row.tier > Tier::Discovered)),
@@ -283,7 +283,7 @@ impl Kernel {
             site: io.links.site(peer).filter(|_| io.links.heir(peer).is_some()),
             reserve: relay && self.hosts.values().any(|host| host.serves()),
         };
-        io.links.set_policy(peer, regard);
+        io.links.set_policy(peer, policy);
     }
 
     fn on_link(&mut self, event: LinkEvent) {

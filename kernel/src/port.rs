@@ -92,7 +92,7 @@ pub enum NetCommand {
     /// Stands until the next for that key. Every key starts with the default.
     PeerPolicy {
         peer: NodeId,
-        regard: PeerPolicy,
+        policy: PeerPolicy,
     },
     /// While a key is wanted, a network that can discover keeps looking for it.
     Seek {
@@ -338,7 +338,7 @@ pub enum RuntimeEvent {
     Volume {
         id: VolumeId,
         fence: u64,
-        standing: VolumeProgress,
+        progress: VolumeProgress,
     },
     Logs {
         id: u64,

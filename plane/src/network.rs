@@ -113,7 +113,7 @@ impl Port<NetCommand> for Network {
             NetCommand::Dial { dial, addr } => self.0.dial(dial.0, endpoint(&addr)),
             NetCommand::Send { conn, bytes } => self.0.send(conn.0, bytes),
             NetCommand::Close { conn } => self.0.close(conn.0),
-            NetCommand::PeerPolicy { peer, regard: PeerPolicy { member, relayed, relay, reserve, site } } => {
+            NetCommand::PeerPolicy { peer, policy: PeerPolicy { member, relayed, relay, reserve, site } } => {
                 self.0.set_policy(
                     *peer.as_bytes(),
                     moorline_transport::PeerPolicy {

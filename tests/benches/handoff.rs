@@ -25,7 +25,7 @@ async fn end(number: u8) -> (Network, moorline::ports::Inputs) {
     let mut network = Network::start(&me, Site(0), &listen, &discovery, &inbox).await.unwrap();
     network.submit(NetCommand::PeerPolicy {
         peer: other.id(),
-        regard: PeerPolicy { member: true, ..PeerPolicy::default() },
+        policy: PeerPolicy { member: true, ..PeerPolicy::default() },
     });
     (network, inputs)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::enrolment::Enrolment;
-use crate::base::{Addr, Instant, NodeId, Timers};
+use crate::base::{Addr, Error, Instant, NodeId, Timers};
 use crate::io::Io;
 use crate::limits;
 use crate::model::Version;
@@ -20,6 +20,8 @@ pub(crate) struct Dialling {
     timers: Timers<Addr>,
     /// When an announcement may next cause a dial.
     next_hunch: Instant,
+    /// The controllers that last spoke another protocol. One of release 1 hangs up as soon as it has said so.
+    mismatches: BTreeMap<NodeId, Error>,
 }
 
 impl Dialling {
@@ -46,7 +48,18 @@ impl Dialling {
         self.timers.next()
     }
 
+    pub fn on_mismatch(&mut self, controller: NodeId, problem: &Error) {
+        if self.mismatches.insert(controller, problem.clone()).is_none() {
+            tracing::warn!("{problem}");
+        }
+    }
+
+    pub fn mismatch(&self, controller: NodeId) -> Option<&Error> {
+        self.mismatches.get(&controller)
+    }
+
     pub fn on_heard(&mut self, from: NodeId) {
+        self.mismatches.remove(&from);
         self.down_since.retain(|addr, _| !self.addresses.iter().any(|(id, at)| *id == from && at == addr));
     }
 

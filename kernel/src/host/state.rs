@@ -88,6 +88,11 @@ impl Host {
         &self.enrolment
     }
 
+    /// Present if the controller last spoke no protocol that this node does.
+    pub fn mismatch(&self, controller: NodeId) -> Option<&Error> {
+        self.dialling.mismatch(controller)
+    }
+
     pub fn failure(&self) -> Option<&Error> {
         self.failure.as_ref()
     }
@@ -117,6 +122,9 @@ impl Host {
         match event {
             LinkEvent::Opened(peer) if self.enrolment.obeys(io, *peer) => {
                 io.tell_controller(self.id, *peer, ToController::Knock(io.membership.version()))
+            }
+            LinkEvent::Incompatible(peer, problem) if self.enrolment.obeys(io, *peer) => {
+                self.dialling.on_mismatch(*peer, problem)
             }
             LinkEvent::Lost(peer) => self.dialling.on_lost(io, *peer),
             LinkEvent::Answered { addr, result } => {

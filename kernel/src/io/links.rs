@@ -162,12 +162,12 @@ impl Links {
     }
 
     /// Says what a connected key is to this node. It is owed after each `Opened`.
-    pub fn set_policy(&mut self, peer: NodeId, regard: PeerPolicy) {
-        if !self.is_connected(peer) || self.policies.get(&peer) == Some(&regard) {
+    pub fn set_policy(&mut self, peer: NodeId, policy: PeerPolicy) {
+        if !self.is_connected(peer) || self.policies.get(&peer) == Some(&policy) {
             return;
         }
-        if self.policies.insert(peer, regard).unwrap_or_default() != regard {
-            self.commands.push_back(NetCommand::PeerPolicy { peer, regard });
+        if self.policies.insert(peer, policy).unwrap_or_default() != policy {
+            self.commands.push_back(NetCommand::PeerPolicy { peer, policy });
         }
         self.count_strangers(peer);
     }
@@ -224,8 +224,8 @@ impl Links {
         self.events.push_back(LinkEvent::Lost(peer));
         if !self.promote(peer) {
             self.peers.remove(&peer);
-            if self.policies.remove(&peer).is_some_and(|regard| regard != PeerPolicy::default()) {
-                self.commands.push_back(NetCommand::PeerPolicy { peer, regard: PeerPolicy::default() });
+            if self.policies.remove(&peer).is_some_and(|policy| policy != PeerPolicy::default()) {
+                self.commands.push_back(NetCommand::PeerPolicy { peer, policy: PeerPolicy::default() });
             }
         }
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moorline_kernel::api::{Event, JobRequest, Reply, Request};
-use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::base::{Error, ErrorCode, clip};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use tokio::sync::Semaphore;
@@ -145,8 +145,9 @@ async fn answer(
         }
         Err(error) => {
             let message = format!(
-                "the node, of version {}, cannot read the request: {error}",
-                env!("CARGO_PKG_VERSION")
+                "the node, of version {}, cannot read the request; use a command of that version: {}",
+                env!("CARGO_PKG_VERSION"),
+                clip(&error.to_string(), 200)
             );
             send(&mut connection, &Err::<Reply, _>(ErrorCode::Incompatible.with(message))).await
         }

@@ -89,8 +89,8 @@ impl Driver {
         while let Some(effect) = self.kernel.poll_effect() {
             match effect {
                 Effect::Net(command) => {
-                    if let NetCommand::PeerPolicy { peer, regard } = &command {
-                        self.mesh.set_member(*peer, regard.member);
+                    if let NetCommand::PeerPolicy { peer, policy } = &command {
+                        self.mesh.set_member(*peer, policy.member);
                     }
                     self.uplinks.network.submit(command);
                 }

@@ -47,14 +47,11 @@ impl NodeBuilder {
         let (inbox, inputs) = kernel_io::inbox();
         let path = self.dir.clone();
         let controller = self.controller;
-        let peer_file = self.settings.peer_file.clone();
-        let sender = inbox.clone();
-        let (dir, identity, remembered, store, records) = blocking(move || {
+        let (dir, identity, remembered) = blocking(move || {
             let dir = StateDir::lock(&path)?;
             let identity = dir.identity()?;
             let remembered = Remembered::read(&dir.path)?;
-            let (store, records) = open_store(&dir, controller, peer_file.as_deref(), sender)?;
-            Ok::<_, Error>((dir, identity, remembered, store, records))
+            Ok::<_, Error>((dir, identity, remembered))
         })
         .await?;
         let mut machine = blocking(machine::facts).await;
@@ -65,6 +62,12 @@ impl NodeBuilder {
             has_hook: self.admit.is_some(),
             machine: &machine,
         })?;
+        // Only now, since it may convert the directory, and a start that is refused has to leave the way back open.
+        let peer_file = self.settings.peer_file.clone();
+        let sender = inbox.clone();
+        let open =
+            move || open_store(&dir, controller, peer_file.as_deref(), sender).map(|opened| (dir, opened));
+        let (dir, (store, records)) = blocking(open).await?;
         if !self.settings.signers.is_empty() && !self.settings.packages_only && self.keeper.is_some() {
             tracing::warn!(
                 "this host checks who signed a package, and still runs any bare command; add --packages-only"

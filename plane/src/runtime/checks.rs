@@ -9,12 +9,15 @@ use hyper_util::rt::TokioIo;
 use moorline_kernel::base::units;
 use moorline_kernel::model::{Ports, Probe};
 
+use tokio::io::AsyncReadExt;
+
 use super::BoxError;
 use crate::sys::Task;
 use crate::sys::loopback;
 
 /// Bytes of a response that are read, so that an ordinary page is not cut off with a reset.
 const RESPONSE: usize = 64 << 10;
+const HEADERS: usize = 1_000;
 /// A body that does not end must not hold up the verdict.
 const BODY: Duration = Duration::from_millis(50);
 
@@ -31,7 +34,7 @@ pub(super) async fn over_network(probe: &Probe, ports: &Ports, timeout: Duration
     let asked = tokio::time::timeout(timeout, ask(port, path, &mut status)).await;
     match (status, asked) {
         (Some(status), _) if status.is_success() || status.is_redirection() => Ok(()),
-        (Some(status), _) => Err(format!("the answer was `{status}`")),
+        (Some(status), _) => Err(format!("the answer had the status {}", status.as_u16())),
         (None, Ok(result)) => result.map_err(|error| format!("port {port}: {error}")),
         (None, Err(_)) => Err(format!("no answer within {}", units::duration(timeout))),
     }
@@ -41,8 +44,12 @@ pub(super) async fn over_network(probe: &Probe, ports: &Ports, timeout: Duration
 async fn ask(port: u16, path: Option<&str>, status: &mut Option<StatusCode>) -> Result<(), BoxError> {
     let stream = loopback::connect(port).await?;
     let Some(path) = path else { return Ok(()) };
+    // A script may print its status line and hang up, so the head is ended for it.
+    let (answer, question) = stream.into_split();
+    let stream = tokio::io::join(answer.chain(&b"\r\n\r\n"[..]), question);
     let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
         .title_case_headers(true)
+        .max_headers(HEADERS)
         .ignore_invalid_headers_in_responses(true)
         .handshake(TokioIo::new(stream))
         .await?;
@@ -59,7 +66,7 @@ async fn ask(port: u16, path: Option<&str>, status: &mut Option<StatusCode>) -> 
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::io::AsyncWriteExt;
 
     use super::*;
 
@@ -70,7 +77,9 @@ mod tests {
             let (mut stream, _) = listener.accept().await.unwrap();
             assert!(stream.read(&mut [0; 1024]).await.unwrap() > 0);
             stream.write_all(answer.as_bytes()).await.unwrap();
-            std::future::pending::<()>().await
+            if answer.ends_with("\n\r\n") {
+                std::future::pending::<()>().await
+            }
         });
         let probe = Probe::Http { port: "http".parse().unwrap(), path: "/up?now".into() };
         over_network(&probe, &ports, Duration::from_secs(30)).await
@@ -82,6 +91,14 @@ mod tests {
         assert_eq!(check("127.0.0.1:0", hints).await, Ok(()));
         assert_eq!(check("[::1]:0", "HTTP/1.0 302 Found\n\n").await, Ok(()));
         let down = "HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 503 No\r\n\r\n";
-        assert_eq!(check("127.0.0.1:0", down).await.unwrap_err(), "the answer was `503 Service Unavailable`");
+        assert_eq!(check("127.0.0.1:0", down).await.unwrap_err(), "the answer had the status 503");
+    }
+
+    #[tokio::test]
+    async fn a_head_that_is_unfinished_or_has_many_headers_passes() {
+        assert_eq!(check("127.0.0.1:0", "HTTP/1.1 200 OK\r\n").await, Ok(()));
+        let many = format!("HTTP/1.1 200 OK\r\n{}\r\n", "A: b\r\n".repeat(500));
+        assert_eq!(check("127.0.0.1:0", many.leak()).await, Ok(()));
+        assert!(check("127.0.0.1:0", "").await.is_err());
     }
 }

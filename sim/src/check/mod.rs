@@ -203,8 +203,8 @@ impl Checkers {
                     check_version(scene, findings, node, peer, bytes);
                 }
             }
-            Effect::Net(NetCommand::PeerPolicy { peer, regard }) => {
-                self.declared.check_peer_policy(findings, node, *peer, *regard)
+            Effect::Net(NetCommand::PeerPolicy { peer, policy }) => {
+                self.declared.check_peer_policy(findings, node, *peer, *policy)
             }
             Effect::Access { host, access } => {
                 self.declared.check_access(model, findings, node, *host, access)

@@ -99,11 +99,7 @@ impl VolumeStore {
         if matches!(progress, VolumeProgress::Working(_)) {
             schedule(cx, disk, step);
         }
-        cx.report(
-            Duration::ZERO,
-            host,
-            RuntimeEvent::Volume { id, fence: assignment.fence, standing: progress },
-        );
+        cx.report(Duration::ZERO, host, RuntimeEvent::Volume { id, fence: assignment.fence, progress });
         lost.map(|content| Loss { assignment, content })
     }
 

@@ -208,8 +208,8 @@ impl Network {
                 self.send_on(cx, conn.0, bytes);
             }
             NetCommand::Close { conn } => self.close_end(cx, machines, conn.0, true),
-            NetCommand::PeerPolicy { peer, regard } => {
-                self.peer_policies.insert((node, peer), regard);
+            NetCommand::PeerPolicy { peer, policy } => {
+                self.peer_policies.insert((node, peer), policy);
             }
             NetCommand::Seek { peer, wanted: true } if self.discovery => {
                 self.searches += 1;

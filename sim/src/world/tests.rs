@@ -391,7 +391,7 @@ fn an_undeclared_notice_and_a_relay_for_a_stranger_are_caught() {
         C0,
         Effect::Net(NetCommand::PeerPolicy {
             peer,
-            regard: PeerPolicy { relayed: true, ..PeerPolicy::default() },
+            policy: PeerPolicy { relayed: true, ..PeerPolicy::default() },
         }),
     );
     assert_eq!(broken(&world), Some("relays-serve-members"));

@@ -468,3 +468,29 @@ fn release_1_refuses_a_directory_that_this_release_has_opened() {
         node.restart();
     }
 }
+
+#[test]
+#[ignore = "builds release 1 from git"]
+fn a_host_that_is_upgraded_first_says_that_its_controller_is_older() {
+    let old = Fleet::new(release_1());
+    let controller = old.up("controller", "--no-host");
+    let mut host = old.host("host", &controller, "");
+    controller.trust([&host]);
+    host.terminate();
+    host.switch_to(fleet().program());
+    host.restart();
+    until("the cause", || host.run("doctor").stdout.contains("upgrade that node").then_some(()));
+}
+
+#[test]
+#[ignore = "builds release 1 from git, and needs root for --run-as"]
+fn a_start_that_is_refused_leaves_the_directory_to_release_1() {
+    let old = Fleet::new(release_1());
+    std::fs::set_permissions(old.path(""), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let mut node = old.up("node", "--run-as nobody");
+    node.terminate();
+    node.switch_to(fleet().program());
+    node.try_start("up --listen 127.0.0.1:0", |_| {}).expect_err("it would run work as root");
+    node.switch_to(old.program());
+    node.restart();
+}

@@ -240,8 +240,8 @@ impl Supervisor {
                 self.with(io, fence, |life| life.on_collected(result))
             }
             RuntimeEvent::Logs { .. } => {}
-            RuntimeEvent::Volume { id, fence, standing } => {
-                if self.host.volumes.on_progress(io, id, fence, standing) {
+            RuntimeEvent::Volume { id, fence, progress } => {
+                if self.host.volumes.on_progress(io, id, fence, progress) {
                     self.host.changed = true;
                     self.host.wake_writers(io, self.instances.values().map(|instance| &**instance));
                 }

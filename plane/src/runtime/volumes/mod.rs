@@ -93,7 +93,7 @@ impl Volumes {
             assignment,
         };
         let task = Task::spawn(async move {
-            let report = |standing| reporter.send(RuntimeEvent::Volume { id, fence, standing });
+            let report = |progress| reporter.send(RuntimeEvent::Volume { id, fence, progress });
             let progress = async {
                 let mut told = 0;
                 loop {

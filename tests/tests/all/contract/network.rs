@@ -26,9 +26,9 @@ pub(super) async fn connect(from: &mut Machine, to: &mut Machine) -> (ConnId, Co
     assert_eq!((peer, site, dial), (to.id, to.site, Some(DialId(7))));
     let NetEvent::Connected { conn: far, peer, site, dial } = to.net().await else { panic!("no connection") };
     assert_eq!((peer, site, dial), (from.id, from.site, None));
-    let regard = PeerPolicy { member: true, ..PeerPolicy::default() };
-    from.network.submit(NetCommand::PeerPolicy { peer: to.id, regard });
-    to.network.submit(NetCommand::PeerPolicy { peer: from.id, regard });
+    let policy = PeerPolicy { member: true, ..PeerPolicy::default() };
+    from.network.submit(NetCommand::PeerPolicy { peer: to.id, policy });
+    to.network.submit(NetCommand::PeerPolicy { peer: from.id, policy });
     (near, far)
 }
 
@@ -76,7 +76,7 @@ async fn a_dial_to_oneself_or_to_nobody_says_so(rig: &Rig) {
 async fn a_strangers_frames_are_held_to_a_lower_limit(rig: &Rig) {
     let (mut a, mut b) = (rig.open("a").await, rig.open("b").await);
     let (near, far) = connect(&mut a, &mut b).await;
-    b.network.submit(NetCommand::PeerPolicy { peer: a.id, regard: PeerPolicy::default() });
+    b.network.submit(NetCommand::PeerPolicy { peer: a.id, policy: PeerPolicy::default() });
     for extra in [0, 1] {
         a.network
             .submit(NetCommand::Send { conn: near, bytes: vec![0; limits::STRANGER_FRAME_BYTES + extra] });
