@@ -11,8 +11,8 @@ GOLDEN = {
     "package": ["package"],
     "volume": ["manifest"],
 }
-# Three entries: the root, a directory, and a link in it.
-ENTRIES = b"\x03\x00\x00\x00\x00\x00\x00\x00\x01d\x00\x00\x00\x00\x00\x00\x03d/l\x00\x00\x00\x00\x00\x02\x02.."
+# Three entries: the root, a directory, and a link in it. Each has a path, six zeros and a content. No segments.
+ENTRIES = b"\x03" + bytes(6).join([b"\x00", b"\x00\x01d", b"\x00\x03d/l", b"\x02\x02.."]) + b"\x00"
 
 
 def golden(name: str) -> list[bytes]:

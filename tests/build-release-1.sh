@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # Prints the path of release 1's binary, which it first builds from git unless that is cached.
+# With the argument `release`, the binary is optimised.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 commit=4784e2e01519a5d36fb3210352be7a4e69762e40
 cache="${XDG_CACHE_HOME:-$HOME/.cache}/moorline-ci"
-binary="$cache/release-1/moorline"
+profile="${1:-debug}"
+binary="$cache/release-1/moorline${1:+-$1}"
 
 if [ ! -x "$binary" ]; then
     mkdir -p "$cache/release-1"
@@ -22,9 +24,10 @@ if [ ! -x "$binary" ]; then
     mkdir -p "$build"
     # The next release shares the target directory, and `-m` keeps cargo from taking its crates for these.
     git archive "$commit" | tar -xm -C "$build"
-    (cd "$build" && cargo build --locked --package moorline-cli --bin moorline --target-dir "$cache/builds" >&2 9>&-)
+    (cd "$build" && cargo build --locked --package moorline-cli --bin moorline ${1:+--profile "$1"} \
+        --target-dir "$cache/builds" >&2 9>&-)
     # A rename, so that a build that is cut short leaves no binary.
-    mv "$cache/builds/debug/moorline" "$binary"
+    mv "$cache/builds/$profile/moorline" "$binary"
     rm -rf "$build"
 fi
 echo "$binary"

@@ -70,7 +70,7 @@ pub enum Verb {
     /// List, add or remove controllers, or recover from a lost quorum
     #[command(subcommand)]
     Controllers(ControllersVerb),
-    /// Write a backup of the ledger and of this controller's key, or check one. It has no packages, inputs or outputs
+    /// Write an encrypted backup of all but the volumes, or check one
     Backup(Backup),
     /// Fill a new state directory from a backup, as the cluster's only controller
     Restore {
@@ -99,7 +99,7 @@ pub enum Verb {
     /// Set, list or remove secrets, or rotate the key that they are under
     #[command(subcommand)]
     Secret(SecretVerb),
-    /// List, create, adopt, move or delete volumes
+    /// List, move, export, import or remove volumes, and take and restore their snapshots
     #[command(subcommand)]
     Volume(VolumeVerb),
     /// Move many volumes and workloads as one plan
@@ -160,7 +160,13 @@ pub enum ControllersVerb {
         timeout: Duration,
     },
     /// Make this stopped controller the only one, when the others are gone for good
-    Recover(Epoch),
+    Recover {
+        #[command(flatten)]
+        epoch: Epoch,
+        /// Even if the others have a quorum. They give up all that this one has missed
+        #[arg(long)]
+        force: bool,
+    },
 }
 
 #[derive(Debug, clap::Args)]

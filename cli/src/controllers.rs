@@ -29,7 +29,7 @@ pub async fn run(verb: ControllersVerb, plane: &Plane, out: Output) -> Result<()
             rest.retain(|controller| controller.id != id);
             plane.controllers().await.unwrap_or(rest)
         }
-        ControllersVerb::Ls | ControllersVerb::Recover(_) => plane.controllers().await?,
+        ControllersVerb::Ls | ControllersVerb::Recover { .. } => plane.controllers().await?,
     };
     out.show(&all, || describe(&all));
     note(tolerance(all.iter().filter(|controller| controller.state == ControllerState::Voting).count()));

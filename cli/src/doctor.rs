@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use moorline::{
     ControllerState, Error, ErrorCode, Health, LocalInfo, NodeInfo, Plane, Result, Role, Status, Tier,
+    VolumeInfo, VolumeState,
 };
 use serde::Serialize;
 use serde_json::json;
@@ -251,8 +252,8 @@ impl Findings {
 
     async fn cluster(&mut self, dir: &Path) -> Result<()> {
         let plane = Plane::attach(dir).await?;
-        let (controllers, nodes, peers) =
-            tokio::try_join!(plane.controllers(), plane.nodes(), plane.peers())?;
+        let (controllers, nodes, peers, volumes) =
+            tokio::try_join!(plane.controllers(), plane.nodes(), plane.peers(), plane.volumes())?;
         let voters = || controllers.iter().filter(|one| one.state == ControllerState::Voting);
         let all = voters().count();
         let up = voters().filter(|one| one.reachable).count();
@@ -301,6 +302,7 @@ impl Findings {
                 Some(ErrorCode::Unreachable | ErrorCode::Timeout) => ("reachability", Warning),
                 Some(ErrorCode::Incompatible) => ("versions", Failed),
                 Some(ErrorCode::Io) => ("disk", Failed),
+                Some(ErrorCode::Failed) => ("jobs", Warning),
                 Some(_) => ("trust", Failed),
             };
             if trouble.names_its_subject() {
@@ -315,11 +317,68 @@ impl Findings {
         if let more @ 1.. = troubles.len().saturating_sub(SHOWN) {
             self.add("trust", Warning, format_args!("and {more} more, which `moorline ui` shows"));
         }
+        self.volumes(&volumes, &nodes);
         Ok(())
+    }
+
+    fn volumes(&mut self, volumes: &[VolumeInfo], nodes: &[NodeInfo]) {
+        let (unknown, known): (Vec<_>, Vec<_>) = volumes
+            .iter()
+            .filter(|volume| volume.state != VolumeState::Deleting)
+            .partition(|volume| volume.state == VolumeState::Unknown);
+        for volume in unknown.iter().take(SHOWN) {
+            self.add(
+                "volumes",
+                Warning,
+                format_args!(
+                    "{} has a copy of `{}` that the ledger did not know",
+                    volume.node_name, volume.name
+                ),
+            );
+            self.fix("moorline volume ls");
+        }
+        let bare: Vec<_> = known
+            .iter()
+            .filter(|volume| volume.last_snapshot_ms.is_none())
+            .map(|volume| &*volume.name)
+            .collect();
+        if let Some(first) = bare.first() {
+            self.add(
+                "snapshots",
+                Warning,
+                format_args!(
+                    "these volumes have no snapshot on another host, and would be lost with their disk: {}",
+                    shortened(&bare)
+                ),
+            );
+            match nodes
+                .iter()
+                .filter(|node| node.tier > Tier::Discovered && !node.runtimes.is_empty())
+                .count()
+            {
+                0 | 1 => self.fix(format_args!("moorline volume export {first} {first}.tar")),
+                _ if known
+                    .iter()
+                    .any(|volume| volume.name == *first && volume.snapshot_every_seconds.is_some()) =>
+                {
+                    self.fix(format_args!("moorline volume snapshot {first}"))
+                }
+                _ => self.fix(format_args!("moorline volume snapshot {first} --every 1h")),
+            }
+        }
+        for (volume, why) in
+            known.iter().filter_map(|volume| Some((volume, volume.snapshot_problem.as_ref()?))).take(SHOWN)
+        {
+            self.add("snapshots", Warning, format_args!("`{}` has missed a snapshot: {why}", volume.name));
+        }
     }
 }
 
 fn names(nodes: &[&NodeInfo]) -> String {
-    let more = (nodes.len() > SHOWN).then_some("...");
-    nodes.iter().take(SHOWN).map(|node| &*node.name).chain(more).collect::<Vec<_>>().join(", ")
+    shortened(&Vec::from_iter(nodes.iter().map(|node| &*node.name)))
+}
+
+fn shortened(names: &[&str]) -> String {
+    let more = (names.len() > SHOWN).then_some("...");
+    names.iter().copied().take(SHOWN).chain(more).collect::<Vec<_>>().join(", ")
 }

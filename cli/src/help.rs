@@ -35,6 +35,7 @@ nodes --json
 node ls
 node show gpu1
 node drain gpu1 --wait
+node drain gpu1 --move-volumes --wait
 node disable gpu1
 node enable gpu1
 node label gpu1 zone=eu-2
@@ -96,6 +97,12 @@ volume adopt photos gpu1 /srv/photos --wait
 volume move data --to gpu2 --wait
 volume reclaim data gpu2
 volume rm data
+volume rm data --now
+volume snapshot data --every 1h --keep 24
+volume snapshots data
+volume restore data --wait
+volume export data data.tar
+volume import copy data.tar
 cutover edit spring --mutation first --if-revision 0 --volume data gpu2
 cutover start spring --wait
 cutover show spring

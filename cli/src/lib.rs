@@ -32,6 +32,7 @@ mod secrets;
 mod serve;
 mod services;
 mod sim;
+mod snapshots;
 mod status_line;
 mod trouble;
 mod ui;
@@ -107,7 +108,9 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Package(verb) => packages::run(verb, plane, out).await,
         Verb::Nodes => nodes::list(&plane().await?, out).await,
         Verb::Node(verb) => nodes::run(verb, &plane().await?, out).await,
-        Verb::Controllers(ControllersVerb::Recover(epoch)) => backup::recover(dir()?, epoch, out),
+        Verb::Controllers(ControllersVerb::Recover { epoch, force }) => {
+            backup::recover(dir()?, epoch, force, out)
+        }
         Verb::Controllers(verb) => controllers::run(verb, &plane().await?, out).await,
         Verb::Backup(backup) => {
             Progress::during("working on the backup", backup::run(backup, plane, out)).await

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use moorline::{
-    Capacity, FactValue, GpuInfo, NodeId, NodeInfo, Plane, Result, Retire, RetirementInfo, RetirementState,
-    Tier, Timing, parse_duration,
+    Capacity, Error, ErrorCode, FactValue, GpuInfo, NodeId, NodeInfo, Plane, Result, Retire, RetirementInfo,
+    RetirementState, Tier, Timing, parse_duration,
 };
 
 use crate::label::label;
@@ -27,6 +27,9 @@ pub enum NodeVerb {
         /// Stop what has not moved by then
         #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
         deadline: Duration,
+        /// Take its volumes along, so that their workloads can follow
+        #[arg(long)]
+        move_volumes: bool,
         #[command(flatten)]
         wait: Wait,
     },
@@ -146,8 +149,14 @@ pub async fn run(verb: NodeVerb, plane: &Plane, out: Output) -> Result<()> {
         NodeVerb::Tier { node, tier } => {
             plane.set_tier(plane.node(node).await?.id, *tier).await.map(|_| node)?
         }
-        NodeVerb::Drain { node, deadline, wait } => {
-            plane.drain(node, *deadline).await?;
+        NodeVerb::Drain { node, deadline, move_volumes, wait } => {
+            match move_volumes {
+                true => plane.drain_with_volumes(node, *deadline).await?,
+                false => plane.drain(node, *deadline).await?,
+            }
+            if !wait.is_asked() && !move_volumes {
+                check_no_workload_is_bound(plane, node).await?;
+            }
             if wait.is_asked() {
                 wait.on(plane.drained(node), async || {
                     plane.node(node).await.map(|info| summary(&info)).unwrap_or_default()
@@ -168,8 +177,21 @@ pub async fn run(verb: NodeVerb, plane: &Plane, out: Output) -> Result<()> {
     Ok(())
 }
 
+/// Such a workload is certain to be down once the deadline has passed.
+async fn check_no_workload_is_bound(plane: &Plane, node: &str) -> Result<()> {
+    let info = plane.node(node).await?;
+    if plane.volumes().await?.iter().any(|volume| volume.node == info.id) && !info.stranded.is_empty() {
+        return Err(Error::new(
+            ErrorCode::Failed,
+            format!("{} is draining, but {}", info.name, info.stranded.join("; ")),
+        ));
+    }
+    Ok(())
+}
+
 fn summary(node: &NodeInfo) -> String {
-    let blockers: String = node.blockers.iter().map(|blocker| format!("\n  {blocker}")).collect();
+    let blockers: String =
+        node.blockers.iter().chain(&node.stranded).map(|blocker| format!("\n  {blocker}")).collect();
     if let Some(record) = &node.retirement {
         return retirement(record) + &blockers;
     }

@@ -163,19 +163,17 @@ pub async fn run(verb: PackageVerb, plane: impl AsyncFn() -> Result<Plane>, out:
         PackageVerb::Revoke { package, .. } => {
             let text = package.unwrap_or_default();
             let is_id = text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-            let id = if is_id {
-                text
-            } else {
-                Package::open(&text)
-                    .map_err(|error| {
-                        Error::new(error.code(), format!("{error}; give a package's file, or its whole id"))
-                    })?
-                    .info()
-                    .id
+            let hint = |error: Error| {
+                Error::new(error.code(), format!("{error}; give a package's file, or its whole id"))
             };
+            let file = (!is_id).then(|| Package::open(&text).map_err(hint)).transpose()?;
+            let id = file.as_ref().map_or(text, |package| package.info().id);
             let plane = plane().await?;
             warn_unless_named(&plane, |info| info.id.eq_ignore_ascii_case(&id)).await?;
-            plane.revoke_package(&id).await?;
+            match &file {
+                Some(package) => plane.revoke_package_file(package).await?,
+                None => plane.revoke_package(&id).await?,
+            }
             out.done(format_args!("the package {id} will not run again"));
         }
         PackageVerb::Revoked => {
@@ -195,7 +193,7 @@ pub async fn run(verb: PackageVerb, plane: impl AsyncFn() -> Result<Plane>, out:
 /// A mistyped id can be revoked as well as any.
 async fn warn_unless_named(plane: &Plane, matches: impl Fn(&PackageInfo) -> bool) -> Result<()> {
     if !plane.packages().await?.iter().any(matches) {
-        note("warning: that matches nothing in `moorline package ls`, so nothing stops now");
+        note("warning: `moorline package ls` has no package with that id or signer");
     }
     Ok(())
 }

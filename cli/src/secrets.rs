@@ -22,13 +22,16 @@ pub enum SecretVerb {
     Ls,
     /// Show whether a secret is set, its revision and its receipts
     Show { name: String },
-    /// Remove a secret. Instances that have it keep it
+    /// Remove a secret that nothing names
     #[command(alias = "remove")]
     Rm {
         name: String,
         /// Only if it is at this revision
         #[arg(long, value_name = "N")]
         if_revision: Option<u64>,
+        /// Even if it is in use. What runs is left alone, and nothing starts with the value again
+        #[arg(long)]
+        force: bool,
     },
     /// Encrypt everything under a new generation of the cluster's data key
     Rotate,
@@ -81,7 +84,10 @@ pub async fn run(verb: SecretVerb, plane: &Plane, out: Output) -> Result<()> {
         SecretVerb::Show { name } => {
             return plane.secret(&name).await.map(|info| out.show(&info, || history(&info)));
         }
-        SecretVerb::Rm { name, if_revision } => plane.remove_secret(&name, if_revision).await?,
+        SecretVerb::Rm { name, if_revision, force: true } => {
+            plane.force_remove_secret(&name, if_revision).await?
+        }
+        SecretVerb::Rm { name, if_revision, force: false } => plane.remove_secret(&name, if_revision).await?,
         SecretVerb::Rotate => {
             let info = plane.rotate_data_key().await?;
             out.show(&info, || format!("everything is under generation {} of the data key", info.generation));

@@ -15,9 +15,9 @@ pub struct Trouble {
 }
 
 impl Trouble {
-    /// The message about a failing disk is the same for every node.
+    /// The messages about a failing disk and about failing jobs are the same for every node.
     pub fn names_its_subject(&self) -> bool {
-        self.code != Some(ErrorCode::Io)
+        !matches!(self.code, Some(ErrorCode::Io | ErrorCode::Failed))
     }
 }
 
@@ -52,15 +52,17 @@ pub fn find(controllers: &[ControllerInfo], nodes: &[NodeInfo], peers: &[PeerInf
     });
     let present = || nodes.iter().filter(|node| !matches!(node.status, Status::Revoked | Status::Retired));
     let of_nodes = present().filter_map(|node| Some(trouble(&node.name, node.problem.as_ref()?, None)));
-    let untrusted = present().filter(|node| node.tier == Tier::Discovered).map(|node| Trouble {
-        subject: node.name.clone(),
-        code: None,
-        message: format!(
-            "{} is not trusted, and gets no work. If that is the id of a machine of yours, add it",
-            node.id
-        ),
-        command: Some(format!("moorline peers add {}", node.id)),
-    });
+    let untrusted = present()
+        .filter(|node| node.tier == Tier::Discovered && node.status != Status::Retiring)
+        .map(|node| Trouble {
+            subject: node.name.clone(),
+            code: None,
+            message: format!(
+                "{} is not trusted, and gets no work. If that is the id of a machine of yours, add it",
+                node.id
+            ),
+            command: Some(format!("moorline peers add {}", node.id)),
+        });
     // A peer's problem is its node's too.
     let mut seen = BTreeSet::new();
     let all = of_controllers.chain(of_peers).chain(of_nodes).chain(untrusted);

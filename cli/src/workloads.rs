@@ -95,6 +95,15 @@ pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out
                 for warning in &one.warnings {
                     note(format_args!("warning: {}: {warning}", one.workload));
                 }
+                for volume in &one.new_volumes {
+                    note(format_args!("{}: the volume `{volume}` is new, and starts empty", one.workload));
+                }
+                for volume in &one.unused_volumes {
+                    note(format_args!(
+                        "warning: {}: the volume `{volume}` is left unused, with its data",
+                        one.workload
+                    ));
+                }
             }
             if !dry_run {
                 settle(&plane, &applied.iter().map(|a| a.workload.as_str()).collect::<Vec<_>>(), wait)

@@ -3,7 +3,9 @@
 
 use moorline_fuzz::{envelope, stays_below};
 use moorline_kernel::base::codec::{self, Kind};
-use moorline_kernel::model::{Content, Header, Manifest, ManifestEntry, ManifestPage, PageReader, VolumeId};
+use moorline_kernel::model::{
+    Content, Header, Manifest, ManifestEntry, ManifestPage, PageReader, Segment, VolumeId,
+};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let bytes = envelope(Kind::Stream, bytes);
@@ -12,8 +14,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let _ = pages.into_iter().try_for_each(|page| reader.add(page)).and_then(|()| reader.finish());
     }
     // The source can give its entries true digests.
-    let Ok(entries) = codec::decode::<Vec<ManifestEntry>>(Kind::Stream, &bytes) else { return };
-    let Ok(manifest) = Manifest::new(VolumeId(1), 1, entries) else { return };
+    let Ok((entries, segments)) = codec::decode::<(Vec<ManifestEntry>, Vec<Segment>)>(Kind::Stream, &bytes) else {
+        return;
+    };
+    let Ok(manifest) = Manifest::new(VolumeId(1), 1, entries, segments) else { return };
     for entry in &manifest.entries()[1..] {
         assert!(stays_below(&String::from_utf8_lossy(&entry.path)));
         let within = |other: &&ManifestEntry| {

@@ -9,7 +9,7 @@ use zeroize::Zeroizing;
 
 use crate::api::Endpoint;
 use crate::base::{Error, ErrorCode, Name, NodeId};
-use crate::model::{Blob, Fence, Header, Notices, Ports, Template, Topic};
+use crate::model::{Blob, Fence, Header, Notices, Ports, SnapshotId, Template, Topic, VolumeId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Access {
@@ -43,6 +43,15 @@ pub enum StreamRequest {
         blob: Blob,
         fence: Option<Fence>,
     },
+    /// Whatever the assignment with this id and fence sends to the asker.
+    Copy {
+        id: VolumeId,
+        fence: u64,
+    },
+    /// A snapshot as a tar file, for a controller.
+    Export(SnapshotId),
+    /// A controller sends a tar file, for the volume that is being imported.
+    Import(VolumeId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -128,8 +128,26 @@ pub const VOLUMES_PER_HOST: usize = 256;
 pub const VOLUMES_PER_WORKLOAD: usize = 16;
 /// Bytes in a path: of an adopted directory, inside a volume, or of a link's target.
 pub const PATH_BYTES: usize = 4_000;
-/// Bytes in a manifest, at about 100 and its path for each entry. A larger volume cannot be moved.
-pub const MANIFEST_BYTES: usize = 128 << 20;
+/// Snapshots of one volume that are kept, by default and at most, and snapshots on one host.
+pub const SNAPSHOTS_KEPT: u32 = 8;
+pub const MOST_SNAPSHOTS: u32 = 100;
+pub const SNAPSHOTS_PER_HOST: usize = 1_024;
+/// The shortest time between a volume's regular snapshots.
+pub const SNAPSHOT_GAP: Duration = Duration::from_secs(10);
+/// How long a writer may be paused for a snapshot's last changes. After that it goes on, and the copy catches up again.
+pub const SNAPSHOT_PAUSE: Duration = Duration::from_secs(30);
+/// How long the data of a removed volume is kept.
+pub const REMOVED_VOLUME_LIFE: Duration = Duration::from_secs(24 * 3600);
+/// Whole copies of volumes that one host reports, with the removed and the unknown ones.
+pub const COPIES_PER_HOST: usize = 4_096;
+/// A host's assignments: for each volume its own and a copy's, and one for each snapshot or old copy that changes.
+pub const VOLUME_ASSIGNMENTS: usize = 2 * VOLUMES_PER_HOST + SNAPSHOTS_PER_HOST + COPIES_PER_HOST;
+/// Bytes of one file's extended attributes.
+pub const ATTRIBUTE_BYTES: usize = 128 << 10;
+/// Segments in a manifest, each of up to 1 MiB of a file's data.
+pub const MANIFEST_SEGMENTS: usize = 1 << 24;
+/// Bytes in a manifest's entries, at about 130 and its path for each. A larger volume cannot be copied.
+pub const MANIFEST_BYTES: usize = 192 << 20;
 /// Bytes in one page of a manifest.
 pub const MANIFEST_PAGE_BYTES: usize = 48 << 10;
 /// Cutovers, finished ones too. A further one is refused.
@@ -162,6 +180,8 @@ pub const MOST_ATTEMPTS: u32 = 100;
 /// Rate-limited failures of one job that cost no attempt, and the longest wait that one can ask for.
 pub const DEFERRALS: u32 = 20;
 pub const DEFERRAL: Duration = Duration::from_secs(24 * 3600);
+/// Hosts that one job is offered to although none of them can start it. It then fails.
+pub const UNABLE_HOSTS: usize = 256;
 /// Attempts that a job remembers. The oldest is dropped.
 pub const JOB_HISTORY: usize = 5;
 /// Names of a handler's own spans in one attempt. Further ones are added up as `other`.

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use crate::api::{ControllerLink, LocalInfo, Role};
+use crate::base::ClusterId;
 use crate::controller::Controller;
 use crate::host::Host;
 use crate::io::Io;
+use crate::wire::Standing;
 
 pub(crate) fn describe(
     io: &Io,
@@ -42,5 +44,28 @@ pub(crate) fn describe(
         disk_free,
         disk_failing: io.journal.is_failing() || controller.is_some_and(|controller| controller.is_stalled()),
         refused_messages: io.refused_messages(),
+    }
+}
+
+/// What it tells a controller that is about to recover `cluster`. A node of another has nothing to say.
+pub(crate) fn standing(
+    io: &Io,
+    cluster: ClusterId,
+    controller: Option<&Controller>,
+    host: Option<&Host>,
+) -> Standing {
+    let own = io
+        .membership
+        .cluster()
+        .or(controller.map(|controller| controller.ledger().cluster.id))
+        .or_else(|| host?.enrolment().cluster());
+    let is_ours = own == Some(cluster);
+    let voter = controller.filter(|controller| is_ours && controller.log_is_open());
+    Standing {
+        epoch: if is_ours { io.membership.version().epoch } else { 0 },
+        votes: voter.is_some(),
+        leader: voter
+            .and_then(|controller| controller.leader(io))
+            .or_else(|| host.filter(|_| is_ours)?.leader(io)),
     }
 }

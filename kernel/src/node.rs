@@ -5,16 +5,17 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::api::{BlobRequest, Departure, Principal, Reply, Request};
+use crate::base::codec::Kind;
 use crate::base::{Addr, Error, ErrorCode, Identity, Instant, Name, NodeId, Now, Site};
 use crate::cluster::MemberChange;
 use crate::controller::{Controller, ControllerConfig};
-use crate::format::TableId;
+use crate::format::{TableId, numbered};
 use crate::host::{Host, HostConfig};
 use crate::io::{Io, LinkEvent, Local, Ticket, VerifiedMembership};
 use crate::ledger::Ledger;
 use crate::limits;
 use crate::model::{Tier, Version};
-use crate::port::{CallId, Effect, Input, LogCommand, NetEvent, PeerPolicy, Records};
+use crate::port::{Batch, CallId, Effect, Input, LogCommand, LogEvent, NetEvent, PeerPolicy, Records};
 use crate::protocol::Protocol;
 use crate::wire::{Message, ToController, ToHost};
 
@@ -29,8 +30,8 @@ pub struct Kernel {
     io: Io,
     candidacy: Candidacy,
     controller: Option<Controller>,
-    /// The write that ends this node's time as a controller. Its log goes once that is durable.
-    erasing: Option<Ticket>,
+    /// What is left to do about its time as a controller.
+    remains: Option<Remains>,
     hosts: BTreeMap<NodeId, Box<Host>>,
     /// The calls that wait for a shutdown.
     farewells: Vec<CallId>,
@@ -56,6 +57,15 @@ pub struct Config {
     pub seeds: Vec<(Tier, HostConfig)>,
 }
 
+enum Remains {
+    /// The log goes once this write, which deletes the ledger, is durable.
+    Erasing(Ticket),
+    /// The cluster was recovered without this node. Its ledger is being set aside.
+    SettingAside,
+    /// The cluster was recovered elsewhere under this node's own key, so the node cannot go on in any role.
+    Superseded(Error),
+}
+
 /// What it takes to be a controller.
 struct Candidacy {
     identity: Identity,
@@ -70,6 +80,29 @@ impl Candidacy {
         let config =
             ControllerConfig { blobs: std::mem::take(&mut self.config.blobs), ..self.config.clone() };
         Controller::new(io, self.identity.clone(), config, self.seeds.clone(), ledger)
+    }
+}
+
+impl Remains {
+    fn after_recovery(io: &mut Io, ledger: &mut Ledger, is_member: bool, epoch: u32) -> Self {
+        if is_member {
+            return Self::Superseded(ErrorCode::Conflict.with(format!(
+                "this controller has been restored elsewhere, in epoch {epoch}, so this directory is out of date and is left as it is. \
+                 Keep it stopped. If the other is gone for good, run `moorline controllers recover --epoch {}` here",
+                epoch.saturating_add(1))));
+        }
+        tracing::warn!(
+            epoch,
+            "the cluster has been recovered without this controller, whose ledger is set aside"
+        );
+        let rows = Batch { clear_below: 0, changes: ledger.all_rows().into() };
+        io.push(Effect::Log(LogCommand::SetAside { epoch: ledger.cluster.version.epoch, rows }));
+        Self::SettingAside
+    }
+
+    fn erase(io: &mut Io) -> Self {
+        io.journal.replace_ledger(Default::default());
+        Self::Erasing(io.journal.latest())
     }
 }
 
@@ -97,14 +130,20 @@ impl Kernel {
             seeds.iter().map(|(key, tier, seed)| (key.id(), seed.facts.name.clone(), *tier)).collect();
         let mut candidacy =
             Candidacy { identity: identity.clone(), config: controller, seeds: registered, founder };
-        let controller = match io.membership.is_member(me, founder) {
-            true => {
-                let ledger = Ledger::load(records)?;
-                ledger.check_level(candidacy.config.level)?;
-                Some(candidacy.take(&mut io, ledger))
+        let mut ledger = Ledger::load(records)?;
+        ledger.check_level(candidacy.config.level)?;
+        let superseded = io.membership.membership().and_then(|known| ledger.superseded_by(known));
+        let (controller, remains) = match (io.membership.is_member(me, founder), superseded) {
+            (true, None) => (Some(candidacy.take(&mut io, ledger)), None),
+            (is_member, Some(epoch)) => {
+                (None, Some(Remains::after_recovery(&mut io, &mut ledger, is_member, epoch)))
             }
-            false => None,
+            (false, None) => (None, Some(Remains::Erasing(Ticket::default()))),
         };
+
+        if matches!(remains, Some(Remains::SettingAside)) {
+            candidacy.config.blobs.clear();
+        }
 
         let mut hosts = BTreeMap::new();
         let own = host.map(|host| (identity, host));
@@ -116,7 +155,7 @@ impl Kernel {
         Ok(Self {
             io,
             candidacy,
-            erasing: None,
+            remains,
             controller,
             hosts,
             farewells: Vec::new(),
@@ -143,6 +182,9 @@ impl Kernel {
                 }
             }
             Input::Net(event) => io.links.handle(io.now, event),
+            Input::Log(LogEvent::SetAside) if matches!(self.remains, Some(Remains::SettingAside)) => {
+                self.remains = Some(Remains::erase(io));
+            }
             Input::Log(event) => {
                 if let Some(controller) =
                     self.controller.as_mut().filter(|controller| controller.log_is_open())
@@ -251,14 +293,25 @@ impl Kernel {
     fn follow_membership(&mut self) {
         let io = &mut self.io;
         let is_member = io.membership.is_member(io.me, self.candidacy.founder);
-        if let Some(controller) = self.controller.take_if(|_| !is_member) {
-            controller.retire(io);
-            self.erasing = Some(io.journal.latest());
+        let superseded = self.controller.as_ref().and_then(|controller| controller.superseded_by(io));
+        if let Some(controller) = self.controller.take_if(|_| !is_member || superseded.is_some()) {
+            let (mut ledger, blobs) = controller.stand_down(io);
+            self.remains = Some(match superseded {
+                Some(epoch) => Remains::after_recovery(io, &mut ledger, is_member, epoch),
+                None => {
+                    blobs.clear(io);
+                    Remains::erase(io)
+                }
+            });
         }
-        if self.erasing.take_if(|ticket| io.journal.is_durable(*ticket)).is_some() {
+        if self
+            .remains
+            .take_if(|remains| matches!(remains, Remains::Erasing(ticket) if io.journal.is_durable(*ticket)))
+            .is_some()
+        {
             io.push(Effect::Log(LogCommand::Erase));
         }
-        if is_member && self.controller.is_none() && self.erasing.is_none() {
+        if is_member && self.controller.is_none() && self.remains.is_none() {
             tracing::info!("becoming a controller");
             self.controller = Some(self.candidacy.take(io, Ledger::empty()));
         }
@@ -291,8 +344,19 @@ impl Kernel {
         if let LinkEvent::Opened(peer) | LinkEvent::Twins(peer) | LinkEvent::Received { peer, .. } = event {
             self.review(peer);
         }
-        if let LinkEvent::Received { peer, bytes } = event {
-            return self.on_frame(peer, &bytes);
+        match &event {
+            LinkEvent::Received { peer, bytes } => return self.on_frame(*peer, bytes),
+            // A restored controller has the key of the one that it replaces, so either of them may be the one that is listened to.
+            LinkEvent::FromRival(bytes) if let Ok(Message::ToHost(message)) = self.io.links.read(bytes) => {
+                self.follow_chain(&message)
+            }
+            LinkEvent::Twins(peer) if self.io.membership.version().epoch > 0 && self.is_controller(*peer) => {
+                if let Some(chain) = self.io.membership.chain_after(Version::default()) {
+                    let message = Message::ToHost(ToHost::Chain(chain));
+                    self.io.links.send_to_all(*peer, &numbered::encode(Kind::Message, &message));
+                }
+            }
+            _ => {}
         }
         if let Some(host) = self.hosts.get_mut(&self.io.me) {
             host.on_link(&mut self.io, &event);
@@ -316,6 +380,11 @@ impl Kernel {
             (Ok(Message::ToPeerController { cluster, epoch, message }), Some(controller)) => {
                 controller.on_peer_controller(io, peer, (cluster, epoch), message)
             }
+            (Ok(Message::Inquiry(cluster)), controller) => {
+                let host = self.hosts.get(&io.me).map(Box::as_ref);
+                let standing = crate::local::standing(io, cluster, controller.as_ref(), host);
+                io.send(peer, &Message::Standing(standing));
+            }
             (Ok(Message::Probe(nonce)), _) => io.send(peer, &Message::Echo(nonce)),
             (Ok(Message::Echo(nonce)), _) => io.links.on_echo(peer, nonce),
             (Ok(_), _) => io.refuse(peer, "this node has no such Seed, or is not a controller"),
@@ -328,16 +397,20 @@ impl Kernel {
         }
     }
 
+    /// A chain counts by its signatures, whoever sends it.
+    fn follow_chain(&mut self, message: &ToHost) {
+        let (ToHost::Chain(chain) | ToHost::Hello { chain, .. }) = message else { return };
+        if let Some(controller) = &self.controller {
+            controller.follow(&mut self.io, chain);
+        }
+        if let Some(host) = self.hosts.get(&self.io.me) {
+            host.enrolment().follow(&mut self.io, chain);
+        }
+    }
+
     fn deliver_to_host(&mut self, host: NodeId, from: NodeId, message: ToHost) {
         tracing::trace!(%from, ?message, "received");
-        if let ToHost::Chain(chain) | ToHost::Hello { chain, .. } = &message {
-            if let Some(controller) = &self.controller {
-                controller.follow(&mut self.io, chain);
-            }
-            if let Some(host) = self.hosts.get(&self.io.me) {
-                host.enrolment().follow(&mut self.io, chain);
-            }
-        }
+        self.follow_chain(&message);
         match self.hosts.get_mut(&host) {
             Some(host) => host.on_message(&mut self.io, from, message),
             None if matches!(message, ToHost::Hello { .. }) => {
@@ -369,10 +442,15 @@ impl Kernel {
         }
         loop {
             self.dispatch();
-            let failed = self.failure().is_some();
+            let departure = match self.remains {
+                Some(Remains::Superseded(_)) => Some(Departure::StopAll),
+                _ => self.failure().map(|_| Departure::Restart { grace: Duration::ZERO }),
+            };
             for host in self.hosts.values_mut() {
-                if failed && !host.is_leaving() {
-                    host.leave(&mut self.io, Departure::Restart { grace: Duration::ZERO });
+                if let Some(departure) =
+                    departure.filter(|departure| *departure == Departure::StopAll || !host.is_leaving())
+                {
+                    host.leave(&mut self.io, departure);
                 }
                 host.flush(&mut self.io);
             }
@@ -418,7 +496,10 @@ impl Kernel {
 
     /// Why the node must stop, once its hosts have left.
     fn failure(&self) -> Option<&Error> {
-        self.hosts.values().find_map(|host| host.failure())
+        match &self.remains {
+            Some(Remains::Superseded(error)) => Some(error),
+            _ => self.hosts.values().find_map(|host| host.failure()),
+        }
     }
 
     pub fn poll_effect(&mut self) -> Option<Effect> {
@@ -434,7 +515,7 @@ impl Kernel {
         self.controller.as_ref().map(Controller::ledger)
     }
 
-    /// Nothing, if the node is to start without a log. Any that it has is then a leftover.
+    /// Nothing, if the node is to start without a log. Any that it has is then left alone, until the kernel says what becomes of it.
     pub fn log_start(&self) -> Option<LogStart> {
         let controller = self.controller.as_ref().filter(|controller| controller.log_is_open())?;
         let ledger = controller.ledger();

@@ -179,8 +179,14 @@ pub enum LogCommand {
     Open {
         applied: Version,
     },
-    /// This node is no longer a controller.
+    /// This node is not a controller, so any log that it has is to be deleted.
     Erase,
+    /// The cluster has been recovered without this node, whose ledger of `epoch` may have writes that no other has. The
+    /// log, the blobs and these rows are to be kept out of the way. Answered by `SetAside`.
+    SetAside {
+        epoch: u32,
+        rows: Batch,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -215,6 +221,8 @@ pub enum LogEvent {
     /// A leader can commit nothing, or a follower can store nothing, for want of disks that work. Without an
     /// error, that is over.
     Stalled(Option<Error>),
+    /// What was to be set aside is, durably.
+    SetAside,
     /// For another controller's log. It may be lost.
     Send {
         to: NodeId,
@@ -281,34 +289,79 @@ pub struct Source {
 pub enum RuntimeCommand {
     /// Puts its package in the cache, and its input where it will look for it. Answered by `Supplied`, unless it is
     /// cleared first.
-    Supply { assignment: Assignment, sources: Vec<Source> },
+    Supply {
+        assignment: Assignment,
+        sources: Vec<Source>,
+    },
     /// Takes what a claim's run has left, with its output if it `succeeded`. Answered by `Collected`. An output that
     /// is a blob is served until it is cleared.
-    Collect { fence: Fence, succeeded: bool },
+    Collect {
+        fence: Fence,
+        succeeded: bool,
+    },
     /// Calls off its `Supply`, and deletes its input and output.
-    Clear { fence: Fence },
+    Clear {
+        fence: Fence,
+    },
     /// Deletes a package that nothing uses from the cache, or what has arrived of it.
     Evict(Cached),
     /// Answered by `Started` or `Exited`. If the instance is running already, it is left alone.
     Start(Launch),
     /// Asks, and after `grace` forces. Answered by `Exited`, even if nothing was running.
-    Stop { run: RunId, grace: Duration },
+    Stop {
+        run: RunId,
+        grace: Duration,
+    },
     /// A runtime that can, ends the instance by this deadline without being told.
-    Renew { fence: Fence, lease: LeaseEnd },
+    Renew {
+        fence: Fence,
+        lease: LeaseEnd,
+    },
+    /// Has the run hold still until it is resumed or stopped, and at the latest `until` then or when this node ends.
+    /// Answered by `Paused`, unless the run ends first.
+    Pause {
+        run: RunId,
+        until: Instant,
+    },
+    Resume {
+        run: RunId,
+    },
     /// Answered by `Checked`, within the check's timeout.
-    Check { run: RunId, purpose: Purpose, check: Check },
+    Check {
+        run: RunId,
+        purpose: Purpose,
+        check: Check,
+    },
     /// The instance is over: its working directory can go.
-    Release { fence: Fence },
+    Release {
+        fence: Fence,
+    },
     /// Its logs can go too, and the cache of `last_of`, which has no instance left on this host.
-    Forget { fence: Fence, last_of: Option<Name> },
+    Forget {
+        fence: Fence,
+        last_of: Option<Name>,
+    },
     /// Gives a process the way into the ingress gateway on that port, or takes it away.
-    Entrust { fence: Fence, gateway: Option<(u16, Credential)> },
+    Entrust {
+        fence: Fence,
+        gateway: Option<(u16, Credential)>,
+    },
     /// Does what the assignment asks of the disk, in place of whatever was asked about that volume before. Answered by
-    /// `Volume`: any number of times with `Working`, and then once with `Done`, `Listed` or `Failed`. What is
-    /// reported is durable. Files are served for as long as the last assignment is to lend them.
+    /// `Volume`, as [`Part`](crate::model::Part) says. What is reported is durable. Files are served for as long as
+    /// the last assignment is to serve them.
     Volume(VolumeAssignment),
+    /// Nothing writes to the volume that this assignment sends, `until` then. Its last changes are to be sent, and count
+    /// only if they all were by that time. Answered by `Volume`.
+    Capture {
+        id: VolumeId,
+        until: Instant,
+    },
     /// Answered by `Logs`.
-    ReadLogs { id: u64, fence: Fence, offset: u64 },
+    ReadLogs {
+        id: u64,
+        fence: Fence,
+        offset: u64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -334,6 +387,12 @@ pub enum RuntimeEvent {
         run: RunId,
         purpose: Purpose,
         result: Result<(), String>,
+    },
+    /// Nothing of the run executes, or else its runtime cannot pause it.
+    Paused {
+        run: RunId,
+        until: Instant,
+        paused: bool,
     },
     Volume {
         id: VolumeId,

@@ -22,7 +22,7 @@ use crate::api::{Event, Principal, Reply};
 use crate::base::{Addr, ClusterId, Digest, Error, Name, NodeId, Sealed, Signable, Signed, Site};
 use crate::format::{Level, numbered};
 use crate::model::{
-    Applicant, Assignment, Blob, Caller, Chain, Evidence, Exit, Facts, Fence, JobResult, LogChunk,
+    Applicant, Assignment, Blob, Caller, Chain, Evidence, Exit, Facts, Fence, Holdings, JobResult, LogChunk,
     Membership, Notice, Outcome, Parting, Pass, Ports, Presence, Row, SealedSecrets, Session, Tier, Topic,
     Version, Vitals, VolumeAssignment, VolumeId, VolumeProgress,
 };
@@ -54,6 +54,24 @@ pub enum Message {
     Probe(#[n(0)] u64),
     #[n(6)]
     Echo(#[n(0)] u64),
+    /// Asks how this cluster stands, on behalf of a controller that is about to recover it.
+    #[n(7)]
+    Inquiry(#[n(0)] ClusterId),
+    #[n(8)]
+    Standing(#[n(0)] Standing),
+}
+
+/// One node's answer to an `Inquiry`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Standing {
+    #[n(0)]
+    pub epoch: u32,
+    /// It is a controller, with a log.
+    #[n(1)]
+    pub votes: bool,
+    /// The leader that it is, or is in touch with.
+    #[n(2)]
+    pub leader: Option<NodeId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -378,6 +396,12 @@ pub struct Desired {
     /// Present while it is retiring: the instances that it is to sign for, once it runs nothing.
     #[n(8)]
     pub owed: Option<Vec<Fence>>,
+    /// Those in `run` whose secrets it is to erase, each with why. They run on, and do not start again.
+    #[n(9)]
+    pub withheld: Vec<(Fence, String)>,
+    /// How many revocations of code the cluster has had.
+    #[n(10)]
+    pub revocations: u64,
 }
 
 impl Signable for Desired {
@@ -428,6 +452,8 @@ pub struct Report {
     /// The packages in its cache that it used last.
     #[n(6)]
     pub packages: Vec<Digest>,
+    #[n(7)]
+    pub holdings: Holdings,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

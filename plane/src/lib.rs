@@ -55,8 +55,8 @@ pub use moorline_kernel::api::{
     InstanceState, InvitationInfo, InvitationState, JobInfo, JobPhase, JobState, JoinInfo, JoinToken, Lack,
     LocalInfo, Miss, Move, NodeInfo, NodeVitals, Origin, PackageInfo, PeerFailure, PeerInfo, QueueInfo,
     Recovered, Removal, RetirementInfo, RetirementState, Revocations, Role, ScorePart, Scored, SecretInfo,
-    SecretReceipt, SigningKeyInfo, Status, SyncReport, TierChange, TrustBundle, VolumeInfo, VolumeState,
-    WorkloadChange, WorkloadInfo, WorkloadState,
+    SecretReceipt, SigningKeyInfo, SnapshotInfo, SnapshotState, Status, SyncReport, TierChange, TrustBundle,
+    VolumeInfo, VolumeState, WorkloadChange, WorkloadInfo, WorkloadState,
 };
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
 pub use moorline_kernel::model::{Fence, JobId, JoinPolicy, RestartPolicy, Strategy, Tier};

@@ -1,107 +1,168 @@
-//! Moving a volume of 1 GiB between two hosts, beside a bare libp2p stream of as many bytes.
+//! Moving a volume of 1 GiB under a writer, beside release 1; and what its second snapshot sends.
 //!
-//! The hosts are processes of the command. The stream's two ends are in this process, a thread each.
+//! The hosts are processes of the command. The writer is this program, as `handoff write VOLUME LOG`.
 
-use std::fs::File;
-use std::io::Write;
-use std::time::{Duration, Instant};
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant, SystemTime};
 
-use moorline::Plane;
-use moorline::ports::{Discovery, Network, Port, inbox};
-use moorline_kernel::base::{Addr, Identity, Site};
-use moorline_kernel::port::{NetCommand, PeerPolicy};
-use moorline_tests::{Fleet, eventually};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use moorline_tests::{Fleet, Member, until, until_eq};
+use serde_json::json;
 
-const MIB: usize = 1 << 20;
-const SIZE: usize = 1024 * MIB;
+const MIB: u64 = 1 << 20;
+const FILES: u64 = 16;
+const FILE_BYTES: u64 = 64 * MIB;
+const PAGE: u64 = 8192;
 const RUNS: usize = 5;
 
-/// One end, which takes the other for a member.
-async fn end(number: u8) -> (Network, moorline::ports::Inputs) {
-    let [me, other] = [number, 3 - number].map(|byte| Identity::from_secret(&[byte; 32]));
-    let ((inbox, inputs), listen) = (inbox(), [Addr::parse_listen("127.0.0.1:0").unwrap()]);
-    let discovery = Discovery { mdns: false, bootstrap: Vec::new(), advertise: None };
-    let mut network = Network::start(&me, Site(0), &listen, &discovery, &inbox).await.unwrap();
-    network.submit(NetCommand::PeerPolicy {
-        peer: other.id(),
-        policy: PeerPolicy { member: true, ..PeerPolicy::default() },
-    });
-    (network, inputs)
+fn random(bytes: u64) -> Vec<u8> {
+    let mut all = vec![0; bytes as usize];
+    File::open("/dev/urandom").unwrap().read_exact(&mut all).unwrap();
+    all
 }
 
-fn on_a_thread<T: Send + 'static>(
-    work: impl AsyncFnOnce() -> T + Send + 'static,
-) -> std::thread::JoinHandle<T> {
-    std::thread::spawn(|| {
-        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work())
+/// Gives a mebibyte of one file new bytes every 20 ms, in turn, and notes the time of each write.
+fn write(volume: &Path, log: &Path) -> ! {
+    let file = File::options().write(true).open(volume.join("0")).unwrap();
+    let mut log = File::options().create(true).append(true).open(log).unwrap();
+    let noise = random(2 * MIB);
+    for turn in 0.. {
+        let start = (turn * 4099 % MIB) as usize;
+        file.write_all_at(&noise[start..][..MIB as usize], turn * MIB % FILE_BYTES).unwrap();
+        let line = format!("{}\n", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros());
+        log.write_all(line.as_bytes()).unwrap();
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    unreachable!()
+}
+
+struct Cluster {
+    fleet: Fleet,
+    controller: Member,
+    hosts: [Member; 2],
+}
+
+impl Cluster {
+    fn new(program: impl Into<PathBuf>) -> Self {
+        let fleet = Fleet::new(program);
+        let (controller, hosts) = fleet.cluster(["", ""]);
+        controller.json("volume create data h0 --wait");
+        let cluster = Self { fleet, controller, hosts };
+        for number in 0..FILES {
+            let path = cluster.volume().join(number.to_string());
+            fs::write(&path, random(FILE_BYTES)).unwrap();
+            File::open(path).unwrap().sync_all().unwrap();
+        }
+        let command = json!([
+            std::env::current_exe().unwrap(),
+            "write",
+            "{{volume.data}}",
+            cluster.fleet.path("writes")
+        ]);
+        cluster
+            .fleet
+            .write("writer.toml", format!("name = 'writer'\nvolumes = ['data']\ncommand = {command}"));
+        cluster.controller.json("apply writer.toml");
+        cluster.controller.json("stop writer --wait");
+        cluster
+    }
+
+    fn volume(&self) -> PathBuf {
+        let info = self.controller.json("volume show data");
+        let host = self.hosts.iter().find(|host| info["node"] == host.id).unwrap();
+        host.dir.join(info["path"].as_str().unwrap())
+    }
+
+    /// How long the command takes under the writer, and the longest that the writer goes without a write.
+    fn under_writer(&self, command: &str) -> (Duration, Duration) {
+        let writes =
+            || Vec::from_iter(self.fleet.lines("writes").iter().filter_map(|line| line.parse::<u64>().ok()));
+        let await_writes =
+            |count: usize| until("the writer", || Some(writes()).filter(|all| all.len() >= count));
+        self.fleet.write("writes", "");
+        self.controller.json("start writer --wait");
+        await_writes(100);
+        let began = Instant::now();
+        self.controller.json(command);
+        let took = began.elapsed();
+        let times = await_writes(writes().len() + 10);
+        self.controller.json("stop writer --wait");
+        until_eq(json!([]), || self.controller.json("volume show data")["leftovers"].clone());
+        (took, Duration::from_micros(times.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()))
+    }
+
+    fn print_memory(&self, release: &str) {
+        for host in &self.hosts {
+            println!(
+                "peak resident memory of {}, {release}: {}",
+                host.name,
+                host.process().status("VmHWM").unwrap()
+            );
+        }
+    }
+}
+
+fn release_1() -> PathBuf {
+    std::env::var_os("MOORLINE_RELEASE_1").map(PathBuf::from).unwrap_or_else(|| {
+        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("build-release-1.sh");
+        let built = Command::new(script).arg("release").stderr(Stdio::inherit()).output().unwrap();
+        assert!(built.status.success(), "release 1 was not built");
+        String::from_utf8(built.stdout).unwrap().trim_end().into()
     })
 }
 
-fn bare_stream() -> Duration {
-    let (tell, told) = std::sync::mpsc::channel();
-    let sender = on_a_thread(async move || {
-        let (network, _inputs) = end(1).await;
-        tell.send(network.listening()[0].clone()).unwrap();
-        let (_, mut pipe) = network.carrier().accept().await.unwrap();
-        let piece = vec![pipe.read_u8().await.unwrap(); MIB / 4];
-        for _ in 0..SIZE / piece.len() {
-            pipe.write_all(&piece).await.unwrap();
-        }
-        pipe.flush().await.unwrap();
-        let _ = pipe.read_u8().await;
-    });
-    let addr: Addr = told.recv().unwrap().parse().unwrap();
-    let receiver = on_a_thread(async move || {
-        let (network, _inputs) = end(2).await;
-        let (began, mut piece) = (Instant::now(), vec![0; MIB / 4]);
-        let mut pipe =
-            network.carrier().open(Identity::from_secret(&[1; 32]).id(), vec![addr]).await.unwrap();
-        pipe.write_u8(7).await.and(pipe.flush().await).unwrap();
-        for _ in 0..SIZE / piece.len() {
-            pipe.read_exact(&mut piece).await.unwrap();
-        }
-        began.elapsed()
-    });
-    let took = receiver.join().unwrap();
-    sender.join().unwrap();
-    took
-}
-
-#[tokio::main(flavor = "current_thread")]
-async fn main() {
-    let fleet = Fleet::new(env!("CARGO_BIN_EXE_moorline-under-test"));
-    let (controller, hosts) = fleet.cluster(["", ""]);
-    let plane = Plane::attach(&controller.dir).await.unwrap();
-    plane.create_volume("data", "h0").await.unwrap();
-    let dir = hosts[0].dir.join(plane.volume_ready("data").await.unwrap().path);
-    for number in 0..16 {
-        let mut file = File::create(dir.join(number.to_string())).unwrap();
-        (0..SIZE / 16 / MIB).for_each(|_| file.write_all(&vec![number; MIB]).unwrap());
-        file.sync_all().unwrap();
-    }
-
+fn moves(new: &Cluster) {
+    let old = Cluster::new(release_1());
     let mut ratios = Vec::new();
     for run in 0..RUNS {
-        let (bare, began) = (bare_stream(), Instant::now());
-        plane.move_volumes(["data"], &hosts[1 - run % 2].name).await.unwrap();
-        plane.volume_ready("data").await.unwrap();
-        let moved = began.elapsed();
-        println!("a bare stream took {bare:.2?}, and the move {moved:.2?}");
-        ratios.push(bare.as_secs_f64() / moved.as_secs_f64());
-        eventually("the old copy to go", async || {
-            plane.volume("data").await.unwrap().leftovers.is_empty().then_some(())
-        })
-        .await;
+        let command = format!("volume move data --to h{} --wait", 1 - run % 2);
+        let (old_move, old_down) = old.under_writer(&command);
+        let (new_move, new_down) = new.under_writer(&command);
+        println!(
+            "release 1 took {old_move:.2?}, with the writer down for {old_down:.2?}; this took {new_move:.2?}, down for {new_down:.2?}"
+        );
+        ratios.push(new_down.as_secs_f64() / old_down.as_secs_f64());
     }
     ratios.sort_by(f64::total_cmp);
     println!(
-        "the move's rate is {:.2} of the stream's, as a median; from {:.2} to {:.2}",
+        "the downtime is {:.2} of release 1's, as a median; from {:.2} to {:.2}",
         ratios[RUNS / 2],
         ratios[0],
         ratios[RUNS - 1]
     );
-    for host in &hosts {
-        println!("peak resident memory of {}: {}", host.name, host.process().status("VmHWM").unwrap());
+    old.print_memory("release 1");
+}
+
+fn snapshots(cluster: &Cluster) {
+    let sent = || cluster.controller.json("volume snapshot data")["bytes_sent"].as_f64().unwrap();
+    let first = sent();
+    let volume = cluster.volume();
+    for number in 0..FILES {
+        let file = File::options().write(true).open(volume.join(number.to_string())).unwrap();
+        for offset in (0..FILE_BYTES).step_by(100 * PAGE as usize) {
+            file.write_all_at(&random(PAGE), offset).unwrap();
+        }
     }
+    println!(
+        "after a change of every hundredth page, a snapshot sends {:.2}% of what the first did",
+        100.0 * sent() / first
+    );
+    let (took, paused) = cluster.under_writer("volume snapshot data");
+    println!("under the writer, one takes {took:.2?}, with the writer paused for {paused:.2?}");
+}
+
+fn main() {
+    if let [_, verb, volume, log] = &Vec::from_iter(std::env::args_os())[..]
+        && verb == "write"
+    {
+        write(Path::new(volume), Path::new(log));
+    }
+    let cluster = Cluster::new(env!("CARGO_BIN_EXE_moorline-under-test"));
+    moves(&cluster);
+    cluster.print_memory("after the moves");
+    snapshots(&cluster);
+    cluster.print_memory("after the snapshots");
 }

@@ -3,7 +3,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::base::words::words;
-use crate::base::{Error, NodeId};
+use crate::base::{ClusterId, Error, NodeId};
+use crate::model::{Blob, Row, Version};
 
 /// One of the cluster's controllers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +58,29 @@ pub struct BackupInfo {
     pub nodes: usize,
     /// The number of workloads in it.
     pub workloads: usize,
+    /// The number of packages, large inputs and large results in it.
+    pub blobs: u64,
+    /// The number of those that its ledger names, and that it lacks.
+    pub missing: u64,
+}
+
+/// The ledger that a backup is made of. It is stored in the backup, and so is frozen.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BackupSummary {
+    pub cluster: ClusterId,
+    pub time_ms: u64,
+    pub version: Version,
+    pub nodes: usize,
+    pub workloads: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BackupPage {
+    /// On the first page: the ledger, and the blobs that it needs.
+    pub opening: Option<(BackupSummary, Vec<Blob>)>,
+    pub rows: Vec<Row>,
+    /// How to ask for the rest.
+    pub more: Option<u64>,
 }
 
 /// A state directory that is ready to start as its cluster's only controller.
@@ -69,4 +93,6 @@ pub struct Recovered {
     pub epoch: u32,
     /// What has been lost, for the operator to read.
     pub warning: String,
+    /// The packages, inputs and results that the ledger names, and that this node does not have. The list is cut short after 100.
+    pub missing: Vec<String>,
 }

@@ -27,7 +27,7 @@ pub use admission::{
     TrustBundle,
 };
 pub use audit::{AuditCheck, AuditRecord};
-pub use controllers::{BackupInfo, ControllerInfo, ControllerState, Recovered};
+pub use controllers::{BackupInfo, BackupPage, BackupSummary, ControllerInfo, ControllerState, Recovered};
 pub use cutover::{CutoverInfo, CutoverItem, CutoverRequest, CutoverState, Heading};
 pub use event::Event;
 pub use jobs::{ClaimInfo, JobInfo, JobPhase, JobRequest, JobState, QueueInfo};
@@ -43,5 +43,5 @@ pub use request::{Departure, Reply, Request};
 pub use retirement::{Disposition, RetirementInfo, RetirementState};
 pub use secrets::{DataKeyInfo, NewSecret, SecretInfo, SecretReceipt, SecretRequest};
 pub use services::{Endpoint, IngressInfo};
-pub use volumes::{VolumeInfo, VolumeRequest, VolumeState};
+pub use volumes::{SnapshotInfo, SnapshotRequest, SnapshotState, VolumeInfo, VolumeRequest, VolumeState};
 pub use workloads::{Applied, InstanceInfo, InstanceState, WorkloadChange, WorkloadInfo, WorkloadState};

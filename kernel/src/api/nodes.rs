@@ -56,6 +56,9 @@ pub struct NodeInfo {
     pub retirement: Option<RetirementInfo>,
     /// While it drains or retires: what it waits for. Filled in for a single node only.
     pub blockers: Vec<String>,
+    /// What its drain leaves down or behind, or is going to. Only a call about this one node says.
+    #[serde(default)]
+    pub stranded: Vec<String>,
     /// Its latest readings.
     pub vitals: Option<NodeVitals>,
 }

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::NodeId;
+use crate::base::{Digest, NodeId};
 use crate::model::{Blob, Fence, PackageRef, Revocation};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,6 +18,11 @@ pub enum BlobRequest {
 pub enum PackageRequest {
     List,
     Revoke(Revocation),
+    /// A package, and the digest of its list of files.
+    RevokeFiles {
+        package: Digest,
+        files: Digest,
+    },
     Revocations,
 }
 

@@ -3,13 +3,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AdmissionRequest, Applied, AuditCheck, AuditRecord, BlobRequest, ControllerInfo, CutoverInfo,
+    AdmissionRequest, Applied, AuditCheck, AuditRecord, BackupPage, BlobRequest, ControllerInfo, CutoverInfo,
     CutoverRequest, DataKeyInfo, Endpoint, Explanation, FederationInfo, IngressInfo, InstanceInfo,
     InvitationInfo, JobInfo, JobRequest, JoinInfo, JoinToken, LocalInfo, Move, Needs, NodeInfo, PackageInfo,
-    PackageRequest, PeerInfo, Permission, QueueInfo, Revocations, SecretInfo, SecretRequest, SyncReport,
-    TrustBundle, VolumeInfo, VolumeRequest, WorkloadInfo,
+    PackageRequest, PeerInfo, Permission, QueueInfo, Revocations, SecretInfo, SecretRequest, SnapshotInfo,
+    SnapshotRequest, SyncReport, TrustBundle, VolumeInfo, VolumeRequest, WorkloadInfo,
 };
-use crate::base::{Addr, Name, NodeId, codec};
+use crate::base::{Addr, Name, NodeId};
 use crate::format::numbered;
 use crate::model::{
     Blob, Fence, Hold, JobId, Labels, LogChunk, Payload, PeerEntry, Replicas, Selector, Spec, Tier, Timing,
@@ -50,6 +50,13 @@ pub enum Request {
         node: String,
         hold: Option<Hold>,
     },
+    /// A drain that takes the volumes along.
+    Evacuate {
+        node: String,
+        deadline: Duration,
+    },
+    /// Where a node may be dialled.
+    Addresses(NodeId),
     Label {
         node: String,
         set: Labels,
@@ -61,6 +68,7 @@ pub enum Request {
     Admission(AdmissionRequest),
     Secret(SecretRequest),
     Volume(VolumeRequest),
+    Snapshot(SnapshotRequest),
     Cutover(CutoverRequest),
     Job(JobRequest),
     Blob(BlobRequest),
@@ -139,11 +147,11 @@ pub enum Request {
     RemoveController {
         node: String,
     },
-    Backup {
-        recovery_key: NodeId,
-    },
-    /// The next part of a backup that this controller has begun.
+    Backup,
+    /// The next page of a backup that this controller has begun.
     MoreBackup(u64),
+    /// This controller is to delete no blob for a while, since a backup is still reading them.
+    KeepBlobs,
     /// A read that needs no quorum.
     Stale(Box<Request>),
     /// Answered once this node's host has been let in with its token, or at once if it has none.
@@ -162,7 +170,7 @@ impl Request {
                 | Self::Job(JobRequest::Submit(_))
                 | Self::Blob(BlobRequest::Stock(_))
                 | Self::Secret(SecretRequest::Set(_))
-                | Self::Volume(VolumeRequest::Create { .. })
+                | Self::Volume(VolumeRequest::Create { .. } | VolumeRequest::Import { .. })
         )
     }
     /// Whether its answer depends on what the hosts have reported.
@@ -189,6 +197,7 @@ impl Request {
         use PackageRequest as Package;
         use Permission::{Administer, Operate, View};
         use SecretRequest as Secret;
+        use SnapshotRequest as Snapshot;
         use VolumeRequest as Volume;
         let reads = |permission| Needs { permission, writes: false };
         let writes = |permission| Needs { permission, writes: true };
@@ -211,7 +220,9 @@ impl Request {
             | Self::Controllers
             | Self::Admission(Join::Invitations | Join::Policy | Join::Export { .. } | Join::Federations)
             | Self::Secret(Secret::List | Secret::Show(_) | Secret::DataKey)
-            | Self::Volume(Volume::List { .. })
+            | Self::Addresses(_)
+            | Self::Volume(Volume::List { .. } | Volume::Removed)
+            | Self::Snapshot(Snapshot::List { .. })
             | Self::Cutover(Cutover::List { .. })
             | Self::Job(Job::Show(_) | Job::Await(_) | Job::List { .. } | Job::Logs { .. } | Job::Queue)
             | Self::Blob(BlobRequest::MayRead { .. })
@@ -225,13 +236,19 @@ impl Request {
             | Self::Unload { .. }
             | Self::Rollback { .. }
             | Self::Volume(
-                Volume::Create { .. } | Volume::Move { .. } | Volume::Delete(_) | Volume::Reclaim { .. },
+                Volume::Create { .. }
+                | Volume::Move { .. }
+                | Volume::Remove { .. }
+                | Volume::Reclaim { .. }
+                | Volume::Import { .. }
+                | Volume::Restore { .. },
             )
+            | Self::Snapshot(Snapshot::Take { .. } | Snapshot::Schedule { .. } | Snapshot::Remove { .. })
             | Self::Cutover(Cutover::Edit { .. } | Cutover::Start { .. } | Cutover::Delete(_))
             | Self::Job(Job::Submit(_) | Job::Cancel(_))
             | Self::Blob(BlobRequest::Stock(_)) => writes(Operate),
             // These change nothing, but what they return lets its holder in.
-            Self::Backup { .. } | Self::Admission(Join::Secret | Join::Draft { .. }) => reads(Administer),
+            Self::Backup | Self::Admission(Join::Secret | Join::Draft { .. }) => reads(Administer),
             Self::ApplyPeers { dry_run, .. } => Needs { permission: Administer, writes: !dry_run },
             Self::ApplyPeerFile { .. }
             | Self::AddPeer(_)
@@ -240,6 +257,7 @@ impl Request {
             | Self::ForgetPeer(_)
             | Self::SetTier { .. }
             | Self::SetHold { .. }
+            | Self::Evacuate { .. }
             | Self::Label { .. }
             | Self::RevokeNode { .. }
             | Self::Retire { .. }
@@ -249,6 +267,7 @@ impl Request {
             | Self::AddController { .. }
             | Self::RemoveController { .. }
             | Self::MoreBackup(_)
+            | Self::KeepBlobs
             | Self::Shutdown(_)
             | Self::Admission(
                 Join::Register(_)
@@ -262,7 +281,7 @@ impl Request {
             )
             | Self::Secret(Secret::Set(_) | Secret::Remove { .. } | Secret::Rotate)
             | Self::Job(Job::SetLimits { .. })
-            | Self::Package(Package::Revoke(_)) => writes(Administer),
+            | Self::Package(Package::Revoke(_) | Package::RevokeFiles { .. }) => writes(Administer),
         }
     }
 }
@@ -303,6 +322,10 @@ pub enum Reply {
     Secrets(Vec<SecretInfo>),
     Vault(DataKeyInfo),
     Volumes(Vec<VolumeInfo>),
+    Snapshots(Vec<SnapshotInfo>),
+    /// The number of a snapshot that has been begun.
+    Taking(u64),
+    Addresses(Vec<Addr>),
     Cutovers(Vec<CutoverInfo>),
     Submitted(Vec<JobId>),
     /// With its output, if it has succeeded.
@@ -315,10 +338,5 @@ pub enum Reply {
     ThisNode(Box<LocalInfo>),
     /// The leader's answer to `Backup`: how far the caller's ledger must be before it is copied.
     Reached(Version),
-    /// The next bytes of the file, and how to ask for the rest.
-    Backup {
-        #[serde(with = "codec::bytes")]
-        bytes: Vec<u8>,
-        more: Option<u64>,
-    },
+    Backup(Box<BackupPage>),
 }

@@ -9,7 +9,12 @@ use crate::model::SecretName;
 #[serde(deny_unknown_fields)]
 pub enum SecretRequest {
     Set(Vec<NewSecret>),
-    Remove { name: SecretName, if_revision: Option<u64> },
+    Remove {
+        name: SecretName,
+        if_revision: Option<u64>,
+        #[serde(default)]
+        force: bool,
+    },
     List,
     Show(SecretName),
     Rotate,

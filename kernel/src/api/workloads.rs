@@ -21,6 +21,12 @@ pub struct Applied {
     /// What is valid, and probably not meant.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    /// The volumes that it names and that do not exist, so that they are made empty.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub new_volumes: Vec<String>,
+    /// The volumes that it named before, and that no workload names now.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unused_volumes: Vec<String>,
     /// In a dry run, where its replicas would go.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub placement: Option<Forecast>,

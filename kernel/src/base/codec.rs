@@ -3,6 +3,8 @@
 //! The bodies here are postcard, for what is small and fixed. Postcard is positional, so such a struct is frozen once
 //! it is released, and an enum only gains variants at its end. What has to grow is in [`format`](crate::format).
 
+use std::io::{self, Read};
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -123,6 +125,18 @@ pub(crate) fn body(kind: Kind, bytes: &[u8]) -> Result<&[u8], DecodeError> {
         return Err(DecodeError::Malformed);
     }
     Ok(body)
+}
+
+/// The next envelope, or as much of it as there is. Anything of another kind, or longer, is refused on its first bytes.
+pub fn read_envelope(kind: Kind, source: &mut impl Read, longest: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    source.take(HEADER as u64).read_to_end(&mut bytes)?;
+    let length = match bytes.first_chunk::<HEADER>() {
+        Some([_, found, length @ ..]) if *found == kind as u8 => Some(u64::from(u32::from_le_bytes(*length))),
+        _ => None,
+    };
+    let length = length.filter(|length| *length <= longest).ok_or(io::ErrorKind::InvalidData)?;
+    source.take(length).read_to_end(&mut bytes).map(|_| bytes)
 }
 
 /// Splits off the first of several envelopes that follow one another.

@@ -36,6 +36,10 @@ impl<K: Ord + Clone> Timers<K> {
         }
     }
 
+    pub fn contains(&self, key: &K) -> bool {
+        self.due.contains_key(key)
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &K> {
         self.due.keys()
     }

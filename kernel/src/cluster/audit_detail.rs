@@ -284,6 +284,48 @@ pub enum VolumeStep {
     Quarantined(#[n(0)] Quarantine),
     #[n(8)]
     Deleting,
+    #[n(9)]
+    Mirroring {
+        #[n(0)]
+        from: Name,
+        #[n(1)]
+        to: Name,
+    },
+    /// This host may fetch the files.
+    #[n(10)]
+    Routed(#[n(0)] Name),
+    #[n(11)]
+    Refused(#[n(0)] String),
+    #[n(12)]
+    Removed,
+    #[n(13)]
+    Restoring {
+        #[n(0)]
+        snapshot: u64,
+        #[n(1)]
+        on: Name,
+    },
+    #[n(14)]
+    Importing(#[n(0)] Name),
+    /// This host has a copy that the ledger did not know.
+    #[n(15)]
+    Found(#[n(0)] Name),
+    #[n(16)]
+    SnapshotTaken {
+        #[n(0)]
+        number: u64,
+        #[n(1)]
+        on: Name,
+    },
+    #[n(17)]
+    SnapshotRemoved(#[n(0)] u64),
+    #[n(18)]
+    Scheduled {
+        #[n(0)]
+        every: Option<Duration>,
+        #[n(1)]
+        keep: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -304,6 +346,15 @@ pub enum Doubt {
     AdoptedBeforeRecovery,
     #[n(2)]
     ChangingAtRecovery,
+    /// This host has a later volume of that name.
+    #[n(3)]
+    Rival(#[n(0)] Name),
+    /// It could not be restored or imported, for this reason.
+    #[n(4)]
+    Unfinished(#[n(0)] String),
+    /// Its host has looked, and does not have it.
+    #[n(5)]
+    Missing(#[n(0)] Name),
 }
 
 impl Detail {
@@ -443,6 +494,19 @@ impl fmt::Display for VolumeStep {
             Self::Reclaimed(host) => write!(f, "the copy on {host} is the true one"),
             Self::Quarantined(why) => write!(f, "quarantined: {why}"),
             Self::Deleting => f.write_str("to be deleted"),
+            Self::Mirroring { from, to } => write!(f, "to be copied from {from} to {to}, and then moved"),
+            Self::Routed(host) => write!(f, "{host} may fetch the files"),
+            Self::Refused(why) => write!(f, "its move is called off: {why}"),
+            Self::Removed => f.write_str("removed; its data is kept for a day"),
+            Self::Restoring { snapshot, on } => write!(f, "to be restored on {on} from snapshot {snapshot}"),
+            Self::Importing(host) => write!(f, "to be imported on {host}"),
+            Self::Found(host) => write!(f, "{host} has a copy that was not known"),
+            Self::SnapshotTaken { number, on } => write!(f, "snapshot {number} is on {on}"),
+            Self::SnapshotRemoved(number) => write!(f, "snapshot {number} is to be deleted"),
+            Self::Scheduled { every: Some(every), keep } => {
+                write!(f, "a snapshot every {}, and {keep} are kept", units::duration(*every))
+            }
+            Self::Scheduled { every: None, keep } => write!(f, "no regular snapshots, and {keep} are kept"),
         }
     }
 }
@@ -454,6 +518,14 @@ impl fmt::Display for Quarantine {
             Doubt::AdoptedBeforeRecovery => f.write_str(
                 "it is adopted, and may have moved since the ledger that the cluster was recovered from",
             )?,
+            Doubt::Rival(host) => write!(
+                f,
+                "{host} has another volume of that name, which may be newer than the ledger that the cluster was recovered from"
+            )?,
+            Doubt::Missing(host) => {
+                write!(f, "{host} does not have it; reclaim it where it is, or restore or import it")?
+            }
+            Doubt::Unfinished(why) => write!(f, "its files did not arrive: {why}")?,
             Doubt::ChangingAtRecovery => {
                 f.write_str("it was changing in the ledger that the cluster was recovered from")?
             }

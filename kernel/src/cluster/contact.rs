@@ -8,7 +8,7 @@ use crate::api::{Health, Status};
 use crate::base::{Addr, Digest, Error, Instant, NodeId, Signed, Site};
 use crate::limits;
 use crate::model::{
-    Facts, Fence, Parting, Presence, Session, Topic, Version, Vitals, VolumeId, VolumeProgress,
+    Facts, Fence, Holdings, Parting, Presence, Session, Topic, Version, Vitals, VolumeId, VolumeProgress,
 };
 use crate::wire::Observed;
 
@@ -73,6 +73,7 @@ pub(crate) struct Seen {
     pub volumes: BTreeMap<VolumeId, (u64, VolumeProgress)>,
     pub parting: Option<Signed<Parting>>,
     pub packages: Vec<Digest>,
+    pub holdings: Holdings,
 }
 
 /// What a host's active instances ask of the leader.

@@ -30,6 +30,9 @@ pub struct ClusterRow {
     /// Leases from before a recovery may still be running. This is the longest that is known of.
     #[n(6)]
     pub recovering: Option<Duration>,
+    /// Time that leaders have seen pass, while anything waited for it. It never runs ahead, whatever a wall clock does.
+    #[n(7)]
+    pub(crate) uptime: Option<Duration>,
 }
 
 /// One leader's unbroken time in charge, from its `Begin` entry to the next.
@@ -54,7 +57,12 @@ impl ClusterRow {
             timing: Timing::DEFAULT,
             last_fence: Fence::default(),
             recovering: None,
+            uptime: None,
         }
+    }
+
+    pub fn uptime(&self) -> Duration {
+        self.uptime.unwrap_or_default()
     }
 
     pub fn is_founded(&self) -> bool {

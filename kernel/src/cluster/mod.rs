@@ -19,6 +19,7 @@ mod receipts;
 mod reservations;
 mod sessions;
 mod step;
+mod ticker;
 mod vault;
 mod view;
 
@@ -40,6 +41,7 @@ pub(crate) use self::receipts::Receipts;
 pub(crate) use self::reservations::Reservations;
 pub(crate) use self::sessions::Owned;
 pub(crate) use self::step::{Change, Step};
+pub(crate) use self::ticker::{LONGEST_TICK, Ticker};
 pub use self::vault::{FirstKeys, HeldKey, Vault};
 pub(crate) use self::vault::{damaged, rotated};
 pub(crate) use self::view::ClusterView;

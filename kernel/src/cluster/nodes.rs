@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
@@ -13,7 +14,7 @@ use crate::base::{Addr, Error, ErrorCode, Name, NodeId, Site};
 use crate::format::{Level, TableId, numbered};
 use crate::io::{Rows, Single, Table};
 use crate::limits;
-use crate::model::{Facts, Hold, Labels, Presence, Profile, Tier, Timing};
+use crate::model::{Facts, Hold, Labels, Presence, Profile, Tier, Timing, Version};
 
 #[derive(Debug)]
 pub struct Nodes {
@@ -72,6 +73,12 @@ pub struct NodeRow {
     /// Only a session from here is given leases.
     #[n(15)]
     pub site: Option<Site>,
+    /// When it last fell to `discovered`. Release 1 did not note that.
+    #[n(16)]
+    pub demoted: Option<Version>,
+    /// Its drain takes its volumes along.
+    #[n(17)]
+    pub evacuating: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -150,6 +157,14 @@ pub enum NodeCommand {
         #[n(2)]
         vouched: bool,
     },
+    /// A drain that takes the volumes along.
+    #[n(8)]
+    Evacuate {
+        #[n(0)]
+        node: NodeId,
+        #[n(1)]
+        deadline: Duration,
+    },
 }
 
 impl NodeRow {
@@ -167,6 +182,11 @@ impl NodeRow {
             (None, Presence::Offline) => Status::Offline,
             (None, Presence::Online | Presence::Restarting { .. }) => Status::Online,
         }
+    }
+
+    /// Whether its volumes are to go to other hosts.
+    pub fn sheds_volumes(&self) -> bool {
+        !self.revoked && (self.evacuating.is_some() || self.retirement.is_some())
     }
 
     /// Whether the ledger lets new work that asks for `min_tier` go here.
@@ -214,7 +234,9 @@ impl Nodes {
         self.check_not_retiring(node)?;
         self.check_not_revoked(node)?;
         self.known(node)?;
-        self.edit(step, node).hold = hold;
+        let row = self.edit(step, node);
+        row.hold = hold;
+        row.evacuating = None;
         let (action, detail) = match hold {
             Some(Hold::Draining { deadline }) => ("drain", Detail::Drain(deadline)),
             Some(Hold::Disabled) => ("disable", Detail::Nothing),
@@ -347,6 +369,8 @@ impl Nodes {
             retirement: None,
             has_called: false,
             site: None,
+            demoted: None,
+            evacuating: None,
         };
         self.names.insert(node.name.clone(), id);
         self.rows.insert(id, node);

@@ -15,7 +15,7 @@ use crate::api::Health;
 use crate::base::{Addr, Error, ErrorCode, Instant, NodeId, Signed, Site, clip};
 use crate::io::Io;
 use crate::limits;
-use crate::model::{Fence, Hold, JobResult, Presence, Tier, Version};
+use crate::model::{Fence, Hold, Holdings, JobResult, Presence, Tier, Version};
 use crate::wire::{Ack, Activity, Description, Heartbeat, Observed, Report, ToHost};
 
 /// How long a new leader gives the recorded site to connect, before it takes another for a reboot.
@@ -232,7 +232,11 @@ impl Fleet {
                 .filter(|(old, _)| old.activity == observed.activity && old.restarts == observed.restarts);
             instances.insert(fence, (observed, same.map_or(now, |(_, since)| *since)));
         }
-        let volumes = report.volumes.into_iter().take(limits::VOLUMES_PER_HOST);
+        let volumes = report.volumes.into_iter().take(limits::VOLUME_ASSIGNMENTS);
+        let holdings = Holdings {
+            copies: report.holdings.copies.into_iter().take(limits::COPIES_PER_HOST).collect(),
+            snapshots: report.holdings.snapshots.into_iter().take(2 * limits::SNAPSHOTS_PER_HOST).collect(),
+        };
         let mut packages = report.packages;
         packages.truncate(if nodes.contains_key(&from) { limits::PACKAGE_ITEMS } else { 0 });
         contact.seen = Some(Seen {
@@ -242,6 +246,7 @@ impl Fleet {
             instances,
             volumes: volumes.map(|(id, fence, progress)| (id, (fence, progress))).collect(),
             parting: report.parting,
+            holdings,
         });
         self.set_warm(from, before.as_ref().map_or(&[], |seen| &seen.packages), &packages);
         if before.as_ref().is_none_or(|seen| seen.store_failing != report.store_failing) {

@@ -13,6 +13,9 @@ pub(crate) struct Step {
     pub time_ms: u64,
     /// As it was when the command began.
     pub cluster: ClusterRow,
+    /// The entry is release 1's. Another controller may have applied it with that release, so the rules that came later
+    /// must be left out.
+    pub of_release_1: bool,
     pub changes: Vec<Change>,
     pub events: Vec<Event>,
     /// For the audit chain.
@@ -40,6 +43,10 @@ pub(crate) enum Change {
     Ingress(Name),
     /// The host's assignments to volumes may have changed, or it is to retire.
     Volumes(NodeId),
+    /// Hosts may have lost their right to a secret that they hold: this one, or any.
+    Entitlements(Option<NodeId>),
+    /// A package or a signer was revoked.
+    Revocations,
     /// The workloads that name this volume may be able to start.
     Volume(Name),
     Job(JobId, KindId),
@@ -62,6 +69,7 @@ impl Step {
             actor: actor.into(),
             time_ms,
             cluster,
+            of_release_1: false,
             changes: Vec::new(),
             events: Vec::new(),
             records: Vec::new(),

@@ -23,10 +23,7 @@ pub(super) fn deliver(io: &mut Io, ledger: &Ledger, fleet: &mut Fleet, identity:
         };
         let fences: Vec<Fence> = match base {
             Some(_) => changed.into_iter().collect(),
-            None => {
-                let claims = ledger.jobs.claims_on(host).map(|(fence, _)| fence);
-                ledger.instances.on(host).map(|(fence, _)| fence).chain(claims).collect()
-            }
+            None => fences_on(ledger, host).collect(),
         };
         let mut desired = Desired {
             host,
@@ -37,11 +34,16 @@ pub(super) fn deliver(io: &mut Io, ledger: &Ledger, fleet: &mut Fleet, identity:
             keep: vec![],
             forget: vec![],
             owed: ledger.retirements.get(&host).map(|record| record.owed.clone()),
-            volumes: ledger.volumes.on(host).map(|(name, row)| row.assignment(name, host)).collect(),
+            volumes: ledger.volumes.assignments(host),
+            withheld: vec![],
+            revocations: ledger.packages.count(),
         };
         for fence in fences {
             match ledger.held_by(host, fence) {
-                Some(assignment) => desired.run.push(assignment),
+                Some(assignment) => {
+                    desired.withheld.extend(ledger.why_erase(host, &assignment).map(|why| (fence, why)));
+                    desired.run.push(assignment);
+                }
                 None if ledger.instances.contains_key(&fence)
                     || ledger.jobs.claims().contains_key(&fence) =>
                 {
@@ -52,6 +54,25 @@ pub(super) fn deliver(io: &mut Io, ledger: &Ledger, fleet: &mut Fleet, identity:
         }
         io.tell_host(host, ToHost::Desired(identity.sign(ledger.cluster.id, &desired)));
     }
+}
+
+/// Has each instance and claim sent again whose secrets its host has to erase: on that host, or on any.
+pub(super) fn recall_secrets(ledger: &Ledger, fleet: &mut Fleet, only: Option<NodeId>) {
+    if ledger.secrets.is_empty() {
+        return;
+    }
+    for host in only.map_or_else(|| ledger.nodes.keys().copied().collect(), |host| vec![host]) {
+        for fence in fences_on(ledger, host) {
+            if ledger.held_by(host, fence).is_some_and(|held| ledger.why_erase(host, &held).is_some()) {
+                fleet.on_assignment(fence, host);
+            }
+        }
+    }
+}
+
+fn fences_on(ledger: &Ledger, host: NodeId) -> impl Iterator<Item = Fence> {
+    let claims = ledger.jobs.claims_on(host).map(|(fence, _)| fence);
+    ledger.instances.on(host).map(|(fence, _)| fence).chain(claims)
 }
 
 pub(super) fn demands_of(ledger: &Ledger, node: NodeId) -> Demands {

@@ -3,62 +3,61 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::api::Reply;
-use crate::backup::Writer;
-use crate::base::{Error, ErrorCode, Identity, Instant, NodeId};
+use crate::api::{BackupPage, Reply};
+use crate::base::{Error, ErrorCode, Instant};
 use crate::io::Io;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Snapshot};
 use crate::limits;
 
-/// How long the caller may take to ask for the next page.
+/// How long the caller may take to ask again.
 const IDLE: Duration = Duration::from_secs(20);
 
 pub(crate) struct Backups {
     page_bytes: usize,
     /// Each with when it is given up.
-    open: BTreeMap<u64, (Writer, Instant)>,
+    open: BTreeMap<u64, (Snapshot, Instant)>,
+    blobs_kept_until: Instant,
 }
 
 impl Backups {
     pub fn new(page_bytes: usize) -> Self {
-        Self { page_bytes, open: BTreeMap::new() }
+        Self { page_bytes, open: BTreeMap::new(), blobs_kept_until: Instant::default() }
     }
 
-    pub fn begin(
-        &mut self,
-        io: &mut Io,
-        ledger: &mut Ledger,
-        identity: &Identity,
-        recovery_key: NodeId,
-    ) -> Result<Reply, Error> {
+    pub fn begin(&mut self, io: &mut Io, ledger: &mut Ledger) -> Result<Reply, Error> {
         if self.open.len() >= limits::BACKUPS {
             return Err(ErrorCode::Busy.with(format!("{} backups are being made already", limits::BACKUPS)));
         }
-        let id = io.entropy.u64();
-        let writer = Writer::new(ledger, id, identity, recovery_key, io.wall_ms, io.entropy.bytes());
-        self.open.insert(id, (writer, io.now));
-        self.next_page(io, ledger, identity, id)
+        let opening = Some((ledger.summary(io.wall_ms), Vec::from_iter(ledger.needed_blobs())));
+        let snapshot = ledger.open_snapshot(io.entropy.u64());
+        Ok(Reply::Backup(Box::new(BackupPage { opening, ..self.page(io.now, ledger, snapshot) })))
     }
 
-    pub fn next_page(
-        &mut self,
-        io: &Io,
-        ledger: &mut Ledger,
-        identity: &Identity,
-        id: u64,
-    ) -> Result<Reply, Error> {
+    pub fn next_page(&mut self, now: Instant, ledger: &mut Ledger, id: u64) -> Result<Reply, Error> {
         let gone = || ErrorCode::Timeout.with("the backup was interrupted; make it again");
-        let (mut writer, _) = self.open.remove(&id).ok_or_else(gone)?;
-        let (bytes, last) = writer.write(ledger, identity, self.page_bytes);
-        if !last {
-            self.open.insert(id, (writer, io.now + IDLE));
-        }
-        Ok(Reply::Backup { bytes, more: (!last).then_some(id) })
+        let (snapshot, _) = self.open.remove(&id).ok_or_else(gone)?;
+        Ok(Reply::Backup(Box::new(self.page(now, ledger, snapshot))))
+    }
+
+    fn page(&mut self, now: Instant, ledger: &mut Ledger, mut snapshot: Snapshot) -> BackupPage {
+        self.keep_blobs(now);
+        let page = ledger.read_snapshot(&mut snapshot, self.page_bytes);
+        let more = (!page.last).then_some(snapshot.id);
+        self.open.extend(more.map(|id| (id, (snapshot, now + IDLE))));
+        BackupPage { opening: None, rows: page.rows, more }
+    }
+
+    pub fn keep_blobs(&mut self, now: Instant) {
+        self.blobs_kept_until = now + IDLE;
+    }
+
+    pub fn needs_blobs(&self, now: Instant) -> bool {
+        now < self.blobs_kept_until
     }
 
     pub fn expire(&mut self, now: Instant, ledger: &mut Ledger) {
-        for (_, (writer, _)) in self.open.extract_if(.., |_, (_, until)| *until <= now) {
-            writer.abandon(ledger);
+        for (_, (snapshot, _)) in self.open.extract_if(.., |_, (_, until)| *until <= now) {
+            ledger.close_snapshot(snapshot);
         }
     }
 }

@@ -11,23 +11,24 @@ use super::proposals::{Proposals, Waiter};
 use super::reader::{self, Reader};
 use super::refusals::Refusals;
 use super::requests::Action;
+use super::volumes::VolumeWork;
 use super::{assignments, recovery};
 use crate::api::{BlobRequest, Event, Principal, Reply, Request};
 use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, Name, NodeId, clip};
 use crate::cluster::{
-    AuditCommand, Change, Fleet, MemberChanges, News, NodeCommand, Owned, PING, Quorum, Requested,
+    AuditCommand, Change, Fleet, MemberChanges, News, NodeCommand, Owned, PING, Quorum, Requested, Ticker,
     unregistered,
 };
 use crate::features::admission::{AdmissionCommand, check_proof};
 use crate::features::blobs::Staging;
-use crate::features::cutovers::{CutoverStep, Inquiries};
+use crate::features::cutovers::Inquiries;
 use crate::features::jobs::{ClaimWatch, Ending, JobCommand, JobWaiters};
-use crate::features::retirement::{RetirementClock, RetirementStep};
+use crate::features::retirement::RetirementClock;
 use crate::features::secrets::Keyholder;
 use crate::features::services::Directory;
 use crate::features::trust::{Approved, PeerFiles, Probes, Scope, Syncs, TrustCommand};
-use crate::features::volumes::{Handoffs, VolumeCommand, unconfirmed_grants};
-use crate::features::workloads::{InstanceCommand, InstanceRow};
+use crate::features::volumes::{ChooseHome, stock_of, unconfirmed_grants};
+use crate::features::workloads::InstanceRow;
 use crate::format::Level;
 use crate::io::{Io, LinkEvent};
 use crate::ledger::{Command, EntryOutcome, Ledger};
@@ -51,6 +52,8 @@ pub(crate) struct Leader {
     stalled: Option<Error>,
     /// The blobs that this controller has yet to fetch.
     lacking: u64,
+    /// Until then, no exclusive instance is started while a trusted node has yet to be heard.
+    looking_until: Instant,
     intake: Intake,
     proposals: Proposals,
     quorum: Quorum,
@@ -68,7 +71,8 @@ pub(crate) struct Leader {
     claims: ClaimWatch,
     job_waiters: JobWaiters,
     staging: Staging,
-    handoffs: Handoffs,
+    volumes: VolumeWork,
+    ticker: Ticker,
     inquiries: Inquiries,
     retirement_clock: RetirementClock,
 }
@@ -90,6 +94,7 @@ impl Leader {
             tick_at: io.now,
             stalled: None,
             lacking: 0,
+            looking_until: Instant::default(),
             intake: Intake::default(),
             proposals: Proposals::default(),
             quorum: Quorum::default(),
@@ -107,7 +112,8 @@ impl Leader {
             claims: ClaimWatch::default(),
             job_waiters: JobWaiters::new(io, &ledger.jobs),
             staging: Staging::default(),
-            handoffs: Handoffs::default(),
+            volumes: VolumeWork::default(),
+            ticker: Ticker::default(),
             inquiries: Inquiries::default(),
             retirement_clock: RetirementClock::default(),
         };
@@ -142,6 +148,11 @@ impl Leader {
     /// Whether the entry in flight has waited for so long that only a new leadership can settle it.
     pub fn is_overdue(&self, now: Instant) -> bool {
         self.stalled.is_none() && self.proposals.is_overdue(now)
+    }
+
+    /// The cluster may have been recovered without this ledger, which only its hosts can say.
+    pub fn look_around(&mut self, until: Instant) {
+        self.looking_until = until;
     }
 
     pub fn on_members(&mut self, members: Option<Members>) {
@@ -202,7 +213,10 @@ impl Leader {
             LinkEvent::Twins(node) => self.fleet.on_twins(io, view, node),
             LinkEvent::Misread(node) => self.fleet.on_misread(io, view, node),
             LinkEvent::Incompatible(node, problem) => self.fleet.on_problem(io, view, node, problem),
-            LinkEvent::Opened(_) | LinkEvent::Received { .. } | LinkEvent::Discovered { .. } => {}
+            LinkEvent::Opened(_)
+            | LinkEvent::FromRival(_)
+            | LinkEvent::Received { .. }
+            | LinkEvent::Discovered { .. } => {}
         }
     }
 
@@ -217,6 +231,7 @@ impl Leader {
 
     fn on_node_row(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId) {
         self.fleet.on_node_row(io, ledger.cluster_view(), node);
+        self.volumes.on_node_row(ledger, node);
         if ledger.nodes.contains_key(&node) {
             self.probes.probe_node(io, ledger.trust_view(), &self.fleet, node);
         }
@@ -233,6 +248,7 @@ impl Leader {
                     self.syncs.touch_node(ledger.trust_view(), node);
                 }
                 News::Changed(node) => {
+                    self.volumes.touch(ledger, &self.fleet, node);
                     self.directory.touch(node);
                     self.scheduler.on_node(ledger, node);
                     self.syncs.touch_node(ledger.trust_view(), node);
@@ -295,6 +311,10 @@ impl Leader {
             }
             ToController::Inventory { session, held, assignments } if current == Some(session) => {
                 match recovery::adoption(ledger, from, held, &assignments) {
+                    // It is asked again. What it has must be in the ledger by the time that it counts as surveyed.
+                    Some(_)
+                        if self.fleet[&from].seen.is_none()
+                            || stock_of(ledger.volume_view(), &self.fleet, from).is_some() => {}
                     Some(command) => self.proposals.offer(command),
                     None => io.refuse(from, "an inventory that was not asked for, or is too long"),
                 }
@@ -338,9 +358,6 @@ impl Leader {
         let contact = &self.fleet[&from];
         self.directory.touch(from);
         self.claims.on_report(io.now, &ledger.jobs, from, contact);
-        if ledger.volumes.on(from).next().is_some() {
-            self.handoffs.touch(from);
-        }
         for (fence, row) in ledger.instances.on(from).filter(|(_, row)| !row.is_ended()) {
             let old = before.as_ref().and_then(|seen| seen.instances.get(&fence));
             let new = contact.observed(fence);
@@ -356,6 +373,7 @@ impl Leader {
                 self.emit_instance(io, ledger, fence, row);
             }
         }
+        self.volumes.touch(ledger, &self.fleet, from);
     }
 
     fn on_join(
@@ -366,8 +384,16 @@ impl Leader {
         session: Session,
         entitlement: Entitlement,
     ) {
-        match ledger.admissions.verdict(ledger.cluster_view(), &ledger.trust, node, &entitlement, io.wall_ms)
-        {
+        let verdict = ledger
+            .admissions
+            .verdict(ledger.cluster_view(), &ledger.trust, node, &entitlement, io.wall_ms)
+            .and_then(|tier| {
+                tier.map(|tier| {
+                    ledger.admissions.check_not_removed(&ledger.nodes, node, &entitlement).map(|()| tier)
+                })
+                .transpose()
+            });
+        match verdict {
             Ok(Some(_)) if self.proposals.is_full() => {}
             Ok(Some(_)) => {
                 let command = Command::Admission(AdmissionCommand::Redeem { node, entitlement });
@@ -407,9 +433,14 @@ impl Leader {
             io.tell_host(host, ToHost::GrantsStand { session, grants });
         }
         let may_lease = !recovery::old_lease_may_run(&ledger.cluster, io.now - self.fleet.began());
+        let is_looking =
+            io.now < self.looking_until && recovery::has_unheard_host(&ledger.nodes, &self.fleet, io.me);
         for (host, (session, seq)) in round.leases {
-            let fences =
+            let mut fences =
                 if may_lease { self.scheduler.renew_leases(io.now, ledger, host) } else { Vec::new() };
+            if is_looking {
+                fences.retain(|fence| recovery::is_running(&self.fleet[&host], *fence));
+            }
             io.tell_host(host, ToHost::Lease { session, seq, fences });
         }
     }
@@ -572,8 +603,14 @@ impl Leader {
                 }
                 Change::Volumes(node) => {
                     self.fleet.redeliver(node);
-                    self.handoffs.touch(node);
+                    self.volumes.touch(ledger, &self.fleet, node);
                     self.scheduler.on_opening(node);
+                }
+                Change::Entitlements(host) => assignments::recall_secrets(ledger, &mut self.fleet, host),
+                Change::Revocations => {
+                    for node in ledger.nodes.keys() {
+                        self.fleet.redeliver(*node);
+                    }
                 }
                 Change::Volume(name) => {
                     for user in ledger.workloads.users_of(&name) {
@@ -598,6 +635,12 @@ impl Leader {
                     self.staging.on_blob(ledger.blob_view(), blob);
                     self.claims.on_blob();
                 }
+            }
+        }
+        if !rows.is_empty() && ledger.cluster.version.epoch > 0 {
+            // The last host that might have had a volume may have been heard from, or given up.
+            for workload in ledger.workloads.lacking_volumes(|volume| ledger.volumes.contains_key(volume)) {
+                self.scheduler.on_workload(ledger, workload);
             }
         }
         for node in rows {
@@ -644,7 +687,7 @@ impl Leader {
     fn plan(&mut self, io: &mut Io, ledger: &Ledger) -> Vec<Command> {
         let view = ledger.cluster_view();
         let age = io.now - self.fleet.began();
-        let mut plan = Vec::new();
+        let mut plan = self.volumes.take_stock(ledger, &self.fleet);
         if !recovery::awaits_surveys(&ledger.cluster, age) {
             let mut offers = Vec::new();
             let upload = &mut |blob, fence| self.staging.upload(ledger.blob_view(), blob, fence, &mut offers);
@@ -661,28 +704,21 @@ impl Leader {
         plan.extend(
             self.staging.plan(io, ledger.blob_view(), self.fleet.began()).into_iter().map(Command::Blob),
         );
-        plan.extend(self.job_waiters.plan(io, &ledger.jobs, !plan.is_empty()).into_iter().map(Command::Job));
-        let addresses = &|host| self.fleet.addresses(io, view, host);
+        let jobs = self.job_waiters.plan(io, &ledger.jobs, ledger.cluster.uptime(), !plan.is_empty());
+        plan.extend(jobs.into_iter().map(Command::Job));
+        let period = ledger.jobs.tick_period().into_iter().chain(ledger.volumes.tick_period()).min();
         plan.extend(
-            self.handoffs.plan(ledger.volume_view(), &self.fleet, addresses).into_iter().map(Command::Volume),
+            self.ticker
+                .poll(io.now, period)
+                .map(|passed| Command::Tick { passed, finished_jobs: ledger.jobs.finished() }),
         );
-        plan.extend(self.inquiries.plan(io, ledger.volume_view(), &ledger.cutovers).into_iter().map(
-            |step| match step {
-                CutoverStep::MoveVolume(name, to) => {
-                    Command::Volume(VolumeCommand::Move { names: vec![name], to })
-                }
-                CutoverStep::MoveInstances(moves) => Command::Instance(InstanceCommand::Move(moves)),
-                CutoverStep::Advance(name, command) => Command::Cutover(name, command),
-            },
-        ));
+        let choose: ChooseHome =
+            &mut |user, takes| self.scheduler.choose_home(ledger, &self.fleet, user, takes);
+        plan.extend(self.volumes.plan(io, ledger, &self.fleet, &mut self.inquiries, choose));
         if self.retirement_clock.is_due(io.now, &ledger.cluster, &ledger.retirements) {
-            let steps = reader::with_retirements(ledger, &self.fleet, &self.directory, |retiring| {
-                retiring.plan(&mut |user, takes| self.scheduler.choose_home(ledger, &self.fleet, user, takes))
-            });
-            plan.extend(steps.into_iter().map(|step| match step {
-                RetirementStep::Retire(command) => Command::Retire(command),
-                RetirementStep::Move(command) => Command::Volume(command),
-            }));
+            let steps =
+                reader::with_retirements(ledger, &self.fleet, &self.directory, |retiring| retiring.plan());
+            plan.extend(steps.into_iter().map(Command::Retire));
         }
         // A rotation's wraps are for the controllers as they are now, so it precedes a change of those.
         plan.extend(self.keyholder.plan_rotation(io, &ledger.vault, ledger.unrotated()).map(Command::Secret));

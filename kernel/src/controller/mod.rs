@@ -17,6 +17,7 @@ mod refusals;
 mod requests;
 mod state;
 mod transfers;
+mod volumes;
 
 pub(crate) use self::state::Controller;
 

@@ -1,26 +1,36 @@
 //! What is shown of nodes, to which every feature adds something.
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use super::reader::Reader;
 use crate::api::{GpuInfo, Health, NodeInfo, Role, Status};
 use crate::base::{Addr, ErrorCode, NodeId};
 use crate::cluster::NodeKind;
 use crate::features::jobs::ClaimRow;
+use crate::features::volumes::{Leaving, leaving};
 use crate::features::workloads::{InstanceRow, Phase};
-use crate::model::{Fence, Gpu, Profile, SecretName, Tier};
+use crate::model::{Cause, Fence, Gpu, Profile, Replicas, SecretName, Tier};
+use crate::wire::Activity;
+
+/// How long a drained replica may be unready on its new host before it counts as down.
+const UNREADY: Duration = Duration::from_secs(120);
 
 pub(super) fn nodes(reader: &Reader) -> Vec<NodeInfo> {
     let ledger = reader.ledger;
     let is_shown = |id: &&NodeId| {
         ledger.retirements.contains_key(id) || ledger.nodes.get(id).is_none_or(|row| row.retirement.is_none())
     };
-    let mut nodes: Vec<_> = reader.fleet.keys().filter(is_shown).map(|id| node_info(reader, *id)).collect();
+    let failing = reader.schedule.failing_hosts(reader.io.now);
+    let mut nodes: Vec<_> =
+        reader.fleet.keys().filter(is_shown).map(|id| node_info(reader, *id, &failing)).collect();
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
     nodes
 }
 
 pub(super) fn node(reader: &Reader, id: NodeId) -> NodeInfo {
     let ledger = reader.ledger;
-    let mut info = node_info(reader, id);
+    let mut info = node_info(reader, id, &reader.schedule.failing_hosts(reader.io.now));
     if let Some(retirement) = &mut info.retirement {
         retirement.secrets = Some(ledger.secrets_seen(id).map(SecretName::to_string).collect());
     }
@@ -47,13 +57,67 @@ pub(super) fn node(reader: &Reader, id: NodeId) -> NodeInfo {
         };
         info.blockers.extend(ledger.jobs.claims_on(id).take(20).map(claim));
     }
+    if info.status == Status::Draining {
+        for leaving in left_behind(reader, id).take(20) {
+            match leaving {
+                Leaving::Waits(text) => info.blockers.push(text),
+                Leaving::Stuck(text) => info.stranded.push(text),
+            }
+        }
+    }
     if info.status == Status::Retiring {
         info.blockers.extend(reader.with_retirements(|view| view.blockers(id)));
     }
     info
 }
 
-fn node_info(reader: &Reader, id: NodeId) -> NodeInfo {
+/// What a drain has yet to bring to safety: the volumes that are to go along, and the replicas that it has stopped or will.
+fn left_behind<'a>(reader: &'a Reader, id: NodeId) -> impl Iterator<Item = Leaving> {
+    let Reader { io, ledger, fleet, .. } = *reader;
+    let sheds = ledger.nodes[&id].sheds_volumes();
+    let volumes = leaving(ledger.volume_view(), fleet, id).filter(move |_| sheds);
+    let replica = move |(fence, row): (Fence, &InstanceRow)| {
+        let workload =
+            ledger.workloads.loaded(&row.workload).ok().filter(|workload| workload.should_be_running())?;
+        let is_wanted = matches!(workload.spec.replicas, Replicas::Count(count) if row.replica < count);
+        let all = || ledger.instances.replica(&row.workload, row.replica);
+        if !is_wanted || all().any(|(other, later)| other > fence && later.node == id) {
+            return None;
+        }
+        let name = format!("{}/{}", row.workload, row.replica);
+        let volumes =
+            || workload.template().volumes.iter().filter_map(|volume| ledger.volumes.get_key_value(volume));
+        if let Some((volume, _)) = volumes().find(|(_, volume)| volume.destination() == id && !sheds) {
+            return Some(Leaving::Stuck(format!(
+                "{name} can run nowhere else, since its volume `{volume}` stays; drain with --move-volumes"
+            )));
+        }
+        let Phase::Ended { cause: Some(Cause::Drained | Cause::Handoff), .. } = row.phase else {
+            return None;
+        };
+        let Some((next, successor)) = all().filter(|(_, other)| other.phase == Phase::Active).last() else {
+            let text = format!(
+                "{name} is down: {}",
+                reader.schedule.replica_reason(ledger, &row.workload, row.replica)
+            );
+            let is_on_its_way = volumes().any(|(_, volume)| volume.target().is_some());
+            return Some(if is_on_its_way { Leaving::Waits(text) } else { Leaving::Stuck(text) });
+        };
+        let host = ledger.nodes.name_of(successor.node);
+        match fleet[&successor.node].observed(next).map(|(observed, since)| (&observed.activity, *since)) {
+            Some((Activity::Ready | Activity::Over(_), _)) => None,
+            Some((Activity::Backoff, _)) => Some(Leaving::Stuck(format!("{name} keeps failing on {host}"))),
+            Some((Activity::Unready(why), since)) if since + UNREADY <= io.now => {
+                Some(Leaving::Stuck(format!("{name} is not ready on {host}: {why}")))
+            }
+            _ => Some(Leaving::Waits(format!("{name} is starting on {host}"))),
+        }
+    };
+    volumes.chain(ledger.instances.on(id).filter_map(replica))
+}
+
+/// `failing` says which hosts fail the jobs that others finish.
+fn node_info(reader: &Reader, id: NodeId, failing: &BTreeMap<NodeId, String>) -> NodeInfo {
     let Reader { io, ledger, fleet, .. } = *reader;
     let contact = &fleet[&id];
     let row = ledger.nodes.get(&id);
@@ -116,7 +180,8 @@ fn node_info(reader: &Reader, id: NodeId) -> NodeInfo {
             })
             .or_else(|| {
                 disk.map(|_| ErrorCode::Io.with("its disk is full, failing or hung, so it takes no new work"))
-            }),
+            })
+            .or_else(|| Some(ErrorCode::Failed.with(failing.get(&id)?.clone()))),
         addr: io
             .links
             .dialled(id)
@@ -142,6 +207,7 @@ fn node_info(reader: &Reader, id: NodeId) -> NodeInfo {
         packages_only: facts.is_some_and(|facts| facts.code.packages_only),
         retirement: ledger.retirements.info(id),
         blockers: Vec::new(),
+        stranded: Vec::new(),
         vitals: contact.vitals.as_deref().map(Into::into),
     }
 }

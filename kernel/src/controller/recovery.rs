@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use crate::api::Health;
 use crate::base::NodeId;
-use crate::cluster::{ClusterRow, outwait};
+use crate::cluster::{ClusterRow, Contact, Fleet, NodeKind, Nodes, outwait};
 use crate::ledger::{Command, Ledger, RecoveryCommand};
-use crate::model::{Assignment, Fence};
+use crate::model::{Assignment, Fence, Tier};
+use crate::wire::Activity;
 use crate::{ledger, limits};
 
 /// How long nothing is placed, so that a replica which moved after the backup is found before it is
@@ -44,4 +46,19 @@ pub(super) fn old_lease_may_run(cluster: &ClusterRow, age: Duration) -> bool {
 pub(super) fn plan(cluster: &ClusterRow, age: Duration) -> Option<Command> {
     let over = !awaits_surveys(cluster, age) && !old_lease_may_run(cluster, age);
     cluster.recovering.filter(|_| over).map(|_| Command::Recovery(RecoveryCommand::Finish))
+}
+
+/// Whether a node that would know of a later recovery has yet to answer this leader.
+pub(super) fn has_unheard_host(nodes: &Nodes, fleet: &Fleet, me: NodeId) -> bool {
+    nodes.iter().any(|(node, row)| {
+        *node != me
+            && row.tier >= Tier::Paired
+            && !matches!(row.kind, NodeKind::Seed { .. })
+            && fleet[node].health != Health::Healthy
+    })
+}
+
+pub(super) fn is_running(host: &Contact, fence: Fence) -> bool {
+    host.observed(fence)
+        .is_some_and(|(observed, _)| !matches!(observed.activity, Activity::Accepted | Activity::Backoff))
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::node_views;
 use super::reader::Reader;
 use crate::access::Credential;
-use crate::api::{Applied, BlobRequest, JobRequest, PackageRequest, Reply, Request};
+use crate::api::{BlobRequest, JobRequest, PackageRequest, Reply, Request};
 use crate::base::{Entropy, Error, ErrorCode, Identity, NodeId};
 use crate::cluster::{Fleet, Handling, MemberChange, MemberChanges, NodeCommand, PeerControllers};
 use crate::features::admission::AdmissionCall;
@@ -14,11 +14,12 @@ use crate::features::retirement::RetireCommand;
 use crate::features::secrets::Keyholder;
 use crate::features::services::{Designate, Directory};
 use crate::features::trust::{PeerFiles, Probes, Scope, TrustCommand};
+use crate::features::volumes;
 use crate::features::workloads::{InstanceCommand, WorkloadCommand};
 use crate::io::Io;
 use crate::ledger::{Command, Ledger};
 use crate::limits;
-use crate::model::{Caller, Facts, Fence, JobId, Membership, PeerList, Replicas, Selector, Spec};
+use crate::model::{Caller, Facts, Fence, JobId, Membership, PeerList, Replicas, Revocation, Selector, Spec};
 use crate::scheduler::Scheduler;
 
 /// Audit records in one reply.
@@ -146,7 +147,9 @@ pub(super) fn handle(
             reader.keyholder.handle(view, &ledger.secrets, fleet, request, entropy)?,
             Command::Secret,
         ),
-        Request::Volume(request) => Action::of(ledger.volume_view().handle(fleet, request)?, Command::Volume),
+        Request::Volume(request) => {
+            Action::of(volumes::handle(ledger.volume_view(), fleet, request)?, Command::Volume)
+        }
         Request::Cutover(request) => {
             let handling = reader.inquiries.handle(ledger.volume_view(), &ledger.cutovers, fleet, request)?;
             Action::of(handling, |(name, command)| Command::Cutover(name, command))
@@ -173,7 +176,15 @@ pub(super) fn handle(
         Request::Package(PackageRequest::Revocations) => {
             Answer(Reply::Revocations(ledger.packages.revocations()))
         }
+        Request::Package(PackageRequest::Revoke(Revocation::Package(package)))
+            if let Some(files) = ledger.files_of(package) =>
+        {
+            Propose(Command::RevokeFiles { package, files })
+        }
         Request::Package(PackageRequest::Revoke(what)) => Propose(Command::RevokeCode(what)),
+        Request::Package(PackageRequest::RevokeFiles { package, files }) => {
+            Propose(Command::RevokeFiles { package, files })
+        }
         Request::Retire { node, lost, if_generation, deadline } => Propose(Command::Retire(
             reader.with_retirements(|view| view.retire(&node, lost, if_generation, deadline))?,
         )),
@@ -210,6 +221,14 @@ pub(super) fn handle(
         Request::SetHold { node, hold } => {
             Propose(Command::Node(NodeCommand::SetHold { node: fleet.find(&ledger.nodes, &node)?, hold }))
         }
+        Request::Evacuate { node, deadline } => Propose(Command::Node(NodeCommand::Evacuate {
+            node: fleet.find(&ledger.nodes, &node)?,
+            deadline,
+        })),
+        Request::Addresses(node) => Answer(Reply::Addresses(fleet.addresses(io, view, node))),
+        Request::Snapshot(request) => {
+            Action::of(volumes::handle_snapshots(ledger.volume_view(), fleet, request)?, Command::Snapshot)
+        }
         Request::Label { node, set, remove } => {
             Facts::validate_labels(&set)?;
             Propose(Command::Node(NodeCommand::Label {
@@ -228,10 +247,8 @@ pub(super) fn handle(
                 true => {
                     specs.iter().try_for_each(|spec| ledger.packages.check(&spec.template))?;
                     let tried =
-                        schedule.dry_run(ledger, &specs, force).into_iter().zip(ledger.doubts(&specs));
-                    Answer(Reply::Applied(
-                        tried.map(|(applied, warnings)| Applied { warnings, ..applied }).collect(),
-                    ))
+                        schedule.dry_run(ledger, &specs, force).into_iter().zip(ledger.remarks(&specs));
+                    Answer(Reply::Applied(tried.map(|(applied, remarks)| remarks.add_to(applied)).collect()))
                 }
                 false => workload(WorkloadCommand::Apply { specs, force }),
             }
@@ -284,10 +301,11 @@ pub(super) fn handle(
             ledger.controllers.may_remove(&ledger.nodes, node)?;
             Action::RemoveController(node)
         }
-        Request::Backup { .. } => Answer(Reply::Reached(ledger.cluster.version)),
+        Request::Backup => Answer(Reply::Reached(ledger.cluster.version)),
         Request::Stale(request) if request.is_read() => handle(reader, caller, *request, entropy)?,
         Request::Stale(_)
         | Request::MoreBackup(_)
+        | Request::KeepBlobs
         | Request::Joined
         | Request::ThisNode
         | Request::Shutdown(_) => {

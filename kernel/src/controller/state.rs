@@ -12,11 +12,11 @@ use crate::base::{Error, ErrorCode, Identity, Instant, Name, NodeId};
 use crate::cluster::{Calls, Change, Due, Era, PING, PeerControllers, Route, deposed};
 use crate::features::blobs::BlobReplicas;
 use crate::io::{Io, LinkEvent, Ticket};
-use crate::ledger;
 use crate::ledger::{Body, EntryOutcome, Ledger};
 use crate::model::{Blob, Caller, Chain, Membership, Tier, Version};
 use crate::port::{BlobEvent, CallId, Effect, LogCommand, LogEvent, Members, Source};
 use crate::wire::{Heartbeat, Message, Ping, ToController, ToHost, ToPeerController};
+use crate::{ledger, limits};
 
 /// The log is what makes a change durable, so its rows can follow at leisure.
 const STORE_DELAY: Duration = Duration::from_secs(1);
@@ -39,6 +39,8 @@ pub(crate) struct Controller {
     blob_replicas: BlobReplicas,
     /// One that joins has no log until it has stored a ledger for the log to go on from.
     log_is_open: bool,
+    /// It has followed another controller since this process started, so its ledger is not one that was left behind.
+    has_followed: bool,
     /// What the log last said, for a leadership that begins later.
     voters: Option<Members>,
     stalled: Option<Error>,
@@ -83,6 +85,7 @@ impl Controller {
             ledger,
             transfers,
             log_is_open,
+            has_followed: false,
             voters: None,
             stalled: None,
             role: Role::Following { leader: None },
@@ -94,6 +97,14 @@ impl Controller {
 
     pub fn log_is_open(&self) -> bool {
         self.log_is_open
+    }
+
+    /// The controller that it takes to lead.
+    pub fn leader(&self, io: &Io) -> Option<NodeId> {
+        match self.role {
+            Role::Following { leader } => leader.filter(|leader| io.links.is_connected(*leader)),
+            Role::TakingOver { .. } | Role::Leading(_) => Some(io.me),
+        }
     }
 
     pub fn leads(&self) -> bool {
@@ -127,7 +138,10 @@ impl Controller {
                 self.transfers.stop_fetching();
                 self.take_over(io, term);
             }
-            LogEvent::Following { leader } => self.set_role(io, Role::Following { leader }),
+            LogEvent::Following { leader } => {
+                self.has_followed |= leader.is_some_and(|leader| leader != io.me);
+                self.set_role(io, Role::Following { leader });
+            }
             LogEvent::Committed { index, .. } if index <= self.ledger.cluster.version.index => {}
             LogEvent::Committed { index, bytes } => match ledger::apply(&mut self.ledger, index, &bytes) {
                 Ok(outcome) => self.on_applied(io, index, outcome),
@@ -156,7 +170,7 @@ impl Controller {
                 io.push(Effect::Log(LogCommand::Compact { index: self.ledger.cluster.version.index }));
                 self.transfers.want(io.now);
             }
-            LogEvent::Behind => {}
+            LogEvent::Behind | LogEvent::SetAside => {}
             LogEvent::Send { to, bytes } => {
                 self.peers.tell(io, self.ledger.cluster_view(), to, ToPeerController::Log(bytes))
             }
@@ -211,6 +225,9 @@ impl Controller {
                 tracing::info!(term = *term, "leading");
                 let mut leader =
                     Leader::new(io, &self.ledger, *term, self.identity.clone(), &self.seeds, &self.config);
+                if !self.has_followed {
+                    leader.look_around(io.now + limits::DIAL_DEADLINE);
+                }
                 leader.on_members(self.voters.clone());
                 leader.on_log_stalled(self.stalled.clone());
                 for (id, (at, ping)) in self.peers.heard() {
@@ -351,8 +368,12 @@ impl Controller {
     pub fn on_call(&mut self, io: &mut Io, id: CallId, principal: Principal, request: Request) {
         match request {
             Request::MoreBackup(backup) => {
-                let reply = self.backups.next_page(io, &mut self.ledger, &self.identity, backup);
+                let reply = self.backups.next_page(io.now, &mut self.ledger, backup);
                 io.reply(id, reply);
+            }
+            Request::KeepBlobs => {
+                self.backups.keep_blobs(io.now);
+                io.reply(id, Ok(Reply::Done));
             }
             request => self.calls.push(io, id, principal, request),
         }
@@ -384,9 +405,7 @@ impl Controller {
                 Err(ErrorCode::NoQuorum.with("this controller has no ledger yet"))
             }
             Request::Stale(request) => self.read_own_copy(io, caller, *request),
-            Request::Backup { recovery_key } => {
-                self.backups.begin(io, &mut self.ledger, &self.identity, recovery_key)
-            }
+            Request::Backup => self.backups.begin(io, &mut self.ledger),
             request => {
                 requests::read_recorded(io, &self.ledger, &self.identity, &self.peers, caller, request)
             }
@@ -423,9 +442,9 @@ impl Controller {
     }
 
     fn flush_blobs(&mut self, io: &mut Io) {
-        let is_current = self.is_current(io);
+        let may_delete = self.is_current(io) && !self.backups.needs_blobs(io.now);
         let sources = |io: &Io, blob| sources(io, &self.ledger, &self.role, blob);
-        let held = self.blob_replicas.flush(io, &self.ledger.blobs, is_current, sources);
+        let held = self.blob_replicas.flush(io, &self.ledger.blobs, may_delete, sources);
         if !held.is_empty() {
             self.with_leader(|leader, ledger| leader.on_holding(ledger, io.me, &held));
             let view = self.ledger.cluster_view();
@@ -498,18 +517,22 @@ impl Controller {
         }
     }
 
-    /// This node is no longer a controller.
-    pub fn retire(mut self, io: &mut Io) {
+    /// The epoch of a recovery that was made without this ledger, if one is known.
+    pub fn superseded_by(&self, io: &Io) -> Option<u32> {
+        self.ledger.superseded_by(io.membership.membership()?)
+    }
+
+    /// This node is no longer a controller. Its store, its log and its blobs stay as they are.
+    pub fn stand_down(mut self, io: &mut Io) -> (Ledger, BlobReplicas) {
         tracing::info!("no longer a controller");
         self.set_role(io, Role::Following { leader: None });
         self.flush_answers(io);
         io.take_events_to_relay(false);
         let error =
-            ErrorCode::NotController.with("this node has been removed from the controllers; ask one of them");
+            ErrorCode::NotController.with("this node is no longer one of the controllers; ask one of them");
         self.calls.fail_all(io, &error);
-        self.blob_replicas.clear(io);
         io.membership.inherit(&mut io.journal, self.ledger.controllers.chain());
-        io.journal.replace_ledger(Default::default());
+        (self.ledger, self.blob_replicas)
     }
 
     pub fn store_ledger(&mut self, io: &mut Io) {

@@ -45,11 +45,14 @@ pub enum TableId {
     VolumeCounts = 0x4020,
     Ingress = 0x4021,
     Queue = 0x4022,
+    Snapshots = 0x4023,
+    LooseCopies = 0x4024,
 
     Enrolments = 0x8001,
     HostInstances = 0x8002,
     VerifiedMembership = 0x8003,
     HostVolumes = 0x8004,
+    HostPackages = 0x8005,
 }
 
 impl TableId {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::api::PackageInfo;
 use crate::base::{Addr, NodeId};
-use crate::model::{Assignment, Facts, JobId, Token};
+use crate::model::{Assignment, Facts, Holdings, JobId, Token};
 use crate::port::{Cached, Survivor};
 
 /// What the host's owner is asked about each new assignment. An `Err` is the reason for refusing.
@@ -75,6 +75,8 @@ pub struct HostConfig {
     pub survivors: Vec<Survivor>,
     /// The packages on its disk, oldest first.
     pub packages: Vec<Cached>,
+    /// The volumes and snapshots on its disk.
+    pub holdings: Holdings,
 }
 
 impl fmt::Debug for HostConfig {

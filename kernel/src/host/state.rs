@@ -175,7 +175,16 @@ impl Host {
                 match mine.filter(|mine| {
                     mine.0 > leadership.epoch || (mine.0 == leadership.epoch && mine.1 != recovery)
                 }) {
-                    Some((epoch, _)) => io.tell_controller(self.id, from, ToController::Superseded { epoch }),
+                    Some((epoch, _)) => {
+                        if let Some(chain) = io
+                            .membership
+                            .chain_after(Version { index: 0, ..leadership })
+                            .filter(|_| from != io.me)
+                        {
+                            io.tell_host(from, ToHost::Chain(chain));
+                        }
+                        io.tell_controller(self.id, from, ToController::Superseded { epoch })
+                    }
                     None => self.on_hello(io, from, chain.cluster, leadership, nonce),
                 }
             }
@@ -436,6 +445,7 @@ impl Host {
             volumes: self.supervisor.volumes().report(),
             parting: self.parting(io),
             packages: self.supervisor.cached_packages(),
+            holdings: self.supervisor.volumes().holdings(),
         };
         self.uplink.set_report(report)
     }

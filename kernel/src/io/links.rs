@@ -62,6 +62,8 @@ pub(crate) enum LinkEvent {
     Lost(NodeId),
     /// Two live processes have the key. It repeats while that lasts.
     Twins(NodeId),
+    /// What a process with the key has sent that is not the one that is listened to.
+    FromRival(Vec<u8>),
     /// The key could not read what it was sent before it was heard, and can read what follows.
     Misread(NodeId),
     /// The key speaks no version of the protocol that this node does. It repeats with each message.
@@ -121,8 +123,9 @@ impl Links {
                 let misread = envelope.is_some_and(<[u8]>::is_empty)
                     && speaks.is_some_and(|theirs| self.protocol.agree(theirs).is_some());
                 let conns = self.peers.get_mut(&peer).expect("every key is indexed");
-                // A rival is not listened to.
-                if conns.contains(&conn) {
+                if !conns.contains(&conn) {
+                    self.events.push_back(LinkEvent::FromRival(bytes));
+                } else {
                     conns.sort_by_key(|&other| other == conn);
                     self.events.push_back(if misread {
                         LinkEvent::Misread(peer)
@@ -398,6 +401,13 @@ impl Links {
     pub fn displace(&mut self, peer: NodeId) {
         for conn in self.peers.get(&peer).cloned().unwrap_or_default() {
             self.close(conn);
+        }
+    }
+
+    /// Sends to every process with the key.
+    pub fn send_to_all(&mut self, peer: NodeId, bytes: &[u8]) {
+        for conn in self.conns_of(peer).collect::<Vec<_>>() {
+            self.transmit(conn, bytes.to_vec());
         }
     }
 

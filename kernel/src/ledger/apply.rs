@@ -7,9 +7,9 @@ use super::{controllers, execution, recovery, removal, secrets, tiers, volumes};
 use crate::api::{Event, Reply};
 use crate::base::Error;
 use crate::base::codec::DecodeError;
-use crate::cluster::{Change, Detail, Leadership, NodeCommand, Step};
+use crate::cluster::{Change, Detail, Hashing, Leadership, NodeCommand, Step};
 use crate::features::admission::AdmissionCommand;
-use crate::model::{CallKey, Hold};
+use crate::model::{CallKey, Hold, Revocation};
 
 /// What applying an entry did.
 #[derive(Debug, Default)]
@@ -26,6 +26,7 @@ pub(crate) fn apply(ledger: &mut Ledger, index: u64, bytes: &[u8]) -> Result<Ent
     cluster.version.index = index;
     let current = entry.leadership == cluster.leadership.number;
     let mut step = Step::new("leader", entry.time_ms, *cluster);
+    step.of_release_1 = matches!(hashing, Hashing::Release1Words);
     let mut replies = Vec::new();
     match entry.body {
         Body::Begin { after, founding } if after == cluster.leadership.began && !current => {
@@ -84,11 +85,16 @@ fn run(ledger: &mut Ledger, step: &mut Step, command: Command) -> Result<Reply, 
         ),
         Command::Secret(command) => ("secret", secrets::run(ledger, step, command)),
         Command::Volume(command) => ("volume", volumes::run_volume(ledger, step, command).map(done)),
+        Command::Snapshot(command) => ("snapshot", volumes::run_snapshot(ledger, step, command)),
         Command::Retire(command) => ("retire", removal::run_retire(ledger, step, command).map(done)),
         Command::Cutover(name, command) => {
             ("cutover", volumes::run_cutover(ledger, step, &name, command).map(done))
         }
-        Command::RevokeCode(what) => ("package", execution::revoke_code(ledger, step, what).map(done)),
+        Command::RevokeCode(what) => ("package", execution::revoke_code(ledger, step, &[what]).map(done)),
+        Command::RevokeFiles { package, files } => {
+            let both = [Revocation::Package(package), Revocation::Files(files)];
+            ("package", execution::revoke_code(ledger, step, &both).map(done))
+        }
         // A busy queue's refusals would push all else out of the audit chain.
         Command::Job(command) => return execution::run_job(ledger, step, command),
         Command::Blob(command) => {
@@ -96,6 +102,13 @@ fn run(ledger: &mut Ledger, step: &mut Step, command: Command) -> Result<Reply, 
         }
         Command::Audit(command) => {
             ledger.audit.run(step, command);
+            return Ok(Reply::Done);
+        }
+        Command::Tick { passed, finished_jobs } => {
+            let uptime = step.cluster.uptime() + passed;
+            ledger.cluster.edit().uptime = Some(uptime);
+            ledger.jobs.on_tick(uptime, finished_jobs);
+            ledger.volumes.on_tick(step, uptime);
             return Ok(Reply::Done);
         }
         Command::RaiseLevel(level) => {
@@ -122,6 +135,10 @@ fn run_node(ledger: &mut Ledger, step: &mut Step, command: NodeCommand) -> Resul
             if hold == Some(Hold::Disabled) {
                 ledger.jobs.recall_all(step, node, "its host was disabled");
             }
+        }
+        NodeCommand::Evacuate { node, deadline } => {
+            ledger.nodes.set_hold(step, node, Some(Hold::Draining { deadline }))?;
+            ledger.nodes.edit(step, node).evacuating = Some(true);
         }
         NodeCommand::Label { node, set, remove } => ledger.nodes.label(step, node, set, &remove)?,
         NodeCommand::SetTiming(timing) if timing == ledger.cluster.timing => {}

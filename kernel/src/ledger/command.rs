@@ -1,9 +1,11 @@
 //! What the log holds.
 
+use std::time::Duration;
+
 use minicbor::{Decode, Encode};
 
 use crate::base::codec::{DecodeError, Kind};
-use crate::base::{ClusterId, Name, NodeId};
+use crate::base::{ClusterId, Digest, Name, NodeId};
 use crate::cluster::{AuditCommand, FirstKeys, Hashing, MemberCommand, NodeCommand};
 use crate::features::admission::AdmissionCommand;
 use crate::features::blobs::BlobCommand;
@@ -13,7 +15,7 @@ use crate::features::retirement::RetireCommand;
 use crate::features::secrets::SecretCommand;
 use crate::features::services::Designate;
 use crate::features::trust::TrustCommand;
-use crate::features::volumes::VolumeCommand;
+use crate::features::volumes::{SnapshotCommand, VolumeCommand};
 use crate::features::workloads::{InstanceCommand, WorkloadCommand};
 use crate::format::{Level, numbered, release_1};
 use crate::model::{CallKey, Fence, Revocation, Slice, Spec, Version};
@@ -112,6 +114,24 @@ pub enum Command {
     /// Every controller has this level.
     #[n(16)]
     RaiseLevel(#[n(0)] Level),
+    /// So much time has `passed` by the leader's monotonic clock, and so many jobs had finished by the end of it.
+    #[n(17)]
+    Tick {
+        #[n(0)]
+        passed: Duration,
+        #[n(1)]
+        finished_jobs: u64,
+    },
+    /// Revokes a package, and its files under any other name.
+    #[n(18)]
+    RevokeFiles {
+        #[n(0)]
+        package: Digest,
+        #[n(1)]
+        files: Digest,
+    },
+    #[n(19)]
+    Snapshot(#[n(0)] SnapshotCommand),
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -168,6 +188,9 @@ impl Command {
             | Self::Job(_)
             | Self::Blob(_)
             | Self::RevokeCode(_)
+            | Self::RevokeFiles { .. }
+            | Self::Snapshot(_)
+            | Self::Tick { .. }
             | Self::RaiseLevel(_) => None,
         };
         highest.unwrap_or(Level::FIRST)

@@ -1,15 +1,17 @@
 //! Work is declared, placed, preempted and ended. A placement is checked against every feature that has a say in it.
 
+use std::borrow::Cow;
+
 use super::state::Ledger;
-use crate::api::{Applied, Reply, WorkloadChange};
+use crate::api::{Reply, WorkloadChange};
 use crate::base::{Error, ErrorCode, Name, NodeId};
 use crate::cluster::{Change, Detail, Step};
 use crate::features::jobs::{JobCommand, JobStage};
 use crate::features::workloads::{Goal, InstanceCommand, InstanceRow, WorkloadCommand};
 use crate::limits;
 use crate::model::{
-    Cause, Fence, JobId, JobKind, JobResult, Outcome, Priority, Reservation, Revocation, Slice, Spec,
-    Submission, Template,
+    Cause, Fence, JobId, JobKind, JobResult, Outcome, Priority, Reservation, Resources, Revocation, Slice,
+    Spec, Submission, Template,
 };
 
 pub(super) fn run_workload(
@@ -61,10 +63,9 @@ fn apply_specs(ledger: &mut Ledger, step: &mut Step, specs: Vec<Spec>, force: bo
         ledger.packages.check(&spec.template)?;
         spec.template.package.iter().try_for_each(|package| ledger.blobs.check_stored(package.blob))?;
     }
-    let warnings = ledger.doubts(&specs);
-    let applied = specs.into_iter().zip(warnings).map(|(spec, warnings)| Applied {
-        warnings,
-        ..ledger.workloads.apply(step, &mut ledger.instances, spec, force)
+    let remarks = ledger.remarks(&specs);
+    let applied = specs.into_iter().zip(remarks).map(|(spec, remarks)| {
+        remarks.add_to(ledger.workloads.apply(step, &mut ledger.instances, spec, force))
     });
     Ok(Reply::Applied(applied.collect()))
 }
@@ -111,7 +112,10 @@ fn place(ledger: &mut Ledger, step: &mut Step, fence: Fence, mut row: InstanceRo
     };
     ledger.packages.check(&template)?;
     let withheld = ledger.secrets.withheld(&ledger.nodes, &row.workload, &template, row.node);
-    if let Some(why) = withheld.or_else(|| ledger.volume_refusal(&row.workload, &template, row.node)) {
+    let may_exist = || ledger.volume_view().may_exist_unknown(&template).filter(|_| !step.of_release_1);
+    if let Some(why) =
+        withheld.or_else(|| ledger.volume_refusal(&row.workload, &template, row.node)).or_else(may_exist)
+    {
         return refuse(&why);
     }
     if let Some(shortfall) = ledger
@@ -136,6 +140,9 @@ fn place(ledger: &mut Ledger, step: &mut Step, fence: Fence, mut row: InstanceRo
     for volume in &template.volumes {
         if !ledger.volumes.contains_key(volume) {
             ledger.volumes.create(step, &ledger.nodes, volume, row.node, None);
+        }
+        if !step.of_release_1 {
+            ledger.volumes.on_placed(step, &ledger.nodes, volume, template.min_tier());
         }
     }
     add_instance(ledger, step, fence, row, "place", detail);
@@ -221,7 +228,9 @@ pub(super) fn run_job(ledger: &mut Ledger, step: &mut Step, command: JobCommand)
             preempt(ledger, step, fence, &name, priority)?;
         }
         JobCommand::Condemn(id) => ledger.jobs.condemn(step, id, |template| ledger.packages.check(template)),
-        JobCommand::Prune => ledger.jobs.prune(step.time_ms),
+        JobCommand::PruneByWallClock => ledger.jobs.prune_by_wall_clock(step.time_ms),
+        JobCommand::Prune => ledger.jobs.prune(step.cluster.uptime()),
+        JobCommand::GiveUp(id) => ledger.jobs.give_up(step, id),
     }
     Ok(Reply::Done)
 }
@@ -239,11 +248,16 @@ fn claim(
     let assignment = ledger.jobs.next_attempt(job, fence, gpus);
     let template = &assignment.template;
     let fits = |facts| ledger.reservations.of(node).shortfall_of(facts, assignment.reservation()).is_none();
+    // Release 1 let a job pass for the workload of its name.
+    let mut as_named = Cow::Borrowed(&**template);
+    if step.of_release_1 {
+        as_named.to_mut().resources = Resources::default();
+    }
     if row.stage != JobStage::Ready
         || fence <= ledger.cluster.last_fence
         || !host.admits(template.min_tier())
         || !host.facts.as_deref().is_some_and(fits)
-        || ledger.secrets.withheld(&ledger.nodes, &assignment.workload, template, node).is_some()
+        || ledger.secrets.withheld(&ledger.nodes, &assignment.workload, &as_named, node).is_some()
     {
         return Err(ErrorCode::Conflict.with(format!("{} cannot claim job {job}", host.name)));
     }
@@ -268,10 +282,14 @@ pub(crate) fn end_claim(
 }
 
 /// Queued jobs fail when their turn comes, since there may be a million of them.
-pub(super) fn revoke_code(ledger: &mut Ledger, step: &mut Step, what: Revocation) -> Result<(), Error> {
-    if !ledger.packages.revoke(step, what)? {
-        return Ok(());
+pub(super) fn revoke_code(ledger: &mut Ledger, step: &mut Step, all: &[Revocation]) -> Result<(), Error> {
+    for what in ledger.packages.revoke(step, all)? {
+        recall_code(ledger, step, what);
     }
+    Ok(())
+}
+
+fn recall_code(ledger: &mut Ledger, step: &mut Step, what: Revocation) {
     let hit = |template: &Template| {
         template.package.iter().any(|package| package.revocations().any(|one| one == what))
     };
@@ -292,5 +310,4 @@ pub(super) fn revoke_code(ledger: &mut Ledger, step: &mut Step, what: Revocation
     for job in doomed.map(|claim| claim.job).collect::<Vec<_>>() {
         ledger.jobs.condemn(step, job, |template| ledger.packages.check(template));
     }
-    Ok(())
 }

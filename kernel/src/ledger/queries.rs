@@ -1,13 +1,30 @@
 //! Questions whose answers span features.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::state::Ledger;
 use crate::access::Credential;
-use crate::base::{Encrypted, Name, NodeId};
+use crate::api::{Applied, BackupSummary};
+use crate::base::{Digest, Encrypted, Name, NodeId};
+use crate::features::blobs::packages_in_use;
 use crate::features::secrets::Slot;
 use crate::features::workloads::Phase;
-use crate::model::{Assignment, Blob, Fence, SecretName, Spec, Target, Template};
+use crate::model::{Assignment, Blob, Fence, Membership, SecretName, Spec, Target, Template};
+
+/// What is worth saying about a workload that is applied.
+pub(crate) struct Remarks {
+    /// Targets that will lead nowhere, and what it will wait for.
+    warnings: Vec<String>,
+    new_volumes: Vec<String>,
+    unused_volumes: Vec<String>,
+}
+
+impl Remarks {
+    pub fn add_to(self, applied: Applied) -> Applied {
+        let Self { warnings, new_volumes, unused_volumes } = self;
+        Applied { warnings, new_volumes, unused_volumes, ..applied }
+    }
+}
 
 impl Ledger {
     /// What the host is to run under this fence, if it is an active instance's there, or a current token.
@@ -27,6 +44,23 @@ impl Ledger {
         workload: &Name,
         template: &Template,
     ) -> Result<Option<NodeId>, String> {
+        // The directory stays as the other system left it.
+        let is_to_come = |name: &Name| {
+            let row = self.volumes.get(name).filter(|row| row.path().is_some())?;
+            let plan = self.cutovers.bringing(name, row.home)?;
+            Some(format!("the volume `{name}` is to come with the cutover `{plan}`"))
+        };
+        match self
+            .volume_view()
+            .may_exist_unknown(template)
+            .or_else(|| template.volumes.iter().find_map(is_to_come))
+        {
+            Some(why) => Err(why),
+            None => self.known_volumes_home(workload, template),
+        }
+    }
+
+    fn known_volumes_home(&self, workload: &Name, template: &Template) -> Result<Option<NodeId>, String> {
         if let Some((name, plan)) =
             template.volumes.iter().find_map(|name| Some((name, self.cutovers.adopting(name)?)))
         {
@@ -41,7 +75,7 @@ impl Ledger {
         template: &Template,
         node: NodeId,
     ) -> Option<String> {
-        match self.volumes_home(workload, template) {
+        match self.known_volumes_home(workload, template) {
             Err(why) => Some(why),
             Ok(home) if home.is_some_and(|home| home != node) => {
                 Some("its volumes are on another host".into())
@@ -54,8 +88,7 @@ impl Ledger {
         }
     }
 
-    /// For each of these, its targets that will lead nowhere once they are all applied, and a secret that it lacks.
-    pub(crate) fn doubts(&self, specs: &[Spec]) -> Vec<Vec<String>> {
+    pub(crate) fn remarks(&self, specs: &[Spec]) -> Vec<Remarks> {
         let batch: BTreeMap<_, _> = specs.iter().map(|spec| (&spec.name, &spec.template)).collect();
         let doubt = |target: &Target| {
             let template = batch
@@ -71,12 +104,122 @@ impl Ledger {
             };
             Some(format!("it connects to `{target}`, but {why}"))
         };
-        let doubts = |spec: &Spec| {
-            let lacking =
-                self.secrets.lacking(&spec.name, &spec.template).map(|why| format!("it waits, since {why}"));
-            spec.template.connects_to.iter().filter_map(doubt).chain(lacking).collect()
+        let remarks = |spec: &Spec| {
+            let template = &spec.template;
+            let view = self.volume_view();
+            let waits =
+                self.secrets.lacking(&spec.name, template).or_else(|| view.may_exist_unknown(template));
+            let is_new = |name: &&Name| {
+                !self.volumes.contains_key(*name)
+                    && self.cutovers.adopting(name).is_none()
+                    && view.may_exist_unknown(template).is_none()
+            };
+            let stays_used = |volume: &Name| {
+                specs.iter().any(|other| other.template.volumes.contains(volume))
+                    || self.workloads.users_of(volume).any(|user| !batch.contains_key(user))
+            };
+            let before =
+                self.workloads.loaded(&spec.name).into_iter().flat_map(|row| &row.template().volumes);
+            Remarks {
+                warnings: template
+                    .connects_to
+                    .iter()
+                    .filter_map(doubt)
+                    .chain(waits.map(|why| format!("it waits, since {why}")))
+                    .chain(
+                        template.volumes.iter().filter(is_new).filter_map(|name| view.removed_namesake(name)),
+                    )
+                    .collect(),
+                new_volumes: template.volumes.iter().filter(is_new).map(Name::to_string).collect(),
+                unused_volumes: before
+                    .filter(|name| self.volumes.contains_key(*name) && !stays_used(name))
+                    .map(Name::to_string)
+                    .collect(),
+            }
         };
-        specs.iter().map(doubts).collect()
+        specs.iter().map(remarks).collect()
+    }
+
+    pub(crate) fn summary(&self, time_ms: u64) -> BackupSummary {
+        BackupSummary {
+            cluster: self.cluster.id,
+            time_ms,
+            version: self.cluster.version,
+            nodes: self.nodes.len(),
+            workloads: self.workloads.len(),
+        }
+    }
+
+    /// The packages, inputs and results that its workloads and jobs name.
+    pub fn needed_blobs(&self) -> BTreeSet<Blob> {
+        packages_in_use(&self.workloads, &self.jobs)
+            .map(|package| package.blob)
+            .chain(self.jobs.payloads())
+            .collect()
+    }
+
+    /// What is of no use without the blobs that are not among `held`, in words.
+    pub(crate) fn lacking(&self, held: &BTreeSet<Blob>) -> Vec<String> {
+        const NAMED: usize = 100;
+        let lacks = |template: &Template| {
+            template.package.as_ref().is_some_and(|package| !held.contains(&package.blob))
+        };
+        let workloads =
+            self.workloads.iter().filter(|(_, row)| row.templates.values().any(|template| lacks(template)));
+        let kinds = self.jobs.live_kinds().filter(|(_, kind)| lacks(&kind.template));
+        let payloads = self.jobs.iter().filter_map(|(id, row)| {
+            let (what, payload) =
+                row.output().map_or(("input", &row.order.input), |output| ("result", output));
+            payload.blob().filter(|blob| !held.contains(blob)).map(|_| format!("the {what} of job {id}"))
+        });
+        let mut all = workloads
+            .map(|(name, _)| format!("the package of the workload `{name}`"))
+            .chain(kinds.map(|(_, kind)| format!("the package of the jobs `{}`", kind.name)))
+            .chain(payloads);
+        let mut named: Vec<_> = all.by_ref().take(NAMED).collect();
+        named.extend(Some(all.count()).filter(|more| *more > 0).map(|more| format!("{more} more")));
+        named
+    }
+
+    /// The epoch of the membership, if that stems from a recovery which was made without this ledger.
+    pub(crate) fn superseded_by(&self, known: &Membership) -> Option<u32> {
+        let own = &self.controllers.membership;
+        let differs = (known.version.epoch, known.recovery) != (own.version.epoch, own.recovery);
+        (self.is_founded() && differs && known.version > own.version).then_some(known.version.epoch)
+    }
+
+    /// The digest of the package's files, if any workload or job that is kept names it.
+    pub(crate) fn files_of(&self, package: Digest) -> Option<Digest> {
+        let workloads = self.workloads.values().flat_map(|row| row.templates.values());
+        let templates = workloads.chain(self.jobs.kinds().values().map(|kind| &kind.template));
+        let mut heads = templates.filter_map(|template| Some(&template.package.as_ref()?.head));
+        heads.find(|head| head.id() == package).map(|head| head.list)
+    }
+
+    /// A workload or an unfinished job that names the secret.
+    pub(crate) fn user_of_secret(&self, secret: &SecretName) -> Option<String> {
+        let names = |template: &Template| template.secret_names().any(|name| name == secret);
+        let instances =
+            self.instances.values().filter(|row| !row.is_ended() && names(self.workloads.template_of(row)));
+        let workload = self
+            .workloads
+            .naming(std::slice::from_ref(secret))
+            .into_iter()
+            .chain(instances.map(|row| row.workload.clone()))
+            .find(|name| self.workloads.loaded(name).is_ok());
+        let job = || {
+            self.jobs
+                .live_kinds()
+                .find(|(_, kind)| names(&kind.template))
+                .map(|(_, kind)| format!("the job `{}`", kind.name))
+        };
+        workload.map(|name| format!("the workload `{name}`")).or_else(job)
+    }
+
+    /// Why the host has to erase the secrets that it was given for this.
+    pub(crate) fn why_erase(&self, host: NodeId, held: &Assignment) -> Option<String> {
+        let withheld = self.secrets.withheld(&self.nodes, &held.workload, &held.template, host);
+        withheld.or_else(|| self.secrets.removed_since(&held.template, held.fence))
     }
 
     /// A former controller could open all that there were.

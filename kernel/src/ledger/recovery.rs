@@ -48,7 +48,7 @@ pub(crate) fn begin_epoch(ledger: &mut Ledger, identity: &Identity, epoch: u32, 
         ledger.jobs.recall(step, fence, "the cluster was recovered");
         end_claim(ledger, step, fence, Outcome::Stopped, Default::default());
     }
-    // A backup has no blobs, and the quorum that had one need not have included this controller.
+    // The quorum that had a blob need not have included this controller.
     for blob in ledger.blobs.keys().copied().collect::<Vec<_>>() {
         ledger.blobs.doubt(step, blob);
     }

@@ -7,7 +7,7 @@
 
 use super::state::Ledger;
 use crate::api::{Reply, SecretInfo};
-use crate::base::{Encrypted, Error};
+use crate::base::{Encrypted, Error, ErrorCode};
 use crate::cluster::{Change, Step};
 use crate::features::secrets::{RotationCommand, SecretCommand, SecretWrite, Slot};
 use crate::features::workloads::Goal;
@@ -37,7 +37,20 @@ pub(super) fn run(ledger: &mut Ledger, step: &mut Step, command: SecretCommand) 
 fn write(ledger: &mut Ledger, step: &mut Step, writes: Vec<SecretWrite>) -> Result<Vec<SecretInfo>, Error> {
     let names: Vec<_> = writes.iter().map(|write| write.name.clone()).collect();
     let rolling: Vec<_> = writes.iter().filter(|write| write.roll).map(|write| write.name.clone()).collect();
+    let is_set = |name| ledger.secrets.get(name).is_some_and(|row| row.value.is_some());
+    for SecretWrite { name, .. } in
+        writes.iter().filter(|write| write.if_unused == Some(true) && is_set(&write.name))
+    {
+        if let Some(user) = ledger.user_of_secret(name) {
+            let message = format!("{user} names the secret `{name}`; change that first, or give --force");
+            return Err(ErrorCode::Conflict.with(message));
+        }
+    }
+    let narrows = writes
+        .iter()
+        .any(|write| write.value.is_none() || write.workloads.is_some() || write.hosts.is_some());
     ledger.secrets.write(step, &ledger.nodes, &ledger.vault, writes)?;
+    step.changes.extend(narrows.then_some(Change::Entitlements(None)));
     for workload in ledger.workloads.naming(&rolling) {
         if ledger.workloads[&workload].goal == Goal::Running {
             ledger.workloads.roll(step, &mut ledger.instances, &workload);

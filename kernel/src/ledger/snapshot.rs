@@ -5,7 +5,7 @@ use super::state::Ledger;
 use crate::base::{Error, ErrorCode};
 use crate::format::{Level, TableId};
 use crate::io::{Journal, RowPage};
-use crate::port::Records;
+use crate::port::{Changes, Records};
 
 /// The ledger as it was when this was opened. Until it is read to its end or closed, the ledger keeps the
 /// original of each unread row that changes.
@@ -45,6 +45,16 @@ impl Ledger {
         for table in self.tables() {
             table.close(snapshot.id);
         }
+    }
+
+    /// In one step, however large it is.
+    pub(crate) fn all_rows(&mut self) -> Changes {
+        let mut snapshot = self.open_snapshot(0);
+        self.read_snapshot(&mut snapshot, usize::MAX)
+            .rows
+            .into_iter()
+            .map(|row| (row.key, Some(row.value)))
+            .collect()
     }
 
     /// The ledger that a store holds.

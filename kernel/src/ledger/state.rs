@@ -118,7 +118,7 @@ impl Ledger {
             TableId::Nodes => self.nodes.index(table.decode_key(key)?),
             TableId::Workloads => self.workloads.index(table.decode_key(key)?),
             TableId::Instances => self.index_instance(table.decode_key(key)?)?,
-            TableId::Volumes => self.volumes.index(&table.decode_key(key)?),
+            TableId::Volumes | TableId::Snapshots | TableId::LooseCopies => self.volumes.index(table, key)?,
             TableId::Retirements => self.retirements.index(table.decode_key(key)?),
             TableId::Jobs => self.jobs.index_job(table.decode_key(key)?)?,
             TableId::Claims => self.index_claim(table.decode_key(key)?)?,

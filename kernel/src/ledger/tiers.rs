@@ -6,7 +6,7 @@ use super::state::Ledger;
 use super::volumes::call_off_moves_to;
 use crate::api::{Event, Reply, SyncReport, TierChange};
 use crate::base::{Addr, Error, ErrorCode, NodeId};
-use crate::cluster::{Detail, Step};
+use crate::cluster::{Change, Detail, Step};
 use crate::features::trust::TrustCommand;
 use crate::model::{Entitlement, PeerEntry, Tier};
 
@@ -140,6 +140,9 @@ pub(super) fn redeem(
     else {
         return Ok(());
     };
+    if !step.of_release_1 {
+        ledger.admissions.check_not_removed(&ledger.nodes, node, &entitlement)?;
+    }
     ledger.nodes.check_room_for(node)?;
     ledger.admissions.redeem(step, node, entitlement)?;
     set_tier(ledger, step, node, tier);
@@ -156,7 +159,9 @@ pub(crate) fn set_tier(ledger: &mut Ledger, step: &mut Step, id: NodeId, tier: T
     call_off_moves_to(ledger, step, id);
     if tier == Tier::Discovered {
         ledger.jobs.recall_all(step, id, "its host is no longer trusted");
+        ledger.nodes.edit(step, id).demoted = Some(step.cluster.version).filter(|_| !step.of_release_1);
     }
+    step.changes.push(Change::Entitlements(Some(id)));
     step.events.push(Event::Tier(change.clone()));
     Some(change)
 }

@@ -1,11 +1,12 @@
 //! A volume's steps, by hand or by a cutover, with those of its writer.
 
 use super::state::Ledger;
-use crate::base::{Error, Name, NodeId};
+use crate::api::Reply;
+use crate::base::{Error, ErrorCode, Name, NodeId};
 use crate::cluster::{Detail, Doubt, Step};
 use crate::features::cutovers::CutoverCommand;
-use crate::features::volumes::{Stage, VolumeCommand, VolumeView};
-use crate::model::{Cause, Tier};
+use crate::features::volumes::{MoveStep, SnapshotCommand, Stage, VolumeCommand, VolumeView};
+use crate::model::{Cause, Fence, Tier};
 
 pub(super) fn run_volume(ledger: &mut Ledger, step: &mut Step, command: VolumeCommand) -> Result<(), Error> {
     let view = ledger.volume_view();
@@ -21,6 +22,7 @@ pub(super) fn run_volume(ledger: &mut Ledger, step: &mut Step, command: VolumeCo
             }
         }
         VolumeCommand::Delete(name) => {
+            ledger.volumes.find(&name)?;
             view.may_delete(&name)?;
             ledger.volumes.delete(step, &ledger.nodes, &name)?;
         }
@@ -33,13 +35,106 @@ pub(super) fn run_volume(ledger: &mut Ledger, step: &mut Step, command: VolumeCo
         }
         VolumeCommand::Grant { name, .. } if view.writer_of(&name).is_some() => {}
         VolumeCommand::Grant { name, fence, grant } => {
-            ledger.volumes.grant(step, &ledger.nodes, &name, fence, grant)
+            ledger.volumes.advance(step, &ledger.nodes, &name, MoveStep::Grant { fence, grant });
         }
         VolumeCommand::Consume { name, receipt } => {
-            ledger.volumes.consume(step, &ledger.nodes, &name, &receipt)?
+            ledger.volumes.find(&name)?;
+            if !ledger.volumes.advance(step, &ledger.nodes, &name, MoveStep::Consume(receipt)) {
+                return Err(ErrorCode::Conflict
+                    .with(format!("the receipt for `{name}` is not for the grant that stands")));
+            }
+        }
+        VolumeCommand::Route { name, fence, addrs } => {
+            ledger.volumes.advance(step, &ledger.nodes, &name, MoveStep::Route { fence, addrs });
+        }
+        VolumeCommand::Freeze(volumes) => {
+            let is_mirroring = |(name, fence): &(Name, u64)| {
+                ledger
+                    .volumes
+                    .at(name, *fence)
+                    .is_some_and(|row| matches!(row.stage, Stage::Mirroring { .. }))
+            };
+            if volumes.iter().all(is_mirroring) {
+                for (name, _) in &volumes {
+                    stop_writer(ledger, step, name);
+                    ledger.volumes.advance(step, &ledger.nodes, name, MoveStep::Freeze);
+                }
+            }
+        }
+        VolumeCommand::Refuse { volumes, why } => {
+            for (name, fence) in &volumes {
+                refuse(ledger, step, name, *fence, &why);
+            }
+        }
+        VolumeCommand::Thaw(volumes) => {
+            for (name, fence) in &volumes {
+                ledger.volumes.advance(step, &ledger.nodes, name, MoveStep::Thaw { fence: *fence });
+            }
+        }
+        VolumeCommand::Remove { name, copy, now } => {
+            if copy.is_none() && ledger.volumes.contains_key(&name) {
+                view.may_delete(&name)?;
+            }
+            ledger.volumes.remove(step, &ledger.nodes, &name, copy, now)?;
+        }
+        VolumeCommand::TakeOn { name, node, copy } => {
+            view.may_take_on(&name, node, copy)?;
+            ledger.volumes.take_on(step, &ledger.nodes, &name, node, copy);
+        }
+        VolumeCommand::Import { name, node } => {
+            view.may_import(&name, node)?;
+            ledger.volumes.import(step, &ledger.nodes, &name, node);
+        }
+        VolumeCommand::Restore { snapshot, to } => {
+            view.may_restore(&snapshot, to)?;
+            let writer = stop_writer(ledger, step, &snapshot.name);
+            ledger.volumes.restore(step, &ledger.nodes, snapshot, to, writer);
+        }
+        VolumeCommand::Stock { node, .. }
+            if !ledger.nodes.contains_key(&node) || ledger.nodes.is_revoked(node) => {}
+        VolumeCommand::Stock { node, found, gone } => {
+            for (name, doubt) in ledger.volumes.take_stock(step, &ledger.nodes, node, found, gone) {
+                let row = &ledger.volumes[&name];
+                if row.stage == Stage::Ready && (row.unchecked || ledger.cluster.recovering.is_some()) {
+                    quarantine(ledger, step, &name, doubt);
+                }
+            }
         }
     }
     Ok(())
+}
+
+pub(super) fn run_snapshot(
+    ledger: &mut Ledger,
+    step: &mut Step,
+    command: SnapshotCommand,
+) -> Result<Reply, Error> {
+    if let SnapshotCommand::Take { name, on, for_export } = &command {
+        ledger.volume_view().may_snapshot(name, *on, *for_export)?;
+    }
+    Ok(ledger.volumes.run_snapshot(step, &ledger.nodes, command)?.map_or(Reply::Done, Reply::Taking))
+}
+
+fn stop_writer(ledger: &mut Ledger, step: &mut Step, name: &Name) -> Option<Fence> {
+    let (writer, _) = ledger.volume_view().writer_of(name)?;
+    ledger.instances.retract(step, writer, Cause::Handoff);
+    Some(writer)
+}
+
+/// A volume whose files did not arrive stays, in quarantine, if a workload would otherwise make an empty one.
+fn refuse(ledger: &mut Ledger, step: &mut Step, name: &Name, fence: u64, why: &str) {
+    match ledger.volumes.at(name, fence).map(|row| &row.stage) {
+        Some(Stage::Mirroring { .. } | Stage::Moving { .. }) => {
+            ledger.volumes.advance(step, &ledger.nodes, name, MoveStep::Refuse(why.into()));
+        }
+        Some(Stage::Importing) if ledger.volume_view().may_delete(name).is_ok() => {
+            ledger.volumes.give_up(step, &ledger.nodes, name)
+        }
+        Some(Stage::Restoring { .. } | Stage::Importing) => {
+            quarantine(ledger, step, name, Doubt::Unfinished(why.into()))
+        }
+        _ => {}
+    }
 }
 
 pub(super) fn run_cutover(
@@ -78,15 +173,14 @@ pub(super) fn run_cutover(
     Ok(())
 }
 
+/// Release 1 stopped the writer before it copied anything.
 fn begin_move(ledger: &mut Ledger, step: &mut Step, name: &Name, to: NodeId) {
     let row = &ledger.volumes[name];
-    if row.destination() != to
-        && row.home != to
-        && let Some((writer, _)) = ledger.volume_view().writer_of(name)
-    {
-        ledger.instances.retract(step, writer, Cause::Handoff);
+    let frozen = step.of_release_1;
+    if frozen && row.destination() != to && row.home != to {
+        stop_writer(ledger, step, name);
     }
-    ledger.volumes.begin_move(step, &ledger.nodes, name, to);
+    ledger.volumes.advance(step, &ledger.nodes, name, MoveStep::Begin { to, frozen });
 }
 
 /// If the host has lost its tier, or is retiring, nothing more is sent to it.
@@ -108,13 +202,24 @@ pub(crate) fn abandon_volumes(ledger: &mut Ledger, step: &mut Step, node: NodeId
             ledger.retirements.note_quarantine(node, &name);
         }
         match row.stage {
-            Stage::Creating | Stage::Ready | Stage::Moving { .. } if row.home == node => {
+            Stage::Restoring { from, .. } if from == node && row.home != node => {
+                let doubt = Doubt::Unfinished(format!(
+                    "{}, which has the snapshot, is gone",
+                    ledger.nodes.name_of(node)
+                ));
+                quarantine(ledger, step, &name, doubt);
+            }
+            Stage::Quarantined(_) | Stage::Deleting => {
+                ledger.volumes.write_off_copy(step, &ledger.nodes, &name, node)
+            }
+            _ if row.home == node => {
                 let doubt = Doubt::HostGone(ledger.nodes.name_of(node));
                 quarantine(ledger, step, &name, doubt);
             }
             _ => ledger.volumes.write_off_copy(step, &ledger.nodes, &name, node),
         }
     }
+    ledger.volumes.forget_host(step, node);
 }
 
 fn quarantine(ledger: &mut Ledger, step: &mut Step, name: &Name, doubt: Doubt) {
@@ -127,6 +232,7 @@ fn quarantine(ledger: &mut Ledger, step: &mut Step, name: &Name, doubt: Doubt) {
 /// The ledger may be out of date. A handoff may have finished since, so that to go on with it, or to delete
 /// what was left over, could destroy the only good copy.
 pub(crate) fn doubt_volumes(ledger: &mut Ledger, step: &mut Step) {
+    ledger.volumes.doubt_removals(step);
     for (name, row) in ledger.volumes.clone() {
         match row.stage {
             // The host would still have the directory, and no memory of having given it up.

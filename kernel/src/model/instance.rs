@@ -112,9 +112,12 @@ impl Outcome {
     pub(crate) fn sanitize(&mut self) {
         match self {
             Self::Finished(exit) => exit.sanitize(),
-            Self::Refused(Refusal::Rule(text) | Refusal::Owner(text) | Refusal::Withheld(text)) => {
-                *text = clip(text, limits::TEXT_BYTES)
-            }
+            Self::Refused(
+                Refusal::Rule(text)
+                | Refusal::Owner(text)
+                | Refusal::Withheld(text)
+                | Refusal::CannotStart(text),
+            ) => *text = clip(text, limits::TEXT_BYTES),
             _ => {}
         }
     }
@@ -154,6 +157,9 @@ pub enum Refusal {
     /// It could not record the claim, and so never began it.
     #[n(6)]
     Disk,
+    /// A job's program could not be started there, so none of it ran.
+    #[n(7)]
+    CannotStart(#[n(0)] String),
 }
 
 impl Refusal {
@@ -171,7 +177,7 @@ impl fmt::Display for Refusal {
             Self::Rule(rule) => write!(f, "needs `{rule}`"),
             Self::Room(shortfall) => write!(f, "the host is {shortfall}"),
             Self::Owner(why) => write!(f, "its owner's admission hook said: {why}"),
-            Self::Withheld(why) => f.write_str(why),
+            Self::Withheld(why) | Self::CannotStart(why) => f.write_str(why),
             Self::Barred(why) => write!(f, "the host is {why}"),
             Self::Disk => f.write_str("the host cannot write to its disk"),
         }

@@ -1,9 +1,10 @@
 //! The list of a volume's contents, by which a copy is made and checked.
 //!
-//! A header counts the entries and holds a digest of them all, in order. Each page names its header by a
+//! A file's data is cut into segments, which leave out its holes. A header holds a digest of all entries and segments, in order.
+//! Each page names its header by a
 //! hash, and has a number. So a missing page, or pages of two revisions, never verify.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,8 @@ use super::VolumeId;
 use crate::base::{Error, ErrorCode, clip, codec};
 use crate::limits;
 
-const SET: &str = "moorline/manifest/1";
+const SET: &str = "moorline/manifest/2";
+const SEGMENTS_PER_PAGE: usize = 1024;
 const HEADER: &str = "moorline/manifest-header/1";
 
 /// Entries that are known to match their header, and to stay inside the volume.
@@ -20,6 +22,29 @@ const HEADER: &str = "moorline/manifest-header/1";
 pub struct Manifest {
     header: Header,
     entries: Vec<ManifestEntry>,
+    /// Those of each file, one file after another.
+    segments: Vec<Segment>,
+}
+
+/// Some of a file's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Segment {
+    pub offset: u64,
+    pub length: u32,
+    pub digest: [u8; 32],
+}
+
+impl Segment {
+    /// The longest.
+    pub const BYTES: u64 = 1 << 20;
+
+    pub fn new(offset: u64, bytes: &[u8]) -> Self {
+        Self { offset, length: bytes.len() as u32, digest: blake3::hash(bytes).into() }
+    }
+
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.length.into())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
@@ -33,7 +58,7 @@ pub struct Header {
     pub pages: u32,
     #[n(3)]
     pub entries: u64,
-    /// In all its files.
+    /// Of data, in all its files.
     #[n(4)]
     pub bytes: u64,
     #[cbor(n(5), with = "minicbor::bytes")]
@@ -45,6 +70,7 @@ pub struct ManifestPage {
     header: [u8; 32],
     number: u32,
     entries: Vec<ManifestEntry>,
+    segments: Vec<Segment>,
 }
 
 /// The volume's own directory comes first, with an empty path, and every other entry after its parent.
@@ -57,20 +83,25 @@ pub struct ManifestEntry {
     pub owner: (u32, u32),
     /// Seconds since 1970, and nanoseconds.
     pub modified: (i64, u32),
+    /// Its extended attributes, ACLs among them, by name.
+    pub attributes: BTreeMap<Vec<u8>, Vec<u8>>,
     pub content: Content,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Content {
     Directory,
+    /// With the number of its segments.
     File {
         size: u64,
-        digest: [u8; 32],
+        segments: u64,
     },
     /// Its target is kept as text, and never followed.
     Symlink(#[serde(with = "codec::bytes")] Vec<u8>),
-    /// Another name for the file at this earlier position.
+    /// Another name for what is at this earlier position.
     HardLink(u64),
+    Fifo,
+    Socket,
 }
 
 /// Takes a manifest's pages, in order.
@@ -82,9 +113,17 @@ pub struct PageReader {
 }
 
 impl ManifestEntry {
+    fn segment_count(&self) -> u64 {
+        if let Content::File { segments, .. } = self.content { segments } else { 0 }
+    }
     /// An upper bound on its encoded size, and near what it takes in memory.
     pub fn weight(&self) -> usize {
-        104 + self.path.len() + if let Content::Symlink(target) = &self.content { target.len() } else { 0 }
+        let target = if let Content::Symlink(target) = &self.content { target.len() } else { 0 };
+        128 + self.path.len() + target + self.attribute_bytes()
+    }
+
+    pub fn attribute_bytes(&self) -> usize {
+        self.attributes.iter().map(|(name, value)| 16 + name.len() + value.len()).sum()
     }
 }
 
@@ -95,21 +134,42 @@ impl Header {
 }
 
 impl Manifest {
-    pub fn new(volume: VolumeId, revision: u64, entries: Vec<ManifestEntry>) -> Result<Self, Error> {
+    pub fn new(
+        volume: VolumeId,
+        revision: u64,
+        entries: Vec<ManifestEntry>,
+        segments: Vec<Segment>,
+    ) -> Result<Self, Error> {
         check_paths(&entries)?;
+        check_segments(&entries, &segments)?;
         let mut hasher = blake3::Hasher::new_derive_key(SET);
-        let mut bytes = 0u64;
+        hasher.update(&(entries.len() as u64).to_le_bytes());
         for entry in &entries {
             hasher.update(&postcard::to_stdvec(entry).expect("our types encode"));
-            if let Content::File { size, .. } = entry.content {
-                bytes = bytes.checked_add(size).ok_or_else(|| damaged("its sizes add up to too much"))?;
-            }
         }
-        let pages = paged(&entries).count() as u32;
-        let digest = hasher.finalize().into();
-        Ok(Self {
-            header: Header { volume, revision, pages, entries: entries.len() as u64, bytes, digest },
-            entries,
+        for some in segments.chunks(SEGMENTS_PER_PAGE) {
+            hasher.update(&postcard::to_stdvec(some).expect("our types encode"));
+        }
+        let header = Header {
+            volume,
+            revision,
+            pages: (paged(&entries).count() + segments.len().div_ceil(SEGMENTS_PER_PAGE)) as u32,
+            entries: entries.len() as u64,
+            bytes: segments.iter().map(|segment| u64::from(segment.length)).sum(),
+            digest: hasher.finalize().into(),
+        };
+        Ok(Self { header, entries, segments })
+    }
+
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    /// Each entry, with its segments.
+    pub fn with_segments(&self) -> impl Iterator<Item = (&ManifestEntry, &[Segment])> {
+        let mut rest = &self.segments[..];
+        self.entries.iter().map(move |entry| {
+            (entry, rest.split_off(..entry.segment_count() as usize).expect("they were counted"))
         })
     }
 
@@ -123,17 +183,20 @@ impl Manifest {
 
     pub fn pages(&self) -> impl Iterator<Item = ManifestPage> {
         let header = self.header.hash();
-        (0..).zip(paged(&self.entries)).map(move |(number, entries)| ManifestPage {
+        let entries = paged(&self.entries).map(|entries| (entries, &[][..]));
+        let segments = self.segments.chunks(SEGMENTS_PER_PAGE).map(|segments| (&[][..], segments));
+        (0..).zip(entries.chain(segments)).map(move |(number, (entries, segments))| ManifestPage {
             header,
             number,
             entries: entries.to_vec(),
+            segments: segments.to_vec(),
         })
     }
 }
 
 impl PageReader {
     pub fn new(header: Header) -> Self {
-        Self { manifest: Manifest { header, entries: Vec::new() }, pages: 0, weight: 0 }
+        Self { manifest: Manifest { header, entries: Vec::new(), segments: Vec::new() }, pages: 0, weight: 0 }
     }
 
     pub fn is_complete(&self) -> bool {
@@ -144,19 +207,25 @@ impl PageReader {
         self.weight += page.entries.iter().map(ManifestEntry::weight).sum::<usize>();
         if page.header != self.manifest.header.hash() {
             return Err(damaged("a page belongs to another revision"));
-        } else if page.number != self.pages || page.entries.is_empty() || self.is_complete() {
+        } else if page.number != self.pages
+            || (page.entries.is_empty() && page.segments.is_empty())
+            || self.is_complete()
+        {
             return Err(damaged(&format!("page {} is missing", self.pages)));
-        } else if self.weight > limits::MANIFEST_BYTES {
+        } else if self.weight > limits::MANIFEST_BYTES
+            || self.manifest.segments.len() + page.segments.len() > limits::MANIFEST_SEGMENTS
+        {
             return Err(damaged("it is too large"));
         }
         self.pages += 1;
         self.manifest.entries.extend(page.entries);
+        self.manifest.segments.extend(page.segments);
         Ok(())
     }
 
     pub fn finish(self) -> Result<Manifest, Error> {
-        let Manifest { header, entries } = self.manifest;
-        let found = Manifest::new(header.volume, header.revision, entries)?;
+        let Manifest { header, entries, segments } = self.manifest;
+        let found = Manifest::new(header.volume, header.revision, entries, segments)?;
         (found.header == header)
             .then_some(found)
             .ok_or_else(|| damaged("its entries do not match its header"))
@@ -180,6 +249,9 @@ fn check_paths(entries: &[ManifestEntry]) -> Result<(), Error> {
     if !root.path.is_empty() || root.content != Content::Directory {
         return Err(damaged("it does not start with the volume's own directory"));
     }
+    if entries.iter().any(|entry| entry.attribute_bytes() > limits::ATTRIBUTE_BYTES) {
+        return Err(damaged("a file's extended attributes are too long"));
+    }
     let mut directories = BTreeSet::from([&root.path[..]]);
     let mut paths = BTreeSet::new();
     for (at, ManifestEntry { path, mode, modified, content, .. }) in (1..).zip(rest) {
@@ -194,10 +266,11 @@ fn check_paths(entries: &[ManifestEntry]) -> Result<(), Error> {
             && directories.contains(parent);
         let sound = match content {
             Content::Directory => directories.insert(path),
-            Content::File { .. } => true,
+            Content::File { .. } | Content::Fifo | Content::Socket => true,
             Content::Symlink(target) => is_text(target),
             Content::HardLink(first) => {
-                *first < at && matches!(entries[*first as usize].content, Content::File { .. })
+                *first < at
+                    && !matches!(entries[*first as usize].content, Content::Directory | Content::HardLink(_))
             }
         };
         if !(inside && sound && paths.insert(path) && *mode <= 0o7777 && modified.1 < 1_000_000_000) {
@@ -210,6 +283,27 @@ fn check_paths(entries: &[ManifestEntry]) -> Result<(), Error> {
     Ok(())
 }
 
+/// Each file's are in order, apart, and inside it.
+fn check_segments(entries: &[ManifestEntry], mut rest: &[Segment]) -> Result<(), Error> {
+    let misfit = || damaged("its segments do not fit its files");
+    for entry in entries {
+        let Content::File { size, segments } = entry.content else { continue };
+        let own =
+            usize::try_from(segments).ok().and_then(|count| rest.split_off(..count)).ok_or_else(misfit)?;
+        let mut end = 0;
+        for segment in own {
+            if segment.offset < end || !(1..=Segment::BYTES).contains(&segment.length.into()) {
+                return Err(misfit());
+            }
+            end = segment.end();
+        }
+        if end > size || size > i64::MAX as u64 {
+            return Err(misfit());
+        }
+    }
+    rest.is_empty().then_some(()).ok_or_else(misfit)
+}
+
 fn damaged(why: &str) -> Error {
     ErrorCode::Damaged.with(format!("the volume's manifest cannot be used: {why}"))
 }
@@ -219,11 +313,18 @@ mod tests {
     use super::*;
 
     fn entry(path: &str, content: Content) -> ManifestEntry {
-        ManifestEntry { path: path.into(), mode: 0o644, owner: (3, 4), modified: (1, 2), content }
+        ManifestEntry {
+            path: path.into(),
+            mode: 0o644,
+            owner: (3, 4),
+            modified: (1, 2),
+            attributes: BTreeMap::new(),
+            content,
+        }
     }
 
     fn file(path: &str) -> ManifestEntry {
-        entry(path, Content::File { size: 1, digest: [0; 32] })
+        entry(path, Content::File { size: 1, segments: 0 })
     }
 
     fn manifest(revision: u64, entries: impl IntoIterator<Item = ManifestEntry>) -> Result<Manifest, Error> {
@@ -231,13 +332,14 @@ mod tests {
             VolumeId(1),
             revision,
             [entry("", Content::Directory)].into_iter().chain(entries).collect(),
+            Vec::new(),
         )
     }
 
     #[test]
     fn only_every_page_of_one_revision_in_order_verifies() {
         let [first, second] =
-            [1, 2].map(|revision| manifest(revision, (0..1200).map(|n| file(&n.to_string()))).unwrap());
+            [1, 2].map(|revision| manifest(revision, (0..1000).map(|n| file(&n.to_string()))).unwrap());
         let read = |pages: &[&ManifestPage]| {
             let mut reader = PageReader::new(first.header());
             pages
@@ -265,6 +367,30 @@ mod tests {
     }
 
     #[test]
+    fn segments_lie_in_order_inside_their_own_file() {
+        let accepts = |count, parts: &[(u64, u32)]| {
+            let entries = vec![
+                entry("", Content::Directory),
+                entry("a", Content::File { size: 3 << 20, segments: count }),
+            ];
+            let segments = parts.iter().map(|&(offset, length)| Segment { offset, length, digest: [0; 32] });
+            Manifest::new(VolumeId(1), 1, entries, segments.collect()).is_ok()
+        };
+        assert!(accepts(2, &[(0, 10), (2 << 20, 1 << 20)]) && accepts(0, &[]));
+        for wrong in [
+            &[(0, 10), (9, 1)],
+            &[(5, 1), (0, 1)],
+            &[(0, 0), (5, 1)],
+            &[(0, 1), (3 << 20, 1)],
+            &[(0, 1), (1, 2 << 20)],
+            &[(0, 1), (u64::MAX, 1)],
+        ] {
+            assert!(!accepts(2, wrong), "{wrong:?}");
+        }
+        assert!(!accepts(1, &[]) && !accepts(0, &[(0, 1)]) && !accepts(u64::MAX, &[(0, 1)]));
+    }
+
+    #[test]
     fn no_path_leads_out_of_the_volume_or_through_a_link() {
         let before = [
             entry("dir", Content::Directory),
@@ -279,6 +405,6 @@ mod tests {
         ] {
             assert!(!accepts(file(path)), "{path}");
         }
-        assert!([0, 2, 4, u64::MAX].into_iter().all(|first| !accepts(entry("c", Content::HardLink(first)))));
+        assert!([0, 4, u64::MAX].into_iter().all(|first| !accepts(entry("c", Content::HardLink(first)))));
     }
 }

@@ -31,8 +31,9 @@ pub struct PackageHead {
     /// What it takes once it is unpacked.
     #[n(3)]
     pub bytes: u64,
+    /// The digest of its list of files.
     #[n(4)]
-    list: Digest,
+    pub list: Digest,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +76,9 @@ pub enum Revocation {
     Package(#[n(0)] Digest),
     #[n(1)]
     Signer(#[n(0)] NodeId),
+    /// The digest of a package's list of files, which its name does not change.
+    #[n(2)]
+    Files(#[n(0)] Digest),
 }
 
 /// What a host's owner lets it run as a process.
@@ -173,7 +177,8 @@ impl PackageRef {
 
     /// Any one of these ends it.
     pub fn revocations(&self) -> impl Iterator<Item = Revocation> {
-        self.signatures.keys().copied().map(Revocation::Signer).chain([Revocation::Package(self.head.id())])
+        let own = [Revocation::Package(self.head.id()), Revocation::Files(self.head.list)];
+        self.signatures.keys().copied().map(Revocation::Signer).chain(own)
     }
 }
 
@@ -287,6 +292,7 @@ impl fmt::Display for Revocation {
         match self {
             Self::Package(id) => write!(f, "the package {id}"),
             Self::Signer(key) => write!(f, "the signer {key}"),
+            Self::Files(_) => f.write_str("a package with the same files"),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! What the leader asks of a host about a volume, and what the host answers.
 
+use std::collections::BTreeMap;
+
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +11,7 @@ use crate::base::{Addr, Name, NodeId, Signable, Signed};
 /// What one host is to do about one volume, for as long as the volume is at this fence.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct VolumeAssignment {
+    /// The volume's, unless its part says otherwise.
     #[n(0)]
     pub id: VolumeId,
     #[n(1)]
@@ -51,6 +54,89 @@ pub enum Part {
     Keep,
     #[n(5)]
     Delete,
+    /// Serve the volume's files to this host while they are being written: `Offering`, once they are known to be fit for
+    /// copying. For a `snapshot`, `CaughtUp` asks for a capture, after which it is `Offering` again.
+    #[n(6)]
+    Send {
+        #[n(0)]
+        volume: VolumeId,
+        #[n(1)]
+        to: NodeId,
+        #[n(2)]
+        snapshot: bool,
+    },
+    /// Keep a copy close to what is sent, for a `Receive` to finish: `CaughtUp`, once it comes no closer.
+    #[n(7)]
+    Mirror(#[n(0)] Feed),
+    /// Keep what is sent as this snapshot, whose slot is the assignment's id: `Stored`.
+    #[n(8)]
+    Store(#[n(0)] SnapshotId, #[n(1)] Feed),
+    /// Serve this snapshot to this host: `Offering`.
+    #[n(9)]
+    Serve(#[n(0)] SnapshotId, #[n(1)] NodeId),
+    /// Make the volume of the snapshot that is sent.
+    #[n(10)]
+    Restore(#[n(0)] Feed),
+    /// Make the volume of a tar file: `Offering`, while it waits for a controller to send one.
+    #[n(11)]
+    Import,
+    /// Delete this snapshot, whose slot is the assignment's id.
+    #[n(12)]
+    Discard(#[n(0)] SnapshotId),
+    /// Delete a copy that belongs to no volume any more.
+    #[n(13)]
+    Release,
+}
+
+/// Where a copy comes from: the assignment with this id and fence, on another host or the same.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Feed {
+    #[n(0)]
+    pub from: NodeId,
+    #[n(1)]
+    pub addrs: Vec<Addr>,
+    #[n(2)]
+    pub id: VolumeId,
+    #[n(3)]
+    pub fence: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode)]
+pub struct SnapshotId {
+    #[n(0)]
+    pub name: Name,
+    /// No two of a cluster's share one.
+    #[n(1)]
+    pub number: u64,
+    /// The id of the volume or, if that was restored, of the first one that it stems from.
+    #[n(2)]
+    pub lineage: VolumeId,
+}
+
+impl SnapshotId {
+    /// The id of its assignments.
+    pub fn slot(&self) -> VolumeId {
+        VolumeId(self.lineage.0.wrapping_add(self.number))
+    }
+}
+
+/// What a host has in its state directory, whether or not the ledger knows of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Holdings {
+    /// Each with whether it is whole.
+    #[n(0)]
+    pub copies: BTreeMap<(Name, VolumeId), bool>,
+    #[n(1)]
+    pub snapshots: BTreeMap<SnapshotId, Taken>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Taken {
+    #[n(0)]
+    pub time_ms: u64,
+    /// Of data in its files.
+    #[n(1)]
+    pub bytes: u64,
 }
 
 /// How far a host is with its assignment.
@@ -70,6 +156,22 @@ pub enum VolumeProgress {
     Listed(#[n(0)] Header),
     #[n(4)]
     Received(#[n(0)] Signed<VolumeReceipt>),
+    /// With the bytes of data that it has to send.
+    #[n(5)]
+    Offering(#[n(0)] u64),
+    #[n(6)]
+    CaughtUp,
+    /// Trying again at once is of no use: the files cannot be copied faithfully, or there is no room for them.
+    #[n(7)]
+    Refused(#[n(0)] String),
+    /// The snapshot is whole and durable. It has so many `bytes` of data, and so many were `sent` for it.
+    #[n(8)]
+    Stored {
+        #[n(0)]
+        bytes: u64,
+        #[n(1)]
+        sent: u64,
+    },
 }
 
 /// A host's word that it durably has everything in a manifest.

@@ -8,15 +8,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::time::Duration;
 
+use super::avoidance;
 use super::candidates::{Candidates, Wish};
 use super::census::Census;
+use super::failing::Failing;
 use super::plan::Effort;
 use super::preemption::{Offer, RoomSearch};
 use super::progress::Progress;
 use super::room::LOOK_AGAIN;
 use crate::base::{Instant, Name, NodeId, Timers};
 use crate::cluster::Fleet;
-use crate::features::jobs::JobCommand;
+use crate::features::jobs::{ClaimRow, Ending, JobCommand};
 use crate::ledger::{Command, Ledger};
 use crate::limits;
 use crate::model::{Fence, JobId, JobKind, KindId, Outcome, Priority, Refusal};
@@ -49,6 +51,7 @@ pub(crate) struct Lines {
     openings: BTreeSet<NodeId>,
     passed: Option<Rank>,
     timers: Timers<KindId>,
+    failing: Failing,
 }
 
 #[derive(Debug)]
@@ -91,9 +94,15 @@ impl Lines {
     }
 
     /// Notes how a claim has ended.
-    pub fn on_end(&mut self, now: Instant, kind: KindId, node: NodeId, outcome: &Outcome) {
+    pub fn on_end(&mut self, now: Instant, claim: &ClaimRow, Ending { outcome, result, .. }: &Ending) {
+        let ClaimRow { kind, node, .. } = *claim;
         let Some(line) = self.lines.get_mut(&kind) else { return };
+        if claim.stopping.is_none() {
+            self.failing.on_end(now, (kind, &line.name), node, outcome, result.retry);
+        }
         match outcome {
+            // That may be down to this one job's command.
+            Outcome::Refused(Refusal::CannotStart(_)) => {}
             Outcome::Refused(refusal) => {
                 let pause = if matches!(refusal, Refusal::Room(_)) { CROWDED } else { UNWILLING };
                 line.avoided.insert(node, now + pause);
@@ -102,6 +111,10 @@ impl Lines {
             Outcome::Finished(_) => _ = line.spared.remove(&node),
             _ => {}
         }
+    }
+
+    pub fn failing(&self) -> &Failing {
+        &self.failing
     }
 
     /// The host on which room is held for the kind.
@@ -260,28 +273,40 @@ impl Dispatch<'_> {
             return;
         }
 
+        let unable = row.past.as_ref().map_or(&[][..], |past| past.unable());
+        if !unable.is_empty() && !avoidance::has_untried_host(ledger, self.fleet, engine, &ask, unable) {
+            self.lines.failing.excuse(id, unable);
+            return self.advance(id, job, JobCommand::GiveUp(job));
+        }
         let line = self.lines.lines.get_mut(&id).expect("it has a rank");
         let held = line.release(id, engine, self.census);
         line.avoided.retain(|_, until| *until > now);
-        let avoided = line.avoided.clone();
+        let waiting = line.waiting.map_or(now, |(since, _)| since);
+        let mut avoided = avoidance::passed_over(now, waiting, (engine, &self.lines.failing), &ask, row);
+        avoided.extend(&line.avoided);
         let refusers = row.past.as_ref().map_or(&[][..], |past| &past.refusers);
         let overtaken = line.waiting.is_some_and(|(since, _)| now >= since + limits::OVERTAKEN);
         let cached = self.fleet.warm_for(&template, Vec::new());
-        let choose = |engine: &mut Engine, refusers: &[NodeId]| {
-            let avoids = |node| avoided.contains_key(&node) || refusers.contains(&node);
+        let choose = |engine: &mut Engine, unable: &[NodeId], refusers: &[NodeId]| {
+            let avoids =
+                |node| avoided.contains_key(&node) || unable.contains(&node) || refusers.contains(&node);
             engine
                 .choose(&Ask { avoided: Some(&avoids), cached: &cached, ..ask }, &mut Spread::default())
                 .ok()
         };
-        let mut choice = choose(engine, refusers);
+        let mut choice = choose(engine, unable, refusers);
         let mut offer = None;
         if choice.is_none() {
-            let avoids = |node| avoided.contains_key(&node) || refusers.contains(&node);
+            let avoids =
+                |node| avoided.contains_key(&node) || unable.contains(&node) || refusers.contains(&node);
             offer = self.seek_room(&Ask { avoided: Some(&avoids), ..ask }, id, held, overtaken);
             // An owner who has refused this very job is asked again only if nobody else has room, or is about to.
             // Otherwise one idle host that always refuses would keep the job from ever preempting.
-            if !refusers.is_empty() && !offer.as_ref().is_some_and(Offer::is_imminent) {
-                choice = choose(&mut self.candidates.engine, &[]);
+            // The same goes for a host that could not start it. If it still cannot, the job steps out of its line for a
+            // while, so that those behind it are not kept from that host.
+            if (!refusers.is_empty() || !unable.is_empty()) && !offer.as_ref().is_some_and(Offer::is_imminent)
+            {
+                choice = choose(&mut self.candidates.engine, &[], &[]);
             }
         }
         let line = self.lines.lines.get_mut(&id).expect("it has a rank");
@@ -289,6 +314,7 @@ impl Dispatch<'_> {
             Some(choice) => {
                 line.waiting = None;
                 self.openings.extend(held);
+                self.lines.failing.on_claim(now, id, choice.node);
                 self.candidates.place(&ask, &choice);
                 *self.last_fence = self.last_fence.next();
                 self.advance(

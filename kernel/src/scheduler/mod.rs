@@ -1,10 +1,12 @@
 //! What should exist, and where it goes: the [`reconciler`] compares, [`placement`] chooses, and the views explain.
 
+mod avoidance;
 mod candidates;
 mod census;
 mod company;
 mod dispatch;
 mod explain;
+mod failing;
 mod leases;
 mod objections;
 pub mod placement;

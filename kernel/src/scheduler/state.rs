@@ -120,9 +120,8 @@ impl Scheduler {
         fleet: &mut Fleet,
         ended: &[Ending],
     ) -> Vec<Command> {
-        for Ending { fence, outcome, .. } in ended {
-            let claim = &ledger.jobs.claims()[fence];
-            self.reconciler.lines.on_end(now, claim.kind, claim.node, outcome);
+        for ending in ended {
+            self.reconciler.lines.on_end(now, &ledger.jobs.claims()[&ending.fence], ending);
         }
         let gone = ended.iter().map(|ending| ending.fence).collect();
         self.reconciler.plan(now, ledger, fleet, &mut self.candidates, &gone)

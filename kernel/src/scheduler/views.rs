@@ -1,13 +1,14 @@
 //! What the leader shows of workloads and their instances, and why they are as they are.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 
 use super::candidates::{Candidates, Wish};
 use super::objections::Objections;
 use super::progress::{Need, Progress};
 use super::reconciler::Reconciler;
 use crate::api::{Health, InstanceInfo, InstanceState, WorkloadInfo, WorkloadState};
-use crate::base::{Error, Name, NodeId};
+use crate::base::{Error, Instant, Name, NodeId};
 use crate::cluster::Fleet;
 use crate::features::workloads::{Goal, InstanceRow, Phase, WorkloadRow};
 use crate::ledger::Ledger;
@@ -256,6 +257,11 @@ impl Schedule<'_> {
             .hold_of(id)
             .map(|node| format!("; room is held on {}", ledger.nodes.name_of(node)));
         found.sentence() + &held.unwrap_or_default()
+    }
+
+    /// The hosts that fail jobs which others finish, each with how.
+    pub fn failing_hosts(&self, now: Instant) -> BTreeMap<NodeId, String> {
+        self.reconciler.lines.failing().problems(now)
     }
 
     pub fn instance_info(&self, ledger: &Ledger, fence: Fence, row: &InstanceRow) -> InstanceInfo {

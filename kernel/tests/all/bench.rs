@@ -54,6 +54,7 @@ impl Bench {
     fn build(me: u8, token: Option<Token>, founders: &[u8]) -> Self {
         let host = HostConfig {
             packages: vec![],
+            holdings: Default::default(),
             facts: facts(),
             controllers: Vec::from_iter(token.is_none().then(|| (key(CONTROLLER).id(), None))),
             token,
@@ -200,6 +201,8 @@ pub fn desired(session: Session, version: u64, fence: u64, edit: impl FnOnce(&mu
         base: None,
         version: at(version),
         run,
+        withheld: vec![],
+        revocations: 0,
         keep: vec![],
         forget: vec![],
         volumes: vec![],

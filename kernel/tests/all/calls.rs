@@ -56,6 +56,7 @@ fn every_request_keeps_its_form() {
     covers::<AdmissionRequest>(&lines, "/Admission");
     covers::<SecretRequest>(&lines, "/Secret");
     covers::<VolumeRequest>(&lines, "/Volume");
+    covers::<SnapshotRequest>(&lines, "/Snapshot");
     covers::<CutoverRequest>(&lines, "/Cutover");
     covers::<JobRequest>(&lines, "/Job");
     covers::<BlobRequest>(&lines, "/Blob");

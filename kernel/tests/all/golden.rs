@@ -137,31 +137,75 @@ fn secret() -> SecretName {
     "db/password".parse().unwrap()
 }
 
+/// As in release 1's entries.
+fn header() -> Header {
+    let digest = hex::decode("6810ca04a14b5b012a88c09dc2bdc27e42b0830d6ad757b79f065816dc058151").unwrap();
+    Header {
+        volume: VolumeId(1),
+        revision: 2,
+        pages: 1,
+        entries: 4,
+        bytes: 1,
+        digest: digest.try_into().unwrap(),
+    }
+}
+
+fn snapshot() -> SnapshotId {
+    SnapshotId { name: Name::lossy("data"), number: 3, lineage: VolumeId(1) }
+}
+
+fn holdings() -> Holdings {
+    Holdings {
+        copies: [((Name::lossy("data"), VolumeId(1)), true)].into(),
+        snapshots: [(snapshot(), Taken { time_ms: 1, bytes: 2 })].into(),
+    }
+}
+
 fn manifest() -> Manifest {
     let contents = [
         ("", Content::Directory),
-        ("a", Content::File { size: 1, digest: [2; 32] }),
+        ("a", Content::File { size: 1, segments: 1 }),
         ("b", Content::Symlink(b"a".into())),
         ("c", Content::HardLink(1)),
+        ("d", Content::Fifo),
+        ("e", Content::Socket),
     ];
     let entries = contents.map(|(path, content)| ManifestEntry {
         path: path.into(),
         mode: 0o750,
         owner: (3, 4),
         modified: (-1, 2),
+        attributes: [(b"user.a".to_vec(), vec![1])].into(),
         content,
     });
-    Manifest::new(VolumeId(1), 2, entries.into()).unwrap()
+    Manifest::new(VolumeId(1), 2, entries.into(), vec![Segment::new(0, b"x")]).unwrap()
 }
 
 fn duties() -> Vec<VolumeAssignment> {
     let receive = Part::Receive {
         from: key(1).id(),
         addrs: vec!["edge:1".parse().unwrap()],
-        header: manifest().header(),
+        header: header(),
         session: SESSION,
     };
-    let parts = [Part::Create, Part::Write, Part::Lend(key(1).id()), receive, Part::Keep, Part::Delete];
+    let peer = key(1).id();
+    let feed = || Feed { from: peer, addrs: vec!["edge:1".parse().unwrap()], id: VolumeId(2), fence: 3 };
+    let parts = [
+        Part::Create,
+        Part::Write,
+        Part::Lend(peer),
+        receive,
+        Part::Keep,
+        Part::Delete,
+        Part::Send { volume: VolumeId(2), to: peer, snapshot: true },
+        Part::Mirror(feed()),
+        Part::Store(snapshot(), feed()),
+        Part::Serve(snapshot(), peer),
+        Part::Restore(feed()),
+        Part::Import,
+        Part::Discard(snapshot()),
+        Part::Release,
+    ];
     parts
         .map(|part| VolumeAssignment {
             id: VolumeId(1),
@@ -174,7 +218,7 @@ fn duties() -> Vec<VolumeAssignment> {
 }
 
 fn receipt() -> Signed<VolumeReceipt> {
-    key(2).sign(CLUSTER, &VolumeReceipt { header: manifest().header(), fence: 3 })
+    key(2).sign(CLUSTER, &VolumeReceipt { header: header(), fence: 3 })
 }
 
 fn standings() -> Vec<(VolumeId, u64, VolumeProgress)> {
@@ -182,8 +226,12 @@ fn standings() -> Vec<(VolumeId, u64, VolumeProgress)> {
         VolumeProgress::Working(1),
         VolumeProgress::Failed("why".into()),
         VolumeProgress::Done,
-        VolumeProgress::Listed(manifest().header()),
+        VolumeProgress::Listed(header()),
         VolumeProgress::Received(receipt()),
+        VolumeProgress::Offering(1),
+        VolumeProgress::CaughtUp,
+        VolumeProgress::Refused("why".into()),
+        VolumeProgress::Stored { bytes: 1, sent: 2 },
     ];
     all.map(|standing| (VolumeId(1), 2, standing)).into()
 }
@@ -224,6 +272,7 @@ fn outcomes() -> Vec<Outcome> {
         Refusal::Barred(Barred::Platform),
         Refusal::Barred(Barred::TooLarge),
         Refusal::Disk,
+        Refusal::CannotStart("c".into()),
     ];
     let refused = refusals.into_iter().chain(lacks.map(Refusal::Room)).map(Outcome::Refused);
     refused
@@ -259,6 +308,8 @@ fn messages_keep_their_bytes() {
         forget: vec![],
         volumes: duties(),
         owed: Some(vec![FENCE]),
+        withheld: vec![(FENCE, "why".into())],
+        revocations: 1,
     };
     let activities = [
         Activity::Accepted,
@@ -306,6 +357,7 @@ fn messages_keep_their_bytes() {
             volumes: standings(),
             parting: Some(parting()),
             packages: vec![blob().digest],
+            holdings: holdings(),
         }),
         vitals: Some(Box::new(vitals)),
     };
@@ -413,8 +465,11 @@ fn tokens_and_the_openings_of_streams_keep_their_bytes() {
                 port: Name::lossy("http"),
                 caller: Some(FENCE),
             }),
-            StreamRequest::Fetch(manifest().header()),
+            StreamRequest::Fetch(header()),
             StreamRequest::Read { blob: blob(), fence: Some(FENCE) },
+            StreamRequest::Copy { id: VolumeId(1), fence: 2 },
+            StreamRequest::Export(snapshot()),
+            StreamRequest::Import(VolumeId(1)),
         ],
     );
     check_fixed("manifest", Kind::Stream, &Vec::from_iter(manifest().pages()));
@@ -471,6 +526,8 @@ fn messages_between_controllers_keep_their_bytes() {
         Message::FromSeed(key(2).id(), ToController::NotEnrolled),
         Message::Probe(1),
         Message::Echo(1),
+        Message::Inquiry(CLUSTER),
+        Message::Standing(Standing { epoch: 1, votes: true, leader: Some(key(1).id()) }),
     ];
     let messages =
         messages.into_iter().map(|message| Message::ToPeerController { cluster: CLUSTER, epoch: 1, message });

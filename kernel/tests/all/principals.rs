@@ -5,7 +5,6 @@ use moorline_kernel::base::ErrorCode;
 use moorline_kernel::port::{CallId, Input};
 
 use crate::bench::{Bench, CONTROLLER};
-use crate::key;
 
 fn is_forbidden(leader: &mut Bench, permission: Permission, request: Request) -> bool {
     let principal = Principal { name: "test".into(), permission };
@@ -33,8 +32,7 @@ fn a_viewer_writes_nothing_whatever_it_asks() {
 #[test]
 fn only_an_administrator_reads_what_lets_its_holder_in() {
     let mut leader = Bench::new(CONTROLLER);
-    let credentials =
-        || [Request::Backup { recovery_key: key(9).id() }, Request::Admission(AdmissionRequest::Secret)];
+    let credentials = || [Request::Backup, Request::Admission(AdmissionRequest::Secret)];
     for request in
         credentials().into_iter().chain(credentials().map(|request| Request::Stale(request.into())))
     {

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use moorline_kernel::api::{Principal, Reply, Request};
-use moorline_kernel::backup::Backup;
+use moorline_kernel::backup::{Backup, Writer};
 use moorline_kernel::base::{Name, Now, Site};
 use moorline_kernel::format::Level;
 use moorline_kernel::model::{Replicas, RuntimeKind, Spec};
@@ -186,15 +186,21 @@ fn a_controller_fetches_a_large_ledger_in_small_steps_while_the_leader_goes_on_w
 fn a_large_backup_is_made_in_small_steps_and_shows_one_moment() {
     let mut leader = Rig::large_leader();
     let entry = leader.entries.len() as u64;
-    let (mut file, mut next, mut round) = (vec![], Some(Request::Backup { recovery_key: key(9).id() }), 0);
-    while let Some(request) = next {
-        let Reply::Backup { bytes, more } = leader.call(request) else { panic!() };
-        file.extend(bytes);
-        next = more.map(Request::MoreBackup);
+    let Reply::Backup(first) = leader.call(Request::Backup) else { panic!() };
+    let (mut writer, mut file) = Writer::begin(&key(1), key(9).id(), first.opening.unwrap().0, [1; 32]);
+    file.extend(writer.rows(first.rows));
+    let (mut next, mut round) = (first.more, 0);
+    while let Some(more) = next {
+        let Reply::Backup(page) = leader.call(Request::MoreBackup(more)) else { panic!() };
+        file.extend(writer.rows(page.rows));
+        next = page.more;
         leader.churn(round);
         round += 1;
     }
     assert!(round > 200 && leader.largest_step < STEP, "{round} rounds, {}", leader.largest_step);
-    let info = Backup::read(&file).unwrap().info;
+    file.extend(writer.finish(&key(1), 0).0);
+    let Backup { info, opened, .. } = Backup::read(&file[..], Some(&key(9)), &mut |_, _, _| Ok(())).unwrap();
+    let (_, ledger) = opened.unwrap();
     assert_eq!((info.entry, info.workloads), (entry, WORKLOADS));
+    assert_eq!((ledger.cluster.version.index, ledger.workloads.len()), (entry, WORKLOADS));
 }

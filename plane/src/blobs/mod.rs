@@ -38,11 +38,18 @@ pub(crate) struct Blobs {
     mesh: Mesh,
     fetches: BTreeMap<Blob, Task>,
     deletes: BlockingPool,
+    _scrub: Task,
 }
 
 impl Blobs {
     pub fn new(blob_store: Arc<BlobStore>, mesh: Mesh) -> Self {
-        Self { blob_store, mesh, fetches: BTreeMap::new(), deletes: BlockingPool::default() }
+        Self {
+            _scrub: Task::spawn(blob_store.clone().scrub()),
+            blob_store,
+            mesh,
+            fetches: BTreeMap::new(),
+            deletes: BlockingPool::default(),
+        }
     }
 }
 
@@ -127,9 +134,7 @@ pub(crate) fn found_in(dir: &Path) -> Vec<(Digest, u64)> {
         let modified = entry.metadata().and_then(|meta| meta.modified()).ok();
         let name = name.to_string_lossy();
         let (stem, suffix) = name.split_once('.').unwrap_or((&name, ""));
-        let Some(named) =
-            stem.split_once('-').and_then(|(digest, number)| digest.parse().ok().zip(number.parse().ok()))
-        else {
+        let Some(named) = parse_name(stem) else {
             continue;
         };
         match suffix {
@@ -140,6 +145,10 @@ pub(crate) fn found_in(dir: &Path) -> Vec<(Digest, u64)> {
     }
     found.sort();
     found.into_iter().map(|(_, named)| named).collect()
+}
+
+fn parse_name(name: &str) -> Option<(Digest, u64)> {
+    name.split_once('-').and_then(|(digest, number)| digest.parse().ok().zip(number.parse().ok()))
 }
 
 fn discard(path: &Path) {

@@ -53,16 +53,13 @@ impl Server {
         self.caller.call("a stream", Request::Blob(BlobRequest::MayRead { peer, blob, fence })).await?;
         let blob_store = self.blob_store.clone();
         let open_output = self.open_output.clone();
-        let found = blocking(move || match (File::open(blob_store.path(blob)), fence) {
-            (Ok(file), _) => Offered::new(file, blob).inspect_err(|error| {
-                if error.kind() == ErrorKind::InvalidData {
-                    tracing::warn!(%blob, "a stored blob is damaged; another controller may have it");
-                    blob_store.delete(blob);
+        let found =
+            blocking(move || match (blob_store.checked(blob, |file| Offered::new(file, blob)), fence) {
+                (Err(error), Some(fence)) if error.kind() == ErrorKind::NotFound => {
+                    Offered::new(open_output(fence)?, blob)
                 }
-            }),
-            (Err(_), Some(fence)) => Offered::new(open_output(fence)?, blob),
-            (Err(error), None) => Err(error),
-        });
+                (offered, _) => offered,
+            });
         found.await.map_err(|error| match error.kind() {
             ErrorKind::NotFound => ErrorCode::NotFound.with("it does not have it"),
             _ => ErrorCode::Damaged.with(format!("its copy cannot be read: {error}")),

@@ -6,10 +6,11 @@
 //! blobs/DIGEST-SIZE.N      one that an application is putting here
 //! ```
 
-use std::fs;
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::Blob;
@@ -17,11 +18,14 @@ use moorline_kernel::port::{BlobEvent, Input};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::{TempPath, found_in};
+use super::{TempPath, found_in, parse_name};
 use crate::kernel_io::Inbox;
 use crate::sys::disk::AsyncFile;
 use crate::sys::os::{private_dir, private_file, sync_dir};
+use crate::sys::state_files::BLOBS;
 use crate::sys::{absent_is_fine, blocking, io_error};
+
+const SCRUB_EVERY: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Debug)]
 pub(crate) struct BlobStore {
@@ -34,9 +38,56 @@ pub(crate) struct BlobStore {
 impl BlobStore {
     /// This blocks.
     pub fn open(state: &Path, inbox: Inbox) -> (Arc<Self>, Vec<Blob>) {
-        let dir = state.join("blobs");
-        let held = found_in(&dir).into_iter().map(|(digest, size)| Blob { digest, size }).collect();
-        (Arc::new(Self { dir, inbox, turn: Mutex::new(()) }), held)
+        (Arc::new(Self { dir: state.join(BLOBS), inbox, turn: Mutex::new(()) }), Self::found(state))
+    }
+
+    /// This blocks.
+    pub fn found(state: &Path) -> Vec<Blob> {
+        found_in(&state.join(BLOBS)).into_iter().map(|(digest, size)| Blob { digest, size }).collect()
+    }
+
+    /// Its file, once that has been found to match its digest. This blocks.
+    pub fn open_whole(&self, blob: Blob) -> io::Result<File> {
+        self.checked(blob, |mut file| {
+            let mut hasher = blake3::Hasher::new();
+            hasher.update_reader(&mut file)?;
+            if (hasher.count(), hasher.finalize().into()) != (blob.size, blob.digest) {
+                return Err(io::Error::new(io::ErrorKind::InvalidData, "its bytes do not match its digest"));
+            }
+            file.rewind().map(|()| file)
+        })
+    }
+
+    /// A file that `check` finds to be something else, or cannot read, becomes the start of a fetch. The kernel then has the
+    /// rest fetched from another controller. This blocks.
+    pub(super) fn checked<T>(&self, blob: Blob, check: impl FnOnce(File) -> io::Result<T>) -> io::Result<T> {
+        let path = self.path(blob);
+        check(File::open(&path)?).map_err(|error| {
+            tracing::warn!(%blob, %error, "a stored blob is damaged; another controller may have it");
+            let _turn = self.turn.lock();
+            if fs::rename(&path, path.with_added_extension("part")).is_ok() {
+                self.tell(BlobEvent::Gone(blob));
+            }
+            io::Error::new(io::ErrorKind::InvalidData, error)
+        })
+    }
+
+    /// Reads each blob once a day, so that damage is mended while another controller still has it whole.
+    pub(super) async fn scrub(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(SCRUB_EVERY).await;
+            let dir = self.dir.clone();
+            let names = blocking(move || {
+                Vec::from_iter(
+                    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.file_name()),
+                )
+            })
+            .await;
+            for (digest, size) in names.iter().filter_map(|name| parse_name(name.to_str()?)) {
+                let me = self.clone();
+                blocking(move || drop(me.open_whole(Blob { digest, size }))).await;
+            }
+        }
     }
 
     pub fn path(&self, blob: Blob) -> PathBuf {
@@ -49,12 +100,13 @@ impl BlobStore {
         blocking(move || private_dir(&dir).map(|()| part)).await
     }
 
-    /// Whether it is here. If so the kernel is told, since the operator may have copied it in.
+    /// Whether it is here, and whole. If so the kernel is told, since the operator may have copied it in.
     pub async fn notice(self: &Arc<Self>, blob: Blob) -> bool {
         let me = self.clone();
         blocking(move || {
+            let is_whole = me.open_whole(blob).is_ok();
             let _turn = me.turn.lock();
-            me.path(blob).exists().then(|| me.tell(BlobEvent::Held(blob))).is_some()
+            (is_whole && me.path(blob).exists()).then(|| me.tell(BlobEvent::Held(blob))).is_some()
         })
         .await
     }

@@ -1,5 +1,6 @@
 //! Getting packages and large inputs to the controllers, and large outputs from them.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use super::content::{Content, Uploads};
 use super::socket;
 use super::{Link, Pauses, Plane, ask};
 use crate::blobs::{BlobStore, NO_BLOBS};
-use crate::sys::io_error;
+use crate::sys::{blocking, io_error};
 
 /// A minute, and a second for each 256 KiB.
 fn patience(bytes: u64) -> Duration {
@@ -38,7 +39,7 @@ impl Plane {
             return all.is_empty().then_some(()).ok_or_else(|| ErrorCode::Limit.with(NO_BLOBS));
         }
         let lacking = async || ask!(self, Request::Blob(BlobRequest::Stock(all.clone())), Lacking);
-        // Even those that count as stored are offered, since a cluster that was restored from a backup has none.
+        // Even those that count as stored are offered, which mends a copy that is damaged or lost.
         let mut offers = lacking().await.map(|_| all.clone())?;
         while !offers.is_empty() {
             for blob in offers {
@@ -75,7 +76,9 @@ impl Plane {
         let source: Box<dyn AsyncRead + Send + Unpin> = match (&payload, &self.link) {
             (Payload::Inline(bytes), _) => Box::new(&bytes[..]),
             (Payload::Blob(blob), Link::Socket(dir)) => Box::new(socket::get(dir, *blob).await?),
-            (Payload::Blob(blob), Link::Local(..)) => Box::new(self.open_blob(*blob).await?),
+            (Payload::Blob(blob), Link::Local(..)) => {
+                Box::new(tokio::fs::File::from_std(self.open_blob(*blob).await?))
+            }
         };
         let mut source = source.take(payload.size());
         let mut hasher = blake3::Hasher::new();
@@ -96,25 +99,31 @@ impl Plane {
         }
     }
 
-    /// This controller need not be one of the quorum that has it, and then fetches it in a moment.
-    pub(crate) async fn open_blob(&self, blob: Blob) -> Result<tokio::fs::File, Error> {
-        let path = self.blob_store()?.path(blob);
+    /// This controller need not be one of the quorum that has it, or its copy may be damaged. It then fetches it in a moment.
+    pub(crate) async fn open_blob(&self, blob: Blob) -> Result<std::fs::File, Error> {
         let mut pauses = Pauses::new();
         let deadline = Instant::now() + patience(blob.size);
+        let mut is_hopeless = false;
         loop {
-            match tokio::fs::File::open(&path).await {
-                Err(error) if error.kind() == std::io::ErrorKind::NotFound && Instant::now() < deadline => {
-                    if !ask!(self, Request::Blob(BlobRequest::Stock(vec![blob])), Lacking)?.is_empty()
-                        && !path.exists()
-                    {
-                        return Err(ErrorCode::NotFound
-                            .with("the controllers no longer have the output; a backup holds none"));
-                    }
-                    pauses.next().await
+            let store = self.blob_store()?.clone();
+            match blocking(move || store.open_whole(blob)).await {
+                Ok(file) => return Ok(file),
+                Err(error) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData) => {
+                    return Err(io_error(format_args!("cannot read the blob {blob}"))(error));
                 }
-                opened => {
-                    return opened
-                        .map_err(io_error(format_args!("this controller does not have {}", path.display())));
+                Err(_) if is_hopeless || Instant::now() >= deadline => {
+                    return Err(ErrorCode::NotFound.with(format!(
+                        "the blob {blob} is damaged or lost here, and no controller in reach has it whole"
+                    )));
+                }
+                Err(_) => {
+                    let here = self.this_node().await?;
+                    let is_cut_off = here.controllers.len() > 1
+                        && !here.controllers.iter().any(|other| other.id != here.id && other.connected);
+                    let lacking =
+                        async { ask!(self, Request::Blob(BlobRequest::Stock(vec![blob])), Lacking) };
+                    is_hopeless = is_cut_off || lacking.await.is_ok_and(|lacking| !lacking.is_empty());
+                    pauses.next().await;
                 }
             }
         }

@@ -1,15 +1,9 @@
 use std::fmt::Display;
 
-use std::path::Path;
-
-use moorline_kernel::api::{BackupInfo, ControllerInfo, ControllerState, Reply, Request};
-use moorline_kernel::backup::Backup;
-use moorline_kernel::base::codec::Kind;
+use moorline_kernel::api::{ControllerInfo, ControllerState, Request};
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
 
 use super::{Pauses, Plane, ask};
-use crate::sys::blocking;
-use crate::sys::disk::{holds_another_kind, replace_file};
 
 impl Plane {
     /// The cluster's controllers. It works while a majority of them does, so two tolerate no failure,
@@ -59,34 +53,5 @@ impl Plane {
                 _ => pauses.next().await,
             }
         }
-    }
-
-    /// Writes a backup that includes every change acknowledged before this call. It holds this
-    /// controller's key, sealed to the [public half](crate::RecoveryKey::public) of a recovery key.
-    /// The file is owner-only, and appears whole or not at all, even if the future is dropped. It replaces only a backup.
-    pub async fn backup(&self, file: impl AsRef<Path>, recovery_key: NodeId) -> Result<BackupInfo, Error> {
-        let file = file.as_ref().to_owned();
-        let mut bytes = Vec::new();
-        let mut next = Some(Request::Backup { recovery_key });
-        while let Some(request) = next {
-            let Reply::Backup { bytes: part, more } = self.call(request).await? else {
-                return Err(ErrorCode::Incompatible.with("the node answered with something else"));
-            };
-            bytes.extend(part);
-            next = more.map(Request::MoreBackup);
-        }
-        blocking(move || {
-            let info = Backup::read(&bytes)?.info;
-            // The recovery key's file is only a slip of the hand away.
-            if (1..=Kind::Backup.version())
-                .all(|version| holds_another_kind(&file, &[version, Kind::Backup as u8]))
-            {
-                return Err(
-                    ErrorCode::Conflict.with(format!("{} exists, and is not a backup", file.display()))
-                );
-            }
-            replace_file(&file, |draft| std::fs::write(draft, bytes)).map(|()| info)
-        })
-        .await
     }
 }

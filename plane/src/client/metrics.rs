@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use moorline_kernel::api::{Health, LocalInfo, NodeInfo, NodeVitals, Role, Status, WorkloadInfo};
+use moorline_kernel::api::{
+    Health, LocalInfo, NodeInfo, NodeVitals, Role, Status, VolumeInfo, VolumeState, WorkloadInfo,
+};
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::Tier;
 use prometheus_client::collector::Collector;
@@ -52,10 +54,11 @@ impl Plane {
     }
 
     async fn cluster_metrics(&self) -> Result<Page, Error> {
-        let (controllers, nodes, workloads, queue) = futures::try_join!(
+        let (controllers, nodes, workloads, volumes, queue) = futures::try_join!(
             self.controllers(),
             self.nodes(),
             self.workloads(),
+            self.volumes(),
             self.queue().into_future()
         )?;
         let mut page = Page::default();
@@ -67,6 +70,7 @@ impl Plane {
         );
         page.nodes(&nodes);
         page.workloads(&workloads);
+        page.volumes(&volumes);
         let states = [
             ("queued", queue.queued),
             ("running", queue.running),
@@ -185,6 +189,28 @@ impl Page {
             "workload_updated_replicas",
             "Replicas that are ready at the newest revision.",
             each(|workload| workload.updated),
+        );
+    }
+
+    fn volumes(&mut self, volumes: &[VolumeInfo]) {
+        let in_use = || {
+            volumes
+                .iter()
+                .filter(|volume| !matches!(volume.state, VolumeState::Unknown | VolumeState::Deleting))
+        };
+        let bare = in_use().filter(|volume| volume.last_snapshot_ms.is_none()).count();
+        self.one("volumes_without_snapshot", "Volumes with no snapshot on another host.", bare as f64);
+        let now_ms = crate::sys::machine::now().wall_ms;
+        let ages = in_use().filter_map(|volume| {
+            Some((
+                vec![("volume", &*volume.name)],
+                (now_ms.saturating_sub(volume.last_snapshot_ms?) / 1000) as f64,
+            ))
+        });
+        self.family(
+            "volume_snapshot_age_seconds",
+            "The age of its newest snapshot on another host.",
+            ages.take(LISTED),
         );
     }
 

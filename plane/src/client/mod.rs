@@ -1,6 +1,7 @@
 //! The handle through which an application, or the command line, operates a cluster.
 
 mod admission;
+mod backups;
 mod blobs;
 mod content;
 mod controllers;
@@ -19,6 +20,7 @@ mod placement;
 mod retirement;
 mod secrets;
 mod services;
+mod snapshots;
 pub(crate) mod socket;
 pub(crate) mod timing;
 mod volumes;
@@ -30,7 +32,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moorline_kernel::api::{AuditCheck, AuditRecord, Departure, Reply, Request};
-use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::base::{Error, ErrorCode, Identity};
 
 pub use self::admission::{Invitation, Invite};
 pub use self::cutovers::CutoverBatch;
@@ -74,7 +76,7 @@ pub struct Plane {
 
 #[derive(Clone, Debug)]
 enum Link {
-    Local(Caller, Option<Arc<PeerWatch>>, Mesh, Option<Arc<BlobStore>>),
+    Local(Caller, Option<Arc<PeerWatch>>, Mesh, Arc<Identity>, Option<Arc<BlobStore>>),
     Socket(Arc<Path>),
 }
 
@@ -95,9 +97,14 @@ impl Plane {
         caller: Caller,
         watch: Option<Arc<PeerWatch>>,
         mesh: Mesh,
+        identity: Identity,
         blob_store: Option<Arc<BlobStore>>,
     ) -> Self {
-        Self { link: Link::Local(caller, watch, mesh, blob_store), actor: "application".into(), stale: false }
+        Self {
+            link: Link::Local(caller, watch, mesh, identity.into(), blob_store),
+            actor: "application".into(),
+            stale: false,
+        }
     }
 
     /// Reaches the node that runs in a state directory, from another process, through its
@@ -122,7 +129,8 @@ impl Plane {
     }
 
     pub(crate) async fn call(&self, request: Request) -> Result<Reply, Error> {
-        let stale = self.stale && !matches!(request, Request::MoreBackup(_) | Request::ThisNode);
+        let stale =
+            self.stale && !matches!(request, Request::MoreBackup(_) | Request::KeepBlobs | Request::ThisNode);
         let request = if stale { Request::Stale(Box::new(request)) } else { request };
         match (&self.link, request) {
             (Link::Local(_, Some(watch), ..), Request::AddPeer(entry)) => {

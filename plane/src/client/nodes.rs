@@ -4,9 +4,13 @@ use std::time::Duration;
 use moorline_kernel::api::{LocalInfo, NodeInfo, Request, Status};
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::ledger::Hold;
+use tokio::time::Instant;
 
 use super::{Pauses, Plane, ask};
 use crate::Timing;
+
+/// How long the leader is given to place what a drain has just stopped.
+const PLACING: Duration = Duration::from_secs(2);
 
 /// Where these take a `node`, it is a name, an id, or four or more characters that only one id has.
 impl Plane {
@@ -34,18 +38,37 @@ impl Plane {
         self.order(Request::SetHold { node: node.to_string(), hold: Some(Hold::Draining { deadline }) }).await
     }
 
-    /// Waits until every instance on a draining node has exited, and every job there has ended. Fails if the drain is called off.
+    /// Drains the node, and [moves](Self::move_volumes) each of its volumes to a host that suits the volume's workload.
+    pub async fn drain_with_volumes(&self, node: impl Display, deadline: Duration) -> Result<(), Error> {
+        self.order(Request::Evacuate { node: node.to_string(), deadline }).await
+    }
+
+    /// Waits until every instance on a draining node has exited and is ready elsewhere, every job there has ended, and the
+    /// volumes that are to go along have gone. Fails with `conflict` if the drain is called off, and with `failed` if it
+    /// has left anything [stranded](NodeInfo::stranded).
     pub async fn drained(&self, node: impl Display) -> Result<NodeInfo, Error> {
         let node = node.to_string();
         let mut pauses = Pauses::new();
+        let mut busy_at = Instant::now();
         loop {
             match self.node(&node).await? {
                 info if info.status != Status::Draining => {
                     return Err(ErrorCode::Conflict.with(format!("{} is not draining", info.name)));
                 }
-                info if info.instances + info.jobs == 0 => return Ok(info),
-                _ => pauses.next().await,
+                info if info.instances + info.jobs > 0 || !info.blockers.is_empty() => {
+                    busy_at = Instant::now()
+                }
+                info if info.stranded.is_empty() => return Ok(info),
+                info if busy_at.elapsed() >= PLACING => {
+                    return Err(ErrorCode::Failed.with(format!(
+                        "{} is drained, but {}",
+                        info.name,
+                        info.stranded.join("; ")
+                    )));
+                }
+                _ => {}
             }
+            pauses.next().await;
         }
     }
 

@@ -86,10 +86,20 @@ impl Plane {
         ask!(self, Request::Secret(SecretRequest::Set(secrets)), Secrets)
     }
 
-    /// Removes a secret's value, perhaps only if it is at a revision. Its limits stay. Instances that have the
-    /// value keep it, and new ones wait.
+    /// Removes a secret's value, perhaps only if it is at a revision. Its limits stay. Fails with `conflict` while a workload
+    /// or an unfinished job names it.
     pub async fn remove_secret(&self, name: &str, if_revision: Option<u64>) -> Result<SecretInfo, Error> {
-        self.one_secret(SecretRequest::Remove { name: name.parse()?, if_revision }).await
+        self.one_secret(SecretRequest::Remove { name: name.parse()?, if_revision, force: false }).await
+    }
+
+    /// Removes it even if it is in use. Each host that is connected erases its copy. What runs is left alone, and nothing
+    /// starts with the value again.
+    pub async fn force_remove_secret(
+        &self,
+        name: &str,
+        if_revision: Option<u64>,
+    ) -> Result<SecretInfo, Error> {
+        self.one_secret(SecretRequest::Remove { name: name.parse()?, if_revision, force: true }).await
     }
 
     /// One secret with its receipts, whether or not it has a value.

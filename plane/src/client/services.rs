@@ -26,7 +26,7 @@ impl Plane {
     pub(crate) async fn locate(&self, workload: Name) -> Result<mesh::Located, Error> {
         let asked = async { ask!(self, Request::Resolve { workload: workload.clone() }, Endpoints) };
         match (asked.await, &self.link) {
-            (Err(error), Link::Local(_, _, mesh, _)) if error.code() == ErrorCode::NotController => {
+            (Err(error), Link::Local(_, _, mesh, ..)) if error.code() == ErrorCode::NotController => {
                 let source = mesh.borrow_source(&workload)?;
                 Ok((Some((source.host, source.fence)), mesh.resolve(&source, &workload)?))
             }
@@ -60,7 +60,7 @@ impl Plane {
     pub async fn connect(&self, target: &str) -> Result<Stream, Error> {
         let target: Target = target.parse()?;
         match &self.link {
-            Link::Local(_, _, mesh, _) => {
+            Link::Local(_, _, mesh, ..) => {
                 mesh.connect(&target, || self.locate(target.workload.clone())).await
             }
             Link::Socket(dir) => socket::stream(dir, &target).await,

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use futures::stream::{self, Stream, StreamExt};
+use moorline_kernel::access::StreamRequest;
 use moorline_kernel::api::{Event, Reply, Request};
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use moorline_kernel::model::{Blob, Target};
@@ -15,6 +16,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufRead
 use tokio::time::timeout;
 use zeroize::Zeroizing;
 
+use crate::mesh::Pipe;
 use crate::sys::io_error;
 use crate::sys::os::{self, BlockingLocalStream, LocalStream};
 use crate::sys::state_files::SOCKET;
@@ -32,6 +34,13 @@ pub(crate) enum Ask {
     Put(Blob),
     /// Answered by a result, and then by its bytes.
     Get(Blob),
+    /// Answered by a result, and then by a backup, as a file on a wire.
+    Backup {
+        recovery_key: NodeId,
+        stale: bool,
+    },
+    /// Answered by a result, and then by the stream that the host has agreed to.
+    Host(NodeId, StreamRequest),
 }
 
 pub(crate) type Connection = BufReader<LocalStream>;
@@ -114,13 +123,26 @@ pub(crate) async fn put(dir: &Path, blob: Blob, source: impl AsyncRead + Unpin) 
     exchange.await.map_err(|_| crate::sys::stopped())?
 }
 
-pub(crate) async fn get(dir: &Path, blob: Blob) -> Result<impl AsyncRead + use<>, Error> {
+pub(crate) async fn get(dir: &Path, blob: Blob) -> Result<Pipe, Error> {
+    open(dir, &Ask::Get(blob)).await
+}
+
+pub(crate) async fn backup(dir: &Path, recovery_key: NodeId, stale: bool) -> Result<Pipe, Error> {
+    open(dir, &Ask::Backup { recovery_key, stale }).await
+}
+
+pub(crate) async fn host(dir: &Path, host: NodeId, request: StreamRequest) -> Result<Pipe, Error> {
+    open(dir, &Ask::Host(host, request)).await
+}
+
+async fn open(dir: &Path, ask: &Ask) -> Result<Pipe, Error> {
     let mut connection = connect(dir).await?;
     let exchange = async {
-        send(&mut connection, &Ask::Get(blob)).await?;
+        send(&mut connection, ask).await?;
         receive::<Result<(), Error>>(&mut connection, LONGEST).await
     };
-    exchange.await.map_err(|_| crate::sys::stopped())?.map(|()| connection)
+    exchange.await.map_err(|_| crate::sys::stopped())??;
+    Ok(Box::new(connection))
 }
 
 /// Connects at once, so that the stream holds the effects of every later call.

@@ -2,6 +2,7 @@
 //!
 //! The keys of workloads, jobs and settings are declared beside their builders, and are read with [`reader`].
 
+pub(crate) mod backup_file;
 mod bundle;
 pub(crate) mod document;
 pub(crate) mod item;

@@ -29,7 +29,10 @@ impl StreamKind {
     pub(super) fn of(request: &StreamRequest) -> Option<Self> {
         match request {
             StreamRequest::Connect(_) => None,
-            StreamRequest::Fetch(_) => Some(Self::Volume),
+            StreamRequest::Fetch(_)
+            | StreamRequest::Copy { .. }
+            | StreamRequest::Export(_)
+            | StreamRequest::Import(_) => Some(Self::Volume),
             StreamRequest::Read { .. } => Some(Self::Blob),
         }
     }

@@ -8,6 +8,7 @@ mod handler;
 mod inbound;
 mod local_proxies;
 mod stream;
+mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -32,6 +33,7 @@ pub use self::inbound::Incoming;
 pub(crate) use self::local_proxies::{LocalProxies, forward};
 pub use self::stream::Stream;
 pub(crate) use self::stream::send;
+pub(crate) use self::wire::Wire;
 
 /// How long a connection is tried for, and how long a workload may have no ready instance meanwhile.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(10);

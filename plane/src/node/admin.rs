@@ -17,6 +17,7 @@ use tokio::time::timeout;
 use zeroize::Zeroizing;
 
 use crate::client::socket::{Ask, Connection, LONGEST, send};
+use crate::mesh::Wire;
 use crate::sys::state_files::SOCKET;
 use crate::sys::{Task, io_error};
 use crate::sys::{absent_is_fine, os};
@@ -73,8 +74,8 @@ impl Ask {
     fn lingers(&self) -> bool {
         match self {
             Self::Call(request) => matches!(**request, Request::Job(JobRequest::Await(_))),
-            Self::Events | Self::Connect(_) | Self::Get(_) => true,
-            Self::Put(_) => false,
+            Self::Events | Self::Connect(_) | Self::Get(_) | Self::Host(..) => true,
+            Self::Put(_) | Self::Backup { .. } => false,
         }
     }
 }
@@ -109,8 +110,29 @@ async fn answer(
             let file = plane.open_blob(blob).await;
             send(&mut connection, &file.as_ref().map(drop)).await?;
             tokio::io::copy_buf(
-                &mut BufReader::with_capacity(1 << 20, file.map_err(io::Error::other)?),
+                &mut BufReader::with_capacity(
+                    1 << 20,
+                    tokio::fs::File::from_std(file.map_err(io::Error::other)?),
+                ),
                 &mut connection,
+            )
+            .await
+            .map(drop)
+        }
+        Ok(Ask::Backup { recovery_key, stale }) => {
+            let plane = plane.acting_as(&format!("uid {uid}"));
+            let write = if stale { plane.stale() } else { plane }.backup_writer(recovery_key);
+            send(&mut connection, &Ok::<(), Error>(())).await?;
+            Wire::run(Box::new(connection), |wire| wire.send_file(write).map(|()| wire.linger())).await
+        }
+        Ok(Ask::Host(host, request)) => {
+            let pipe = plane.stream_to_host(host, request).await;
+            send(&mut connection, &pipe.as_ref().map(drop)).await?;
+            tokio::io::copy_bidirectional_with_sizes(
+                &mut connection,
+                &mut pipe.map_err(io::Error::other)?,
+                256 << 10,
+                256 << 10,
             )
             .await
             .map(drop)

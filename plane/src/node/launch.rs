@@ -8,7 +8,7 @@ use futures::FutureExt;
 use moorline_kernel::api::{Health, Request};
 use moorline_kernel::base::{Addr, Error, ErrorCode, NodeId};
 use moorline_kernel::format::Level;
-use moorline_kernel::model::{Blob, RuntimeKind, Vitals};
+use moorline_kernel::model::{Blob, Holdings, RuntimeKind, Vitals};
 use moorline_kernel::port::{Cached, Input, NetEvent};
 use moorline_kernel::protocol::Protocol;
 use moorline_kernel::{Config, ControllerConfig, Founder, HostConfig, Kernel, LogStart, limits};
@@ -42,6 +42,7 @@ pub(super) struct Disk {
     pub blob_store: Arc<BlobStore>,
     pub packages: Vec<Cached>,
     pub blobs: Vec<Blob>,
+    pub holdings: Holdings,
 }
 
 impl NodeBuilder {
@@ -97,7 +98,7 @@ impl NodeBuilder {
         }
         let gate = Task::spawn(mesh.clone().serve(uplinks.carrier.clone()));
         let blob_store = disk.as_ref().map(|disk| disk.blob_store.clone());
-        let plane = Plane::local(caller.clone(), watch.clone(), mesh.clone(), blob_store.clone());
+        let plane = Plane::local(caller.clone(), watch.clone(), mesh.clone(), identity, blob_store.clone());
         let path = dir.as_ref().map(|dir| dir.path.clone());
         let admin = path
             .as_ref()
@@ -110,7 +111,7 @@ impl NodeBuilder {
         embedded.entry(id).and_modify(|own| own.vitals = Some(vitals.clone()));
         let disk = disk.map(|Disk { volume_dirs, artifact_dirs, .. }| {
             (
-                Volumes::new(id, inbox.clone(), volume_dirs, mesh.clone()),
+                Volumes::new(id, inbox.clone(), caller.clone(), volume_dirs, mesh.clone()),
                 Artifacts::new(artifact_dirs, inbox.clone(), mesh.clone()),
             )
         });
@@ -214,6 +215,7 @@ impl NodeBuilder {
                 named: self.settings.name.is_some(),
                 admit: self.admit.take(),
                 packages: disk.map(|disk| disk.packages.clone()).unwrap_or_default(),
+                holdings: disk.map(|disk| disk.holdings.clone()).unwrap_or_default(),
                 survivors,
             });
         }
@@ -231,6 +233,7 @@ impl NodeBuilder {
                     named: true,
                     admit: None,
                     packages: Vec::new(),
+                    holdings: Holdings::default(),
                     survivors,
                 },
             ));

@@ -8,6 +8,7 @@ mod driver;
 #[doc(hidden)]
 pub(crate) mod environment;
 mod launch;
+mod lookout;
 mod placement;
 mod protections;
 mod seed;

@@ -15,8 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::Settings;
 use crate::sys::disk::replace_file;
 use crate::sys::io_error;
-
-const FILE: &str = "protections.json";
+use crate::sys::state_files::PROTECTIONS;
 
 /// A setting that a node remembers from one start to the next, until it is given another value or is
 /// [lifted](crate::NodeBuilder::lift). It is written as its flag is, such as `run-as`.
@@ -119,7 +118,7 @@ pub(super) enum Remembered {
 impl Remembered {
     /// This blocks.
     pub fn read(dir: &Path) -> Result<Self, Error> {
-        let path = dir.join(FILE);
+        let path = dir.join(PROTECTIONS);
         match std::fs::read(&path) {
             Ok(bytes) => serde_json::from_slice(&bytes).map(Self::Stored).map_err(|error| {
                 ErrorCode::Damaged.with(format!(
@@ -202,7 +201,7 @@ impl Remembered {
             Self::Stored(old) if **old == *now => Ok(()),
             Self::Nothing { ran_as_another_user: false } if *now == Protections::default() => Ok(()),
             _ => {
-                let path = dir.join(FILE);
+                let path = dir.join(PROTECTIONS);
                 let text = serde_json::to_string_pretty(now).expect("it is plain data");
                 let replaced = replace_file(&path, |draft| std::fs::write(draft, &text));
                 replaced.or_else(|error| overwrite(&path, &text).map_err(|_| error))

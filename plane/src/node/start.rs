@@ -20,9 +20,9 @@ use crate::network::{Discovery, Network};
 use crate::raft::Log;
 use crate::runtime::{ArtifactDirs, Processes, VolumeDirs};
 use crate::store::Store;
-use crate::sys::blocking;
 use crate::sys::machine;
 use crate::sys::state_files::{LOG, STORE};
+use crate::sys::{blocking, io_error};
 
 impl NodeBuilder {
     /// Opens the state directory and starts the node. A cluster's only controller is leading when this returns.
@@ -87,9 +87,18 @@ impl NodeBuilder {
         let sender = inbox.clone();
         let disk = blocking(move || {
             let (blob_store, blobs) = BlobStore::open(&artifact_dirs.state, sender);
-            Disk { volume_dirs, packages: artifact_dirs.packages(), artifact_dirs, blob_store, blobs }
+            let holdings =
+                volume_dirs.holdings().map_err(io_error("cannot tell which volumes this host has"))?;
+            Ok::<_, Error>(Disk {
+                volume_dirs,
+                packages: artifact_dirs.packages(),
+                artifact_dirs,
+                blob_store,
+                blobs,
+                holdings,
+            })
         })
-        .await;
+        .await?;
 
         let site = dir.site()?;
         let environment = Environment {

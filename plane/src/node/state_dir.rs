@@ -107,7 +107,7 @@ impl StateDir {
     pub fn raise_format(&self) -> Result<(), Error> {
         match read_marker(&self.path)? {
             Some((version, role)) if version < FORMAT_VERSION => {
-                store::check_convertible(&self.path.join(STORE))?;
+                store::peek(&self.path.join(STORE))?;
                 self.establish(&role)
             }
             _ => Ok(()),
@@ -137,7 +137,7 @@ impl StateDir {
             return self.identity().and_then(|_| self.new_key());
         }
         if self.path.join(LOG).exists() {
-            let message = "holds a cluster's ledger, which a new key would cut off; delete the directory to start afresh";
+            let message = "holds a cluster's ledger, which a new key would cut off; to start afresh, move the directory away, and keep any volumes that it has";
             return Err(ErrorCode::Conflict.with(format!("{} {message}", self.path.display())));
         }
         // The key goes last, so that an interrupted reset leaves no state under a new key.

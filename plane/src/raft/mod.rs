@@ -9,12 +9,14 @@ mod machine;
 mod network;
 mod replica;
 mod runtime;
+mod set_aside;
 mod storage;
 mod table;
 mod types;
 
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -30,6 +32,8 @@ use crate::kernel_io::{Inbox, Port};
 use crate::store::db::Db;
 use crate::sys::state_files;
 use crate::sys::{Task, blocking};
+
+const SET_ASIDE_AGAIN: Duration = Duration::from_secs(5);
 
 /// The ledger's log. On a node that is not a controller, it waits to be opened.
 #[derive(Debug)]
@@ -49,7 +53,7 @@ impl Log {
         Storage::tail(path, applied)
     }
 
-    /// Without a `start`, any log that is there is deleted.
+    /// Without a `start`, any log that is there is left alone.
     pub async fn start(
         path: &Path,
         me: NodeId,
@@ -58,7 +62,7 @@ impl Log {
     ) -> Result<Self, Error> {
         let replica = match start {
             Some(start) => Some(Replica::open(path, me, start, inbox.clone()).await?),
-            None => erase(path).await.map(|()| None)?,
+            None => None,
         };
         let (commands, queue) = mpsc::unbounded_channel();
         let path = path.to_owned();
@@ -91,6 +95,20 @@ async fn serve(
         match command {
             None => return Ok(()),
             Some(LogCommand::Erase) => erase(&path).await?,
+            Some(LogCommand::SetAside { epoch, rows }) => {
+                let attempt = || {
+                    let (path, rows) = (path.clone(), rows.clone());
+                    blocking(move || set_aside::set_aside(&path, epoch, rows))
+                };
+                while let Err(error) = attempt().await {
+                    tracing::error!(%error, "cannot set the old ledger aside; it stays where it is meanwhile");
+                    tokio::time::sleep(SET_ASIDE_AGAIN).await;
+                    if commands.is_closed() {
+                        return Ok(());
+                    }
+                }
+                inbox.send(Input::Log(LogEvent::SetAside));
+            }
             Some(LogCommand::Open { applied }) => {
                 let start = LogStart { applied, alone: false, joining: true };
                 replica = Some(Replica::open(&path, me, start, inbox.clone()).await?);

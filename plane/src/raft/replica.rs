@@ -157,7 +157,7 @@ impl Replica {
             tokio::select! {
                 biased;
                 command = commands.recv() => match command {
-                    None | Some(LogCommand::Erase | LogCommand::Open { .. }) => return Ok(command),
+                    None | Some(LogCommand::Erase | LogCommand::SetAside { .. } | LogCommand::Open { .. }) => return Ok(command),
                     Some(command) => self.obey(command).await?,
                 },
                 changed = self.metrics.changed() => changed.map_err(|_| Fatal::Stopped)?,
@@ -235,7 +235,9 @@ impl Replica {
                     tracing::warn!(%from, %error, "a message from another controller's log cannot be read")
                 }
             },
-            LogCommand::Open { .. } | LogCommand::Erase => unreachable!("they end the replica"),
+            LogCommand::Open { .. } | LogCommand::SetAside { .. } | LogCommand::Erase => {
+                unreachable!("they end the replica")
+            }
         }
         Ok(())
     }

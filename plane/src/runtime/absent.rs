@@ -3,12 +3,12 @@
 
 use std::path::{Path, PathBuf};
 
-use moorline_kernel::base::{Error, NodeId};
-use moorline_kernel::model::{Exit, VolumeAssignment, VolumeProgress};
+use moorline_kernel::base::{Error, Instant, NodeId};
+use moorline_kernel::model::{Exit, Holdings, VolumeAssignment, VolumeId, VolumeProgress};
 use moorline_kernel::port::{Launch, LogChunk, RuntimeCommand, RuntimeEvent, Survivor};
 
 use super::Reporter;
-use crate::kernel_io::{Inbox, Port};
+use crate::kernel_io::{Caller, Inbox, Port};
 use crate::mesh::Mesh;
 use crate::sys::os::Owner;
 
@@ -53,12 +53,16 @@ impl VolumeDirs {
     pub fn new(_: PathBuf, _: Option<PathBuf>, _: Option<Owner>) -> Self {
         Self
     }
+
+    pub fn holdings(&self) -> std::io::Result<Holdings> {
+        Ok(Holdings::default())
+    }
 }
 
 pub(crate) struct Volumes(Reporter);
 
 impl Volumes {
-    pub fn new(host: NodeId, inbox: Inbox, _: VolumeDirs, _: Mesh) -> Self {
+    pub fn new(host: NodeId, inbox: Inbox, _: Caller, _: VolumeDirs, _: Mesh) -> Self {
         Self(Reporter { host, inbox })
     }
 
@@ -66,9 +70,11 @@ impl Volumes {
         self.0.send(RuntimeEvent::Volume {
             id,
             fence,
-            standing: VolumeProgress::Failed("volumes take a Unix system".into()),
+            progress: VolumeProgress::Failed("volumes take a Unix system".into()),
         });
     }
+
+    pub fn capture(&self, _: VolumeId, _: Instant) {}
 
     pub fn locate(&self, _: &mut Launch) -> impl Future<Output = Result<(), Exit>> + use<> {
         async { Err(Exit::failed("volumes take a Unix system")) }

@@ -64,6 +64,7 @@ impl Runtimes {
     pub fn submit(&mut self, host: NodeId, command: RuntimeCommand) {
         match (command, &mut self.volumes) {
             (RuntimeCommand::Volume(volume), Some(volumes)) => volumes.submit(volume),
+            (RuntimeCommand::Capture { id, until }, Some(volumes)) => volumes.capture(id, until),
             (RuntimeCommand::Start(mut launch), Some(volumes)) if !launch.volumes.is_empty() => {
                 let run = launch.run;
                 let look = volumes.locate(&mut launch);
@@ -136,11 +137,16 @@ impl Runtimes {
             _ if host != self.me => true,
             RuntimeCommand::Forget { fence, last_of: None } if embedded.has(*fence) => true,
             RuntimeCommand::Start(launch) => launch.assignment.template.runtime != RuntimeKind::Process,
-            RuntimeCommand::Stop { run, .. } | RuntimeCommand::Check { run, .. } => embedded.has(run.fence),
+            RuntimeCommand::Stop { run, .. }
+            | RuntimeCommand::Check { run, .. }
+            | RuntimeCommand::Pause { run, .. }
+            | RuntimeCommand::Resume { run } => embedded.has(run.fence),
             RuntimeCommand::Renew { fence, .. }
             | RuntimeCommand::Release { fence }
             | RuntimeCommand::ReadLogs { fence, .. } => embedded.has(*fence),
-            RuntimeCommand::Entrust { .. } | RuntimeCommand::Volume(_) => false,
+            RuntimeCommand::Entrust { .. } | RuntimeCommand::Volume(_) | RuntimeCommand::Capture { .. } => {
+                false
+            }
             RuntimeCommand::Forget { .. } => {
                 // The workload may have been a process at another revision, and have left a cache.
                 self.processes.submit(command.clone());

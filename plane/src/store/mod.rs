@@ -83,13 +83,10 @@ fn convert(path: &Path, old: &Records) -> Result<Records, Error> {
     release_1::convert_rows(old).map_err(|error| damaged(path, error))
 }
 
-/// Checks that a store could be opened, and converts nothing. This blocks.
-pub(crate) fn check_convertible(path: &Path) -> Result<(), Error> {
+/// What a store that no node has open would hold once it is opened. It converts nothing on the disk. This blocks.
+pub(crate) fn peek(path: &Path) -> Result<Records, Error> {
     let records = Db::open(path, RESERVE)?.read(table::read_all)?;
-    if release_1::wrote(&records) {
-        convert(path, &records)?;
-    }
-    Ok(())
+    if release_1::wrote(&records) { convert(path, &records) } else { Ok(records) }
 }
 
 /// Reads a store that no node has open, and writes what `change` makes of its records. This blocks.

@@ -14,6 +14,8 @@ pub(crate) const LOG: &str = "log.redb";
 pub(crate) const SOCKET: &str = "admin.sock";
 pub(crate) const FORMAT: &str = "format";
 pub(crate) const KEY: &str = "key";
+pub(crate) const PROTECTIONS: &str = "protections.json";
+pub(crate) const BLOBS: &str = "blobs";
 pub(crate) const LOCK: &str = "lock";
 
 /// Whether a node is running in the directory.

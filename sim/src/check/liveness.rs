@@ -3,11 +3,12 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use moorline::{Health, InstanceInfo, InstanceState, Tier};
 use moorline_kernel::base::{Name, NodeId};
 use moorline_kernel::ledger::Hold;
-use moorline_kernel::model::{Fence, JobKind, MoveAfter, Priority, Replicas, Template};
+use moorline_kernel::model::{Fence, JobId, JobKind, MoveAfter, Priority, Replicas, Template};
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
@@ -137,7 +138,15 @@ impl<'a> Liveness<'a> {
         view.queued =
             self.queue.jobs().values().filter(|job| !job.state.is_finished()).map(|job| &job.kind).collect();
         unsettled_jobs(self.scene, self.model, self.queue, &view.core, |machine, job| {
-            self.could_take_as(&view, machine, &job.kind.name, job.kind.priority, &job.kind.template, None)
+            !job.unable.contains(&machine.id())
+                && self.could_take_as(
+                    &view,
+                    machine,
+                    &job.kind.name,
+                    job.kind.priority,
+                    &job.kind.template,
+                    None,
+                )
         })?;
         let mut restless = view
             .running
@@ -178,6 +187,35 @@ impl<'a> Liveness<'a> {
             findings.hit(Sign::Infeasible);
         }
         Ok(restless)
+    }
+
+    /// A job has been given up at `made_at`, since no host can start it. Each sound one that suits it must have tried.
+    pub fn check_given_up(&self, findings: &mut Findings, id: JobId, made_at: Duration) {
+        let Self { scene, model, .. } = *self;
+        let Some(job) = self.queue.jobs().get(&id).filter(|_| model.calm.is_network_calm(scene, made_at))
+        else {
+            return;
+        };
+        let untried = |machine: &&Machine| {
+            !job.unable.contains(&machine.id())
+                && model.calm.is_calm(scene, machine.node(), made_at)
+                && is_findable(scene, model, machine.node())
+                && !model.damage.was_cloned(machine.id())
+                && model
+                    .trust
+                    .nodes()
+                    .get(&machine.id())
+                    .is_some_and(|node| node.facts.as_ref() == Some(machine.facts()))
+                && !machine.refuses(&job.kind.name)
+                && self.has_room(machine, &job.kind.name, &job.kind.template, |_| false)
+        };
+        if let Some(machine) = scene.machines.iter().find(untried) {
+            findings.violate(
+                "no-job-lost",
+                Some(machine.node()),
+                format!("job {id} was given up, and was never tried here"),
+            );
+        }
     }
 
     /// Whether the machine could take one more instance, beside those that `stay`.

@@ -7,16 +7,19 @@
 mod ledger;
 mod liveness;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use moorline_kernel::api::Request;
+use moorline_kernel::base::NodeId;
 use moorline_kernel::base::codec::Kind;
 use moorline_kernel::format::numbered;
 use moorline_kernel::ledger::{
-    AuditCommand, Body, Command, Entry, InstanceCommand, JobCommand, WorkloadCommand,
+    AuditCommand, Body, Command, Entry, InstanceCommand, JobCommand, Ledger, NodeCommand, RetireCommand,
+    WorkloadCommand,
 };
-use moorline_kernel::model::{Fence, Secrets, Tier, VolumeAssignment, VolumeId};
-use moorline_kernel::port::{CallId, Effect, NetCommand, RuntimeCommand};
+use moorline_kernel::model::{Fence, Revocation, Secrets, Tier, VolumeAssignment, VolumeId};
+use moorline_kernel::port::{CallId, Effect, Members, NetCommand, RuntimeCommand};
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
@@ -29,6 +32,7 @@ use crate::features::jobs::check::check_artifacts;
 use crate::features::jobs::queue::Queue;
 use crate::features::placement::check::{check_instance, check_launch, check_release};
 use crate::features::placement::owners::{Owners, check_renewal};
+use crate::features::recovery::check::Recoveries;
 use crate::features::retirement::check::{check_retirement, returned_from_retirement};
 use crate::features::secrets::check::SecretsModel;
 use crate::features::services::check::Declared;
@@ -37,6 +41,7 @@ use crate::features::upgrades::check::check_level;
 use crate::features::upgrades::check::check_version;
 use crate::features::volumes::check::{VolumesModel, check_cutover, check_volume_assignment};
 use crate::features::workloads::rollout::Rollouts;
+use crate::machine::volumes::Deed;
 use crate::model::Model;
 use crate::ports::scene::Scene;
 
@@ -55,9 +60,40 @@ pub(crate) struct Checkers {
     pub volumes: VolumesModel,
     owners: Owners,
     rollouts: Rollouts,
+    pub recoveries: Recoveries,
+    /// The keys that a restored backup trusts. The model still describes the history that was lost with it, so only the
+    /// checks that need no model of the ledger go on.
+    restored: Option<BTreeSet<NodeId>>,
 }
 
 impl Checkers {
+    pub fn note_restore(&mut self, ledger: &Ledger) {
+        let trusted = ledger.nodes.iter().filter(|(_, row)| row.tier >= Tier::Paired);
+        self.restored = Some(trusted.map(|(key, _)| *key).collect());
+    }
+
+    pub fn is_restored(&self) -> bool {
+        self.restored.is_some()
+    }
+
+    pub fn check_members(&self, scene: &Scene, findings: &mut Findings, old: &Members) {
+        if !self.is_restored() {
+            self.model.members.check_members(scene, findings, old);
+        }
+    }
+
+    /// A disk has done something about a volume.
+    pub fn check_deed(
+        &mut self,
+        scene: &Scene,
+        findings: &mut Findings,
+        node: Node,
+        assignment: &VolumeAssignment,
+        deed: Deed,
+    ) {
+        let trusted = |key| self.restored.as_ref().is_none_or(|trusted| trusted.contains(&key));
+        self.volumes.check_deed(scene, &self.model, findings, (node, assignment), deed, trusted);
+    }
     /// An entry that was proposed at `made_at` is being committed. Says whether it has commands that count.
     pub fn check_entry(
         &mut self,
@@ -71,6 +107,21 @@ impl Checkers {
             return false;
         };
         match body {
+            Body::Commands { commands, .. } if self.is_restored() => {
+                for (_, command) in commands {
+                    match command {
+                        Command::Volume(command) => {
+                            self.volumes.check_volume_command(scene, findings, command)
+                        }
+                        Command::Retire(RetireCommand::Release { node, .. }) => {
+                            self.model.trust.apply_node(&NodeCommand::Revoke(node))
+                        }
+                        _ => {}
+                    }
+                }
+                false
+            }
+            Body::Begin { .. } if self.is_restored() => false,
             Body::Begin { after, founding } => {
                 let first = self.model.sequence.leadership() == 0;
                 if self.model.sequence.begin(leadership, after, scene.next_entry())
@@ -105,7 +156,7 @@ impl Checkers {
                     }
                 }
                 self.declared.note_trusted(&self.model.trust);
-                self.secrets.note_entitlements(&self.model);
+                self.secrets.note_entitlements(scene.now, &self.model);
                 true
             }
         }
@@ -119,8 +170,13 @@ impl Checkers {
         actor: &str,
         made_at: Duration,
     ) {
+        if let Command::Job(JobCommand::GiveUp(id)) = command {
+            self.liveness(scene).check_given_up(findings, id, made_at);
+        }
         let model = &mut self.model;
+        let is_job = matches!(command, Command::Job(_));
         if matches!(command, Command::Trust(_) | Command::Admission(_) | Command::Member(_)) {
+            model.trust.note_trusted(scene.next_entry());
             self.declared.note_tiers_may_change();
         }
         let placed = match &command {
@@ -140,12 +196,19 @@ impl Checkers {
                 }
             }
             Command::Secret(command) => self.secrets.check_secret_command(model, findings, command, actor),
-            Command::Volume(command) => self.volumes.check_volume_command(findings, command),
+            Command::Volume(command) => self.volumes.check_volume_command(scene, findings, command),
+            Command::Snapshot(command) => self.volumes.snapshots().check_command(findings, command),
+            Command::Tick { passed, finished_jobs } => self.queue.tick(passed, finished_jobs),
+            Command::RevokeFiles { package, files } => {
+                for what in [Revocation::Package(package), Revocation::Files(files)] {
+                    self.queue.revoke(scene, model, findings, what);
+                }
+            }
             Command::Member(command) => model.members.apply(scene, &mut model.trust, findings, command),
             Command::Recovery(_) => {}
             Command::RaiseLevel(level) => check_level(scene, &model.members, findings, level),
             Command::Job(command) => self.queue.check_job_command(scene, model, findings, command, made_at),
-            Command::Blob(command) => self.queue.check_blob_command(scene, model, findings, command),
+            Command::Blob(command) => self.queue.blobs.check_command(scene, model, findings, command),
             Command::RevokeCode(what) => self.queue.revoke(scene, model, findings, what),
             Command::Workload(WorkloadCommand::Apply { specs, .. })
                 if specs.iter().any(|spec| {
@@ -189,13 +252,20 @@ impl Checkers {
         if let Some(fence) = placed
             && model.placements.get(&fence).is_some()
         {
-            self.secrets.note_placed(fence);
+            self.secrets.note_placed(fence, is_job);
         }
     }
 
     /// A node has an effect, which its port has yet to perform.
-    pub fn check_effect(&self, scene: &Scene, findings: &mut Findings, node: Node, effect: &Effect) {
+    pub fn check_effect(&mut self, scene: &Scene, findings: &mut Findings, node: Node, effect: &Effect) {
         let model = &self.model;
+        self.recoveries.check_effect(scene, model, findings, node, effect);
+        if let Effect::Runtime { command: RuntimeCommand::Volume(assignment), .. } = effect {
+            check_volume_assignment(scene, model, findings, node, assignment);
+        }
+        if self.is_restored() {
+            return;
+        }
         self.secrets.check_for_leaks(scene, model, &self.queue, findings, node, effect);
         match effect {
             Effect::Net(NetCommand::Send { conn, bytes }) => {
@@ -216,9 +286,7 @@ impl Checkers {
                 RuntimeCommand::Release { fence } | RuntimeCommand::Forget { fence, .. } => {
                     check_release(scene, findings, node, *fence)
                 }
-                RuntimeCommand::Volume(assignment) => {
-                    check_volume_assignment(scene, model, findings, node, assignment)
-                }
+
                 _ => {}
             },
             _ => {}
@@ -243,9 +311,12 @@ impl Checkers {
         secrets: &Secrets,
         volumes: &[VolumeAssignment],
     ) -> Vec<VolumeId> {
-        self.secrets.check_secrets(scene, &self.model, findings, node, fence, secrets);
-        check_artifacts(scene, &self.model, findings, node, fence);
-        check_launch(scene, &mut self.model, findings, node, fence);
+        if !self.is_restored() {
+            self.queue.note_start(fence, scene.machines[node].life());
+            self.secrets.check_secrets(scene, &self.model, findings, node, fence, secrets);
+            check_artifacts(scene, &self.model, findings, node, fence);
+            check_launch(scene, &mut self.model, findings, node, fence);
+        }
         self.volumes.check_writer(scene, &self.model, findings, node, fence, volumes)
     }
 
@@ -257,7 +328,9 @@ impl Checkers {
 
     /// An instance has begun, been told to stop, or ended.
     pub fn check_rollouts(&self, scene: &Scene, findings: &mut Findings) {
-        self.rollouts.check_rollouts(scene, &self.model, findings);
+        if !self.is_restored() {
+            self.rollouts.check_rollouts(scene, &self.model, findings);
+        }
     }
 
     pub fn liveness<'a>(&'a self, scene: &'a Scene<'a>) -> Liveness<'a> {
@@ -276,8 +349,10 @@ impl Checkers {
     ) {
         let Some(ledger) = scene.machines[node].kernel().and_then(|kernel| kernel.ledger()) else { return };
         self.queue.note_applied(ledger.cluster.version);
-        if (ledger.cluster.version.epoch, ledger.cluster.version.index)
-            != (scene.log.epoch(), scene.log.len())
+        self.volumes.snapshots().note_ledger(ledger);
+        if self.is_restored()
+            || (ledger.cluster.version.epoch, ledger.cluster.version.index)
+                != (scene.log.epoch(), scene.log.len())
             || !(thorough || scene.machines.len() <= SMALL)
         {
             return;

@@ -5,6 +5,7 @@ pub(crate) mod admission;
 pub(crate) mod calls;
 pub(crate) mod jobs;
 pub(crate) mod placement;
+pub(crate) mod recovery;
 pub(crate) mod retirement;
 pub(crate) mod secrets;
 pub(crate) mod services;

@@ -6,13 +6,14 @@ mod faults;
 use crate::base::dice::Dice;
 use crate::generate::faults::FAULTS;
 use crate::scenario::generator::Generator;
-use crate::scenario::{Scenario, Setup};
+use crate::scenario::{Action, Scenario, Setup};
 
 use self::faults::leader;
 use crate::features::admission::generate::invitations;
 use crate::features::calls::generate::reads;
 use crate::features::jobs::generate::{jobs, packages};
 use crate::features::placement::generate::{placement, status};
+use crate::features::recovery::generate::{mistaken_recovery, restore};
 use crate::features::retirement::generate::retirement;
 use crate::features::secrets::generate::secrets;
 use crate::features::services::generate::ingress;
@@ -41,6 +42,7 @@ const OPERATIONS: &[Kind] = &[
     jobs,
     packages,
     upgrades,
+    mistaken_recovery,
 ];
 
 impl Scenario {
@@ -56,12 +58,23 @@ impl Scenario {
     /// The scenario of the setup's seed, on the setup's machines.
     pub fn generate_for(setup: Setup) -> Self {
         let mut generator = Generator::new(setup);
-        add_actions(&mut generator);
-        generator.finish()
+        let restores = generator.dice.percent(15);
+        add_actions(&mut generator, restores);
+        generator.end();
+        if restores {
+            // Half of them restore the backup of a cluster that is still in trouble.
+            if generator.dice.percent(50) {
+                generator.settle();
+            }
+            restore(&mut generator);
+        } else {
+            generator.settle();
+        }
+        generator.into_scenario()
     }
 }
 
-fn add_actions(generator: &mut Generator) {
+fn add_actions(generator: &mut Generator, backs_up: bool) {
     peers(generator);
     for _ in 0..generator.dice.range(1..=3) {
         generator.wait(1000);
@@ -69,8 +82,8 @@ fn add_actions(generator: &mut Generator) {
     }
     let (kinds, gap_ms): (Vec<Kind>, u64) = match generator.dice.range(0..=9) {
         // Two calm climates, for the invariants that only hold while hosts are healthy.
-        0 => (vec![deploy, deploy, placement], 40_000),
-        1 => (vec![leader, leader, jobs], 40_000),
+        0 => (vec![deploy, deploy, placement, secrets], 40_000),
+        1 => (vec![leader, leader, jobs, mistaken_recovery], 40_000),
         _ => {
             let share = generator.dice.range(15..=70) as u8;
             let on = FAULTS.iter().chain(OPERATIONS).copied().filter(|_| generator.dice.percent(share));
@@ -82,8 +95,16 @@ fn add_actions(generator: &mut Generator) {
             (kinds, *generator.dice.pick(&[1000, 4000, 12_000]))
         }
     };
-    for _ in 0..generator.dice.range(4..=if gap_ms > 12_000 { 6 } else { 40 }) {
+    let bursts = generator.dice.range(4..=if gap_ms > 12_000 { 6 } else { 40 });
+    let backup = backs_up.then(|| generator.dice.range(0..=bursts - 1));
+    for burst in 0..bursts {
         generator.wait(gap_ms);
+        if backup == Some(burst) {
+            generator.add(0, Action::Backup);
+        }
+        if backs_up && generator.dice.percent(20) {
+            volumes(generator);
+        }
         generator.dice.pick(&kinds)(generator);
     }
     generator.wait(10_000);

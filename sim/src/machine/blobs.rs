@@ -30,6 +30,9 @@ pub(crate) struct BlobStore {
 }
 
 impl BlobStore {
+    pub fn holding(blobs: BTreeSet<Blob>) -> Self {
+        Self { blobs, ..Self::default() }
+    }
     pub fn blobs(&self) -> &BTreeSet<Blob> {
         &self.blobs
     }

@@ -5,6 +5,7 @@ pub(crate) mod disk;
 pub(crate) mod runtime;
 pub(crate) mod volumes;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,8 +13,8 @@ use moorline::ports::Inbox;
 use moorline_kernel::access::Access;
 use moorline_kernel::base::{Identity, Name, NodeId, Site};
 use moorline_kernel::format::Level;
-use moorline_kernel::model::{CodePolicy, Facts, Gpu, Resources, RuntimeKind, Token};
-use moorline_kernel::port::{Effect, Input};
+use moorline_kernel::model::{Blob, CodePolicy, Facts, Gpu, Resources, RuntimeKind, Token};
+use moorline_kernel::port::{Effect, Input, NetEvent};
 use moorline_kernel::protocol::Protocol;
 use moorline_kernel::{AdmissionHook, Config, ControllerConfig, Founder, HostConfig, Kernel};
 
@@ -82,6 +83,8 @@ pub(crate) enum Process {
     Kernel(Box<Kernel>),
     /// A real `Node`, whose driver calls the ports itself.
     Driver(Inbox),
+    /// A command that uses only the network, with the events that it has yet to read.
+    Command(Vec<NetEvent>),
 }
 
 /// What follows a shutdown.
@@ -214,8 +217,9 @@ impl Machine {
         !matches!(self.process, Process::Down)
     }
 
+    /// Whether a node runs here, and is not paused.
     pub fn is_awake(&self) -> bool {
-        self.is_up() && self.paused.is_none()
+        matches!(self.process, Process::Kernel(_) | Process::Driver(_)) && self.paused.is_none()
     }
 
     /// Whether a crash is waiting for its moment, or a shutdown has begun.
@@ -278,6 +282,7 @@ impl Machine {
                 admit: self.refuses("picky").then_some(hook),
                 survivors: self.runtime.survivors(),
                 packages: self.blob_store.packages().to_vec(),
+                holdings: self.volumes.holdings(),
             }),
             seeds: Vec::new(),
         }
@@ -395,6 +400,14 @@ impl Machine {
         self.blob_store = BlobStore::default();
     }
 
+    /// Puts an empty machine with the same key and these blobs in its place.
+    pub fn replace_hardware(&mut self, blobs: BTreeSet<Blob>) {
+        self.replace_identity(self.identity.clone());
+        self.token = None;
+        self.disk = Disk::default();
+        self.blob_store = BlobStore::holding(blobs);
+    }
+
     /// Marks the kernel's log lines with their node and virtual time.
     fn span(&self, now: Duration) -> tracing::span::EnteredSpan {
         tracing::error_span!("sim", at = ?now, node = %self.name).entered()
@@ -407,6 +420,11 @@ impl Machine {
             (Process::Down, _) => {}
             (_, Some((_, waiting))) => waiting.push(input),
             (Process::Driver(inbox), _) => inbox.send(input),
+            (Process::Command(events), _) => {
+                if let Input::Net(event) = input {
+                    events.push(event);
+                }
+            }
             (Process::Kernel(kernel), _) => {
                 kernel.handle(self.clock.read(now), input);
                 return true;
@@ -432,8 +450,13 @@ impl Machine {
     pub fn poll_effect(&mut self) -> Option<Effect> {
         match &mut self.process {
             Process::Kernel(kernel) => kernel.poll_effect(),
-            Process::Down | Process::Driver(_) => None,
+            Process::Down | Process::Driver(_) | Process::Command(_) => None,
         }
+    }
+
+    /// Nothing, unless a command is running.
+    pub fn take_net_events(&mut self) -> Option<Vec<NetEvent>> {
+        if let Process::Command(events) = &mut self.process { Some(std::mem::take(events)) } else { None }
     }
 
     /// Says whether the timer has run out, and the process is awake to notice.

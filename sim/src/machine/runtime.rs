@@ -19,6 +19,8 @@ use crate::scenario::{Behaviour, Conduct, RuntimeFault};
 /// How long a good instance takes to pass its checks.
 const WARM_UP: Duration = Duration::from_millis(300);
 
+pub(crate) const CANNOT_START: &str = "it cannot start";
+
 #[derive(Default)]
 pub(crate) struct Runtime {
     /// An instance is kept here from its first start until the host releases it.
@@ -36,6 +38,8 @@ pub(crate) struct Instance {
     /// It is a task that could not heed a stop in time, so only its fence protects others from it.
     pub uncooperative: bool,
     lease: Option<LeaseEnd>,
+    /// By its machine's clock.
+    paused_until: Option<Instant>,
     /// Tells this run's events from those of an earlier one.
     launch: u64,
 }
@@ -75,6 +79,10 @@ impl Instance {
     /// Whether its code is executing.
     pub fn is_live(&self) -> bool {
         matches!(self.stage, Stage::Running { .. } | Stage::Stopping)
+    }
+
+    pub fn is_paused(&self, now: Instant) -> bool {
+        self.paused_until.is_some_and(|until| now < until)
     }
 
     pub fn is_serving(&self, now: Duration) -> bool {
@@ -173,6 +181,7 @@ impl Runtime {
             stage: Stage::Starting,
             uncooperative: false,
             lease,
+            paused_until: None,
             launch: self.launches,
         };
         let has_keeper = instance.is_process();
@@ -182,7 +191,7 @@ impl Runtime {
             RuntimeFault::HangStarts => cx.hit(Sign::HungStart),
             RuntimeFault::FailStarts => {
                 cx.hit(Sign::FailedStart);
-                self.plan(cx, host, delay, fence, Moment::End(Exit::failed("it cannot start")));
+                self.plan(cx, host, delay, fence, Moment::End(Exit::failed(CANNOT_START)));
             }
             _ => self.plan(cx, host, delay, fence, Moment::Begin),
         }
@@ -201,6 +210,7 @@ impl Runtime {
             return false;
         };
         instance.run = run;
+        instance.paused_until = None;
         let mut delay = cx.dice.millis(1..=30).min(grace);
         if fault == RuntimeFault::IgnoreStops {
             cx.hit(Sign::IgnoredStop);
@@ -212,6 +222,22 @@ impl Runtime {
         }
         self.wind_down(cx, host, run.fence, delay, Exit::Signal(15));
         true
+    }
+
+    /// Only a keeper can pause its instance.
+    pub fn pause(&mut self, cx: &mut Context, host: Host, run: RunId, until: Instant) {
+        let Some(instance) = self.unended(run.fence) else { return };
+        let paused = instance.is_process();
+        instance.paused_until = paused.then_some(until);
+        cx.hit(if paused { Sign::WriterPaused } else { Sign::WriterRestarted });
+        let delay = cx.dice.millis(0..=20);
+        cx.report(delay, host, RuntimeEvent::Paused { run, until, paused });
+    }
+
+    pub fn resume(&mut self, fence: Fence) {
+        if let Some(instance) = self.instances.get_mut(&fence) {
+            instance.paused_until = None;
+        }
     }
 
     /// Extends a lease, unless the keeper has already begun to enforce it.
@@ -278,7 +304,13 @@ impl Runtime {
         cx.timeline.begin(cx.now(), host.node, assignment);
         cx.report(Duration::ZERO, host, RuntimeEvent::Started { run: instance.run, ports: instance.ports() });
         if let Some(attempt) = &assignment.attempt {
-            let (delay, exit) = course(assignment, attempt.number);
+            let (delay, exit) = match self.fault {
+                RuntimeFault::FailJobs => {
+                    cx.hit(Sign::BrokenHost);
+                    (Duration::from_millis(5), Some(Exit::Code(127)))
+                }
+                _ => course(assignment, attempt.number),
+            };
             self.plan(cx, host, delay, fence, exit.map_or(Moment::KillHost, Moment::End));
         }
         let (delay, code) = match behaviour(&assignment.template) {
@@ -323,6 +355,7 @@ impl Runtime {
     /// The host's process has ended, and its tasks with it; without power, so has everything.
     pub fn orphan(&mut self, cx: &mut Context, node: Node, power: bool) {
         for (fence, instance) in &mut self.instances {
+            instance.paused_until = None;
             if (power || !instance.is_process()) && !matches!(instance.stage, Stage::Ended(_)) {
                 instance.stage = Stage::Ended(Exit::Lost);
                 cx.timeline.end(cx.now(), *fence, node);

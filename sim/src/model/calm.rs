@@ -10,7 +10,7 @@ use crate::ports::scene::Scene;
 use crate::scenario::{DiskFault, RuntimeFault};
 
 /// How long a fault's effects can last: a connection's silence, then a dial's backoff and its deadline.
-const AFTERMATH: Duration = Duration::from_secs(30);
+pub(crate) const AFTERMATH: Duration = Duration::from_secs(30);
 
 /// When each machine, the network or the log, and the leadership were last disturbed.
 #[derive(Default)]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use moorline_kernel::base::{Addr, NodeId};
 use moorline_kernel::ledger::{Hold, NodeCommand, TrustCommand};
-use moorline_kernel::model::{Facts, Labels, PeerEntry, Tier};
+use moorline_kernel::model::{Facts, Labels, PeerEntry, Tier, Version};
 
 #[derive(Default)]
 pub(crate) struct Trust {
@@ -29,6 +29,8 @@ pub(crate) struct KnownNode {
     pub invited: bool,
     revoked: bool,
     met_at: Option<Addr>,
+    /// The last entry that it began with some trust.
+    trusted_until: Option<Version>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,6 +50,7 @@ const UNKNOWN: KnownNode = KnownNode {
     invited: false,
     revoked: false,
     met_at: None,
+    trusted_until: None,
 };
 
 impl Trust {
@@ -82,6 +85,18 @@ impl Trust {
 
     pub fn is_revoked(&self, key: NodeId) -> bool {
         self.nodes.get(&key).is_some_and(|node| node.revoked)
+    }
+
+    /// A command in this entry may be about to change tiers.
+    pub fn note_trusted(&mut self, entry: Version) {
+        for node in self.nodes.values_mut().filter(|node| node.tier > Tier::Discovered) {
+            node.trusted_until = Some(entry);
+        }
+    }
+
+    /// Whether the key was removed, and a token that was `made` then is too old to bring it back.
+    pub fn keeps_out(&self, key: NodeId, made: Option<Version>) -> bool {
+        self.nodes.get(&key).is_some_and(|node| node.tier == Tier::Discovered && made <= node.trusted_until)
     }
 
     /// A valid token offers the key this tier. Says whether that changes anything.
@@ -265,6 +280,10 @@ impl Trust {
                     node.hold = *hold;
                 }
             }
+            NodeCommand::Evacuate { node, deadline } => self.apply_node(&NodeCommand::SetHold {
+                node: *node,
+                hold: Some(Hold::Draining { deadline: *deadline }),
+            }),
             NodeCommand::Label { node, set, remove } => {
                 if let Some(node) = self.nodes.get_mut(node) {
                     node.labels.retain(|key, _| !remove.contains(key));

@@ -198,11 +198,14 @@ impl Log {
         {
             self.open(node, links.machines[node].id(), applied.index as usize);
         }
+        if let LogCommand::SetAside { .. } = command {
+            cx.send(delay, links.machines[node].host(), Input::Log(LogEvent::SetAside));
+        }
         let Some(voter) = self.copy(node) else { return };
         match command {
             LogCommand::Compact { index } => voter.compacted = voter.compacted.max(index as usize),
             LogCommand::Open { .. } => self.schedule_review(cx),
-            LogCommand::Erase => {
+            LogCommand::Erase | LogCommand::SetAside { .. } => {
                 self.erase(node);
                 self.schedule_review(cx);
             }

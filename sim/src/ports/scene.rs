@@ -12,6 +12,7 @@ use moorline_kernel::port::Source;
 use crate::base::event::{BlobStep, Transfer};
 use crate::base::{Node, address};
 use crate::machine::Machine;
+use crate::machine::volumes::Offer;
 use crate::ports::log::Log;
 use crate::ports::network::Network;
 
@@ -87,18 +88,23 @@ impl<'a> Scene<'a> {
             .collect()
     }
 
-    /// Whether the node is to receive the volume, from a machine that is in reach and lends it.
-    pub fn can_receive(&self, node: Node, id: VolumeId) -> bool {
-        let receiver = &self.machines[node];
-        let Some(Part::Receive { from, addrs, header, .. }) =
-            receiver.volumes.assignment(id).map(|assignment| &assignment.part)
-        else {
-            return false;
-        };
-        self.machines.iter().any(|machine| {
-            machine.id() == *from
-                && machine.volumes.lends(machine.life(), id, receiver.id(), header)
-                && self.stream_path(node, machine.node(), addrs).is_some()
+    /// The machine in reach that would send the node what its assignment with this id asks for, and what it offers.
+    pub fn volume_source(&self, node: Node, id: VolumeId) -> Option<(Node, Offer)> {
+        let taker = &self.machines[node];
+        let part = &taker.volumes.assignment(id)?.part;
+        self.machines.iter().find_map(|source| {
+            let (from, addrs, offer) = match part {
+                Part::Receive { from, addrs, header, .. } => {
+                    let lends = source.volumes.lends(source.life(), id, taker.id(), header);
+                    (from, addrs, lends.then_some(Offer::Still(header.entries))?)
+                }
+                Part::Mirror(feed) | Part::Store(_, feed) | Part::Restore(feed) => {
+                    (&feed.from, &feed.addrs, source.volumes.offer(source.life(), feed, taker.id())?)
+                }
+                _ => return None,
+            };
+            let in_reach = source.node() == node || self.stream_path(node, source.node(), addrs).is_some();
+            (source.id() == *from && in_reach).then_some((source.node(), offer))
         })
     }
 }

@@ -126,7 +126,7 @@ pub enum Action {
     /// are empty. If `quoted`, it quotes the revision that the leader has now.
     #[doc(hidden)]
     SetSecret { name: String, workload: String, list: Vec<String>, quoted: bool, roll: bool },
-    /// Removes a secret.
+    /// Removes a secret, even one that is in use.
     #[doc(hidden)]
     RemoveSecret { name: String },
     /// Rotates the data key.
@@ -135,10 +135,10 @@ pub enum Action {
     /// Moves a volume to a host.
     #[doc(hidden)]
     MoveVolume { name: String, node: String },
-    /// Deletes a volume.
+    /// Deletes a volume and its snapshots at once.
     #[doc(hidden)]
     DeleteVolume { name: String },
-    /// Ends a volume's quarantine, if a host that is not revoked has all its data.
+    /// Ends a volume's quarantine, or takes back its removal, if a host that is not revoked has all its data.
     #[doc(hidden)]
     ReclaimVolume { name: String },
     /// Adds a volume and a workload, unless their names are empty, to a new cutover that takes them to a host.
@@ -234,6 +234,34 @@ pub enum Action {
     /// Mends everything but the `broken` nodes, which are cut off, and then checks liveness.
     #[doc(hidden)]
     Settle { broken: Vec<String> },
+    /// Removes a volume, whose data is kept for a day.
+    #[doc(hidden)]
+    RemoveVolume { name: String },
+    /// Takes a snapshot of a volume.
+    #[doc(hidden)]
+    Snapshot { name: String },
+    /// Has a snapshot taken at an interval or, if that is 0, no longer, and says how many are `kept`.
+    #[doc(hidden)]
+    ScheduleSnapshots { name: String, every_s: u32, kept: u32 },
+    /// Restores a volume from its newest snapshot.
+    #[doc(hidden)]
+    RestoreVolume { name: String },
+    /// Makes a volume of a tar file.
+    #[doc(hidden)]
+    ImportVolume { name: String },
+    /// Drains a node, and takes its volumes along.
+    #[doc(hidden)]
+    Evacuate { node: String },
+    /// The operator stops this controller alone, and recovers the cluster from it unless that is refused.
+    #[doc(hidden)]
+    AskToRecover { node: String },
+    /// Takes a backup of the leader.
+    #[doc(hidden)]
+    Backup,
+    /// Stops every controller, and restores the last backup on an empty machine. All changes since are lost, so from
+    /// then on only the invariants about volumes, exclusive owners and recoveries are checked.
+    #[doc(hidden)]
+    RestoreBackup,
 }
 
 /// The moment at which a crash strikes.
@@ -303,6 +331,8 @@ pub enum RuntimeFault {
     LateExits,
     /// Keepers ignore leases. Nothing survives this; it tests the checkers.
     IgnoreLeases,
+    /// Jobs start, and fail at once.
+    FailJobs,
 }
 
 /// A node's name, its tier, and whether the entry has its address and its key.

@@ -66,14 +66,21 @@ impl Generator {
         (!self.hosts.is_empty()).then(|| self.dice.pick(&self.hosts).clone())
     }
 
-    /// Drops the actions that are still to come, and ends the scenario by mending the cluster.
-    pub fn finish(mut self) -> Scenario {
+    /// Drops the actions that are still to come.
+    pub fn end(&mut self) {
         let end = Duration::from_millis(self.now_ms);
         self.scenario.steps.retain(|(time, _)| *time <= end);
+    }
+
+    /// Mends the cluster.
+    pub fn settle(&mut self) {
         // Only as much is healed as liveness needs: a quorum, and some of the hosts.
         let minority = &self.nodes[..self.scenario.setup.controllers / 2];
         let broken = minority.iter().chain(&self.hosts).filter(|_| self.dice.percent(20)).cloned().collect();
         self.add(0, Action::Settle { broken });
+    }
+
+    pub fn into_scenario(self) -> Scenario {
         self.scenario
     }
 }

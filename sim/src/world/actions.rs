@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use moorline_kernel::api::{Departure, Request};
-use moorline_kernel::backup::Recovery;
+
 use moorline_kernel::base::Identity;
-use moorline_kernel::ledger::Ledger;
+
 use moorline_kernel::port::{Input, NetEvent, Records};
 
 use crate::base::coverage::Sign;
@@ -15,7 +15,7 @@ use crate::machine::Leaving;
 use crate::ports::network::Weather;
 use crate::ports::scene::TWIN;
 use crate::scenario::{Action, Aim, DiskFault};
-use crate::world::World;
+use crate::world::{World, recovery};
 
 use crate::features;
 
@@ -47,6 +47,8 @@ impl World {
             (None, Action::Settle { broken }, _) => {
                 self.settle(broken.iter().map(|name| self.node(name)).collect())
             }
+            (None, Action::Backup, _) => recovery::back_up(self),
+            (None, Action::RestoreBackup, _) => recovery::restore_backup(self),
             (None, _, _) if self.disturb_all(action) => {}
             (None, _, Some(node)) => {
                 self.trouble(node);
@@ -161,7 +163,8 @@ impl World {
                 self.request_of(node, Request::Shutdown(how));
             }
             Action::Restart { .. } => self.boot(node),
-            Action::Recover { .. } => self.recover(node),
+            Action::Recover { .. } => recovery::recover(self, node),
+            Action::AskToRecover { .. } => recovery::ask_to_recover(self, node),
             Action::Pause { ms, .. } => self.pause(node, millis(ms)),
             Action::Drift { percent, .. } => {
                 machine.drift_clock(self.cx.now(), percent);
@@ -269,42 +272,5 @@ impl World {
         let Some(&twin) = self.names.get(TWIN) else { return };
         self.end_process(twin, true);
         self.machines[twin].replace_identity(Identity::from_secret(&self.cx.dice.bytes()));
-    }
-
-    /// Recovers the cluster from one controller's own copy.
-    ///
-    /// Stops every controller first, as the operator is told to. The survivor is taken to have the whole
-    /// log, so the checkers can go on demanding that nothing is lost.
-    fn recover(&mut self, node: Node) {
-        let Ok(ledger) = Ledger::load(self.machines[node].disk.records()) else { return };
-        let is_member = self.checkers.model.members.contains(self.machines[node].id());
-        if !is_member || !ledger.is_founded() || !self.log.voters().any(|voter| voter == node) {
-            return;
-        }
-        for other in 0..self.machines.len() {
-            if self.checkers.model.members.ever_contained(self.machines[other].id())
-                && self.machines[other].is_up()
-            {
-                self.end_process(other, false);
-            }
-        }
-        let machine = &mut self.machines[node];
-        let ledger = Ledger::load(machine.disk.records()).expect("it was just read");
-        let tail = self.log.after(ledger.cluster.version.index);
-        let recovery = Recovery {
-            identity: machine.identity(),
-            level: machine.facts().level(),
-            epoch: None,
-            random: self.cx.dice.range(1..=u64::MAX - 1),
-            time_ms: 0,
-        };
-        let (batch, recovered) = recovery.run(ledger, &tail).expect("it is a member");
-        machine.disk.sync(batch);
-        self.log.begin_epoch(recovered.epoch, node, recovered.id);
-        self.checkers.model.recover(recovered.id);
-        self.check(|checkers, scene, _| checkers.queue.recover(scene, &mut checkers.model, recovered.epoch));
-        self.cx.hit(Sign::Recovery);
-        self.checkers.model.calm.trouble_network(self.cx.now());
-        self.boot(node);
     }
 }

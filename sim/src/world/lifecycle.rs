@@ -72,7 +72,7 @@ impl World {
                     );
                 }
                 match kernel.log_start() {
-                    None => self.log.erase(node),
+                    None => {}
                     Some(start) if start.applied.epoch < self.log.epoch() => {}
                     Some(start) if start.joining && !self.log.is_open(node) => {
                         self.log.open(node, machine.id(), start.applied.index as usize)

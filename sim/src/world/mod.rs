@@ -2,10 +2,11 @@
 //! came of them.
 //!
 //! This file routes events, effects and calls. `lifecycle` starts and ends processes, `actions` does what a
-//! scenario says, and `settle` ends a run.
+//! scenario says, `recovery` what is done to a stopped controller, and `settle` ends a run.
 
 mod actions;
 mod lifecycle;
+mod recovery;
 mod settle;
 #[cfg(test)]
 mod tests;
@@ -29,9 +30,11 @@ use crate::check::Checkers;
 use crate::features::admission::actions::{TokenCall, Tokens};
 use crate::features::jobs::actions::{Shipments, blobs_of};
 use crate::features::jobs::check::{check_cache, check_deletion};
+use crate::features::recovery::Backup;
 use crate::machine::Machine;
 use crate::machine::blobs::Read;
 use crate::machine::runtime::Change;
+use crate::machine::volumes::Deed;
 use crate::operator::{Operator, Pending};
 use crate::ports::log::{Links, Log, News};
 use crate::ports::network::Network;
@@ -54,6 +57,7 @@ pub(crate) struct World {
     operator: Operator,
     tokens: Tokens,
     shipments: Shipments,
+    backup: Option<Backup>,
     checkers: Checkers,
 }
 
@@ -83,6 +87,7 @@ impl World {
             operator: Operator::default(),
             tokens: Tokens::default(),
             shipments: Shipments::default(),
+            backup: None,
             checkers: Checkers::default(),
         }
     }
@@ -212,7 +217,7 @@ impl World {
                 Transfer::Fetch(blob),
             ),
             Effect::Blob(BlobCommand::Delete(blob)) => {
-                if machine.blob_store.delete(&mut self.cx, host, blob) {
+                if machine.blob_store.delete(&mut self.cx, host, blob) && !self.checkers.is_restored() {
                     self.check(|checkers, scene, findings| {
                         check_deletion(scene, &checkers.model, &checkers.queue, findings, node, blob)
                     });
@@ -270,7 +275,10 @@ impl World {
 
     /// Something has been done to the machine, so it no longer counts as calm.
     pub fn trouble(&mut self, node: Node) {
-        self.check(|checkers, scene, findings| checkers.model.calm.trouble(scene, findings, node));
+        self.check(|checkers, scene, findings| {
+            checkers.secrets.note_erasures(scene, &checkers.model, findings);
+            checkers.model.calm.trouble(scene, findings, node)
+        });
     }
 
     fn trouble_leader(&mut self) {
@@ -294,9 +302,7 @@ impl World {
                     }
                 }
                 News::MembersChanged { old } => {
-                    self.check(|checkers, scene, findings| {
-                        checkers.model.members.check_members(scene, findings, &old)
-                    });
+                    self.check(|checkers, scene, findings| checkers.check_members(scene, findings, &old));
                     self.trouble_leader();
                 }
                 News::SteppedDown => self.trouble_leader(),
@@ -316,7 +322,9 @@ impl World {
     }
 
     fn check_cache(&mut self, node: Node) {
-        self.check(|checkers, scene, findings| check_cache(scene, &checkers.model, findings, node));
+        if !self.checkers.is_restored() {
+            self.check(|checkers, scene, findings| check_cache(scene, &checkers.model, findings, node));
+        }
     }
 
     fn runtime_command(&mut self, node: Node, command: RuntimeCommand) {
@@ -345,6 +353,9 @@ impl World {
             RuntimeCommand::Renew { fence, lease } => {
                 machine.runtime.renew(host.clock.mono(cx.now()), fence, lease)
             }
+            RuntimeCommand::Pause { run, until } => machine.runtime.pause(cx, host, run, until),
+            RuntimeCommand::Resume { run } => machine.runtime.resume(run.fence),
+            RuntimeCommand::Capture { id, until } => machine.volumes.capture(cx, host, disk, id, until),
             RuntimeCommand::Check { run, purpose, .. } => {
                 let result =
                     if machine.runtime.is_serving(cx.now(), run.fence) { Ok(()) } else { Err("no".into()) };
@@ -400,22 +411,25 @@ impl World {
 
     fn volume_step(&mut self, step: VolumeStep) {
         let node = step.node;
-        let in_reach = self.scene().can_receive(node, step.id);
+        // A run writes all the time, which matters only while its volume is being copied.
+        for id in self.check(|checkers, scene, _| checkers.volumes.note_writes(scene, &checkers.model, node))
+        {
+            self.machines[node].volumes.write(id);
+        }
+        let source = self.scene().volume_source(node, step.id);
         let machine = &mut self.machines[node];
         let host = machine.host();
-        if machine.is_up()
-            && let Some(loss) = machine.volumes.step(&mut self.cx, host, machine.disk.fault(), step, in_reach)
-        {
-            self.check(|checkers, scene, findings| {
-                checkers.volumes.check_loss(
-                    scene,
-                    &checkers.model,
-                    findings,
-                    node,
-                    &loss.assignment,
-                    loss.content,
-                )
-            });
+        let offer = source.map(|(_, offer)| offer);
+        match (machine.volumes.step(&mut self.cx, host, machine.disk.fault(), step, offer), source) {
+            (Some((_, Deed::CaughtUp(feed))), Some((source, _))) => {
+                let sender = &mut self.machines[source];
+                let host = sender.host();
+                sender.volumes.on_caught_up(&mut self.cx, host, &feed);
+            }
+            (Some((assignment, deed)), _) => self.check(|checkers, scene, findings| {
+                checkers.check_deed(scene, findings, node, &assignment, deed)
+            }),
+            (None, _) => {}
         }
     }
 
@@ -470,9 +484,11 @@ impl World {
         let Some(Pending { node, writes }) = self.operator.finish(id) else {
             return self.violate("calls-are-answered", None, format!("call {} was answered twice", id.0));
         };
-        let findings = &mut self.cx.findings;
-        self.checkers.calls.check_reply(findings, node, id, writes, &reply);
-        self.checkers.queue.check_job_reply(findings, self.operator.controllers(), node, id, &reply);
+        if !self.checkers.is_restored() {
+            let findings = &mut self.cx.findings;
+            self.checkers.calls.check_reply(findings, node, id, writes, &reply);
+            self.checkers.queue.check_job_reply(findings, self.operator.controllers(), node, id, &reply);
+        }
         if let Some(call) = self.tokens.follow_up(id, &reply) {
             self.ask_for(call);
         }

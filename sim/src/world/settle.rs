@@ -8,7 +8,7 @@ use moorline_kernel::api::{Reply, Request};
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::scenario::{DiskFault, RuntimeFault};
-use crate::world::World;
+use crate::world::{World, recovery};
 
 /// How long the cluster has to converge: enough for the backoff from a failing host to end.
 const DEADLINE: Duration = Duration::from_secs(15 * 60);
@@ -42,6 +42,10 @@ impl World {
         }
         self.log.inform_all(&mut self.cx);
         self.network_changed();
+        if self.checkers.is_restored() {
+            self.retire_twin();
+            return recovery::check_listing(self);
+        }
         self.check_twins(&broken);
         self.retire_twin();
         self.check_liveness(&broken);

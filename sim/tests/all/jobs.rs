@@ -29,10 +29,6 @@ fn on(hosts: &[&str]) -> Vec<String> {
     hosts.iter().map(|host| host.to_string()).collect()
 }
 
-fn count(sim: &Sim, sign: &str) -> u64 {
-    sim.coverage().counts().find(|(name, _)| *name == sign).unwrap().1
-}
-
 #[test]
 fn a_healthy_job_that_lasts_ten_leases_is_renewed_by_itself_and_runs_once() {
     let mut sim = pool(1);
@@ -255,15 +251,16 @@ fn a_retirement_waits_for_jobs_and_lists_the_secrets_that_they_had() {
 }
 
 #[test]
-fn a_secret_goes_only_to_a_pinned_host_and_to_a_job_of_a_name_that_it_allows() {
+fn a_secret_goes_only_to_a_pinned_host_and_to_no_job_if_it_is_limited_to_workloads() {
     let mut sim = pool(1);
-    sim.say("set-secret name=token workload=deploy list=[] quoted=false roll=false");
+    sim.say("set-secret name=token workload= list=[] quoted=false roll=false");
     sim.say("submit name=deploy secret=token");
     assert!(job(&mut sim, 1).reason.unwrap().contains("below tier `pinned`"));
     sim.say("set-tier node=h0 tier=pinned");
-    sim.say("submit name=thief secret=token");
+    sim.say("set-secret name=token workload=web list=[] quoted=false roll=false");
+    sim.say("submit name=web secret=token");
     assert_eq!(states(&mut sim), [JobState::Succeeded, JobState::Queued]);
-    assert!(job(&mut sim, 2).reason.unwrap().contains("limited to other workloads"));
+    assert!(job(&mut sim, 2).reason.unwrap().contains("limited to workloads"));
 }
 
 #[test]
@@ -328,12 +325,12 @@ fn a_key_and_a_full_queue_refuse_a_whole_batch_and_finished_jobs_are_pruned_by_c
     sim.say("submit count=2");
     assert_eq!((sim.jobs().unwrap().len(), count(&sim, "state/queue-full")), (3, 1));
     sim.run_for(secs(50)).unwrap();
-    sim.say("submit");
+    sim.say("submit count=4");
     sim.run_for(secs(2)).unwrap();
     let ids = |sim: &mut Sim| Vec::from_iter(sim.jobs().unwrap().iter().map(|job| job.id.get()));
-    assert_eq!(ids(&mut sim).len(), 3);
+    assert_eq!((ids(&mut sim).len(), &ids(&mut sim)[..3]), (6, &[1, 2, 3][..]));
     sim.run_for(secs(70)).unwrap();
-    assert_eq!(ids(&mut sim), [4]);
+    assert!(ids(&mut sim).len() == 3 && ids(&mut sim)[0] > 3);
     let gone = sim.call(Request::Job(JobRequest::Show(moorline::JobId::new(1)))).unwrap_err();
     assert!(gone.code() == ErrorCode::NotFound && gone.message().contains("pruned"));
 }
@@ -443,4 +440,66 @@ fn kept_outputs_give_way_before_they_fill_the_room_for_blobs() {
     sim.say("submit count=12 huge_output=true");
     sim.run_for(secs(30)).unwrap();
     assert_eq!(states(&mut sim), [JobState::Succeeded; (ALL_BLOB_BYTES / 2 / BLOB_BYTES) as usize]);
+}
+
+#[test]
+fn a_host_that_cannot_start_jobs_costs_them_nothing_and_they_fail_only_if_none_can() {
+    let mut sim = pool(4);
+    sim.say("runtime node=h0 fault=fail-starts");
+    sim.say("submit count=100 ms=300");
+    sim.run_for(secs(20)).unwrap();
+    let jobs = sim.jobs().unwrap();
+    assert!(jobs.iter().all(|job| (job.state, job.attempts) == (JobState::Succeeded, 1)), "{jobs:?}");
+    assert!(sim.node("h0").problem.unwrap().message().contains("it cannot start"));
+
+    sim.say("submit name=only require=name==h0");
+    let last = job(&mut sim, 101);
+    assert_eq!((last.state, last.attempts), (JobState::Failed, 0));
+    assert!(last.reason.unwrap().contains("no host can start it"));
+}
+
+#[test]
+fn a_host_that_fails_what_others_finish_gets_few_jobs_and_no_retry() {
+    let mut sim = pool(4);
+    sim.say("runtime node=h0 fault=fail-jobs");
+    sim.say("submit count=100 ms=300 attempts=2");
+    sim.run_for(secs(20)).unwrap();
+    assert_eq!(states(&mut sim), [JobState::Succeeded; 100]);
+    assert!(count(&sim, "fault/host-fails-every-job") <= 10);
+    assert!(sim.node("h0").problem.is_some() && sim.node("h1").problem.is_none());
+}
+
+#[test]
+fn a_key_holds_through_a_clock_that_jumps_and_a_burst_of_other_jobs() {
+    let mut sim = pool(1);
+    sim.say("queue capacity=100 finished=2 keep_for_s=600");
+    sim.say("submit key=k");
+    sim.say("wall-jump node=c0 seconds=172800");
+    sim.say("submit count=20");
+    sim.run_for(secs(580)).unwrap();
+    sim.say("submit key=k");
+    let kept: Vec<_> = sim.jobs().unwrap().iter().map(|job| job.id.get()).collect();
+    assert_eq!((kept.len(), kept[0]), (3, 1));
+
+    sim.say("submit key=second");
+    sim.say("submit key=third");
+    assert_eq!((count(&sim, "state/keyed-job-refused-at-the-limit"), sim.jobs().unwrap().len()), (1, 4));
+    sim.run_for(secs(50)).unwrap();
+    let gone = sim.call(Request::Job(JobRequest::Await(moorline::JobId::new(1)))).unwrap_err();
+    assert!(gone.message().contains("was pruned"), "{gone}");
+}
+
+#[test]
+fn jobs_that_no_host_can_start_are_held_against_none() {
+    let mut sim = pool(2);
+    for host in ["h0", "h1"] {
+        sim.say(&format!("runtime node={host} fault=fail-starts"));
+    }
+    sim.say("submit count=6");
+    sim.run_for(secs(15)).unwrap();
+    sim.say("runtime node=h0 fault=none");
+    sim.say("disable node=h1");
+    sim.say("submit count=6");
+    assert_eq!(states(&mut sim), [[JobState::Failed; 6], [JobState::Succeeded; 6]].concat());
+    assert_eq!(sim.node("h1").problem, None);
 }

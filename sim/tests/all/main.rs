@@ -10,10 +10,12 @@ mod jobs;
 mod joining;
 mod placement;
 mod priority;
+mod recovery;
 mod retirement;
 mod scenario_files;
 mod secrets;
 mod services;
+mod snapshots;
 mod supervision;
 mod trace;
 mod trust;
@@ -41,6 +43,10 @@ fn fleet(hosts: usize) -> Sim {
 /// A process that stays off the controller.
 fn web(replicas: u32) -> Workload {
     Workload::process("web", ["web"]).replicas(replicas).require("name != c0")
+}
+
+fn count(sim: &Sim, sign: &str) -> u64 {
+    sim.coverage().counts().find(|(name, _)| *name == sign).unwrap().1
 }
 
 trait Script {

@@ -169,3 +169,24 @@ fn a_new_controller_reads_every_secret_and_a_removal_rotates_the_key() {
     assert_eq!((data_key(&mut sim), sim.leader()), ((2, 2), Some("h1")));
     assert_eq!(sim.deploy(keeper(2)).len(), 2);
 }
+
+#[test]
+fn what_runs_stays_when_its_secret_is_taken_away_and_nothing_starts_with_that_again() {
+    for withhold in ["remove-secret name=db/password", "set-tier node=h1 tier=paired"] {
+        let mut sim = tiers(1);
+        sim.say(SET);
+        let before = sim.deploy(keeper(1).require("name == h1"));
+        let remove =
+            SecretRequest::Remove { name: "db/password".parse().unwrap(), if_revision: None, force: false };
+        assert_eq!(sim.call(Request::Secret(remove)).unwrap_err().code(), ErrorCode::Conflict);
+        sim.say(withhold);
+        assert_eq!(sim.running(), before);
+
+        // The host alone has to know better, even after a restart.
+        sim.isolate("h1");
+        sim.power_off("h1");
+        sim.restart("h1");
+        sim.run_for(secs(10)).unwrap();
+        assert_eq!(sim.running(), [], "{withhold}");
+    }
+}

@@ -36,7 +36,11 @@ fn a_replica_stays_with_its_volume_through_an_update_an_outage_and_an_unload() {
     sim.apply(store().named("rival")).unwrap();
     sim.run_for(secs(15)).unwrap();
     assert!(sim.why_pending().contains("still held by web/0"));
-    assert_eq!(refusal(&mut sim, VolumeRequest::Delete("data".parse().unwrap())).code(), ErrorCode::Conflict);
+    assert_eq!(
+        refusal(&mut sim, VolumeRequest::Remove { name: "data".parse().unwrap(), copy: None, now: false })
+            .code(),
+        ErrorCode::Conflict
+    );
 
     sim.say("unload name=web");
     assert_eq!((sim.places(), data(&mut sim).writer), (vec!["h0".into()], Some("rival".into())));
@@ -50,7 +54,7 @@ fn a_replica_stays_with_its_volume_through_an_update_an_outage_and_an_unload() {
 #[test]
 fn a_handoff_ends_with_one_copy_whoever_loses_power_whenever() {
     for (victim, after_ms) in
-        ["c0", "h0", "h1"].into_iter().flat_map(|node| (0..25).map(move |step| (node, step * 30)))
+        ["c0", "h0", "h1"].into_iter().flat_map(|node| (0..25).map(move |step| (node, step * 70)))
     {
         let mut sim = fleet(2);
         sim.deploy(store());
@@ -69,16 +73,17 @@ fn a_handoff_ends_with_one_copy_whoever_loses_power_whenever() {
 }
 
 #[test]
-fn a_move_to_a_host_that_is_away_can_be_called_off_and_one_that_strands_its_workload_is_refused() {
+fn a_move_to_a_host_that_is_away_stops_nothing_and_can_be_called_off_and_one_that_strands_its_workload_is_refused()
+ {
     let mut sim = fleet(2);
-    sim.deploy(store());
+    let before = sim.deploy(store());
     assert!(refusal(&mut sim, moving("c0")).message().contains("could not follow"));
     sim.isolate("h1");
     sim.say("move-volume name=data node=h1");
     sim.run_for(secs(20)).unwrap();
-    assert!(sim.why_pending().contains("is moving to h1") && sim.running().is_empty());
+    assert_eq!((data(&mut sim).state, sim.running()), (VolumeState::Mirroring, before.clone()));
     sim.say("move-volume name=data node=h0");
-    assert_eq!(sim.places(), ["h0"]);
+    assert_eq!((data(&mut sim).state, sim.running()), (VolumeState::Ready, before));
 
     sim.deploy(store().volume("more"));
     assert!(refusal(&mut sim, moving("h1")).message().contains("move them together"));
@@ -96,15 +101,100 @@ fn a_recovery_in_the_middle_of_a_move_quarantines_the_volume_until_it_is_reclaim
 
     // A wrong choice can be corrected, and nothing can be moved on the strength of it.
     sim.say("stop name=web");
-    sim.call(Request::Volume(VolumeRequest::Reclaim { name: "data".parse().unwrap(), node: "h1".into() }))
-        .unwrap();
+    sim.call(Request::Volume(VolumeRequest::Reclaim {
+        name: "data".parse().unwrap(),
+        node: "h1".into(),
+        copy: None,
+    }))
+    .unwrap();
     sim.run_for(secs(1)).unwrap();
-    assert!(data(&mut sim).problem.is_some());
-    assert!(refusal(&mut sim, moving("h0")).message().contains("has not been found"));
-    sim.call(Request::Volume(VolumeRequest::Reclaim { name: "data".parse().unwrap(), node: "h0".into() }))
-        .unwrap();
+    assert!(refusal(&mut sim, moving("h0")).message().contains("quarantined: h1 does not have it"));
+    sim.call(Request::Volume(VolumeRequest::Reclaim {
+        name: "data".parse().unwrap(),
+        node: "h0".into(),
+        copy: None,
+    }))
+    .unwrap();
     sim.say("start name=web");
     assert_eq!(sim.places(), ["h0"]);
+}
+
+#[test]
+fn a_target_without_room_refuses_a_move_before_anything_stops() {
+    let mut sim = fleet(2);
+    let before = sim.deploy(store());
+    sim.say("disk node=h1 fault=crowded");
+    sim.say("move-volume name=data node=h1");
+    sim.run_for(secs(2)).unwrap();
+    let info = data(&mut sim);
+    assert_eq!((info.state, info.refusal.as_deref()), (VolumeState::Ready, Some("h1: there is no room")));
+    assert_eq!(sim.running(), before);
+}
+
+#[test]
+fn a_writer_goes_on_when_its_target_dies_in_the_last_step_of_a_move() {
+    let mut sim = fleet(2);
+    sim.deploy(store());
+    sim.call(Request::Volume(moving("h1"))).unwrap();
+    sim.run_until(secs(5), |sim| sim.running().is_empty()).unwrap();
+    sim.power_off("h1");
+    sim.run_for(secs(30)).unwrap();
+    assert_eq!(sim.places(), ["h0"]);
+    sim.settle().unwrap();
+    assert_eq!(sim.places(), ["h1"]);
+}
+
+#[test]
+fn a_drain_takes_volumes_along_only_when_it_is_asked_to() {
+    let mut sim = fleet(2);
+    sim.deploy(store());
+    sim.say("drain node=h0 deadline_s=5");
+    sim.run_for(secs(20)).unwrap();
+    assert_eq!((&*data(&mut sim).node_name, sim.running()), ("h0", vec![]));
+    sim.say("evacuate node=h0");
+    sim.run_for(secs(5)).unwrap();
+    assert_eq!((&*data(&mut sim).node_name, sim.places()), ("h1", vec!["h1".into()]));
+}
+
+#[test]
+fn a_removed_volume_can_be_reclaimed_for_a_day_that_no_clock_shortens() {
+    let mut sim = fleet(1);
+    let removed = |sim: &mut Sim| match sim.call(Request::Volume(VolumeRequest::Removed)) {
+        Ok(Reply::Volumes(all)) => all.len(),
+        other => panic!("{other:?}"),
+    };
+    sim.deploy(store());
+    let id = data(&mut sim).copy;
+    sim.say("unload name=web");
+    sim.say("remove-volume name=data");
+    sim.say("wall-jump node=c0 seconds=200000");
+    sim.run_for(secs(300)).unwrap();
+    assert_eq!((sim.volumes().unwrap(), removed(&mut sim)), (vec![], 1));
+    sim.say("reclaim-volume name=data");
+    sim.deploy(store());
+    assert_eq!((data(&mut sim).copy, removed(&mut sim)), (id, 0));
+
+    sim.say("unload name=web");
+    sim.say("remove-volume name=data");
+    sim.run_for(secs(24 * 3600 - 10)).unwrap();
+    assert_eq!(removed(&mut sim), 1);
+    sim.run_for(secs(200)).unwrap();
+    assert_eq!((sim.volumes().unwrap(), removed(&mut sim)), (vec![], 0));
+}
+
+#[test]
+fn deleting_a_volume_leaves_an_earlier_one_of_its_name() {
+    let mut sim = fleet(1);
+    sim.deploy(store());
+    let first = data(&mut sim).copy;
+    sim.say("unload name=web");
+    sim.say("remove-volume name=data");
+    assert!(sim.apply(store()).unwrap().warnings[0].contains("moorline volume reclaim data h0"));
+    sim.run_for(secs(1)).unwrap();
+    sim.say("unload name=web");
+    sim.say("delete-volume name=data");
+    sim.say("reclaim-volume name=data");
+    assert_eq!(data(&mut sim).copy, first);
 }
 
 fn edit(sim: &mut Sim, mutation: &str, revision: u64, subject: Subject, to: &str) -> Result<u64, ErrorCode> {

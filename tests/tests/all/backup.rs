@@ -1,11 +1,13 @@
-//! Backups, restoring one, and recovering from a lost quorum.
+//! Backups, and restoring one.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::time::Instant;
 
-use moorline_tests::{Fleet, Member, column, until_eq};
+use moorline_tests::{Fleet, Member, column, until, until_eq};
 
 use crate::support::*;
+use crate::trees::{dir_of, random};
 
 /// Restores `saved` into a new directory, which the old controller's name and key move to.
 fn restore(fleet: &Fleet, controller: &mut Member, flags: &str) -> serde_json::Value {
@@ -75,7 +77,7 @@ fn a_backup_that_is_altered_or_has_another_key_is_refused() {
     for bytes in [&altered[..], &whole[..whole.len() - 1], b""] {
         fleet.write("bad", bytes);
         assert_has(fleet.run("backup bad --verify --json").error(1, "damaged"), &["bad"]);
-        fleet.run("restore bad --recovery-key wrong --dir new --json").error(1, "damaged");
+        fleet.run("restore bad --recovery-key key --dir new --json").error(1, "damaged");
     }
     assert!(!fleet.path("new").exists());
 }
@@ -85,26 +87,93 @@ fn secret_of(node: &Member) -> Vec<u8> {
     (0..32).map(|at| u8::from_str_radix(&text[2 * at..2 * at + 2], 16).unwrap()).collect()
 }
 
+/// The steps of "After losing every machine" in the manual.
 #[test]
-fn one_survivor_recovers_the_cluster_with_its_last_write_and_grows_again() {
+fn a_cluster_that_has_lost_every_machine_is_rebuilt_from_a_backup_and_an_export() {
     let fleet = fleet();
-    let mut all = fleet.controllers(3);
-    deploy(&fleet, &all[0], "web", IDLE, "placement.require = ['name == c1']");
-    all[2].power_off();
-    // With only two left, the survivor has this in its log, and not yet in its store.
-    all[1].json("scale web 2");
-    all[0].power_off();
-    all[1].run("controllers recover").error(1, "locked");
-    all[1].kill();
-    all[1].json("controllers recover");
-    all[1].restart();
-    assert_eq!(column(&all[1].json("controllers ls"), "name"), ["c1"]);
-    until_eq(["running"; 2], || column(&all[1].json("ps"), "state"));
-    started::<2>(&fleet, "web");
+    let mut controller = fleet.up("controller", "--no-host");
+    let mut host = fleet.joined("old", &controller, "");
+    controller.json("node tier old pinned");
+    controller.feed("secret set password", "hunter2-secret").json();
+    fs::create_dir(fleet.path("app")).unwrap();
+    let script = "#!/bin/sh\necho $URL $PASSWORD $(cat $MOORLINE_VOLUME_DATA/rows)\nexec sleep 600\n";
+    fs::set_permissions(fleet.write("app/run", script), fs::Permissions::from_mode(0o755)).unwrap();
+    fleet.run("pack app").text();
+    fleet.write("db.toml", "name = 'db'\npackage = 'app.moor'\nvolumes = ['data']\nenv.URL = 'hunter2-env'\nsecrets.PASSWORD = 'password'");
+    controller.json("apply db.toml --wait");
+    fs::write(dir_of(&controller, &host).join("rows"), "rows").unwrap();
+    let input = [&b"hunter2-input"[..], &random(3 << 20)].concat();
+    fleet.write("input", &input);
+    fleet.write(
+        "copy.toml",
+        "command = ['sh', '-c', 'cp $MOORLINE_INPUT $MOORLINE_OUTPUT']\ninput_file = 'input'",
+    );
+    controller.json("job submit --wait copy.toml");
+    fleet.write("input", &input[1..]);
+    controller.json("job submit --require name==new copy.toml");
 
-    // An old controller that comes back learns of the new epoch, and is only a host.
-    all[2].restart();
-    until_eq(false, || all[2].dir.join("log.redb").exists());
-    all[1].add_controller(&all[2]);
-    assert_eq!(column(&all[2].json("workloads"), "replicas"), ["2"]);
+    assert_eq!(controller.json("backup saved --recovery-key key")["blobs"], 3);
+    controller.json("volume export data data.tar");
+    assert!(!fs::read(fleet.path("saved")).unwrap().windows(6).any(|bytes| bytes == b"unter2"));
+    host.power_off();
+    fs::remove_dir_all(&host.dir).unwrap();
+    fs::remove_file(fleet.path("app.moor")).unwrap();
+
+    fleet.run("backup saved --verify --recovery-key key").text();
+    assert_eq!(restore(&fleet, &mut controller, "")["missing"], serde_json::json!([]));
+    until_eq("offline", || controller.sees(&host)["health"].clone());
+    controller.json("node retire old --lost");
+    let _new = fleet.member("new").started(&format!("host --join {}", controller.invite("--tier pinned")));
+    until_eq("healthy", || controller.json("node show new")["health"].clone());
+    controller.json("volume import data data.tar");
+
+    until("the workload", || controller.run("logs db").stdout.find("hunter2-env hunter2-secret rows"));
+    for (job, wanted) in [(1, &input[..]), (2, &input[1..])] {
+        controller.json(&format!("job output {job} --out result"));
+        assert!(fs::read(fleet.path("result")).unwrap() == wanted);
+    }
+}
+
+#[test]
+fn a_damaged_blob_is_mended_from_another_controller_and_never_backed_up() {
+    let fleet = fleet();
+    let all = fleet.controllers(3);
+    fleet.write("job.toml", "command = ['sh', '-c', 'seq 100000 >$MOORLINE_OUTPUT']");
+    all[0].json("job submit --wait job.toml");
+    let blob = |member: &Member| {
+        let files = || {
+            fs::read_dir(member.dir.join("blobs")).into_iter().flatten().map(|entry| entry.unwrap().path())
+        };
+        until("its copy", || files().find(|path| path.extension().is_none()))
+    };
+    let files = [0, 1, 2].map(|at| blob(&all[at]));
+    let whole = fs::read(&files[0]).unwrap();
+    let damage = |at: usize| fs::write(&files[at], random(whole.len() as u64)).unwrap();
+
+    for (at, command) in
+        ["job output 1 --out result", "backup saved --recovery-key key"].into_iter().enumerate()
+    {
+        damage(at);
+        all[at].json(command);
+        assert!(fs::read(&files[at]).unwrap() == whole && fs::read(fleet.path("result")).unwrap() == whole);
+    }
+    fleet.run("backup saved --verify --recovery-key key").text();
+}
+
+#[test]
+fn a_volume_that_is_newer_than_the_backup_is_listed_and_its_workload_waits_for_that() {
+    let fleet = fleet();
+    let (mut controller, [host]) = fleet.cluster([""]);
+    controller.json("backup saved --recovery-key key");
+    deploy(&fleet, &controller, "db", IDLE, "volumes = ['data']");
+    let data = dir_of(&controller, &host);
+    restore(&fleet, &mut controller, "");
+    controller.json("apply db.toml");
+    until("the reason", || controller.json("ps").to_string().find("moorline volume reclaim data h0"));
+    assert_eq!(column(&controller.json("volume ls"), "state"), ["unknown"]);
+    controller.run("volume create data h0").error(1, "conflict");
+
+    controller.json("volume reclaim data h0 --wait");
+    started::<2>(&fleet, "db");
+    assert_eq!(dir_of(&controller, &host), data);
 }

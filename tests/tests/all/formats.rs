@@ -26,7 +26,7 @@ const STARTS: [(&str, &str); 3] = [
 /// What a restore leaves as it was, and what else there is.
 pub const LASTING: &str = "secret ls; secret show db/password; invite ls; join-policy; federation ls; ingress; timing; package revoked";
 const OTHERS: &str = "nodes; node show old; peers ls; controllers ls; workloads; ps --all; job ls; job queue; volume ls; \
-                      cutover show spring; package ls; audit verify";
+                      volume ls --removed; volume snapshots; cutover show spring; package ls; audit verify";
 /// Words for people, and what is heard and not stored.
 const PASSING: [&str; 9] =
     ["reason", "reasons", "problem", "blockers", "ending", "health", "reachable", "vitals", "stale"];
@@ -96,6 +96,8 @@ fn make(fleet: &Fleet) {
     c0.add_controller(&c1);
     let mut h0 = start(fleet, 2, &format!("--join {}", c0.invite("--tier pinned --uses 5 --expires 10y")));
     use_every_feature(fleet, &c0);
+    // What release 1 did not have.
+    for command in "node enable c1; volume create spare h0 --wait; volume snapshot spare --to c1; volume rm spare; node disable c1".split("; ") { c0.json(command); }
     // Enough records for a signed checkpoint.
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let plane = moorline::Plane::attach(&c0.dir).await.unwrap();
@@ -116,8 +118,8 @@ fn make(fleet: &Fleet) {
         BTreeSet::from_iter(records.keys().map(|key| u16::from_be_bytes([key[0], key[1]])))
     };
     // The secrets' counts are first written when the table of secrets is full.
-    let all = (0x4001..=0x4022)
-        .chain(0x8001..=0x8004)
+    let all = (0x4001..=0x4024)
+        .chain(0x8001..=0x8005)
         .filter(|table| *table != TableId::SecretCounts as u16)
         .collect();
     assert_eq!(&tables(&c0) | &tables(&h0), all, "every table has a row");
@@ -185,8 +187,11 @@ fn open(archive: &Path) {
     for (command, field) in
         [("nodes", "id"), ("workloads", "revision"), ("volume ls", "name"), ("package ls", "id")]
     {
+        // A copy that was waiting to be deleted is kept after a restore, and listed as unknown.
+        let mut listed = restored.json(command);
+        listed.as_array_mut().unwrap().retain(|row| row["state"] != "unknown");
         assert_eq!(
-            BTreeSet::from_iter(column(&restored.json(command), field)),
+            BTreeSet::from_iter(column(&listed, field)),
             BTreeSet::from_iter(column(&said[command], field))
         );
     }

@@ -374,7 +374,13 @@ fn an_output_that_was_lost_is_named_and_the_same_bytes_are_stored_afresh() {
     node.kill();
     fs::remove_dir_all(node.dir.join("blobs")).unwrap();
     node.restart();
-    assert_has(node.run(&format!("job output {first}")).error(1, "not-found"), &["no longer have"]);
+    assert_has(node.run(&format!("job output {first}")).error(1, "not-found"), &["damaged or lost"]);
+    fleet.write("saved", "");
+    assert_has(
+        node.run("backup saved --recovery-key key").error(1, "damaged"),
+        &["saved.incomplete lacks 1"],
+    );
+    assert_eq!((fleet.lines("saved").len(), fleet.path("saved.incomplete").exists()), (0, true));
     assert_eq!(node.json(&format!("job output {}", count(&node)))["output"], output);
 
     let mut command = Command::new(fleet.program());
@@ -412,4 +418,34 @@ async fn a_keyed_job_is_repeated_by_an_equal_map_in_any_order() {
     let first = node.plane().submit(job(40)).await.unwrap();
     assert_eq!(node.plane().submit(job(40)).await.unwrap().id(), first.id());
     assert_eq!(node.plane().submit(job(41)).await.unwrap_err().code(), ErrorCode::Conflict);
+}
+
+#[test]
+fn a_host_that_lacks_the_program_costs_no_job_an_attempt() {
+    let fleet = fleet();
+    let controller = fleet.up("controller", "--no-host");
+    let broken = fleet.host("broken", &controller, "");
+    let mut sound = fleet.member("sound");
+    std::os::unix::fs::symlink("/bin/sleep", fleet.path("nap")).unwrap();
+    let args = format!("host --listen 127.0.0.1:0 --controller {}", controller.id);
+    sound.start_with(&args, |command| _ = command.env("PATH", fleet.path("")));
+    controller.trust([&broken, &sound]);
+
+    fleet.write("jobs.json", json!(vec![json!({"command": ["nap", "0.1"], "attempts": 1}); 20]).to_string());
+    assert_eq!(column(&controller.json("job submit --wait jobs.json"), "attempts"), ["1"; 20]);
+    assert_has(controller.sees(&broken)["problem"].to_string(), &["that other hosts finish", "nap"]);
+    assert_has(
+        controller.run("job submit --wait -- no-such-program").stdout,
+        &["no host can start it", "no-such-program"],
+    );
+}
+
+#[test]
+fn a_job_does_not_get_the_cache_of_the_workload_whose_name_it_has() {
+    let fleet = fleet();
+    let node = fleet.up("solo", "");
+    deploy(&fleet, &node, "db", r#"touch "$MOORLINE_CACHE/private"; note; exec sleep 600"#, "");
+    started::<1>(&fleet, "db");
+    let id = submit(&fleet, &node, "db", r#"test ! -e "$MOORLINE_CACHE/private""#, "");
+    node.json(&format!("job wait {id}"));
 }

@@ -230,3 +230,25 @@ fn a_host_that_was_removed_says_so() {
     controller.json("peers remove host");
     until("the warning", || host.log().find("no longer a member"));
 }
+
+#[test]
+fn a_removed_host_stays_out_with_the_join_secret_and_no_records_until_it_is_invited_again() {
+    let fleet = fleet();
+    let controller = fleet.up("controller", "--no-host");
+    let secret = controller.json("join-secret new")["token"].as_str().unwrap().to_owned();
+    controller.json("join-policy both");
+    let earlier = controller.invite("");
+    let mut host = fleet.member("host").started(&format!("host --join {secret}"));
+    controller.json(&format!("peers remove {}", host.id));
+    host.terminate();
+
+    for token in [secret, earlier] {
+        for name in ["store.redb", "store.commits", "format"] {
+            std::fs::remove_file(host.dir.join(name)).unwrap();
+        }
+        let refusal = host.try_start(&format!("host --join {token}"), |_| {}).unwrap_err();
+        assert_has(refusal.to_string(), &["token-refused", "was removed"]);
+    }
+    host.start(&format!("host --join {}", controller.invite("")));
+    assert_eq!(controller.sees(&host)["tier"], "paired");
+}

@@ -9,6 +9,7 @@ use moorline_tests::{Fleet, Mounts, Outcome, until, until_eq};
 use serde_json::json;
 
 use crate::support::*;
+use crate::trees::{dir_of, on_disk, random};
 
 /// On the same file system as the nodes, so that only a mount's id tells it apart.
 fn share(fleet: &Fleet) -> PathBuf {
@@ -60,15 +61,16 @@ fn a_volume_with_a_mount_inside_is_neither_moved_nor_emptied_until_that_has_gone
     };
 
     bind(&share, &inside(0));
-    controller.json("volume move data --to h1");
-    assert_has(until("the refusal", problem), &["mounted on", "nfs"]);
+    assert_has(
+        controller.run("volume move data --to h1 --wait").error(1, "failed"),
+        &["mounted there", "nfs"],
+    );
     unmount(&inside(0));
-    until_eq(json!(hosts[1].id), || controller.json("volume show data")["node"].clone());
-    until_eq(json!("ready"), || controller.json("volume show data")["state"].clone());
+    controller.json("volume move data --to h1 --wait");
     assert!(inside(1).exists() && !inside(1).join("dataset").exists());
 
     bind(&share, &inside(1));
-    controller.json("volume rm data");
+    controller.json("volume rm data --now");
     assert_has(until("the refusal", problem), &["mounted on"]);
     assert_eq!(fleet.lines("share/dataset"), ["the only copy"]);
 }
@@ -87,4 +89,30 @@ fn a_mount_is_neither_handed_to_the_works_user_nor_packed() {
     bind(&share, &fleet.path("app/data"));
     assert_has(fleet.run("pack app --json").error(2, "invalid"), &["mounted on"]);
     assert_eq!(fleet.lines("share/dataset"), ["the only copy"]);
+}
+
+#[test]
+#[ignore = "needs root, for a small disk and a device"]
+fn what_the_target_has_no_room_for_or_could_not_keep_refuses_a_move_before_anything_stops() {
+    let (mut mounts, fleet) = (Mounts::private(), fleet());
+    mounts.small_disk(&fleet.path("h1"), "32m");
+    let (controller, [source, target]) = fleet.cluster(["", ""]);
+    controller.json("volume create data h0 --wait");
+    deploy(&fleet, &controller, "app", IDLE, "volumes = ['data']");
+    let file = dir_of(&controller, &source).join("file");
+    let refusal = || controller.run("volume move data --to h1 --wait").error(1, "failed");
+
+    fs::write(&file, random(40 << 20)).unwrap();
+    assert_has(refusal(), &["h1", "no room"]);
+    assert_has(controller.run("volume snapshot data").error(1, "failed"), &["h1", "no room"]);
+    fs::remove_file(&file).unwrap();
+    Outcome::of(Command::new("mknod").arg(&file).args(["c", "1", "3"])).text();
+    assert_has(refusal(), &["file", "device"]);
+    assert_eq!((starts(&fleet, "app").len(), alive(&fleet, "app").len()), (1, 1));
+    until_eq(0, || on_disk(&target).len());
+
+    fs::remove_file(&file).unwrap();
+    fs::File::create(&file).unwrap().set_len(1 << 30).unwrap();
+    controller.json("volume move data --to h1 --wait");
+    assert_eq!(dir_of(&controller, &target).join("file").metadata().unwrap().len(), 1 << 30);
 }

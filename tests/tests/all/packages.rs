@@ -164,9 +164,27 @@ fn an_altered_copy_is_fetched_again_and_no_rollback_returns_to_a_revoked_package
     node.restart();
     assert_has(run(&node), &["I am old"]);
 
-    assert_has(node.run(&format!("package revoke {}", "ab".repeat(32))).stderr, &["matches nothing"]);
+    assert_has(
+        node.run(&format!("package revoke {}", "ab".repeat(32))).stderr,
+        &["no package with that id or signer"],
+    );
     assert_eq!(node.run("package revoke old.moor").stderr, "");
     node.run("rollback web").error(1, "revoked");
     fleet.write("web.toml", "name = 'web'\npackage = 'old.moor'");
     node.run("apply web.toml --dry-run").error(1, "revoked");
+}
+
+#[test]
+fn revoked_files_are_refused_under_any_name_and_hosts_delete_them() {
+    let fleet = fleet();
+    let (controller, [host]) = fleet.cluster([""]);
+    let id = pack(&fleet, "app", 10, "")["id"].as_str().unwrap().to_owned();
+    pack(&fleet, "app", 10, "--name other --key other.key --out other.moor");
+    controller.json("job submit --wait --package other.moor");
+    controller.json("job submit --wait --package app.moor");
+    assert_eq!(cached(&host), 2);
+
+    controller.json(&format!("package revoke {id}"));
+    controller.run("job submit --package other.moor").error(1, "revoked");
+    until_eq(0, || cached(&host));
 }

@@ -161,7 +161,8 @@ fn files_are_set_together_a_roll_delivers_them_and_a_restored_backup_still_opens
     until("the reason", || {
         controller.json("ps --all").to_string().contains("holds a NUL byte").then_some(())
     });
-    assert_eq!(controller.json("secret rm db/password")["present"], false);
+    assert_has(controller.run("secret rm db/password").error(1, "conflict"), &["`web`", "--force"]);
+    assert_eq!(controller.json("secret rm db/password --force")["present"], false);
     controller.run("secret rm db/password").error(1, "not-found");
 }
 

@@ -98,7 +98,10 @@ fn a_drain_without_room_names_its_blocker_and_keeps_its_deadline() {
     let [start] = started(&fleet, "web");
     assert_has(controller.run("node drain h0 --timeout 1s").error(1, "timeout"), &["web", "slots"]);
     assert!(start.process.is_running());
-    controller.json("node drain h0 --deadline 1s --wait --timeout 60s");
+    assert_has(
+        controller.run("node drain h0 --deadline 1s --timeout 60s").error(1, "failed"),
+        &["web/0 is down"],
+    );
     assert_eq!(host.workers(), []);
     assert_eq!(column(&controller.json("ps"), "state"), ["pending"]);
     controller.json("node enable h0");

@@ -288,7 +288,9 @@ fn assert_shown_as_incompatible(controller: &Member, host: &Member) {
 }
 
 fn assert_backup_restores(fleet: &Fleet, record: &Record) {
-    fleet.run("restore backup --recovery-key recovery.key --dir restored").text();
+    let outcome = fleet.run("restore backup --recovery-key recovery.key --dir restored");
+    assert_has(&outcome.stderr, &["it lacks the package of the workload", "it lacks the result of job"]);
+    outcome.text();
     let restored = fleet.member("restored").started("up --no-host --listen 127.78.0.1:0");
     for command in LASTING.split("; ").chain(["workloads", "package ls", "job show 1", "job show 3"]) {
         assert_kept(&record.answers[command], &restored.json(command), command);

@@ -1,84 +1,20 @@
 //! Volumes on real disks: handoffs under kills, adoption, cutovers, restores and retirement.
 
-use std::collections::BTreeMap;
-use std::ffi::OsStr;
-use std::fs::{self, File, Permissions};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, UNIX_EPOCH};
 
-use moorline_tests::{Fleet, Member, Outcome, column, throughout, until, until_eq};
-use serde_json::{Value, json};
+use moorline_tests::{Fleet, Outcome, column, throughout, until, until_eq};
+use serde_json::json;
 
 use crate::support::*;
+use crate::trees::*;
 
 const KEEPS: &str = r#"echo "$MOORLINE_NODE" >>"{{volume.data}}/visits"; note; exec sleep 600"#;
 
-/// Mode, time, count of names, and content or target, of everything under `root`.
-type Tree = BTreeMap<PathBuf, (u32, i64, i64, u64, Vec<u8>)>;
-
-fn tree(root: &Path) -> Tree {
-    let (mut found, mut pending) = (Tree::new(), vec![root.to_owned()]);
-    while let Some(path) = pending.pop() {
-        let meta = fs::symlink_metadata(&path).unwrap();
-        let (names, content) = if meta.is_dir() {
-            pending.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
-            (0, Vec::new())
-        } else if meta.is_symlink() {
-            (0, fs::read_link(&path).unwrap().as_os_str().as_bytes().into())
-        } else {
-            (meta.nlink(), fs::read(&path).unwrap())
-        };
-        found.insert(
-            path.strip_prefix(root).unwrap().into(),
-            (meta.mode(), meta.mtime(), meta.mtime_nsec(), names, content),
-        );
-    }
-    found
-}
-
-/// Small files, and one of everything that is awkward.
-fn fill(root: &Path, files: usize, outside: &Path) {
-    for number in 0..files {
-        fs::create_dir_all(root.join(format!("d{}", number % 100))).unwrap();
-        fs::write(root.join(format!("d{}/f{number}", number % 100)), number.to_string().repeat(number % 50))
-            .unwrap();
-    }
-    fs::create_dir_all(root.join("empty/inner")).unwrap();
-    fs::write(root.join(OsStr::from_bytes(b"\xff \n-odd")), "odd").unwrap();
-    fs::write(root.join("large"), Vec::from_iter((0..3_000_000u32).map(|n| (n % 251) as u8))).unwrap();
-    fs::hard_link(root.join("d1/f1"), root.join("hard")).unwrap();
-    for (name, target) in
-        [("near", Path::new("d1/f1")), ("dangling", Path::new("../nothing")), ("far", outside)]
-    {
-        symlink(target, root.join(name)).unwrap();
-    }
-    File::open(root.join("d2/f2")).unwrap().set_modified(UNIX_EPOCH + Duration::new(1_000_000, 123)).unwrap();
-    for (name, mode) in [("d2/f2", 0o400), ("d3/f3", 0o751), ("empty", 0o500)] {
-        fs::set_permissions(root.join(name), Permissions::from_mode(mode)).unwrap();
-    }
-}
-
-fn dir_of(controller: &Member, host: &Member) -> PathBuf {
-    host.dir.join(controller.json("volume show data")["path"].as_str().unwrap())
-}
-
-fn on_disk(host: &Member) -> Vec<PathBuf> {
-    fs::read_dir(host.dir.join("volumes")).unwrap().map(|entry| entry.unwrap().path()).collect()
-}
-
-fn arrived(controller: &Member, host: &Member) {
-    until_eq(json!(["ready", host.id, []]), || {
-        let info: Value =
-            serde_json::from_str(&controller.run("volume show data").stdout).unwrap_or_default();
-        json!([info["state"], info["node"], info["leftovers"]])
-    });
-}
-
 #[test]
-fn a_move_keeps_modes_times_and_links_and_mends_whatever_an_earlier_try_left() {
+fn a_move_keeps_all_that_files_have_and_mends_whatever_an_earlier_try_left() {
     let fleet = fleet();
     let (controller, [source, mut target]) = fleet.cluster(["", ""]);
     controller.json("volume create data h0 --wait");
@@ -93,25 +29,29 @@ fn a_move_keeps_modes_times_and_links_and_mends_whatever_an_earlier_try_left() {
     fs::create_dir_all(part.join("d4/f4")).unwrap();
     fs::write(part.join("d4/f104"), "xxxxxxxxxxxx").unwrap();
     fs::write(part.join("d4/f204"), "x").unwrap();
-    fs::write(part.join("large"), &wanted[Path::new("large")].4[..1_000_000]).unwrap();
+    fs::write(part.join("large"), &wanted[Path::new("large")].content[..1_000_000]).unwrap();
     let resumed = File::open(part.join("large")).unwrap();
 
-    // The list is made long before the leader can grant anything.
+    // The list is made long before the target can fetch anything.
     target.terminate();
     let mut controller = controller;
     controller.terminate();
     controller.restart();
     controller.json("volume move data --to h1");
-    throughout(seconds(1.0), || assert_eq!(controller.json("volume show data")["state"], "freezing"));
+    throughout(seconds(1.0), || assert_eq!(controller.json("volume show data")["state"], "mirroring"));
     target.restart();
     arrived(&controller, &target);
 
-    assert!(tree(&dir_of(&controller, &target)) == wanted);
+    assert_tree(&dir_of(&controller, &target), &wanted);
     assert_eq!(
         (resumed.metadata().unwrap().len(), fs::read_dir(outside).unwrap().count(), on_disk(&source)),
         (3_000_000, 0, vec![])
     );
     controller.json("volume rm data");
+    assert_eq!((controller.json("volume ls"), on_disk(&target).is_empty()), (json!([]), false));
+    controller.json("volume reclaim data h1 --wait");
+    assert_tree(&dir_of(&controller, &target), &wanted);
+    controller.json("volume rm data --now");
     until_eq((json!([]), vec![]), || (controller.json("volume ls"), on_disk(&target)));
 }
 
@@ -148,7 +88,7 @@ fn a_live_database_and_ten_thousand_files_arrive_whole_whichever_party_is_killed
     fleet.write("db.toml", format!("name = 'db'\nvolumes = ['data']\ncommand = {command}"));
     parties[2].json("apply db.toml --wait");
 
-    let steps = ["intent", "grant", "copy", "whole", "consumed"];
+    let steps = ["intent", "copy", "frozen", "whole", "consumed"];
     for (round, (step, victim)) in steps
         .into_iter()
         .flat_map(|step| ["source", "target", "leader"].map(|victim| (step, victim)))
@@ -161,7 +101,7 @@ fn a_live_database_and_ten_thousand_files_arrive_whole_whichever_party_is_killed
         let began = std::time::Instant::now();
         while !match step {
             "intent" => true,
-            "grant" => parties[2].json("volume show data")["state"] != "freezing",
+            "frozen" => parties[2].json("volume show data")["state"] != "mirroring",
             "copy" => copy.with_added_extension("part").join("files/d50/f50").exists() || copy.exists(),
             "whole" => copy.exists(),
             _ => parties[2].json("volume show data")["node"] == parties[target].id,
@@ -252,8 +192,9 @@ fn a_restore_from_before_a_move_neither_rolls_a_volume_back_nor_deletes_it() {
     fs::remove_dir_all(&controller.dir).unwrap();
     controller.json("restore saved --recovery-key recovery");
     controller.restart();
-    until("the problem", || controller.json("volume show data")["problem"].as_str().map(drop));
-    assert_eq!(column(&controller.json("volume ls"), "state"), ["creating", "quarantined"]);
+    until_eq(["quarantined", "unknown", "quarantined", "unknown"], || {
+        column(&controller.json("volume ls"), "state")
+    });
     controller.run("volume move data --to h1").error(1, "conflict");
     assert_eq!(controller.json("volume reclaim data h1 --wait")["state"], "ready");
     assert!(newer.exists());
@@ -302,4 +243,29 @@ fn a_retired_host_hands_its_volume_on_through_the_relay_and_a_new_machine_takes_
     until_eq("gpu1", || controller.sees(&new)["name"].clone());
     controller.json(&format!("node forget {}", old.id));
     controller.run(&format!("peers add {}", old.id)).error(1, "revoked");
+}
+
+#[test]
+fn apply_names_a_volume_that_is_new_or_left_unused_and_a_drain_says_what_it_strands() {
+    let fleet = fleet();
+    let (controller, [first, second]) = fleet.cluster(["", ""]);
+    let apply = |volume: &str| {
+        workload(&fleet, "app", IDLE, &format!("volumes = ['{volume}']\nplacement.prefer = ['name == h0']"));
+        controller.run("apply app.toml --wait").stderr
+    };
+    assert_has(apply("data"), &["`data` is new"]);
+    assert_has(apply("dtaa"), &["`dtaa` is new", "`data` is left unused"]);
+    assert!(!apply("data").contains("is new"));
+    fs::write(dir_of(&controller, &first).join("rows"), "rows").unwrap();
+
+    for flags in ["", "--deadline 1s --wait"] {
+        assert_has(
+            controller.run(&format!("node drain h0 {flags}")).error(1, "failed"),
+            &["app", "--move-volumes"],
+        );
+    }
+    controller.json("node drain h0 --move-volumes --wait");
+    assert_eq!(column(&controller.json("volume ls"), "node_name"), ["h1"; 2]);
+    assert_eq!(column(&controller.json("workloads"), "state"), ["ready"]);
+    assert_eq!(fs::read(dir_of(&controller, &second).join("rows")).unwrap(), b"rows");
 }

@@ -8,12 +8,12 @@ use minicbor::{Decode, Encode};
 use super::settings::{Federation, JoinSettings, is_valid};
 use crate::api::{FederationInfo, InvitationInfo, InvitationState, JoinInfo, Reply, SigningKeyInfo};
 use crate::base::{ClusterId, Error, ErrorCode, Name, NodeId};
-use crate::cluster::{ClusterView, Detail, HeldKey, NodeKind, Step, Vault};
+use crate::cluster::{ClusterView, Detail, HeldKey, NodeKind, Nodes, Step, Vault};
 use crate::features::trust::Trust;
 use crate::format::TableId;
 use crate::io::{Rows, Single, Table};
 use crate::limits;
-use crate::model::{Entitlement, JoinPolicy, Stub, Tier, TokenId};
+use crate::model::{Entitlement, JoinPolicy, Stub, Tier, TokenId, Version};
 
 #[derive(Debug)]
 pub struct Admissions {
@@ -33,6 +33,9 @@ pub struct InvitationRow {
     pub used: u32,
     #[n(2)]
     pub revoked: bool,
+    /// When this cluster made it. Release 1 did not note that.
+    #[n(3)]
+    made: Option<Version>,
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -275,7 +278,9 @@ impl Admissions {
             for old in expired {
                 self.drop_invitation(step.cluster.id, old);
             }
-            self.invitations.insert(id, InvitationRow { stub, used: 0, revoked: false });
+            let made =
+                Some(step.cluster.version).filter(|_| stub.issuer == step.cluster.id && !step.of_release_1);
+            self.invitations.insert(id, InvitationRow { stub, used: 0, revoked: false, made });
         }
         Ok(self.invitations.get_mut(&id).expect("it is there"))
     }
@@ -335,6 +340,29 @@ impl Admissions {
                 .with(format!("the operator has made {node} `discovered`, which no token changes"))),
             Err(error) => Err(error),
         }
+    }
+
+    /// A key that has lost its trust comes back only by something that the operator did afterwards. The ledger knows no
+    /// `discovered` key that the operator did not make so.
+    pub(crate) fn check_not_removed(
+        &self,
+        nodes: &Nodes,
+        node: NodeId,
+        entitlement: &Entitlement,
+    ) -> Result<(), Error> {
+        let Some(row) = nodes.get(&node).filter(|row| row.tier == Tier::Discovered) else { return Ok(()) };
+        let made = match entitlement {
+            Entitlement::Invitation(stub) => {
+                self.invitations.get(&stub.id).and_then(|invitation| invitation.made)
+            }
+            Entitlement::Secret(_) => None,
+        };
+        if made > row.demoted {
+            return Ok(());
+        }
+        let message =
+            "this key was removed from the cluster; it needs an invitation that the cluster has made since";
+        Err(ErrorCode::TokenRefused.with(message))
     }
 
     /// The token's id, if this cluster or one that it trusts made it. Anyone can make others.

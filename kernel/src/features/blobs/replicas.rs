@@ -136,12 +136,12 @@ impl BlobReplicas {
     }
 
     /// Fetches and deletes what is due. Returns the blobs that the other controllers are to be told that this one has.
-    /// `is_current` says whether the ledger has all that was committed a moment ago.
+    /// It `may_delete` only if the ledger has all that was committed a moment ago, and no backup is being made.
     pub fn flush(
         &mut self,
         io: &mut Io,
         blobs: &Blobs,
-        is_current: bool,
+        may_delete: bool,
         sources: impl Fn(&Io, Blob) -> Vec<Source>,
     ) -> Vec<(Blob, Version)> {
         while self.fetching.len() < limits::BLOB_FETCHES
@@ -157,7 +157,7 @@ impl BlobReplicas {
             }
         }
         while let Some(blob) = self.strays.pop(io.now) {
-            match is_current {
+            match may_delete {
                 true => self.delete(io, blob),
                 false => self.strays.set(blob, io.now + LINGER / 4),
             }

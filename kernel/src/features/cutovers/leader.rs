@@ -9,7 +9,7 @@ use crate::api::{CutoverInfo, CutoverItem, CutoverRequest, CutoverState, Heading
 use crate::base::{ClusterId, Error, ErrorCode, Instant, Name, NodeId, Signed};
 use crate::cluster::Handling::{self, Answer, Propose};
 use crate::cluster::{Fleet, Nodes};
-use crate::features::volumes::{VolumeView, normal_path};
+use crate::features::volumes::{VolumeView, normal_path, volume_info};
 use crate::format::{canonical, release_1};
 use crate::io::Io;
 use crate::limits;
@@ -179,7 +179,8 @@ impl Inquiries {
                 .keys()
                 .filter(|subject| matches!(subject, Subject::Volume(_)))
                 .filter_map(|subject| view.volumes.get_key_value(subject.name()));
-            blockers.extend(volumes.filter_map(|(name, volume)| view.info(fleet, name, volume).problem));
+            let infos = volumes.map(|(name, volume)| volume_info(view, fleet, name, volume));
+            blockers.extend(infos.filter_map(|info| info.problem.or(info.refusal)));
             blockers.extend(row.blockers(view, None));
             if blockers.is_empty() {
                 blockers = row.blockers(view, Some(&inquiry.evidence()));

@@ -44,6 +44,16 @@ impl Cutovers {
         self.rows.iter().find(|(_, row)| adopts(row)).map(|(name, _)| name)
     }
 
+    /// The plan that has adopted a directory on this host under this name, and has yet to copy it to its target.
+    pub(crate) fn bringing(&self, volume: &Name, from: NodeId) -> Option<&Name> {
+        let subject = Subject::Volume(volume.clone());
+        let brings = |row: &CutoverRow| {
+            row.state == CutoverState::Draining
+                && row.items.get(&subject).is_some_and(|item| item.from.is_some() && item.to != from)
+        };
+        self.rows.iter().find(|(_, row)| brings(row)).map(|(name, _)| name)
+    }
+
     pub(crate) fn edit(
         &mut self,
         step: &mut Step,

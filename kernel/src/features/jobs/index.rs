@@ -10,39 +10,50 @@ use crate::model::{Blob, JobId, JobKind, KindId, Payload};
 pub(super) struct Index {
     pub ready: BTreeSet<(KindId, JobId)>,
     pub delayed: BTreeSet<JobId>,
-    /// By serial.
-    pub finished: BTreeMap<u64, JobId>,
+    /// The finished jobs without a key, and those with one.
+    pub plain: Finished,
+    pub keyed: Finished,
     pub keys: BTreeMap<String, JobId>,
     /// Each kind's jobs, and those of them that are unfinished.
     pub kinds: BTreeMap<KindId, (u64, u64)>,
     pub live_kinds: usize,
     /// By state, in the order of `JobState`.
     pub counts: [u64; 5],
-    /// Of unfinished jobs, and of finished ones. A kind counts with the first while it has any such job.
-    pub bytes: [usize; 2],
+    /// Of unfinished jobs. A kind counts here while it has any, and otherwise with the `plain` ones.
+    pub bytes: usize,
     pub blobs: BTreeMap<Blob, u64>,
-    /// The room that finished jobs take among the blobs, by [`share`].
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Finished {
+    pub by_serial: BTreeMap<u64, JobId>,
+    pub bytes: usize,
+    /// The room that they take among the blobs, by [`share`].
     pub outputs: u64,
 }
 
 impl Index {
+    pub fn finished(&self) -> usize {
+        self.plain.by_serial.len() + self.keyed.by_serial.len()
+    }
+
     /// Counts a job in, or out.
     pub fn tally(&mut self, id: JobId, row: &JobRow, kind: &JobKind, add: bool) {
         let step = |count: &mut u64| *count = if add { *count + 1 } else { *count - 1 };
+        let finished = if row.order.key.is_some() { &mut self.keyed } else { &mut self.plain };
         match &row.stage {
             JobStage::Ready if add => _ = self.ready.insert((row.kind, id)),
             JobStage::Ready => _ = self.ready.remove(&(row.kind, id)),
             JobStage::Delayed { .. } if add => _ = self.delayed.insert(id),
             JobStage::Delayed { .. } => _ = self.delayed.remove(&id),
-            JobStage::Finished { serial, .. } if add => _ = self.finished.insert(*serial, id),
-            JobStage::Finished { serial, .. } => _ = self.finished.remove(serial),
+            JobStage::Finished { serial, .. } if add => _ = finished.by_serial.insert(*serial, id),
+            JobStage::Finished { serial, .. } => _ = finished.by_serial.remove(serial),
             JobStage::Claimed(_) => {}
         }
         step(&mut self.counts[row.state() as usize]);
-        let bytes = &mut self.bytes[usize::from(row.end().is_some())];
-        let weight = row.order.weight() + row.output().map_or(0, Payload::weight);
-        *bytes = if add { *bytes + weight } else { *bytes - weight };
-        self.outputs = if add { self.outputs + share(row) } else { self.outputs - share(row) };
+        finished.outputs = if add { finished.outputs + share(row) } else { finished.outputs - share(row) };
+        let bytes = if row.end().is_some() { &mut finished.bytes } else { &mut self.bytes };
+        *bytes = if add { *bytes + weight(row) } else { *bytes - weight(row) };
         if let Some(blob) = row.output().unwrap_or(&row.order.input).blob() {
             step(self.blobs.entry(blob).or_default());
             if self.blobs[&blob] == 0 {
@@ -60,10 +71,10 @@ impl Index {
         let after = side(*counts);
         if before != after {
             if let Some(side) = before {
-                self.bytes[side] -= kind.template.weight();
+                *[&mut self.bytes, &mut self.plain.bytes][side] -= kind.template.weight();
             }
             if let Some(side) = after {
-                self.bytes[side] += kind.template.weight();
+                *[&mut self.bytes, &mut self.plain.bytes][side] += kind.template.weight();
             }
             self.live_kinds =
                 self.live_kinds + usize::from(after == Some(0)) - usize::from(before == Some(0));
@@ -76,4 +87,8 @@ pub(crate) fn share(row: &JobRow) -> u64 {
     row.output()
         .and_then(Payload::blob)
         .map_or(0, |blob| blob.size.max(limits::ALL_BLOB_BYTES / limits::BLOBS as u64))
+}
+
+pub(super) fn weight(row: &JobRow) -> usize {
+    row.order.weight() + row.output().map_or(0, Payload::weight)
 }

@@ -3,12 +3,13 @@
 mod claims;
 mod index;
 mod requests;
+mod retention;
 mod rows;
 mod state;
 mod waiters;
 
 pub(crate) use self::claims::{ClaimWatch, Ending, Upload};
 pub(crate) use self::requests::JobView;
-pub use self::rows::{ClaimRow, JobCommand, JobStage};
+pub use self::rows::{ClaimRow, JobCommand, JobRow, JobStage};
 pub use self::state::Jobs;
 pub(crate) use self::waiters::JobWaiters;

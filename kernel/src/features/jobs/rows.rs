@@ -88,6 +88,9 @@ pub struct Queue {
     pub keep: u32,
     #[n(4)]
     pub keep_for: Duration,
+    /// Oldest first. Each says that so many jobs had finished by that uptime of the cluster.
+    #[n(5)]
+    pub(super) marks: Option<Vec<(u64, Duration)>>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -128,6 +131,9 @@ pub struct Past {
     pub exit: Option<Exit>,
     #[n(6)]
     pub phases: Vec<(AttemptPhase, Duration)>,
+    /// The hosts that could not start it since its last turn.
+    #[n(7)]
+    unable: Option<Vec<NodeId>>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -192,9 +198,15 @@ pub enum JobCommand {
     /// Its package has been revoked.
     #[n(7)]
     Condemn(#[n(0)] JobId),
-    /// Drops finished jobs that are too old, or too many.
+    /// Only release 1 made this.
     #[n(8)]
+    PruneByWallClock,
+    /// Drops finished jobs that are too old, or too many.
+    #[n(9)]
     Prune,
+    /// No host is left that might start it.
+    #[n(10)]
+    GiveUp(#[n(0)] JobId),
 }
 
 impl Queue {
@@ -204,6 +216,7 @@ impl Queue {
         capacity: limits::JOBS_QUEUED,
         keep: limits::JOBS_KEPT,
         keep_for: limits::JOBS_KEPT_FOR,
+        marks: None,
     };
 }
 
@@ -216,6 +229,11 @@ impl JobRow {
             (JobStage::Claimed(_), None) => JobState::Running,
             (_, None) => JobState::Queued,
         }
+    }
+
+    /// The serial of a finished job.
+    pub(super) fn serial(&self) -> Option<u64> {
+        if let JobStage::Finished { serial, .. } = self.stage { Some(serial) } else { None }
     }
 
     pub fn end(&self) -> Option<&End> {
@@ -233,5 +251,19 @@ impl Past {
         self.turns.drain(..self.turns.len().saturating_sub(limits::JOB_HISTORY));
         self.refusers = Vec::new();
         self.refusal = None;
+        self.unable = None;
+    }
+
+    pub fn unable(&self) -> &[NodeId] {
+        self.unable.as_deref().unwrap_or_default()
+    }
+
+    /// Says whether that is news.
+    pub(super) fn note_unable(&mut self, node: NodeId) -> bool {
+        let is_new = !self.unable().contains(&node);
+        if is_new {
+            self.unable.get_or_insert_default().push(node);
+        }
+        is_new
     }
 }

@@ -10,7 +10,8 @@ use std::ops::{Bound, Deref};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::index::{Index, share};
+use super::index::Index;
+use super::retention;
 use super::rows::{ClaimRow, End, JobRow, JobStage, Past, Queue, Turn};
 use crate::api::{Event, JobState, QueueInfo};
 use crate::base::{Error, ErrorCode, NodeId, clip, units};
@@ -25,6 +26,8 @@ use crate::model::{
 
 /// Hosts that a job remembers having been refused by.
 const REFUSERS: usize = 8;
+/// How long a job stands aside once a host has failed to start it for a second time.
+const UNABLE_AGAIN: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Jobs {
@@ -103,7 +106,7 @@ impl Jobs {
         may_run: impl Fn(&Submission) -> Result<(), Error>,
     ) -> Result<Vec<JobId>, Error> {
         let kinds: Vec<_> = batch.iter().map(|submission| submission.kind.id()).collect();
-        self.may_submit(&batch, &kinds, may_run)?;
+        self.may_submit(step, &batch, &kinds, may_run)?;
         let actor = Arc::<str>::from(&*step.actor);
         let mut ids = Vec::new();
         for (Submission { kind: shared, orders }, kind) in batch.into_iter().zip(kinds) {
@@ -140,11 +143,13 @@ impl Jobs {
 
     fn may_submit(
         &self,
+        step: &Step,
         batch: &[Submission],
         kinds: &[KindId],
         may_run: impl Fn(&Submission) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut count = 0;
+        let mut keyed = false;
         let mut bytes = 0;
         let mut new_kinds = BTreeSet::new();
         let mut keys = BTreeMap::new();
@@ -174,6 +179,7 @@ impl Jobs {
                     }
                 }
                 count += 1;
+                keyed |= order.key.is_some();
                 bytes += order.weight();
             }
             if count > before {
@@ -184,9 +190,14 @@ impl Jobs {
             }
         }
         let capacity = self.queue.capacity;
-        let full = if count > 0 && self.rows.len() - self.index.finished.len() + count > capacity as usize {
+        let full = if count > 0 && self.rows.len() - self.index.finished() + count > capacity as usize {
             format!("{capacity} unfinished jobs; wait, or raise that with `moorline job queue --capacity N`")
-        } else if self.index.bytes[0] + bytes > limits::JOB_BYTES {
+        } else if keyed
+            && !step.of_release_1
+            && let Some(limit) = retention::keyed_limit(&self.queue, &self.index)
+        {
+            limit
+        } else if self.index.bytes + bytes > limits::JOB_BYTES {
             format!("{} of text and small inputs", units::size(limits::JOB_BYTES as u64))
         } else if self.index.live_kinds + new_kinds.len() > limits::JOB_KINDS {
             format!(
@@ -228,6 +239,13 @@ impl Jobs {
         self.finish(step, id, End::Failed(error.to_string()));
     }
 
+    pub(crate) fn give_up(&mut self, step: &mut Step, id: JobId) {
+        let ready = self.rows.get(&id).filter(|row| row.stage == JobStage::Ready);
+        if let Some(why) = ready.and_then(|row| row.past.as_ref()?.refusal.as_ref()) {
+            self.finish(step, id, End::Failed(format!("no host can start it: {why}")));
+        }
+    }
+
     fn finish(&mut self, step: &mut Step, id: JobId, end: End) {
         self.queue.edit().finished += 1;
         let serial = self.queue.finished;
@@ -250,32 +268,37 @@ impl Jobs {
         step.events.extend((row.state() != before).then(|| Event::Job { id, state: row.state() }));
     }
 
-    /// How many of the finished jobs should go now, up to what one command takes.
-    pub(crate) fn prunable(&self, now_ms: u64) -> usize {
-        let Queue { keep, keep_for, .. } = &*self.queue;
-        let index = &self.index;
-        let excess = index.finished.len().saturating_sub(*keep as usize);
-        let mut bytes = index.bytes[1];
-        let mut outputs = index.outputs;
-        let goes = |(position, id): &(usize, &JobId)| {
-            let row = &self.rows[id];
-            let JobStage::Finished { at_ms, .. } = row.stage else { return false };
-            let heavy = bytes > limits::JOB_BYTES || outputs > limits::ALL_BLOB_BYTES / 2;
-            outputs -= share(row);
-            bytes = bytes.saturating_sub(row.order.weight() + row.output().map_or(0, Payload::weight));
-            *position < excess || heavy || u128::from(now_ms.saturating_sub(at_ms)) >= keep_for.as_millis()
-        };
-        index.finished.values().enumerate().take(limits::COMMANDS_PER_ENTRY).take_while(goes).count()
+    /// How often the ledger has to be told the time, while a finished job waits for that.
+    pub(crate) fn tick_period(&self) -> Option<Duration> {
+        (self.index.finished() > 0).then(|| retention::tick_period(&self.queue))
     }
 
-    pub(crate) fn prune(&mut self, now_ms: u64) {
-        for _ in 0..self.prunable(now_ms) {
-            self.prune_oldest();
+    /// The jobs that have ever finished.
+    pub(crate) fn finished(&self) -> u64 {
+        self.queue.finished
+    }
+
+    pub(crate) fn on_tick(&mut self, uptime: Duration, finished: u64) {
+        retention::mark(self.queue.edit(), uptime, finished);
+    }
+
+    pub(crate) fn prunable(&self, uptime: Duration) -> Vec<JobId> {
+        retention::prunable(&self.queue, &self.index, &self.rows, uptime)
+    }
+
+    pub(crate) fn prune(&mut self, uptime: Duration) {
+        for id in self.prunable(uptime) {
+            self.drop_finished(id);
         }
     }
 
-    fn prune_oldest(&mut self) {
-        let id = *self.index.finished.values().next().expect("it was counted");
+    pub(crate) fn prune_by_wall_clock(&mut self, now_ms: u64) {
+        for id in retention::prunable_by_wall_clock(&self.queue, &self.index, &self.rows, now_ms) {
+            self.drop_finished(id);
+        }
+    }
+
+    fn drop_finished(&mut self, id: JobId) {
         let row = self.rows.remove(&id).expect("it is indexed");
         self.index.tally(id, &row, &self.kinds[&row.kind], false);
         if let Some(key) = &row.order.key {
@@ -297,9 +320,14 @@ impl Jobs {
 
     pub(crate) fn find(&self, cluster: &ClusterRow, id: JobId) -> Result<&JobRow, Error> {
         let missing = || {
-            let pruned = (cluster.epoch_fence().get() + 1..=self.queue.last_job.get()).contains(&id.get());
-            let hint = if pruned { "; finished jobs are pruned, as `moorline job queue` shows" } else { "" };
-            ErrorCode::NotFound.with(format!("there is no job {id}{hint}"))
+            let kept = "`moorline job queue` shows how long finished jobs are kept";
+            ErrorCode::NotFound.with(match id.get() {
+                number if number == 0 || id > self.queue.last_job => format!("there is no job {id}"),
+                number if number > cluster.epoch_fence().get() => {
+                    format!("job {id} has finished, and was pruned; {kept}")
+                }
+                _ => format!("job {id} was pruned, or was lost in a recovery; {kept}"),
+            })
         };
         self.rows.get(&id).map(Box::as_ref).ok_or_else(missing)
     }
@@ -326,6 +354,11 @@ impl Jobs {
     /// Whether it is the input of an unfinished job, or the output of one that is kept.
     pub(crate) fn is_payload(&self, blob: &Blob) -> bool {
         self.index.blobs.contains_key(blob)
+    }
+
+    /// The inputs and results that are blobs.
+    pub(crate) fn payloads(&self) -> impl Iterator<Item = Blob> {
+        self.index.blobs.keys().copied()
     }
 
     /// With the number of blobs, and their bytes.
@@ -416,6 +449,18 @@ impl Jobs {
 
         let past = self.past(job);
         let (why, retry) = match outcome {
+            Outcome::Refused(refusal @ Refusal::CannotStart(_)) => {
+                past.turns.pop();
+                past.attempts -= 1;
+                past.refusal = Some(refusal);
+                let wait = if past.note_unable(node) { Duration::ZERO } else { UNABLE_AGAIN };
+                let is_last = past.unable().len() >= limits::UNABLE_HOSTS;
+                self.restage(step, job, delayed(step, wait));
+                if is_last {
+                    self.give_up(step, job);
+                }
+                return;
+            }
             Outcome::Refused(refusal) => {
                 // Room is soon there again. Anything else is the host's standing answer, so other jobs go first.
                 let stands = !matches!(refusal, Refusal::Room(_) | Refusal::Disk);

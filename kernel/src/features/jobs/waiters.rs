@@ -80,11 +80,11 @@ impl JobWaiters {
     }
 
     /// `busy` says that an entry is being made in any case.
-    pub fn plan(&mut self, io: &Io, jobs: &Jobs, busy: bool) -> Vec<JobCommand> {
+    pub fn plan(&mut self, io: &Io, jobs: &Jobs, uptime: Duration, busy: bool) -> Vec<JobCommand> {
         let due = std::iter::from_fn(|| self.delays.pop(io.now)).take(limits::COMMANDS_PER_ENTRY);
         let mut commands: Vec<_> = due.map(JobCommand::Wake).collect();
         if (busy || !commands.is_empty() || io.now >= self.prune_at)
-            && let count @ 1.. = jobs.prunable(io.wall_ms)
+            && let count @ 1.. = jobs.prunable(uptime).len()
         {
             self.prune_at =
                 io.now + if count < limits::COMMANDS_PER_ENTRY { PRUNE_EVERY } else { Duration::ZERO };

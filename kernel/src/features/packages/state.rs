@@ -2,7 +2,7 @@
 
 use crate::api::Revocations;
 use crate::base::{Error, ErrorCode};
-use crate::cluster::{Detail, Step};
+use crate::cluster::{Change, Detail, Step};
 use crate::format::TableId;
 use crate::io::{Rows, Table};
 use crate::limits;
@@ -22,17 +22,23 @@ impl Packages {
         [&mut self.revocations]
     }
 
-    /// Says whether that is new.
-    pub(crate) fn revoke(&mut self, step: &mut Step, what: Revocation) -> Result<bool, Error> {
-        if self.revocations.contains_key(&what) {
-            return Ok(false);
-        } else if self.revocations.len() >= limits::REVOCATIONS {
+    /// All of them, or none. Returns those that are new.
+    pub(crate) fn revoke(&mut self, step: &mut Step, all: &[Revocation]) -> Result<Vec<Revocation>, Error> {
+        let new: Vec<_> = all.iter().copied().filter(|what| !self.revocations.contains_key(what)).collect();
+        if !new.is_empty() && self.revocations.len() >= limits::REVOCATIONS {
             return Err(ErrorCode::Limit
                 .with(format!("at most {} packages and signers can be revoked", limits::REVOCATIONS)));
         }
-        self.revocations.insert(what, ());
-        step.record("revoke", "package", Detail::CodeRevoked(what));
-        Ok(true)
+        for what in &new {
+            self.revocations.insert(*what, ());
+            step.record("revoke", "package", Detail::CodeRevoked(*what));
+            step.changes.push(Change::Revocations);
+        }
+        Ok(new)
+    }
+
+    pub(crate) fn count(&self) -> u64 {
+        self.revocations.len() as u64
     }
 
     /// That its package, if it has one, is not revoked.
@@ -53,6 +59,7 @@ impl Packages {
             match what {
                 Revocation::Package(id) => all.packages.push(id.to_string()),
                 Revocation::Signer(key) => all.signers.push(*key),
+                Revocation::Files(_) => {}
             }
         }
         all

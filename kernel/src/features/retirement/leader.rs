@@ -1,13 +1,12 @@
-//! Carries a retirement through: finds homes for the host's volumes, takes its receipt, and outwaits its fence.
+//! Carries a retirement through: takes the host's receipt once its volumes have left, and outwaits its fence.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::state::{RetireCommand, Retirements};
-use crate::api::{Health, VolumeState};
-use crate::base::{Error, ErrorCode, Instant, Name, NodeId};
+use crate::api::Health;
+use crate::base::{Error, ErrorCode, Instant, NodeId};
 use crate::cluster::{ClusterRow, Fleet, Reservations};
-use crate::features::volumes::{Stage, VolumeCommand, VolumeView};
+use crate::features::volumes::{Leaving, VolumeView, leaving};
 use crate::limits;
 
 /// How often retirements are looked at.
@@ -22,16 +21,6 @@ pub(crate) struct RetirementView<'a> {
     pub fleet: &'a Fleet,
     /// The hosts that serve a port, if any of them may ever have been told to let this node in.
     pub servers_of: &'a dyn Fn(NodeId) -> Vec<NodeId>,
-}
-
-/// Picks the host that a retiring host's volumes go to: for their workload, if they have one, and among the hosts that
-/// would take them.
-pub(crate) type ChooseHome<'a> = &'a mut dyn FnMut(Option<&Name>, &dyn Fn(&NodeId) -> bool) -> Option<NodeId>;
-
-/// What a retirement needs done next.
-pub(crate) enum RetirementStep {
-    Retire(RetireCommand),
-    Move(VolumeCommand),
 }
 
 /// When retirements are next looked at.
@@ -83,20 +72,18 @@ impl RetirementView<'_> {
             .map_or_else(|| self.fleet.find(self.view.nodes, text), |(node, _)| Ok(*node))
     }
 
-    pub fn plan(self, choose: ChooseHome) -> Vec<RetirementStep> {
+    pub fn plan(self) -> Vec<RetireCommand> {
         let mut steps = Vec::new();
         for &node in self.retirements.retiring() {
             let parting = self.fleet[&node].seen.as_ref().and_then(|seen| seen.parting.as_ref());
             if self.view.nodes.is_revoked(node) {
                 if self.reservations.of(node).instances == 0 && self.yet_to_shut_out(node).is_empty() {
-                    steps.push(RetirementStep::Retire(RetireCommand::Finish(node)));
+                    steps.push(RetireCommand::Finish(node));
                 }
             } else if let Some(receipt) = parting
                 .filter(|receipt| self.retirements.may_release(self.view, self.reservations, node, receipt))
             {
-                steps.push(RetirementStep::Retire(RetireCommand::Release { node, receipt: receipt.clone() }));
-            } else {
-                steps.extend(self.next_move_from(node, choose).map(RetirementStep::Move));
+                steps.push(RetireCommand::Release { node, receipt: receipt.clone() });
             }
         }
         steps
@@ -114,38 +101,6 @@ impl RetirementView<'_> {
         hosts
     }
 
-    /// One workload's volumes at a time, so that each choice sees the last.
-    fn next_move_from(self, node: NodeId, choose: ChooseHome) -> Option<VolumeCommand> {
-        let movable = |name: &&Name| {
-            self.view
-                .volumes
-                .get(*name)
-                .is_some_and(|row| row.home == node && row.stage == Stage::Ready && !row.unchecked)
-        };
-        self.view.volumes.on(node).map(|(name, _)| name).filter(movable).find_map(|name| {
-            let user = self
-                .view
-                .writer_of(name)
-                .map(|(_, writer)| &writer.workload)
-                .or_else(|| self.view.workloads.users_of(name).next());
-            let all =
-                user.map_or(BTreeSet::new(), |user| self.view.workloads[user].template().volumes.clone());
-            let names: BTreeSet<_> = all.iter().filter(movable).chain([name]).cloned().collect();
-            // Those that have left already decide it.
-            let ahead = all
-                .iter()
-                .filter_map(|other| self.view.volumes.get(other))
-                .map(|row| row.destination())
-                .find(|host| *host != node);
-            let takes = |host: &NodeId| {
-                ahead.is_none_or(|ahead| ahead == *host)
-                    && self.view.may_keep_volumes(*host, names.len()).is_ok()
-            };
-            let to = choose(user, &takes)?;
-            Some(VolumeCommand::Move { names: names.into_iter().collect(), to })
-        })
-    }
-
     /// What a retirement waits for, beside instances.
     pub fn blockers(self, node: NodeId) -> Vec<String> {
         if self.view.nodes.is_revoked(node) {
@@ -157,26 +112,10 @@ impl RetirementView<'_> {
             };
             return self.yet_to_shut_out(node).into_iter().take(20).map(unconfirmed).collect();
         }
-        let volume = |name: &Name| {
-            let info = self.view.info(self.fleet, name, &self.view.volumes[name]);
-            match self.view.volumes[name].stage {
-                Stage::Ready if info.node == node && info.state == VolumeState::Ready => format!(
-                    "the volume `{name}` has no host that suits it and its workload; move or delete it"
-                ),
-                Stage::Ready if info.node != node => {
-                    format!("its old copy of the volume `{name}` is yet to be deleted")
-                }
-                _ => format!(
-                    "the volume `{name}` is {}{}",
-                    info.state,
-                    info.problem.or(info.reason).map(|why| format!(": {why}")).unwrap_or_default()
-                ),
-            }
-        };
         let away = (!self.fleet[&node].is_heard())
             .then(|| "it is out of reach; if it is gone for good, retire it with --lost".into());
         away.into_iter()
-            .chain(self.view.volumes.on(node).map(|(name, _)| name).take(20).map(volume))
+            .chain(leaving(self.view, self.fleet, node).take(20).map(Leaving::into_text))
             .collect()
     }
 }

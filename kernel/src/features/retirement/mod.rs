@@ -3,5 +3,5 @@
 mod leader;
 mod state;
 
-pub(crate) use self::leader::{RetirementClock, RetirementStep, RetirementView};
+pub(crate) use self::leader::{RetirementClock, RetirementView};
 pub use self::state::{RetireCommand, Retirements};

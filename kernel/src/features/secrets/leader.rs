@@ -56,13 +56,14 @@ impl Keyholder {
             }
             SecretRequest::DataKey => return Ok(Answer(Reply::Vault(view.vault.info()))),
             SecretRequest::Rotate => SecretCommand::Rotation(RotationCommand::Ask),
-            SecretRequest::Remove { name, if_revision } => SecretCommand::Write(vec![SecretWrite {
+            SecretRequest::Remove { name, if_revision, force } => SecretCommand::Write(vec![SecretWrite {
                 name,
                 value: None,
                 if_revision,
                 workloads: None,
                 hosts: None,
                 roll: false,
+                if_unused: Some(!force),
             }]),
             SecretRequest::Set(secrets) => {
                 validate(&secrets)?;
@@ -159,7 +160,7 @@ fn encrypted(
     let find = |host: &String| host.parse().or_else(|_| fleet.find(nodes, host));
     let hosts = hosts.map(|hosts| hosts.iter().map(find).collect()).transpose()?;
     let value = Some(key.encrypt(&name.purpose(), &value, entropy));
-    Ok(SecretWrite { name, value, if_revision, workloads, hosts, roll })
+    Ok(SecretWrite { name, value, if_revision, workloads, hosts, roll, if_unused: None })
 }
 
 fn rotation_step<'a>(

@@ -11,7 +11,7 @@ use crate::cluster::{Detail, Nodes, Step, Vault};
 use crate::format::TableId;
 use crate::io::{Rows, Single, Table};
 use crate::limits;
-use crate::model::{SecretName, Template, Tier};
+use crate::model::{Fence, SecretName, Template, Tier};
 
 #[derive(Debug)]
 pub struct SecretStore {
@@ -42,6 +42,9 @@ pub struct SecretRow {
     pub hosts: BTreeSet<NodeId>,
     #[n(4)]
     receipts: VecDeque<Receipt>,
+    /// The newest instance or claim that may hold a value from before it was last removed.
+    #[n(5)]
+    removed_after: Option<Fence>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -73,6 +76,9 @@ pub struct SecretWrite {
     pub hosts: Option<BTreeSet<NodeId>>,
     #[n(5)]
     pub roll: bool,
+    /// A removal is refused while anything names the secret. Release 1 never refused one.
+    #[n(6)]
+    pub if_unused: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -194,11 +200,15 @@ impl SecretStore {
             workloads: BTreeSet::new(),
             hosts: BTreeSet::new(),
             receipts: VecDeque::new(),
+            removed_after: None,
         });
         let revision = row.revision + 1;
         let removed = value.is_none();
         row.revision = revision;
         row.value = value;
+        if removed && !step.of_release_1 {
+            row.removed_after = Some(step.cluster.last_fence);
+        }
         row.workloads = workloads.unwrap_or(row.workloads);
         row.hosts = hosts.unwrap_or(row.hosts);
         if row.receipts.len() == limits::SECRET_RECEIPTS {
@@ -230,9 +240,20 @@ impl SecretStore {
     pub(crate) fn lacking(&self, workload: &Name, template: &Template) -> Option<String> {
         template.secret_names().find_map(|name| match self.rows.get(name).filter(|row| row.value.is_some()) {
             None => Some(format!("the secret `{name}` is not set; run `moorline secret set {name}`")),
-            Some(row) if row.workloads.is_empty() || row.workloads.contains(workload) => None,
+            Some(row) if row.workloads.is_empty() => None,
+            Some(_) if template.is_job() => {
+                Some(format!("the secret `{name}` is limited to workloads, and this is a job"))
+            }
+            Some(row) if row.workloads.contains(workload) => None,
             Some(_) => Some(format!("the secret `{name}` is limited to other workloads")),
         })
+    }
+
+    /// It may have been set again, and a host that heard of neither would go on with the old value.
+    pub(crate) fn removed_since(&self, template: &Template, fence: Fence) -> Option<String> {
+        let removed =
+            |name: &&SecretName| self.rows.get(*name).is_some_and(|row| row.removed_after >= Some(fence));
+        template.secret_names().find(removed).map(|name| format!("the secret `{name}` was removed"))
     }
 
     /// One of the secrets that is limited to other hosts than this.

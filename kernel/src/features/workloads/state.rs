@@ -310,7 +310,15 @@ impl Workloads {
             Some(row) if *row.template() == spec.template => (WorkloadChange::Updated, row.revision),
             Some(row) => (WorkloadChange::Updated, row.last_revision + 1),
         };
-        Applied { workload: spec.name.to_string(), change, revision, warnings: Vec::new(), placement: None }
+        Applied {
+            workload: spec.name.to_string(),
+            change,
+            revision,
+            warnings: Vec::new(),
+            new_volumes: Vec::new(),
+            unused_volumes: Vec::new(),
+            placement: None,
+        }
     }
 
     pub(crate) fn apply(
@@ -442,6 +450,13 @@ impl Workloads {
         self.with_needs
             .iter()
             .filter(move |workload| self.rows[*workload].template().volumes.contains(volume))
+    }
+
+    /// Those that name a volume which does not exist.
+    pub(crate) fn lacking_volumes(&self, exists: impl Fn(&Name) -> bool) -> impl Iterator<Item = &Name> {
+        self.with_needs
+            .iter()
+            .filter(move |workload| !self.rows[*workload].template().volumes.iter().all(&exists))
     }
 
     pub(crate) fn running_users_of(&self, volume: &Name) -> impl Iterator<Item = &Name> {

@@ -97,6 +97,14 @@ impl Checks {
         schedule.at = now + if eager { (age / 4).max(EAGER).min(interval) } else { interval };
     }
 
+    /// The instance was paused, so a check that was out says nothing about it.
+    pub fn forget_outstanding(&mut self, now: Instant) {
+        for schedule in self.readiness.iter_mut().chain(&mut self.liveness).filter(|schedule| schedule.out) {
+            schedule.out = false;
+            schedule.at = now + schedule.check.timeout;
+        }
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         self.readiness.iter().chain(&self.liveness).map(|schedule| schedule.at).min()
     }

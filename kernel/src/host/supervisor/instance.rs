@@ -12,7 +12,6 @@ use crate::format::TableId;
 use crate::io::{Io, Ticket};
 use crate::model::{
     Assignment, AttemptPhase, Exit, Fence, JobResult, Outcome, Ports, RuntimeKind, SealedSecrets,
-    VolumeAssignment,
 };
 use crate::port::{Cached, LeaseEnd, RunId};
 use crate::wire::{Activity, Observed};
@@ -36,6 +35,7 @@ pub(crate) struct Instance {
     /// It may have an input, an output or a download to clear away.
     pub has_files: bool,
     pub released: bool,
+    pub pause: Pause,
     pub stopwatch: Option<Box<Stopwatch>>,
 }
 
@@ -63,6 +63,9 @@ pub(crate) struct Stored {
     /// When a claim with a timeout was started. Only a run that has survived reads it, so it is of this boot's clock.
     #[n(8)]
     pub began: Option<Instant>,
+    /// Why it may no longer have its secrets, and so must not start again.
+    #[n(9)]
+    pub withheld: Option<String>,
 }
 
 impl Stored {
@@ -76,6 +79,7 @@ impl Stored {
         process: false,
         result: None,
         began: None,
+        withheld: None,
     };
 }
 
@@ -110,8 +114,10 @@ pub(crate) enum State {
     Idle {
         start_at: Instant,
     },
+    /// It has `survived` if it was found running, so that only its adoption is under way.
     Starting {
         since: Instant,
+        survived: bool,
     },
     Running {
         since: Instant,
@@ -143,6 +149,14 @@ pub(crate) enum Artifacts {
     There,
 }
 
+/// How far its run is from holding still for a snapshot that has to be taken by then.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pause {
+    None,
+    Asked(Instant),
+    Paused(Instant),
+}
+
 /// What follows a stop.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Then {
@@ -151,6 +165,8 @@ pub(crate) enum Then {
     End(Outcome),
     /// The node is restarting, and starts it again afterwards.
     Rest,
+    /// It could not be paused for a snapshot, and starts again once that is taken.
+    MakeWay,
 }
 
 impl Instance {
@@ -175,6 +191,7 @@ impl Instance {
             artifacts: Artifacts::Unasked,
             has_files: stored.job,
             released: false,
+            pause: Pause::None,
             stopwatch: None,
             stored,
             state: State::Idle { start_at: Instant::default() },
@@ -257,14 +274,17 @@ impl Instance {
 
     pub fn lacks_secrets(&self) -> bool {
         let names_some = self.assignment().is_some_and(|assignment| !assignment.template.secrets.is_empty());
-        names_some && self.stored.secrets.is_none() && self.stored.want == Want::Run
+        names_some
+            && self.stored.secrets.is_none()
+            && self.stored.withheld.is_none()
+            && self.stored.want == Want::Run
     }
 
     /// Nothing is known of what an orphan writes to.
-    pub(crate) fn may_write(&self, volume: &VolumeAssignment) -> bool {
+    pub(crate) fn may_write(&self, volume: &Name) -> bool {
         !matches!(self.state, State::Idle { .. })
             && match &self.stored.life {
-                Life::Assigned(assignment) => assignment.template.volumes.contains(&volume.name),
+                Life::Assigned(assignment) => assignment.template.volumes.contains(volume),
                 Life::Orphaned => true,
                 Life::Over(_) => false,
             }

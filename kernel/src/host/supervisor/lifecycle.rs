@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::checks::Checks;
-use super::instance::{Artifacts, Instance, Instances, Life, State, Stored, Then, Want};
+use super::instance::{Artifacts, Instance, Instances, Life, Pause, State, Stored, Then, Want};
 use super::shared::Shared;
 use crate::api::Departure;
 use crate::base::{Instant, clip, units};
@@ -60,7 +60,7 @@ impl<'a> Lifecycle<'a> {
         }
         match found {
             Some((_, Survivor::Running { lease, .. })) => {
-                self.instance.state = State::Starting { since: now };
+                self.instance.state = State::Starting { since: now, survived: true };
                 // Without a keeper's deadline, nobody knows how much of the lease is left.
                 let spent = LeaseEnd { stop_at: now, kill_at: now };
                 self.instance.lease = exclusive.then(|| lease.unwrap_or(spent));
@@ -118,7 +118,17 @@ impl<'a> Lifecycle<'a> {
                 };
                 instance.ports = ports;
             }
-            (RuntimeEvent::Checked { purpose, result, .. }, State::Running { checks, .. }, _) => {
+            (RuntimeEvent::Paused { until, paused, .. }, State::Running { .. }, _)
+                if instance.pause == Pause::Asked(until) =>
+            {
+                match paused {
+                    true => instance.pause = Pause::Paused(until),
+                    false => self.stop(Then::MakeWay),
+                }
+            }
+            (RuntimeEvent::Checked { purpose, result, .. }, State::Running { checks, .. }, _)
+                if instance.pause == Pause::None =>
+            {
                 checks.record(now, purpose, result);
             }
             (RuntimeEvent::Exited { exit, .. }, State::Stopping { then, .. }, _) => match then.clone() {
@@ -131,7 +141,19 @@ impl<'a> Lifecycle<'a> {
                 Then::Fail(exit) => self.ended_run(exit),
                 Then::End(outcome) => self.end(outcome),
                 Then::Rest => instance.state = State::Idle { start_at: now },
+                Then::MakeWay => {
+                    instance.state = State::Idle { start_at: now };
+                    instance.stored.restarts = instance.stored.restarts.saturating_add(1);
+                    self.save();
+                }
             },
+            (
+                RuntimeEvent::Exited { exit: Exit::Failed(why), .. },
+                State::Starting { survived: false, .. },
+                _,
+            ) if instance.stored.job => {
+                self.end(Outcome::Refused(Refusal::CannotStart(why)));
+            }
             (RuntimeEvent::Exited { exit, .. }, State::Starting { .. } | State::Running { .. }, _) => {
                 self.ended_run(exit);
             }
@@ -172,7 +194,9 @@ impl<'a> Lifecycle<'a> {
                     self.host.cache.on_whole(package);
                 }
             }
-            Err(why) if instance.stored.job => self.fail_claim_for_now(&why),
+            Err(why) if instance.stored.job => {
+                self.end(Outcome::Refused(Refusal::CannotStart(clip(&why, limits::TEXT_BYTES))))
+            }
             Err(why) => self.ended_run(Exit::failed(&why)),
         }
         self.advance();
@@ -198,6 +222,17 @@ impl<'a> Lifecycle<'a> {
         self.advance();
     }
 
+    /// What runs is left alone.
+    pub fn erase_secrets(&mut self, why: &str) {
+        let stored = &mut self.instance.stored;
+        if stored.withheld.is_none() {
+            stored.withheld = Some(clip(why, limits::TEXT_BYTES));
+            stored.secrets = None;
+            self.save();
+            self.advance();
+        }
+    }
+
     pub fn on_collected(&mut self, result: Result<JobResult, String>) {
         let State::Collecting { exit, since } = &self.instance.state else { return };
         let exit = exit.clone();
@@ -210,7 +245,9 @@ impl<'a> Lifecycle<'a> {
                 }
                 self.end_claim(exit, result);
             }
-            Err(why) => self.fail_claim_for_now(&why),
+            // The failure is the host's, so another attempt may well succeed.
+            Err(why) => self
+                .end_claim(Exit::failed(&why), JobResult { retry: Retry::Passing, ..JobResult::default() }),
         }
         self.advance();
     }
@@ -255,7 +292,12 @@ impl<'a> Lifecycle<'a> {
             }
             (State::Starting { .. } | State::Running { .. }, Some(then)) => self.stop(then),
             (State::Starting { .. }, None) | (State::Collecting { .. }, _) => {}
-            (State::Running { .. }, None) => self.run_checks(),
+            (State::Running { .. }, None) => {
+                self.follow_snapshot();
+                if self.instance.pause == Pause::None {
+                    self.run_checks();
+                }
+            }
             (State::Stopping { again_at, then }, _) => {
                 if *again_at <= now {
                     self.stop(then.clone());
@@ -279,6 +321,8 @@ impl<'a> Lifecycle<'a> {
             || assignment.template.barred_from(&host.facts).is_some()
         {
             Some(Then::End(Outcome::Withdrawn))
+        } else if let Some(why) = instance.stored.withheld.as_ref().filter(|_| instance.is_idle()) {
+            Some(Then::End(Outcome::Refused(Refusal::Withheld(why.clone()))))
         } else if instance.stored.job && instance.is_idle() && io.journal.is_failing() {
             // The leader gives such a claim to another host, so it must not start here when the disk recovers.
             Some(Then::End(Outcome::Refused(Refusal::Disk)))
@@ -292,7 +336,7 @@ impl<'a> Lifecycle<'a> {
             })
         } else {
             match &instance.state {
-                State::Starting { since } if *since + START_DEADLINE <= io.now => {
+                State::Starting { since, .. } if *since + START_DEADLINE <= io.now => {
                     Some(Then::Fail(Exit::failed("it did not start within 30s")))
                 }
                 State::Running { since, .. }
@@ -349,7 +393,9 @@ impl<'a> Lifecycle<'a> {
         let Some(assignment) = self.instance.assignment() else { return true };
         let named = &assignment.template.volumes;
         let is_free = |volume: &&VolumeAssignment| {
-            named.contains(&volume.name) && self.others.values().all(|other| !other.may_write(volume))
+            named.contains(&volume.name)
+                && self.host.volumes.must_be_still().is_none_or(|(still, _)| *still != volume.name)
+                && self.others.values().all(|other| !other.may_write(&volume.name))
         };
         named.is_empty() || self.host.volumes.writable().filter(is_free).count() == named.len()
     }
@@ -357,7 +403,8 @@ impl<'a> Lifecycle<'a> {
     fn start(&mut self) {
         let now = self.io.now;
         let survived = matches!(self.instance.state, State::Starting { .. });
-        self.instance.state = State::Starting { since: now };
+        self.instance.state = State::Starting { since: now, survived };
+        self.instance.pause = Pause::None;
         if self.instance.timeout().is_some() && self.instance.stored.began.is_none() {
             self.instance.stored.began = Some(now);
             self.save();
@@ -386,7 +433,32 @@ impl<'a> Lifecycle<'a> {
         let left = instance.lease.map_or(Duration::MAX, |lease| lease.kill_at - now);
         let grace = if instance.is_stopping() { Duration::ZERO } else { instance.stop_grace().min(left) };
         instance.state = State::Stopping { again_at: now + grace + STOP_SLACK, then };
+        if matches!(self.instance.pause, Pause::Paused(_)) {
+            // A stop ends the pause, so the capture has to end first.
+            self.host.volumes.spoil_capture(self.io);
+        }
         self.command(RuntimeCommand::Stop { run: self.instance.run(), grace });
+    }
+
+    /// Pauses the run while one of its volumes has to hold still, and lets it go on afterwards.
+    fn follow_snapshot(&mut self) {
+        let still = self.host.volumes.must_be_still().filter(|(volume, _)| self.instance.may_write(volume));
+        let run = self.instance.run();
+        match (still.map(|(_, until)| until), self.instance.pause) {
+            (Some(until), Pause::Asked(asked) | Pause::Paused(asked)) if asked == until => {}
+            (Some(until), _) => {
+                self.instance.pause = Pause::Asked(until);
+                self.command(RuntimeCommand::Pause { run, until });
+            }
+            (None, Pause::None) => {}
+            (None, _) => {
+                self.instance.pause = Pause::None;
+                if let State::Running { checks, .. } = &mut self.instance.state {
+                    checks.forget_outstanding(self.io.now);
+                }
+                self.command(RuntimeCommand::Resume { run });
+            }
+        }
     }
 
     fn run_checks(&mut self) {
@@ -437,11 +509,6 @@ impl<'a> Lifecycle<'a> {
         self.host.restarts += 1;
     }
 
-    /// The failure is the host's, so another attempt may well succeed.
-    fn fail_claim_for_now(&mut self, why: &str) {
-        self.end_claim(Exit::failed(why), JobResult { retry: Retry::Passing, ..JobResult::default() });
-    }
-
     fn end_claim(&mut self, exit: Exit, mut result: JobResult) {
         result.phases.splice(0..0, self.instance.stopwatch.take().into_iter().flat_map(|watch| watch.phases));
         self.instance.stored.result = Some(Box::new(result));
@@ -466,6 +533,9 @@ impl<'a> Lifecycle<'a> {
         self.save();
         self.host.blocked.insert(fence);
         self.host.wake_writers(self.io, self.others.values().map(|other| &**other));
+        if self.host.cache.has_doomed() {
+            self.host.trim_cache(self.io, self.others.values().map(|other| &**other));
+        }
     }
 
     /// Clears up after an instance that is over, once a crash could no longer revive it.
@@ -524,10 +594,15 @@ impl<'a> Lifecycle<'a> {
         let lease = instance.lease.map(|lease| lease.stop_at);
         let deadlines = match &instance.state {
             State::Idle { start_at } => [lease, Some(*start_at).filter(|at| *at > self.io.now), None],
-            State::Starting { since } => [lease, Some(*since + START_DEADLINE), None],
+            State::Starting { since, .. } => [lease, Some(*since + START_DEADLINE), None],
             State::Running { since, checks } => {
-                let stable = (instance.failures > 0).then(|| *since + STABLE);
-                [lease, checks.deadline(), instance.timeout().map(|timeout| *since + timeout).or(stable)]
+                let stable =
+                    (instance.failures > 0 && instance.pause == Pause::None).then(|| *since + STABLE);
+                [
+                    lease,
+                    checks.deadline().filter(|_| instance.pause == Pause::None),
+                    instance.timeout().map(|timeout| *since + timeout).or(stable),
+                ]
             }
             State::Stopping { again_at, .. } => [Some(*again_at), None, None],
             State::Collecting { .. } => [None; 3],

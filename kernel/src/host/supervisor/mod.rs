@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use self::archive::Archive;
-use self::instance::{Instance, Instances, Life, State, Stored, Want};
+use self::instance::{Instance, Instances, Life, Pause, State, Stored, Want};
 use self::lifecycle::Lifecycle;
 use self::refusal::refusal;
 use self::shared::Shared;
@@ -19,7 +19,7 @@ use crate::api::Departure;
 use crate::base::{ClusterId, Digest, Error, Identity, Instant, Name, NodeId, Timers};
 use crate::features::packages::PackageCache;
 use crate::features::secrets::SecretRequests;
-use crate::features::volumes::HostVolumes;
+use crate::features::volumes::{HostVolumes, Writing};
 use crate::format::TableId;
 use crate::host::{AdmissionHook, HostConfig};
 use crate::io::{Io, read_rows};
@@ -55,9 +55,9 @@ impl Supervisor {
             named,
             usage: Usage::default(),
             archive: Archive::default(),
-            cache: PackageCache::new(std::mem::take(&mut config.packages)),
+            cache: PackageCache::load(id, std::mem::take(&mut config.packages), records)?,
             secret_requests: SecretRequests::default(),
-            volumes: HostVolumes::load(id, records)?,
+            volumes: HostVolumes::load(id, std::mem::take(&mut config.holdings), records)?,
             blocked: BTreeSet::new(),
             timers: Timers::default(),
             departure: None,
@@ -203,12 +203,24 @@ impl Supervisor {
     }
 
     pub fn flush(&mut self, io: &mut Io) {
-        while let Some(fence) = self.host.timers.pop(io.now) {
-            self.advance(io, fence);
+        loop {
+            while let Some(fence) = self.host.timers.pop(io.now) {
+                self.advance(io, fence);
+            }
+            let writing = |volume: &Name| {
+                let writers = self.instances.values().filter(|instance| instance.may_write(volume));
+                let writing = |instance: &Instance| match (&instance.state, instance.pause) {
+                    (State::Running { .. }, Pause::Paused(until)) => Writing::PausedUntil(until),
+                    _ => Writing::Yes,
+                };
+                writers.map(|instance| writing(instance)).max().unwrap_or(Writing::No)
+            };
+            if !self.host.volumes.flush(io, writing) {
+                return;
+            }
+            self.host.changed = true;
+            self.host.wake_writers(io, self.instances.values().map(|instance| &**instance));
         }
-        self.host
-            .volumes
-            .flush(io, |volume| self.instances.values().any(|instance| instance.may_write(volume)));
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -248,6 +260,7 @@ impl Supervisor {
             }
             RuntimeEvent::Started { run, .. }
             | RuntimeEvent::Exited { run, .. }
+            | RuntimeEvent::Paused { run, .. }
             | RuntimeEvent::Checked { run, .. } => {
                 self.with(io, run.fence, |life| life.on_run_event(run, event))
             }
@@ -279,6 +292,21 @@ impl Supervisor {
             if !self.instances.contains_key(&assignment.fence) {
                 self.accept(io, assignment);
             }
+        }
+        for (fence, why) in desired.withheld {
+            self.with(io, fence, |life| life.erase_secrets(&why));
+        }
+        let instances = || self.instances.values().map(|instance| &**instance);
+        let wanted = || {
+            instances()
+                .filter(|instance| instance.stored.want == Want::Run)
+                .filter_map(Instance::package)
+                .collect()
+        };
+        self.host.cache.on_revocations(&mut io.journal, desired.revocations, wanted);
+        if self.host.cache.has_doomed() {
+            self.host.trim_cache(io, instances());
+            self.host.changed = true;
         }
     }
 

@@ -62,12 +62,12 @@ impl Shared {
         }
     }
 
-    /// Those that were waiting for a volume, or for its last writer, may be able to start.
+    /// Those that have a volume may be able to start, or may have to pause or to go on.
     pub fn wake_writers<'a>(&mut self, io: &Io, instances: impl Iterator<Item = &'a Instance>) {
         if self.volumes.is_empty() {
             return;
         }
-        for instance in instances.filter(|instance| instance.is_idle()) {
+        for instance in instances {
             if instance.assignment().is_some_and(|assignment| !assignment.template.volumes.is_empty()) {
                 self.timers.set(instance.fence, io.now);
             }

@@ -89,8 +89,9 @@ fn entries() -> Vec<Entry> {
         workloads: Some([workload()].into()),
         hosts: Some([node].into()),
         roll: true,
+        if_unused: None,
     };
-    let grant = Box::new(Grant { session: SESSION, header: manifest().header(), addrs: vec![addr()] });
+    let grant = Box::new(Grant { session: SESSION, header: header(), addrs: vec![addr()] });
     let volumes = [
         VolumeCommand::Create { name: workload(), node, path: Some("/srv".into()) },
         VolumeCommand::Move { names: vec![workload()], to: node },
@@ -161,7 +162,7 @@ fn entries() -> Vec<Entry> {
         JobCommand::Claim { job: JOB, fence: FENCE, node, gpus: slices() },
         JobCommand::Preempt { fence: FENCE, by: JOB },
         JobCommand::Condemn(JOB),
-        JobCommand::Prune,
+        JobCommand::PruneByWallClock,
     ];
     let blobs = [
         BlobCommand::Announce(vec![blob()]),
@@ -194,11 +195,59 @@ fn entries() -> Vec<Entry> {
     [Body::Begin { after: VERSION, founding }].into_iter().chain(bodies).map(entry).collect()
 }
 
+/// Those that release 1 did not have.
+fn newer_commands() -> Vec<Command> {
+    let node = key(2).id();
+    let name = || Name::lossy("data");
+    let addrs = || vec!["edge:1".parse().unwrap()];
+    let volumes = [
+        VolumeCommand::Route { name: name(), fence: 2, addrs: addrs() },
+        VolumeCommand::Freeze(vec![(name(), 2)]),
+        VolumeCommand::Refuse { volumes: vec![(name(), 2)], why: "why".into() },
+        VolumeCommand::Thaw(vec![(name(), 2)]),
+        VolumeCommand::Remove { name: name(), copy: Some(VolumeId(1)), now: true },
+        VolumeCommand::TakeOn { name: name(), node, copy: VolumeId(1) },
+        VolumeCommand::Import { name: name(), node },
+        VolumeCommand::Restore { snapshot: snapshot(), to: node },
+        VolumeCommand::Stock { node, found: holdings(), gone: Holdings::default() },
+    ];
+    let snapshots = [
+        SnapshotCommand::Take { name: name(), on: node, for_export: true },
+        SnapshotCommand::Route(snapshot(), addrs()),
+        SnapshotCommand::Stored { id: snapshot(), bytes: 1, sent: 2 },
+        SnapshotCommand::Abandon { id: snapshot(), why: "why".into() },
+        SnapshotCommand::Remove(snapshot()),
+        SnapshotCommand::Discarded(snapshot()),
+        SnapshotCommand::Schedule { name: name(), every: Some(TIME), keep: 2 },
+    ];
+    let removal = SecretWrite {
+        name: secret(),
+        value: None,
+        if_revision: None,
+        workloads: None,
+        hosts: None,
+        roll: false,
+        if_unused: Some(true),
+    };
+    let others = [
+        Command::RaiseLevel(Level::NUMBERED),
+        Command::Tick { passed: TIME, finished_jobs: 1 },
+        Command::RevokeFiles { package: blob().digest, files: package().head.list },
+        Command::Node(NodeCommand::Evacuate { node, deadline: TIME }),
+        Command::Job(JobCommand::Prune),
+        Command::Job(JobCommand::GiveUp(JOB)),
+        Command::Secret(SecretCommand::Write(vec![removal])),
+    ];
+    others.into_iter().chain(volumes.map(Command::Volume)).chain(snapshots.map(Command::Snapshot)).collect()
+}
+
 #[test]
 fn log_entries_keep_their_bytes() {
-    let raise = Body::Commands { seq: 1, commands: vec![(None, Command::RaiseLevel(Level::NUMBERED))] };
     let mut entries = entries();
-    entries.push(Entry { leadership: 1, time_ms: 2, body: raise });
+    for command in newer_commands() {
+        let body = Body::Commands { seq: 1, commands: vec![(None, command)] };
+        entries.push(Entry { leadership: 1, time_ms: 2, body });
+    }
     check("entries", Kind::Entry, &entries);
 }
 

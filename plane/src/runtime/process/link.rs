@@ -13,6 +13,7 @@ use super::keeper::protocol::{self, FromKeeper, LaunchSpec, ToKeeper};
 pub(super) struct Link {
     stream: UnixStream,
     received: Vec<u8>,
+    pub can_pause: bool,
     /// Absent for a keeper that an earlier start of the node spawned.
     child: Option<Unreaped>,
 }
@@ -39,7 +40,7 @@ impl Drop for Unreaped {
 impl Link {
     pub fn new(stream: std::os::unix::net::UnixStream, child: Option<Unreaped>) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        Ok(Self { stream: UnixStream::from_std(stream)?, received: Vec::new(), child })
+        Ok(Self { stream: UnixStream::from_std(stream)?, received: Vec::new(), can_pause: false, child })
     }
 
     pub async fn begin(Spawned(child, stream): Spawned, launch_spec: LaunchSpec) -> Result<Self, Exit> {
@@ -56,10 +57,13 @@ impl Link {
     /// The next message, or `None` once the keeper has gone. Dropping the future loses no message.
     pub async fn next(&mut self) -> Option<FromKeeper> {
         loop {
-            if let Some(message) = protocol::take(&mut self.received).ok()? {
-                return Some(message);
+            match protocol::take(&mut self.received).ok()? {
+                Some(FromKeeper::CanPause) => self.can_pause = true,
+                Some(message) => return Some(message),
+                None => {
+                    _ = self.stream.read_buf(&mut self.received).await.ok().filter(|length| *length > 0)?
+                }
             }
-            self.stream.read_buf(&mut self.received).await.ok().filter(|length| *length > 0)?;
         }
     }
 

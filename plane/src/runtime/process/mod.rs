@@ -165,7 +165,7 @@ impl Processes {
                 "the secret for {variable} holds a NUL byte, which no variable can; deliver it as a file"
             )));
         }
-        let workload = launch.assignment.workload.clone();
+        let cache = site.cache_of(&launch.assignment);
         let files = site::secrets(&launch, true);
         let pools = self.pools.clone();
         let picked = launch_spec.ports.clone();
@@ -175,7 +175,7 @@ impl Processes {
             }
             let spawned = pools.starts.run(move || {
                 site.write_secrets(run.fence, &files)?;
-                site.spawn(&launch_spec, Some(&workload)).map(|keeper| (keeper, launch_spec))
+                site.spawn(&launch_spec, Some(cache)).map(|keeper| (keeper, launch_spec))
             });
             spawned.await.map_err(|error| Exit::failed(&format!("cannot start a keeper: {error}")))
         };
@@ -234,8 +234,8 @@ async fn run_check(
     let mut link = Link::begin(keeper, launch_spec).await.map_err(|exit| exit.to_string())?;
     let exit = loop {
         match link.next().await {
-            Some(FromKeeper::Running { .. }) => {}
             Some(FromKeeper::Exited(exit)) => break exit,
+            Some(_) => {}
             None => break Exit::Lost,
         }
     };
@@ -263,7 +263,10 @@ impl Port<RuntimeCommand> for Processes {
                     reporter.send(RuntimeEvent::Exited { run, exit: Exit::Lost });
                 }
             }
+            RuntimeCommand::Pause { run, until } => drop(self.order(run.fence, Order::Pause(until))),
+            RuntimeCommand::Resume { run } => drop(self.order(run.fence, Order::Resume)),
             RuntimeCommand::Volume(_)
+            | RuntimeCommand::Capture { .. }
             | RuntimeCommand::Supply { .. }
             | RuntimeCommand::Collect { .. }
             | RuntimeCommand::Clear { .. }
@@ -285,8 +288,8 @@ impl Port<RuntimeCommand> for Processes {
                 self.runs.remove(&fence);
                 self.pools.ordered.push(move || {
                     // Set aside first, so that a new instance of that name cannot lose its cache to this.
-                    let cache = last_of.and_then(|workload| site.set_cache_aside(&workload, fence));
-                    deletes.push(move || site.forget(fence, cache));
+                    let caches = last_of.map(|name| site.set_caches_aside(&name, fence)).unwrap_or_default();
+                    deletes.push(move || site.forget(fence, caches));
                 });
             }
             RuntimeCommand::ReadLogs { id, fence, offset } => {

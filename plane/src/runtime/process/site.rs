@@ -8,6 +8,7 @@
 //! instances/FENCE/secret.NAME  a secret that is delivered as a file
 //! logs/FENCE/                  output, kept as long as the ledger remembers the instance
 //! cache/WORKLOAD/              MOORLINE_CACHE
+//! cache/NAME@jobs/             the same, for the jobs of that name
 //! ```
 
 use std::env::consts::{ARCH, OS};
@@ -22,7 +23,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
-use moorline_kernel::model::{Exit, Fence, Secrets};
+use moorline_kernel::model::{Assignment, Exit, Fence, Secrets};
 use moorline_kernel::port::{Launch, RunId};
 use rustix::process::{Pid, geteuid};
 
@@ -37,6 +38,7 @@ use crate::sys::os::{hand_over, private_dir, private_file, with_socket_path};
 use crate::sys::{absent_is_fine, io_error};
 
 const INGRESS: &str = "ingress";
+const JOBS: &str = "@jobs";
 
 #[derive(Debug)]
 pub(super) struct Site {
@@ -103,6 +105,15 @@ impl Site {
         self.state.join("cache").join(workload)
     }
 
+    /// A job gets nothing of a workload's by having its name.
+    pub fn cache_of(&self, assignment: &Assignment) -> PathBuf {
+        self.cache(&format!(
+            "{}{}",
+            assignment.workload,
+            if assignment.attempt.is_some() { JOBS } else { "" }
+        ))
+    }
+
     pub fn fences(&self) -> io::Result<Vec<Fence>> {
         let mut fences = Vec::new();
         for entry in fs::read_dir(self.state.join("instances"))? {
@@ -136,7 +147,7 @@ impl Site {
             ("MOORLINE_REPLICA", assignment.replica.to_string().into()),
             ("MOORLINE_NODE", self.node.to_string().into()),
             ("MOORLINE_FENCE", fence.to_string().into()),
-            ("MOORLINE_CACHE", self.cache(&assignment.workload).into()),
+            ("MOORLINE_CACHE", self.cache_of(assignment).into()),
             ("MOORLINE_INGRESS_FILE", instance.join(INGRESS).into()),
             (strays::VARIABLE, instance.clone().into()),
         ];
@@ -185,18 +196,18 @@ impl Site {
         }
     }
 
-    /// Starts a keeper: for an instance of `workload` or, without one, for a check.
-    pub fn spawn(&self, launch_spec: &LaunchSpec, workload: Option<&Name>) -> io::Result<Spawned> {
+    /// Starts a keeper: for an instance with this `cache` or, without one, for a check.
+    pub fn spawn(&self, launch_spec: &LaunchSpec, cache: Option<PathBuf>) -> io::Result<Spawned> {
         let keeper = self.keeper.as_ref().ok_or_else(|| io::Error::other("processes are not turned on"))?;
         let mut command = keeper.command()?;
         let (ours, theirs) = UnixStream::pair()?;
         command.current_dir("/").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         // The keeper is the application, which may need its environment to load; the command gets none of it.
         command.env_remove(strays::VARIABLE);
-        if let Some(workload) = workload {
+        if let Some(cache) = cache {
             let instance = self.instance(launch_spec.run.fence);
             self.passage(&instance)?;
-            for dir in [instance.join("home"), self.cache(workload)] {
+            for dir in [instance.join("home"), cache] {
                 private_dir(&dir)?;
                 self.user.map_or(Ok(()), |user| hand_over(&dir, user))?;
             }
@@ -274,16 +285,17 @@ impl Site {
         discard(&self.instance(fence));
     }
 
-    pub fn set_cache_aside(&self, workload: &Name, fence: Fence) -> Option<PathBuf> {
-        let aside = self.cache(&format!(".{fence}"));
-        fs::rename(self.cache(workload), &aside).ok().map(|()| aside)
+    pub fn set_caches_aside(&self, name: &Name, fence: Fence) -> Vec<PathBuf> {
+        let set_aside = |suffix| {
+            let aside = self.cache(&format!(".{fence}{suffix}"));
+            fs::rename(self.cache(&format!("{name}{suffix}")), &aside).ok().map(|()| aside)
+        };
+        ["", JOBS].into_iter().filter_map(set_aside).collect()
     }
 
-    pub fn forget(&self, fence: Fence, cache: Option<PathBuf>) {
-        discard(&self.instance(fence));
-        discard(&self.logs(fence));
-        if let Some(cache) = cache {
-            discard(&cache);
+    pub fn forget(&self, fence: Fence, caches: Vec<PathBuf>) {
+        for dir in [self.instance(fence), self.logs(fence)].into_iter().chain(caches) {
+            discard(&dir);
         }
     }
 }

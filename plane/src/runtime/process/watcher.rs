@@ -33,6 +33,8 @@ pub(super) enum Order {
         grace: Duration,
     },
     Renew(LeaseEnd),
+    Pause(moorline_kernel::base::Instant),
+    Resume,
 }
 
 /// What a start-up finds of an instance.
@@ -78,7 +80,7 @@ impl Watcher {
                     return Ok(Found::Greeted { link, run, ports, lease });
                 }
                 Err(_) => return Ok(Found::Silent(Some(link))),
-                Ok(Some(FromKeeper::Exited(_)) | None) => {}
+                Ok(_) => {}
             }
         }
         let site = self.site.clone();
@@ -98,7 +100,8 @@ impl Watcher {
     async fn end_for_new_user(&self, fence: Fence, mut link: Link) -> Found {
         tracing::warn!(%fence, "stopping a process that runs as another user than --run-as names");
         link.send(&ToKeeper::Stop { grace: NEW_USER_GRACE }).await;
-        let exited = async { while let Some(FromKeeper::Running { .. }) = link.next().await {} };
+        let exited =
+            async { while link.next().await.is_some_and(|news| !matches!(news, FromKeeper::Exited(_))) {} };
         let _ = tokio::time::timeout(NEW_USER_GRACE + UNANSWERED, exited).await;
         let run = RunId { fence, restarts: 0 };
         self.post_mortem(run).await;
@@ -125,8 +128,7 @@ impl Watcher {
                 Some(order) = watched.orders.recv() => match order {
                     Order::Stop { .. } => break Err(Exit::Lost),
                     Order::Renew(lease) => renewal = Some(lease),
-                    Order::Adopt(_) => {}
-                },
+                    Order::Adopt(_) | Order::Pause(_) | Order::Resume => {} },
                 spawned = &mut spawn => break spawned,
             }
         };
@@ -146,7 +148,7 @@ impl Watcher {
         let (run, first) = loop {
             match watched.orders.recv().await {
                 Some(order @ (Order::Adopt(run) | Order::Stop { run, .. })) => break (run, order),
-                Some(Order::Renew(_)) => {}
+                Some(Order::Renew(_) | Order::Pause(_) | Order::Resume) => {}
                 None => return,
             }
         };
@@ -170,6 +172,7 @@ impl Watcher {
         watched: &mut Watched,
     ) -> Exit {
         let started = |ports: &Ports| self.reporter.send(RuntimeEvent::Started { run, ports: ports.clone() });
+        let paused = |until, paused| self.reporter.send(RuntimeEvent::Paused { run, until, paused });
         let mut give_up_at: Option<Instant> = None;
         let exit = loop {
             match order.take() {
@@ -180,18 +183,23 @@ impl Watcher {
                     give_up_at = Some(give_up_at.map_or(at, |sooner| sooner.min(at)));
                     link.send(&ToKeeper::Stop { grace }).await;
                 }
-                None => {}
+                Some(Order::Pause(until)) if link.can_pause => link.send(&ToKeeper::Pause { until }).await,
+                Some(Order::Pause(until)) => paused(until, false),
+                Some(Order::Resume) if link.can_pause => link.send(&ToKeeper::Resume).await,
+                Some(Order::Resume) | None => {}
             }
             tokio::select! {
-                biased;
-                news = link.next() => match news {
-                    Some(FromKeeper::Running { ports, .. }) => started(watched.ports.get_or_init(|| ports)),
-                    Some(FromKeeper::Exited(exit)) => break Some(exit),
-                    None => break None,
-                },
-                Some(next) = watched.orders.recv() => order = Some(next),
-                () = async { tokio::time::sleep_until(give_up_at.expect("it is set")).await }, if give_up_at.is_some() => break None,
-            }
+                            biased;
+                            news = link.next() => match news {
+                                Some(FromKeeper::Running { ports, .. }) => started(watched.ports.get_or_init(|| ports)),
+                                Some(FromKeeper::Exited(exit)) => break Some(exit),
+            Some(FromKeeper::Paused { until }) => paused(until, true),
+            Some(FromKeeper::CanPause) => {}
+                                None => break None,
+                            },
+                            Some(next) = watched.orders.recv() => order = Some(next),
+                            () = async { tokio::time::sleep_until(give_up_at.expect("it is set")).await }, if give_up_at.is_some() => break None,
+                        }
         };
         link.finish();
         match exit {

@@ -309,7 +309,12 @@ impl Port<RuntimeCommand> for Embedded {
             }
             // Tasks get the gateway's credential from their context instead.
             RuntimeCommand::Entrust { .. } => {}
-            RuntimeCommand::Volume(_)
+            RuntimeCommand::Pause { run, until } => {
+                self.reporter.send(RuntimeEvent::Paused { run, until, paused: false })
+            }
+            RuntimeCommand::Resume { .. }
+            | RuntimeCommand::Capture { .. }
+            | RuntimeCommand::Volume(_)
             | RuntimeCommand::Supply { .. }
             | RuntimeCommand::Clear { .. }
             | RuntimeCommand::Evict(_) => {}

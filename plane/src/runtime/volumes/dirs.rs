@@ -1,29 +1,62 @@
 //! Where volumes lie. All of this blocks, and returns once its work is durable.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use moorline_kernel::base::Name;
 use moorline_kernel::base::codec::{self, Kind};
-use moorline_kernel::model::{Header, VolumeAssignment};
+use moorline_kernel::model::{Header, Holdings, SnapshotId, VolumeAssignment, VolumeId};
+use parking_lot::Mutex;
 
 use super::paths::about;
+use super::store::{SnapshotStore, names_in};
 use crate::sys::absent_is_fine;
 use crate::sys::disk::remove_tree;
 use crate::sys::os::{Owner, private_dir};
 
-#[derive(Debug)]
 pub(crate) struct VolumeDirs {
     pub state: PathBuf,
     /// The only directory under which others may be adopted.
     pub adopt_under: Option<PathBuf>,
     /// The user and group that processes run as, who own the files.
     pub owner: Option<Owner>,
+    stores: Mutex<BTreeMap<(Name, VolumeId), Arc<SnapshotStore>>>,
 }
 
 impl VolumeDirs {
     pub fn new(state: PathBuf, adopt_under: Option<PathBuf>, owner: Option<Owner>) -> Self {
-        Self { state, adopt_under, owner }
+        Self { state, adopt_under, owner, stores: Mutex::default() }
+    }
+
+    /// An error means that there is no telling what the host has.
+    pub fn holdings(&self) -> io::Result<Holdings> {
+        let parse =
+            |text: &str| text.rsplit_once('.').and_then(|(name, id)| name.parse().ok().zip(id.parse().ok()));
+        let mut holdings = Holdings::default();
+        for name in names_in(&self.volumes())? {
+            let partial = name.strip_suffix(".part");
+            if let Some(copy) = parse(partial.unwrap_or(&name)) {
+                *holdings.copies.entry(copy).or_default() |= partial.is_none();
+            }
+        }
+        let snapshots = self.state.join("snapshots");
+        for (name, lineage) in names_in(&snapshots)?.iter().filter_map(|name| parse(name)) {
+            holdings.snapshots.extend(SnapshotStore::new(&snapshots, &name, lineage).list(&name, lineage)?);
+        }
+        Ok(holdings)
+    }
+
+    pub(super) fn volumes(&self) -> PathBuf {
+        self.state.join("volumes")
+    }
+
+    /// Where the snapshot lies, without a look at the disk.
+    pub(super) fn store(&self, SnapshotId { name, lineage, .. }: &SnapshotId) -> Arc<SnapshotStore> {
+        let new = || Arc::new(SnapshotStore::new(&self.state.join("snapshots"), name, *lineage));
+        self.stores.lock().entry((name.clone(), *lineage)).or_insert_with(new).clone()
     }
 
     fn path(&self, assignment: &VolumeAssignment, suffix: &str) -> PathBuf {
@@ -31,9 +64,7 @@ impl VolumeDirs {
     }
 
     fn sync(&self) -> io::Result<()> {
-        [self.state.join("volumes"), self.state.clone()]
-            .iter()
-            .try_for_each(|dir| crate::sys::os::sync_dir(dir))
+        [self.volumes(), self.state.clone()].iter().try_for_each(|dir| crate::sys::os::sync_dir(dir))
     }
 
     /// Where a whole copy is, without a look at the disk.
@@ -104,17 +135,21 @@ impl VolumeDirs {
         self.sync().map(|()| part)
     }
 
-    /// The copy that was set aside now matches the header, and is durable.
-    pub(super) fn accept(&self, assignment: &VolumeAssignment, header: Header) -> io::Result<()> {
+    /// The copy that was set aside is now whole and durable, and matches the header if one was `granted`.
+    pub(super) fn accept(&self, assignment: &VolumeAssignment, granted: Option<Header>) -> io::Result<()> {
         fs::rename(self.path(assignment, ".part"), self.path(assignment, ""))?;
-        let mut mark = File::create(self.path(assignment, ".whole"))?;
-        mark.write_all(&codec::encode(Kind::Record, &header)).and_then(|()| mark.sync_all())?;
+        if let Some(header) = granted {
+            let mut mark = File::create(self.path(assignment, ".whole"))?;
+            mark.write_all(&codec::encode(Kind::Record, &header)).and_then(|()| mark.sync_all())?;
+        }
         self.sync()
     }
 
-    pub(super) fn has_whole(&self, assignment: &VolumeAssignment, header: Header) -> bool {
-        let marked = fs::read(self.path(assignment, ".whole"))
-            .is_ok_and(|mark| mark == codec::encode(Kind::Record, &header));
-        marked && self.open(assignment).is_ok() && self.sync().is_ok()
+    pub(super) fn has_whole(&self, assignment: &VolumeAssignment, granted: Option<Header>) -> bool {
+        let is_marked = |header| {
+            fs::read(self.path(assignment, ".whole"))
+                .is_ok_and(|mark| mark == codec::encode(Kind::Record, &header))
+        };
+        granted.is_none_or(is_marked) && self.open(assignment).is_ok() && self.sync().is_ok()
     }
 }

@@ -1,202 +1,160 @@
-//! The target's side of a copy. Whatever an earlier try left is kept if it matches the manifest, so a copy goes on
-//! from the byte at which it broke off.
+//! The taker's side of a copy. Whatever it has from an earlier round or try is kept if it matches the manifest.
 
-use std::collections::BTreeMap;
-use std::ffi::OsStr;
-use std::fs::{self, File, Permissions};
-use std::io::{self, BufRead, Read, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::io;
+use std::time::{Duration, Instant};
 
-use moorline_kernel::model::{Content, Header, Manifest, ManifestEntry, PageReader, VolumeAssignment};
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
+use moorline_kernel::model::{Header, Manifest, ManifestPage, PageReader, Segment};
 
-use super::dirs::VolumeDirs;
-use super::lend::Want;
 use super::meter::Meter;
-use super::paths::{about, within};
-use super::scan;
-use super::wire::{FRAME, Wire};
-use crate::sys::disk::remove_tree;
-use crate::sys::os::{DiskSync, Mount, private_dir};
+use super::protocol::{Ask, Delta, Want};
+use crate::mesh::Wire;
 
-/// Wants in one value.
-const WANTS: usize = 8192;
-/// Bytes of one file after which the disk is set to work on them.
-const WRITE_BACK: u64 = 2 << 20;
+/// The most in one batch of wants: of their own bytes, and of the data that they ask for.
+const BATCH_BYTES: usize = 128 << 10;
+const BATCH_DATA: u64 = 64 << 20;
+/// A copy has caught up once a round is this short, or is hardly shorter than the one before, or after so many.
+const QUICK: Duration = Duration::from_millis(200);
+const ROUNDS: usize = 8;
 
-pub(super) fn copy(
-    mut wire: Wire,
-    volume_dirs: &VolumeDirs,
-    assignment: &VolumeAssignment,
-    header: Header,
-    meter: &Meter,
-) -> io::Result<()> {
-    let mut pages = PageReader::new(header);
-    while !pages.is_complete() {
-        pages.add(wire.receive()?).map_err(io::Error::other)?;
-    }
-    let manifest = pages.finish().map_err(io::Error::other)?;
+/// Where the segments go.
+pub(super) trait Sink {
+    /// Comes before each round. It refuses what cannot be kept, or does not fit.
+    fn prepare(&mut self, manifest: &Manifest, meter: &Meter) -> io::Result<()>;
 
-    let root = volume_dirs.set_aside(assignment)?;
-    let sync = DiskSync::begin(&volume_dirs.state.join("volumes"))?;
-    let mut copy = Copy { root: &root, entries: manifest.entries(), meter, buffer: vec![0; FRAME] };
-    private_dir(&root).and_then(|()| copy.prune(&manifest))?;
-    let wants = copy.wants()?;
-    wants.chunks(WANTS).chain([&[][..]]).try_for_each(|some| wire.send(&some))?;
-    wire.flush()?;
+    fn has(&mut self, path: &[u8], segment: &Segment) -> bool;
 
-    // A file that was resumed may differ for what was here, which is no fault of the source's.
-    let mut differing = None;
-    let mut source_is_sound = true;
-    for (at, offset) in wants {
-        let path = within(&root, &copy.entries[at as usize].path);
-        if !copy.fill(&mut wire, &path, (at, offset)).map_err(about(&path))? {
-            fs::remove_file(&path)?;
-            differing = Some(path);
-            source_is_sound = source_is_sound && offset > 0;
-        }
-    }
-    wire.receive::<()>()?;
-    let told = wire.send(&source_is_sound).and_then(|()| wire.flush());
-    if let Some(path) = differing {
-        // The source closes the stream once it has heard.
-        let _ = told.and_then(|()| wire.read(&mut [0]));
-        return Err(about(&path)(io::Error::other("a file differs from its digest")));
-    }
+    /// Replaces `bytes` with what is most likely to resemble the segment, and is no longer.
+    fn basis(&mut self, path: &[u8], segment: &Segment, bytes: &mut Vec<u8>) -> io::Result<()>;
 
-    copy.finish(volume_dirs)?;
-    // What a failed sync left reads back whole and is not on the disk, so no later try may build on it.
-    sync.finish().inspect_err(|_| _ = remove_tree(&root))?;
-    volume_dirs.accept(assignment, header)
+    /// The segment has these `bytes`, which differ from its basis by `delta`.
+    fn put(&mut self, path: &[u8], segment: Segment, bytes: &[u8], delta: Delta) -> io::Result<()>;
+
+    /// Makes all that it has been given durable.
+    fn sync(&mut self) -> io::Result<()>;
 }
 
-/// Sets the disk to work on what is new, and frees the memory of what it has finished. So the last sync, on which
-/// durability rests, has little to do, and a large file keeps using the same few pages of the cache.
-fn write_behind(file: &File) {
-    #[cfg(target_os = "linux")]
-    let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
-    #[cfg(not(target_os = "linux"))]
-    let _ = file;
-}
-
-struct Copy<'a> {
-    root: &'a Path,
-    entries: &'a [ManifestEntry],
+pub(super) struct Fetch<'a, S> {
+    wire: &'a mut Wire,
+    sink: &'a mut S,
     meter: &'a Meter,
+    manifest: Option<Manifest>,
     buffer: Vec<u8>,
 }
 
-impl Copy<'_> {
-    /// Leaves only directories and plain files that the manifest has as such, so no later path meets a link.
-    fn prune(&self, manifest: &Manifest) -> io::Result<()> {
-        let listed: BTreeMap<&[u8], _> =
-            manifest.entries().iter().map(|entry| (&entry.path[..], &entry.content)).collect();
-        let mount = Mount::around(self.root)?;
-        let mut pending = vec![Vec::new()];
-        while let Some(path) = pending.pop() {
-            let full = within(self.root, &path);
-            mount.check(&full)?;
-            let mut tidy = || match (listed.get(&path[..]), fs::symlink_metadata(&full)?) {
-                (Some(Content::Directory), meta) if meta.is_dir() => {
-                    fs::set_permissions(&full, Permissions::from_mode(0o700))?;
-                    scan::children(&full, &path).map(|children| pending.extend(children))
-                }
-                (Some(Content::File { size, .. }), meta)
-                    if meta.is_file() && meta.nlink() == 1 && meta.len() <= *size =>
-                {
-                    fs::set_permissions(&full, Permissions::from_mode(0o600))
-                }
-                (_, meta) if meta.is_dir() => remove_tree(&full),
-                _ => fs::remove_file(&full),
-            };
-            tidy().map_err(about(&full)).and_then(|()| self.meter.add(0))?;
+impl<'a, S: Sink> Fetch<'a, S> {
+    pub fn new(wire: &'a mut Wire, sink: &'a mut S, meter: &'a Meter) -> Self {
+        Self { wire, sink, meter, manifest: None, buffer: Vec::new() }
+    }
+
+    /// Follows files that are being written, until the next round would be no shorter.
+    pub fn catch_up(&mut self) -> io::Result<()> {
+        let mut before = Duration::MAX;
+        for _ in 0..ROUNDS {
+            let began = Instant::now();
+            self.round(false, None)?;
+            self.sink.sync()?;
+            let took = began.elapsed();
+            if took < QUICK || took > before / 4 * 3 {
+                break;
+            }
+            before = took;
         }
         Ok(())
     }
 
-    /// Makes the directories, and finds what the files lack.
-    fn wants(&mut self) -> io::Result<Vec<Want>> {
+    /// Returns once the sink has exactly the manifest's data, and the sender has confirmed that its files held still. That has to be the `granted` one, if one was.
+    pub fn finish(mut self, granted: Option<Header>) -> io::Result<Manifest> {
+        let matched = self.round(true, granted)?;
+        self.wire.say(&Ask::Finish { matched })?;
+        let confirmed = self.wire.receive::<()>();
+        if !matched {
+            return Err(io::Error::other("a file differs from its digest"));
+        }
+        confirmed.map(|()| self.manifest.expect("a round leaves one"))
+    }
+
+    /// Says whether all that arrived matched its digest.
+    fn round(&mut self, last: bool, granted: Option<Header>) -> io::Result<bool> {
+        let known = self.manifest.as_ref().map(|manifest| manifest.header().digest);
+        self.wire.say(&Ask::List { known, last })?;
+        let header: Header = self.wire.receive()?;
+        if granted.is_some_and(|granted| granted != header) {
+            return Err(io::Error::other("the sender lists other files than the grant names"));
+        }
+        let manifest = match self.manifest.take().filter(|_| known == Some(header.digest)) {
+            Some(manifest) => manifest,
+            None => read_manifest(header, || self.wire.receive())?,
+        };
+        self.sink.prepare(&manifest, self.meter)?;
+        let matched = self.fill(&manifest)?;
+        self.manifest = Some(manifest);
+        Ok(matched)
+    }
+
+    fn fill(&mut self, manifest: &Manifest) -> io::Result<bool> {
+        let files = manifest.with_segments().enumerate();
+        let segments =
+            files.flat_map(|(at, (entry, own))| own.iter().map(move |segment| (at, &entry.path, segment)));
+        let mut matched = true;
         let mut wants = Vec::new();
-        for (at, entry) in (0..).zip(self.entries) {
-            let path = within(self.root, &entry.path);
-            match (&entry.content, fs::symlink_metadata(&path).map(|meta| meta.len())) {
-                (Content::Directory, Err(_)) => private_dir(&path).map_err(about(&path))?,
-                (Content::File { size, digest }, Ok(length)) if length == *size => {
-                    let found = scan::digest(&mut scan::open(&path)?, &mut self.buffer, self.meter)?;
-                    if found.finalize() != *digest {
-                        fs::remove_file(&path)?;
-                        wants.push((at, 0));
-                    }
-                }
-                (Content::File { .. }, length) => wants.push((at, length.unwrap_or(0))),
-                _ => {}
+        let mut weight = 0;
+        let mut data = 0;
+        for (number, (entry, path, segment)) in segments.enumerate() {
+            self.meter.check()?;
+            if self.sink.has(path, segment) {
+                continue;
+            }
+            self.sink.basis(path, segment, &mut self.buffer)?;
+            if self.buffer.len() == segment.length as usize
+                && Segment::new(segment.offset, &self.buffer) == *segment
+            {
+                self.sink.put(path, *segment, &self.buffer, Delta::NONE)?;
+                self.meter.add(segment.length.into());
+                continue;
+            }
+            let want = Want::new(entry, number, &self.buffer);
+            weight += want.weight();
+            data += u64::from(segment.length);
+            wants.push(want);
+            if weight >= BATCH_BYTES || data >= BATCH_DATA {
+                matched &= self.fetch(manifest, std::mem::take(&mut wants))?;
+                weight = 0;
+                data = 0;
             }
         }
-        Ok(wants)
+        Ok(self.fetch(manifest, wants)? && matched)
     }
 
-    /// Says whether the whole file then matches its digest.
-    fn fill(&mut self, wire: &mut Wire, path: &Path, (at, offset): Want) -> io::Result<bool> {
-        let Content::File { size, digest } = self.entries[at as usize].content else { return Ok(true) };
-        let mut file = File::options()
-            .read(true)
-            .append(true)
-            .create(true)
-            .mode(0o600)
-            .custom_flags(libc::O_NOFOLLOW)
-            .open(path)?;
-        let mut hasher = scan::digest(&mut file, &mut self.buffer, self.meter)?;
-        let mut left = size - offset;
-        let mut unsynced = 0;
-        while left > 0 {
-            let arrived = wire.fill_buf()?;
-            let piece = &arrived[..left.min(arrived.len() as u64) as usize];
-            hasher.update(piece);
-            file.write_all(piece)?;
-            let length = piece.len() as u64;
-            wire.consume(length as usize);
-            self.meter.add(length)?;
-            left -= length;
-            unsynced += length;
-            if unsynced >= WRITE_BACK {
-                write_behind(&file);
-                unsynced = 0;
+    fn fetch(&mut self, manifest: &Manifest, wants: Vec<Want>) -> io::Result<bool> {
+        let places: Vec<_> = wants.iter().map(|want| (want.entry as usize, want.segment as usize)).collect();
+        if !wants.is_empty() {
+            self.wire.say(&Ask::Fetch(wants))?;
+        }
+        let mut matched = true;
+        for (entry, segment) in places {
+            let path = &manifest.entries()[entry].path;
+            let listed = &manifest.segments()[segment];
+            self.sink.basis(path, listed, &mut self.buffer)?;
+            let delta = Delta::receive(self.wire, listed, &mut self.buffer)?;
+            let arrived = Segment::new(listed.offset, &self.buffer);
+            matched &= arrived == *listed;
+            if arrived.length > 0 {
+                self.sink.put(path, arrived, &self.buffer, delta)?;
             }
+            self.meter.add(listed.length.into());
+            self.meter.check()?;
         }
-        Ok(hasher.finalize() == digest)
+        Ok(matched)
     }
+}
 
-    /// Makes the links, and then sets modes and times, of a directory after all that is in it.
-    fn finish(&self, volume_dirs: &VolumeDirs) -> io::Result<()> {
-        for entry in self.entries {
-            let path = within(self.root, &entry.path);
-            let linked = match &entry.content {
-                Content::Symlink(target) => std::os::unix::fs::symlink(OsStr::from_bytes(target), &path),
-                Content::HardLink(first) => {
-                    fs::hard_link(within(self.root, &self.entries[*first as usize].path), &path)
-                }
-                Content::Directory | Content::File { .. } => Ok(()),
-            };
-            linked.map_err(about(&path))?;
-        }
-        for entry in self.entries.iter().rev() {
-            let path = within(self.root, &entry.path);
-            let time = Timespec { tv_sec: entry.modified.0, tv_nsec: entry.modified.1.into() };
-            let stamp = || {
-                volume_dirs.hand_over(&path, Some(entry.owner))?;
-                // No host is trusted to plant a program that runs as someone else.
-                let mode =
-                    if entry.content == Content::Directory { entry.mode } else { entry.mode & !0o6000 };
-                if !matches!(entry.content, Content::Symlink(_)) {
-                    fs::set_permissions(&path, Permissions::from_mode(mode))?;
-                }
-                let times = Timestamps { last_access: time, last_modification: time };
-                Ok(rustix::fs::utimensat(CWD, &path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
-            };
-            stamp().map_err(about(&path)).and_then(|()| self.meter.add(0))?;
-        }
-        Ok(())
+pub(super) fn read_manifest(
+    header: Header,
+    mut next_page: impl FnMut() -> io::Result<ManifestPage>,
+) -> io::Result<Manifest> {
+    let mut pages = PageReader::new(header);
+    while !pages.is_complete() {
+        pages.add(next_page()?).map_err(io::Error::other)?;
     }
+    pages.finish().map_err(io::Error::other)
 }

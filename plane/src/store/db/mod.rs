@@ -80,6 +80,13 @@ impl Db {
             .map_err(io_error(path.display()))
     }
 
+    /// Into another directory. It is not open.
+    pub fn move_to(path: &Path, dir: &Path) -> std::io::Result<()> {
+        let moved = dir.join(path.file_name().expect("it is a file"));
+        absent_is_fine(std::fs::rename(Witness::path(path), Witness::path(&moved)))?;
+        std::fs::rename(path, moved)
+    }
+
     /// Verifies all of it. `reserve` is the least room that it keeps for its own growth.
     pub fn open(path: &Path, reserve: u64) -> Result<Self, Error> {
         let file = DbFile::open(path, reserve).map_err(|error| explain(path, error.into()))?;

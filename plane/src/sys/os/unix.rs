@@ -126,6 +126,7 @@ pub(crate) fn sync_dir(dir: &Path) -> io::Result<()> {
 }
 
 /// Makes all that was written to a file system durable, which for many files is far quicker than one by one.
+#[derive(Debug)]
 pub(crate) struct DiskSync(File);
 
 impl DiskSync {
@@ -134,7 +135,7 @@ impl DiskSync {
         File::open(dir).map(Self)
     }
 
-    pub fn finish(self) -> io::Result<()> {
+    pub fn finish(&self) -> io::Result<()> {
         #[cfg(target_os = "linux")]
         rustix::fs::syncfs(&self.0)?;
         #[cfg(not(target_os = "linux"))]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use moorline::{JoinPolicy, Tier};
 use moorline_kernel::base::{ClusterId, Name, NodeId};
 use moorline_kernel::ledger::{AdmissionCommand, Federation, Founding, Ledger};
-use moorline_kernel::model::{Entitlement, Stub, TokenId};
+use moorline_kernel::model::{Entitlement, Stub, TokenId, Version};
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
@@ -31,6 +31,8 @@ struct Invitation {
     stub: Stub,
     admitted: BTreeSet<NodeId>,
     revoked: bool,
+    /// The entry in which this cluster made it.
+    made: Option<Version>,
 }
 
 impl Admission {
@@ -61,7 +63,7 @@ impl Admission {
         self.imported.values().find(signed).map(|other| other.tier)
     }
 
-    fn invitation(&mut self, stub: &Stub, now_ms: u64) -> &mut Invitation {
+    fn invitation(&mut self, scene: &Scene, stub: &Stub, now_ms: u64) -> &mut Invitation {
         if !self.invitations.contains_key(&stub.id) {
             for (_, old) in self.invitations.extract_if(.., |_, old| old.stub.offer.expires_ms <= now_ms) {
                 self.forgotten_ms = self.forgotten_ms.max(if old.stub.issuer == self.cluster {
@@ -75,6 +77,7 @@ impl Admission {
             stub: stub.clone(),
             admitted: BTreeSet::new(),
             revoked: false,
+            made: (stub.issuer == self.cluster).then(|| scene.next_entry()),
         })
     }
 
@@ -127,9 +130,9 @@ impl Admission {
         let now_ms = model.sequence.time_ms();
         match command {
             AdmissionCommand::Invite(stub) if self.ceiling(&stub, now_ms).is_some() => {
-                self.invitation(&stub, now_ms);
+                self.invitation(scene, &stub, now_ms);
             }
-            AdmissionCommand::Revoke(stub) => self.invitation(&stub, now_ms).revoked = true,
+            AdmissionCommand::Revoke(stub) => self.invitation(scene, &stub, now_ms).revoked = true,
             AdmissionCommand::Redeem { node, entitlement } => {
                 self.check_redemption(scene, model, findings, node, &entitlement)
             }
@@ -178,14 +181,17 @@ impl Admission {
                 format!("{node} is said to hold the token {id}, and never did"),
             );
         }
-        let offered = self.offer(node, entitlement, model.sequence.time_ms());
+        let made = self.invitations.get(id).and_then(|invitation| invitation.made);
+        let offered = self
+            .offer(node, entitlement, model.sequence.time_ms())
+            .filter(|_| !model.trust.keeps_out(node, made));
         if !offered.is_some_and(|tier| model.trust.admit(node, tier)) {
             return findings.hit(Sign::RaceLost);
         }
         findings.hit(match entitlement {
             Entitlement::Secret(_) => Sign::InvitedBySecret,
             Entitlement::Invitation(stub) => {
-                self.invitation(stub, model.sequence.time_ms()).admitted.insert(node);
+                self.invitation(scene, stub, model.sequence.time_ms()).admitted.insert(node);
                 match self.keys.get(&stub.signer) {
                     None => Sign::InvitedAbroad,
                     Some(&u64::MAX) => Sign::Invited,

@@ -3,7 +3,7 @@
 use moorline::Tier;
 
 use crate::scenario::generator::Generator;
-use crate::scenario::{Action, Batch, Conduct, Deployment};
+use crate::scenario::{Action, Batch, Conduct, Deployment, RuntimeFault};
 
 const PACKAGES: [&str; 3] = ["app", "backup", "ci"];
 
@@ -11,7 +11,7 @@ pub(crate) fn jobs(generator: &mut Generator) {
     let mut batch = random_batch(generator);
     let node = generator.node();
     let after_ms = generator.dice.range(0..=u64::from(batch.ms) + 100);
-    match generator.dice.range(0..=11) {
+    match generator.dice.range(0..=14) {
         0 => {
             let [capacity, keep, keep_for_s] =
                 [[6, 1000], [2, 1000], [20, 9000]].map(|choices| *generator.dice.pick(&choices));
@@ -43,6 +43,34 @@ pub(crate) fn jobs(generator: &mut Generator) {
                 generator.add(u64::from(back + 1) * 40, Action::CancelJob { back });
             }
         }
+        // More keys than are kept.
+        11 => {
+            generator.add(0, Action::Queue { capacity: 1000, finished: 2, keep_for_s: 20 });
+            for (after_ms, key) in [(100, "first"), (2000, "second")] {
+                generator
+                    .add(after_ms, Action::Submit(Batch { key: key.into(), count: 2, ..Batch::default() }));
+            }
+        }
+        // A host that wakes from a pause is given jobs while those that it has lost still hold its room.
+        12 => {
+            batch = Batch { count: 9, cpu: 4, ms: 12_000, lease_s: 2, ..Batch::default() };
+            let fault = |fault| Action::Runtime { node: node.clone(), fault };
+            generator.add(0, fault(RuntimeFault::IgnoreStops));
+            generator.add(500, Action::Pause { node: node.clone(), ms: 4000 });
+            generator.add(10_000, fault(RuntimeFault::None));
+        }
+        // One host is broken, or none can start the jobs.
+        9 | 10 => {
+            let fault = *generator.dice.pick(&[RuntimeFault::FailStarts, RuntimeFault::FailJobs]);
+            let broken =
+                if generator.dice.percent(30) { generator.nodes.clone() } else { vec![node.clone()] };
+            for node in broken {
+                generator.spell(
+                    Action::Runtime { node: node.clone(), fault },
+                    Action::Runtime { node, fault: RuntimeFault::None },
+                );
+            }
+        }
         _ => {}
     }
     if !batch.secret.is_empty() {
@@ -71,6 +99,8 @@ fn random_batch(generator: &mut Generator) -> Batch {
     let mut rarely =
         |percent, text: &str| if dice.percent(percent) { text.to_owned() } else { String::new() };
     let name = rarely(15, "picky");
+    // A job may have the name of a workload that a secret is limited to.
+    let name = if name.is_empty() { rarely(10, "vault") } else { name };
     let key = rarely(25, "k");
     let secret = rarely(15, "token");
     let packed = rarely(30, "yes");

@@ -1,6 +1,8 @@
 //! Jobs, and the blobs and packages that they need.
 
 pub(crate) mod actions;
+mod blobs;
 pub(crate) mod check;
 pub(crate) mod generate;
 pub(crate) mod queue;
+mod retention;

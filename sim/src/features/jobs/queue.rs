@@ -1,12 +1,12 @@
 //! The queue as `docs/jobs.md` describes it, worked out from the committed entries in the plainest way.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use moorline::{Error, ErrorCode, JobState, Tier};
 use moorline_kernel::api::{BlobRequest, Reply, Request};
 use moorline_kernel::base::{Name, NodeId};
-use moorline_kernel::ledger::{BlobCommand, Hold, JobCommand, JobStage, Ledger};
+use moorline_kernel::ledger::{Hold, JobCommand, JobStage, Ledger};
 use moorline_kernel::limits;
 use moorline_kernel::model::{
     Blob, Exit, Fence, JobId, JobKind, JobResult, Order, Outcome, Payload, Priority, Refusal, Retry,
@@ -17,9 +17,11 @@ use moorline_kernel::port::CallId;
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
+use crate::features::jobs::blobs::StoredBlobs;
+use crate::features::jobs::retention::Retention;
 use crate::features::placement::check::check_preemption;
 use crate::features::placement::failover::check_calm_host;
-use crate::machine::Machine;
+use crate::machine::runtime::CANNOT_START;
 use crate::model::Model;
 use crate::model::placements::Placement;
 use crate::ports::scene::Scene;
@@ -29,7 +31,7 @@ pub(crate) struct Queue {
     last: u64,
     /// Every claim there has been.
     claims: BTreeMap<Fence, Claim>,
-    stored: BTreeSet<Blob>,
+    pub blobs: StoredBlobs,
     revoked: BTreeSet<Revocation>,
     /// The newest entry that any controller has applied. Nobody can know of a later one.
     applied: Version,
@@ -38,12 +40,8 @@ pub(crate) struct Queue {
     reads: BTreeMap<CallId, (Fence, bool)>,
     /// How each job has finished, pruned or not, and the output that was accepted.
     results: BTreeMap<JobId, (JobState, Option<Payload>)>,
-    /// The finished jobs that have not been pruned, oldest first, with the time when each finished.
-    finished: VecDeque<(JobId, u64)>,
+    retention: Retention,
     capacity: u32,
-    /// How many finished jobs are kept, and for how long.
-    keep: u32,
-    keep_for: Duration,
 }
 
 pub(crate) struct Job {
@@ -52,6 +50,8 @@ pub(crate) struct Job {
     pub state: JobState,
     pub attempts: u32,
     pub token: Option<Fence>,
+    /// The hosts that could not start it since its last attempt.
+    pub unable: BTreeSet<NodeId>,
     deferrals: u32,
 }
 
@@ -64,6 +64,8 @@ struct Claim {
     open: bool,
     /// The output of a run that really succeeded under it.
     result: Option<Payload>,
+    /// The life of the process that started it.
+    started_in: Option<u64>,
 }
 
 impl Default for Queue {
@@ -72,15 +74,13 @@ impl Default for Queue {
             jobs: BTreeMap::new(),
             last: 0,
             claims: BTreeMap::new(),
-            stored: BTreeSet::new(),
+            blobs: StoredBlobs::default(),
             revoked: BTreeSet::new(),
             applied: Version::default(),
             reads: BTreeMap::new(),
             results: BTreeMap::new(),
-            finished: VecDeque::new(),
+            retention: Retention::default(),
             capacity: limits::JOBS_QUEUED,
-            keep: limits::JOBS_KEPT,
-            keep_for: limits::JOBS_KEPT_FOR,
         }
     }
 }
@@ -96,7 +96,7 @@ impl Queue {
 
     /// The blobs that the log says a quorum has.
     pub fn stored(&self) -> &BTreeSet<Blob> {
-        &self.stored
+        self.blobs.all()
     }
 
     /// The job that was submitted `back` jobs before the latest.
@@ -123,6 +123,12 @@ impl Queue {
         self.recall(scene, model, fence);
     }
 
+    pub fn note_start(&mut self, fence: Fence, life: u64) {
+        if let Some(claim) = self.claims.get_mut(&fence) {
+            claim.started_in = Some(life);
+        }
+    }
+
     pub fn note_result(&mut self, fence: Fence, output: Payload) {
         if let Some(claim) = self.claims.get_mut(&fence) {
             claim.result = Some(output);
@@ -144,10 +150,15 @@ impl Queue {
                 .any(|package| package.revocations().any(|one| self.revoked.contains(&one)))
     }
 
-    fn finish(&mut self, id: JobId, state: JobState, output: Option<Payload>, time_ms: u64) {
-        self.jobs.get_mut(&id).expect("it is unfinished").state = state;
+    fn finish(&mut self, id: JobId, state: JobState, output: Option<Payload>, now: Duration) {
+        let job = self.jobs.get_mut(&id).expect("it is unfinished");
+        job.state = state;
+        self.retention.add(now, id, job.order.key.is_some(), output.as_ref());
         self.results.insert(id, (state, output));
-        self.finished.push_back((id, time_ms));
+    }
+
+    pub fn tick(&mut self, passed: Duration, finished: u64) {
+        self.retention.tick(passed, finished);
     }
 
     fn tokens(&self) -> Vec<Fence> {
@@ -162,7 +173,6 @@ impl Queue {
         command: JobCommand,
         made_at: Duration,
     ) {
-        let time_ms = model.sequence.time_ms();
         match command {
             JobCommand::Submit(batch) => self.submit(findings, batch),
             JobCommand::Cancel(id) => {
@@ -173,8 +183,7 @@ impl Queue {
             }
             JobCommand::SetLimits { capacity, keep, keep_for } => {
                 self.capacity = capacity.unwrap_or(self.capacity);
-                self.keep = keep.unwrap_or(self.keep);
-                self.keep_for = keep_for.unwrap_or(self.keep_for);
+                self.retention.set_limits(keep, keep_for);
             }
             JobCommand::Wake(_) => {}
             JobCommand::Claim { job, fence, node, .. } => self.claim(model, findings, job, fence, node),
@@ -202,19 +211,21 @@ impl Queue {
                 format!("job {id} was given up, and its package is not revoked"),
             ),
             JobCommand::Prune => {
-                for _ in 0..limits::COMMANDS_PER_ENTRY {
-                    let outputs =
-                        self.finished.iter().filter_map(|(id, _)| self.results[id].1.as_ref()?.blob());
-                    let bytes: u64 = outputs
-                        .map(|blob| blob.size.max(limits::ALL_BLOB_BYTES / limits::BLOBS as u64))
-                        .sum();
-                    let many = self.finished.len() > self.keep as usize || bytes > limits::ALL_BLOB_BYTES / 2;
-                    let goes = |(_, at_ms): &mut (_, u64)| {
-                        many || Duration::from_millis(time_ms.saturating_sub(*at_ms)) >= self.keep_for
-                    };
-                    let Some((id, _)) = self.finished.pop_front_if(goes) else { break };
+                for id in self.retention.prune(findings) {
                     self.jobs.remove(&id);
-                    findings.hit(Sign::JobPruned);
+                }
+            }
+            JobCommand::PruneByWallClock => {
+                findings.violate("keys-are-kept", None, "jobs were pruned by a wall clock".into())
+            }
+            JobCommand::GiveUp(id) => {
+                if self
+                    .jobs
+                    .get(&id)
+                    .is_some_and(|job| job.state == JobState::Queued && !job.unable.is_empty())
+                {
+                    findings.hit(Sign::JobGivenUp);
+                    self.give_up(scene, model, id, JobState::Failed);
                 }
             }
         }
@@ -239,16 +250,19 @@ impl Queue {
                         state: JobState::Queued,
                         attempts: 0,
                         token: None,
+                        unable: BTreeSet::new(),
                         deferrals: 0,
                     }),
                 }
             }
         }
-        if !new.is_empty() && self.jobs.len() - self.finished.len() + new.len() > self.capacity as usize {
+        if !new.is_empty() && self.jobs.len() - self.retention.count() + new.len() > self.capacity as usize {
             return findings.hit(Sign::QueueFull);
+        } else if new.iter().any(|job| job.order.key.is_some()) && self.retention.refuses_keys() {
+            return findings.hit(Sign::KeysFull);
         }
         if batch.iter().all(|one| {
-            !self.is_revoked(&one.kind.template) && one.blobs().all(|blob| self.stored.contains(&blob))
+            !self.is_revoked(&one.kind.template) && one.blobs().all(|blob| self.stored().contains(&blob))
         }) {
             for job in new {
                 self.last += 1;
@@ -293,7 +307,10 @@ impl Queue {
 
         if self
             .claims
-            .insert(fence, Claim { job: id, node, stale_at: None, open: true, result: None })
+            .insert(
+                fence,
+                Claim { job: id, node, stale_at: None, open: true, result: None, started_in: None },
+            )
             .is_some()
             || used
         {
@@ -323,6 +340,7 @@ impl Queue {
         claim.open = false;
 
         let real = claim.result.clone();
+        let Claim { node: host, started_in, .. } = *claim;
         let succeeded = matches!(&outcome, Outcome::Finished(exit) if exit.is_success());
         let Some(id) = self.take_token(scene, model, fence) else {
             if succeeded {
@@ -330,28 +348,51 @@ impl Queue {
             }
             return false;
         };
-        let time_ms = model.sequence.time_ms();
         let job = self.jobs.get_mut(&id).expect("it had the token");
+        if !matches!(outcome, Outcome::Refused(_)) {
+            job.unable.clear();
+        }
         let retry = match &outcome {
             Outcome::Refused(refusal) => {
                 job.attempts -= 1;
-                if matches!(refusal, Refusal::Room(_)) {
-                    findings.hit(Sign::ClaimCrowdedOut);
+                match refusal {
+                    Refusal::Room(_) => findings.hit(Sign::ClaimCrowdedOut),
+                    Refusal::CannotStart(_) => {
+                        job.unable.insert(host);
+                        findings.hit(Sign::JobNotStarted);
+                    }
+                    _ => {}
                 }
+                return false;
+            }
+            // A host that has restarted since cannot tell how far the run had come.
+            Outcome::Finished(Exit::Failed(why))
+                if why == CANNOT_START
+                    && scene
+                        .machines
+                        .iter()
+                        .any(|machine| machine.id() == host && Some(machine.life()) == started_in)
+                    && !model.damage.was_cloned(host) =>
+            {
+                findings.violate(
+                    "attempts-are-charged",
+                    None,
+                    format!("job {id} was charged for a start that failed"),
+                );
                 return false;
             }
             _ if succeeded => {
                 findings.hit(if job.attempts > 1 { Sign::JobRetried } else { Sign::JobSucceeded });
                 // The results of a real node's own code do not pass through the simulator's hands.
                 let scripted = job.order.env.contains_key("SIM_JOB");
-                self.finish(id, JobState::Succeeded, Some(result.output.clone()), time_ms);
+                self.finish(id, JobState::Succeeded, Some(result.output.clone()), scene.now);
                 match result.output.blob() {
                     _ if scripted && real != Some(result.output) => findings.violate(
                         "one-accepted-result",
                         None,
                         format!("job {id} succeeded with what no run under {fence} returned"),
                     ),
-                    Some(blob) if !self.stored.contains(&blob) => findings.violate(
+                    Some(blob) if !self.stored().contains(&blob) => findings.violate(
                         "blobs-reach-a-quorum",
                         None,
                         format!("the output of job {id} is not stored"),
@@ -377,9 +418,9 @@ impl Queue {
             job.attempts -= 1;
             findings.hit(Sign::JobDeferred);
         } else if retry == Retry::Never || (retry == Retry::Unsaid && job.order.attempts.is_none()) {
-            self.finish(id, JobState::Failed, None, time_ms);
+            self.finish(id, JobState::Failed, None, scene.now);
         } else if job.attempts >= job.order.attempts.unwrap_or(3) {
-            self.finish(id, JobState::Failed, None, time_ms);
+            self.finish(id, JobState::Failed, None, scene.now);
             findings.hit(Sign::JobOutOfAttempts);
         }
         true
@@ -410,7 +451,7 @@ impl Queue {
         if let Some(fence) = job.token {
             self.take_token(scene, model, fence);
         }
-        self.finish(id, state, None, model.sequence.time_ms());
+        self.finish(id, state, None, scene.now);
     }
 
     /// Takes back the claims of hosts that are disabled or no longer trusted.
@@ -461,7 +502,7 @@ impl Queue {
         for claim in self.claims.values_mut() {
             claim.open = false;
         }
-        self.stored.clear();
+        self.blobs = StoredBlobs::default();
         self.last = u64::from(epoch) << 40;
     }
 
@@ -547,42 +588,5 @@ impl Queue {
         let stale_at = self.claims.get(&fence).and_then(|claim| claim.stale_at);
         let ledger = scene.machines[sender].kernel().and_then(|kernel| kernel.ledger());
         stale_at.zip(ledger).is_some_and(|(stale_at, ledger)| ledger.cluster.version >= stale_at)
-    }
-
-    pub fn check_blob_command(
-        &mut self,
-        scene: &Scene,
-        model: &Model,
-        findings: &mut Findings,
-        command: BlobCommand,
-    ) {
-        match command {
-            BlobCommand::Stored { blob, .. } => {
-                // A controller that is joining or leaving does not count towards the quorum.
-                let has = |machine: &&Machine| {
-                    model.members.contains(machine.id()) && machine.blob_store.blobs().contains(&blob)
-                };
-                let holders = scene.machines.iter().filter(has).count();
-                let voters = model.members.count()
-                    - usize::from(model.members.has_changed() && model.members.count() > 1);
-                self.stored.insert(blob);
-                if holders <= voters / 2 && !model.damage.any_wiped() {
-                    findings.violate(
-                        "blobs-reach-a-quorum",
-                        None,
-                        format!("{blob} counts as stored, on {holders} of {voters} controllers"),
-                    );
-                }
-            }
-            BlobCommand::Drop(blobs) => {
-                for blob in &blobs {
-                    self.stored.remove(blob);
-                }
-            }
-            BlobCommand::Lost(blob) => {
-                self.stored.remove(&blob);
-            }
-            BlobCommand::Announce(_) | BlobCommand::Offer { .. } => {}
-        }
     }
 }

@@ -26,7 +26,7 @@ pub(crate) fn request(scene: &Scene, actor: &str, action: &Action) -> Option<Req
             }]))
         }
         Action::RemoveSecret { name } => {
-            Request::Secret(SecretRequest::Remove { name: secret(name), if_revision: None })
+            Request::Secret(SecretRequest::Remove { name: secret(name), if_revision: None, force: true })
         }
         Action::RotateDataKey => Request::Secret(SecretRequest::Rotate),
         _ => return None,

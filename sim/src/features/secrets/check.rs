@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use memchr::memmem::Finder;
 use moorline::Tier;
@@ -16,7 +17,9 @@ use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
 use crate::features::jobs::queue::Queue;
+use crate::features::placement::failover::is_findable;
 use crate::model::Model;
+use crate::model::calm::AFTERMATH;
 use crate::ports::scene::Scene;
 
 /// Every simulated value starts with this.
@@ -33,6 +36,14 @@ pub(crate) struct SecretsModel {
     allowed: BTreeSet<(Fence, Vec<u8>)>,
     /// The instances that were placed since there has been a secret, and have not been seen to end.
     open: BTreeSet<Fence>,
+    /// The claims among all placements.
+    jobs: BTreeSet<Fence>,
+    /// The secrets that each instance was started with.
+    names: BTreeMap<Fence, Vec<SecretName>>,
+    /// Since when an instance has been without the right to one of those, and whether that is for good.
+    withheld: BTreeMap<Fence, (Duration, bool)>,
+    /// The instances whose hosts have had every chance to hear of that.
+    erased: BTreeSet<Fence>,
     /// The leadership in which a rotation began.
     rotating: Option<u64>,
     /// The oldest generation of the data key that is left.
@@ -57,15 +68,17 @@ pub(crate) fn secret_value(name: &SecretName, actor: &str) -> Vec<u8> {
 }
 
 impl SecretsModel {
+    /// A job is no `workload`, whatever it is called.
     fn entitled_to(
         &self,
         model: &Model,
         name: &SecretName,
-        workload: &Name,
+        workload: Option<&Name>,
         node: NodeId,
     ) -> Option<&Vec<u8>> {
         let secret = self.secrets.get(name)?;
-        let named = (secret.workloads.is_empty() || secret.workloads.contains(workload))
+        let named = (secret.workloads.is_empty()
+            || workload.is_some_and(|workload| secret.workloads.contains(workload)))
             && (secret.hosts.is_empty() || secret.hosts.contains(&node));
         secret.value.as_ref().filter(|_| named && model.trust.tier(node) == Tier::Pinned)
     }
@@ -77,10 +90,12 @@ impl SecretsModel {
         template: &Template,
         node: NodeId,
     ) -> bool {
+        let workload = Some(workload).filter(|_| !template.is_job());
         template.secret_names().all(|name| self.entitled_to(model, name, workload, node).is_some())
     }
 
-    pub fn note_placed(&mut self, fence: Fence) {
+    pub fn note_placed(&mut self, fence: Fence, is_job: bool) {
+        self.jobs.extend(is_job.then_some(fence));
         if !self.secrets.is_empty() {
             self.open.insert(fence);
         }
@@ -88,19 +103,43 @@ impl SecretsModel {
 
     /// Records which values each open placement may be sent. Called after each entry, which is the finest
     /// step at which a leader sees its ledger.
-    pub fn note_entitlements(&mut self, model: &Model) {
+    pub fn note_entitlements(&mut self, now: Duration, model: &Model) {
         let placements = model.placements.all();
         self.open.retain(|fence| !placements[fence].ended && !placements[fence].retracted);
         let mut allowed = Vec::new();
         for fence in &self.open {
             let placement = &placements[fence];
-            let values = self
-                .secrets
-                .keys()
-                .filter_map(|name| self.entitled_to(model, name, &placement.replica.0, placement.node));
-            allowed.extend(values.map(|value| (*fence, value.clone())));
+            let workload = Some(&placement.replica.0).filter(|_| !self.jobs.contains(fence));
+            let value = |name| self.entitled_to(model, name, workload, placement.node);
+            allowed.extend(self.secrets.keys().filter_map(value).map(|value| (*fence, value.clone())));
+            let names = self.names.get(fence).map_or(&[][..], Vec::as_slice);
+            let is_removed = names.iter().any(|name| self.secrets[name].value.is_none());
+            if names.iter().any(|name| value(name).is_none()) {
+                self.withheld.entry(*fence).or_insert((now, false)).1 |= is_removed;
+            } else if self.withheld.get(fence).is_some_and(|(_, for_good)| !for_good) {
+                self.withheld.remove(fence);
+            }
         }
         self.allowed.extend(allowed);
+    }
+
+    /// Something is about to disturb the cluster. Notes which hosts it had left in peace for long enough.
+    pub fn note_erasures(&mut self, scene: &Scene, model: &Model, findings: &mut Findings) {
+        for (fence, (since, _)) in &self.withheld {
+            let host = model.placements.all()[fence].node;
+            let is_told = |node: Node| {
+                scene.machines[node].id() == host
+                    && is_findable(scene, model, node)
+                    && !model.damage.was_wiped(node)
+            };
+            if *since + AFTERMATH <= scene.now
+                && model.calm.is_all_calm(scene)
+                && (0..scene.machines.len()).any(is_told)
+            {
+                self.erased.insert(*fence);
+                findings.hit(Sign::SecretErased);
+            }
+        }
     }
 
     pub fn check_secret_command(
@@ -150,6 +189,12 @@ impl SecretsModel {
                 self.secrets.get(&write.name).map_or((0, false), |old| (old.revision, old.value.is_some()));
             // A write that has waited through a whole rotation could never be opened, and is refused.
             write.value.as_ref().map_or(set, |value| value.generation >= self.oldest)
+                && !(write.if_unused == Some(true)
+                    && model
+                        .workloads
+                        .all()
+                        .values()
+                        .any(|w| w.spec.template.secret_names().any(|name| *name == write.name)))
                 && write.if_revision.is_none_or(|seen| seen == revision || (seen == 0 && !set))
         };
         if !writes.iter().all(fits) {
@@ -201,8 +246,10 @@ impl SecretsModel {
         };
         let right = named.len() == secrets.len() && secrets.iter().all(is_right);
         let before = self.given.insert(fence, secrets.clone());
+        self.names.insert(fence, named.values().map(|one| one.name.clone()).collect());
         let why = match before {
             _ if !right => "without its secrets, or with one that its host was never entitled to",
+            _ if self.erased.contains(&fence) => "with a secret that its host should have erased",
             None => return findings.hit(Sign::SecretDelivered),
             Some(before) if before == *secrets || model.damage.was_wiped(node) => {
                 return findings.hit(Sign::SecretKept);

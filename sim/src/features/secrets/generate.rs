@@ -59,8 +59,15 @@ fn use_secret(generator: &mut Generator, name: String, node: String) {
     };
     generator.add(300, Action::Apply(deployment));
     let after_ms = 300 + generator.dice.range(0..=20);
-    match generator.dice.range(0..=3) {
+    match generator.dice.range(0..=5) {
         0 => generator.add(after_ms, Action::SetTier { node, tier: Tier::Paired }),
+        // What runs with the secret ends long after that was taken away.
+        2 | 3 => {
+            let demote = Action::SetTier { node: node.clone(), tier: Tier::Paired };
+            let withhold = if generator.dice.percent(50) { demote } else { Action::RemoveSecret { name } };
+            generator.add(2000, withhold);
+            generator.add(33_000, Action::Kill { node });
+        }
         1 => set_secret(generator, after_ms, &name),
         _ => {}
     }

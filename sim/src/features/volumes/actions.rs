@@ -1,6 +1,8 @@
 //! The operator's calls about volumes and cutovers.
 
-use moorline_kernel::api::{CutoverRequest, Heading, Request, VolumeRequest};
+use std::time::Duration;
+
+use moorline_kernel::api::{CutoverRequest, Heading, Request, SnapshotRequest, VolumeRequest};
 use moorline_kernel::base::Name;
 use moorline_kernel::ledger::{Stage, Subject};
 
@@ -17,7 +19,27 @@ pub(crate) fn request(scene: &Scene, action: &Action) -> Option<Request> {
             names: vec![Name::lossy(name)],
             to: scene.id(node).to_string(),
         }),
-        Action::DeleteVolume { name } => Request::Volume(VolumeRequest::Delete(Name::lossy(name))),
+        Action::DeleteVolume { name } | Action::RemoveVolume { name } => {
+            let now = matches!(action, Action::DeleteVolume { .. });
+            Request::Volume(VolumeRequest::Remove { name: Name::lossy(name), copy: None, now })
+        }
+        Action::Snapshot { name } => {
+            Request::Snapshot(SnapshotRequest::Take { name: Name::lossy(name), to: None, for_export: false })
+        }
+        Action::ScheduleSnapshots { name, every_s, kept } => Request::Snapshot(SnapshotRequest::Schedule {
+            name: Name::lossy(name),
+            every: (*every_s > 0).then(|| Duration::from_secs((*every_s).into())),
+            keep: *kept,
+        }),
+        Action::RestoreVolume { name } => {
+            Request::Volume(VolumeRequest::Restore { name: Name::lossy(name), snapshot: None, to: None })
+        }
+        Action::ImportVolume { name } => {
+            Request::Volume(VolumeRequest::Import { name: Name::lossy(name), node: None })
+        }
+        Action::Evacuate { node } => {
+            Request::Evacuate { node: scene.id(node).to_string(), deadline: Duration::from_secs(30) }
+        }
         Action::PlanCutover { name, volume, workload, node } => {
             let subjects = [(volume, Subject::Volume as fn(Name) -> Subject), (workload, Subject::Workload)];
             let edit = |(name, kind): (&String, fn(Name) -> Subject)| {
@@ -39,14 +61,21 @@ pub(crate) fn request(scene: &Scene, action: &Action) -> Option<Request> {
     })
 }
 
-/// The operator looks for the newest copy of a quarantined volume, on a host that is still trusted.
+/// The operator looks for the newest copy of a volume that is quarantined or was removed, on a host that is still trusted.
 pub(crate) fn reclaim(scene: &Scene, model: &Model, volumes: &VolumesModel, name: &str) -> Option<Request> {
-    let row =
-        scene.leader_ledger()?.volumes.get(name).filter(|row| matches!(row.stage, Stage::Quarantined(_)))?;
-    let content = |machine: &Machine| machine.volumes.copies().get(&row.id).copied();
-    let newest = scene.machines.iter().max_by_key(|machine| (content(machine), machine.id() == row.home))?;
-    if !volumes.holds_latest(model, newest, row.id) {
-        return None;
-    }
-    Some(Request::Volume(VolumeRequest::Reclaim { name: Name::lossy(name), node: newest.id().to_string() }))
+    let name = Name::lossy(name);
+    let ledger = scene.leader_ledger()?;
+    let (id, home) = match ledger.volumes.get(&name) {
+        Some(row) => matches!(row.stage, Stage::Quarantined(_)).then_some((row.id, row.home))?,
+        None => ledger
+            .volumes
+            .loose()
+            .named(&name)
+            .find(|(_, copy)| copy.whole)
+            .map(|((_, host, id), _)| (*id, *host))?,
+    };
+    let content = |machine: &Machine| machine.volumes.copies().get(&id).copied();
+    let newest = scene.machines.iter().max_by_key(|machine| (content(machine), machine.id() == home))?;
+    let request = VolumeRequest::Reclaim { name, node: newest.id().to_string(), copy: Some(id) };
+    volumes.holds_latest(model, newest, id).then_some(Request::Volume(request))
 }

@@ -1,35 +1,59 @@
 //! Invariants about volumes: one writer, one writable copy, and no write ever lost.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use moorline::CutoverState;
-use moorline_kernel::base::{ClusterId, Name};
-use moorline_kernel::ledger::{CutoverCommand, Ledger, Stage as VolumeStage, VolumeCommand};
-use moorline_kernel::model::{Fence, Part, Template, VolumeAssignment, VolumeId};
+use moorline::{CutoverState, Tier};
+use moorline_kernel::base::{ClusterId, Name, NodeId};
+use moorline_kernel::ledger::{
+    CutoverCommand, Fate, Ledger, SnapshotStage, Stage as VolumeStage, VolumeCommand,
+};
+use moorline_kernel::model::{Fence, Part, SnapshotId, Template, VolumeAssignment, VolumeId};
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
+use crate::features::volumes::snapshots::SnapshotsModel;
 use crate::machine::Machine;
 use crate::machine::runtime::Stage;
+use crate::machine::volumes::Deed;
 use crate::model::Model;
 use crate::ports::scene::Scene;
+
+/// As the fastest clock that the generator sets counts it.
+const A_DAY: Duration = Duration::from_secs(24 * 3600 * 96 / 100);
 
 #[derive(Default)]
 pub(crate) struct VolumesModel {
     /// The content that the last run left in each volume.
     latest: BTreeMap<VolumeId, u64>,
-    /// The operator has asked for these to be deleted.
-    forfeited: BTreeSet<Name>,
+    /// The content that each volume began with, unless it was made empty.
+    first: BTreeMap<VolumeId, u64>,
+    /// When the operator has let each of these be deleted.
+    forfeited: BTreeMap<VolumeId, Duration>,
+
+    /// The operator has asked for these back, which has happened once they have a writer.
+    reclaimed: BTreeSet<VolumeId>,
     /// How many grants each volume's present move has had.
     grants: BTreeMap<Name, u32>,
+    snapshots: SnapshotsModel,
 }
 
 impl VolumesModel {
-    pub fn check_volume_command(&mut self, findings: &mut Findings, command: VolumeCommand) {
+    pub fn check_volume_command(&mut self, scene: &Scene, findings: &mut Findings, command: VolumeCommand) {
         match command {
-            VolumeCommand::Delete(name) => {
-                self.forfeited.insert(name);
+            VolumeCommand::Delete(name) | VolumeCommand::Remove { name, now: true, .. } => {
+                self.forfeit(scene, &name, Duration::ZERO)
+            }
+            VolumeCommand::Remove { name, .. }
+            | VolumeCommand::Import { name, .. }
+            | VolumeCommand::Restore { snapshot: SnapshotId { name, .. }, .. } => {
+                self.forfeit(scene, &name, A_DAY)
+            }
+            VolumeCommand::TakeOn { name, copy, .. } => {
+                self.forfeit(scene, &name, A_DAY);
+                self.reclaimed.insert(copy);
+                findings.hit(Sign::CopyTakenOn);
             }
             VolumeCommand::Move { names, .. } => {
                 for name in &names {
@@ -42,13 +66,105 @@ impl VolumesModel {
                 findings.hit(if again { Sign::VolumeMovedAtLast } else { Sign::VolumeMoved });
             }
             VolumeCommand::Reclaim { .. } => findings.hit(Sign::VolumeReclaimed),
-            VolumeCommand::Create { .. } | VolumeCommand::Done { .. } => {}
+            VolumeCommand::Refuse { .. } => findings.hit(Sign::MoveRefused),
+            VolumeCommand::Thaw(_) => findings.hit(Sign::MoveThawed),
+            VolumeCommand::Stock { found, .. } if !found.copies.is_empty() => findings.hit(Sign::CopyFound),
+            VolumeCommand::Create { .. }
+            | VolumeCommand::Done { .. }
+            | VolumeCommand::Route { .. }
+            | VolumeCommand::Freeze(_)
+            | VolumeCommand::Stock { .. } => {}
         }
     }
 
+    /// The operator has removed what has this name, or put something in its place. It may be deleted `after` that long.
+    fn forfeit(&mut self, scene: &Scene, name: &Name, after: Duration) {
+        let at = scene.now + after;
+        for id in scene.machines.iter().flat_map(|machine| machine.volumes.named(name)) {
+            self.reclaimed.remove(&id);
+            self.forfeited.entry(id).and_modify(|sooner| *sooner = at.min(*sooner)).or_insert(at);
+        }
+        self.snapshots.forfeit(name, at);
+    }
+
+    pub fn snapshots(&mut self) -> &mut SnapshotsModel {
+        &mut self.snapshots
+    }
+
+    fn latest(&self, id: VolumeId) -> u64 {
+        self.latest.get(&id).or(self.first.get(&id)).copied().unwrap_or(0)
+    }
+
     pub fn holds_latest(&self, model: &Model, machine: &Machine, id: VolumeId) -> bool {
-        let latest = self.latest.get(&id).copied().unwrap_or(0);
-        machine.volumes.copies().get(&id) == Some(&latest) && answers_for_volumes(model, machine)
+        machine.volumes.copies().get(&id) == Some(&self.latest(id)) && answers_for_volumes(model, machine)
+    }
+
+    /// The volumes that something on the node writes to just now.
+    pub fn note_writes(&mut self, scene: &Scene, model: &Model, node: Node) -> Vec<VolumeId> {
+        let machine = &scene.machines[node];
+        let now = machine.clock().mono(scene.now);
+        let writers = machine
+            .runtime
+            .instances()
+            .values()
+            .filter(|instance| instance.is_live() && !instance.is_paused(now));
+        let written: Vec<_> = writers
+            .flat_map(|writer| writer.volumes.iter().copied())
+            .filter(|id| self.holds_latest(model, machine, *id))
+            .collect();
+        for id in &written {
+            self.latest.insert(*id, self.latest(*id) + 1);
+        }
+        written
+    }
+
+    /// The node's disk has done something under this assignment. `trusted` says whether the ledger knows and trusts a key.
+    pub fn check_deed(
+        &mut self,
+        scene: &Scene,
+        model: &Model,
+        findings: &mut Findings,
+        (node, assignment): (Node, &VolumeAssignment),
+        deed: Deed,
+        trusted: impl Fn(NodeId) -> bool,
+    ) {
+        match deed {
+            Deed::Made => {
+                let has_data = |machine: &&Machine| {
+                    let is_wanted = |id| {
+                        self.latest.contains_key(&id)
+                            && !self.forfeited.contains_key(&id)
+                            && self.holds_latest(model, machine, id)
+                    };
+                    trusted(machine.id()) && machine.volumes.named(&assignment.name).any(is_wanted)
+                };
+                if let Some(holder) = scene.machines.iter().find(has_data) {
+                    let message =
+                        format!("`{}` was made empty, and {} has its data", assignment.name, holder.name());
+                    findings.violate("no-empty-volume", Some(node), message);
+                }
+            }
+            Deed::Destroyed(content) => self.check_loss(scene, model, findings, node, assignment, content),
+            Deed::Filled(content) => {
+                self.first.insert(assignment.id, content);
+                findings.hit(Sign::VolumeFilled);
+            }
+            Deed::Captured { volume, from, to } => {
+                if (from, to) != (self.latest(volume), self.latest(volume))
+                    && answers_for_volumes(model, &scene.machines[node])
+                {
+                    let message = format!(
+                        "`{}` was captured from write {from} to {to}, of {}",
+                        assignment.name,
+                        self.latest(volume)
+                    );
+                    findings.violate("snapshots-are-of-one-moment", Some(node), message);
+                }
+            }
+            Deed::Stored(id) => self.snapshots.note_stored(id),
+            Deed::Discarded(id) => self.snapshots.check_discard(findings, node, &id),
+            Deed::CaughtUp(_) => {}
+        }
     }
 
     /// A runtime has been told to start something, which at once writes to these volumes.
@@ -94,11 +210,14 @@ impl VolumesModel {
                 break;
             }
             let cloned = model.damage.was_cloned(scene.machines[node].id());
-            let latest = self.latest.entry(assignment.id).or_default();
+            let latest = self.latest(assignment.id);
             match scene.machines[node].volumes.copies().get(&assignment.id) {
-                Some(content) if content == latest => {
-                    *latest += 1;
+                Some(content) if *content == latest => {
+                    self.latest.insert(assignment.id, latest + 1);
                     written.push(assignment.id);
+                    if self.reclaimed.remove(&assignment.id) {
+                        self.forfeited.remove(&assignment.id);
+                    }
                 }
                 _ if cloned => {}
                 found => {
@@ -115,7 +234,7 @@ impl VolumesModel {
     }
 
     /// A whole copy has been deleted, or is being overwritten.
-    pub fn check_loss(
+    fn check_loss(
         &self,
         scene: &Scene,
         model: &Model,
@@ -130,7 +249,8 @@ impl VolumesModel {
             .iter()
             .any(|machine| machine.volumes.copies().get(&assignment.id) == Some(&content));
         // A disk may have been lost with the other copy on it.
-        let excused = self.forfeited.contains(&assignment.name) || model.damage.any_wiped();
+        let excused =
+            self.forfeited.get(&assignment.id).is_some_and(|at| *at <= scene.now) || model.damage.any_wiped();
         if is_latest && !elsewhere && !excused {
             findings.violate(
                 "volumes-keep-their-data",
@@ -182,11 +302,15 @@ pub(crate) fn check_volume_assignment(
     let written = scene.machines[node].runtime.instances().values().any(|instance| {
         !matches!(instance.stage, Stage::Ended(_)) && instance.volumes.contains(&assignment.id)
     });
+    // A host that is told to write, after its disk or a part of the ledger was lost, may find that it cannot.
+    let has_lost_it = (model.damage.was_wiped(node) || scene.log.epoch() > 0)
+        && !scene.machines[node].volumes.copies().contains_key(&assignment.id);
     let why = match assignment.part {
+        Part::Write if has_lost_it => return,
         Part::Write if let Some((_, other)) = scene.machines.iter().enumerate().find(is_writable) => {
             format!("is writable here and on {}", other.name())
         }
-        Part::Lend(_) | Part::Receive { .. } | Part::Delete if written => {
+        Part::Lend(_) | Part::Mirror(_) | Part::Receive { .. } | Part::Delete | Part::Release if written => {
             "is copied or deleted under its writer".into()
         }
         _ => return,
@@ -201,11 +325,27 @@ pub(crate) fn volumes_allow(scene: &Scene, machine: &Machine, name: &Name, templ
     let Some(ledger) = scene.leader_ledger() else {
         return false;
     };
-    template.volumes.iter().filter_map(|volume| ledger.volumes.get(volume)).all(|row| {
+    template.volumes.iter().all(|volume| {
+        let Some(row) = ledger.volumes.get(volume) else { return !may_exist(ledger, volume) };
         let mut instances = machine.runtime.instances().values();
-        (row.home, &row.stage) == (machine.id(), &VolumeStage::Ready)
+        row.home == machine.id()
+            && row.is_writable()
+            && row
+                .former_writer
+                .is_none_or(|fence| ledger.instances.get(&fence).is_none_or(|writer| writer.is_ended()))
             && !instances.any(|other| other.volumes.contains(&row.id) && other.assignment.workload != *name)
     })
+}
+
+/// Whether a host has, or has yet to say whether it has, something of a volume that the ledger lacks.
+fn may_exist(ledger: &Ledger, volume: &Name) -> bool {
+    ledger.volumes.loose().named(volume).any(|(_, copy)| copy.fate == Fate::Unknown)
+        || ledger
+            .volumes
+            .snapshots()
+            .named(volume)
+            .any(|(_, row)| row.stage == SnapshotStage::Found && row.expires.is_none())
+        || ledger.nodes.values().any(|row| row.unsurveyed && row.tier >= Tier::Paired)
 }
 
 /// Whether one of the volumes may have been made on a clone, which is gone.
@@ -228,8 +368,16 @@ pub(crate) fn unsettled_volumes(model: &Model, ledger: &Ledger, core: &[&Machine
             .iter()
             .any(|machine| machine.id() == row.home && machine.volumes.copies().contains_key(&row.id));
         // A host that is not trusted gets no relay.
-        let stranded =
-            row.target().is_some() && (!has_it || model.trust.tier(row.home) == moorline::Tier::Discovered);
+        let is_trusted = |host| model.trust.tier(host) > Tier::Discovered;
+        let stranded = match &row.stage {
+            VolumeStage::Restoring { from, snapshot, .. } => {
+                let has = |machine: &&Machine| {
+                    machine.id() == *from && machine.volumes.holdings().snapshots.contains_key(snapshot)
+                };
+                !(sound(*from) && core.iter().any(has) && is_trusted(*from) && is_trusted(row.home))
+            }
+            _ => row.target().is_some() && !(has_it && is_trusted(row.home)),
+        };
         if !at_rest && !stranded && row.hosts().all(sound) {
             return Err(format!(
                 "the volume `{name}` is still {:?}, with old copies on {:?}",

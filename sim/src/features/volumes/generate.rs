@@ -1,7 +1,7 @@
 //! How a generated operator keeps and moves volumes.
 
 use crate::scenario::generator::Generator;
-use crate::scenario::{Action, Aim, Deployment};
+use crate::scenario::{Action, Aim, Deployment, DiskFault};
 
 pub(crate) fn volumes(generator: &mut Generator) {
     let name = || "data".to_owned();
@@ -15,12 +15,23 @@ pub(crate) fn volumes(generator: &mut Generator) {
         volume: name(),
         ..Deployment::default()
     };
-    match generator.dice.range(0..=9) {
+    match generator.dice.range(0..=15) {
         0 => {
             for name in ["store", "rival"] {
                 generator.add(0, Action::Unload { name: name.into() });
             }
-            generator.add(500, Action::DeleteVolume { name: name() });
+            let now = generator.dice.percent(50);
+            generator.add(
+                500,
+                if now {
+                    Action::DeleteVolume { name: name() }
+                } else {
+                    Action::RemoveVolume { name: name() }
+                },
+            );
+            if generator.dice.percent(30) {
+                generator.add(1500, Action::ImportVolume { name: name() });
+            }
         }
         1 | 2 => generator.add(0, Action::Apply(writer)),
         3 => {
@@ -34,6 +45,15 @@ pub(crate) fn volumes(generator: &mut Generator) {
             );
             generator.add(700, Action::StartCutover { name: plan() });
         }
+        4..=8 => {
+            generator.add(0, Action::Apply(writer));
+            snapshots(generator);
+        }
+        9 => {
+            let node = generator.node();
+            generator.add(0, Action::Apply(writer));
+            generator.spell(Action::Evacuate { node: node.clone() }, Action::Enable { node });
+        }
         _ => {
             generator.add(0, Action::Apply(writer));
             handoff(generator);
@@ -46,7 +66,7 @@ pub(crate) fn volumes(generator: &mut Generator) {
 fn handoff(generator: &mut Generator) {
     let target = generator.node();
     let other = generator.node();
-    let after_ms = 800 + generator.dice.range(0..=700);
+    let after_ms = 800 + generator.dice.range(0..=1400);
     generator.add(800, Action::MoveVolume { name: "data".into(), node: target.clone() });
     let node = if generator.dice.percent(40) { target } else { other };
     let aim = *generator.dice.pick(&[Aim::Now, Aim::BeforeSync, Aim::AfterSync, Aim::BeforeSend]);
@@ -58,6 +78,37 @@ fn handoff(generator: &mut Generator) {
             generator.add(after_ms, Action::Reboot { node: node.clone(), aim });
             generator.add(after_ms + 1500, Action::Restart { node });
         }
+        6 => {
+            generator.add(after_ms.min(900), Action::Disk { node: node.clone(), fault: DiskFault::Crowded });
+            generator.add(4000, Action::Disk { node, fault: DiskFault::None });
+        }
         _ => {}
+    }
+}
+
+/// Takes snapshots, with a fault in the middle of one, and may then restore the volume.
+fn snapshots(generator: &mut Generator) {
+    let name = || "data".to_owned();
+    if generator.dice.percent(40) {
+        let [every_s, kept] = [[0, 10], [1, 2]].map(|choices| *generator.dice.pick(&choices));
+        generator.add(600, Action::ScheduleSnapshots { name: name(), every_s, kept });
+    }
+    generator.add(800, Action::Snapshot { name: name() });
+    let node = generator.node();
+    let after_ms = 800 + generator.dice.range(0..=900);
+    match generator.dice.range(0..=7) {
+        0 => generator.add(after_ms, Action::Kill { node }),
+        1 => generator.add(after_ms, Action::Stop { name: "store".into() }),
+        2 => generator.add(after_ms, Action::Pause { node, ms: 7000 }),
+        3 => generator.add(after_ms, Action::MoveVolume { name: name(), node }),
+        4 => {
+            generator.add(after_ms, Action::Crash { node: node.clone(), aim: Aim::Now });
+            generator.add(after_ms + 300, Action::Restart { node });
+        }
+        _ => {}
+    }
+    if generator.dice.percent(40) {
+        let after_ms = 2000 + generator.length();
+        generator.add(after_ms, Action::RestoreVolume { name: name() });
     }
 }

@@ -1,9 +1,10 @@
-//! The same, for secrets, volumes and retirement.
+//! The same, for secrets, volumes, recoveries and retirement.
 
 use moorline_kernel::ledger::{CutoverCommand, RetireCommand};
-use moorline_kernel::model::{Evidence, Part, Parting, VolumeAssignment};
+use moorline_kernel::model::{Evidence, Part, Parting, VolumeAssignment, VolumeId};
 
 use super::*;
+use crate::features::recovery::check::check_lookout;
 use crate::features::secrets::check::secret_value;
 
 fn with_secret(world: &mut World) {
@@ -104,4 +105,75 @@ fn an_early_retirement_and_old_evidence_are_caught() {
             CutoverCommand::Advance { from, challenge: 2, evidence },
         ));
     });
+}
+
+#[test]
+fn an_empty_volume_beside_the_real_one_is_caught() {
+    fires("no-empty-volume", "h1 has its data", |world| {
+        let assignment = VolumeAssignment { id: VolumeId(7), part: Part::Create, ..with_volume(world) };
+        world.command(H0, RuntimeCommand::Volume(assignment));
+    });
+}
+
+#[test]
+fn a_torn_snapshot_and_one_that_is_deleted_early_are_caught() {
+    fires("snapshots-are-of-one-moment", "captured", |world| {
+        with_volume(world);
+        world.say("label node=h0 key=zone value=b");
+        world.act(&"snapshot name=data".parse().unwrap());
+        let end = world.now() + Duration::from_secs(5);
+        while world.step(end) {
+            let runtime = &mut world.machines[H1].runtime;
+            for fence in runtime.instances().keys().copied().collect::<Vec<_>>() {
+                runtime.resume(fence);
+            }
+        }
+    });
+    fires("snapshots-are-kept", "0 newer", |world| {
+        let assignment = with_volume(world);
+        world.say("label node=h0 key=zone value=b");
+        world.say("snapshot name=data");
+        let id = world.machines[H0].volumes.holdings().snapshots.into_keys().next().unwrap();
+        world.command(
+            H0,
+            RuntimeCommand::Volume(VolumeAssignment { id: id.slot(), part: Part::Discard(id), ..assignment }),
+        );
+    });
+}
+
+#[test]
+fn a_copy_that_is_not_listed_after_a_restore_is_caught() {
+    fires("copies-are-listed", "h0 has", |world| {
+        let assignment = VolumeAssignment {
+            id: VolumeId(7),
+            name: Name::lossy("other"),
+            part: Part::Create,
+            ..with_volume(world)
+        };
+        world.say("backup");
+        world.say("restore-backup");
+        world.command(H0, RuntimeCommand::Volume(VolumeAssignment { fence: u64::MAX, ..assignment }));
+        world.say("settle broken=[]");
+    });
+}
+
+#[test]
+fn a_recovery_beside_a_quorum_and_a_deleted_ledger_are_caught() {
+    let trio = || {
+        let mut world = World::new(&Setup::new(1).controllers(3), false);
+        world.boot_all();
+        world.wait(40);
+        world
+    };
+    let mut world = trio();
+    let ledger = Ledger::load(world.machines[C0].disk.records()).unwrap();
+    world.check(|checkers, scene, findings| {
+        check_lookout(scene, &checkers.model, findings, (C0, &ledger), &Ok(()))
+    });
+    assert_eq!(world.violation().unwrap().invariant, "no-recovery-beside-a-quorum");
+
+    let mut world = trio();
+    world.say("recover node=c0");
+    world.perform(1, Effect::Log(LogCommand::Erase));
+    assert_eq!(world.violation().unwrap().invariant, "ledgers-are-set-aside");
 }

@@ -6,8 +6,8 @@ use std::ffi::OsString;
 use std::io;
 use std::time::Duration;
 
-use moorline_kernel::base::Plain;
 use moorline_kernel::base::codec::{self, Kind};
+use moorline_kernel::base::{Instant, Plain};
 use moorline_kernel::model::{Exit, Ports, Secrets};
 use moorline_kernel::port::{LeaseEnd, RunId};
 use serde::de::DeserializeOwned;
@@ -28,6 +28,11 @@ pub(crate) enum ToKeeper {
         grace: Duration,
     },
     Renew(LeaseEnd),
+    /// This and `Resume` go only to a keeper that has said `CanPause`. It is answered by `Paused`.
+    Pause {
+        until: Instant,
+    },
+    Resume,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -39,6 +44,11 @@ pub(crate) enum FromKeeper {
         lease: Option<LeaseEnd>,
     },
     Exited(Exit),
+    /// Comes before `Running`. Release 1's keepers cannot.
+    CanPause,
+    Paused {
+        until: Instant,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -87,7 +97,6 @@ pub(crate) fn take<T: DeserializeOwned>(buffer: &mut Vec<u8>) -> io::Result<Opti
 
 #[cfg(test)]
 mod tests {
-    use moorline_kernel::base::Instant;
     use moorline_kernel::model::Fence;
 
     use super::*;

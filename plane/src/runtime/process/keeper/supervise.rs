@@ -30,8 +30,16 @@ use crate::sys::machine::monotonic;
 const WATCH: Duration = Duration::from_millis(100);
 /// How often the kill is repeated, for processes that were forked while it went round.
 const KILL_AGAIN: Duration = Duration::from_millis(5);
+/// How often processes that are to pause are looked at.
+const PAUSING: Duration = Duration::from_millis(1);
 /// How often a figure for memory that is on its way is looked for.
 const MEASURING: Duration = Duration::from_millis(10);
+
+struct Pause {
+    until: Instant,
+    /// Every process has been seen to have stopped.
+    confirmed: bool,
+}
 
 struct Keeper {
     launch_spec: LaunchSpec,
@@ -50,6 +58,7 @@ struct Keeper {
     /// Why the keeper ended it, which outranks its status.
     verdict: Option<Exit>,
     kill_at: Option<Instant>,
+    pause: Option<Pause>,
     measure_at: Instant,
     /// How the run ended, once the host may be told.
     exit: Option<Exit>,
@@ -96,6 +105,7 @@ pub(super) fn main() -> io::Result<()> {
         status: None,
         verdict: None,
         kill_at: None,
+        pause: None,
         measure_at: monotonic(),
         exit: None,
     };
@@ -218,6 +228,9 @@ impl Keeper {
     }
 
     fn greet(&mut self) {
+        if cfg!(target_os = "linux") {
+            self.tell(&FromKeeper::CanPause);
+        }
         self.tell(&FromKeeper::Running {
             run: self.launch_spec.run,
             ports: self.launch_spec.ports.clone(),
@@ -228,7 +241,7 @@ impl Keeper {
         }
     }
 
-    /// At most two short messages go on a connection, so this cannot block on a frozen host.
+    /// A few short messages go on a connection, and any other is an answer, so this cannot block on a frozen host.
     fn tell(&mut self, message: &FromKeeper) {
         let _ = self.host.as_mut().map(|host| host.write_all(&protocol::frame(message)));
     }
@@ -258,7 +271,12 @@ impl Keeper {
     fn obey(&mut self) {
         while let Ok(Some(message)) = protocol::take(&mut self.received) {
             match message {
-                ToKeeper::Stop { grace } => self.stop(monotonic() + grace, None),
+                ToKeeper::Stop { grace } => {
+                    self.stop(monotonic() + grace, None);
+                    self.resume();
+                }
+                ToKeeper::Pause { until } => self.pause = Some(Pause { until, confirmed: false }),
+                ToKeeper::Resume => self.resume(),
                 // A renewal that comes after the deadline revives nothing.
                 ToKeeper::Renew(lease)
                     if self.launch_spec.lease.is_some_and(|old| monotonic() < old.stop_at) =>
@@ -276,6 +294,33 @@ impl Keeper {
             self.verdict = verdict;
         }
         self.kill_at = Some(self.kill_at.map_or(kill_at, |sooner| sooner.min(kill_at)));
+    }
+
+    fn resume(&mut self) {
+        if self.pause.take().is_some() {
+            self.signal_all(Signal::CONT);
+        }
+    }
+
+    /// Returns when to look again. A stop that the keeper begins by itself waits for the pause, or kills.
+    fn keep_paused(&mut self, now: Instant) -> Option<Instant> {
+        let Pause { until, confirmed } = *self.pause.as_ref()?;
+        if until <= now || self.host.is_none() {
+            self.resume();
+            return None;
+        } else if confirmed {
+            return Some(until);
+        }
+        self.signal_all(Signal::STOP);
+        // A process that has stopped forks no other, so a second list that is the same is all that there are.
+        let all = || tree::descendants(&[process::getpid()]);
+        let processes = all();
+        if !(processes.iter().all(|pid| tree::is_still(*pid)) && processes == all()) {
+            return Some(now + PAUSING);
+        }
+        self.pause = Some(Pause { until, confirmed: true });
+        self.tell(&FromKeeper::Paused { until });
+        Some(until)
     }
 
     /// Acts on the deadlines that have come, and returns how long until the next.
@@ -302,7 +347,8 @@ impl Keeper {
             return Some(KILL_AGAIN);
         }
         let lease = self.launch_spec.lease.map(|lease| lease.stop_at).filter(|at| *at > now);
-        [self.kill_at, lease, self.launch_spec.memory_limit.map(|_| self.measure_at)]
+        let pause = self.keep_paused(now);
+        [self.kill_at, lease, pause, self.launch_spec.memory_limit.map(|_| self.measure_at)]
             .into_iter()
             .flatten()
             .min()
@@ -350,6 +396,7 @@ impl Keeper {
             self.listener.as_ref().filter(|_| caller).and_then(|listener| listener.accept().ok())
         {
             self.obey();
+            self.resume();
             self.host = Some(host);
             self.received = Vec::new();
             self.greet();

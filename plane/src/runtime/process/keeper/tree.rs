@@ -18,6 +18,14 @@ fn numbered(dir: &str) -> impl Iterator<Item = Pid> + use<> {
     fs::read_dir(dir).into_iter().flatten().flatten().filter_map(|entry| parse(entry.file_name().to_str()?))
 }
 
+/// Whether none of its threads can execute.
+pub(super) fn is_still(pid: Pid) -> bool {
+    numbered(&format!("/proc/{}/task", pid.as_raw_nonzero())).all(|thread| {
+        let stat = read(pid, &format!("task/{}/stat", thread.as_raw_nonzero()));
+        stat.rsplit_once(") ").is_none_or(|(_, state)| state.starts_with(['T', 't', 'Z', 'X']))
+    })
+}
+
 /// Parents come before their children.
 pub(crate) fn descendants(roots: &[Pid]) -> Vec<Pid> {
     // Without the kernel's lists of children, every process has to be asked for its parent.

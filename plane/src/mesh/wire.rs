@@ -1,9 +1,9 @@
 //! A stream, for a thread that blocks. Both ends send something every few seconds, so that silence is a break.
 
-use std::fs::File;
 use std::io::{self, BufRead, Read, Write};
 use std::time::Duration;
 
+use moorline_kernel::base::Error;
 use moorline_kernel::base::codec::{self, Kind};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,27 +11,37 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use crate::mesh::Pipe;
+use super::carrier::Pipe;
+use crate::sys::{Task, blocking};
 
 /// Bytes in a frame, and in a value.
-pub(super) const FRAME: usize = 256 << 10;
+pub(crate) const FRAME: usize = 256 << 10;
 /// Frames that wait, each way.
 const BACKLOG: usize = 8;
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(30);
 const HEADER: usize = 4;
 
-pub(super) struct Wire {
+pub(crate) struct Wire {
     outgoing: mpsc::Sender<Vec<u8>>,
     incoming: mpsc::Receiver<Vec<u8>>,
     /// The frame that is being filled, with room for its header.
     unsent: Vec<u8>,
     unread: io::Cursor<Vec<u8>>,
+    /// Bytes, both ways.
+    traffic: u64,
 }
 
 impl Wire {
+    /// Has a thread of its own `talk` over the pipe. Dropping the future breaks the wire.
+    pub async fn run<T: Send + 'static>(pipe: Pipe, talk: impl FnOnce(&mut Self) -> T + Send + 'static) -> T {
+        let (mut wire, pump) = Self::over(pipe);
+        let _pump = Task::spawn(pump);
+        blocking(move || talk(&mut wire)).await
+    }
+
     /// The wire breaks when the future ends, or is dropped.
-    pub fn over(pipe: Pipe) -> (Self, impl Future<Output = io::Result<()>> + Send) {
+    fn over(pipe: Pipe) -> (Self, impl Future<Output = io::Result<()>> + Send) {
         let (outgoing, mut queued) = mpsc::channel::<Vec<u8>>(BACKLOG);
         let (arrived, incoming) = mpsc::channel(BACKLOG);
         let (mut reader, mut writer) = tokio::io::split(pipe);
@@ -65,7 +75,10 @@ impl Wire {
                 result = receive => result,
             }
         };
-        (Self { outgoing, incoming, unsent: vec![0; HEADER], unread: io::Cursor::default() }, pump)
+        (
+            Self { outgoing, incoming, unsent: vec![0; HEADER], unread: io::Cursor::default(), traffic: 0 },
+            pump,
+        )
     }
 
     pub fn send(&mut self, value: &impl Serialize) -> io::Result<()> {
@@ -73,19 +86,42 @@ impl Wire {
         self.write_all(&(body.len() as u32).to_be_bytes()).and_then(|()| self.write_all(&body))
     }
 
-    /// Sends the file's next bytes, which are read straight into the frames.
-    pub fn send_from(&mut self, file: &File, mut left: u64) -> io::Result<()> {
-        while left > 0 {
-            if self.unsent.len() == HEADER + FRAME {
-                self.flush()?;
-            }
-            let room = (HEADER + FRAME - self.unsent.len()) as u64;
-            match Read::read_to_end(&mut Read::take(file, room.min(left)), &mut self.unsent)? {
-                0 => return Err(io::Error::other("the file has become shorter")),
-                length => left -= length as u64,
-            }
-        }
-        Ok(())
+    pub fn traffic(&self) -> u64 {
+        self.traffic
+    }
+
+    /// Sends a value, and with it all that is waiting.
+    pub fn say(&mut self, value: &impl Serialize) -> io::Result<()> {
+        self.send(value).and_then(|()| self.flush())
+    }
+
+    /// Waits for the other end to hang up. A stream that is dropped may lose what it has yet to send.
+    pub fn linger(&mut self) {
+        let _ = io::copy(self, &mut io::sink());
+    }
+
+    /// Sends what `fill` writes, and then how that went, so that a file which is cut short is never taken for whole.
+    pub fn send_file<T: Serialize>(
+        &mut self,
+        fill: impl FnOnce(&mut dyn Write) -> Result<T, Error>,
+    ) -> io::Result<()> {
+        let mut pieces = io::BufWriter::with_capacity(FRAME / 2, Pieces { wire: self, left: Some(0) });
+        let result = fill(&mut pieces);
+        pieces.flush()?;
+        drop(pieces);
+        self.send(&0usize)?;
+        self.say(&result)
+    }
+
+    /// Has `take` read what `send_file` sends. Returns what it made of that, and then the sender's own result.
+    pub fn receive_file<T: DeserializeOwned, U>(
+        &mut self,
+        take: impl FnOnce(&mut dyn Read) -> io::Result<U>,
+    ) -> io::Result<(U, Result<T, Error>)> {
+        let mut pieces = Pieces { wire: self, left: Some(0) };
+        let taken = take(&mut pieces)?;
+        io::copy(&mut pieces, &mut io::sink())?;
+        Ok((taken, self.receive()?))
     }
 
     pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
@@ -97,14 +133,51 @@ impl Wire {
     }
 }
 
+/// A file on a wire: pieces, each after its length, until one is empty.
+struct Pieces<'a> {
+    wire: &'a mut Wire,
+    /// Of the piece that is being read. Absent after the last.
+    left: Option<usize>,
+}
+
+impl Write for Pieces<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if !self.wire.incoming.is_empty() {
+            return Err(io::Error::other("the other end has answered already"));
+        } else if !bytes.is_empty() {
+            self.wire.send(&bytes.len())?;
+            self.wire.write_all(bytes)?;
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.wire.flush()
+    }
+}
+
+impl Read for Pieces<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.left == Some(0) {
+            self.left = Some(self.wire.receive()?).filter(|length| *length > 0);
+        }
+        let Some(left) = &mut self.left else { return Ok(0) };
+        let most = buffer.len().min(*left);
+        let length = self.wire.read(&mut buffer[..most])?;
+        *left -= length;
+        Ok(length)
+    }
+}
+
 fn broken() -> io::Error {
-    io::Error::new(io::ErrorKind::ConnectionReset, "the stream to the other host broke")
+    io::Error::new(io::ErrorKind::ConnectionReset, "the stream to the other node broke")
 }
 
 impl BufRead for Wire {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         if self.unread.position() == self.unread.get_ref().len() as u64 {
             self.unread = io::Cursor::new(self.incoming.blocking_recv().ok_or_else(broken)?);
+            self.traffic += self.unread.get_ref().len() as u64;
         }
         self.unread.fill_buf()
     }
@@ -132,9 +205,11 @@ impl Write for Wire {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        let mut frame = std::mem::replace(&mut self.unsent, Vec::with_capacity(HEADER + FRAME));
+        let room = self.unsent.len();
+        let mut frame = std::mem::replace(&mut self.unsent, Vec::with_capacity(room));
         self.unsent.resize(HEADER, 0);
         let length = (frame.len() - HEADER) as u32;
+        self.traffic += u64::from(length);
         frame[..HEADER].copy_from_slice(&length.to_be_bytes());
         self.outgoing.blocking_send(frame).map_err(|_| broken())
     }
