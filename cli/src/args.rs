@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand};
-use moorline::{NodeId, Protection, Tier, parse_duration, parse_size};
+use moorline::{Isolation, NodeId, Protection, Tier, parse_duration, parse_size};
 
 use crate::admission::AdmissionVerb;
 use crate::cutovers::CutoverVerb;
@@ -240,7 +240,13 @@ pub struct NodeFlags {
     /// Declare a GPU that nvidia-smi does not find, as in model=m3,memory=24GiB; also id= or count=. Repeatable
     #[arg(long)]
     pub gpu: Vec<String>,
-    /// Run processes as this user. Without it they can read the node's key
+    /// How far to confine processes that name no level: none, standard or strict [default: standard]
+    #[arg(long, value_name = "LEVEL", env = "MOORLINE_ISOLATION")]
+    pub isolation: Option<Isolation>,
+    /// Run no process with less isolation than this
+    #[arg(long, value_name = "LEVEL")]
+    pub min_isolation: Option<Isolation>,
+    /// Run every process as this user, whatever it asks for
     #[arg(long, value_name = "USER")]
     pub run_as: Option<String>,
     /// How many jobs to run at once, from 1 to 64 [default: one for each CPU]
@@ -255,7 +261,8 @@ pub struct NodeFlags {
     /// The most that unpacked packages may take [default: 10GiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub package_cache: Option<u64>,
-    /// Drop a setting that is remembered from an earlier start: run-as, packages-only, trust-signer, no-host, listen,
+    /// Drop a setting that is remembered from an earlier start: run-as, isolation, min-isolation,
+    /// packages-only, trust-signer, no-host, listen,
     /// capacity, reserve, concurrency, package-cache or admit. Repeatable
     #[arg(long, value_name = "SETTING", value_delimiter = ',')]
     pub lift: Vec<Protection>,

@@ -7,8 +7,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use moorline::{
-    Error, ErrorCode, InstanceInfo, Node, NodeId, Peer, Plane, Result, Tier, Workload, WorkloadState,
-    read_workloads,
+    Error, ErrorCode, InstanceInfo, Isolation, Node, NodeId, Peer, Plane, Result, Tier, Workload,
+    WorkloadState, read_workloads,
 };
 use serde_json::json;
 
@@ -17,7 +17,8 @@ use crate::process::interruption;
 use crate::{nodes, peers, workloads};
 
 const PATIENCE: Duration = Duration::from_secs(30);
-const HELLO: &str = "echo \"hello from replica $MOORLINE_REPLICA, process $$\"; exec sleep 600";
+const HELLO: &str =
+    "echo \"hello from replica $MOORLINE_REPLICA, under fence $MOORLINE_FENCE\"; exec sleep 600";
 
 pub async fn run(file: Option<PathBuf>, out: Output) -> Result<()> {
     let workloads = match file {
@@ -65,7 +66,7 @@ async fn until<T>(what: &str, ask: impl AsyncFn() -> Result<Option<T>>) -> Resul
 }
 
 impl Demo<'_> {
-    async fn perform(&mut self, workloads: Vec<Workload>) -> Result<serde_json::Value> {
+    async fn perform(&mut self, mut workloads: Vec<Workload>) -> Result<serde_json::Value> {
         self.say("1. Start a controller and three hosts, as four processes on loopback.");
         let (controller, controller_addr) =
             self.start("controller", &["up", "--no-host", "--listen", "127.0.0.1:0"])?;
@@ -87,6 +88,11 @@ impl Demo<'_> {
         self.show(&nodes::describe_all(&plane.nodes().await?));
 
         self.say("\n3. Place work. It runs on the trusted hosts only.");
+        let local = Plane::attach(self.root.join("alpha")).await?.this_node().await?;
+        if local.isolation.is_some_and(|isolation| isolation.strongest == Isolation::None) {
+            self.show("This machine cannot confine a process, so the work runs with isolation = \"none\".");
+            workloads = workloads.into_iter().map(|workload| workload.isolation(Isolation::None)).collect();
+        }
         let names: Vec<String> =
             plane.apply_all(workloads).await?.into_iter().map(|applied| applied.workload).collect();
         let placed = settled(&plane, None).await?;

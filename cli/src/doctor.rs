@@ -8,8 +8,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use moorline::{
-    ControllerState, Error, ErrorCode, Health, LocalInfo, NodeInfo, Plane, Result, Role, Status, Tier,
-    VolumeInfo, VolumeState,
+    ControllerState, Error, ErrorCode, Health, Isolation, IsolationInfo, LocalInfo, NodeInfo, Plane, Result,
+    Role, Status, Tier, VolumeInfo, VolumeState,
 };
 use serde::Serialize;
 use serde_json::json;
@@ -21,6 +21,7 @@ use crate::trouble;
 /// Troubles, or names, that are spelled out.
 const SHOWN: usize = 10;
 const PATIENCE: Duration = Duration::from_secs(5);
+const REMEDY: &str = "allow user namespaces or Landlock, run the node as root in /var/lib/moorline, or give it --isolation none";
 const LOW_DISK: u64 = 1 << 30;
 /// With less than this, a node has no room for its reserve and its stores to grow.
 const FULL_DISK: u64 = 4 << 20;
@@ -56,6 +57,9 @@ pub async fn run(dir: &Path, listen: SocketAddr, out: Output) -> ExitCode {
         Ok(local) => {
             found.own_ports(&local).await;
             found.node(&local);
+            if let Some(isolation) = &local.isolation {
+                found.isolation(isolation);
+            }
             if local.role == Role::Controller
                 && let Err(error) = found.cluster(dir).await
             {
@@ -250,6 +254,81 @@ impl Findings {
         }
     }
 
+    fn isolation(&mut self, isolation: &IsolationInfo) {
+        let IsolationInfo { strongest, layers, leaves_open, .. } = isolation;
+        let level = isolation.default.max(isolation.min);
+        if level > *strongest {
+            self.add(
+                "isolation",
+                Failed,
+                format_args!("this machine cannot enforce `{level}`, so processes wait"),
+            );
+            self.fix(if *strongest == Isolation::None {
+                REMEDY
+            } else {
+                "allow user namespaces, or run the node as root"
+            });
+        } else if level == Isolation::None {
+            self.add("isolation", Warning, "processes that name no `isolation` are not confined");
+            self.fix("start the node with --isolation standard");
+        } else if leaves_open.is_empty() {
+            self.add("isolation", Fine, format_args!("processes are `{level}`, by {layers}"));
+        } else {
+            self.add(
+                "isolation",
+                Warning,
+                format_args!("processes are `{level}`, by {layers}, which leaves open {leaves_open}"),
+            );
+            self.fix(match isolation.only_user.is_none() && !layers.contains("uid") {
+                true => {
+                    "so that work can have uids of its own, use a state directory such as /var/lib/moorline"
+                }
+                false => "allow user namespaces, or run the node as root outside a container",
+            });
+        }
+        self.add(
+            "limits",
+            Fine,
+            if isolation.cgroups { "they are enforced by cgroups" } else { "they are enforced by measuring" },
+        );
+    }
+
+    async fn unconfined(&mut self, plane: &Plane, nodes: &[NodeInfo]) -> Result<()> {
+        let (workloads, queue) = tokio::try_join!(plane.workloads(), plane.queue().into_future())?;
+        let bare = workloads.iter().filter(|workload| workload.isolation == Some(Isolation::None));
+        let bare: Vec<_> = bare.map(|workload| &*workload.name).collect();
+        if !bare.is_empty() {
+            self.add(
+                "isolation",
+                Warning,
+                format_args!("these workloads have isolation `none`: {}", shortened(&bare)),
+            );
+            self.fix("`moorline apply` each again, without `isolation = \"none\"`; those from release 1 need no edit");
+        }
+        if !queue.unconfined.is_empty() {
+            let jobs = shortened(&Vec::from_iter(queue.unconfined.iter().map(String::as_str)));
+            self.add(
+                "isolation",
+                Warning,
+                format_args!("unfinished jobs of these names have isolation `none`: {jobs}"),
+            );
+        }
+        let is_unable = |node: &&NodeInfo| {
+            node.isolation.as_ref().is_some_and(|own| own.default.max(own.min) > own.strongest)
+        };
+        let unable: Vec<_> =
+            nodes.iter().filter(|node| node.tier > Tier::Discovered).filter(is_unable).collect();
+        if !unable.is_empty() {
+            self.add(
+                "isolation",
+                Warning,
+                format_args!("these hosts cannot enforce their level: {}", names(&unable)),
+            );
+            self.fix(REMEDY);
+        }
+        Ok(())
+    }
+
     async fn cluster(&mut self, dir: &Path) -> Result<()> {
         let plane = Plane::attach(dir).await?;
         let (controllers, nodes, peers, volumes) =
@@ -318,7 +397,7 @@ impl Findings {
             self.add("trust", Warning, format_args!("and {more} more, which `moorline ui` shows"));
         }
         self.volumes(&volumes, &nodes);
-        Ok(())
+        self.unconfined(&plane, &nodes).await
     }
 
     fn volumes(&mut self, volumes: &[VolumeInfo], nodes: &[NodeInfo]) {

@@ -49,6 +49,8 @@ pub async fn host(dir: &Path, host: Host, keeper: Keeper, out: Output) -> Result
 fn refuse_contradictions(flags: &NodeFlags, no_host: bool) -> Result<()> {
     let given = [
         (Protection::RunAs, flags.run_as.is_some()),
+        (Protection::Isolation, flags.isolation.is_some()),
+        (Protection::MinIsolation, flags.min_isolation.is_some()),
         (Protection::PackagesOnly, flags.packages_only),
         (Protection::TrustSigner, !flags.trust_signer.is_empty()),
         (Protection::NoHost, no_host),
@@ -78,6 +80,8 @@ fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> Node
     builder = flags.peers.into_iter().fold(builder, NodeBuilder::watch_peers);
     builder = flags.adopt_under.into_iter().fold(builder, NodeBuilder::adopt_under);
     builder = flags.run_as.into_iter().fold(builder, NodeBuilder::run_as);
+    builder = flags.isolation.into_iter().fold(builder, NodeBuilder::isolation);
+    builder = flags.min_isolation.into_iter().fold(builder, NodeBuilder::min_isolation);
     builder = flags.restart_grace.into_iter().fold(builder, NodeBuilder::restart_grace);
     builder = flags.config.into_iter().fold(builder, NodeBuilder::config_file);
     builder = flags.concurrency.into_iter().fold(builder, NodeBuilder::concurrency);

@@ -7,7 +7,7 @@ use moorline::{
     ErrorCode, InstanceInfo, LogLine, Logs, Plane, Result, Workload, WorkloadInfo, read_workloads,
 };
 
-use crate::output::{Output, note, or_dash, table};
+use crate::output::{Output, note, or_dash, size, table};
 use crate::placement::describe_forecast;
 use crate::progress::Progress;
 use crate::wait::{Wait, settle};
@@ -212,11 +212,16 @@ pub fn describe_instances(instances: &[InstanceInfo]) -> String {
             or_dash(i.fence),
             i.revision.to_string(),
             i.restarts.to_string(),
+            or_dash(i.cpu.map(|cores| format!("{cores:.2}"))),
+            or_dash(i.memory.map(size)),
             or_dash((!ports.is_empty()).then(|| ports.join(","))),
             or_dash(i.reason.as_ref()),
         ]
     };
-    let header = ["WORKLOAD", "REPLICA", "NODE", "STATE", "FENCE", "REVISION", "RESTARTS", "PORTS", "REASON"];
+    let header = [
+        "WORKLOAD", "REPLICA", "NODE", "STATE", "FENCE", "REVISION", "RESTARTS", "CPU", "MEMORY", "PORTS",
+        "REASON",
+    ];
     table(header, instances.iter().map(row))
 }
 

@@ -14,7 +14,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let _ = pages.into_iter().try_for_each(|page| reader.add(page)).and_then(|()| reader.finish());
     }
     // The source can give its entries true digests.
-    let Ok((entries, segments)) = codec::decode::<(Vec<ManifestEntry>, Vec<Segment>)>(Kind::Stream, &bytes) else {
+    let Ok((entries, segments)) = codec::decode::<(Vec<ManifestEntry>, Vec<Segment>)>(Kind::Stream, &bytes)
+    else {
         return;
     };
     let Ok(manifest) = Manifest::new(VolumeId(1), 1, entries, segments) else { return };

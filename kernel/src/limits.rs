@@ -22,6 +22,8 @@ pub const REPLICAS: u32 = 200_000;
 pub const INSTANCES_PER_HOST: u32 = 2_000;
 /// Bytes of text in one workload.
 pub const TEMPLATE_BYTES: usize = 128 << 10;
+/// Those of a workload's config files that change by a signal, together.
+pub const RELOADABLE_BYTES: usize = 64 << 10;
 /// Bytes of text in all of one host's instances, so that its desired set fits in a frame.
 pub const TEMPLATE_BYTES_PER_HOST: usize = 6 << 20;
 /// Bytes in one message. A larger one closes the connection.

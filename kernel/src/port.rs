@@ -11,8 +11,8 @@ use crate::api::{Event, Principal, Reply, Request};
 use crate::base::{Addr, Digest, Error, Instant, Name, NodeId, Site};
 pub use crate::model::LogChunk;
 use crate::model::{
-    Assignment, Blob, Check, Exit, Fence, JobResult, Ports, Secrets, Version, Vitals, VolumeAssignment,
-    VolumeId, VolumeProgress,
+    Assignment, Backends, Blob, Check, Consumption, Exit, Fence, Isolation, JobResult, Ports, Secrets,
+    Version, Vitals, VolumeAssignment, VolumeId, VolumeProgress,
 };
 
 #[derive(Clone, Debug)]
@@ -305,8 +305,10 @@ pub enum RuntimeCommand {
     },
     /// Deletes a package that nothing uses from the cache, or what has arrived of it.
     Evict(Cached),
-    /// Answered by `Started` or `Exited`. If the instance is running already, it is left alone.
+    /// Answered by `Started`, `Refused` or `Exited`. If the instance is running already, it is left alone.
     Start(Launch),
+    /// Writes a running process's config files again, and sends the signals of those that have changed.
+    Reconfigure(Launch),
     /// Asks, and after `grace` forces. Answered by `Exited`, even if nothing was running.
     Stop {
         run: RunId,
@@ -378,6 +380,16 @@ pub enum RuntimeEvent {
         run: RunId,
         ports: Ports,
     },
+    /// It was not started, for a reason that lies with this machine.
+    Refused {
+        run: RunId,
+        why: String,
+    },
+    /// Sent now and then, by a runtime that can tell.
+    Measured {
+        run: RunId,
+        consumption: Consumption,
+    },
     /// The run and all its descendants are gone.
     Exited {
         run: RunId,
@@ -435,6 +447,9 @@ pub struct Launch {
     /// All that it names. Only a run that is being adopted may lack them.
     pub secrets: Secrets,
     pub volumes: Vec<VolumeAssignment>,
+    pub isolation: Isolation,
+    /// Those that its config files list.
+    pub backends: Backends,
     /// It was found running, so it must not be said to have exited for want of anything.
     pub survived: bool,
 }

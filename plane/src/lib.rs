@@ -40,7 +40,7 @@ mod sys;
 pub use client::job::{Job, JobError, JobFile, JobType, read_jobs};
 pub use client::peer::{Peer, read_peers};
 pub use client::timing::Timing;
-pub use client::workload::{Check, Update, Workload, read_workloads};
+pub use client::workload::{Check, ConfigFile, Update, Workload, read_workloads};
 pub use client::{
     ApplyAll, ApplyPeers, CutoverBatch, Deployment, Events, Invitation, Invite, JobHandle, JobLogChunk,
     JobLogs, Jobs, LogLine, Logs, Plane, Queue, Rebalance, Retire, Secret,
@@ -59,7 +59,9 @@ pub use moorline_kernel::api::{
     VolumeInfo, VolumeState, WorkloadChange, WorkloadInfo, WorkloadState,
 };
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
-pub use moorline_kernel::model::{Fence, JobId, JoinPolicy, RestartPolicy, Strategy, Tier};
+pub use moorline_kernel::model::{
+    Fence, Isolation, IsolationInfo, JobId, JoinPolicy, RestartPolicy, Signal, Strategy, Tier,
+};
 pub use moorline_kernel::placement::Candidate;
 pub use node::{Node, NodeBuilder, Protection, RecoveryKey, Restore, Seed, verify_backup};
 pub use package::{Pack, Package, SigningKey};

@@ -7,7 +7,7 @@ pub use crate::mesh::{Carrier, Pipe};
 pub use crate::network::{Discovery, Network};
 pub use crate::node::environment::{Environment, Uplinks};
 pub use crate::raft::Log;
-pub use crate::runtime::{Embedded, Processes};
+pub use crate::runtime::{Embedded, ProcessOptions, Processes};
 pub use crate::store::Store;
 pub use crate::sys::machine::{Sampler, now};
 

@@ -1,6 +1,7 @@
 //! A scratch directory, and the command that runs in it.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -15,6 +16,8 @@ use crate::{Member, Outcome, Place};
 pub struct Fleet {
     program: PathBuf,
     root: Arc<TempDir>,
+    /// Otherwise its nodes have `--isolation none`, so that work can be watched through files in the directory.
+    confined: bool,
 }
 
 impl Fleet {
@@ -23,12 +26,24 @@ impl Fleet {
         let temp = std::env::temp_dir().canonicalize().expect("there is a temporary directory");
         let root =
             tempfile::Builder::new().prefix("moorline-test-").tempdir_in(temp).expect("it is writable");
-        Self { program: program.into(), root: Arc::new(root) }
+        Self { program: program.into(), root: Arc::new(root), confined: false }
+    }
+
+    /// A fleet whose nodes have the default isolation. Any user can read its directory, and run the copy of the program
+    /// there. It is not under `/tmp`, which confined work would not see in any case.
+    pub fn confined(program: &Path) -> Self {
+        let root =
+            tempfile::Builder::new().prefix("moorline-test-").tempdir_in("/var/tmp").expect("it is writable");
+        fs::set_permissions(root.path(), fs::Permissions::from_mode(0o755)).expect("it is ours");
+        let copy = root.path().join("moorline");
+        // Not by this process: a descriptor open for writing, caught in another test's fork, would make it unrunnable.
+        Outcome::of(Command::new("cp").args([program, &copy])).text();
+        Self { program: copy, root: Arc::new(root), confined: true }
     }
 
     /// The same directory, with another program.
     pub fn with_program(&self, program: &Path) -> Self {
-        Self { program: program.into(), root: self.root.clone() }
+        Self { program: program.into(), ..self.clone() }
     }
 
     pub fn program(&self) -> &Path {
@@ -107,6 +122,11 @@ impl Fleet {
             .env_remove("MOORLINE_JOIN")
             .env("MOORLINE_DIR", self.path("default"))
             .env("TMPDIR", self.root.path());
+        if self.confined {
+            command.env_remove("MOORLINE_ISOLATION");
+        } else {
+            command.env("MOORLINE_ISOLATION", "none");
+        }
         command
     }
 }

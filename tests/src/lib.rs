@@ -18,7 +18,7 @@ pub use faulty_disk::{Fault, FaultyDisk};
 pub use fleet::Fleet;
 pub use member::{Member, leader};
 pub use mounts::Mounts;
-pub use network::{ClosedPort, Network, Place};
+pub use network::{ClosedPort, Network, Place, private_network};
 pub use outcome::{Lines, Outcome, column};
 pub use process::Process;
 pub use wait::{PATIENCE, eventually, throughout, until, until_eq};

@@ -160,3 +160,11 @@ impl ClosedPort {
         Self { addr, _socket: socket }
     }
 }
+
+/// Gives the calling thread a network with only loopback, which the threads and processes that it starts share. It needs
+/// root.
+pub fn private_network() {
+    // SAFETY: only unsharing the table of descriptors is unsafe.
+    unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }.expect("this needs root");
+    crate::Outcome::of(std::process::Command::new("ip").args(["link", "set", "lo", "up"])).text();
+}

@@ -21,11 +21,16 @@ pub struct Outcome {
 impl Outcome {
     /// Runs the command to its end. One that hangs is killed, and so has no status.
     pub fn of(command: &mut Command) -> Self {
+        Self::within(PATIENCE * 2, command)
+    }
+
+    /// As [`Self::of`], for a command that is known to be slow.
+    pub fn within(patience: Duration, command: &mut Command) -> Self {
         let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().expect("it starts");
         let process = Process(child.id());
         let (send, ended) = mpsc::channel();
         std::thread::spawn(move || send.send(child.wait_with_output()));
-        let output = ended.recv_timeout(PATIENCE * 2).or_else(|_| {
+        let output = ended.recv_timeout(patience).or_else(|_| {
             process.signal(rustix::process::Signal::KILL);
             ended.recv()
         });

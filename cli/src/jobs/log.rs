@@ -49,6 +49,16 @@ pub async fn print(job: &JobHandle, follow: bool, sink: Sink) -> Result<()> {
             true => pending.len(),
             false => pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1),
         };
+        // Of a bar that redraws itself and ends no line, a follower is shown the last whole state.
+        if follow
+            && whole == 0
+            && let Some(end) =
+                pending[..pending.len().saturating_sub(1)].iter().rposition(|byte| *byte == b'\r')
+        {
+            let drawn: Vec<u8> = pending.drain(..=end).collect();
+            let state = drawn.rsplit(|byte| *byte == b'\r').find(|state| !state.is_empty());
+            sink.write(job.id(), &chunk.claim, state.unwrap_or_default());
+        }
         sink.write(job.id(), last.insert(chunk.claim), pending.drain(..whole).as_slice());
     }
     if let Some(claim) = &last {

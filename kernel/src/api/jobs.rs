@@ -160,4 +160,7 @@ pub struct QueueInfo {
     pub blobs: u64,
     /// Their size.
     pub blob_bytes: u64,
+    /// The names of the unfinished jobs whose `isolation` is `none`, as it is for those that release 1 stored.
+    #[serde(default)]
+    pub unconfined: std::collections::BTreeSet<String>,
 }

@@ -2,6 +2,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Role;
 use crate::base::{Error, NodeId};
+use crate::model::IsolationInfo;
 
 /// What a node knows of itself, with no leader's help.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +30,9 @@ pub struct LocalInfo {
     pub disk_failing: bool,
     /// Messages that it has refused as malformed, forged or stale, since it started.
     pub refused_messages: u64,
+    /// How it confines processes, if it runs any.
+    #[serde(default)]
+    pub isolation: Option<IsolationInfo>,
 }
 
 /// How one node stands with one of its controllers.

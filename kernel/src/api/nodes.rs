@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{FactInfo, GpuInfo, RetirementInfo};
 use crate::base::words::words;
 use crate::base::{Error, NodeId};
-use crate::model::{Resources, SLOT, Tier, Vitals};
+use crate::model::{IsolationInfo, Resources, SLOT, Tier, Vitals};
 
 /// A node that the cluster knows of.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,6 +52,9 @@ pub struct NodeInfo {
     pub trusted_signers: Vec<NodeId>,
     /// Whether it refuses bare commands.
     pub packages_only: bool,
+    /// How it confines processes, if it runs any.
+    #[serde(default)]
+    pub isolation: Option<IsolationInfo>,
     /// The record of its retirement.
     pub retirement: Option<RetirementInfo>,
     /// While it drains or retires: what it waits for. Filled in for a single node only.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::Forecast;
 use crate::base::NodeId;
 use crate::base::words::words;
-use crate::model::Fence;
+use crate::model::{Fence, Isolation};
 
 /// What applying one workload did.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,6 +63,9 @@ pub struct WorkloadInfo {
     pub updated: u32,
     /// Why it is not ready, for the first few replicas; or why it failed or was rolled back.
     pub reasons: Vec<String>,
+    /// The level that a process names. It is `none` for one that release 1 stored.
+    #[serde(default)]
+    pub isolation: Option<Isolation>,
 }
 
 words! {
@@ -105,6 +108,15 @@ pub struct InstanceInfo {
     pub revision: u32,
     /// How often its host has restarted it.
     pub restarts: u32,
+    /// The cores that a running process has lately used, with its descendants.
+    #[serde(default)]
+    pub cpu: Option<f64>,
+    /// The processor time of its present run.
+    #[serde(default)]
+    pub cpu_seconds: Option<f64>,
+    /// Its bytes of memory, without the files that it has mapped.
+    #[serde(default)]
+    pub memory: Option<u64>,
     /// Its ports, by name.
     pub ports: BTreeMap<String, u16>,
     /// The ids of the devices that it holds, whole or in part.

@@ -39,6 +39,8 @@ pub(crate) enum Change {
     Node(NodeId),
     Timing,
     Workload(Name),
+    /// The text of its config files has changed, with no new revision.
+    Reload(Name),
     /// The workload has become the ingress, or ceased to be.
     Ingress(Name),
     /// The host's assignments to volumes may have changed, or it is to retire.

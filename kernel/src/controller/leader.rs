@@ -596,6 +596,11 @@ impl Leader {
                         self.emit_instance(io, ledger, fence, row);
                     }
                 }
+                Change::Reload(name) => {
+                    for (fence, row) in ledger.instances.of(&name) {
+                        self.fleet.on_assignment(fence, row.node);
+                    }
+                }
                 Change::Ingress(name) => {
                     for (_, row) in ledger.instances.of(&name) {
                         self.directory.touch(row.node);

@@ -72,7 +72,7 @@ pub(super) fn node(reader: &Reader, id: NodeId) -> NodeInfo {
 }
 
 /// What a drain has yet to bring to safety: the volumes that are to go along, and the replicas that it has stopped or will.
-fn left_behind<'a>(reader: &'a Reader, id: NodeId) -> impl Iterator<Item = Leaving> {
+fn left_behind(reader: &Reader, id: NodeId) -> impl Iterator<Item = Leaving> {
     let Reader { io, ledger, fleet, .. } = *reader;
     let sheds = ledger.nodes[&id].sheds_volumes();
     let volumes = leaving(ledger.volume_view(), fleet, id).filter(move |_| sheds);
@@ -95,7 +95,7 @@ fn left_behind<'a>(reader: &'a Reader, id: NodeId) -> impl Iterator<Item = Leavi
         let Phase::Ended { cause: Some(Cause::Drained | Cause::Handoff), .. } = row.phase else {
             return None;
         };
-        let Some((next, successor)) = all().filter(|(_, other)| other.phase == Phase::Active).last() else {
+        let Some((next, successor)) = all().rfind(|(_, other)| other.phase == Phase::Active) else {
             let text = format!(
                 "{name} is down: {}",
                 reader.schedule.replica_reason(ledger, &row.workload, row.replica)
@@ -205,6 +205,7 @@ fn node_info(reader: &Reader, id: NodeId, failing: &BTreeMap<NodeId, String>) ->
         concurrency: facts.map_or(0, |facts| facts.concurrency()),
         trusted_signers: facts.iter().flat_map(|facts| &facts.code.signers).copied().collect(),
         packages_only: facts.is_some_and(|facts| facts.code.packages_only),
+        isolation: facts.and_then(|facts| facts.isolation.as_deref().cloned()),
         retirement: ledger.retirements.info(id),
         blockers: Vec::new(),
         stranded: Vec::new(),

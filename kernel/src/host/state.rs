@@ -12,7 +12,7 @@ use crate::cluster::revoked;
 use crate::features::services::Neighbours;
 use crate::host::supervisor::Supervisor;
 use crate::io::{Io, LinkEvent};
-use crate::model::{Evidence, Membership, Parting, Presence, Version, Vitals};
+use crate::model::{Evidence, Facts, Membership, Parting, Presence, Version, Vitals};
 use crate::port::{Effect, Records, RuntimeCommand, RuntimeEvent};
 use crate::wire::{Activity, Description, Desired, Report, ToController, ToHost};
 
@@ -97,6 +97,10 @@ impl Host {
         self.failure.as_ref()
     }
 
+    pub fn facts(&self) -> &Facts {
+        self.supervisor.facts()
+    }
+
     /// How many instances it holds, and how many claims.
     pub fn holdings(&self) -> (u32, u32) {
         let usage = self.supervisor.usage();
@@ -149,6 +153,7 @@ impl Host {
     pub fn on_vitals(&mut self, io: &Io, mut vitals: Box<Vitals>) {
         vitals.instances = self.supervisor.usage().instances;
         vitals.restarts = self.supervisor.restarts();
+        vitals.consumption = self.supervisor.consumption();
         vitals.refused_messages = io.refused_messages();
         self.uplink.set_vitals(vitals);
     }
@@ -220,7 +225,8 @@ impl Host {
                 }
             }
             ToHost::Routes(routes) if current == Some(routes.session) => {
-                self.touched |= self.neighbours.on_routes(&self.identity, routes)
+                self.touched |= self.neighbours.on_routes(&self.identity, routes);
+                self.supervisor.on_notices(io, self.neighbours.told());
             }
             ToHost::Secrets { session, grants } if current == Some(session) => {
                 self.supervisor.on_secrets(io, grants)

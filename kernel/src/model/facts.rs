@@ -5,7 +5,7 @@ use std::time::Duration;
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::{CodePolicy, Gpu, Origin, Resources, RuntimeKind, SLOT};
+use super::{CodePolicy, Gpu, IsolationInfo, Origin, Resources, RuntimeKind, SLOT};
 use crate::base::{Error, ErrorCode, Name, clip};
 use crate::format::Level;
 use crate::limits;
@@ -43,6 +43,9 @@ pub struct Facts {
     /// What its build knows. It is given only work that needs no more. Release 1 did not say.
     #[n(10)]
     pub level: Option<Level>,
+    /// Absent if it runs no processes.
+    #[n(11)]
+    pub isolation: Option<Box<IsolationInfo>>,
 }
 
 /// All that rules see of a host.
@@ -86,7 +89,12 @@ impl Facts {
             probed: BTreeSet::new(),
             code: CodePolicy::default(),
             level: Some(Level::CURRENT),
+            isolation: None,
         }
+    }
+
+    pub fn isolation(&self) -> &IsolationInfo {
+        self.isolation.as_deref().unwrap_or(const { &IsolationInfo::UNABLE })
     }
 
     pub fn level(&self) -> Level {
@@ -148,6 +156,10 @@ impl Facts {
         if !self.probed.iter().all(|key| Self::BUILT_IN.contains(&key.as_str())) {
             return Err(ErrorCode::Invalid.with("only a built-in fact can be probed"));
         }
+        let IsolationInfo { layers, leaves_open, only_user, .. } = self.isolation();
+        if ![layers, leaves_open].into_iter().chain(only_user).all(|text| is_short_text(text)) {
+            return Err(ErrorCode::Invalid.with("a fact has at most 256 bytes, and no control characters"));
+        }
         Self::validate_labels(&self.labels)
     }
 
@@ -191,7 +203,10 @@ impl<'a> Profile<'a> {
             "gpu.memory" => Value::Number(gpus.iter().map(|gpu| gpu.memory).max()? as f64),
             _ => {
                 let set = self.labels.get(key).map(|text| (text, Origin::Operator));
-                let (text, origin) = set.or_else(|| Some((labels.get(key)?, Origin::Claimed)))?;
+                // Release 1 allowed labels with the keys of these facts, so a label comes first.
+                let found = || Some((self.facts.isolation.as_ref()?.fact(key)?, Origin::Probed));
+                let label = set.or_else(|| Some((labels.get(key)?, Origin::Claimed)));
+                let (text, origin) = label.map(|(text, origin)| (&**text, origin)).or_else(found)?;
                 return Some(Fact { value: Value::Text(text), origin });
             }
         };
@@ -200,7 +215,11 @@ impl<'a> Profile<'a> {
 
     pub fn all(self) -> BTreeMap<&'a str, Fact<'a>> {
         let labels = self.facts.labels.keys().chain(self.labels.keys()).map(String::as_str);
-        labels.chain(Facts::BUILT_IN).filter_map(|key| Some((key, self.fact(key)?))).collect()
+        labels
+            .chain(Facts::BUILT_IN)
+            .chain(IsolationInfo::FACTS)
+            .filter_map(|key| Some((key, self.fact(key)?)))
+            .collect()
     }
 }
 

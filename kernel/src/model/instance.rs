@@ -59,6 +59,9 @@ pub enum Exit {
     /// It vanished without a status, as in a reboot.
     #[n(4)]
     Lost,
+    /// A confined process exited with this code, and its last output speaks of a path or a permission.
+    #[n(5)]
+    Denied(#[n(0)] i32),
 }
 
 impl Exit {
@@ -81,6 +84,11 @@ impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Code(code) => write!(f, "exited with code {code}"),
+            Self::Denied(code) => write!(
+                f,
+                "exited with code {code}, and its log speaks of a path or a permission. It is confined: see `writable` \
+                 and `user`, `capabilities` for a port below 1024, or its `isolation`"
+            ),
             Self::Signal(signal) => write!(f, "killed by signal {signal}"),
             Self::Failed(why) => f.write_str(why),
             Self::LeaseExpired => f.write_str("its lease ran out"),
@@ -157,7 +165,7 @@ pub enum Refusal {
     /// It could not record the claim, and so never began it.
     #[n(6)]
     Disk,
-    /// A job's program could not be started there, so none of it ran.
+    /// It could not be started there, so none of it ran.
     #[n(7)]
     CannotStart(#[n(0)] String),
 }

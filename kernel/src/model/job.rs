@@ -158,6 +158,13 @@ impl JobKind {
         KindId(canonical::digest("moorline/job-kind/1", release_1::JOB_KIND, self).short())
     }
 
+    /// What a keyed job is compared by. Default settings count as none, so a job that release 1 stored has its repeats.
+    pub(crate) fn id_for_keys(&self) -> KindId {
+        let mut kind = self.clone();
+        Arc::make_mut(&mut kind.template).process.take_if(|settings| *settings == Box::default());
+        kind.id()
+    }
+
     pub fn template_for(&self, Order { args, env, .. }: &Order) -> Arc<Template> {
         match args.is_empty() && env.is_empty() {
             true => self.template.clone(),
@@ -170,10 +177,11 @@ impl JobKind {
 
 impl Order {
     /// Two digests of a keyed job: of its input's bytes, and of what a typed input means. Either one makes it a repeat.
-    pub(crate) fn fingerprints(&self, kind: KindId) -> [Option<[u8; 16]>; 2] {
+    pub(crate) fn fingerprints(&self, kind: impl FnOnce() -> KindId) -> [Option<[u8; 16]>; 2] {
         if self.key.is_none() {
             return [None; 2];
         }
+        let kind = kind();
         let digest = |order: Self| {
             canonical::digest("moorline/job-order/1", release_1::KEYED_ORDER, &(kind, order)).short()
         };

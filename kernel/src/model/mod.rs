@@ -2,6 +2,7 @@
 //!
 //! These types are stored and sent; see [`format`](crate::format) for how they may change.
 
+mod barred;
 mod blob;
 mod call;
 mod cause;
@@ -12,6 +13,7 @@ mod facts;
 mod fence;
 mod gpu;
 mod instance;
+mod isolation;
 mod job;
 mod log_chunk;
 mod manifest;
@@ -20,7 +22,9 @@ mod notice;
 mod origin;
 mod package;
 mod peer_list;
+mod placeholder;
 mod placement;
+mod process;
 mod resources;
 mod row;
 mod runtime_kind;
@@ -37,6 +41,7 @@ mod volume;
 mod volume_id;
 mod workload;
 
+pub use barred::Barred;
 pub use blob::{Blob, Payload};
 pub use call::{CallKey, Caller};
 pub use cause::Cause;
@@ -47,15 +52,18 @@ pub use facts::{Fact, Facts, Hold, Labels, Presence, Profile, Value};
 pub use fence::{Fence, Version};
 pub use gpu::{Gpu, GpuAsk, Slice};
 pub use instance::{Assignment, Exit, Outcome, Refusal};
+pub use isolation::{Confinement, Isolation, IsolationInfo};
 pub use job::{Attempt, AttemptPhase, JobId, JobKind, JobResult, KindId, Order, Retry, Submission};
 pub use log_chunk::LogChunk;
 pub use manifest::{Content, Header, Manifest, ManifestEntry, ManifestPage, PageReader, Segment};
 pub use membership::{Chain, Endorsed, Member, Membership};
 pub use notice::{Notice, Notices, Ports, Target, Topic};
 pub use origin::Origin;
-pub use package::{Barred, CodePolicy, PackageHead, PackageManifest, PackageRef, Packed, Revocation};
+pub use package::{CodePolicy, PackageHead, PackageManifest, PackageRef, Packed, Revocation};
 pub use peer_list::{PeerEntry, PeerList, Selector};
+pub use placeholder::Placeholder;
 pub use placement::{Placement, Priority, Strategy, Unsuited};
+pub use process::{Backends, ConfigFile, Consumption, Limits, ProcessSettings, Signal};
 pub(crate) use resources::SLOT;
 pub use resources::{Resources, Shortfall};
 pub use row::Row;

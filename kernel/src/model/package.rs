@@ -94,20 +94,6 @@ pub struct CodePolicy {
     pub cache: u64,
 }
 
-/// Why a host will not run a process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
-#[cbor(flat)]
-pub enum Barred {
-    #[n(0)]
-    Bare,
-    #[n(1)]
-    Unsigned,
-    #[n(2)]
-    Platform,
-    #[n(3)]
-    TooLarge,
-}
-
 impl Signable for Endorsement {
     const DOMAIN: &'static str = "moorline/package/1";
     type Encoding = crate::base::codec::Fixed;
@@ -273,17 +259,6 @@ fn unusable(why: impl fmt::Display) -> Error {
 impl Default for CodePolicy {
     fn default() -> Self {
         Self { signers: BTreeSet::new(), packages_only: false, cache: limits::PACKAGE_CACHE }
-    }
-}
-
-impl fmt::Display for Barred {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Bare => "running only packages, with no command check, and only the variables that `pack --env` has named",
-            Self::Unsigned => "trusting none of the package's signers",
-            Self::Platform => "of an OS or architecture that the package has no entry point for",
-            Self::TooLarge => "keeping a package cache that is smaller than the package",
-        })
     }
 }
 

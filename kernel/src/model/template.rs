@@ -8,8 +8,9 @@ use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Barred, CodePolicy, Constraint, Facts, GpuAsk, PackageRef, Placement, Ports, Profile, Resources,
-    RuntimeKind, SLOT, SecretName, SecretUse, Target, Tier, Topic, Unsuited,
+    Barred, CodePolicy, Constraint, Facts, GpuAsk, Isolation, PackageRef, Placeholder, Placement, Ports,
+    ProcessSettings, Profile, Resources, RuntimeKind, SLOT, SecretName, SecretUse, Target, Tier, Topic,
+    Unsuited,
 };
 use crate::base::{Name, NodeId};
 use crate::format::{Level, numbered};
@@ -57,6 +58,9 @@ pub struct Template {
     pub readiness: Option<Check>,
     #[n(17)]
     pub liveness: Option<Check>,
+    /// Absent for other runtimes, and in what release 1 stored, which so keeps its hashes and runs unconfined.
+    #[n(18)]
+    pub process: Option<Box<ProcessSettings>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -134,6 +138,7 @@ impl Template {
     pub fn new(runtime: RuntimeKind) -> Self {
         let secs = Duration::from_secs;
         Self {
+            process: (runtime == RuntimeKind::Process).then(Box::default),
             runtime,
             package: None,
             args: Vec::new(),
@@ -188,8 +193,52 @@ impl Template {
             stop_grace: _,
             readiness: None | Some(Check { probe: _, interval: _, timeout: _, failures: _, start_grace: _ }),
             liveness: _,
+            // Every node that speaks the present protocol knows these.
+            process: _,
         } = self;
         Level::FIRST
+    }
+
+    pub fn set_runtime(&mut self, runtime: RuntimeKind) {
+        self.process.take_if(|settings| runtime != RuntimeKind::Process && *settings == Box::default());
+        self.runtime = runtime;
+    }
+
+    pub fn process(&self) -> &ProcessSettings {
+        self.process.as_deref().unwrap_or(ProcessSettings::UNCONFINED)
+    }
+
+    pub fn process_mut(&mut self) -> &mut ProcessSettings {
+        self.process.get_or_insert_default()
+    }
+
+    /// The level that a process names.
+    pub fn isolation(&self) -> Option<Isolation> {
+        self.process().confinement.isolation.filter(|_| self.runtime == RuntimeKind::Process)
+    }
+
+    /// The level that it runs under on that host.
+    pub fn isolation_on(&self, facts: &Facts) -> Isolation {
+        self.process().confinement.level_on(facts.isolation())
+    }
+
+    /// Whether a running instance can become the other without a restart: they differ at most in the text of files that
+    /// change by a signal.
+    pub fn reloads_to(&self, other: &Self) -> bool {
+        let lasting = |template: &Self| {
+            let mut template = template.clone();
+            template.process_mut().clear_reloadable_text();
+            template
+        };
+        let has_files = |template: &Self| !template.process().files.is_empty();
+        self == other || (has_files(self) && has_files(other) && lasting(self) == lasting(other))
+    }
+
+    /// The targets whose ready instances its config files list.
+    pub fn listed_backends(&self) -> BTreeSet<Target> {
+        let files = self.process().files.values().filter(|file| file.template);
+        let target = |found| if let Placeholder::Backend(name) = found { name.parse().ok() } else { None };
+        files.flat_map(|file| Placeholder::all_in(&file.text)).filter_map(target).collect()
     }
 
     /// Whether an instance may end by itself, and so give its room back.
@@ -216,6 +265,7 @@ impl Template {
         };
         let Placement { require, prefer, spread, .. } = &self.placement;
         640 + text(&self.args)
+            + self.process().weight()
             + self.package.as_ref().map_or(0, |package| package.weight())
             + self.env.iter().map(|(key, value)| key.len() + value.len() + 8).sum::<usize>()
             + self.secrets.keys().map(|key| key.len() + 2 * Name::MAX + 8).sum::<usize>()
@@ -238,6 +288,12 @@ impl Template {
     /// The lowest tier that may run it, whatever less its placement asks for.
     pub fn min_tier(&self) -> Tier {
         self.placement.min_tier.max(if self.secrets.is_empty() { Tier::Paired } else { Tier::Pinned })
+    }
+
+    /// The variable of a secret, which a config file may name by that or by the secret's own name.
+    pub fn secret_variable(&self, name: &str) -> Option<&String> {
+        let by_name = || self.secrets.iter().find(|(_, secret)| secret.name.to_string() == name);
+        self.secrets.get_key_value(name).or_else(by_name).map(|(variable, _)| variable)
     }
 
     pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
@@ -269,16 +325,26 @@ impl Template {
         self.connects_to.iter().map(|target| Topic::Callers(target.workload.clone()))
     }
 
-    /// Whether it may have a host run code that is not in its package: a command, a check's, or what a variable
-    /// such as `LD_PRELOAD` or `BASH_ENV` brings in.
+    /// Whether it may have a host run code that is not in its package: a command, a check's, or what a config
+    /// file or a variable such as `LD_PRELOAD` brings in.
     pub(crate) fn is_bare(&self) -> bool {
         let mut checks = self.readiness.iter().chain(&self.liveness);
         let mut variables = self.env.keys().chain(self.secrets.keys());
         self.runtime == RuntimeKind::Process
             && self.package.as_ref().is_none_or(|package| {
-                checks.any(|check| matches!(check.probe, Probe::Command(_)))
+                self.process().own_command
+                    || !self.process().files.is_empty()
+                    || checks.any(|check| matches!(check.probe, Probe::Command(_)))
                     || variables.any(|key| !package.head.variables.contains(key))
             })
+    }
+
+    /// Whether [`barred_from`](Self::barred_from) says the same of both, for every host.
+    pub(crate) fn is_barred_like(&self, other: &Self) -> bool {
+        self.package == other.package
+            && self.is_bare() == other.is_bare()
+            && self.process().own_command == other.process().own_command
+            && self.process().confinement == other.process().confinement
     }
 
     /// It takes the signatures to be true.
@@ -287,10 +353,15 @@ impl Template {
         if *packages_only && self.is_bare() {
             return Some(Barred::Bare);
         }
+        if self.runtime == RuntimeKind::Process
+            && let Some(why) = self.process().confinement.barred_from(facts.isolation())
+        {
+            return Some(why);
+        }
         let package = self.package.as_ref()?;
         if !signers.is_empty() && package.signatures.keys().all(|signer| !signers.contains(signer)) {
             Some(Barred::Unsigned)
-        } else if package.head.entry(&facts.os, &facts.arch).is_none() {
+        } else if !self.process().own_command && package.head.entry(&facts.os, &facts.arch).is_none() {
             Some(Barred::Platform)
         } else {
             (package.head.bytes > *cache).then_some(Barred::TooLarge)

@@ -5,7 +5,8 @@ use std::fmt;
 use std::time::Duration;
 
 use super::{
-    Check, Facts, GpuAsk, MoveAfter, Placement, Probe, Replicas, RuntimeKind, Spec, Target, Template, Timing,
+    Check, Confinement, Facts, GpuAsk, Isolation, MoveAfter, Placeholder, Placement, Probe, ProcessSettings,
+    Replicas, RuntimeKind, Spec, Target, Template, Timing,
 };
 use crate::base::{Error, ErrorCode, Name, clip, units};
 use crate::limits;
@@ -99,7 +100,9 @@ impl Template {
         let process = self.runtime == RuntimeKind::Process;
         found.flag(!process && self.package.is_some(), "package", "a package runs as a process");
         found.flag(
-            process && self.package.is_none() && self.args.first().is_none_or(String::is_empty),
+            process
+                && (self.package.is_none() || self.process().own_command)
+                && self.args.first().is_none_or(String::is_empty),
             "command",
             "the command is empty",
         );
@@ -107,20 +110,9 @@ impl Template {
             self.args.iter().map(|a| ("command", a)).chain(self.env.values().map(|v| ("env", v)))
         {
             found.flag(text.contains('\0'), key, "text cannot hold a NUL character");
-            for port in text.split("{{port.").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)) {
-                let place = if port.starts_with(Target::PROXY_PREFIX) {
-                    "target of a process in `connects_to`"
-                } else {
-                    "port in `ports`"
-                };
-                let why = format_args!("`{{{{port.{}}}}}` names no {place}", clip(port, 80));
-                found.flag(
-                    !self.ports.contains_key(port) && self.local_proxies().all(|(proxy, _)| *proxy != *port),
-                    key,
-                    why,
-                );
-            }
+            self.check_placeholders(key, text, found);
         }
+        self.check_process(found);
         for key in self.env.keys() {
             let bad = key.is_empty() || key.contains(['=', '\0']) || key.starts_with("MOORLINE_");
             found.flag(bad, "env", format_args!("a variable cannot be called `{}`", clip(key, 80)));
@@ -178,14 +170,75 @@ impl Template {
             "volumes",
             "two volumes would share one MOORLINE_VOLUME_ variable",
         );
-        for (key, text) in
-            self.args.iter().map(|a| ("command", a)).chain(self.env.values().map(|v| ("env", v)))
-        {
-            for volume in text.split("{{volume.").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)) {
-                let why = format_args!("`{{{{volume.{}}}}}` names nothing in `volumes`", clip(volume, 80));
-                found.flag(!self.volumes.contains(volume), key, why);
-            }
+    }
+
+    fn check_placeholders(&self, key: &'static str, text: &str, found: &mut Problems) {
+        for placeholder in Placeholder::all_in(text) {
+            let (kind, name, place) = match placeholder {
+                Placeholder::Port(port)
+                    if !self.ports.contains_key(port)
+                        && self.local_proxies().all(|(proxy, _)| *proxy != *port) =>
+                {
+                    let is_proxy = port.starts_with(Target::PROXY_PREFIX);
+                    (
+                        "port",
+                        port,
+                        if is_proxy {
+                            "no target of a process in `connects_to`"
+                        } else {
+                            "no port in `ports`"
+                        },
+                    )
+                }
+                Placeholder::Volume(volume) if !self.volumes.contains(volume) => {
+                    ("volume", volume, "nothing in `volumes`")
+                }
+                Placeholder::Secret(name) if key == "files" && self.secret_variable(name).is_none() => {
+                    ("secret", name, "nothing in `secrets`")
+                }
+                Placeholder::Backend(name)
+                    if key == "files"
+                        && !name.parse().is_ok_and(|target: Target| {
+                            self.connects_to.iter().any(|own| own.workload == target.workload)
+                        }) =>
+                {
+                    ("backend", name, "nothing in `connects_to`")
+                }
+                Placeholder::Secret(_) | Placeholder::Backend(_)
+                    if key != "files" && self.process.is_some() =>
+                {
+                    let why = "secrets and backends expand only in `files`, with `template = true`; for a variable, see `secrets`";
+                    found.flag(true, key, why);
+                    continue;
+                }
+                Placeholder::Package if self.package.is_none() && self.process.is_some() => {
+                    found.flag(true, key, "`{{package}}` needs a `package`");
+                    continue;
+                }
+                _ => continue,
+            };
+            found.flag(true, key, format_args!("`{{{{{kind}.{}}}}}` names {place}", clip(name, 80)));
         }
+    }
+
+    fn check_process(&self, found: &mut Problems) {
+        let Some(settings) = self.process.as_deref() else { return };
+        let why = "only a process has `isolation`, `user`, `writable`, `capabilities`, `stop_signal`, `files` and limits";
+        found.flag(
+            self.runtime != RuntimeKind::Process && *settings != ProcessSettings::default(),
+            "name",
+            why,
+        );
+        settings.check(found);
+        for file in settings.files.values().filter(|file| file.template) {
+            self.check_placeholders("files", &file.text, found);
+        }
+        let why = "a `strict` process cannot reach backends by their addresses; use `{{port.to.NAME}}`";
+        found.flag(
+            self.isolation() == Some(Isolation::Strict) && !self.listed_backends().is_empty(),
+            "files",
+            why,
+        );
     }
 
     fn check_secrets(&self, found: &mut Problems) {
@@ -246,6 +299,80 @@ impl Template {
             let bad = !path.starts_with('/') || !path.bytes().all(|b| b.is_ascii_graphic());
             found.flag(bad, key, "the path must start with `/`, and hold only visible ASCII");
         }
+    }
+}
+
+impl ProcessSettings {
+    fn check(&self, found: &mut Problems) {
+        self.confinement.check(found);
+        let mut flag = |wrong, why| found.flag(wrong, "limits", why);
+        flag(
+            self.limits.cpu_millis.is_some_and(|millis| millis < 10),
+            "a limit of `cpu` must be at least 0.01",
+        );
+        flag(self.limits.pids == Some(0), "a limit of `pids` must be at least 1");
+        flag(
+            self.limits.disk.is_some_and(|bytes| bytes < 1 << 20),
+            "a limit of `disk` must be at least 1MiB",
+        );
+
+        let why = format_args!("there can be at most {} files", limits::ITEMS);
+        found.flag(self.files.len() > limits::ITEMS, "files", why);
+        let why = format_args!(
+            "the files that change by a signal hold at most {} KiB",
+            limits::RELOADABLE_BYTES >> 10
+        );
+        found.flag(self.reloadable_bytes() > limits::RELOADABLE_BYTES, "files", why);
+        for path in self.files.keys() {
+            let shown = clip(path, 80);
+            let is_name = |name: &str| !matches!(name, "" | "." | "..") && !name.contains(char::is_control);
+            let inside = path.len() < limits::TEXT_BYTES && path.split('/').all(is_name);
+            found.flag(
+                !inside,
+                "files",
+                format_args!("`{shown}` is not a path inside the working directory"),
+            );
+            let is_under_a_file = path.match_indices('/').any(|(at, _)| self.files.contains_key(&path[..at]));
+            found.flag(is_under_a_file, "files", format_args!("`{shown}` would be inside another file"));
+        }
+    }
+}
+
+impl Confinement {
+    fn check(&self, found: &mut Problems) {
+        let is_user = |user: &String| {
+            (1..=Name::MAX).contains(&user.len())
+                && !user.contains(|c: char| c.is_control() || c == ':' || c == ' ')
+        };
+        found.flag(
+            !self.user.iter().all(is_user),
+            "user",
+            "`user` must be the name or the number of one user",
+        );
+        let why = format_args!("there can be at most {} writable paths", limits::ITEMS);
+        found.flag(self.writable.len() > limits::ITEMS, "writable", why);
+        for path in self.writable.iter().filter(|path| !path.starts_with('/') || path.contains('\0')) {
+            found.flag(
+                true,
+                "writable",
+                format_args!("`{}` is not an absolute path on the host", clip(path, 80)),
+            );
+        }
+        for name in self.capabilities.iter().filter(|name| !Self::CAPABILITIES.contains(&name.as_str())) {
+            let known = Self::CAPABILITIES.join(", ");
+            let why = format_args!(
+                "`{}` is not a capability that work can have; those are {known}",
+                clip(name, 80)
+            );
+            found.flag(true, "capabilities", why);
+        }
+        let strict = self.isolation == Some(Isolation::Strict);
+        found.flag(
+            strict && !self.writable.is_empty(),
+            "writable",
+            "a `strict` process sees no path of the host's; use a volume",
+        );
+        found.flag(strict && self.user.is_some(), "user", "a `strict` process cannot choose its user");
     }
 }
 

@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 
 use minicbor::{Decode, Encode};
 
+use super::{Consumption, Fence};
 use crate::base::clip;
 
 /// A host's latest readings. They ride on heartbeats and never touch a disk.
@@ -29,10 +30,15 @@ pub struct Vitals {
     pub dropped: u64,
     #[n(9)]
     pub extra: BTreeMap<String, f64>,
+    /// Of the instances that are processes.
+    #[n(10)]
+    pub consumption: Option<BTreeMap<Fence, Consumption>>,
 }
 
 impl Vitals {
     pub const EXTRAS: usize = 16;
+    /// Instances whose use is reported.
+    pub(crate) const INSTANCES: usize = 4096;
 
     /// Stores one of the application's numbers, or drops and counts it. Says whether it was stored.
     pub fn set_extra(&mut self, key: &str, value: f64) -> bool {
@@ -59,6 +65,7 @@ impl Vitals {
             self.dropped = self.dropped.saturating_add(1);
         }
         self.version = clip(&self.version, 64);
+        self.consumption.take_if(|all| all.len() > Self::INSTANCES);
         self
     }
 }

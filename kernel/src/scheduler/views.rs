@@ -82,6 +82,7 @@ impl Schedule<'_> {
             },
             ready: totals.serving,
             updated: totals.updated,
+            isolation: row.template().isolation(),
             reasons: row.rolled_back.iter().map(|why| format!("rolled back {why}")).chain(reasons).collect(),
         }
     }
@@ -228,6 +229,9 @@ impl Schedule<'_> {
                 fence: None,
                 revision: row.revision,
                 restarts: 0,
+                cpu: None,
+                cpu_seconds: None,
+                memory: None,
                 ports: Default::default(),
                 gpus: Vec::new(),
                 reason: Some(reason),
@@ -295,7 +299,12 @@ impl Schedule<'_> {
             (_, Some(Activity::Backoff)) => (State::Restarting, last_exit),
             (_, Some(Activity::Stopping | Activity::Over(_))) => (State::Stopping, last_exit),
         };
+        let vitals = contact.vitals.as_ref().filter(|_| state == State::Running);
+        let used = vitals.and_then(|vitals| vitals.consumption.as_ref()?.get(&fence));
         InstanceInfo {
+            cpu: used.map(|used| used.cpu_millis as f64 / 1000.0),
+            cpu_seconds: used.map(|used| used.cpu_ms as f64 / 1000.0),
+            memory: used.map(|used| used.memory),
             workload: row.workload.to_string(),
             replica: row.replica,
             node: Some(row.node),

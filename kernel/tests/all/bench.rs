@@ -7,7 +7,9 @@ use moorline_kernel::api::{Principal, Reply, Request};
 use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{ClusterId, Error, Identity, Name, Now, Site};
 use moorline_kernel::format::{Level, numbered};
-use moorline_kernel::model::{Assignment, Chain, Fence, RuntimeKind, Session, Spec, Token, Version};
+use moorline_kernel::model::{
+    Assignment, Chain, Facts, Fence, IsolationInfo, RuntimeKind, Session, Spec, Token, Version,
+};
 use moorline_kernel::port::*;
 use moorline_kernel::protocol::Protocol;
 use moorline_kernel::wire::*;
@@ -55,7 +57,7 @@ impl Bench {
         let host = HostConfig {
             packages: vec![],
             holdings: Default::default(),
-            facts: facts(),
+            facts: Facts { isolation: Some(Box::new(IsolationInfo::able())), ..facts() },
             controllers: Vec::from_iter(token.is_none().then(|| (key(CONTROLLER).id(), None))),
             token,
             discovers: false,

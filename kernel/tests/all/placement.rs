@@ -50,6 +50,7 @@ fn listing() -> impl Values<Value = Listing> {
                 ("reserved", if odd == 0 { "x" } else { "" }),
             ];
             let facts = Facts {
+                isolation: Some(Box::new(IsolationInfo::able())),
                 capacity: Resources {
                     cpu_millis: amounts.0,
                     memory: amounts.1 << 20,

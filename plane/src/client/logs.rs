@@ -6,10 +6,13 @@ use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use moorline_kernel::model::Fence;
 use moorline_kernel::port::LogChunk;
 use serde::Serialize;
+use tokio::time::Instant;
 
 use super::{Plane, ask};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(200);
+/// How long a follower waits for the end of a line, which a progress bar or a prompt never brings.
+const UNFINISHED: Duration = Duration::from_secs(1);
 /// A longer line is passed on in pieces.
 const LONGEST_LINE: usize = 64 << 10;
 
@@ -50,6 +53,10 @@ struct Cursor {
     /// Unless it is followed, where the log ended when it was first read. A busy instance would never let it catch up.
     end: Option<u64>,
     partial: Vec<u8>,
+    /// Since when a follower has held that back.
+    partial_since: Option<Instant>,
+    /// The line that is being written has been shown as far as it went.
+    shown: bool,
     /// The instance has ended, and has been read to its end.
     done: bool,
     unreachable: bool,
@@ -185,16 +192,7 @@ impl Logs {
             self.round.rotate_left(1);
         }
         cursor.partial.extend(chunk.bytes);
-        let all = cursor.done
-            || (at_end && !self.follow)
-            || cursor.partial.len() > LONGEST_LINE && !cursor.partial.contains(&b'\n');
-        let whole = if all {
-            cursor.partial.len()
-        } else {
-            cursor.partial.iter().rposition(|b| *b == b'\n').map_or(0, |at| at + 1)
-        };
-        let text = String::from_utf8_lossy(&cursor.partial[..whole]).into_owned();
-        cursor.partial.drain(..whole);
+        let text = cursor.take_text(cursor.done || (at_end && !self.follow), self.follow);
         let line = |line: &str| LogLine {
             workload: info.workload.clone(),
             replica: info.replica,
@@ -204,5 +202,33 @@ impl Logs {
         };
         self.lines.extend(text.lines().map(line));
         Ok(())
+    }
+}
+
+impl Cursor {
+    /// The whole lines that have come, or `all` of it.
+    fn take_text(&mut self, all: bool, follow: bool) -> String {
+        if !self.partial.is_empty() && std::mem::take(&mut self.shown) && self.partial[0] == b'\n' {
+            self.partial.remove(0);
+        }
+        let lines = self.partial.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
+        if lines > 0 || self.partial.is_empty() {
+            self.partial_since = None;
+        }
+        let whole =
+            if all || (lines == 0 && self.partial.len() > LONGEST_LINE) { self.partial.len() } else { lines };
+        let mut text = String::from_utf8_lossy(self.partial.drain(..whole).as_slice()).into_owned();
+        if follow
+            && !self.partial.is_empty()
+            && self.partial_since.get_or_insert_with(Instant::now).elapsed() >= UNFINISHED
+        {
+            // Of a bar that redraws itself, only the last state.
+            let unfinished = String::from_utf8_lossy(&self.partial);
+            text += unfinished.rsplit('\r').find(|state| !state.is_empty()).unwrap_or_default();
+            self.partial.clear();
+            self.partial_since = None;
+            self.shown = true;
+        }
+        text
     }
 }

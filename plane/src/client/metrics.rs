@@ -3,7 +3,8 @@
 use std::fmt;
 
 use moorline_kernel::api::{
-    Health, LocalInfo, NodeInfo, NodeVitals, Role, Status, VolumeInfo, VolumeState, WorkloadInfo,
+    Health, InstanceInfo, LocalInfo, NodeInfo, NodeVitals, Role, Status, VolumeInfo, VolumeState,
+    WorkloadInfo,
 };
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::Tier;
@@ -14,7 +15,7 @@ use prometheus_client::registry::Registry;
 
 use super::Plane;
 
-/// Nodes, and workloads, that have series of their own. All of them count in the totals.
+/// Nodes, workloads and instances that have series of their own. All of them count in the totals.
 const LISTED: usize = 10_000;
 
 /// The readings of one scrape.
@@ -54,10 +55,11 @@ impl Plane {
     }
 
     async fn cluster_metrics(&self) -> Result<Page, Error> {
-        let (controllers, nodes, workloads, volumes, queue) = futures::try_join!(
+        let (controllers, nodes, workloads, instances, volumes, queue) = futures::try_join!(
             self.controllers(),
             self.nodes(),
             self.workloads(),
+            self.instances(None),
             self.volumes(),
             self.queue().into_future()
         )?;
@@ -70,6 +72,7 @@ impl Plane {
         );
         page.nodes(&nodes);
         page.workloads(&workloads);
+        page.instances(&instances);
         page.volumes(&volumes);
         let states = [
             ("queued", queue.queued),
@@ -190,6 +193,28 @@ impl Page {
             "Replicas that are ready at the newest revision.",
             each(|workload| workload.updated),
         );
+    }
+
+    fn instances(&mut self, instances: &[InstanceInfo]) {
+        let placed =
+            instances.iter().filter_map(|one| Some((one, [one.replica.to_string(), one.fence?.to_string()])));
+        let placed: Vec<_> = placed.take(LISTED).collect();
+        let mut each = |name: &str, help, value: fn(&InstanceInfo) -> Option<f64>| {
+            let samples = placed.iter().filter_map(|(one, [replica, fence])| {
+                let node = one.node_name.as_deref()?;
+                let labels = vec![
+                    ("workload", &*one.workload),
+                    ("replica", replica),
+                    ("fence", fence),
+                    ("node", node),
+                ];
+                Some((labels, value(one)?))
+            });
+            self.family(&format!("instance_{name}"), help, samples);
+        };
+        each("cpu_seconds_total", "Processor time of its present run.", |one| one.cpu_seconds);
+        each("memory_bytes", "Its memory, without mapped files.", |one| one.memory.map(|bytes| bytes as f64));
+        each("restarts_total", "How often its host has restarted it.", |one| Some(one.restarts.into()));
     }
 
     fn volumes(&mut self, volumes: &[VolumeInfo]) {

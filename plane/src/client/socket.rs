@@ -1,4 +1,4 @@
-//! The admin socket's protocol, and its client. One JSON line asks. Then one line answers, or events follow a
+//! The admin socket's protocol, and its client. One line asks: the password, and JSON. Then one line answers, or events follow a
 //! line each, or the connection becomes a stream.
 
 use std::io::{self, Write};
@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::stream::{self, Stream, StreamExt};
 use moorline_kernel::access::StreamRequest;
 use moorline_kernel::api::{Event, Reply, Request};
-use moorline_kernel::base::{Error, ErrorCode, NodeId};
+use moorline_kernel::base::{Error, ErrorCode, Identity, NodeId};
 use moorline_kernel::model::{Blob, Target};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -17,9 +17,9 @@ use tokio::time::timeout;
 use zeroize::Zeroizing;
 
 use crate::mesh::Pipe;
-use crate::sys::io_error;
 use crate::sys::os::{self, BlockingLocalStream, LocalStream};
-use crate::sys::state_files::SOCKET;
+use crate::sys::state_files::{KEY, SOCKET};
+use crate::sys::{io_error, key_file};
 
 /// Bytes in a request.
 pub(crate) const LONGEST: u64 = 64 << 20;
@@ -41,6 +41,31 @@ pub(crate) enum Ask {
     },
     /// Answered by a result, and then by the stream that the host has agreed to.
     Host(NodeId, StreamRequest),
+}
+
+/// Shows that a client can read the node's key, which confined work cannot, even where it can reach the socket.
+#[derive(Clone)]
+pub(crate) struct Password(blake3::Hash);
+
+impl Password {
+    /// In hex.
+    pub const LENGTH: usize = 64;
+
+    pub fn of(identity: &Identity) -> Self {
+        Self(blake3::derive_key("moorline/admin-socket/1", &*Zeroizing::new(identity.secret())).into())
+    }
+
+    /// `None` if the request does not begin with a password. The comparison takes constant time.
+    pub fn begins(&self, request: &[u8]) -> Option<bool> {
+        Some(blake3::Hash::from_hex(request.get(..Self::LENGTH)?).ok()? == self.0)
+    }
+}
+
+/// The first line on a connection.
+fn request(dir: &Path, ask: &Ask) -> Result<Zeroizing<Vec<u8>>, Error> {
+    let Password(password) = Password::of(&key_file::read(&dir.join(KEY), "node's key")?);
+    let line = line(ask).map_err(io_error("cannot write the request"))?;
+    Ok([password.to_hex().as_bytes(), &line].concat().into())
 }
 
 pub(crate) type Connection = BufReader<LocalStream>;
@@ -76,13 +101,13 @@ pub(crate) async fn connect(dir: &Path) -> Result<Connection, Error> {
     })
 }
 
-pub(crate) async fn call(dir: &Path, request: Request) -> Result<Reply, Error> {
+pub(crate) async fn call(dir: &Path, call: Request) -> Result<Reply, Error> {
     let mut connection = connect(dir).await?;
     // A shutdown waits for its instances' grace periods. Everything else has a shorter deadline than this.
-    let patience =
-        if matches!(request, Request::Shutdown(_)) { Duration::MAX } else { Duration::from_secs(60) };
+    let patience = if matches!(call, Request::Shutdown(_)) { Duration::MAX } else { Duration::from_secs(60) };
+    let request = request(dir, &Ask::Call(Box::new(call)))?;
     let exchange = async {
-        send(&mut connection, &Ask::Call(Box::new(request))).await?;
+        connection.write_all(&request).await?;
         receive::<Result<Reply, Error>>(&mut connection, u64::MAX).await
     };
     match timeout(patience, exchange).await {
@@ -97,8 +122,9 @@ pub(crate) async fn call(dir: &Path, request: Request) -> Result<Reply, Error> {
 
 pub(crate) async fn stream(dir: &Path, target: &Target) -> Result<crate::mesh::Stream, Error> {
     let mut connection = connect(dir).await?;
+    let request = request(dir, &Ask::Connect(target.to_string()))?;
     let exchange = async {
-        send(&mut connection, &Ask::Connect(target.to_string())).await?;
+        connection.write_all(&request).await?;
         receive::<Result<(NodeId, Option<String>), Error>>(&mut connection, LONGEST).await
     };
     let (peer, workload) = exchange.await.map_err(|_| crate::sys::stopped())??;
@@ -107,8 +133,9 @@ pub(crate) async fn stream(dir: &Path, target: &Target) -> Result<crate::mesh::S
 
 pub(crate) async fn put(dir: &Path, blob: Blob, source: impl AsyncRead + Unpin) -> Result<(), Error> {
     let mut connection = connect(dir).await?;
+    let request = request(dir, &Ask::Put(blob))?;
     let exchange = async {
-        send(&mut connection, &Ask::Put(blob)).await?;
+        connection.write_all(&request).await?;
         if receive(&mut connection, LONGEST).await? {
             // If the node stops reading, its answer says why.
             let _ = tokio::io::copy_buf(
@@ -137,8 +164,9 @@ pub(crate) async fn host(dir: &Path, host: NodeId, request: StreamRequest) -> Re
 
 async fn open(dir: &Path, ask: &Ask) -> Result<Pipe, Error> {
     let mut connection = connect(dir).await?;
+    let request = request(dir, ask)?;
     let exchange = async {
-        send(&mut connection, ask).await?;
+        connection.write_all(&request).await?;
         receive::<Result<(), Error>>(&mut connection, LONGEST).await
     };
     exchange.await.map_err(|_| crate::sys::stopped())??;
@@ -147,8 +175,9 @@ async fn open(dir: &Path, ask: &Ask) -> Result<Pipe, Error> {
 
 /// Connects at once, so that the stream holds the effects of every later call.
 pub(crate) fn events(dir: &Path) -> impl Stream<Item = Event> + Send + use<> {
-    let asked = os::dial_locally(dir, SOCKET)
-        .and_then(|mut stream| stream.write_all(&line(&Ask::Events)?).map(|()| stream));
+    let asked = os::dial_locally(dir, SOCKET).and_then(|mut stream| {
+        stream.write_all(&request(dir, &Ask::Events).map_err(io::Error::other)?).map(|()| stream)
+    });
     let connection = async { asked.and_then(adopt).ok() };
     stream::once(connection).flat_map(|connection| {
         stream::unfold(connection, async |connection| {

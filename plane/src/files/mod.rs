@@ -5,6 +5,7 @@
 pub(crate) mod backup_file;
 mod bundle;
 pub(crate) mod document;
+pub(crate) mod env_file;
 pub(crate) mod item;
 pub(crate) mod key;
 pub(crate) mod peer_edit;

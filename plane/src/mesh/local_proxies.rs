@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::future::select_all;
 use moorline_kernel::access::{Access, Credential};
 use moorline_kernel::base::{Error, Name, NodeId};
-use moorline_kernel::model::{Fence, RuntimeKind, Target};
+use moorline_kernel::model::{Assignment, Fence, Ports, RuntimeKind, Target, Template};
 use moorline_kernel::port::{Launch, RuntimeCommand};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
@@ -40,7 +40,7 @@ impl LocalProxies {
         let workload = launch.assignment.workload.clone();
         let template = launch.assignment.template.clone();
         let source = Source { host, fence: launch.run.fence, workload, template: template.clone() };
-        for (name, target) in template.local_proxies() {
+        for (name, target) in held_by_the_node(&template) {
             let known = self.open.get(&(host, source.fence, name.clone())).map(|(port, _)| *port);
             launch
                 .ports
@@ -50,27 +50,15 @@ impl LocalProxies {
 
     fn open(&mut self, source: &Source, name: &Name, target: &Target, port: u16) -> Option<u16> {
         let (listeners, port) = self.bind(port, &format_args!("`{}` to `{target}`", source.workload))?;
-        let mesh = self.mesh.clone();
-        let key = (source.host, source.fence, name.clone());
-        let source = source.clone();
-        let target = target.clone();
-        let connect = move || {
-            let mesh = mesh.clone();
-            let source = source.clone();
-            let target = target.clone();
-            async move { mesh.connect_from(&source, &target).await }
-        };
-        self.open.insert(key, (port, Task::spawn(forward(listeners, connect))));
+        let serving = serve(&self.mesh, source.clone(), target.clone(), listeners);
+        self.open.insert((source.host, source.fence, name.clone()), (port, serving));
         Some(port)
     }
 
     fn bind(&self, port: u16, what: &dyn std::fmt::Display) -> Option<(Vec<TcpListener>, u16)> {
         let bind = || -> io::Result<_> {
             let bound = crate::sys::loopback::bind(port)?;
-            let adopt = |listener: std::net::TcpListener| {
-                listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))
-            };
-            Ok((bound.listeners.into_iter().map(adopt).collect::<io::Result<_>>()?, bound.port))
+            Ok((adopt(bound.listeners)?, bound.port))
         };
         self.mesh
             .0
@@ -88,8 +76,8 @@ impl LocalProxies {
     pub fn follow(&mut self, host: NodeId, access: &Arc<Access>) -> Vec<RuntimeCommand> {
         self.open.retain(|(owner, fence, _), _| *owner != host || access.tenants.contains_key(fence));
         for (fence, tenant) in &access.tenants {
-            for (name, target) in tenant.template.local_proxies() {
-                // A process that outlived the node's last start still has the numbers from then.
+            for (name, target) in held_by_the_node(&tenant.template) {
+                // An instance that outlived the node's last start still has the numbers from then.
                 if let Some(&port) = tenant.ports.get(&name)
                     && self.open.get(&(host, *fence, name.clone())).is_none_or(|(open, _)| *open != port)
                     && let Some(source) = Source::of(host, access, *fence)
@@ -139,6 +127,52 @@ impl Drop for LocalProxies {
         self.mesh.0.access_table.close();
         self.mesh.0.listeners.lock().clear();
     }
+}
+
+/// Those of a process are held by its keeper, so that they stay open while the node restarts.
+fn held_by_the_node(template: &Template) -> impl Iterator<Item = (Name, &Target)> {
+    template.local_proxies().filter(|_| template.runtime != RuntimeKind::Process)
+}
+
+/// Serves a process's local proxies on the listeners that its keeper has `lent`. A keeper of release 1 has none, so its
+/// ports are opened here.
+#[cfg(unix)]
+pub(crate) fn serve_proxies(
+    mesh: &Mesh,
+    Assignment { fence, workload, template, .. }: &Assignment,
+    ports: &Ports,
+    mut lent: BTreeMap<Name, Vec<std::net::TcpListener>>,
+) -> Vec<Task> {
+    let source =
+        Source { host: mesh.0.me, fence: *fence, workload: workload.clone(), template: template.clone() };
+    let mut serving = Vec::new();
+    for (name, target) in template.local_proxies() {
+        let Some(&port) = ports.get(&name) else { continue };
+        let open = || crate::sys::loopback::bind(port).map(|bound| bound.listeners);
+        match lent.remove(&name).filter(|lent| !lent.is_empty()).map_or_else(open, Ok).and_then(adopt) {
+            Ok(listeners) => serving.push(serve(mesh, source.clone(), target.clone(), listeners)),
+            Err(error) => tracing::warn!(port, %error, "cannot open the port for `{workload}` to `{target}`"),
+        }
+    }
+    serving
+}
+
+fn adopt(listeners: Vec<std::net::TcpListener>) -> io::Result<Vec<TcpListener>> {
+    let adopt = |listener: std::net::TcpListener| {
+        listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))
+    };
+    listeners.into_iter().map(adopt).collect()
+}
+
+fn serve(mesh: &Mesh, source: Source, target: Target, listeners: Vec<TcpListener>) -> Task {
+    let mesh = mesh.clone();
+    let connect = move || {
+        let mesh = mesh.clone();
+        let source = source.clone();
+        let target = target.clone();
+        async move { mesh.connect_from(&source, &target).await }
+    };
+    Task::spawn(forward(listeners, connect))
 }
 
 /// Joins each connection to a stream of its own. One for which there is none is reset.

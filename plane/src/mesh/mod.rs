@@ -30,6 +30,8 @@ pub use self::carrier::{Carrier, Pipe};
 pub use self::endpoints::Endpoints;
 pub(crate) use self::handler::{StreamHandler, StreamKind};
 pub use self::inbound::Incoming;
+#[cfg(unix)]
+pub(crate) use self::local_proxies::serve_proxies;
 pub(crate) use self::local_proxies::{LocalProxies, forward};
 pub use self::stream::Stream;
 pub(crate) use self::stream::send;

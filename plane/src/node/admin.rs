@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use zeroize::Zeroizing;
 
-use crate::client::socket::{Ask, Connection, LONGEST, send};
+use crate::client::socket::{Ask, Connection, LONGEST, Password, send};
 use crate::mesh::Wire;
 use crate::sys::state_files::SOCKET;
 use crate::sys::{Task, io_error};
@@ -34,18 +34,19 @@ const LINGERING: u64 = 16_384;
 
 /// What the clients share.
 struct Places {
+    password: Password,
     long_requests: Semaphore,
     lingering: Semaphore,
 }
 
-pub(crate) fn serve(dir: &Path, plane: Plane) -> Result<Task, Error> {
+pub(crate) fn serve(dir: &Path, plane: Plane, password: Password) -> Result<Task, Error> {
     let path = dir.join(SOCKET);
     let listener = absent_is_fine(fs::remove_file(&path)).and_then(|()| os::listen_locally(dir, SOCKET));
     let listener = listener.map_err(io_error(format_args!("cannot listen on {}", path.display())))?;
     Ok(Task::spawn(async move {
         let mut clients = JoinSet::new();
         let lingering = Semaphore::new(LINGERING.min(os::descriptor_limit() / 2) as usize);
-        let places = Arc::new(Places { long_requests: Semaphore::new(LONG_REQUESTS), lingering });
+        let places = Arc::new(Places { password, long_requests: Semaphore::new(LONG_REQUESTS), lingering });
         loop {
             tokio::select! {
                 accepted = listener.accept() => match accepted {
@@ -63,11 +64,16 @@ pub(crate) fn serve(dir: &Path, plane: Plane) -> Result<Task, Error> {
 async fn read_request(connection: &mut Connection, places: &Places) -> io::Result<Ask> {
     let mut line = Zeroizing::new(Vec::new());
     timeout(PATIENCE, connection.take(SHORT).read_until(b'\n', &mut line)).await??;
+    match places.password.begins(&line) {
+        Some(true) => {}
+        Some(false) => return Err(io::ErrorKind::PermissionDenied.into()),
+        None => return Err(io::Error::other("it has no password")),
+    }
     if line.len() as u64 == SHORT && !line.ends_with(b"\n") {
         let _place = places.long_requests.acquire().await;
         timeout(PATIENCE, connection.take(LONGEST - SHORT).read_until(b'\n', &mut line)).await??;
     }
-    Ok(serde_json::from_slice(&line)?)
+    Ok(serde_json::from_slice(&line[Password::LENGTH..])?)
 }
 
 impl Ask {
@@ -164,6 +170,11 @@ async fn answer(
                 let Some(event) = event else { return Ok(()) };
                 send(&mut connection, &event).await?;
             }
+        }
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            let error = ErrorCode::Forbidden
+                .with("the key in this directory is not that of the node that runs in it");
+            send(&mut connection, &Err::<Reply, _>(error)).await
         }
         Err(error) => {
             let message = format!(

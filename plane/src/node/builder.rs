@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moorline_kernel::base::{Addr, ErrorCode, NodeId};
-use moorline_kernel::model::RuntimeKind;
+use moorline_kernel::model::{Isolation, RuntimeKind};
 use moorline_kernel::placement::Hooks;
 use moorline_kernel::{Admission, AdmissionHook};
 
@@ -206,13 +206,25 @@ impl NodeBuilder {
         self
     }
 
-    /// Turns processes on. Unless [`run_as`](Self::run_as) is given, a process has all the authority
-    /// of the node's user, and can read the node's key.
+    /// Turns processes on. They are confined, as [`isolation`](Self::isolation) says.
     pub fn processes(self, keeper: Keeper) -> Self {
         Self { keeper: Some(keeper), ..self }
     }
 
-    /// Runs processes as this user. The node must run as root.
+    /// The level for processes that name none; [`Isolation::Standard`] by default. Under [`Isolation::None`] a process has
+    /// all the authority of its user, and as the node's user can read the node's key.
+    pub fn isolation(mut self, level: Isolation) -> Self {
+        self.settings.isolation = Some(level);
+        self
+    }
+
+    /// Runs no process that names a lower level than this, and gives it to those that name none.
+    pub fn min_isolation(mut self, level: Isolation) -> Self {
+        self.settings.min_isolation = Some(level);
+        self
+    }
+
+    /// Runs every process as this user, with no capabilities, whatever it asks for. The node must run as root.
     pub fn run_as(mut self, user: impl Into<String>) -> Self {
         self.settings.run_as = Some(user.into());
         self

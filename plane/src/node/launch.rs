@@ -25,6 +25,7 @@ use super::admin;
 use super::environment::{Environment, Uplinks};
 use super::state_dir::StateDir;
 use crate::Plane;
+use crate::client::socket::Password;
 use crate::files::peer_watch::PeerWatch;
 use crate::runtime::{ArtifactDirs, Artifacts, Embedded, Runtimes, VolumeDirs, Volumes};
 use crate::sys::state_files::STORE;
@@ -37,6 +38,8 @@ const FIRST_SYNC: Duration = Duration::from_secs(1);
 
 /// What a real node has in its state directory beside its records, and what was found there.
 pub(super) struct Disk {
+    /// Made early, since surviving processes lead into it.
+    pub mesh: Mesh,
     pub volume_dirs: VolumeDirs,
     pub artifact_dirs: Arc<ArtifactDirs>,
     pub blob_store: Arc<BlobStore>,
@@ -55,7 +58,9 @@ impl NodeBuilder {
         disk: Option<(StateDir, Disk)>,
     ) -> Result<Node, Error> {
         let (dir, disk) = disk.unzip();
-        let mesh = Mesh::new(environment.identity.id(), dir.is_some());
+        let mesh = disk
+            .as_ref()
+            .map_or_else(|| Mesh::new(environment.identity.id(), false), |disk| disk.mesh.clone());
         let (config, mut embedded) = self.configure(&mut environment, &inbox, &mesh, disk.as_ref()).await;
         let Environment { identity, clock, sampler, records, store, processes, .. } = environment;
         let id = identity.id();
@@ -98,12 +103,13 @@ impl NodeBuilder {
         }
         let gate = Task::spawn(mesh.clone().serve(uplinks.carrier.clone()));
         let blob_store = disk.as_ref().map(|disk| disk.blob_store.clone());
+        let password = Password::of(&identity);
         let plane = Plane::local(caller.clone(), watch.clone(), mesh.clone(), identity, blob_store.clone());
         let path = dir.as_ref().map(|dir| dir.path.clone());
         let admin = path
             .as_ref()
             .filter(|_| self.admin_socket)
-            .map(|path| admin::serve(path, plane.clone()))
+            .map(|path| admin::serve(path, plane.clone(), password))
             .transpose()?;
         let watcher = watch.clone().map(|watch| Task::spawn(watch.run()));
         let vitals =

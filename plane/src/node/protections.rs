@@ -9,7 +9,7 @@ use std::str::FromStr;
 
 use moorline_kernel::base::{Addr, Error, ErrorCode, NodeId, clip};
 use moorline_kernel::limits;
-use moorline_kernel::model::Facts;
+use moorline_kernel::model::{Facts, Isolation};
 use serde::{Deserialize, Serialize};
 
 use super::Settings;
@@ -43,10 +43,16 @@ pub enum Protection {
     PackageCache,
     /// [`admit`](crate::NodeBuilder::admit). A hook cannot be stored, so the node refuses to start without one.
     Admit,
+    /// [`isolation`](crate::NodeBuilder::isolation).
+    Isolation,
+    /// [`min_isolation`](crate::NodeBuilder::min_isolation).
+    MinIsolation,
 }
 
-const NAMES: [(Protection, &str); 10] = [
+const NAMES: [(Protection, &str); 12] = [
     (Protection::RunAs, "run-as"),
+    (Protection::Isolation, "isolation"),
+    (Protection::MinIsolation, "min-isolation"),
     (Protection::PackagesOnly, "packages-only"),
     (Protection::TrustSigner, "trust-signer"),
     (Protection::NoHost, "no-host"),
@@ -82,6 +88,8 @@ impl FromStr for Protection {
 #[serde(deny_unknown_fields)]
 pub(super) struct Protections {
     run_as: Option<String>,
+    isolation: Option<Isolation>,
+    min_isolation: Option<Isolation>,
     packages_only: bool,
     signers: Vec<NodeId>,
     no_host: bool,
@@ -127,8 +135,8 @@ impl Remembered {
                 ))
             }),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                // Only `--run-as` opens this folder.
-                let opened = dir.join("instances").metadata().is_ok_and(|meta| crate::sys::os::is_open_to_others(&meta));
+                // Only `--run-as` opens this folder to its group.
+                let opened = dir.join("instances").metadata().is_ok_and(|meta| crate::sys::os::is_open_to_its_group(&meta));
                 Ok(Self::Nothing { ran_as_another_user: opened })
             }
             Err(error) => Err(io_error(path.display())(error)),
@@ -171,6 +179,8 @@ impl Remembered {
 
         let given = Protections::of(settings, has_hook, machine);
         settings.run_as = settings.run_as.take().or(old.run_as);
+        settings.isolation = settings.isolation.or(old.isolation);
+        settings.min_isolation = settings.min_isolation.or(old.min_isolation);
         settings.packages_only |= old.packages_only;
         settings.no_host |= old.no_host;
         if settings.signers.is_empty() {
@@ -235,6 +245,8 @@ impl Protections {
             |addr: &Addr| addr.host().parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_unspecified());
         Self {
             run_as: settings.run_as.clone(),
+            isolation: settings.isolation,
+            min_isolation: settings.min_isolation,
             packages_only: settings.packages_only,
             signers: settings.signers.clone(),
             no_host: settings.no_host,
@@ -256,6 +268,8 @@ impl Protections {
     fn lift(&mut self, protection: Protection) {
         match protection {
             Protection::RunAs => self.run_as = None,
+            Protection::Isolation => self.isolation = None,
+            Protection::MinIsolation => self.min_isolation = None,
             Protection::PackagesOnly => self.packages_only = false,
             Protection::TrustSigner => self.signers.clear(),
             Protection::NoHost => self.no_host = false,

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use moorline_kernel::base::{Addr, Error, ErrorCode, Name, NodeId};
-use moorline_kernel::model::{CodePolicy, Facts, Token};
+use moorline_kernel::model::{CodePolicy, Facts, Isolation, Token};
 
 use super::capacity::{self, Amounts, Declared};
 
@@ -18,6 +18,8 @@ pub(crate) struct Settings {
     pub reserve: Amounts,
     pub gpus: Vec<Declared>,
     pub run_as: Option<String>,
+    pub isolation: Option<Isolation>,
+    pub min_isolation: Option<Isolation>,
     pub adopt_under: Option<PathBuf>,
     pub mdns: bool,
     pub bootstrap: Vec<Addr>,
@@ -45,6 +47,8 @@ impl Settings {
             reserve: self.reserve.over(file.reserve),
             gpus: if self.gpus.is_empty() { file.gpus } else { self.gpus },
             run_as: self.run_as.or(file.run_as),
+            isolation: self.isolation.or(file.isolation),
+            min_isolation: self.min_isolation.or(file.min_isolation),
             adopt_under: self.adopt_under.or(file.adopt_under),
             mdns: self.mdns || file.mdns,
             bootstrap: if self.bootstrap.is_empty() { file.bootstrap } else { self.bootstrap },
@@ -72,6 +76,10 @@ impl Settings {
         capacity::offer(&mut facts, &self.capacity, &self.reserve);
         capacity::declare(&mut facts, &self.gpus);
         facts.set_concurrency(self.concurrency);
+        if let Some(isolation) = &mut facts.isolation {
+            isolation.default = self.isolation.unwrap_or(isolation.default);
+            isolation.min = self.min_isolation.unwrap_or(isolation.min);
+        }
         let signers = self.signers.iter().copied().collect();
         let cache = self.package_cache.unwrap_or(facts.code.cache);
         facts.code = CodePolicy { signers, packages_only: self.packages_only, cache };

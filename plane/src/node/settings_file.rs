@@ -18,6 +18,8 @@ const KEYS: &[&str] = &[
     "reserve",
     "gpus",
     "run_as",
+    "isolation",
+    "min_isolation",
     "adopt_under",
     "mdns",
     "bootstrap",
@@ -56,6 +58,8 @@ pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
                     reader.some(field).into_iter().filter_map(|one| gpu(one, &mut reader)).collect()
             }
             "run_as" => settings.run_as = reader.word(field),
+            "isolation" => settings.isolation = reader.parsed(field),
+            "min_isolation" => settings.min_isolation = reader.parsed(field),
             "mdns" => set(&mut settings.mdns, reader.flag(field)),
             "bootstrap" => settings.bootstrap = reader.each(field),
             "adopt_under" => settings.adopt_under = reader.path(field),

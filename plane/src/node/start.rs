@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use moorline_kernel::LogStart;
 use moorline_kernel::base::{Addr, DEFAULT_PORT, Error, ErrorCode, NodeId};
+use moorline_kernel::model::{Isolation, IsolationInfo};
 use moorline_kernel::port::Records;
 
 use super::environment::{Environment, Uplinks};
@@ -16,9 +17,10 @@ use crate::blobs::BlobStore;
 use crate::files::peer_watch::PeerWatch;
 use crate::files::token;
 use crate::kernel_io::{self, Inbox, Inputs};
+use crate::mesh::Mesh;
 use crate::network::{Discovery, Network};
 use crate::raft::Log;
-use crate::runtime::{ArtifactDirs, Processes, VolumeDirs};
+use crate::runtime::{ArtifactDirs, ProcessOptions, Processes, VolumeDirs};
 use crate::store::Store;
 use crate::sys::machine;
 use crate::sys::state_files::{LOG, STORE};
@@ -78,18 +80,29 @@ impl NodeBuilder {
             machine.gpus = blocking(move || crate::sys::nvidia::devices(memory)).await;
         }
         let keeper = self.keeper.clone().filter(|_| !self.settings.no_host);
-        let run_as = self.settings.run_as.clone();
+        let mesh = Mesh::new(identity.id(), true);
+        let options = ProcessOptions {
+            run_as: self.settings.run_as.clone(),
+            min_isolation: self.settings.min_isolation.unwrap_or(Isolation::None),
+            adopt_under: self.settings.adopt_under.clone(),
+            mesh: Some(mesh.clone()),
+        };
         let (processes, survivors) =
-            Processes::open(&dir.path, identity.id(), keeper, run_as, inbox.clone()).await?;
+            Processes::open(&dir.path, identity.id(), keeper, options, inbox.clone()).await?;
+        machine.isolation = processes.isolation().map(Box::new);
+        if let Some(isolation) = self.settings.facts(machine.clone()).isolation {
+            announce(&isolation);
+        }
         let volume_dirs =
             VolumeDirs::new(dir.path.clone(), self.settings.adopt_under.clone(), processes.user());
-        let artifact_dirs = Arc::new(ArtifactDirs::new(dir.path.clone(), processes.user()));
+        let artifact_dirs = Arc::new(ArtifactDirs::new(dir.path.clone()));
         let sender = inbox.clone();
         let disk = blocking(move || {
             let (blob_store, blobs) = BlobStore::open(&artifact_dirs.state, sender);
             let holdings =
                 volume_dirs.holdings().map_err(io_error("cannot tell which volumes this host has"))?;
             Ok::<_, Error>(Disk {
+                mesh,
                 volume_dirs,
                 packages: artifact_dirs.packages(),
                 artifact_dirs,
@@ -192,6 +205,23 @@ impl NodeBuilder {
             return Ok(());
         };
         Err(ErrorCode::Invalid.with(problem))
+    }
+}
+
+/// Tells the host's owner how processes are confined and limited.
+fn announce(isolation: &IsolationInfo) {
+    let level = isolation.default.max(isolation.min);
+    let limits = if isolation.cgroups { "a cgroup" } else { "measuring" };
+    if level > isolation.strongest {
+        tracing::warn!(
+            "this machine cannot enforce `{level}` isolation, so processes wait; `moorline doctor` has the remedy"
+        );
+    } else if level == Isolation::None && isolation.only_user.is_none() {
+        tracing::warn!(
+            "processes will run as root, and can read this node's key; choose --isolation standard"
+        );
+    } else {
+        tracing::info!(isolation = %level, layers = %isolation.layers, "processes' limits are enforced by {limits}");
     }
 }
 

@@ -4,10 +4,10 @@
 use std::path::{Path, PathBuf};
 
 use moorline_kernel::base::{Error, Instant, NodeId};
-use moorline_kernel::model::{Exit, Holdings, VolumeAssignment, VolumeId, VolumeProgress};
+use moorline_kernel::model::{Exit, Holdings, IsolationInfo, VolumeAssignment, VolumeId, VolumeProgress};
 use moorline_kernel::port::{Launch, LogChunk, RuntimeCommand, RuntimeEvent, Survivor};
 
-use super::Reporter;
+use super::{ProcessOptions, Reporter};
 use crate::kernel_io::{Caller, Inbox, Port};
 use crate::mesh::Mesh;
 use crate::sys::os::Owner;
@@ -27,10 +27,14 @@ impl Processes {
         _: &Path,
         host: NodeId,
         _: Option<Keeper>,
-        _: Option<String>,
+        _: ProcessOptions,
         inbox: Inbox,
     ) -> Result<(Self, Vec<Survivor>), Error> {
         Ok((Self(Reporter { host, inbox }), Vec::new()))
+    }
+
+    pub(crate) fn isolation(&self) -> Option<IsolationInfo> {
+        None
     }
 
     pub(crate) fn user(&self) -> Option<Owner> {

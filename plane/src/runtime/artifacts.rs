@@ -37,8 +37,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Debug)]
 pub(crate) struct ArtifactDirs {
     pub state: PathBuf,
-    /// The user and the group of processes, unless those are the node's own.
-    pub owner: Option<(u32, u32)>,
+
     /// Where outputs are read or written, for processes and for runs inside this one.
     pub collects: BlockingPool,
     /// Where packages and inputs are put in place or set aside, in the order in which the kernel asked.
@@ -58,8 +57,8 @@ pub(crate) struct Artifacts {
 }
 
 impl ArtifactDirs {
-    pub fn new(state: PathBuf, owner: Option<(u32, u32)>) -> Self {
-        Self { state, owner, collects: BlockingPool::default(), moves: BlockingPool::serial() }
+    pub fn new(state: PathBuf) -> Self {
+        Self { state, collects: BlockingPool::default(), moves: BlockingPool::serial() }
     }
 
     /// Oldest first. This blocks.
@@ -74,7 +73,7 @@ impl ArtifactDirs {
         self.state.join(format!("packages/{id}-{bytes}"))
     }
 
-    fn claim(&self, fence: Fence) -> PathBuf {
+    pub(super) fn claim(&self, fence: Fence) -> PathBuf {
         self.state.join(format!("claims/{fence}"))
     }
 
@@ -161,37 +160,28 @@ impl ArtifactDirs {
         self.moves.run(replace).await.map(drop)
     }
 
-    /// Only a process runs as the `owner`.
     async fn fetch_input(
         &self,
         mesh: &Mesh,
         fence: Fence,
         input: &Payload,
         sources: &[Source],
-        process: bool,
     ) -> io::Result<()> {
         let claim = self.claim(fence);
         let path = self.input(fence);
-        let owner = self.owner.filter(|_| process);
-        let inline = match input {
-            Payload::Inline(bytes) => Some(bytes.clone()),
+        match input.clone() {
+            Payload::Inline(bytes) => {
+                let write = move || {
+                    private_dir(&claim)
+                        .and_then(|()| private_file().truncate(true).open(path)?.write_all(&bytes))
+                };
+                self.moves.run(write).await
+            }
             Payload::Blob(blob) => {
-                let claim = claim.clone();
                 self.moves.run(move || private_dir(&claim)).await?;
-                blobs::download(mesh, *blob, sources, &path, PATIENCE).await?;
-                None
+                blobs::download(mesh, blob, sources, &path, PATIENCE).await.map(drop)
             }
-        };
-        let finish = move || {
-            if let Some(bytes) = inline {
-                private_dir(&claim)?;
-                private_file().truncate(true).open(&path)?.write_all(&bytes)?;
-            }
-            owner.map_or(Ok(()), |owner| {
-                os::hand_over(&path, owner).and_then(|()| os::hand_over(&claim, owner))
-            })
-        };
-        self.moves.run(finish).await
+        }
     }
 }
 
@@ -298,8 +288,8 @@ impl Artifacts {
                     .map_err(|error| format!("cannot fetch the package `{}`: {error}. If no controller has it, apply or submit it again", package.head.name))?;
             }
             let Some(attempt) = &assignment.attempt else { return Ok(()) };
-            let process = assignment.template.runtime == moorline_kernel::model::RuntimeKind::Process;
-            let fetched = artifact_dirs.fetch_input(&mesh, fence, &attempt.input, &sources, process).await;
+
+            let fetched = artifact_dirs.fetch_input(&mesh, fence, &attempt.input, &sources).await;
             fetched.map_err(|error| format!("cannot fetch its input: {error}"))
         };
         self.tasks.insert(

@@ -1,6 +1,6 @@
-//! What every runtime works out before it starts an instance: its ports, and its text with ports and volumes filled in.
+//! What every runtime works out before it starts an instance: its ports, and its text with placeholders filled in.
 
-use moorline_kernel::model::{Exit, Ports, Template, VolumeAssignment};
+use moorline_kernel::model::{Exit, Placeholder, Ports, RuntimeKind, Template, VolumeAssignment};
 use moorline_kernel::port::Launch;
 
 use crate::kernel_io::PickPort;
@@ -11,49 +11,80 @@ pub(super) struct Prepared {
     pub env: Vec<(String, String)>,
 }
 
+/// What placeholders stand for in a command or a variable.
+pub(super) struct Values<'a> {
+    pub ports: &'a Ports,
+    pub volumes: &'a [VolumeAssignment],
+    pub package: Option<String>,
+}
+
 /// `taken` says whether another instance has been given a port, which it may not have bound yet.
+pub(super) fn pick_ports(
+    launch: &Launch,
+    pick: PickPort,
+    taken: impl Fn(u16) -> bool,
+) -> Result<Ports, Exit> {
+    let template = &launch.assignment.template;
+    let mut wanted = template.ports.clone();
+    let mut ports = Ports::new();
+    for (proxy, _) in template.local_proxies() {
+        // A process's keeper opens its local proxies. For any other runtime, the node has done so already.
+        if template.runtime == RuntimeKind::Process {
+            wanted.insert(proxy, None);
+        } else if let Some(port) = launch.ports.get(&proxy) {
+            ports.insert(proxy, *port);
+        }
+    }
+    for (name, fixed) in wanted {
+        let free = |port: &u16| {
+            !taken(*port) && !template.fixed_ports().chain(ports.values().copied()).any(|p| p == *port)
+        };
+        let tries = [launch.ports.get(&name).copied()].into_iter().chain([None; 64]);
+        let port = fixed.or_else(|| tries.filter_map(|previous| pick(previous).ok()).find(free));
+        ports.insert(name, port.ok_or_else(|| Exit::failed("no free port was found"))?);
+    }
+    Ok(ports)
+}
+
 pub(super) fn prepare(
     launch: &Launch,
     pick: PickPort,
     taken: impl Fn(u16) -> bool,
 ) -> Result<Prepared, Exit> {
-    let template = &launch.assignment.template;
-    // The node listens on the local proxies already.
-    let mut ports: Ports = template
-        .local_proxies()
-        .filter_map(|(proxy, _)| Some((proxy.clone(), *launch.ports.get(&proxy)?)))
-        .collect();
-    for (name, fixed) in &template.ports {
-        let free = |port: &u16| {
-            !taken(*port) && !template.fixed_ports().chain(ports.values().copied()).any(|p| p == *port)
-        };
-        let tries = [launch.ports.get(name).copied()].into_iter().chain([None; 64]);
-        let port = fixed.or_else(|| tries.filter_map(|previous| pick(previous).ok()).find(free));
-        ports.insert(name.clone(), port.ok_or_else(|| Exit::failed("no free port was found"))?);
-    }
-    Ok(with_ports(launch, ports))
+    let ports = pick_ports(launch, pick, taken)?;
+    Ok(Prepared::new(launch, &Values { ports: &ports, volumes: &launch.volumes, package: None }))
 }
 
-pub(super) fn with_ports(launch: &Launch, ports: Ports) -> Prepared {
-    let template = &launch.assignment.template;
-    let devices: Vec<&str> = launch.assignment.gpus.iter().map(|slice| &*slice.device).collect();
-    let env = template.env.iter().map(|(key, value)| (key.clone(), expand(value, &ports, &launch.volumes)));
-    Prepared {
-        args: template.args.iter().map(|arg| expand(arg, &ports, &launch.volumes)).collect(),
-        env: env.chain([(Template::DEVICES.to_owned(), devices.join(","))]).collect(),
-        ports,
+impl Prepared {
+    pub fn new(launch: &Launch, values: &Values) -> Self {
+        let template = &launch.assignment.template;
+        let devices: Vec<&str> = launch.assignment.gpus.iter().map(|slice| &*slice.device).collect();
+        let env = template.env.iter().map(|(key, value)| (key.clone(), values.expand(value)));
+        Self {
+            args: template.args.iter().map(|arg| values.expand(arg)).collect(),
+            env: env.chain([(Template::DEVICES.to_owned(), devices.join(","))]).collect(),
+            ports: values.ports.clone(),
+        }
     }
 }
 
-/// Replaces each `{{port.NAME}}` and `{{volume.NAME}}`, and leaves any other `{{...}}` as it is.
-pub(super) fn expand(text: &str, ports: &Ports, volumes: &[VolumeAssignment]) -> String {
-    let fill = |text: String, (name, port): (_, &u16)| {
-        text.replace(&format!("{{{{port.{name}}}}}"), &port.to_string())
-    };
-    let place = |text: String, volume: &VolumeAssignment| {
-        text.replace(&format!("{{{{volume.{}}}}}", volume.name), volume_path(volume))
-    };
-    volumes.iter().fold(ports.iter().fold(text.to_owned(), fill), place)
+impl Values<'_> {
+    pub fn of(&self, placeholder: Placeholder) -> Option<String> {
+        match placeholder {
+            Placeholder::Port(name) => self.ports.get(name).map(u16::to_string),
+            Placeholder::Volume(name) => self
+                .volumes
+                .iter()
+                .find(|volume| *volume.name == *name)
+                .map(|volume| volume_path(volume).into()),
+            Placeholder::Package => self.package.clone(),
+            Placeholder::Secret(_) | Placeholder::Backend(_) => None,
+        }
+    }
+
+    pub fn expand(&self, text: &str) -> String {
+        Placeholder::expand(text, |placeholder| self.of(placeholder))
+    }
 }
 
 /// A simulated volume has none.

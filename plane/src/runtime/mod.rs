@@ -13,11 +13,12 @@ mod task;
 mod volumes;
 
 use std::fmt::Display;
+use std::path::PathBuf;
 
 use futures::future::BoxFuture;
 
 use moorline_kernel::base::NodeId;
-use moorline_kernel::model::Fence;
+use moorline_kernel::model::{Fence, Isolation};
 use moorline_kernel::port::{Input, RuntimeEvent};
 
 #[cfg(not(unix))]
@@ -35,6 +36,23 @@ pub use self::task::{Context, Embedded, JobSpan};
 pub(crate) use self::volumes::{VolumeDirs, Volumes};
 
 use crate::kernel_io::Inbox;
+use crate::mesh::Mesh;
+
+/// What a host's owner has said about its processes.
+#[derive(Debug)]
+pub struct ProcessOptions {
+    pub(crate) run_as: Option<String>,
+    pub(crate) min_isolation: Isolation,
+    pub(crate) adopt_under: Option<PathBuf>,
+    /// What their local proxies lead into.
+    pub(crate) mesh: Option<Mesh>,
+}
+
+impl Default for ProcessOptions {
+    fn default() -> Self {
+        Self { run_as: None, min_isolation: Isolation::None, adopt_under: None, mesh: None }
+    }
+}
 
 /// Any error that a [`Runtime`] wants to return.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

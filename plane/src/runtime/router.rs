@@ -74,6 +74,11 @@ impl Runtimes {
                 self.held.insert(run.fence, launch);
                 self.looks.push(Box::pin(async move { (host, run, look.await) }));
             }
+            (RuntimeCommand::Reconfigure(mut launch), Some(volumes)) => {
+                // Only the paths are wanted: the process has its volumes open.
+                drop(volumes.locate(&mut launch));
+                self.route(host, RuntimeCommand::Reconfigure(launch));
+            }
             (RuntimeCommand::Renew { fence, lease }, _) if let Some(launch) = self.held.get_mut(&fence) => {
                 launch.lease = Some(lease);
             }
@@ -144,9 +149,10 @@ impl Runtimes {
             RuntimeCommand::Renew { fence, .. }
             | RuntimeCommand::Release { fence }
             | RuntimeCommand::ReadLogs { fence, .. } => embedded.has(*fence),
-            RuntimeCommand::Entrust { .. } | RuntimeCommand::Volume(_) | RuntimeCommand::Capture { .. } => {
-                false
-            }
+            RuntimeCommand::Entrust { .. }
+            | RuntimeCommand::Reconfigure(_)
+            | RuntimeCommand::Volume(_)
+            | RuntimeCommand::Capture { .. } => false,
             RuntimeCommand::Forget { .. } => {
                 // The workload may have been a process at another revision, and have left a cache.
                 self.processes.submit(command.clone());

@@ -15,3 +15,9 @@ pub(crate) fn io_error(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -
 pub(crate) fn absent_is_fine(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
+
+/// Says what was being done, and keeps the error's kind.
+#[cfg(unix)]
+pub(crate) fn step(what: impl std::fmt::Display) -> impl FnOnce(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{what}: {error}"))
+}

@@ -13,6 +13,8 @@ pub(crate) mod state_files;
 use moorline_kernel::base::{Error, ErrorCode};
 
 pub(crate) use self::blocking_pool::blocking;
+#[cfg(unix)]
+pub(crate) use self::errors::step;
 pub(crate) use self::errors::{absent_is_fine, io_error, stopped};
 
 pub(crate) fn random() -> Result<[u8; 32], Error> {

@@ -13,6 +13,7 @@ use moorline_kernel::model::{Fence, JobId, JobKind, MoveAfter, Priority, Replica
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
+use crate::features::isolation::check::{confines, differ_in_files};
 use crate::features::jobs::check::{lacks_package, unsettled_jobs};
 use crate::features::jobs::queue::Queue;
 use crate::features::placement::failover::is_findable;
@@ -237,6 +238,7 @@ impl<'a> Liveness<'a> {
             && volumes_allow(self.scene, machine, name, template)
             && machine.facts().runtimes.contains(&template.runtime)
             && trusts(machine, template)
+            && confines(machine, template)
             && !self.queue.is_revoked(template)
             && template
                 .placement
@@ -337,6 +339,9 @@ impl<'a> Liveness<'a> {
                     {
                         outdated = Some(format!("{name}/{replica} has been left behind by {company:?}"));
                     }
+                }
+                [(_, instance)] if differ_in_files(&instance.assignment.template, template) => {
+                    return Err(format!("{name}/{replica} has yet to be given its new config file"));
                 }
                 [(_, instance)] if *instance.assignment.template != *template => {
                     match taker(Some(instance.run.fence)) {

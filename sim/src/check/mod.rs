@@ -28,6 +28,7 @@ use crate::check::ledger::{excess, missing_change};
 use crate::check::liveness::Liveness;
 use crate::features::admission::check::{Admission, locked_out};
 use crate::features::calls::check::Calls;
+use crate::features::isolation::check as isolation;
 use crate::features::jobs::check::check_artifacts;
 use crate::features::jobs::queue::Queue;
 use crate::features::placement::check::{check_instance, check_launch, check_release};
@@ -280,6 +281,10 @@ impl Checkers {
                 self.declared.check_access(model, findings, node, *host, access)
             }
             Effect::Runtime { command, .. } => match command {
+                RuntimeCommand::Start(launch) => isolation::check_start(scene, findings, node, launch),
+                RuntimeCommand::Reconfigure(launch) => {
+                    isolation::check_reconfigure(scene, findings, node, launch)
+                }
                 RuntimeCommand::Renew { fence, lease } => {
                     check_renewal(scene, findings, node, *fence, *lease)
                 }

@@ -3,6 +3,7 @@
 
 pub(crate) mod admission;
 pub(crate) mod calls;
+pub(crate) mod isolation;
 pub(crate) mod jobs;
 pub(crate) mod placement;
 pub(crate) mod recovery;

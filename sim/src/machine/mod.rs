@@ -13,7 +13,9 @@ use moorline::ports::Inbox;
 use moorline_kernel::access::Access;
 use moorline_kernel::base::{Identity, Name, NodeId, Site};
 use moorline_kernel::format::Level;
-use moorline_kernel::model::{Blob, CodePolicy, Facts, Gpu, Resources, RuntimeKind, Token};
+use moorline_kernel::model::{
+    Blob, CodePolicy, Facts, Gpu, Isolation, IsolationInfo, Resources, RuntimeKind, Token,
+};
 use moorline_kernel::port::{Effect, Input, NetEvent};
 use moorline_kernel::protocol::Protocol;
 use moorline_kernel::{AdmissionHook, Config, ControllerConfig, Founder, HostConfig, Kernel};
@@ -99,7 +101,14 @@ impl Machine {
         let gpu =
             |index| Gpu { id: Name::lossy(&format!("GPU-{index}")), model: "sim".into(), memory: 12 << 30 };
         let signers = (name == "h2").then(|| signer("alice").id()).into_iter().collect();
+        let mut isolation = IsolationInfo::able();
+        match name {
+            "h1" => isolation.min = Isolation::Standard,
+            "h3" => isolation.strongest = Isolation::Standard,
+            _ => {}
+        }
         let mut facts = Facts {
+            isolation: Some(Box::new(isolation)),
             code: CodePolicy { signers, packages_only: false, cache: 2 * PACKAGE_BYTES },
             gpus: (0..if is_odd(name) { 2 } else { 0 }).map(gpu).collect(),
             capacity: Resources { cpu_millis: 4000, memory: 8 << 30, custom: Default::default() },

@@ -202,6 +202,20 @@ impl Runtime {
         true
     }
 
+    /// Whether an outsider holds a fixed port of a process that is to start, as one does while starts fail.
+    pub fn has_lost_a_port(&self, Assignment { fence, template, .. }: &Assignment) -> bool {
+        self.fault == RuntimeFault::FailStarts
+            && template.runtime == RuntimeKind::Process
+            && template.fixed_ports().next().is_some()
+            && self.instances.get(fence).is_none_or(|instance| matches!(instance.stage, Stage::Ended(_)))
+    }
+
+    pub fn reconfigure(&mut self, assignment: Assignment) {
+        if let Some(instance) = self.unended(assignment.fence) {
+            instance.assignment = assignment;
+        }
+    }
+
     /// Says whether the instance heeds it.
     pub fn stop(&mut self, cx: &mut Context, host: Host, run: RunId, grace: Duration) -> bool {
         let fault = self.fault;

@@ -1,4 +1,4 @@
-use moorline::{Check, Error, Strategy, Tier, Update, Workload};
+use moorline::{Check, ConfigFile, Error, Isolation, Signal, Strategy, Tier, Update, Workload};
 use moorline_kernel::model::Spec;
 use serde::{Deserialize, Serialize};
 
@@ -63,16 +63,29 @@ pub struct Deployment {
     pub surge: u32,
     /// Its `max_unavailable`.
     pub unavailable: u32,
+    /// If not empty, its `isolation`. `h1` refuses `none`, and `h3` cannot enforce `strict`.
+    pub isolation: String,
+    /// If not 0, the version of a config file that changes by a signal, and lists the backends of what it calls.
+    pub config: u32,
     /// What its instances do.
     pub behaviour: Behaviour,
 }
 
 impl Deployment {
     pub(crate) fn spec(&self) -> Result<Spec, Error> {
+        if !self.isolation.is_empty() {
+            self.isolation.parse::<Isolation>()?;
+        }
         let mut spec = self.workload().into_spec()?;
         spec.template_mut().package =
             (!self.package.is_empty() && !self.task).then(|| super::package(&self.package));
         Ok(spec)
+    }
+
+    fn config_file(&self) -> ConfigFile {
+        let lists = !self.calls.is_empty() && self.isolation != "strict";
+        let backends = if lists { format!("{{{{backend.{}}}}}", self.calls) } else { String::new() };
+        ConfigFile::text(format!("{}\n{backends}", self.config)).template().on_change(Signal::Hup)
     }
 
     fn workload(&self) -> Workload {
@@ -89,7 +102,9 @@ impl Deployment {
         };
         let base =
             base.env("SIM", behaviour).env("VERSION", self.version.to_string()).replicas(self.replicas);
-        let options: [(bool, &dyn Fn(Workload) -> Workload); 16] = [
+        let options: [(bool, &dyn Fn(Workload) -> Workload); 18] = [
+            (!self.isolation.is_empty(), &|w| w.isolation(self.isolation.parse().unwrap_or_default())),
+            (self.config > 0, &|w| w.file("app.conf", self.config_file())),
             (!self.volume.is_empty(), &|w| w.volume(&self.volume)),
             (!self.secret.is_empty(), &|w| w.secret("SECRET", &self.secret)),
             (self.serves, &|w| w.port("api", None)),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use moorline::Tier;
 use moorline_kernel::base::{Identity, Name, NodeId};
-use moorline_kernel::model::{Facts, Gpu, GpuAsk, Resources, RuntimeKind};
+use moorline_kernel::model::{Facts, Gpu, GpuAsk, IsolationInfo, Resources, RuntimeKind};
 use moorline_kernel::placement::Listing;
 
 /// What a node has, or what a task asks for.
@@ -40,6 +40,7 @@ impl Row {
             capacity: self.resources(),
             gpus: (0..self.gpus).map(gpu).collect(),
             runtimes: [RuntimeKind::Process].into(),
+            isolation: Some(Box::new(IsolationInfo::able())),
             ..Facts::new(name.clone(), none.clone(), none)
         };
         let id = Identity::from_secret(blake3::hash(&position.to_le_bytes()).as_bytes()).id();

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use moorline::{Error, ErrorCode};
 use moorline_kernel::api::{BlobRequest, Reply, Request};
+use moorline_kernel::model::Exit;
 use moorline_kernel::port::{
     BlobCommand, CallId, Effect, Input, Launch, LogChunk, RuntimeCommand, RuntimeEvent,
 };
@@ -23,6 +24,7 @@ use moorline_kernel::port::{
 use crate::base::Node;
 use crate::base::context::Context;
 use crate::base::coverage::Coverage;
+use crate::base::coverage::Sign;
 use crate::base::event::{BlobStep, Event, Flap, NetworkStep, RuntimeStep, Shipment, Transfer, VolumeStep};
 use crate::base::findings::{Findings, Violation};
 use crate::base::timeline::Timeline;
@@ -334,6 +336,14 @@ impl World {
         let disk = machine.disk.fault();
         let soon = Duration::from_micros(100);
         match command {
+            RuntimeCommand::Start(Launch { run, assignment, .. })
+                if machine.runtime.has_lost_a_port(&assignment) =>
+            {
+                cx.hit(Sign::PortHeld);
+                cx.report(soon, host, RuntimeEvent::Refused { run, why: "its port is held".into() });
+                cx.report(soon * 2, host, RuntimeEvent::Exited { run, exit: Exit::Lost });
+            }
+            RuntimeCommand::Reconfigure(launch) => machine.runtime.reconfigure(launch.assignment),
             RuntimeCommand::Start(Launch { run, assignment, lease, secrets, volumes, .. }) => {
                 let ids = volumes.iter().map(|assignment| assignment.id).collect();
                 if machine.runtime.start(cx, host, run, assignment, lease, ids) {

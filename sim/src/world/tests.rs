@@ -95,6 +95,8 @@ impl World {
                 lease: None,
                 secrets: Default::default(),
                 survived: false,
+                isolation: moorline::Isolation::Standard,
+                backends: Default::default(),
                 volumes: Vec::new(),
             }),
         );

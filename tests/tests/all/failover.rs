@@ -81,14 +81,14 @@ fn a_frozen_leader_moves_no_healthy_work_and_exclusive_work_returns_with_a_highe
     deploy(&fleet, &controller, "web", IDLE, "replicas = 2\nmove_after = '2s'");
     deploy(&fleet, &controller, "sole", SOLE, "exclusive = true\nlease = '4s'");
     let (web, [owner]) = (started::<2>(&fleet, "web"), started(&fleet, "sole"));
-    let before = controller.json("ps --all web");
+    let before = placed(&controller, "--all web");
     controller.freeze();
     // That takes longer than `move_after`.
     until_eq(false, || owner.process.is_running());
     controller.thaw();
     assert!(started::<2>(&fleet, "sole")[1].fence > owner.fence);
     throughout(seconds(2.5), || assert_eq!(alive(&fleet, "web"), web));
-    assert_eq!(controller.json("ps --all web"), before);
+    assert_eq!(placed(&controller, "--all web"), before);
     assert_eq!(fleet.lines("overlaps"), [""; 0]);
 }
 
@@ -100,10 +100,10 @@ fn a_restarted_leader_moves_no_healthy_work() {
     deploy(&fleet, &controller, "sole", SOLE, "exclusive = true");
     let all = || (alive(&fleet, "web"), alive(&fleet, "sole"));
     let running = (started::<2>(&fleet, "web").to_vec(), started::<1>(&fleet, "sole").to_vec());
-    let before = controller.json("ps --all");
+    let before = placed(&controller, "--all");
     controller.kill();
     throughout(seconds(2.5), || assert_eq!(all(), running));
     controller.restart();
     throughout(seconds(2.5), || assert_eq!(all(), running));
-    assert_eq!(controller.json("ps --all"), before);
+    assert_eq!(placed(&controller, "--all"), before);
 }

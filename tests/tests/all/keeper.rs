@@ -30,14 +30,20 @@ fn a_process_gets_a_clean_environment_and_no_descriptor_or_ignored_signal() {
     node.start_with("up --listen 127.0.0.1:0", |command| {
         // SAFETY: `dup` is async-signal-safe. Its copy is not close-on-exec, as with a careless library.
         unsafe { command.pre_exec(|| Ok(rustix::io::dup(rustix::stdio::stderr()).map(std::mem::forget)?)) };
-        command.env("APPLICATION_SECRET", "hunter2");
+        command.env("APPLICATION_SECRET", "hunter2").env("LANG", "de_DE.ISO-8859-1");
     });
     let spec = "name = 'web'\ncommand = ['sleep', '600']\nports.http = 'auto'";
     fleet.write("web.toml", format!("{spec}\nenv.URL = '$HOST:{{{{port.http}}}}/{{{{other}}}}'"));
     node.json("apply web.toml --wait");
     let (row, process) = (node.json("ps")[0].clone(), until("the process", || node.workers().pop()));
     let (fence, port, dir) = (&row["fence"], &row["ports"]["http"], node.dir.display());
+    let user = moorline_tests::Outcome::of(Command::new("sh").args(["-c", "getent passwd $(id -u)"])).text();
+    let user: Vec<_> = user.trim().split(':').collect();
     let wanted = [
+        ("USER", user[0].into()),
+        ("LOGNAME", user[0].into()),
+        ("SHELL", user[6].into()),
+        ("LANG", "C.UTF-8".into()),
         ("CUDA_VISIBLE_DEVICES", String::new()),
         ("HOME", format!("{dir}/instances/{fence}/home")),
         ("MOORLINE_CACHE", format!("{dir}/cache/web")),
@@ -229,7 +235,12 @@ async fn a_thousand_timed_out_checks_leave_no_zombie_and_the_application_keeps_i
     // A zombie keeps nothing but its name, and other tests have children here too.
     let keeper = fleet.path("counted-keeper");
     std::os::unix::fs::symlink(fleet.program(), &keeper).unwrap();
-    let node = Node::controller(&member.dir).processes(Keeper::at(keeper)).start().await.unwrap();
+    let node = Node::controller(&member.dir)
+        .processes(Keeper::at(keeper))
+        .isolation(moorline::Isolation::None)
+        .start()
+        .await
+        .unwrap();
     let mut own_child = Command::new("sh").args(["-c", "exit 42"]).spawn().unwrap();
 
     let check = r#"command = ['sh', '-c', 'sleep 600 & echo $! >>"$OUT/kin"; wait']"#;

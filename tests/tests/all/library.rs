@@ -258,8 +258,12 @@ async fn dropping_a_node_stops_its_tasks_and_leaves_its_processes_for_the_next_s
             tell.send("stopped")
         }
     };
-    let builder =
-        || Node::controller(&member.dir).processes(Keeper::at(fleet.program())).task("task", task.clone());
+    let builder = || {
+        Node::controller(&member.dir)
+            .processes(Keeper::at(fleet.program()))
+            .isolation(moorline::Isolation::None)
+            .task("task", task.clone())
+    };
     let node = builder().start().await.unwrap();
     assert_eq!(node.listen_addrs(), [""; 0]);
     workload(&fleet, "web", IDLE, "");

@@ -1,7 +1,9 @@
 //! Moorline as its users run it: real processes, sockets and files. One binary, to link only once.
 
 mod backup;
+mod cgroups;
 mod cli;
+mod confinement;
 mod contract;
 mod controllers;
 mod crashes;
@@ -27,6 +29,7 @@ mod packages;
 mod peer_watch;
 mod placement;
 mod postgres;
+mod programs;
 mod protections;
 mod reach;
 mod recovery;
@@ -34,6 +37,7 @@ mod restarts;
 mod secrets;
 mod seeds;
 mod services;
+mod site;
 mod snapshots;
 mod state_dir;
 mod supervision;

@@ -69,5 +69,5 @@ fn a_process_run_as_another_user_cannot_read_the_nodes_key() {
     assert!(!node.log().contains("run as root"));
     node.json("unload web --wait");
     assert_eq!(node.workers(), []);
-    assert_has(fleet.up("careless", "").log(), &["run as root", "--run-as"]);
+    assert_has(fleet.up("careless", "").log(), &["run as root", "--isolation standard"]);
 }

@@ -69,7 +69,7 @@ impl Database {
 }
 
 /// Ends the load, however the test ends.
-struct Stop<'a>(&'a AtomicBool);
+pub struct Stop<'a>(pub &'a AtomicBool);
 
 impl Drop for Stop<'_> {
     fn drop(&mut self) {

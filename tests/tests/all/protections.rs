@@ -47,7 +47,10 @@ fn a_restart_without_the_flags_keeps_them_and_only_lift_drops_one() {
     host.start(&format!("{plain} --capacity cpu=64 --label start=4"));
     until_eq("4", || controller.sees(&host)["labels"]["start"].clone());
     assert_eq!(narrowed(&controller, &host), after);
-    assert_has(host.run("host --lift everything").error(2, "invalid"), &["run-as, packages-only"]);
+    assert_has(
+        host.run("host --lift everything").error(2, "invalid"),
+        &["run-as, isolation, min-isolation, packages-only"],
+    );
 }
 
 #[tokio::test]

@@ -17,15 +17,14 @@ fn echo(fleet: &Fleet, controller: &Member, host: &str) {
 }
 
 fn serve(fleet: &Fleet, controller: &Member, host: &str, each: impl Fn(TcpStream) + Clone + Send + 'static) {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-    let port = listener.local_addr().unwrap().port();
+    deploy(fleet, controller, "echo", IDLE, &format!("ports.api = 'auto'\nplacement.host = '{host}'"));
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port_of(controller, "echo", "api"))).unwrap();
     std::thread::spawn(move || {
         for socket in listener.incoming().flatten() {
             let each = each.clone();
             std::thread::spawn(move || each(socket));
         }
     });
-    deploy(fleet, controller, "echo", IDLE, &format!("ports.api = {port}\nplacement.host = '{host}'"));
 }
 
 fn dial(addr: SocketAddr) -> std::io::Result<TcpStream> {
@@ -248,12 +247,13 @@ fn a_server_on_ipv6_loopback_is_reached_over_ipv6() {
     let fleet = fleet();
     let controller = fleet.member("controller").started("up --no-host --listen [::1]:0");
     let _host = fleet.joined("host", &controller, "");
-    let listener = TcpListener::bind("[::1]:0").unwrap();
-    let port = listener.local_addr().unwrap().port();
+    workload(&fleet, "echo", IDLE, "ports.api = 'auto'\nreadiness.tcp = 'api'");
+    controller.json("apply echo.toml");
+    let listener = TcpListener::bind(("::1", port_of(&controller, "echo", "api"))).unwrap();
     std::thread::spawn(move || {
         listener.incoming().flatten().for_each(|socket| drop(std::io::copy(&mut &socket, &mut &socket)))
     });
-    deploy(&fleet, &controller, "echo", IDLE, &format!("ports.api = {port}\nreadiness.tcp = 'api'"));
+    controller.json("apply echo.toml --wait");
     deploy(&fleet, &controller, "caller", IDLE, "connects_to = ['echo']");
 
     let (_forward, addr) = controller.forward("echo");

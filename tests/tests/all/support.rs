@@ -23,6 +23,19 @@ pub fn fleet() -> Fleet {
     )
 }
 
+pub fn confined_fleet() -> Fleet {
+    Fleet::confined(fleet().program())
+}
+
+/// Runs a script as a job with these further keys, and returns what it printed.
+#[track_caller]
+pub fn shell_job(fleet: &Fleet, controller: &Member, script: &str, mut keys: Value) -> String {
+    keys["command"] = json!(["sh", "-c", format!("({script}\n) >$MOORLINE_OUTPUT; true")]);
+    fleet.write("job.json", keys.to_string());
+    let id = controller.json("job submit job.json --wait")["id"].clone();
+    controller.json(&format!("job output {id}"))["output"].as_str().unwrap_or_default().to_owned()
+}
+
 /// The binary that `variable` names, or else the one that `script` builds.
 pub fn other_release(variable: &str, script: &str) -> PathBuf {
     if let Some(path) = std::env::var_os(variable) {
@@ -88,6 +101,24 @@ pub fn started<const N: usize>(fleet: &Fleet, name: &str) -> [Start; N] {
 /// The starts whose process still runs.
 pub fn alive(fleet: &Fleet, name: &str) -> Vec<Start> {
     starts(fleet, name).into_iter().filter(|start| start.process.is_running()).collect()
+}
+
+/// The rows of `ps` with these arguments, without the readings, which change by themselves.
+#[track_caller]
+pub fn placed(controller: &Member, args: &str) -> Value {
+    let mut rows = controller.json(&format!("ps {args}"));
+    for row in rows.as_array_mut().unwrap() {
+        row.as_object_mut()
+            .unwrap()
+            .retain(|key, _| !["cpu", "cpu_seconds", "memory"].contains(&key.as_str()));
+    }
+    rows
+}
+
+/// A port of the workload's first instance, once that has started.
+#[track_caller]
+pub fn port_of(controller: &Member, workload: &str, port: &str) -> u16 {
+    until("its port", || controller.json(&format!("ps {workload}"))[0]["ports"][port].as_u64()) as u16
 }
 
 /// The lines that `logs` prints.

@@ -417,6 +417,10 @@ impl Killed {
         };
         until("db to run again", || (runs("two") >= 2).then_some(()));
         assert_eq!(runs("one"), 1);
+        assert!(
+            column(&c0.json("workloads"), "isolation").iter().all(|level| level == "none" || level == "null")
+        );
+        assert_has(c0.run("doctor").stdout, &["these workloads have isolation `none`"]);
         assert_eq!(column(&c0.json("ps web"), "fence"), [self.web.fence.to_string()]);
         assert_eq!(alive(&self.fleet, "web"), [web]);
         writes

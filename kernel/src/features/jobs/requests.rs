@@ -154,7 +154,11 @@ impl JobView<'_> {
             max_attempts: row.order.attempts.unwrap_or(limits::ATTEMPTS),
             node,
             node_name: node.map(|node| self.nodes.name_of(node).to_string()),
-            exit_code: if let Some(Exit::Code(code)) = exit { Some(*code) } else { None },
+            exit_code: if let Some(Exit::Code(code) | Exit::Denied(code)) = exit {
+                Some(*code)
+            } else {
+                None
+            },
             signal: if let Some(Exit::Signal(signal)) = exit { Some(*signal) } else { None },
             reason,
             runtime: kind.template.runtime.to_string(),

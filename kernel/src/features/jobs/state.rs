@@ -5,6 +5,7 @@
 //! A token is current while the job's stage names it, and only a current one has any effect on the job. A claim can
 //! outlast that: it holds its room until its host has stopped it, or its lease has run out.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Bound, Deref};
 use std::sync::Arc;
@@ -20,8 +21,8 @@ use crate::format::TableId;
 use crate::io::{Rows, Single, Table};
 use crate::limits;
 use crate::model::{
-    Assignment, Attempt, Blob, Exit, Fence, JobId, JobKind, JobResult, KindId, Outcome, Payload, Refusal,
-    Retry, Slice, Submission, Template,
+    Assignment, Attempt, Blob, Exit, Fence, Isolation, JobId, JobKind, JobResult, KindId, Outcome, Payload,
+    Refusal, Retry, Slice, Submission, Template,
 };
 
 /// Hosts that a job remembers having been refused by.
@@ -110,6 +111,7 @@ impl Jobs {
         let actor = Arc::<str>::from(&*step.actor);
         let mut ids = Vec::new();
         for (Submission { kind: shared, orders }, kind) in batch.into_iter().zip(kinds) {
+            let keyed_kind = LazyCell::new(|| shared.id_for_keys());
             for order in orders {
                 if let Some(id) = order.key.as_ref().and_then(|key| self.index.keys.get(key)) {
                     ids.push(*id);
@@ -119,7 +121,7 @@ impl Jobs {
                     self.kinds.insert(kind, shared.clone());
                 }
                 let id = JobId::new(self.queue.last_job.get() + 1);
-                let [fingerprint, meaning] = order.fingerprints(kind);
+                let [fingerprint, meaning] = order.fingerprints(|| *keyed_kind);
                 let stage = delayed(step, order.delay);
                 let row = JobRow {
                     kind,
@@ -155,9 +157,10 @@ impl Jobs {
         let mut keys = BTreeMap::new();
         for (submission, kind) in batch.iter().zip(kinds) {
             let before = count;
+            let keyed_kind = LazyCell::new(|| submission.kind.id_for_keys());
             for order in &submission.orders {
                 if let Some(key) = &order.key {
-                    let own = order.fingerprints(*kind);
+                    let own = order.fingerprints(|| *keyed_kind);
                     let known =
                         self.index.keys.get(key).map(|id| [self.rows[id].fingerprint, self.rows[id].meaning]);
                     match known.or_else(|| keys.insert(key, own)) {
@@ -377,6 +380,11 @@ impl Jobs {
             keep_for_seconds: keep_for.as_secs(),
             blobs,
             blob_bytes,
+            unconfined: self
+                .live_kinds()
+                .filter(|(_, kind)| kind.template.isolation() == Some(Isolation::None))
+                .map(|(_, kind)| kind.name.to_string())
+                .collect(),
         }
     }
 

@@ -12,7 +12,7 @@ use crate::features::jobs::Jobs;
 use crate::features::workloads::{Instances, Phase, Workloads};
 use crate::io::Io;
 use crate::limits;
-use crate::model::{Assignment, Fence, Notice, Ports, Tier, Topic};
+use crate::model::{Assignment, Fence, Notice, Ports, Presence, Tier, Topic};
 use crate::wire::{Activity, Route, Routes, ToHost};
 
 type Key = (Topic, Fence);
@@ -231,7 +231,7 @@ fn share_of(io: &Io, view: ServiceView, fleet: &Fleet, host: NodeId) -> (Share, 
     let mut share = Share::default();
     let mut routes = BTreeMap::new();
     let row = view.nodes.get(&host).filter(|row| row.tier > Tier::Discovered);
-    let (Some(_), Some(contact)) = (row, fleet.get(&host)) else {
+    let (Some(row), Some(contact)) = (row, fleet.get(&host)) else {
         return (share, routes);
     };
     let machine = view.nodes.machine_of(host);
@@ -268,7 +268,9 @@ fn share_of(io: &Io, view: ServiceView, fleet: &Fleet, host: NodeId) -> (Share, 
         }
 
         share.interests.extend([Topic::Callers(workload.clone()), Topic::Ingress].map(Interest::Topic));
+        // Streams pass through the node, so one that restarts takes its instances out of the routes first.
         let serving = instance.phase == Phase::Active
+            && !matches!(row.presence, Presence::Restarting { .. })
             && (contact.health != Health::Offline
                 || contact.awaits_upgrade_until().is_some_and(|until| io.now < until));
         let route = match contact.observed(fence) {

@@ -27,6 +27,10 @@ impl Neighbours {
         self.number
     }
 
+    pub fn told(&self) -> Option<Arc<Notices>> {
+        self.told.clone()
+    }
+
     pub fn on_new_session(&mut self) {
         self.number = 0;
     }

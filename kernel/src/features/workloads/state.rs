@@ -307,7 +307,7 @@ impl Workloads {
             None => (WorkloadChange::Created, 1),
             Some(row) if row.goal == Goal::Unloaded => (WorkloadChange::Created, row.last_revision + 1),
             Some(row) if row.spec == *spec && !force => (WorkloadChange::Unchanged, row.revision),
-            Some(row) if *row.template() == spec.template => (WorkloadChange::Updated, row.revision),
+            Some(row) if row.template().reloads_to(&spec.template) => (WorkloadChange::Updated, row.revision),
             Some(row) => (WorkloadChange::Updated, row.last_revision + 1),
         };
         Applied {
@@ -363,7 +363,10 @@ impl Workloads {
                 let back = old.settled.filter(|_| old.is_rolling()).unwrap_or(old.revision);
                 row.previous = if revision == old.revision { old.previous } else { Some(back) };
             }
-            row.templates.extend(old.templates);
+            if old.templates.get(&revision).is_some_and(|before| *before != row.spec.template) {
+                step.changes.push(Change::Reload(name.clone()));
+            }
+            row.templates.extend(old.templates.into_iter().filter(|(number, _)| *number != revision));
         }
         let detail = Detail::Applied {
             created: applied.change == WorkloadChange::Created,

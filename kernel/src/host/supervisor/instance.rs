@@ -7,11 +7,12 @@ use minicbor::{Decode, Encode};
 use tracing::Span;
 
 use super::checks::Checks;
+use super::config_files::Rendered;
 use crate::base::{Instant, Name, NodeId};
 use crate::format::TableId;
 use crate::io::{Io, Ticket};
 use crate::model::{
-    Assignment, AttemptPhase, Exit, Fence, JobResult, Outcome, Ports, RuntimeKind, SealedSecrets,
+    Assignment, AttemptPhase, Consumption, Exit, Fence, JobResult, Outcome, Ports, RuntimeKind, SealedSecrets,
 };
 use crate::port::{Cached, LeaseEnd, RunId};
 use crate::wire::{Activity, Observed};
@@ -37,6 +38,9 @@ pub(crate) struct Instance {
     pub released: bool,
     pub pause: Pause,
     pub stopwatch: Option<Box<Stopwatch>>,
+    /// Absent for a run that was adopted.
+    pub rendered: Option<Box<Rendered>>,
+    pub consumption: Option<Consumption>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -193,6 +197,8 @@ impl Instance {
             released: false,
             pause: Pause::None,
             stopwatch: None,
+            rendered: None,
+            consumption: None,
             stored,
             state: State::Idle { start_at: Instant::default() },
             lease: None,

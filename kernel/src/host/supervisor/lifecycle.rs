@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use super::checks::Checks;
+use super::config_files::{self, Rendered};
 use super::instance::{Artifacts, Instance, Instances, Life, Pause, State, Stored, Then, Want};
 use super::shared::Shared;
 use crate::api::Departure;
@@ -117,6 +118,9 @@ impl<'a> Lifecycle<'a> {
                     checks: Checks::new(now, &assignment.template),
                 };
                 instance.ports = ports;
+            }
+            (RuntimeEvent::Refused { why, .. }, State::Starting { .. }, _) => {
+                self.end(Outcome::Refused(Refusal::CannotStart(clip(&why, limits::TEXT_BYTES))));
             }
             (RuntimeEvent::Paused { until, paused, .. }, State::Running { .. }, _)
                 if instance.pause == Pause::Asked(until) =>
@@ -295,6 +299,7 @@ impl<'a> Lifecycle<'a> {
             (State::Running { .. }, None) => {
                 self.follow_snapshot();
                 if self.instance.pause == Pause::None {
+                    self.follow_config();
                     self.run_checks();
                 }
             }
@@ -318,7 +323,8 @@ impl<'a> Lifecycle<'a> {
             Some(Then::End(Outcome::LeaseExpired))
         } else if departure == Some(Departure::StopAll)
             || !host.facts.runtimes.contains(&assignment.template.runtime)
-            || assignment.template.barred_from(&host.facts).is_some()
+            // What runs was confined when it started, whatever the host has since found that it can do.
+            || assignment.template.barred_from(&host.facts).is_some_and(|why| instance.is_idle() || !why.is_inability())
         {
             Some(Then::End(Outcome::Withdrawn))
         } else if let Some(why) = instance.stored.withheld.as_ref().filter(|_| instance.is_idle()) {
@@ -411,20 +417,54 @@ impl<'a> Lifecycle<'a> {
         }
         let instance = &mut *self.instance;
         instance.begin_phase(instance.stored.began.unwrap_or(now), AttemptPhase::Execute);
-        let assignment = instance.assignment().expect("only assigned instances start").clone();
+        instance.consumption = None;
+        let launch = Launch { survived, ..self.launch() };
+        let Launch { assignment, backends, .. } = &launch;
+        let is_known = !survived && !assignment.template.process().files.is_empty();
+        self.instance.rendered = is_known.then(|| {
+            Box::new(Rendered { template: assignment.template.clone(), backends: backends.clone() })
+        });
+        self.command(RuntimeCommand::Start(launch));
+    }
+
+    fn launch(&self) -> Launch {
+        let Self { io, instance, host, .. } = self;
+        let assignment = instance.assignment().expect("only assigned instances run").clone();
+        let template = &assignment.template;
         let sealed = instance.stored.secrets.as_ref();
-        let launch = Launch {
+        Launch {
             run: instance.run(),
-            volumes: self.host.volumes.named_by(&assignment.template),
-            assignment,
+            volumes: host.volumes.named_by(template),
+            isolation: template.isolation_on(&host.facts),
+            backends: config_files::backends(template, host.told.as_deref(), io.me).unwrap_or_default(),
             ports: instance.ports.clone(),
             lease: instance.lease,
             secrets: sealed
-                .and_then(|sealed| sealed.open(&self.host.identity, instance.fence))
+                .and_then(|sealed| sealed.open(&host.identity, instance.fence))
                 .unwrap_or_default(),
-            survived,
-        };
-        self.command(RuntimeCommand::Start(launch));
+            survived: false,
+            assignment,
+        }
+    }
+
+    /// What its config files should be made from, if that is known and they were not.
+    fn due_config(&self) -> Option<Rendered> {
+        let template = &self.instance.assignment()?.template;
+        if template.process().files.is_empty() || self.instance.stored.withheld.is_some() {
+            return None;
+        }
+        let backends = config_files::backends(template, self.host.told.as_deref(), self.io.me)?;
+        Some(Rendered { template: template.clone(), backends })
+            .filter(|due| self.instance.rendered.as_deref() != Some(due))
+    }
+
+    fn follow_config(&mut self) {
+        if matches!(self.instance.state, State::Running { since, .. } if since + config_files::SETTLE <= self.io.now)
+            && let Some(due) = self.due_config()
+        {
+            self.instance.rendered = Some(Box::new(due));
+            self.command(RuntimeCommand::Reconfigure(self.launch()));
+        }
     }
 
     fn stop(&mut self, then: Then) {
@@ -607,7 +647,12 @@ impl<'a> Lifecycle<'a> {
             State::Stopping { again_at, .. } => [Some(*again_at), None, None],
             State::Collecting { .. } => [None; 3],
         };
-        if let Some(at) = deadlines.into_iter().flatten().min() {
+        let settled = match instance.state {
+            State::Running { since, .. } => Some(since + config_files::SETTLE),
+            _ => None,
+        };
+        let reconfigure = settled.filter(|at| *at > self.io.now && self.due_config().is_some());
+        if let Some(at) = deadlines.into_iter().flatten().chain(reconfigure).min() {
             self.host.timers.set(instance.fence, at);
         }
     }

@@ -2,12 +2,14 @@
 
 mod archive;
 mod checks;
+mod config_files;
 mod instance;
 mod lifecycle;
 mod refusal;
 mod shared;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::archive::Archive;
@@ -24,8 +26,8 @@ use crate::format::TableId;
 use crate::host::{AdmissionHook, HostConfig};
 use crate::io::{Io, read_rows};
 use crate::model::{
-    Assignment, Facts, Fence, Outcome, Ports, SealedSecrets, Session, Templates, Usage, VolumeAssignment,
-    VolumeId,
+    Assignment, Consumption, Facts, Fence, Notices, Outcome, Ports, SealedSecrets, Session, Templates, Usage,
+    Vitals, VolumeAssignment, VolumeId,
 };
 use crate::port::{Records, RuntimeEvent, Survivor};
 use crate::wire::{Desired, Observed, ToController};
@@ -58,6 +60,7 @@ impl Supervisor {
             cache: PackageCache::load(id, std::mem::take(&mut config.packages), records)?,
             secret_requests: SecretRequests::default(),
             volumes: HostVolumes::load(id, std::mem::take(&mut config.holdings), records)?,
+            told: None,
             blocked: BTreeSet::new(),
             timers: Timers::default(),
             departure: None,
@@ -133,6 +136,24 @@ impl Supervisor {
     /// Local restarts since the node started.
     pub fn restarts(&self) -> u64 {
         self.host.restarts
+    }
+
+    /// What the instances that run use. Jobs are left out.
+    pub fn consumption(&self) -> Option<BTreeMap<Fence, Consumption>> {
+        let running = self.instances.values().filter(|instance| !instance.stored.job && !instance.is_idle());
+        let measured = running.filter_map(|instance| Some((instance.fence, instance.consumption?)));
+        Some(BTreeMap::from_iter(measured.take(Vitals::INSTANCES))).filter(|all| !all.is_empty())
+    }
+
+    /// Config files may list what has changed.
+    pub fn on_notices(&mut self, io: &Io, told: Option<Arc<Notices>>) {
+        self.host.told = told;
+        for instance in self.instances.values() {
+            if instance.assignment().is_some_and(|assignment| !assignment.template.process().files.is_empty())
+            {
+                self.host.timers.set(instance.fence, io.now);
+            }
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -258,7 +279,15 @@ impl Supervisor {
                     self.host.wake_writers(io, self.instances.values().map(|instance| &**instance));
                 }
             }
+            RuntimeEvent::Measured { run, consumption } => {
+                if let Some(instance) =
+                    self.instances.get_mut(&run.fence).filter(|instance| instance.run() == run)
+                {
+                    instance.consumption = Some(consumption);
+                }
+            }
             RuntimeEvent::Started { run, .. }
+            | RuntimeEvent::Refused { run, .. }
             | RuntimeEvent::Exited { run, .. }
             | RuntimeEvent::Paused { run, .. }
             | RuntimeEvent::Checked { run, .. } => {
@@ -289,7 +318,9 @@ impl Supervisor {
         }
         self.assign_volumes(io, desired.volumes);
         for assignment in desired.run {
-            if !self.instances.contains_key(&assignment.fence) {
+            if self.instances.contains_key(&assignment.fence) {
+                self.reload(io, assignment);
+            } else {
                 self.accept(io, assignment);
             }
         }
@@ -332,6 +363,20 @@ impl Supervisor {
             wanted().map(|instance| instance.fence).collect(),
             wanted().filter_map(|instance| instance.assignment().cloned()).collect(),
         )
+    }
+
+    /// The text of its config files may have changed. Nothing else of an assignment ever does.
+    fn reload(&mut self, io: &mut Io, Assignment { fence, mut template, .. }: Assignment) {
+        let instance = self.instances.get_mut(&fence).expect("the caller found it");
+        if let Life::Assigned(held) = &mut instance.stored.life
+            && held.template != template
+            && held.template.reloads_to(&template)
+        {
+            self.templates.share(&mut template);
+            held.template = template;
+            instance.save(io, self.host.id);
+            self.advance(io, fence);
+        }
     }
 
     fn accept(&mut self, io: &mut Io, mut assignment: Assignment) {

@@ -1,6 +1,7 @@
 //! What the instances of one host share.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::archive::Archive;
 use super::instance::Instance;
@@ -10,7 +11,7 @@ use crate::features::packages::PackageCache;
 use crate::features::secrets::SecretRequests;
 use crate::features::volumes::HostVolumes;
 use crate::io::Io;
-use crate::model::{Facts, Fence, Usage};
+use crate::model::{Facts, Fence, Notices, Usage};
 use crate::port::{Effect, RuntimeCommand, Source};
 
 pub(super) struct Shared {
@@ -24,6 +25,8 @@ pub(super) struct Shared {
     pub cache: PackageCache,
     pub secret_requests: SecretRequests,
     pub volumes: HostVolumes,
+    /// What it has been told of other hosts' instances, once it has.
+    pub told: Option<Arc<Notices>>,
     /// Instances that wait for the store.
     pub blocked: BTreeSet<Fence>,
     pub timers: Timers<Fence>,

@@ -110,7 +110,7 @@ impl Pools {
             let b = &template.placement;
             pool.rules.runtime == template.runtime
                 && pool.rules.min_tier() == template.min_tier()
-                && (&pool.rules.package, pool.rules.is_bare()) == (&template.package, template.is_bare())
+                && pool.rules.is_barred_like(template)
                 && (&a.require, &a.prefer, &a.host) == (&b.require, &b.prefer, &b.host)
         };
         match self.0.iter().rposition(same) {

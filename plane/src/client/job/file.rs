@@ -60,10 +60,7 @@ fn job(table: Field, reader: &mut Reader) -> Option<Job> {
     for &field in &fields {
         let line = field.item.line;
         match field.key {
-            "type" => set(
-                &mut job.workload.spec.template_mut().runtime,
-                reader.parsed(field).map(RuntimeKind::Handler),
-            ),
+            "type" => keys::set_runtime(&mut job.workload, reader.parsed(field).map(RuntimeKind::Handler)),
             "attempts" => job.order.attempts = reader.count_of(field),
             "timeout" => job.order.timeout = reader.duration(field),
             "delay" => set(&mut job.order.delay, reader.duration(field)),
@@ -86,6 +83,7 @@ fn job(table: Field, reader: &mut Reader) -> Option<Job> {
             _ => keys::read(field, &mut job.workload, &known, reader),
         }
     }
+    keys::combine(&fields, &mut job.workload);
     let whole = reader.count() == before;
     let Workload { spec, package, .. } = &mut job.workload;
     if fields.iter().all(|field| field.key != "name") {

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moorline_kernel::base::{Error, Name};
-use moorline_kernel::model::{Order, RuntimeKind, Spec, Tier};
+use moorline_kernel::model::{Isolation, Order, RuntimeKind, Signal, Spec, Tier};
 
 pub use self::file::{JobFile, read_jobs};
 pub(crate) use self::handler::Handler;
 pub use self::handler::{JobError, JobType};
 use super::content::Content;
-use crate::Workload;
 use crate::package::Package;
+use crate::{ConfigFile, Workload};
 
 /// Turns the bytes of an output into a result.
 pub(crate) type Decode<O> = fn(Vec<u8>) -> Result<O, Error>;
@@ -154,6 +154,16 @@ impl<O> Job<O> {
         preempt(preempt: bool);
         preemptible(preemptible: bool);
         stop_grace(grace: Duration);
+        stop_signal(signal: Signal);
+        isolation(level: Isolation);
+        user(user: impl Into<String>);
+        writable(path: impl Into<String>);
+        capability(name: &str);
+        cpu_limit(cores: f64);
+        pids_limit(count: u64);
+        disk_limit(bytes: u64);
+        file(path: impl Into<String>, file: ConfigFile);
+        env_file(file: impl AsRef<Path>);
     }
 }
 

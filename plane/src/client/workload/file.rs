@@ -88,6 +88,7 @@ fn workload(table: Field, reader: &mut Reader) -> Option<Workload> {
     for &field in &fields {
         keys::read(field, &mut workload, &known, reader);
     }
+    keys::combine(&fields, &mut workload);
     let whole = reader.count() == before;
     if fields.iter().all(|field| field.key != "name") && (whole || !fields.is_empty()) {
         reader.problem(table.item.line, "the workload needs a `name`");
@@ -115,7 +116,9 @@ pub(crate) fn conclude(
 ) {
     let find = |key: &str| fields.iter().find(|field| field.key == key);
     let choice = kinds.iter().map(|key| format!("`{key}`")).collect::<Vec<_>>().join(", ");
-    match (kinds.iter().filter_map(|key| find(key)).collect::<Vec<_>>().as_slice(), find("args")) {
+    // A command may bring a package along.
+    let given = kinds.iter().filter(|key| **key != "package" || find("command").is_none());
+    match (given.filter_map(|key| find(key)).collect::<Vec<_>>().as_slice(), find("args")) {
         ([], _) if fields.is_empty() && !whole => {}
         ([], _) => reader.problem(table.item.line, format!("the {} needs one of {choice}", table.key)),
         ([_, second, ..], _) => reader.problem(second.item.line, format!("give only one of {choice}")),

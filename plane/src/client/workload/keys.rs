@@ -4,12 +4,13 @@
 
 use moorline_kernel::base::units::duration;
 use moorline_kernel::model::{
-    Check, GpuAsk, Placement, Probe, Replicas, Resources, Restart, RestartPolicy, RuntimeKind, SecretUse,
-    Strategy, Template, Update,
+    Check, Confinement, GpuAsk, Placement, Probe, Replicas, Resources, Restart, RestartPolicy, RuntimeKind,
+    SecretUse, Strategy, Template, Update,
 };
 use serde_json::{Value as Json, json};
 
 use super::Workload;
+use super::process_keys::{LIMITS, read_env_files, read_files, settings, write_files, written};
 use crate::files::item::Value;
 use crate::files::key::{Key, find, read_field, read_table, write_table};
 use crate::files::reader::{Field, Reader, set};
@@ -35,9 +36,7 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "task",
-        read: |field, workload, reader| {
-            set(&mut workload.spec.template_mut().runtime, reader.parsed(field).map(RuntimeKind::Task))
-        },
+        read: |field, workload, reader| set_runtime(workload, reader.parsed(field).map(RuntimeKind::Task)),
         write: |workload| match &workload.spec.template.runtime {
             RuntimeKind::Task(name) => Some(json!(name)),
             _ => None,
@@ -45,9 +44,7 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "runtime",
-        read: |field, workload, reader| {
-            set(&mut workload.spec.template_mut().runtime, reader.parsed(field).map(RuntimeKind::Custom))
-        },
+        read: |field, workload, reader| set_runtime(workload, reader.parsed(field).map(RuntimeKind::Custom)),
         write: |workload| match &workload.spec.template.runtime {
             RuntimeKind::Custom(name) => Some(json!(name)),
             _ => None,
@@ -59,6 +56,38 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
         write: |workload| (!is_command(workload)).then(|| json!(workload.spec.template.args)),
     },
     Key { name: "env", read: read_env, write: |workload| Some(json!(workload.spec.template.env)) },
+    Key { name: "env_file", read: read_env_files, write: |_| None },
+    Key { name: "files", read: read_files, write: |workload| written(workload, write_files) },
+    Key {
+        name: "isolation",
+        read: |field, workload, reader| settings(workload).confinement.isolation = reader.parsed(field),
+        write: |workload| written(workload, |settings| json!(settings.confinement.isolation)),
+    },
+    Key {
+        name: "user",
+        read: |field, workload, reader| settings(workload).confinement.user = reader.word(field),
+        write: |workload| written(workload, |settings| json!(settings.confinement.user)),
+    },
+    Key {
+        name: "writable",
+        read: |field, workload, reader| {
+            settings(workload).confinement.writable = words(field, reader).collect()
+        },
+        write: |workload| written(workload, |settings| json!(settings.confinement.writable)),
+    },
+    Key {
+        name: "capabilities",
+        read: |field, workload, reader| {
+            let names = words(field, reader).map(|name| Confinement::capability(&name));
+            settings(workload).confinement.capabilities = names.collect();
+        },
+        write: |workload| written(workload, |settings| json!(settings.confinement.capabilities)),
+    },
+    Key {
+        name: "stop_signal",
+        read: |field, workload, reader| set(&mut settings(workload).stop_signal, reader.parsed(field)),
+        write: |workload| written(workload, |settings| json!(settings.stop_signal.to_string())),
+    },
     Key {
         name: "secrets",
         read: read_secrets,
@@ -233,13 +262,6 @@ const RESOURCES: &[Key<ResourcesDraft, Template>] = &[
         write: |template| Some(json!(template.resources.custom)),
     },
 ];
-
-/// `[limits]`
-const LIMITS: &[Key<Template>] = &[Key {
-    name: "memory",
-    read: |field, template, reader| template.memory_limit = reader.size(field),
-    write: |template| Some(json!(template.memory_limit.map(exact_size))),
-}];
 
 /// `[placement]`
 const PLACEMENT: &[Key<Placement>] = &[
@@ -440,7 +462,25 @@ fn package(workload: &Workload) -> Option<&Package> {
 
 /// Whether the arguments are spelled as `command`, with the program first, rather than as `args`.
 fn is_command(workload: &Workload) -> bool {
-    workload.spec.template.runtime == RuntimeKind::Process && workload.package.is_none()
+    let template = &workload.spec.template;
+    template.runtime == RuntimeKind::Process && (workload.package.is_none() || template.process().own_command)
+}
+
+pub(crate) fn set_runtime(workload: &mut Workload, runtime: Option<RuntimeKind>) {
+    if let Some(runtime) = runtime {
+        workload.spec.template_mut().set_runtime(runtime);
+    }
+}
+
+/// What follows from several keys together, once all have been read.
+pub(crate) fn combine(fields: &[Field], workload: &mut Workload) {
+    if ["command", "package"].iter().all(|key| fields.iter().any(|field| field.key == *key)) {
+        settings(workload).own_command = true;
+    }
+}
+
+fn words(field: Field, reader: &mut Reader) -> impl Iterator<Item = String> {
+    reader.some(field).into_iter().filter_map(|item| reader.word(item))
 }
 
 fn command(field: Field, reader: &mut Reader) -> Vec<String> {

@@ -2,6 +2,8 @@ pub(super) mod file;
 pub(super) mod keys;
 mod normal_form;
 mod placement;
+mod process;
+mod process_keys;
 
 use std::time::Duration;
 
@@ -9,6 +11,7 @@ use moorline_kernel::base::Error;
 use moorline_kernel::model::{self, Probe, Replicas, RestartPolicy, RuntimeKind, Spec, Template};
 
 pub use self::file::read_workloads;
+pub use self::process::ConfigFile;
 use crate::mistakes::Mistakes;
 use crate::package::Package;
 
@@ -171,7 +174,7 @@ impl Workload {
         self
     }
 
-    /// Kills a process whose descendants, with it, use more than this many bytes.
+    /// Kills a process whose descendants, with it, use more than this many bytes. Mapped files do not count.
     pub fn memory_limit(self, bytes: u64) -> Self {
         self.edit(|template, _| template.memory_limit = Some(bytes))
     }

@@ -1,19 +1,28 @@
 //! The host's connection to one keeper.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
 use std::process::Child;
 use std::time::Duration;
 
+use moorline_kernel::base::Name;
 use moorline_kernel::model::Exit;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 
-use super::keeper::protocol::{self, FromKeeper, LaunchSpec, ToKeeper};
+use super::keeper::descriptors;
+use super::keeper::launch_spec::LaunchSpec;
+use super::keeper::protocol::{self, FromKeeper, Hello, ToKeeper};
 
 pub(super) struct Link {
     stream: UnixStream,
     received: Vec<u8>,
-    pub can_pause: bool,
+    files: VecDeque<OwnedFd>,
+    /// These two have come by the time that the keeper says `Running`, unless it is release 1's.
+    pub hello: Option<Hello>,
+    pub proxies: BTreeMap<Name, Vec<TcpListener>>,
     /// Absent for a keeper that an earlier start of the node spawned.
     child: Option<Unreaped>,
 }
@@ -40,7 +49,14 @@ impl Drop for Unreaped {
 impl Link {
     pub fn new(stream: std::os::unix::net::UnixStream, child: Option<Unreaped>) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        Ok(Self { stream: UnixStream::from_std(stream)?, received: Vec::new(), can_pause: false, child })
+        Ok(Self {
+            stream: UnixStream::from_std(stream)?,
+            received: Vec::new(),
+            files: VecDeque::new(),
+            hello: None,
+            proxies: BTreeMap::new(),
+            child,
+        })
     }
 
     pub async fn begin(Spawned(child, stream): Spawned, launch_spec: LaunchSpec) -> Result<Self, Exit> {
@@ -58,10 +74,19 @@ impl Link {
     pub async fn next(&mut self) -> Option<FromKeeper> {
         loop {
             match protocol::take(&mut self.received).ok()? {
-                Some(FromKeeper::CanPause) => self.can_pause = true,
+                Some(FromKeeper::Hello(hello)) => self.hello = Some(hello),
+                Some(FromKeeper::Proxy(name, count)) => {
+                    let listeners = self.files.drain(..count.min(self.files.len()));
+                    self.proxies.insert(name, listeners.map(TcpListener::from).collect());
+                }
                 Some(message) => return Some(message),
                 None => {
-                    _ = self.stream.read_buf(&mut self.received).await.ok().filter(|length| *length > 0)?
+                    let receive = || descriptors::receive(&self.stream, &mut self.received, &mut self.files);
+                    self.stream
+                        .async_io(Interest::READABLE, receive)
+                        .await
+                        .ok()
+                        .filter(|length| *length > 0)?;
                 }
             }
         }

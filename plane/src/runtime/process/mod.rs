@@ -1,28 +1,36 @@
 //! The process runtime: starts a keeper for each run, and adopts those that an earlier start left.
 
+mod abilities;
+mod accounts;
+mod checks;
+mod config_files;
 pub(super) mod keeper;
+mod layout;
 mod link;
+mod ownership;
+mod ports;
+mod recipe;
 mod site;
 mod strays;
 mod watcher;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use moorline_kernel::base::{Error, NodeId};
-use moorline_kernel::model::{Check, Exit, Fence, Ports, Probe};
-use moorline_kernel::port::{Launch, LeaseEnd, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
+use moorline_kernel::model::{Check, Exit, Fence, IsolationInfo, Ports};
+use moorline_kernel::port::{Launch, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
 use tokio::sync::mpsc;
 
-use self::keeper::protocol::{FromKeeper, LaunchSpec};
+use self::checks::Checker;
 use self::keeper::{Keeper, log_files};
-use self::link::Link;
 use self::site::Site;
-use self::watcher::{Found, Order, Watched, Watcher};
-use super::{Reporter, checks, launch};
+use self::watcher::{Found, Order, Running, Unstarted, Watched, Watcher};
+use super::{ProcessOptions, Reporter, launch};
 use crate::kernel_io::{Inbox, Port};
 use crate::mesh::gateway_url;
 use crate::sys::blocking_pool::BlockingPool;
@@ -30,6 +38,7 @@ use crate::sys::{Task, blocking, io_error, machine, os};
 
 /// Each run takes a descriptor. So many are left to the node itself, so that it can still work, and start again.
 const SPARE_DESCRIPTORS: u64 = 64;
+const RECONFIGURE_AGAIN: Duration = Duration::from_secs(5);
 
 /// The processes of one host.
 #[derive(Debug)]
@@ -55,9 +64,11 @@ struct Run {
     /// The ports that it was started with, which a survivor's keeper has to tell.
     picked: Ports,
     /// Set once the keeper has said that the command runs.
-    ports: Arc<OnceLock<Ports>>,
+    running: Arc<OnceLock<Arc<Running>>>,
     /// What its command checks are modelled on. A survivor has none until it is adopted.
-    launch: Option<Box<Launch>>,
+    launch: Option<Arc<Launch>>,
+    /// Counts the orders to write its config files, of which only the newest is tried again.
+    reconfigured: Arc<AtomicU64>,
     /// Closed just before the run's end is reported.
     orders: mpsc::UnboundedSender<Order>,
     _watcher: Task,
@@ -66,9 +77,9 @@ struct Run {
 impl Run {
     fn new<F: Future<Output = ()> + Send + 'static>(picked: Ports, watch: impl FnOnce(Watched) -> F) -> Self {
         let (orders, queue) = mpsc::unbounded_channel();
-        let ports = Arc::<OnceLock<_>>::default();
-        let watcher = Task::spawn(watch(Watched { orders: queue, ports: ports.clone() }));
-        Self { picked, ports, launch: None, orders, _watcher: watcher }
+        let running = Arc::<OnceLock<_>>::default();
+        let watcher = Task::spawn(watch(Watched { orders: queue, running: running.clone() }));
+        Self { picked, running, launch: None, reconfigured: Arc::default(), orders, _watcher: watcher }
     }
 
     fn is_live(&self) -> bool {
@@ -76,7 +87,7 @@ impl Run {
     }
 
     fn has_port(&self, port: u16) -> bool {
-        self.ports.get().unwrap_or(&self.picked).values().any(|own| *own == port)
+        self.running.get().map_or(&self.picked, |running| &running.ports).values().any(|own| *own == port)
     }
 }
 
@@ -87,19 +98,20 @@ impl Processes {
         state: &Path,
         node: NodeId,
         keeper: Option<Keeper>,
-        run_as: Option<String>,
+        mut options: ProcessOptions,
         inbox: Inbox,
     ) -> Result<(Self, Vec<Survivor>), Error> {
         let state = state.to_owned();
+        let mesh = options.mesh.take();
         let open = move || {
-            let site = Site::open(state, node, keeper, run_as.as_deref())?;
+            let site = Site::open(state, node, keeper, &options)?;
             site.fences()
                 .map(|fences| (Arc::new(site), fences))
                 .map_err(io_error("cannot list the instances"))
         };
         let (site, fences) = blocking(open).await?;
         let watcher =
-            Watcher { site, reporter: Reporter { host: node, inbox }, pool: BlockingPool::default() };
+            Watcher { site, reporter: Reporter { host: node, inbox }, pool: BlockingPool::default(), mesh };
         let found = futures::future::try_join_all(fences.iter().map(|fence| watcher.find(*fence))).await;
         let found = found.map_err(io_error(format_args!(
             "cannot tell which of the {} instances from the last start still run, with a limit of {} open files",
@@ -110,18 +122,20 @@ impl Processes {
         let mut runs = BTreeMap::new();
         let mut survivors = Vec::new();
         for (fence, found) in fences.into_iter().zip(found) {
-            let (link, run, ports, lease) = match found {
-                Found::Greeted { link, run, ports, lease } => (Some(link), run, Some(ports), lease),
+            let (running, link, run, lease) = match found {
+                Found::Greeted { link, run, ports, lease } => {
+                    (Some(Running::new(ports, &link)), Some(link), run, lease)
+                }
                 // The kernel's own record has the count of restarts.
-                Found::Silent(link) => (link, RunId { fence, restarts: 0 }, None, None),
+                Found::Silent(link) => (None, link, RunId { fence, restarts: 0 }, None),
                 Found::Ended(run, exit) => {
                     survivors.push(Survivor::Ended { run, exit });
                     continue;
                 }
             };
             let survivor = Run::new(Ports::new(), |watched| watcher.clone().adopt(watched, link));
-            if let Some(ports) = ports {
-                survivor.ports.get_or_init(|| ports);
+            if let Some(running) = running {
+                survivor.running.get_or_init(|| running);
             }
             runs.insert(fence, survivor);
             survivors.push(Survivor::Running { run, lease });
@@ -136,18 +150,23 @@ impl Processes {
         Ok((Self { watcher, runs, pools }, survivors))
     }
 
-    /// The user and the group that processes run as, unless those are the node's own.
-    pub(crate) fn user(&self) -> Option<(u32, u32)> {
-        self.watcher.site.user
+    /// The user and the group of `--run-as`, unless those are the node's own.
+    pub(crate) fn user(&self) -> Option<os::Owner> {
+        self.watcher.site.recipe.run_as().map(|account| (account.uid, account.gid))
+    }
+
+    /// What the machine was found to enforce, if it runs processes.
+    pub(crate) fn isolation(&self) -> Option<IsolationInfo> {
+        self.watcher.site.runs_processes().then(|| self.watcher.site.recipe.isolation())
     }
 
     fn start(&mut self, launch: Launch) -> Result<(), Exit> {
         let run = launch.run;
-        let site = self.watcher.site.clone();
+        let launch = Arc::new(launch);
         if let Some(live) = self.runs.get_mut(&run.fence)
-            && live.orders.send(Order::Adopt(run)).is_ok()
+            && live.orders.send(Order::Adopt(run, launch.assignment.clone())).is_ok()
         {
-            live.launch = Some(Box::new(launch));
+            live.launch = Some(launch);
             return Ok(());
         }
         self.runs.remove(&run.fence);
@@ -158,30 +177,59 @@ impl Processes {
                 "its host may have only {limit} open files; raise that limit"
             )));
         }
-        let taken = |port| self.runs.values().any(|other| other.has_port(port));
-        let launch_spec = site.launch_spec(&launch, launch::prepare(&launch, machine::pick_port, taken)?);
-        if let Some((variable, _)) = launch_spec.secrets.iter().find(|(_, value)| value.contains(&0)) {
+        if let Some((variable, _)) =
+            recipe::secrets(&launch, false).iter().find(|(_, value)| value.contains(&0))
+        {
             return Err(Exit::failed(&format!(
                 "the secret for {variable} holds a NUL byte, which no variable can; deliver it as a file"
             )));
         }
-        let cache = site.cache_of(&launch.assignment);
-        let files = site::secrets(&launch, true);
-        let pools = self.pools.clone();
-        let picked = launch_spec.ports.clone();
-        let spawn = async move {
-            if !pools.ordered.is_idle() {
-                pools.ordered.run(|| ()).await;
+        let taken = |port| self.runs.values().any(|other| other.has_port(port));
+        let picked = launch::pick_ports(&launch, machine::pick_port, taken)?;
+        let spawn = {
+            let site = self.watcher.site.clone();
+            let pools = self.pools.clone();
+            let launch = launch.clone();
+            let picked = picked.clone();
+            async move {
+                if let Some(why) = ports::conflict(&launch.assignment.template).await {
+                    return Err(Unstarted::Refused(why));
+                }
+                if !pools.ordered.is_idle() {
+                    pools.ordered.run(|| ()).await;
+                }
+                let spawned = pools.starts.run(move || site.start(&launch, picked)).await;
+                spawned.map_err(|error| {
+                    Unstarted::Ended(Exit::failed(&format!("it cannot be started: {error}")))
+                })
             }
-            let spawned = pools.starts.run(move || {
-                site.write_secrets(run.fence, &files)?;
-                site.spawn(&launch_spec, Some(cache)).map(|keeper| (keeper, launch_spec))
-            });
-            spawned.await.map_err(|error| Exit::failed(&format!("cannot start a keeper: {error}")))
         };
-        let started = Run::new(picked, |watched| self.watcher.clone().start(run, watched, spawn));
-        self.runs.insert(run.fence, Run { launch: Some(Box::new(launch)), ..started });
+        let assignment = launch.assignment.clone();
+        let started = Run::new(picked, |watched| self.watcher.clone().start(run, assignment, watched, spawn));
+        self.runs.insert(run.fence, Run { launch: Some(launch), ..started });
         Ok(())
+    }
+
+    fn reconfigure(&self, launch: Launch) {
+        let fence = launch.run.fence;
+        let Some(run) = self.runs.get(&fence) else { return };
+        let Some(running) = run.running.get().cloned() else { return };
+        let site = self.watcher.site.clone();
+        let orders = run.orders.clone();
+        let pool = self.pools.ordered.clone();
+        let newest = run.reconfigured.clone();
+        let turn = newest.fetch_add(1, Ordering::Relaxed) + 1;
+        let attempt = move || {
+            let is_due = newest.load(Ordering::Relaxed) == turn && !orders.is_closed();
+            let send = |signal| drop(orders.send(Order::Signal(signal)));
+            if is_due { site.reconfigure(&launch, &running.ports, send) } else { Ok(()) }
+        };
+        tokio::spawn(async move {
+            while let Err(error) = pool.run(attempt.clone()).await {
+                tracing::warn!(%fence, %error, "cannot write a config file again; still trying");
+                tokio::time::sleep(RECONFIGURE_AGAIN).await;
+            }
+        });
     }
 
     fn order(&self, fence: Fence, order: Order) -> bool {
@@ -189,61 +237,17 @@ impl Processes {
     }
 
     fn check(&self, run: RunId, purpose: Purpose, check: Check) {
-        let Some((launch, ports)) = self
-            .runs
-            .get(&run.fence)
-            .and_then(|live| Some((live.launch.clone()?, live.ports.get()?.clone())))
+        let Some((launch, running)) =
+            self.runs.get(&run.fence).and_then(|live| live.launch.clone().zip(live.running.get().cloned()))
         else {
             return;
         };
         let Watcher { site, reporter, .. } = self.watcher.clone();
-        let pool = self.pools.checks.clone();
+        let checker = Checker { site, pool: self.pools.checks.clone(), launch, running };
         tokio::spawn(async move {
-            let result = match &check.probe {
-                Probe::Command(command) => {
-                    let args =
-                        command.iter().map(|arg| launch::expand(arg, &ports, &launch.volumes)).collect();
-                    let launch_spec =
-                        LaunchSpec { args, ..site.launch_spec(&launch, launch::with_ports(&launch, ports)) };
-                    run_check(site, &pool, launch_spec, check.timeout).await
-                }
-                probe => checks::over_network(probe, &ports, check.timeout).await,
-            };
+            let result = checker.run(check).await;
             reporter.send(RuntimeEvent::Checked { run, purpose, result });
         });
-    }
-}
-
-/// A check's command gets a keeper too, with its timeout as a lease, so that it leaves nothing behind.
-async fn run_check(
-    site: Arc<Site>,
-    pool: &BlockingPool,
-    launch_spec: LaunchSpec,
-    timeout: Duration,
-) -> Result<(), String> {
-    const LATE: &str = "the command timed out";
-    let deadline = machine::monotonic() + timeout;
-    let lease = Some(LeaseEnd { stop_at: deadline, kill_at: deadline });
-    let launch_spec = LaunchSpec { lease, memory_limit: None, dirs: None, ..launch_spec };
-    // A check that timed out in the queue is not started, or the kernel could order checks faster than they finish.
-    let spawned = pool.run(move || {
-        (machine::monotonic() < deadline)
-            .then(|| site.spawn(&launch_spec, None).map(|keeper| (keeper, launch_spec)))
-    });
-    let (keeper, launch_spec) = spawned.await.ok_or(LATE)?.map_err(|error| error.to_string())?;
-    let mut link = Link::begin(keeper, launch_spec).await.map_err(|exit| exit.to_string())?;
-    let exit = loop {
-        match link.next().await {
-            Some(FromKeeper::Exited(exit)) => break exit,
-            Some(_) => {}
-            None => break Exit::Lost,
-        }
-    };
-    link.finish();
-    match exit {
-        Exit::Code(0) => Ok(()),
-        Exit::LeaseExpired => Err(LATE.into()),
-        exit => Err(exit.to_string()),
     }
 }
 
@@ -258,6 +262,7 @@ impl Port<RuntimeCommand> for Processes {
                     reporter.send(RuntimeEvent::Exited { run, exit });
                 }
             }
+            RuntimeCommand::Reconfigure(launch) => self.reconfigure(launch),
             RuntimeCommand::Stop { run, grace } => {
                 if !self.order(run.fence, Order::Stop { run, grace }) {
                     reporter.send(RuntimeEvent::Exited { run, exit: Exit::Lost });
@@ -294,8 +299,10 @@ impl Port<RuntimeCommand> for Processes {
             }
             RuntimeCommand::ReadLogs { id, fence, offset } => {
                 let read = move || {
-                    reporter
-                        .send(RuntimeEvent::Logs { id, chunk: log_files::read(&site.logs(fence), offset) })
+                    reporter.send(RuntimeEvent::Logs {
+                        id,
+                        chunk: log_files::read(&site.layout.logs(fence), offset),
+                    })
                 };
                 self.pools.reads.push(read);
             }

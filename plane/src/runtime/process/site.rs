@@ -1,52 +1,47 @@
-//! Where processes live in the state directory, and what they are started with. Most of this blocks.
-//!
-//! ```text
-//! instances/FENCE/home         working directory and HOME, deleted when the instance is over
-//! instances/FENCE/keeper.sock  the keeper's socket
-//! instances/FENCE/exit         how the last run ended
-//! instances/FENCE/ingress       the gateway's URL and credential, while the workload is the ingress
-//! instances/FENCE/secret.NAME  a secret that is delivered as a file
-//! logs/FENCE/                  output, kept as long as the ledger remembers the instance
-//! cache/WORKLOAD/              MOORLINE_CACHE
-//! cache/NAME@jobs/             the same, for the jobs of that name
-//! ```
+//! An instance's directories: making them ready for a run, starting its keeper there, and clearing them away. All of
+//! this blocks.
 
-use std::env::consts::{ARCH, OS};
-use std::ffi::{CString, OsString};
+use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
-use moorline_kernel::model::{Assignment, Exit, Fence, Secrets};
+use moorline_kernel::base::{Error, Name, NodeId};
+use moorline_kernel::model::{Assignment, Exit, Fence, Isolation, Ports, Signal};
 use moorline_kernel::port::{Launch, RunId};
-use rustix::process::{Pid, geteuid};
+use rustix::process::Pid;
 
-use super::keeper::Keeper;
-use super::keeper::protocol::{self, Dirs, LaunchSpec};
+use super::keeper::launch_spec::{LaunchSpec, Program};
+use super::keeper::limits::cgroup;
+use super::keeper::{Keeper, protocol};
+use super::layout::{JOBS, Layout};
 use super::link::{Spawned, Unreaped};
+use super::recipe::{self, Recipe};
 use super::strays::{self, Mark};
-use crate::runtime::ArtifactDirs;
-use crate::runtime::launch::{Prepared, volume_path};
+use super::{config_files, ownership};
+use crate::runtime::ProcessOptions;
+use crate::runtime::launch::volume_path;
 use crate::sys::disk::remove_tree;
-use crate::sys::os::{hand_over, private_dir, private_file, with_socket_path};
-use crate::sys::{absent_is_fine, io_error};
+use crate::sys::os::{self, Owner, private_dir, private_file, with_socket_path};
+use crate::sys::{absent_is_fine, io_error, step};
 
-const INGRESS: &str = "ingress";
-const JOBS: &str = "@jobs";
+/// The folders on the way to a process's own.
+const PASSAGES: [&str; 6] = ["", "instances", "cache", "volumes", "packages", "claims"];
+/// Exists from before a config file is replaced until its signal has been sent, in case the node ends in between.
+const UNSIGNALLED: &str = "unsignalled";
 
 #[derive(Debug)]
 pub(super) struct Site {
-    state: PathBuf,
+    pub layout: Layout,
+    pub recipe: Recipe,
+    /// A survivor that is confined less than this is started again.
+    pub min_isolation: Isolation,
     node: NodeId,
     keeper: Option<Keeper>,
-    pub user: Option<(u32, u32)>,
-    path: Option<OsString>,
 }
 
 impl Site {
@@ -54,215 +49,169 @@ impl Site {
         state: PathBuf,
         node: NodeId,
         keeper: Option<Keeper>,
-        run_as: Option<&str>,
+        options: &ProcessOptions,
     ) -> Result<Self, Error> {
-        let user = run_as.map(find_user).transpose()?.filter(|(uid, _)| *uid != geteuid().as_raw());
-        if user.is_some() && !geteuid().is_root() {
-            return Err(
-                ErrorCode::Invalid.with("only a node that runs as root can run processes as another user")
-            );
+        for dir in PASSAGES.map(|name| state.join(name)) {
+            private_dir(&dir).map_err(io_error(dir.display()))?;
         }
-        if keeper.is_some() && user.is_none() && geteuid().is_root() {
-            tracing::warn!(
-                "processes will run as root, and can read this node's key; name a user with --run-as"
-            );
-        }
-        let site = Self { state, node, keeper, user, path: std::env::var_os("PATH") };
-        for dir in [
-            site.state.clone(),
-            site.state.join("instances"),
-            site.state.join("cache"),
-            site.state.join("volumes"),
-            site.state.join("packages"),
-            site.state.join("claims"),
-        ] {
-            site.passage(&dir).map_err(io_error(dir.display()))?;
+        let layout = Layout::new(state);
+        let recipe = Recipe::new(layout.clone(), node, keeper.as_ref(), options)?;
+        let site = Self { layout, recipe, min_isolation: options.min_isolation, node, keeper };
+        if site.recipe.run_as().is_some() {
+            // The group's bit is how a directory without its protections shows that it was run so.
+            site.open_passages(0o011).map_err(io_error(site.layout.state().display()))?;
         }
         Ok(site)
     }
 
-    /// A directory that the workloads' user may pass through, and not read.
-    fn passage(&self, dir: &Path) -> io::Result<()> {
-        private_dir(dir)?;
-        match self.user {
-            Some(_) => fs::set_permissions(
-                dir,
-                Permissions::from_mode(fs::metadata(dir)?.permissions().mode() | 0o011),
-            ),
-            None => Ok(()),
-        }
+    pub fn runs_processes(&self) -> bool {
+        self.keeper.is_some()
     }
 
-    fn instance(&self, fence: Fence) -> PathBuf {
-        self.state.join(format!("instances/{fence}"))
-    }
-
-    pub fn logs(&self, fence: Fence) -> PathBuf {
-        self.state.join(format!("logs/{fence}"))
-    }
-
-    fn cache(&self, workload: &str) -> PathBuf {
-        self.state.join("cache").join(workload)
-    }
-
-    /// A job gets nothing of a workload's by having its name.
-    pub fn cache_of(&self, assignment: &Assignment) -> PathBuf {
-        self.cache(&format!(
-            "{}{}",
-            assignment.workload,
-            if assignment.attempt.is_some() { JOBS } else { "" }
-        ))
+    /// Other users may then pass through them, and not read them.
+    fn open_passages(&self, bits: u32) -> io::Result<()> {
+        PASSAGES.iter().try_for_each(|name| add_mode(&self.layout.state().join(name), bits))
     }
 
     pub fn fences(&self) -> io::Result<Vec<Fence>> {
         let mut fences = Vec::new();
-        for entry in fs::read_dir(self.state.join("instances"))? {
+        for entry in fs::read_dir(self.layout.state().join("instances"))? {
             fences.extend(entry?.file_name().to_str().and_then(|name| name.parse().ok()).map(Fence::new));
         }
         Ok(fences)
     }
 
-    /// Whether the instance was started before the node was given its present user. Its home tells who it runs as.
+    /// Whether the instance was started before the node was given its present `--run-as`.
     pub fn runs_as_another(&self, fence: Fence) -> io::Result<bool> {
-        let Some((uid, _)) = self.user else { return Ok(false) };
-        match fs::symlink_metadata(self.instance(fence).join("home")) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(true),
-            home => Ok(crate::sys::os::owner(&home?).0 != uid),
+        let Some(account) = self.recipe.run_as() else { return Ok(false) };
+        Ok(self.user_of(fence)?.is_none_or(|(uid, _)| uid != account.uid))
+    }
+
+    /// Its home tells, once it has one.
+    fn user_of(&self, fence: Fence) -> io::Result<Option<Owner>> {
+        match fs::symlink_metadata(self.layout.home(fence)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            home => Ok(Some(os::owner(&home?))),
         }
     }
 
     pub fn mark(&self, fence: Fence) -> Mark {
-        Mark::new(self.node, &self.instance(fence))
+        Mark::new(self.node, &self.layout.instance(fence))
     }
 
-    pub fn launch_spec(&self, launch: &Launch, Prepared { ports, mut args, env }: Prepared) -> LaunchSpec {
-        let assignment = &launch.assignment;
+    /// Makes all that a run needs, and starts its keeper.
+    pub fn start(&self, launch: &Launch, ports: Ports) -> io::Result<(Spawned, LaunchSpec)> {
         let fence = launch.run.fence;
-        let instance = self.instance(fence);
-        let home = self.instance(fence).join("home");
-        let defaults =
-            self.path.clone().map(|path| ("PATH", path)).into_iter().chain([("HOME", home.clone().into())]);
-        let mut ours = vec![
-            ("MOORLINE_WORKLOAD", assignment.workload.to_string().into()),
-            ("MOORLINE_REPLICA", assignment.replica.to_string().into()),
-            ("MOORLINE_NODE", self.node.to_string().into()),
-            ("MOORLINE_FENCE", fence.to_string().into()),
-            ("MOORLINE_CACHE", self.cache_of(assignment).into()),
-            ("MOORLINE_INGRESS_FILE", instance.join(INGRESS).into()),
-            (strays::VARIABLE, instance.clone().into()),
-        ];
-        let artifact_dirs = ArtifactDirs::new(self.state.clone(), self.user);
-        if let Some(package) = &assignment.template.package {
-            let dir = artifact_dirs.package((&**package).into());
-            let entry = package.head.entry(OS, ARCH);
-            args.insert(0, dir.join(entry.map_or("", String::as_str)).to_string_lossy().into_owned());
-            ours.push(("MOORLINE_PACKAGE", dir.into()));
+        let instance = self.layout.instance(fence);
+        let launch_spec = self.recipe.launch_spec(launch, ports)?;
+        self.make_directories(launch, &launch_spec.program)?;
+        for (variable, value) in recipe::secrets(launch, true).iter() {
+            self.put(fence, &self.layout.secret(fence, variable), value)?;
         }
-        if let Some(attempt) = &assignment.attempt {
-            ours.extend([
-                ("MOORLINE_JOB", attempt.job.to_string().into()),
-                ("MOORLINE_ATTEMPT", attempt.number.to_string().into()),
-                ("MOORLINE_INPUT", artifact_dirs.input(fence).into()),
-                ("MOORLINE_OUTPUT", artifact_dirs.output(fence).into()),
-            ]);
+        config_files::write(&instance, launch, &self.recipe.values(launch, &launch_spec.ports))?;
+        for stale in [protocol::EXIT, protocol::SOCKET, UNSIGNALLED] {
+            absent_is_fine(fs::remove_file(instance.join(stale)))?;
         }
-        let port = |(name, port): (&Name, &u16)| {
-            (format!("MOORLINE_PORT_{}", name.as_variable()), port.to_string().into())
-        };
-        let env = (defaults.chain(ours).map(|(key, value)| (key.to_owned(), value)))
-            .chain(ports.iter().map(port))
-            .chain(launch.volumes.iter().map(|volume| {
-                (format!("MOORLINE_VOLUME_{}", volume.name.as_variable()), volume_path(volume).into())
-            }))
-            .chain(env.into_iter().map(|(key, value)| (key, value.into())))
-            .chain(
-                secrets(launch, true)
-                    .into_keys()
-                    .map(|variable| (variable.clone(), self.secret_file(fence, &variable).into())),
-            )
-            .collect();
-        LaunchSpec {
-            run: launch.run,
-            ports,
-            args,
-            env,
-            secrets: secrets(launch, false),
-            home: home.into(),
-            user: self.user,
-            memory_limit: assignment.template.memory_limit,
-            grace: assignment.template.stop_grace,
-            lease: launch.lease,
-            dirs: Some(Dirs { instance: instance.into(), logs: self.logs(fence).into() }),
-        }
+        // Bound before the keeper exists, so that no moment is left in which it could not be found.
+        let listener = with_socket_path(&instance, protocol::SOCKET, |path| UnixListener::bind(path))?;
+        os::set_mode(&instance.join(protocol::SOCKET), 0o600)?;
+        Ok((self.spawn(fence, Some(listener)).map_err(step("starting a keeper"))?, launch_spec))
     }
 
-    /// Starts a keeper: for an instance with this `cache` or, without one, for a check.
-    pub fn spawn(&self, launch_spec: &LaunchSpec, cache: Option<PathBuf>) -> io::Result<Spawned> {
+    fn make_directories(&self, launch: &Launch, program: &Program) -> io::Result<()> {
+        let Launch { run, assignment, .. } = launch;
+        let layout = &self.layout;
+        let mut own = vec![layout.home(run.fence), layout.cache_of(assignment)];
+        if program.walls.is_some() {
+            discard(&layout.tmp(run.fence));
+            own.push(layout.tmp(run.fence));
+        }
+        own.iter().try_for_each(|dir| private_dir(dir))?;
+        if !self.recipe.is_root() {
+            return Ok(());
+        }
+        let owner = program.account.as_ref().map(|account| (account.uid, account.gid));
+        // Without its capabilities, root too needs to own what it writes to.
+        let owner = owner.or(program.walls.as_ref().map(|_| (0, 0)));
+        for dir in own.into_iter().chain(layout.claim(assignment)) {
+            ownership::transfer(&dir, owner, None)?;
+        }
+        for volume in &launch.volumes {
+            let dir = Path::new(volume_path(volume));
+            if let Some(note) = layout.former_owner(dir) {
+                let context = step(format!("giving the volume `{}` to its user", volume.name));
+                ownership::transfer(dir, owner, Some(&note)).map_err(context)?;
+            }
+        }
+        let Some((uid, gid)) = owner.filter(|(uid, _)| *uid != 0) else { return Ok(()) };
+        // It may have come before the instance had a user.
+        absent_is_fine(std::os::unix::fs::lchown(layout.ingress(run.fence), Some(uid), Some(gid)))?;
+        if !program.walls.as_ref().is_some_and(|walls| walls.layers.namespaces) {
+            self.open_passages(0o001)?;
+        }
+        add_mode(&layout.instance(run.fence), 0o011)
+    }
+
+    /// Starts a keeper: for an instance with the `listener` that it is to be found by or, without one, for a check.
+    pub fn spawn(&self, fence: Fence, listener: Option<UnixListener>) -> io::Result<Spawned> {
         let keeper = self.keeper.as_ref().ok_or_else(|| io::Error::other("processes are not turned on"))?;
         let mut command = keeper.command()?;
         let (ours, theirs) = UnixStream::pair()?;
-        command.current_dir("/").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        command.current_dir("/").stdin(OwnedFd::from(theirs)).stderr(Stdio::null());
+        command.stdout(listener.map_or_else(Stdio::null, |listener| OwnedFd::from(listener).into()));
         // The keeper is the application, which may need its environment to load; the command gets none of it.
         command.env_remove(strays::VARIABLE);
-        if let Some(cache) = cache {
-            let instance = self.instance(launch_spec.run.fence);
-            self.passage(&instance)?;
-            for dir in [instance.join("home"), cache] {
-                private_dir(&dir)?;
-                self.user.map_or(Ok(()), |user| hand_over(&dir, user))?;
-            }
-            for stale in [protocol::EXIT, protocol::SOCKET] {
-                absent_is_fine(fs::remove_file(instance.join(stale)))?;
-            }
-            // Bound before the keeper exists, so that no moment is left in which it could not be found.
-            let listener = with_socket_path(&instance, protocol::SOCKET, |path| UnixListener::bind(path))?;
-            fs::set_permissions(instance.join(protocol::SOCKET), Permissions::from_mode(0o600))?;
-            command.stdout(OwnedFd::from(listener));
-        }
         let child = command.spawn()?;
         // The keeper starts nothing until it has its launch spec, so its limits can be set from outside. Setting them
         // between fork and exec would copy the application's memory.
-        self.mark(launch_spec.run.fence).put_on(Pid::from_child(&child));
+        self.mark(fence).put_on(Pid::from_child(&child));
         #[cfg(target_os = "linux")]
-        crate::sys::os::set_soft_limit(
-            Pid::from_child(&child),
-            rustix::process::Resource::Nofile,
-            keeper.descriptors,
-        );
+        os::set_soft_limit(Pid::from_child(&child), rustix::process::Resource::Nofile, keeper.descriptors);
         Ok(Spawned(Unreaped(Some(child)), ours))
     }
 
-    /// Replaces or removes the instance's ingress file, which only its user can read.
+    /// Writes a running instance's config files again, and has `send` deliver the signals of those that have changed.
+    pub fn reconfigure(&self, launch: &Launch, ports: &Ports, send: impl Fn(Signal)) -> io::Result<()> {
+        let instance = self.layout.instance(launch.run.fence);
+        let files = launch.assignment.template.process().files.values();
+        let mut signals = match fs::File::create_new(instance.join(UNSIGNALLED)) {
+            Ok(_) => BTreeSet::new(),
+            Err(_) => files.filter_map(|file| file.on_change).collect(),
+        };
+        signals.extend(config_files::write(&instance, launch, &self.recipe.values(launch, ports))?);
+        signals.into_iter().for_each(send);
+        absent_is_fine(fs::remove_file(instance.join(UNSIGNALLED)))
+    }
+
+    /// Replaces or removes the instance's ingress file.
     pub fn entrust(&self, fence: Fence, url: Option<String>) -> io::Result<()> {
-        let path = self.instance(fence).join(INGRESS);
+        let path = self.layout.ingress(fence);
         let Some(url) = url else { return absent_is_fine(fs::remove_file(path)) };
-        self.hand_over(fence, &path, url.as_bytes())
-    }
-
-    fn secret_file(&self, fence: Fence, variable: &str) -> PathBuf {
-        self.instance(fence).join(format!("secret.{variable}"))
-    }
-
-    pub fn write_secrets(&self, fence: Fence, files: &Secrets) -> io::Result<()> {
-        files.iter().try_for_each(|(variable, value)| {
-            self.hand_over(fence, &self.secret_file(fence, variable), value)
-        })
+        self.put(fence, &path, url.as_bytes())
     }
 
     /// Replaces a file in the instance's directory with one that only its user can read.
-    fn hand_over(&self, fence: Fence, path: &Path, bytes: &[u8]) -> io::Result<()> {
-        self.passage(&self.instance(fence))?;
+    fn put(&self, fence: Fence, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        private_dir(&self.layout.instance(fence))?;
         let draft = path.with_added_extension("new");
         absent_is_fine(fs::remove_file(&draft))?;
         let mut file = private_file().create_new(true).open(&draft)?;
         file.write_all(bytes)?;
-        self.user.map_or(Ok(()), |(uid, gid)| std::os::unix::fs::fchown(&file, Some(uid), Some(gid)))?;
-        fs::rename(draft, path)
+        let hand_over = || {
+            let user = self.user_of(fence)?.filter(|_| self.recipe.is_root());
+            user.map_or(Ok(()), |(uid, gid)| std::os::unix::fs::fchown(&file, Some(uid), Some(gid)))
+        };
+        hand_over()?;
+        fs::rename(draft, path)?;
+        // A start may have given the instance its user meanwhile, and not have found this file.
+        hand_over()
     }
 
     /// Returns `None` if no keeper listens there. Any other failure says nothing about the keeper.
     pub fn connect(&self, fence: Fence) -> io::Result<Option<UnixStream>> {
-        match with_socket_path(&self.instance(fence), protocol::SOCKET, |path| UnixStream::connect(path)) {
+        match with_socket_path(&self.layout.instance(fence), protocol::SOCKET, |path| {
+            UnixStream::connect(path)
+        }) {
             Err(error)
                 if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) =>
             {
@@ -274,65 +223,53 @@ impl Site {
 
     /// How the last run ended, if its keeper left word.
     pub fn recorded_exit(&self, fence: Fence) -> io::Result<Option<(RunId, Exit)>> {
-        match fs::read(self.instance(fence).join(protocol::EXIT)) {
+        match fs::read(self.layout.instance(fence).join(protocol::EXIT)) {
             Ok(mut recorded) => Ok(protocol::take(&mut recorded).ok().flatten()),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error),
         }
     }
 
+    /// Gives back the room that a run took. Its volumes are never touched.
+    pub fn empty_scratch(&self, assignment: &Assignment) {
+        discard(&self.layout.home(assignment.fence));
+        discard(&self.layout.tmp(assignment.fence));
+        // Other replicas have the directory itself mounted.
+        for entry in fs::read_dir(self.layout.cache_of(assignment)).into_iter().flatten().flatten() {
+            discard(&entry.path());
+        }
+    }
+
     pub fn release(&self, fence: Fence) {
-        discard(&self.instance(fence));
+        discard(&self.layout.instance(fence));
+        if let Some(group) = self.recipe.cgroup(fence) {
+            cgroup::remove(&group);
+        }
     }
 
     pub fn set_caches_aside(&self, name: &Name, fence: Fence) -> Vec<PathBuf> {
         let set_aside = |suffix| {
-            let aside = self.cache(&format!(".{fence}{suffix}"));
-            fs::rename(self.cache(&format!("{name}{suffix}")), &aside).ok().map(|()| aside)
+            let aside = self.layout.cache(&format!(".{fence}{suffix}"));
+            fs::rename(self.layout.cache(&format!("{name}{suffix}")), &aside).ok().map(|()| aside)
         };
         ["", JOBS].into_iter().filter_map(set_aside).collect()
     }
 
     pub fn forget(&self, fence: Fence, caches: Vec<PathBuf>) {
-        for dir in [self.instance(fence), self.logs(fence)].into_iter().chain(caches) {
+        self.release(fence);
+        for dir in [self.layout.logs(fence)].into_iter().chain(caches) {
             discard(&dir);
         }
     }
 }
 
-/// Those of an instance's secrets that are delivered as files, or the others.
-pub(super) fn secrets(launch: &Launch, files: bool) -> Secrets {
-    let named = &launch.assignment.template.secrets;
-    let wanted = launch
-        .secrets
-        .iter()
-        .filter(|(variable, _)| named.get(*variable).is_some_and(|one| one.file == files));
-    wanted.map(|(variable, value)| (variable.clone(), value.clone())).collect()
+fn add_mode(dir: &Path, bits: u32) -> io::Result<()> {
+    let mode = fs::metadata(dir)?.permissions().mode();
+    if mode & bits == bits { Ok(()) } else { fs::set_permissions(dir, Permissions::from_mode(mode | bits)) }
 }
 
 fn discard(root: &Path) {
     if let Err(error) = remove_tree(root) {
         tracing::warn!(path = %root.display(), %error, "cannot remove a directory");
     }
-}
-
-/// A user's id and group id, by name or by number.
-fn find_user(name: &str) -> Result<(u32, u32), Error> {
-    let unknown = || ErrorCode::Invalid.with(format!("there is no user `{name}`"));
-    let text = CString::new(name).map_err(|_| unknown())?;
-    let mut entry = std::mem::MaybeUninit::<libc::passwd>::uninit();
-    let mut found = std::ptr::null_mut();
-    let mut buffer = vec![0; 16 << 10];
-    let at = buffer.as_mut_ptr();
-    let space = buffer.len();
-    // SAFETY: every pointer is to a live local of the stated size, and `found` is read only if the
-    // call has pointed it at `entry`.
-    let user = unsafe {
-        match name.parse() {
-            Ok(uid) => libc::getpwuid_r(uid, entry.as_mut_ptr(), at, space, &mut found),
-            Err(_) => libc::getpwnam_r(text.as_ptr(), entry.as_mut_ptr(), at, space, &mut found),
-        };
-        found.as_ref().map(|entry| (entry.pw_uid, entry.pw_gid))
-    };
-    user.ok_or_else(unknown)
 }

@@ -1,33 +1,39 @@
 //! Follows one run through its keeper, until the run and all its descendants are gone.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use moorline_kernel::model::{Exit, Fence, Ports};
+use moorline_kernel::model::{Assignment, Exit, Fence, Isolation, Ports, Signal};
 use moorline_kernel::port::{LeaseEnd, RunId, RuntimeEvent};
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
-use super::keeper::protocol::{FromKeeper, LaunchSpec, ToKeeper};
+use super::keeper::launch_spec::LaunchSpec;
+use super::keeper::protocol::{FromKeeper, Hello, ToKeeper};
 use super::link::{Link, Spawned};
 use super::site::Site;
+use crate::mesh::{Mesh, serve_proxies};
 use crate::runtime::Reporter;
 use crate::sys::blocking_pool::BlockingPool;
 
+/// How often a keeper is asked what its run uses.
+const MEASURE_EVERY: Duration = Duration::from_secs(2);
 /// How long a start-up waits for a keeper that is alive and does not answer.
 const GREETING: Duration = Duration::from_secs(2);
 /// How long past a stop's grace a keeper has to report, before the host ends the run itself.
 const UNANSWERED: Duration = Duration::from_secs(5);
 /// The grace of a process that is stopped at start-up, when its own is not yet known.
-const NEW_USER_GRACE: Duration = Duration::from_secs(10);
+const SURVIVOR_GRACE: Duration = Duration::from_secs(10);
 /// How long a start-up waits for strays to die. One that is stuck in the kernel is then adopted, as a run that is ending.
 const STRAYS: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) enum Order {
     /// The kernel takes what is running for this run.
-    Adopt(RunId),
+    Adopt(RunId, Assignment),
     Stop {
         run: RunId,
         grace: Duration,
@@ -35,6 +41,28 @@ pub(super) enum Order {
     Renew(LeaseEnd),
     Pause(moorline_kernel::base::Instant),
     Resume,
+    Signal(Signal),
+}
+
+/// Why a run has no keeper.
+pub(super) enum Unstarted {
+    Ended(Exit),
+    Refused(String),
+}
+
+/// What a keeper has said of a command that runs.
+#[derive(Debug)]
+pub(super) struct Running {
+    pub ports: Ports,
+    pub hello: Option<Hello>,
+    /// Those that it has been seen to listen on itself.
+    pub own_ports: Mutex<BTreeSet<u16>>,
+}
+
+impl Running {
+    pub fn new(ports: Ports, link: &Link) -> Arc<Self> {
+        Arc::new(Self { ports, hello: link.hello, own_ports: Mutex::default() })
+    }
 }
 
 /// What a start-up finds of an instance.
@@ -56,13 +84,15 @@ pub(super) struct Watcher {
     pub site: Arc<Site>,
     pub reporter: Reporter,
     pub pool: BlockingPool,
+    /// Without one, no local proxy is served.
+    pub mesh: Option<Mesh>,
 }
 
 /// The watcher's side of a run.
 pub(super) struct Watched {
     pub orders: mpsc::UnboundedReceiver<Order>,
     /// Set once the keeper has said that the command runs.
-    pub ports: Arc<OnceLock<Ports>>,
+    pub running: Arc<OnceLock<Arc<Running>>>,
 }
 
 impl Watcher {
@@ -73,10 +103,15 @@ impl Watcher {
             let mut link = Link::new(stream, None)?;
             let site = self.site.clone();
             if self.pool.run(move || site.runs_as_another(fence)).await? {
-                return Ok(self.end_for_new_user(fence, link).await);
+                return Ok(self.end_survivor(fence, link, "as another user than --run-as names").await);
             }
             match tokio::time::timeout(GREETING, link.next()).await {
                 Ok(Some(FromKeeper::Running { run, ports, lease })) => {
+                    if link.hello.map_or(Isolation::None, |hello| hello.isolation) < self.site.min_isolation {
+                        return Ok(self
+                            .end_survivor(fence, link, "with less isolation than --min-isolation")
+                            .await);
+                    }
                     return Ok(Found::Greeted { link, run, ports, lease });
                 }
                 Err(_) => return Ok(Found::Silent(Some(link))),
@@ -96,13 +131,13 @@ impl Watcher {
         Ok(Found::Ended(RunId { fence, restarts: 0 }, Exit::Lost))
     }
 
-    /// To the kernel the run has then vanished, as in a reboot, so it is started again as the user that is now named.
-    async fn end_for_new_user(&self, fence: Fence, mut link: Link) -> Found {
-        tracing::warn!(%fence, "stopping a process that runs as another user than --run-as names");
-        link.send(&ToKeeper::Stop { grace: NEW_USER_GRACE }).await;
+    /// To the kernel the run has then vanished, as in a reboot, so it is started again as the host now demands.
+    async fn end_survivor(&self, fence: Fence, mut link: Link, how: &str) -> Found {
+        tracing::warn!(%fence, "stopping a process that runs {how}");
+        link.send(&ToKeeper::Stop { grace: SURVIVOR_GRACE }).await;
         let exited =
             async { while link.next().await.is_some_and(|news| !matches!(news, FromKeeper::Exited(_))) {} };
-        let _ = tokio::time::timeout(NEW_USER_GRACE + UNANSWERED, exited).await;
+        let _ = tokio::time::timeout(SURVIVOR_GRACE + UNANSWERED, exited).await;
         let run = RunId { fence, restarts: 0 };
         self.post_mortem(run).await;
         Found::Ended(run, Exit::Lost)
@@ -117,8 +152,9 @@ impl Watcher {
     pub async fn start(
         self,
         run: RunId,
+        assignment: Assignment,
         mut watched: Watched,
-        spawn: impl Future<Output = Result<(Spawned, LaunchSpec), Exit>>,
+        spawn: impl Future<Output = Result<(Spawned, LaunchSpec), Unstarted>>,
     ) {
         let mut spawn = std::pin::pin!(spawn);
         let mut renewal = None;
@@ -126,20 +162,30 @@ impl Watcher {
             tokio::select! {
                 biased;
                 Some(order) = watched.orders.recv() => match order {
-                    Order::Stop { .. } => break Err(Exit::Lost),
+                    Order::Stop { .. } => break Err(Unstarted::Ended(Exit::Lost)),
                     Order::Renew(lease) => renewal = Some(lease),
-                    Order::Adopt(_) | Order::Pause(_) | Order::Resume => {} },
+                    Order::Adopt(..) | Order::Pause(_) | Order::Resume | Order::Signal(_) => {}
+                },
                 spawned = &mut spawn => break spawned,
             }
         };
-        let ended = async {
-            let (keeper, launch_spec) = spawned?;
-            let link =
-                Link::begin(keeper, LaunchSpec { lease: renewal.or(launch_spec.lease), ..launch_spec })
-                    .await?;
-            Ok(self.follow(run, None, link, &mut watched).await)
+        let exit = match spawned {
+            Ok((keeper, launch_spec)) => {
+                match Link::begin(keeper, LaunchSpec { lease: renewal.or(launch_spec.lease), ..launch_spec })
+                    .await
+                {
+                    Ok(link) => self.follow(run, Order::Adopt(run, assignment), link, &mut watched).await,
+                    Err(exit) => exit,
+                }
+            }
+            Err(Unstarted::Ended(exit)) => exit,
+            Err(Unstarted::Refused(why)) => {
+                watched.orders.close();
+                self.reporter.send(RuntimeEvent::Refused { run, why });
+                // For a kernel that has begun to stop it meanwhile.
+                Exit::Lost
+            }
         };
-        let (Ok(exit) | Err(exit)) = ended.await;
         self.end(run, exit, watched);
     }
 
@@ -147,13 +193,13 @@ impl Watcher {
     pub async fn adopt(self, mut watched: Watched, link: Option<Link>) {
         let (run, first) = loop {
             match watched.orders.recv().await {
-                Some(order @ (Order::Adopt(run) | Order::Stop { run, .. })) => break (run, order),
-                Some(Order::Renew(_) | Order::Pause(_) | Order::Resume) => {}
+                Some(order @ (Order::Adopt(run, _) | Order::Stop { run, .. })) => break (run, order),
+                Some(Order::Renew(_) | Order::Pause(_) | Order::Resume | Order::Signal(_)) => {}
                 None => return,
             }
         };
         let exit = match link {
-            Some(link) => self.follow(run, Some(first), link, &mut watched).await,
+            Some(link) => self.follow(run, first, link, &mut watched).await,
             None => self.post_mortem(run).await,
         };
         self.end(run, exit, watched);
@@ -164,44 +210,75 @@ impl Watcher {
         self.reporter.send(RuntimeEvent::Exited { run, exit });
     }
 
-    async fn follow(
-        &self,
-        run: RunId,
-        mut order: Option<Order>,
-        mut link: Link,
-        watched: &mut Watched,
-    ) -> Exit {
-        let started = |ports: &Ports| self.reporter.send(RuntimeEvent::Started { run, ports: ports.clone() });
+    async fn follow(&self, run: RunId, first: Order, mut link: Link, watched: &mut Watched) -> Exit {
         let paused = |until, paused| self.reporter.send(RuntimeEvent::Paused { run, until, paused });
+        let mut order = Some(first);
+        let mut assigned = None;
+        let mut unannounced = false;
+        let mut proxies = None;
         let mut give_up_at: Option<Instant> = None;
+        // A keeper is asked again only once it has answered, so that a frozen one never fills the socket.
+        let mut measure_at = Some(Instant::now() + MEASURE_EVERY);
+        let mut overflowed = false;
         let exit = loop {
+            let can_pause = link.hello.is_some() && cfg!(target_os = "linux");
             match order.take() {
-                Some(Order::Adopt(_)) => watched.ports.get().map_or((), started),
+                Some(Order::Adopt(_, assignment)) => {
+                    assigned = Some(assignment);
+                    unannounced = true;
+                }
                 Some(Order::Renew(lease)) => link.send(&ToKeeper::Renew(lease)).await,
                 Some(Order::Stop { grace, .. }) => {
                     let at = Instant::now() + grace + UNANSWERED;
                     give_up_at = Some(give_up_at.map_or(at, |sooner| sooner.min(at)));
                     link.send(&ToKeeper::Stop { grace }).await;
                 }
-                Some(Order::Pause(until)) if link.can_pause => link.send(&ToKeeper::Pause { until }).await,
+                Some(Order::Pause(until)) if can_pause => link.send(&ToKeeper::Pause { until }).await,
                 Some(Order::Pause(until)) => paused(until, false),
-                Some(Order::Resume) if link.can_pause => link.send(&ToKeeper::Resume).await,
-                Some(Order::Resume) | None => {}
+                Some(Order::Resume) if can_pause => link.send(&ToKeeper::Resume).await,
+                Some(Order::Signal(signal)) if link.hello.is_some() => {
+                    link.send(&ToKeeper::Signal(signal)).await
+                }
+                Some(Order::Resume | Order::Signal(_)) | None => {}
             }
+            if let Some((running, assignment)) = watched.running.get().zip(assigned.as_ref())
+                && std::mem::take(&mut unannounced)
+            {
+                let lent = std::mem::take(&mut link.proxies);
+                let serve = |mesh| serve_proxies(mesh, assignment, &running.ports, lent);
+                proxies.get_or_insert_with(|| self.mesh.as_ref().map(serve));
+                self.reporter.send(RuntimeEvent::Started { run, ports: running.ports.clone() });
+            }
+            let measures =
+                can_pause && assigned.as_ref().is_some_and(|assignment| assignment.attempt.is_none());
             tokio::select! {
-                            biased;
-                            news = link.next() => match news {
-                                Some(FromKeeper::Running { ports, .. }) => started(watched.ports.get_or_init(|| ports)),
-                                Some(FromKeeper::Exited(exit)) => break Some(exit),
-            Some(FromKeeper::Paused { until }) => paused(until, true),
-            Some(FromKeeper::CanPause) => {}
-                                None => break None,
-                            },
-                            Some(next) = watched.orders.recv() => order = Some(next),
-                            () = async { tokio::time::sleep_until(give_up_at.expect("it is set")).await }, if give_up_at.is_some() => break None,
-                        }
+                biased;
+                news = link.next() => match news {
+                    Some(FromKeeper::Running { ports, .. }) => _ = watched.running.set(Running::new(ports, &link)),
+                    Some(FromKeeper::Exited(exit)) => break Some(exit),
+                    Some(FromKeeper::Paused { until }) => paused(until, true),
+                    Some(FromKeeper::Measured(consumption)) => {
+                        measure_at = Some(Instant::now() + MEASURE_EVERY);
+                        self.reporter.send(RuntimeEvent::Measured { run, consumption });
+                    }
+                    Some(FromKeeper::Overflowed) => overflowed = true,
+                    Some(FromKeeper::Hello(_) | FromKeeper::Proxy(..) | FromKeeper::Probed(_)) => {}
+                    None => break None,
+                },
+                Some(next) = watched.orders.recv() => order = Some(next),
+                () = at(give_up_at) => break None,
+                () = at(measure_at.filter(|_| measures)) => {
+                    measure_at = None;
+                    link.send(&ToKeeper::Measure).await;
+                }
+            }
         };
+        drop(proxies);
         link.finish();
+        if let Some(assignment) = assigned.filter(|_| overflowed) {
+            let site = self.site.clone();
+            self.pool.run(move || site.empty_scratch(&assignment)).await;
+        }
         match exit {
             Some(exit) => exit,
             None => self.post_mortem(run).await,
@@ -221,5 +298,13 @@ impl Watcher {
             Ok(Some((recorded, exit))) if recorded == run => exit,
             _ => Exit::Lost,
         }
+    }
+}
+
+/// Never, without a time.
+async fn at(time: Option<Instant>) {
+    match time {
+        Some(time) => sleep_until(time).await,
+        None => std::future::pending().await,
     }
 }

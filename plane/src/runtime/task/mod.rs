@@ -313,6 +313,7 @@ impl Port<RuntimeCommand> for Embedded {
                 self.reporter.send(RuntimeEvent::Paused { run, until, paused: false })
             }
             RuntimeCommand::Resume { .. }
+            | RuntimeCommand::Reconfigure(_)
             | RuntimeCommand::Capture { .. }
             | RuntimeCommand::Volume(_)
             | RuntimeCommand::Supply { .. }

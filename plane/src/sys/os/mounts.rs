@@ -35,7 +35,7 @@ impl Mount {
 
     /// A bind mount has the device number of its source, so only the mount's own id will do.
     #[cfg(target_os = "linux")]
-    fn at(dir: BorrowedFd<'_>, name: &CStr) -> io::Result<Self> {
+    pub fn at(dir: BorrowedFd<'_>, name: &CStr) -> io::Result<Self> {
         use std::os::fd::AsRawFd;
 
         use rustix::fs::StatxFlags;
@@ -56,7 +56,7 @@ impl Mount {
     }
 
     #[cfg(not(target_os = "linux"))]
-    fn at(dir: BorrowedFd<'_>, name: &CStr) -> io::Result<Self> {
+    pub fn at(dir: BorrowedFd<'_>, name: &CStr) -> io::Result<Self> {
         Ok(Self(rustix::fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?.st_dev as u64))
     }
 }

@@ -87,6 +87,10 @@ pub(crate) fn is_open_to_others(_: &Metadata) -> bool {
     false
 }
 
+pub(crate) fn is_open_to_its_group(_: &Metadata) -> bool {
+    false
+}
+
 pub(crate) fn owner(_: &Metadata) -> Owner {
     (0, 0)
 }

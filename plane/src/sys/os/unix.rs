@@ -98,6 +98,10 @@ pub(crate) fn is_open_to_others(meta: &Metadata) -> bool {
     meta.mode() & 0o077 != 0
 }
 
+pub(crate) fn is_open_to_its_group(meta: &Metadata) -> bool {
+    meta.mode() & 0o070 != 0
+}
+
 pub(crate) fn owner(meta: &Metadata) -> Owner {
     (meta.uid(), meta.gid())
 }

@@ -1,6 +1,7 @@
 //! How a generated operator deploys, scales and stops workloads.
 
 use crate::base::dice::Dice;
+use crate::features::isolation::generate as isolation;
 use crate::scenario::generator::Generator;
 use crate::scenario::{Action, Behaviour, Deployment};
 
@@ -10,6 +11,10 @@ pub(crate) fn deploy(generator: &mut Generator) {
     let name = *generator.dice.pick(&WORKLOADS);
     let known = generator.deployed.iter().position(|deployment| deployment.name == name);
     let old = known.map(|index| generator.deployed.swap_remove(index));
+    if let Some(reloaded) = old.as_ref().and_then(|old| isolation::reload(old, &mut generator.dice)) {
+        generator.deployed.push(reloaded.clone());
+        return generator.add(0, Action::Apply(reloaded));
+    }
     let version = old.as_ref().map_or(1, |old| old.version + 1);
     let dice = &mut generator.dice;
     let mut deployment = old.filter(|_| dice.percent(75)).unwrap_or_else(|| Deployment {
@@ -30,6 +35,9 @@ pub(crate) fn deploy(generator: &mut Generator) {
         unavailable: *dice.pick(&[0, 0, 2]),
         ..Deployment::default()
     });
+    if version == 1 || dice.percent(20) {
+        deployment = isolation::vary(deployment, dice);
+    }
     if generator.crowded && (version == 1 || dice.percent(30)) {
         crowd(&mut deployment, dice);
     }

@@ -110,7 +110,7 @@ impl Rig {
         let (store, records) = Store::open(&dir.join("store"), inbox.clone()).unwrap();
         let keeper = Keeper::at(env!("CARGO_BIN_EXE_moorline-under-test"));
         let (runtime, survivors) =
-            Processes::open(&dir, id, Some(keeper), None, inbox.clone()).await.unwrap();
+            Processes::open(&dir, id, Some(keeper), Default::default(), inbox.clone()).await.unwrap();
         let start = dir.join("log").exists().then_some(LogStart {
             applied: Default::default(),
             alone: controller,

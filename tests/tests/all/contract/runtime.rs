@@ -41,6 +41,8 @@ fn launch(kind: &RuntimeKind, run: RunId, crashes: bool) -> Launch {
         lease: None,
         secrets: Default::default(),
         survived: false,
+        isolation: moorline::Isolation::None,
+        backends: Default::default(),
         volumes: Vec::new(),
     }
 }
@@ -57,7 +59,12 @@ impl Runtime for Task {
 
 impl Machine {
     async fn news(&mut self) -> RuntimeEvent {
-        self.next(|input| if let Input::Runtime { event, .. } = input { Some(event) } else { None }).await
+        self.next(|input| match input {
+            Input::Runtime { event: RuntimeEvent::Measured { .. }, .. } => None,
+            Input::Runtime { event, .. } => Some(event),
+            _ => None,
+        })
+        .await
     }
 
     async fn ask(&mut self, command: RuntimeCommand) -> RuntimeEvent {

@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::launch_spec::Dirs;
 use super::log_files::Writer;
-use super::protocol::{self, Dirs};
+use super::protocol;
 
 /// Output that may wait for the disk. A command that is further ahead is made to wait, until the disk has stalled.
 const BACKLOG: usize = 256 << 10;

@@ -16,6 +16,8 @@ pub(super) struct Writer {
     dir: PathBuf,
     /// The file being written, and the offset at which it starts.
     current: Option<(File, u64)>,
+    /// Nothing has been written yet, so a line that an earlier run left unfinished is still to be ended.
+    is_new_run: bool,
 }
 
 fn path(dir: &Path, start: u64) -> PathBuf {
@@ -29,17 +31,31 @@ fn starts(dir: &Path) -> Vec<u64> {
     starts
 }
 
+fn ends_a_line(file: &File) -> io::Result<bool> {
+    let Some(last) = file.metadata()?.len().checked_sub(1) else { return Ok(true) };
+    let mut byte = [0];
+    std::os::unix::fs::FileExt::read_exact_at(file, &mut byte, last).map(|()| byte == *b"\n")
+}
+
 impl Writer {
     pub fn new(dir: PathBuf) -> Self {
-        Self { dir, current: None }
+        Self { dir, current: None, is_new_run: true }
     }
 
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let open = |start| private_file().append(true).open(path(&self.dir, start)).map(|file| (file, start));
+        let open = |start| {
+            private_file().read(true).append(true).open(path(&self.dir, start)).map(|file| (file, start))
+        };
         let (mut file, mut start) = match self.current.take() {
             Some(current) => current,
-            None => crate::sys::os::private_dir(&self.dir)
-                .and_then(|()| open(starts(&self.dir).pop().unwrap_or(0)))?,
+            None => {
+                crate::sys::os::private_dir(&self.dir)?;
+                let (mut file, start) = open(starts(&self.dir).pop().unwrap_or(0))?;
+                if std::mem::take(&mut self.is_new_run) && !ends_a_line(&file)? {
+                    file.write_all(b"\n")?;
+                }
+                (file, start)
+            }
         };
         let length = file.metadata()?.len();
         if length >= FILE_BYTES {
@@ -77,11 +93,22 @@ mod tests {
     use super::*;
 
     #[test]
+    fn two_runs_never_share_a_line() {
+        let dir = tempfile::tempdir().unwrap();
+        for text in ["fatal", "fatal\n", "again"] {
+            Writer::new(dir.path().into()).append(text.as_bytes()).unwrap();
+        }
+        assert_eq!(read(dir.path(), 0).bytes, b"fatal\nfatal\nagain");
+    }
+
+    #[test]
     fn rotation_keeps_the_newest_output_at_its_own_offsets() {
         let dir = tempfile::tempdir().unwrap();
         for block in 0..20u8 {
-            // A new writer each time, as after a restart of the instance.
-            Writer::new(dir.path().into()).append(&vec![block; 1 << 20]).unwrap();
+            // A new writer each time, as after an error.
+            Writer { is_new_run: false, ..Writer::new(dir.path().into()) }
+                .append(&vec![block; 1 << 20])
+                .unwrap();
         }
         assert_eq!(starts(dir.path()).len(), FILES);
         let mut offset = read(dir.path(), 0).offset;

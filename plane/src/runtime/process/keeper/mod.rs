@@ -1,13 +1,20 @@
 //! The keeper: a small process, one for each run, that outlives the host's process. It owns the
-//! instance's output, exit status, descendants, memory limit and lease deadline.
+//! instance's output, exit status, descendants, confinement, limits and lease deadline.
 //!
 //! The host finds a keeper again by connecting to the socket in the instance's directory, which only
 //! that keeper listens on. No process id is ever stored, so a reused one cannot be mistaken for it.
 
+mod confine;
+pub(super) mod descriptors;
 mod disk_writer;
+mod family;
+mod last_words;
+pub(super) mod launch_spec;
+pub(super) mod limits;
 pub(super) mod log_files;
-mod memory;
+mod probe;
 pub(super) mod protocol;
+mod spawn;
 mod supervise;
 pub(super) mod tree;
 

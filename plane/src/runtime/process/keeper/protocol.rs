@@ -1,18 +1,19 @@
 //! What a host and a keeper say to each other. A keeper may be older than the host that adopts it, so
 //! this is as frozen as the wire.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
 use std::time::Duration;
 
 use moorline_kernel::base::codec::{self, Kind};
-use moorline_kernel::base::{Instant, Plain};
-use moorline_kernel::model::{Exit, Ports, Secrets};
+use moorline_kernel::base::{Instant, Name, Plain};
+use moorline_kernel::model::{Consumption, Exit, Isolation, Ports, Signal};
 use moorline_kernel::port::{LeaseEnd, RunId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zeroize::{Zeroize, Zeroizing};
+
+use super::launch_spec::{Account, LaunchSpec, Layers, Pids};
 
 pub(crate) const SOCKET: &str = "keeper.sock";
 /// Holds the `(RunId, Exit)` of the last run, for a host that was not there to hear it.
@@ -28,11 +29,21 @@ pub(crate) enum ToKeeper {
         grace: Duration,
     },
     Renew(LeaseEnd),
-    /// This and `Resume` go only to a keeper that has said `CanPause`. It is answered by `Paused`.
+    /// This and all that follow go only to a keeper that has said `Hello`. It is answered by `Paused`.
     Pause {
         until: Instant,
     },
     Resume,
+    /// For the main process.
+    Signal(Signal),
+    /// Answered by `Measured`.
+    Measure,
+    /// In place of `Run`. Answered by `Probed`.
+    Probe {
+        state: OsString,
+        allowed: Layers,
+        account: Account,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,35 +55,23 @@ pub(crate) enum FromKeeper {
         lease: Option<LeaseEnd>,
     },
     Exited(Exit),
-    /// Comes before `Running`. Release 1's keepers cannot.
-    CanPause,
+    /// This and each `Proxy` come before `Running`. Release 1's keepers send neither.
+    Hello(Hello),
+    /// With so many listeners.
+    Proxy(Name, usize),
     Paused {
         until: Instant,
     },
+    Measured(Consumption),
+    /// Comes before `Exited` if the run took too much of the disk, so that the host can empty its directories.
+    Overflowed,
+    Probed(Layers),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct LaunchSpec {
-    pub run: RunId,
-    pub ports: Ports,
-    pub args: Vec<String>,
-    pub env: BTreeMap<String, OsString>,
-    /// Further variables.
-    pub secrets: Secrets,
-    pub home: OsString,
-    /// A user id and a group id.
-    pub user: Option<(u32, u32)>,
-    pub memory_limit: Option<u64>,
-    pub grace: Duration,
-    pub lease: Option<LeaseEnd>,
-    /// An instance has directories, and a listener as the keeper's standard output. A check has neither.
-    pub dirs: Option<Dirs>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Dirs {
-    pub instance: OsString,
-    pub logs: OsString,
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Hello {
+    pub pids: Pids,
+    pub isolation: Isolation,
 }
 
 pub(crate) fn frame(message: &impl Serialize) -> Zeroizing<Vec<u8>> {

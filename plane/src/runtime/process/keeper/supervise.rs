@@ -1,39 +1,38 @@
 //! The keeper's main thread, from start to finish. It keeps the deadlines, and so never touches the disk.
 
-use std::ffi::OsStr;
 use std::io::{self, PipeReader, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::os::unix::process::CommandExt;
-
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use moorline_kernel::base::{Instant, units};
-use moorline_kernel::model::Exit;
+use moorline_kernel::base::{Instant, Name};
+use moorline_kernel::model::{Exit, Isolation};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::FdFlags;
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::process::{self, Signal};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 use zeroize::Zeroizing;
 
 use super::disk_writer::DiskWriter;
-use super::memory::MemoryWatch;
-use super::protocol::{self, FromKeeper, LaunchSpec, ToKeeper};
-use super::tree;
+use super::family::Family;
+use super::last_words::LastWords;
+use super::launch_spec::{LaunchSpec, Pids};
+use super::limits::{Breach, Watch, cgroup};
+use super::protocol::{self, FromKeeper, Hello, ToKeeper};
+use super::{descriptors, probe, spawn};
 use crate::sys::machine::monotonic;
 
-/// How often memory is measured, and a lease looked at: `poll` does not count the machine's sleep.
+/// How often a lease is looked at: `poll` does not count the machine's sleep.
 const WATCH: Duration = Duration::from_millis(100);
-/// How often the kill is repeated, for processes that were forked while it went round.
-const KILL_AGAIN: Duration = Duration::from_millis(5);
+/// How often the kill is repeated, for processes that were forked while it went round, and orphans are looked for.
+const AGAIN: Duration = Duration::from_millis(5);
 /// How often processes that are to pause are looked at.
 const PAUSING: Duration = Duration::from_millis(1);
-/// How often a figure for memory that is on its way is looked for.
-const MEASURING: Duration = Duration::from_millis(10);
+
+const LEFT_BEHIND: &str = "it exited with code 0 and left processes in the background, which were killed; run it in \
+                           the foreground";
 
 struct Pause {
     until: Instant,
@@ -49,17 +48,20 @@ struct Keeper {
     output: Option<PipeReader>,
     /// A check has none.
     disk_writer: Option<DiskWriter>,
-    memory: Option<MemoryWatch>,
+    last_words: LastWords,
+    proxies: Vec<(Name, Vec<OwnedFd>)>,
     signals: UnixStream,
     terminated: Arc<AtomicBool>,
-    /// Until it is reaped, its id and its group's cannot be reused.
-    child: Option<Pid>,
+    family: Family,
+    /// These two are present once the command has started. A check is not watched.
+    hello: Option<Hello>,
+    watch: Option<Watch>,
     status: Option<Exit>,
     /// Why the keeper ended it, which outranks its status.
     verdict: Option<Exit>,
+    overflowed: bool,
     kill_at: Option<Instant>,
     pause: Option<Pause>,
-    measure_at: Instant,
     /// How the run ended, once the host may be told.
     exit: Option<Exit>,
 }
@@ -75,6 +77,11 @@ pub(super) fn main() -> io::Result<()> {
     let launch_spec = loop {
         match protocol::take(&mut received)? {
             Some(ToKeeper::Run(launch_spec)) => break *launch_spec,
+            Some(ToKeeper::Probe { state, allowed, account }) => {
+                return host.write_all(&protocol::frame(&FromKeeper::Probed(probe::layers(
+                    state, allowed, account,
+                ))));
+            }
             Some(_) => return Err(io::ErrorKind::InvalidData.into()),
             None => fill(&mut host, &mut received)?,
         }
@@ -91,25 +98,32 @@ pub(super) fn main() -> io::Result<()> {
     for signal in [SIGCHLD, SIGTERM, SIGINT, SIGHUP] {
         signal_hook::low_level::pipe::register(signal, wake.try_clone()?)?;
     }
+    let for_the_disk = wake.try_clone()?;
     let mut keeper = Keeper {
-        disk_writer: launch_spec.dirs.clone().map(|dirs| DiskWriter::new(dirs, wake)),
-        memory: launch_spec.memory_limit.map(MemoryWatch::new),
+        disk_writer: launch_spec.dirs.clone().map(|dirs| DiskWriter::new(dirs, for_the_disk)),
         launch_spec,
         host: Some(host),
         received,
         listener,
         output: None,
+        last_words: LastWords::default(),
+        proxies: Vec::new(),
         signals,
         terminated,
-        child: None,
+        family: Family::default(),
+        hello: None,
+        watch: None,
         status: None,
         verdict: None,
+        overflowed: false,
         kill_at: None,
         pause: None,
-        measure_at: monotonic(),
         exit: None,
     };
-    let exit = keeper.run();
+    let exit = keeper.run(wake);
+    if let Some(group) = &keeper.launch_spec.bounds.cgroup {
+        cgroup::remove(group.as_ref());
+    }
     keeper.report(exit);
     Ok(())
 }
@@ -151,12 +165,12 @@ fn fill(stream: &mut UnixStream, buffer: &mut Vec<u8>) -> io::Result<()> {
 }
 
 impl Keeper {
-    fn run(&mut self) -> Exit {
+    fn run(&mut self, wake: UnixStream) -> Exit {
         if self.launch_spec.lease.is_some_and(|lease| lease.stop_at <= monotonic()) {
             return Exit::LeaseExpired;
         }
-        if let Err(error) = self.spawn() {
-            return Exit::failed(&format!("cannot start `{}`: {error}", self.launch_spec.args[0]));
+        if let Err(why) = self.spawn(wake) {
+            return Exit::failed(&why);
         }
         self.greet();
         while self.reap() {
@@ -166,7 +180,27 @@ impl Keeper {
         }
         while self.copy_output() {}
         self.output = None;
-        self.verdict.take().or(self.status.take()).unwrap_or(Exit::Lost)
+        self.proxies.clear();
+        self.verdict.take().unwrap_or_else(|| self.explained_status())
+    }
+
+    /// How the command ended by itself, with what the keeper knows of the cause.
+    fn explained_status(&mut self) -> Exit {
+        let bounds = &self.launch_spec.bounds;
+        let group = bounds.cgroup.as_ref().map(std::path::Path::new);
+        let is_confined = self.hello.is_some_and(|hello| hello.isolation > Isolation::None);
+        let out_of_memory = || bounds.memory.filter(|_| group.is_some_and(cgroup::ran_out_of_memory));
+        let out_of_pids = || bounds.pids().filter(|_| group.is_some_and(cgroup::refused_a_fork));
+        match self.status.take().unwrap_or(Exit::Lost) {
+            Exit::Code(0) => Exit::Code(0),
+            _ if let Some(breach) =
+                out_of_memory().map(Breach::Memory).or(out_of_pids().map(Breach::Pids)) =>
+            {
+                Exit::failed(&breach.reason())
+            }
+            Exit::Code(code) if is_confined && self.last_words.speak_of_a_denial() => Exit::Denied(code),
+            status => status,
+        }
     }
 
     /// The host is told once the output and the exit are on the disk, or sooner if that has stalled. The keeper then
@@ -182,6 +216,9 @@ impl Keeper {
         {
             self.wait(Some(WATCH));
         }
+        if self.overflowed {
+            self.tell(&FromKeeper::Overflowed);
+        }
         self.tell(&FromKeeper::Exited(exit.clone()));
         self.exit = Some(exit);
         while self.disk_writer.as_ref().is_some_and(|disk_writer| !disk_writer.is_finished()) {
@@ -189,47 +226,32 @@ impl Keeper {
         }
     }
 
-    fn spawn(&mut self) -> io::Result<()> {
-        let secrets = std::mem::take(&mut self.launch_spec.secrets);
-        let launch_spec = &self.launch_spec;
-        let mut command = Command::new(&launch_spec.args[0]);
-        command
-            .args(&launch_spec.args[1..])
-            .env_clear()
-            .envs(&launch_spec.env)
-            .current_dir(&launch_spec.home)
-            .process_group(0);
-        command.envs(secrets.iter().map(|(variable, value)| (variable, OsStr::from_bytes(value))));
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        if launch_spec.dirs.is_some() {
-            let (reader, writer) = io::pipe()?;
-            rustix::io::ioctl_fionbio(&reader, true)?;
-            command.stdout(writer.try_clone()?).stderr(writer);
-            self.output = Some(reader);
-        }
-        if let Some((uid, gid)) = launch_spec.user {
-            command.uid(uid).gid(gid);
-        }
-        // SAFETY: between fork and exec, the closure only makes system calls that are async-signal-safe.
-        unsafe {
-            command.pre_exec(|| {
-                // A signal that the application ignored, as under `nohup`, would stay ignored.
-                for signal in 1..32 {
-                    libc::signal(signal, libc::SIG_DFL);
-                }
-                // Nothing would enforce the lease if the keeper were killed and the command ran on.
-                #[cfg(target_os = "linux")]
-                process::set_parent_process_death_signal(Some(Signal::KILL))?;
-                Ok(())
-            });
-        }
-        self.child = Some(Pid::from_child(&command.spawn()?));
+    fn spawn(&mut self, wake: UnixStream) -> Result<(), String> {
+        let program = std::mem::take(&mut self.launch_spec.program);
+        let isolation = program.isolation();
+        let bounds = self.launch_spec.bounds.clone();
+        let is_instance = self.launch_spec.dirs.is_some();
+        let child = spawn::start(program, bounds.clone(), is_instance, None)?;
+        let pids = Pids { keeper: process::getpid().as_raw_pid(), main: child.main.as_raw_pid() };
+        let init = child.init.as_ref().map(|(pid, _)| *pid);
+        self.hello = Some(Hello { pids, isolation });
+        self.watch =
+            (is_instance && cfg!(target_os = "linux")).then(|| Watch::new(bounds, init, wake, monotonic()));
+        self.family = Family::new(child.main, child.init);
+        self.output = child.output;
+        self.proxies = child.proxies;
         Ok(())
     }
 
     fn greet(&mut self) {
-        if cfg!(target_os = "linux") {
-            self.tell(&FromKeeper::CanPause);
+        if let Some(hello) = self.hello {
+            self.tell(&FromKeeper::Hello(hello));
+        }
+        if let Some(host) = &self.host {
+            for (name, listeners) in &self.proxies {
+                let message = FromKeeper::Proxy(name.clone(), listeners.len());
+                let _ = descriptors::send(host, &protocol::frame(&message), listeners);
+            }
         }
         self.tell(&FromKeeper::Running {
             run: self.launch_spec.run,
@@ -248,23 +270,31 @@ impl Keeper {
 
     /// Collects the children that have ended. Says whether any are left.
     fn reap(&mut self) -> bool {
-        loop {
-            match process::wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) if Some(pid) == self.child => {
-                    self.status = status
-                        .exit_status()
-                        .map(Exit::Code)
-                        .or(status.terminating_signal().map(Exit::Signal));
-                    // What the command leaves behind gets no grace, unless it is in the middle of one.
-                    self.kill_at.get_or_insert_with(monotonic);
-                    #[cfg(not(target_os = "linux"))]
-                    self.signal_all(Signal::KILL);
-                    self.child = None;
-                }
-                Ok(Some(_)) | Err(rustix::io::Errno::INTR) => {}
-                Ok(None) => return true,
-                Err(_) => return false,
+        let reaped = self.family.reap();
+        let Some(status) = reaped.exit else { return reaped.any_left };
+        if self.kill_at.is_some() {
+            // It has had its turn at winding the others down, and they have what is left of the grace.
+            self.family.signal_all(Signal::TERM);
+        } else {
+            self.kill_at = Some(monotonic());
+            if status.is_success() && reaped.any_left && !self.family.members().is_empty() {
+                self.note_left_behind();
             }
+        }
+        self.status = Some(status);
+        reaped.any_left
+    }
+
+    fn note_left_behind(&mut self) {
+        if self.launch_spec.stays {
+            self.verdict = Some(Exit::failed(LEFT_BEHIND));
+            return;
+        }
+        // Its success stands, so only its log can tell.
+        self.copy_output();
+        if let Some(disk_writer) = &mut self.disk_writer {
+            let gap = if self.last_words.end_a_line() { "" } else { "\n" };
+            disk_writer.append(format!("{gap}({LEFT_BEHIND})\n").as_bytes());
         }
     }
 
@@ -283,14 +313,19 @@ impl Keeper {
                 {
                     self.launch_spec.lease = self.launch_spec.lease.max(Some(lease));
                 }
-                ToKeeper::Renew(_) | ToKeeper::Run(_) => {}
+                ToKeeper::Signal(signal) => self.family.signal_main(signal),
+                ToKeeper::Measure => {
+                    let consumption = self.watch.as_ref().and_then(|watch| watch.findings().consumption);
+                    self.tell(&FromKeeper::Measured(consumption.unwrap_or_default()));
+                }
+                ToKeeper::Renew(_) | ToKeeper::Run(_) | ToKeeper::Probe { .. } => {}
             }
         }
     }
 
     fn stop(&mut self, kill_at: Instant, verdict: Option<Exit>) {
         if self.kill_at.is_none() {
-            self.signal_all(Signal::TERM);
+            self.family.signal_main(self.launch_spec.stop_signal);
             self.verdict = verdict;
         }
         self.kill_at = Some(self.kill_at.map_or(kill_at, |sooner| sooner.min(kill_at)));
@@ -298,7 +333,7 @@ impl Keeper {
 
     fn resume(&mut self) {
         if self.pause.take().is_some() {
-            self.signal_all(Signal::CONT);
+            self.family.release();
         }
     }
 
@@ -311,11 +346,8 @@ impl Keeper {
         } else if confirmed {
             return Some(until);
         }
-        self.signal_all(Signal::STOP);
-        // A process that has stopped forks no other, so a second list that is the same is all that there are.
-        let all = || tree::descendants(&[process::getpid()]);
-        let processes = all();
-        if !(processes.iter().all(|pid| tree::is_still(*pid)) && processes == all()) {
+        self.family.hold();
+        if !self.family.is_still() {
             return Some(now + PAUSING);
         }
         self.pause = Some(Pause { until, confirmed: true });
@@ -332,36 +364,28 @@ impl Keeper {
         if let Some(lease) = self.launch_spec.lease.filter(|lease| lease.stop_at <= now) {
             self.stop(lease.kill_at, Some(Exit::LeaseExpired));
         }
-        if let Some(memory) = self.memory.as_mut().filter(|_| self.measure_at <= now) {
-            let exceeded = memory.is_exceeded().then_some(memory.limit);
-            self.measure_at = now + if memory.is_measuring() { MEASURING } else { WATCH };
-            if let Some(limit) = exceeded {
-                self.stop(
-                    now,
-                    Some(Exit::failed(&format!("it passed its memory limit of {}", units::size(limit)))),
-                );
-            }
+        let findings = self.watch.as_ref().map(Watch::findings).unwrap_or_default();
+        if let Some(breach) = findings.breach {
+            self.overflowed = matches!(breach, Breach::Disk(_) | Breach::FullDisk(_));
+            self.stop(now, Some(Exit::failed(&breach.reason())));
         }
         if self.kill_at.is_some_and(|at| at <= now) {
-            self.signal_all(Signal::KILL);
-            return Some(KILL_AGAIN);
+            self.family.kill();
+            return Some(AGAIN);
         }
         let lease = self.launch_spec.lease.map(|lease| lease.stop_at).filter(|at| *at > now);
         let pause = self.keep_paused(now);
-        [self.kill_at, lease, pause, self.launch_spec.memory_limit.map(|_| self.measure_at)]
-            .into_iter()
-            .flatten()
-            .min()
-            .map(|at| (at - now).min(WATCH))
-    }
-
-    fn signal_all(&self, signal: Signal) {
-        let outside = |pid: &Pid| self.child.is_none() || process::getpgid(Some(*pid)).ok() != self.child;
-        let strays: Vec<Pid> = tree::descendants(&[process::getpid()]).into_iter().filter(outside).collect();
-        let _ = self.child.map(|group| process::kill_process_group(group, signal));
-        for pid in strays {
-            let _ = process::kill_process(pid, signal);
+        // A run that is stopping needs its grace.
+        let throttle = findings.throttled_until.filter(|until| *until > now && self.kill_at.is_none());
+        match (pause, throttle) {
+            (None, None) => self.family.release(),
+            (None, Some(_)) if !self.family.is_held() => self.family.hold(),
+            _ => {}
         }
+        let watch = self.watch.as_mut().and_then(|watch| watch.poll(now));
+        let orphans = self.family.has_orphans().then(|| now + AGAIN);
+        let next = [self.kill_at, lease, pause, throttle, watch, orphans].into_iter().flatten().min();
+        next.map(|at| (at - now).min(WATCH))
     }
 
     fn wait(&mut self, timeout: Option<Duration>) {
@@ -416,6 +440,7 @@ impl Keeper {
             Ok(0) => self.output = None,
             Ok(length) => {
                 disk_writer.append(&chunk[..length]);
+                self.last_words.add(&chunk[..length]);
                 return true;
             }
             Err(_) => {}

@@ -14,6 +14,16 @@ pub(crate) fn parse(text: &str) -> Option<Pid> {
     Pid::from_raw(text.parse().ok().filter(|pid| *pid > 0)?)
 }
 
+/// The fields of its `stat` file, from its state on.
+pub(super) fn stat(pid: Pid) -> Vec<String> {
+    let text = read(pid, "stat");
+    text.rsplit_once(") ").into_iter().flat_map(|(_, fields)| fields.split(' ')).map(str::to_owned).collect()
+}
+
+pub(super) fn parent(pid: Pid) -> Option<Pid> {
+    parse(stat(pid).get(1)?)
+}
+
 fn numbered(dir: &str) -> impl Iterator<Item = Pid> + use<> {
     fs::read_dir(dir).into_iter().flatten().flatten().filter_map(|entry| parse(entry.file_name().to_str()?))
 }
@@ -32,10 +42,7 @@ pub(crate) fn descendants(roots: &[Pid]) -> Vec<Pid> {
     let parents = (!fs::exists("/proc/thread-self/children").unwrap_or(false)).then(|| {
         let mut children = BTreeMap::<i32, Vec<Pid>>::new();
         for pid in numbered("/proc") {
-            let parent = read(pid, "stat")
-                .rsplit_once(')')
-                .and_then(|(_, rest)| rest.split_whitespace().nth(1)?.parse().ok());
-            children.entry(parent.unwrap_or(0)).or_default().push(pid);
+            children.entry(Pid::as_raw(parent(pid))).or_default().push(pid);
         }
         children
     });

@@ -1,0 +1,52 @@
+//! The walls around a process. All of this runs between the keeper's `fork` and the command's `exec`.
+//!
+//! Three layers each keep a process from the node's key, from others' files and from writing outside its own
+//! directories: namespaces, Landlock, and a uid of its own. A host uses every one that it has.
+
+#[cfg(target_os = "linux")]
+mod devices;
+#[cfg(target_os = "linux")]
+mod landlock;
+#[cfg(target_os = "linux")]
+mod mounts;
+#[cfg(target_os = "linux")]
+mod namespaces;
+#[cfg(not(target_os = "linux"))]
+mod other;
+#[cfg(target_os = "linux")]
+mod paths;
+#[cfg(target_os = "linux")]
+mod privileges;
+#[cfg(target_os = "linux")]
+mod relay;
+#[cfg(target_os = "linux")]
+mod seccomp;
+
+#[cfg(not(target_os = "linux"))]
+pub(super) use self::other::*;
+#[cfg(target_os = "linux")]
+pub(super) use self::{
+    landlock::in_force as landlock_in_force,
+    namespaces::{Side, enter as enter_namespaces},
+    privileges::drop_privileges,
+};
+
+#[cfg(target_os = "linux")]
+pub(super) fn raise_walls(program: &super::launch_spec::Program) -> std::io::Result<()> {
+    use crate::sys::step;
+
+    let Some(walls) = &program.walls else { return Ok(()) };
+    let paths = paths::Paths::of(program, walls)?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    if walls.layers.namespaces && walls.beside.is_none() {
+        mounts::arrange(program, walls, &paths)?;
+    }
+    rustix::thread::set_no_new_privs(true)?;
+    if walls.layers.landlock > 0 {
+        landlock::restrict(walls, &paths).map_err(step("applying Landlock"))?;
+    }
+    if walls.strict && walls.layers.seccomp {
+        seccomp::restrict().map_err(step("applying seccomp"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,140 @@
+//! What a keeper is told to run. It goes only to a keeper that has just been started, so it can change freely.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::time::Duration;
+
+use moorline_kernel::base::Name;
+use moorline_kernel::model::{Isolation, Limits, Ports, Secrets, Signal};
+use moorline_kernel::port::{LeaseEnd, RunId};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct LaunchSpec {
+    pub run: RunId,
+    pub ports: Ports,
+    pub program: Program,
+    pub bounds: Bounds,
+    pub stop_signal: Signal,
+    pub grace: Duration,
+    pub lease: Option<LeaseEnd>,
+    /// It is started again however it ends, so its exit status decides nothing.
+    pub stays: bool,
+    /// An instance has directories, and a listener as the keeper's standard output. A check has neither.
+    pub dirs: Option<Dirs>,
+}
+
+/// The process itself.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Program {
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, OsString>,
+    /// Further variables.
+    pub secrets: Secrets,
+    pub home: OsString,
+    /// Absent if it is the node's own.
+    pub account: Option<Account>,
+    pub capabilities: Vec<String>,
+    /// The ports that lead to its targets. The keeper holds them open, and lends them to whichever node is running.
+    pub proxies: Vec<(Name, u16)>,
+    /// Absent if it is not confined.
+    pub walls: Option<Walls>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Account {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub shell: String,
+    /// Whether the system's list of users has it.
+    pub listed: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Walls {
+    pub strict: bool,
+    pub layers: Layers,
+    /// The state directory.
+    pub state: OsString,
+    /// Other directories that hold others' files.
+    pub hidden: Vec<OsString>,
+    /// Its own directories, which it may read, and those that it may write to as well.
+    pub readable: Vec<OsString>,
+    pub own: Vec<OsString>,
+    /// As the workload names them.
+    pub writable: Vec<OsString>,
+    /// What it sees as `/tmp`.
+    pub tmp: Option<OsString>,
+    /// Its keeper's socket, which lies in one of its own directories.
+    pub socket: Option<OsString>,
+    /// The most that `/dev/shm` may hold.
+    pub shared_memory: Option<u64>,
+    pub gpus: Vec<String>,
+    /// The ports that lead into a private network.
+    pub published: Vec<u16>,
+    /// A check runs in the namespaces of its instance.
+    pub beside: Option<Pids>,
+}
+
+/// What a machine can confine a process with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Layers {
+    /// For mounts, process ids and System V objects.
+    pub namespaces: bool,
+    /// Also for the network, with a root directory of its own.
+    pub private_network: bool,
+    /// The version of Landlock, or 0.
+    pub landlock: u8,
+    /// Each workload can have a uid of its own.
+    pub uid: bool,
+    pub seccomp: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Pids {
+    pub keeper: i32,
+    pub main: i32,
+}
+
+/// What the run may use.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Bounds {
+    pub memory: Option<u64>,
+    pub limits: Limits,
+    /// The group to make for it. Without one, the keeper measures.
+    pub cgroup: Option<OsString>,
+    /// What can be emptied without loss, and what cannot.
+    pub scratch: Vec<OsString>,
+    pub volumes: Vec<OsString>,
+    /// The limit on processes and threads that applies if it names none. Only a confined run has it, and only such a run
+    /// is kept from filling the disk.
+    pub default_pids: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Dirs {
+    pub instance: OsString,
+    pub logs: OsString,
+}
+
+impl Program {
+    pub fn isolation(&self) -> Isolation {
+        match &self.walls {
+            None => Isolation::None,
+            Some(walls) if walls.strict => Isolation::Strict,
+            Some(_) => Isolation::Standard,
+        }
+    }
+
+    pub fn uid(&self) -> u32 {
+        self.account.as_ref().map_or_else(|| rustix::process::geteuid().as_raw(), |account| account.uid)
+    }
+}
+
+impl Bounds {
+    pub fn pids(&self) -> Option<u64> {
+        self.limits.pids.or(self.default_pids)
+    }
+}

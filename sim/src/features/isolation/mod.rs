@@ -1,0 +1,4 @@
+//! Levels of isolation, and config files that change under a running process.
+
+pub(crate) mod check;
+pub(crate) mod generate;
