@@ -25,6 +25,7 @@ if [ ! -x "$binary" ]; then
     # The next release shares the target directory, and `-m` keeps cargo from taking its crates for these.
     git archive "$commit" | tar -xm -C "$build"
     (cd "$build" && cargo build --locked --package moorline-cli --bin moorline ${1:+--profile "$1"} \
+        --config profile.dev.package.moorline-kernel.opt-level=0 --config profile.dev.package.moorline-sim.opt-level=0 \
         --target-dir "$cache/builds" >&2 9>&-)
     # A rename, so that a build that is cut short leaves no binary.
     mv "$cache/builds/$profile/moorline" "$binary"

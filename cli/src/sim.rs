@@ -1,9 +1,10 @@
 //! `sim`.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::Subcommand;
 use moorline::{Error, ErrorCode, Result};
@@ -16,6 +17,9 @@ use crate::status_line::StatusLine;
 /// Failures that are shrunk and written out, each of another invariant.
 const SHRUNK: usize = 5;
 
+/// The real time for shrinking them all.
+const SHRINKING: Duration = Duration::from_secs(30);
+
 #[derive(Debug, Subcommand)]
 pub enum SimVerb {
     /// Run a fault campaign, and shrink what fails
@@ -26,6 +30,9 @@ pub enum SimVerb {
         /// How many seeds to run at once [default: one for each core]
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
         threads: Option<u16>,
+        /// Stop once this many seeds have failed
+        #[arg(long, value_name = "N", default_value = "20", value_parser = clap::value_parser!(u32).range(1..))]
+        max_failures: u32,
         /// Where to write the scenarios of failures
         #[arg(long, value_name = "DIR", default_value = ".")]
         out: PathBuf,
@@ -68,7 +75,16 @@ pub fn run(verb: SimVerb, out: Output) -> Result<ExitCode> {
     // A panic in a run is reported as a violation, and shrinking repeats it many times.
     std::panic::set_hook(Box::new(|_| {}));
     let passed = match verb {
-        SimVerb::Run { seeds, threads, out: dir, report } => campaign(seeds, threads, &dir, report, out)?,
+        SimVerb::Run { seeds, threads, max_failures, out: dir, report } => {
+            let all = Campaign::new(seeds.clone()).max_failures(max_failures as usize);
+            campaign(
+                threads.map(usize::from).into_iter().fold(all, Campaign::threads),
+                seeds,
+                &dir,
+                report,
+                out,
+            )?
+        }
         SimVerb::Replay { file, report } => replay(&file, report, out)?,
         SimVerb::Pack { nodes, tasks, out: file } => pack(&nodes, &tasks, file, out).map(|()| true)?,
         SimVerb::Show { seed } => {
@@ -86,17 +102,20 @@ fn write(path: &Path, text: &(impl AsRef<[u8]> + ?Sized)) -> Result<()> {
 }
 
 fn campaign(
+    campaign: Campaign,
     seeds: Range<u64>,
-    threads: Option<u16>,
     dir: &Path,
     report: Option<PathBuf>,
     out: Output,
 ) -> Result<bool> {
-    let campaign = threads.map(usize::from).into_iter().fold(Campaign::new(seeds.clone()), Campaign::threads);
     let status = StatusLine::open();
     let every = if status.is_some() { 1.0 } else { 10.0 };
     let mut shown = 0.0;
+    let mut told = 0;
     let summary = campaign.run(|so_far| {
+        for failure in &so_far.failures[std::mem::replace(&mut told, so_far.failures.len())..] {
+            note(format_args!("seed {} broke {}", failure.seed, failure.violation.invariant));
+        }
         if so_far.wall_seconds >= shown + every {
             shown = so_far.wall_seconds;
             let text = format!(
@@ -116,13 +135,16 @@ fn campaign(
     let mut value = json!(summary);
     let mut lines = Vec::new();
     let mut shrunk = Vec::new();
+    let invariants: BTreeSet<_> =
+        summary.failures.iter().map(|failure| &failure.violation.invariant).collect();
+    let patience = SHRINKING / invariants.len().clamp(1, SHRUNK) as u32;
     for (index, failure) in summary.failures.iter().enumerate() {
         let seed = failure.seed;
         let invariant = &failure.violation.invariant;
         let mut replay = format!("moorline sim run --seeds {seed}..{}", seed + 1);
         if shrunk.len() < SHRUNK && shrunk.iter().all(|(other, _)| *other != invariant) {
             note(format_args!("shrinking seed {seed}"));
-            let scenario = Scenario::generate(seed).shrink();
+            let scenario = Scenario::generate(seed).shrink_within(patience);
             let file = dir.join(format!("seed-{seed}.scenario"));
             let why = scenario.run().violation.map(|violation| violation.to_string()).unwrap_or_default();
             let _ = std::fs::create_dir_all(dir);

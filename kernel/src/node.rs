@@ -470,10 +470,14 @@ impl Kernel {
             }
         }
         let mut halts = !self.farewells.is_empty() || failure.is_some();
-        if halts {
+        // Once it hands over, its hosts have left, and owe the next leader nothing.
+        if halts && !self.controller.as_ref().is_some_and(Controller::is_handing_over) {
             for host in self.hosts.values_mut() {
                 halts &= host.has_left(io);
             }
+        }
+        if halts && let Some(controller) = &mut self.controller {
+            halts = controller.has_handed_over(io);
         }
         if halts {
             if let Some(controller) = &mut self.controller {

@@ -150,7 +150,7 @@ pub enum NetEvent {
 }
 
 /// The log delivers the same entries in the same order to every controller. A proposal may be lost,
-/// or committed long after it was made.
+/// or committed long after it was made. Those of one leader otherwise keep their order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum LogCommand {
     Propose(Vec<u8>),
@@ -170,6 +170,9 @@ pub enum LogCommand {
         term: u64,
         members: Members,
     },
+    /// This node is about to stop. It stands for no more elections and, if it leads, has another take over.
+    /// Answered by `HandedOver`.
+    HandOver,
     /// What another controller's log has sent.
     Receive {
         from: NodeId,
@@ -221,6 +224,8 @@ pub enum LogEvent {
     /// A leader can commit nothing, or a follower can store nothing, for want of disks that work. Without an
     /// error, that is over.
     Stalled(Option<Error>),
+    /// Another controller leads, or waiting longer would not help.
+    HandedOver,
     /// What was to be set aside is, durably.
     SetAside,
     /// For another controller's log. It may be lost.

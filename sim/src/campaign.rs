@@ -22,6 +22,7 @@ use crate::{Coverage, Scenario, Violation};
 pub struct Campaign {
     seeds: Range<u64>,
     threads: usize,
+    max_failures: usize,
     generate: Arc<dyn Fn(u64) -> Scenario + Send + Sync>,
 }
 
@@ -69,6 +70,7 @@ impl Campaign {
         Self {
             seeds,
             threads: std::thread::available_parallelism().map_or(1, NonZeroUsize::get),
+            max_failures: usize::MAX,
             generate: Arc::new(Scenario::generate),
         }
     }
@@ -76,6 +78,11 @@ impl Campaign {
     /// Uses this many threads.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: threads.max(1), ..self }
+    }
+
+    /// Runs no further seeds once this many have failed.
+    pub fn max_failures(self, failures: usize) -> Self {
+        Self { max_failures: failures.max(1), ..self }
     }
 
     /// Makes the scenarios some other way.
@@ -116,6 +123,9 @@ impl Campaign {
                     summary.coverage.add(&outcome.coverage);
                     summary.failures.extend(outcome.violation.map(|violation| Failure { seed, violation }));
                     progress(&summary);
+                    if summary.failures.len() == self.max_failures {
+                        return;
+                    }
                 }
             }
         });

@@ -1,24 +1,32 @@
 //! Makes a failing scenario as short as it can be while it breaks the same invariant.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::scenario::{Action, Deployment, Scenario, Setup};
 
-/// Runs that one shrink may spend.
-const BUDGET: usize = 3000;
+/// The real time that one shrink takes at most, unless it is told another.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 struct Shrinker {
     best: Scenario,
     invariant: String,
-    runs: usize,
+    began: Instant,
+    patience: Duration,
 }
 
 impl Scenario {
-    /// A smaller scenario that breaks the same invariant; the same one if it breaks none.
+    /// A smaller scenario that breaks the same invariant; the same one if it breaks none. It gives up after a minute.
     #[must_use]
     pub fn shrink(&self) -> Self {
+        self.shrink_within(PATIENCE)
+    }
+
+    /// As [`shrink`](Self::shrink), and returns the smallest so far once this much real time has passed.
+    #[must_use]
+    pub fn shrink_within(&self, patience: Duration) -> Self {
+        let began = Instant::now();
         let Some(violation) = self.run().violation else { return self.clone() };
-        let mut shrinker = Shrinker { best: self.clone(), invariant: violation.invariant, runs: 0 };
+        let mut shrinker = Shrinker { best: self.clone(), invariant: violation.invariant, began, patience };
         shrinker.attempt(|scenario| scenario.steps.retain(|(time, _)| *time <= violation.at));
         loop {
             let before = shrinker.best.clone();
@@ -50,8 +58,7 @@ impl Shrinker {
         for offset in 0..3 {
             let mut reseeded = candidate.clone();
             reseeded.setup.seed = candidate.setup.seed.wrapping_add(offset);
-            self.runs += 1;
-            if self.runs <= BUDGET
+            if self.began.elapsed() < self.patience
                 && reseeded.run().violation.is_some_and(|found| found.invariant == self.invariant)
             {
                 self.best = reseeded;

@@ -1,10 +1,10 @@
-//! What three controllers cost in writes, and how long writes stop when the leader dies.
+//! What three controllers cost in writes, and how long writes stop when the leader goes.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use moorline::{Health, Node, Peer, Plane, Tier, Workload};
-use moorline_tests::{Fleet, eventually, leader};
+use moorline_tests::{Fleet, Member, eventually, leader};
 
 const SPAN: Duration = Duration::from_secs(4);
 const ROWS: usize = 200_000;
@@ -86,25 +86,35 @@ async fn rate(writers: usize, controllers: usize, callers: usize) -> f64 {
     rate
 }
 
-/// From SIGKILL to the leader until a write on another controller is acknowledged.
-async fn pauses() -> Vec<Duration> {
+/// For each time that the leader is ended, the longest gap between two writes on another controller.
+async fn pauses(end: fn(&mut Member)) -> Vec<Duration> {
     let mut all = Fleet::new(env!("CARGO_BIN_EXE_moorline-under-test")).controllers(3);
     let mut pauses = Vec::new();
     for _ in 0..KILLS {
         until_all_answer(&all).await;
         let dead = leader(&all);
         let plane = Plane::attach(&all[(dead + 1) % 3].dir).await.unwrap();
-        let began = Instant::now();
-        all[dead].kill();
-        plane.apply(Workload::task("idle").env("N", pauses.len().to_string()).replicas(0)).await.unwrap();
-        pauses.push(began.elapsed());
+        plane.apply(Workload::task("idle").replicas(0)).await.unwrap();
+        let writer = tokio::spawn(async move {
+            let began = Instant::now();
+            let mut last = began;
+            let mut longest = Duration::ZERO;
+            while began.elapsed() < Duration::from_millis(1500) {
+                plane.start("idle").await.unwrap();
+                longest = longest.max(std::mem::replace(&mut last, Instant::now()).elapsed());
+            }
+            longest
+        });
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        end(&mut all[dead]);
+        pauses.push(writer.await.unwrap());
         all[dead].restart();
     }
     pauses.sort();
     pauses
 }
 
-async fn until_all_answer(all: &[moorline_tests::Member]) {
+async fn until_all_answer(all: &[Member]) {
     for member in all {
         let plane = Plane::attach(&member.dir).await.unwrap();
         eventually("the controllers", async || {
@@ -126,12 +136,14 @@ async fn main() {
         );
         println!("  three, writers on all of them: {anywhere:.0} writes/s, {:.2} of one", anywhere / one);
     }
-    let pauses = pauses().await;
-    println!(
-        "writes resume after the leader's death: median {:.2?}, worst of {KILLS} {:.2?}",
-        pauses[KILLS / 2],
-        pauses[KILLS - 1]
-    );
+    for (how, end) in [("stopped in order", Member::terminate as fn(&mut Member)), ("killed", Member::kill)] {
+        let pauses = pauses(end).await;
+        println!(
+            "writes pause when the leader is {how}: median {:.2?}, worst of {KILLS} {:.2?}",
+            pauses[KILLS / 2],
+            pauses[KILLS - 1]
+        );
+    }
     let (joined, longest) = snapshot().await;
     println!(
         "a third controller joins a ledger of {ROWS} workloads in {joined:.2?}; the longest write took {longest:.2?}"

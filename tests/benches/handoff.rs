@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+
 use std::time::{Duration, Instant, SystemTime};
 
 use moorline_tests::{Fleet, Member, until, until_eq};
@@ -105,17 +105,8 @@ impl Cluster {
     }
 }
 
-fn release_1() -> PathBuf {
-    std::env::var_os("MOORLINE_RELEASE_1").map(PathBuf::from).unwrap_or_else(|| {
-        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("build-release-1.sh");
-        let built = Command::new(script).arg("release").stderr(Stdio::inherit()).output().unwrap();
-        assert!(built.status.success(), "release 1 was not built");
-        String::from_utf8(built.stdout).unwrap().trim_end().into()
-    })
-}
-
 fn moves(new: &Cluster) {
-    let old = Cluster::new(release_1());
+    let old = Cluster::new(moorline_tests::release_1());
     let mut ratios = Vec::new();
     for run in 0..RUNS {
         let command = format!("volume move data --to h{} --wait", 1 - run % 2);

@@ -19,6 +19,17 @@ pub struct FaultyDisk {
     plan: File,
 }
 
+fn preload() -> (&'static str, OsString) {
+    let library = std::env::current_exe().expect("it has a path").with_file_name("libmoorline_faults.so");
+    assert!(library.exists(), "{} has not been built", library.display());
+    ("LD_PRELOAD", library.into())
+}
+
+/// The variables under which each of a process's syncs takes this much longer.
+pub(crate) fn slow_syncs(delay: std::time::Duration) -> [(&'static str, OsString); 2] {
+    [preload(), (plan::SLOW_SYNCS, delay.as_millis().to_string().into())]
+}
+
 impl FaultyDisk {
     pub(crate) fn new(dir: &Path) -> Self {
         let control = dir.with_added_extension("faults");
@@ -30,13 +41,7 @@ impl FaultyDisk {
     }
 
     pub(crate) fn variables(&self) -> [(&'static str, OsString); 3] {
-        let library = std::env::current_exe().expect("it has a path").with_file_name("libmoorline_faults.so");
-        assert!(library.exists(), "{} has not been built", library.display());
-        [
-            ("LD_PRELOAD", library.into()),
-            (plan::DISK, self.dir.clone().into()),
-            (plan::CONTROL, self.control.clone().into()),
-        ]
+        [preload(), (plan::DISK, self.dir.clone().into()), (plan::CONTROL, self.control.clone().into())]
     }
 
     fn set(&self, word: Word, value: u64) {

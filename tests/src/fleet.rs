@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tempfile::TempDir;
 
@@ -18,6 +19,7 @@ pub struct Fleet {
     root: Arc<TempDir>,
     /// Otherwise its nodes have `--isolation none`, so that work can be watched through files in the directory.
     confined: bool,
+    slow_syncs: Option<Duration>,
 }
 
 impl Fleet {
@@ -26,7 +28,7 @@ impl Fleet {
         let temp = std::env::temp_dir().canonicalize().expect("there is a temporary directory");
         let root =
             tempfile::Builder::new().prefix("moorline-test-").tempdir_in(temp).expect("it is writable");
-        Self { program: program.into(), root: Arc::new(root), confined: false }
+        Self { program: program.into(), root: Arc::new(root), confined: false, slow_syncs: None }
     }
 
     /// A fleet whose nodes have the default isolation. Any user can read its directory, and run the copy of the program
@@ -38,12 +40,17 @@ impl Fleet {
         let copy = root.path().join("moorline");
         // Not by this process: a descriptor open for writing, caught in another test's fork, would make it unrunnable.
         Outcome::of(Command::new("cp").args([program, &copy])).text();
-        Self { program: copy, root: Arc::new(root), confined: true }
+        Self { program: copy, root: Arc::new(root), confined: true, slow_syncs: None }
     }
 
     /// The same directory, with another program.
     pub fn with_program(&self, program: &Path) -> Self {
         Self { program: program.into(), ..self.clone() }
+    }
+
+    /// Each sync of its nodes takes this much longer.
+    pub fn with_slow_syncs(self, delay: Duration) -> Self {
+        Self { slow_syncs: Some(delay), ..self }
     }
 
     pub fn program(&self) -> &Path {
@@ -122,6 +129,7 @@ impl Fleet {
             .env_remove("MOORLINE_JOIN")
             .env("MOORLINE_DIR", self.path("default"))
             .env("TMPDIR", self.root.path());
+        command.envs(self.slow_syncs.into_iter().flat_map(crate::faulty_disk::slow_syncs));
         if self.confined {
             command.env_remove("MOORLINE_ISOLATION");
         } else {

@@ -11,6 +11,7 @@ mod mounts;
 mod network;
 mod outcome;
 mod process;
+mod release_1;
 mod wait;
 
 pub use browser::Browser;
@@ -21,4 +22,5 @@ pub use mounts::Mounts;
 pub use network::{ClosedPort, Network, Place, private_network};
 pub use outcome::{Lines, Outcome, column};
 pub use process::Process;
+pub use release_1::release_1;
 pub use wait::{PATIENCE, eventually, throughout, until, until_eq};

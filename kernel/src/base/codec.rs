@@ -36,13 +36,12 @@ impl Kind {
     /// The version that this build writes. Nodes [agree](crate::protocol) on that of messages.
     pub const fn version(self) -> u8 {
         match self {
-            Self::Message | Self::Entry | Self::Backup => 2,
+            Self::Message | Self::Entry | Self::RaftMessage | Self::Backup => 2,
             Self::Record
             | Self::Signed
             | Self::RaftEntry
             | Self::RaftState
             | Self::Keeper
-            | Self::RaftMessage
             | Self::Token
             | Self::Stream
             | Self::Package

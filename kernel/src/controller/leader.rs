@@ -145,7 +145,7 @@ impl Leader {
         &self.fleet
     }
 
-    /// Whether the entry in flight has waited for so long that only a new leadership can settle it.
+    /// Whether an entry in flight has waited for so long that only a new leadership can settle it.
     pub fn is_overdue(&self, now: Instant) -> bool {
         self.stalled.is_none() && self.proposals.is_overdue(now)
     }
@@ -684,8 +684,11 @@ impl Leader {
         if let Some(why) = &self.stalled {
             self.proposals.stall(io, why);
         } else if due {
-            let plan = if self.proposals.wants_plan() { self.plan(io, ledger) } else { Vec::new() };
-            self.proposals.propose(io, self.leadership, ledger.cluster.leadership.seq + 1, plan, entry_bytes);
+            if self.proposals.wants_plan() {
+                let plan = self.plan(io, ledger);
+                self.proposals.on_plan(io.now, plan);
+            }
+            self.proposals.propose(io, self.leadership, ledger.cluster.leadership.seq, entry_bytes);
         }
     }
 
@@ -753,7 +756,7 @@ impl Leader {
         io.forget_remote_seeds();
     }
 
-    pub fn deadline(&self, ledger: &Ledger) -> Option<Instant> {
+    pub fn deadline(&self, now: Instant, ledger: &Ledger) -> Option<Instant> {
         let planning = [self.scheduler.deadline(), self.claims.deadline(), self.job_waiters.deadline()];
         let planning = planning.into_iter().flatten().min().filter(|_| {
             self.proposals.is_idle() && self.stalled.is_none() && ledger.cluster.recovering.is_none()
@@ -763,7 +766,7 @@ impl Leader {
             Some(self.tick_at),
             self.fleet.deadline(),
             self.probes.deadline(),
-            self.proposals.gathers_until(),
+            self.proposals.due_at(now),
             planning,
         ]
         .into_iter()

@@ -6,6 +6,7 @@
 mod assignments;
 mod backups;
 mod config;
+mod handover;
 mod intake;
 mod leader;
 mod log_reads;

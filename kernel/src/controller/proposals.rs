@@ -1,4 +1,8 @@
-//! The leader's way to the log: one entry in flight, and everything that waits shares the next.
+//! The leader's way to the log.
+//!
+//! A plan must meet exactly the ledger that it was made from, so one is made only while no entry is in flight. Calls are
+//! checked as they are applied, so their entries may follow others that are still in flight. That puts off the next plan,
+//! and is allowed for longer the more often plans have come out empty.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -19,15 +23,38 @@ const CROWD: usize = 8;
 
 const LONGEST_WAIT: Duration = Duration::from_millis(2);
 
+/// A log that is faster than this is limited by the processors, and gains more from calls that share an entry.
+const SLOW: Duration = Duration::from_millis(4);
+
+/// Entries that overlap are spread so that about this many are in flight.
+const DEPTH: u32 = 32;
+
+/// The longest that calls put off a plan, in commits and in all.
+const LONGEST_STREAK: u32 = 64;
+const LONGEST_DELAY: Duration = Duration::from_secs(1);
+
 #[derive(Debug, Default)]
 pub(crate) struct Proposals {
     /// What is left of a plan that was too large for one entry.
     planned: VecDeque<Command>,
     queue: VecDeque<(Option<String>, Command, Waiter)>,
-    in_flight: Option<(Instant, Vec<Waiter>)>,
-    proposed_at: Instant,
+    in_flight: VecDeque<InFlight>,
+    /// How long the disks and the links take to commit an entry, as small ones show. It follows them down at once, and up by steps.
+    latency: Duration,
+    /// For how many commits the entries may overlap after the next plan, and until when they may now.
+    streak: u32,
+    overlaps_until: Instant,
+    /// An entry has been applied since the last plan.
+    has_landed: bool,
     /// How many commands the next entry waits for, and until when.
     gathering: Option<(usize, Instant)>,
+}
+
+#[derive(Debug)]
+struct InFlight {
+    proposed_at: Instant,
+    deadline: Instant,
+    waiters: Vec<Waiter>,
 }
 
 /// Who waits for a command's result.
@@ -61,25 +88,30 @@ impl Proposals {
         self.planned.len() + self.queue.len()
     }
 
-    /// A new plan is made only from a ledger that has all of the last.
+    /// A new plan is made only from a ledger that has all of the last, and all that was proposed since.
     pub fn wants_plan(&self) -> bool {
-        self.planned.is_empty()
+        self.planned.is_empty() && self.in_flight.is_empty()
     }
 
     pub fn is_idle(&self) -> bool {
-        self.in_flight.is_none() && self.gathering.is_none()
+        self.in_flight.is_empty() && self.gathering.is_none()
     }
 
-    /// The plan goes first, in as many entries as it takes, so it meets exactly the ledger that it was made from.
-    pub fn propose(
-        &mut self,
-        io: &mut Io,
-        leadership: u64,
-        seq: u64,
-        plan: Vec<Command>,
-        entry_bytes: usize,
-    ) {
+    /// The plan goes first, in as many entries as it takes.
+    pub fn on_plan(&mut self, now: Instant, plan: Vec<Command>) {
+        if !plan.is_empty() {
+            self.streak = 0;
+        } else if self.has_landed {
+            self.streak = (self.streak * 2).clamp(1, LONGEST_STREAK);
+        }
+        self.has_landed = false;
+        self.overlaps_until = now
+            + if self.overlaps() { LONGEST_DELAY.min(self.latency * self.streak) } else { Duration::ZERO };
         self.planned.extend(plan);
+    }
+
+    /// Makes the next entry, if any command waits. `applied` is the number of the leadership's last entry in the ledger.
+    pub fn propose(&mut self, io: &mut Io, leadership: u64, applied: u64, entry_bytes: usize) {
         let mut bytes = 0;
         let mut fits = |command: &Command| {
             let first = bytes == 0;
@@ -101,46 +133,63 @@ impl Proposals {
             waiters.push(waiter);
         }
         if !commands.is_empty() {
-            self.in_flight = Some((io.now + limits::COMMIT_DEADLINE, waiters));
-            self.proposed_at = io.now;
-            propose(io, leadership, Body::Commands { seq, commands });
+            let deadline = io.now + limits::COMMIT_DEADLINE;
+            self.in_flight.push_back(InFlight { proposed_at: io.now, deadline, waiters });
+            propose(io, leadership, Body::Commands { seq: applied + self.in_flight.len() as u64, commands });
         }
     }
 
-    /// The entry in flight has been applied.
+    /// The oldest entry in flight has been applied.
     ///
-    /// Busy callers come back as soon as they are answered. If the next entry left at once they would just
-    /// miss it, and two halves of them would take turns. So it waits for them, for a part of a commit.
+    /// Busy callers come back as soon as they are answered. If the next entry left at once and none could follow it, they
+    /// would just miss it, and two halves of them would take turns. So it waits for them, for a part of a commit.
     pub fn landed(&mut self, now: Instant) -> Vec<Waiter> {
-        let waiters = self.in_flight.take().map(|(_, waiters)| waiters).unwrap_or_default();
+        let Some(InFlight { proposed_at, waiters, .. }) = self.in_flight.pop_front() else {
+            return Vec::new();
+        };
+        let took = now - proposed_at;
+        if waiters.len() < CROWD {
+            self.latency = took.min(SLOW.max(self.latency * 2));
+        }
+        self.has_landed = true;
         let callers = waiters.iter().filter_map(Waiter::caller).count();
-        let wait = LONGEST_WAIT.min((now - self.proposed_at) / 2);
-        self.gathering = (callers >= CROWD).then_some((callers + self.queue.len(), now + wait));
+        if callers >= CROWD && self.in_flight.is_empty() && !self.overlaps() {
+            self.gathering = Some((callers + self.queue.len(), now + LONGEST_WAIT.min(took / 2)));
+        }
         waiters
+    }
+
+    fn overlaps(&self) -> bool {
+        self.streak > 0 && self.latency > SLOW
+    }
+
+    /// When an entry may follow those in flight, if there is a command for it.
+    fn follows_at(&self, now: Instant) -> Option<Instant> {
+        let at = self.in_flight.back()?.proposed_at + self.latency / DEPTH;
+        let has_room = self.in_flight.len() < 2 * DEPTH as usize && at.max(now) < self.overlaps_until;
+        (has_room && self.len() > 0).then_some(at)
     }
 
     /// Whether the next entry may be made now.
     pub fn is_due(&mut self, now: Instant) -> bool {
         self.gathering.take_if(|(commands, until)| self.queue.len() >= *commands || now >= *until);
-        self.is_idle()
+        self.is_idle() || self.follows_at(now).is_some_and(|at| at <= now)
     }
 
-    pub fn gathers_until(&self) -> Option<Instant> {
-        self.gathering.map(|(_, until)| until)
-    }
-
-    pub fn deadline(&self) -> Option<Instant> {
-        self.in_flight.as_ref().map(|(deadline, _)| *deadline)
+    /// When the next entry may be made, unless that waits for a commit.
+    pub fn due_at(&self, now: Instant) -> Option<Instant> {
+        self.gathering.map(|(_, until)| until).or(self.follows_at(now))
     }
 
     pub fn is_overdue(&self, now: Instant) -> bool {
-        self.deadline().is_some_and(|deadline| deadline <= now)
+        self.in_flight.front().is_some_and(|entry| entry.deadline <= now)
     }
 
-    /// The entry in flight waits for a disk, however long that takes. Its callers cannot.
+    /// The entries in flight wait for a disk, however long that takes. Their callers cannot.
     pub fn stall(&mut self, io: &mut Io, why: &Error) {
         let doubt = ErrorCode::Unconfirmed.with(format!("the change may yet take effect: {why}"));
-        if let Some((deadline, waiters)) = &mut self.in_flight {
+        self.overlaps_until = io.now;
+        for InFlight { deadline, waiters, .. } in &mut self.in_flight {
             *deadline = io.now + limits::COMMIT_DEADLINE;
             for waiter in waiters {
                 if let Some(caller) = waiter.caller() {
@@ -154,12 +203,12 @@ impl Proposals {
         });
     }
 
-    /// Callers try again under the next leadership, by when the entry in flight has counted or never will.
+    /// Callers try again under the next leadership, by when each entry in flight has counted or never will.
     pub fn abandon(self, io: &mut Io) {
         let waiters = self
             .in_flight
             .into_iter()
-            .flat_map(|(_, waiters)| waiters)
+            .flat_map(|entry| entry.waiters)
             .chain(self.queue.into_iter().map(|(_, _, waiter)| waiter));
         for caller in waiters.filter_map(|waiter| waiter.caller()) {
             io.answer(caller, Err(deposed()));

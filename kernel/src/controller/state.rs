@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::backups::Backups;
 use super::config::ControllerConfig;
+use super::handover::Handover;
 use super::leader::Leader;
 use super::transfers::{Fetched, Transfers};
 use super::{proposals, requests};
@@ -44,6 +45,7 @@ pub(crate) struct Controller {
     /// What the log last said, for a leadership that begins later.
     voters: Option<Members>,
     stalled: Option<Error>,
+    handover: Handover,
     store_at: Option<Instant>,
     /// The index that the rows on their way to the store are true at.
     storing: Vec<(Ticket, u64)>,
@@ -88,6 +90,7 @@ impl Controller {
             has_followed: false,
             voters: None,
             stalled: None,
+            handover: Handover::default(),
             role: Role::Following { leader: None },
             calls: Calls::new(io),
             store_at: None,
@@ -171,6 +174,7 @@ impl Controller {
                 self.transfers.want(io.now);
             }
             LogEvent::Behind | LogEvent::SetAside => {}
+            LogEvent::HandedOver => self.handover.on_done(),
             LogEvent::Send { to, bytes } => {
                 self.peers.tell(io, self.ledger.cluster_view(), to, ToPeerController::Log(bytes))
             }
@@ -517,6 +521,16 @@ impl Controller {
         }
     }
 
+    /// Has another controller take over, if this one leads. Says whether the node may stop now.
+    pub fn has_handed_over(&mut self, io: &mut Io) -> bool {
+        let has_others = self.membership(io).members.len() > 1;
+        self.handover.poll(io, has_others && !matches!(self.role, Role::Following { .. }))
+    }
+
+    pub fn is_handing_over(&self) -> bool {
+        !matches!(self.handover, Handover::NotAsked)
+    }
+
     /// The epoch of a recovery that was made without this ledger, if one is known.
     pub fn superseded_by(&self, io: &Io) -> Option<u32> {
         self.ledger.superseded_by(io.membership.membership()?)
@@ -548,10 +562,11 @@ impl Controller {
         let role = match &self.role {
             Role::Following { .. } => None,
             Role::TakingOver { propose_at, .. } => Some(*propose_at),
-            Role::Leading(leader) => leader.deadline(&self.ledger),
+            Role::Leading(leader) => leader.deadline(io.now, &self.ledger),
         };
         [
             role,
+            self.handover.deadline(),
             self.store_at,
             self.calls.deadline(),
             self.blob_replicas.deadline(),

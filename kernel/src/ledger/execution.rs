@@ -277,8 +277,7 @@ pub(crate) fn end_claim(
 ) {
     let Some(claim) = ledger.jobs.claims().get(&fence) else { return };
     ledger.reservations.remove(claim.node, claim.assignment.reservation());
-    let kept = result.output.blob().is_none_or(|blob| ledger.blobs.check_stored(blob).is_ok());
-    ledger.jobs.end_claim(step, fence, outcome, result, kept);
+    ledger.jobs.end_claim(step, fence, outcome, result);
 }
 
 /// Queued jobs fail when their turn comes, since there may be a million of them.

@@ -1,8 +1,8 @@
 //! The cluster's durable state: a deterministic state machine over the log.
 //!
 //! Each feature owns its tables. This folder holds them together, and sequences the commands that change more than one.
-//! Applying a command reads nothing but the command and the ledger. It checks again whatever the leader checked, and a
-//! refusal changes nothing but the audit chain.
+//! Applying a command reads nothing but the command and the ledger. It checks again whatever the leader checked of a
+//! call, since the ledger may have changed since, and a refusal changes nothing but the audit chain.
 
 mod apply;
 mod command;

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::base::{Instant, NodeId};
-use crate::cluster::{Fleet, outwait};
+use crate::cluster::outwait;
 use crate::features::workloads::Phase;
 use crate::ledger::Ledger;
 use crate::model::{Fence, Version};
@@ -68,8 +68,9 @@ impl Leases {
 }
 
 impl Watch {
-    /// When the instance has certainly stopped.
-    pub fn lease_over_at(&self, fleet: &Fleet, lease: Duration) -> Instant {
-        self.leased_at.max(fleet.listening_since()) + outwait(lease)
+    /// When the instance has certainly stopped. That covers the grants of earlier leaders, since no watch is older than
+    /// this leadership, and any pause of this one, during which it granted nothing.
+    pub fn lease_over_at(&self, lease: Duration) -> Instant {
+        self.leased_at + outwait(lease)
     }
 }

@@ -277,7 +277,7 @@ impl Surveyor<'_> {
             survey.blocked = true;
             // A host in reach that says it still runs is believed over the clock.
             let running = heard && activity.is_some_and(|activity| *activity != Activity::Accepted);
-            if !running && survey.reached(self.now, watch.lease_over_at(self.fleet, lease)) {
+            if !running && survey.reached(self.now, watch.lease_over_at(lease)) {
                 self.end(survey, fence, Outcome::LeaseExpired);
             }
         } else if heard && !unrecorded {
@@ -370,7 +370,7 @@ impl Surveyor<'_> {
         let listening_since = self.fleet.listening_since() + if dials_in { REDIAL } else { Duration::ZERO };
         let quiet_since = contact.heard.unwrap_or_default().max(listening_since).max(watch.since);
         let at = match (instance.lease, self.ledger.nodes[&instance.node].presence) {
-            (Some(lease), _) => watch.lease_over_at(self.fleet, lease).max(quiet_since + silence),
+            (Some(lease), _) => watch.lease_over_at(lease).max(quiet_since + silence),
             (None, _) if let Some(until) = contact.awaits_upgrade_until() => quiet_since.max(until) + silence,
             (None, Presence::Online) => quiet_since + silence,
             (None, Presence::Restarting { grace }) => quiet_since + silence.max(grace),

@@ -1,18 +1,8 @@
-//! The log port: openraft on redb. Its messages travel through the kernel, on the node's connections.
-//!
-//! openraft orders and replicates the entries. Its timers are off: [`election`] decides when to hold an
-//! election and whether a leader still has its quorum, and goes on doing so while the disk is full.
+//! The log port: `moorline-raft` on redb. Its messages travel through the kernel, on the node's connections.
 
-mod election;
-mod format;
-mod machine;
-mod network;
-mod replica;
-mod runtime;
+mod disk;
+mod running;
 mod set_aside;
-mod storage;
-mod table;
-mod types;
 
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
@@ -26,11 +16,10 @@ use moorline_kernel::model::Version;
 use moorline_kernel::port::{Input, LogCommand, LogEvent};
 use tokio::sync::mpsc;
 
-use self::replica::Replica;
-use self::storage::Storage;
+use self::running::Running;
 use crate::kernel_io::{Inbox, Port};
 use crate::store::db::Db;
-use crate::sys::state_files;
+
 use crate::sys::{Task, blocking};
 
 const SET_ASIDE_AGAIN: Duration = Duration::from_secs(5);
@@ -45,12 +34,12 @@ pub struct Log {
 impl Log {
     /// Makes an empty log for a recovery epoch. This blocks.
     pub fn create(path: &Path, epoch: u32) -> Result<(), Error> {
-        Storage::create(path, epoch)
+        disk::create(path, epoch)
     }
 
     /// The ledger's entries after `applied` in a log that is not running. This blocks.
     pub(crate) fn tail(path: &Path, applied: Version) -> Result<Vec<(u64, Vec<u8>)>, Error> {
-        Storage::tail(path, applied)
+        disk::tail(path, applied)
     }
 
     /// Without a `start`, any log that is there is left alone.
@@ -61,7 +50,7 @@ impl Log {
         inbox: Inbox,
     ) -> Result<Self, Error> {
         let replica = match start {
-            Some(start) => Some(Replica::open(path, me, start, inbox.clone()).await?),
+            Some(start) => Some(Running::open(path, me, start).await?),
             None => None,
         };
         let (commands, queue) = mpsc::unbounded_channel();
@@ -81,15 +70,13 @@ impl Log {
 async fn serve(
     path: PathBuf,
     me: NodeId,
-    mut replica: Option<Replica>,
+    mut replica: Option<Running>,
     mut commands: mpsc::UnboundedReceiver<LogCommand>,
     inbox: &Inbox,
 ) -> Result<(), Error> {
     loop {
         let command = match replica.take() {
-            Some(replica) => {
-                replica.run(&mut commands).await.map_err(|error| state_files::damaged(&path, error))?
-            }
+            Some(replica) => replica.run(&path, &mut commands, inbox).await?,
             None => commands.recv().await,
         };
         match command {
@@ -111,7 +98,7 @@ async fn serve(
             }
             Some(LogCommand::Open { applied }) => {
                 let start = LogStart { applied, alone: false, joining: true };
-                replica = Some(Replica::open(&path, me, start, inbox.clone()).await?);
+                replica = Some(Running::open(&path, me, start).await?);
             }
             Some(_) => {}
         }

@@ -9,6 +9,7 @@ pub(crate) struct Clock {
     reading: u64,
     since: Duration,
     percent: u64,
+    has_drifted: bool,
     wall_offset_ms: i64,
 }
 
@@ -19,6 +20,7 @@ impl Clock {
             reading: uptime.as_micros() as u64,
             since: now,
             percent: 100,
+            has_drifted: false,
             wall_offset_ms: 1_800_000_000_000,
         }
     }
@@ -45,8 +47,13 @@ impl Clock {
             reading: self.mono(now).as_micros(),
             since: now,
             percent: (100 + i64::from(percent)) as u64,
+            has_drifted: true,
             ..*self
         };
+    }
+
+    pub fn has_drifted(&self) -> bool {
+        self.has_drifted
     }
 
     pub fn jump(&mut self, seconds: i64) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use moorline_kernel::api::Request;
 use moorline_kernel::base::{Addr, NodeId};
 use moorline_kernel::model::{Assignment, Blob, Exit, Fence, VolumeId};
-use moorline_kernel::port::{DialId, Input, Members, Source};
+use moorline_kernel::port::{DialId, Input, LogEvent, Source};
 
 use crate::base::Node;
 
@@ -66,17 +66,29 @@ pub(crate) struct Flap {
 }
 
 pub(crate) enum LogStep {
-    Commit { proposal: Proposal, late: bool },
-    Confirm { node: Node, life: u64, id: u64, term: u64 },
-    SetMembers { node: Node, term: u64, members: Members, asked_at: Duration },
-    Review,
-}
-
-pub(crate) struct Proposal {
-    pub from: Node,
-    pub term: u64,
-    pub made_at: Duration,
-    pub bytes: Vec<u8>,
+    Wake(Node),
+    /// The log's disk may be through with a request.
+    Disk {
+        node: Node,
+        life: u64,
+    },
+    /// These reach the node's kernel together.
+    Tell {
+        node: Node,
+        life: u64,
+        events: Vec<LogEvent>,
+    },
+    /// A proposal that was held up.
+    Late {
+        epoch: u32,
+        bytes: Vec<u8>,
+    },
+    /// A message between two founders that have no cluster yet.
+    Carry {
+        from: Node,
+        to: Node,
+        bytes: Vec<u8>,
+    },
 }
 
 pub(crate) struct RuntimeStep {

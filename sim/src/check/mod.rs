@@ -111,9 +111,12 @@ impl Checkers {
             Body::Commands { commands, .. } if self.is_restored() => {
                 for (_, command) in commands {
                     match command {
-                        Command::Volume(command) => {
-                            self.volumes.check_volume_command(scene, findings, command)
-                        }
+                        Command::Volume(command) => self.volumes.check_volume_command(
+                            scene,
+                            (&self.model, self.admission.cluster()),
+                            findings,
+                            command,
+                        ),
                         Command::Retire(RetireCommand::Release { node, .. }) => {
                             self.model.trust.apply_node(&NodeCommand::Revoke(node))
                         }
@@ -197,7 +200,9 @@ impl Checkers {
                 }
             }
             Command::Secret(command) => self.secrets.check_secret_command(model, findings, command, actor),
-            Command::Volume(command) => self.volumes.check_volume_command(scene, findings, command),
+            Command::Volume(command) => {
+                self.volumes.check_volume_command(scene, (model, self.admission.cluster()), findings, command)
+            }
             Command::Snapshot(command) => self.volumes.snapshots().check_command(findings, command),
             Command::Tick { passed, finished_jobs } => self.queue.tick(passed, finished_jobs),
             Command::RevokeFiles { package, files } => {
@@ -275,6 +280,12 @@ impl Checkers {
                 }
             }
             Effect::Net(NetCommand::PeerPolicy { peer, policy }) => {
+                // A wrong admission shows here first, before the ledger is compared with the model.
+                let is_due = |key, tier| tier == Tier::Discovered || self.declared.was_ever_trusted(key);
+                let ledger = scene.machines[node].kernel().and_then(|kernel| kernel.ledger());
+                if let Some(why) = ledger.and_then(|ledger| self.admission.wrongly_admitted(ledger, is_due)) {
+                    findings.violate("admitted-by-token", Some(node), why);
+                }
                 self.declared.check_peer_policy(findings, node, *peer, *policy)
             }
             Effect::Access { host, access } => {
@@ -357,29 +368,30 @@ impl Checkers {
         self.volumes.snapshots().note_ledger(ledger);
         if self.is_restored()
             || (ledger.cluster.version.epoch, ledger.cluster.version.index)
-                != (scene.log.epoch(), scene.log.len())
+                != (scene.log.epoch(), scene.log.last_index())
             || !(thorough || scene.machines.len() <= SMALL)
         {
             return;
         }
         let model = &self.model;
-        let found = (differing_trust(ledger, model).map(|why| ("tiers-are-the-operators", why)))
-            .or_else(|| {
-                missing_change(ledger, model, thorough).map(|why| ("acknowledged-changes-survive", why))
-            })
-            .or_else(|| self.admission.differs(ledger).map(|why| ("admitted-by-token", why)))
-            .or_else(|| {
-                thorough
-                    .then(|| locked_out(scene, node, ledger))?
-                    .map(|why| ("controllers-hold-the-data-key", why))
-            })
-            .or_else(|| {
-                self.secrets.unreadable_secret(scene, node, ledger).map(|why| ("secrets-stay-readable", why))
-            })
-            .or_else(|| returned_from_retirement(model, ledger).map(|why| ("retired-never-returns", why)))
-            .or_else(|| self.queue.differing_jobs(ledger))
-            .or_else(|| self.calls.repeated_effect(ledger).map(|why| ("calls-take-effect-once", why)))
-            .or_else(|| excess(scene, node, ledger, waiting, thorough).map(|why| ("state-is-bounded", why)));
+        let admitted = self.admission.wrongly_admitted(ledger, |key, tier| tier <= model.trust.tier(key));
+        let found = (admitted
+            .or_else(|| self.admission.differs(ledger))
+            .map(|why| ("admitted-by-token", why)))
+        .or_else(|| differing_trust(ledger, model).map(|why| ("tiers-are-the-operators", why)))
+        .or_else(|| missing_change(ledger, model, thorough).map(|why| ("acknowledged-changes-survive", why)))
+        .or_else(|| {
+            thorough
+                .then(|| locked_out(scene, node, ledger))?
+                .map(|why| ("controllers-hold-the-data-key", why))
+        })
+        .or_else(|| {
+            self.secrets.unreadable_secret(scene, node, ledger).map(|why| ("secrets-stay-readable", why))
+        })
+        .or_else(|| returned_from_retirement(model, ledger).map(|why| ("retired-never-returns", why)))
+        .or_else(|| self.queue.differing_jobs(ledger))
+        .or_else(|| self.calls.repeated_effect(ledger).map(|why| ("calls-take-effect-once", why)))
+        .or_else(|| excess(scene, node, ledger, waiting, thorough).map(|why| ("state-is-bounded", why)));
         if thorough && ledger.audit.keys().next() > Some(&1) {
             findings.hit(Sign::AuditPruned);
         }

@@ -16,7 +16,7 @@ use moorline_kernel::port::Effect;
 use self::carrier::Pipes;
 use self::plug::Plug;
 use self::shared::Shared;
-use crate::machine::Process;
+
 use crate::{Action, Aim, Violation};
 
 /// A test that has not ended after this much virtual time is waiting for something that will not come.
@@ -159,7 +159,7 @@ impl Cluster {
             }
         };
         let (inbox, inputs) = ports::inbox();
-        world.start_process(node, Process::Driver(inbox.clone()));
+        world.start_driver(node, inbox.clone());
         let entropy = world.entropy();
         let shared = self.0.clone();
         let machine = &world.machines()[node];

@@ -1,13 +1,14 @@
 //! The faults that a generated scenario may have.
 
 use crate::scenario::generator::Generator;
-use crate::scenario::{Action, Aim, DiskFault, RuntimeFault};
+use crate::scenario::{Action, Aim, Deployment, DiskFault, RuntimeFault};
 
+use crate::features::trust::generate::controllers;
 use crate::features::workloads::generate::{deploy, lifecycle};
 
 pub(crate) const FAULTS: &[fn(&mut Generator)] = &[
     weather, partition, disconnect, crash, shutdown, pause, clocks, disk, wipe, log, leader, runtime,
-    impostor, replay, lie, relocate, clone_disk,
+    impostor, replay, lie, relocate, clone_disk, log_crash, lost_owner,
 ];
 
 fn weather(generator: &mut Generator) {
@@ -68,6 +69,24 @@ fn pause(generator: &mut Generator) {
     generator.add(0, action);
 }
 
+/// A host's process dies under exclusive work, which only its keeper can then stop, perhaps while the clocks are as far
+/// apart as they may be.
+fn lost_owner(generator: &mut Generator) {
+    let Some(node) = generator.host() else { return };
+    let lease_s = *generator.dice.pick(&[5, 20]);
+    let owner =
+        Deployment { name: "owner".into(), replicas: 3, lease_s, move_after_s: 3, ..Deployment::default() };
+    generator.add(0, Action::Apply(owner));
+    if generator.dice.percent(30) {
+        for other in generator.nodes.clone() {
+            generator.add(0, Action::Drift { percent: if other == node { -4 } else { 4 }, node: other });
+        }
+    }
+    generator.wait(4000);
+    generator.add(0, Action::Crash { node: node.clone(), aim: Aim::Now });
+    generator.add(u64::from(lease_s) * 1500, Action::Restart { node });
+}
+
 fn clocks(generator: &mut Generator) {
     let action = match (generator.node(), generator.dice.percent(50)) {
         (node, true) => Action::Drift { node, percent: *generator.dice.pick(&[-4, -1, 1, 4]) },
@@ -82,6 +101,7 @@ fn disk(generator: &mut Generator) {
     let node = generator.node();
     let fault = *generator.dice.pick(&[
         DiskFault::Slow,
+        DiskFault::Crawling,
         DiskFault::Full,
         DiskFault::Failing,
         DiskFault::Hung,
@@ -102,11 +122,31 @@ fn log(generator: &mut Generator) {
     generator.spell(Action::Log { lose, late }, Action::Log { lose: 0, late: 0 });
 }
 
+/// A controller crashes as it makes or receives a snapshot, or as the members change.
+fn log_crash(generator: &mut Generator) {
+    let node = generator.dice.pick(&generator.nodes[..generator.setup.controllers]).clone();
+    let restart = Action::Restart { node: node.clone() };
+    let in_snapshot = generator.dice.percent(50);
+    if in_snapshot && generator.dice.percent(50) {
+        // It falls behind first.
+        generator.add(0, Action::Crash { node: node.clone(), aim: Aim::Now });
+        for _ in 0..4 {
+            generator.wait(2500);
+            deploy(generator);
+        }
+        generator.add(0, restart.clone());
+    }
+    let aim = if in_snapshot { Aim::InSnapshot } else { Aim::InMemberChange };
+    generator.spell(Action::Crash { node, aim }, restart);
+    if in_snapshot { deploy(generator) } else { controllers(generator) }
+}
+
 pub(super) fn leader(generator: &mut Generator) {
     let node = generator.dice.pick(&generator.nodes[..generator.setup.controllers]).clone();
     let length = generator.length() as u32;
     let restart = Action::Restart { node: node.clone() };
-    match generator.dice.range(0..=3) {
+    match generator.dice.range(0..=4) {
+        4 => generator.spell(Action::Shutdown { node, all: false }, restart),
         0 => generator.add(0, Action::Elect { unaware_ms: length }),
         1 => generator.add(0, Action::Pause { node, ms: length }),
         2 => generator.spell(Action::Crash { node, aim: Aim::Now }, restart),

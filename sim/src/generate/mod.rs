@@ -19,7 +19,7 @@ use crate::features::secrets::generate::secrets;
 use crate::features::services::generate::ingress;
 use crate::features::trust::generate::{controllers, peers, revocation, tiers};
 use crate::features::upgrades::generate::upgrades;
-use crate::features::volumes::generate::volumes;
+use crate::features::volumes::generate::{backup_in_a_move, volumes};
 use crate::features::workloads::generate::{deploy, lifecycle};
 
 /// Each adds one burst of actions at the generator's present time.
@@ -83,7 +83,7 @@ fn add_actions(generator: &mut Generator, backs_up: bool) {
     let (kinds, gap_ms): (Vec<Kind>, u64) = match generator.dice.range(0..=9) {
         // Two calm climates, for the invariants that only hold while hosts are healthy.
         0 => (vec![deploy, deploy, placement, secrets], 40_000),
-        1 => (vec![leader, leader, jobs, mistaken_recovery], 40_000),
+        1 => (vec![leader, leader, jobs, mistaken_recovery, volumes], 40_000),
         _ => {
             let share = generator.dice.range(15..=70) as u8;
             let on = FAULTS.iter().chain(OPERATIONS).copied().filter(|_| generator.dice.percent(share));
@@ -100,7 +100,10 @@ fn add_actions(generator: &mut Generator, backs_up: bool) {
     for burst in 0..bursts {
         generator.wait(gap_ms);
         if backup == Some(burst) {
-            generator.add(0, Action::Backup);
+            match generator.dice.percent(40) {
+                true => backup_in_a_move(generator),
+                false => generator.add(0, Action::Backup),
+            }
         }
         if backs_up && generator.dice.percent(20) {
             volumes(generator);

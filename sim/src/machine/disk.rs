@@ -62,12 +62,10 @@ impl Disk {
             self.writing.replace(batch).is_none(),
             "a second batch was sent before the first was answered"
         );
-        let delay = if self.fault == DiskFault::Slow {
+        if self.fault == DiskFault::Slow {
             cx.hit(Sign::SlowWrite);
-            cx.dice.millis(50..=2000)
-        } else {
-            cx.dice.micros(200..=3000)
-        };
+        }
+        let delay = self.fault.write_time(&mut cx.dice);
         cx.after(delay, Event::Disk { node: host.node, life: host.life });
     }
 
@@ -113,14 +111,12 @@ impl Disk {
         }
     }
 
-    /// Says whether the fault is another than before.
-    pub fn set_fault(&mut self, cx: &mut Context, host: Host, fault: DiskFault) -> bool {
+    pub fn set_fault(&mut self, cx: &mut Context, host: Host, fault: DiskFault) {
         let before = std::mem::replace(&mut self.fault, fault);
         if before == DiskFault::Crowded && fault != before {
             cx.send(Duration::ZERO, host, Input::Store(StoreEvent::Room(u64::MAX)));
         }
         self.report_crowding(cx, host);
-        before != fault
     }
 
     pub fn report_crowding(&self, cx: &mut Context, host: Host) {
@@ -133,7 +129,10 @@ impl Disk {
     /// An orderly exit waits for the write in progress.
     pub fn drain(&mut self) {
         if let Some(batch) = self.writing.take()
-            && matches!(self.fault, DiskFault::None | DiskFault::Slow | DiskFault::Crowded)
+            && matches!(
+                self.fault,
+                DiskFault::None | DiskFault::Slow | DiskFault::Crawling | DiskFault::Crowded
+            )
         {
             self.sync(batch);
         }

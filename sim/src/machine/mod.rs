@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use moorline::ports::Inbox;
 use moorline_kernel::access::Access;
-use moorline_kernel::base::{Identity, Name, NodeId, Site};
+use moorline_kernel::base::{ClusterId, Identity, Name, NodeId, Site};
 use moorline_kernel::format::Level;
 use moorline_kernel::model::{
     Blob, CodePolicy, Facts, Gpu, Isolation, IsolationInfo, Resources, RuntimeKind, Token,
@@ -353,6 +353,10 @@ impl Machine {
         self.protocol.newest = original.protocol.newest.max(self.protocol.newest);
     }
 
+    pub fn forge_receipts(&self, cx: &mut Context, cluster: ClusterId) {
+        self.volumes.forge_receipts(cx, self.host(), &self.identity, cluster);
+    }
+
     pub fn drift_clock(&mut self, now: Duration, percent: i8) {
         self.clock.drift(now, percent);
     }
@@ -364,6 +368,10 @@ impl Machine {
     /// Has a crash wait for this moment. `power` says whether it cuts the power too.
     pub fn aim_crash(&mut self, moment: Aim, power: bool) {
         self.aim = Some((moment, power));
+    }
+
+    pub fn aim(&self) -> Option<Aim> {
+        self.aim.map(|(aim, _)| aim)
     }
 
     pub fn call_off_crash(&mut self) {

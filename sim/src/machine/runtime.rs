@@ -37,7 +37,7 @@ pub(crate) struct Instance {
     pub stage: Stage,
     /// It is a task that could not heed a stop in time, so only its fence protects others from it.
     pub uncooperative: bool,
-    lease: Option<LeaseEnd>,
+    pub lease: Option<LeaseEnd>,
     /// By its machine's clock.
     paused_until: Option<Instant>,
     /// Tells this run's events from those of an earlier one.
@@ -370,6 +370,8 @@ impl Runtime {
     pub fn orphan(&mut self, cx: &mut Context, node: Node, power: bool) {
         for (fence, instance) in &mut self.instances {
             instance.paused_until = None;
+            // The clock that it was read from is gone.
+            instance.lease.take_if(|_| power);
             if (power || !instance.is_process()) && !matches!(instance.stage, Stage::Ended(_)) {
                 instance.stage = Stage::Ended(Exit::Lost);
                 cx.timeline.end(cx.now(), *fence, node);

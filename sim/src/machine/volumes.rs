@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use moorline::NodeId;
-use moorline_kernel::base::{Instant, Name};
+use moorline_kernel::base::{ClusterId, Identity, Instant, Name};
 use moorline_kernel::model::{
     Feed, Header, Holdings, Part, SnapshotId, Taken, VolumeAssignment, VolumeId, VolumeProgress,
+    VolumeReceipt,
 };
 use moorline_kernel::port::RuntimeEvent;
 
 use crate::base::context::{Context, Host};
+use crate::base::coverage::Sign;
 use crate::base::event::{Event, VolumeStep};
 use crate::scenario::DiskFault;
 
@@ -43,6 +45,8 @@ struct Given {
     /// What has arrived from its feed.
     chunks: u64,
     offer: Option<Offer>,
+    /// It has a further step to come, and so a further report.
+    is_working: bool,
 }
 
 /// How far the sending side of a feed is.
@@ -141,9 +145,37 @@ impl VolumeStore {
     pub fn assign(&mut self, cx: &mut Context, host: Host, disk: DiskFault, assignment: VolumeAssignment) {
         self.given += 1;
         let step = VolumeStep { node: host.node, id: assignment.id, number: self.given };
-        let given = Given { assignment, life: host.life, number: self.given, chunks: 0, offer: None };
+        let given = Given {
+            assignment,
+            life: host.life,
+            number: self.given,
+            chunks: 0,
+            offer: None,
+            is_working: true,
+        };
         self.assignments.insert(step.id, given);
         schedule(cx, disk, step);
+    }
+
+    /// Reports each volume that is on its way as received, with a receipt that is wrong in one way.
+    pub fn forge_receipts(&self, cx: &mut Context, host: Host, identity: &Identity, cluster: ClusterId) {
+        for Given { assignment, .. } in
+            self.assignments.values().filter(|given| given.life == host.life && given.is_working)
+        {
+            let Part::Receive { header, .. } = assignment.part else { continue };
+            if self.copies.contains_key(&assignment.id) {
+                continue;
+            }
+            let mut receipt = VolumeReceipt { header, fence: assignment.fence };
+            let mut signer = identity.clone();
+            match cx.dice.range(0..=2) {
+                0 => receipt.fence -= 1,
+                1 => receipt.header.digest = cx.dice.bytes(),
+                _ => signer = Identity::from_secret(&cx.dice.bytes()),
+            }
+            cx.hit(Sign::ForgedReceipt);
+            report(cx, host, assignment, VolumeProgress::Received(signer.sign(cluster, &receipt)));
+        }
     }
 
     /// The taker of a snapshot comes no closer while the volume is written.
@@ -183,7 +215,9 @@ impl VolumeStore {
         let assignment = given.assignment.clone();
         let outcome = self.work_on(&assignment, host.clock.mono(cx.now()), disk, offer);
         let (progress, deed) = outcome.unwrap_or_else(|failure| (failure, None));
-        if matches!(progress, VolumeProgress::Working(_)) {
+        let is_working = matches!(progress, VolumeProgress::Working(_));
+        self.given(step.id).is_working = is_working;
+        if is_working {
             schedule(cx, disk, step);
         }
         report(cx, host, &assignment, progress);

@@ -12,6 +12,8 @@ use crate::scenario::{DiskFault, RuntimeFault};
 /// How long a fault's effects can last: a connection's silence, then a dial's backoff and its deadline.
 pub(crate) const AFTERMATH: Duration = Duration::from_secs(30);
 
+const FOUNDING: Duration = Duration::from_secs(2);
+
 /// When each machine, the network or the log, and the leadership were last disturbed.
 #[derive(Default)]
 pub(crate) struct Calm {
@@ -43,9 +45,21 @@ impl Calm {
         self.disturb();
     }
 
+    /// A leader has been elected after another. The founders all stand at once, so that may happen as they begin.
+    pub fn check_election(&mut self, scene: &Scene, findings: &mut Findings, node: Node) {
+        if scene.now > FOUNDING && self.is_all_calm(scene) {
+            findings.violate("calm-leaders-stay", Some(node), "it was elected, and nothing was wrong".into());
+        }
+        self.disturb();
+    }
+
     /// Counts something that a rollout under way cannot be held to answer for.
     pub fn disturb(&mut self) {
         self.disturbances += 1;
+    }
+
+    pub fn troubled_at(&self, node: Node) -> Duration {
+        self.machines_troubled_at.get(&node).copied().unwrap_or_default()
     }
 
     pub fn disturbances(&self) -> u64 {
@@ -68,7 +82,7 @@ impl Calm {
             && !machine.is_about_to_stop()
             && (machine.disk.fault(), machine.runtime.fault()) == (DiskFault::None, RuntimeFault::None)
             && scene.is_at_home(node)
-            && self.is_past(self.machines_troubled_at.get(&node).copied().unwrap_or_default(), at)
+            && self.is_past(self.troubled_at(node), at)
     }
 
     pub fn is_all_calm(&self, scene: &Scene) -> bool {

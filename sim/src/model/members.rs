@@ -164,7 +164,7 @@ impl Membership {
                 .kernel()
                 .and_then(|kernel| kernel.ledger())
                 .map(|ledger| ledger.cluster.version.index);
-            applied.is_some_and(|applied| applied + 64 < scene.log.len())
+            applied.is_some_and(|applied| applied + 64 < scene.log.last_index())
         });
         behind.map_or(Ok(()), |node| Err(format!("{} has not caught up", scene.machines[node].name())))
     }

@@ -25,7 +25,7 @@ pub(crate) struct Scene<'a> {
     pub names: &'a BTreeMap<String, Node>,
     pub network: &'a Network,
     pub log: &'a Log,
-    /// The length of the log. While an entry is being checked, only the entries before it count.
+    /// The index that the log has reached. While an entry is being checked, it is the one before that.
     pub log_len: u64,
 }
 

@@ -1,8 +1,11 @@
+use std::time::Duration;
+
 use moorline::{JoinPolicy, Tier};
 use serde::{Deserialize, Serialize};
 
 use super::batch::Batch;
 use super::deployment::Deployment;
+use crate::base::dice::Dice;
 
 /// One thing that is done to a simulated cluster. Nodes are named `c0`, `c1`, ... (controllers),
 /// `h0`, `h1`, ... (hosts) and `x0` (a host that the generator never lists).
@@ -62,7 +65,7 @@ pub enum Action {
     /// Sets the percentages of proposals that are lost, and that are committed seconds late.
     #[doc(hidden)]
     Log { lose: u8, late: u8 },
-    /// Has another controller lead. The old leader hears of it after `unaware_ms`.
+    /// Has the leader's log hand over to another. Its kernel hears of it after `unaware_ms`.
     #[doc(hidden)]
     Elect { unaware_ms: u32 },
     /// Sets how the node's runtime behaves.
@@ -135,6 +138,10 @@ pub enum Action {
     /// Moves a volume to a host.
     #[doc(hidden)]
     MoveVolume { name: String, node: String },
+    /// Has a host that is being sent a volume say that it has arrived, with a receipt that is for an earlier grant, or
+    /// for other files, or that another has signed.
+    #[doc(hidden)]
+    ForgeReceipt { node: String },
     /// Deletes a volume and its snapshots at once.
     #[doc(hidden)]
     DeleteVolume { name: String },
@@ -277,6 +284,10 @@ pub enum Aim {
     AfterSync,
     /// After the node knows it, before anything that rests on it is sent.
     BeforeSend,
+    /// In the next write that records a snapshot in a controller's log, which may or may not be durable.
+    InSnapshot,
+    /// The same, for an entry that changes the members.
+    InMemberChange,
 }
 
 /// How a disk behaves.
@@ -299,9 +310,18 @@ pub enum DiskFault {
     Hung,
     /// It is full, but for the reserve that the node keeps for its own records.
     Crowded,
+    /// Every write takes a second and a half.
+    Crawling,
 }
 
 impl DiskFault {
+    pub(crate) fn write_time(self, dice: &mut Dice) -> Duration {
+        match self {
+            Self::Slow => dice.millis(50..=2000),
+            Self::Crawling => dice.millis(1450..=1550),
+            _ => dice.micros(200..=3000),
+        }
+    }
     /// Whether the store and the log can write.
     pub(crate) fn takes_records(self) -> bool {
         !matches!(self, Self::Full | Self::Hung)

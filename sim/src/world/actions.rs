@@ -180,6 +180,9 @@ impl World {
             Action::Wipe { keep_key, .. } => self.wipe(node, keep_key),
             Action::Runtime { fault, .. } => machine.runtime.set_fault(fault),
             Action::LoseOutputs { .. } => machine.blob_store.lose_outputs(),
+            Action::ForgeReceipt { .. } => {
+                machine.forge_receipts(&mut self.cx, self.checkers.admission.cluster())
+            }
             Action::Kill { .. } => {
                 let host = machine.host();
                 if machine.runtime.kill_one(&mut self.cx, host) {
@@ -209,9 +212,7 @@ impl World {
 
     pub(super) fn set_disk_fault(&mut self, node: Node, fault: DiskFault) {
         let host = self.machines[node].host();
-        if self.machines[node].disk.set_fault(&mut self.cx, host, fault) {
-            self.log.schedule_review(&mut self.cx);
-        }
+        self.machines[node].disk.set_fault(&mut self.cx, host, fault);
     }
 
     fn wipe(&mut self, node: Node, keep_key: bool) {

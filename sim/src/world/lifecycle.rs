@@ -3,9 +3,12 @@
 use std::time::Duration;
 
 use moorline::ErrorCode;
-use moorline_kernel::Kernel;
+use moorline::ports::Inbox;
 use moorline_kernel::base::{Error, Identity};
-use moorline_kernel::port::{Input, StoreEvent};
+use moorline_kernel::ledger::Ledger;
+use moorline_kernel::model::Version;
+use moorline_kernel::port::{Input, LogEvent, StoreEvent};
+use moorline_kernel::{Kernel, LogStart};
 
 use crate::base::clock::Clock;
 use crate::base::coverage::Sign;
@@ -71,18 +74,8 @@ impl World {
                         Input::Advertise(address(machine.name())),
                     );
                 }
-                match kernel.log_start() {
-                    None => {}
-                    Some(start) if start.applied.epoch < self.log.epoch() => {}
-                    Some(start) if start.joining && !self.log.is_open(node) => {
-                        self.log.open(node, machine.id(), start.applied.index as usize)
-                    }
-                    Some(_) if self.log.is_open(node) => {}
-                    Some(_) => self.violate(
-                        "acknowledged-changes-survive",
-                        Some(node),
-                        "it is a controller, and its log is gone".into(),
-                    ),
+                if let Some(start) = kernel.log_start() {
+                    self.log.start(&mut self.cx, machine, start);
                 }
                 self.start_process(node, Process::Kernel(Box::new(kernel)));
             }
@@ -92,11 +85,25 @@ impl World {
         }
     }
 
-    pub fn start_process(&mut self, node: Node, process: Process) {
+    /// Puts a real node on the machine. Its kernel is out of sight, so its store says whether it has a log.
+    pub fn start_driver(&mut self, node: Node, inbox: Inbox) {
+        let machine = &self.machines[node];
+        let ledger = Ledger::load(machine.disk.records()).ok().filter(Ledger::is_founded);
+        let joining = !self.log.exists(node);
+        if ledger.is_some() || !joining {
+            let alone =
+                ledger.as_ref().is_some_and(|ledger| ledger.controllers.membership.members.len() <= 1);
+            let first = Version { epoch: self.log.epoch(), index: 0 };
+            let applied = ledger.map_or(first, |ledger| ledger.cluster.version);
+            self.log.start(&mut self.cx, machine, LogStart { applied, alone, joining });
+        }
+        self.start_process(node, Process::Driver(inbox));
+    }
+
+    fn start_process(&mut self, node: Node, process: Process) {
         self.machines[node].start(process);
         self.cx.timeline.state(self.cx.now(), node, None);
         self.trouble(node);
-        self.log.schedule_review(&mut self.cx);
         let machine = &self.machines[node];
         machine.disk.report_crowding(&mut self.cx, machine.host());
         self.flush(node, false);
@@ -104,13 +111,41 @@ impl World {
 
     pub(super) fn deliver(&mut self, node: Node, input: Input) {
         let synced = matches!(input, Input::Store(StoreEvent::Durable));
-        let logged = matches!(input, Input::Log(_));
+        let logged = matches!(input, Input::Log(LogEvent::Committed { .. }));
         if self.machines[node].deliver(self.cx.now(), input) {
             self.flush(node, synced);
             if logged {
                 self.check_ledger(node, false);
             }
         }
+    }
+
+    pub(super) fn deliver_from_log(&mut self, node: Node, events: Vec<LogEvent>) {
+        let applies = events.iter().any(|event| matches!(event, LogEvent::Committed { .. }));
+        let mut handled = false;
+        for event in events {
+            handled |= self.machines[node].deliver(self.cx.now(), Input::Log(event));
+        }
+        if handled {
+            self.flush(node, false);
+            if applies {
+                self.check_ledger(node, false);
+            }
+        }
+    }
+
+    /// Crashes the node if a crash is aimed at the write that its log is making. Says whether it did.
+    pub(super) fn strike_in_log(&mut self, node: Node) -> bool {
+        let machine = &self.machines[node];
+        let Some(aim) = machine.aim().filter(|aim| self.log.is_exposed_to(node, *aim)) else { return false };
+        if let Aim::BeforeSync | Aim::AfterSync = aim {
+            // The others are left for the store, which writes later.
+            if self.cx.dice.percent(70) {
+                return false;
+            }
+            self.log.stop(&mut self.cx, machine, Some(aim == Aim::AfterSync));
+        }
+        self.strike(node, aim)
     }
 
     /// Performs the kernel's effects. `synced` says that a write has just become durable.
@@ -133,7 +168,6 @@ impl World {
     pub fn pause(&mut self, node: Node, length: Duration) {
         if self.machines[node].is_awake() {
             self.machines[node].pause(&mut self.cx, length);
-            self.log.schedule_review(&mut self.cx);
         }
     }
 
@@ -143,7 +177,7 @@ impl World {
         };
         self.cx.timeline.state(self.cx.now(), node, None);
         self.trouble(node);
-        self.log.schedule_review(&mut self.cx);
+        self.drive_log(|log, cx, links| log.run(cx, links, node));
         // Timers may fire before the waiting inputs are read, or after.
         let life = self.machines[node].life();
         if waiting.is_empty() || self.cx.dice.percent(50) {
@@ -166,6 +200,8 @@ impl World {
             Aim::BeforeSync => Sign::CrashBeforeSync,
             Aim::AfterSync => Sign::CrashAfterSync,
             Aim::BeforeSend => Sign::CrashBeforeSend,
+            Aim::InSnapshot => Sign::CrashInSnapshot,
+            Aim::InMemberChange => Sign::CrashInMemberChange,
         });
         self.end_process(node, power);
         true
@@ -193,7 +229,7 @@ impl World {
         self.network.drop_connections(&mut self.cx, &self.machines, node, !power);
         self.machines[node].disk.lose_unsynced(&mut self.cx);
         self.machines[node].runtime.orphan(&mut self.cx, node, power);
-        self.log.restart(&mut self.cx, node);
+        self.log.stop(&mut self.cx, &self.machines[node], None);
         self.operator.forget_calls_to(node);
     }
 

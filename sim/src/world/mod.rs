@@ -25,7 +25,9 @@ use crate::base::Node;
 use crate::base::context::Context;
 use crate::base::coverage::Coverage;
 use crate::base::coverage::Sign;
-use crate::base::event::{BlobStep, Event, Flap, NetworkStep, RuntimeStep, Shipment, Transfer, VolumeStep};
+use crate::base::event::{
+    BlobStep, Event, Flap, LogStep, NetworkStep, RuntimeStep, Shipment, Transfer, VolumeStep,
+};
 use crate::base::findings::{Findings, Violation};
 use crate::base::timeline::Timeline;
 use crate::check::Checkers;
@@ -46,6 +48,11 @@ use crate::scenario::{Aim, Setup};
 /// Events at one instant, for each machine, beyond which time is taken to have stopped.
 const EVENTS_PER_INSTANT: usize = 10_000;
 
+/// Events for each machine, at first and then in each second, beyond which a scenario is taken to be in a storm.
+/// Controllers need about a third of that.
+const EVENTS_AT_FIRST: u64 = 50_000;
+const EVENTS_PER_SECOND: u64 = 200;
+
 /// How long a script waits for an answer: longer than any chain of the kernel's own deadlines.
 const PATIENCE: Duration = Duration::from_secs(40);
 
@@ -61,6 +68,8 @@ pub(crate) struct World {
     shipments: Shipments,
     backup: Option<Backup>,
     checkers: Checkers,
+    /// The events so far, if a storm of them is to end the run. A script's own calls may need any number.
+    events: Option<u64>,
 }
 
 impl World {
@@ -91,6 +100,7 @@ impl World {
             shipments: Shipments::default(),
             backup: None,
             checkers: Checkers::default(),
+            events: None,
         }
     }
 
@@ -101,7 +111,7 @@ impl World {
             names: &self.names,
             network: &self.network,
             log: &self.log,
-            log_len: self.log.len(),
+            log_len: self.log.last_index(),
         }
     }
 
@@ -127,6 +137,10 @@ impl World {
 
     pub fn ignore_violations(&mut self) {
         self.cx.findings.ignore_violations();
+    }
+
+    pub fn watch_for_storms(&mut self) {
+        self.events = Some(0);
     }
 
     pub fn coverage(&self) -> &Coverage {
@@ -161,7 +175,7 @@ impl World {
             names: &self.names,
             network: &self.network,
             log: &self.log,
-            log_len: self.log.len(),
+            log_len: self.log.last_index(),
         };
         look(&mut self.checkers, &scene, &mut self.cx.findings)
     }
@@ -172,9 +186,18 @@ impl World {
         if self.cx.events_this_instant() > EVENTS_PER_INSTANT * self.machines.len() {
             self.violate("time-passes", None, "events follow each other without end at one instant".into());
         }
+        if let Some(events) = &mut self.events {
+            *events += 1;
+            if *events
+                > (EVENTS_AT_FIRST + EVENTS_PER_SECOND * self.cx.now().as_secs()) * self.machines.len() as u64
+            {
+                self.violate("no-storm", None, "the nodes keep each other busy without end".into());
+            }
+        }
         match event {
             Event::Input { node, life, .. }
             | Event::Disk { node, life }
+            | Event::Log(LogStep::Disk { node, life } | LogStep::Tell { node, life, .. })
             | Event::Blob(BlobStep { node, life, .. })
                 if life != self.machines[node].life() => {}
             Event::Input { node, input, .. } => self.deliver(node, input),
@@ -185,6 +208,8 @@ impl World {
             Event::PowerOn(node) => self.boot(node),
             Event::Network(step) => self.network_step(step),
             Event::Flap(flap) => self.flap(flap),
+            Event::Log(LogStep::Tell { node, events, .. }) => self.deliver_from_log(node, events),
+            Event::Log(LogStep::Disk { node, .. }) if self.strike_in_log(node) => {}
             Event::Log(step) => self.drive_log(|log, cx, links| log.step(cx, links, step)),
             Event::Runtime(step) => self.runtime_step(step),
             Event::Volume(step) => self.volume_step(step),
@@ -272,7 +297,6 @@ impl World {
 
     fn network_changed(&mut self) {
         self.checkers.model.calm.trouble_network(self.cx.now());
-        self.log.schedule_review(&mut self.cx);
     }
 
     /// Something has been done to the machine, so it no longer counts as calm.
@@ -292,10 +316,10 @@ impl World {
         act(&mut self.log, &mut self.cx, Links { machines: &self.machines, network: &self.network });
         for news in self.log.take_news() {
             match news {
-                News::Committed { position, made_at } => {
+                News::Committed { index, made_at } => {
                     let counted = self.check(|checkers, scene, findings| {
-                        let before = Scene { log_len: position as u64, ..*scene };
-                        checkers.check_entry(&before, findings, scene.log.entry(position), made_at)
+                        let before = Scene { log_len: index - 1, ..*scene };
+                        checkers.check_entry(&before, findings, scene.log.entry(index), made_at)
                     });
                     if counted {
                         let tiers =
@@ -307,7 +331,10 @@ impl World {
                     self.check(|checkers, scene, findings| checkers.check_members(scene, findings, &old));
                     self.trouble_leader();
                 }
-                News::SteppedDown => self.trouble_leader(),
+                News::SteppingDown => self.trouble_leader(),
+                News::Reelected(node) => self.check(|checkers, scene, findings| {
+                    checkers.model.calm.check_election(scene, findings, node)
+                }),
             }
         }
     }

@@ -12,7 +12,7 @@ use moorline_kernel::protocol::Protocol;
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::features::recovery::Backup;
-use crate::features::recovery::check::{check_lookout, unlisted_copy};
+use crate::features::recovery::check::{check_doubts, check_lookout, unlisted_copy};
 use crate::machine::Process;
 use crate::world::World;
 
@@ -43,6 +43,9 @@ fn stop_controllers(world: &mut World) {
 /// Makes the node, which is stopped, the only controller.
 fn begin_epoch(world: &mut World, node: Node, ledger: Ledger, tail: &[(u64, Vec<u8>)]) {
     world.check(|checkers, scene, _| checkers.recoveries.note_recovery(scene, &checkers.model, node));
+    if ledger.volumes.values().any(|row| row.target().is_some()) {
+        world.cx.hit(Sign::RecoveredInAMove);
+    }
     let machine = &mut world.machines[node];
     let recovery = Recovery {
         identity: machine.identity(),
@@ -54,6 +57,8 @@ fn begin_epoch(world: &mut World, node: Node, ledger: Ledger, tail: &[(u64, Vec<
     };
     let (batch, recovered) = recovery.run(ledger, tail).expect("it is a member");
     machine.disk.sync(batch);
+    let ledger = Ledger::load(machine.disk.records()).expect("it has just been written");
+    check_doubts(&mut world.cx.findings, node, &ledger);
     world.log.begin_epoch(recovered.epoch, node, recovered.id);
     world.checkers.model.calm.trouble_network(world.cx.now());
 }

@@ -40,7 +40,7 @@ impl World {
         for node in 0..self.machines.len() {
             self.network.restore_address(&mut self.cx, &self.machines, node);
         }
-        self.log.inform_all(&mut self.cx);
+        self.log.inform_all();
         self.network_changed();
         if self.checkers.is_restored() {
             self.retire_twin();

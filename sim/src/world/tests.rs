@@ -15,8 +15,9 @@ use moorline_kernel::base::{DataKey, Entropy, Name};
 use moorline_kernel::format::numbered;
 use moorline_kernel::ledger::{
     AdmissionCommand, AuditCommand, Body, Cause, Command, Entry, InstanceCommand, Ledger, TrustCommand,
+    WorkloadCommand,
 };
-use moorline_kernel::model::{Assignment, Entitlement, Fence, Notice, TokenId, Topic};
+use moorline_kernel::model::{Assignment, Entitlement, Fence, Notice, Outcome, Replicas, TokenId, Topic};
 use moorline_kernel::port::{
     CallId, Effect, Input, Launch, LogCommand, LogEvent, NetCommand, PeerPolicy, RunId, RuntimeCommand,
 };
@@ -205,8 +206,12 @@ fn acknowledged_changes_survive_and_calls_are_answered_once() {
         world.operator.expect(CallId(99), Pending { node: C0, writes: true });
         world.perform(C0, Effect::Reply { id: CallId(99), reply: Ok(Reply::Done) });
     });
-    // The log is compacted behind rows that the disk never kept.
     fires("acknowledged-changes-survive", "`web` is not as it was last set", |world| {
+        let scale = WorkloadCommand::Scale { workload: Name::lossy("web"), replicas: Replicas::Count(2) };
+        world.checkers.model.workloads.apply(&scale);
+        world.say("label node=h0 key=a value=b");
+    });
+    fires("acknowledged-changes-survive", "entry", |world| {
         world.say("scale name=web replicas=2");
         world.say("disk node=c0 fault=lying");
         world.say("scale name=web replicas=3");
@@ -346,9 +351,8 @@ fn calls_take_effect_once() {
 #[test]
 fn voters_are_the_operators() {
     fires("voters-are-the-operators", "without being a member", |world| {
-        let mut members = world.log.members().clone();
-        members.voters.insert(world.machines[H0].id());
-        world.perform(C0, Effect::Log(LogCommand::SetMembers { term: 1, members }));
+        // As if the founder had not been a voter before.
+        world.check(|checkers, scene, findings| checkers.check_members(scene, findings, &Default::default()));
     });
 }
 
@@ -436,5 +440,27 @@ fn versions_are_common() {
 fn levels_are_common() {
     fires("levels-are-common", "above its own 2", |world| {
         world.forge(Command::RaiseLevel(moorline_kernel::format::Level(3)))
+    });
+}
+
+#[test]
+fn a_needless_election_a_short_wait_for_a_lease_and_a_storm_are_caught() {
+    fires("calm-leaders-stay", "nothing was wrong", |world| {
+        world.wait(40);
+        world.check(|checkers, scene, findings| checkers.model.calm.check_election(scene, findings, C0));
+    });
+    fires("leases-allow-for-drift", "taken to be over", |world| {
+        world.say("apply name=db replicas=1 lease_s=20");
+        world.say("crash node=h1 aim=now");
+        world.forge(Command::Instance(InstanceCommand::End {
+            fence: Fence::new(2),
+            outcome: Outcome::LeaseExpired,
+        }));
+    });
+    fires("no-storm", "without end", |world| {
+        world.watch_for_storms();
+        for micros in 0..500_000 {
+            world.cx.after(Duration::from_micros(micros), Event::Resume(H0));
+        }
     });
 }

@@ -10,6 +10,7 @@ mod jobs;
 mod joining;
 mod placement;
 mod priority;
+mod raft;
 mod recovery;
 mod retirement;
 mod scenario_files;

@@ -133,15 +133,23 @@ fn rule_6_pinned_without_a_key_works_and_shows_the_line_to_write() {
 
 #[test]
 fn rule_6_a_full_disk_never_reopens_first_use() {
+    // A call is refused while the log's disk refuses a write.
+    let sync = |sim: &mut Sim| loop {
+        match sim.trust_all() {
+            Ok(report) => return report,
+            Err(error) => assert!(sim.now() < secs(300), "{error}"),
+        }
+        sim.run_for(secs(1)).unwrap();
+    };
     for crash in ["now", "before-sync", "after-sync", "before-send"] {
         let mut sim = with_stranger(1);
         sim.say("disk node=c0 fault=failing");
-        sim.trust_all().unwrap();
+        sync(&mut sim);
         sim.act(&format!("reboot node=c0 aim={crash}").parse().unwrap());
         sim.run_for(secs(5)).unwrap();
         sim.say("swap a=h0 b=x0");
         restart_controller(&mut sim);
-        assert_eq!(codes(&sim.trust_all().unwrap()), [("h0:7420", ErrorCode::KeyMismatch)], "{crash}");
+        assert_eq!(codes(&sync(&mut sim)), [("h0:7420", ErrorCode::KeyMismatch)], "{crash}");
     }
 }
 

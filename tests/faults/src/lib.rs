@@ -204,6 +204,11 @@ extern "C" fn ftruncate64(fd: c_int, length: i64) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn fsync(fd: c_int) -> c_int {
+    static DELAY: LazyLock<Option<u64>> =
+        LazyLock::new(|| std::env::var(plan::SLOW_SYNCS).ok()?.parse().ok());
+    if let Some(ms) = *DELAY {
+        std::thread::sleep(Duration::from_millis(ms));
+    }
     // SAFETY: it takes no pointer.
     Tracked::of(fd).map_or_else(|| unsafe { libc::syscall(libc::SYS_fsync, fd) } as c_int, |file| file.sync())
 }

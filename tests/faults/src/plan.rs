@@ -7,6 +7,8 @@ use std::os::unix::fs::MetadataExt;
 pub const DISK: &str = "MOORLINE_FAULTY_DISK";
 /// Names the directory that holds the plan, and what would survive a power cut.
 pub const CONTROL: &str = "MOORLINE_FAULTY_CONTROL";
+/// Milliseconds that are added to every sync of any file. It needs no plan.
+pub const SLOW_SYNCS: &str = "MOORLINE_SLOW_SYNCS";
 /// A file of [`WORDS`] words, which every process maps.
 pub const PLAN: &str = "plan";
 pub const WORDS: usize = 6;

@@ -431,15 +431,9 @@ impl Jobs {
         self.restage(step, job, JobStage::Claimed(fence));
     }
 
-    /// The host has said how it ended, or its lease has run out. `kept` says whether a quorum has its output.
-    pub(crate) fn end_claim(
-        &mut self,
-        step: &mut Step,
-        fence: Fence,
-        outcome: Outcome,
-        result: JobResult,
-        kept: bool,
-    ) {
+    /// The host has said how it ended, or its lease has run out. A quorum has any output: the leader plans a
+    /// success only once the ledger says so, and ahead of any command that drops a blob.
+    pub(crate) fn end_claim(&mut self, step: &mut Step, fence: Fence, outcome: Outcome, result: JobResult) {
         let Some(claim) = self.claims.remove(&fence) else { return };
         let ClaimRow { job, node, .. } = *claim.as_ref();
         self.claims_by_host.remove(&(node, fence));
@@ -480,15 +474,13 @@ impl Jobs {
                 let wait = if stands { backoff(past.refusers.len() as u32) } else { Duration::ZERO };
                 return self.restage(step, job, delayed(step, wait));
             }
-            Outcome::Finished(exit) if exit.is_success() && kept => {
+            Outcome::Finished(exit) if exit.is_success() => {
                 past.exit = Some(exit);
                 past.phases = result.phases;
                 past.end_turn("succeeded");
                 return self.finish(step, job, End::Succeeded(result.output));
             }
-            Outcome::Finished(exit) if exit.is_success() => {
-                ("its output was not stored".to_owned(), Retry::Passing)
-            }
+
             Outcome::Finished(exit) if exit != Exit::Lost => {
                 (past.exit.insert(exit).to_string(), result.retry)
             }

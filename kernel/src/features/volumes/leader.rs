@@ -13,7 +13,7 @@ use crate::api::Health;
 use crate::base::{Addr, Instant, Name, NodeId};
 use crate::cluster::Fleet;
 use crate::limits;
-use crate::model::{Fence, Part, Session, VolumeId, VolumeProgress, VolumeReceipt};
+use crate::model::{Fence, Part, Session, VolumeId, VolumeProgress};
 
 /// How often homes are looked for, for the volumes that have to leave their host.
 const EVACUATE_EVERY: Duration = Duration::from_millis(100);
@@ -200,10 +200,8 @@ fn handoff_step(
     row: &VolumeRow,
 ) -> Option<VolumeCommand> {
     let Stage::Moving { to, frozen, grant } = &row.stage else { return None };
-    if let (Some(grant), Some(VolumeProgress::Received(receipt))) =
-        (grant, progress_of(fleet, name, row, *to))
-        && receipt.open(*to, view.cluster.id)
-            == Some(VolumeReceipt { header: grant.header, fence: row.fence })
+    if let Some(VolumeProgress::Received(receipt)) = progress_of(fleet, name, row, *to)
+        && row.is_settled_by(view.cluster.id, receipt)
     {
         return Some(VolumeCommand::Consume { name: name.clone(), receipt: receipt.clone() });
     }

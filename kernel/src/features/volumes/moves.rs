@@ -112,8 +112,7 @@ pub(super) fn advance(
             (Stage::Moving { to, frozen, grant: Some(grant) }, detail)
         }
         (MoveStep::Consume(signed), Stage::Moving { to, grant: Some(grant), .. })
-            if signed.open(to, step.cluster.id)
-                == Some(VolumeReceipt { header: grant.header, fence: row.fence }) =>
+            if row.is_settled_by(step.cluster.id, &signed) =>
         {
             // An adopted directory was never Moorline's to delete.
             if row.adopted.take().is_none_or(|(node, _)| node != row.home) {

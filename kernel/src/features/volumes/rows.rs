@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
-use crate::base::{Addr, Name, NodeId, Signed};
+use crate::base::{Addr, ClusterId, Name, NodeId, Signed};
 use crate::cluster::Step;
 use crate::limits;
 use crate::model::{
@@ -331,6 +331,12 @@ impl VolumeRow {
         self.target().filter(|to| {
             self.mirrored == Some(*to) || matches!(self.stage, Stage::Moving { grant: Some(_), .. })
         })
+    }
+
+    /// Whether the target has signed this for the grant that stands.
+    pub(super) fn is_settled_by(&self, cluster: ClusterId, receipt: &Signed<VolumeReceipt>) -> bool {
+        let Stage::Moving { to, grant: Some(grant), .. } = &self.stage else { return false };
+        receipt.open(*to, cluster) == Some(VolumeReceipt { header: grant.header, fence: self.fence })
     }
 
     pub fn target(&self) -> Option<NodeId> {

@@ -25,6 +25,8 @@ pub(crate) struct Admission {
     imported: BTreeMap<Name, Federation>,
     invitations: BTreeMap<TokenId, Invitation>,
     forgotten_ms: u64,
+    /// The keys whose last redemption was to be refused.
+    refused: BTreeSet<NodeId>,
 }
 
 struct Invitation {
@@ -100,6 +102,15 @@ impl Admission {
                 self.ceiling(stub, now_ms).filter(|_| valid).map(|ceiling| ceiling.min(stub.offer.tier))
             }
         }
+    }
+
+    /// A key whose redemption was to be refused, and that has a higher tier in this ledger than it is due.
+    pub fn wrongly_admitted(&self, ledger: &Ledger, is_due: impl Fn(NodeId, Tier) -> bool) -> Option<String> {
+        let is_undue = |key: &&NodeId| ledger.nodes.get(key).is_some_and(|row| !is_due(**key, row.tier));
+        self.refused
+            .iter()
+            .find(is_undue)
+            .map(|key| format!("{key} was let in on a token that was not good for it"))
     }
 
     /// How a ledger that has applied the whole log differs from this model, if it does.
@@ -186,8 +197,10 @@ impl Admission {
             .offer(node, entitlement, model.sequence.time_ms())
             .filter(|_| !model.trust.keeps_out(node, made));
         if !offered.is_some_and(|tier| model.trust.admit(node, tier)) {
+            self.refused.insert(node);
             return findings.hit(Sign::RaceLost);
         }
+        self.refused.remove(&node);
         findings.hit(match entitlement {
             Entitlement::Secret(_) => Sign::InvitedBySecret,
             Entitlement::Invitation(stub) => {

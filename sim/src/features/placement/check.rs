@@ -11,6 +11,7 @@ use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
 use crate::features::placement::failover::check_calm_host;
+use crate::features::placement::owners::check_margin;
 use crate::features::placement::rules::{broken_rule, fits};
 use crate::machine::runtime::{Instance, Stage};
 use crate::model::Model;
@@ -103,7 +104,10 @@ pub(crate) fn check_instance(
             match outcome {
                 Outcome::Refused(Refusal::Withheld(_)) => findings.hit(Sign::SecretWithheld),
                 Outcome::Refused(_) => findings.hit(Sign::Refused),
-                Outcome::LeaseExpired => findings.hit(Sign::LeaseExpired),
+                Outcome::LeaseExpired => {
+                    findings.hit(Sign::LeaseExpired);
+                    check_margin(scene, model, findings, fence, made_at);
+                }
                 _ => {}
             }
         }

@@ -1,6 +1,7 @@
 //! An exclusive replica has one owner at a time, and its fences rise.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use moorline_kernel::base::Name;
 use moorline_kernel::model::Fence;
@@ -85,5 +86,33 @@ pub(crate) fn check_renewal(
     {
         let message = format!("the lease of fence {fence} runs from its grant, and not from its request");
         findings.violate("one-exclusive-owner", Some(node), message);
+    }
+}
+
+/// The leader decided at `made_at` that a lease was over. If the host's process died under that lease, the leader went by
+/// its clock alone. So where every clock is true, it must have left room for its own to be 4% fast and the host's 4% slow.
+pub(crate) fn check_margin(
+    scene: &Scene,
+    model: &Model,
+    findings: &mut Findings,
+    fence: Fence,
+    made_at: Duration,
+) {
+    if scene.machines.iter().any(|machine| machine.clock().has_drifted()) || model.damage.any_cloned() {
+        return;
+    }
+    for machine in scene.machines.iter().filter(|machine| !machine.is_up()) {
+        let Some(instance) = machine.runtime.instances().get(&fence) else { continue };
+        let (Some(lease), Some(length)) = (instance.lease, instance.assignment.lease) else { continue };
+        let died_at = model.calm.troubled_at(machine.node());
+        if died_at > made_at || machine.clock().mono(died_at) >= lease.stop_at {
+            continue;
+        }
+        findings.hit(Sign::LeaseOutwaited);
+        let waited = machine.clock().mono(made_at) + length - lease.kill_at;
+        if waited < length * 104 / 96 {
+            let message = format!("a lease of {length:?} was taken to be over after {waited:?}");
+            findings.violate("leases-allow-for-drift", Some(machine.node()), message);
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use moorline::{Health, NodeInfo, Tier, VolumeInfo};
 use moorline_kernel::base::{Error, NodeId};
-use moorline_kernel::ledger::Ledger;
+use moorline_kernel::ledger::{Ledger, Stage};
 use moorline_kernel::port::{Effect, LogCommand};
 
 use crate::base::coverage::Sign;
@@ -104,4 +104,17 @@ pub(crate) fn unlisted_copy(
             let name = copy.map(|((name, _), _)| name).or(snapshot.map(|id| &id.name))?;
             Some(format!("{} has a copy or a snapshot of `{name}` that is not listed", machine.name()))
         })
+}
+
+/// The ledger of a recovery may be out of date, so it must copy, hand over and delete nothing on its own word.
+pub(crate) fn check_doubts(findings: &mut Findings, node: Node, recovered: &Ledger) {
+    for (name, row) in recovered.volumes.iter() {
+        let is_doubted =
+            matches!(row.stage, Stage::Quarantined(_)) || (row.stage == Stage::Ready && row.unchecked);
+        if !is_doubted || !row.leftovers.is_empty() {
+            let message =
+                format!("`{name}` is still {:?}, with old copies on {:?}", row.stage, row.leftovers);
+            findings.violate("recoveries-doubt-volumes", Some(node), message);
+        }
+    }
 }

@@ -91,6 +91,10 @@ impl Declared {
         }
     }
 
+    pub fn was_ever_trusted(&self, key: NodeId) -> bool {
+        self.trusted.contains(&key)
+    }
+
     pub fn check_peer_policy(&self, findings: &mut Findings, node: Node, peer: NodeId, policy: PeerPolicy) {
         if policy.relayed && !policy.relay && !self.trusted.contains(&peer) {
             findings.violate(

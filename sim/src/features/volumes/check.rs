@@ -8,7 +8,9 @@ use moorline_kernel::base::{ClusterId, Name, NodeId};
 use moorline_kernel::ledger::{
     CutoverCommand, Fate, Ledger, SnapshotStage, Stage as VolumeStage, VolumeCommand,
 };
-use moorline_kernel::model::{Fence, Part, SnapshotId, Template, VolumeAssignment, VolumeId};
+use moorline_kernel::model::{
+    Fence, Header, Part, SnapshotId, Template, VolumeAssignment, VolumeId, VolumeReceipt,
+};
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
@@ -34,13 +36,19 @@ pub(crate) struct VolumesModel {
 
     /// The operator has asked for these back, which has happened once they have a writer.
     reclaimed: BTreeSet<VolumeId>,
-    /// How many grants each volume's present move has had.
-    grants: BTreeMap<Name, u32>,
+    /// The grants that each volume's present move has had: the files, and the fence that each one has raised.
+    grants: BTreeMap<Name, Vec<(Header, u64)>>,
     snapshots: SnapshotsModel,
 }
 
 impl VolumesModel {
-    pub fn check_volume_command(&mut self, scene: &Scene, findings: &mut Findings, command: VolumeCommand) {
+    pub fn check_volume_command(
+        &mut self,
+        scene: &Scene,
+        (model, cluster): (&Model, ClusterId),
+        findings: &mut Findings,
+        command: VolumeCommand,
+    ) {
         match command {
             VolumeCommand::Delete(name) | VolumeCommand::Remove { name, now: true, .. } => {
                 self.forfeit(scene, &name, Duration::ZERO)
@@ -60,10 +68,25 @@ impl VolumesModel {
                     self.grants.remove(name);
                 }
             }
-            VolumeCommand::Grant { name, .. } => *self.grants.entry(name).or_default() += 1,
-            VolumeCommand::Consume { name, .. } => {
-                let again = self.grants.remove(&name) > Some(1);
-                findings.hit(if again { Sign::VolumeMovedAtLast } else { Sign::VolumeMoved });
+            VolumeCommand::Grant { name, fence, grant } => {
+                self.grants.entry(name).or_default().push((grant.header, fence))
+            }
+            VolumeCommand::Consume { name, receipt } => {
+                let grants = self.grants.remove(&name).unwrap_or_default();
+                findings.hit(if grants.len() > 1 { Sign::VolumeMovedAtLast } else { Sign::VolumeMoved });
+                // A move that is asked for again, to the same host, goes on under the grant that it had.
+                let is_current = |said: VolumeReceipt| {
+                    grants
+                        .last()
+                        .is_none_or(|(header, before)| said.header == *header && said.fence > *before)
+                };
+                let has_signed =
+                    |machine: &Machine| receipt.open(machine.id(), cluster).is_some_and(is_current);
+                if !scene.machines.iter().any(has_signed) && !model.damage.any_wiped() {
+                    let message =
+                        format!("`{name}` has moved on a receipt that no host has signed for its last grant");
+                    findings.violate("moves-rest-on-receipts", None, message);
+                }
             }
             VolumeCommand::Reclaim { .. } => findings.hit(Sign::VolumeReclaimed),
             VolumeCommand::Refuse { .. } => findings.hit(Sign::MoveRefused),

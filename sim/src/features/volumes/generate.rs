@@ -68,6 +68,11 @@ fn handoff(generator: &mut Generator) {
     let other = generator.node();
     let after_ms = 800 + generator.dice.range(0..=1400);
     generator.add(800, Action::MoveVolume { name: "data".into(), node: target.clone() });
+    if generator.dice.percent(25) {
+        for turn in 0..8 {
+            generator.add(1100 + turn * 150, Action::ForgeReceipt { node: target.clone() });
+        }
+    }
     let node = if generator.dice.percent(40) { target } else { other };
     let aim = *generator.dice.pick(&[Aim::Now, Aim::BeforeSync, Aim::AfterSync, Aim::BeforeSend]);
     match generator.dice.range(0..=7) {
@@ -84,6 +89,17 @@ fn handoff(generator: &mut Generator) {
         }
         _ => {}
     }
+}
+
+/// Takes a backup while the volume is on the move, which then goes on.
+pub(crate) fn backup_in_a_move(generator: &mut Generator) {
+    let writer =
+        Deployment { name: "store".into(), replicas: 1, volume: "data".into(), ..Deployment::default() };
+    let node = generator.node();
+    generator.add(0, Action::Apply(writer));
+    generator.add(800, Action::MoveVolume { name: "data".into(), node });
+    let after_ms = generator.dice.range(1000..=3000);
+    generator.add(after_ms, Action::Backup);
 }
 
 /// Takes snapshots, with a fault in the middle of one, and may then restore the volume.

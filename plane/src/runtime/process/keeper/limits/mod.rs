@@ -5,18 +5,19 @@
 
 pub(crate) mod cgroup;
 mod disk;
+mod findings;
 mod processes;
 
-use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline_kernel::base::{Instant, units};
-use moorline_kernel::model::Consumption;
+use moorline_kernel::base::Instant;
 use parking_lot::Mutex;
 use rustix::process::Pid;
 
+pub(super) use self::findings::Breach;
+use self::findings::{Findings, Shared};
 use super::launch_spec::Bounds;
 
 /// A run that ends sooner than this needs no threads.
@@ -27,31 +28,6 @@ pub(super) struct Watch {
     /// The threads that have yet to be started.
     unstarted: Vec<fn(&Shared)>,
     start_at: Instant,
-}
-
-struct Shared {
-    bounds: Bounds,
-    /// The first process of the run's namespace, which is Moorline's own.
-    init: Option<Pid>,
-    findings: Mutex<Findings>,
-    wake: UnixStream,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct Findings {
-    pub breach: Option<Breach>,
-    /// It has had more than its share of the processors, and is to hold still until then.
-    pub throttled_until: Option<Instant>,
-    pub consumption: Option<Consumption>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Breach {
-    Memory(u64),
-    Pids(u64),
-    Disk(u64),
-    /// With the bytes that it holds.
-    FullDisk(u64),
 }
 
 impl Watch {
@@ -78,29 +54,5 @@ impl Watch {
 
     pub fn findings(&self) -> Findings {
         *self.shared.findings.lock()
-    }
-}
-
-impl Shared {
-    /// For what the main thread has to act on.
-    fn alert(&self, change: impl FnOnce(&mut Findings)) {
-        change(&mut self.findings.lock());
-        let _ = (&self.wake).write(&[0]);
-    }
-}
-
-impl Breach {
-    pub fn reason(self) -> String {
-        match self {
-            Self::Memory(limit) => format!("it passed its memory limit of {}", units::size(limit)),
-            Self::Pids(limit) => {
-                format!("it passed its limit of {limit} processes and threads; see `limits.pids`")
-            }
-            Self::Disk(limit) => format!("it passed its disk limit of {}", units::size(limit)),
-            Self::FullDisk(held) => format!(
-                "it was filling the host's disk, with {} in its home, /tmp and cache; `limits.disk` allows more",
-                units::size(held)
-            ),
-        }
     }
 }

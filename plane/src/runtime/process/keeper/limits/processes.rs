@@ -5,7 +5,7 @@ use std::time::Duration;
 use moorline_kernel::model::Consumption;
 use rustix::process::{Pid, getpid};
 
-use super::{Breach, Shared};
+use super::findings::{Breach, Shared};
 use crate::runtime::process::keeper::tree;
 use crate::sys::machine::monotonic;
 

@@ -1,0 +1,61 @@
+//! Copied beside the simulator: tries each planted bug on the seeds in which it would make a difference.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use moorline_kernel::planted;
+use moorline_sim::Scenario;
+
+/// `MOORLINE_SEEDS` are run with no bug on, and each bug is then given up to `MOORLINE_TRIES` of those.
+fn setting(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |text| text.parse().expect("it is a whole number"))
+}
+
+fn on_every_core(count: usize, work: impl Fn(usize) + Sync) {
+    let next = AtomicUsize::new(0);
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while let Some(number) =
+                    Some(next.fetch_add(1, Ordering::Relaxed)).filter(|number| *number < count)
+                {
+                    work(number);
+                }
+            });
+        }
+    });
+}
+
+fn main() {
+    let bugs = std::fs::read_to_string("bugs.txt").expect("the planter has written it");
+    let parts: Vec<_> = std::env::args().skip(1).collect();
+    let is_wanted = |line: &str| parts.is_empty() || parts.iter().any(|part| line.contains(part));
+    let bugs: Vec<_> = bugs.lines().enumerate().filter(|(_, line)| is_wanted(line)).collect();
+    let run = |bug, seed: usize| planted::with(bug, || Scenario::generate(seed as u64).run().violation);
+
+    let felt = Mutex::new(vec![Vec::new(); setting("MOORLINE_SEEDS", 1000)]);
+    let seeds = felt.lock().unwrap().len();
+    on_every_core(seeds, |seed| {
+        let (violation, reached) = run(None, seed);
+        assert_eq!(violation, None, "seed {seed} fails with no bug on");
+        felt.lock().unwrap()[seed] = reached;
+    });
+    let felt = felt.into_inner().unwrap();
+
+    std::panic::set_hook(Box::new(|_| {}));
+    let tries = setting("MOORLINE_TRIES", 20);
+    let [caught, missed, unreached] = [(); 3].map(|()| AtomicUsize::new(0));
+    on_every_core(bugs.len(), |number| {
+        let (bug, line) = bugs[number];
+        let seeds: Vec<_> =
+            (0..seeds).filter(|seed| felt[*seed].get(bug) == Some(&true)).take(tries).collect();
+        let (count, verdict) = match seeds.iter().find_map(|seed| Some((seed, run(Some(bug), *seed).0?))) {
+            Some((seed, violation)) => (&caught, format!("caught by {} in seed {seed}", violation.invariant)),
+            None if seeds.is_empty() => (&unreached, "not reached".into()),
+            None => (&missed, format!("MISSED in {} seeds", seeds.len())),
+        };
+        count.fetch_add(1, Ordering::Relaxed);
+        println!("{verdict}\t{line}");
+    });
+    println!("{caught:?} caught, {missed:?} missed, {unreached:?} not reached");
+}
