@@ -1,6 +1,6 @@
 //! What `standard` isolation adds to a start and to an instance's memory, beside `none` on the same node.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, SystemTime};
 
 use moorline::{Isolation, Job, Plane, Workload};
 use moorline_tests::{Fleet, Member};
@@ -9,12 +9,18 @@ const STARTS: usize = 300;
 const INSTANCES: u32 = 50;
 const LEVELS: [Isolation; 2] = [Isolation::None, Isolation::Standard];
 
-/// From submitting a command that does nothing until its result, so the walls' removal counts too.
-async fn start(plane: &Plane, level: Isolation) -> Duration {
-    let began = Instant::now();
-    let job = plane.submit(Job::command(["true"]).named(&level.to_string()).isolation(level)).await.unwrap();
-    job.result().await.unwrap();
-    began.elapsed()
+/// From submitting a command until it has read the clock, and until its result, which counts the walls' removal too.
+async fn start(plane: &Plane, level: Isolation) -> [Duration; 2] {
+    let job = Job::command(["sh", "-c", "exec date +%s%N >$MOORLINE_OUTPUT"]);
+    let began = SystemTime::now();
+    let job = plane.submit(job.named(&level.to_string()).isolation(level)).await.unwrap();
+    job.wait().await.unwrap();
+    let whole = began.elapsed().unwrap();
+    let mut output = Vec::new();
+    job.write_output(&mut output).await.unwrap();
+    let nanos = str::from_utf8(&output).unwrap().trim().parse().unwrap();
+    let ran = SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos);
+    [ran.duration_since(began).unwrap(), whole]
 }
 
 /// In KiB: the proportional share of every process but the node, with its page tables.
@@ -43,12 +49,15 @@ async fn main() {
             times.push(start(&plane, level).await);
         }
     }
-    let [bare, confined] =
-        times.map(|mut times| *times.select_nth_unstable(STARTS / 2).1).map(|time| time.as_secs_f64() * 1e3);
-    println!(
-        "a job, median of {STARTS}: {bare:.2} ms, and {confined:.2} ms confined ({:.2} times)",
-        confined / bare
-    );
+    for (part, until) in ["it runs", "its result"].into_iter().enumerate() {
+        let [bare, confined] = times.each_mut().map(|times| {
+            times.select_nth_unstable_by_key(STARTS / 2, |time| time[part]).1[part].as_secs_f64() * 1e3
+        });
+        println!(
+            "a job until {until}, median of {STARTS}: {bare:.2} ms, and {confined:.2} ms confined ({:.2} times)",
+            confined / bare
+        );
+    }
 
     let mut sizes = Vec::new();
     for level in LEVELS {

@@ -125,6 +125,10 @@ impl<'ast> Visit<'ast> for Planter<'_> {
 
     fn visit_stmt(&mut self, statement: &'ast Stmt) {
         let is_step = match statement {
+            // It may end a borrow.
+            Stmt::Expr(Expr::Call(call), _) if matches!(&*call.func, Expr::Path(name) if name.path.is_ident("drop")) => {
+                false
+            }
             Stmt::Expr(Expr::Call(_) | Expr::MethodCall(_) | Expr::Try(_), Some(_)) => true,
             Stmt::Expr(Expr::Assign(assignment), Some(_)) => matches!(*assignment.left, Expr::Field(_)),
             _ => false,
