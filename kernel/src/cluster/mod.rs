@@ -36,7 +36,7 @@ pub(crate) use self::member_changes::{MemberChanges, Requested, unregistered};
 pub(crate) use self::nodes::revoked;
 pub use self::nodes::{NodeCommand, NodeKind, NodeRow, Nodes};
 pub(crate) use self::peers::{Era, PING, PeerControllers};
-pub(crate) use self::quorum::{Quorum, outwait};
+pub(crate) use self::quorum::{Quorum, Round, outwait};
 pub(crate) use self::receipts::Receipts;
 pub(crate) use self::reservations::Reservations;
 pub(crate) use self::sessions::Owned;

@@ -6,34 +6,32 @@ use std::time::Duration;
 
 use super::config::ControllerConfig;
 use super::intake::{Intake, Readiness};
+use super::jobs::JobWork;
 use super::log_reads::LogReads;
 use super::proposals::{Proposals, Waiter};
 use super::reader::{self, Reader};
 use super::refusals::Refusals;
 use super::requests::Action;
+use super::trust::TrustWork;
 use super::volumes::VolumeWork;
-use super::{assignments, recovery};
+use super::{assignments, grants, joins, recovery};
 use crate::api::{BlobRequest, Event, Principal, Reply, Request};
 use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, Name, NodeId, clip};
 use crate::cluster::{
-    AuditCommand, Change, Fleet, MemberChanges, News, NodeCommand, Owned, PING, Quorum, Requested, Ticker,
-    unregistered,
+    AuditCommand, Change, Fleet, MemberChanges, News, Owned, PING, Quorum, Requested, Ticker, unregistered,
 };
-use crate::features::admission::{AdmissionCommand, check_proof};
-use crate::features::blobs::Staging;
+use crate::features::admission::check_proof;
 use crate::features::cutovers::Inquiries;
-use crate::features::jobs::{ClaimWatch, Ending, JobCommand, JobWaiters};
 use crate::features::retirement::RetirementClock;
 use crate::features::secrets::Keyholder;
 use crate::features::services::Directory;
-use crate::features::trust::{Approved, PeerFiles, Probes, Scope, Syncs, TrustCommand};
 use crate::features::volumes::{ChooseHome, stock_of, unconfirmed_grants};
 use crate::features::workloads::InstanceRow;
 use crate::format::Level;
 use crate::io::{Io, LinkEvent};
 use crate::ledger::{Command, EntryOutcome, Ledger};
 use crate::limits;
-use crate::model::{Blob, Caller, Entitlement, Fence, Session, Tier, Version};
+use crate::model::{Blob, Caller, Fence, Tier, Version};
 use crate::port::Members;
 use crate::scheduler::Scheduler;
 use crate::wire::{Activity, Heartbeat, Ping, Report, ToController, ToHost};
@@ -63,14 +61,10 @@ pub(crate) struct Leader {
     member_changes: MemberChanges,
     scheduler: Scheduler,
 
-    probes: Probes,
-    syncs: Syncs,
-    peer_files: PeerFiles,
+    trust: TrustWork,
     directory: Directory,
     keyholder: Keyholder,
-    claims: ClaimWatch,
-    job_waiters: JobWaiters,
-    staging: Staging,
+    jobs: JobWork,
     volumes: VolumeWork,
     ticker: Ticker,
     inquiries: Inquiries,
@@ -103,15 +97,11 @@ impl Leader {
             scheduler: Scheduler::new(io.now, ledger, &fleet, config.hooks.clone()),
             fleet,
             member_changes: MemberChanges::default(),
-            probes: Probes::default(),
-            syncs: Syncs::default(),
-            peer_files: PeerFiles::default(),
+            trust: TrustWork::default(),
             directory: Directory::default(),
             keyholder: Keyholder::new(identity.clone()),
             identity,
-            claims: ClaimWatch::default(),
-            job_waiters: JobWaiters::new(io, &ledger.jobs),
-            staging: Staging::default(),
+            jobs: JobWork::new(io, ledger),
             volumes: VolumeWork::default(),
             ticker: Ticker::default(),
             inquiries: Inquiries::default(),
@@ -124,10 +114,7 @@ impl Leader {
             leader.on_node_row(io, ledger, node);
             leader.fleet.set_demands(node, assignments::demands_of(ledger, node));
         }
-        for (fence, claim) in ledger.jobs.claims() {
-            leader.claims.on_claim(io.now, ledger.cluster.version, &ledger.jobs, *fence, claim.node);
-        }
-        leader.probes.probe_listed(io, ledger.trust_view());
+        leader.trust.probe_listed(io, ledger.trust_view());
         leader.spread_news(io, ledger);
         leader.directory.flush(io, ledger.service_view(), &mut leader.fleet, &leader.identity);
         leader
@@ -173,7 +160,7 @@ impl Leader {
     }
 
     pub fn on_holding(&mut self, ledger: &Ledger, from: NodeId, held: &[(Blob, Version)]) {
-        self.staging.on_holding(ledger.blob_view(), from, held);
+        self.jobs.on_holding(ledger, from, held);
     }
 
     pub fn set_lacking(&mut self, blobs: u64) {
@@ -181,9 +168,7 @@ impl Leader {
     }
 
     pub fn on_fetch_failed(&mut self, ledger: &Ledger, blob: Blob, why: String) {
-        if let Some(host) = self.staging.on_fetch_failed(ledger.blob_view(), &self.fleet, blob, why) {
-            self.claims.touch(host);
-        }
+        self.jobs.on_fetch_failed(ledger, &self.fleet, blob, why);
     }
 
     pub fn on_link(&mut self, io: &mut Io, ledger: &Ledger, event: LinkEvent) {
@@ -191,24 +176,18 @@ impl Leader {
         match event {
             LinkEvent::Lost(node) => {
                 self.fleet.assess(io, view, node);
-                self.probes.probe_node(io, ledger.trust_view(), &self.fleet, node);
-                self.syncs.touch_node(ledger.trust_view(), node);
+                self.trust.on_lost(io, ledger.trust_view(), &self.fleet, node);
             }
-            LinkEvent::Answered { addr, result } => {
-                if let Ok(key) = result {
-                    for approved in self.peer_files.on_answered(io, ledger.trust_view(), &addr, key) {
-                        self.apply_peer_file(approved);
-                    }
-                }
-                if let Some(command) =
-                    self.probes.on_answered(io, ledger.trust_view(), &mut self.fleet, addr.clone(), result)
-                {
-                    self.proposals.push(None, Command::Trust(command), Waiter::Answer(addr));
-                }
-            }
+            LinkEvent::Answered { addr, result } => self.trust.on_answered(
+                io,
+                ledger.trust_view(),
+                &mut self.fleet,
+                &mut self.proposals,
+                (addr, result),
+            ),
             LinkEvent::Discovered { peer, addr } if peer != io.me && !ledger.nodes.is_revoked(peer) => {
                 self.fleet.on_discovered(io, view, peer, addr);
-                self.probes.probe_node(io, ledger.trust_view(), &self.fleet, peer);
+                self.trust.probe(io, ledger.trust_view(), &self.fleet, peer);
             }
             LinkEvent::Twins(node) => self.fleet.on_twins(io, view, node),
             LinkEvent::Misread(node) => self.fleet.on_misread(io, view, node),
@@ -220,11 +199,6 @@ impl Leader {
         }
     }
 
-    fn apply_peer_file(&mut self, Approved { caller, actor, list }: Approved) {
-        let command = Command::Trust(TrustCommand::SetPeersFromFile { list, watcher: caller.node });
-        self.proposals.push(Some(actor), command, Waiter::Sync(caller, Scope::All));
-    }
-
     fn change_members(&mut self, Requested { caller, actor, command }: Requested) {
         self.proposals.push(Some(actor), Command::Member(command), Waiter::Call(caller));
     }
@@ -233,28 +207,25 @@ impl Leader {
         self.fleet.on_node_row(io, ledger.cluster_view(), node);
         self.volumes.on_node_row(ledger, node);
         if ledger.nodes.contains_key(&node) {
-            self.probes.probe_node(io, ledger.trust_view(), &self.fleet, node);
+            self.trust.probe(io, ledger.trust_view(), &self.fleet, node);
         }
     }
 
     /// Tells the other parts what the sessions have found. It comes before anything that reads those parts.
     fn spread_news(&mut self, io: &mut Io, ledger: &Ledger) {
         while let Some(news) = self.fleet.poll_news() {
+            self.trust.on_news(io, ledger.trust_view(), &news);
             match news {
                 News::SessionBegan(node) => {
                     self.directory.resend(node);
                     self.directory.touch(node);
-                    self.probes.on_session(ledger.trust_view(), node);
-                    self.syncs.touch_node(ledger.trust_view(), node);
                 }
                 News::Changed(node) => {
                     self.volumes.touch(ledger, &self.fleet, node);
                     self.directory.touch(node);
                     self.scheduler.on_node(ledger, node);
-                    self.syncs.touch_node(ledger.trust_view(), node);
                 }
-                News::Problem(node) => self.syncs.touch_node(ledger.trust_view(), node),
-                News::Impersonated(node) => self.probes.seek_original(io, ledger.trust_view(), node),
+                News::Problem(_) | News::Impersonated(_) => {}
                 News::Refusal { subject, error } => {
                     self.refusals.raise(io, &mut self.proposals, subject, error)
                 }
@@ -271,8 +242,8 @@ impl Leader {
             fleet: &self.fleet,
             schedule: self.scheduler.view(&self.fleet, true),
             member_changes: &self.member_changes,
-            probes: &self.probes,
-            peer_files: &self.peer_files,
+            probes: self.trust.probes(),
+            peer_files: self.trust.peer_files(),
             directory: &self.directory,
             keyholder: &self.keyholder,
             inquiries: &self.inquiries,
@@ -304,7 +275,15 @@ impl Leader {
             }
             ToController::Join { session, pass, proof } => {
                 match check_proof(io, ledger.cluster.id, &mut self.fleet, from, session, &pass, &proof) {
-                    Some(Ok(entitlement)) => self.on_join(io, ledger, from, session, entitlement),
+                    Some(Ok(entitlement)) => {
+                        let parts = (&mut self.proposals, &mut self.refusals);
+                        if let Some(result) =
+                            joins::consider(io, ledger, &self.fleet, parts, (from, session), entitlement)
+                        {
+                            // A host takes the answer as final, and a deposed leader may not know of the invitation.
+                            self.quorum.tell(from, ToHost::Verdict { session, result });
+                        }
+                    }
                     Some(Err(error)) => io.tell_host(from, ToHost::Verdict { session, result: Err(error) }),
                     None => {}
                 }
@@ -357,7 +336,7 @@ impl Leader {
         let before = self.fleet.on_report(io.now, &ledger.nodes, from, report, owns);
         let contact = &self.fleet[&from];
         self.directory.touch(from);
-        self.claims.on_report(io.now, &ledger.jobs, from, contact);
+        self.jobs.on_report(io.now, ledger, from, contact);
         for (fence, row) in ledger.instances.on(from).filter(|(_, row)| !row.is_ended()) {
             let old = before.as_ref().and_then(|seen| seen.instances.get(&fence));
             let new = contact.observed(fence);
@@ -376,72 +355,10 @@ impl Leader {
         self.volumes.touch(ledger, &self.fleet, from);
     }
 
-    fn on_join(
-        &mut self,
-        io: &mut Io,
-        ledger: &Ledger,
-        node: NodeId,
-        session: Session,
-        entitlement: Entitlement,
-    ) {
-        let verdict = ledger
-            .admissions
-            .verdict(ledger.cluster_view(), &ledger.trust, node, &entitlement, io.wall_ms)
-            .and_then(|tier| {
-                tier.map(|tier| {
-                    ledger.admissions.check_not_removed(&ledger.nodes, node, &entitlement).map(|()| tier)
-                })
-                .transpose()
-            });
-        match verdict {
-            Ok(Some(_)) if self.proposals.is_full() => {}
-            Ok(Some(_)) => {
-                let command = Command::Admission(AdmissionCommand::Redeem { node, entitlement });
-                self.proposals.push(None, command, Waiter::Join(node, session));
-                // In the same entry, so that the cluster knows it by its name as soon as it has joined.
-                if let Some(facts) = self.fleet[&node].facts.clone() {
-                    self.proposals
-                        .offer(Command::Node(NodeCommand::Describe { node, facts: Box::new(facts) }));
-                }
-            }
-            verdict => {
-                if let Err(error) = &verdict {
-                    let token = ledger.admissions.recognises(ledger.cluster.id, &entitlement, io.wall_ms);
-                    self.refusals.refuse_join(io, &mut self.proposals, node, token, error);
-                }
-                // A host takes the answer as final, and a deposed leader may not know of the invitation.
-                self.quorum.tell(node, ToHost::Verdict { session, result: verdict.map(drop) });
-            }
-        }
-    }
-
     pub fn on_confirmed(&mut self, io: &mut Io, ledger: &Ledger, id: u64, leading: bool) {
-        let Some(round) = self.quorum.on_confirmed(io, id, leading) else { return };
-        for (host, (session, fences)) in round.secrets {
-            let holds = fences.into_iter().filter_map(|fence| ledger.held_by(host, fence));
-            self.keyholder.give(
-                io,
-                (ledger.cluster_view(), &ledger.secrets),
-                &self.fleet,
-                host,
-                session,
-                holds,
-            );
-        }
-        for (host, session) in round.grants {
-            let grants = unconfirmed_grants(ledger.volume_view(), &self.fleet, host, session);
-            io.tell_host(host, ToHost::GrantsStand { session, grants });
-        }
-        let may_lease = !recovery::old_lease_may_run(&ledger.cluster, io.now - self.fleet.began());
-        let is_looking =
-            io.now < self.looking_until && recovery::has_unheard_host(&ledger.nodes, &self.fleet, io.me);
-        for (host, (session, seq)) in round.leases {
-            let mut fences =
-                if may_lease { self.scheduler.renew_leases(io.now, ledger, host) } else { Vec::new() };
-            if is_looking {
-                fences.retain(|fence| recovery::is_running(&self.fleet[&host], *fence));
-            }
-            io.tell_host(host, ToHost::Lease { session, seq, fences });
+        if let Some(round) = self.quorum.on_confirmed(io, id, leading) {
+            let parts = (&mut self.keyholder, &mut self.scheduler);
+            grants::give(io, ledger, &self.fleet, parts, self.looking_until, round);
         }
     }
 
@@ -458,7 +375,7 @@ impl Leader {
         }
         self.spread_news(io, ledger);
         if let Request::Blob(BlobRequest::Stock(blobs)) = &request {
-            self.staging.spare(blobs);
+            self.jobs.spare(blobs);
         }
         let actor = clip(&principal.name, limits::TEXT_BYTES);
         let stale = matches!(request, Request::Stale(_));
@@ -488,20 +405,15 @@ impl Leader {
             (Err(error), _) => self.quorum.answer(caller, Err(error)),
             (Ok(Action::Answer(reply)), _) if !stale => self.quorum.answer(caller, Ok(reply)),
             (Ok(Action::Answer(reply) | Action::Final(reply)), _) => io.answer(caller, Ok(reply)),
-            (Ok(Action::Await(job)), _) => self.job_waiters.park(io.now, job, caller),
+            (Ok(Action::Await(job)), _) => self.jobs.park(io.now, job, caller),
             (Ok(Action::Propose(command)), _) => {
                 self.proposals.push(Some(actor), command, Waiter::Call(caller))
             }
             (Ok(Action::PeerFile(list)), _) => {
-                if let Some(approved) = self.peer_files.offer(io, ledger.trust_view(), (caller, actor), list)
-                {
-                    self.apply_peer_file(approved);
-                }
+                self.trust.offer_file(io, ledger.trust_view(), &mut self.proposals, (caller, actor), list)
             }
             (Ok(Action::Sync(command, scope)), _) => {
-                if matches!(command, TrustCommand::SetPeers { .. } | TrustCommand::SetPeersFromFile { .. }) {
-                    self.peer_files.overrule(io);
-                }
+                self.trust.on_command(io, &command);
                 self.proposals.push(Some(actor), Command::Trust(command), Waiter::Sync(caller, scope))
             }
             (Ok(Action::Invite(node, membership)), _) => {
@@ -539,32 +451,15 @@ impl Leader {
         self.on_changes(io, ledger, outcome.changes);
         for (waiter, reply) in self.proposals.landed(io.now).into_iter().zip(outcome.replies) {
             match (waiter, reply) {
-                (Waiter::Sync(caller, scope), Ok(Reply::Synced(report))) => self.syncs.begin(
-                    io,
-                    ledger.trust_view(),
-                    (&mut self.fleet, &mut self.probes),
-                    caller,
-                    scope,
-                    report,
-                ),
+                (Waiter::Sync(caller, scope), Ok(Reply::Synced(report))) => {
+                    self.trust.begin_sync(io, ledger.trust_view(), &mut self.fleet, (caller, scope), report)
+                }
                 (Waiter::Call(caller) | Waiter::Sync(caller, _), reply) => io.answer(caller, reply),
                 (Waiter::Answer(addr), reply) => {
-                    if let Ok(Reply::Synced(report)) = &reply {
-                        self.syncs.note(&addr, &report.changes);
-                    }
-                    self.probes.on_answer_applied(io, ledger.trust_view(), &mut self.fleet, addr, reply);
+                    self.trust.on_answer_applied(io, ledger.trust_view(), &mut self.fleet, addr, reply)
                 }
                 (Waiter::Join(node, session), reply) => {
-                    if let Some(row) = ledger.nodes.get(&node).filter(|_| reply.is_ok()) {
-                        let health = self.fleet[&node].health;
-                        io.emit(Event::Node {
-                            node,
-                            name: row.name.to_string(),
-                            status: row.status(),
-                            health,
-                        });
-                    }
-                    io.tell_host(node, ToHost::Verdict { session, result: reply.map(drop) })
+                    joins::conclude(io, ledger, &self.fleet, (node, session), reply.map(drop))
                 }
                 (Waiter::Nobody, _) => {}
             }
@@ -577,7 +472,7 @@ impl Leader {
         let mut hosts = BTreeSet::new();
         for change in changes {
             match change {
-                Change::Peers => self.probes.probe_listed(io, ledger.trust_view()),
+                Change::Peers => self.trust.probe_listed(io, ledger.trust_view()),
                 Change::Node(node) => _ = rows.insert(node),
                 Change::Timing => {
                     rows.extend(ledger.nodes.keys());
@@ -624,22 +519,19 @@ impl Leader {
                 }
                 Change::Job(id, kind) => {
                     self.scheduler.on_job(kind);
-                    for caller in self.job_waiters.on_job(io.now, &ledger.jobs, id) {
+                    for caller in self.jobs.on_job(io.now, ledger, id) {
                         let reply = self.reader(io, ledger).with_jobs(|jobs| jobs.reply(id));
                         io.answer(caller, reply);
                     }
                 }
                 Change::Claim { fence, node } => {
                     hosts.insert(node);
-                    self.claims.on_claim(io.now, ledger.cluster.version, &ledger.jobs, fence, node);
+                    self.jobs.on_claim(io.now, ledger, fence, node);
                     self.fleet.on_assignment(fence, node);
                     self.directory.touch(node);
                     self.scheduler.on_claim(node, ledger.jobs.current_claim(fence).is_some());
                 }
-                Change::Blob(blob) => {
-                    self.staging.on_blob(ledger.blob_view(), blob);
-                    self.claims.on_blob();
-                }
+                Change::Blob(blob) => self.jobs.on_blob(ledger, blob),
             }
         }
         if !rows.is_empty() && ledger.cluster.version.epoch > 0 {
@@ -661,11 +553,9 @@ impl Leader {
         self.tick_at = io.now + TICK;
         self.fleet.flush(io, view);
         self.spread_news(io, ledger);
-        self.probes.flush(io, ledger.trust_view(), &self.fleet);
-        self.syncs.flush(io, ledger.trust_view(), &self.fleet, &mut self.probes);
-        self.peer_files.flush(io);
+        self.trust.flush(io, ledger.trust_view(), &self.fleet);
         self.log_reads.expire(io, ledger);
-        while let Some((id, callers)) = self.job_waiters.poll_impatient(io.now) {
+        while let Some((id, callers)) = self.jobs.poll_impatient(io.now) {
             let reply = self.reader(io, ledger).with_jobs(|jobs| jobs.reply(id));
             for caller in callers {
                 self.quorum.answer(caller, reply.clone());
@@ -697,23 +587,11 @@ impl Leader {
         let age = io.now - self.fleet.began();
         let mut plan = self.volumes.take_stock(ledger, &self.fleet);
         if !recovery::awaits_surveys(&ledger.cluster, age) {
-            let mut offers = Vec::new();
-            let upload = &mut |blob, fence| self.staging.upload(ledger.blob_view(), blob, fence, &mut offers);
-            let ended = self.claims.plan(io, &ledger.nodes, &ledger.jobs, &self.fleet, upload);
-            let scheduled = self.scheduler.plan(io.now, ledger, &mut self.fleet, &ended);
-            plan.extend(offers.into_iter().map(Command::Blob));
-            plan.extend(ended.into_iter().map(|Ending { fence, outcome, result }| {
-                Command::Job(JobCommand::End { fence, outcome, result })
-            }));
-            plan.extend(scheduled);
+            plan.extend(self.jobs.plan_claims(io, ledger, &mut self.fleet, &mut self.scheduler));
         }
         // Placements are judged against the rows as they are now, so they precede changes to them.
         plan.extend(self.fleet.unrecorded(&ledger.nodes, io.me).into_iter().map(Command::Node));
-        plan.extend(
-            self.staging.plan(io, ledger.blob_view(), self.fleet.began()).into_iter().map(Command::Blob),
-        );
-        let jobs = self.job_waiters.plan(io, &ledger.jobs, ledger.cluster.uptime(), !plan.is_empty());
-        plan.extend(jobs.into_iter().map(Command::Job));
+        self.jobs.plan_upkeep(io, ledger, self.fleet.began(), &mut plan);
         let period = ledger.jobs.tick_period().into_iter().chain(ledger.volumes.tick_period()).min();
         plan.extend(
             self.ticker
@@ -746,9 +624,8 @@ impl Leader {
     }
 
     pub fn resign(mut self, io: &mut Io) {
-        self.syncs.abandon(io);
-        self.peer_files.abandon(io);
-        self.job_waiters.abandon(io);
+        self.trust.abandon(io);
+        self.jobs.abandon(io);
         self.log_reads.abandon(io);
         self.member_changes.abandon(io);
         self.quorum.abandon(io);
@@ -757,7 +634,7 @@ impl Leader {
     }
 
     pub fn deadline(&self, now: Instant, ledger: &Ledger) -> Option<Instant> {
-        let planning = [self.scheduler.deadline(), self.claims.deadline(), self.job_waiters.deadline()];
+        let planning = [self.scheduler.deadline(), self.jobs.deadline()];
         let planning = planning.into_iter().flatten().min().filter(|_| {
             self.proposals.is_idle() && self.stalled.is_none() && ledger.cluster.recovering.is_none()
         });
@@ -765,7 +642,7 @@ impl Leader {
         [
             Some(self.tick_at),
             self.fleet.deadline(),
-            self.probes.deadline(),
+            self.trust.deadline(),
             self.proposals.due_at(now),
             planning,
         ]
@@ -778,10 +655,8 @@ impl Leader {
         self.proposals.len()
             + self.fleet.footprint()
             + self.directory.len()
-            + self.probes.len()
-            + self.claims.len()
-            + self.job_waiters.len()
-            + self.staging.len()
+            + self.trust.probes().len()
+            + self.jobs.len()
             + self.scheduler.footprint()
     }
 }

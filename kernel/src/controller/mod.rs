@@ -5,9 +5,13 @@
 
 mod assignments;
 mod backups;
+mod blob_sources;
 mod config;
+mod grants;
 mod handover;
 mod intake;
+mod jobs;
+mod joins;
 mod leader;
 mod log_reads;
 mod node_views;
@@ -17,7 +21,9 @@ mod recovery;
 mod refusals;
 mod requests;
 mod state;
+mod storage;
 mod transfers;
+mod trust;
 mod volumes;
 
 pub(crate) use self::state::Controller;

@@ -6,24 +6,19 @@ use super::backups::Backups;
 use super::config::ControllerConfig;
 use super::handover::Handover;
 use super::leader::Leader;
+use super::storage::Storage;
 use super::transfers::{Fetched, Transfers};
-use super::{proposals, requests};
+use super::{blob_sources, proposals, requests};
 use crate::api::{Event, Principal, Reply, Request};
 use crate::base::{Error, ErrorCode, Identity, Instant, Name, NodeId};
 use crate::cluster::{Calls, Change, Due, Era, PING, PeerControllers, Route, deposed};
 use crate::features::blobs::BlobReplicas;
-use crate::io::{Io, LinkEvent, Ticket};
+use crate::io::{Io, LinkEvent};
 use crate::ledger::{Body, EntryOutcome, Ledger};
-use crate::model::{Blob, Caller, Chain, Membership, Tier, Version};
-use crate::port::{BlobEvent, CallId, Effect, LogCommand, LogEvent, Members, Source};
+use crate::model::{Caller, Chain, Membership, Tier, Version};
+use crate::port::{BlobEvent, CallId, Effect, LogCommand, LogEvent, Members};
 use crate::wire::{Heartbeat, Message, Ping, ToController, ToHost, ToPeerController};
 use crate::{ledger, limits};
-
-/// The log is what makes a change durable, so its rows can follow at leisure.
-const STORE_DELAY: Duration = Duration::from_secs(1);
-
-/// Unless this many have changed, which keeps the step that encodes them short, and its batch small.
-const STORE_ROWS: usize = 8192;
 
 const BEGIN_RETRY: Duration = Duration::from_secs(1);
 
@@ -38,17 +33,13 @@ pub(crate) struct Controller {
     transfers: Transfers,
     backups: Backups,
     blob_replicas: BlobReplicas,
-    /// One that joins has no log until it has stored a ledger for the log to go on from.
-    log_is_open: bool,
+    storage: Storage,
     /// It has followed another controller since this process started, so its ledger is not one that was left behind.
     has_followed: bool,
     /// What the log last said, for a leadership that begins later.
     voters: Option<Members>,
     stalled: Option<Error>,
     handover: Handover,
-    store_at: Option<Instant>,
-    /// The index that the rows on their way to the store are true at.
-    storing: Vec<(Ticket, u64)>,
 }
 
 enum Role {
@@ -86,20 +77,18 @@ impl Controller {
             seeds,
             ledger,
             transfers,
-            log_is_open,
+            storage: Storage::new(log_is_open),
             has_followed: false,
             voters: None,
             stalled: None,
             handover: Handover::default(),
             role: Role::Following { leader: None },
             calls: Calls::new(io),
-            store_at: None,
-            storing: Vec::new(),
         }
     }
 
     pub fn log_is_open(&self) -> bool {
-        self.log_is_open
+        self.storage.log_is_open()
     }
 
     /// The controller that it takes to lead.
@@ -168,7 +157,7 @@ impl Controller {
                 self.with_leader(|leader, _| leader.on_log_stalled(why.clone()));
                 self.stalled = why;
             }
-            LogEvent::Behind if self.storing.is_empty() && self.store_at.is_none() => {
+            LogEvent::Behind if self.storage.is_current() => {
                 // The log may only have missed hearing how far the store is.
                 io.push(Effect::Log(LogCommand::Compact { index: self.ledger.cluster.version.index }));
                 self.transfers.want(io.now);
@@ -198,7 +187,7 @@ impl Controller {
         if let Err(error) = self.ledger.check_level(self.config.level) {
             io.push(Effect::Halt(Err(error)));
         }
-        self.store_at.get_or_insert(io.now + STORE_DELAY);
+        self.storage.on_change(io.now);
         io.membership.adopt(&mut io.journal, self.ledger.cluster.id, &self.ledger.controllers.membership);
     }
 
@@ -292,7 +281,7 @@ impl Controller {
     fn pings(&self) -> impl Fn(&Io) -> Ping + use<> {
         let ping = Ping {
             membership: Version::default(),
-            applied: self.log_is_open.then_some(self.ledger.cluster.version),
+            applied: self.storage.log_is_open().then_some(self.ledger.cluster.version),
             stalled: self.stalled.is_some(),
             addr: None,
             seeds: self.seeds.clone(),
@@ -317,7 +306,7 @@ impl Controller {
             ToPeerController::Ping(ping) => {
                 self.with_leader(|leader, ledger| leader.on_ping(io, ledger, from, io.now, &ping))
             }
-            ToPeerController::Log(bytes) if self.log_is_open => {
+            ToPeerController::Log(bytes) if self.storage.log_is_open() => {
                 io.push(Effect::Log(LogCommand::Receive { from, bytes }))
             }
             ToPeerController::Call { caller, principal, request } if caller.node == from => {
@@ -447,7 +436,11 @@ impl Controller {
 
     fn flush_blobs(&mut self, io: &mut Io) {
         let may_delete = self.is_current(io) && !self.backups.needs_blobs(io.now);
-        let sources = |io: &Io, blob| sources(io, &self.ledger, &self.role, blob);
+        let sources = |io: &Io, blob| match &self.role {
+            Role::Leading(leader) => blob_sources::for_leader(io, &self.ledger, leader.fleet(), blob),
+            Role::Following { leader } => blob_sources::for_follower(io, &self.ledger, *leader),
+            Role::TakingOver { .. } => blob_sources::for_follower(io, &self.ledger, None),
+        };
         let held = self.blob_replicas.flush(io, &self.ledger.blobs, may_delete, sources);
         if !held.is_empty() {
             self.with_leader(|leader, ledger| leader.on_holding(ledger, io.me, &held));
@@ -505,20 +498,12 @@ impl Controller {
         }
         self.flush_answers(io);
         self.peers.relay_events(io, self.ledger.cluster_view(), self.leads());
-        if let Some((_, index)) =
-            self.storing.extract_if(.., |(ticket, _)| io.journal.is_durable(*ticket)).last()
+        if let Some(command) = self.storage.poll_stored(io, &self.ledger)
+            && (!self.transfers.is_lending() || matches!(self.role, Role::Following { .. }))
         {
-            let command = match std::mem::replace(&mut self.log_is_open, true) {
-                true => LogCommand::Compact { index },
-                false => LogCommand::Open { applied: Version { index, ..self.ledger.cluster.version } },
-            };
-            if !self.transfers.is_lending() || matches!(self.role, Role::Following { .. }) {
-                io.push(Effect::Log(command));
-            }
+            io.push(Effect::Log(command));
         }
-        if self.store_at.is_some_and(|at| at <= io.now || self.ledger.unflushed() >= STORE_ROWS) {
-            self.store_ledger(io);
-        }
+        self.storage.store_if_due(io, &mut self.ledger);
     }
 
     /// Has another controller take over, if this one leads. Says whether the node may stop now.
@@ -550,12 +535,7 @@ impl Controller {
     }
 
     pub fn store_ledger(&mut self, io: &mut Io) {
-        if self.store_at.take().is_some() {
-            self.ledger.flush(&mut io.journal);
-            // While the disk is slow, only the oldest and the newest matter.
-            self.storing.truncate(1);
-            self.storing.push((io.journal.latest(), self.ledger.cluster.version.index));
-        }
+        self.storage.store(io, &mut self.ledger);
     }
 
     pub fn deadline(&self, io: &Io) -> Option<Instant> {
@@ -567,7 +547,7 @@ impl Controller {
         [
             role,
             self.handover.deadline(),
-            self.store_at,
+            self.storage.deadline(),
             self.calls.deadline(),
             self.blob_replicas.deadline(),
             self.peers.deadline(io, self.ledger.cluster_view()),
@@ -584,33 +564,4 @@ impl Controller {
             + self.blob_replicas.len()
             + if let Role::Leading(leader) = &self.role { leader.footprint() } else { 0 }
     }
-}
-
-/// Only the leader fetches from a host, which may have a slow link. The others fetch from it, or from each other.
-fn sources(io: &Io, ledger: &Ledger, role: &Role, blob: Blob) -> Vec<Source> {
-    let mut peers: Vec<_> = ledger
-        .cluster_view()
-        .other_controllers(io)
-        .into_iter()
-        .filter(|other| io.links.is_connected(*other))
-        .collect();
-    let mut host = None;
-    match role {
-        Role::Leading(leader) => {
-            let claim = ledger.blobs.get(&blob).and_then(|row| ledger.jobs.current_claim(row.origin?));
-            host = claim.map(|claim| {
-                let node = ledger.nodes.machine_of(claim.node);
-                Source {
-                    node,
-                    addrs: leader.fleet().addresses(io, ledger.cluster_view(), node),
-                    fence: Some(claim.assignment.fence),
-                }
-            });
-        }
-        Role::Following { leader } => peers.sort_by_key(|other| Some(*other) != *leader),
-        Role::TakingOver { .. } => {}
-    }
-    host.into_iter()
-        .chain(peers.into_iter().map(|node| Source { node, addrs: Vec::new(), fence: None }))
-        .collect()
 }

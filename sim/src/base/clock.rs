@@ -29,6 +29,11 @@ impl Clock {
         Instant::from_micros(self.reading + (now - self.since).as_micros() as u64 * self.percent / 100)
     }
 
+    /// What it read at a time that has passed, unless it has been started or set to another speed since.
+    pub fn mono_then(&self, then: Duration) -> Option<Instant> {
+        (then >= self.since).then(|| self.mono(then))
+    }
+
     pub fn read(&self, now: Duration) -> Now {
         Now {
             mono: self.mono(now),

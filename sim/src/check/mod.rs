@@ -297,7 +297,7 @@ impl Checkers {
                     isolation::check_reconfigure(scene, findings, node, launch)
                 }
                 RuntimeCommand::Renew { fence, lease } => {
-                    check_renewal(scene, findings, node, *fence, *lease)
+                    check_renewal(scene, model, findings, node, *fence, *lease)
                 }
                 RuntimeCommand::Release { fence } | RuntimeCommand::Forget { fence, .. } => {
                     check_release(scene, findings, node, *fence)

@@ -26,6 +26,8 @@ pub(crate) struct Placement {
     pub launched: bool,
     pub retracted: bool,
     pub ended: bool,
+    /// It ended because its lease had run out.
+    pub lapsed: bool,
     /// The length of the log when it ended.
     pub ended_in: Option<u64>,
     /// It is from before a recovery, which ends instances without a command.
@@ -81,6 +83,12 @@ impl Placements {
         if let Some(placement) = self.placements.get_mut(&fence) {
             placement.ended = true;
             placement.ended_in = Some(log_len);
+        }
+    }
+
+    pub fn lapse(&mut self, fence: Fence) {
+        if let Some(placement) = self.placements.get_mut(&fence) {
+            placement.lapsed = true;
         }
     }
 

@@ -19,7 +19,8 @@ use moorline_kernel::ledger::{
 };
 use moorline_kernel::model::{Assignment, Entitlement, Fence, Notice, Outcome, Replicas, TokenId, Topic};
 use moorline_kernel::port::{
-    CallId, Effect, Input, Launch, LogCommand, LogEvent, NetCommand, PeerPolicy, RunId, RuntimeCommand,
+    CallId, Effect, Input, Launch, LeaseEnd, LogCommand, LogEvent, NetCommand, PeerPolicy, RunId,
+    RuntimeCommand,
 };
 
 use super::World;
@@ -456,6 +457,20 @@ fn a_needless_election_a_short_wait_for_a_lease_and_a_storm_are_caught() {
             fence: Fence::new(2),
             outcome: Outcome::LeaseExpired,
         }));
+    });
+    fires("leases-end-for-good", "ended while it ran", |world| {
+        world.say("apply name=db replicas=1 lease_s=20");
+        world.forge(Command::Instance(InstanceCommand::End {
+            fence: Fence::new(2),
+            outcome: Outcome::LeaseExpired,
+        }));
+    });
+    fires("leases-rest-on-a-quorum", "no quorum", |world| {
+        world.say("apply name=db replicas=1 lease_s=20");
+        world.say("crash node=c0 aim=now");
+        let kill_at = world.machines[H1].clock().mono(world.now()) + Duration::from_secs(19);
+        let lease = LeaseEnd { stop_at: kill_at, kill_at };
+        world.command(H1, RuntimeCommand::Renew { fence: Fence::new(2), lease });
     });
     fires("no-storm", "without end", |world| {
         world.watch_for_storms();

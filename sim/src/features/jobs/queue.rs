@@ -300,6 +300,7 @@ impl Queue {
             launched: false,
             retracted: false,
             ended: false,
+            lapsed: false,
             ended_in: None,
             recovered: true,
         };

@@ -11,7 +11,7 @@ use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
 use crate::features::placement::failover::check_calm_host;
-use crate::features::placement::owners::check_margin;
+use crate::features::placement::owners::{check_lapse, check_margin};
 use crate::features::placement::rules::{broken_rule, fits};
 use crate::machine::runtime::{Instance, Stage};
 use crate::model::Model;
@@ -61,6 +61,7 @@ pub(crate) fn check_instance(
                 launched: false,
                 retracted: false,
                 ended: false,
+                lapsed: false,
                 ended_in: None,
                 recovered: false,
             };
@@ -107,6 +108,8 @@ pub(crate) fn check_instance(
                 Outcome::LeaseExpired => {
                     findings.hit(Sign::LeaseExpired);
                     check_margin(scene, model, findings, fence, made_at);
+                    check_lapse(scene, findings, fence);
+                    model.placements.lapse(fence);
                 }
                 _ => {}
             }

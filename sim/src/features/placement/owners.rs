@@ -70,22 +70,61 @@ impl Owners {
     }
 }
 
-/// A lease must run from when it was asked for, which is before the host hears that it was granted.
+/// A lease runs from when it was asked for, which is before a quorum confirms the leader that grants it. And none runs
+/// on once the ledger says that it is over.
 pub(crate) fn check_renewal(
     scene: &Scene,
+    model: &Model,
     findings: &mut Findings,
     node: Node,
     fence: Fence,
     lease: LeaseEnd,
 ) {
     let machine = &scene.machines[node];
-    let length = machine.runtime.instances().get(&fence).and_then(|instance| instance.assignment.lease);
+    let Some(length) = machine.runtime.instances().get(&fence).and_then(|instance| instance.assignment.lease)
+    else {
+        return;
+    };
+    let clock = machine.clock();
     // A real node may be answered by its own controller within one tick of its clock.
-    if length.is_some_and(|length| lease.kill_at >= machine.clock().mono(scene.now) + length)
-        && machine.kernel().is_some()
-    {
+    if machine.kernel().is_none() {
+        return;
+    }
+    if lease.kill_at >= clock.mono(scene.now) + length {
         let message = format!("the lease of fence {fence} runs from its grant, and not from its request");
         findings.violate("one-exclusive-owner", Some(node), message);
+    } else if clock
+        .mono_then(scene.log.confirmed_from())
+        .is_some_and(|confirmed| lease.kill_at > confirmed + length)
+    {
+        let message =
+            format!("no quorum has confirmed a leader since the lease of fence {fence} was asked for");
+        findings.violate("leases-rest-on-a-quorum", Some(node), message);
+    } else if model.placements.get(&fence).is_some_and(|placement| placement.lapsed) {
+        findings.violate(
+            "leases-end-for-good",
+            Some(node),
+            format!("the lease of fence {fence} was renewed after its end"),
+        );
+    }
+}
+
+/// The ledger now says that the lease is over, so no host has one that is not.
+pub(crate) fn check_lapse(scene: &Scene, findings: &mut Findings, fence: Fence) {
+    for machine in scene.machines.iter().filter(|machine| machine.kernel().is_some()) {
+        let held = machine
+            .runtime
+            .instances()
+            .get(&fence)
+            .filter(|instance| instance.is_live())
+            .and_then(|instance| instance.lease);
+        if held.is_some_and(|lease| lease.stop_at > machine.clock().mono(scene.now)) {
+            findings.violate(
+                "leases-end-for-good",
+                Some(machine.node()),
+                format!("the lease of fence {fence} was ended while it ran"),
+            );
+        }
     }
 }
 

@@ -35,6 +35,9 @@ pub(crate) struct Log {
     lose: u8,
     late: u8,
     news: Vec<News>,
+    /// When each round of confirmation began that has yet to end, and the latest one that a quorum answered.
+    rounds: BTreeMap<(Node, u64), Duration>,
+    confirmed_from: Duration,
 }
 
 /// One node's log.
@@ -127,6 +130,10 @@ impl Log {
         is_majority(&self.members().voters) && changes.all(|(_, sets)| sets.iter().all(is_majority))
     }
 
+    pub fn confirmed_from(&self) -> Duration {
+        self.confirmed_from
+    }
+
     pub fn set_faults(&mut self, lose: u8, late: u8) {
         self.lose = lose;
         self.late = late;
@@ -148,7 +155,13 @@ impl Log {
 
     /// An empty log, with one voter. Those of earlier epochs run no more.
     pub fn begin_epoch(&mut self, epoch: u32, node: Node, id: NodeId) {
-        *self = Self { lose: self.lose, late: self.late, epoch, ..Self::default() };
+        *self = Self {
+            lose: self.lose,
+            late: self.late,
+            epoch,
+            confirmed_from: self.confirmed_from,
+            ..Self::default()
+        };
         self.add_founder(node, id);
     }
 
@@ -263,7 +276,10 @@ impl Log {
             LogCommand::SetMembers { members, .. } if !members.voters.contains(&machine.id()) => {
                 self.news.push(News::SteppingDown)
             }
-            LogCommand::Confirm { id, term } => self.history.on_confirm(node, (*term, machine.id()), *id),
+            LogCommand::Confirm { id, term } => {
+                self.rounds.insert((node, *id), cx.now());
+                self.history.on_confirm(node, (*term, machine.id()), *id)
+            }
             LogCommand::Compact { index } => {
                 if let Some(running) = self.running(node) {
                     running.applied = running.applied.max(*index);
@@ -413,6 +429,9 @@ impl Log {
                 }
             }
             LogEvent::Confirmed { id, leading } => {
+                if let Some(began) = self.rounds.remove(&(node, *id)).filter(|_| *leading) {
+                    self.confirmed_from = self.confirmed_from.max(began);
+                }
                 self.history.on_confirmed(&mut cx.findings, node, *id, *leading)
             }
             LogEvent::Behind => cx.hit(Sign::Snapshot),
