@@ -29,6 +29,9 @@ pub enum AdmissionVerb {
         /// A name to list it by, which a host without --name also takes
         #[arg(long)]
         name: Option<String>,
+        /// Make the host a voting controller, at the tier pinned
+        #[arg(long, conflicts_with = "tier")]
+        controller: bool,
         #[command(subcommand)]
         verb: Option<InviteVerb>,
     },
@@ -106,14 +109,16 @@ pub enum FederationVerb {
 
 pub async fn run(verb: AdmissionVerb, plane: &Plane, out: Output) -> Result<()> {
     let info = match verb {
-        AdmissionVerb::Invite { tier, expires, uses, name, verb: None } => {
+        AdmissionVerb::Invite { tier, expires, uses, name, controller, verb: None } => {
             let invite = plane.invite().tier(tier).expires_in(expires).uses(uses);
+            let invite = if controller { invite.controller() } else { invite };
             let invitation = name.into_iter().fold(invite, moorline::Invite::name).await?;
             out.show(&invitation, || invitation.token.to_string());
             let id = &invitation.info.id[..8];
             let until = date(invitation.info.expires_ms);
+            let grants = if controller { "a controller's seat".into() } else { format!("tier {tier}") };
             note(format_args!(
-                "invitation {id}: tier {tier}, uses {uses}, until {until}. On the other machine, run `moorline host --join TOKEN`"
+                "invitation {id}: {grants}, uses {uses}, until {until}. On the other machine, run `moorline host --join TOKEN`"
             ));
             return Ok(());
         }

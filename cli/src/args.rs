@@ -15,6 +15,7 @@ use crate::label::label;
 use crate::nodes::{NodeVerb, TimingFlags};
 use crate::packages::{Pack, PackageVerb};
 use crate::placement::PlacementVerb;
+use crate::schedules::ScheduleVerb;
 use crate::secrets::SecretVerb;
 use crate::services::ServiceVerb;
 use crate::sim::SimVerb;
@@ -55,8 +56,17 @@ pub enum Verb {
     Up(Up),
     /// Run a host
     Host(Host),
+    /// Print a new secret for `up --members`
+    ClusterSecret,
     /// Stop the running node and every instance on it
-    Down,
+    Down {
+        /// First have its work and its leadership moved away, as for an upgrade. Work that cannot move carries on
+        #[arg(long)]
+        hand_over: bool,
+        /// How long to wait for that
+        #[arg(long, value_name = "TIME", default_value = "1m", requires = "hand_over", value_parser = parse_duration)]
+        timeout: Duration,
+    },
     /// Check, apply, edit or show the peer list
     #[command(subcommand)]
     Peers(PeersVerb),
@@ -91,6 +101,9 @@ pub enum Verb {
     /// Submit, follow or cancel work that runs to completion
     #[command(subcommand)]
     Job(JobVerb),
+    /// Apply, list, pause or remove jobs that are made again and again
+    #[command(subcommand)]
+    Schedule(ScheduleVerb),
     /// Make a signed package of a directory
     Pack(Pack),
     /// Verify, list or revoke packages
@@ -195,6 +208,12 @@ pub struct Up {
     /// Run no work on this node
     #[arg(long)]
     pub no_host: bool,
+    /// Form a cluster with the machines at these addresses, which become its controllers. One that is not listed joins as a host
+    #[arg(long, value_name = "ADDR,...", value_delimiter = ',')]
+    pub members: Vec<String>,
+    /// The file with what `moorline cluster-secret` printed
+    #[arg(long, value_name = "FILE")]
+    pub cluster_secret_file: Option<PathBuf>,
     #[command(flatten)]
     pub node: NodeFlags,
 }
@@ -228,6 +247,9 @@ pub struct NodeFlags {
     /// A peer file to apply whenever it changes, while this node is a controller
     #[arg(long, value_name = "FILE")]
     pub peers: Option<PathBuf>,
+    /// The version of what is installed here, which rules see as app.version
+    #[arg(long, value_name = "VERSION")]
+    pub app_version: Option<String>,
     /// A label for workloads' rules. Repeatable
     #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
     pub label: Vec<(String, String)>,

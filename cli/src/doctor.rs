@@ -239,6 +239,10 @@ impl Findings {
         }
         match (local.role, local.leader) {
             (Role::Controller, _) => {}
+            _ if let Some(obstacle) = &local.forming => {
+                self.add("quorum", Failed, obstacle);
+                self.fix("start every listed member, with the same --members and the same secret");
+            }
             _ if local.controllers.is_empty() => {
                 self.add("reachability", Failed, "this host obeys no controller");
                 self.fix("start it with --join TOKEN");

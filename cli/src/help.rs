@@ -11,8 +11,11 @@ const EXAMPLES: &str = "
 demo
 id
 up web.toml --listen 0.0.0.0:7420 --label zone=eu-1
+up --members a:7420,b:7420,c:7420 --cluster-secret-file cluster.secret
+cluster-secret > cluster.secret
 host --join TOKEN
 down
+down --hand-over
 peers check peers.toml
 peers add gpu1.example:7420 pinned
 peers apply peers.toml --dry-run
@@ -20,6 +23,7 @@ peers remove gpu1
 peers forget gpu1.example:7420
 peers ls
 invite --tier pinned --uses 10 --expires 2h
+invite --controller
 invite ls
 invite revoke rack-4
 invite rotate --grace 0s
@@ -52,6 +56,8 @@ backup monday.backup --recovery-key recovery.key
 restore monday.backup --recovery-key recovery.key --dir new-state
 check web.toml
 apply web.toml --wait --timeout 2m
+apply web.json --if-revision 4
+definition web > web.json
 workloads
 ps web --all
 logs web --follow
@@ -70,6 +76,7 @@ ingress clear
 job submit --wait -- cargo test
 job submit --package ci.moor --attempts 2 -- --suite unit
 job submit nightly.toml
+job submit --after 7,8 -- ./merge
 job ls --state failed
 job show 7
 job logs 7 --follow
@@ -77,6 +84,13 @@ job wait 7 --timeout 10m
 job output 7 --out result.tar
 job cancel 7
 job queue --keep 1000 --keep-for 2d
+schedule apply nightly.toml
+schedule ls
+schedule show nightly
+schedule pause nightly
+schedule resume nightly
+schedule run nightly
+schedule rm nightly
 pack app
 pack dist --entry linux-x86_64=x86/app --entry linux-aarch64=arm/app --key release.key
 package keygen release.key

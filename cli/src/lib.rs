@@ -28,6 +28,7 @@ mod peers;
 mod placement;
 mod process;
 mod progress;
+mod schedules;
 mod secrets;
 mod serve;
 mod services;
@@ -81,7 +82,8 @@ pub fn main() -> ExitCode {
 
 async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
     let dir = || args.dir.clone().map_or_else(default_dir, Ok);
-    let attach = async || Plane::attach(dir()?).await;
+    let is_a_workloads = args.dir.is_none() && std::env::var_os("MOORLINE_PLANE").is_some();
+    let attach = async || if is_a_workloads { Plane::from_env() } else { Plane::attach(dir()?).await };
     let plane = async || {
         let plane = attach().await?;
         if args.stale {
@@ -94,7 +96,13 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Id { reset } => serve::id(&dir()?, reset, out),
         Verb::Up(up) => serve::up(&dir()?, up, keeper, out).await,
         Verb::Host(host) => serve::host(&dir()?, host, keeper, out).await,
-        Verb::Down => {
+        Verb::ClusterSecret => serve::cluster_secret(out),
+        Verb::Down { hand_over: true, timeout } => {
+            Progress::during("handing over", attach().await?.hand_over_node(timeout))
+                .await
+                .map(|()| out.done("the node has handed over, and stopped"))
+        }
+        Verb::Down { hand_over: false, .. } => {
             attach().await?.stop_node().await.map(|()| out.done("the node and its instances have stopped"))
         }
         Verb::Peers(verb) => peers::run(verb, plane, out).await,
@@ -104,6 +112,7 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Volume(verb) => volumes::run(verb, &plane().await?, out).await,
         Verb::Cutover(verb) => cutovers::run(verb, &plane().await?, out).await,
         Verb::Job(verb) => return jobs::run(verb, plane, out).await,
+        Verb::Schedule(verb) => schedules::run(verb, plane, out).await,
         Verb::Pack(pack) => packages::pack(pack, dir, out),
         Verb::Package(verb) => packages::run(verb, plane, out).await,
         Verb::Nodes => nodes::list(&plane().await?, out).await,

@@ -1,10 +1,10 @@
-//! `id`, `up` and `host`.
+//! `id`, `cluster-secret`, `up` and `host`.
 
 use std::io::Write;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use moorline::{Error, ErrorCode, Keeper, Node, NodeBuilder, Protection, Result, Workload};
+use moorline::{Error, ErrorCode, Keeper, Node, NodeBuilder, Plane, Protection, Result, Workload};
 use serde_json::json;
 use tracing::level_filters::LevelFilter;
 
@@ -19,6 +19,12 @@ pub fn id(dir: &Path, reset: bool, out: Output) -> Result<()> {
     Ok(())
 }
 
+pub fn cluster_secret(out: Output) -> Result<()> {
+    let secret = Node::new_cluster_secret()?;
+    out.show(&json!({"secret": secret}), || secret.clone());
+    Ok(())
+}
+
 pub async fn up(dir: &Path, up: Up, keeper: Keeper, out: Output) -> Result<()> {
     refuse_contradictions(&up.node, up.no_host)?;
     let workloads = workloads::read_all(&up.files)?;
@@ -27,6 +33,10 @@ pub async fn up(dir: &Path, up: Up, keeper: Keeper, out: Output) -> Result<()> {
     if up.no_host {
         builder = builder.no_host();
     }
+    if !up.members.is_empty() {
+        builder = builder.members(up.members.iter().map(|addr| addr.trim()).filter(|addr| !addr.is_empty()));
+    }
+    builder = up.cluster_secret_file.into_iter().fold(builder, NodeBuilder::cluster_secret_file);
 
     serve(builder, workloads, metrics, out).await
 }
@@ -76,6 +86,7 @@ fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> Node
     builder = flags.reserve.iter().fold(builder, |builder, reserve| builder.reserve(reserve));
     builder = flags.gpu.iter().fold(builder, |builder, gpu| builder.gpu(gpu));
     builder = flags.advertise.iter().fold(builder, |builder, addr| builder.advertise(addr));
+    builder = flags.app_version.iter().fold(builder, |builder, version| builder.app_version(version));
     builder = flags.bootstrap.iter().fold(builder, |builder, addr| builder.bootstrap(addr));
     builder = flags.peers.into_iter().fold(builder, NodeBuilder::watch_peers);
     builder = flags.adopt_under.into_iter().fold(builder, NodeBuilder::adopt_under);
@@ -109,19 +120,9 @@ async fn serve(
         tracing::info!("serving http://{addr}/metrics");
         tokio::spawn(metrics::serve(listener, node.plane()));
     }
-    let plane = node.plane().acting_as("moorline up");
-    // The other controllers may not have started yet.
-    while !workloads.is_empty()
-        && let Err(error) = plane.apply_all(workloads.clone()).await
-    {
-        if error.code() != ErrorCode::NoQuorum {
-            return Err(error);
-        }
-        note(format_args!("waiting to apply the workloads: {error}"));
-        tokio::select! {
-        () = tokio::time::sleep(std::time::Duration::from_secs(2)) => {}
-        () = interrupted() => return node.shutdown().await,
-        }
+    tokio::select! {
+    applied = apply(node.plane().acting_as("moorline up"), workloads) => applied?,
+    () = interrupted() => return node.shutdown().await,
     }
     let ready = match (out.json, node.listen_addrs()) {
         (true, listen) => json!({"id": node.id(), "listen": listen, "metrics": metrics}).to_string(),
@@ -144,4 +145,18 @@ async fn serve(
         stopped = node.shutdown() => stopped,
         () = interrupted() => Ok(()),
     }
+}
+
+/// The other controllers may not have started yet.
+async fn apply(plane: Plane, workloads: Vec<Workload>) -> Result<()> {
+    while !workloads.is_empty()
+        && let Err(error) = plane.apply_all(workloads.clone()).await
+    {
+        if error.code() != ErrorCode::NoQuorum {
+            return Err(error);
+        }
+        note(format_args!("waiting to apply the workloads: {error}"));
+        tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    }
+    Ok(())
 }

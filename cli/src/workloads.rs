@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 use moorline::{
-    ErrorCode, InstanceInfo, LogLine, Logs, Plane, Result, Workload, WorkloadInfo, read_workloads,
+    Error, ErrorCode, InstanceInfo, LogLine, Logs, Plane, Result, Revision, Workload, WorkloadInfo,
+    read_workloads,
 };
 
 use crate::output::{Output, note, or_dash, size, table};
@@ -30,9 +31,14 @@ pub enum WorkloadVerb {
         /// Only show what would change, and where the replicas would go
         #[arg(long)]
         dry_run: bool,
+        /// Apply only if the workload is at this revision; with 0, only if it does not exist
+        #[arg(long, value_name = "N")]
+        if_revision: Option<Revision>,
         #[command(flatten)]
         wait: Wait,
     },
+    /// Print a workload as it now stands, as a JSON file to change and apply
+    Definition { workload: String },
     /// List workloads, and how near each is to what was asked
     Workloads,
     /// List instances, waiting ones too
@@ -85,8 +91,18 @@ pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out
                 workloads.iter().map(|w| format!("{}: valid", w.name())).collect::<Vec<_>>().join("\n")
             });
         }
-        WorkloadVerb::Apply { files, force, dry_run, wait } => {
-            let workloads = read_all(&files)?;
+        WorkloadVerb::Apply { files, force, dry_run, if_revision, wait } => {
+            let mut workloads = read_all(&files)?;
+            if let Some(revision) = if_revision {
+                let several = |_| {
+                    Error::new(
+                        ErrorCode::Invalid,
+                        "--if-revision quotes the revision of one workload; apply them one at a time",
+                    )
+                };
+                let [only] = <[Workload; 1]>::try_from(workloads).map_err(several)?;
+                workloads = vec![only.if_revision(revision)];
+            }
             let plane = plane().await?;
             let applied =
                 Progress::during("applying", plane.apply_all(workloads).force(force).dry_run(dry_run))
@@ -115,6 +131,15 @@ pub async fn run(verb: WorkloadVerb, plane: impl AsyncFn() -> Result<Plane>, out
                 format!("{}: {would}{} (revision {}){forecast}", a.workload, a.change, a.revision)
             });
             out.show(&applied, || lines.collect::<Vec<_>>().join("\n"));
+        }
+        WorkloadVerb::Definition { workload } => {
+            let workload = plane().await?.definition(&workload).await?;
+            out.show_unmarked(&workload, || {
+                serde_json::to_string_pretty(&workload).expect("it is plain data")
+            });
+            if let Some(revision) = workload.quoted_revision() {
+                note(format_args!("this is revision {revision}; apply it with --if-revision {revision}"));
+            }
         }
         WorkloadVerb::Workloads => {
             let workloads = plane().await?.workloads().await?;

@@ -9,7 +9,7 @@ use zeroize::Zeroizing;
 
 use crate::api::Endpoint;
 use crate::base::{Error, ErrorCode, Name, NodeId};
-use crate::model::{Blob, Fence, Header, Notices, Ports, SnapshotId, Template, Topic, VolumeId};
+use crate::model::{Blob, Fence, Header, Notice, Notices, Ports, SnapshotId, Template, Topic, VolumeId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Access {
@@ -52,6 +52,8 @@ pub enum StreamRequest {
     Export(SnapshotId),
     /// A controller sends a tar file, for the volume that is being imported.
     Import(VolumeId),
+    /// To a controller, for one call: by the instance with this fence, or else by the application on that node.
+    Call(Option<Fence>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,7 +83,10 @@ impl Access {
             ErrorCode::Forbidden.with(format!("this host has not been told that {peer} may reach `{callee}`"))
         };
         let Some(caller) = opening.caller else {
-            return self.controllers.contains(&peer).then_some(None).ok_or_else(forbidden);
+            let key = |ordinal| (Topic::Callers(callee.clone()), Notice::fence_of_node(ordinal));
+            let is_member =
+                self.notices.range(key(u32::MAX)..=key(0)).any(|(_, notice)| notice.machine == peer);
+            return (is_member || self.controllers.contains(&peer)).then_some(None).ok_or_else(forbidden);
         };
         let listed = [Topic::Callers(callee.clone()), Topic::Ingress]
             .into_iter()

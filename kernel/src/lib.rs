@@ -22,6 +22,7 @@ pub mod port;
 pub mod protocol;
 pub mod wire;
 
+mod candidacy;
 mod cluster;
 mod controller;
 mod features;
@@ -32,6 +33,7 @@ mod node;
 mod scheduler;
 
 pub use controller::{ControllerConfig, Founder};
+pub use features::formation::MemberConfig;
 pub use host::{Admission, AdmissionHook, HostConfig};
 pub use node::{Config, Kernel, LogStart};
 pub use scheduler::placement;

@@ -211,3 +211,17 @@ pub const PACKAGE_VARIABLES: usize = 128;
 pub const PACKAGE_CACHE: u64 = 10 << 30;
 /// Revoked packages and signers. A further one is refused.
 pub const REVOCATIONS: usize = 10_000;
+
+/// The jobs that one job waits for.
+pub const JOB_DEPENDENCIES: usize = 1_000;
+/// How far jobs that submit jobs may nest.
+pub const JOB_DEPTH: u8 = 32;
+/// A host with this many parents that await their children is given no more, but for 16 at each further depth.
+pub const WAITING_PARENTS: u32 = 256;
+/// A job's progress, as JSON.
+pub const PROGRESS_BYTES: usize = 1 << 10;
+pub const SCHEDULES: usize = 20_000;
+/// The missed slots that `catch_up = "all"` makes up for.
+pub const MISSED_SLOTS: usize = 1_000;
+/// The workloads whose instances a node follows for its own application.
+pub const FOLLOWED: usize = 256;

@@ -45,6 +45,7 @@ pub(crate) fn describe(
         disk_failing: io.journal.is_failing() || controller.is_some_and(|controller| controller.is_stalled()),
         refused_messages: io.refused_messages(),
         isolation: host.and_then(|host| host.facts().isolation.as_deref().cloned()),
+        forming: None,
     }
 }
 

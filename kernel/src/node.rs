@@ -1,21 +1,24 @@
 //! One node: its controller, its hosts, and what they share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
-use crate::api::{BlobRequest, Departure, Principal, Reply, Request};
+use crate::api::{BlobRequest, Departure, LocalInfo, Principal, Reply, Request};
+use crate::base::ClusterId;
 use crate::base::codec::Kind;
-use crate::base::{Addr, Error, ErrorCode, Identity, Instant, Name, NodeId, Now, Site};
+use crate::base::{Addr, Error, ErrorCode, Identity, Instant, NodeId, Now, Site};
+use crate::candidacy::{Candidacy, Remains};
 use crate::cluster::MemberChange;
 use crate::controller::{Controller, ControllerConfig};
+use crate::features::formation::{Belonging, Charter, Member, MemberConfig, Whereabouts};
 use crate::format::{TableId, numbered};
 use crate::host::{Host, HostConfig};
 use crate::io::{Io, LinkEvent, Local, Ticket, VerifiedMembership};
 use crate::ledger::Ledger;
 use crate::limits;
 use crate::model::{Tier, Version};
-use crate::port::{Batch, CallId, Effect, Input, LogCommand, LogEvent, NetEvent, PeerPolicy, Records};
+use crate::port::{CallId, Effect, Input, LogCommand, LogEvent, NetEvent, PeerPolicy, Records};
 use crate::protocol::Protocol;
 use crate::wire::{Message, ToController, ToHost};
 
@@ -33,6 +36,9 @@ pub struct Kernel {
     /// What is left to do about its time as a controller.
     remains: Option<Remains>,
     hosts: BTreeMap<NodeId, Box<Host>>,
+    member: Option<Member>,
+    /// It has just become a founder, and may vote once this write is durable.
+    founding: Option<Ticket>,
     /// The calls that wait for a shutdown.
     farewells: Vec<CallId>,
     /// The calls that wait for the host to be let in.
@@ -53,66 +59,19 @@ pub struct Config {
     /// For when it is a controller, from the start or from later on.
     pub controller: ControllerConfig,
     pub host: Option<HostConfig>,
+    /// It needs a host.
+    pub member: Option<MemberConfig>,
     /// Each is named by its facts. They are of use while the node is a controller.
     pub seeds: Vec<(Tier, HostConfig)>,
 }
 
-enum Remains {
-    /// The log goes once this write, which deletes the ledger, is durable.
-    Erasing(Ticket),
-    /// The cluster was recovered without this node. Its ledger is being set aside.
-    SettingAside,
-    /// The cluster was recovered elsewhere under this node's own key, so the node cannot go on in any role.
-    Superseded(Error),
-}
-
-/// What it takes to be a controller.
-struct Candidacy {
-    identity: Identity,
-    config: ControllerConfig,
-    seeds: Vec<(NodeId, Name, Tier)>,
-    founder: bool,
-}
-
-impl Candidacy {
-    fn take(&mut self, io: &mut Io, ledger: Ledger) -> Controller {
-        // They are deleted when it ceases to be one.
-        let config =
-            ControllerConfig { blobs: std::mem::take(&mut self.config.blobs), ..self.config.clone() };
-        Controller::new(io, self.identity.clone(), config, self.seeds.clone(), ledger)
-    }
-}
-
-impl Remains {
-    fn after_recovery(io: &mut Io, ledger: &mut Ledger, is_member: bool, epoch: u32) -> Self {
-        if is_member {
-            return Self::Superseded(ErrorCode::Conflict.with(format!(
-                "this controller has been restored elsewhere, in epoch {epoch}, so this directory is out of date and is left as it is. \
-                 Keep it stopped. If the other is gone for good, run `moorline controllers recover --epoch {}` here",
-                epoch.saturating_add(1))));
-        }
-        tracing::warn!(
-            epoch,
-            "the cluster has been recovered without this controller, whose ledger is set aside"
-        );
-        let rows = Batch { clear_below: 0, changes: ledger.all_rows().into() };
-        io.push(Effect::Log(LogCommand::SetAside { epoch: ledger.cluster.version.epoch, rows }));
-        Self::SettingAside
-    }
-
-    fn erase(io: &mut Io) -> Self {
-        io.journal.replace_ledger(Default::default());
-        Self::Erasing(io.journal.latest())
-    }
-}
-
 /// How a controller's log is to be opened when the node starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LogStart {
     /// The last entry that the store's ledger includes. A log of an earlier epoch is to be emptied.
     pub applied: Version,
-    /// It is the only controller. If the log is empty, it begins with this node as its one voter.
-    pub alone: bool,
+    /// If the log is empty, it begins with these voters. A controller that is the only one is always named here.
+    pub founders: BTreeSet<NodeId>,
     /// It has never voted, so a log that is missing can be made afresh.
     pub joining: bool,
 }
@@ -120,7 +79,7 @@ pub struct LogStart {
 impl Kernel {
     /// Starts from what the store holds.
     pub fn new(now: Now, config: Config, records: &Records) -> Result<Self, Error> {
-        let Config { identity, site, protocol, entropy, controller, host, seeds } = config;
+        let Config { identity, site, protocol, entropy, controller, host, member, seeds } = config;
         let me = identity.id();
         let mut io = Io::new(now, (me, site), &entropy, protocol, VerifiedMembership::load(records)?);
         let founder = !controller.founders.is_empty();
@@ -130,6 +89,17 @@ impl Kernel {
             seeds.iter().map(|(key, tier, seed)| (key.id(), seed.facts.name.clone(), *tier)).collect();
         let mut candidacy =
             Candidacy { identity: identity.clone(), config: controller, seeds: registered, founder };
+        if let Some(charter) =
+            Charter::stored(records)?.filter(|charter| io.membership.cluster() == Some(charter.id()))
+        {
+            candidacy.config.found_by(&charter);
+        }
+        let member = member
+            .zip(host.as_ref())
+            .map(|(config, host)| {
+                Member::new(&mut io, config, (host.facts.name.clone(), identity.opener().id()), records)
+            })
+            .transpose()?;
         let mut ledger = Ledger::load(records)?;
         ledger.check_level(candidacy.config.level)?;
         let superseded = io.membership.membership().and_then(|known| ledger.superseded_by(known));
@@ -158,6 +128,8 @@ impl Kernel {
             remains,
             controller,
             hosts,
+            member,
+            founding: None,
             farewells: Vec::new(),
             joins: Vec::new(),
             deadline: Some(now.mono),
@@ -243,7 +215,32 @@ impl Kernel {
         if matches!(request, Request::Blob(BlobRequest::MayRead { peer, .. }) if self.is_controller(peer)) {
             return self.io.reply(id, Ok(Reply::Done));
         }
+        if let (Request::Resolve { workload }, None, Some(host)) =
+            (&request, principal.origin, self.hosts.get_mut(&self.io.me))
+        {
+            host.follow(workload);
+        }
+        let forming =
+            self.member.as_ref().filter(|_| self.cluster().is_none()).map(|member| member.obstacle(&self.io));
         match (request, &mut self.controller) {
+            // The leader judges remote callers, and these do not go to it.
+            (
+                Request::Joined
+                | Request::ThisNode
+                | Request::Stale(_)
+                | Request::MoreBackup(_)
+                | Request::KeepBlobs
+                | Request::Blob(BlobRequest::MayRead { .. }),
+                _,
+            ) if principal.origin.is_some() => {
+                self.io.reply(id, Err(ErrorCode::Forbidden.with("only the node itself can ask that")))
+            }
+            (Request::HandOver { patience, grace }, _) => {
+                self.farewells.push(id);
+                for host in self.hosts.values_mut() {
+                    host.hand_over(&self.io, patience, grace);
+                }
+            }
             (Request::Shutdown(mut how), _) => {
                 if let Departure::Restart { grace } = &mut how {
                     *grace = limits::RESTART_GRACE.min(*grace);
@@ -261,9 +258,10 @@ impl Kernel {
                     controller.as_ref(),
                     self.hosts.get(&self.io.me).map(Box::as_ref),
                 );
-                self.io.reply(id, Ok(Reply::ThisNode(Box::new(info))));
+                self.io.reply(id, Ok(Reply::ThisNode(Box::new(LocalInfo { forming, ..info }))));
             }
             (request, Some(controller)) => controller.on_call(&mut self.io, id, principal, request),
+            (_, None) if let Some(why) = forming => self.io.reply(id, Err(ErrorCode::NoQuorum.with(why))),
             (_, None) => {
                 let message = "this node is only a host; ask one of its controllers";
                 self.io.reply(id, Err(ErrorCode::NotController.with(message)));
@@ -311,10 +309,53 @@ impl Kernel {
         {
             io.push(Effect::Log(LogCommand::Erase));
         }
-        if is_member && self.controller.is_none() && self.remains.is_none() {
+        let has_founded = self.founding.take_if(|ticket| io.journal.is_durable(*ticket)).is_some();
+        if is_member && self.controller.is_none() && self.remains.is_none() && self.founding.is_none() {
             tracing::info!("becoming a controller");
             self.controller = Some(self.candidacy.take(io, Ledger::empty()));
+            if has_founded && let Some(LogStart { applied, founders, .. }) = self.log_start() {
+                self.io.push(Effect::Log(LogCommand::Open { applied, founders }));
+            }
         }
+    }
+
+    /// The cluster that this node is in.
+    pub fn cluster(&self) -> Option<ClusterId> {
+        let own = self.ledger().filter(|ledger| ledger.is_founded()).map(|ledger| ledger.cluster.id);
+        self.io.membership.cluster().or(own).or_else(|| self.hosts.get(&self.io.me)?.enrolment().cluster())
+    }
+
+    fn flush_member(&mut self) {
+        let cluster = self.cluster();
+        let io = &mut self.io;
+        let (Some(member), Some(host)) = (&mut self.member, self.hosts.get_mut(&io.me)) else { return };
+        if cluster.is_none()
+            && self.controller.is_none()
+            && let Some(belonging) = member.poll_belonging(io)
+        {
+            let (cluster, controllers) = match belonging {
+                Belonging::Joins(cluster, controllers) => (cluster, controllers),
+                Belonging::Founds(charter) => {
+                    tracing::info!("founding a cluster");
+                    self.candidacy.config.found_by(&charter);
+                    io.membership.found(&mut io.journal, charter.id(), charter.membership());
+                    self.founding = Some(io.journal.latest());
+                    (charter.id(), charter.membership().addresses())
+                }
+            };
+            host.introduce(io, cluster, controllers);
+            return self.flush_member();
+        }
+        // Until its disk says the same, a crash could take back what it would tell the others.
+        if self.founding.is_some() {
+            return member.put_off(io.now);
+        }
+        let controller = self.controller.as_ref();
+        let controllers =
+            controller.map(|controller| controller.membership(io).addresses()).unwrap_or_default();
+        let nodes = controller.map(|controller| &controller.ledger().nodes);
+        let leader = host.leader(io);
+        member.flush(io, Whereabouts { cluster, nodes, controllers: &controllers, leader });
     }
 
     fn is_controller(&self, peer: NodeId) -> bool {
@@ -358,6 +399,9 @@ impl Kernel {
             }
             _ => {}
         }
+        if let Some(member) = &mut self.member {
+            member.on_link(&mut self.io, &event);
+        }
         if let Some(host) = self.hosts.get_mut(&self.io.me) {
             host.on_link(&mut self.io, &event);
         }
@@ -384,6 +428,9 @@ impl Kernel {
                 let host = self.hosts.get(&io.me).map(Box::as_ref);
                 let standing = crate::local::standing(io, cluster, controller.as_ref(), host);
                 io.send(peer, &Message::Standing(standing));
+            }
+            (Ok(Message::Greeting(body, proof)), _) if let Some(member) = &mut self.member => {
+                member.on_greeting(io, peer, &body, proof)
             }
             (Ok(Message::Probe(nonce)), _) => io.send(peer, &Message::Echo(nonce)),
             (Ok(Message::Echo(nonce)), _) => io.links.on_echo(peer, nonce),
@@ -442,6 +489,7 @@ impl Kernel {
         }
         loop {
             self.dispatch();
+            self.flush_member();
             let departure = match self.remains {
                 Some(Remains::Superseded(_)) => Some(Departure::StopAll),
                 _ => self.failure().map(|_| Departure::Restart { grace: Duration::ZERO }),
@@ -456,7 +504,7 @@ impl Kernel {
             }
             self.dispatch();
             if let Some(controller) = &mut self.controller {
-                controller.flush(&mut self.io);
+                controller.flush(&mut self.io, self.member.as_ref());
             }
             if !self.io.has_mail() {
                 break;
@@ -464,7 +512,10 @@ impl Kernel {
         }
         let failure = self.failure().cloned();
         let io = &mut self.io;
-        if failure.is_none() && self.hosts.get(&io.me).is_none_or(|host| host.enrolment().has_joined(io)) {
+        if failure.is_none()
+            && self.member.as_ref().is_none_or(Member::is_admitted)
+            && self.hosts.get(&io.me).is_none_or(|host| host.enrolment().has_joined(io))
+        {
             for id in self.joins.drain(..) {
                 io.reply(id, Ok(Reply::Done));
             }
@@ -495,7 +546,15 @@ impl Kernel {
         }
         let hosts = self.hosts.values().map(|host| host.deadline(io.now));
         let controller = self.controller.as_ref().and_then(|controller| controller.deadline(io));
-        self.deadline = hosts.chain([controller, io.links.deadline(), io.journal.deadline()]).flatten().min();
+        self.deadline = hosts
+            .chain([
+                controller,
+                self.member.as_ref().map(Member::deadline),
+                io.links.deadline(),
+                io.journal.deadline(),
+            ])
+            .flatten()
+            .min();
     }
 
     /// Why the node must stop, once its hosts have left.
@@ -523,10 +582,17 @@ impl Kernel {
     pub fn log_start(&self) -> Option<LogStart> {
         let controller = self.controller.as_ref().filter(|controller| controller.log_is_open())?;
         let ledger = controller.ledger();
+        let members = &controller.membership(&self.io).members;
+        // Members found a cluster before any of them has a log, and a crash can come between.
+        let is_founding = !ledger.is_founded() && !members.is_empty();
         Some(LogStart {
             applied: ledger.cluster.version,
-            alone: controller.membership(&self.io).members.len() <= 1,
-            joining: ledger.controllers.changing == Some(MemberChange::Joining(self.io.me)),
+            founders: match members.len() {
+                0 | 1 => [self.io.me].into(),
+                _ if is_founding => members.keys().copied().collect(),
+                _ => BTreeSet::new(),
+            },
+            joining: is_founding || ledger.controllers.changing == Some(MemberChange::Joining(self.io.me)),
         })
     }
 

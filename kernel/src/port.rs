@@ -178,9 +178,11 @@ pub enum LogCommand {
         from: NodeId,
         bytes: Vec<u8>,
     },
-    /// This node has become a controller, and its store holds the ledger as of `applied`.
+    /// This node has become a controller, and its store holds the ledger as of `applied`. If it is one of
+    /// the `founders` of a new cluster, the log begins with those as its voters.
     Open {
         applied: Version,
+        founders: BTreeSet<NodeId>,
     },
     /// This node is not a controller, so any log that it has is to be deleted.
     Erase,
@@ -394,6 +396,11 @@ pub enum RuntimeEvent {
     Measured {
         run: RunId,
         consumption: Consumption,
+    },
+    /// What a job says of how far it has come, as JSON.
+    Progress {
+        run: RunId,
+        progress: String,
     },
     /// The run and all its descendants are gone.
     Exited {

@@ -14,6 +14,7 @@
 //!
 //! Both sides send state, not orders, and send it again until the other shows that it has it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use minicbor::{Decode, Encode};
@@ -59,6 +60,42 @@ pub enum Message {
     Inquiry(#[n(0)] ClusterId),
     #[n(8)]
     Standing(#[n(0)] Standing),
+    /// An encoded [`Greeting`], and the proof that its sender has the cluster secret.
+    #[n(9)]
+    Greeting(#[cbor(n(0), with = "minicbor::bytes")] Vec<u8>, #[n(1)] Digest),
+}
+
+/// What one member of a list tells another of itself.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Greeting {
+    /// Of its list of members.
+    #[n(0)]
+    pub list: Digest,
+    #[n(1)]
+    pub name: Name,
+    #[n(2)]
+    pub opener: NodeId,
+    /// Random for each state directory, and for each charter that it has given up.
+    #[n(3)]
+    pub nonce: u64,
+    /// The charter that it stands by, while it is in no cluster.
+    #[n(4)]
+    pub endorsed: Option<ClusterId>,
+    #[n(5)]
+    pub cluster: Option<ClusterId>,
+    #[n(6)]
+    pub membership: Version,
+    /// Empty unless it is one of them.
+    #[n(7)]
+    pub controllers: Vec<(NodeId, Option<Addr>)>,
+    /// Its ledger has the receiver as a member.
+    #[n(8)]
+    pub admitted: bool,
+    #[n(9)]
+    pub is_answer: bool,
+    /// It is a controller, and a quorum has begun its ledger. Until then, the founders may yet settle on another charter.
+    #[n(10)]
+    pub has_begun: bool,
 }
 
 /// One node's answer to an `Inquiry`.
@@ -161,6 +198,9 @@ pub enum ToHost {
     /// Asks for evidence about a cutover.
     #[n(15)]
     Challenge(#[n(0)] u64),
+    /// The host is leaving, and nothing is left on it that could move.
+    #[n(16)]
+    HandedOver(#[n(0)] Session),
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -454,6 +494,9 @@ pub struct Report {
     pub packages: Vec<Digest>,
     #[n(7)]
     pub holdings: Holdings,
+    /// The workloads that its own application connects to.
+    #[n(8)]
+    pub follows: Option<BTreeSet<Name>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -472,6 +515,9 @@ pub struct Observed {
     /// Of a claim that is over.
     #[n(5)]
     pub result: Option<Box<JobResult>>,
+    /// Of a claim that runs, as JSON.
+    #[n(6)]
+    pub progress: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

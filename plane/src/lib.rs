@@ -37,35 +37,38 @@ mod runtime;
 mod store;
 mod sys;
 
-pub use client::job::{Job, JobError, JobFile, JobType, read_jobs};
+pub use client::job::{Job, JobFile, JobType, read_jobs};
 pub use client::peer::{Peer, read_peers};
+pub use client::schedule::{Schedule, read_schedules};
 pub use client::timing::Timing;
 pub use client::workload::{Check, ConfigFile, Update, Workload, read_workloads};
 pub use client::{
     ApplyAll, ApplyPeers, CutoverBatch, Deployment, Events, Invitation, Invite, JobHandle, JobLogChunk,
-    JobLogs, Jobs, LogLine, Logs, Plane, Queue, Rebalance, Retire, Secret,
+    JobLogs, Jobs, LogLine, Logs, Plane, Progress, Queue, Rebalance, Retire, Secret,
 };
 pub use files::{parse_duration, parse_lifetime, parse_size, read_bundle};
 pub use mesh::{Endpoints, Incoming, Stream};
 pub use moorline_kernel::Admission;
 pub use moorline_kernel::api::{
-    Applied, AuditCheck, AuditRecord, BackupInfo, Capacity, ClaimInfo, ControllerInfo, ControllerLink,
-    ControllerState, CutoverInfo, CutoverItem, CutoverState, DataKeyInfo, Disposition, Endpoint, Event,
-    Explanation, FactInfo, FactValue, FederationInfo, Forecast, GpuInfo, Health, IngressInfo, InstanceInfo,
-    InstanceState, InvitationInfo, InvitationState, JobInfo, JobPhase, JobState, JoinInfo, JoinToken, Lack,
-    LocalInfo, Miss, Move, NodeInfo, NodeVitals, Origin, PackageInfo, PeerFailure, PeerInfo, QueueInfo,
-    Recovered, Removal, RetirementInfo, RetirementState, Revocations, Role, ScorePart, Scored, SecretInfo,
-    SecretReceipt, SigningKeyInfo, SnapshotInfo, SnapshotState, Status, SyncReport, TierChange, TrustBundle,
-    VolumeInfo, VolumeState, WorkloadChange, WorkloadInfo, WorkloadState,
+    Applied, AppliedSchedule, AuditCheck, AuditRecord, BackupInfo, Capacity, ClaimInfo, ControllerInfo,
+    ControllerLink, ControllerState, CutoverInfo, CutoverItem, CutoverState, DataKeyInfo, Disposition,
+    Endpoint, Event, Explanation, FactInfo, FactValue, FederationInfo, Forecast, GpuInfo, Health,
+    IngressInfo, InstanceInfo, InstanceState, InvitationInfo, InvitationState, JobInfo, JobPhase, JobState,
+    JoinInfo, JoinToken, Lack, LocalInfo, Miss, Move, NodeInfo, NodeVitals, Origin, PackageInfo, PeerFailure,
+    PeerInfo, QueueInfo, Recovered, Removal, RetirementInfo, RetirementState, Revocations, Role,
+    ScheduleInfo, ScorePart, Scored, SecretInfo, SecretReceipt, SigningKeyInfo, SnapshotInfo, SnapshotState,
+    Status, SyncReport, TierChange, TrustBundle, VolumeInfo, VolumeState, WorkloadChange, WorkloadInfo,
+    WorkloadState,
 };
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
 pub use moorline_kernel::model::{
-    Fence, Isolation, IsolationInfo, JobId, JoinPolicy, RestartPolicy, Signal, Strategy, Tier,
+    CatchUp, Fence, Isolation, IsolationInfo, JobId, JoinPolicy, Overlap, RestartPolicy, Revision, Signal,
+    Strategy, Tier,
 };
 pub use moorline_kernel::placement::Candidate;
 pub use node::{Node, NodeBuilder, Protection, RecoveryKey, Restore, Seed, verify_backup};
 pub use package::{Pack, Package, SigningKey};
-pub use runtime::{BoxError, Context, JobSpan, Keeper, Runtime, TaskOutput};
+pub use runtime::{BoxError, Context, JobError, JobSpan, Keeper, Runtime, TaskOutput};
 
 /// The result of a call into Moorline.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use moorline::{Error, NodeId};
-use moorline_kernel::api::Principal;
+use moorline_kernel::api::{Principal, Remote};
 use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::port::{CallId, Input};
 
@@ -71,13 +71,30 @@ impl Operator {
         CallId(self.calls + 1)
     }
 
-    /// Makes a call without waiting.
-    pub fn call(&mut self, cx: &mut Context, machines: &[Machine], node: Node, request: Request) -> CallId {
+    /// Makes a call without waiting. With an `origin`, it is that of running work.
+    pub fn call(
+        &mut self,
+        cx: &mut Context,
+        machines: &[Machine],
+        node: Node,
+        request: Request,
+        origin: Option<Remote>,
+    ) -> CallId {
         let actor = self.next_actor();
+        let principal = match origin {
+            Some(origin) => Principal { name: actor, ..Principal::remote(origin) },
+            None => Principal::administrator(actor),
+        };
         let id = self.next_call();
         self.calls += 1;
         let writes = !request.is_read()
-            && !matches!(request, Request::Shutdown(_) | Request::AddController { .. } | Request::Blob(_));
+            && !matches!(
+                request,
+                Request::Shutdown(_)
+                    | Request::HandOver { .. }
+                    | Request::AddController { .. }
+                    | Request::Blob(_)
+            );
         self.expect(id, Pending { node, writes });
         if let Request::AddController { node: name } = &request {
             let by_name =
@@ -87,7 +104,7 @@ impl Operator {
         cx.send(
             Duration::ZERO,
             machines[node].host(),
-            Input::Call { id, principal: Principal::administrator(actor), request: Box::new(request) },
+            Input::Call { id, principal, request: Box::new(request) },
         );
         id
     }

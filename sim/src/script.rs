@@ -189,7 +189,8 @@ impl Sim {
 
     /// Applies a workload.
     pub fn apply(&mut self, workload: Workload) -> Result<Applied, Error> {
-        let request = Request::Apply { specs: vec![workload.into_spec()?], force: false, dry_run: false };
+        let request =
+            Request::Apply { specs: vec![workload.into_spec()?], force: false, dry_run: false, terms: None };
         ask!(self, request, Applied).map(|mut applied| applied.remove(0))
     }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline::{Error, ErrorCode, Job, Package, Result, parse_duration, parse_size, read_jobs};
+use moorline::{Error, ErrorCode, Job, JobId, Package, Result, parse_duration, parse_size, read_jobs};
 
 use super::batch::Batch;
 use crate::label::label;
@@ -41,6 +41,12 @@ pub struct Submit {
     /// Do not start it for this long
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     delay: Option<Duration>,
+    /// Wait until this job has succeeded, and find its output in the directory MOORLINE_AFTER. Repeatable
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    after: Vec<JobId>,
+    /// A job that it may submit in turn: the name of a command, or a type. Repeatable
+    #[arg(long, value_name = "NAME")]
+    may_submit: Vec<String>,
     /// An idempotency key: while a job with it is kept, that one is returned
     #[arg(long)]
     key: Option<String>,
@@ -110,6 +116,8 @@ impl Submit {
             job = self.timeout.into_iter().fold(job, Job::timeout);
             job = self.delay.into_iter().fold(job, Job::delay);
             job = self.lease.into_iter().fold(job, Job::lease);
+            job = self.after.iter().copied().fold(job, Job::after);
+            job = self.may_submit.iter().fold(job, |job, name| job.may_submit(name));
             job = self.key.iter().fold(job, Job::key);
             job = self.name.as_deref().into_iter().fold(job, Job::named);
             job = self.env.iter().fold(job, |job, (key, value)| job.env(key, value));

@@ -22,6 +22,8 @@ pub enum AdmissionRequest {
         uses: u32,
     },
     Register(Stub),
+    /// The same, for one whose hosts are to become controllers.
+    RegisterController(Stub),
     Invitations,
     /// By its name, or the start of its id.
     Revoke(String),
@@ -52,6 +54,11 @@ pub enum AdmissionRequest {
 pub struct JoinToken(pub(crate) String);
 
 impl JoinToken {
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_a_controller(self) -> Self {
+        Self(crate::model::Token::with_a_seat(&self.0))
+    }
     /// The word to paste.
     pub fn as_str(&self) -> &str {
         &self.0
@@ -96,6 +103,9 @@ pub struct InvitationInfo {
     pub used: u32,
     /// The cluster that signed it, if that is another.
     pub issuer: Option<String>,
+    /// Whether its hosts become controllers.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub controller: bool,
 }
 
 words! {

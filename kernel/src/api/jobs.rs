@@ -83,6 +83,18 @@ pub struct JobInfo {
     pub phases: Vec<JobPhase>,
     /// Its last five claims, oldest first, without those that a host refused.
     pub claims: Vec<ClaimInfo>,
+    /// The jobs that it waits for, or waited for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<JobId>,
+    /// The job that submitted it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<JobId>,
+    /// The time of its slot, in milliseconds since 1970, if a schedule made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scheduled_ms: Option<u64>,
+    /// What its handler last reported, while it runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<serde_json::Value>,
 }
 
 /// How long one part of an attempt took.

@@ -33,6 +33,9 @@ pub struct LocalInfo {
     /// How it confines processes, if it runs any.
     #[serde(default)]
     pub isolation: Option<IsolationInfo>,
+    /// What a member waits for, until it is in a cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forming: Option<String>,
 }
 
 /// How one node stands with one of its controllers.

@@ -15,6 +15,7 @@ mod placement;
 mod principal;
 mod request;
 mod retirement;
+mod schedules;
 mod secrets;
 mod services;
 mod volumes;
@@ -38,9 +39,10 @@ pub use peers::{PeerFailure, PeerInfo, SyncReport, TierChange};
 pub use placement::{
     Explanation, FactInfo, FactValue, Forecast, GpuInfo, Lack, Miss, Move, Removal, ScorePart, Scored,
 };
-pub use principal::{Needs, Permission, Principal};
+pub use principal::{Needs, Permission, Principal, Remote};
 pub use request::{Departure, Reply, Request};
 pub use retirement::{Disposition, RetirementInfo, RetirementState};
+pub use schedules::{AppliedSchedule, ScheduleInfo, ScheduleRequest};
 pub use secrets::{DataKeyInfo, NewSecret, SecretInfo, SecretReceipt, SecretRequest};
 pub use services::{Endpoint, IngressInfo};
 pub use volumes::{SnapshotInfo, SnapshotRequest, SnapshotState, VolumeInfo, VolumeRequest, VolumeState};

@@ -3,7 +3,8 @@
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use crate::base::{Error, ErrorCode, clip};
+use crate::base::{Error, ErrorCode, NodeId, clip};
+use crate::model::Fence;
 
 /// Who makes a request.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
@@ -13,6 +14,20 @@ pub struct Principal {
     pub name: String,
     #[n(1)]
     pub permission: Permission,
+    /// Absent for an operator on a controller's own machine.
+    #[n(2)]
+    pub origin: Option<Remote>,
+}
+
+/// A caller on another machine than the controller's, or one that is running work. The leader looks up what it may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+pub struct Remote {
+    /// The key at the far end of its connection.
+    #[n(0)]
+    pub machine: NodeId,
+    /// That of the instance or the claim. Without one, it is the node's own application.
+    #[n(1)]
+    pub fence: Option<Fence>,
 }
 
 /// Each includes those before it.
@@ -41,14 +56,23 @@ pub struct Needs {
 impl Principal {
     /// The application that links Moorline, and whoever may open the admin socket.
     pub fn administrator(name: impl Into<String>) -> Self {
-        Self { name: name.into(), permission: Permission::Administer }
+        Self { name: name.into(), permission: Permission::Administer, origin: None }
+    }
+
+    pub fn remote(origin: Remote) -> Self {
+        let name = match origin.fence {
+            Some(fence) => format!("instance {fence}"),
+            None => format!("application on {}", origin.machine),
+        };
+        Self { name, permission: Permission::Operate, origin: Some(origin) }
     }
 
     pub fn check(&self, needs: Needs) -> Result<(), Error> {
         if self.permission < needs.permission {
-            return Err(
-                ErrorCode::Forbidden.with(format!("`{}` is not allowed to do that", clip(&self.name, 80)))
-            );
+            let is_a_member = self.origin.is_some_and(|origin| origin.fence.is_none());
+            let hint = if is_a_member { "; do it on one of the listed members" } else { "" };
+            return Err(ErrorCode::Forbidden
+                .with(format!("`{}` is not allowed to do that{hint}", clip(&self.name, 80))));
         }
         Ok(())
     }

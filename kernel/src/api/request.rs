@@ -3,17 +3,18 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AdmissionRequest, Applied, AuditCheck, AuditRecord, BackupPage, BlobRequest, ControllerInfo, CutoverInfo,
-    CutoverRequest, DataKeyInfo, Endpoint, Explanation, FederationInfo, IngressInfo, InstanceInfo,
-    InvitationInfo, JobInfo, JobRequest, JoinInfo, JoinToken, LocalInfo, Move, Needs, NodeInfo, PackageInfo,
-    PackageRequest, PeerInfo, Permission, QueueInfo, Revocations, SecretInfo, SecretRequest, SnapshotInfo,
-    SnapshotRequest, SyncReport, TrustBundle, VolumeInfo, VolumeRequest, WorkloadInfo,
+    AdmissionRequest, Applied, AppliedSchedule, AuditCheck, AuditRecord, BackupPage, BlobRequest,
+    ControllerInfo, CutoverInfo, CutoverRequest, DataKeyInfo, Endpoint, Explanation, FederationInfo,
+    IngressInfo, InstanceInfo, InvitationInfo, JobInfo, JobRequest, JoinInfo, JoinToken, LocalInfo, Move,
+    Needs, NodeInfo, PackageInfo, PackageRequest, PeerInfo, Permission, QueueInfo, Revocations, ScheduleInfo,
+    ScheduleRequest, SecretInfo, SecretRequest, SnapshotInfo, SnapshotRequest, SyncReport, TrustBundle,
+    VolumeInfo, VolumeRequest, WorkloadInfo,
 };
 use crate::base::{Addr, Name, NodeId};
 use crate::format::numbered;
 use crate::model::{
-    Blob, Fence, Hold, JobId, Labels, LogChunk, Payload, PeerEntry, Replicas, Selector, Spec, Tier, Timing,
-    Version,
+    ApplyTerms, Blob, Fence, Hold, JobId, Labels, LogChunk, Payload, PeerEntry, Replicas, Revision, Selector,
+    Spec, Tier, Timing, Version,
 };
 
 /// Where a `node` is a string, it is a name, an id, or an unambiguous part of an id.
@@ -71,6 +72,7 @@ pub enum Request {
     Snapshot(SnapshotRequest),
     Cutover(CutoverRequest),
     Job(JobRequest),
+    Schedule(ScheduleRequest),
     Blob(BlobRequest),
     Package(PackageRequest),
     Retire {
@@ -98,7 +100,11 @@ pub enum Request {
         specs: Vec<Spec>,
         force: bool,
         dry_run: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        terms: Option<ApplyTerms>,
     },
+    /// A workload as it now stands, in the form in which it is applied.
+    Definition(Name),
     Scale {
         workload: Name,
         replicas: Replicas,
@@ -157,8 +163,13 @@ pub enum Request {
     /// Answered once this node's host has been let in with its token, or at once if it has none.
     Joined,
     ThisNode,
-    /// This, `ThisNode` and `Joined` are all that a node without a controller takes.
+    /// These two, `ThisNode` and `Joined` are all that a node without a controller takes.
     Shutdown(Departure),
+    /// Has the node's work moved for at most `patience`, and then shuts down for a restart.
+    HandOver {
+        patience: Duration,
+        grace: Duration,
+    },
 }
 
 impl Request {
@@ -168,6 +179,7 @@ impl Request {
             self,
             Self::Apply { .. }
                 | Self::Job(JobRequest::Submit(_))
+                | Self::Schedule(ScheduleRequest::Apply { .. } | ScheduleRequest::Run(_))
                 | Self::Blob(BlobRequest::Stock(_))
                 | Self::Secret(SecretRequest::Set(_))
                 | Self::Volume(VolumeRequest::Create { .. } | VolumeRequest::Import { .. })
@@ -184,6 +196,15 @@ impl Request {
         }
     }
 
+    pub(crate) fn changes_controllers(&self) -> bool {
+        matches!(
+            self,
+            Self::AddController { .. }
+                | Self::RemoveController { .. }
+                | Self::Admission(AdmissionRequest::RegisterController(_))
+        )
+    }
+
     /// Whether it changes nothing.
     pub fn is_read(&self) -> bool {
         !self.needs().writes
@@ -196,6 +217,7 @@ impl Request {
         use JobRequest as Job;
         use PackageRequest as Package;
         use Permission::{Administer, Operate, View};
+        use ScheduleRequest as Schedule;
         use SecretRequest as Secret;
         use SnapshotRequest as Snapshot;
         use VolumeRequest as Volume;
@@ -225,6 +247,7 @@ impl Request {
             | Self::Snapshot(Snapshot::List { .. })
             | Self::Cutover(Cutover::List { .. })
             | Self::Job(Job::Show(_) | Job::Await(_) | Job::List { .. } | Job::Logs { .. } | Job::Queue)
+            | Self::Schedule(Schedule::List { .. })
             | Self::Blob(BlobRequest::MayRead { .. })
             | Self::Package(Package::List | Package::Revocations) => reads(View),
             Self::Apply { dry_run, .. } | Self::Rebalance { dry_run, .. } => {
@@ -246,7 +269,12 @@ impl Request {
             | Self::Snapshot(Snapshot::Take { .. } | Snapshot::Schedule { .. } | Snapshot::Remove { .. })
             | Self::Cutover(Cutover::Edit { .. } | Cutover::Start { .. } | Cutover::Delete(_))
             | Self::Job(Job::Submit(_) | Job::Cancel(_))
+            | Self::Schedule(
+                Schedule::Apply { .. } | Schedule::SetPaused { .. } | Schedule::Run(_) | Schedule::Remove(_),
+            )
             | Self::Blob(BlobRequest::Stock(_)) => writes(Operate),
+            // It shows the variables.
+            Self::Definition(_) => reads(Operate),
             // These change nothing, but what they return lets its holder in.
             Self::Backup | Self::Admission(Join::Secret | Join::Draft { .. }) => reads(Administer),
             Self::ApplyPeers { dry_run, .. } => Needs { permission: Administer, writes: !dry_run },
@@ -269,8 +297,10 @@ impl Request {
             | Self::MoreBackup(_)
             | Self::KeepBlobs
             | Self::Shutdown(_)
+            | Self::HandOver { .. }
             | Self::Admission(
                 Join::Register(_)
+                | Join::RegisterController(_)
                 | Join::Revoke(_)
                 | Join::RevokeToken(_)
                 | Join::Rotate { .. }
@@ -332,6 +362,10 @@ pub enum Reply {
     Job(Box<(JobInfo, Option<Payload>)>),
     Jobs(Vec<JobInfo>),
     Queue(QueueInfo),
+    Schedules(Vec<ScheduleInfo>),
+    AppliedSchedules(Vec<AppliedSchedule>),
+    /// With its revision.
+    Definition(#[serde(with = "numbered::in_json")] Box<(Spec, Revision)>),
     Lacking(Vec<Blob>),
     Packages(Vec<PackageInfo>),
     Revocations(Revocations),

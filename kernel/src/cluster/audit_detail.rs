@@ -387,6 +387,7 @@ impl fmt::Display for Detail {
             Self::WasBound(key) => write!(f, "was bound to {key}"),
             Self::Invited => f.write_str("invited"),
             Self::Presence(Presence::Online) => f.write_str("online"),
+            Self::Presence(Presence::Leaving) => f.write_str("handing over"),
             Self::Presence(Presence::Offline) => f.write_str("offline"),
             Self::Presence(Presence::Restarting { grace }) => write!(f, "restarting, within {}", time(grace)),
             Self::Drain(deadline) => write!(f, "within {}", time(deadline)),

@@ -151,7 +151,7 @@ impl Calls {
             _ => call.deadline,
         };
         if call.barrier.is_some_and(|barrier| view.cluster.version >= barrier)
-            || (leaderless && matches!(call.request, Request::Stale(_)))
+            || (leaderless && call.principal.origin.is_none() && matches!(call.request, Request::Stale(_)))
         {
             return Some(Due::Read { caller, request: call.request.clone() });
         }

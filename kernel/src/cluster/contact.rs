@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::delivery::Delivery;
 use crate::api::{Health, Status};
-use crate::base::{Addr, Digest, Error, Instant, NodeId, Signed, Site};
+use crate::base::{Addr, Digest, Error, Instant, Name, NodeId, Signed, Site};
 use crate::limits;
 use crate::model::{
     Facts, Fence, Holdings, Parting, Presence, Session, Topic, Version, Vitals, VolumeId, VolumeProgress,
@@ -74,6 +74,8 @@ pub(crate) struct Seen {
     pub parting: Option<Signed<Parting>>,
     pub packages: Vec<Digest>,
     pub holdings: Holdings,
+    /// The workloads that its own application connects to.
+    pub follows: Vec<Name>,
 }
 
 /// What a host's active instances ask of the leader.

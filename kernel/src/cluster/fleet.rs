@@ -21,6 +21,7 @@ pub(crate) const REDIAL: Duration = Duration::from_secs(3);
 
 /// The longest that a new leader waits for a host before it preempts.
 const ROLL_CALL: Duration = Duration::from_secs(10);
+const FIRST_REPORTS: Duration = Duration::from_millis(300);
 
 /// Hosts that are preferred for having a package.
 const WARM: usize = 8;
@@ -298,6 +299,11 @@ impl Fleet {
                 && nodes.get(node).is_some_and(|row| row.facts.is_some())
         };
         self.is_calling_roll(now) && self.contacts.iter().any(expected)
+    }
+
+    /// The same, but only for as long as hosts that are connected take to find a new leader. Their work would show as not ready.
+    pub fn expects_reports(&self, now: Instant, nodes: &Nodes) -> bool {
+        now < self.listening_since + FIRST_REPORTS && self.awaits_hosts(now, nodes)
     }
 
     pub fn is_calling_roll(&self, now: Instant) -> bool {

@@ -11,7 +11,7 @@ use super::nodes::{NodeCommand, NodeKind, Nodes};
 use super::peers::PING;
 use super::view::ClusterView;
 use crate::api::{ControllerInfo, ControllerState, Health};
-use crate::base::{Error, ErrorCode, Identity, Instant, Name, NodeId, Signed};
+use crate::base::{Addr, Error, ErrorCode, Identity, Instant, Name, NodeId, Signed};
 use crate::format::Level;
 use crate::io::Io;
 use crate::limits;
@@ -35,7 +35,7 @@ pub(crate) struct MemberChanges {
 }
 
 struct Invitation {
-    caller: Caller,
+    caller: Option<Caller>,
     actor: String,
     node: NodeId,
     membership: Membership,
@@ -44,15 +44,15 @@ struct Invitation {
 }
 
 struct Removal {
-    caller: Caller,
+    caller: Option<Caller>,
     actor: String,
     node: NodeId,
     asked: Instant,
 }
 
-/// A change that a caller waits for.
+/// A change that is ready to be proposed. Without a caller, the leader began it by itself.
 pub(crate) struct Requested {
-    pub caller: Caller,
+    pub caller: Option<Caller>,
     pub actor: String,
     pub command: MemberCommand,
 }
@@ -80,9 +80,14 @@ impl MemberChanges {
 
     pub fn abandon(&mut self, io: &mut Io) {
         let invited = self.invitation.take().map(|invitation| invitation.caller);
-        for caller in self.removals.drain(..).map(|removal| removal.caller).chain(invited) {
+        for caller in self.removals.drain(..).map(|removal| removal.caller).chain(invited).flatten() {
             io.answer(caller, Err(deposed()));
         }
+    }
+
+    /// Whether no change is being prepared.
+    pub fn is_idle(&self) -> bool {
+        self.invitation.is_none() && self.removals.is_empty()
     }
 
     /// The highest level that every controller has. One that has not been heard may have no more than its protocol implies.
@@ -161,9 +166,11 @@ impl MemberChanges {
     /// The membership that would add `node`.
     pub fn next_membership(
         &self,
+        io: &Io,
         view: ClusterView,
         fleet: &Fleet,
         node: NodeId,
+        listed_at: Option<Addr>,
     ) -> Result<Membership, Error> {
         view.controllers.may_add(view.nodes, node)?;
         let contact = &fleet[&node];
@@ -176,7 +183,9 @@ impl MemberChanges {
                 .with(format!("{name} is {}; a new controller must be running", contact.health)));
         }
         view.nodes.check_level(node, view.cluster.level)?;
-        let addr = view.nodes[&node].addr.clone().or(contact.advertised.clone()).ok_or_else(|| {
+        let known =
+            view.nodes[&node].addr.as_ref().or(contact.advertised.as_ref()).or(io.links.dialled(node));
+        let addr = listed_at.or(known.cloned()).ok_or_else(|| {
             ErrorCode::Conflict.with(format!(
                 "no address is known for {name}; list it by address, or start it with --listen and --advertise"
             ))
@@ -186,7 +195,14 @@ impl MemberChanges {
         Ok(membership)
     }
 
-    pub fn invite(&mut self, io: &Io, caller: Caller, actor: String, node: NodeId, membership: Membership) {
+    pub fn invite(
+        &mut self,
+        io: &Io,
+        caller: Option<Caller>,
+        actor: String,
+        node: NodeId,
+        membership: Membership,
+    ) {
         let deadline = io.now + limits::DIAL_DEADLINE;
         self.invitation = Some(Invitation { caller, actor, node, membership, send_at: io.now, deadline });
     }
@@ -218,13 +234,13 @@ impl MemberChanges {
             .vault
             .data_key(identity)
             .and_then(|key| Ok(key.wrap(opener.ok_or_else(left)?, &mut io.entropy)));
-        let wrap = wrap.map_err(|error| io.answer(caller, Err(error))).ok()?;
+        let wrap = wrap.map_err(|error| fail(io, caller, error)).ok()?;
         let mut link = membership.endorsed_by(identity, cluster);
         link.signatures.push((node, signed));
         Some(Requested { caller, actor, command: MemberCommand::Add { node, membership, link, wrap } })
     }
 
-    pub fn begin_removal(&mut self, io: &Io, caller: Caller, actor: String, node: NodeId) {
+    pub fn begin_removal(&mut self, io: &Io, caller: Option<Caller>, actor: String, node: NodeId) {
         self.removals.push(Removal { caller, actor, node, asked: io.now });
     }
 
@@ -248,7 +264,7 @@ impl MemberChanges {
                     view.nodes.name_of(removal.node),
                     away.join(", ")
                 );
-                io.answer(removal.caller, Err(ErrorCode::Conflict.with(message)));
+                fail(io, removal.caller, ErrorCode::Conflict.with(message));
             }
         }
         approved
@@ -259,10 +275,11 @@ impl MemberChanges {
         if let Some(Invitation { caller, node, .. }) =
             self.invitation.take_if(|asked| asked.deadline <= io.now)
         {
-            io.answer(
+            fail(
+                io,
                 caller,
-                Err(ErrorCode::Unreachable
-                    .with(format!("{} did not agree to be a controller", view.nodes.name_of(node)))),
+                ErrorCode::Unreachable
+                    .with(format!("{} did not agree to be a controller", view.nodes.name_of(node))),
             );
         }
         if let Some(asked) = self.invitation.as_mut().filter(|asked| asked.send_at <= io.now) {
@@ -385,6 +402,13 @@ impl MemberChanges {
         let mut infos: Vec<_> = view.controllers.membership.members.iter().map(info).collect();
         infos.sort_by(|a, b| a.name.cmp(&b.name));
         infos
+    }
+}
+
+fn fail(io: &mut Io, caller: Option<Caller>, error: Error) {
+    match caller {
+        Some(caller) => io.answer(caller, Err(error)),
+        None => tracing::warn!("cannot change the controllers yet: {error}"),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Known nodes: their names, facts and status.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::base::{Addr, Error, ErrorCode, Name, NodeId, Site};
 use crate::format::{Level, TableId, numbered};
 use crate::io::{Rows, Single, Table};
 use crate::limits;
-use crate::model::{Facts, Hold, Labels, Presence, Profile, Tier, Timing, Version};
+use crate::model::{Facts, Hold, Labels, Presence, Profile, RuntimeKind, Tier, Timing, Version};
 
 #[derive(Debug)]
 pub struct Nodes {
@@ -79,6 +79,15 @@ pub struct NodeRow {
     /// Its drain takes its volumes along.
     #[n(17)]
     pub evacuating: Option<bool>,
+    /// The workloads that it had when it began to hand over, until they have been spread back.
+    #[n(18)]
+    pub handed_over: Option<BTreeSet<Name>>,
+    /// It has shown that it has the cluster secret.
+    #[n(19)]
+    pub has_secret: Option<bool>,
+    /// It joined by an invitation for a controller, and is not one yet.
+    #[n(20)]
+    pub to_be_controller: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -165,9 +174,22 @@ pub enum NodeCommand {
         #[n(1)]
         deadline: Duration,
     },
+    /// The workloads that are still to be spread back to it.
+    #[n(9)]
+    SetHandedOver {
+        #[n(0)]
+        node: NodeId,
+        #[n(1)]
+        workloads: BTreeSet<Name>,
+    },
 }
 
 impl NodeRow {
+    /// Whether its own application may run work, and connect to any.
+    pub fn is_member(&self) -> bool {
+        self.has_secret.is_some() && self.tier == Tier::Pinned && !self.revoked
+    }
+
     pub fn profile(&self) -> Option<Profile<'_>> {
         Some(Profile { name: &self.name, facts: self.facts.as_ref()?, labels: &self.labels })
     }
@@ -177,7 +199,7 @@ impl NodeRow {
             _ if self.retirement == Some(RetirementState::Retired) => Status::Retired,
             _ if self.retirement.is_some() => Status::Retiring,
             _ if self.revoked => Status::Revoked,
-            (Some(Hold::Draining { .. }), _) => Status::Draining,
+            (Some(Hold::Draining { .. }), _) | (None, Presence::Leaving) => Status::Draining,
             (Some(Hold::Disabled), _) => Status::Disabled,
             (None, Presence::Offline) => Status::Offline,
             (None, Presence::Online | Presence::Restarting { .. }) => Status::Online,
@@ -371,6 +393,9 @@ impl Nodes {
             site: None,
             demoted: None,
             evacuating: None,
+            handed_over: None,
+            has_secret: None,
+            to_be_controller: None,
         };
         self.names.insert(node.name.clone(), id);
         self.rows.insert(id, node);
@@ -456,6 +481,28 @@ impl Nodes {
             return Ok(());
         };
         Err(ErrorCode::NodeAlreadyRetired.with(format!("{} is {state}, which cannot be undone", row.name)))
+    }
+
+    /// A warning with the likely fix, if no host has registered this task or job type.
+    pub(crate) fn lacking(&self, runtime: &RuntimeKind) -> Option<String> {
+        let method = match runtime {
+            RuntimeKind::Task(..) => "task",
+            RuntimeKind::Handler(..) => "handler",
+            RuntimeKind::Process | RuntimeKind::Custom(_) => return None,
+        };
+        let hosts = || self.rows.values().filter_map(|row| row.facts.as_ref());
+        if hosts().any(|facts| facts.runtimes.contains(runtime)) {
+            return None;
+        }
+        let wanted = runtime.to_string();
+        let known: BTreeSet<_> = hosts().flat_map(|facts| &facts.runtimes).collect();
+        let distances =
+            known.into_iter().map(|other| (strsim::damerau_levenshtein(&wanted, &other.to_string()), other));
+        let fix = match distances.min().filter(|(distance, _)| *distance <= 2) {
+            Some((_, other)) => format!("is `{other}` meant?"),
+            None => format!("register it with `NodeBuilder::{method}`"),
+        };
+        Some(format!("no host has `{wanted}` yet; {fix}"))
     }
 
     pub fn is_revoked(&self, node: NodeId) -> bool {

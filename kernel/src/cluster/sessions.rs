@@ -246,6 +246,7 @@ impl Fleet {
             instances,
             volumes: volumes.map(|(id, fence, progress)| (id, (fence, progress))).collect(),
             parting: report.parting,
+            follows: report.follows.into_iter().flatten().take(limits::FOLLOWED).collect(),
             holdings,
         });
         self.set_warm(from, before.as_ref().map_or(&[], |seen| &seen.packages), &packages);
@@ -366,6 +367,7 @@ fn sanitize(observed: &mut Observed) -> bool {
         Activity::Unready(why) => *why = clip(why, limits::TEXT_BYTES),
         _ => {}
     }
+    observed.progress.take_if(|json| json.len() > limits::PROGRESS_BYTES);
     observed.ports.len() <= limits::ITEMS && observed.result.as_deref_mut().is_none_or(JobResult::sanitize)
 }
 

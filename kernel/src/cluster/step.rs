@@ -52,6 +52,7 @@ pub(crate) enum Change {
     /// The workloads that name this volume may be able to start.
     Volume(Name),
     Job(JobId, KindId),
+    Schedule(Name),
     Claim {
         fence: Fence,
         node: NodeId,

@@ -45,7 +45,7 @@ pub struct HeldKey {
     #[n(0)]
     pub public: NodeId,
     #[n(1)]
-    pub(crate) secret: Encrypted,
+    pub secret: Encrypted,
 }
 
 impl Vault {

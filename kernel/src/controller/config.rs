@@ -2,6 +2,7 @@
 
 use crate::base::{ClusterId, Entropy, Identity, Name, NodeId};
 use crate::cluster::FirstKeys;
+use crate::features::formation::Charter;
 use crate::format::Level;
 use crate::ledger::Founding;
 use crate::model::Blob;
@@ -40,9 +41,18 @@ impl Founder {
 }
 
 impl ControllerConfig {
-    pub(super) fn founding(&self, entropy: &mut Entropy) -> Founding {
+    pub(crate) fn found_by(&mut self, charter: &Charter) {
+        self.founders = charter
+            .0
+            .iter()
+            .map(|one| Founder { id: one.id, opener: one.opener, name: one.name.clone() })
+            .collect();
+    }
+
+    /// Members have `agreed` on the id of their cluster.
+    pub(super) fn founding(&self, agreed: Option<ClusterId>, entropy: &mut Entropy) -> Founding {
         Founding {
-            cluster: ClusterId(entropy.bytes()),
+            cluster: agreed.unwrap_or_else(|| ClusterId(entropy.bytes())),
             controllers: self.founders.iter().map(|founder| (founder.id, founder.name.clone())).collect(),
             audit_span: self.audit_span,
             keys: Box::new(FirstKeys::new(

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::reader::Reader;
+use super::remote;
 use super::requests::{self, Action};
 use crate::api::{Principal, Request};
 use crate::base::{Entropy, Error, ErrorCode, units};
@@ -22,9 +23,11 @@ pub(super) struct Intake {
 pub(super) struct Readiness<'a> {
     /// Why the log can commit nothing.
     pub stalled: Option<&'a Error>,
-    /// The request tries placements, and the leader has yet to hear what the hosts run.
+    /// The request tries placements or shows instances, and the leader has yet to hear what the hosts run.
     pub taking_stock: bool,
     pub lacking_blobs: u64,
+    /// A list of members says who the controllers are.
+    pub has_a_list: bool,
 }
 
 impl Intake {
@@ -49,15 +52,22 @@ impl Intake {
         let Reader { io, ledger, member_changes, .. } = *reader;
         let needs = request.needs();
         principal.check(needs)?;
+        principal.origin.map_or(Ok(()), |origin| remote::authorize(ledger, origin, &request))?;
         if self.serving.len() > limits::CALLS {
             return Err(busy());
         } else if let Some(why) = readiness.stalled.filter(|_| needs.writes) {
             return Err(refused(why));
+        } else if readiness.has_a_list && request.changes_controllers() {
+            return Err(ErrorCode::Conflict.with("this cluster's controllers are its listed members; change the list on each of them, and restart them one by one"));
         } else if readiness.taking_stock {
             return Err(deposed());
         }
+
         let adds_records = request.adds_records();
-        let action = requests::handle(reader, caller, request, entropy)?;
+        let action = match (requests::handle(reader, caller, request, entropy)?, principal.origin) {
+            (Action::Propose(command), Some(origin)) => Action::Propose(remote::fenced(origin, command)),
+            (action, _) => action,
+        };
         let mut room = 0;
         match &action {
             Action::Propose(command) => {
@@ -72,6 +82,7 @@ impl Intake {
                     room = member_changes.check_room(io, ledger.cluster_view(), bytes)?;
                 }
             }
+
             Action::RemoveController(node) => {
                 member_changes.check_blobs(io, ledger.cluster_view(), *node, readiness.lacking_blobs)?
             }

@@ -1,9 +1,12 @@
 //! The wiring between a leader's parts that watch claims, store their outputs, and keep the queue's clocks.
 
-use crate::base::{Instant, NodeId};
+use std::collections::BTreeSet;
+
+use crate::base::{Instant, Name, NodeId};
 use crate::cluster::{Contact, Fleet};
 use crate::features::blobs::Staging;
 use crate::features::jobs::{ClaimWatch, Ending, JobCommand, JobWaiters};
+use crate::features::schedules::SlotClock;
 use crate::io::Io;
 use crate::ledger::{Command, Ledger};
 use crate::model::{Blob, Caller, Fence, JobId, Version};
@@ -13,6 +16,9 @@ pub(super) struct JobWork {
     claims: ClaimWatch,
     waiters: JobWaiters,
     staging: Staging,
+    slots: SlotClock,
+    /// The claims that await a child, and have yet to give up their slots.
+    yields: BTreeSet<Fence>,
 }
 
 impl JobWork {
@@ -21,6 +27,8 @@ impl JobWork {
             claims: ClaimWatch::default(),
             waiters: JobWaiters::new(io, &ledger.jobs),
             staging: Staging::default(),
+            slots: SlotClock::new(&ledger.schedules),
+            yields: BTreeSet::new(),
         };
         for (fence, claim) in ledger.jobs.claims() {
             work.on_claim(io.now, ledger, *fence, claim.node);
@@ -41,8 +49,22 @@ impl JobWork {
         self.waiters.on_job(now, &ledger.jobs, id)
     }
 
-    pub fn park(&mut self, now: Instant, job: JobId, caller: Caller) {
+    /// `fence` is the caller's, if that is running work.
+    pub fn park(
+        &mut self,
+        now: Instant,
+        ledger: &Ledger,
+        job: JobId,
+        (caller, fence): (Caller, Option<Fence>),
+    ) {
         self.waiters.park(now, job, caller);
+        self.yields.extend(
+            fence.filter(|fence| ledger.jobs.current_claim(*fence).is_some_and(|claim| claim.has_slot())),
+        );
+    }
+
+    pub fn on_schedule(&mut self, io: &Io, ledger: &Ledger, name: &Name) {
+        self.slots.on_schedule(io, &ledger.schedules, name);
     }
 
     pub fn poll_impatient(&mut self, now: Instant) -> Option<(JobId, Vec<Caller>)> {
@@ -86,9 +108,13 @@ impl JobWork {
         offers.into_iter().map(Command::Blob).chain(ended.into_iter().map(end)).chain(scheduled)
     }
 
-    /// Adds what is due for blobs, delays and finished jobs. `began` is when this leadership did.
+    /// Adds what is due for blobs, parents, schedules, delays and finished jobs. `began` is when this leadership did.
     pub fn plan_upkeep(&mut self, io: &mut Io, ledger: &Ledger, began: Instant, plan: &mut Vec<Command>) {
         plan.extend(self.staging.plan(io, ledger.blob_view(), began).into_iter().map(Command::Blob));
+        plan.extend(
+            std::mem::take(&mut self.yields).into_iter().map(|fence| Command::Job(JobCommand::Yield(fence))),
+        );
+        plan.extend(self.slots.plan(io, &ledger.schedules, &ledger.jobs).into_iter().map(Command::Schedule));
         let jobs = self.waiters.plan(io, &ledger.jobs, ledger.cluster.uptime(), !plan.is_empty());
         plan.extend(jobs.into_iter().map(Command::Job));
     }
@@ -98,7 +124,7 @@ impl JobWork {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.claims.deadline().into_iter().chain(self.waiters.deadline()).min()
+        self.claims.deadline().into_iter().chain(self.waiters.deadline()).chain(self.slots.deadline()).min()
     }
 
     pub fn len(&self) -> usize {

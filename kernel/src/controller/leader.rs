@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::config::ControllerConfig;
+use super::departures::{self, Returns};
 use super::intake::{Intake, Readiness};
 use super::jobs::JobWork;
 use super::log_reads::LogReads;
@@ -12,6 +13,7 @@ use super::proposals::{Proposals, Waiter};
 use super::reader::{self, Reader};
 use super::refusals::Refusals;
 use super::requests::Action;
+use super::seats;
 use super::trust::TrustWork;
 use super::volumes::VolumeWork;
 use super::{assignments, grants, joins, recovery};
@@ -22,6 +24,7 @@ use crate::cluster::{
 };
 use crate::features::admission::check_proof;
 use crate::features::cutovers::Inquiries;
+use crate::features::formation::{Member, Seating};
 use crate::features::retirement::RetirementClock;
 use crate::features::secrets::Keyholder;
 use crate::features::services::Directory;
@@ -31,6 +34,7 @@ use crate::format::Level;
 use crate::io::{Io, LinkEvent};
 use crate::ledger::{Command, EntryOutcome, Ledger};
 use crate::limits;
+use crate::model::Presence;
 use crate::model::{Blob, Caller, Fence, Tier, Version};
 use crate::port::Members;
 use crate::scheduler::Scheduler;
@@ -59,6 +63,8 @@ pub(crate) struct Leader {
     log_reads: LogReads,
     fleet: Fleet,
     member_changes: MemberChanges,
+    seating: Seating,
+    returns: Returns,
     scheduler: Scheduler,
 
     trust: TrustWork,
@@ -97,6 +103,8 @@ impl Leader {
             scheduler: Scheduler::new(io.now, ledger, &fleet, config.hooks.clone()),
             fleet,
             member_changes: MemberChanges::default(),
+            seating: Seating::default(),
+            returns: Returns::default(),
             trust: TrustWork::default(),
             directory: Directory::default(),
             keyholder: Keyholder::new(identity.clone()),
@@ -200,12 +208,18 @@ impl Leader {
     }
 
     fn change_members(&mut self, Requested { caller, actor, command }: Requested) {
-        self.proposals.push(Some(actor), Command::Member(command), Waiter::Call(caller));
+        self.proposals.push(
+            Some(actor),
+            Command::Member(command),
+            caller.map_or(Waiter::Nobody, Waiter::Call),
+        );
     }
 
     fn on_node_row(&mut self, io: &mut Io, ledger: &Ledger, node: NodeId) {
         self.fleet.on_node_row(io, ledger.cluster_view(), node);
         self.volumes.on_node_row(ledger, node);
+        self.seating.on_node_row(ledger.cluster_view(), node);
+        self.returns.on_node_row(ledger, node);
         if ledger.nodes.contains_key(&node) {
             self.trust.probe(io, ledger.trust_view(), &self.fleet, node);
         }
@@ -312,10 +326,13 @@ impl Leader {
     }
 
     fn on_heartbeat(&mut self, io: &mut Io, ledger: &Ledger, from: NodeId, heartbeat: Heartbeat) {
-        let Heartbeat { session, seq, .. } = heartbeat;
+        let Heartbeat { session, seq, presence, .. } = heartbeat;
         let Some(beat) = self.fleet.on_heartbeat(io, ledger.cluster_view(), from, heartbeat) else { return };
         if beat.wants_lease {
             self.quorum.request_lease(from, session, seq);
+        }
+        if presence == Presence::Leaving && departures::has_handed_over(ledger, &self.fleet, from) {
+            io.tell_host(from, ToHost::HandedOver(session));
         }
         if beat.missed_routes {
             self.directory.resend(from);
@@ -381,8 +398,14 @@ impl Leader {
         let stale = matches!(request, Request::Stale(_));
         let readiness = Readiness {
             stalled: self.stalled.as_ref(),
-            taking_stock: request.tries_placements() && self.is_taking_stock(io, ledger),
+            taking_stock: match request {
+                Request::Workloads { .. } | Request::Instances { .. } => {
+                    self.fleet.expects_reports(io.now, &ledger.nodes)
+                }
+                _ => request.tries_placements() && self.is_taking_stock(io, ledger),
+            },
             lacking_blobs: self.lacking,
+            has_a_list: self.seating.has_a_list(),
         };
         let mut entropy = Entropy::new(&io.entropy.bytes());
         let action = self.intake.consider(
@@ -405,7 +428,12 @@ impl Leader {
             (Err(error), _) => self.quorum.answer(caller, Err(error)),
             (Ok(Action::Answer(reply)), _) if !stale => self.quorum.answer(caller, Ok(reply)),
             (Ok(Action::Answer(reply) | Action::Final(reply)), _) => io.answer(caller, Ok(reply)),
-            (Ok(Action::Await(job)), _) => self.jobs.park(io.now, job, caller),
+            (Ok(Action::Await(job)), _) => self.jobs.park(
+                io.now,
+                ledger,
+                job,
+                (caller, principal.origin.and_then(|origin| origin.fence)),
+            ),
             (Ok(Action::Propose(command)), _) => {
                 self.proposals.push(Some(actor), command, Waiter::Call(caller))
             }
@@ -417,10 +445,10 @@ impl Leader {
                 self.proposals.push(Some(actor), Command::Trust(command), Waiter::Sync(caller, scope))
             }
             (Ok(Action::Invite(node, membership)), _) => {
-                self.member_changes.invite(io, caller, actor, node, membership)
+                self.member_changes.invite(io, Some(caller), actor, node, membership)
             }
             (Ok(Action::RemoveController(node)), _) => {
-                self.member_changes.begin_removal(io, caller, actor, node)
+                self.member_changes.begin_removal(io, Some(caller), actor, node)
             }
             (Ok(Action::AskHost { host, fence, offset }), _) => {
                 self.log_reads.ask(io, caller, host, fence, offset)
@@ -524,12 +552,16 @@ impl Leader {
                         io.answer(caller, reply);
                     }
                 }
+                Change::Schedule(name) => self.jobs.on_schedule(io, ledger, &name),
                 Change::Claim { fence, node } => {
                     hosts.insert(node);
                     self.jobs.on_claim(io.now, ledger, fence, node);
                     self.fleet.on_assignment(fence, node);
                     self.directory.touch(node);
-                    self.scheduler.on_claim(node, ledger.jobs.current_claim(fence).is_some());
+                    self.scheduler.on_claim(
+                        node,
+                        ledger.jobs.current_claim(fence).is_some_and(|claim| claim.has_slot()),
+                    );
                 }
                 Change::Blob(blob) => self.jobs.on_blob(ledger, blob),
             }
@@ -548,7 +580,7 @@ impl Leader {
         }
     }
 
-    pub fn flush(&mut self, io: &mut Io, ledger: &Ledger, entry_bytes: usize) {
+    pub fn flush(&mut self, io: &mut Io, ledger: &Ledger, member: Option<&Member>, entry_bytes: usize) {
         let view = ledger.cluster_view();
         self.tick_at = io.now + TICK;
         self.fleet.flush(io, view);
@@ -562,6 +594,8 @@ impl Leader {
             }
         }
         self.quorum.flush(io, self.term);
+        let changes = self.seating.poll(io, view, &self.fleet, member);
+        seats::begin_one(io, view, &self.fleet, &mut self.member_changes, self.lacking, changes);
         for removal in self.member_changes.flush_removals(io, view) {
             self.change_members(removal);
         }
@@ -575,22 +609,31 @@ impl Leader {
             self.proposals.stall(io, why);
         } else if due {
             if self.proposals.wants_plan() {
-                let plan = self.plan(io, ledger);
+                let plan = self.plan(io, ledger, member);
                 self.proposals.on_plan(io.now, plan);
             }
             self.proposals.propose(io, self.leadership, ledger.cluster.leadership.seq, entry_bytes);
         }
     }
 
-    fn plan(&mut self, io: &mut Io, ledger: &Ledger) -> Vec<Command> {
+    fn plan(&mut self, io: &mut Io, ledger: &Ledger, member: Option<&Member>) -> Vec<Command> {
         let view = ledger.cluster_view();
         let age = io.now - self.fleet.began();
         let mut plan = self.volumes.take_stock(ledger, &self.fleet);
         if !recovery::awaits_surveys(&ledger.cluster, age) {
             plan.extend(self.jobs.plan_claims(io, ledger, &mut self.fleet, &mut self.scheduler));
+            plan.extend(self.returns.plan(
+                io.now,
+                ledger,
+                &self.fleet,
+                &self.scheduler.view(&self.fleet, true),
+            ));
         }
         // Placements are judged against the rows as they are now, so they precede changes to them.
         plan.extend(self.fleet.unrecorded(&ledger.nodes, io.me).into_iter().map(Command::Node));
+        plan.extend(
+            member.into_iter().flat_map(|member| Seating::applicants(io, view, member)).map(Command::Admit),
+        );
         self.jobs.plan_upkeep(io, ledger, self.fleet.began(), &mut plan);
         let period = ledger.jobs.tick_period().into_iter().chain(ledger.volumes.tick_period()).min();
         plan.extend(

@@ -14,8 +14,8 @@ use crate::features::retirement::RetireCommand;
 use crate::features::secrets::Keyholder;
 use crate::features::services::{Designate, Directory};
 use crate::features::trust::{PeerFiles, Probes, Scope, TrustCommand};
-use crate::features::volumes;
 use crate::features::workloads::{InstanceCommand, WorkloadCommand};
+use crate::features::{schedules, volumes};
 use crate::io::Io;
 use crate::ledger::{Command, Ledger};
 use crate::limits;
@@ -163,6 +163,10 @@ pub(super) fn handle(
             ask_host(reader, reader.with_jobs(|jobs| jobs.host_of(job, fence))?, fence, offset)?
         }
         Request::Job(request) => Action::of(reader.with_jobs(|jobs| jobs.handle(request))?, Command::Job),
+        Request::Schedule(request) => {
+            Action::of(schedules::handle(&ledger.schedules, io.wall_ms, request)?, Command::Schedule)
+        }
+        Request::Definition(name) => Answer(Reply::Definition(Box::new(ledger.workloads.definition(&name)?))),
         Request::Blob(BlobRequest::Stock(blobs)) => {
             Action::of(ledger.blob_view().stock(blobs)?, Command::Blob)
         }
@@ -241,16 +245,25 @@ pub(super) fn handle(
             timing.validate().map(|()| Propose(Command::Node(NodeCommand::SetTiming(timing))))?
         }
         Request::Timing => Answer(Reply::Timing(ledger.cluster.timing)),
-        Request::Apply { specs, force, dry_run } => {
+        Request::Apply { specs, force, dry_run, terms } => {
             validate(&specs)?;
+            let version = terms.as_ref().and_then(|terms| terms.app_version.as_ref());
+            version.map_or(Ok(()), |version| version.validate())?;
             match dry_run {
                 true => {
                     specs.iter().try_for_each(|spec| ledger.packages.check(&spec.template))?;
                     let tried =
                         schedule.dry_run(ledger, &specs, force).into_iter().zip(ledger.remarks(&specs));
-                    Answer(Reply::Applied(tried.map(|(applied, remarks)| remarks.add_to(applied)).collect()))
+                    terms.iter().try_for_each(|terms| ledger.workloads.check_revisions(terms))?;
+                    let applied = tried.zip(&specs).map(|((applied, remarks), spec)| {
+                        ledger
+                            .workloads
+                            .superseded(&spec.name, version, force)
+                            .unwrap_or_else(|| remarks.add_to(applied))
+                    });
+                    Answer(Reply::Applied(applied.collect()))
                 }
-                false => workload(WorkloadCommand::Apply { specs, force }),
+                false => workload(WorkloadCommand::Apply { specs, force, terms }),
             }
         }
         Request::Scale { replicas: Replicas::Count(count), .. } if count > limits::REPLICAS => {
@@ -294,7 +307,7 @@ pub(super) fn handle(
             {
                 Answer(Reply::Done)
             }
-            node => Action::Invite(node, reader.member_changes.next_membership(view, fleet, node)?),
+            node => Action::Invite(node, reader.member_changes.next_membership(io, view, fleet, node, None)?),
         },
         Request::RemoveController { node } => {
             let node = fleet.find(&ledger.nodes, &node)?;
@@ -308,6 +321,7 @@ pub(super) fn handle(
         | Request::KeepBlobs
         | Request::Joined
         | Request::ThisNode
+        | Request::HandOver { .. }
         | Request::Shutdown(_) => {
             return Err(ErrorCode::Invalid.with("only a read can be asked for as stale"));
         }

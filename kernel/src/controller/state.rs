@@ -13,6 +13,7 @@ use crate::api::{Event, Principal, Reply, Request};
 use crate::base::{Error, ErrorCode, Identity, Instant, Name, NodeId};
 use crate::cluster::{Calls, Change, Due, Era, PING, PeerControllers, Route, deposed};
 use crate::features::blobs::BlobReplicas;
+use crate::features::formation::Member;
 use crate::io::{Io, LinkEvent};
 use crate::ledger::{Body, EntryOutcome, Ledger};
 use crate::model::{Caller, Chain, Membership, Tier, Version};
@@ -467,7 +468,7 @@ impl Controller {
         }
     }
 
-    pub fn flush(&mut self, io: &mut Io) {
+    pub fn flush(&mut self, io: &mut Io, member: Option<&Member>) {
         let pings = self.pings();
         if self.peers.ping_all(io, self.ledger.cluster_view(), &pings) {
             let leader = if let Role::Following { leader } = self.role { leader } else { None };
@@ -484,10 +485,11 @@ impl Controller {
         self.flush_answers(io);
         self.flush_calls(io);
         match &mut self.role {
-            Role::Leading(leader) => leader.flush(io, &self.ledger, self.config.entry_bytes),
+            Role::Leading(leader) => leader.flush(io, &self.ledger, member, self.config.entry_bytes),
             Role::TakingOver { leadership, propose_at, .. } if *propose_at <= io.now => {
                 *propose_at = io.now + BEGIN_RETRY;
-                let founding = (!self.ledger.is_founded()).then(|| self.config.founding(&mut io.entropy));
+                let founding = (!self.ledger.is_founded())
+                    .then(|| self.config.founding(io.membership.cluster(), &mut io.entropy));
                 proposals::propose(
                     io,
                     *leadership,

@@ -1,5 +1,6 @@
 //! When a controller's ledger goes to its store, and what the log is told once it is there.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::base::Instant;
@@ -45,7 +46,10 @@ impl Storage {
         let (_, index) = self.storing.extract_if(.., |(ticket, _)| io.journal.is_durable(*ticket)).last()?;
         Some(match std::mem::replace(&mut self.log_is_open, true) {
             true => LogCommand::Compact { index },
-            false => LogCommand::Open { applied: Version { index, ..ledger.cluster.version } },
+            false => LogCommand::Open {
+                applied: Version { index, ..ledger.cluster.version },
+                founders: BTreeSet::new(),
+            },
         })
     }
 

@@ -6,9 +6,11 @@
 pub(crate) mod admission;
 pub(crate) mod blobs;
 pub(crate) mod cutovers;
+pub(crate) mod formation;
 pub(crate) mod jobs;
 pub(crate) mod packages;
 pub(crate) mod retirement;
+pub(crate) mod schedules;
 pub(crate) mod secrets;
 pub(crate) mod services;
 pub(crate) mod trust;

@@ -47,12 +47,14 @@ pub enum TableId {
     Queue = 0x4022,
     Snapshots = 0x4023,
     LooseCopies = 0x4024,
+    Schedules = 0x4025,
 
     Enrolments = 0x8001,
     HostInstances = 0x8002,
     VerifiedMembership = 0x8003,
     HostVolumes = 0x8004,
     HostPackages = 0x8005,
+    Candidacy = 0x8006,
 }
 
 impl TableId {

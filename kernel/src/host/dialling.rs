@@ -33,8 +33,9 @@ impl Dialling {
             addresses.extend(
                 membership.members.iter().filter_map(|(id, member)| Some((*id, member.addr.clone()?))),
             );
-            addresses.retain(|(id, _)| *id != io.me && membership.members.contains_key(id));
+            addresses.retain(|(id, _)| membership.members.contains_key(id));
         }
+        addresses.retain(|(id, _)| *id != io.me);
         addresses.sort();
         addresses.dedup();
         let mut timers = Timers::default();
@@ -42,6 +43,10 @@ impl Dialling {
             timers.set(addr.clone(), io.now);
         }
         Self { discovers, addresses, membership: io.membership.version(), timers, ..Self::default() }
+    }
+
+    pub fn restart(&mut self, io: &Io, enrolment: &Enrolment) {
+        *self = Self::new(io, enrolment, self.discovers);
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -96,7 +101,7 @@ impl Dialling {
     pub fn flush(&mut self, io: &mut Io, enrolment: &Enrolment) -> bool {
         let changed = self.membership != io.membership.version();
         if changed {
-            *self = Self::new(io, enrolment, self.discovers);
+            self.restart(io, enrolment);
         }
         while let Some(addr) = self.timers.pop(io.now) {
             if self.addresses.iter().any(|(id, at)| *at == addr && !io.can_reach(*id)) {

@@ -148,6 +148,14 @@ impl Enrolment {
         self.save(io);
     }
 
+    /// A node that has the cluster secret has named these controllers.
+    pub fn introduce(&mut self, io: &mut Io, cluster: ClusterId, controllers: Vec<(NodeId, Option<Addr>)>) {
+        let sponsor = controllers[0].0;
+        self.row.controllers = controllers;
+        self.row.controllers.retain(|(id, _)| *id != io.me || io.membership.is_member(io.me, false));
+        self.pin(io, cluster, sponsor);
+    }
+
     /// Of the desired set in memory.
     pub fn version(&self) -> Version {
         self.row.version

@@ -4,6 +4,7 @@
 mod config;
 mod dialling;
 mod enrolment;
+mod hand_over;
 mod state;
 pub(crate) mod supervisor;
 mod uplink;

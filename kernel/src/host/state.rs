@@ -5,9 +5,10 @@ use std::time::Duration;
 use super::config::HostConfig;
 use super::dialling::Dialling;
 use super::enrolment::Enrolment;
+use super::hand_over::HandOver;
 use super::uplink::Uplink;
 use crate::api::Departure;
-use crate::base::{ClusterId, Error, Identity, Instant, NodeId, Signed};
+use crate::base::{Addr, ClusterId, Error, Identity, Instant, Name, NodeId, Signed};
 use crate::cluster::revoked;
 use crate::features::services::Neighbours;
 use crate::host::supervisor::Supervisor;
@@ -32,6 +33,7 @@ pub(crate) struct Host {
     neighbours: Neighbours,
     /// Something outside the supervisor may have changed what the host reports.
     touched: bool,
+    hand_over: Option<HandOver>,
     leaving: Option<Leaving>,
     /// Why the node must stop, once its hosts have left.
     failure: Option<Error>,
@@ -79,6 +81,7 @@ impl Host {
             supervisor,
             neighbours: Neighbours::default(),
             touched: true,
+            hand_over: None,
             leaving: None,
             failure: None,
         })
@@ -115,6 +118,24 @@ impl Host {
     /// Whether others may want to reach it.
     pub fn serves(&self) -> bool {
         !self.uplink.is_rebuffed() && (self.supervisor.volumes().lends() || self.neighbours.serves())
+    }
+
+    pub fn introduce(&mut self, io: &mut Io, cluster: ClusterId, controllers: Vec<(NodeId, Option<Addr>)>) {
+        self.enrolment.introduce(io, cluster, controllers);
+        self.supervisor.set_named(self.enrolment.named_ids(io.me).collect());
+        self.dialling.restart(io, &self.enrolment);
+        self.uplink.start_over(io);
+    }
+
+    /// The node's own application wants to be told of this workload's instances.
+    pub fn follow(&mut self, workload: &Name) {
+        self.touched |= self.neighbours.follow(workload);
+    }
+
+    /// Asks the leader to move its work, and leaves once that is done, or after `patience`.
+    pub fn hand_over(&mut self, io: &Io, patience: Duration, grace: Duration) {
+        self.hand_over.get_or_insert(HandOver::new(io.now, patience, grace));
+        self.uplink.hurry(io.now);
     }
 
     /// Ends the session, so that the next begins with a new description.
@@ -237,6 +258,11 @@ impl Host {
             {
                 self.supervisor.sign_for_volumes(cluster, session, &grants)
             }
+            ToHost::HandedOver(session) if current == Some(session) => {
+                if let Some(hand_over) = &mut self.hand_over {
+                    hand_over.on_done(io.now);
+                }
+            }
             ToHost::Challenge(challenge) if current.is_some() => self.on_challenge(io, from, challenge),
             ToHost::Invite(membership) if current.is_some() => self.on_invite(io, from, &membership),
             ToHost::Survey if let Some(session) = current => {
@@ -256,6 +282,7 @@ impl Host {
             | ToHost::Secrets { .. }
             | ToHost::GrantsStand { .. }
             | ToHost::Challenge(_)
+            | ToHost::HandedOver(_)
             | ToHost::Revoked(_)
             | ToHost::Duplicate(_)
             | ToHost::Survey => io.refuse(from, "another session"),
@@ -395,6 +422,7 @@ impl Host {
 
     fn presence(&self) -> Presence {
         match self.leaving.map(|leaving| leaving.how) {
+            None if self.hand_over.is_some() => Presence::Leaving,
             None => Presence::Online,
             Some(Departure::Restart { grace }) => Presence::Restarting { grace },
             Some(Departure::StopAll) => Presence::Offline,
@@ -420,6 +448,13 @@ impl Host {
     }
 
     pub fn flush(&mut self, io: &mut Io) {
+        let has_leader = self.leader(io).is_some();
+        if self.leaving.is_none()
+            && let Some(how) =
+                self.hand_over.as_mut().and_then(|hand_over| hand_over.poll(io.now, has_leader))
+        {
+            self.leave(io, how);
+        }
         self.supervisor.flush(io);
         self.touched |= self.dialling.flush(io, &self.enrolment);
         if self.uplink.session().is_some_and(|(leader, _)| !self.enrolment.obeys(io, leader)) {
@@ -452,6 +487,7 @@ impl Host {
             parting: self.parting(io),
             packages: self.supervisor.cached_packages(),
             holdings: self.supervisor.volumes().holdings(),
+            follows: self.neighbours.follows(),
         };
         self.uplink.set_report(report)
     }

@@ -14,7 +14,7 @@ use crate::port::Records;
 
 #[derive(Debug, Default, Encode, Decode)]
 pub(crate) struct VerifiedMembership {
-    /// Absent until the controllers first change, and those that the owner named are the controllers.
+    /// While it is absent, those that the owner named are the controllers.
     #[n(0)]
     known: Option<(ClusterId, Membership)>,
     /// The membership in which this node agreed to be a controller. A node that has lost its disk has forgotten its
@@ -57,7 +57,14 @@ impl VerifiedMembership {
 
     /// Whether it became a controller by invitation.
     pub fn has_joined(&self) -> bool {
-        self.accepted.is_some()
+        self.accepted.is_some_and(|since| since > Version::default())
+    }
+
+    /// This node is one of the founders in `membership`.
+    pub fn found(&mut self, journal: &mut Journal, cluster: ClusterId, membership: Membership) {
+        self.accepted = Some(membership.version);
+        self.known = Some((cluster, membership));
+        self.save(journal);
     }
 
     pub fn accept(&mut self, journal: &mut Journal, member: Version) {

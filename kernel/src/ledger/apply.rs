@@ -3,13 +3,14 @@
 use super::command::{Asker, Body, Command, Entry};
 use super::state::Ledger;
 use super::tiers::set_tier;
-use super::{controllers, execution, recovery, removal, secrets, tiers, volumes};
+use super::{children, controllers, execution, recovery, removal, schedules, secrets, tiers, volumes};
 use crate::api::{Event, Reply};
 use crate::base::Error;
 use crate::base::codec::DecodeError;
 use crate::cluster::{Change, Detail, Hashing, Leadership, NodeCommand, Step};
 use crate::features::admission::AdmissionCommand;
-use crate::model::{CallKey, Hold, Revocation};
+use crate::features::jobs::JobCommand;
+use crate::model::{CallKey, Hold, Presence, Revocation};
 
 /// What applying an entry did.
 #[derive(Debug, Default)]
@@ -86,6 +87,8 @@ fn run(ledger: &mut Ledger, step: &mut Step, command: Command) -> Result<Reply, 
         Command::Secret(command) => ("secret", secrets::run(ledger, step, command)),
         Command::Volume(command) => ("volume", volumes::run_volume(ledger, step, command).map(done)),
         Command::Snapshot(command) => ("snapshot", volumes::run_snapshot(ledger, step, command)),
+        Command::Schedule(command) => ("schedule", schedules::run(ledger, step, command)),
+        Command::Admit(node) => ("admission", tiers::admit_member(ledger, step, node).map(done)),
         Command::Retire(command) => ("retire", removal::run_retire(ledger, step, command).map(done)),
         Command::Cutover(name, command) => {
             ("cutover", volumes::run_cutover(ledger, step, &name, command).map(done))
@@ -96,9 +99,21 @@ fn run(ledger: &mut Ledger, step: &mut Step, command: Command) -> Result<Reply, 
             ("package", execution::revoke_code(ledger, step, &both).map(done))
         }
         // A busy queue's refusals would push all else out of the audit chain.
+        Command::Job(JobCommand::SubmitChildren { machine, fence, batch }) => {
+            return children::submit_children(ledger, step, machine, fence, batch).map(Reply::Submitted);
+        }
+        Command::Job(JobCommand::CancelChild { machine, fence, job }) => {
+            return children::cancel_child(ledger, step, machine, fence, job).map(done);
+        }
+        Command::Job(JobCommand::Yield(fence)) => return children::yield_slot(ledger, step, fence).map(done),
         Command::Job(command) => return execution::run_job(ledger, step, command),
         Command::Blob(command) => {
-            return ledger.blobs.run(step, &ledger.controllers, &ledger.workloads, &ledger.jobs, command);
+            return ledger.blobs.run(
+                step,
+                &ledger.controllers,
+                (&ledger.workloads, &ledger.jobs, &ledger.schedules),
+                command,
+            );
         }
         Command::Audit(command) => {
             ledger.audit.run(step, command);
@@ -129,7 +144,21 @@ fn run_node(ledger: &mut Ledger, step: &mut Step, command: NodeCommand) -> Resul
         NodeCommand::Revoke(node) => removal::revoke(ledger, step, node)?,
         NodeCommand::Arrive { node, site, vouched } => removal::arrive(ledger, step, node, site, vouched)?,
         NodeCommand::Describe { node, facts } => ledger.nodes.describe(step, node, *facts)?,
-        NodeCommand::SetPresence { node, presence } => ledger.nodes.set_presence(step, node, presence)?,
+        NodeCommand::SetPresence { node, presence } => {
+            ledger.nodes.set_presence(step, node, presence)?;
+            if presence == Presence::Leaving {
+                let hosted = ledger
+                    .instances
+                    .on(node)
+                    .filter(|(_, row)| !row.is_ended())
+                    .map(|(_, row)| row.workload.clone());
+                ledger.nodes.edit(step, node).handed_over = Some(hosted.collect());
+            }
+        }
+        NodeCommand::SetHandedOver { node, workloads } => {
+            ledger.nodes.known(node)?;
+            ledger.nodes.edit(step, node).handed_over = Some(workloads).filter(|left| !left.is_empty());
+        }
         NodeCommand::SetHold { node, hold } => {
             ledger.nodes.set_hold(step, node, hold)?;
             if hold == Some(Hold::Disabled) {

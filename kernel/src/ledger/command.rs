@@ -12,6 +12,7 @@ use crate::features::blobs::BlobCommand;
 use crate::features::cutovers::CutoverCommand;
 use crate::features::jobs::JobCommand;
 use crate::features::retirement::RetireCommand;
+use crate::features::schedules::ScheduleCommand;
 use crate::features::secrets::SecretCommand;
 use crate::features::services::Designate;
 use crate::features::trust::TrustCommand;
@@ -132,6 +133,11 @@ pub enum Command {
     },
     #[n(19)]
     Snapshot(#[n(0)] SnapshotCommand),
+    #[n(20)]
+    Schedule(#[n(0)] ScheduleCommand),
+    /// The node has shown the leader that it has the cluster secret.
+    #[n(21)]
+    Admit(#[n(0)] NodeId),
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -171,7 +177,12 @@ impl Command {
     pub(crate) fn level(&self) -> Level {
         let highest = match self {
             Self::Workload(WorkloadCommand::Apply { specs, .. }) => specs.iter().map(Spec::level).max(),
-            Self::Job(JobCommand::Submit(batch)) => batch.iter().map(|one| one.kind.template.level()).max(),
+            Self::Schedule(ScheduleCommand::Apply { specs, .. }) => {
+                specs.iter().map(|spec| spec.kind.template.level()).max()
+            }
+            Self::Job(JobCommand::Submit(batch) | JobCommand::SubmitChildren { batch, .. }) => {
+                batch.iter().map(|one| one.kind.template.level()).max()
+            }
             Self::Trust(_)
             | Self::Node(_)
             | Self::Workload(_)
@@ -190,6 +201,8 @@ impl Command {
             | Self::RevokeCode(_)
             | Self::RevokeFiles { .. }
             | Self::Snapshot(_)
+            | Self::Schedule(_)
+            | Self::Admit(_)
             | Self::Tick { .. }
             | Self::RaiseLevel(_) => None,
         };

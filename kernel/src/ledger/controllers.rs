@@ -34,7 +34,9 @@ pub(super) fn run(ledger: &mut Ledger, step: &mut Step, command: MemberCommand) 
             }
             ledger.controllers.add(node, membership, link)?;
             ledger.vault.add_controller(node, wrap);
-            ledger.nodes.edit(step, node).kind = NodeKind::Controller;
+            let row = ledger.nodes.edit(step, node);
+            row.kind = NodeKind::Controller;
+            row.to_be_controller = None;
             step.record("controller", &node.to_string(), Detail::Joining);
         }
         MemberCommand::Promoted(node) => {

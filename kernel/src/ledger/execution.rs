@@ -10,8 +10,8 @@ use crate::features::jobs::{JobCommand, JobStage};
 use crate::features::workloads::{Goal, InstanceCommand, InstanceRow, WorkloadCommand};
 use crate::limits;
 use crate::model::{
-    Cause, Fence, JobId, JobKind, JobResult, Outcome, Priority, Reservation, Resources, Revocation, Slice,
-    Spec, Submission, Template,
+    ApplyTerms, Cause, Fence, JobId, JobKind, JobResult, Outcome, Priority, Reservation, Resources,
+    Revocation, Slice, Spec, Submission, Template,
 };
 
 pub(super) fn run_workload(
@@ -21,7 +21,9 @@ pub(super) fn run_workload(
 ) -> Result<Reply, Error> {
     let Ledger { workloads, instances, ingress, packages, .. } = ledger;
     match command {
-        WorkloadCommand::Apply { specs, force } => return apply_specs(ledger, step, specs, force),
+        WorkloadCommand::Apply { specs, force, terms } => {
+            return apply_specs(ledger, step, specs, force, terms.unwrap_or_default());
+        }
         WorkloadCommand::Scale { workload, replicas } => {
             workloads.scale(step, instances, &workload, replicas)?
         }
@@ -51,21 +53,34 @@ pub(super) fn run_workload(
     Ok(Reply::Done)
 }
 
-fn apply_specs(ledger: &mut Ledger, step: &mut Step, specs: Vec<Spec>, force: bool) -> Result<Reply, Error> {
+fn apply_specs(
+    ledger: &mut Ledger,
+    step: &mut Step,
+    specs: Vec<Spec>,
+    force: bool,
+    terms: ApplyTerms,
+) -> Result<Reply, Error> {
+    ledger.workloads.check_revisions(&terms)?;
+    let version = terms.app_version.as_ref();
     let new = specs.iter().filter(|spec| !ledger.workloads.contains_key(&spec.name)).count();
     if ledger.workloads.len() + new > limits::WORKLOADS {
         return Err(ErrorCode::Limit.with(format!("a cluster holds at most {} workloads", limits::WORKLOADS)));
     }
-    for spec in specs
-        .iter()
-        .filter(|spec| ledger.workloads.preview_apply(spec, force).change != WorkloadChange::Unchanged)
-    {
+    for spec in specs.iter().filter(|spec| {
+        ledger.workloads.preview_apply(spec, force).change != WorkloadChange::Unchanged
+            && ledger.workloads.superseded(&spec.name, version, force).is_none()
+    }) {
         ledger.packages.check(&spec.template)?;
         spec.template.package.iter().try_for_each(|package| ledger.blobs.check_stored(package.blob))?;
     }
     let remarks = ledger.remarks(&specs);
     let applied = specs.into_iter().zip(remarks).map(|(spec, remarks)| {
-        remarks.add_to(ledger.workloads.apply(step, &mut ledger.instances, spec, force))
+        ledger.workloads.superseded(&spec.name, version, force).unwrap_or_else(|| {
+            let name = spec.name.clone();
+            let applied = ledger.workloads.apply(step, &mut ledger.instances, spec, force);
+            ledger.workloads.note_applier(&name, version);
+            remarks.add_to(applied)
+        })
     });
     Ok(Reply::Applied(applied.collect()))
 }
@@ -207,12 +222,9 @@ fn preempt(
 
 pub(super) fn run_job(ledger: &mut Ledger, step: &mut Step, command: JobCommand) -> Result<Reply, Error> {
     match command {
-        JobCommand::Submit(batch) => {
-            let may_run = |submission: &Submission| {
-                ledger.packages.check(&submission.kind.template)?;
-                submission.blobs().try_for_each(|blob| ledger.blobs.check_stored(blob))
-            };
-            return ledger.jobs.submit(step, batch, may_run).map(Reply::Submitted);
+        JobCommand::Submit(batch) => return submit(ledger, step, batch).map(Reply::Submitted),
+        JobCommand::SubmitChildren { .. } | JobCommand::CancelChild { .. } | JobCommand::Yield(_) => {
+            unreachable!("`children` has those")
         }
         JobCommand::Cancel(id) => ledger.jobs.cancel(step, id)?,
         JobCommand::SetLimits { capacity, keep, keep_for } => {
@@ -233,6 +245,18 @@ pub(super) fn run_job(ledger: &mut Ledger, step: &mut Step, command: JobCommand)
         JobCommand::GiveUp(id) => ledger.jobs.give_up(step, id),
     }
     Ok(Reply::Done)
+}
+
+pub(super) fn submit(
+    ledger: &mut Ledger,
+    step: &mut Step,
+    batch: Vec<Submission>,
+) -> Result<Vec<JobId>, Error> {
+    let may_run = |submission: &Submission| {
+        ledger.packages.check(&submission.kind.template)?;
+        submission.blobs().try_for_each(|blob| ledger.blobs.check_stored(blob))
+    };
+    ledger.jobs.submit(step, batch, may_run)
 }
 
 fn claim(
@@ -277,7 +301,13 @@ pub(crate) fn end_claim(
 ) {
     let Some(claim) = ledger.jobs.claims().get(&fence) else { return };
     ledger.reservations.remove(claim.node, claim.assignment.reservation());
+    let job = claim.stopping.is_none().then_some(claim.job);
     ledger.jobs.end_claim(step, fence, outcome, result);
+    if let Some(row) = job.map(|job| &ledger.jobs[&job]).filter(|row| row.output().is_some())
+        && let Some((schedule, _)) = row.order.slot()
+    {
+        ledger.schedules.on_success(step, schedule);
+    }
 }
 
 /// Queued jobs fail when their turn comes, since there may be a million of them.

@@ -5,12 +5,14 @@
 //! call, since the ledger may have changed since, and a refusal changes nothing but the audit chain.
 
 mod apply;
+mod children;
 mod command;
 mod controllers;
 mod execution;
 mod queries;
 mod recovery;
 mod removal;
+mod schedules;
 mod secrets;
 mod snapshot;
 mod state;
@@ -21,6 +23,7 @@ pub(crate) use self::apply::EntryOutcome;
 pub(crate) use self::snapshot::Snapshot;
 
 pub(crate) use self::apply::apply;
+pub(crate) use self::children::Holder;
 pub use self::command::{Adoptee, Asker, Body, Command, Entry, Founding, RecoveryCommand};
 pub(crate) use self::recovery::{adoptee, begin_epoch};
 pub use self::state::Ledger;
@@ -34,6 +37,7 @@ pub use crate::features::blobs::BlobCommand;
 pub use crate::features::cutovers::{CutoverCommand, Destination};
 pub use crate::features::jobs::{JobCommand, JobStage};
 pub use crate::features::retirement::RetireCommand;
+pub use crate::features::schedules::ScheduleCommand;
 pub use crate::features::secrets::{RotationCommand, SecretCommand, SecretWrite, Slot};
 pub use crate::features::services::Designate;
 pub use crate::features::trust::TrustCommand;

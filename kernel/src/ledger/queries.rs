@@ -125,6 +125,7 @@ impl Ledger {
                     .connects_to
                     .iter()
                     .filter_map(doubt)
+                    .chain(self.nodes.lacking(&template.runtime))
                     .chain(waits.map(|why| format!("it waits, since {why}")))
                     .chain(
                         template.volumes.iter().filter(is_new).filter_map(|name| view.removed_namesake(name)),
@@ -155,6 +156,7 @@ impl Ledger {
         packages_in_use(&self.workloads, &self.jobs)
             .map(|package| package.blob)
             .chain(self.jobs.payloads())
+            .chain(self.schedules.blobs())
             .collect()
     }
 
@@ -172,9 +174,14 @@ impl Ledger {
                 row.output().map_or(("input", &row.order.input), |output| ("result", output));
             payload.blob().filter(|blob| !held.contains(blob)).map(|_| format!("the {what} of job {id}"))
         });
+        let schedules = self
+            .schedules
+            .iter()
+            .filter(|(_, row)| row.spec.submission().blobs().any(|blob| !held.contains(&blob)));
         let mut all = workloads
             .map(|(name, _)| format!("the package of the workload `{name}`"))
             .chain(kinds.map(|(_, kind)| format!("the package of the jobs `{}`", kind.name)))
+            .chain(schedules.map(|(name, _)| format!("the package or the input of the schedule `{name}`")))
             .chain(payloads);
         let mut named: Vec<_> = all.by_ref().take(NAMED).collect();
         named.extend(Some(all.count()).filter(|more| *more > 0).map(|more| format!("{more} more")));
@@ -191,7 +198,8 @@ impl Ledger {
     /// The digest of the package's files, if any workload or job that is kept names it.
     pub(crate) fn files_of(&self, package: Digest) -> Option<Digest> {
         let workloads = self.workloads.values().flat_map(|row| row.templates.values());
-        let templates = workloads.chain(self.jobs.kinds().values().map(|kind| &kind.template));
+        let kinds = self.jobs.kinds().values().chain(self.schedules.values().map(|row| &row.spec.kind));
+        let templates = workloads.chain(kinds.map(|kind| &kind.template));
         let mut heads = templates.filter_map(|template| Some(&template.package.as_ref()?.head));
         heads.find(|head| head.id() == package).map(|head| head.list)
     }
@@ -213,7 +221,13 @@ impl Ledger {
                 .find(|(_, kind)| names(&kind.template))
                 .map(|(_, kind)| format!("the job `{}`", kind.name))
         };
-        workload.map(|name| format!("the workload `{name}`")).or_else(job)
+        let schedule = || {
+            self.schedules
+                .values()
+                .find(|row| names(&row.spec.kind.template))
+                .map(|row| format!("the schedule `{}`", row.spec.name()))
+        };
+        workload.map(|name| format!("the workload `{name}`")).or_else(job).or_else(schedule)
     }
 
     /// Why the host has to erase the secrets that it was given for this.

@@ -9,6 +9,7 @@ use crate::features::cutovers::Cutovers;
 use crate::features::jobs::Jobs;
 use crate::features::packages::Packages;
 use crate::features::retirement::Retirements;
+use crate::features::schedules::Schedules;
 use crate::features::secrets::SecretStore;
 use crate::features::services::{Ingress, ServiceView};
 use crate::features::trust::{Trust, TrustView};
@@ -38,6 +39,7 @@ pub struct Ledger {
     pub retirements: Retirements,
     pub cutovers: Cutovers,
     pub jobs: Jobs,
+    pub schedules: Schedules,
     pub blobs: Blobs,
     pub packages: Packages,
 }
@@ -62,6 +64,7 @@ impl Ledger {
             retirements: Retirements::new(),
             cutovers: Cutovers::new(),
             jobs: Jobs::new(),
+            schedules: Schedules::new(),
             blobs: Blobs::new(),
             packages: Packages::new(),
         }
@@ -88,6 +91,7 @@ impl Ledger {
             retirements,
             cutovers,
             jobs,
+            schedules,
             blobs,
             packages,
         } = self;
@@ -108,6 +112,7 @@ impl Ledger {
             .chain(retirements.tables())
             .chain(cutovers.tables())
             .chain(jobs.tables())
+            .chain(schedules.tables())
             .chain(blobs.tables())
             .chain(packages.tables())
     }
@@ -207,6 +212,7 @@ impl Ledger {
             controllers: &self.controllers,
             workloads: &self.workloads,
             jobs: &self.jobs,
+            schedules: &self.schedules,
             blobs: &self.blobs,
         }
     }

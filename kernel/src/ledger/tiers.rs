@@ -144,9 +144,28 @@ pub(super) fn redeem(
         ledger.admissions.check_not_removed(&ledger.nodes, node, &entitlement)?;
     }
     ledger.nodes.check_room_for(node)?;
+    let to_be_controller = ledger.admissions.makes_a_controller(&entitlement).then_some(true);
     ledger.admissions.redeem(step, node, entitlement)?;
     set_tier(ledger, step, node, tier);
-    ledger.nodes.edit(step, node).invited = true;
+    let row = ledger.nodes.edit(step, node);
+    row.invited = true;
+    row.to_be_controller = to_be_controller;
+    Ok(())
+}
+
+/// The secret makes a key `pinned`, unless the operator has listed it, set its tier, or removed it.
+pub(super) fn admit_member(ledger: &mut Ledger, step: &mut Step, node: NodeId) -> Result<(), Error> {
+    ledger.nodes.check_not_revoked(node)?;
+    ledger.nodes.check_room_for(node)?;
+    let is_decided = ledger.trust.is_listed(node)
+        || ledger.nodes.get(&node).is_some_and(|row| row.overridden || row.tier == Tier::Discovered);
+    ledger.nodes.ensure(step, node);
+    step.record("cluster-secret", &node.to_string(), Detail::Nothing);
+    ledger.nodes.edit(step, node).has_secret = Some(true);
+    if !is_decided {
+        set_tier(ledger, step, node, Tier::Pinned);
+        ledger.nodes.edit(step, node).invited = true;
+    }
     Ok(())
 }
 
@@ -154,7 +173,9 @@ pub(super) fn redeem(
 pub(crate) fn set_tier(ledger: &mut Ledger, step: &mut Step, id: NodeId, tier: Tier) -> Option<TierChange> {
     ledger.nodes.ensure(step, id);
     let change = ledger.nodes.tier_change(id, tier)?;
-    ledger.nodes.edit(step, id).tier = tier;
+    let row = ledger.nodes.edit(step, id);
+    row.tier = tier;
+    row.to_be_controller = None;
     step.record("tier", &id.to_string(), Detail::Tier { from: change.from, to: tier });
     call_off_moves_to(ledger, step, id);
     if tier == Tier::Discovered {

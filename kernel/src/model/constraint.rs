@@ -1,8 +1,10 @@
+use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 
 use minicbor::{Decode, Encode};
 
+use super::app_version::compare_versions;
 use super::{Facts, Gpu, Origin, Profile, Value};
 use crate::base::{Error, ErrorCode, clip};
 use crate::limits;
@@ -71,14 +73,22 @@ impl Constraint {
             Test::NotIn(values) => !values.iter().any(is),
             Test::Exists => true,
             Test::Missing => false,
-            Test::Compare(how, limit) => {
-                value.number().zip(Value::Text(limit).number()).is_some_and(|(value, limit)| match how {
-                    Comparison::AtMost => value <= limit,
-                    Comparison::AtLeast => value >= limit,
-                    Comparison::Below => value < limit,
-                    Comparison::Above => value > limit,
-                })
-            }
+            Test::Compare(how, limit) => self.compare(&value, limit).is_some_and(|order| match how {
+                Comparison::AtMost => order.is_le(),
+                Comparison::AtLeast => order.is_ge(),
+                Comparison::Below => order.is_lt(),
+                Comparison::Above => order.is_gt(),
+            }),
+        }
+    }
+
+    /// As versions if the key says that they are, or if either is no number. So `1.10` is above `1.9`, and a price of `0.5` above `0.25`.
+    fn compare(&self, value: &Value, limit: &str) -> Option<Ordering> {
+        let as_versions = || compare_versions(&value.text(), limit);
+        let as_numbers = || value.number()?.partial_cmp(&Value::Text(limit).number()?);
+        match self.key.to_ascii_lowercase().ends_with("version") {
+            true => as_versions().or_else(as_numbers),
+            false => as_numbers().or_else(as_versions),
         }
     }
 
@@ -112,9 +122,9 @@ impl Constraint {
             Some(format!("no host has the {key} `{wrong}`: write `{right}`"))
         } else if compares && !numeric && Facts::BUILT_IN.contains(&key) {
             Some(format!("`{key}` is text, and cannot be compared with a number"))
-        } else if let Some(value) =
-            values.iter().find(|value| (numeric || compares) && number(value).is_none())
-        {
+        } else if let Some(value) = values.iter().find(|value| {
+            number(value).is_none() && (numeric || (compares && compare_versions(value, value).is_none()))
+        }) {
             Some(format!("`{value}` is not a number: write one such as 8, 0.5 or 16GiB"))
         } else if let Some(value) = values.iter().find(small).filter(|_| numeric && key.contains("memory")) {
             Some(format!("`{key}` is in bytes, so `{value}` needs a unit, such as GiB"))

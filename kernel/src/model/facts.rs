@@ -5,7 +5,7 @@ use std::time::Duration;
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::{CodePolicy, Gpu, IsolationInfo, Origin, Resources, RuntimeKind, SLOT};
+use super::{AppVersion, CodePolicy, Gpu, IsolationInfo, Origin, Resources, RuntimeKind, SLOT};
 use crate::base::{Error, ErrorCode, Name, clip};
 use crate::format::Level;
 use crate::limits;
@@ -46,6 +46,8 @@ pub struct Facts {
     /// Absent if it runs no processes.
     #[n(11)]
     pub isolation: Option<Box<IsolationInfo>>,
+    #[n(12)]
+    pub app_version: Option<AppVersion>,
 }
 
 /// All that rules see of a host.
@@ -90,6 +92,7 @@ impl Facts {
             code: CodePolicy::default(),
             level: Some(Level::CURRENT),
             isolation: None,
+            app_version: None,
         }
     }
 
@@ -113,7 +116,7 @@ impl Facts {
     }
 
     fn validate_jobs(&self) -> Result<(), Error> {
-        if self.runtimes.iter().filter(|runtime| matches!(runtime, RuntimeKind::Handler(_))).count()
+        if self.runtimes.iter().filter(|runtime| matches!(runtime, RuntimeKind::Handler(..))).count()
             > limits::JOB_TYPES
         {
             return Err(ErrorCode::Limit.with(format!("a host has at most {} job types", limits::JOB_TYPES)));
@@ -133,8 +136,9 @@ impl Facts {
 
     pub fn validate(&self) -> Result<(), Error> {
         self.validate_jobs()?;
+        self.app_version.iter().try_for_each(AppVersion::validate)?;
         let runtimes =
-            self.runtimes.iter().filter(|runtime| !matches!(runtime, RuntimeKind::Handler(_))).count();
+            self.runtimes.iter().filter(|runtime| !matches!(runtime, RuntimeKind::Handler(..))).count();
         let resources = self.capacity.custom.len() - usize::from(self.concurrency() > 0);
         let counts =
             [runtimes, resources, self.reserve.custom.len(), self.gpus.len(), self.code.signers.len()];
@@ -204,7 +208,10 @@ impl<'a> Profile<'a> {
             _ => {
                 let set = self.labels.get(key).map(|text| (text, Origin::Operator));
                 // Release 1 allowed labels with the keys of these facts, so a label comes first.
-                let found = || Some((self.facts.isolation.as_ref()?.fact(key)?, Origin::Probed));
+                let found = || match key {
+                    AppVersion::FACT => Some((self.facts.app_version.as_ref()?.as_str(), Origin::Claimed)),
+                    _ => Some((self.facts.isolation.as_ref()?.fact(key)?, Origin::Probed)),
+                };
                 let label = set.or_else(|| Some((labels.get(key)?, Origin::Claimed)));
                 let (text, origin) = label.map(|(text, origin)| (&**text, origin)).or_else(found)?;
                 return Some(Fact { value: Value::Text(text), origin });
@@ -218,6 +225,7 @@ impl<'a> Profile<'a> {
         labels
             .chain(Facts::BUILT_IN)
             .chain(IsolationInfo::FACTS)
+            .chain([AppVersion::FACT])
             .filter_map(|key| Some((key, self.fact(key)?)))
             .collect()
     }
@@ -270,6 +278,9 @@ pub enum Presence {
         #[n(0)]
         grace: Duration,
     },
+    /// It is about to stop, and works on until what it runs has moved.
+    #[n(3)]
+    Leaving,
 }
 
 /// The status that an operator set.

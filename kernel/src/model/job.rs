@@ -31,6 +31,9 @@ pub struct JobKind {
     /// Without arguments and variables.
     #[cbor(n(2), with = "numbered::shared")]
     pub template: Arc<Template>,
+    /// How many submitters there are above it. Deeper jobs go first, since others wait for them.
+    #[n(3)]
+    pub depth: Option<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode)]
@@ -57,7 +60,40 @@ pub struct Order {
     pub key: Option<String>,
     /// Of a keyed job's typed input with its maps in order, since two equal maps can be written differently.
     #[n(7)]
-    pub input_digest: Option<Digest>,
+    pub input_digest: Option<Box<Digest>>,
+    /// Boxed, since most jobs of a long queue have none.
+    #[n(8)]
+    pub ties: Option<Box<Ties>>,
+}
+
+/// What ties a job to others, or to a schedule. A caller gives only `after`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Ties {
+    /// The jobs that it waits for, and whose results it is given, in this order.
+    #[n(0)]
+    pub after: Vec<JobId>,
+    #[n(1)]
+    pub submitter: Option<Submitter>,
+    /// The schedule that made it, and the time of its slot.
+    #[n(2)]
+    pub slot: Option<(Name, u64)>,
+}
+
+/// The running work that submitted a job.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Submitter {
+    /// Of the workload, or of the job.
+    #[n(0)]
+    pub name: Name,
+    #[n(1)]
+    pub job: Option<JobId>,
+}
+
+impl Submitter {
+    /// Any instance of a workload counts as the same submitter, and so does any job of one name.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        self.name == other.name && self.job.is_some() == other.job.is_some()
+    }
 }
 
 /// Jobs of one kind.
@@ -81,6 +117,10 @@ pub struct Attempt {
     pub input: Payload,
     #[n(3)]
     pub timeout: Option<Duration>,
+    #[n(4)]
+    pub after: Option<Vec<JobId>>,
+    #[n(5)]
+    pub scheduled_ms: Option<u64>,
 }
 
 /// What an attempt leaves, beside how it exited.
@@ -108,6 +148,9 @@ pub enum Retry {
     /// It was rate-limited.
     #[n(3)]
     After(#[n(0)] Duration),
+    /// This host cannot read the input, and so has not begun. Another may have a build that can.
+    #[n(4)]
+    Elsewhere,
 }
 
 /// A timed phase of an attempt.
@@ -149,7 +192,7 @@ impl JobKind {
         template.restart.policy = RestartPolicy::Never;
         template.resources.custom.insert(SLOT.clone(), 1);
         (
-            Self { name: spec.name, priority: spec.priority, template: spec.template },
+            Self { name: spec.name, priority: spec.priority, template: spec.template, depth: None },
             Order { args, env, ..Order::default() },
         )
     }
@@ -160,7 +203,7 @@ impl JobKind {
 
     /// What a keyed job is compared by. Default settings count as none, so a job that release 1 stored has its repeats.
     pub(crate) fn id_for_keys(&self) -> KindId {
-        let mut kind = self.clone();
+        let mut kind = Self { depth: None, ..self.clone() };
         Arc::make_mut(&mut kind.template).process.take_if(|settings| *settings == Box::default());
         kind.id()
     }
@@ -176,6 +219,18 @@ impl JobKind {
 }
 
 impl Order {
+    pub fn after(&self) -> &[JobId] {
+        self.ties.as_ref().map_or(&[], |ties| &ties.after)
+    }
+
+    pub fn submitter(&self) -> Option<&Submitter> {
+        self.ties.as_ref()?.submitter.as_ref()
+    }
+
+    pub fn slot(&self) -> Option<&(Name, u64)> {
+        self.ties.as_ref()?.slot.as_ref()
+    }
+
     /// Two digests of a keyed job: of its input's bytes, and of what a typed input means. Either one makes it a repeat.
     pub(crate) fn fingerprints(&self, kind: impl FnOnce() -> KindId) -> [Option<[u8; 16]>; 2] {
         if self.key.is_none() {
@@ -183,15 +238,21 @@ impl Order {
         }
         let kind = kind();
         let digest = |order: Self| {
+            let after = Some(self.after()).filter(|after| !after.is_empty());
+            let order = Self {
+                ties: after.map(|after| Box::new(Ties { after: after.into(), ..Ties::default() })),
+                ..order
+            };
             canonical::digest("moorline/job-order/1", release_1::KEYED_ORDER, &(kind, order)).short()
         };
-        let meaning = self.input_digest.map(|_| digest(Self { input: Payload::default(), ..self.clone() }));
+        let meaning =
+            self.input_digest.as_ref().map(|_| digest(Self { input: Payload::default(), ..self.clone() }));
         [Some(digest(Self { input_digest: None, ..self.clone() })), meaning]
     }
 
     pub(crate) fn weight(&self) -> usize {
         let texts = self.args.iter().chain(self.env.keys()).chain(self.env.values()).chain(&self.key);
-        texts.map(|text| text.len() + 32).sum::<usize>() + self.input.weight()
+        texts.map(|text| text.len() + 32).sum::<usize>() + self.input.weight() + self.after().len() * 32
     }
 
     /// Everything that is wrong, each with the key of the job file that it concerns.
@@ -208,6 +269,13 @@ impl Order {
         flag(self.delay > limits::DURATION, "delay", &"`delay` is at most 365d");
         flag(!self.key.iter().all(is_key), "key", &"a `key` has 1 to 256 bytes, and no control characters");
         flag(!self.input.is_within_limits(), "input", &"an input is at most 4 GiB");
+        let most = limits::JOB_DEPENDENCIES;
+        flag(self.after().len() > most, "after", &format_args!("a job waits for at most {most} others"));
+        flag(
+            self.submitter().is_some() || self.slot().is_some(),
+            "after",
+            &"only the cluster says who submitted a job",
+        );
         found
     }
 }

@@ -40,6 +40,10 @@ impl Membership {
         Endorsed { version: self.version, signatures: vec![(signer.id(), signer.sign(cluster, self))] }
     }
 
+    pub(crate) fn addresses(&self) -> Vec<(NodeId, Option<Addr>)> {
+        self.members.iter().map(|(id, member)| (*id, member.addr.clone())).collect()
+    }
+
     /// The same members, as the next membership.
     pub fn successor(&self) -> Self {
         Self { version: Version { index: self.version.index + 1, ..self.version }, ..self.clone() }

@@ -2,10 +2,13 @@
 //!
 //! These types are stored and sent; see [`format`](crate::format) for how they may change.
 
+mod app_version;
 mod barred;
 mod blob;
 mod call;
 mod cause;
+mod children;
+mod cluster_secret;
 mod constraint;
 mod cutover;
 mod evidence;
@@ -28,8 +31,10 @@ mod process;
 mod resources;
 mod row;
 mod runtime_kind;
+mod schedule;
 mod secret;
 mod session;
+mod submittable;
 mod template;
 mod templates;
 mod tier;
@@ -41,10 +46,13 @@ mod volume;
 mod volume_id;
 mod workload;
 
+pub use app_version::AppVersion;
 pub use barred::Barred;
 pub use blob::{Blob, Payload};
 pub use call::{CallKey, Caller};
 pub use cause::Cause;
+pub(crate) use children::Parent;
+pub use cluster_secret::ClusterSecret;
 pub use constraint::{Comparison, Constraint, Test};
 pub use cutover::Subject;
 pub use evidence::{Evidence, Parting};
@@ -53,7 +61,9 @@ pub use fence::{Fence, Version};
 pub use gpu::{Gpu, GpuAsk, Slice};
 pub use instance::{Assignment, Exit, Outcome, Refusal};
 pub use isolation::{Confinement, Isolation, IsolationInfo};
-pub use job::{Attempt, AttemptPhase, JobId, JobKind, JobResult, KindId, Order, Retry, Submission};
+pub use job::{
+    Attempt, AttemptPhase, JobId, JobKind, JobResult, KindId, Order, Retry, Submission, Submitter, Ties,
+};
 pub use log_chunk::LogChunk;
 pub use manifest::{Content, Header, Manifest, ManifestEntry, ManifestPage, PageReader, Segment};
 pub use membership::{Chain, Endorsed, Member, Membership};
@@ -68,8 +78,11 @@ pub(crate) use resources::SLOT;
 pub use resources::{Resources, Shortfall};
 pub use row::Row;
 pub use runtime_kind::RuntimeKind;
+pub(crate) use schedule::Calendar;
+pub use schedule::{CatchUp, Overlap, ScheduleSpec, When};
 pub use secret::{SealedSecrets, SecretName, SecretUse, Secrets};
 pub use session::Session;
+pub use submittable::Submittable;
 pub use template::{Check, Probe, Restart, RestartPolicy, Template};
 pub(crate) use templates::Templates;
 pub use tier::Tier;
@@ -78,4 +91,4 @@ pub use usage::{Reservation, Usage};
 pub use vitals::Vitals;
 pub use volume::{Feed, Holdings, Part, SnapshotId, Taken, VolumeAssignment, VolumeProgress, VolumeReceipt};
 pub use volume_id::VolumeId;
-pub use workload::{MoveAfter, Replicas, Spec, Timing, Update};
+pub use workload::{ApplyTerms, MoveAfter, Replicas, Revision, Spec, Timing, Update};

@@ -83,6 +83,11 @@ impl fmt::Display for Target {
 }
 
 impl Notice {
+    /// What a node's own application is listed under, as a caller.
+    pub(crate) fn fence_of_node(ordinal: u32) -> Fence {
+        Fence::new(u64::MAX - u64::from(ordinal))
+    }
+
     /// An upper bound on its encoded size, with its key.
     pub(crate) fn weight(&self) -> usize {
         let addrs: usize = self.addrs.iter().map(|addr| addr.host().len() + 32).sum();

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Barred, CodePolicy, Constraint, Facts, GpuAsk, Isolation, PackageRef, Placeholder, Placement, Ports,
-    ProcessSettings, Profile, Resources, RuntimeKind, SLOT, SecretName, SecretUse, Target, Tier, Topic,
-    Unsuited,
+    ProcessSettings, Profile, Resources, RuntimeKind, SLOT, SecretName, SecretUse, Submittable, Target, Tier,
+    Topic, Unsuited,
 };
 use crate::base::{Name, NodeId};
 use crate::format::{Level, numbered};
@@ -55,12 +55,18 @@ pub struct Template {
     #[n(15)]
     pub stop_grace: Duration,
     #[n(16)]
-    pub readiness: Option<Check>,
+    pub readiness: Option<Box<Check>>,
     #[n(17)]
-    pub liveness: Option<Check>,
+    pub liveness: Option<Box<Check>>,
     /// Absent for other runtimes, and in what release 1 stored, which so keeps its hashes and runs unconfined.
     #[n(18)]
     pub process: Option<Box<ProcessSettings>>,
+    /// Never empty.
+    #[n(19)]
+    pub may_submit: Option<BTreeSet<Submittable>>,
+    /// As JSON.
+    #[n(20)]
+    pub config: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -134,6 +140,9 @@ impl Template {
     /// The variable that tells an instance its devices.
     pub const DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 
+    /// The name of the loopback port at which a process submits its jobs.
+    pub const PLANE_PROXY: &str = "moorline.plane";
+
     /// With every setting at its default.
     pub fn new(runtime: RuntimeKind) -> Self {
         let secs = Duration::from_secs;
@@ -157,6 +166,8 @@ impl Template {
             stop_grace: secs(10),
             readiness: None,
             liveness: None,
+            may_submit: None,
+            config: None,
         }
     }
 
@@ -191,11 +202,15 @@ impl Template {
             lease: _,
             restart: Restart { policy: _, backoff: _, max_backoff: _ },
             stop_grace: _,
-            readiness: None | Some(Check { probe: _, interval: _, timeout: _, failures: _, start_grace: _ }),
+            readiness,
             liveness: _,
             // Every node that speaks the present protocol knows these.
             process: _,
+            may_submit: _,
+            config: _,
         } = self;
+        let (None | Some(Check { probe: _, interval: _, timeout: _, failures: _, start_grace: _ })) =
+            readiness.as_deref();
         Level::FIRST
     }
 
@@ -266,6 +281,8 @@ impl Template {
         let Placement { require, prefer, spread, .. } = &self.placement;
         640 + text(&self.args)
             + self.process().weight()
+            + self.config.as_ref().map_or(0, String::len)
+            + self.may_submit.as_ref().map_or(0, |all| all.len() * (Name::MAX + 12))
             + self.package.as_ref().map_or(0, |package| package.weight())
             + self.env.iter().map(|(key, value)| key.len() + value.len() + 8).sum::<usize>()
             + self.secrets.keys().map(|key| key.len() + 2 * Name::MAX + 8).sum::<usize>()
@@ -278,11 +295,19 @@ impl Template {
             + self.gpu.as_ref().map_or(0, |gpu| text(&gpu.models) + gpu.count as usize * (Name::MAX + 8))
             + require.iter().chain(prefer).map(Constraint::weight).sum::<usize>()
             + spread.as_ref().map_or(0, String::len)
-            + self.readiness.iter().chain(&self.liveness).map(probe).sum::<usize>()
+            + self.readiness.iter().chain(&self.liveness).map(|check| probe(check)).sum::<usize>()
     }
 
     pub fn is_job(&self) -> bool {
         self.resources.custom.contains_key(&*SLOT)
+    }
+
+    /// What a job holds while it awaits its children, which may need its slot and its cores.
+    pub(crate) fn while_waiting(&self) -> Self {
+        let mut template = self.clone();
+        template.resources.cpu_millis = 0;
+        template.resources.custom.insert(SLOT.clone(), 0);
+        template
     }
 
     /// The lowest tier that may run it, whatever less its placement asks for.
@@ -300,10 +325,17 @@ impl Template {
         self.secrets.values().map(|secret| &secret.name)
     }
 
-    /// The loopback ports that lead to its targets. A task has none, since it can open streams itself.
-    pub fn local_proxies(&self) -> impl Iterator<Item = (Name, &Target)> {
-        let wanted = !matches!(self.runtime, RuntimeKind::Task(_));
-        self.connects_to.iter().filter(move |_| wanted).map(|target| (Name::lossy(&target.proxy()), target))
+    /// The loopback ports that lead to its targets, and one without a target if it is a process that may submit jobs. A task has
+    /// none, since it can open streams itself.
+    pub fn local_proxies(&self) -> impl Iterator<Item = (Name, Option<&Target>)> {
+        let wanted = !matches!(self.runtime, RuntimeKind::Task(..));
+        let targets = self
+            .connects_to
+            .iter()
+            .filter(move |_| wanted)
+            .map(|target| (Name::lossy(&target.proxy()), Some(target)));
+        let submits = self.runtime == RuntimeKind::Process && self.may_submit.is_some();
+        targets.chain(submits.then(|| (Name::lossy(Self::PLANE_PROXY), None)))
     }
 
     /// Whether it serves other workloads, or calls them.

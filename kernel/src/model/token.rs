@@ -16,6 +16,8 @@ use crate::base::{Addr, ClusterId, Error, ErrorCode, Identity, Name, NodeId, Sig
 use crate::limits;
 
 const PREFIX: &str = "moorline1";
+/// Goes before the token of a controller-to-be, which has to listen from its first start. It grants nothing.
+const SEAT: &str = "controller-";
 const CHECKSUM: usize = 5;
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
@@ -139,12 +141,29 @@ impl Token {
         Identity::from_secret(&self.secret).sign(cluster, &Applicant(node))
     }
 
+    /// Whether the word is that of an invitation for a controller.
+    pub fn offers_a_seat(text: &str) -> bool {
+        bare(text).starts_with(SEAT)
+    }
+
+    pub(crate) fn with_a_seat(text: &str) -> String {
+        format!("{SEAT}{text}")
+    }
+
     /// The word to paste. There is no `Display`, so that it cannot reach a log by accident.
     pub fn to_text(&self) -> String {
         let mut bytes = codec::encode(Kind::Token, self);
         bytes.extend(checksum(&bytes));
         format!("{PREFIX}{}", BASE32_NOPAD_NOCASE.encode(&bytes).to_ascii_lowercase())
     }
+}
+
+fn bare(text: &str) -> String {
+    text.trim()
+        .trim_matches(['"', '\'', '`', '“', '”', '‘', '’'])
+        .split_whitespace()
+        .collect::<String>()
+        .to_ascii_lowercase()
 }
 
 fn checksum(bytes: &[u8]) -> [u8; CHECKSUM] {
@@ -160,13 +179,9 @@ impl FromStr for Token {
         if text.len() > limits::TOKEN_CHARS {
             return Err(invalid("it is far too long"));
         }
-        let text = text
-            .trim()
-            .trim_matches(['"', '\'', '`', '“', '”', '‘', '’'])
-            .split_whitespace()
-            .collect::<String>()
-            .to_ascii_lowercase();
+        let text = bare(text);
         let body = text
+            .trim_start_matches(SEAT)
             .strip_prefix(PREFIX)
             .ok_or_else(|| invalid("it must start with `moorline1`; `moorline invite` prints one"))?;
         let bytes = BASE32_NOPAD_NOCASE.decode(body.as_bytes()).unwrap_or_default();

@@ -42,7 +42,7 @@ impl Spec {
         );
         let Template { runtime, exclusive, lease, .. } = &*self.template;
         found.flag(lease.is_some() && !exclusive, "lease", "a lease needs `exclusive = true`");
-        found.flag(matches!(runtime, RuntimeKind::Handler(_)), "type", "only a job has a `type`");
+        found.flag(matches!(runtime, RuntimeKind::Handler(..)), "type", "only a job has a `type`");
         found.flag(self.template.is_job(), "resources", "that resource is Moorline's own");
         self.template.check(&mut found);
         self.check_placement(&mut found);
@@ -129,6 +129,18 @@ impl Template {
         found.flag(clash, "ports", "each port needs its own number from 1 to 65535, or \"auto\"");
         self.check_targets(found);
         self.check_secrets(found);
+        let submittable = self.may_submit.as_ref().is_none_or(|all| (1..=limits::ITEMS).contains(&all.len()));
+        found.flag(
+            !submittable,
+            "may_submit",
+            format_args!("`may_submit` names 1 to {} jobs", limits::ITEMS),
+        );
+        let is_json = |text: &String| serde_json::from_str::<serde_json::Value>(text).is_ok();
+        found.flag(
+            !self.config.iter().all(is_json),
+            "config",
+            "`config` must be JSON, at most 128 levels deep",
+        );
         self.check_volumes(found);
         let Placement { require, prefer, .. } = &self.placement;
         let items = self
@@ -267,6 +279,14 @@ impl Template {
         let variable = Name::as_variable;
         let mut taken: BTreeSet<_> = self.ports.keys().map(variable).collect();
         for (proxy, target) in self.local_proxies() {
+            let Some(target) = target else {
+                found.flag(
+                    !taken.insert(variable(&proxy)),
+                    "ports",
+                    format_args!("`{proxy}` is Moorline's own port"),
+                );
+                continue;
+            };
             found.flag(
                 *proxy != target.proxy(),
                 "connects_to",

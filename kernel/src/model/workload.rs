@@ -1,12 +1,14 @@
+use std::collections::BTreeMap;
 use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::{Priority, RuntimeKind, Template};
-use crate::base::{Name, units};
+use super::{AppVersion, Priority, RuntimeKind, Template};
+use crate::base::{Error, ErrorCode, Name, units};
 use crate::format::{Level, numbered};
 
 /// A workload as the operator declared it.
@@ -70,6 +72,60 @@ pub struct Update {
     pub deadline: Duration,
     #[n(4)]
     pub auto_rollback: bool,
+}
+
+/// On what conditions workloads are applied.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+pub struct ApplyTerms {
+    /// That of the application which applies them, and which leaves alone what a later one has applied. An operator has none.
+    #[n(0)]
+    pub app_version: Option<AppVersion>,
+    #[n(1)]
+    pub revisions: BTreeMap<Name, Revision>,
+}
+
+/// What a workload must be at for an apply to go through.
+///
+/// `3` stands for the revision alone, and `0` for a workload that does not exist. A definition that was read back has
+/// one such as `3.5`, which is also outdated by the changes that make no revision, as `scale` and `stop` do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
+pub struct Revision {
+    #[n(0)]
+    pub(crate) number: u32,
+    #[n(1)]
+    pub(crate) edits: Option<u64>,
+}
+
+impl From<u32> for Revision {
+    fn from(number: u32) -> Self {
+        Self { number, edits: None }
+    }
+}
+
+impl FromStr for Revision {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let (number, edits) =
+            text.split_once('.').map_or((text, None), |(number, edits)| (number, Some(edits)));
+        let invalid = |_| {
+            ErrorCode::Invalid
+                .with("a revision is a number such as 3, or what `definition` gives, such as 3.5")
+        };
+        Ok(Self {
+            number: number.parse().map_err(invalid)?,
+            edits: edits.map(str::parse).transpose().map_err(invalid)?,
+        })
+    }
+}
+
+impl fmt::Display for Revision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.edits {
+            Some(edits) => write!(f, "{}.{edits}", self.number),
+            None => self.number.fmt(f),
+        }
+    }
 }
 
 impl Spec {

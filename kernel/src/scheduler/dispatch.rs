@@ -36,7 +36,7 @@ const UNWILLING: Duration = Duration::from_secs(1);
 const FEW: usize = 16;
 
 /// The highest priority goes first, and then the oldest job.
-type Rank = (Reverse<i32>, JobId, KindId);
+type Rank = (Reverse<(i32, u8)>, JobId, KindId);
 
 #[derive(Debug, Default)]
 pub(crate) struct Lines {
@@ -58,6 +58,7 @@ pub(crate) struct Lines {
 struct Line {
     name: Name,
     priority: Priority,
+    depth: u8,
     /// Absent while none of its jobs is ready.
     rank: Option<Rank>,
     /// Since when it has been stalled, and how often the clock has had it looked at since.
@@ -133,13 +134,14 @@ impl Lines {
         for kind in std::mem::take(&mut self.touched) {
             let first = ledger.jobs.next_ready(kind, JobId::default());
             if !self.lines.contains_key(&kind) && ledger.jobs.has_unfinished(kind) {
-                let JobKind { name, priority, .. } = ledger.jobs.kinds()[&kind].clone();
+                let JobKind { name, priority, depth, .. } = ledger.jobs.kinds()[&kind].clone();
                 census.count_workload(priority.level, true, true);
                 self.lines.insert(
                     kind,
                     Line {
                         name,
                         priority,
+                        depth: depth.unwrap_or(0),
                         rank: None,
                         waiting: None,
                         hold: None,
@@ -183,9 +185,10 @@ impl Lines {
     /// Makes `first` the line's first job, to be tried.
     fn list(&mut self, kind: KindId, first: Option<JobId>) {
         let line = self.lines.get_mut(&kind).expect("the caller found it");
-        if let Some(old) =
-            std::mem::replace(&mut line.rank, first.map(|job| (Reverse(line.priority.level), job, kind)))
-            && !self.fresh.remove(&old)
+        if let Some(old) = std::mem::replace(
+            &mut line.rank,
+            first.map(|job| (Reverse((line.priority.level, line.depth)), job, kind)),
+        ) && !self.fresh.remove(&old)
         {
             self.stalled.remove(&old);
         }
@@ -238,7 +241,7 @@ impl Dispatch<'_> {
             let Some(rank) = fresh.into_iter().chain(stalled).min() else {
                 return self.lines.openings.clear();
             };
-            if level.is_some_and(|level| rank.0.0 <= level) {
+            if level.is_some_and(|level| rank.0.0.0 <= level) {
                 return;
             }
             self.effort.items += 1;
@@ -284,6 +287,9 @@ impl Dispatch<'_> {
         let waiting = line.waiting.map_or(now, |(since, _)| since);
         let mut avoided = avoidance::passed_over(now, waiting, (engine, &self.lines.failing), &ask, row);
         avoided.extend(&line.avoided);
+        if template.may_submit.is_some() {
+            avoided.extend(ledger.jobs.crowded_hosts(line.depth).map(|node| (node, now + CROWDED)));
+        }
         let refusers = row.past.as_ref().map_or(&[][..], |past| &past.refusers);
         let overtaken = line.waiting.is_some_and(|(since, _)| now >= since + limits::OVERTAKEN);
         let cached = self.fleet.warm_for(&template, Vec::new());

@@ -323,7 +323,11 @@ impl Surveyor<'_> {
         let current = instance.revision == row.revision && (fixed || survey.only.is_none());
         let cause = [
             (lost, Cause::Lost),
-            (contact.drain.is_some(), Cause::Drained),
+            (
+                contact.drain.is_some()
+                    || (self.ledger.nodes[&node].presence == Presence::Leaving && row.can_move()),
+                Cause::Drained,
+            ),
             (!current, Cause::Outdated),
             (failing && !fixed, Cause::Failing),
             (company::has_left(self.ledger, self.name, self.company, node), Cause::Separated),
@@ -372,7 +376,7 @@ impl Surveyor<'_> {
         let at = match (instance.lease, self.ledger.nodes[&instance.node].presence) {
             (Some(lease), _) => watch.lease_over_at(lease).max(quiet_since + silence),
             (None, _) if let Some(until) = contact.awaits_upgrade_until() => quiet_since.max(until) + silence,
-            (None, Presence::Online) => quiet_since + silence,
+            (None, Presence::Online | Presence::Leaving) => quiet_since + silence,
             (None, Presence::Restarting { grace }) => quiet_since + silence.max(grace),
             (None, Presence::Offline) => return true,
         };

@@ -82,6 +82,7 @@ impl Bench {
             (me == HOST).then_some(host),
         );
         let config = Config {
+            member: None,
             identity: key(me),
             site: Site(0),
             protocol: Protocol::CURRENT,

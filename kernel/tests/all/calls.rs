@@ -59,6 +59,7 @@ fn every_request_keeps_its_form() {
     covers::<SnapshotRequest>(&lines, "/Snapshot");
     covers::<CutoverRequest>(&lines, "/Cutover");
     covers::<JobRequest>(&lines, "/Job");
+    covers::<moorline_kernel::api::ScheduleRequest>(&lines, "/Schedule");
     covers::<BlobRequest>(&lines, "/Blob");
     covers::<PackageRequest>(&lines, "/Package");
     covers::<Departure>(&lines, "/Shutdown");

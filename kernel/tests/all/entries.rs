@@ -19,7 +19,7 @@ fn apply(names: std::ops::Range<u64>) -> Input {
     Input::Call {
         id,
         principal: Principal::administrator("test"),
-        request: Box::new(Request::Apply { specs, force: false, dry_run: false }),
+        request: Box::new(Request::Apply { specs, force: false, dry_run: false, terms: None }),
     }
 }
 

@@ -61,7 +61,7 @@ fn compare<T: PartialEq + Debug>(
 }
 
 fn spec() -> Spec {
-    let mut spec = Spec::new(Name::lossy("web"), RuntimeKind::Task(Name::lossy("serve")));
+    let mut spec = Spec::new(Name::lossy("web"), RuntimeKind::Task(Name::lossy("serve"), None));
     (spec.move_after, spec.update.max_surge) = (Some(MoveAfter::Never), Some(2));
     spec.priority = Priority { level: -3, preempt: true, preemptible: false };
     let template = spec.template_mut();
@@ -92,8 +92,8 @@ fn spec() -> Spec {
     placement.strategy = Some(Strategy::Spread);
     template.placement.prefer = vec!["zone not in a, b".parse().unwrap()];
     template.placement.spread = Some("zone".into());
-    template.readiness = Some(Check::new(Probe::Http { port: Name::lossy("http"), path: "/".into() }));
-    template.liveness = Some(Check::new(Probe::Command(vec!["true".into()])));
+    template.readiness = Some(Check::new(Probe::Http { port: Name::lossy("http"), path: "/".into() }).into());
+    template.liveness = Some(Check::new(Probe::Command(vec!["true".into()])).into());
     spec
 }
 
@@ -266,7 +266,7 @@ fn outcomes() -> Vec<Outcome> {
         Refusal::Rule("r".into()),
         Refusal::Owner("o".into()),
         Refusal::Withheld("w".into()),
-        Refusal::Runtime(RuntimeKind::Handler(Name::lossy("resize"))),
+        Refusal::Runtime(RuntimeKind::Handler(Name::lossy("resize"), None)),
         Refusal::Barred(Barred::Bare),
         Refusal::Barred(Barred::Unsigned),
         Refusal::Barred(Barred::Platform),
@@ -285,6 +285,8 @@ fn outcomes() -> Vec<Outcome> {
 fn messages_keep_their_bytes() {
     let assignment = Assignment {
         attempt: Some(Arc::new(Attempt {
+            after: None,
+            scheduled_ms: None,
             job: JOB,
             number: 2,
             input: Payload::Blob(blob()),
@@ -324,6 +326,7 @@ fn messages_keep_their_bytes() {
         (
             FENCE,
             Observed {
+                progress: None,
                 activity,
                 restarts: 1,
                 failures: 2,
@@ -350,6 +353,7 @@ fn messages_keep_their_bytes() {
         membership: VERSION,
         presence: Presence::Restarting { grace: TIME },
         report: Some(Report {
+            follows: None,
             number: 9,
             stored: VERSION,
             store_failing: true,

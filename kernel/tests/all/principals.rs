@@ -1,13 +1,14 @@
 //! Who may ask for what.
 
-use moorline_kernel::api::{AdmissionRequest, Permission, Principal, Request};
-use moorline_kernel::base::ErrorCode;
+use moorline_kernel::api::{AdmissionRequest, Permission, Principal, Remote, Request};
+use moorline_kernel::base::{ErrorCode, Identity};
+use moorline_kernel::model::Fence;
 use moorline_kernel::port::{CallId, Input};
 
 use crate::bench::{Bench, CONTROLLER};
 
 fn is_forbidden(leader: &mut Bench, permission: Permission, request: Request) -> bool {
-    let principal = Principal { name: "test".into(), permission };
+    let principal = Principal { origin: None, name: "test".into(), permission };
     leader.handle(Input::Call { id: CallId(1), principal, request: Box::new(request) });
     matches!(leader.replies.pop(), Some(Err(error)) if error.code() == ErrorCode::Forbidden && error.to_string().contains("`test`"))
 }
@@ -41,4 +42,27 @@ fn only_an_administrator_reads_what_lets_its_holder_in() {
     for request in credentials() {
         assert!(!is_forbidden(&mut leader, Permission::Administer, request));
     }
+}
+
+#[test]
+fn a_remote_caller_that_the_ledger_does_not_know_gets_nothing() {
+    let mut leader = Bench::new(CONTROLLER);
+    let machine = Identity::from_secret(&[77; 32]).id();
+    let entries = leader.entries.len();
+    for fence in [None, Some(Fence::new(1))] {
+        for line in include_str!("../golden/requests.jsonl").lines() {
+            let principal = Principal::remote(Remote { machine, fence });
+            leader.handle(Input::Call {
+                id: CallId(1),
+                principal,
+                request: serde_json::from_str(line).unwrap(),
+            });
+            let refusal = leader.replies.pop().and_then(Result::err).map(|error| error.code());
+            assert!(
+                matches!(refusal, Some(ErrorCode::Forbidden | ErrorCode::NotController)),
+                "{line}: {refusal:?}"
+            );
+        }
+    }
+    assert_eq!(leader.entries.len(), entries);
 }

@@ -45,6 +45,7 @@ impl Rig {
             hooks: Default::default(),
         };
         let config = Config {
+            member: None,
             site: Site(0),
             protocol: moorline_kernel::protocol::Protocol::CURRENT,
             identity: key(me),
@@ -126,8 +127,13 @@ impl Rig {
 
     fn apply(&mut self, numbers: std::ops::Range<usize>) {
         let idle =
-            |n| Spec { replicas: Replicas::Count(0), ..Spec::new(name(n), RuntimeKind::Task(name(0))) };
-        self.call(Request::Apply { specs: numbers.map(idle).collect(), force: false, dry_run: false });
+            |n| Spec { replicas: Replicas::Count(0), ..Spec::new(name(n), RuntimeKind::Task(name(0), None)) };
+        self.call(Request::Apply {
+            specs: numbers.map(idle).collect(),
+            force: false,
+            dry_run: false,
+            terms: None,
+        });
     }
 
     /// Removes one workload and adds two, ahead of and behind the page in hand. This is not counted.

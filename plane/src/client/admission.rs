@@ -20,6 +20,7 @@ pub struct Invite {
     tier: Tier,
     life: Duration,
     uses: u32,
+    controller: bool,
 }
 
 /// A new invitation. This is the only time that its token can be had.
@@ -42,6 +43,7 @@ impl Plane {
             tier: Tier::Paired,
             life: Duration::from_secs(24 * 3600),
             uses: 1,
+            controller: false,
         }
     }
 
@@ -133,6 +135,12 @@ impl Invite {
         Self { tier, ..self }
     }
 
+    /// Makes each host that joins with it a voting controller, at the tier `pinned`. Such a host listens on port 7420, unless it is
+    /// given an address. Fails with `conflict` in a cluster whose controllers are [listed](crate::NodeBuilder::members).
+    pub fn controller(self) -> Self {
+        Self { controller: true, tier: Tier::Pinned, ..self }
+    }
+
     /// How long it can be redeemed for, up to ten years.
     pub fn expires_in(self, life: Duration) -> Self {
         Self { life, ..self }
@@ -154,11 +162,16 @@ impl IntoFuture for Invite {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Self { plane, name, tier, life, uses } = self;
+        let Self { plane, name, tier, life, uses, controller } = self;
         Box::pin(async move {
             let name = name.as_deref().map(str::parse).transpose()?;
             let token = ask!(plane, Request::Admission(Ask::Draft { name, tier, life, uses }), Token)?;
-            let info = ask!(plane, Request::Admission(Ask::Register(stub_of(token.as_str())?)), Invitation)?;
+            let stub = stub_of(token.as_str())?;
+            let (register, token) = match controller {
+                true => (Ask::RegisterController(stub), token.for_a_controller()),
+                false => (Ask::Register(stub), token),
+            };
+            let info = ask!(plane, Request::Admission(register), Invitation)?;
             Ok(Invitation { token, info })
         })
     }

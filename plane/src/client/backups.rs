@@ -11,7 +11,8 @@ use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use tokio::runtime::Handle;
 
-use super::{Link, Plane, ask, socket};
+use super::protocol::Ask;
+use super::{Link, Plane, ask};
 use crate::files::backup_file;
 use crate::mesh::Wire;
 use crate::sys::disk::{holds_another_kind, replace_file};
@@ -37,8 +38,8 @@ impl Plane {
                 let write = self.backup_writer(recovery_key);
                 blocking(move || save(&file, write)).await
             }
-            Link::Socket(dir) => {
-                let pipe = socket::backup(dir, recovery_key, self.stale).await?;
+            Link::Distant(dialer) => {
+                let pipe = dialer.open(&Ask::Backup { recovery_key, stale: self.stale }).await?;
                 let receive = |wire: &mut Wire, out: &mut dyn Write| {
                     let (_, made) = wire
                         .receive_file(|backup| io::copy(backup, out))
@@ -67,7 +68,8 @@ impl Plane {
         recovery_key: NodeId,
         out: &mut dyn Write,
     ) -> Result<BackupInfo, Error> {
-        let Link::Local(.., identity, _) = &self.link else { unreachable!("the node itself writes it") };
+        let Link::Local(local) = &self.link else { unreachable!("the node itself writes it") };
+        let identity = &local.identity;
         let mut put = |bytes: Vec<u8>| out.write_all(&bytes).map_err(io_error("cannot write the backup"));
         let page = |request| runtime.block_on(async { ask!(self, request, Backup) });
         let BackupPage { opening, rows, mut more } = *page(Request::Backup)?;

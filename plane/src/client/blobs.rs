@@ -4,14 +4,14 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline_kernel::api::{BlobRequest, Request};
+use moorline_kernel::api::{BlobRequest, JobRequest, Request};
 use moorline_kernel::base::{Error, ErrorCode};
-use moorline_kernel::model::{Blob, Payload};
+use moorline_kernel::model::{Blob, JobId, Payload};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::Instant;
 
 use super::content::{Content, Uploads};
-use super::socket;
+use super::protocol::Ask;
 use super::{Link, Pauses, Plane, ask};
 use crate::blobs::{BlobStore, NO_BLOBS};
 use crate::sys::{blocking, io_error};
@@ -23,11 +23,8 @@ fn patience(bytes: u64) -> Duration {
 
 impl Plane {
     pub(crate) fn blob_store(&self) -> Result<&Arc<BlobStore>, Error> {
-        if let Link::Local(.., Some(blob_store)) = &self.link {
-            Ok(blob_store)
-        } else {
-            Err(ErrorCode::Limit.with(NO_BLOBS))
-        }
+        let blob_store = if let Link::Local(local) = &self.link { local.blob_store.as_ref() } else { None };
+        blob_store.ok_or_else(|| ErrorCode::Limit.with(NO_BLOBS))
     }
 
     /// Returns once a quorum of controllers has them all.
@@ -35,7 +32,7 @@ impl Plane {
         let all = Vec::from_iter(uploads.keys().copied());
         let mut pauses = Pauses::new();
         let deadline = Instant::now() + patience(all.iter().map(|blob| blob.size).sum());
-        if all.is_empty() || matches!(self.link, Link::Local(.., None)) {
+        if all.is_empty() || matches!(&self.link, Link::Local(local) if local.blob_store.is_none()) {
             return all.is_empty().then_some(()).ok_or_else(|| ErrorCode::Limit.with(NO_BLOBS));
         }
         let lacking = async || ask!(self, Request::Blob(BlobRequest::Stock(all.clone())), Lacking);
@@ -56,29 +53,60 @@ impl Plane {
     }
 
     async fn put(&self, blob: Blob, content: &Content) -> Result<(), Error> {
-        match &self.link {
-            Link::Socket(dir) => socket::put(dir, blob, content.open().await?).await,
-            Link::Local(..) if self.blob_store()?.notice(blob).await => Ok(()),
-            Link::Local(..) => self.blob_store()?.put(blob, content.open().await?).await,
+        if self.has_blob(blob).await? { Ok(()) } else { self.put_blob(blob, content.open().await?).await }
+    }
+
+    /// Whether the controller in this process has it whole. Any other says so itself when it is offered.
+    pub(crate) async fn has_blob(&self, blob: Blob) -> Result<bool, Error> {
+        Ok(self.dialer().await?.is_none() && self.blob_store()?.notice(blob).await)
+    }
+
+    pub(crate) async fn put_blob(&self, blob: Blob, source: impl AsyncRead + Unpin) -> Result<(), Error> {
+        match self.dialer().await? {
+            Some(dialer) => dialer.put(blob, source).await,
+            None => self.blob_store()?.put(blob, source).await,
         }
     }
 
-    pub(super) async fn bytes_of(&self, payload: Payload) -> Result<Vec<u8>, Error> {
+    /// Fails unless this caller may store it.
+    pub(crate) async fn check_upload(&self, blob: Blob) -> Result<(), Error> {
+        if self.origin.is_none() {
+            Ok(())
+        } else {
+            self.order(Request::Blob(BlobRequest::Stock(vec![blob]))).await
+        }
+    }
+
+    /// The output of a job that this caller may read, if it is a blob.
+    pub(crate) async fn open_output(&self, job: JobId) -> Result<Box<dyn AsyncRead + Send + Unpin>, Error> {
+        if let Some(dialer) = self.dialer().await? {
+            return Ok(Box::new(dialer.open(&Ask::Output { job, stale: self.stale }).await?));
+        }
+        let (_, output) = *ask!(self, Request::Job(JobRequest::Show(job)), Job)?;
+        let blob = output
+            .as_ref()
+            .and_then(Payload::blob)
+            .ok_or_else(|| ErrorCode::NotFound.with(format!("job {job} has no large output")))?;
+        Ok(Box::new(tokio::fs::File::from_std(Self { origin: None, ..self.clone() }.open_blob(blob).await?)))
+    }
+
+    pub(super) async fn bytes_of(&self, job: JobId, payload: Payload) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::with_capacity(payload.size() as usize);
-        self.copy_out(payload, &mut bytes).await.map(|_| bytes)
+        self.copy_out(job, payload, &mut bytes).await.map(|_| bytes)
     }
 
     pub(super) async fn copy_out(
         &self,
+        job: JobId,
         payload: Payload,
         mut sink: impl AsyncWrite + Unpin,
     ) -> Result<u64, Error> {
-        let source: Box<dyn AsyncRead + Send + Unpin> = match (&payload, &self.link) {
-            (Payload::Inline(bytes), _) => Box::new(&bytes[..]),
-            (Payload::Blob(blob), Link::Socket(dir)) => Box::new(socket::get(dir, *blob).await?),
-            (Payload::Blob(blob), Link::Local(..)) => {
+        let source: Box<dyn AsyncRead + Send + Unpin> = match &payload {
+            Payload::Inline(bytes) => Box::new(&bytes[..]),
+            Payload::Blob(blob) if self.own_node().is_some() && self.dialer().await?.is_none() => {
                 Box::new(tokio::fs::File::from_std(self.open_blob(*blob).await?))
             }
+            Payload::Blob(_) => Box::pin(self.open_output(job)).await?,
         };
         let mut source = source.take(payload.size());
         let mut hasher = blake3::Hasher::new();

@@ -5,7 +5,6 @@ use futures::stream::{self, BoxStream, Stream, StreamExt};
 use moorline_kernel::api::Event;
 use tokio::sync::broadcast::error::RecvError;
 
-use super::socket;
 use super::{Link, Plane};
 
 /// What happens in the cluster, as a [`Stream`]. It ends when the node stops.
@@ -18,8 +17,8 @@ impl Plane {
     /// The events from now on.
     pub fn events(&self) -> Events {
         let receiver = match &self.link {
-            Link::Socket(dir) => return Events(socket::events(dir).fuse().boxed()),
-            Link::Local(caller, ..) => caller.subscribe(),
+            Link::Distant(dialer) => return Events(dialer.events().fuse().boxed()),
+            Link::Local(_) => self.own_node().and_then(|local| local.caller.subscribe()),
         };
         let events = stream::unfold(receiver, |receiver| async {
             let mut receiver = receiver?;

@@ -1,3 +1,5 @@
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use moorline_kernel::api::{ClaimInfo, JobRequest, Request};
@@ -7,15 +9,19 @@ use moorline_kernel::port::LogChunk;
 use tokio::time::Instant;
 
 use super::jobs::passes;
+use super::pulled::Pulled;
 use super::{JobHandle, Pauses, ask};
 
 /// How long a follower waits for the host of a claim that has ended. A new leader has yet to hear from any.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// What a job wrote to standard output and standard error, read from its hosts one claim after another.
+/// What a job wrote to standard output and standard error, read from its hosts one claim after another, as a
+/// [`Stream`](futures::Stream).
 #[derive(Debug)]
 #[must_use]
-pub struct JobLogs {
+pub struct JobLogs(Pulled<Reader, Result<JobLogChunk, Error>>);
+
+struct Reader {
     job: JobHandle,
     follow: bool,
     /// The claim that is being read, or the least that is left, and how far.
@@ -43,7 +49,7 @@ impl<O> JobHandle<O> {
     /// The logs that the hosts of its last five claims have kept.
     pub fn logs(&self) -> JobLogs {
         let job = self.plane.job(self.id());
-        JobLogs {
+        let reader = Reader {
             job,
             follow: false,
             fence: Fence::default(),
@@ -51,19 +57,27 @@ impl<O> JobHandle<O> {
             end: None,
             unreachable_since: None,
             done: false,
-        }
+        };
+        JobLogs(Pulled::new(reader, |mut reader| Box::pin(async move { reader.next().await })))
     }
 }
 
 impl JobLogs {
     /// If `true`, goes on with new output and new claims until the job has finished.
-    pub fn follow(self, follow: bool) -> Self {
-        Self { follow, ..self }
+    pub fn follow(mut self, follow: bool) -> Self {
+        self.0.reader().follow = follow;
+        self
     }
 
     /// The next bytes. A host that is out of reach gives an `unreachable` error, after which reading goes on with the
     /// next claim. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Option<Result<JobLogChunk, Error>> {
+        futures::StreamExt::next(self).await
+    }
+}
+
+impl Reader {
+    async fn next(&mut self) -> Option<Result<JobLogChunk, Error>> {
         let mut pauses = Pauses::new();
         while !self.done {
             match self.read(&mut pauses).await {
@@ -129,5 +143,13 @@ impl JobLogs {
         self.end = None;
         self.unreachable_since = None;
         missed.map_or(Ok(None), Err)
+    }
+}
+
+impl futures::Stream for JobLogs {
+    type Item = Result<JobLogChunk, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll(cx)
     }
 }

@@ -1,17 +1,15 @@
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use moorline_kernel::api::{JobInfo, JobRequest, JobState, QueueInfo, Request};
-use moorline_kernel::base::{Digest, Error, ErrorCode};
+use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::limits;
-use moorline_kernel::model::{JobId, JobKind, Order, Payload, RuntimeKind, Submission};
+use moorline_kernel::model::{JobId, Payload, Submission};
 use serde::de::DeserializeOwned;
 
-use super::content::{Content, Inputs, Uploads};
-use super::job::{Decode, json};
+use super::content::{Inputs, Uploads};
+use super::job::Decode;
 use super::{Pauses, Plane, ask};
-use crate::sys::blocking;
 use crate::{Job, JobType};
 
 /// A job that has been submitted, with a result of type `O`. Dropping it cancels nothing.
@@ -40,14 +38,6 @@ pub struct Queue {
     keep_for: Option<Duration>,
 }
 
-/// A long input is read off the runtime.
-async fn meaning_of(input: Arc<Vec<u8>>) -> Option<Digest> {
-    if input.len() <= 64 << 10 {
-        return json::meaning(&input);
-    }
-    blocking(move || json::meaning(&input)).await
-}
-
 impl Plane {
     /// Puts a job in the queue. Fails with `queue-full` if that is at its limit. After an `unconfirmed` error, or if
     /// the future is dropped, the job may be there or not; one with a [`key`](Job::key) can safely be submitted again.
@@ -68,25 +58,9 @@ impl Plane {
         let mut uploads = Uploads::new();
         let mut decodes = Vec::new();
         let mut inputs = Inputs::default();
-        for Job { workload, order, input, decode } in jobs {
-            workload.mistakes.check()?;
-            uploads.extend(
-                workload.package.map(|package| (package.reference.blob, Content::File(package.path))),
-            );
-            let typed = matches!(workload.spec.template.runtime, RuntimeKind::Handler(_));
-            let input_digest = match &input {
-                Some(Content::Bytes(bytes)) if typed && order.key.is_some() => {
-                    meaning_of(bytes.clone()).await
-                }
-                _ => None,
-            };
-            let input = if let Some(input) = input {
-                inputs.payload(input, &mut uploads).await?
-            } else {
-                Payload::default()
-            };
-            let (kind, Order { args, env, .. }) = JobKind::of(workload.spec);
-            let order = Order { args, env, input, input_digest, ..order };
+        for job in jobs {
+            let decode = job.decode;
+            let (kind, order) = job.prepare(&mut inputs, &mut uploads).await?;
             match batch.last_mut().filter(|last| last.kind == kind) {
                 Some(last) => last.orders.push(order),
                 None => batch.push(Submission { kind, orders: vec![order] }),
@@ -148,13 +122,13 @@ impl<O> JobHandle<O> {
     /// Waits as [`wait`](Self::wait) does, for the one result that was accepted. Fails with `failed` or `cancelled` if
     /// there is none.
     pub async fn result(&self) -> Result<O, Error> {
-        (self.decode)(self.plane.bytes_of(self.output().await?).await?)
+        (self.decode)(self.plane.bytes_of(self.id, self.output().await?).await?)
     }
 
     /// Like [`result`](Self::result), for an output that is too large to hold. Returns its size. Only the whole can be
     /// checked, so after an error, or if the future is dropped, discard what was written.
     pub async fn write_output(&self, sink: impl tokio::io::AsyncWrite + Unpin) -> Result<u64, Error> {
-        self.plane.copy_out(self.output().await?, sink).await
+        self.plane.copy_out(self.id, self.output().await?, sink).await
     }
 
     async fn output(&self) -> Result<Payload, Error> {

@@ -1,4 +1,6 @@
 use std::collections::{BTreeMap, VecDeque};
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use moorline_kernel::api::{InstanceInfo, InstanceState, Request};
@@ -8,6 +10,7 @@ use moorline_kernel::port::LogChunk;
 use serde::Serialize;
 use tokio::time::Instant;
 
+use super::pulled::Pulled;
 use super::{Plane, ask};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(200);
@@ -32,10 +35,12 @@ pub struct LogLine {
     pub line: String,
 }
 
-/// A workload's output, read from its hosts one instance after another.
+/// A workload's output, read from its hosts one instance after another, as a [`Stream`](futures::Stream).
 #[derive(Debug)]
 #[must_use]
-pub struct Logs {
+pub struct Logs(Pulled<Reader, Result<LogLine, Error>>);
+
+struct Reader {
     plane: Plane,
     workload: String,
     replica: Option<u32>,
@@ -65,7 +70,7 @@ struct Cursor {
 impl Plane {
     /// The output that a workload's hosts have kept so far, of its ended instances too.
     pub fn logs(&self, workload: &str) -> Logs {
-        Logs {
+        let reader = Reader {
             plane: self.clone(),
             workload: workload.into(),
             replica: None,
@@ -74,24 +79,33 @@ impl Plane {
             round: Default::default(),
             cursors: Default::default(),
             lines: Default::default(),
-        }
+        };
+        Logs(Pulled::new(reader, |mut reader| Box::pin(async move { reader.next().await })))
     }
 }
 
 impl Logs {
     /// If `true`, goes on with new output and new instances until the workload is unloaded.
-    pub fn follow(self, follow: bool) -> Self {
-        Self { follow, ..self }
+    pub fn follow(mut self, follow: bool) -> Self {
+        self.0.reader().follow = follow;
+        self
     }
 
     /// Reads one replica only. One that has no instance is `not-found`, unless it is followed.
-    pub fn replica(self, replica: u32) -> Self {
-        Self { replica: Some(replica), ..self }
+    pub fn replica(mut self, replica: u32) -> Self {
+        self.0.reader().replica = Some(replica);
+        self
     }
 
     /// The next line. A host that is out of reach gives one `unreachable` error, after which reading
     /// goes on with the others. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Option<Result<LogLine, Error>> {
+        futures::StreamExt::next(self).await
+    }
+}
+
+impl Reader {
+    async fn next(&mut self) -> Option<Result<LogLine, Error>> {
         loop {
             if let Some(line) = self.lines.pop_front() {
                 return Some(Ok(line));
@@ -230,5 +244,13 @@ impl Cursor {
             self.shown = true;
         }
         text
+    }
+}
+
+impl futures::Stream for Logs {
+    type Item = Result<LogLine, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll(cx)
     }
 }

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use moorline_kernel::api::{
-    Health, InstanceInfo, LocalInfo, NodeInfo, NodeVitals, Role, Status, VolumeInfo, VolumeState,
-    WorkloadInfo,
+    Health, InstanceInfo, LocalInfo, NodeInfo, NodeVitals, Role, ScheduleInfo, Status, VolumeInfo,
+    VolumeState, WorkloadInfo,
 };
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::Tier;
@@ -42,7 +42,7 @@ impl Plane {
         page.local(&local);
         if local.role == Role::Controller {
             // A stale read would report a quorum where there is none.
-            let confirmed = Self { stale: false, ..self.clone() };
+            let confirmed = Self { stale: false, ..self.impatient() };
             let cluster = match confirmed.cluster_metrics().await {
                 Ok(Page(families)) => Some(families),
                 Err(error) if matches!(error.code(), ErrorCode::NoQuorum | ErrorCode::Io) => None,
@@ -55,12 +55,13 @@ impl Plane {
     }
 
     async fn cluster_metrics(&self) -> Result<Page, Error> {
-        let (controllers, nodes, workloads, instances, volumes, queue) = futures::try_join!(
+        let (controllers, nodes, workloads, instances, volumes, schedules, queue) = futures::try_join!(
             self.controllers(),
             self.nodes(),
             self.workloads(),
             self.instances(None),
             self.volumes(),
+            self.schedules(),
             self.queue().into_future()
         )?;
         let mut page = Page::default();
@@ -74,6 +75,7 @@ impl Plane {
         page.workloads(&workloads);
         page.instances(&instances);
         page.volumes(&volumes);
+        page.schedules(&schedules);
         let states = [
             ("queued", queue.queued),
             ("running", queue.running),
@@ -170,6 +172,27 @@ impl Page {
             extra.map(|(key, value)| (vec![("node", &*node.name), ("key", key)], *value))
         });
         self.family("node_vital", "The application's own numbers.", extra);
+    }
+
+    fn schedules(&mut self, schedules: &[ScheduleInfo]) {
+        let each = |value: fn(&ScheduleInfo) -> Option<f64>| {
+            schedules.iter().filter_map(move |one| Some((vec![("schedule", &*one.name)], value(one)?)))
+        };
+        self.family(
+            "schedule_last_success_timestamp_seconds",
+            "When one of its jobs last succeeded, or 0.",
+            each(|one| Some(one.last_success_ms.unwrap_or(0) as f64 / 1000.0)),
+        );
+        self.family(
+            "schedule_next_timestamp_seconds",
+            "Its next slot, unless it is paused.",
+            each(|one| Some(one.next_ms? as f64 / 1000.0)),
+        );
+        self.family(
+            "schedule_skipped_total",
+            "Slots that overlapped, and made no job.",
+            each(|one| Some(one.skipped as f64)),
+        );
     }
 
     fn workloads(&mut self, workloads: &[WorkloadInfo]) {

@@ -6,10 +6,13 @@ mod blobs;
 mod content;
 mod controllers;
 mod cutovers;
+mod dialer;
 mod events;
 pub(crate) mod job;
 mod job_logs;
 mod jobs;
+pub(crate) mod json;
+mod local;
 mod logs;
 mod metrics;
 mod nodes;
@@ -17,11 +20,16 @@ mod packages;
 pub(crate) mod peer;
 mod peers;
 mod placement;
+mod progress;
+pub(crate) mod protocol;
+mod pulled;
 mod retirement;
+pub(crate) mod schedule;
+mod schedules;
 mod secrets;
 mod services;
 mod snapshots;
-pub(crate) mod socket;
+
 pub(crate) mod timing;
 mod volumes;
 pub(crate) mod workload;
@@ -31,32 +39,51 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline_kernel::api::{AuditCheck, AuditRecord, Departure, Reply, Request};
-use moorline_kernel::base::{Error, ErrorCode, Identity};
+use moorline_kernel::api::{AuditCheck, AuditRecord, Departure, Remote, Reply, Request};
+use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::model::Fence;
 
 pub use self::admission::{Invitation, Invite};
 pub use self::cutovers::CutoverBatch;
+use self::dialer::Dialer;
 pub use self::events::Events;
 pub use self::job_logs::{JobLogChunk, JobLogs};
 pub use self::jobs::{JobHandle, Jobs, Queue};
+pub(crate) use self::local::Local;
 pub use self::logs::{LogLine, Logs};
 pub use self::peers::ApplyPeers;
 pub use self::placement::Rebalance;
+pub use self::progress::Progress;
+use self::protocol::Password;
 pub use self::retirement::Retire;
 pub use self::secrets::Secret;
 pub use self::workloads::{ApplyAll, Deployment};
-use crate::blobs::BlobStore;
-use crate::files::peer_edit::Edit;
-use crate::files::peer_watch::PeerWatch;
-use crate::kernel_io::Caller;
-use crate::mesh::Mesh;
 use crate::sys::state_files;
+
+/// How long the leader is asked to wait for a node that restarts, unless its owner says otherwise.
+pub(crate) const RESTART_GRACE: Duration = Duration::from_secs(30);
 
 /// A cheap, cloneable handle on a running node.
 ///
 /// A change is durable when its call returns. Dropping a call's future cancels nothing: the change
 /// may still take effect. Every call works on any controller, and takes effect once even if the leader
-/// changes under it. On a node that is only a host, calls fail with `not-controller`.
+/// changes under it. A [member](crate::Node::member) that is no controller passes calls on to one, and may run
+/// work but not change trust or read backups.
+///
+/// # Errors
+///
+/// Any call can fail in these ways, beside those that it names itself:
+///
+/// | Code | When | Has anything changed? |
+/// |---|---|---|
+/// | `invalid`, `limit` | An argument is malformed, or too large | No |
+/// | `not-found` | What it names does not exist | No |
+/// | `no-quorum` | No leader answered within four seconds | No |
+/// | `busy` | Too many calls are under way | No |
+/// | `unconfirmed` | The leader was lost while it wrote the change | Perhaps |
+/// | `not-controller` | The node is only a host, and no member | No |
+/// | `forbidden` | The caller is running work, or a member that is no controller, and may not do that | No |
+/// | `not-running` | The node has stopped | Perhaps |
 ///
 /// ```
 /// # async fn example(node: moorline::Node) -> moorline::Result<()> {
@@ -72,12 +99,16 @@ pub struct Plane {
     link: Link,
     actor: Arc<str>,
     stale: bool,
+    /// Who calls, unless that is the node's own application or its operator.
+    origin: Option<Remote>,
+    /// Its calls wait for a member to find its cluster.
+    patient: bool,
 }
 
 #[derive(Clone, Debug)]
 enum Link {
-    Local(Caller, Option<Arc<PeerWatch>>, Mesh, Arc<Identity>, Option<Arc<BlobStore>>),
-    Socket(Arc<Path>),
+    Local(Arc<Local>),
+    Distant(Dialer),
 }
 
 /// Makes a call, and takes the payload out of the reply that belongs to it.
@@ -93,25 +124,70 @@ macro_rules! ask {
 use ask;
 
 impl Plane {
-    pub(crate) fn local(
-        caller: Caller,
-        watch: Option<Arc<PeerWatch>>,
-        mesh: Mesh,
-        identity: Identity,
-        blob_store: Option<Arc<BlobStore>>,
-    ) -> Self {
-        Self {
-            link: Link::Local(caller, watch, mesh, identity.into(), blob_store),
-            actor: "application".into(),
-            stale: false,
+    fn over(link: Link) -> Self {
+        Self { link, actor: "application".into(), stale: false, origin: None, patient: true }
+    }
+
+    pub(crate) fn local(local: Local) -> Self {
+        Self::over(Link::Local(local.into()))
+    }
+
+    /// A handle whose calls fail while a member has no cluster.
+    pub(crate) fn impatient(&self) -> Self {
+        Self { patient: false, ..self.clone() }
+    }
+
+    /// A handle that may do only what the leader allows this caller.
+    pub(crate) fn on_behalf_of(&self, origin: Remote) -> Self {
+        Self { origin: Some(origin), ..self.impatient() }
+    }
+
+    /// The same, for an instance or a claim on this node.
+    pub(crate) fn for_instance(&self, fence: Fence) -> Self {
+        match &self.link {
+            Link::Local(local) => {
+                self.on_behalf_of(Remote { machine: local.identity.id(), fence: Some(fence) })
+            }
+            Link::Distant(_) => self.clone(),
         }
     }
 
+    /// The node in this process, if the caller has that node's own authority.
+    fn own_node(&self) -> Option<&Local> {
+        match &self.link {
+            Link::Local(local) if self.origin.is_none() => Some(local),
+            _ => None,
+        }
+    }
+
+    /// The way to the node that has the blobs, unless that is the one in this process.
+    async fn dialer(&self) -> Result<Option<Dialer>, Error> {
+        match &self.link {
+            Link::Local(local) => local.controllers(self.origin).await,
+            Link::Distant(dialer) => Ok(Some(dialer.clone())),
+        }
+    }
+
+    /// The handle of a process whose workload [may submit](crate::Workload::may_submit) jobs, from its variable
+    /// `MOORLINE_PLANE`. It can do what [`Context::plane`](crate::Context::plane) can. Fails with `not-found` in any other process.
+    pub fn from_env() -> Result<Self, Error> {
+        let missing = || {
+            ErrorCode::NotFound
+                .with("MOORLINE_PLANE is not set as Moorline sets it; give the workload `may_submit`")
+        };
+        let value = std::env::var("MOORLINE_PLANE").unwrap_or_default();
+        let (password, port) = value.split_once("@127.0.0.1:").ok_or_else(missing)?;
+        let (port, password) =
+            port.parse().ok().zip(Password::parse(password.as_bytes())).ok_or_else(missing)?;
+        Ok(Self::over(Link::Distant(Dialer::Port(port, password))))
+    }
+
     /// Reaches the node that runs in a state directory, from another process, through its
-    /// [admin socket](crate::NodeBuilder::admin_socket).
+    /// [admin socket](crate::NodeBuilder::admin_socket). Fails with `not-running` if there is none.
     pub async fn attach(dir: impl AsRef<Path>) -> Result<Self, Error> {
-        socket::connect(dir.as_ref()).await?;
-        Ok(Self { link: Link::Socket(dir.as_ref().into()), actor: "".into(), stale: false })
+        let dialer = Dialer::Socket(dir.as_ref().into());
+        dialer.dial().await?;
+        Ok(Self::over(Link::Distant(dialer)))
     }
 
     /// A handle whose changes the audit log puts down to `actor`. Over the admin socket, the log
@@ -132,25 +208,14 @@ impl Plane {
         let stale =
             self.stale && !matches!(request, Request::MoreBackup(_) | Request::KeepBlobs | Request::ThisNode);
         let request = if stale { Request::Stale(Box::new(request)) } else { request };
-        match (&self.link, request) {
-            (Link::Local(_, Some(watch), ..), Request::AddPeer(entry)) => {
-                watch.edit(&self.actor, Edit::Add(entry)).await
-            }
-            (Link::Local(_, Some(watch), ..), Request::RemovePeer(which)) => {
-                watch.edit(&self.actor, Edit::Remove(which)).await
-            }
-            (Link::Local(caller, Some(watch), ..), request @ Request::ApplyPeers { .. }) => {
-                let mut reply = caller.call(&self.actor, request).await?;
-                if let Reply::Synced(report) = &mut reply {
-                    let file = watch.path().display();
-                    report
-                        .warnings
-                        .push(format!("{file} is watched, and replaces this list when it changes"));
+        match &self.link {
+            Link::Local(local) => {
+                if self.patient && local.is_member {
+                    Box::pin(local.await_cluster(&request)).await;
                 }
-                Ok(reply)
+                local.call(&self.actor, self.origin, request).await
             }
-            (Link::Local(caller, ..), request) => caller.call(&self.actor, request).await,
-            (Link::Socket(dir), request) => socket::call(dir, request).await,
+            Link::Distant(dialer) => Box::pin(dialer.call(request)).await,
         }
     }
 
@@ -181,8 +246,17 @@ impl Plane {
     /// Stops this node and every instance on it, as [`Node::stop_all`](crate::Node::stop_all) does.
     /// It works on a host too.
     pub async fn stop_node(&self) -> Result<(), Error> {
-        let result = self.order(Request::Shutdown(Departure::StopAll)).await;
-        let Link::Socket(dir) = &self.link else { return result };
+        self.depart(Request::Shutdown(Departure::StopAll)).await
+    }
+
+    /// Moves this node's work and its leadership away, and stops it, as [`Node::hand_over_within`](crate::Node::hand_over_within) does.
+    pub async fn hand_over_node(&self, patience: Duration) -> Result<(), Error> {
+        self.depart(Request::HandOver { patience, grace: RESTART_GRACE }).await
+    }
+
+    async fn depart(&self, request: Request) -> Result<(), Error> {
+        let result = self.order(request).await;
+        let Link::Distant(Dialer::Socket(dir)) = &self.link else { return result };
         // The socket may close before the answer is out. The lock is what shows that the node has gone.
         result.or_else(|error| if error.code() == ErrorCode::Unconfirmed { Ok(()) } else { Err(error) })?;
         for _ in 0..3000 {

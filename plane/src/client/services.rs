@@ -2,10 +2,9 @@ use std::time::Duration;
 
 use moorline_kernel::api::{Endpoint, Event, IngressInfo, Request};
 use moorline_kernel::base::{Error, ErrorCode, Name};
-use moorline_kernel::model::Target;
+use moorline_kernel::model::{Fence, Target};
 use tokio::net::TcpListener;
 
-use super::socket;
 use super::{Events, Link, Plane, ask};
 use crate::mesh;
 use crate::mesh::{Endpoints, Stream};
@@ -15,22 +14,40 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// A `target` is a workload's name or, if it has several ports, `WORKLOAD:PORT` with the port's name.
 ///
-/// On a controller these reach every workload. On a node that is only a host, they reach those that an
-/// instance there [connects to](crate::Workload::connects_to).
+/// On a controller or a [member](crate::Node::member) these reach every workload. On any other host, they reach those
+/// that an instance there [connects to](crate::Workload::connects_to).
+///
+/// The leader is asked about a workload once. From then on it sends this node the changes, so the calls go on working
+/// while there is no leader.
 impl Plane {
     /// The workload's ready instances on trusted hosts, by replica.
     pub async fn resolve(&self, workload: &str) -> Result<Vec<Endpoint>, Error> {
         Ok(self.locate(workload.parse()?).await?.1)
     }
 
-    pub(crate) async fn locate(&self, workload: Name) -> Result<mesh::Located, Error> {
+    async fn locate(&self, workload: Name) -> Result<mesh::Located, Error> {
         let asked = async { ask!(self, Request::Resolve { workload: workload.clone() }, Endpoints) };
-        match (asked.await, &self.link) {
-            (Err(error), Link::Local(_, _, mesh, ..)) if error.code() == ErrorCode::NotController => {
-                let source = mesh.borrow_source(&workload)?;
-                Ok((Some((source.host, source.fence)), mesh.resolve(&source, &workload)?))
+        let Some(local) = self.own_node() else { return Ok((None, asked.await?)) };
+        let known = local.mesh.routes_to(&workload)?;
+        if !known.is_empty() && local.is_routed(&workload) {
+            return Ok((None, known));
+        }
+        let patience = if known.is_empty() { Duration::MAX } else { LOOK_EVERY };
+        match tokio::time::timeout(patience, asked).await {
+            Ok(Ok(endpoints)) => {
+                let agrees = known.iter().map(|one| one.fence).eq(endpoints.iter().map(|one| one.fence));
+                local.set_routed(&workload, agrees && !known.is_empty());
+                Ok((None, endpoints))
             }
-            (endpoints, _) => Ok((None, endpoints?)),
+            Ok(Err(error)) if error.code() == ErrorCode::NotController => {
+                let source = local.mesh.borrow_source(&workload)?;
+                Ok((Some((source.host, source.fence)), local.mesh.resolve(&source, &workload)?))
+            }
+            Ok(Err(error)) if known.is_empty() || error.code() != ErrorCode::NoQuorum => Err(error),
+            Ok(Err(_)) | Err(_) => {
+                local.set_routed(&workload, true);
+                Ok((None, known))
+            }
         }
     }
 
@@ -41,7 +58,12 @@ impl Plane {
         let state = (self.clone(), workload.to_owned(), events);
         Ok(Endpoints::new(first, state, |(plane, workload, mut events), known| async move {
             loop {
-                let _ = tokio::time::timeout(LOOK_EVERY, news_of(&workload, &mut events)).await;
+                let has_news =
+                    tokio::time::timeout(LOOK_EVERY, news_of(&workload, &mut events)).await.is_ok();
+                // An event may be ahead of the routes.
+                if has_news && let Some(local) = plane.own_node() {
+                    local.set_routed(&Name::lossy(&workload), false);
+                }
                 let now = match plane.resolve(&workload).await.map_err(|error| error.code()) {
                     Ok(now) => now,
                     Err(ErrorCode::NotFound | ErrorCode::Forbidden) => Vec::new(),
@@ -58,12 +80,22 @@ impl Plane {
     /// Opens a stream to one of the ready instances, which take turns. If one fails or is slow, the next is
     /// tried, for up to ten seconds. Dropping the future gives up.
     pub async fn connect(&self, target: &str) -> Result<Stream, Error> {
+        self.open_stream(target, None).await
+    }
+
+    /// Opens a stream to one instance that [`resolve`](Self::resolve) gave, and to no other. Fails with `unreachable` if that is
+    /// no longer ready.
+    pub async fn connect_to(&self, target: &str, instance: &Endpoint) -> Result<Stream, Error> {
+        self.open_stream(target, Some(instance.fence)).await
+    }
+
+    pub(crate) async fn open_stream(&self, target: &str, only: Option<Fence>) -> Result<Stream, Error> {
         let target: Target = target.parse()?;
         match &self.link {
-            Link::Local(_, _, mesh, ..) => {
-                mesh.connect(&target, || self.locate(target.workload.clone())).await
+            Link::Local(local) => {
+                local.mesh.connect(&target, only, || self.locate(target.workload.clone())).await
             }
-            Link::Socket(dir) => socket::stream(dir, &target).await,
+            Link::Distant(dialer) => dialer.connect(&target, only).await,
         }
     }
 

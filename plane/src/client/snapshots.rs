@@ -10,7 +10,8 @@ use moorline_kernel::api::{
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use tokio::time::Instant;
 
-use super::{Link, Pauses, Plane, ask, socket};
+use super::protocol::Ask;
+use super::{Link, Pauses, Plane, ask};
 use crate::mesh::{self, Pipe, Wire};
 use crate::sys::io_error;
 
@@ -184,10 +185,10 @@ impl Plane {
 
     pub(crate) async fn stream_to_host(&self, host: NodeId, request: StreamRequest) -> Result<Pipe, Error> {
         match &self.link {
-            Link::Socket(dir) => socket::host(dir, host, request).await,
-            Link::Local(_, _, mesh, ..) => {
+            Link::Distant(dialer) => dialer.open(&Ask::Host(host, request)).await,
+            Link::Local(local) => {
                 let addrs = ask!(self, Request::Addresses(host), Addresses)?;
-                let pipe = mesh.request_stream(host, addrs, &request, mesh::DEADLINE).await;
+                let pipe = local.mesh.request_stream(host, addrs, &request, mesh::DEADLINE).await;
                 pipe.map_err(|error| {
                     ErrorCode::Unreachable.with(format!("{host} did not take the stream: {error}"))
                 })

@@ -1,7 +1,7 @@
 use futures::future::BoxFuture;
 use moorline_kernel::api::{Applied, InstanceInfo, Request, WorkloadInfo, WorkloadState};
 use moorline_kernel::base::{Error, ErrorCode};
-use moorline_kernel::model::Replicas;
+use moorline_kernel::model::{AppVersion, ApplyTerms, Replicas};
 
 use super::content::{Content, Uploads};
 use super::{Pauses, Plane, ask};
@@ -29,6 +29,9 @@ impl Plane {
     /// Creates or updates a workload. One that equals the last one applied changes nothing, even after
     /// `scale`, `stop` or `rollback`, so an application can apply its workloads at every start. If the future is
     /// dropped while a package is still being sent, nothing is applied.
+    ///
+    /// What a later [version](crate::NodeBuilder::app_version) of the application has applied is left alone, with a warning. Fails
+    /// with `conflict` if it [quotes](Workload::if_revision) another revision than the present one.
     pub async fn apply(&self, workload: Workload) -> Result<Deployment, Error> {
         let applied = self.apply_all([workload]).await?.pop();
         let applied = applied.ok_or_else(|| ErrorCode::Incompatible.with("the node's answer was empty"))?;
@@ -42,6 +45,25 @@ impl Plane {
             workloads: workloads.into_iter().collect(),
             force: false,
             dry_run: false,
+        }
+    }
+
+    /// A workload as it now stands, to change and apply again. It quotes its revision, so that applying it fails with
+    /// `conflict` if somebody else has changed it meanwhile.
+    pub async fn definition(&self, workload: &str) -> Result<Workload, Error> {
+        let (spec, revision) = *ask!(self, Request::Definition(workload.parse()?), Definition)?;
+        Ok(Workload::from_spec(spec).if_revision(revision))
+    }
+
+    /// An operator has none.
+    pub(super) fn app_version(&self) -> Option<AppVersion> {
+        self.own_node().map(|local| local.app_version.clone())
+    }
+
+    /// An application seldom looks at what applying returns. A command prints its warnings itself.
+    pub(super) fn pass_on(&self, name: &str, warnings: &[String]) {
+        for warning in warnings.iter().filter(|_| self.own_node().is_some()) {
+            tracing::warn!("{name}: {warning}");
         }
     }
 
@@ -171,6 +193,13 @@ impl IntoFuture for ApplyAll {
             let uploads: Uploads = packages
                 .map(|package| (package.reference.blob, Content::File(package.path.clone())))
                 .collect();
+            let quoted = |workload: &Workload| Some((workload.spec.name.clone(), workload.revision?));
+            let terms = ApplyTerms {
+                app_version: self.plane.app_version(),
+                revisions: self.workloads.iter().filter_map(quoted).collect(),
+            };
+            let terms =
+                Some(terms).filter(|terms| terms.app_version.is_some() || !terms.revisions.is_empty());
             let specs = self
                 .workloads
                 .into_iter()
@@ -178,7 +207,15 @@ impl IntoFuture for ApplyAll {
                 .collect();
             mistakes.check()?;
             self.plane.replicate_blobs(&uploads).await?;
-            ask!(self.plane, Request::Apply { specs, force: self.force, dry_run: self.dry_run }, Applied)
+            let applied = ask!(
+                self.plane,
+                Request::Apply { specs, force: self.force, dry_run: self.dry_run, terms },
+                Applied
+            )?;
+            for one in applied.iter().filter(|_| !self.dry_run) {
+                self.plane.pass_on(&one.workload, &one.warnings);
+            }
+            Ok(applied)
         })
     }
 }

@@ -111,6 +111,9 @@ impl Reader {
         let likeness =
             |candidate: &&&str| (strsim::jaro_winkler(&key.to_ascii_lowercase(), candidate) * 1000.0) as u32;
         let hint = match known.iter().max_by_key(likeness).filter(|best| likeness(best) >= 800) {
+            _ if ["schedule", "cron", "every"].contains(&field.key) => {
+                "a schedule's file is for `moorline schedule apply`".into()
+            }
             Some(best) => format!("did you mean `{best}`?"),
             None => format!("the keys here are {}", known.join(", ")),
         };
@@ -146,6 +149,28 @@ impl Reader {
     /// Whether the value is this keyword, in any letter case.
     pub fn is(field: Field, keyword: &str) -> bool {
         matches!(&field.item.value, Value::Text(text) if text.trim().eq_ignore_ascii_case(keyword))
+    }
+
+    /// Any value, for the application's own use.
+    pub fn json(&mut self, field: Field) -> Option<serde_json::Value> {
+        let number = |number: Option<serde_json::Number>| number.map(serde_json::Value::Number);
+        let value = match &field.item.value {
+            Value::Null => Some(serde_json::Value::Null),
+            Value::Bool(flag) => Some((*flag).into()),
+            Value::Text(text) => Some(text.as_str().into()),
+            Value::Integer(whole) => number(serde_json::Number::from_i128(*whole)),
+            Value::Float(float) => number(serde_json::Number::from_f64(*float)),
+            Value::List(items) => {
+                return items.iter().map(|item| self.json(Field { item, ..field })).collect();
+            }
+            Value::Table(members) => {
+                return members
+                    .iter()
+                    .map(|(key, item)| Some((key.clone(), self.json(Field { key, item })?)))
+                    .collect();
+            }
+        };
+        value.or_else(|| self.expected(field, "a number that JSON can hold"))
     }
 
     pub fn flag(&mut self, field: Field) -> Option<bool> {

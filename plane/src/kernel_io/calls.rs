@@ -14,7 +14,7 @@ use crate::sys::stopped;
 const EVENT_BACKLOG: usize = 8192;
 
 pub(crate) struct Call {
-    actor: String,
+    principal: Principal,
     request: Request,
     reply: oneshot::Sender<Result<Reply, Error>>,
 }
@@ -47,8 +47,16 @@ pub(crate) fn channel() -> (Caller, Calls) {
 impl Caller {
     /// The request is made at once, whether or not the future is awaited.
     pub fn call(&self, actor: &str, request: Request) -> impl Future<Output = Result<Reply, Error>> + use<> {
+        self.call_as(Principal::administrator(actor), request)
+    }
+
+    pub fn call_as(
+        &self,
+        principal: Principal,
+        request: Request,
+    ) -> impl Future<Output = Result<Reply, Error>> + use<> {
         let (reply, answer) = oneshot::channel();
-        let _ = self.calls.send(Call { actor: actor.to_owned(), request, reply });
+        let _ = self.calls.send(Call { principal, request, reply });
         async { answer.await.unwrap_or_else(|_| Err(stopped())) }
     }
 
@@ -62,13 +70,9 @@ impl Caller {
 }
 
 impl Calls {
-    pub fn admit(&mut self, Call { actor, request, reply }: Call) -> Input {
+    pub fn admit(&mut self, Call { principal, request, reply }: Call) -> Input {
         self.next += 1;
         self.waiting.insert(CallId(self.next), reply);
-        Input::Call {
-            id: CallId(self.next),
-            principal: Principal::administrator(actor),
-            request: Box::new(request),
-        }
+        Input::Call { id: CallId(self.next), principal, request: Box::new(request) }
     }
 }

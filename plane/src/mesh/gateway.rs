@@ -101,11 +101,13 @@ impl Mesh {
         let (workload, port) = found
             .ok_or((StatusCode::SERVICE_UNAVAILABLE, "no workload of that name has an instance".into()))?;
 
-        self.connect_from(&source, &Target { workload, port }).await.map_err(|error| match error.code() {
-            ErrorCode::NotFound | ErrorCode::Ambiguous => {
-                (StatusCode::NOT_FOUND, "write the host as PORT.WORKLOAD, with one of its ports".into())
+        self.connect_from(&source, &Target { workload, port }, None).await.map_err(|error| {
+            match error.code() {
+                ErrorCode::NotFound | ErrorCode::Ambiguous => {
+                    (StatusCode::NOT_FOUND, "write the host as PORT.WORKLOAD, with one of its ports".into())
+                }
+                _ => (StatusCode::BAD_GATEWAY, error.to_string()),
             }
-            _ => (StatusCode::BAD_GATEWAY, error.to_string()),
         })
     }
 }

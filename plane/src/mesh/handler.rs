@@ -3,6 +3,7 @@
 use futures::future::BoxFuture;
 use moorline_kernel::access::StreamRequest;
 use moorline_kernel::base::NodeId;
+use moorline_kernel::model::Fence;
 
 use super::carrier::Pipe;
 
@@ -17,11 +18,15 @@ pub(crate) trait StreamHandler: Send + Sync {
     fn serve(&self, peer: NodeId, request: StreamRequest, pipe: Pipe) -> BoxFuture<'_, ()>;
 }
 
+/// Answers a connection to the port of the process with this fence. Anybody on the machine can make one.
+pub(crate) type ProcessCalls = dyn Fn(Fence, Pipe) -> BoxFuture<'static, ()> + Send + Sync;
+
 /// What a handler can be registered for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum StreamKind {
     Volume,
     Blob,
+    Call,
 }
 
 impl StreamKind {
@@ -34,6 +39,7 @@ impl StreamKind {
             | StreamRequest::Export(_)
             | StreamRequest::Import(_) => Some(Self::Volume),
             StreamRequest::Read { .. } => Some(Self::Blob),
+            StreamRequest::Call(_) => Some(Self::Call),
         }
     }
 }

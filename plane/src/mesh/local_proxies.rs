@@ -126,12 +126,19 @@ impl Drop for LocalProxies {
     fn drop(&mut self) {
         self.mesh.0.access_table.close();
         self.mesh.0.listeners.lock().clear();
+        // The handlers hold the mesh in turn.
+        let handlers = std::mem::take(&mut *self.mesh.0.handlers.lock());
+        let process_calls = self.mesh.0.process_calls.lock().take();
+        drop((handlers, process_calls));
     }
 }
 
 /// Those of a process are held by its keeper, so that they stay open while the node restarts.
 fn held_by_the_node(template: &Template) -> impl Iterator<Item = (Name, &Target)> {
-    template.local_proxies().filter(|_| template.runtime != RuntimeKind::Process)
+    template
+        .local_proxies()
+        .filter_map(|(name, target)| Some((name, target?)))
+        .filter(|_| template.runtime != RuntimeKind::Process)
 }
 
 /// Serves a process's local proxies on the listeners that its keeper has `lent`. A keeper of release 1 has none, so its
@@ -150,11 +157,28 @@ pub(crate) fn serve_proxies(
         let Some(&port) = ports.get(&name) else { continue };
         let open = || crate::sys::loopback::bind(port).map(|bound| bound.listeners);
         match lent.remove(&name).filter(|lent| !lent.is_empty()).map_or_else(open, Ok).and_then(adopt) {
-            Ok(listeners) => serving.push(serve(mesh, source.clone(), target.clone(), listeners)),
-            Err(error) => tracing::warn!(port, %error, "cannot open the port for `{workload}` to `{target}`"),
+            Ok(listeners) => serving.push(match target {
+                Some(target) => serve(mesh, source.clone(), target.clone(), listeners),
+                None => serve_calls(mesh.clone(), *fence, listeners),
+            }),
+            Err(error) => tracing::warn!(port, %error, "cannot open the port `{name}` of `{workload}`"),
         }
     }
     serving
+}
+
+#[cfg(unix)]
+fn serve_calls(mesh: Mesh, fence: Fence, listeners: Vec<TcpListener>) -> Task {
+    Task::spawn(async move {
+        // A surviving process is found before the node can answer it.
+        let handler = loop {
+            if let Some(handler) = mesh.0.process_calls.lock().clone() {
+                break handler;
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        };
+        accept_each(listeners, move |socket| handler(fence, Box::new(socket))).await
+    })
 }
 
 fn adopt(listeners: Vec<std::net::TcpListener>) -> io::Result<Vec<TcpListener>> {
@@ -170,7 +194,7 @@ fn serve(mesh: &Mesh, source: Source, target: Target, listeners: Vec<TcpListener
         let mesh = mesh.clone();
         let source = source.clone();
         let target = target.clone();
-        async move { mesh.connect_from(&source, &target).await }
+        async move { mesh.connect_from(&source, &target, None).await }
     };
     Task::spawn(forward(listeners, connect))
 }

@@ -28,7 +28,7 @@ use tokio::time::{Instant, sleep, timeout};
 use self::access_table::AccessTable;
 pub use self::carrier::{Carrier, Pipe};
 pub use self::endpoints::Endpoints;
-pub(crate) use self::handler::{StreamHandler, StreamKind};
+pub(crate) use self::handler::{ProcessCalls, StreamHandler, StreamKind};
 pub use self::inbound::Incoming;
 #[cfg(unix)]
 pub(crate) use self::local_proxies::serve_proxies;
@@ -62,6 +62,7 @@ struct Shared {
     gateway_port: OnceLock<u16>,
     handlers: Mutex<BTreeMap<StreamKind, Arc<dyn StreamHandler>>>,
     members: Mutex<BTreeSet<NodeId>>,
+    process_calls: Mutex<Option<Arc<ProcessCalls>>>,
 }
 
 /// An instance on this node, as the source of a stream.
@@ -85,6 +86,7 @@ impl Mesh {
             gateway_port: OnceLock::new(),
             handlers: Mutex::default(),
             members: Mutex::default(),
+            process_calls: Mutex::default(),
         }))
     }
 
@@ -122,8 +124,18 @@ impl Mesh {
         })
     }
 
-    pub async fn connect_from(&self, source: &Source, target: &Target) -> Result<Stream, Error> {
-        self.connect(target, || {
+    /// What this node's own host has been told of a workload's ready instances.
+    pub fn routes_to(&self, workload: &Name) -> Result<Vec<Endpoint>, Error> {
+        Ok(self.0.access_table.of(self.0.me)?.resolve(workload))
+    }
+
+    pub async fn connect_from(
+        &self,
+        source: &Source,
+        target: &Target,
+        only: Option<Fence>,
+    ) -> Result<Stream, Error> {
+        self.connect(target, only, || {
             std::future::ready(
                 self.resolve(source, &target.workload).map(|all| (Some((source.host, source.fence)), all)),
             )
@@ -131,10 +143,11 @@ impl Mesh {
         .await
     }
 
-    /// Tries one ready instance after another.
+    /// Tries one ready instance after another, or `only` that one.
     pub async fn connect<F: Future<Output = Result<Located, Error>>>(
         &self,
         target: &Target,
+        only: Option<Fence>,
         resolve: impl Fn() -> F,
     ) -> Result<Stream, Error> {
         let began = Instant::now();
@@ -144,6 +157,14 @@ impl Mesh {
         let mut failure = None;
         for round in 0.. {
             let (caller, mut endpoints) = resolve().await?;
+            if let Some(fence) = only {
+                endpoints.retain(|endpoint| endpoint.fence == fence);
+                if endpoints.is_empty() {
+                    return Err(
+                        ErrorCode::Unreachable.with(format!("instance {fence} of `{target}` is not ready"))
+                    );
+                }
+            }
             let waited = began.elapsed();
             if waited >= DEADLINE || (waited >= VACANCY && endpoints.is_empty() && attempts.is_empty()) {
                 break;
@@ -250,6 +271,11 @@ impl Mesh {
     /// Has `handler` answer every stream of this kind. A stream of a kind that has no handler is reset.
     pub fn accept(&self, kind: StreamKind, handler: Arc<dyn StreamHandler>) {
         self.0.handlers.lock().insert(kind, handler);
+    }
+
+    /// Has `handler` answer the connections to the ports at which processes submit jobs.
+    pub fn accept_process_calls(&self, handler: Arc<ProcessCalls>) {
+        *self.0.process_calls.lock() = Some(handler);
     }
 
     /// Any member of the cluster may open a stream. Its handler then decides whether to serve it.

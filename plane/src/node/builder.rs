@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline_kernel::base::{Addr, ErrorCode, NodeId};
-use moorline_kernel::model::{Isolation, RuntimeKind};
+use moorline_kernel::base::{Addr, ErrorCode, Identity, NodeId};
+use moorline_kernel::model::{Isolation, RuntimeKind, Token};
 use moorline_kernel::placement::Hooks;
 use moorline_kernel::{Admission, AdmissionHook};
 
 use super::{Declared, Protection, Seed, Settings, parse_controller};
-use crate::client::job::{Handler, JobError, JobType};
+use crate::client::job::JobType;
 use crate::mistakes::Mistakes;
-use crate::runtime::{Context, DynRuntime, Keeper, Runtime, TaskFn, TaskOutput};
+use crate::runtime::{Context, DynRuntime, Handler, JobError, Keeper, Runtime, TaskFn, TaskOutput};
 
 /// A node's settings. Mistakes in them are reported by [`start`](Self::start). Those that narrow what the node does
 /// are [remembered](Protection).
@@ -34,6 +34,8 @@ use crate::runtime::{Context, DynRuntime, Keeper, Runtime, TaskFn, TaskOutput};
 pub struct NodeBuilder {
     pub(super) dir: PathBuf,
     pub(super) controller: bool,
+    pub(super) needs_members: bool,
+    pub(super) identity: Option<Identity>,
     pub(super) settings: Settings,
     pub(super) settings_file: Option<PathBuf>,
     pub(super) lifted: Vec<Protection>,
@@ -52,6 +54,8 @@ impl NodeBuilder {
         Self {
             dir: dir.to_owned(),
             controller,
+            needs_members: false,
+            identity: None,
             settings: Settings::default(),
             settings_file: None,
             lifted: Vec::new(),
@@ -73,9 +77,10 @@ impl NodeBuilder {
     }
 
     /// Listens on `host:port` (TCP, and QUIC where it is built in) or on a multiaddr. Repeatable.
-    /// Port 0 has the system choose. Without this, the node only dials out.
-    pub fn listen(mut self, addr: &str) -> Self {
-        self.settings.listen.extend(self.mistakes.note(Addr::parse_listen(addr)));
+    /// A `SocketAddr` will do. Port 0 has the system choose. Without this, the node only dials out, unless it is a member or
+    /// is invited as a controller.
+    pub fn listen(mut self, addr: impl Display) -> Self {
+        self.settings.listen.extend(self.mistakes.note(Addr::parse_listen(&addr.to_string())));
         self
     }
 
@@ -105,12 +110,51 @@ impl NodeBuilder {
     /// With [`obey`](Self::obey), the token is shown to those controllers instead of its own.
     pub fn join(mut self, token: impl AsRef<str>) -> Self {
         self.settings.token = self.mistakes.note(token.as_ref().parse());
+        self.settings.has_a_seat = Token::offers_a_seat(token.as_ref());
         self
     }
 
     /// Like [`join`](Self::join), with the token in a file.
     pub fn join_file(mut self, file: impl AsRef<Path>) -> Self {
         self.settings.join_file = Some(file.as_ref().into());
+        self
+    }
+
+    /// The addresses of the machines that are to be the controllers: one to seven, and the same on every machine. This makes any
+    /// node a [member](crate::Node::member). Unless it is told where to [`listen`](Self::listen), it does so on their port.
+    ///
+    /// To change the controllers, change the list and restart the machines one at a time.
+    pub fn members(mut self, addrs: impl IntoIterator<Item = impl Display>) -> Self {
+        self.needs_members = true;
+        for addr in addrs {
+            self.settings.members.extend(self.mistakes.note(addr.to_string().parse::<Addr>()));
+        }
+        self
+    }
+
+    /// What the members prove to each other, without sending it. Whoever has it can join as a `pinned` host, and run any work.
+    /// [`Node::new_cluster_secret`](crate::Node::new_cluster_secret) makes one. A weak one is a mistake.
+    pub fn cluster_secret(mut self, secret: impl AsRef<str>) -> Self {
+        self.settings.cluster_secret = self.mistakes.note(secret.as_ref().parse());
+        self
+    }
+
+    /// Like [`cluster_secret`](Self::cluster_secret), with the secret in a file.
+    pub fn cluster_secret_file(mut self, file: impl AsRef<Path>) -> Self {
+        self.settings.cluster_secret_file = Some(file.as_ref().into());
+        self
+    }
+
+    /// Makes the application's own Ed25519 key, given by its 32 secret bytes, the node's key. It is kept in the state directory.
+    /// [`start`](Self::start) fails with `conflict` if that has another.
+    pub fn identity(self, secret_key: [u8; 32]) -> Self {
+        Self { identity: Some(Identity::from_secret(&secret_key)), ..self }
+    }
+
+    /// The application's version, such as `1.10.2`. Rules see it as `app.version`. What this node applies leaves alone the
+    /// workloads and schedules that a later version has applied.
+    pub fn app_version(mut self, version: &str) -> Self {
+        self.settings.app_version = self.mistakes.note(version.parse());
         self
     }
 
@@ -142,12 +186,12 @@ impl NodeBuilder {
     }
 
     /// Registers an async function as a task. Returning, an `Err` or a panic ends the run, and the
-    /// workload's restart policy decides what follows.
+    /// workload's restart policy decides what follows. A name such as `index@2` gives it a version, which a workload then asks for.
     pub fn task<T>(mut self, name: &str, task: impl Fn(Context) -> T + Send + Sync + 'static) -> Self
     where
         T: Future<Output: TaskOutput> + Send + 'static,
     {
-        let kind = RuntimeKind::Task(self.mistakes.name(name));
+        let Some(kind) = self.mistakes.note(RuntimeKind::task(name)) else { return self };
         self.register(kind, TaskFn(task))
     }
 
@@ -163,8 +207,8 @@ impl NodeBuilder {
         O: serde::Serialize + 'static,
         T: Future<Output = Result<O, JobError>> + Send + 'static,
     {
-        let kind = RuntimeKind::Handler(self.mistakes.name(job_type.name()));
-        self.register(kind, Handler(std::marker::PhantomData, handler))
+        let Some(kind) = self.mistakes.note(RuntimeKind::handler(&job_type.full_name())) else { return self };
+        self.register(kind, Handler(job_type, handler))
     }
 
     /// How many jobs this host runs at once, from 1 to 64; by default, one for each CPU of its capacity.

@@ -67,6 +67,21 @@ impl Amounts {
         name.parse()
     }
 
+    /// Any name is a counted resource, so `cpus=4` is no error, and is hardly ever meant.
+    pub fn warn_of_likely_slips(&self) {
+        for (name, count) in &self.custom {
+            let fix = match &*name.to_ascii_lowercase() {
+                "cpus" | "core" | "cores" | "vcpu" | "vcpus" => format!("`cpu={count}`"),
+                "mem" | "ram" | "memory_mb" | "memory_gb" => "`memory=8GiB`, with its unit".into(),
+                "gpus" => "`--gpu model=NAME,memory=24GiB`".into(),
+                _ => continue,
+            };
+            tracing::warn!(
+                "the capacity `{name}={count}` is a counted resource of your own; did you mean {fix}?"
+            );
+        }
+    }
+
     pub fn over(self, other: Self) -> Self {
         let custom = other.custom.into_iter().chain(self.custom).collect();
         Self {

@@ -21,16 +21,16 @@ use crate::kernel_io::{Inbox, Inputs, Port, calls};
 use crate::mesh::{LocalProxies, Mesh, StreamKind};
 use crate::sys::{Task, state_files, stopped};
 
-use super::admin;
 use super::environment::{Environment, Uplinks};
 use super::state_dir::StateDir;
+use super::{admin, remote_calls};
 use crate::Plane;
-use crate::client::socket::Password;
+use crate::client::protocol::Password;
+use crate::client::{Local, RESTART_GRACE};
 use crate::files::peer_watch::PeerWatch;
-use crate::runtime::{ArtifactDirs, Artifacts, Embedded, Runtimes, VolumeDirs, Volumes};
+use crate::runtime::{ArtifactDirs, Artifacts, Embedded, Runtimes, Surroundings, VolumeDirs, Volumes};
 use crate::sys::state_files::STORE;
 
-const RESTART_GRACE: Duration = Duration::from_secs(30);
 /// How long a start waits to be let in. A device may well boot before its network does.
 const ADMISSION: Duration = Duration::from_secs(10);
 /// How long a start waits for the watched file's peers, so that work applied next is spread over them.
@@ -61,7 +61,28 @@ impl NodeBuilder {
         let mesh = disk
             .as_ref()
             .map_or_else(|| Mesh::new(environment.identity.id(), false), |disk| disk.mesh.clone());
-        let (config, mut embedded) = self.configure(&mut environment, &inbox, &mesh, disk.as_ref()).await;
+        let (caller, calls) = calls::channel();
+        let watch = self.settings.peer_file.take().map(|file| PeerWatch::new(file, caller.clone()));
+        let blob_store = disk.as_ref().map(|disk| disk.blob_store.clone());
+        let mut link = Local::new(caller.clone(), mesh.clone(), environment.identity.clone());
+        link.watch = watch.clone();
+        link.blob_store = blob_store.clone();
+        link.app_version = self.settings.app_version.clone().unwrap_or_default();
+        link.is_member = !self.settings.members.is_empty();
+        let plane = Plane::local(link);
+        let vitals =
+            Arc::new(Mutex::new(Vitals { version: env!("CARGO_PKG_VERSION").into(), ..Vitals::default() }));
+        let own = environment.identity.id();
+        let surroundings = |host| Surroundings {
+            host,
+            inbox: inbox.clone(),
+            mesh: mesh.clone(),
+            plane: plane.clone(),
+            artifact_dirs: disk.as_ref().map(|disk| disk.artifact_dirs.clone()),
+            vitals: (host == own).then(|| vitals.clone()),
+        };
+        self.settings.capacity.warn_of_likely_slips();
+        let (config, embedded) = self.configure(&mut environment, surroundings, disk.as_ref()).await;
         let Environment { identity, clock, sampler, records, store, processes, .. } = environment;
         let id = identity.id();
         let local = embedded.keys().copied().collect::<Vec<_>>();
@@ -71,11 +92,11 @@ impl NodeBuilder {
                 _ => error,
             })?;
         drop(records);
-        if !self.controller && kernel.named_controllers().is_empty() {
+        if !self.controller && self.settings.members.is_empty() && kernel.named_controllers().is_empty() {
             tracing::warn!("this host obeys no controller yet; give it --join or --controller");
         }
         let log_start = kernel.log_start();
-        let uplinks = match connect(kernel.named_controllers().to_vec(), log_start).await {
+        let uplinks = match connect(kernel.named_controllers().to_vec(), log_start.clone()).await {
             Ok(uplinks) => uplinks,
             Err(error) => {
                 store.close().await;
@@ -91,8 +112,6 @@ impl NodeBuilder {
         let addrs = uplinks.listening.iter().filter_map(|multiaddr| multiaddr.parse().ok()).collect();
         kernel.handle(clock(), Input::Net(NetEvent::Listening(addrs)));
 
-        let (caller, calls) = calls::channel();
-        let watch = self.settings.peer_file.take().map(|file| PeerWatch::new(file, caller.clone()));
         if let Some(disk) = &disk {
             let artifact_dirs = disk.artifact_dirs.clone();
             let open_output = Arc::new(move |fence| artifact_dirs.open_output(fence));
@@ -101,10 +120,9 @@ impl NodeBuilder {
                 Arc::new(Server::new(caller.clone(), disk.blob_store.clone(), open_output)),
             );
         }
-        let gate = Task::spawn(mesh.clone().serve(uplinks.carrier.clone()));
-        let blob_store = disk.as_ref().map(|disk| disk.blob_store.clone());
         let password = Password::of(&identity);
-        let plane = Plane::local(caller.clone(), watch.clone(), mesh.clone(), identity, blob_store.clone());
+        remote_calls::serve(&mesh, plane.clone(), password.clone());
+        let gate = Task::spawn(mesh.clone().serve(uplinks.carrier.clone()));
         let path = dir.as_ref().map(|dir| dir.path.clone());
         let admin = path
             .as_ref()
@@ -112,13 +130,10 @@ impl NodeBuilder {
             .map(|path| admin::serve(path, plane.clone(), password))
             .transpose()?;
         let watcher = watch.clone().map(|watch| Task::spawn(watch.run()));
-        let vitals =
-            Arc::new(Mutex::new(Vitals { version: env!("CARGO_PKG_VERSION").into(), ..Vitals::default() }));
-        embedded.entry(id).and_modify(|own| own.vitals = Some(vitals.clone()));
         let disk = disk.map(|Disk { volume_dirs, artifact_dirs, .. }| {
             (
                 Volumes::new(id, inbox.clone(), caller.clone(), volume_dirs, mesh.clone()),
-                Artifacts::new(artifact_dirs, inbox.clone(), mesh.clone()),
+                Artifacts::new(artifact_dirs, inbox.clone(), mesh.clone(), plane.clone()),
             )
         });
         let blobs = blob_store.map_or(Box::new(()) as Box<dyn Port<_>>, |blob_store| {
@@ -152,12 +167,15 @@ impl NodeBuilder {
             caller,
             vitals,
             restart_grace: self.settings.restart_grace.unwrap_or(RESTART_GRACE),
+            is_handing_over: false,
             dir: path,
             driver: task.abort_handle(),
             finished: task.map(|ended| ended.unwrap_or_else(|_| Err(stopped()))).boxed().shared(),
         };
         // Only a lone controller waits. With several, a quorum may need the caller to start the others first.
-        if log_start.is_some_and(|start| start.alone) {
+        if self.settings.members.is_empty()
+            && log_start.as_ref().is_some_and(|start| start.founders.len() == 1)
+        {
             node.await_hosts(&local).await?;
         }
         if self.settings.token.is_some() {
@@ -176,8 +194,7 @@ impl NodeBuilder {
     async fn configure(
         &mut self,
         environment: &mut Environment,
-        inbox: &Inbox,
-        mesh: &Mesh,
+        surroundings: impl Fn(NodeId) -> Surroundings,
         disk: Option<&Disk>,
     ) -> (Config, BTreeMap<NodeId, Embedded>) {
         let identity = &environment.identity;
@@ -190,22 +207,19 @@ impl NodeBuilder {
         let founders = Vec::from_iter(self.controller.then(|| Founder::new(identity, facts.name.clone())));
         let mut embedded = BTreeMap::new();
         let mut open = async |host, runtimes| {
-            let mut runtimes = Embedded::new(
-                host,
-                inbox.clone(),
-                pick_port,
-                clock.clone(),
-                mesh.clone(),
-                disk.map(|disk| disk.artifact_dirs.clone()),
-                runtimes,
-            );
+            let mut runtimes = Embedded::new(surroundings(host), pick_port, clock.clone(), runtimes);
             let survivors = runtimes.find_survivors().await;
             embedded.insert(host, runtimes);
             survivors
         };
         let mut host = None;
         // Work from before `no_host` has to be ended and reported, which takes a host. That one offers nothing.
-        if !self.settings.no_host || Kernel::has_hosted(&environment.records, identity.id()) {
+        // So does a member's, by which it joins.
+        let member = self.settings.member();
+        if !self.settings.no_host
+            || member.is_some()
+            || Kernel::has_hosted(&environment.records, identity.id())
+        {
             if self.settings.no_host {
                 facts.runtimes.clear();
                 facts.capacity = Default::default();
@@ -262,6 +276,7 @@ impl NodeBuilder {
                 entropy: environment.entropy,
                 controller,
                 host,
+                member,
                 seeds,
             },
             embedded,

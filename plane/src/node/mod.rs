@@ -1,6 +1,7 @@
 //! A running node, and how one is configured and started.
 
 mod admin;
+mod answer;
 mod backup;
 mod builder;
 mod capacity;
@@ -8,9 +9,11 @@ mod driver;
 #[doc(hidden)]
 pub(crate) mod environment;
 mod launch;
+mod listening;
 mod lookout;
 mod placement;
 mod protections;
+mod remote_calls;
 mod seed;
 mod settings;
 mod settings_file;
@@ -50,6 +53,7 @@ pub struct Node {
     caller: Caller,
     vitals: Arc<Mutex<Vitals>>,
     restart_grace: Duration,
+    is_handing_over: bool,
     /// Absent in a simulation.
     dir: Option<PathBuf>,
     finished: Shared<BoxFuture<'static, Result<(), Error>>>,
@@ -65,6 +69,27 @@ impl Node {
     /// A node that runs work for the controllers that it is told to [`obey`](NodeBuilder::obey).
     pub fn host(dir: impl AsRef<Path>) -> NodeBuilder {
         NodeBuilder::new(dir.as_ref(), false)
+    }
+
+    /// One of several machines that run the same program, with the same [`members`](NodeBuilder::members) and
+    /// [`cluster_secret`](NodeBuilder::cluster_secret). The listed ones become the controllers, started in any order. Any other joins as a
+    /// host. All of them are `pinned`.
+    ///
+    /// It starts without waiting for the others. The first calls on its [`plane`](Self::plane) wait until the cluster has a leader.
+    ///
+    /// ```
+    /// # async fn example(secret: String) -> moorline::Result<()> {
+    /// let node = moorline::Node::member("state").members(["a:7420", "b:7420", "c:7420"]).cluster_secret(secret).start().await?;
+    /// println!("{} machines", node.plane().nodes().await?.len());
+    /// # Ok(()) }
+    /// ```
+    pub fn member(dir: impl AsRef<Path>) -> NodeBuilder {
+        NodeBuilder { needs_members: true, ..NodeBuilder::new(dir.as_ref(), false) }
+    }
+
+    /// A new secret for [`NodeBuilder::cluster_secret`]: 32 random bytes, in hex. Fails with `io` if the system has no randomness.
+    pub fn new_cluster_secret() -> Result<String, Error> {
+        crate::sys::random().map(hex::encode)
     }
 
     /// The id of the node in a state directory, whose key is made if there is none. This blocks.
@@ -129,6 +154,21 @@ impl Node {
         self.stopped().await
     }
 
+    /// Has the node's work and its leadership moved away, for a minute at most, and then shuts down. It is for an upgrade, a
+    /// machine at a time: nothing has to be undone, and the work spreads back when the node returns. Dropping the future
+    /// leaves the hand-over running.
+    pub async fn hand_over(self) -> Result<(), Error> {
+        self.hand_over_within(Duration::from_secs(60)).await
+    }
+
+    /// The same, with another limit. Jobs are given that long to finish. Work that no other host can take, or that has a volume
+    /// here, is not waited for, and fares as in a [`shutdown`](Self::shutdown).
+    pub async fn hand_over_within(mut self, patience: Duration) -> Result<(), Error> {
+        drop(self.caller.call("application", Request::HandOver { patience, grace: self.restart_grace }));
+        self.is_handing_over = true;
+        self.stopped().await
+    }
+
     /// Stops every instance on this node, processes too, and shuts down. The work is placed elsewhere
     /// at once. Dropping the future leaves the shutdown running.
     pub async fn stop_all(self) -> Result<(), Error> {
@@ -149,7 +189,9 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        self.leave(Departure::Restart { grace: self.restart_grace });
+        if !self.is_handing_over {
+            self.leave(Departure::Restart { grace: self.restart_grace });
+        }
         if let Some(dir) = self.dir.as_ref().filter(|_| !self.driver.is_finished()) {
             StateDir::mark_closing(dir);
         }

@@ -2,8 +2,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use moorline_kernel::MemberConfig;
 use moorline_kernel::base::{Addr, Error, ErrorCode, Name, NodeId};
-use moorline_kernel::model::{CodePolicy, Facts, Isolation, Token};
+use moorline_kernel::model::{AppVersion, ClusterSecret, CodePolicy, Facts, Isolation, Token};
 
 use super::capacity::{self, Amounts, Declared};
 
@@ -24,6 +25,12 @@ pub(crate) struct Settings {
     pub mdns: bool,
     pub bootstrap: Vec<Addr>,
     pub token: Option<Token>,
+    /// The token invites it as a controller.
+    pub has_a_seat: bool,
+    pub members: Vec<Addr>,
+    pub cluster_secret: Option<ClusterSecret>,
+    pub cluster_secret_file: Option<PathBuf>,
+    pub app_version: Option<AppVersion>,
     pub join_file: Option<PathBuf>,
     pub controllers: Vec<(NodeId, Option<Addr>)>,
     pub peer_file: Option<PathBuf>,
@@ -53,6 +60,11 @@ impl Settings {
             mdns: self.mdns || file.mdns,
             bootstrap: if self.bootstrap.is_empty() { file.bootstrap } else { self.bootstrap },
             token: self.token,
+            has_a_seat: self.has_a_seat,
+            members: if self.members.is_empty() { file.members } else { self.members },
+            cluster_secret: self.cluster_secret,
+            cluster_secret_file: self.cluster_secret_file.or(file.cluster_secret_file),
+            app_version: self.app_version.or(file.app_version),
             join_file: self.join_file.or(file.join_file),
             controllers: if self.controllers.is_empty() { file.controllers } else { self.controllers },
             peer_file: self.peer_file.or(file.peer_file),
@@ -65,6 +77,13 @@ impl Settings {
         }
     }
 
+    pub fn member(&self) -> Option<MemberConfig> {
+        Some(MemberConfig {
+            members: self.members.iter().cloned().collect(),
+            secret: self.cluster_secret.clone()?,
+        })
+    }
+
     pub fn discovers(&self) -> bool {
         self.mdns || !self.bootstrap.is_empty()
     }
@@ -73,6 +92,7 @@ impl Settings {
     pub fn facts(&self, mut facts: Facts) -> Facts {
         facts.name = self.name.clone().unwrap_or(facts.name);
         facts.labels.extend(self.labels.clone());
+        facts.app_version = self.app_version.clone();
         capacity::offer(&mut facts, &self.capacity, &self.reserve);
         capacity::declare(&mut facts, &self.gpus);
         facts.set_concurrency(self.concurrency);

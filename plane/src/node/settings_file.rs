@@ -25,6 +25,9 @@ const KEYS: &[&str] = &[
     "bootstrap",
     "join_file",
     "controllers",
+    "members",
+    "cluster_secret_file",
+    "app_version",
     "peers",
     "no_host",
     "restart_grace",
@@ -64,6 +67,9 @@ pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
             "bootstrap" => settings.bootstrap = reader.each(field),
             "adopt_under" => settings.adopt_under = reader.path(field),
             "join_file" => settings.join_file = reader.path(field),
+            "members" => settings.members = reader.each(field),
+            "cluster_secret_file" => settings.cluster_secret_file = reader.path(field),
+            "app_version" => settings.app_version = reader.parsed(field),
             "concurrency" => settings.concurrency = reader.count_of(field),
             "trust_signers" => {
                 settings.signers = reader.each(field);

@@ -3,17 +3,19 @@
 use std::sync::Arc;
 
 use moorline_kernel::LogStart;
-use moorline_kernel::base::{Addr, DEFAULT_PORT, Error, ErrorCode, NodeId};
+use moorline_kernel::base::{Addr, Error, ErrorCode, NodeId};
 use moorline_kernel::model::{Isolation, IsolationInfo};
-use moorline_kernel::port::Records;
+use moorline_kernel::port::{LogCommand, Records};
 
 use super::environment::{Environment, Uplinks};
 use super::launch::Disk;
+use super::listening::DefaultPort;
 use super::protections::{Asked, Remembered};
 use super::settings_file;
 use super::state_dir::StateDir;
 use super::{Node, NodeBuilder};
 use crate::blobs::BlobStore;
+use crate::client::protocol::Password;
 use crate::files::peer_watch::PeerWatch;
 use crate::files::token;
 use crate::kernel_io::{self, Inbox, Inputs};
@@ -31,6 +33,11 @@ impl NodeBuilder {
     /// A host with a token has been let in, and is known by its name or, if no leader answered within ten seconds, goes on trying.
     /// Dropping the future shuts down whatever has been started.
     ///
+    /// # Errors
+    ///
+    /// `invalid` for a mistake in the settings; `locked` if a node runs in the directory; `conflict` if that belongs to another
+    /// role or key; `damaged` or `incompatible` if it cannot be read; `io` if an address is taken; and a refused token's own error.
+    ///
     /// # Panics
     ///
     /// Outside a tokio runtime, or in one without its I/O and time drivers.
@@ -43,24 +50,37 @@ impl NodeBuilder {
             let dir = self.dir.clone();
             let read =
                 move || (file.exists() || !dir.join(STORE).exists()).then(|| token::read(&file)).transpose();
-            self.settings.token = blocking(read).await?;
+            if let Some((token, has_a_seat)) = blocking(read).await? {
+                self.settings.token = Some(token);
+                self.settings.has_a_seat = has_a_seat;
+            }
+        }
+        if let Some(file) =
+            self.settings.cluster_secret_file.take().filter(|_| self.settings.cluster_secret.is_none())
+        {
+            self.settings.cluster_secret = Some(blocking(move || token::read_secret(&file)).await?);
         }
         self.validate()?;
         let (inbox, inputs) = kernel_io::inbox();
         let path = self.dir.clone();
-        let controller = self.controller;
-        let (dir, identity, remembered) = blocking(move || {
+        let given = self.identity.take();
+        let (dir, identity, remembered, was_controller) = blocking(move || {
             let dir = StateDir::lock(&path)?;
-            let identity = dir.identity()?;
+            let identity = dir.identity_or(given)?;
+            let was_controller = dir.is_a_controllers()?;
             let remembered = Remembered::read(&dir.path)?;
-            Ok::<_, Error>((dir, identity, remembered))
+            Ok::<_, Error>((dir, identity, remembered, was_controller))
         })
         .await?;
+        // A member never founds a cluster by itself, whichever way it was built.
+        let is_member = !self.settings.members.is_empty();
+        let controller = if is_member { was_controller } else { self.controller };
+        self.controller = controller;
         let mut machine = blocking(machine::facts).await;
         let protections = remembered.restore(Asked {
             settings: &mut self.settings,
             lifted: &self.lifted,
-            controller,
+            controller: controller || is_member,
             has_hook: self.admit.is_some(),
             machine: &machine,
         })?;
@@ -86,6 +106,7 @@ impl NodeBuilder {
             min_isolation: self.settings.min_isolation.unwrap_or(Isolation::None),
             adopt_under: self.settings.adopt_under.clone(),
             mesh: Some(mesh.clone()),
+            password: Some(Password::of(&identity)),
         };
         let (processes, survivors) =
             Processes::open(&dir.path, identity.id(), keeper, options, inbox.clone()).await?;
@@ -133,7 +154,10 @@ impl NodeBuilder {
         let sender = inbox.clone();
         let connect = move |named: Vec<(NodeId, Option<Addr>)>, log_start: Option<LogStart>| async move {
             let dials_out = !named.is_empty() && named.iter().all(|(_, addr)| addr.is_some());
-            let findable = settings.discovers();
+            let default_port = DefaultPort::of(
+                &settings,
+                by_default && (settings.discovers() || !dials_out || log_start.is_some()),
+            );
             let discovery = Discovery {
                 mdns: settings.mdns,
                 bootstrap: settings.bootstrap,
@@ -146,10 +170,9 @@ impl NodeBuilder {
                 let sender = &sender;
                 async move { Network::start(identity, site, &addrs, discovery, sender).await }
             };
-            let network = if by_default && settings.listen.is_empty() && (findable || !dials_out) {
-                listen_by_default(protections.listen()?, listen).await?
-            } else {
-                listen(settings.listen).await?
+            let network = match default_port {
+                Some(port) => port.listen(protections.listen()?, listen).await?,
+                None => listen(settings.listen).await?,
             };
             let log_path = path.join(LOG);
             // Now that they have all proved usable, and before any work runs under them.
@@ -178,10 +201,21 @@ impl NodeBuilder {
             || self.settings.peer_file.is_some()
             || self.settings.join_file.is_some()
             || self.settings_file.is_some()
+            || self.settings.cluster_secret_file.is_some()
+            || self.identity.is_some()
         {
-            return Err(ErrorCode::Invalid.with("a simulated node has no admin socket, and reads no files"));
+            return Err(ErrorCode::Invalid
+                .with("a simulated node has no admin socket, reads no files, and is given its key"));
         }
-        self.launch(environment, inbox, |_, _| async { Ok(uplinks) }, None).await
+        let connect = |_, log_start| async move {
+            let mut uplinks = uplinks;
+            // The simulator cannot tell from the store that a member stopped between founding and opening its log.
+            if let Some(LogStart { applied, founders, joining: true }) = log_start {
+                uplinks.log.submit(LogCommand::Open { applied, founders });
+            }
+            Ok(uplinks)
+        };
+        self.launch(environment, inbox, connect, None).await
     }
 
     #[doc(hidden)]
@@ -199,10 +233,18 @@ impl NodeBuilder {
             format!("the name `{name}` is given twice")
         } else if self.controller && (!settings.controllers.is_empty() || settings.token.is_some()) {
             "a controller obeys no other; start this node as a host".into()
-        } else if !self.controller && settings.no_host {
+        } else if settings.members.is_empty() && (self.needs_members || settings.cluster_secret.is_some()) {
+            "a member needs the list of `members`".into()
+        } else if !settings.members.is_empty() && settings.cluster_secret.is_none() {
+            "a member needs the cluster secret; `moorline cluster-secret` makes one".into()
+        } else if !settings.members.is_empty()
+            && (!settings.controllers.is_empty() || settings.token.is_some())
+        {
+            "a member finds its controllers by the list, and takes no token".into()
+        } else if !self.controller && settings.members.is_empty() && settings.no_host {
             "only a controller can do without a host".into()
         } else {
-            return Ok(());
+            return settings.member().map_or(Ok(()), |member| member.validate());
         };
         Err(ErrorCode::Invalid.with(problem))
     }
@@ -222,29 +264,6 @@ fn announce(isolation: &IsolationInfo) {
         );
     } else {
         tracing::info!(isolation = %level, layers = %isolation.layers, "processes' limits are enforced by {limits}");
-    }
-}
-
-/// Listens where the node last did, if it kept to particular addresses, and otherwise in each family that the machine
-/// has. Failing that, it only dials out.
-async fn listen_by_default<F: Future<Output = Result<Network, Error>>>(
-    remembered: Vec<Addr>,
-    listen: impl Fn(Vec<Addr>) -> F,
-) -> Result<Network, Error> {
-    let everywhere = |ip: &str| Addr::parse_listen(&format!("{ip}:{DEFAULT_PORT}"));
-    let addrs = match remembered.is_empty() {
-        true if std::net::UdpSocket::bind("[::]:0").is_ok() => {
-            vec![everywhere("0.0.0.0")?, everywhere("[::]")?]
-        }
-        true => vec![everywhere("0.0.0.0")?],
-        false => remembered,
-    };
-    match listen(addrs).await {
-        Ok(network) => Ok(network),
-        Err(error) => {
-            tracing::warn!("{error}; only dialling out. Choose an address with --listen");
-            listen(Vec::new()).await
-        }
     }
 }
 

@@ -63,8 +63,21 @@ impl StateDir {
 
     /// The node's key, made if the directory is new.
     pub fn identity(&self) -> Result<Identity, Error> {
-        if let Some(identity) = read_identity(&self.path)? {
-            return Ok(identity);
+        self.identity_or(None)
+    }
+
+    /// The same, where the application may have a key of its own.
+    pub fn identity_or(&self, given: Option<Identity>) -> Result<Identity, Error> {
+        if let Some(stored) = read_identity(&self.path)? {
+            return match given {
+                Some(given) if given.id() != stored.id() => Err(ErrorCode::Conflict.with(format!(
+                    "{} belongs to the node {}, and the key that was given is that of {}",
+                    self.path.display(),
+                    stored.id(),
+                    given.id()
+                ))),
+                _ => Ok(stored),
+            };
         }
         let path = self.path.join(KEY);
         if [FORMAT, STORE, LOG].iter().any(|name| self.path.join(name).exists()) {
@@ -73,7 +86,10 @@ impl StateDir {
         if let Some(name) = OWNED.iter().find(|name| self.path.join(name).exists()) {
             return Err(ErrorCode::Conflict.with(format!("{} holds no node, but has its own `{name}`, which a node would clear out; use another directory", self.path.display())));
         }
-        self.new_key()
+        match given {
+            Some(given) => self.set_key(&given).map(|()| given),
+            None => self.new_key(),
+        }
     }
 
     fn new_key(&self) -> Result<Identity, Error> {
@@ -112,6 +128,11 @@ impl StateDir {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Whether its node founded a cluster alone, or has been started as a controller since.
+    pub fn is_a_controllers(&self) -> Result<bool, Error> {
+        Ok(read_role(&self.path)?.is_some_and(|role| role == "controller"))
     }
 
     /// Whether neither a node nor its key is here.

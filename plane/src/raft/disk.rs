@@ -31,7 +31,7 @@ pub(super) struct Disk {
 
 impl Disk {
     /// Opens the log that goes with the store, and makes it if it may be new. This blocks.
-    pub fn open(path: &Path, start: LogStart) -> Result<(Self, Head), Error> {
+    pub fn open(path: &Path, start: &LogStart) -> Result<(Self, Head), Error> {
         if !start.joining || path.try_exists().unwrap_or(true) {
             let (db, head) = open_database(path)?;
             match head.epoch.cmp(&start.applied.epoch) {

@@ -96,8 +96,8 @@ async fn serve(
                 }
                 inbox.send(Input::Log(LogEvent::SetAside));
             }
-            Some(LogCommand::Open { applied }) => {
-                let start = LogStart { applied, alone: false, joining: true };
+            Some(LogCommand::Open { applied, founders }) => {
+                let start = LogStart { applied, founders, joining: true };
                 replica = Some(Running::open(&path, me, start).await?);
             }
             Some(_) => {}

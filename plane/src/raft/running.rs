@@ -26,9 +26,8 @@ pub(super) struct Running {
 impl Running {
     pub async fn open(path: &Path, me: NodeId, start: LogStart) -> Result<Self, Error> {
         let owned = path.to_owned();
-        let (disk, head) = blocking(move || Disk::open(&owned, start)).await?;
-        let founders = start.alone.then_some(me).into_iter().collect();
-        let settings = Settings::new(me, start.applied.index, founders, random_number()?);
+        let settings = Settings::new(me, start.applied.index, start.founders.clone(), random_number()?);
+        let (disk, head) = blocking(move || Disk::open(&owned, &start)).await?;
         let Some(replica) = Replica::open(Instant::default(), settings, head) else {
             disk.close().await;
             return Err(damaged(

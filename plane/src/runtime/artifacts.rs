@@ -4,6 +4,7 @@
 //! packages/ID-BYTES/       a package, unpacked
 //! packages/ID-BYTES.part   its file, while that arrives
 //! claims/FENCE/input       MOORLINE_INPUT
+//! claims/FENCE/after/000   MOORLINE_AFTER
 //! claims/FENCE/output      MOORLINE_OUTPUT
 //! ```
 
@@ -15,13 +16,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::{StreamExt, TryStreamExt};
 use moorline_kernel::base::{NodeId, units};
 use moorline_kernel::limits;
-use moorline_kernel::model::{Assignment, Blob, Fence, JobResult, PackageRef, Payload};
+use moorline_kernel::model::{Assignment, Blob, Fence, JobId, JobResult, PackageRef, Payload, RuntimeKind};
 use moorline_kernel::port::{Cached, RuntimeCommand, RuntimeEvent, Source};
 
 use super::Reporter;
 use crate::blobs::{self, TempPath};
+use crate::client::Plane;
 use crate::kernel_io::Inbox;
 use crate::mesh::Mesh;
 use crate::package;
@@ -48,6 +51,7 @@ pub(crate) struct Artifacts {
     artifact_dirs: Arc<ArtifactDirs>,
     inbox: Inbox,
     mesh: Mesh,
+    plane: Plane,
     tasks: BTreeMap<Fence, Task>,
     /// A lock for each package, so that instances share one download. It holds whether the package has been checked
     /// since the node started.
@@ -79,6 +83,10 @@ impl ArtifactDirs {
 
     pub fn input(&self, fence: Fence) -> PathBuf {
         self.claim(fence).join("input")
+    }
+
+    pub fn after(&self, fence: Fence) -> PathBuf {
+        self.claim(fence).join("after")
     }
 
     pub fn output(&self, fence: Fence) -> PathBuf {
@@ -160,6 +168,21 @@ impl ArtifactDirs {
         self.moves.run(replace).await.map(drop)
     }
 
+    /// A process is given the results of the jobs that it waited for as files.
+    async fn fetch_results(&self, plane: &Plane, fence: Fence, jobs: &[JobId]) -> io::Result<()> {
+        let fetch = async |(position, job): (usize, JobId)| {
+            let dir = self.after(fence);
+            let create = move || {
+                private_dir(&dir)
+                    .and_then(|()| private_file().truncate(true).open(dir.join(format!("{position:03}"))))
+            };
+            let file = tokio::fs::File::from_std(self.moves.run(create).await?);
+            plane.job(job).write_output(file).await.map(drop).map_err(io::Error::other)
+        };
+        let fetches = Vec::from_iter(jobs.iter().copied().enumerate().map(fetch));
+        futures::stream::iter(fetches).buffer_unordered(16).try_collect().await
+    }
+
     async fn fetch_input(
         &self,
         mesh: &Mesh,
@@ -195,11 +218,12 @@ pub(super) fn unusable_output(error: io::Error) -> String {
 }
 
 impl Artifacts {
-    pub fn new(artifact_dirs: Arc<ArtifactDirs>, inbox: Inbox, mesh: Mesh) -> Self {
+    pub fn new(artifact_dirs: Arc<ArtifactDirs>, inbox: Inbox, mesh: Mesh, plane: Plane) -> Self {
         Self {
             artifact_dirs,
             inbox,
             mesh,
+            plane,
             tasks: Default::default(),
             turns: Default::default(),
             unpacks: Default::default(),
@@ -274,6 +298,7 @@ impl Artifacts {
         let mesh = self.mesh.clone();
         let fence = assignment.fence;
         let unpacks = self.unpacks.clone();
+        let plane = self.plane.for_instance(fence);
         let package = assignment.template.package.clone().map(|package| {
             let turn = self.turns.entry(Cached::from(&*package)).or_default().clone();
             (package, turn)
@@ -290,7 +315,14 @@ impl Artifacts {
             let Some(attempt) = &assignment.attempt else { return Ok(()) };
 
             let fetched = artifact_dirs.fetch_input(&mesh, fence, &attempt.input, &sources).await;
-            fetched.map_err(|error| format!("cannot fetch its input: {error}"))
+            fetched.map_err(|error| format!("cannot fetch its input: {error}"))?;
+            let Some(jobs) =
+                attempt.after.as_ref().filter(|_| assignment.template.runtime == RuntimeKind::Process)
+            else {
+                return Ok(());
+            };
+            let fetched = Box::pin(artifact_dirs.fetch_results(&plane, fence, jobs)).await;
+            fetched.map_err(|error| format!("cannot fetch the results that it waited for: {error}"))
         };
         self.tasks.insert(
             fence,

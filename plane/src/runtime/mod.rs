@@ -12,6 +12,8 @@ mod task;
 #[cfg(unix)]
 mod volumes;
 
+use std::any::Any;
+use std::error::Error;
 use std::fmt::Display;
 use std::path::PathBuf;
 
@@ -31,10 +33,12 @@ pub use self::process::Processes;
 #[cfg(unix)]
 pub use self::process::keeper::Keeper;
 pub(crate) use self::router::Runtimes;
-pub use self::task::{Context, Embedded, JobSpan};
+pub use self::task::{Context, Embedded, JobError, JobSpan};
+pub(crate) use self::task::{Handler, Surroundings};
 #[cfg(unix)]
 pub(crate) use self::volumes::{VolumeDirs, Volumes};
 
+use crate::client::protocol::Password;
 use crate::kernel_io::Inbox;
 use crate::mesh::Mesh;
 
@@ -46,11 +50,13 @@ pub struct ProcessOptions {
     pub(crate) adopt_under: Option<PathBuf>,
     /// What their local proxies lead into.
     pub(crate) mesh: Option<Mesh>,
+    /// The node's own, from which those of its processes are derived.
+    pub(crate) password: Option<Password>,
 }
 
 impl Default for ProcessOptions {
     fn default() -> Self {
-        Self { run_as: None, min_isolation: Isolation::None, adopt_under: None, mesh: None }
+        Self { run_as: None, min_isolation: Isolation::None, adopt_under: None, mesh: None, password: None }
     }
 }
 
@@ -97,7 +103,8 @@ pub trait Runtime: Send + Sync + 'static {
     }
 }
 
-/// What a task may return: `()`, or a `Result` whose error can be shown.
+/// What a task may return: `()`, or a `Result` whose error can be shown. The sources of a [`BoxError`], and of an `anyhow`
+/// error, are shown with it.
 pub trait TaskOutput: sealed::Sealed {}
 
 mod sealed {
@@ -118,19 +125,47 @@ impl<E: Display> TaskOutput for Result<(), E> {}
 
 impl<E: Display> sealed::Sealed for Result<(), E> {
     fn into_result(self) -> Result<(), String> {
-        self.map_err(|error| error.to_string())
+        self.map_err(|error| format!("{error:#}"))
     }
 }
 
 /// An async function, as a runtime.
 pub(crate) struct TaskFn<F>(pub F);
 
-impl<F: Fn(Context) -> T + Send + Sync + 'static, T: Future<Output: TaskOutput> + Send> Runtime
+impl<F: Fn(Context) -> T + Send + Sync + 'static, T: Future<Output: TaskOutput> + Send + 'static> Runtime
     for TaskFn<F>
 {
     async fn run(&self, ctx: Context) -> Result<(), BoxError> {
-        Ok(sealed::Sealed::into_result(self.0(ctx).await)?)
+        let output = self.0(ctx).await;
+        match error_in(&output) {
+            Some(error) => Err(with_sources(error).into()),
+            None => Ok(sealed::Sealed::into_result(output)?),
+        }
     }
+}
+
+/// A task's error need only be something that can be shown, so its sources are to be had only from the types known here.
+fn error_in(output: &dyn Any) -> Option<&dyn Error> {
+    fn error<E: 'static>(output: &dyn Any) -> Option<&E> {
+        output.downcast_ref::<Result<(), E>>()?.as_ref().err()
+    }
+    let boxed = error::<BoxError>(output).map(|error| &**error as &dyn Error);
+    boxed
+        .or_else(|| Some(&**error::<Box<dyn Error>>(output)?))
+        .or_else(|| Some(error::<std::io::Error>(output)?))
+}
+
+/// An error, and each of its sources that it does not quote itself.
+fn with_sources(error: &dyn Error) -> String {
+    let mut text = error.to_string();
+    for source in
+        std::iter::successors(error.source(), |error| (*error).source()).take(16).map(ToString::to_string)
+    {
+        if !text.contains(&source) {
+            text = format!("{text}: {source}");
+        }
+    }
+    text
 }
 
 /// [`Runtime`], in a form that can be boxed.

@@ -10,6 +10,7 @@ pub(crate) struct Clock {
     since: Duration,
     percent: u64,
     has_drifted: bool,
+    has_jumped: bool,
     wall_offset_ms: i64,
 }
 
@@ -21,6 +22,7 @@ impl Clock {
             since: now,
             percent: 100,
             has_drifted: false,
+            has_jumped: false,
             wall_offset_ms: 1_800_000_000_000,
         }
     }
@@ -61,7 +63,12 @@ impl Clock {
         self.has_drifted
     }
 
+    pub fn has_jumped(&self) -> bool {
+        self.has_jumped
+    }
+
     pub fn jump(&mut self, seconds: i64) {
+        self.has_jumped = true;
         self.wall_offset_ms = self.wall_offset_ms.saturating_add(seconds.saturating_mul(1000));
     }
 

@@ -176,6 +176,21 @@ signs! {
     AuditPruned = "state/audit-pruned",
     Infeasible = "state/work-waits-with-a-reason",
     CalmLeaderLoss = "state/leader-lost-among-healthy-hosts",
+    Founded = "state/members-found-a-cluster",
+    FoundedAfterAWipe = "state/members-found-a-cluster-after-a-wipe",
+    SeatRegained = "state/wiped-member-is-a-controller-again",
+    ListFollowed = "state/controllers-follow-a-new-list",
+    WorkHandedOver = "state/host-hands-over-before-it-stops",
+    SlotYielded = "state/parent-gives-up-its-slot",
+    ChildCancelled = "state/child-cancelled-with-its-parent",
+    StaleParent = "state/children-under-a-stale-fence",
+    DependencyMet = "state/job-runs-after-others",
+    DependencyFailed = "state/job-fails-with-another",
+    SlotSkipped = "state/slot-skipped-for-an-overlap",
+    SlotReplaced = "state/slot-replaces-a-job",
+    SlotMissed = "state/missed-slot-left-out",
+    SlotMadeUp = "state/missed-slot-made-up",
+    SlotAfterAJump = "state/slot-after-a-clock-has-jumped",
 }
 
 /// How often each fault fired, and each rare state was reached.

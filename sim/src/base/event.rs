@@ -32,6 +32,8 @@ pub(crate) enum Event {
     Ask(Box<Shipment>),
     /// A machine that a job took down starts again.
     PowerOn(Node),
+    /// A job with children takes its next step.
+    Parent(Node, Fence),
 }
 
 pub(crate) enum NetworkStep {

@@ -136,8 +136,13 @@ impl<'a> Liveness<'a> {
         let follows =
             ledger.workloads.iter().filter(|(_, row)| !row.template().placement.together_with.is_empty());
         view.followers = follows.map(|(name, _)| name).collect();
-        view.queued =
-            self.queue.jobs().values().filter(|job| !job.state.is_finished()).map(|job| &job.kind).collect();
+        view.queued = self
+            .queue
+            .jobs()
+            .values()
+            .filter(|job| !job.state.is_finished() && !self.queue.is_blocked(job))
+            .map(|job| &job.kind)
+            .collect();
         unsettled_jobs(self.scene, self.model, self.queue, &view.core, |machine, job| {
             !job.unable.contains(&machine.id())
                 && self.could_take_as(

@@ -15,8 +15,8 @@ use moorline_kernel::base::NodeId;
 use moorline_kernel::base::codec::Kind;
 use moorline_kernel::format::numbered;
 use moorline_kernel::ledger::{
-    AuditCommand, Body, Command, Entry, InstanceCommand, JobCommand, Ledger, NodeCommand, RetireCommand,
-    WorkloadCommand,
+    AdmissionCommand, AuditCommand, Body, Command, Entry, InstanceCommand, JobCommand, Ledger, NodeCommand,
+    RetireCommand, WorkloadCommand,
 };
 use moorline_kernel::model::{Fence, Revocation, Secrets, Tier, VolumeAssignment, VolumeId};
 use moorline_kernel::port::{CallId, Effect, Members, NetCommand, RuntimeCommand};
@@ -28,6 +28,7 @@ use crate::check::ledger::{excess, missing_change};
 use crate::check::liveness::Liveness;
 use crate::features::admission::check::{Admission, locked_out};
 use crate::features::calls::check::Calls;
+use crate::features::formation::check::Formation;
 use crate::features::isolation::check as isolation;
 use crate::features::jobs::check::check_artifacts;
 use crate::features::jobs::queue::Queue;
@@ -35,6 +36,7 @@ use crate::features::placement::check::{check_instance, check_launch, check_rele
 use crate::features::placement::owners::{Owners, check_renewal};
 use crate::features::recovery::check::Recoveries;
 use crate::features::retirement::check::{check_retirement, returned_from_retirement};
+use crate::features::schedules::check::Schedules;
 use crate::features::secrets::check::SecretsModel;
 use crate::features::services::check::Declared;
 use crate::features::trust::check::{check_node_command, check_trust_command, differing_trust};
@@ -57,6 +59,8 @@ pub(crate) struct Checkers {
     pub calls: Calls,
     declared: Declared,
     pub queue: Queue,
+    pub formation: Formation,
+    pub schedules: Schedules,
     pub secrets: SecretsModel,
     pub volumes: VolumesModel,
     owners: Owners,
@@ -179,7 +183,10 @@ impl Checkers {
         }
         let model = &mut self.model;
         let is_job = matches!(command, Command::Job(_));
-        if matches!(command, Command::Trust(_) | Command::Admission(_) | Command::Member(_)) {
+        if matches!(
+            command,
+            Command::Trust(_) | Command::Admission(_) | Command::Member(_) | Command::Admit(_)
+        ) {
             model.trust.note_trusted(scene.next_entry());
             self.declared.note_tiers_may_change();
         }
@@ -193,6 +200,9 @@ impl Checkers {
             Command::Node(command) => check_node_command(scene, model, findings, command),
             Command::Retire(command) => check_retirement(scene, model, findings, command),
             Command::Cutover(_, command) => check_cutover(findings, self.admission.cluster(), command),
+            Command::Admission(
+                AdmissionCommand::Rotate { key, .. } | AdmissionCommand::SetSecret { key, .. },
+            ) if self.secrets.is_rotated_out(key.secret.generation) => {}
             Command::Admission(command) => self.admission.check_admission(scene, model, findings, command),
             Command::Ingress(command) => {
                 if let Some((workload, ..)) = command.holder {
@@ -212,6 +222,10 @@ impl Checkers {
             }
             Command::Member(command) => model.members.apply(scene, &mut model.trust, findings, command),
             Command::Recovery(_) => {}
+            Command::Admit(key) => self.formation.check_admission(scene, model, findings, key),
+            Command::Schedule(command) => {
+                self.schedules.check_command(scene, model, &mut self.queue, findings, command)
+            }
             Command::RaiseLevel(level) => check_level(scene, &model.members, findings, level),
             Command::Job(command) => self.queue.check_job_command(scene, model, findings, command, made_at),
             Command::Blob(command) => self.queue.blobs.check_command(scene, model, findings, command),
@@ -314,6 +328,8 @@ impl Checkers {
         self.queue.note_call(id, request);
         if *request == Request::Timing {
             self.calls.begin_read(id);
+        } else if let Request::Resolve { workload } = request {
+            self.declared.note_resolve(workload.clone());
         }
     }
 
@@ -330,7 +346,7 @@ impl Checkers {
         if !self.is_restored() {
             self.queue.note_start(fence, scene.machines[node].life());
             self.secrets.check_secrets(scene, &self.model, findings, node, fence, secrets);
-            check_artifacts(scene, &self.model, findings, node, fence);
+            check_artifacts(scene, &self.model, &self.queue, findings, node, fence);
             check_launch(scene, &mut self.model, findings, node, fence);
         }
         self.volumes.check_writer(scene, &self.model, findings, node, fence, volumes)

@@ -3,11 +3,13 @@
 
 pub(crate) mod admission;
 pub(crate) mod calls;
+pub(crate) mod formation;
 pub(crate) mod isolation;
 pub(crate) mod jobs;
 pub(crate) mod placement;
 pub(crate) mod recovery;
 pub(crate) mod retirement;
+pub(crate) mod schedules;
 pub(crate) mod secrets;
 pub(crate) mod services;
 pub(crate) mod trust;
@@ -31,4 +33,5 @@ pub(crate) fn request(scene: &Scene, queue: &Queue, actor: &str, action: &Action
         .or_else(|| volumes::actions::request(scene, action))
         .or_else(|| retirement::actions::request(scene, action))
         .or_else(|| jobs::actions::request(queue, action))
+        .or_else(|| schedules::actions::request(action))
 }

@@ -11,6 +11,10 @@ pub(crate) const FAULTS: &[fn(&mut Generator)] = &[
     impostor, replay, lie, relocate, clone_disk, log_crash, lost_owner,
 ];
 
+/// Those that leave keys, addresses and the peer list alone.
+pub(crate) const MEMBERS_FAULTS: &[fn(&mut Generator)] =
+    &[weather, partition, disconnect, crash, shutdown, pause, clocks, disk, log, leader, replay];
+
 fn weather(generator: &mut Generator) {
     let [loss, duplicate, reorder] = [(); 3].map(|()| *generator.dice.pick(&[0, 5, 30]));
     let begin = Action::Weather { loss, duplicate, reorder, delay_ms: *generator.dice.pick(&[2, 50, 900]) };
@@ -60,8 +64,11 @@ fn crash(generator: &mut Generator) {
 
 fn shutdown(generator: &mut Generator) {
     let node = generator.node();
-    let all = generator.dice.percent(40);
-    generator.spell(Action::Shutdown { node: node.clone(), all }, Action::Restart { node });
+    let begin = match generator.dice.percent(40) {
+        true => Action::HandOver { node: node.clone() },
+        false => Action::Shutdown { node: node.clone(), all: generator.dice.percent(40) },
+    };
+    generator.spell(begin, Action::Restart { node });
 }
 
 fn pause(generator: &mut Generator) {

@@ -4,17 +4,19 @@
 mod faults;
 
 use crate::base::dice::Dice;
-use crate::generate::faults::FAULTS;
+use crate::generate::faults::{FAULTS, MEMBERS_FAULTS};
 use crate::scenario::generator::Generator;
 use crate::scenario::{Action, Scenario, Setup};
 
 use self::faults::leader;
 use crate::features::admission::generate::invitations;
 use crate::features::calls::generate::reads;
-use crate::features::jobs::generate::{jobs, packages};
+use crate::features::formation::generate::{first_start, relist, wipe_member};
+use crate::features::jobs::generate::{families, jobs, packages};
 use crate::features::placement::generate::{placement, status};
 use crate::features::recovery::generate::{mistaken_recovery, restore};
 use crate::features::retirement::generate::retirement;
+use crate::features::schedules::generate::schedules;
 use crate::features::secrets::generate::secrets;
 use crate::features::services::generate::ingress;
 use crate::features::trust::generate::{controllers, peers, revocation, tiers};
@@ -43,7 +45,12 @@ const OPERATIONS: &[Kind] = &[
     packages,
     upgrades,
     mistaken_recovery,
+    families,
+    schedules,
 ];
+
+const MEMBERS_OPERATIONS: &[Kind] =
+    &[lifecycle, reads, wipe_member, wipe_member, relist, relist, families, schedules];
 
 impl Scenario {
     /// The scenario of a seed. What a seed means changes with the code, so keep the scenario instead.
@@ -52,13 +59,18 @@ impl Scenario {
         let controllers = *dice.pick(&[1, 1, 1, 3, 3, 5]);
         let hosts = dice.range(1..=6) as usize;
         let setup = Setup::new(seed).controllers(controllers).hosts(hosts).stranger();
-        Self::generate_for(Setup { discovery: dice.percent(40), ..setup })
+        let setup = Setup { discovery: dice.percent(40), ..setup };
+        Self::generate_for(if dice.percent(12) {
+            setup.controllers(*dice.pick(&[1, 2, 3, 3, 3, 5])).members()
+        } else {
+            setup
+        })
     }
 
     /// The scenario of the setup's seed, on the setup's machines.
     pub fn generate_for(setup: Setup) -> Self {
         let mut generator = Generator::new(setup);
-        let restores = generator.dice.percent(15);
+        let restores = generator.dice.percent(15) && !generator.setup.members;
         add_actions(&mut generator, restores);
         generator.end();
         if restores {
@@ -75,26 +87,35 @@ impl Scenario {
 }
 
 fn add_actions(generator: &mut Generator, backs_up: bool) {
-    peers(generator);
+    let (faults, operations) = match generator.setup.members {
+        true => (MEMBERS_FAULTS, MEMBERS_OPERATIONS),
+        false => (FAULTS, OPERATIONS),
+    };
+    if generator.setup.members {
+        first_start(generator)
+    } else {
+        peers(generator)
+    }
     for _ in 0..generator.dice.range(1..=3) {
         generator.wait(1000);
         deploy(generator);
     }
-    let (kinds, gap_ms): (Vec<Kind>, u64) = match generator.dice.range(0..=9) {
-        // Two calm climates, for the invariants that only hold while hosts are healthy.
-        0 => (vec![deploy, deploy, placement, secrets], 40_000),
-        1 => (vec![leader, leader, jobs, mistaken_recovery, volumes], 40_000),
-        _ => {
-            let share = generator.dice.range(15..=70) as u8;
-            let on = FAULTS.iter().chain(OPERATIONS).copied().filter(|_| generator.dice.percent(share));
-            let weighted: Vec<_> = on.chain([deploy as Kind]).collect();
-            let kinds = weighted
-                .into_iter()
-                .flat_map(|kind| vec![kind; generator.dice.range(1..=3) as usize])
-                .collect();
-            (kinds, *generator.dice.pick(&[1000, 4000, 12_000]))
-        }
-    };
+    let (kinds, gap_ms): (Vec<Kind>, u64) =
+        match generator.dice.range(if generator.setup.members { 2 } else { 0 }..=9) {
+            // Two calm climates, for the invariants that only hold while hosts are healthy.
+            0 => (vec![deploy, deploy, placement, secrets], 40_000),
+            1 => (vec![leader, leader, jobs, mistaken_recovery, volumes], 40_000),
+            _ => {
+                let share = generator.dice.range(15..=70) as u8;
+                let on = faults.iter().chain(operations).copied().filter(|_| generator.dice.percent(share));
+                let weighted: Vec<_> = on.chain([deploy as Kind]).collect();
+                let kinds = weighted
+                    .into_iter()
+                    .flat_map(|kind| vec![kind; generator.dice.range(1..=3) as usize])
+                    .collect();
+                (kinds, *generator.dice.pick(&[1000, 4000, 12_000]))
+            }
+        };
     let bursts = generator.dice.range(4..=if gap_ms > 12_000 { 6 } else { 40 });
     let backup = backs_up.then(|| generator.dice.range(0..=bursts - 1));
     for burst in 0..bursts {

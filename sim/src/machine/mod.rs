@@ -18,7 +18,7 @@ use moorline_kernel::model::{
 };
 use moorline_kernel::port::{Effect, Input, NetEvent};
 use moorline_kernel::protocol::Protocol;
-use moorline_kernel::{AdmissionHook, Config, ControllerConfig, Founder, HostConfig, Kernel};
+use moorline_kernel::{AdmissionHook, Config, ControllerConfig, Founder, HostConfig, Kernel, MemberConfig};
 
 use crate::base::clock::Clock;
 use crate::base::context::{Context, Host};
@@ -58,6 +58,8 @@ pub(crate) struct Machine {
     token: Option<Token>,
     /// The protocol versions of the release that is installed on it.
     protocol: Protocol,
+    /// The list that its owner starts it with, if it is a member.
+    members: Option<Vec<String>>,
     /// Tells this boot of the machine from its others, and from a clone.
     site: Site,
     /// The routes and permissions that its process last published.
@@ -114,8 +116,8 @@ impl Machine {
             capacity: Resources { cpu_millis: 4000, memory: 8 << 30, custom: Default::default() },
             runtimes: [
                 RuntimeKind::Process,
-                RuntimeKind::Task(Name::lossy("sim")),
-                RuntimeKind::Handler(Name::lossy("sim")),
+                RuntimeKind::Task(Name::lossy("sim"), None),
+                RuntimeKind::Handler(Name::lossy("sim"), None),
             ]
             .into(),
             labels: [("zone".into(), if is_odd(name) { "b" } else { "a" }.into())].into(),
@@ -132,6 +134,7 @@ impl Machine {
             dials: false,
             dial_only: false,
             token: None,
+            members: None,
             protocol: Protocol::CURRENT,
             site: Site((node as u64) << 32),
             access: Arc::default(),
@@ -184,6 +187,19 @@ impl Machine {
 
     pub fn token(&self) -> Option<&Token> {
         self.token.as_ref()
+    }
+
+    pub fn members(&self) -> Option<&[String]> {
+        self.members.as_deref()
+    }
+
+    pub fn set_members(&mut self, list: Vec<String>) {
+        self.members = Some(list);
+    }
+
+    /// The stranger has another secret than the rest.
+    pub fn has_the_cluster_secret(&self) -> bool {
+        self.members.is_some() && !self.name.starts_with('x')
     }
 
     pub fn protocol(&self) -> Protocol {
@@ -292,6 +308,13 @@ impl Machine {
                 survivors: self.runtime.survivors(),
                 packages: self.blob_store.packages().to_vec(),
                 holdings: self.volumes.holdings(),
+            }),
+            member: self.members.as_ref().map(|list| MemberConfig {
+                members: list.iter().map(|name| address(name)).collect(),
+                secret: blake3::hash(&[self.has_the_cluster_secret().into()])
+                    .to_hex()
+                    .parse()
+                    .expect("it is strong"),
             }),
             seeds: Vec::new(),
         }

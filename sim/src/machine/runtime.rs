@@ -248,6 +248,14 @@ impl Runtime {
         cx.report(delay, host, RuntimeEvent::Paused { run, until, paused });
     }
 
+    /// Has a run that is still going end by itself.
+    pub fn finish(&mut self, cx: &mut Context, host: Host, fence: Fence, exit: Exit) {
+        if self.instances.get(&fence).is_some_and(|instance| matches!(instance.stage, Stage::Running { .. }))
+        {
+            self.plan(cx, host, Duration::ZERO, fence, Moment::End(exit));
+        }
+    }
+
     pub fn resume(&mut self, fence: Fence) {
         if let Some(instance) = self.instances.get_mut(&fence) {
             instance.paused_until = None;
@@ -325,7 +333,10 @@ impl Runtime {
                 }
                 _ => course(assignment, attempt.number),
             };
-            self.plan(cx, host, delay, fence, exit.map_or(Moment::KillHost, Moment::End));
+            // A parent ends when its children have.
+            if children(assignment) == 0 || self.fault == RuntimeFault::FailJobs {
+                self.plan(cx, host, delay, fence, exit.map_or(Moment::KillHost, Moment::End));
+            }
         }
         let (delay, code) = match behaviour(&assignment.template) {
             Behaviour::Crash => (Duration::from_millis(200), 1),
@@ -405,6 +416,16 @@ impl Runtime {
 
 fn setting<T: std::str::FromStr + Default>(assignment: &Assignment, key: &str) -> T {
     assignment.template.env.get(key).and_then(|text| text.parse().ok()).unwrap_or_default()
+}
+
+/// How many jobs a run submits and awaits.
+pub(crate) fn children(assignment: &Assignment) -> u32 {
+    setting(assignment, "SIM_CHILDREN")
+}
+
+/// How many generations come after those.
+pub(crate) fn generations(assignment: &Assignment) -> u32 {
+    setting(assignment, "SIM_GENERATIONS")
 }
 
 fn conduct(assignment: &Assignment) -> Conduct {

@@ -114,6 +114,17 @@ impl Trust {
         true
     }
 
+    /// The key has shown the cluster secret, which counts unless the operator has decided otherwise.
+    pub fn admit_member(&mut self, key: NodeId) {
+        let is_decided =
+            self.nodes.get(&key).is_some_and(|node| node.overridden || node.tier == Tier::Discovered);
+        if !is_decided && self.listed_tier(key).is_none() {
+            let node = self.nodes.entry(key).or_insert(UNKNOWN);
+            node.tier = Tier::Pinned;
+            node.invited = true;
+        }
+    }
+
     fn dismiss(&mut self, key: NodeId) {
         if self.nodes.get_mut(&key).is_some_and(|node| std::mem::take(&mut node.invited)) {
             self.follow_list(key);
@@ -290,7 +301,10 @@ impl Trust {
                     node.labels.extend(set.clone());
                 }
             }
-            NodeCommand::Arrive { .. } | NodeCommand::SetPresence { .. } | NodeCommand::SetTiming(_) => {}
+            NodeCommand::SetHandedOver { .. }
+            | NodeCommand::Arrive { .. }
+            | NodeCommand::SetPresence { .. }
+            | NodeCommand::SetTiming(_) => {}
         }
     }
 }

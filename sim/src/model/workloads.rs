@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use moorline_kernel::base::Name;
 use moorline_kernel::ledger::WorkloadCommand;
-use moorline_kernel::model::{Replicas, Spec};
+use moorline_kernel::model::{AppVersion, Replicas, Spec};
 
 #[derive(Default)]
 pub(crate) struct Workloads {
     workloads: BTreeMap<Name, Workload>,
     has_followers: bool,
+    /// The version of the last application to apply each.
+    appliers: BTreeMap<Name, AppVersion>,
 }
 
 #[derive(Clone)]
@@ -40,8 +42,14 @@ impl Workloads {
             }
         };
         match command {
-            WorkloadCommand::Apply { specs, force } => {
+            WorkloadCommand::Apply { specs, force, terms } => {
+                let version = terms.as_ref().and_then(|terms| terms.app_version.as_ref());
                 for spec in specs {
+                    let applier = self.appliers.get(&spec.name).filter(|_| !force);
+                    if applier.zip(version).is_some_and(|(theirs, own)| theirs.outranks(own).is_some()) {
+                        continue;
+                    }
+                    self.appliers.extend(version.map(|version| (spec.name.clone(), version.clone())));
                     self.has_followers |= !spec.template.placement.together_with.is_empty();
                     if *force || self.workloads.get(&spec.name).is_none_or(|old| old.spec != *spec) {
                         self.workloads.insert(
@@ -60,6 +68,7 @@ impl Workloads {
             WorkloadCommand::Start { workload } => edit(workload, &|w| w.running = true),
             WorkloadCommand::Unload { workload } => {
                 self.workloads.remove(workload);
+                self.appliers.remove(workload);
             }
             WorkloadCommand::Rollback { .. }
             | WorkloadCommand::Abandon { .. }

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use moorline::{JoinPolicy, Tier};
+use moorline::{CatchUp, JoinPolicy, Overlap, Tier};
 use serde::{Deserialize, Serialize};
 
 use super::batch::Batch;
@@ -59,7 +59,8 @@ pub enum Action {
     /// Sets how the node's disk behaves.
     #[doc(hidden)]
     Disk { node: String, fault: DiskFault },
-    /// Erases a host's store, and its key and processes too unless `keep_key`. The host is left down.
+    /// Erases a host's store, and its key and processes too unless `keep_key`. The host is left down. In a cluster of
+    /// members it may be a controller too, unless that would lose the quorum.
     #[doc(hidden)]
     Wipe { node: String, keep_key: bool },
     /// Sets the percentages of proposals that are lost, and that are committed seconds late.
@@ -95,7 +96,8 @@ pub enum Action {
     /// Copies a host's disk to the machine `t0`, and starts that. The next `settle` switches it off.
     #[doc(hidden)]
     Clone { node: String },
-    /// Makes an invitation, to be known by `name`. A `foreign` one is another cluster's.
+    /// Makes an invitation, to be known by `name`. A `foreign` one is another cluster's, and one called `seat` is
+    /// for controllers.
     #[doc(hidden)]
     Invite { name: String, tier: Tier, uses: u32, life_s: u32, foreign: bool },
     /// Restarts a host with the token of that name. The join secret's is `secret`.
@@ -269,6 +271,24 @@ pub enum Action {
     /// then on only the invariants about volumes, exclusive owners and recoveries are checked.
     #[doc(hidden)]
     RestoreBackup,
+    /// Restarts a member with another list. The next `settle` gives every member the last such list.
+    #[doc(hidden)]
+    Members { node: String, list: Vec<String> },
+    /// Has the node hand its work over, and stop.
+    #[doc(hidden)]
+    HandOver { node: String },
+    /// Applies a schedule, whose jobs each take `ms`. The next `settle` removes it, once it has been seen to work.
+    #[doc(hidden)]
+    Schedule { name: String, every_s: u32, ms: u32, overlap: Overlap, catch_up: CatchUp },
+    /// Pauses or resumes a schedule.
+    #[doc(hidden)]
+    PauseSchedule { name: String, paused: bool },
+    /// Makes one of a schedule's jobs now.
+    #[doc(hidden)]
+    RunSchedule { name: String },
+    /// Removes a schedule.
+    #[doc(hidden)]
+    RemoveSchedule { name: String },
 }
 
 /// The moment at which a crash strikes.

@@ -53,6 +53,12 @@ pub struct Batch {
     pub large_output: bool,
     /// Their output is as large as one can be.
     pub huge_output: bool,
+    /// They wait for so many of the latest jobs.
+    pub after: u32,
+    /// Each submits so many children, and ends when those have.
+    pub children: u32,
+    /// So many further generations do the same.
+    pub generations: u32,
 }
 
 /// How a simulated job's runs end.
@@ -110,6 +116,13 @@ impl Batch {
             .priority(self.priority)
             .preempt(self.preempt)
             .stop_grace(seconds(3));
+        if self.children > 0 {
+            let name = if self.handler { "sim".into() } else { workload.name().to_owned() };
+            workload = workload
+                .env("SIM_CHILDREN", self.children.min(16).to_string())
+                .env("SIM_GENERATIONS", self.generations.min(3).to_string())
+                .may_submit(&name);
+        }
         if !self.secret.is_empty() {
             workload = workload.secret("SECRET", &self.secret);
         }
@@ -120,7 +133,7 @@ impl Batch {
         let template = spec.template_mut();
         template.lease = (self.lease_s > 0).then(|| seconds(self.lease_s));
         match self.handler {
-            true => template.runtime = RuntimeKind::Handler(Name::lossy("sim")),
+            true => template.runtime = RuntimeKind::Handler(Name::lossy("sim"), None),
             false => template.package = (!self.package.is_empty()).then(|| package(&self.package)),
         }
         let (kind, order) = JobKind::of(spec);

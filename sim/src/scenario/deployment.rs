@@ -69,6 +69,8 @@ pub struct Deployment {
     pub config: u32,
     /// What its instances do.
     pub behaviour: Behaviour,
+    /// If not 0, the version of the application that applies it.
+    pub app: u32,
 }
 
 impl Deployment {

@@ -59,7 +59,7 @@ impl fmt::Display for Scenario {
             "setup{}",
             fields(
                 &json!(self.setup),
-                &json!({"dial_out": [], "dial_only": [], "stranger": false, "discovery": false})
+                &json!({"dial_out": [], "dial_only": [], "stranger": false, "discovery": false, "members": false})
             )
         )?;
         self.steps.iter().try_for_each(|(time, action)| writeln!(f, "{:.3}s {action}", time.as_secs_f64()))
@@ -139,6 +139,14 @@ impl Action {
         }
         match self {
             Self::Apply(deployment) => deployment.spec().map(drop).map_err(|error| error.to_string()),
+            Self::Schedule { name, every_s, .. }
+                if *every_s == 0 || name.parse::<moorline_kernel::base::Name>().is_err() =>
+            {
+                Err("a schedule needs a name, and a period of a second or more".into())
+            }
+            Self::Members { list, .. } if !(1..=CONTROLLERS).contains(&list.len()) => {
+                Err(format!("a list has 1 to {CONTROLLERS} members"))
+            }
             Self::Submit(batch) => batch.submission().map(drop).map_err(|error| error.to_string()),
             Self::Peers { list, .. } => list.iter().try_for_each(|entry| super::parse_entry(entry).map(drop)),
             Self::Label { key, value, .. } => Facts::validate_labels(&[(key.clone(), value.clone())].into())
@@ -149,11 +157,7 @@ impl Action {
             Self::Drift { percent, .. } if percent.unsigned_abs() > 90 => {
                 Err("a drift is at most 90 percent".into())
             }
-            Self::Wipe { node, .. }
-            | Self::Lie { node }
-            | Self::Move { node }
-            | Self::Clone { node }
-            | Self::Join { node, .. }
+            Self::Lie { node } | Self::Move { node } | Self::Clone { node } | Self::Join { node, .. }
                 if node.starts_with('c') =>
             {
                 Err("that is for hosts only".into())
@@ -181,7 +185,16 @@ impl FromStr for Scenario {
         let names = scenario.setup.names();
         let mut problems = Vec::new();
         for (number, line) in lines {
-            match step(line, &names) {
+            let fits = |step: (Duration, Action)| match &step.1 {
+                Action::Wipe { node, .. } if node.starts_with('c') && !scenario.setup.members => {
+                    Err("that is for hosts only".into())
+                }
+                Action::Members { .. } if !scenario.setup.members => {
+                    Err("that needs `members=true` in the setup".into())
+                }
+                _ => Ok(step),
+            };
+            match step(line, &names).and_then(fits) {
                 Ok((time, action)) => scenario.push(time, action),
                 Err(why) if problems.len() < 50 => problems
                     .push(format!("line {number}: {}", moorline_kernel::base::clip(&why.to_string(), 400))),

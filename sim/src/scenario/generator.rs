@@ -24,7 +24,7 @@ impl Generator {
         let mut dice = Dice::new(setup.seed, 2);
         let nodes: Vec<_> = setup.names().into_iter().filter(|name| name != "x0").collect();
         let hosts = nodes[setup.controllers..].to_vec();
-        for host in &hosts {
+        for host in hosts.iter().filter(|_| !setup.members) {
             match dice.range(0..=4) {
                 0 => setup.dial_out.push(host.clone()),
                 1 => setup.dial_only.push(host.clone()),
@@ -43,6 +43,11 @@ impl Generator {
 
     pub fn add(&mut self, after_ms: u64, action: Action) {
         self.scenario.push(Duration::from_millis(self.now_ms + after_ms), action);
+    }
+
+    /// Adds an action at a time since the start.
+    pub fn add_at(&mut self, ms: u64, action: Action) {
+        self.scenario.push(Duration::from_millis(ms), action);
     }
 
     /// Adds a fault now, and its end a while later.
@@ -76,7 +81,9 @@ impl Generator {
     pub fn settle(&mut self) {
         // Only as much is healed as liveness needs: a quorum, and some of the hosts.
         let minority = &self.nodes[..self.scenario.setup.controllers / 2];
-        let broken = minority.iter().chain(&self.hosts).filter(|_| self.dice.percent(20)).cloned().collect();
+        let share = if self.setup.members { 0 } else { 20 };
+        let broken =
+            minority.iter().chain(&self.hosts).filter(|_| self.dice.percent(share)).cloned().collect();
         self.add(0, Action::Settle { broken });
     }
 

@@ -44,6 +44,9 @@ pub struct Setup {
     /// Whether a node that is looked for by its key is found.
     #[serde(default)]
     pub(crate) discovery: bool,
+    /// Whether the machines form the cluster themselves, from a list of the controllers and a secret.
+    #[serde(default)]
+    pub(crate) members: bool,
 }
 
 impl Setup {
@@ -57,6 +60,7 @@ impl Setup {
             dial_only: Vec::new(),
             stranger: false,
             discovery: false,
+            members: false,
         }
     }
 
@@ -84,6 +88,12 @@ impl Setup {
     /// Has a node that is looked for by its key be found, as by mDNS or Kademlia.
     pub fn discovery(self) -> Self {
         Self { discovery: true, ..self }
+    }
+
+    /// Has the machines form the cluster themselves, as [`Node::member`](moorline::Node::member) does. The controllers are the listed
+    /// ones, and `x0` has a wrong secret.
+    pub fn members(self) -> Self {
+        Self { members: true, ..self }
     }
 
     pub(crate) fn names(&self) -> Vec<String> {

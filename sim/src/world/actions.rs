@@ -10,6 +10,7 @@ use moorline_kernel::port::{Input, NetEvent, Records};
 
 use crate::base::coverage::Sign;
 use crate::base::{Node, address};
+use crate::features::admission::actions::SEAT;
 use crate::features::volumes::actions::reclaim;
 use crate::machine::Leaving;
 use crate::ports::network::Weather;
@@ -47,6 +48,9 @@ impl World {
             (None, Action::Settle { broken }, _) => {
                 self.settle(broken.iter().map(|name| self.node(name)).collect())
             }
+            (None, Action::Wipe { .. }, Some(node))
+                if self.machines[node].members().is_some()
+                    && !self.checkers.formation.can_spare(&self.scene(), node) => {}
             (None, Action::Backup, _) => recovery::back_up(self),
             (None, Action::RestoreBackup, _) => recovery::restore_backup(self),
             (None, _, _) if self.disturb_all(action) => {}
@@ -101,6 +105,12 @@ impl World {
         else {
             return;
         };
+        if name == SEAT {
+            if self.checkers.model.damage.was_cloned(key) {
+                return;
+            }
+            self.operator.add_controller(key);
+        }
         self.checkers.admission.note_given(token.id(), key);
         self.machines[node].set_token(Some(token));
         self.end_process(node, false);
@@ -162,6 +172,18 @@ impl World {
                 };
                 self.request_of(node, Request::Shutdown(how));
             }
+            Action::HandOver { .. } if machine.is_up() => {
+                machine.set_leaving(Some(Leaving::StayDown));
+                self.cx.hit(Sign::WorkHandedOver);
+                self.request_of(
+                    node,
+                    Request::HandOver { patience: Duration::from_secs(20), grace: Duration::from_secs(30) },
+                );
+            }
+            Action::Members { ref list, .. } => {
+                self.checkers.formation.set_list(list.clone());
+                self.relist(node);
+            }
             Action::Restart { .. } => self.boot(node),
             Action::Recover { .. } => recovery::recover(self, node),
             Action::AskToRecover { .. } => recovery::ask_to_recover(self, node),
@@ -220,12 +242,26 @@ impl World {
         self.end_process(node, !keep_key);
         self.log.erase(node);
         self.checkers.model.damage.note_wipe(node);
+        self.checkers.formation.note_wipe(node);
         let machine = &mut self.machines[node];
         machine.disk.replace_records(Records::new());
         machine.runtime.forget_tasks();
         if !keep_key {
             machine.replace_identity(Identity::from_secret(&self.cx.dice.bytes()));
             machine.set_token(None);
+        }
+        if machine.members().is_some() {
+            self.operator.add_controller(machine.id());
+        }
+    }
+
+    /// Restarts a member that does not have the operator's latest list.
+    pub(super) fn relist(&mut self, node: Node) {
+        let list = self.checkers.formation.list();
+        if self.machines[node].members().is_some_and(|own| own != list) {
+            self.machines[node].set_members(list.to_vec());
+            self.end_process(node, false);
+            self.boot(node);
         }
     }
 

@@ -93,9 +93,10 @@ impl World {
         if ledger.is_some() || !joining {
             let alone =
                 ledger.as_ref().is_some_and(|ledger| ledger.controllers.membership.members.len() <= 1);
+            let founders = alone.then(|| machine.id()).into_iter().collect();
             let first = Version { epoch: self.log.epoch(), index: 0 };
             let applied = ledger.map_or(first, |ledger| ledger.cluster.version);
-            self.log.start(&mut self.cx, machine, LogStart { applied, alone, joining });
+            self.log.start(&mut self.cx, machine, LogStart { applied, founders, joining });
         }
         self.start_process(node, Process::Driver(inbox));
     }
@@ -156,6 +157,9 @@ impl World {
         self.machines[node].flush(&mut self.cx);
         while let Some(effect) = self.machines[node].poll_effect() {
             self.perform(node, effect);
+        }
+        if self.machines[node].members().is_some() {
+            self.check(|checkers, scene, findings| checkers.formation.check_cluster(scene, findings, node));
         }
     }
 

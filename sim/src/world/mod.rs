@@ -15,8 +15,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use moorline::{Error, ErrorCode};
-use moorline_kernel::api::{BlobRequest, Reply, Request};
-use moorline_kernel::model::Exit;
+use moorline_kernel::api::{BlobRequest, Remote, Reply, Request};
+use moorline_kernel::model::{Exit, Fence};
 use moorline_kernel::port::{
     BlobCommand, CallId, Effect, Input, Launch, LogChunk, RuntimeCommand, RuntimeEvent,
 };
@@ -34,10 +34,11 @@ use crate::check::Checkers;
 use crate::features::admission::actions::{TokenCall, Tokens};
 use crate::features::jobs::actions::{Shipments, blobs_of};
 use crate::features::jobs::check::{check_cache, check_deletion};
+use crate::features::jobs::parents::{self, Parents};
 use crate::features::recovery::Backup;
 use crate::machine::Machine;
 use crate::machine::blobs::Read;
-use crate::machine::runtime::Change;
+use crate::machine::runtime::{Change, Stage, children};
 use crate::machine::volumes::Deed;
 use crate::operator::{Operator, Pending};
 use crate::ports::log::{Links, Log, News};
@@ -66,6 +67,7 @@ pub(crate) struct World {
     operator: Operator,
     tokens: Tokens,
     shipments: Shipments,
+    parents: Parents,
     backup: Option<Backup>,
     checkers: Checkers,
     /// The events so far, if a storm of them is to end the run. A script's own calls may need any number.
@@ -77,7 +79,13 @@ impl World {
         let mut world = Self::empty(setup.seed, recording);
         world.network = Network::new(setup.discovery);
         for name in setup.names() {
-            let node = world.add_machine(&name, name.starts_with('c'));
+            let node = world.add_machine(&name, name.starts_with('c') && !setup.members);
+            if setup.members {
+                let list = setup.names()[..setup.controllers].to_vec();
+                world.machines[node].set_members(list.clone());
+                world.checkers.formation.set_list(list);
+                world.operator.add_controller(world.machines[node].id());
+            }
             if setup.dial_only.contains(&name) {
                 world.machines[node].dial_out_only();
             } else if setup.dial_out.contains(&name) {
@@ -98,6 +106,7 @@ impl World {
             operator: Operator::default(),
             tokens: Tokens::default(),
             shipments: Shipments::default(),
+            parents: Parents::default(),
             backup: None,
             checkers: Checkers::default(),
             events: None,
@@ -215,6 +224,7 @@ impl World {
             Event::Volume(step) => self.volume_step(step),
             Event::Blob(step) => self.blob_step(step),
             Event::Ask(shipment) => self.ask_about(*shipment),
+            Event::Parent(node, fence) => self.parent_step(node, fence),
         }
         true
     }
@@ -438,12 +448,44 @@ impl World {
         let host = self.machines[node].host();
         match self.machines[node].runtime.step(&mut self.cx, host, step) {
             Some(Change::Began) => {
-                self.check(|checkers, scene, findings| checkers.check_running(scene, findings, node, fence))
+                self.check(|checkers, scene, findings| checkers.check_running(scene, findings, node, fence));
+                self.parent_step(node, fence);
             }
             Some(Change::Stopped) => self.check_rollouts(),
             Some(Change::KilledHost) => self.kill_host(node),
             None => {}
         }
+    }
+
+    fn parent_step(&mut self, node: Node, fence: Fence) {
+        let machine = &self.machines[node];
+        let running = machine
+            .runtime
+            .instances()
+            .get(&fence)
+            .filter(|instance| matches!(instance.stage, Stage::Running { .. }));
+        let Some(assignment) =
+            running.map(|instance| &instance.assignment).filter(|assignment| children(assignment) > 0)
+        else {
+            return self.parents.forget(node, fence);
+        };
+        let host = machine.host();
+        match self.parents.next(node, assignment, |call| self.operator.waiting().contains_key(&call)) {
+            parents::Step::Wait => {}
+            parents::Step::End(exit) => self.machines[node].runtime.finish(&mut self.cx, host, fence, exit),
+            parents::Step::Call(request) => {
+                let controller = Operator::any_controller(&mut self.cx, &self.log, &self.machines);
+                if let Some(controller) = controller
+                    .filter(|controller| machine.is_awake() && self.network.carries(node, *controller))
+                {
+                    let origin = Remote { machine: host.id, fence: Some(fence) };
+                    let call =
+                        self.operator.call(&mut self.cx, &self.machines, controller, request, Some(origin));
+                    self.parents.expect(node, fence, call);
+                }
+            }
+        }
+        self.cx.after(parents::LOOK_EVERY, Event::Parent(node, fence));
     }
 
     fn volume_step(&mut self, step: VolumeStep) {
@@ -491,7 +533,7 @@ impl World {
     /// Makes a call without waiting.
     fn request_of(&mut self, node: Node, request: Request) -> CallId {
         self.checkers.note_call(self.operator.next_call(), &request);
-        self.operator.call(&mut self.cx, &self.machines, node, request)
+        self.operator.call(&mut self.cx, &self.machines, node, request, None)
     }
 
     /// Makes a call on any controller. Nothing comes of it if none is up.
@@ -525,6 +567,9 @@ impl World {
             let findings = &mut self.cx.findings;
             self.checkers.calls.check_reply(findings, node, id, writes, &reply);
             self.checkers.queue.check_job_reply(findings, self.operator.controllers(), node, id, &reply);
+        }
+        if self.parents.on_reply(id, &reply) {
+            return;
         }
         if let Some(call) = self.tokens.follow_up(id, &reply) {
             self.ask_for(call);

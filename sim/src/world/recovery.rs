@@ -145,6 +145,7 @@ pub(super) fn restore_backup(world: &mut World) {
         return;
     }
     stop_controllers(world);
+    outwait_longer_leases(world, &ledger);
     world.end_process(node, true);
     world.checkers.model.damage.note_wipe(node);
     world.checkers.note_restore(&ledger);
@@ -152,6 +153,23 @@ pub(super) fn restore_backup(world: &mut World) {
     begin_epoch(world, node, ledger, &[]);
     world.cx.hit(Sign::BackupRestored);
     world.boot(node);
+}
+
+/// As the manual tells an operator to, if a lease was lengthened after the backup was made.
+fn outwait_longer_leases(world: &mut World, backup: &Ledger) {
+    let asked = backup
+        .workloads
+        .values()
+        .flat_map(|row| row.templates.values())
+        .filter_map(|template| template.lease);
+    let known = asked.fold(backup.cluster.timing.lease, Duration::max);
+    let running = world.machines.iter().flat_map(|machine| machine.runtime.instances().values());
+    if let Some(longest) =
+        running.filter_map(|instance| instance.assignment.lease).max().filter(|lease| *lease > known)
+    {
+        world.run_to(world.now() + longest);
+        stop_controllers(world);
+    }
 }
 
 /// In a restored cluster that has been mended, the leader comes to list all that its hosts hold.

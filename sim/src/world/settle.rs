@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use moorline::ErrorCode;
-use moorline_kernel::api::{Reply, Request};
+use moorline_kernel::api::{Reply, Request, ScheduleRequest};
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
@@ -35,6 +35,7 @@ impl World {
             machine.runtime.set_fault(RuntimeFault::None);
             machine.cut_pause_short(self.cx.now());
             self.resume(node);
+            self.relist(node);
             self.boot(node);
         }
         for node in 0..self.machines.len() {
@@ -49,6 +50,34 @@ impl World {
         self.check_twins(&broken);
         self.retire_twin();
         self.check_liveness(&broken);
+    }
+
+    /// Members have a quorum to come even before they have a log.
+    fn can_make_progress(&self, broken: &[Node]) -> bool {
+        let is_forming =
+            self.log.last_index() == 0 && broken.is_empty() && self.machines[0].members().is_some();
+        is_forming || self.log.is_quorum(|voter| !broken.contains(&voter))
+    }
+
+    /// Each schedule is seen to reach a slot, and is then removed, since the queue would never be at rest.
+    fn end_schedules(&mut self, broken: &[Node]) {
+        let began = self.cx.now();
+        while let Some(name) = self.checkers.schedules.names().pop()
+            && self.violation().is_none()
+            && self.can_make_progress(broken)
+        {
+            let silent = self.checkers.schedules.silent(&self.scene(), &self.checkers.queue, began).cloned();
+            if self.cx.now() >= began + DEADLINE {
+                return self.violate(
+                    "schedules-go-on",
+                    None,
+                    format!("`{}` makes no jobs, or cannot be removed", silent.unwrap_or(name)),
+                );
+            } else if silent.is_some() || self.call(Request::Schedule(ScheduleRequest::Remove(name))).is_err()
+            {
+                self.run_to(self.cx.now() + LOOK_EVERY);
+            }
+        }
     }
 
     /// Once two live machines with one key both reach the leader, it says so, and only one has work.
@@ -105,15 +134,23 @@ impl World {
         let deadline = self.cx.now() + DEADLINE;
         while self.violation().is_none() {
             // With most voters wiped, only a recovery helps.
-            if !self.log.is_quorum(|voter| !broken.contains(&voter)) {
+            if !self.can_make_progress(broken) {
                 return;
             }
+            // A call that was under way may have applied another.
+            self.end_schedules(broken);
             self.run_to(self.cx.now() + LOOK_EVERY);
             let looked_at = self.cx.now();
+            // A parent whose children no host can take goes on asking.
+            let first_call = self.operator.next_call();
             let verdict =
                 self.unsettled(broken).map_err(|why| ("work-converges", why)).and_then(|restless| {
                     self.run_to(self.cx.now() + STILLNESS);
-                    match self.operator.waiting().iter().find(|(_, pending)| !broken.contains(&pending.node))
+                    match self
+                        .operator
+                        .waiting()
+                        .iter()
+                        .find(|(call, pending)| !broken.contains(&pending.node) && **call < first_call)
                     {
                         Some((call, _)) => {
                             Err(("calls-are-answered", format!("call {} is still waiting", call.0)))
@@ -148,6 +185,9 @@ impl World {
             return Err("no leader answers".into());
         };
         self.check(|checkers, scene, findings| {
+            if broken.is_empty() {
+                checkers.formation.unsettled(scene, &checkers.model, findings)?;
+            }
             checkers.liveness(scene).unsettled(findings, broken, &nodes, &instances)
         })
     }

@@ -223,7 +223,7 @@ fn acknowledged_changes_survive_and_calls_are_answered_once() {
         world.perform(C0, Effect::Reply { id: CallId(1), reply: Ok(Reply::Done) })
     });
     fires("calls-are-answered", "still waiting", |world| {
-        world.operator.expect(CallId(99), Pending { node: C0, writes: false });
+        world.operator.expect(CallId(0), Pending { node: C0, writes: false });
         world.say("settle broken=[]");
     });
 }

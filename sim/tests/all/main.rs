@@ -1,5 +1,6 @@
 //! Moorline's logic, tested in the simulator; and the simulator itself.
 
+mod application;
 mod campaign;
 mod cluster;
 mod controllers;

@@ -189,7 +189,9 @@ fn explain_gives_the_removed_hosts_the_nearest_misses_and_the_score_in_parts() {
     // A dry run counts the room that its own replicas take, and changes nothing.
     let specs = [big.cpu(1.0).replicas(2), work("rest").cpu(1.0).replicas(2).require("zone == a")];
     let specs = specs.map(|workload| workload.into_spec().unwrap()).into();
-    let Ok(Reply::Applied(applied)) = sim.call(Request::Apply { specs, force: false, dry_run: true }) else {
+    let Ok(Reply::Applied(applied)) =
+        sim.call(Request::Apply { specs, force: false, dry_run: true, terms: None })
+    else {
         panic!()
     };
     let [big, rest] = [0, 1].map(|at| applied[at].placement.clone().unwrap());
@@ -253,7 +255,7 @@ fn a_long_queue_is_woken_in_order_until_the_room_is_used() {
     sim.deploy(work("first").cpu(4.0));
     let queue = (0..2500).map(|n| work(&format!("q{n}")).cpu(if n < 2400 { 3.0 } else { 1.0 }));
     let specs = queue.map(|workload| workload.into_spec().unwrap()).collect();
-    sim.call(Request::Apply { specs, force: false, dry_run: false }).unwrap();
+    sim.call(Request::Apply { specs, force: false, dry_run: false, terms: None }).unwrap();
     sim.say("unload name=first");
     assert_eq!(sim.running().into_iter().map(|run| run.workload).collect::<Vec<_>>(), ["q0", "q2400"]);
 }

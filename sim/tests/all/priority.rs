@@ -165,7 +165,8 @@ fn a_dry_run_names_the_very_victims() {
     sim.deploy(work("low").cpu(1.0).replicas(12));
     let before = sim.instances().unwrap();
     let specs = vec![urgent(2.0).into_spec().unwrap()];
-    let Ok(Reply::Applied(mut applied)) = sim.call(Request::Apply { specs, force: false, dry_run: true })
+    let Ok(Reply::Applied(mut applied)) =
+        sim.call(Request::Apply { specs, force: false, dry_run: true, terms: None })
     else {
         panic!()
     };

@@ -263,7 +263,8 @@ fn a_change_of_leader_never_empties_what_a_host_knows() {
         let leader = sim.leader().unwrap().to_owned();
         sim.crash(&leader);
         sim.run_until(secs(10), |sim| sim.leader().is_some_and(|new| new != leader)).unwrap();
-        let Ok(Reply::Endpoints(shown)) = sim.call(Request::Resolve { workload: "web".parse().unwrap() })
+        let Reply::Endpoints(shown) =
+            sim.call(Request::Resolve { workload: "web".parse().unwrap() }).unwrap()
         else {
             panic!()
         };

@@ -293,7 +293,8 @@ async fn a_handler_is_typed_and_says_which_of_its_errors_pass() {
 
     let mistyped =
         plane.submit(Job::of_type("act").input("7").attempts(3)).await.unwrap().wait().await.unwrap();
-    assert!(mistyped.attempts == 1 && mistyped.reason.unwrap().contains("of another type"));
+    assert_eq!((mistyped.state, mistyped.attempts), (JobState::Failed, 0));
+    assert_has(mistyped.reason.unwrap(), &["no host can start it", "of another type"]);
     assert_eq!(
         plane.submit_all((0..10_001).map(|_| Job::of_type("act"))).await.unwrap_err().code(),
         ErrorCode::Limit

@@ -78,6 +78,10 @@ impl AdmissionCall<'_> {
                     keys: settings.signing_keys(now_ms).collect(),
                 })));
             }
+            AdmissionRequest::RegisterController(stub) if stub.offer.tier < Tier::Pinned => {
+                return Err(ErrorCode::Invalid.with("an invitation for a controller gives the tier `pinned`"));
+            }
+            AdmissionRequest::RegisterController(stub) => AdmissionCommand::InviteController(stub),
             AdmissionRequest::Register(stub) => AdmissionCommand::Invite(stub),
             AdmissionRequest::Revoke(which) => AdmissionCommand::Revoke(find(admissions, &which)?.clone()),
             AdmissionRequest::RevokeToken(stub) => AdmissionCommand::Revoke(stub),

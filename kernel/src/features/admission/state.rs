@@ -36,6 +36,9 @@ pub struct InvitationRow {
     /// When this cluster made it. Release 1 did not note that.
     #[n(3)]
     made: Option<Version>,
+    /// Its hosts become controllers.
+    #[n(4)]
+    controller: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -80,6 +83,8 @@ pub enum AdmissionCommand {
     },
     #[n(8)]
     Unfederate(#[n(0)] Name),
+    #[n(9)]
+    InviteController(#[n(0)] Stub),
 }
 
 impl Admissions {
@@ -132,7 +137,10 @@ impl Admissions {
         }
         let settings = self.settings.edit();
         match command {
-            AdmissionCommand::Invite(stub) => return self.register(step, stub).map(Reply::Invitation),
+            AdmissionCommand::Invite(stub) => return self.register(step, stub, false).map(Reply::Invitation),
+            AdmissionCommand::InviteController(stub) => {
+                return self.register(step, stub, true).map(Reply::Invitation);
+            }
             AdmissionCommand::Revoke(stub) => {
                 return self.revoke_invitation(step, stub).map(Reply::Invitation);
             }
@@ -239,7 +247,7 @@ impl Admissions {
         self.federations.iter().map(info).collect()
     }
 
-    fn register(&mut self, step: &mut Step, stub: Stub) -> Result<InvitationInfo, Error> {
+    fn register(&mut self, step: &mut Step, stub: Stub, controller: bool) -> Result<InvitationInfo, Error> {
         self.ceiling(step.cluster.id, &stub, step.time_ms)?;
         let id = stub.id;
         let detail = Detail::Invitation {
@@ -247,8 +255,8 @@ impl Admissions {
             tier: stub.offer.tier,
             uses: stub.offer.uses,
         };
-        self.invitation_mut(step, stub)?;
-        step.record("invite", &id.to_string(), detail);
+        self.invitation_mut(step, stub)?.controller = controller.then_some(true);
+        step.record(if controller { "invite-controller" } else { "invite" }, &id.to_string(), detail);
         Ok(self.invitation_info(step.cluster.id, &self.invitations[&id], step.time_ms))
     }
 
@@ -280,7 +288,8 @@ impl Admissions {
             }
             let made =
                 Some(step.cluster.version).filter(|_| stub.issuer == step.cluster.id && !step.of_release_1);
-            self.invitations.insert(id, InvitationRow { stub, used: 0, revoked: false, made });
+            self.invitations
+                .insert(id, InvitationRow { stub, used: 0, revoked: false, made, controller: None });
         }
         Ok(self.invitations.get_mut(&id).expect("it is there"))
     }
@@ -295,6 +304,10 @@ impl Admissions {
         if issuer != cluster {
             self.settings.edit().forgotten_ms = offer.expires_ms.max(self.settings.forgotten_ms);
         }
+    }
+
+    pub(crate) fn makes_a_controller(&self, entitlement: &Entitlement) -> bool {
+        matches!(entitlement, Entitlement::Invitation(stub) if self.invitations.get(&stub.id).is_some_and(|row| row.controller.is_some()))
     }
 
     /// Counts one use of a token that has been found good.
@@ -458,6 +471,7 @@ impl Admissions {
             uses: offer.uses,
             used: row.used,
             issuer: (*issuer != cluster).then(named),
+            controller: row.controller.is_some(),
         }
     }
 }

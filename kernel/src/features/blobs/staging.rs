@@ -9,6 +9,7 @@ use crate::base::{Error, ErrorCode, Instant, NodeId};
 use crate::cluster::Handling::{self, Answer, Propose};
 use crate::cluster::{Controllers, Fleet};
 use crate::features::jobs::{Jobs, Upload};
+use crate::features::schedules::Schedules;
 use crate::features::workloads::Workloads;
 use crate::io::Io;
 use crate::limits;
@@ -29,6 +30,7 @@ pub(crate) struct BlobView<'a> {
     pub controllers: &'a Controllers,
     pub workloads: &'a Workloads,
     pub jobs: &'a Jobs,
+    pub schedules: &'a Schedules,
     pub blobs: &'a Blobs,
 }
 
@@ -156,7 +158,8 @@ impl Staging {
         }
         if io.now >= *sweep_at && !view.blobs.is_empty() {
             *sweep_at = io.now + if io.now < began + SECOND_SWEEP { SECOND_SWEEP } else { SWEEP_EVERY };
-            let before = std::mem::replace(suspects, view.blobs.unnamed(view.workloads, view.jobs));
+            let before =
+                std::mem::replace(suspects, view.blobs.unnamed(view.workloads, view.jobs, view.schedules));
             let doomed: Vec<_> = before.intersection(suspects).copied().collect();
             commands.extend((!doomed.is_empty()).then_some(BlobCommand::Drop(doomed)));
         }

@@ -13,6 +13,7 @@ use crate::api::Reply;
 use crate::base::{Error, ErrorCode, NodeId, units};
 use crate::cluster::{Change, Controllers, Step};
 use crate::features::jobs::Jobs;
+use crate::features::schedules::Schedules;
 use crate::features::workloads::Workloads;
 use crate::format::TableId;
 use crate::io::{Rows, Table};
@@ -90,8 +91,7 @@ impl Blobs {
         &mut self,
         step: &mut Step,
         controllers: &Controllers,
-        workloads: &Workloads,
-        jobs: &Jobs,
+        (workloads, jobs, schedules): (&Workloads, &Jobs, &Schedules),
         command: BlobCommand,
     ) -> Result<Reply, Error> {
         match command {
@@ -117,7 +117,7 @@ impl Blobs {
                 step.changes.push(Change::Blob(blob));
             }
             BlobCommand::Drop(blobs) => {
-                let unnamed = self.unnamed(workloads, jobs);
+                let unnamed = self.unnamed(workloads, jobs, schedules);
                 for blob in blobs.into_iter().filter(|blob| unnamed.contains(blob)) {
                     self.bytes -= self.rows.remove(&blob).map_or(0, |_| blob.size);
                     self.staging.remove(&blob);
@@ -184,13 +184,19 @@ impl Blobs {
     }
 
     /// The blobs that no job, workload or claim needs. If any is a package, this looks at every workload.
-    pub(crate) fn unnamed(&self, workloads: &Workloads, jobs: &Jobs) -> BTreeSet<Blob> {
+    pub(crate) fn unnamed(
+        &self,
+        workloads: &Workloads,
+        jobs: &Jobs,
+        schedules: &Schedules,
+    ) -> BTreeSet<Blob> {
         let arriving = |row: &BlobRow| row.origin.is_some_and(|fence| jobs.current_claim(fence).is_some());
         let unnamed = self.rows.iter().filter(|(blob, row)| !jobs.is_payload(blob) && !arriving(row));
         let mut unnamed: BTreeSet<_> = unnamed.map(|(blob, _)| *blob).collect();
         if !unnamed.is_empty() {
-            for package in packages_in_use(workloads, jobs) {
-                unnamed.remove(&package.blob);
+            for blob in packages_in_use(workloads, jobs).map(|package| package.blob).chain(schedules.blobs())
+            {
+                unnamed.remove(&blob);
             }
         }
         unnamed

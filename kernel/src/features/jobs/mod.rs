@@ -2,6 +2,8 @@
 
 mod claims;
 mod index;
+mod intake;
+mod outcome;
 mod requests;
 mod retention;
 mod rows;

@@ -124,6 +124,11 @@ impl JobView<'_> {
             JobStage::Ready => {
                 Some(reasons.entry(row.kind).or_insert_with(|| (self.why_queued)(row.kind)).clone() + &last())
             }
+            JobStage::Blocked(left) => {
+                let first = row.order.after().iter().find(|other| self.jobs[other].end().is_none());
+                let more = if *left > 1 { format!(" and {} more", left - 1) } else { String::new() };
+                first.map(|other| format!("it waits for job {other}{more}"))
+            }
             JobStage::Claimed(_) => {
                 node.filter(|node| !self.fleet[node].is_heard()).map(|_| "its host is out of reach".into())
             }
@@ -146,7 +151,17 @@ impl JobView<'_> {
             claimed_ms: turn.claimed_ms,
             ending: turn.ending.clone(),
         };
+        let progress = match row.stage {
+            JobStage::Claimed(fence) => {
+                node.and_then(|node| self.fleet[&node].observed(fence)?.0.progress.as_ref())
+            }
+            _ => None,
+        };
         JobInfo {
+            after: row.order.after().to_vec(),
+            parent: row.order.submitter().and_then(|submitter| submitter.job),
+            scheduled_ms: row.order.slot().map(|(_, slot)| *slot),
+            progress: progress.and_then(|json| serde_json::from_str(json).ok()),
             id,
             name: kind.name.to_string(),
             state,

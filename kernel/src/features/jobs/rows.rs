@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use minicbor::bytes::ByteArray;
 use minicbor::{Decode, Encode};
 
 use crate::api::JobState;
@@ -22,8 +23,8 @@ pub struct JobRow {
     #[n(1)]
     pub order: Order,
     /// Of the kind and the whole order, if it has a key.
-    #[cbor(n(2), with = "minicbor::bytes")]
-    pub(super) fingerprint: Option<[u8; 16]>,
+    #[n(2)]
+    pub(super) fingerprint: Option<Fingerprint>,
     #[cbor(n(3), with = "numbered::shared_text")]
     pub actor: Arc<str>,
     #[n(4)]
@@ -34,9 +35,12 @@ pub struct JobRow {
     #[n(6)]
     pub past: Option<Box<Past>>,
     /// The same as `fingerprint`, of what a typed input means rather than of its bytes.
-    #[cbor(n(7), with = "minicbor::bytes")]
-    pub(super) meaning: Option<[u8; 16]>,
+    #[n(7)]
+    pub(super) meaning: Option<Fingerprint>,
 }
+
+/// Boxed, since most jobs of a long queue have no key.
+pub(super) type Fingerprint = Box<ByteArray<16>>;
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 #[cbor(flat)]
@@ -63,6 +67,9 @@ pub enum JobStage {
         #[n(2)]
         end: Box<End>,
     },
+    /// So many of the jobs that it waits for have yet to succeed.
+    #[n(4)]
+    Blocked(#[n(0)] u32),
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -207,6 +214,29 @@ pub enum JobCommand {
     /// No host is left that might start it.
     #[n(10)]
     GiveUp(#[n(0)] JobId),
+    /// By the instance or the claim with this fence, on that machine.
+    #[n(11)]
+    SubmitChildren {
+        #[n(0)]
+        machine: NodeId,
+        #[n(1)]
+        fence: Fence,
+        #[n(2)]
+        batch: Vec<Submission>,
+    },
+    /// The claim awaits a child, and gives up its slot.
+    #[n(12)]
+    Yield(#[n(0)] Fence),
+    /// By the instance or the claim with this fence, on that machine.
+    #[n(13)]
+    CancelChild {
+        #[n(0)]
+        machine: NodeId,
+        #[n(1)]
+        fence: Fence,
+        #[n(2)]
+        job: JobId,
+    },
 }
 
 impl Queue {
@@ -242,6 +272,13 @@ impl JobRow {
 
     pub fn output(&self) -> Option<&Payload> {
         if let End::Succeeded(output) = self.end()? { Some(output) } else { None }
+    }
+}
+
+impl ClaimRow {
+    /// It has given that up if it awaits a child.
+    pub fn has_slot(&self) -> bool {
+        self.assignment.template.resources.slots() > 0
     }
 }
 

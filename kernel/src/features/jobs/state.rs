@@ -7,28 +7,24 @@
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{Bound, Deref};
+use std::ops::{Bound, Deref, RangeInclusive};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::index::Index;
-use super::retention;
+use super::outcome::{self, Next};
 use super::rows::{ClaimRow, End, JobRow, JobStage, Past, Queue, Turn};
+use super::{intake, retention};
 use crate::api::{Event, JobState, QueueInfo};
-use crate::base::{Error, ErrorCode, NodeId, clip, units};
+use crate::base::{Error, ErrorCode, NodeId};
 use crate::cluster::{Change, ClusterRow, Detail, Nodes, Step};
 use crate::format::TableId;
 use crate::io::{Rows, Single, Table};
 use crate::limits;
 use crate::model::{
-    Assignment, Attempt, Blob, Exit, Fence, Isolation, JobId, JobKind, JobResult, KindId, Outcome, Payload,
-    Refusal, Retry, Slice, Submission, Template,
+    Assignment, Attempt, Blob, Fence, Isolation, JobId, JobKind, JobResult, KindId, Outcome, Payload, Slice,
+    Submission, Template,
 };
-
-/// Hosts that a job remembers having been refused by.
-const REFUSERS: usize = 8;
-/// How long a job stands aside once a host has failed to start it for a second time.
-const UNABLE_AGAIN: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Jobs {
@@ -39,6 +35,8 @@ pub struct Jobs {
     queue: Single<Queue>,
     index: Index,
     claims_by_host: BTreeSet<(NodeId, Fence)>,
+    /// The claims that have given up their slots.
+    waiting_parents: BTreeSet<(NodeId, Fence)>,
 }
 
 impl Jobs {
@@ -50,6 +48,7 @@ impl Jobs {
             queue: Single::new(TableId::Queue, Queue::NEW),
             index: Index::default(),
             claims_by_host: BTreeSet::new(),
+            waiting_parents: BTreeSet::new(),
         }
     }
 
@@ -107,7 +106,7 @@ impl Jobs {
         may_run: impl Fn(&Submission) -> Result<(), Error>,
     ) -> Result<Vec<JobId>, Error> {
         let kinds: Vec<_> = batch.iter().map(|submission| submission.kind.id()).collect();
-        self.may_submit(step, &batch, &kinds, may_run)?;
+        intake::check((&self.queue, &self.index, &self.rows), step, &batch, &kinds, may_run)?;
         let actor = Arc::<str>::from(&*step.actor);
         let mut ids = Vec::new();
         for (Submission { kind: shared, orders }, kind) in batch.into_iter().zip(kinds) {
@@ -121,8 +120,14 @@ impl Jobs {
                     self.kinds.insert(kind, shared.clone());
                 }
                 let id = JobId::new(self.queue.last_job.get() + 1);
-                let [fingerprint, meaning] = order.fingerprints(|| *keyed_kind);
-                let stage = delayed(step, order.delay);
+                let [fingerprint, meaning] =
+                    order.fingerprints(|| *keyed_kind).map(|digest| Some(Box::new(digest?.into())));
+                let awaited = BTreeSet::from_iter(order.after().iter().copied());
+                let left = awaited.iter().filter(|other| self.rows[other].output().is_none()).count() as u32;
+                let failed = awaited
+                    .into_iter()
+                    .find(|other| self.rows[other].end().is_some() && self.rows[other].output().is_none());
+                let stage = if left > 0 { JobStage::Blocked(left) } else { delayed(step, order.delay) };
                 let row = JobRow {
                     kind,
                     order,
@@ -137,93 +142,39 @@ impl Jobs {
                 self.rows.insert(id, Box::new(row));
                 self.index_job(id)?;
                 step.changes.push(Change::Job(id, kind));
+                if let Some(other) = failed {
+                    self.finish(step, id, self.failure_after(other));
+                }
                 ids.push(id);
             }
         }
         Ok(ids)
     }
 
-    fn may_submit(
-        &self,
-        step: &Step,
-        batch: &[Submission],
-        kinds: &[KindId],
-        may_run: impl Fn(&Submission) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let mut count = 0;
-        let mut keyed = false;
-        let mut bytes = 0;
-        let mut new_kinds = BTreeSet::new();
-        let mut keys = BTreeMap::new();
-        for (submission, kind) in batch.iter().zip(kinds) {
-            let before = count;
-            let keyed_kind = LazyCell::new(|| submission.kind.id_for_keys());
-            for order in &submission.orders {
-                if let Some(key) = &order.key {
-                    let own = order.fingerprints(|| *keyed_kind);
-                    let known =
-                        self.index.keys.get(key).map(|id| [self.rows[id].fingerprint, self.rows[id].meaning]);
-                    match known.or_else(|| keys.insert(key, own)) {
-                        Some(theirs)
-                            if theirs
-                                .iter()
-                                .zip(own)
-                                .any(|(theirs, own)| own.is_some() && *theirs == own) =>
-                        {
-                            continue;
-                        }
-                        Some(_) => {
-                            let key = clip(key, 80);
-                            return Err(ErrorCode::Conflict.with(format!(
-                                "a different job has the key `{key}`; nothing was submitted"
-                            )));
-                        }
-                        None => {}
-                    }
-                }
-                count += 1;
-                keyed |= order.key.is_some();
-                bytes += order.weight();
-            }
-            if count > before {
-                may_run(submission)?;
-                if !self.has_unfinished(*kind) && new_kinds.insert(kind) {
-                    bytes += submission.kind.template.weight();
-                }
-            }
-        }
-        let capacity = self.queue.capacity;
-        let full = if count > 0 && self.rows.len() - self.index.finished() + count > capacity as usize {
-            format!("{capacity} unfinished jobs; wait, or raise that with `moorline job queue --capacity N`")
-        } else if keyed
-            && !step.of_release_1
-            && let Some(limit) = retention::keyed_limit(&self.queue, &self.index)
-        {
-            limit
-        } else if self.index.bytes + bytes > limits::JOB_BYTES {
-            format!("{} of text and small inputs", units::size(limits::JOB_BYTES as u64))
-        } else if self.index.live_kinds + new_kinds.len() > limits::JOB_KINDS {
-            format!(
-                "{} kinds of job, which differ in more than arguments, variables and input",
-                limits::JOB_KINDS
-            )
-        } else {
-            return Ok(());
-        };
-        Err(ErrorCode::QueueFull.with(format!("nothing was submitted, since the queue holds at most {full}")))
-    }
-
+    /// Its children are cancelled with it, and theirs.
     pub(crate) fn cancel(&mut self, step: &mut Step, id: JobId) -> Result<(), Error> {
-        let row = self.find(&step.cluster, id)?;
-        match (row.state(), &row.stage) {
-            (JobState::Cancelled, _) => return Ok(()),
-            (state, JobStage::Finished { .. }) => {
+        match self.find(&step.cluster, id)?.state() {
+            state @ (JobState::Succeeded | JobState::Failed) => {
                 return Err(ErrorCode::Conflict.with(format!("job {id} has {state} already")));
             }
-            (_, JobStage::Claimed(fence)) => self.stop_claim(step, *fence, "the job was cancelled"),
-            _ => {}
+            JobState::Queued | JobState::Running | JobState::Cancelled => {}
         }
-        self.finish(step, id, End::Cancelled);
+        let mut family = vec![id];
+        let mut next = 0;
+        while let Some(&parent) = family.get(next) {
+            family.extend(self.index.children_of(parent));
+            next += 1;
+        }
+        // The newest go first, so that one which waits for a sibling is cancelled, and does not fail.
+        family.sort_unstable();
+        for id in family.into_iter().rev() {
+            match self.rows[&id].stage {
+                JobStage::Finished { .. } => continue,
+                JobStage::Claimed(fence) => self.stop_claim(step, fence, "the job was cancelled"),
+                JobStage::Ready | JobStage::Delayed { .. } | JobStage::Blocked(_) => {}
+            }
+            self.finish(step, id, End::Cancelled);
+        }
         Ok(())
     }
 
@@ -249,11 +200,38 @@ impl Jobs {
         }
     }
 
+    /// The jobs that wait for it come one closer to their turn, or fail with it.
     fn finish(&mut self, step: &mut Step, id: JobId, end: End) {
+        self.record_end(step, id, end);
+        let mut ended = vec![id];
+        while let Some(id) = ended.pop() {
+            for other in self.index.dependents_of(id).collect::<Vec<_>>() {
+                match self.rows[&other].stage {
+                    JobStage::Blocked(_) if self.rows[&id].output().is_none() => {
+                        self.record_end(step, other, self.failure_after(id));
+                        ended.push(other);
+                    }
+                    JobStage::Blocked(1) => {
+                        self.restage(step, other, delayed(step, self.rows[&other].order.delay))
+                    }
+                    JobStage::Blocked(left) => self.restage(step, other, JobStage::Blocked(left - 1)),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn failure_after(&self, other: JobId) -> End {
+        let how = if self.rows[&other].state() == JobState::Cancelled { "was cancelled" } else { "failed" };
+        End::Failed(format!("job {other}, which it waited for, {how}"))
+    }
+
+    fn record_end(&mut self, step: &mut Step, id: JobId, end: End) {
         self.queue.edit().finished += 1;
         let serial = self.queue.finished;
         let at_ms = step.time_ms;
         self.restage(step, id, JobStage::Finished { serial, at_ms, end: Box::new(end) });
+        self.index.set_needs(id, &self.rows, false);
     }
 
     /// Every change of stage passes here.
@@ -318,6 +296,7 @@ impl Jobs {
         let lost = || ErrorCode::Damaged.with(format!("job {id} has lost its kind"));
         self.index.tally(id, row, self.kinds.get(&row.kind).ok_or_else(lost)?, true);
         self.index.keys.extend(row.order.key.clone().map(|key| (key, id)));
+        self.index.set_needs(id, &self.rows, row.end().is_none());
         Ok(())
     }
 
@@ -342,7 +321,7 @@ impl Jobs {
     }
 
     pub(crate) fn has_unfinished(&self, kind: KindId) -> bool {
-        self.index.kinds.get(&kind).is_some_and(|(_, unfinished)| *unfinished > 0)
+        self.index.has_unfinished(kind)
     }
 
     /// The kinds that have an unfinished job.
@@ -393,7 +372,14 @@ impl Jobs {
         let row = &self.rows[&job];
         let kind = &self.kinds[&row.kind];
         let number = row.past.as_ref().map_or(0, |past| past.attempts) + 1;
-        let attempt = Attempt { job, number, input: row.order.input.clone(), timeout: row.order.timeout };
+        let attempt = Attempt {
+            job,
+            number,
+            input: row.order.input.clone(),
+            timeout: row.order.timeout,
+            after: Some(row.order.after().to_vec()).filter(|after| !after.is_empty()),
+            scheduled_ms: row.order.slot().map(|(_, slot)| *slot),
+        };
         Assignment {
             fence,
             workload: kind.name.clone(),
@@ -437,6 +423,7 @@ impl Jobs {
         let Some(claim) = self.claims.remove(&fence) else { return };
         let ClaimRow { job, node, .. } = *claim.as_ref();
         self.claims_by_host.remove(&(node, fence));
+        self.waiting_parents.remove(&(node, fence));
 
         step.changes.push(Change::Claim { fence, node });
         if claim.stopping.is_some() {
@@ -445,65 +432,28 @@ impl Jobs {
 
         let max_attempts = self.rows[&job].order.attempts;
         let restart = claim.assignment.template.restart;
-        let backoff = |times: u32| {
-            restart.backoff.saturating_mul(1 << times.saturating_sub(1).min(31)).min(restart.max_backoff)
-        };
-
-        let past = self.past(job);
-        let (why, retry) = match outcome {
-            Outcome::Refused(refusal @ Refusal::CannotStart(_)) => {
-                past.turns.pop();
-                past.attempts -= 1;
-                past.refusal = Some(refusal);
-                let wait = if past.note_unable(node) { Duration::ZERO } else { UNABLE_AGAIN };
-                let is_last = past.unable().len() >= limits::UNABLE_HOSTS;
-                self.restage(step, job, delayed(step, wait));
-                if is_last {
-                    self.give_up(step, job);
-                }
-                return;
+        match outcome::judge(self.past(job), node, (max_attempts, restart), outcome, result) {
+            Next::Wait(wait) => self.restage(step, job, delayed(step, wait)),
+            Next::GiveUp => {
+                self.restage(step, job, JobStage::Ready);
+                self.give_up(step, job);
             }
-            Outcome::Refused(refusal) => {
-                // Room is soon there again. Anything else is the host's standing answer, so other jobs go first.
-                let stands = !matches!(refusal, Refusal::Room(_) | Refusal::Disk);
-                past.refusers.extend(stands.then_some(node));
-                past.refusers.drain(..past.refusers.len().saturating_sub(REFUSERS));
-                past.turns.pop();
-                past.attempts -= 1;
-                past.refusal = Some(refusal);
-                let wait = if stands { backoff(past.refusers.len() as u32) } else { Duration::ZERO };
-                return self.restage(step, job, delayed(step, wait));
-            }
-            Outcome::Finished(exit) if exit.is_success() => {
-                past.exit = Some(exit);
-                past.phases = result.phases;
-                past.end_turn("succeeded");
-                return self.finish(step, job, End::Succeeded(result.output));
-            }
-
-            Outcome::Finished(exit) if exit != Exit::Lost => {
-                (past.exit.insert(exit).to_string(), result.retry)
-            }
-            lost => (format!("lost: {lost}"), Retry::Passing),
-        };
-        past.phases = result.phases;
-        past.end_turn(&why);
-        let wait = match retry {
-            Retry::After(wait) if past.deferrals < limits::DEFERRALS => {
-                past.deferrals += 1;
-                past.attempts -= 1;
-                Some(wait.min(limits::DEFERRAL))
-            }
-            _ if past.attempts >= max_attempts.unwrap_or(limits::ATTEMPTS) => None,
-            Retry::After(wait) => Some(wait.min(limits::DEFERRAL).max(backoff(past.attempts))),
-            Retry::Passing => Some(backoff(past.attempts)),
-            Retry::Unsaid => max_attempts.map(|_| backoff(past.attempts)),
-            Retry::Never => None,
-        };
-        match wait {
-            Some(wait) => self.restage(step, job, delayed(step, wait)),
-            None => self.finish(step, job, End::Failed(why)),
+            Next::End(end) => self.finish(step, job, end),
         }
+    }
+
+    /// The claim keeps its memory and its devices, and gives up its slot and its cores.
+    pub(crate) fn yield_slot(&mut self, step: &mut Step, fence: Fence) {
+        let claim = self.claims.get_mut(&fence).expect("the caller found it");
+        claim.assignment.template = Arc::new(claim.assignment.template.while_waiting());
+        step.changes.push(Change::Claim { fence, node: claim.node });
+    }
+
+    /// The hosts that have as many waiting parents as they may, for one more of this depth.
+    pub(crate) fn crowded_hosts(&self, depth: u8) -> impl Iterator<Item = NodeId> {
+        let most = limits::WAITING_PARENTS as usize + 16 * usize::from(depth);
+        let hosts: BTreeSet<_> = self.waiting_parents.iter().map(|(node, _)| *node).collect();
+        hosts.into_iter().filter(move |node| self.waiting_parents.range(fences_on(*node)).count() >= most)
     }
 
     /// Makes a current token stale. The caller gives the job its next stage.
@@ -540,6 +490,7 @@ impl Jobs {
             return Err(ErrorCode::Damaged.with(format!("claim {fence} has lost its job or its node")));
         }
         self.claims_by_host.insert((claim.node, fence));
+        self.waiting_parents.extend((!claim.has_slot()).then_some((claim.node, fence)));
 
         Ok(())
     }
@@ -549,8 +500,7 @@ impl Jobs {
     }
 
     pub(crate) fn claims_on(&self, node: NodeId) -> impl Iterator<Item = (Fence, &ClaimRow)> {
-        let range = (node, Fence::new(0))..=(node, Fence::new(u64::MAX));
-        self.claims_by_host.range(range).map(|(_, fence)| (*fence, &*self.claims[fence]))
+        self.claims_by_host.range(fences_on(node)).map(|(_, fence)| (*fence, &*self.claims[fence]))
     }
 }
 
@@ -564,4 +514,8 @@ impl Deref for Jobs {
 
 fn delayed(step: &Step, wait: Duration) -> JobStage {
     if wait.is_zero() { JobStage::Ready } else { JobStage::Delayed { since_ms: step.time_ms, wait } }
+}
+
+fn fences_on(node: NodeId) -> RangeInclusive<(NodeId, Fence)> {
+    (node, Fence::new(0))..=(node, Fence::new(u64::MAX))
 }

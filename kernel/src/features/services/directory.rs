@@ -7,7 +7,7 @@ use super::ingress::Ingress;
 use crate::access::Credential;
 use crate::api::{Endpoint, Health};
 use crate::base::{Error, ErrorCode, Identity, Name, NodeId, Sealed};
-use crate::cluster::{ClusterView, Fleet, Nodes, deposed};
+use crate::cluster::{ClusterView, Fleet, NodeKind, Nodes, deposed};
 use crate::features::jobs::Jobs;
 use crate::features::workloads::{Instances, Phase, Workloads};
 use crate::io::Io;
@@ -301,6 +301,27 @@ fn share_of(io: &Io, view: ServiceView, fleet: &Fleet, host: NodeId) -> (Share, 
                 .iter()
                 .map(|target| Interest::Topic(Topic::Instances(target.workload.clone()))),
         );
+    }
+    // A controller may reach anything as it is. A member is listed as a caller, under a fence that no instance has.
+    let is_controller = row.kind == NodeKind::Controller;
+    for workload in
+        contact.seen.iter().flat_map(|seen| &seen.follows).filter(|_| is_controller || row.is_member())
+    {
+        share.interests.insert(Interest::Topic(Topic::Instances(workload.clone())));
+        if let Some(ordinal) = row.ordinal.filter(|_| !is_controller) {
+            let notice = Notice {
+                workload: row.name.clone(),
+                replica: 0,
+                host,
+                machine,
+                addrs: Vec::new(),
+                ports: Ports::new(),
+            };
+            routes.insert(
+                (Topic::Callers(workload.clone()), Notice::fence_of_node(ordinal)),
+                Route::Listed(notice),
+            );
+        }
     }
     share.keys = routes.keys().cloned().collect();
     (share, routes)

@@ -3,12 +3,13 @@
 //! None of it is stored. It outlasts the loss of the leader, and after a restart without one, the host's
 //! instances reach only each other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::access::{Access, Credential, Tenant};
 use crate::base::{Identity, Name, NodeId};
 use crate::io::Io;
+use crate::limits;
 use crate::model::{Assignment, Fence, Notice, Notices, Ports, Topic};
 use crate::port::Effect;
 use crate::wire::{Route, Routes};
@@ -20,9 +21,20 @@ pub(crate) struct Neighbours {
     told: Option<Arc<Notices>>,
     ingress: Option<(Name, Credential)>,
     published: Arc<Access>,
+    /// The workloads that the node's own application has asked about.
+    follows: BTreeSet<Name>,
 }
 
 impl Neighbours {
+    /// Says whether that is news.
+    pub fn follow(&mut self, workload: &Name) -> bool {
+        self.follows.len() < limits::FOLLOWED && self.follows.insert(workload.clone())
+    }
+
+    pub fn follows(&self) -> Option<BTreeSet<Name>> {
+        Some(self.follows.clone()).filter(|names| !names.is_empty())
+    }
+
     pub fn number(&self) -> u64 {
         self.number
     }
@@ -102,7 +114,7 @@ impl Neighbours {
                 );
             }
         }
-        let access = match tenants.is_empty() {
+        let access = match tenants.is_empty() && self.follows.is_empty() {
             true => Access::default(),
             false => Access {
                 controllers: controllers(io).into_iter().collect(),

@@ -12,7 +12,10 @@ use crate::base::{Error, ErrorCode, Name};
 use crate::cluster::{Change, Detail, Step};
 use crate::format::{TableId, numbered};
 use crate::io::{Rows, Single, Table};
-use crate::model::{Assignment, Cause, Fence, Replicas, Reservation, SecretName, Spec, Template, Templates};
+use crate::model::{
+    AppVersion, ApplyTerms, Assignment, Cause, Fence, Replicas, Reservation, Revision, SecretName, Spec,
+    Template, Templates,
+};
 
 #[derive(Debug)]
 pub struct Workloads {
@@ -64,6 +67,12 @@ pub struct WorkloadRow {
     /// Rises with each workload that is created. Among equals, the oldest goes first.
     #[n(11)]
     pub serial: u64,
+    /// That of the last application to apply it.
+    #[n(12)]
+    pub app_version: Option<AppVersion>,
+    /// How often what is asked of it has changed.
+    #[n(13)]
+    edits: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -87,6 +96,8 @@ pub enum WorkloadCommand {
         specs: Vec<Spec>,
         #[n(1)]
         force: bool,
+        #[n(2)]
+        terms: Option<ApplyTerms>,
     },
     #[n(1)]
     Scale {
@@ -136,6 +147,16 @@ pub enum WorkloadCommand {
 }
 
 impl WorkloadRow {
+    fn present(&self) -> Revision {
+        Revision { number: self.revision, edits: Some(self.edits.unwrap_or(0)) }
+    }
+    /// Whether a replica can go to another host and lose nothing.
+    pub(crate) fn can_move(&self) -> bool {
+        self.replicas != Replicas::EveryHost
+            && self.template().volumes.is_empty()
+            && !self.template().is_finite()
+    }
+
     pub fn template(&self) -> &Arc<Template> {
         &self.templates[&self.revision]
     }
@@ -347,15 +368,19 @@ impl Workloads {
             rolled_back: None,
             started_after: step.cluster.last_fence,
             serial: self.counts.next_serial,
+            app_version: None,
+            edits: None,
             spec,
         };
         self.counts.edit().next_serial += u64::from(applied.change == WorkloadChange::Created);
         if let Some(old) = self.rows.remove(&name) {
             row.last_revision = revision.max(old.last_revision);
+            row.edits = old.edits;
             if old.goal != Goal::Unloaded {
                 row.settled = old.settled;
                 row.before_settled = old.before_settled;
                 row.serial = old.serial;
+                row.app_version = old.app_version.clone();
                 if old.goal == Goal::Running && revision == old.revision && !force {
                     row.started_after = old.started_after;
                 }
@@ -398,6 +423,9 @@ impl Workloads {
         action: &'static str,
         detail: Detail,
     ) {
+        if !matches!(detail, Detail::Settled(_)) {
+            *self.rows.get_mut(name).expect("the caller found it").edits.get_or_insert(0) += 1;
+        }
         step.record(action, name, detail.clone());
         step.events.push(Event::Workload {
             workload: name.to_string(),
@@ -434,6 +462,49 @@ impl Workloads {
     pub(crate) fn loaded(&self, name: &Name) -> Result<&WorkloadRow, Error> {
         let row = self.rows.get(name).filter(|row| row.goal != Goal::Unloaded);
         row.map(Box::as_ref).ok_or_else(|| ErrorCode::NotFound.with(format!("there is no workload `{name}`")))
+    }
+
+    pub(crate) fn check_revisions(&self, terms: &ApplyTerms) -> Result<(), Error> {
+        for (name, &quoted) in &terms.revisions {
+            let found = match self.loaded(name).map(WorkloadRow::present) {
+                Ok(present) if quoted == present || quoted == present.number.into() => continue,
+                Ok(present) => format!("is at revision {present}"),
+                Err(_) if quoted == 0.into() => continue,
+                Err(_) => "does not exist".into(),
+            };
+            return Err(ErrorCode::Conflict
+                .with(format!("nothing was applied: `{name}` {found}, and {quoted} was quoted")));
+        }
+        Ok(())
+    }
+
+    /// The answer to an application that is older than the last to apply this workload.
+    pub(crate) fn superseded(
+        &self,
+        name: &Name,
+        version: Option<&AppVersion>,
+        force: bool,
+    ) -> Option<Applied> {
+        let row = self.loaded(name).ok().filter(|_| !force)?;
+        let warning = row.app_version.as_ref()?.outranks(version?)?;
+        Some(Applied { warnings: vec![warning], ..self.preview_apply(&row.spec, false) })
+    }
+
+    pub(crate) fn note_applier(&mut self, name: &Name, version: Option<&AppVersion>) {
+        if let Some(version) = version
+            && self.rows[name].app_version.clone().unwrap_or_default() != *version
+        {
+            self.rows.get_mut(name).expect("it was just read").app_version = Some(version.clone());
+        }
+    }
+
+    /// What applying would keep as it is now, after any `scale` or `rollback`. With its revision.
+    pub(crate) fn definition(&self, name: &Name) -> Result<(Spec, Revision), Error> {
+        let row = self.loaded(name)?;
+        Ok((
+            Spec { replicas: row.replicas, template: row.template().clone(), ..row.spec.clone() },
+            row.present(),
+        ))
     }
 
     fn loaded_mut(&mut self, name: &Name) -> Result<&mut WorkloadRow, Error> {

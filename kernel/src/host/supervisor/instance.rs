@@ -41,6 +41,8 @@ pub(crate) struct Instance {
     /// Absent for a run that was adopted.
     pub rendered: Option<Box<Rendered>>,
     pub consumption: Option<Consumption>,
+    /// What its job last said, as JSON.
+    pub progress: Option<Box<str>>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -199,6 +201,7 @@ impl Instance {
             stopwatch: None,
             rendered: None,
             consumption: None,
+            progress: None,
             stored,
             state: State::Idle { start_at: Instant::default() },
             lease: None,
@@ -267,6 +270,7 @@ impl Instance {
             last_exit: self.last_exit.clone(),
             ports: self.ports.clone(),
             result: self.stored.result.clone(),
+            progress: self.progress.as_deref().map(Into::into),
         })
     }
     /// A process finds even a small input in a file.
@@ -321,7 +325,7 @@ impl Instance {
     pub fn may_finish_while_stopping(&self) -> bool {
         self.stored.job
             && self.assignment().is_some_and(|assignment| {
-                matches!(assignment.template.runtime, RuntimeKind::Handler(_) | RuntimeKind::Task(_))
+                matches!(assignment.template.runtime, RuntimeKind::Handler(..) | RuntimeKind::Task(..))
             })
     }
 

@@ -242,6 +242,9 @@ impl<'a> Lifecycle<'a> {
         let exit = exit.clone();
         let took = self.io.now - *since;
         match result {
+            Ok(JobResult { retry: Retry::Elsewhere, .. }) => {
+                self.end(Outcome::Refused(Refusal::CannotStart(exit.to_string())))
+            }
             Ok(mut result) => {
                 if result.output.blob().is_some() {
                     self.instance.has_files = true;
@@ -333,7 +336,7 @@ impl<'a> Lifecycle<'a> {
             // The leader gives such a claim to another host, so it must not start here when the disk recovers.
             Some(Then::End(Outcome::Refused(Refusal::Disk)))
         } else if departure.is_some()
-            && matches!(assignment.template.runtime, RuntimeKind::Task(_) | RuntimeKind::Handler(_))
+            && matches!(assignment.template.runtime, RuntimeKind::Task(..) | RuntimeKind::Handler(..))
         {
             Some(if assignment.lease.is_some() || instance.stored.job {
                 Then::End(Outcome::Withdrawn)

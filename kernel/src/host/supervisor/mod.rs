@@ -279,6 +279,12 @@ impl Supervisor {
                     self.host.wake_writers(io, self.instances.values().map(|instance| &**instance));
                 }
             }
+            RuntimeEvent::Progress { run, progress } => {
+                if let Some(instance) = self.instances.get_mut(&run.fence) {
+                    instance.progress = Some(progress.into());
+                    self.host.changed = true;
+                }
+            }
             RuntimeEvent::Measured { run, consumption } => {
                 if let Some(instance) =
                     self.instances.get_mut(&run.fence).filter(|instance| instance.run() == run)
@@ -370,10 +376,13 @@ impl Supervisor {
         let instance = self.instances.get_mut(&fence).expect("the caller found it");
         if let Life::Assigned(held) = &mut instance.stored.life
             && held.template != template
-            && held.template.reloads_to(&template)
+            && (held.template.reloads_to(&template)
+                || (held.attempt.is_some() && held.template.while_waiting() == *template))
         {
             self.templates.share(&mut template);
+            self.host.usage.remove(held.reservation());
             held.template = template;
+            self.host.usage.add(held.reservation());
             instance.save(io, self.host.id);
             self.advance(io, fence);
         }

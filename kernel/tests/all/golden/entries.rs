@@ -26,7 +26,7 @@ fn entries() -> Vec<Entry> {
         NodeCommand::SetTiming(Timing { move_after: MoveAfter::Silence(TIME), lease: TIME }),
     ];
     let workloads = [
-        WorkloadCommand::Apply { specs: vec![spec()], force: true },
+        WorkloadCommand::Apply { terms: None, specs: vec![spec()], force: true },
         WorkloadCommand::Scale { workload: workload(), replicas: Replicas::EveryHost },
         WorkloadCommand::Stop { workload: workload() },
         WorkloadCommand::Start { workload: workload() },

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use moorline_kernel::base::{Error, Name};
-use moorline_kernel::model::{RestartPolicy, RuntimeKind, Spec};
+use moorline_kernel::model::{JobId, RestartPolicy, RuntimeKind, Spec};
 
 use crate::client::content::Content;
 use crate::client::workload::file::{Contents, conclude, read_each};
@@ -12,7 +12,7 @@ use crate::files::key;
 use crate::files::reader::{Field, Reader, set};
 use crate::{Job, Workload};
 
-const OWN: [&str; 7] = ["type", "attempts", "timeout", "delay", "key", "input", "input_file"];
+const OWN: [&str; 8] = ["after", "type", "attempts", "timeout", "delay", "key", "input", "input_file"];
 
 /// Reads a job file: TOML or JSON, with one job at the top level or several under `job`. This blocks. The error lists
 /// every problem with its line.
@@ -23,7 +23,11 @@ const OWN: [&str; 7] = ["type", "attempts", "timeout", "delay", "key", "input", 
 /// # Ok(()) }
 /// ```
 pub fn read_jobs(path: impl AsRef<Path>) -> Result<JobFile, Error> {
-    read_each(path.as_ref(), "job", job).map(JobFile)
+    read_each(path.as_ref(), "job", |table, reader| {
+        let fields = reader.table(table);
+        job(table, &fields, &[], reader)
+    })
+    .map(JobFile)
 }
 
 /// The jobs that [`read_jobs`] found, in the file's order. There is at least one.
@@ -51,16 +55,24 @@ impl IntoIterator for JobFile {
     }
 }
 
-fn job(table: Field, reader: &mut Reader) -> Option<Job> {
+/// `others` are the keys of the table that the caller reads itself.
+pub(crate) fn job(table: Field, fields: &[Field], others: &[&str], reader: &mut Reader) -> Option<Job> {
     let before = reader.count();
-    let known = [&key::names(keys::WORKLOAD)[..], &OWN].concat();
-    let fields = reader.table(table);
+    let known = [&key::names(keys::WORKLOAD)[..], &OWN, others].concat();
     let mut job = Job::from(Workload::from_spec(Spec::new(Name::lossy("job"), RuntimeKind::Process)));
     job.workload.spec.template_mut().restart.policy = RestartPolicy::Never;
-    for &field in &fields {
+    for &field in fields {
         let line = field.item.line;
         match field.key {
-            "type" => keys::set_runtime(&mut job.workload, reader.parsed(field).map(RuntimeKind::Handler)),
+            key if others.contains(&key) => {}
+            "type" => {
+                job.is_json = true;
+                keys::set_runtime(&mut job.workload, keys::versioned(field, reader, RuntimeKind::handler));
+            }
+            "after" => {
+                let ids = reader.some(field).into_iter().filter_map(|id| reader.whole(id, "a job's number"));
+                job = ids.map(JobId::new).fold(job, Job::after);
+            }
             "attempts" => job.order.attempts = reader.count_of(field),
             "timeout" => job.order.timeout = reader.duration(field),
             "delay" => set(&mut job.order.delay, reader.duration(field)),
@@ -83,11 +95,11 @@ fn job(table: Field, reader: &mut Reader) -> Option<Job> {
             _ => keys::read(field, &mut job.workload, &known, reader),
         }
     }
-    keys::combine(&fields, &mut job.workload);
+    keys::combine(fields, &mut job.workload);
     let whole = reader.count() == before;
     let Workload { spec, package, .. } = &mut job.workload;
     if fields.iter().all(|field| field.key != "name") {
-        let own = if let RuntimeKind::Task(name) | RuntimeKind::Handler(name) = &spec.template.runtime {
+        let own = if let RuntimeKind::Task(name, _) | RuntimeKind::Handler(name, _) = &spec.template.runtime {
             Some(name)
         } else {
             None
@@ -99,6 +111,6 @@ fn job(table: Field, reader: &mut Reader) -> Option<Job> {
     if spec.template.restart.policy != RestartPolicy::Never {
         problems.push(("restart", "a job is not restarted; give it `attempts`".into()));
     }
-    conclude(table, &fields, &["command", "package", "type", "task", "runtime"], whole, problems, reader);
+    conclude(table, fields, &["command", "package", "type", "task", "runtime"], whole, problems, reader);
     (reader.count() == before).then_some(job)
 }

@@ -1,19 +1,20 @@
-mod file;
-mod handler;
-pub(super) mod json;
+pub(super) mod file;
+
+mod typed;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline_kernel::base::{Error, Name};
-use moorline_kernel::model::{Isolation, Order, RuntimeKind, Signal, Spec, Tier};
+use moorline_kernel::base::{Digest, Error};
+use moorline_kernel::model::{Isolation, JobId, JobKind, Order, RuntimeKind, Signal, Tier};
 
 pub use self::file::{JobFile, read_jobs};
-pub(crate) use self::handler::Handler;
-pub use self::handler::{JobError, JobType};
-use super::content::Content;
+pub use self::typed::JobType;
+use super::content::{Content, Inputs, Uploads};
+use super::json;
 use crate::package::Package;
+use crate::sys::blocking;
 use crate::{ConfigFile, Workload};
 
 /// Turns the bytes of an output into a result.
@@ -37,6 +38,8 @@ pub struct Job<O = Vec<u8>> {
     /// But for what the workload has, and the input.
     pub(crate) order: Order,
     pub(crate) input: Option<Content>,
+    /// Whether the input is JSON, so that the order of its keys means nothing.
+    pub(crate) is_json: bool,
     pub(crate) decode: Decode<O>,
 }
 
@@ -53,12 +56,10 @@ impl Job {
     }
 
     /// Runs the handler of a [`JobType`] with this name, whose types are not known here. The input and the output are
-    /// JSON.
+    /// JSON, unless the type has them travel as bytes. `NAME@2` names a later [version](JobType::version).
     pub fn of_type(name: &str) -> Self {
-        let mut workload =
-            Workload::from_spec(Spec::new(Name::lossy(name), RuntimeKind::Handler(Name::lossy(name))));
-        workload.mistakes.name(name);
-        workload.into()
+        let workload = Workload::registered(name, RuntimeKind::handler);
+        Self { is_json: true, ..workload.into() }
     }
 
     /// Gives it an input. One of more than 4 KiB is kept outside the ledger.
@@ -81,7 +82,7 @@ impl Job {
 /// several replicas do not apply.
 impl From<Workload> for Job {
     fn from(workload: Workload) -> Self {
-        Self { workload, order: Order::default(), input: None, decode: Ok }
+        Self { workload, order: Order::default(), input: None, is_json: false, decode: Ok }
     }
 }
 
@@ -122,6 +123,14 @@ impl<O> Job<O> {
         self
     }
 
+    /// Has it wait until another job has succeeded, and fail if that does not. Repeatable, up to 1,000 times. A handler reads
+    /// their results through [`Context::after`](crate::Context::after). A process finds them in the directory `MOORLINE_AFTER`, as
+    /// the files `000`, `001` and so on.
+    pub fn after(mut self, job: JobId) -> Self {
+        self.order.ties.get_or_insert_default().after.push(job);
+        self
+    }
+
     /// How long its host may be silent before the attempt is lost; by default, the cluster's lease.
     pub fn lease(self, lease: Duration) -> Self {
         Self { workload: self.workload.lease(lease), ..self }
@@ -132,13 +141,35 @@ impl<O> Job<O> {
         Self { workload: self.workload.backoff(first, max), ..self }
     }
 
-    as_for_a_workload! {
-        named(name: &str);
+    /// What the ledger is told. The blobs that it names are added to `uploads`.
+    pub(super) async fn prepare(
+        self,
+        inputs: &mut Inputs,
+        uploads: &mut Uploads,
+    ) -> Result<(JobKind, Order), Error> {
+        let Self { workload, order, input, is_json, .. } = self;
+        workload.mistakes.check()?;
+        uploads.extend(workload.package.map(|package| (package.reference.blob, Content::File(package.path))));
+        let input_digest = match &input {
+            Some(Content::Bytes(bytes)) if is_json && order.key.is_some() => meaning_of(bytes.clone()).await,
+            _ => None,
+        };
+        let input = match input {
+            Some(input) => inputs.payload(input, uploads).await?,
+            None => Default::default(),
+        };
+        let (kind, Order { args, env, .. }) = JobKind::of(workload.spec);
+        Ok((kind, Order { args, env, input, input_digest: input_digest.map(Box::new), ..order }))
+    }
+
+    as_for_a_workload! { named(name: &str);
         args(args: impl IntoIterator<Item = impl Into<String>>);
         env(key: impl Into<String>, value: impl Into<String>);
         secret(variable: impl Into<String>, name: &str);
         secret_file(variable: impl Into<String>, name: &str);
         connects_to(target: &str);
+        may_submit(job: &str);
+        config(config: &impl serde::Serialize);
         cpu(cores: f64);
         memory(bytes: u64);
         memory_limit(bytes: u64);
@@ -167,12 +198,21 @@ impl<O> Job<O> {
     }
 }
 
+/// A long input is read off the runtime.
+async fn meaning_of(input: Arc<Vec<u8>>) -> Option<Digest> {
+    if input.len() <= 64 << 10 {
+        return json::meaning(&input);
+    }
+    blocking(move || json::meaning(&input)).await
+}
+
 impl<O> Clone for Job<O> {
     fn clone(&self) -> Self {
         Self {
             workload: self.workload.clone(),
             order: self.order.clone(),
             input: self.input.clone(),
+            is_json: self.is_json,
             decode: self.decode,
         }
     }

@@ -2,6 +2,9 @@
 //!
 //! Job files take the same keys, unless `job/file.rs` says otherwise.
 
+use std::collections::BTreeSet;
+
+use moorline_kernel::base::Error;
 use moorline_kernel::base::units::duration;
 use moorline_kernel::model::{
     Check, Confinement, GpuAsk, Placement, Probe, Replicas, Resources, Restart, RestartPolicy, RuntimeKind,
@@ -32,13 +35,19 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     Key {
         name: "package",
         read: read_package,
-        write: |workload| package(workload).map(|package| json!(package.path().to_string_lossy())),
+        // One that was read back has no file, and names its package by id.
+        write: |workload| match package(workload) {
+            Some(package) => Some(json!(package.path().to_string_lossy())),
+            None => {
+                workload.spec.template.package.as_ref().map(|package| json!(package.head.id().to_string()))
+            }
+        },
     },
     Key {
         name: "task",
-        read: |field, workload, reader| set_runtime(workload, reader.parsed(field).map(RuntimeKind::Task)),
+        read: |field, workload, reader| set_runtime(workload, versioned(field, reader, RuntimeKind::task)),
         write: |workload| match &workload.spec.template.runtime {
-            RuntimeKind::Task(name) => Some(json!(name)),
+            task @ RuntimeKind::Task(..) => Some(json!(task.full_name())),
             _ => None,
         },
     },
@@ -107,6 +116,21 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
             workload.spec.template_mut().connects_to = reader.each(field).into_iter().collect()
         },
         write: |workload| Some(strings(&workload.spec.template.connects_to)),
+    },
+    Key {
+        name: "may_submit",
+        read: |field, workload, reader| {
+            workload.spec.template_mut().may_submit =
+                Some(BTreeSet::from_iter(reader.each(field))).filter(|all| !all.is_empty())
+        },
+        write: |workload| workload.spec.template.may_submit.as_ref().map(strings),
+    },
+    Key {
+        name: "config",
+        read: |field, workload, reader| {
+            workload.spec.template_mut().config = reader.json(field).map(crate::client::json::canonical)
+        },
+        write: |workload| serde_json::from_str(workload.spec.template.config.as_ref()?).ok(),
     },
     Key {
         name: "replicas",
@@ -182,13 +206,17 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "readiness",
-        read: |field, workload, reader| workload.spec.template_mut().readiness = read_check(field, reader),
-        write: |workload| Some(write_check(workload.spec.template.readiness.as_ref())),
+        read: |field, workload, reader| {
+            workload.spec.template_mut().readiness = read_check(field, reader).map(Box::new)
+        },
+        write: |workload| Some(write_check(workload.spec.template.readiness.as_deref())),
     },
     Key {
         name: "liveness",
-        read: |field, workload, reader| workload.spec.template_mut().liveness = read_check(field, reader),
-        write: |workload| Some(write_check(workload.spec.template.liveness.as_ref())),
+        read: |field, workload, reader| {
+            workload.spec.template_mut().liveness = read_check(field, reader).map(Box::new)
+        },
+        write: |workload| Some(write_check(workload.spec.template.liveness.as_deref())),
     },
     Key {
         name: "update",
@@ -463,7 +491,16 @@ fn package(workload: &Workload) -> Option<&Package> {
 /// Whether the arguments are spelled as `command`, with the program first, rather than as `args`.
 fn is_command(workload: &Workload) -> bool {
     let template = &workload.spec.template;
-    template.runtime == RuntimeKind::Process && (workload.package.is_none() || template.process().own_command)
+    template.runtime == RuntimeKind::Process && (template.package.is_none() || template.process().own_command)
+}
+
+pub(crate) fn versioned(
+    field: Field,
+    reader: &mut Reader,
+    parse: fn(&str) -> Result<RuntimeKind, Error>,
+) -> Option<RuntimeKind> {
+    let text = reader.word(field)?;
+    reader.note(field.item.line, parse(text.trim()))
 }
 
 pub(crate) fn set_runtime(workload: &mut Workload, runtime: Option<RuntimeKind>) {

@@ -7,8 +7,8 @@ mod process_keys;
 
 use std::time::Duration;
 
-use moorline_kernel::base::Error;
-use moorline_kernel::model::{self, Probe, Replicas, RestartPolicy, RuntimeKind, Spec, Template};
+use moorline_kernel::base::{Error, ErrorCode, Name};
+use moorline_kernel::model::{self, Probe, Replicas, RestartPolicy, Revision, RuntimeKind, Spec, Template};
 
 pub use self::file::read_workloads;
 pub use self::process::ConfigFile;
@@ -37,21 +37,29 @@ pub struct Workload {
     pub(crate) spec: Spec,
     pub(crate) package: Option<Package>,
     pub(crate) mistakes: Mistakes,
+    /// The revision that it must have when this is applied.
+    pub(crate) revision: Option<Revision>,
 }
 
 impl Workload {
-    /// Runs the task that hosts have registered under `task`. The workload gets the same name.
+    /// Runs the task that hosts have registered under `task`, as `NAME` or with a version as `NAME@2`. The workload gets the
+    /// same name.
     pub fn task(task: &str) -> Self {
+        Self::registered(task, RuntimeKind::task)
+    }
+
+    pub(crate) fn registered(text: &str, parse: fn(&str) -> Result<RuntimeKind, Error>) -> Self {
         let mut mistakes = Mistakes::default();
-        let name = mistakes.name(task);
-        Self { spec: Spec::new(name.clone(), RuntimeKind::Task(name)), package: None, mistakes }
+        let runtime = mistakes.note(parse(text)).unwrap_or(RuntimeKind::Process);
+        let name = runtime.name().cloned().unwrap_or_else(|| Name::lossy(text));
+        Self { mistakes, ..Self::from_spec(Spec::new(name, runtime)) }
     }
 
     /// Runs a command, without a shell. `{{port.NAME}}` expands in it.
     pub fn process(name: &str, command: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let mut mistakes = Mistakes::default();
-        Self { spec: Spec::new(mistakes.name(name), RuntimeKind::Process), package: None, mistakes }
-            .args(command)
+        let spec = Spec::new(mistakes.name(name), RuntimeKind::Process);
+        Self { mistakes, ..Self::from_spec(spec) }.args(command)
     }
 
     /// Runs a package's entry point as a process, with any [`args`](Self::args). Applying it sends the package to the
@@ -64,15 +72,12 @@ impl Workload {
     /// Runs on the [`Runtime`](crate::Runtime) that hosts or Seeds have registered under `runtime`.
     pub fn custom(name: &str, runtime: &str) -> Self {
         let mut mistakes = Mistakes::default();
-        Self {
-            spec: Spec::new(mistakes.name(name), RuntimeKind::Custom(mistakes.name(runtime))),
-            package: None,
-            mistakes,
-        }
+        let spec = Spec::new(mistakes.name(name), RuntimeKind::Custom(mistakes.name(runtime)));
+        Self { mistakes, ..Self::from_spec(spec) }
     }
 
     pub(crate) fn from_spec(spec: Spec) -> Self {
-        Self { spec, package: None, mistakes: Mistakes::default() }
+        Self { spec, package: None, mistakes: Mistakes::default(), revision: None }
     }
 
     #[doc(hidden)]
@@ -146,6 +151,42 @@ impl Workload {
         })
     }
 
+    /// Lets it submit jobs of this type or task, of any version, and read their results: through
+    /// [`Context::plane`](crate::Context::plane), or from a process through [`Plane::from_env`](crate::Plane::from_env) or the
+    /// `moorline` command. Repeatable.
+    ///
+    /// A process may also submit commands with that name. A task or a handler needs `process:NAME` for that. A job that it
+    /// submits gets no secret, target or privilege that it lacks itself.
+    pub fn may_submit(self, job: &str) -> Self {
+        self.edit(|template, mistakes| {
+            template
+                .may_submit
+                .get_or_insert_default()
+                .extend(mistakes.note(job.parse::<model::Submittable>()))
+        })
+    }
+
+    /// Gives it a configuration, which a task reads with [`Context::config`](crate::Context::config), and a process as JSON in
+    /// `MOORLINE_CONFIG`. A change is rolled out like any other.
+    pub fn config(self, config: &impl serde::Serialize) -> Self {
+        let json = super::json::encode(config).and_then(|bytes| serde_json::from_slice(&bytes));
+        let unwritable =
+            |error| ErrorCode::Invalid.with(format!("the `config` cannot be written as JSON: {error}"));
+        self.edit(|template, mistakes| {
+            template.config = mistakes.note(json.map_err(unwritable)).map(super::json::canonical)
+        })
+    }
+
+    /// Has applying it fail with `conflict` unless the workload is at this revision. With 0, it must not exist.
+    pub fn if_revision(self, revision: impl Into<Revision>) -> Self {
+        Self { revision: Some(revision.into()), ..self }
+    }
+
+    /// The revision that it quotes, as one that was [read back](crate::Plane::definition) does.
+    pub fn quoted_revision(&self) -> Option<Revision> {
+        self.revision
+    }
+
     /// How many to keep running; 1 by default.
     pub fn replicas(mut self, count: u32) -> Self {
         self.spec.replicas = Replicas::Count(count);
@@ -196,12 +237,12 @@ impl Workload {
 
     /// It is ready only while this passes. Without one, it is ready once it has started.
     pub fn readiness(self, check: Check) -> Self {
-        self.edit(|template, mistakes| template.readiness = Some(check.finish(mistakes)))
+        self.edit(|template, mistakes| template.readiness = Some(check.finish(mistakes).into()))
     }
 
     /// It is stopped, and counts as having failed, when this fails.
     pub fn liveness(self, check: Check) -> Self {
-        self.edit(|template, mistakes| template.liveness = Some(check.finish(mistakes)))
+        self.edit(|template, mistakes| template.liveness = Some(check.finish(mistakes).into()))
     }
 
     /// How a change is rolled out.

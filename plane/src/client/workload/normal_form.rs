@@ -11,8 +11,8 @@ impl Serialize for Workload {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut table = write_table(keys::WORKLOAD, self);
         // Only a job can have a handler, so `type` is no key of a workload. It goes after `name`.
-        if let RuntimeKind::Handler(name) = &self.spec.template.runtime {
-            table.shift_insert(1, "type".into(), json!(name));
+        if let runtime @ RuntimeKind::Handler(..) = &self.spec.template.runtime {
+            table.shift_insert(1, "type".into(), json!(runtime.full_name()));
         }
         table.serialize(serializer)
     }

@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
-use moorline_kernel::model::{Isolation, IsolationInfo, Ports, RestartPolicy, Secrets};
+use moorline_kernel::model::{Isolation, IsolationInfo, Ports, RestartPolicy, Secrets, Template};
 use moorline_kernel::port::Launch;
 
 use super::abilities::Abilities;
@@ -15,6 +15,7 @@ use super::keeper::Keeper;
 use super::keeper::launch_spec::{Account, Bounds, Dirs, LaunchSpec, Program, Walls};
 use super::layout::Layout;
 use super::{accounts, strays};
+use crate::client::protocol::Password;
 use crate::runtime::ProcessOptions;
 use crate::runtime::launch::{Prepared, Values, volume_path};
 
@@ -34,6 +35,7 @@ pub(super) struct Recipe {
     adopt_under: Option<PathBuf>,
     path: OsString,
     locale: String,
+    password: Option<Password>,
 }
 
 impl Recipe {
@@ -66,6 +68,7 @@ impl Recipe {
             abilities,
             own,
             run_as,
+            password: options.password.clone(),
             adopt_under: adopt_under.filter(|dir| dir.parent().is_some()),
             path: std::env::var_os("PATH").unwrap_or_else(|| PATH.into()),
             locale: std::env::var("LANG").ok().filter(is_utf8).unwrap_or_else(|| LOCALE.into()),
@@ -213,6 +216,21 @@ impl Recipe {
             set("MOORLINE_ATTEMPT", attempt.number.to_string().into());
             set("MOORLINE_INPUT", layout.artifacts().input(run.fence).into());
             set("MOORLINE_OUTPUT", layout.artifacts().output(run.fence).into());
+            if attempt.after.is_some() {
+                set("MOORLINE_AFTER", layout.artifacts().after(run.fence).into());
+            }
+            if let Some(slot) = attempt.scheduled_ms {
+                set("MOORLINE_SCHEDULED_MS", slot.to_string().into());
+            }
+        }
+        if let Some(config) = &assignment.template.config {
+            set("MOORLINE_CONFIG", config.into());
+        }
+        if let Some((password, port)) = self.password.as_ref().zip(ports.get(Template::PLANE_PROXY)) {
+            set(
+                "MOORLINE_PLANE",
+                format!("{}@127.0.0.1:{port}", password.for_instance(run.fence).expose()).into(),
+            );
         }
         for (name, port) in ports {
             set(&format!("MOORLINE_PORT_{}", name.as_variable()), port.to_string().into());

@@ -7,6 +7,8 @@ use moorline_kernel::port::RuntimeEvent;
 use tokio::time::Instant;
 
 use super::context::{Context, RunOutput};
+use crate::client::JobHandle;
+use crate::client::json;
 use crate::runtime::Reporter;
 use crate::runtime::artifacts::unusable_output;
 use crate::sys::{blocking, io_error};
@@ -39,7 +41,7 @@ impl Context {
 
     /// The job's input, which a handler is given as its argument. Dropping the future does nothing.
     pub async fn input(&self) -> Result<Vec<u8>, Error> {
-        match (self.claim().map(|attempt| &attempt.input), &self.0.artifact_dirs) {
+        match (self.claim().map(|attempt| &attempt.input), &self.0.around.artifact_dirs) {
             (None, _) => Ok(Vec::new()),
             (Some(Payload::Inline(bytes)), _) => Ok(bytes.clone()),
             (Some(Payload::Blob(_)), Some(artifact_dirs)) => {
@@ -48,6 +50,43 @@ impl Context {
             }
             (Some(Payload::Blob(_)), None) => Err(ErrorCode::Limit.with(crate::blobs::NO_BLOBS)),
         }
+    }
+
+    /// The jobs that this one [waited for](crate::Job::after), in that order. They have all succeeded, and their results are kept
+    /// until this one has finished.
+    pub fn after(&self) -> Vec<JobHandle> {
+        let plane = self.plane();
+        self.claim()
+            .into_iter()
+            .flat_map(|attempt| attempt.after.iter().flatten())
+            .map(|id| plane.job(*id))
+            .collect()
+    }
+
+    /// The time of the job's slot, in milliseconds since 1970, if a [schedule](crate::Schedule) made it.
+    pub fn scheduled_ms(&self) -> Option<u64> {
+        self.claim()?.scheduled_ms
+    }
+
+    /// Says how far the job has come, for [`JobHandle::progress`]. The latest is passed on ten times a second, and is not stored.
+    /// Fails with `limit` if it is over 1 KiB as JSON, and with `invalid` if it cannot be written so or this is no job.
+    pub fn progress(&self, progress: &impl serde::Serialize) -> Result<(), Error> {
+        self.job().ok_or_else(|| ErrorCode::Invalid.with("only a job has progress"))?;
+        let unwritable =
+            |error| ErrorCode::Invalid.with(format!("the progress cannot be written as JSON: {error}"));
+        let json = String::from_utf8(json::encode(progress).map_err(unwritable)?).expect("JSON is text");
+        if json.len() > limits::PROGRESS_BYTES {
+            return Err(ErrorCode::Limit
+                .with(format!("progress takes at most {} bytes as JSON", limits::PROGRESS_BYTES)));
+        }
+        let reporter = Reporter { host: self.node(), inbox: self.0.around.inbox.clone() };
+        self.0.progress.get_or_init(Default::default).report(
+            &self.0.runtime,
+            reporter,
+            self.0.launch.run,
+            json,
+        );
+        Ok(())
     }
 
     /// Sets the job's output, which counts if the run succeeds. A handler returns its own instead.
@@ -86,7 +125,7 @@ impl Context {
             fence,
             result: output.map(|output| JobResult { output, ..result }),
         };
-        match &self.0.artifact_dirs {
+        match &self.0.around.artifact_dirs {
             _ if !succeeded => reporter.send(collected(Ok(Payload::default()))),
             _ if output.len() <= limits::INLINE_BYTES => {
                 reporter.send(collected(Ok(Payload::Inline(output))))

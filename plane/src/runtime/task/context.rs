@@ -1,8 +1,8 @@
 use std::collections::VecDeque;
 use std::fmt::Display;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use futures::FutureExt;
 use futures::channel::oneshot;
@@ -14,6 +14,9 @@ use moorline_kernel::model::{Fence, JobResult, Vitals};
 use moorline_kernel::port::{Launch, LogChunk};
 use parking_lot::Mutex;
 
+use super::progress::Throttle;
+use crate::Plane;
+use crate::kernel_io::Inbox;
 use crate::mesh::{Endpoints, Incoming, Mesh, Source, Stream};
 use crate::runtime::ArtifactDirs;
 use crate::runtime::launch::Prepared;
@@ -33,8 +36,20 @@ const LOG_BYTES: usize = 64 << 10;
 #[derive(Clone)]
 pub struct Context(pub(super) Arc<Inner>);
 
+/// What the runs on one host or Seed share.
+pub(crate) struct Surroundings {
+    pub host: NodeId,
+    pub inbox: Inbox,
+    pub mesh: Mesh,
+    pub plane: Plane,
+    /// A simulated machine has none.
+    pub artifact_dirs: Option<Arc<ArtifactDirs>>,
+    /// A Seed has none.
+    pub vitals: Option<Arc<Mutex<Vitals>>>,
+}
+
 pub(super) struct Inner {
-    node: NodeId,
+    pub around: Arc<Surroundings>,
     pub launch: Launch,
     prepared: Prepared,
     stopped: Shared<oneshot::Receiver<()>>,
@@ -43,11 +58,10 @@ pub(super) struct Inner {
     ready: AtomicBool,
     alive: AtomicBool,
     log: Arc<Mutex<Log>>,
-    mesh: Mesh,
-    /// A simulated machine has none.
-    pub artifact_dirs: Option<Arc<ArtifactDirs>>,
     pub run_output: Mutex<RunOutput>,
-    vitals: Option<Arc<Mutex<Vitals>>>,
+    pub progress: OnceLock<Arc<Throttle>>,
+    /// A handler may report its progress from a thread of its own.
+    pub runtime: tokio::runtime::Handle,
 }
 
 /// What a run has left so far.
@@ -59,18 +73,15 @@ pub(super) struct RunOutput {
 
 impl Context {
     pub(super) fn new(
-        node: NodeId,
+        around: Arc<Surroundings>,
         launch: Launch,
         prepared: Prepared,
         log: Arc<Mutex<Log>>,
-        mesh: Mesh,
-        artifact_dirs: Option<Arc<ArtifactDirs>>,
-        vitals: Option<Arc<Mutex<Vitals>>>,
     ) -> (Self, oneshot::Sender<()>) {
         let (stop, stopped) = oneshot::channel();
         (
             Self(Arc::new(Inner {
-                node,
+                around,
                 launch,
                 prepared,
                 stopped: stopped.shared(),
@@ -78,10 +89,9 @@ impl Context {
                 ready: Default::default(),
                 alive: Default::default(),
                 log,
-                mesh,
-                artifact_dirs,
                 run_output: Default::default(),
-                vitals,
+                progress: OnceLock::new(),
+                runtime: tokio::runtime::Handle::current(),
             })),
             stop,
         )
@@ -121,7 +131,7 @@ impl Context {
 
     /// The host, or the Seed, that runs it.
     pub fn node(&self) -> NodeId {
-        self.0.node
+        self.0.around.host
     }
 
     /// The workload's arguments.
@@ -157,42 +167,72 @@ impl Context {
     }
 
     /// Opens a stream to a workload that this one [connects to](crate::Workload::connects_to), as
-    /// [`Plane::connect`](crate::Plane::connect) does. It needs no controller, unless as a relay.
+    /// [`Plane::connect`](crate::Plane::connect) does. It needs no controller, unless as a relay. Fails with
+    /// `forbidden` for any other workload, and with `unreachable` if no instance takes the stream.
     pub async fn connect(&self, target: &str) -> Result<Stream, Error> {
-        self.0.mesh.connect_from(&self.source(), &target.parse()?).await
+        self.0.around.mesh.connect_from(&self.source(), &target.parse()?, None).await
     }
 
-    /// The ready instances of a workload that this one connects to, as far as this host has been told.
+    /// The same, to one instance that [`resolve`](Self::resolve) gave. Fails with `unreachable` if that is no longer ready.
+    pub async fn connect_to(&self, target: &str, instance: &Endpoint) -> Result<Stream, Error> {
+        self.0.around.mesh.connect_from(&self.source(), &target.parse()?, Some(instance.fence)).await
+    }
+
+    /// A handle with which it submits the jobs that its workload [declares](crate::Workload::may_submit), and follows, reads and
+    /// cancels those. It works on any host. Any other call, and any call once the fence is stale, fails with `forbidden`.
+    ///
+    /// A job gives up its slot when it first waits for one of its children. They are cancelled if it is.
+    pub fn plane(&self) -> Plane {
+        self.0.around.plane.for_instance(self.fence())
+    }
+
+    /// The workload's [configuration](crate::Workload::config), or `null` if it has none. Fails with `incompatible` if that is no `T`.
+    pub fn config<T: serde::de::DeserializeOwned>(&self) -> Result<T, Error> {
+        let json = self.0.launch.assignment.template.config.as_deref().unwrap_or("null");
+        serde_json::from_str(json).map_err(|error| {
+            ErrorCode::Incompatible
+                .with(format!("the `config` of `{}` is of another type: {error}", self.workload()))
+        })
+    }
+
+    /// The ready instances of a workload that this one connects to, as far as this host has been told. Fails with
+    /// `forbidden` for any other workload.
     pub fn resolve(&self, workload: &str) -> Result<Vec<Endpoint>, Error> {
-        self.0.mesh.resolve(&self.source(), &workload.parse()?)
+        self.0.around.mesh.resolve(&self.source(), &workload.parse()?)
     }
 
     /// Follows what [`resolve`](Self::resolve) gives.
     pub fn watch(&self, workload: &str) -> Result<Endpoints, Error> {
-        let state = (self.0.mesh.clone(), self.source(), workload.parse::<Name>()?);
+        let state = (self.0.around.mesh.clone(), self.source(), workload.parse::<Name>()?);
         Ok(Endpoints::new(self.resolve(workload)?, state, |(mesh, source, workload), known| async move {
             Some((mesh.changed(&source, &workload, &known).await?, (mesh, source, workload)))
         }))
     }
 
-    /// Takes the streams that others open to one of the workload's ports, which then needs no socket.
+    /// Takes the streams that others open to one of the workload's ports, which then needs no socket. Fails with
+    /// `not-found` if it has no such port.
     pub fn listen(&self, port: &str) -> Result<Incoming, Error> {
         let known = self.0.launch.assignment.template.ports.get_key_value(port);
         let missing = || ErrorCode::NotFound.with(format!("`{}` has no port `{port}`", self.workload()));
-        Ok(self.0.mesh.listen(self.fence(), known.ok_or_else(missing)?.0.clone()).until(self.stopped()))
+        Ok(self
+            .0
+            .around
+            .mesh
+            .listen(self.fence(), known.ok_or_else(missing)?.0.clone())
+            .until(self.stopped()))
     }
 
     /// While the workload is the [ingress](crate::Plane::set_ingress): the URL, with the credential in it, of
     /// a proxy that leads to every exposed port. It changes with each designation. A task needs no proxy,
     /// since [`connect`](Self::connect) then reaches them all.
     pub fn ingress_gateway(&self) -> Option<String> {
-        self.0.mesh.gateway_of(&self.source())
+        self.0.around.mesh.gateway_of(&self.source())
     }
 
     fn source(&self) -> Source {
         let assignment = &self.0.launch.assignment;
         Source {
-            host: self.0.node,
+            host: self.0.around.host,
             fence: assignment.fence,
             workload: assignment.workload.clone(),
             template: assignment.template.clone(),
@@ -212,7 +252,7 @@ impl Context {
     /// Sets one of its host's numbers, as [`Node::set_vital`](crate::Node::set_vital) does. It outlasts the run. A Seed
     /// has none.
     pub fn set_vital(&self, key: &str, value: f64) -> bool {
-        self.0.vitals.as_ref().is_some_and(|vitals| vitals.lock().set_extra(key, value))
+        self.0.around.vitals.as_ref().is_some_and(|vitals| vitals.lock().set_extra(key, value))
     }
 
     /// Adds a line to the instance's log, of which the last 64 KiB are kept, in memory.

@@ -2,7 +2,9 @@
 
 mod attempt;
 mod context;
+mod handler;
 mod lease;
+mod progress;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,8 +12,8 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::channel::{mpsc, oneshot};
-use moorline_kernel::base::NodeId;
-use moorline_kernel::model::{Check, Exit, Fence, Probe, RuntimeKind, Vitals};
+use moorline_kernel::base::{Identity, NodeId};
+use moorline_kernel::model::{Check, Exit, Fence, Probe, RuntimeKind};
 use moorline_kernel::port::{Launch, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
 use parking_lot::Mutex;
 use tokio::task::JoinError;
@@ -20,9 +22,13 @@ use tracing::Instrument;
 pub use self::attempt::JobSpan;
 pub use self::context::Context;
 use self::context::Log;
+pub(crate) use self::context::Surroundings;
+pub(crate) use self::handler::Handler;
+pub use self::handler::JobError;
 use self::lease::Lease;
-use super::{ArtifactDirs, BoxError, DynRuntime, Reporter, Runtime, checks, launch};
-use crate::kernel_io::{Clock, Inbox, PickPort, Port};
+use super::{BoxError, DynRuntime, Reporter, Runtime, checks, launch, with_sources};
+use crate::client::{Local, Plane};
+use crate::kernel_io::{Clock, Inbox, PickPort, Port, calls};
 use crate::mesh::Mesh;
 use crate::sys::Task;
 
@@ -34,10 +40,7 @@ pub struct Embedded {
     reporter: Reporter,
     pick_port: PickPort,
     clock: Clock,
-    mesh: Mesh,
-    artifact_dirs: Option<Arc<ArtifactDirs>>,
-    /// A Seed has none.
-    pub(crate) vitals: Option<Arc<Mutex<Vitals>>>,
+    surroundings: Arc<Surroundings>,
     runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
     /// Found at start-up, and neither adopted nor stopped yet.
     survivors: BTreeMap<Fence, Arc<dyn DynRuntime>>,
@@ -55,21 +58,16 @@ struct Run {
 
 impl Embedded {
     pub(crate) fn new(
-        host: NodeId,
-        inbox: Inbox,
+        surroundings: Surroundings,
         pick_port: PickPort,
         clock: Clock,
-        mesh: Mesh,
-        artifact_dirs: Option<Arc<ArtifactDirs>>,
         runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
     ) -> Self {
         Self {
-            reporter: Reporter { host, inbox },
+            reporter: Reporter { host: surroundings.host, inbox: surroundings.inbox.clone() },
             pick_port,
             clock,
-            mesh,
-            artifact_dirs,
-            vitals: None,
+            surroundings: surroundings.into(),
             runtimes,
             survivors: Default::default(),
             runs: Default::default(),
@@ -77,15 +75,18 @@ impl Embedded {
         }
     }
 
-    /// A host with a single runtime.
+    /// A host with a single runtime, and no node behind it.
     pub fn with(host: NodeId, inbox: Inbox, kind: RuntimeKind, runtime: impl Runtime) -> Self {
+        let mesh = Mesh::new(host, true);
+        let plane = Plane::local(Local::new(
+            calls::channel().0,
+            mesh.clone(),
+            Identity::from_secret(host.as_bytes()),
+        ));
         Self::new(
-            host,
-            inbox,
+            Surroundings { host, inbox, mesh, plane, artifact_dirs: None, vitals: None },
             crate::sys::machine::pick_port,
             Arc::new(crate::sys::machine::now),
-            Mesh::new(host, true),
-            None,
             BTreeMap::from([(kind, Arc::new(runtime) as _)]),
         )
     }
@@ -136,19 +137,7 @@ impl Embedded {
             others().any(|c| c.ports().values().any(|p| *p == port))
         })?;
         self.reporter.send(RuntimeEvent::Started { run, ports: prepared.ports.clone() });
-        self.supervise(
-            run,
-            runtime,
-            Some(Context::new(
-                self.reporter.host,
-                launch,
-                prepared,
-                log,
-                self.mesh.clone(),
-                self.artifact_dirs.clone(),
-                self.vitals.clone(),
-            )),
-        );
+        self.supervise(run, runtime, Some(Context::new(self.surroundings.clone(), launch, prepared, log)));
         Ok(())
     }
 
@@ -215,10 +204,14 @@ async fn run_once(
     lease: Option<Lease>,
     asked: &mut mpsc::UnboundedReceiver<Duration>,
 ) -> (Exit, bool) {
-    let span = context.job().map_or_else(
-        tracing::Span::none,
-        |job| tracing::info_span!("job", id = %job, fence = %context.fence()),
-    );
+    let span = match context.job() {
+        Some(job) => {
+            tracing::info_span!("job", id = %job, workload = context.workload(), fence = %context.fence())
+        }
+        None => {
+            tracing::info_span!("task", workload = context.workload(), replica = context.replica(), fence = %context.fence())
+        }
+    };
     let work = {
         let context = context.clone();
         async move { runtime.run(context).await }
@@ -247,7 +240,7 @@ async fn run_once(
             (&mut task.0).await
         }
     };
-    let is_task = matches!(context.0.launch.assignment.template.runtime, RuntimeKind::Task(_));
+    let is_task = matches!(context.0.launch.assignment.template.runtime, RuntimeKind::Task(..));
     let exit = match exit(ended) {
         _ if lapsed => Exit::LeaseExpired,
         // The task may have returned only because it was asked to stop, which is no success.
@@ -260,7 +253,7 @@ async fn run_once(
 fn exit(ended: Result<Result<(), BoxError>, JoinError>) -> Exit {
     match ended.map_err(describe) {
         Ok(Ok(())) => Exit::Code(0),
-        Ok(Err(error)) => Exit::failed(&error.to_string()),
+        Ok(Err(error)) => Exit::failed(&with_sources(&*error)),
         Err(why) => Exit::failed(&why),
     }
 }

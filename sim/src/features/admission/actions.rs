@@ -16,6 +16,9 @@ use crate::scenario::Action;
 /// The other cluster, of which there is nothing but a signing key.
 const ABROAD: ClusterId = ClusterId([0xab; 16]);
 
+/// The name of the token that invites controllers.
+pub(crate) const SEAT: &str = "seat";
+
 #[derive(Default)]
 pub(crate) struct Tokens {
     held: BTreeMap<String, Token>,
@@ -97,7 +100,8 @@ impl Tokens {
             Ok(Reply::Join(_)) => Some(TokenCall { ask: Ask::Secret, token: Some(name) }),
             Ok(Reply::Token(text)) => {
                 let token: Token = text.as_str().parse().expect("a token can be read");
-                let register = stub(&token).map(|stub| TokenCall { ask: Ask::Register(stub), token: None });
+                let ask = if name == SEAT { Ask::RegisterController } else { Ask::Register };
+                let register = stub(&token).map(|stub| TokenCall { ask: ask(stub), token: None });
                 self.held.insert(name, token);
                 register
             }

@@ -140,7 +140,9 @@ impl Admission {
     ) {
         let now_ms = model.sequence.time_ms();
         match command {
-            AdmissionCommand::Invite(stub) if self.ceiling(&stub, now_ms).is_some() => {
+            AdmissionCommand::Invite(stub) | AdmissionCommand::InviteController(stub)
+                if self.ceiling(&stub, now_ms).is_some() =>
+            {
                 self.invitation(scene, &stub, now_ms);
             }
             AdmissionCommand::Revoke(stub) => self.invitation(scene, &stub, now_ms).revoked = true,
@@ -169,7 +171,10 @@ impl Admission {
             AdmissionCommand::Unfederate(name) => {
                 self.imported.remove(&name);
             }
-            AdmissionCommand::Invite(_) | AdmissionCommand::SetPolicy(_) | AdmissionCommand::WipeSecret => {}
+            AdmissionCommand::Invite(_)
+            | AdmissionCommand::InviteController(_)
+            | AdmissionCommand::SetPolicy(_)
+            | AdmissionCommand::WipeSecret => {}
         }
     }
 

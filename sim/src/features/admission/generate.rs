@@ -2,6 +2,7 @@
 
 use moorline::{JoinPolicy, Tier};
 
+use super::actions::SEAT;
 use crate::scenario::Action;
 use crate::scenario::generator::Generator;
 
@@ -10,8 +11,12 @@ pub(crate) fn invitations(generator: &mut Generator) {
     let Some(host) = generator.host() else { return };
     let tiers = [Tier::Paired, Tier::Pinned];
     let mut name = format!("i{}", generator.dice.range(0..=2));
-    let tier = *generator.dice.pick(&tiers);
+    let mut tier = *generator.dice.pick(&tiers);
     let foreign = generator.dice.percent(20);
+    if !foreign && generator.dice.percent(10) {
+        name = SEAT.into();
+        tier = Tier::Pinned;
+    }
     if foreign {
         let tier = *generator.dice.pick(&tiers);
         generator.add(0, Action::Federate { tier });

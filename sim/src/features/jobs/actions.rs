@@ -17,9 +17,14 @@ use crate::scenario::{Action, package, signer};
 /// The call that the action stands for, if it is one of these.
 pub(crate) fn request(queue: &Queue, action: &Action) -> Option<Request> {
     Some(match action {
-        Action::Submit(batch) => Request::Job(JobRequest::Submit(vec![
-            batch.submission().unwrap_or_else(|error| panic!("{error}")),
-        ])),
+        Action::Submit(batch) => {
+            let mut submission = batch.submission().unwrap_or_else(|error| panic!("{error}"));
+            for order in submission.orders.iter_mut().filter(|_| batch.after > 0) {
+                order.ties.get_or_insert_default().after =
+                    (0..batch.after.min(100)).map(|back| queue.latest(back)).collect();
+            }
+            Request::Job(JobRequest::Submit(vec![submission]))
+        }
         Action::CancelJob { back } => Request::Job(JobRequest::Cancel(queue.latest(*back))),
         Action::Queue { capacity, finished, keep_for_s } => Request::Job(JobRequest::SetLimits {
             capacity: Some(*capacity),

@@ -1,6 +1,6 @@
 //! Invariants about what the machines really hold and run: blobs, packages and attempts.
 
-use moorline::{JobState, Tier};
+use moorline::{JobId, JobState, Tier};
 use moorline_kernel::model::{Blob, Fence, Template};
 use moorline_kernel::port::Cached;
 
@@ -71,6 +71,7 @@ pub(crate) fn check_cache(scene: &Scene, model: &Model, findings: &mut Findings,
 pub(crate) fn check_artifacts(
     scene: &Scene,
     model: &Model,
+    queue: &Queue,
     findings: &mut Findings,
     node: Node,
     fence: Fence,
@@ -81,11 +82,11 @@ pub(crate) fn check_artifacts(
     let blob_store = &machine.blob_store;
     let assignment = &instance.assignment;
     let job = instance.assignment.attempt.as_ref();
-    let running = machine
-        .runtime
-        .instances()
-        .values()
-        .filter(|one| one.assignment.attempt.is_some() && !matches!(one.stage, Stage::Ended(_)));
+    let running = machine.runtime.instances().values().filter(|one| {
+        one.assignment.attempt.is_some()
+            && !matches!(one.stage, Stage::Ended(_))
+            && !queue.has_yielded(one.run.fence)
+    });
     let placement = model.placements.get(&fence);
     let most = placement
         .and_then(|placement| placement.host.as_ref()?.facts.as_ref())
@@ -130,14 +131,26 @@ pub(crate) fn unsettled_jobs(
     core: &[&Machine],
     takes: impl Fn(&Machine, &Job) -> bool,
 ) -> Result<(), String> {
-    for (id, job) in queue.jobs().iter().filter(|(_, job)| !job.state.is_finished()) {
+    // Whether a child, or a job that others wait for, could run is asked in its own turn.
+    let waits = |id: JobId, job: &Job| {
+        queue.is_blocked(job) || (job.state == JobState::Running && queue.has_unfinished_children(id))
+    };
+    for (id, job) in queue.jobs().iter().filter(|(id, job)| !job.state.is_finished() && !waits(**id, job)) {
         if job.state == JobState::Running || queue.is_revoked(&job.kind.template) {
             return Err(format!("job {id} is still {}", job.state));
         } else if let Some(machine) = core.iter().find(|machine| takes(machine, job)) {
             return Err(format!("job {id} is queued, and {} could take it", machine.name()));
         }
     }
-    for machine in core.iter().filter(|machine| model.trust.tier(machine.id()) > Tier::Discovered) {
+    let has_a_parent = |machine: &Machine| {
+        machine.runtime.instances().values().any(|one| {
+            one.assignment.attempt.as_ref().is_some_and(|attempt| queue.has_unfinished_children(attempt.job))
+        })
+    };
+    for machine in core
+        .iter()
+        .filter(|machine| model.trust.tier(machine.id()) > Tier::Discovered && !has_a_parent(machine))
+    {
         let stays =
             |one: &Instance| one.assignment.attempt.is_some() || queue.is_revoked(&one.assignment.template);
         let tidy = (machine.blob_store.inputs().is_empty() && machine.blob_store.outputs().is_empty())

@@ -89,6 +89,31 @@ pub(crate) fn jobs(generator: &mut Generator) {
     generator.add(0, Action::Submit(batch));
 }
 
+/// More parents than there are slots, one that waits for them, and perhaps a cancellation.
+pub(crate) fn families(generator: &mut Generator) {
+    let (count, children, generations) = *generator.dice.pick(&[(1, 3, 0), (2, 2, 1), (9, 1, 0), (14, 1, 0)]);
+    let handler = generator.dice.percent(50);
+    let lease_s = *generator.dice.pick(&[0, 2, 5]);
+    generator.add(
+        0,
+        Action::Submit(Batch {
+            name: "parent".into(),
+            count,
+            children,
+            generations,
+            handler,
+            lease_s,
+            ..Batch::default()
+        }),
+    );
+    generator.add(200, Action::Submit(Batch { after: 2, ..Batch::default() }));
+    if generator.dice.percent(40) {
+        let after_ms = generator.dice.range(0..=400);
+        let back = generator.dice.range(0..=u64::from(count * children)) as u32;
+        generator.add(after_ms, Action::CancelJob { back });
+    }
+}
+
 fn random_batch(generator: &mut Generator) -> Batch {
     use Conduct::{Fail, KillHost, Stumble, Succeed, Throttled};
     let dice = &mut generator.dice;
@@ -124,6 +149,8 @@ fn random_batch(generator: &mut Generator) -> Batch {
         large_input: dice.percent(25),
         large_output: dice.percent(30),
         huge_output: dice.percent(3),
+        after: *dice.pick(&[0, 0, 0, 0, 1, 3]),
+        ..Batch::default()
     }
 }
 

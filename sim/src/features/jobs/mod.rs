@@ -4,5 +4,6 @@ pub(crate) mod actions;
 mod blobs;
 pub(crate) mod check;
 pub(crate) mod generate;
+pub(crate) mod parents;
 pub(crate) mod queue;
 mod retention;

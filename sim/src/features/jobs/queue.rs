@@ -53,6 +53,8 @@ pub(crate) struct Job {
     /// The hosts that could not start it since its last attempt.
     pub unable: BTreeSet<NodeId>,
     deferrals: u32,
+    /// The name of the running work that submitted it, and its job if it has one.
+    submitter: Option<(Name, Option<JobId>)>,
 }
 
 struct Claim {
@@ -62,6 +64,8 @@ struct Claim {
     stale_at: Option<Version>,
     /// It still holds room.
     open: bool,
+    /// It awaits a child, and has given up its slot.
+    has_yielded: bool,
     /// The output of a run that really succeeded under it.
     result: Option<Payload>,
     /// The life of the process that started it.
@@ -150,11 +154,94 @@ impl Queue {
                 .any(|package| package.revocations().any(|one| self.revoked.contains(&one)))
     }
 
+    /// Those that wait for it fail, unless it has succeeded.
     fn finish(&mut self, id: JobId, state: JobState, output: Option<Payload>, now: Duration) {
+        self.record(id, state, output, now);
+        let mut failed = Vec::from_iter((state != JobState::Succeeded).then_some(id));
+        while let Some(id) = failed.pop() {
+            for other in Vec::from_iter(self.waiting_for(id)) {
+                self.record(other, JobState::Failed, None, now);
+                failed.push(other);
+            }
+        }
+    }
+
+    fn record(&mut self, id: JobId, state: JobState, output: Option<Payload>, now: Duration) {
         let job = self.jobs.get_mut(&id).expect("it is unfinished");
         job.state = state;
         self.retention.add(now, id, job.order.key.is_some(), output.as_ref());
         self.results.insert(id, (state, output));
+    }
+
+    fn waiting_for(&self, id: JobId) -> impl Iterator<Item = JobId> {
+        self.jobs
+            .iter()
+            .filter(move |(_, job)| !job.state.is_finished() && job.order.after().contains(&id))
+            .map(|(id, _)| *id)
+    }
+
+    /// Whether a job that it waits for has yet to succeed.
+    pub fn is_blocked(&self, job: &Job) -> bool {
+        job.order
+            .after()
+            .iter()
+            .any(|other| !matches!(self.results.get(other), Some((JobState::Succeeded, _))))
+    }
+
+    fn children_of(&self, parent: JobId) -> impl Iterator<Item = (&JobId, &Job)> {
+        self.jobs
+            .iter()
+            .filter(move |(_, job)| job.submitter.as_ref().is_some_and(|(_, job)| *job == Some(parent)))
+    }
+
+    pub fn has_unfinished_children(&self, parent: JobId) -> bool {
+        self.children_of(parent).any(|(_, job)| !job.state.is_finished())
+    }
+
+    pub fn has_yielded(&self, fence: Fence) -> bool {
+        self.claims.get(&fence).is_some_and(|claim| claim.has_yielded)
+    }
+
+    /// The name and the job of the work that runs under a fence, unless that is stale.
+    fn holder(&self, model: &Model, fence: Fence) -> Option<(Name, Option<JobId>)> {
+        let placement = model
+            .placements
+            .get(&fence)
+            .filter(|placement| model.trust.tier(placement.node) > Tier::Discovered)?;
+        match self.claims.get(&fence) {
+            Some(claim) => claim.stale_at.is_none().then(|| (placement.replica.0.clone(), Some(claim.job))),
+            None => (!placement.ended).then(|| (placement.replica.0.clone(), None)),
+        }
+    }
+
+    /// With all its descendants.
+    pub fn cancel(&mut self, scene: &Scene, model: &mut Model, findings: &mut Findings, id: JobId) {
+        let Some(job) =
+            self.jobs.get(&id).filter(|job| !matches!(job.state, JobState::Succeeded | JobState::Failed))
+        else {
+            return;
+        };
+        if job.token.is_some() {
+            findings.hit(Sign::JobCancelled);
+        }
+        if self.has_unfinished_children(id) {
+            findings.hit(Sign::ChildCancelled);
+        }
+        let mut family = BTreeSet::from([id]);
+        // A child has a higher number than its parent.
+        for (other, job) in self.jobs.range(id..) {
+            if job
+                .submitter
+                .as_ref()
+                .and_then(|(_, parent)| *parent)
+                .is_some_and(|parent| family.contains(&parent))
+            {
+                family.insert(*other);
+            }
+        }
+        for id in family.into_iter().rev() {
+            self.give_up(scene, model, id, JobState::Cancelled);
+        }
     }
 
     pub fn tick(&mut self, passed: Duration, finished: u64) {
@@ -174,12 +261,22 @@ impl Queue {
         made_at: Duration,
     ) {
         match command {
-            JobCommand::Submit(batch) => self.submit(findings, batch),
-            JobCommand::Cancel(id) => {
-                if self.jobs.get(&id).is_some_and(|job| job.token.is_some()) {
-                    findings.hit(Sign::JobCancelled);
+            JobCommand::Submit(batch) => _ = self.submit(scene, model, findings, batch, None),
+            JobCommand::SubmitChildren { fence, batch, .. } => match self.holder(model, fence) {
+                Some(holder) => _ = self.submit(scene, model, findings, batch, Some(holder)),
+                None => findings.hit(Sign::StaleParent),
+            },
+            JobCommand::Cancel(id) => self.cancel(scene, model, findings, id),
+            JobCommand::CancelChild { fence, job, .. } => {
+                if self.holder(model, fence).is_some() {
+                    self.cancel(scene, model, findings, job);
                 }
-                self.give_up(scene, model, id, JobState::Cancelled);
+            }
+            JobCommand::Yield(fence) => {
+                if let Some(claim) = self.claims.get_mut(&fence).filter(|claim| claim.stale_at.is_none()) {
+                    claim.has_yielded = true;
+                    findings.hit(Sign::SlotYielded);
+                }
             }
             JobCommand::SetLimits { capacity, keep, keep_for } => {
                 self.capacity = capacity.unwrap_or(self.capacity);
@@ -211,7 +308,7 @@ impl Queue {
                 format!("job {id} was given up, and its package is not revoked"),
             ),
             JobCommand::Prune => {
-                for id in self.retention.prune(findings) {
+                for id in self.retention.prune(findings, &self.needed()) {
                     self.jobs.remove(&id);
                 }
             }
@@ -231,7 +328,22 @@ impl Queue {
         }
     }
 
-    fn submit(&mut self, findings: &mut Findings, batch: Vec<Submission>) {
+    /// Returns the last job that it made, if it made any.
+    pub fn submit(
+        &mut self,
+        scene: &Scene,
+        model: &mut Model,
+        findings: &mut Findings,
+        batch: Vec<Submission>,
+        submitter: Option<(Name, Option<JobId>)>,
+    ) -> Option<JobId> {
+        let is_like = |job: &Job| {
+            submitter.as_ref().is_none_or(|(name, own)| {
+                job.submitter
+                    .as_ref()
+                    .is_some_and(|(other, theirs)| name == other && own.is_some() == theirs.is_some())
+            })
+        };
         let mut new: Vec<Job> = Vec::new();
         for submission in &batch {
             for order in &submission.orders {
@@ -240,10 +352,11 @@ impl Queue {
                     .as_ref()
                     .and_then(|_| self.jobs.values().chain(&new).find(|job| job.order.key == order.key))
                 {
-                    Some(job) if (&job.kind, &job.order) == (&submission.kind, order) => {
+                    Some(job) if (&job.kind, &job.order) == (&submission.kind, order) && is_like(job) => {
                         findings.hit(Sign::JobRepeated)
                     }
-                    Some(_) => return,
+                    Some(_) => return None,
+                    None if order.after().iter().any(|other| !self.jobs.contains_key(other)) => return None,
                     None => new.push(Job {
                         kind: submission.kind.clone(),
                         order: order.clone(),
@@ -252,26 +365,53 @@ impl Queue {
                         token: None,
                         unable: BTreeSet::new(),
                         deferrals: 0,
+                        submitter: submitter.clone(),
                     }),
                 }
             }
         }
         if !new.is_empty() && self.jobs.len() - self.retention.count() + new.len() > self.capacity as usize {
-            return findings.hit(Sign::QueueFull);
-        } else if new.iter().any(|job| job.order.key.is_some()) && self.retention.refuses_keys() {
-            return findings.hit(Sign::KeysFull);
+            findings.hit(Sign::QueueFull);
+            return None;
+        } else if new.iter().any(|job| job.order.key.is_some()) && self.retention.refuses_keys(&self.needed())
+        {
+            findings.hit(Sign::KeysFull);
+            return None;
         }
-        if batch.iter().all(|one| {
+        let may_run = |one: &Submission| {
             !self.is_revoked(&one.kind.template) && one.blobs().all(|blob| self.stored().contains(&blob))
-        }) {
-            for job in new {
-                self.last += 1;
-                self.jobs.insert(JobId::new(self.last), job);
+        };
+        if new.is_empty() || !batch.iter().all(may_run) {
+            return None;
+        }
+        for job in new {
+            self.last += 1;
+            let id = JobId::new(self.last);
+            let is_doomed =
+                job.order.after().iter().any(|other| {
+                    self.results.get(other).is_some_and(|(state, _)| *state != JobState::Succeeded)
+                });
+            self.jobs.insert(id, job);
+            if is_doomed {
+                findings.hit(Sign::DependencyFailed);
+                self.give_up(scene, model, id, JobState::Failed);
             }
         }
+        Some(JobId::new(self.last))
     }
 
     fn claim(&mut self, model: &mut Model, findings: &mut Findings, id: JobId, fence: Fence, node: NodeId) {
+        match self.jobs.get(&id) {
+            Some(job) if self.is_blocked(job) => {
+                return findings.violate(
+                    "dependencies-come-first",
+                    None,
+                    format!("job {id} was claimed before those that it waits for had succeeded"),
+                );
+            }
+            Some(job) if !job.order.after().is_empty() => findings.hit(Sign::DependencyMet),
+            _ => {}
+        }
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.state == JobState::Queued) else {
             return findings.violate(
                 "one-accepted-result",
@@ -286,7 +426,7 @@ impl Queue {
         let host = model.trust.nodes().get(&node).cloned();
         let most = host.as_ref().and_then(|host| host.facts.as_ref()).map_or(0, |facts| facts.concurrency());
         let theirs = || self.claims.values().filter(|claim| claim.node == node);
-        let held = theirs().filter(|claim| claim.open).count();
+        let held = theirs().filter(|claim| claim.open && !claim.has_yielded).count();
         let again = theirs().any(|claim| claim.job == id && claim.stale_at.is_some());
         // A host may start a claim after its expiry, which it has not heard of. So no placement of a
         // claim ever ends.
@@ -310,7 +450,15 @@ impl Queue {
             .claims
             .insert(
                 fence,
-                Claim { job: id, node, stale_at: None, open: true, result: None, started_in: None },
+                Claim {
+                    job: id,
+                    node,
+                    stale_at: None,
+                    open: true,
+                    has_yielded: false,
+                    result: None,
+                    started_in: None,
+                },
             )
             .is_some()
             || used
@@ -465,6 +613,12 @@ impl Queue {
                 findings.hit(Sign::ClaimRecalled);
             }
         }
+    }
+
+    /// The jobs whose results an unfinished one is to be given.
+    fn needed(&self) -> BTreeSet<JobId> {
+        let unfinished = self.jobs.values().filter(|job| !job.state.is_finished());
+        unfinished.flat_map(|job| job.order.after()).copied().collect()
     }
 
     pub fn revoke(&mut self, scene: &Scene, model: &mut Model, findings: &mut Findings, what: Revocation) {

@@ -1,6 +1,6 @@
 //! Which finished jobs are kept, as `docs/jobs.md` describes it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use moorline_kernel::limits;
@@ -81,27 +81,35 @@ impl Retention {
         }
     }
 
-    /// How many there are with a key, or without, and the room that their outputs take.
-    fn load(&self, keyed: bool) -> (usize, u64) {
+    /// How many there are with a key, or without, and the room that their outputs take. Those that are `needed` are kept on top
+    /// of the count.
+    fn load(&self, keyed: bool, needed: &BTreeSet<JobId>) -> (usize, u64) {
         let some = self.kept.iter().filter(|job| job.keyed == keyed);
-        (some.clone().count(), some.map(|job| job.share).sum())
+        (some.clone().filter(|job| !needed.contains(&job.id)).count(), some.map(|job| job.share).sum())
     }
 
-    pub fn refuses_keys(&self) -> bool {
-        let (count, outputs) = self.load(true);
+    pub fn refuses_keys(&self, needed: &BTreeSet<JobId>) -> bool {
+        let (count, outputs) = self.load(true, needed);
         count >= self.keep as usize || outputs > limits::ALL_BLOB_BYTES / 4
     }
 
-    /// Returns the jobs that are gone.
-    pub fn prune(&mut self, findings: &mut Findings) -> Vec<JobId> {
+    /// Returns the jobs that are gone. Those whose results are `needed` stay.
+    pub fn prune(&mut self, findings: &mut Findings, needed: &BTreeSet<JobId>) -> Vec<JobId> {
         let old = self.marks.iter().filter(|(_, at)| *at + self.keep_for <= self.uptime);
         let expired = old.map(|(count, _)| *count).max().unwrap_or(0);
         let mut gone = Vec::new();
         while gone.len() < limits::COMMANDS_PER_ENTRY {
-            let (count, outputs) = self.load(false);
+            let (count, outputs) = self.load(false, needed);
             let many = count > self.keep as usize || outputs > limits::ALL_BLOB_BYTES / 2;
-            let keyed = self.kept.iter().position(|job| job.keyed && job.serial <= expired);
-            let plain = || self.kept.iter().position(|job| !job.keyed && (many || job.serial <= expired));
+            let keyed = self
+                .kept
+                .iter()
+                .position(|job| !needed.contains(&job.id) && job.keyed && job.serial <= expired);
+            let plain = || {
+                self.kept.iter().position(|job| {
+                    !needed.contains(&job.id) && !job.keyed && (many || job.serial <= expired)
+                })
+            };
             let Some(job) = keyed.or_else(plain).and_then(|position| self.kept.remove(position)) else {
                 break;
             };

@@ -46,6 +46,9 @@ pub(crate) fn is_findable(scene: &Scene, model: &Model, node: Node) -> bool {
             && model.calm.is_calm(scene, voter, scene.now)
             && !scene.network.is_isolated(voter)
     };
+    if machine.members().is_some() {
+        return machine.has_the_cluster_secret();
+    }
     let dials = (machine.dials() || machine.is_founder())
         && (!model.members.has_changed() || (machine.dials() && scene.log.voters().any(founder)));
     let listed =

@@ -68,6 +68,10 @@ pub(crate) fn secret_value(name: &SecretName, actor: &str) -> Vec<u8> {
 }
 
 impl SecretsModel {
+    /// What was sealed under this generation of the data key while it was being rotated is refused.
+    pub fn is_rotated_out(&self, generation: u32) -> bool {
+        generation < self.oldest
+    }
     /// A job is no `workload`, whatever it is called.
     fn entitled_to(
         &self,

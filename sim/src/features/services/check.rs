@@ -21,6 +21,8 @@ use crate::ports::scene::Scene;
 pub(crate) struct Declared {
     calls: BTreeSet<(Name, Name)>,
     ingresses: BTreeSet<Name>,
+    /// The workloads that the operator has asked a controller to resolve.
+    resolved: BTreeSet<Name>,
     trusted: BTreeSet<NodeId>,
     /// Tiers may have changed since `trusted` was added to.
     stale: bool,
@@ -33,6 +35,10 @@ impl Declared {
                 self.calls.insert((spec.name.clone(), target.workload.clone()));
             }
         }
+    }
+
+    pub fn note_resolve(&mut self, workload: Name) {
+        self.resolved.insert(workload);
     }
 
     pub fn note_ingress(&mut self, workload: Name) {
@@ -72,7 +78,10 @@ impl Declared {
             let concerned = match topic {
                 Topic::Ingress => ingresses.contains(&notice.workload),
                 Topic::Callers(callee) => may_call(&notice.workload, callee) && had(&|own| own == callee),
-                Topic::Instances(callee) => had(&|own| may_call(own, callee)),
+                Topic::Instances(callee) => {
+                    had(&|own| may_call(own, callee))
+                        || (self.resolved.contains(callee) && model.members.ever_contained(host))
+                }
             };
             notice.host != host
                 && !(concerned && model.placements.hosted().contains(&(notice.host, notice.workload.clone())))

@@ -2,7 +2,7 @@
 
 use moorline_kernel::api::Request;
 use moorline_kernel::base::Name;
-use moorline_kernel::model::Replicas;
+use moorline_kernel::model::{ApplyTerms, Replicas};
 
 use crate::scenario::Action;
 
@@ -11,7 +11,11 @@ pub(crate) fn request(action: &Action) -> Option<Request> {
     Some(match action {
         Action::Apply(deployment) => {
             let spec = deployment.spec().unwrap_or_else(|error| panic!("{error}"));
-            Request::Apply { specs: vec![spec], force: false, dry_run: false }
+            let terms = (deployment.app > 0).then(|| ApplyTerms {
+                app_version: format!("1.{}", deployment.app).parse().ok(),
+                ..ApplyTerms::default()
+            });
+            Request::Apply { specs: vec![spec], force: false, dry_run: false, terms }
         }
         Action::Scale { name, replicas } => {
             Request::Scale { workload: Name::lossy(name), replicas: Replicas::Count(*replicas) }

@@ -44,6 +44,7 @@ pub(crate) fn deploy(generator: &mut Generator) {
     let bad = [Behaviour::Crash, if deployment.checked { Behaviour::Hang } else { Behaviour::Crash }];
     deployment.behaviour = if dice.percent(15) { *dice.pick(&bad) } else { Behaviour::Good };
     deployment.version = version;
+    deployment.app = *dice.pick(&[0, 0, 0, 0, 9, 10]);
     generator.deployed.push(deployment.clone());
     generator.add(0, Action::Apply(deployment));
 }

@@ -168,6 +168,11 @@ impl Log {
     pub fn erase(&mut self, node: Node) {
         self.copies.remove(&node);
         self.leader.take_if(|leader| *leader == node);
+        if self.copies.is_empty() && self.last_index() == 0 {
+            // The only one to have founded is gone, so the members begin again.
+            self.founders.clear();
+            self.history = History::default();
+        }
     }
 
     pub fn exists(&self, node: Node) -> bool {
@@ -189,9 +194,17 @@ impl Log {
         } else if !start.joining && !self.exists(node) {
             return violate("it is a controller, and its log is gone");
         }
+        if start.joining && start.applied.index == 0 && !start.founders.is_empty() && self.founders.is_empty()
+        {
+            // The members have founded a cluster by themselves.
+            self.founders.clone_from(&start.founders);
+            for founder in &start.founders {
+                self.history.add_founder(*founder);
+            }
+        }
         let founders = match start.applied.index == 0 && !start.joining && self.founders.contains(&id) {
             true => self.founders.clone(),
-            false => start.alone.then_some(id).into_iter().collect(),
+            false => start.founders,
         };
         let mut settings = Settings::new(id, start.applied.index, founders, cx.dice.range(0..=u64::MAX));
         // Mostly small, so that runs reach snapshots, and entries that are only on the disk.
@@ -243,9 +256,13 @@ impl Log {
             cx.after(Duration::from_millis(2), Event::Log(step));
         };
         match &command {
-            LogCommand::Open { applied } => {
+            LogCommand::Open { applied, founders } => {
                 self.stop(cx, machine, None);
-                return self.start(cx, machine, LogStart { applied: *applied, alone: false, joining: true });
+                return self.start(
+                    cx,
+                    machine,
+                    LogStart { applied: *applied, founders: founders.clone(), joining: true },
+                );
             }
             LogCommand::Erase => return self.erase(node),
             LogCommand::SetAside { .. } => {

@@ -1,7 +1,7 @@
 //! The same, for jobs and blobs.
 
 use moorline_kernel::api::{BlobRequest, Request};
-use moorline_kernel::ledger::{BlobCommand, JobCommand};
+use moorline_kernel::ledger::{BlobCommand, JobCommand, ScheduleCommand};
 use moorline_kernel::model::{Blob, Exit, JobId, JobResult, Outcome};
 
 use super::*;
@@ -94,4 +94,42 @@ fn too_many_claims_a_second_run_a_needless_expiry_and_a_blob_without_a_quorum_ar
     catches("blobs-reach-a-quorum", "on 0 of 1", |world| {
         world.forge(Command::Blob(BlobCommand::Stored { blob: Blob::of(b"x"), holders: Default::default() }))
     });
+}
+
+#[test]
+fn a_job_that_runs_before_those_that_it_waits_for_is_caught() {
+    catches("dependencies-come-first", "job 4", |world| {
+        world.say("submit after=1");
+        claim(world, 4, 9, H1)
+    });
+}
+
+#[test]
+fn a_job_for_a_time_that_is_no_slot_or_has_not_come_is_caught() {
+    for (slot_ms, message) in [(1_800_000_000_001, "none of its slots"), (1_800_086_400_000, "has not come")]
+    {
+        fires("one-job-for-a-slot", message, |world| {
+            world.say("schedule name=tick every_s=3600 ms=0 overlap=skip catch_up=last");
+            world.forge(Command::Schedule(ScheduleCommand::Fire {
+                name: Name::lossy("tick"),
+                since_ms: slot_ms,
+                slot_ms,
+            }));
+        });
+    }
+}
+
+#[test]
+fn a_second_cluster_and_a_member_without_the_secret_are_caught() {
+    let broken = |sabotage: fn(&mut World)| {
+        let mut world = World::new(&Setup::new(1).controllers(3).stranger().members(), false);
+        world.boot_all();
+        world.wait(5);
+        assert_eq!(world.violation(), None);
+        sabotage(&mut world);
+        world.wait(5);
+        world.violation().expect("nothing fired").invariant.clone()
+    };
+    assert_eq!(broken(|world| world.forge(Command::Admit(world.machines[3].id()))), "admitted-by-secret");
+    assert_eq!(broken(|world| world.say("members node=x0 list=[x0]")), "one-cluster");
 }

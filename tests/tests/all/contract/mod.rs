@@ -113,7 +113,7 @@ impl Rig {
             Processes::open(&dir, id, Some(keeper), Default::default(), inbox.clone()).await.unwrap();
         let start = dir.join("log").exists().then_some(LogStart {
             applied: Default::default(),
-            alone: controller,
+            founders: controller.then_some(id).into_iter().collect(),
             joining: false,
         });
         let log = Box::new(Log::start(&dir.join("log"), id, start, inbox.clone()).await.unwrap());

@@ -36,7 +36,10 @@ impl Group {
     async fn of_three(rig: &Rig) -> Self {
         let mut group = Self::found(rig).await;
         for name in ["h1", "h2"] {
-            group.open(rig, name).await.submit(LogCommand::Open { applied: Version::default() });
+            group
+                .open(rig, name)
+                .await
+                .submit(LogCommand::Open { applied: Version::default(), founders: Default::default() });
             group.add_the_last_member().await;
         }
         group
@@ -171,7 +174,10 @@ async fn a_log_that_lacks_compacted_entries_goes_on_from_its_store(rig: &Rig) {
     let index = group.0[0].entries.last().unwrap().0;
     group.0[0].machine.log.submit(LogCommand::Compact { index });
     group.run(Duration::from_millis(500), |_| false).await;
-    group.open(rig, "h1").await.submit(LogCommand::Open { applied: Version::default() });
+    group
+        .open(rig, "h1")
+        .await
+        .submit(LogCommand::Open { applied: Version::default(), founders: Default::default() });
     let ids = group.ids();
     group.set_members(&ids[..1], &ids[1..]).await;
     group.until("it to find itself behind", |all| all[1].others.contains(&LogEvent::Behind)).await;

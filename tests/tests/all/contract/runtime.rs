@@ -98,7 +98,7 @@ async fn processes_start_and_stop_idempotently(rig: &Rig) {
 }
 
 async fn tasks_start_and_stop_idempotently(rig: &Rig) {
-    let (mut machine, kind) = (rig.open("host").await, RuntimeKind::Task(Name::lossy("sim")));
+    let (mut machine, kind) = (rig.open("host").await, RuntimeKind::Task(Name::lossy("sim"), None));
     if let Rig::Real(_) = rig {
         machine.runtime = Box::new(Embedded::with(machine.id, machine.inbox.clone(), kind.clone(), Task));
     }

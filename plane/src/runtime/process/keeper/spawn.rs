@@ -61,7 +61,7 @@ pub(super) fn start(
                 ". Its `#!` line ends in a carriage return; save it with LF line ends"
             }
             io::ErrorKind::NotFound if confined && name.starts_with('/') => {
-                ". It is confined, so the host may have that path and hide it; see `writable`"
+                ". It is confined, so the host may have that path and hide it; see `writable` and `isolation`"
             }
             _ => "",
         };

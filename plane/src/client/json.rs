@@ -1,4 +1,4 @@
-//! A typed job's input and result as JSON, which has no NaN and no infinity. serde_json writes `null` for those, and
+//! Typed values as JSON, which has no NaN and no infinity. serde_json writes `null` for those, and
 //! that would come back as an error far from its cause, or as `None`.
 
 use std::collections::BTreeMap;
@@ -11,12 +11,18 @@ use serde_json::value::RawValue;
 /// As deep as serde_json lets a handler read.
 const DEPTH: usize = 128;
 
-pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>, Error> {
+pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>, Error> {
     let bytes = serde_json::to_vec(value)?;
     if bytes.windows(4).any(|word| word == b"null") {
         value.serialize(FiniteFloats)?;
     }
     Ok(bytes)
+}
+
+/// The order of a map's keys must not make an equal configuration a new revision.
+pub(crate) fn canonical(mut config: serde_json::Value) -> String {
+    config.sort_all_objects();
+    config.to_string()
 }
 
 /// A digest of JSON that does not depend on the order of any object's keys, which a `HashMap` picks at random.

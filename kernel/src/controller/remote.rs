@@ -1,0 +1,48 @@
+//! Calls from running work, and from the application on a host. The ledger says what each may do.
+
+use crate::api::{BlobRequest, JobRequest, Remote, Request};
+use crate::base::{Error, ErrorCode};
+use crate::features::jobs::JobCommand;
+use crate::ledger::{Command, Holder, Ledger};
+
+pub(super) fn authorize(
+    ledger: &Ledger,
+    Remote { machine, fence }: Remote,
+    request: &Request,
+) -> Result<(), Error> {
+    let Some(fence) = fence else {
+        return match ledger.nodes.get(&machine).is_some_and(|row| row.is_member()) {
+            true => Ok(()),
+            false => {
+                Err(ErrorCode::NotController.with("this node is only a host; ask one of its controllers"))
+            }
+        };
+    };
+    let holder = Holder::of(ledger, machine, fence)?;
+    match request {
+        // These two are checked again as they are applied, since the fence may be stale by then.
+        Request::Job(JobRequest::Submit(batch)) => {
+            batch.iter().try_for_each(|one| holder.adopt(&mut one.kind.clone(), &one.orders))
+        }
+        Request::Job(JobRequest::Cancel(job)) => holder.check_own(*job),
+        Request::Job(JobRequest::Show(job) | JobRequest::Await(job) | JobRequest::Logs { job, .. }) => {
+            holder.check_readable(*job)
+        }
+        Request::Blob(BlobRequest::Stock(_)) if holder.may_submit_any() => Ok(()),
+        _ => Err(ErrorCode::Forbidden
+            .with("running work can only submit the jobs in its `may_submit`, and follow those")),
+    }
+}
+
+/// The command, under the caller's fence.
+pub(super) fn fenced(Remote { machine, fence }: Remote, command: Command) -> Command {
+    match (fence, command) {
+        (Some(fence), Command::Job(JobCommand::Submit(batch))) => {
+            Command::Job(JobCommand::SubmitChildren { machine, fence, batch })
+        }
+        (Some(fence), Command::Job(JobCommand::Cancel(job))) => {
+            Command::Job(JobCommand::CancelChild { machine, fence, job })
+        }
+        (_, command) => command,
+    }
+}

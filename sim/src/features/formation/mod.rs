@@ -1,0 +1,4 @@
+//! Members that form a cluster by themselves.
+
+pub(crate) mod check;
+pub(crate) mod generate;
