@@ -12,7 +12,7 @@ use self::faults::leader;
 use crate::features::admission::generate::invitations;
 use crate::features::calls::generate::reads;
 use crate::features::formation::generate::{first_start, relist, wipe_member};
-use crate::features::jobs::generate::{families, jobs, packages};
+use crate::features::jobs::generate::{families, jobs, packages, racing_cancellations};
 use crate::features::placement::generate::{placement, status};
 use crate::features::recovery::generate::{mistaken_recovery, restore};
 use crate::features::retirement::generate::retirement;
@@ -95,6 +95,9 @@ fn add_actions(generator: &mut Generator, backs_up: bool) {
         first_start(generator)
     } else {
         peers(generator)
+    }
+    if Dice::new(generator.setup.seed, 7).percent(3) && !generator.setup.members {
+        racing_cancellations(generator);
     }
     for _ in 0..generator.dice.range(1..=3) {
         generator.wait(1000);

@@ -174,3 +174,18 @@ pub(crate) fn packages(generator: &mut Generator) {
         generator.add(after_ms, Action::Submit(batch));
     }
 }
+
+/// On a slow network, each job is cancelled a little later in its life than the one before. So some cancellation
+/// overtakes a parent's children, or a host's request for an input.
+pub(crate) fn racing_cancellations(generator: &mut Generator) {
+    let weather = |delay_ms| Action::Weather { loss: 0, duplicate: 0, reorder: 0, delay_ms };
+    let parent = Batch { name: "parent".into(), count: 1, children: 1, ..Batch::default() };
+    let reader = Batch { count: 1, ms: 900, large_input: true, ..Batch::default() };
+    generator.add(2900, weather(50));
+    for (turn, batch) in (0..32).zip([parent, reader].into_iter().cycle()) {
+        let at_ms = 3000 + turn * 500;
+        generator.add(at_ms, Action::Submit(batch));
+        generator.add(at_ms + 20 + turn * 10, Action::CancelJob { back: 0 });
+    }
+    generator.add(19_500, weather(0));
+}
