@@ -131,15 +131,15 @@ impl Reconciler {
     }
 
     /// `row` is absent if the instance has been dropped.
-    pub fn on_instance(&mut self, now: Instant, node: NodeId, row: Option<&InstanceRow>) {
+    pub fn on_instance(&mut self, now: Instant, node: NodeId, workload: &Name, row: Option<&InstanceRow>) {
         // A new instance opens nothing, but may have taken room that was held.
         if row.is_none_or(InstanceRow::is_ended) || self.census.has_holds() {
             self.on_opening(node);
         }
-        let Some(row) = row else { return };
-        if self.followers.contains_key(&row.workload) {
-            self.wandered.insert(row.workload.clone());
+        if self.followers.contains_key(workload) {
+            self.wandered.insert(workload.clone());
         }
+        let Some(row) = row else { return };
         if let (Phase::Ended { outcome: Outcome::Refused(refusal), .. }, Some(progress)) =
             (&row.phase, self.workloads.get_mut(&row.workload))
         {

@@ -80,7 +80,7 @@ impl Scheduler {
         self.reconciler.leases.on_instance(now, ledger, fence);
         self.reconciler.touch(workload, replica);
         self.candidates.touch(node);
-        self.reconciler.on_instance(now, node, ledger.instances.get(&fence).map(Box::as_ref));
+        self.reconciler.on_instance(now, node, workload, ledger.instances.get(&fence).map(Box::as_ref));
     }
 
     /// Its host has said something new of it.
