@@ -216,7 +216,8 @@ fn a_fork_bomb_and_a_disk_filler_harm_no_neighbour() {
     deploy(&fleet, &node, "neighbour", "exec sleep 600", "");
     let reason = |name: &str, script: &str, rest: &str| {
         workload(&fleet, name, script, &format!("restart = 'never'\n{rest}"));
-        node.json(&format!("apply {name}.toml"));
+        // New work is refused until the node has seen that the disk has room again.
+        until_eq(Some(0), || node.run(&format!("apply {name}.toml")).status);
         until_eq(["failed"], || column(&node.json(&format!("ps {name}")), "state"));
         node.json(&format!("ps {name}"))[0]["reason"].as_str().unwrap().to_owned()
     };
