@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{Parser, Subcommand};
 use moorline::{Isolation, NodeId, Protection, Tier, parse_duration, parse_size};
 
+use crate::actors::{ActorVerb, StateVerb};
 use crate::admission::AdmissionVerb;
 use crate::cutovers::CutoverVerb;
 use crate::http::address;
@@ -104,6 +105,12 @@ pub enum Verb {
     /// Apply, list, pause or remove jobs that are made again and again
     #[command(subcommand)]
     Schedule(ScheduleVerb),
+    /// Call an actor
+    #[command(subcommand)]
+    Actor(ActorVerb),
+    /// List or delete the state that tasks and actors keep
+    #[command(subcommand)]
+    State(StateVerb),
     /// Make a signed package of a directory
     Pack(Pack),
     /// Verify, list or revoke packages

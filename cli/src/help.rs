@@ -91,6 +91,10 @@ schedule pause nightly
 schedule resume nightly
 schedule run nightly
 schedule rm nightly
+actor call counter ann@example.com 5
+actor call counter ann@example.com 5 --id order-17
+state ls
+state rm counter
 pack app
 pack dist --entry linux-x86_64=x86/app --entry linux-aarch64=arm/app --key release.key
 package keygen release.key

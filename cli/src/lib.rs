@@ -7,6 +7,7 @@ compile_error!(
     "the command takes a Unix system, for its processes and the admin socket; the library does not"
 );
 
+mod actors;
 mod admission;
 mod args;
 mod backup;
@@ -113,6 +114,8 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Cutover(verb) => cutovers::run(verb, &plane().await?, out).await,
         Verb::Job(verb) => return jobs::run(verb, plane, out).await,
         Verb::Schedule(verb) => schedules::run(verb, plane, out).await,
+        Verb::Actor(verb) => actors::actor(verb, &plane().await?, out).await,
+        Verb::State(verb) => actors::state(verb, &plane().await?, out).await,
         Verb::Pack(pack) => packages::pack(pack, dir, out),
         Verb::Package(verb) => packages::run(verb, plane, out).await,
         Verb::Nodes => nodes::list(&plane().await?, out).await,

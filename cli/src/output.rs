@@ -157,6 +157,7 @@ pub fn or_dash(value: Option<impl Display>) -> String {
 
 pub fn size(bytes: u64) -> String {
     match bytes >> 30 {
+        0 if (1..1 << 20).contains(&bytes) => format!("{} KiB", bytes.div_ceil(1 << 10)),
         0 => format!("{} MiB", bytes >> 20),
         _ => format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)),
     }

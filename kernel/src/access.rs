@@ -54,6 +54,8 @@ pub enum StreamRequest {
     Import(VolumeId),
     /// To a controller, for one call: by the instance with this fence, or else by the application on that node.
     Call(Option<Fence>),
+    /// For calls to the actors on that node, each of which is judged by itself.
+    Actors,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -225,3 +225,20 @@ pub const SCHEDULES: usize = 20_000;
 pub const MISSED_SLOTS: usize = 1_000;
 /// The workloads whose instances a node follows for its own application.
 pub const FOLLOWED: usize = 256;
+
+/// Shards of one type of actor.
+pub const SHARDS: u32 = 1_024;
+pub const ACTOR_KEY_BYTES: usize = 512;
+/// Bytes in one value of a task's or an actor's state.
+pub const STATE_VALUE_BYTES: usize = 64 << 10;
+/// What an entry counts for beside its key, its name and its value.
+pub const STATE_ENTRY_COST: usize = 128;
+/// The values and reminders of one key, and separately the replies that it keeps. A write that needs more is refused.
+pub const STATE_KEY_BYTES: usize = 256 << 10;
+/// All the state in a cluster. A write that adds to it is then refused.
+pub const STATE_BYTES: u64 = 512 << 20;
+/// Bytes of state after which one request, or one answer, takes no further item.
+pub const STATE_PAGE_BYTES: usize = 512 << 10;
+/// Bytes of state that wait for the log or are in flight, and so can be ahead of a placement or a lease. A further write is
+/// `busy`, and is sent again.
+pub const STATE_BACKLOG: usize = 4 << 20;

@@ -1,6 +1,6 @@
 //! One node: its controller, its hosts, and what they share.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::cluster::MemberChange;
 use crate::controller::{Controller, ControllerConfig};
 use crate::features::formation::{Belonging, Charter, Member, MemberConfig, Whereabouts};
 use crate::format::{TableId, numbered};
-use crate::host::{Host, HostConfig};
+use crate::host::{Host, HostConfig, Hosts};
 use crate::io::{Io, LinkEvent, Local, Ticket, VerifiedMembership};
 use crate::ledger::Ledger;
 use crate::limits;
@@ -35,7 +35,7 @@ pub struct Kernel {
     controller: Option<Controller>,
     /// What is left to do about its time as a controller.
     remains: Option<Remains>,
-    hosts: BTreeMap<NodeId, Box<Host>>,
+    hosts: Hosts,
     member: Option<Member>,
     /// It has just become a founder, and may vote once this write is durable.
     founding: Option<Ticket>,
@@ -115,12 +115,12 @@ impl Kernel {
             candidacy.config.blobs.clear();
         }
 
-        let mut hosts = BTreeMap::new();
+        let mut hosts = Hosts::new(me);
         let own = host.map(|host| (identity, host));
         for (key, config) in own.into_iter().chain(seeds.into_iter().map(|(key, _, seed)| (key, seed))) {
             config.facts.validate()?;
             io.add_local_host(key.id());
-            hosts.insert(key.id(), Box::new(Host::new(&mut io, key, config, founder, records)?));
+            hosts.add(key.id(), Host::new(&mut io, key, config, founder, records)?);
         }
         Ok(Self {
             io,
@@ -148,7 +148,7 @@ impl Kernel {
         match input {
             Input::Net(NetEvent::Listening(addrs)) => {
                 if io.addresses.set_listening(addrs)
-                    && let Some(host) = self.hosts.get_mut(&io.me)
+                    && let Some(host) = self.hosts.own_mut()
                 {
                     host.start_over(io);
                 }
@@ -171,30 +171,24 @@ impl Kernel {
             }
             Input::Advertise(addr) => io.addresses.advertise(addr),
             Input::Store(event) => match io.journal.handle(io.now, event) {
-                Ok(true) => self.on_stored(),
+                Ok(true) => self.hosts.on_stored(io),
                 Ok(false) => {}
                 Err(error) => io.push(Effect::Halt(Err(error))),
             },
             Input::Runtime { host, event } => {
-                if let Some(host) = self.hosts.get_mut(&host) {
+                if let Some(host) = self.hosts.get_mut(host) {
                     host.on_runtime(io, event);
                 }
             }
             Input::Vitals(vitals) => {
                 self.disk_free = Some(vitals.disk_free);
-                if let Some(host) = self.hosts.get_mut(&io.me) {
+                if let Some(host) = self.hosts.own_mut() {
                     host.on_vitals(io, vitals);
                 }
             }
             Input::Call { id, principal, request } => self.on_call(id, principal, *request),
         }
         self.dispatch();
-    }
-
-    fn on_stored(&mut self) {
-        for host in self.hosts.values_mut() {
-            host.on_stored(&mut self.io);
-        }
     }
 
     fn set_time(&mut self, now: Now) {
@@ -216,7 +210,7 @@ impl Kernel {
             return self.io.reply(id, Ok(Reply::Done));
         }
         if let (Request::Resolve { workload }, None, Some(host)) =
-            (&request, principal.origin, self.hosts.get_mut(&self.io.me))
+            (&request, principal.origin, self.hosts.own_mut())
         {
             host.follow(workload);
         }
@@ -237,7 +231,7 @@ impl Kernel {
             }
             (Request::HandOver { patience, grace }, _) => {
                 self.farewells.push(id);
-                for host in self.hosts.values_mut() {
+                for host in self.hosts.all_mut() {
                     host.hand_over(&self.io, patience, grace);
                 }
             }
@@ -246,18 +240,14 @@ impl Kernel {
                     *grace = limits::RESTART_GRACE.min(*grace);
                 }
                 self.farewells.push(id);
-                for host in self.hosts.values_mut() {
+                for host in self.hosts.all_mut() {
                     host.leave(&mut self.io, how);
                 }
             }
             (Request::Joined, _) => self.joins.push(id),
             (Request::ThisNode, controller) => {
-                let info = crate::local::describe(
-                    &self.io,
-                    self.disk_free,
-                    controller.as_ref(),
-                    self.hosts.get(&self.io.me).map(Box::as_ref),
-                );
+                let info =
+                    crate::local::describe(&self.io, self.disk_free, controller.as_ref(), self.hosts.own());
                 self.io.reply(id, Ok(Reply::ThisNode(Box::new(LocalInfo { forming, ..info }))));
             }
             (request, Some(controller)) => controller.on_call(&mut self.io, id, principal, request),
@@ -322,13 +312,13 @@ impl Kernel {
     /// The cluster that this node is in.
     pub fn cluster(&self) -> Option<ClusterId> {
         let own = self.ledger().filter(|ledger| ledger.is_founded()).map(|ledger| ledger.cluster.id);
-        self.io.membership.cluster().or(own).or_else(|| self.hosts.get(&self.io.me)?.enrolment().cluster())
+        self.io.membership.cluster().or(own).or_else(|| self.hosts.own()?.enrolment().cluster())
     }
 
     fn flush_member(&mut self) {
         let cluster = self.cluster();
         let io = &mut self.io;
-        let (Some(member), Some(host)) = (&mut self.member, self.hosts.get_mut(&io.me)) else { return };
+        let (Some(member), Some(host)) = (&mut self.member, self.hosts.own_mut()) else { return };
         if cluster.is_none()
             && self.controller.is_none()
             && let Some(belonging) = member.poll_belonging(io)
@@ -360,7 +350,7 @@ impl Kernel {
 
     fn is_controller(&self, peer: NodeId) -> bool {
         let io = &self.io;
-        self.hosts.get(&io.me).is_some_and(|host| host.enrolment().obeys(io, peer))
+        self.hosts.own().is_some_and(|host| host.enrolment().obeys(io, peer))
             || io.membership.membership().is_some_and(|membership| membership.members.contains_key(&peer))
     }
 
@@ -375,7 +365,7 @@ impl Kernel {
                 && (relay || row.is_some_and(|row| row.tier > Tier::Discovered)),
             relay,
             site: io.links.site(peer).filter(|_| io.links.heir(peer).is_some()),
-            reserve: relay && self.hosts.values().any(|host| host.serves()),
+            reserve: relay && self.hosts.all().any(|host| host.serves()),
         };
         io.links.set_policy(peer, policy);
     }
@@ -402,7 +392,7 @@ impl Kernel {
         if let Some(member) = &mut self.member {
             member.on_link(&mut self.io, &event);
         }
-        if let Some(host) = self.hosts.get_mut(&self.io.me) {
+        if let Some(host) = self.hosts.own_mut() {
             host.on_link(&mut self.io, &event);
         }
         if let Some(controller) = &mut self.controller {
@@ -425,7 +415,7 @@ impl Kernel {
                 controller.on_peer_controller(io, peer, (cluster, epoch), message)
             }
             (Ok(Message::Inquiry(cluster)), controller) => {
-                let host = self.hosts.get(&io.me).map(Box::as_ref);
+                let host = self.hosts.own();
                 let standing = crate::local::standing(io, cluster, controller.as_ref(), host);
                 io.send(peer, &Message::Standing(standing));
             }
@@ -450,7 +440,7 @@ impl Kernel {
         if let Some(controller) = &self.controller {
             controller.follow(&mut self.io, chain);
         }
-        if let Some(host) = self.hosts.get(&self.io.me) {
+        if let Some(host) = self.hosts.own() {
             host.enrolment().follow(&mut self.io, chain);
         }
     }
@@ -458,7 +448,7 @@ impl Kernel {
     fn deliver_to_host(&mut self, host: NodeId, from: NodeId, message: ToHost) {
         tracing::trace!(%from, ?message, "received");
         self.follow_chain(&message);
-        match self.hosts.get_mut(&host) {
+        match self.hosts.get_mut(host) {
             Some(host) => host.on_message(&mut self.io, from, message),
             None if matches!(message, ToHost::Hello { .. }) => {
                 self.io.tell_controller(host, from, ToController::NotEnrolled)
@@ -485,7 +475,7 @@ impl Kernel {
         self.set_time(now);
         self.io.links.tick(self.io.now);
         if self.io.journal.notice_hang(self.io.now) {
-            self.on_stored();
+            self.hosts.on_stored(&mut self.io);
         }
         loop {
             self.dispatch();
@@ -494,14 +484,14 @@ impl Kernel {
                 Some(Remains::Superseded(_)) => Some(Departure::StopAll),
                 _ => self.failure().map(|_| Departure::Restart { grace: Duration::ZERO }),
             };
-            for host in self.hosts.values_mut() {
-                if let Some(departure) =
-                    departure.filter(|departure| *departure == Departure::StopAll || !host.is_leaving())
+            if let Some(departure) = departure {
+                for host in
+                    self.hosts.all_mut().filter(|host| departure == Departure::StopAll || !host.is_leaving())
                 {
                     host.leave(&mut self.io, departure);
                 }
-                host.flush(&mut self.io);
             }
+            self.hosts.flush(&mut self.io);
             self.dispatch();
             if let Some(controller) = &mut self.controller {
                 controller.flush(&mut self.io, self.member.as_ref());
@@ -514,7 +504,7 @@ impl Kernel {
         let io = &mut self.io;
         if failure.is_none()
             && self.member.as_ref().is_none_or(Member::is_admitted)
-            && self.hosts.get(&io.me).is_none_or(|host| host.enrolment().has_joined(io))
+            && self.hosts.own().is_none_or(|host| host.enrolment().has_joined(io))
         {
             for id in self.joins.drain(..) {
                 io.reply(id, Ok(Reply::Done));
@@ -523,7 +513,7 @@ impl Kernel {
         let mut halts = !self.farewells.is_empty() || failure.is_some();
         // Once it hands over, its hosts have left, and owe the next leader nothing.
         if halts && !self.controller.as_ref().is_some_and(Controller::is_handing_over) {
-            for host in self.hosts.values_mut() {
+            for host in self.hosts.all_mut() {
                 halts &= host.has_left(io);
             }
         }
@@ -544,24 +534,24 @@ impl Kernel {
         if halts {
             io.push(Effect::Halt(failure.map_or(Ok(()), Err)));
         }
-        let hosts = self.hosts.values().map(|host| host.deadline(io.now));
         let controller = self.controller.as_ref().and_then(|controller| controller.deadline(io));
-        self.deadline = hosts
-            .chain([
-                controller,
-                self.member.as_ref().map(Member::deadline),
-                io.links.deadline(),
-                io.journal.deadline(),
-            ])
-            .flatten()
-            .min();
+        self.deadline = [
+            self.hosts.deadline(io.now),
+            controller,
+            self.member.as_ref().map(Member::deadline),
+            io.links.deadline(),
+            io.journal.deadline(),
+        ]
+        .into_iter()
+        .flatten()
+        .min();
     }
 
     /// Why the node must stop, once its hosts have left.
     fn failure(&self) -> Option<&Error> {
         match &self.remains {
             Some(Remains::Superseded(error)) => Some(error),
-            _ => self.hosts.values().find_map(|host| host.failure()),
+            _ => self.hosts.failure(),
         }
     }
 
@@ -598,12 +588,12 @@ impl Kernel {
 
     /// The controllers that this node's own host was told to obey, now or at an earlier start.
     pub fn named_controllers(&self) -> &[(NodeId, Option<Addr>)] {
-        self.hosts.get(&self.io.me).map_or(&[], |host| host.enrolment().named())
+        self.hosts.own().map_or(&[], |host| host.enrolment().named())
     }
 
     /// How many items the node holds in memory outside the ledger, for checks that state stays bounded.
     pub fn footprint(&self) -> usize {
-        let hosts: usize = self.hosts.values().map(|host| host.footprint()).sum();
+        let hosts: usize = self.hosts.all().map(|host| host.footprint()).sum();
         hosts + self.io.links.peers().count() + self.controller.as_ref().map_or(0, Controller::footprint)
     }
 }

@@ -19,6 +19,7 @@
 
 #![warn(missing_docs)]
 
+mod actors;
 mod blobs;
 mod client;
 mod files;
@@ -37,14 +38,15 @@ mod runtime;
 mod store;
 mod sys;
 
+pub use actors::CallError;
 pub use client::job::{Job, JobFile, JobType, read_jobs};
 pub use client::peer::{Peer, read_peers};
 pub use client::schedule::{Schedule, read_schedules};
 pub use client::timing::Timing;
 pub use client::workload::{Check, ConfigFile, Update, Workload, read_workloads};
 pub use client::{
-    ApplyAll, ApplyPeers, CutoverBatch, Deployment, Events, Invitation, Invite, JobHandle, JobLogChunk,
-    JobLogs, Jobs, LogLine, Logs, Plane, Progress, Queue, Rebalance, Retire, Secret,
+    ActorRef, ActorType, ApplyAll, ApplyPeers, CutoverBatch, Deployment, Events, Invitation, Invite,
+    JobHandle, JobLogChunk, JobLogs, Jobs, LogLine, Logs, Plane, Progress, Queue, Rebalance, Retire, Secret,
 };
 pub use files::{parse_duration, parse_lifetime, parse_size, read_bundle};
 pub use mesh::{Endpoints, Incoming, Stream};
@@ -57,8 +59,8 @@ pub use moorline_kernel::api::{
     JoinInfo, JoinToken, Lack, LocalInfo, Miss, Move, NodeInfo, NodeVitals, Origin, PackageInfo, PeerFailure,
     PeerInfo, QueueInfo, Recovered, Removal, RetirementInfo, RetirementState, Revocations, Role,
     ScheduleInfo, ScorePart, Scored, SecretInfo, SecretReceipt, SigningKeyInfo, SnapshotInfo, SnapshotState,
-    Status, SyncReport, TierChange, TrustBundle, VolumeInfo, VolumeState, WorkloadChange, WorkloadInfo,
-    WorkloadState,
+    StateInfo, Status, SyncReport, TierChange, TrustBundle, VolumeInfo, VolumeState, WorkloadChange,
+    WorkloadInfo, WorkloadState,
 };
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
 pub use moorline_kernel::model::{
@@ -68,7 +70,9 @@ pub use moorline_kernel::model::{
 pub use moorline_kernel::placement::Candidate;
 pub use node::{Node, NodeBuilder, Protection, RecoveryKey, Restore, Seed, verify_backup};
 pub use package::{Pack, Package, SigningKey};
-pub use runtime::{BoxError, Context, JobError, JobSpan, Keeper, Runtime, TaskOutput};
+pub use runtime::{
+    Actor, ActorContext, BoxError, Changes, Context, JobError, JobSpan, Keeper, Runtime, State, TaskOutput,
+};
 
 /// The result of a call into Moorline.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -4,7 +4,7 @@
 //! Checkers watch what really runs after every event. The same seed always gives the same run.
 //!
 //! - [`Sim`] scripts a cluster with plain verbs, and takes invariants of your own.
-//! - [`Cluster`] runs real [`moorline::Node`]s, with your tasks and hooks, inside a `#[test]`.
+//! - [`Cluster`] runs real [`moorline::Node`]s, with your tasks and hooks, inside a `#[test]`, and campaigns of faults on them.
 //! - [`Scenario`] is a run as data: generated from a seed, shrunk on failure, kept as a file.
 //! - [`Campaign`] runs many seeds on every core.
 //! - [`Trace`] replays a list of tasks through the placement engine, for capacity planning.
@@ -51,7 +51,7 @@ mod world;
 pub use base::coverage::Coverage;
 pub use base::findings::Violation;
 pub use campaign::{Campaign, Failure, Summary};
-pub use cluster::Cluster;
+pub use cluster::{Cluster, Faults, Finding};
 pub use run::Outcome;
 pub use scenario::{Action, Behaviour, DiskFault, Scenario, Setup};
 #[doc(hidden)]

@@ -1,11 +1,10 @@
 //! A run as a picture: one self-contained HTML page, with a lane for each node.
 
-use std::fmt::Write;
+use std::fmt::{Display, Write};
 use std::time::Duration;
 
 use crate::base::Node;
 use crate::base::timeline::{LANES, Span, Track};
-use crate::scenario::Scenario;
 use crate::world::World;
 
 const WIDTH: f64 = 1200.0;
@@ -141,7 +140,7 @@ impl Canvas<'_> {
     }
 }
 
-pub(crate) fn page(scenario: &Scenario, world: &World) -> String {
+pub(crate) fn page(scenario: &impl Display, world: &World) -> String {
     let mut canvas = Canvas { world, svg: String::new(), y: 16.0 };
     canvas.draw().expect("a string takes any text");
     let verdict = match world.violation() {

@@ -18,6 +18,7 @@ mod retirement;
 mod schedules;
 mod secrets;
 mod services;
+mod state;
 mod volumes;
 
 mod workloads;
@@ -45,5 +46,6 @@ pub use retirement::{Disposition, RetirementInfo, RetirementState};
 pub use schedules::{AppliedSchedule, ScheduleInfo, ScheduleRequest};
 pub use secrets::{DataKeyInfo, NewSecret, SecretInfo, SecretReceipt, SecretRequest};
 pub use services::{Endpoint, IngressInfo};
+pub use state::{StateInfo, StateRequest};
 pub use volumes::{SnapshotInfo, SnapshotRequest, SnapshotState, VolumeInfo, VolumeRequest, VolumeState};
 pub use workloads::{Applied, InstanceInfo, InstanceState, WorkloadChange, WorkloadInfo, WorkloadState};

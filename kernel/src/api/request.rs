@@ -7,14 +7,14 @@ use super::{
     ControllerInfo, CutoverInfo, CutoverRequest, DataKeyInfo, Endpoint, Explanation, FederationInfo,
     IngressInfo, InstanceInfo, InvitationInfo, JobInfo, JobRequest, JoinInfo, JoinToken, LocalInfo, Move,
     Needs, NodeInfo, PackageInfo, PackageRequest, PeerInfo, Permission, QueueInfo, Revocations, ScheduleInfo,
-    ScheduleRequest, SecretInfo, SecretRequest, SnapshotInfo, SnapshotRequest, SyncReport, TrustBundle,
-    VolumeInfo, VolumeRequest, WorkloadInfo,
+    ScheduleRequest, SecretInfo, SecretRequest, SnapshotInfo, SnapshotRequest, StateInfo, StateRequest,
+    SyncReport, TrustBundle, VolumeInfo, VolumeRequest, WorkloadInfo,
 };
 use crate::base::{Addr, Name, NodeId};
 use crate::format::numbered;
 use crate::model::{
-    ApplyTerms, Blob, Fence, Hold, JobId, Labels, LogChunk, Payload, PeerEntry, Replicas, Revision, Selector,
-    Spec, Tier, Timing, Version,
+    ApplyTerms, Blob, Fence, Found, Hold, JobId, Labels, LogChunk, Payload, PeerEntry, Replicas, Revision,
+    Selector, Spec, Tier, Timing, Version, Written,
 };
 
 /// Where a `node` is a string, it is a name, an id, or an unambiguous part of an id.
@@ -73,6 +73,7 @@ pub enum Request {
     Cutover(CutoverRequest),
     Job(JobRequest),
     Schedule(ScheduleRequest),
+    State(StateRequest),
     Blob(BlobRequest),
     Package(PackageRequest),
     Retire {
@@ -175,6 +176,10 @@ pub enum Request {
 impl Request {
     /// Whether it brings new work or data, and so is refused on a full disk.
     pub(crate) fn adds_records(&self) -> bool {
+        if let Self::State(StateRequest::Write { batches, .. }) = self {
+            let mut changes = batches.iter().flat_map(|batch| &batch.writes).flat_map(|write| &write.changes);
+            return changes.any(|(_, value)| value.is_some());
+        }
         matches!(
             self,
             Self::Apply { .. }
@@ -248,6 +253,7 @@ impl Request {
             | Self::Cutover(Cutover::List { .. })
             | Self::Job(Job::Show(_) | Job::Await(_) | Job::List { .. } | Job::Logs { .. } | Job::Queue)
             | Self::Schedule(Schedule::List { .. })
+            | Self::State(StateRequest::List)
             | Self::Blob(BlobRequest::MayRead { .. })
             | Self::Package(Package::List | Package::Revocations) => reads(View),
             Self::Apply { dry_run, .. } | Self::Rebalance { dry_run, .. } => {
@@ -272,9 +278,10 @@ impl Request {
             | Self::Schedule(
                 Schedule::Apply { .. } | Schedule::SetPaused { .. } | Schedule::Run(_) | Schedule::Remove(_),
             )
+            | Self::State(StateRequest::Write { .. } | StateRequest::Remove(_))
             | Self::Blob(BlobRequest::Stock(_)) => writes(Operate),
-            // It shows the variables.
-            Self::Definition(_) => reads(Operate),
+            // These show variables, and values.
+            Self::Definition(_) | Self::State(StateRequest::Read { .. }) => reads(Operate),
             // These change nothing, but what they return lets its holder in.
             Self::Backup | Self::Admission(Join::Secret | Join::Draft { .. }) => reads(Administer),
             Self::ApplyPeers { dry_run, .. } => Needs { permission: Administer, writes: !dry_run },
@@ -366,6 +373,9 @@ pub enum Reply {
     AppliedSchedules(Vec<AppliedSchedule>),
     /// With its revision.
     Definition(#[serde(with = "numbered::in_json")] Box<(Spec, Revision)>),
+    Found(#[serde(with = "numbered::in_json")] Vec<Found>),
+    Written(Vec<Written>),
+    States(Vec<StateInfo>),
     Lacking(Vec<Blob>),
     Packages(Vec<PackageInfo>),
     Revocations(Revocations),

@@ -23,6 +23,9 @@ pub struct Endpoint {
     pub addrs: Vec<String>,
     /// The instance's ports on its host, by name.
     pub ports: BTreeMap<String, u16>,
+    /// How many shards its workload has, if it is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shards: Option<u32>,
 }
 
 impl Endpoint {
@@ -35,6 +38,7 @@ impl Endpoint {
             via: notice.machine,
             addrs: notice.addrs.iter().map(Addr::to_string).collect(),
             ports: notice.ports.iter().map(|(name, port)| (name.to_string(), *port)).collect(),
+            shards: notice.shards,
         };
         let mut all: Vec<_> = notices.filter(|(_, notice)| !notice.ports.is_empty()).map(endpoint).collect();
         all.sort_by_key(|endpoint| endpoint.replica);

@@ -93,6 +93,11 @@ impl Encrypted {
     pub(crate) fn weight(&self) -> usize {
         self.ciphertext.len() + 32
     }
+
+    /// The bytes that it opens to, which is without Poly1305's tag.
+    pub(crate) fn plain_len(&self) -> usize {
+        self.ciphertext.len().saturating_sub(16)
+    }
 }
 
 impl fmt::Debug for DataKey {

@@ -14,7 +14,7 @@ use crate::base::{Addr, Error, ErrorCode, Name, NodeId, Site};
 use crate::format::{Level, TableId, numbered};
 use crate::io::{Rows, Single, Table};
 use crate::limits;
-use crate::model::{Facts, Hold, Labels, Presence, Profile, RuntimeKind, Tier, Timing, Version};
+use crate::model::{Facts, Hold, Labels, Presence, Profile, RuntimeKind, Template, Tier, Timing, Version};
 
 #[derive(Debug)]
 pub struct Nodes {
@@ -484,8 +484,10 @@ impl Nodes {
     }
 
     /// A warning with the likely fix, if no host has registered this task or job type.
-    pub(crate) fn lacking(&self, runtime: &RuntimeKind) -> Option<String> {
+    pub(crate) fn lacking(&self, template: &Template) -> Option<String> {
+        let runtime = &template.runtime;
         let method = match runtime {
+            RuntimeKind::Task(..) if template.shards.is_some() => "actor",
             RuntimeKind::Task(..) => "task",
             RuntimeKind::Handler(..) => "handler",
             RuntimeKind::Process | RuntimeKind::Custom(_) => return None,

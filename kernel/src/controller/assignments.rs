@@ -77,7 +77,10 @@ fn fences_on(ledger: &Ledger, host: NodeId) -> impl Iterator<Item = Fence> {
 
 pub(super) fn demands_of(ledger: &Ledger, node: NodeId) -> Demands {
     let mut demands = Demands::NONE;
-    for (_, row) in ledger.instances.on(node).filter(|(_, row)| row.phase == Phase::Active) {
+    for (_, row) in ledger.instances.on(node) {
+        if row.phase != Phase::Active && ledger.leased_grace(row).is_none() {
+            continue;
+        }
         let move_after = ledger.workloads[&row.workload].spec.move_after;
         if let MoveAfter::Silence(silence) = move_after.unwrap_or(ledger.cluster.timing.move_after) {
             demands.interval = demands.interval.min(silence / 4);

@@ -72,6 +72,10 @@ impl Returns {
         let mut commands = Vec::new();
         for &node in self.hosts.iter().filter(|node| fleet[node].is_heard()) {
             let mut workloads = ledger.nodes[&node].handed_over.clone().unwrap_or_default();
+            // Shards even out by themselves.
+            workloads.retain(|name| {
+                !ledger.workloads.loaded(name).is_ok_and(|row| row.template().shards.is_some())
+            });
             let is_due = |name: &_| !ledger.workloads.loaded(name).is_ok_and(|row| row.is_rolling());
             let due: Vec<_> = workloads.extract_if(.., is_due).take(AT_ONCE).collect();
             if due.is_empty() && !workloads.is_empty() {

@@ -5,6 +5,7 @@ use crate::base::Instant;
 use crate::cluster::{Fleet, Round};
 use crate::features::secrets::Keyholder;
 use crate::features::volumes::unconfirmed_grants;
+use crate::features::workloads::Phase;
 use crate::io::Io;
 use crate::ledger::Ledger;
 use crate::scheduler::Scheduler;
@@ -28,12 +29,14 @@ pub(super) fn give(
         io.tell_host(host, ToHost::GrantsStand { session, grants });
     }
     let may_lease = !recovery::old_lease_may_run(&ledger.cluster, io.now - fleet.began());
-    let is_looking = io.now < looking_until && recovery::has_unheard_host(&ledger.nodes, fleet, io.me);
+    let is_looking = !round.leases.is_empty()
+        && io.now < looking_until
+        && recovery::has_unheard_host(&ledger.nodes, fleet, io.me);
     for (host, (session, seq)) in round.leases {
         let mut fences = if may_lease { scheduler.renew_leases(io.now, ledger, host) } else { Vec::new() };
-        if is_looking {
-            fences.retain(|fence| recovery::is_running(&fleet[&host], *fence));
-        }
+        // A lease must not start what is stopping, on a host that has yet to hear of that.
+        let may_start = |fence| !is_looking && ledger.instances[&fence].phase == Phase::Active;
+        fences.retain(|fence| may_start(*fence) || recovery::is_running(&fleet[&host], *fence));
         io.tell_host(host, ToHost::Lease { session, seq, fences });
     }
 }

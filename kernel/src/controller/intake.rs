@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::reader::Reader;
 use super::remote;
 use super::requests::{self, Action};
-use crate::api::{Principal, Request};
+use crate::api::{Principal, Request, StateRequest};
 use crate::base::{Entropy, Error, ErrorCode, units};
 use crate::cluster::{busy, deposed, refused};
 use crate::format::{Level, numbered};
@@ -26,6 +26,8 @@ pub(super) struct Readiness<'a> {
     /// The request tries placements or shows instances, and the leader has yet to hear what the hosts run.
     pub taking_stock: bool,
     pub lacking_blobs: u64,
+    /// Bytes of state that have yet to be committed.
+    pub state_backlog: usize,
     /// A list of members says who the controllers are.
     pub has_a_list: bool,
 }
@@ -55,6 +57,10 @@ impl Intake {
         principal.origin.map_or(Ok(()), |origin| remote::authorize(ledger, origin, &request))?;
         if self.serving.len() > limits::CALLS {
             return Err(busy());
+        } else if readiness.state_backlog >= limits::STATE_BACKLOG
+            && matches!(request, Request::State(StateRequest::Write { .. }))
+        {
+            return Err(ErrorCode::Busy.with("the log has as much state to write as it takes at once"));
         } else if let Some(why) = readiness.stalled.filter(|_| needs.writes) {
             return Err(refused(why));
         } else if readiness.has_a_list && request.changes_controllers() {

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::balance::Balancer;
 use super::config::ControllerConfig;
 use super::departures::{self, Returns};
 use super::intake::{Intake, Readiness};
@@ -65,6 +66,7 @@ pub(crate) struct Leader {
     member_changes: MemberChanges,
     seating: Seating,
     returns: Returns,
+    balancer: Balancer,
     scheduler: Scheduler,
 
     trust: TrustWork,
@@ -105,6 +107,7 @@ impl Leader {
             member_changes: MemberChanges::default(),
             seating: Seating::default(),
             returns: Returns::default(),
+            balancer: Balancer::default(),
             trust: TrustWork::default(),
             directory: Directory::default(),
             keyholder: Keyholder::new(identity.clone()),
@@ -238,6 +241,7 @@ impl Leader {
                     self.volumes.touch(ledger, &self.fleet, node);
                     self.directory.touch(node);
                     self.scheduler.on_node(ledger, node);
+                    self.balancer.on_host_changed();
                 }
                 News::Problem(_) | News::Impersonated(_) => {}
                 News::Refusal { subject, error } => {
@@ -405,6 +409,7 @@ impl Leader {
                 _ => request.tries_placements() && self.is_taking_stock(io, ledger),
             },
             lacking_blobs: self.lacking,
+            state_backlog: self.proposals.state_backlog(),
             has_a_list: self.seating.has_a_list(),
         };
         let mut entropy = Entropy::new(&io.entropy.bytes());
@@ -622,12 +627,9 @@ impl Leader {
         let mut plan = self.volumes.take_stock(ledger, &self.fleet);
         if !recovery::awaits_surveys(&ledger.cluster, age) {
             plan.extend(self.jobs.plan_claims(io, ledger, &mut self.fleet, &mut self.scheduler));
-            plan.extend(self.returns.plan(
-                io.now,
-                ledger,
-                &self.fleet,
-                &self.scheduler.view(&self.fleet, true),
-            ));
+            let schedule = self.scheduler.view(&self.fleet, true);
+            plan.extend(self.returns.plan(io.now, ledger, &self.fleet, &schedule));
+            plan.extend(self.balancer.plan(io.now, ledger, &self.fleet, &schedule));
         }
         // Placements are judged against the rows as they are now, so they precede changes to them.
         plan.extend(self.fleet.unrecorded(&ledger.nodes, io.me).into_iter().map(Command::Node));

@@ -5,6 +5,7 @@
 
 mod assignments;
 mod backups;
+mod balance;
 mod blob_sources;
 mod config;
 mod departures;

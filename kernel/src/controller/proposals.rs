@@ -39,6 +39,8 @@ pub(crate) struct Proposals {
     planned: VecDeque<Command>,
     queue: VecDeque<(Option<String>, Command, Waiter)>,
     in_flight: VecDeque<InFlight>,
+    /// Bytes of state in the queue.
+    queued_state: usize,
     /// How long the disks and the links take to commit an entry, as small ones show. It follows them down at once, and up by steps.
     latency: Duration,
     /// For how many commits the entries may overlap after the next plan, and until when they may now.
@@ -55,6 +57,7 @@ struct InFlight {
     proposed_at: Instant,
     deadline: Instant,
     waiters: Vec<Waiter>,
+    state_bytes: usize,
 }
 
 /// Who waits for a command's result.
@@ -70,7 +73,13 @@ pub(crate) enum Waiter {
 
 impl Proposals {
     pub fn push(&mut self, actor: Option<String>, command: Command, waiter: Waiter) {
+        self.queued_state += state_bytes(&command);
         self.queue.push_back((actor, command, waiter));
+    }
+
+    /// Bytes of state that wait, or are in flight.
+    pub fn state_backlog(&self) -> usize {
+        self.queued_state + self.in_flight.iter().map(|entry| entry.state_bytes).sum::<usize>()
     }
 
     /// For a command that nobody waits for, and that can be dropped if too many do.
@@ -134,7 +143,9 @@ impl Proposals {
         }
         if !commands.is_empty() {
             let deadline = io.now + limits::COMMIT_DEADLINE;
-            self.in_flight.push_back(InFlight { proposed_at: io.now, deadline, waiters });
+            let state_bytes = commands.iter().map(|(_, command)| state_bytes(command)).sum();
+            self.queued_state -= state_bytes;
+            self.in_flight.push_back(InFlight { proposed_at: io.now, deadline, waiters, state_bytes });
             propose(io, leadership, Body::Commands { seq: applied + self.in_flight.len() as u64, commands });
         }
     }
@@ -201,6 +212,8 @@ impl Proposals {
         self.queue.retain(|(_, _, waiter)| {
             waiter.caller().map(|caller| io.answer(caller, Err(refused(why)))).is_none()
         });
+        // Each write of state had a caller.
+        self.queued_state = 0;
     }
 
     /// Callers try again under the next leadership, by when each entry in flight has counted or never will.
@@ -220,6 +233,10 @@ impl Waiter {
     fn caller(&self) -> Option<Caller> {
         if let Self::Call(caller) | Self::Sync(caller, _) = self { Some(*caller) } else { None }
     }
+}
+
+fn state_bytes(command: &Command) -> usize {
+    if let Command::State(command) = command { numbered::size(command) } else { 0 }
 }
 
 pub(crate) fn propose(io: &mut Io, leadership: u64, body: Body) {

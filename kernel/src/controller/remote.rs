@@ -1,6 +1,6 @@
 //! Calls from running work, and from the application on a host. The ledger says what each may do.
 
-use crate::api::{BlobRequest, JobRequest, Remote, Request};
+use crate::api::{BlobRequest, JobRequest, Remote, Request, StateRequest};
 use crate::base::{Error, ErrorCode};
 use crate::features::jobs::JobCommand;
 use crate::ledger::{Command, Holder, Ledger};
@@ -10,6 +10,18 @@ pub(super) fn authorize(
     Remote { machine, fence }: Remote,
     request: &Request,
 ) -> Result<(), Error> {
+    // Each item in these has a fence, which opens nothing for another machine than its own.
+    if let Request::State(
+        StateRequest::Read { machine: named, .. } | StateRequest::Write { machine: named, .. },
+    ) = request
+    {
+        return match *named == machine && fence.is_none() {
+            true => Ok(()),
+            false => {
+                Err(ErrorCode::Forbidden.with("only the node that runs an instance can ask for its state"))
+            }
+        };
+    }
     let Some(fence) = fence else {
         return match ledger.nodes.get(&machine).is_some_and(|row| row.is_member()) {
             true => Ok(()),

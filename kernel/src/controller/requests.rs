@@ -13,6 +13,7 @@ use crate::features::cutovers::Inquiries;
 use crate::features::retirement::RetireCommand;
 use crate::features::secrets::Keyholder;
 use crate::features::services::{Designate, Directory};
+use crate::features::state::StateCall;
 use crate::features::trust::{PeerFiles, Probes, Scope, TrustCommand};
 use crate::features::workloads::{InstanceCommand, WorkloadCommand};
 use crate::features::{schedules, volumes};
@@ -166,6 +167,13 @@ pub(super) fn handle(
         Request::Schedule(request) => {
             Action::of(schedules::handle(&ledger.schedules, io.wall_ms, request)?, Command::Schedule)
         }
+        Request::State(request) => {
+            let key = &reader.keyholder.data_key(&ledger.vault)?;
+            Action::of(
+                StateCall { store: &ledger.state, owners: ledger.owners(), key }.handle(request, entropy)?,
+                Command::State,
+            )
+        }
         Request::Definition(name) => Answer(Reply::Definition(Box::new(ledger.workloads.definition(&name)?))),
         Request::Blob(BlobRequest::Stock(blobs)) => {
             Action::of(ledger.blob_view().stock(blobs)?, Command::Blob)
@@ -251,15 +259,11 @@ pub(super) fn handle(
             version.map_or(Ok(()), |version| version.validate())?;
             match dry_run {
                 true => {
-                    specs.iter().try_for_each(|spec| ledger.packages.check(&spec.template))?;
+                    let superseded = ledger.check_apply(&specs, force, &terms.unwrap_or_default())?;
                     let tried =
                         schedule.dry_run(ledger, &specs, force).into_iter().zip(ledger.remarks(&specs));
-                    terms.iter().try_for_each(|terms| ledger.workloads.check_revisions(terms))?;
-                    let applied = tried.zip(&specs).map(|((applied, remarks), spec)| {
-                        ledger
-                            .workloads
-                            .superseded(&spec.name, version, force)
-                            .unwrap_or_else(|| remarks.add_to(applied))
+                    let applied = tried.zip(superseded).map(|((applied, remarks), superseded)| {
+                        superseded.unwrap_or_else(|| remarks.add_to(applied))
                     });
                     Answer(Reply::Applied(applied.collect()))
                 }

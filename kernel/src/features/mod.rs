@@ -13,6 +13,7 @@ pub(crate) mod retirement;
 pub(crate) mod schedules;
 pub(crate) mod secrets;
 pub(crate) mod services;
+pub(crate) mod state;
 pub(crate) mod trust;
 pub(crate) mod volumes;
 pub(crate) mod workloads;

@@ -179,7 +179,7 @@ pub(crate) mod shared_map {
 }
 
 /// For a field of an API type, which is made for JSON.
-pub(crate) mod json {
+pub mod json {
     use super::*;
 
     pub fn encode<C, W: Write>(value: &impl Serialize, encoder: &mut Encoder<W>, _: &mut C) -> Written<W> {

@@ -48,6 +48,10 @@ pub enum TableId {
     Snapshots = 0x4023,
     LooseCopies = 0x4024,
     Schedules = 0x4025,
+    StateTotals = 0x4026,
+    StateWriters = 0x4027,
+    StateKeys = 0x4028,
+    StateEntries = 0x4029,
 
     Enrolments = 0x8001,
     HostInstances = 0x8002,

@@ -5,10 +5,12 @@ mod config;
 mod dialling;
 mod enrolment;
 mod hand_over;
+mod hosts;
 mod state;
 pub(crate) mod supervisor;
 mod uplink;
 
+pub(crate) use self::hosts::Hosts;
 pub(crate) use self::state::Host;
 
 pub use self::config::{Admission, AdmissionHook, HostConfig};

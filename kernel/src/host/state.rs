@@ -186,6 +186,13 @@ impl Host {
         self.touched = true;
     }
 
+    /// Whether it has a write that it has yet to hear of.
+    pub fn awaits_disk(&self, io: &Io) -> bool {
+        !io.journal.is_durable(self.enrolment.ticket())
+            || self.enrolment.stored() != self.enrolment.version()
+            || self.supervisor.awaits_disk()
+    }
+
     pub fn on_message(&mut self, io: &mut Io, from: NodeId, message: ToHost) {
         if !self.enrolment.obeys(io, from) {
             if matches!(message, ToHost::Hello { .. }) {

@@ -3,13 +3,13 @@
 use super::command::{Asker, Body, Command, Entry};
 use super::state::Ledger;
 use super::tiers::set_tier;
-use super::{children, controllers, execution, recovery, removal, schedules, secrets, tiers, volumes};
+use super::{controllers, execution, recovery, removal, schedules, secrets, tiers, volumes};
 use crate::api::{Event, Reply};
 use crate::base::Error;
 use crate::base::codec::DecodeError;
 use crate::cluster::{Change, Detail, Hashing, Leadership, NodeCommand, Step};
 use crate::features::admission::AdmissionCommand;
-use crate::features::jobs::JobCommand;
+use crate::features::state::Owners;
 use crate::model::{CallKey, Hold, Presence, Revocation};
 
 /// What applying an entry did.
@@ -99,14 +99,12 @@ fn run(ledger: &mut Ledger, step: &mut Step, command: Command) -> Result<Reply, 
             ("package", execution::revoke_code(ledger, step, &both).map(done))
         }
         // A busy queue's refusals would push all else out of the audit chain.
-        Command::Job(JobCommand::SubmitChildren { machine, fence, batch }) => {
-            return children::submit_children(ledger, step, machine, fence, batch).map(Reply::Submitted);
-        }
-        Command::Job(JobCommand::CancelChild { machine, fence, job }) => {
-            return children::cancel_child(ledger, step, machine, fence, job).map(done);
-        }
-        Command::Job(JobCommand::Yield(fence)) => return children::yield_slot(ledger, step, fence).map(done),
         Command::Job(command) => return execution::run_job(ledger, step, command),
+        Command::State(command) => {
+            let owners =
+                Owners { nodes: &ledger.nodes, workloads: &ledger.workloads, instances: &ledger.instances };
+            return ledger.state.run(step, owners, &ledger.vault, command);
+        }
         Command::Blob(command) => {
             return ledger.blobs.run(
                 step,

@@ -1,6 +1,5 @@
 //! Running work submits jobs, and cancels them. Each is checked under its fence as it is applied.
 
-use super::execution::submit;
 use super::state::Ledger;
 use crate::base::{Error, ErrorCode, NodeId};
 use crate::cluster::Step;
@@ -93,15 +92,16 @@ impl<'a> Holder<'a> {
     }
 }
 
-pub(super) fn submit_children(
-    ledger: &mut Ledger,
+/// Makes these the children of whatever runs under the fence, if it may submit them.
+pub(super) fn adopt(
+    ledger: &Ledger,
     step: &mut Step,
     machine: NodeId,
     fence: Fence,
-    mut batch: Vec<Submission>,
-) -> Result<Vec<JobId>, Error> {
+    batch: &mut [Submission],
+) -> Result<(), Error> {
     let holder = Holder::of(ledger, machine, fence)?;
-    for Submission { kind, orders } in &mut batch {
+    for Submission { kind, orders } in batch {
         holder.adopt(kind, orders)?;
         for order in orders {
             order.ties.get_or_insert_default().submitter = Some(holder.submitter.clone());
@@ -111,7 +111,7 @@ pub(super) fn submit_children(
         Submitter { job: Some(job), .. } => format!("job {job}"),
         Submitter { name, job: None } => format!("workload {name}"),
     };
-    submit(ledger, step, batch)
+    Ok(())
 }
 
 pub(super) fn cancel_child(

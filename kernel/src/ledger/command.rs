@@ -15,6 +15,7 @@ use crate::features::retirement::RetireCommand;
 use crate::features::schedules::ScheduleCommand;
 use crate::features::secrets::SecretCommand;
 use crate::features::services::Designate;
+use crate::features::state::StateCommand;
 use crate::features::trust::TrustCommand;
 use crate::features::volumes::{SnapshotCommand, VolumeCommand};
 use crate::features::workloads::{InstanceCommand, WorkloadCommand};
@@ -138,6 +139,8 @@ pub enum Command {
     /// The node has shown the leader that it has the cluster secret.
     #[n(21)]
     Admit(#[n(0)] NodeId),
+    #[n(22)]
+    State(#[n(0)] StateCommand),
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -203,6 +206,7 @@ impl Command {
             | Self::Snapshot(_)
             | Self::Schedule(_)
             | Self::Admit(_)
+            | Self::State(_)
             | Self::Tick { .. }
             | Self::RaiseLevel(_) => None,
         };

@@ -2,11 +2,14 @@
 
 use std::borrow::Cow;
 
+use super::children;
 use super::state::Ledger;
 use crate::api::{Reply, WorkloadChange};
 use crate::base::{Error, ErrorCode, Name, NodeId};
 use crate::cluster::{Change, Detail, Step};
+use crate::features::blobs::Blobs;
 use crate::features::jobs::{JobCommand, JobStage};
+use crate::features::packages::Packages;
 use crate::features::workloads::{Goal, InstanceCommand, InstanceRow, WorkloadCommand};
 use crate::limits;
 use crate::model::{
@@ -60,25 +63,20 @@ fn apply_specs(
     force: bool,
     terms: ApplyTerms,
 ) -> Result<Reply, Error> {
-    ledger.workloads.check_revisions(&terms)?;
-    let version = terms.app_version.as_ref();
-    let new = specs.iter().filter(|spec| !ledger.workloads.contains_key(&spec.name)).count();
-    if ledger.workloads.len() + new > limits::WORKLOADS {
-        return Err(ErrorCode::Limit.with(format!("a cluster holds at most {} workloads", limits::WORKLOADS)));
-    }
-    for spec in specs.iter().filter(|spec| {
-        ledger.workloads.preview_apply(spec, force).change != WorkloadChange::Unchanged
-            && ledger.workloads.superseded(&spec.name, version, force).is_none()
-    }) {
-        ledger.packages.check(&spec.template)?;
-        spec.template.package.iter().try_for_each(|package| ledger.blobs.check_stored(package.blob))?;
+    let superseded = ledger.check_apply(&specs, force, &terms)?;
+    for (spec, _) in specs.iter().zip(&superseded).filter(|(_, answer)| answer.is_none()) {
+        if let Some(package) = &spec.template.package
+            && ledger.workloads.preview_apply(spec, force).change != WorkloadChange::Unchanged
+        {
+            ledger.blobs.check_stored(package.blob)?;
+        }
     }
     let remarks = ledger.remarks(&specs);
-    let applied = specs.into_iter().zip(remarks).map(|(spec, remarks)| {
-        ledger.workloads.superseded(&spec.name, version, force).unwrap_or_else(|| {
+    let applied = specs.into_iter().zip(remarks).zip(superseded).map(|((spec, remarks), superseded)| {
+        superseded.unwrap_or_else(|| {
             let name = spec.name.clone();
             let applied = ledger.workloads.apply(step, &mut ledger.instances, spec, force);
-            ledger.workloads.note_applier(&name, version);
+            ledger.workloads.note_applier(&name, terms.app_version.as_ref());
             remarks.add_to(applied)
         })
     });
@@ -223,9 +221,14 @@ fn preempt(
 pub(super) fn run_job(ledger: &mut Ledger, step: &mut Step, command: JobCommand) -> Result<Reply, Error> {
     match command {
         JobCommand::Submit(batch) => return submit(ledger, step, batch).map(Reply::Submitted),
-        JobCommand::SubmitChildren { .. } | JobCommand::CancelChild { .. } | JobCommand::Yield(_) => {
-            unreachable!("`children` has those")
+        JobCommand::SubmitChildren { machine, fence, mut batch } => {
+            children::adopt(ledger, step, machine, fence, &mut batch)?;
+            return submit(ledger, step, batch).map(Reply::Submitted);
         }
+        JobCommand::CancelChild { machine, fence, job } => {
+            children::cancel_child(ledger, step, machine, fence, job)?
+        }
+        JobCommand::Yield(fence) => children::yield_slot(ledger, step, fence)?,
         JobCommand::Cancel(id) => ledger.jobs.cancel(step, id)?,
         JobCommand::SetLimits { capacity, keep, keep_for } => {
             ledger.jobs.set_limits(step, capacity, keep, keep_for);
@@ -252,11 +255,13 @@ pub(super) fn submit(
     step: &mut Step,
     batch: Vec<Submission>,
 ) -> Result<Vec<JobId>, Error> {
-    let may_run = |submission: &Submission| {
-        ledger.packages.check(&submission.kind.template)?;
-        submission.blobs().try_for_each(|blob| ledger.blobs.check_stored(blob))
-    };
-    ledger.jobs.submit(step, batch, may_run)
+    ledger.jobs.submit(step, batch, |submission| may_run(&ledger.packages, &ledger.blobs, submission))
+}
+
+/// Its code is not revoked, and a quorum has what it names.
+pub(super) fn may_run(packages: &Packages, blobs: &Blobs, submission: &Submission) -> Result<(), Error> {
+    packages.check(&submission.kind.template)?;
+    submission.blobs().try_for_each(|blob| blobs.check_stored(blob))
 }
 
 fn claim(

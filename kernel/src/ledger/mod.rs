@@ -40,6 +40,7 @@ pub use crate::features::retirement::RetireCommand;
 pub use crate::features::schedules::ScheduleCommand;
 pub use crate::features::secrets::{RotationCommand, SecretCommand, SecretWrite, Slot};
 pub use crate::features::services::Designate;
+pub use crate::features::state::StateCommand;
 pub use crate::features::trust::TrustCommand;
 pub use crate::features::volumes::{Fate, Grant, SnapshotCommand, SnapshotStage, Stage, VolumeCommand};
 pub use crate::features::workloads::{Goal, InstanceCommand, Phase, WorkloadCommand, WorkloadRow};

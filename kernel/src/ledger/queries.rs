@@ -1,15 +1,19 @@
 //! Questions whose answers span features.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::state::Ledger;
 use crate::access::Credential;
-use crate::api::{Applied, BackupSummary};
-use crate::base::{Digest, Encrypted, Name, NodeId};
+use crate::api::{Applied, BackupSummary, WorkloadChange};
+use crate::base::{Digest, Encrypted, Error, ErrorCode, Name, NodeId};
 use crate::features::blobs::packages_in_use;
 use crate::features::secrets::Slot;
-use crate::features::workloads::Phase;
-use crate::model::{Assignment, Blob, Fence, Membership, SecretName, Spec, Target, Template};
+use crate::features::workloads::{InstanceRow, Phase};
+use crate::limits;
+use crate::model::{
+    ApplyTerms, Assignment, Blob, Fence, Membership, SecretName, Spec, Target, Template, Tier,
+};
 
 /// What is worth saying about a workload that is applied.
 pub(crate) struct Remarks {
@@ -27,6 +31,15 @@ impl Remarks {
 }
 
 impl Ledger {
+    /// For how long a stopping instance's lease is still renewed. A shard has its whole grace for the calls in hand, though
+    /// its lease is short.
+    pub(crate) fn leased_grace(&self, row: &InstanceRow) -> Option<Duration> {
+        let Phase::Stopping { cause, .. } = row.phase else { return None };
+        let template = self.workloads.template_of(row);
+        let is_trusted = self.nodes[&row.node].tier > Tier::Discovered;
+        (template.shards.is_some() && cause.is_planned() && is_trusted).then_some(template.stop_grace)
+    }
+
     /// What the host is to run under this fence, if it is an active instance's there, or a current token.
     pub(crate) fn held_by(&self, host: NodeId, fence: Fence) -> Option<Assignment> {
         match (self.instances.get(&fence), self.jobs.current_claim(fence)) {
@@ -88,6 +101,35 @@ impl Ledger {
         }
     }
 
+    /// What an apply and its dry run both check. Returns the answer for each workload that a later version of the
+    /// application has applied, and that is therefore left alone.
+    pub(crate) fn check_apply(
+        &self,
+        specs: &[Spec],
+        force: bool,
+        terms: &ApplyTerms,
+    ) -> Result<Vec<Option<Applied>>, Error> {
+        self.workloads.check_revisions(terms)?;
+        let new = specs.iter().filter(|spec| !self.workloads.contains_key(&spec.name)).count();
+        if self.workloads.len() + new > limits::WORKLOADS {
+            return Err(
+                ErrorCode::Limit.with(format!("a cluster holds at most {} workloads", limits::WORKLOADS))
+            );
+        }
+        let check = |spec: &Spec| {
+            let superseded = self.workloads.superseded(&spec.name, terms.app_version.as_ref(), force);
+            if superseded.is_none()
+                && self.workloads.preview_apply(spec, force).change != WorkloadChange::Unchanged
+            {
+                self.packages.check(&spec.template)?;
+                self.state.check_shards(spec)?;
+                self.workloads.check_shards(spec)?;
+            }
+            Ok(superseded)
+        };
+        specs.iter().map(check).collect()
+    }
+
     pub(crate) fn remarks(&self, specs: &[Spec]) -> Vec<Remarks> {
         let batch: BTreeMap<_, _> = specs.iter().map(|spec| (&spec.name, &spec.template)).collect();
         let doubt = |target: &Target| {
@@ -125,7 +167,7 @@ impl Ledger {
                     .connects_to
                     .iter()
                     .filter_map(doubt)
-                    .chain(self.nodes.lacking(&template.runtime))
+                    .chain(self.nodes.lacking(template))
                     .chain(waits.map(|why| format!("it waits, since {why}")))
                     .chain(
                         template.volumes.iter().filter(is_new).filter_map(|name| view.removed_namesake(name)),
@@ -267,7 +309,9 @@ impl Ledger {
                 .filter(|value| is_old(value))
                 .map(|value| (Slot::Secret(name.clone()), name.purpose(), value))
         });
-        held.chain(ingress).filter(move |(_, _, value)| is_old(value)).chain(secrets)
+        let state = self.state.in_order_of_rotation().filter(move |(_, value)| is_old(value));
+        let state = state.map(|(path, value)| (Slot::State(path.clone()), path.purpose(), value));
+        held.chain(ingress).filter(move |(_, _, value)| is_old(value)).chain(secrets).chain(state)
     }
 
     /// Whether a node that shows this token may have the blob.

@@ -1,6 +1,6 @@
 //! Schedules are declared, and their slots become jobs.
 
-use super::execution::submit;
+use super::execution::{may_run, submit};
 use super::state::Ledger;
 use crate::api::{AppliedSchedule, Reply};
 use crate::base::{Error, ErrorCode, Name};
@@ -37,11 +37,10 @@ fn apply(
         return Err(ErrorCode::Limit.with(format!("a cluster holds at most {} schedules", limits::SCHEDULES)));
     }
     for spec in &specs {
-        ledger.packages.check(&spec.kind.template)?;
-        spec.submission().blobs().try_for_each(|blob| ledger.blobs.check_stored(blob))?;
+        may_run(&ledger.packages, &ledger.blobs, &spec.submission())?;
     }
     let apply = |spec: ScheduleSpec| {
-        let lacking = ledger.nodes.lacking(&spec.kind.template.runtime);
+        let lacking = ledger.nodes.lacking(&spec.kind.template);
         let mut applied = ledger.schedules.apply(step, spec, version.as_ref());
         applied.warnings.extend(lacking);
         applied

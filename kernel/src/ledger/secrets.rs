@@ -66,5 +66,6 @@ fn slot_mut<'a>(ledger: &'a mut Ledger, slot: &Slot) -> Option<&'a mut Encrypted
         Slot::JoinSecret => Some(&mut ledger.admissions.join_secret_mut()?.secret),
         Slot::Ingress => ledger.ingress.credential_mut(),
         Slot::Secret(name) => ledger.secrets.value_mut(name),
+        Slot::State(path) => ledger.state.value_to_rotate(path),
     }
 }

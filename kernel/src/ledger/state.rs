@@ -12,6 +12,7 @@ use crate::features::retirement::Retirements;
 use crate::features::schedules::Schedules;
 use crate::features::secrets::SecretStore;
 use crate::features::services::{Ingress, ServiceView};
+use crate::features::state::{Owners, StateStore};
 use crate::features::trust::{Trust, TrustView};
 use crate::features::volumes::{VolumeView, Volumes};
 use crate::features::workloads::{Instances, WorkloadRow, Workloads};
@@ -42,6 +43,7 @@ pub struct Ledger {
     pub schedules: Schedules,
     pub blobs: Blobs,
     pub packages: Packages,
+    pub state: StateStore,
 }
 
 impl Ledger {
@@ -67,6 +69,7 @@ impl Ledger {
             schedules: Schedules::new(),
             blobs: Blobs::new(),
             packages: Packages::new(),
+            state: StateStore::new(),
         }
     }
 
@@ -94,6 +97,7 @@ impl Ledger {
             schedules,
             blobs,
             packages,
+            state,
         } = self;
         [cluster as &mut dyn Rows]
             .into_iter()
@@ -115,6 +119,7 @@ impl Ledger {
             .chain(schedules.tables())
             .chain(blobs.tables())
             .chain(packages.tables())
+            .chain(state.tables())
     }
 
     /// Builds what follows from a row that has just been loaded.
@@ -128,6 +133,7 @@ impl Ledger {
             TableId::Jobs => self.jobs.index_job(table.decode_key(key)?)?,
             TableId::Claims => self.index_claim(table.decode_key(key)?)?,
             TableId::Blobs => self.blobs.index(table.decode_key(key)?),
+            TableId::StateTotals => self.state.index(table.decode_key(key)?),
             _ => {}
         }
         Ok(())
@@ -205,6 +211,10 @@ impl Ledger {
             jobs: &self.jobs,
             ingress: &self.ingress,
         }
+    }
+
+    pub(crate) fn owners(&self) -> Owners<'_> {
+        Owners { nodes: &self.nodes, workloads: &self.workloads, instances: &self.instances }
     }
 
     pub(crate) fn blob_view(&self) -> BlobView<'_> {

@@ -38,6 +38,29 @@ pub enum Cause {
     Recalled,
 }
 
+impl Cause {
+    /// Nothing is wrong with the instance or its host, and nothing more urgent needs its room.
+    pub(crate) fn is_planned(self) -> bool {
+        match self {
+            Self::Stopped
+            | Self::Unloaded
+            | Self::Unwanted
+            | Self::Surplus
+            | Self::Outdated
+            | Self::Drained
+            | Self::Rebalanced
+            | Self::Separated
+            | Self::Handoff => true,
+            Self::Lost
+            | Self::Failing
+            | Self::Preempted
+            | Self::Revoked
+            | Self::Displaced
+            | Self::Recalled => false,
+        }
+    }
+}
+
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

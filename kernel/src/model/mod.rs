@@ -34,6 +34,7 @@ mod runtime_kind;
 mod schedule;
 mod secret;
 mod session;
+mod state;
 mod submittable;
 mod template;
 mod templates;
@@ -82,6 +83,9 @@ pub(crate) use schedule::Calendar;
 pub use schedule::{CatchUp, Overlap, ScheduleSpec, When};
 pub use secret::{SealedSecrets, SecretName, SecretUse, Secrets};
 pub use session::Session;
+pub use state::{
+    Bytes, EntryName, EntryPath, Found, Full, KeyWrite, StateBatch, Wanted, Written, check_key, shard_of,
+};
 pub use submittable::Submittable;
 pub use template::{Check, Probe, Restart, RestartPolicy, Template};
 pub(crate) use templates::Templates;

@@ -54,6 +54,9 @@ pub struct Notice {
     pub addrs: Vec<Addr>,
     #[n(5)]
     pub ports: Ports,
+    /// Of its workload, if it is a shard.
+    #[n(6)]
+    pub shards: Option<u32>,
 }
 
 impl Target {

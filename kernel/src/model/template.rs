@@ -67,6 +67,9 @@ pub struct Template {
     /// As JSON.
     #[n(20)]
     pub config: Option<String>,
+    /// It runs actors, whose keys are divided among this many replicas.
+    #[n(21)]
+    pub shards: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -143,6 +146,9 @@ impl Template {
     /// The name of the loopback port at which a process submits its jobs.
     pub const PLANE_PROXY: &str = "moorline.plane";
 
+    /// The name of the port under which a shard is called.
+    pub const ACTOR_PORT: &str = "actors";
+
     /// With every setting at its default.
     pub fn new(runtime: RuntimeKind) -> Self {
         let secs = Duration::from_secs;
@@ -168,6 +174,7 @@ impl Template {
             liveness: None,
             may_submit: None,
             config: None,
+            shards: None,
         }
     }
 
@@ -208,6 +215,7 @@ impl Template {
             process: _,
             may_submit: _,
             config: _,
+            shards: _,
         } = self;
         let (None | Some(Check { probe: _, interval: _, timeout: _, failures: _, start_grace: _ })) =
             readiness.as_deref();

@@ -41,12 +41,39 @@ impl Spec {
             "a volume has one writer, so its workload has one replica",
         );
         let Template { runtime, exclusive, lease, .. } = &*self.template;
-        found.flag(lease.is_some() && !exclusive, "lease", "a lease needs `exclusive = true`");
+        found.flag(
+            lease.is_some() && !exclusive && self.template.shards.is_none(),
+            "lease",
+            "a lease needs `exclusive = true`",
+        );
         found.flag(matches!(runtime, RuntimeKind::Handler(..)), "type", "only a job has a `type`");
         found.flag(self.template.is_job(), "resources", "that resource is Moorline's own");
         self.template.check(&mut found);
         self.check_placement(&mut found);
+        self.check_shards(&mut found);
         found.0
+    }
+
+    fn check_shards(&self, found: &mut Problems) {
+        let template = &self.template;
+        let Some(shards) = template.shards else { return };
+        let has_actors = matches!(template.runtime, RuntimeKind::Task(..))
+            && template.ports.contains_key(Template::ACTOR_PORT);
+        if !has_actors {
+            return found.flag(true, "shards", "only `actors` have shards");
+        }
+        found.flag(
+            !(1..=limits::SHARDS).contains(&shards),
+            "shards",
+            format_args!("there are 1 to {} shards", limits::SHARDS),
+        );
+        found.flag(
+            self.replicas != Replicas::Count(shards),
+            "replicas",
+            "actors have one replica for each shard; set `shards` instead",
+        );
+        found.flag(!template.exclusive, "exclusive", "a shard is always exclusive");
+        found.flag(template.is_finite(), "restart", "a shard is always restarted");
     }
 
     fn check_placement(&self, found: &mut Problems) {
@@ -82,6 +109,7 @@ impl Template {
             "exclusive",
             "a job cannot be exclusive; have outside systems check its fence",
         );
+        found.flag(self.shards.is_some(), "shards", "a job has no shards");
         found.flag(
             self.readiness.is_some(),
             "readiness",

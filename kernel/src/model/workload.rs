@@ -149,6 +149,15 @@ impl Spec {
         template.level()
     }
 
+    /// How many replicas may be stopped for an update or a move at once. Shards are many, and each is soon back.
+    pub(crate) fn may_be_stopped(&self) -> u32 {
+        match (self.update.max_unavailable, self.template.shards) {
+            (0, Some(shards)) => shards.div_ceil(8),
+            // A replica that cannot surge would never move if nothing were allowed to be unavailable.
+            (most, _) => most.max(1),
+        }
+    }
+
     pub fn template_mut(&mut self) -> &mut Template {
         Arc::make_mut(&mut self.template)
     }

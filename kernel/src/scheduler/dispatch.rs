@@ -35,8 +35,14 @@ const UNWILLING: Duration = Duration::from_secs(1);
 /// With more openings than this, asking the index costs less than checking each of them.
 const FEW: usize = 16;
 
-/// The highest priority goes first, and then the oldest job.
-type Rank = (Reverse<(i32, u8)>, JobId, KindId);
+/// A line's place in the order of service: the highest priority, then the deepest children, then the oldest job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    level: Reverse<i32>,
+    depth: Reverse<u8>,
+    job: JobId,
+    kind: KindId,
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Lines {
@@ -156,7 +162,7 @@ impl Lines {
                 line.waiting = None;
                 openings.extend(line.release(kind, engine, census));
             }
-            if line.rank.map(|(_, job, _)| job) != first {
+            if line.rank.map(|rank| rank.job) != first {
                 self.list(kind, first);
             }
             if !ledger.jobs.has_unfinished(kind) {
@@ -187,7 +193,12 @@ impl Lines {
         let line = self.lines.get_mut(&kind).expect("the caller found it");
         if let Some(old) = std::mem::replace(
             &mut line.rank,
-            first.map(|job| (Reverse((line.priority.level, line.depth)), job, kind)),
+            first.map(|job| Rank {
+                level: Reverse(line.priority.level),
+                depth: Reverse(line.depth),
+                job,
+                kind,
+            }),
         ) && !self.fresh.remove(&old)
         {
             self.stalled.remove(&old);
@@ -241,7 +252,7 @@ impl Dispatch<'_> {
             let Some(rank) = fresh.into_iter().chain(stalled).min() else {
                 return self.lines.openings.clear();
             };
-            if level.is_some_and(|level| rank.0.0.0 <= level) {
+            if level.is_some_and(|level| rank.level.0 <= level) {
                 return;
             }
             self.effort.items += 1;
@@ -255,7 +266,7 @@ impl Dispatch<'_> {
         }
     }
 
-    fn serve(&mut self, rank @ (_, job, id): Rank, stalled: bool) {
+    fn serve(&mut self, rank @ Rank { job, kind: id, .. }: Rank, stalled: bool) {
         let Self { now, ledger, workloads, .. } = *self;
         let row = &ledger.jobs[&job];
         let kind = &ledger.jobs.kinds()[&id];
@@ -388,7 +399,7 @@ impl Dispatch<'_> {
         best
     }
 
-    fn hold_room(&mut self, (_, job, kind): Rank, held: Option<NodeId>, offer: Option<Offer>) {
+    fn hold_room(&mut self, Rank { job, kind, .. }: Rank, held: Option<NodeId>, offer: Option<Offer>) {
         let line = self.lines.lines.get_mut(&kind).expect("it has a rank");
         if let Some(Offer { node, victims, hold, .. }) = offer {
             self.candidates.engine.hold(node, hold);

@@ -42,13 +42,14 @@ impl Leases {
         self.0[&fence]
     }
 
-    /// Renews the leases of the host's active instances, and returns those. A quorum has confirmed this leader.
+    /// Renews the leases of the host's active instances and of its shards that are finishing their calls, and returns those. A quorum has confirmed this leader.
     pub fn renew(&mut self, now: Instant, ledger: &Ledger, host: NodeId) -> Vec<Fence> {
         let mut fences = Vec::new();
         for (fence, row) in ledger.instances.on(host) {
-            if row.phase == Phase::Active
-                && row.lease.is_some()
+            if row.lease.is_some()
                 && let Some(watch) = self.0.get_mut(&fence).filter(|watch| !watch.revoked)
+                && (row.phase == Phase::Active
+                    || ledger.leased_grace(row).is_some_and(|grace| now < watch.since + grace))
             {
                 watch.leased_at = now;
                 fences.push(fence);

@@ -273,8 +273,7 @@ impl Planner<'_> {
         let update = self.row.spec.update;
         let totals = self.progress.totals;
         let max_surge = update.max_surge.unwrap_or(totals.wanted.div_ceil(4));
-        // A replica that cannot surge would never move if nothing were allowed to be unavailable.
-        let may_stop = totals.unavailable < update.max_unavailable.max(1);
+        let may_stop = totals.unavailable < self.row.spec.may_be_stopped();
         if totals.surging >= max_surge && !may_stop {
             return false;
         }

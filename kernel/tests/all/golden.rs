@@ -438,6 +438,7 @@ fn routes() -> Routes {
         machine: host,
         addrs: vec!["edge:1".parse().unwrap()],
         ports,
+        shards: None,
     };
     let topics = [Topic::Ingress, Topic::Callers(spec().name), Topic::Instances(spec().name)]
         .map(|topic| (topic, FENCE));

@@ -26,8 +26,7 @@ use crate::sys::Task;
 use crate::sys::blocking_pool::{BlockingPool, off_the_runtime};
 use crate::sys::disk::{AsyncFile, remove_tree};
 
-pub(crate) const NO_BLOBS: &str =
-    "a simulated node has no disk for packages, or for inputs and outputs of over 4 KiB";
+pub(crate) const NO_BLOBS: &str = "this node has no such package, input or output on a disk of its own";
 
 /// How long a download that nobody went on with is kept.
 const STALE: Duration = Duration::from_secs(24 * 3600);

@@ -14,6 +14,7 @@ use super::content::{Content, Uploads};
 use super::protocol::Ask;
 use super::{Link, Pauses, Plane, ask};
 use crate::blobs::{BlobStore, NO_BLOBS};
+use crate::kernel_io::Simulator;
 use crate::sys::{blocking, io_error};
 
 /// A minute, and a second for each 256 KiB.
@@ -27,13 +28,17 @@ impl Plane {
         blob_store.ok_or_else(|| ErrorCode::Limit.with(NO_BLOBS))
     }
 
+    fn simulator(&self) -> Option<&dyn Simulator> {
+        if let Link::Local(local) = &self.link { local.simulator.as_deref() } else { None }
+    }
+
     /// Returns once a quorum of controllers has them all.
     pub(super) async fn replicate_blobs(&self, uploads: &Uploads) -> Result<(), Error> {
         let all = Vec::from_iter(uploads.keys().copied());
         let mut pauses = Pauses::new();
         let deadline = Instant::now() + patience(all.iter().map(|blob| blob.size).sum());
-        if all.is_empty() || matches!(&self.link, Link::Local(local) if local.blob_store.is_none()) {
-            return all.is_empty().then_some(()).ok_or_else(|| ErrorCode::Limit.with(NO_BLOBS));
+        if all.is_empty() {
+            return Ok(());
         }
         let lacking = async || ask!(self, Request::Blob(BlobRequest::Stock(all.clone())), Lacking);
         // Even those that count as stored are offered, which mends a copy that is damaged or lost.
@@ -58,13 +63,27 @@ impl Plane {
 
     /// Whether the controller in this process has it whole. Any other says so itself when it is offered.
     pub(crate) async fn has_blob(&self, blob: Blob) -> Result<bool, Error> {
-        Ok(self.dialer().await?.is_none() && self.blob_store()?.notice(blob).await)
+        Ok(match (self.dialer().await?, self.simulator()) {
+            (Some(_), _) => false,
+            (None, Some(simulator)) => simulator.holds(blob),
+            (None, None) => self.blob_store()?.notice(blob).await,
+        })
     }
 
     pub(crate) async fn put_blob(&self, blob: Blob, source: impl AsyncRead + Unpin) -> Result<(), Error> {
-        match self.dialer().await? {
-            Some(dialer) => dialer.put(blob, source).await,
-            None => self.blob_store()?.put(blob, source).await,
+        match (self.dialer().await?, self.simulator()) {
+            (Some(dialer), _) => dialer.put(blob, source).await,
+            (None, Some(simulator)) => {
+                let mut bytes = Vec::new();
+                source
+                    .take(blob.size)
+                    .read_to_end(&mut bytes)
+                    .await
+                    .map_err(io_error("cannot read the blob"))?;
+                simulator.put(blob, bytes);
+                Ok(())
+            }
+            (None, None) => self.blob_store()?.put(blob, source).await,
         }
     }
 
@@ -87,7 +106,14 @@ impl Plane {
             .as_ref()
             .and_then(Payload::blob)
             .ok_or_else(|| ErrorCode::NotFound.with(format!("job {job} has no large output")))?;
-        Ok(Box::new(tokio::fs::File::from_std(Self { origin: None, ..self.clone() }.open_blob(blob).await?)))
+        Self { origin: None, ..self.clone() }.read_blob(blob).await
+    }
+
+    async fn read_blob(&self, blob: Blob) -> Result<Box<dyn AsyncRead + Send + Unpin>, Error> {
+        Ok(match self.simulator().and_then(|simulator| simulator.read(blob)) {
+            Some(bytes) => Box::new(std::io::Cursor::new(bytes)),
+            None => Box::new(tokio::fs::File::from_std(self.open_blob(blob).await?)),
+        })
     }
 
     pub(super) async fn bytes_of(&self, job: JobId, payload: Payload) -> Result<Vec<u8>, Error> {
@@ -104,7 +130,7 @@ impl Plane {
         let source: Box<dyn AsyncRead + Send + Unpin> = match &payload {
             Payload::Inline(bytes) => Box::new(&bytes[..]),
             Payload::Blob(blob) if self.own_node().is_some() && self.dialer().await?.is_none() => {
-                Box::new(tokio::fs::File::from_std(self.open_blob(*blob).await?))
+                self.read_blob(*blob).await?
             }
             Payload::Blob(_) => Box::pin(self.open_output(job)).await?,
         };

@@ -12,6 +12,7 @@ use moorline_kernel::model::{Blob, Payload};
 use tokio::io::AsyncRead;
 
 use crate::files;
+use crate::sys::blocking_pool::is_inline;
 use crate::sys::{blocking, io_error};
 
 /// Where some bytes are to be found.
@@ -68,6 +69,9 @@ impl Content {
     pub(super) async fn open(&self) -> Result<Box<dyn AsyncRead + Send + Unpin + '_>, Error> {
         Ok(match self {
             Self::Bytes(bytes) => Box::new(&bytes[..]),
+            Self::File(path) if is_inline() => {
+                Box::new(std::io::Cursor::new(std::fs::read(path).map_err(io_error(path.display()))?))
+            }
             Self::File(path) => {
                 Box::new(tokio::fs::File::open(path).await.map_err(io_error(path.display()))?)
             }

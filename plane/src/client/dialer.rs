@@ -9,11 +9,12 @@ use futures::stream::{self, Stream, StreamExt};
 use moorline_kernel::access::StreamRequest;
 use moorline_kernel::api::{Event, Reply, Request};
 use moorline_kernel::base::{Addr, Error, ErrorCode, NodeId};
-use moorline_kernel::model::{Blob, Fence, Target};
+use moorline_kernel::model::{Blob, Bytes, Fence, Target};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::time::timeout;
 
 use super::protocol::{Ask, Connection, LONGEST, Password, first_line, receive};
+use crate::actors::{CallError, Message};
 use crate::mesh::{Mesh, Pipe};
 use crate::sys::os::{self, BlockingLocalStream, LocalStream};
 use crate::sys::state_files::{KEY, SOCKET};
@@ -102,6 +103,19 @@ impl Dialer {
         };
         let late = |_| Err(ErrorCode::Timeout.with("the node did not answer within a minute"));
         timeout(patience, exchange).await.unwrap_or_else(late).map_err(|error| self.reword(error, writes))
+    }
+
+    pub async fn call_actor(&self, message: &Message) -> Result<Bytes, CallError> {
+        let not_run = |error| CallError::new(error, false);
+        let mut connection = self.ask(&Ask::Actor(message.clone())).await.map_err(not_run)?;
+        // The node keeps to the timeout itself, unless it is frozen.
+        let answer = receive::<Result<Result<Bytes, CallError>, Error>>(&mut connection, LONGEST);
+        match timeout(message.timeout.saturating_add(GREETING), answer).await {
+            Ok(Ok(answer)) => answer.map_err(not_run)?,
+            Ok(Err(_)) | Err(_) => {
+                Err(CallError::new(ErrorCode::Unconfirmed.with("the node stopped before it answered"), true))
+            }
+        }
     }
 
     /// To work that calls, a node that stops is a passing thing, since it will be back or another will answer.

@@ -12,10 +12,11 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::dialer::Dialer;
+use crate::actors::Router;
 use crate::blobs::BlobStore;
 use crate::files::peer_edit::Edit;
 use crate::files::peer_watch::PeerWatch;
-use crate::kernel_io::Caller;
+use crate::kernel_io::{Caller, Clock, Simulator};
 use crate::mesh::Mesh;
 
 /// Calls of each sort that a host has under way at the controllers. A connection carries a limited number of streams.
@@ -25,9 +26,11 @@ pub(crate) struct Local {
     pub caller: Caller,
     pub mesh: Mesh,
     pub identity: Identity,
+    pub actors: Router,
     pub watch: Option<Arc<PeerWatch>>,
-    /// A simulated node has none.
+    /// A node has one of these two.
     pub blob_store: Option<Arc<BlobStore>>,
+    pub simulator: Option<Arc<dyn Simulator>>,
     pub app_version: AppVersion,
     /// It has the cluster secret, with which its application may call the controllers.
     pub is_member: bool,
@@ -39,8 +42,10 @@ pub(crate) struct Local {
 }
 
 impl Local {
-    pub fn new(caller: Caller, mesh: Mesh, identity: Identity) -> Self {
+    pub fn new(caller: Caller, mesh: Mesh, identity: Identity, clock: Clock) -> Self {
         Self {
+            actors: Router::new(identity.id(), &mesh, clock),
+            simulator: None,
             caller,
             mesh,
             identity,
@@ -63,7 +68,11 @@ impl Local {
     ) -> Result<Reply, Error> {
         let outdates_routes = !matches!(
             request,
-            Request::Resolve { .. } | Request::ThisNode | Request::Job(_) | Request::Blob(_)
+            Request::Resolve { .. }
+                | Request::ThisNode
+                | Request::Job(_)
+                | Request::Blob(_)
+                | Request::State(_)
         );
         let reply = match (self.relay(origin, &request).await?, origin) {
             (Some(dialer), _) => {
@@ -108,7 +117,8 @@ impl Local {
 
     /// The way to the controllers, if this node is none and the caller may ask them. The leader comes first.
     pub(super) async fn controllers(&self, origin: Option<Remote>) -> Result<Option<Dialer>, Error> {
-        if !origin.map_or(self.is_member, |origin| origin.machine == self.identity.id()) {
+        let may_ask = origin.map_or(self.is_member, |origin| origin.machine == self.identity.id());
+        if !may_ask || self.caller.is_controller() {
             return Ok(None);
         }
         let Reply::ThisNode(here) = self.caller.call("application", Request::ThisNode).await? else {

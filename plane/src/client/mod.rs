@@ -1,5 +1,6 @@
 //! The handle through which an application, or the command line, operates a cluster.
 
+mod actors;
 mod admission;
 mod backups;
 mod blobs;
@@ -29,7 +30,7 @@ mod schedules;
 mod secrets;
 mod services;
 mod snapshots;
-
+mod state;
 pub(crate) mod timing;
 mod volumes;
 pub(crate) mod workload;
@@ -40,9 +41,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moorline_kernel::api::{AuditCheck, AuditRecord, Departure, Remote, Reply, Request};
-use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use moorline_kernel::model::Fence;
 
+pub use self::actors::{ActorRef, ActorType};
 pub use self::admission::{Invitation, Invite};
 pub use self::cutovers::CutoverBatch;
 use self::dialer::Dialer;
@@ -150,6 +152,11 @@ impl Plane {
             }
             Link::Distant(_) => self.clone(),
         }
+    }
+
+    /// A handle with which this node asks for its instances, each under its fence.
+    pub(crate) fn for_machine(&self, machine: NodeId) -> Self {
+        self.on_behalf_of(Remote { machine, fence: None })
     }
 
     /// The node in this process, if the caller has that node's own authority.

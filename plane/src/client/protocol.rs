@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use zeroize::Zeroizing;
 
+use crate::actors::Message;
 use crate::mesh::Pipe;
 
 /// Bytes in a request.
@@ -37,6 +38,8 @@ pub(crate) enum Ask {
     },
     /// Answered by a result, and then by the stream that the host has agreed to.
     Host(NodeId, StreamRequest),
+    /// Answered by the actor's reply.
+    Actor(Message),
 }
 
 /// Goes before the first line, where the connection itself does not show who calls.

@@ -25,7 +25,7 @@ impl Plane {
         Ok(self.locate(workload.parse()?).await?.1)
     }
 
-    async fn locate(&self, workload: Name) -> Result<mesh::Located, Error> {
+    pub(super) async fn locate(&self, workload: Name) -> Result<mesh::Located, Error> {
         let asked = async { ask!(self, Request::Resolve { workload: workload.clone() }, Endpoints) };
         let Some(local) = self.own_node() else { return Ok((None, asked.await?)) };
         let known = local.mesh.routes_to(&workload)?;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use moorline_kernel::api::{Event, Principal, Reply, Request};
 use moorline_kernel::base::Error;
@@ -26,6 +27,7 @@ pub(crate) struct Caller {
     calls: mpsc::UnboundedSender<Call>,
     /// Weak, so that streams of events end with the driver.
     events: broadcast::WeakSender<Arc<Event>>,
+    is_controller: Arc<AtomicBool>,
 }
 
 pub(crate) struct Calls {
@@ -33,14 +35,16 @@ pub(crate) struct Calls {
     pub events: broadcast::Sender<Arc<Event>>,
     pub waiting: BTreeMap<CallId, oneshot::Sender<Result<Reply, Error>>>,
     next: u64,
+    is_controller: Arc<AtomicBool>,
 }
 
 pub(crate) fn channel() -> (Caller, Calls) {
     let (sender, calls) = mpsc::unbounded_channel();
     let events = broadcast::Sender::new(EVENT_BACKLOG);
+    let is_controller = Arc::<AtomicBool>::default();
     (
-        Caller { calls: sender, events: events.downgrade() },
-        Calls { calls, events, waiting: BTreeMap::new(), next: 0 },
+        Caller { calls: sender, events: events.downgrade(), is_controller: is_controller.clone() },
+        Calls { calls, events, waiting: BTreeMap::new(), next: 0, is_controller },
     )
 }
 
@@ -60,6 +64,11 @@ impl Caller {
         async { answer.await.unwrap_or_else(|_| Err(stopped())) }
     }
 
+    /// As of the kernel's last turn.
+    pub fn is_controller(&self) -> bool {
+        self.is_controller.load(Ordering::Relaxed)
+    }
+
     pub fn subscribe(&self) -> Option<broadcast::Receiver<Arc<Event>>> {
         self.events.upgrade().map(|events| events.subscribe())
     }
@@ -70,6 +79,10 @@ impl Caller {
 }
 
 impl Calls {
+    pub fn set_controller(&self, is_controller: bool) {
+        self.is_controller.store(is_controller, Ordering::Relaxed);
+    }
+
     pub fn admit(&mut self, Call { principal, request, reply }: Call) -> Input {
         self.next += 1;
         self.waiting.insert(CallId(self.next), reply);

@@ -4,11 +4,13 @@
 pub(crate) mod calls;
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use moorline_kernel::base::Now;
-use moorline_kernel::port::{BlobCommand, Input};
+use moorline_kernel::model::{Assignment, Blob, Fence, VolumeId};
+use moorline_kernel::port::Input;
 use tokio::sync::mpsc;
 
 pub(crate) use self::calls::Caller;
@@ -26,9 +28,17 @@ pub trait Port<C>: Send {
     }
 }
 
-/// A simulated machine has no disk for blobs, and its `Plane` announces none.
-impl Port<BlobCommand> for () {
-    fn submit(&mut self, _: BlobCommand) {}
+/// What a simulated machine has in place of a disk. Its ports decide who has which blob and volume, and this has the bytes.
+pub trait Simulator: Send + Sync {
+    /// Whether this node has it, as a controller.
+    fn holds(&self, blob: Blob) -> bool;
+    fn put(&self, blob: Blob, bytes: Vec<u8>);
+    /// A claim's output, for a controller to fetch.
+    fn keep_output(&self, fence: Fence, blob: Blob, bytes: Vec<u8>);
+    fn read(&self, blob: Blob) -> Option<Arc<[u8]>>;
+    fn volume_dir(&self, volume: VolumeId) -> io::Result<PathBuf>;
+    /// A run inside the node has begun, or is over.
+    fn on_run(&self, assignment: &Assignment, is_running: bool);
 }
 
 pub type Clock = Arc<dyn Fn() -> Now + Send + Sync>;

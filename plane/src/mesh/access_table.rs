@@ -12,6 +12,17 @@ use tokio::sync::Notify;
 
 use crate::sys::stopped;
 
+/// A way to read the table that does not keep the mesh alive, and so is fit for one of its handlers.
+#[derive(Clone)]
+pub(crate) struct Accesses(pub(super) Arc<AccessTable>);
+
+impl Accesses {
+    /// Fails once the node has stopped.
+    pub fn of(&self, host: NodeId) -> Result<Arc<Access>, Error> {
+        self.0.of(host)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct AccessTable {
     state: Mutex<State>,

@@ -27,6 +27,7 @@ pub(crate) enum StreamKind {
     Volume,
     Blob,
     Call,
+    Actors,
 }
 
 impl StreamKind {
@@ -40,6 +41,7 @@ impl StreamKind {
             | StreamRequest::Import(_) => Some(Self::Volume),
             StreamRequest::Read { .. } => Some(Self::Blob),
             StreamRequest::Call(_) => Some(Self::Call),
+            StreamRequest::Actors => Some(Self::Actors),
         }
     }
 }

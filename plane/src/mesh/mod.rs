@@ -26,6 +26,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::access_table::AccessTable;
+pub(crate) use self::access_table::Accesses;
 pub use self::carrier::{Carrier, Pipe};
 pub use self::endpoints::Endpoints;
 pub(crate) use self::handler::{ProcessCalls, StreamHandler, StreamKind};
@@ -53,7 +54,7 @@ struct Shared {
     me: NodeId,
     /// A simulated machine has no ports on loopback.
     sockets: bool,
-    access_table: AccessTable,
+    access_table: Arc<AccessTable>,
     carrier: OnceLock<Arc<dyn Carrier>>,
     /// The tasks that take streams themselves.
     listeners: Mutex<BTreeMap<(Fence, Name), mpsc::Sender<Stream>>>,
@@ -79,7 +80,7 @@ impl Mesh {
         Self(Arc::new(Shared {
             me,
             sockets,
-            access_table: AccessTable::default(),
+            access_table: Arc::default(),
             carrier: OnceLock::new(),
             listeners: Mutex::default(),
             turn: AtomicUsize::new(me.as_bytes()[0].into()),
@@ -90,14 +91,20 @@ impl Mesh {
         }))
     }
 
+    pub fn accesses(&self) -> Accesses {
+        Accesses(self.0.access_table.clone())
+    }
+
+    /// The instance on this node that has the fence, if it serves or calls others.
+    pub fn source(&self, fence: Fence) -> Option<Source> {
+        let (host, access) = self.0.access_table.find(|access| access.tenants.contains_key(&fence))?;
+        Source::of(host, &access, fence)
+    }
+
     /// The ready instances of a workload that `source` connects to.
     pub fn resolve(&self, source: &Source, workload: &Name) -> Result<Vec<Endpoint>, Error> {
         let access = self.0.access_table.of(source.host)?;
-        if !access.may_call(&source.workload, &source.template, workload) {
-            let message =
-                format!("`{}` may not reach `{workload}`; add it to its `connects_to`", source.workload);
-            return Err(ErrorCode::Forbidden.with(message));
-        }
+        source.check_target(&access, workload)?;
         Ok(access.resolve(workload))
     }
 
@@ -301,6 +308,17 @@ pub(crate) fn gateway_url(port: u16, credential: &Credential) -> String {
 }
 
 impl Source {
+    /// `access` is its host's.
+    pub fn check_target(&self, access: &Access, workload: &Name) -> Result<(), Error> {
+        if !access.may_call(&self.workload, &self.template, workload) {
+            return Err(ErrorCode::Forbidden.with(format!(
+                "`{}` may not reach `{workload}`; add it to its `connects_to`",
+                self.workload
+            )));
+        }
+        Ok(())
+    }
+
     fn of(host: NodeId, access: &Access, fence: Fence) -> Option<Self> {
         let tenant = access.tenants.get(&fence)?;
         Some(Self { host, fence, workload: tenant.workload.clone(), template: tenant.template.clone() })

@@ -111,6 +111,9 @@ impl Places {
                     connection.shutdown().await?;
                 }
             }
+            Ask::Actor(message) => {
+                send(&mut connection, &Ok::<_, Error>(plane.call_actor(None, &message).await)).await?
+            }
             _ if !is_operator => {
                 send(
                     &mut connection,
@@ -165,7 +168,7 @@ impl Places {
 fn lingers(ask: &Ask) -> bool {
     match ask {
         Ask::Call(request) => matches!(**request, Request::Job(JobRequest::Await(_))),
-        Ask::Events | Ask::Connect(..) | Ask::Output { .. } | Ask::Host(..) => true,
+        Ask::Events | Ask::Connect(..) | Ask::Output { .. } | Ask::Host(..) | Ask::Actor(_) => true,
         Ask::Put(_) | Ask::Backup { .. } => false,
     }
 }

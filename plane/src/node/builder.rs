@@ -11,9 +11,13 @@ use moorline_kernel::placement::Hooks;
 use moorline_kernel::{Admission, AdmissionHook};
 
 use super::{Declared, Protection, Seed, Settings, parse_controller};
+use crate::client::ActorType;
 use crate::client::job::JobType;
 use crate::mistakes::Mistakes;
-use crate::runtime::{Context, DynRuntime, Handler, JobError, Keeper, Runtime, TaskFn, TaskOutput};
+use crate::runtime::{
+    Actor, ActorContext, Actors, BoxError, Context, DynRuntime, Handler, JobError, Keeper, Runtime, TaskFn,
+    TaskOutput,
+};
 
 /// A node's settings. Mistakes in them are reported by [`start`](Self::start). Those that narrow what the node does
 /// are [remembered](Protection).
@@ -209,6 +213,20 @@ impl NodeBuilder {
     {
         let Some(kind) = self.mistakes.note(RuntimeKind::handler(&job_type.full_name())) else { return self };
         self.register(kind, Handler(job_type, handler))
+    }
+
+    /// Has this host run the shards of a type of [`Actor`]. `activate` makes the actor of a key, from its state, before that
+    /// key's first call. The shards start once [`Workload::actors`](crate::Workload::actors) is applied.
+    pub fn actor<A: Actor, T>(
+        mut self,
+        kind: ActorType<A::Request, A::Reply>,
+        activate: impl Fn(ActorContext) -> T + Send + Sync + 'static,
+    ) -> Self
+    where
+        T: Future<Output = Result<A, BoxError>> + Send + 'static,
+    {
+        let Some(kind) = self.mistakes.note(RuntimeKind::task(&kind.full_name())) else { return self };
+        self.register(kind, Actors::new(activate))
     }
 
     /// How many jobs this host runs at once, from 1 to 64; by default, one for each CPU of its capacity.

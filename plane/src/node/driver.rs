@@ -50,21 +50,22 @@ impl Driver {
                 self.kernel.handle(now, Input::Vitals(vitals));
             }
             self.kernel.flush(now);
+            calls.set_controller(self.kernel.ledger().is_some());
             if let Some(result) = self.perform(&mut calls) {
                 break result;
             }
             // tokio's timers stand still while the machine sleeps, so they are never trusted for long.
             let wait = self.kernel.deadline().map_or(sample_at, |at| at.min(sample_at)) - (self.clock)().mono;
             let first = tokio::select! {
-                            biased;
-            Some(located) = self.runtimes.next_located() => {
-                self.runtimes.on_located(located);
-                None
-            }
-            Some(call) = calls.calls.recv() => Some(calls.admit(call)),
-                            Some(input) = self.inputs.next() => Some(input),
-                            () = tokio::time::sleep(wait) => None,
-                        };
+                biased;
+                Some(located) = self.runtimes.next_located() => {
+                    self.runtimes.on_located(located);
+                    None
+                }
+                Some(call) = calls.calls.recv() => Some(calls.admit(call)),
+                Some(input) = self.inputs.next() => Some(input),
+                () = tokio::time::sleep(wait) => None,
+            };
             let now = (self.clock)();
             for input in first.into_iter().chain(self.inputs.waiting(TURN)) {
                 self.kernel.handle(now, input);

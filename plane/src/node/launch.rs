@@ -8,8 +8,8 @@ use futures::FutureExt;
 use moorline_kernel::api::{Health, Request};
 use moorline_kernel::base::{Addr, Error, ErrorCode, NodeId};
 use moorline_kernel::format::Level;
-use moorline_kernel::model::{Blob, Holdings, RuntimeKind, Vitals};
-use moorline_kernel::port::{Cached, Input, NetEvent};
+use moorline_kernel::model::{Holdings, RuntimeKind, Vitals};
+use moorline_kernel::port::{Input, NetEvent};
 use moorline_kernel::protocol::Protocol;
 use moorline_kernel::{Config, ControllerConfig, Founder, HostConfig, Kernel, LogStart, limits};
 use parking_lot::Mutex;
@@ -21,14 +21,16 @@ use crate::kernel_io::{Inbox, Inputs, Port, calls};
 use crate::mesh::{LocalProxies, Mesh, StreamKind};
 use crate::sys::{Task, state_files, stopped};
 
-use super::environment::{Environment, Uplinks};
+use super::environment::{Environment, Found, Simulation, Uplinks};
 use super::state_dir::StateDir;
 use super::{admin, remote_calls};
 use crate::Plane;
 use crate::client::protocol::Password;
 use crate::client::{Local, RESTART_GRACE};
 use crate::files::peer_watch::PeerWatch;
-use crate::runtime::{ArtifactDirs, Artifacts, Embedded, Runtimes, Surroundings, VolumeDirs, Volumes};
+use crate::runtime::{
+    ArtifactDirs, Artifacts, Embedded, Runtimes, StateLink, Surroundings, VolumeDirs, Volumes,
+};
 use crate::sys::state_files::STORE;
 
 /// How long a start waits to be let in. A device may well boot before its network does.
@@ -43,9 +45,7 @@ pub(super) struct Disk {
     pub volume_dirs: VolumeDirs,
     pub artifact_dirs: Arc<ArtifactDirs>,
     pub blob_store: Arc<BlobStore>,
-    pub packages: Vec<Cached>,
-    pub blobs: Vec<Blob>,
-    pub holdings: Holdings,
+    pub found: Found,
 }
 
 impl NodeBuilder {
@@ -64,7 +64,14 @@ impl NodeBuilder {
         let (caller, calls) = calls::channel();
         let watch = self.settings.peer_file.take().map(|file| PeerWatch::new(file, caller.clone()));
         let blob_store = disk.as_ref().map(|disk| disk.blob_store.clone());
-        let mut link = Local::new(caller.clone(), mesh.clone(), environment.identity.clone());
+        let mut link =
+            Local::new(caller.clone(), mesh.clone(), environment.identity.clone(), environment.clock.clone());
+        let (simulator, simulated_blobs, found) = match environment.simulation.take() {
+            Some(Simulation { simulator, blobs, found }) => (Some(simulator), Some(blobs), found),
+            None => (None, None, disk.as_ref().map(|disk| disk.found.clone()).unwrap_or_default()),
+        };
+        link.simulator = simulator.clone();
+        let shards = link.actors.shards().clone();
         link.watch = watch.clone();
         link.blob_store = blob_store.clone();
         link.app_version = self.settings.app_version.clone().unwrap_or_default();
@@ -73,8 +80,16 @@ impl NodeBuilder {
         let vitals =
             Arc::new(Mutex::new(Vitals { version: env!("CARGO_PKG_VERSION").into(), ..Vitals::default() }));
         let own = environment.identity.id();
+        let clock = environment.clock.clone();
+        let memory_is_short = environment.memory_is_short.clone();
+        let state = Arc::new(StateLink::new(&plane, own, &environment.entropy));
         let surroundings = |host| Surroundings {
             host,
+            clock: clock.clone(),
+            state: state.clone(),
+            shards: shards.clone(),
+            memory_is_short: memory_is_short.clone(),
+            simulator: simulator.clone(),
             inbox: inbox.clone(),
             mesh: mesh.clone(),
             plane: plane.clone(),
@@ -82,8 +97,8 @@ impl NodeBuilder {
             vitals: (host == own).then(|| vitals.clone()),
         };
         self.settings.capacity.warn_of_likely_slips();
-        let (config, embedded) = self.configure(&mut environment, surroundings, disk.as_ref()).await;
-        let Environment { identity, clock, sampler, records, store, processes, .. } = environment;
+        let (config, embedded) = self.configure(&mut environment, surroundings, found).await;
+        let Environment { identity, sampler, records, store, processes, .. } = environment;
         let id = identity.id();
         let local = embedded.keys().copied().collect::<Vec<_>>();
         let mut kernel =
@@ -136,9 +151,9 @@ impl NodeBuilder {
                 Artifacts::new(artifact_dirs, inbox.clone(), mesh.clone(), plane.clone()),
             )
         });
-        let blobs = blob_store.map_or(Box::new(()) as Box<dyn Port<_>>, |blob_store| {
-            Box::new(Blobs::new(blob_store, mesh.clone()))
-        });
+        let blobs =
+            blob_store.map(|blob_store| Box::new(Blobs::new(blob_store, mesh.clone())) as Box<dyn Port<_>>);
+        let blobs = blobs.or(simulated_blobs).expect("a node has a disk, or a simulated one");
         let listening = uplinks.listening.clone();
         let runtimes = Runtimes::new(id, inbox, embedded, processes, LocalProxies::new(mesh.clone()), disk);
         let driver = Driver {
@@ -195,10 +210,9 @@ impl NodeBuilder {
         &mut self,
         environment: &mut Environment,
         surroundings: impl Fn(NodeId) -> Surroundings,
-        disk: Option<&Disk>,
+        found: Found,
     ) -> (Config, BTreeMap<NodeId, Embedded>) {
         let identity = &environment.identity;
-        let clock = &environment.clock;
         let pick_port = environment.pick_port;
         let mut facts = self.settings.facts(environment.machine.clone());
         facts
@@ -207,7 +221,7 @@ impl NodeBuilder {
         let founders = Vec::from_iter(self.controller.then(|| Founder::new(identity, facts.name.clone())));
         let mut embedded = BTreeMap::new();
         let mut open = async |host, runtimes| {
-            let mut runtimes = Embedded::new(surroundings(host), pick_port, clock.clone(), runtimes);
+            let mut runtimes = Embedded::new(surroundings(host), pick_port, runtimes);
             let survivors = runtimes.find_survivors().await;
             embedded.insert(host, runtimes);
             survivors
@@ -234,8 +248,8 @@ impl NodeBuilder {
                 token: self.settings.token.clone(),
                 named: self.settings.name.is_some(),
                 admit: self.admit.take(),
-                packages: disk.map(|disk| disk.packages.clone()).unwrap_or_default(),
-                holdings: disk.map(|disk| disk.holdings.clone()).unwrap_or_default(),
+                packages: found.packages,
+                holdings: found.holdings,
                 survivors,
             });
         }
@@ -266,7 +280,7 @@ impl NodeBuilder {
             entry_bytes: limits::ENTRY_BYTES,
             page_bytes: limits::PAGE_BYTES,
             hooks: self.hooks.clone(),
-            blobs: disk.map(|disk| disk.blobs.clone()).unwrap_or_default(),
+            blobs: found.blobs,
         };
         (
             Config {

@@ -179,12 +179,6 @@ impl Node {
     fn leave(&self, how: Departure) {
         drop(self.caller.call("application", Request::Shutdown(how)));
     }
-
-    /// Lets the simulator end the node as a crash would.
-    #[doc(hidden)]
-    pub fn abort_handle(&self) -> tokio::task::AbortHandle {
-        self.driver.clone()
-    }
 }
 
 impl Drop for Node {

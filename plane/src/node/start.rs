@@ -1,13 +1,14 @@
 //! A node's surroundings: its directory, network and runtimes, or the simulator's.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use moorline_kernel::LogStart;
 use moorline_kernel::base::{Addr, Error, ErrorCode, NodeId};
 use moorline_kernel::model::{Isolation, IsolationInfo};
 use moorline_kernel::port::{LogCommand, Records};
 
-use super::environment::{Environment, Uplinks};
+use super::environment::{Environment, Found, Uplinks};
 use super::launch::Disk;
 use super::listening::DefaultPort;
 use super::protections::{Asked, Remembered};
@@ -125,23 +126,24 @@ impl NodeBuilder {
             Ok::<_, Error>(Disk {
                 mesh,
                 volume_dirs,
-                packages: artifact_dirs.packages(),
+                found: Found { packages: artifact_dirs.packages(), blobs, holdings },
                 artifact_dirs,
                 blob_store,
-                blobs,
-                holdings,
             })
         })
         .await?;
 
         let site = dir.site()?;
+        let memory_is_short = Arc::<AtomicBool>::default();
         let environment = Environment {
             site,
             identity: identity.clone(),
             entropy: crate::sys::random()?,
             clock: Arc::new(machine::now),
+            sampler: machine::sampler(store.free(), machine.capacity.memory, memory_is_short.clone()),
             machine,
-            sampler: machine::sampler(store.free()),
+            memory_is_short,
+            simulation: None,
             pick_port: machine::pick_port,
             records,
             store: Box::new(store),

@@ -2,12 +2,14 @@
 
 #[cfg(not(unix))]
 mod absent;
+mod actor;
 mod artifacts;
 mod checks;
 mod launch;
 #[cfg(unix)]
 mod process;
 mod router;
+mod state;
 mod task;
 #[cfg(unix)]
 mod volumes;
@@ -27,12 +29,16 @@ use moorline_kernel::port::{Input, RuntimeEvent};
 pub use self::absent::{Keeper, Processes};
 #[cfg(not(unix))]
 pub(crate) use self::absent::{VolumeDirs, Volumes};
+pub(crate) use self::actor::Actors;
+pub use self::actor::{Actor, ActorContext};
 pub(crate) use self::artifacts::{ArtifactDirs, Artifacts};
 #[cfg(unix)]
 pub use self::process::Processes;
 #[cfg(unix)]
 pub use self::process::keeper::Keeper;
 pub(crate) use self::router::Runtimes;
+pub(crate) use self::state::StateLink;
+pub use self::state::{Changes, State};
 pub use self::task::{Context, Embedded, JobError, JobSpan};
 pub(crate) use self::task::{Handler, Surroundings};
 #[cfg(unix)]
@@ -166,6 +172,14 @@ fn with_sources(error: &dyn Error) -> String {
         }
     }
     text
+}
+
+fn panicked(payload: &(dyn Any + Send)) -> String {
+    let text = payload
+        .downcast_ref::<&str>()
+        .copied()
+        .or_else(|| payload.downcast_ref::<String>().map(String::as_str));
+    format!("panicked: {}", text.unwrap_or("no message"))
 }
 
 /// [`Runtime`], in a form that can be boxed.

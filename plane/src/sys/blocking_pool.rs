@@ -3,6 +3,7 @@
 //! They are not tokio's. Its blocking pool is the application's, starts a thread for each call of a burst, and
 //! panics when the system has no thread to give. Here the work waits until there is one.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -25,7 +26,20 @@ static SHARED: LazyLock<BlockingPool> = LazyLock::new(|| BlockingPool::new(SHARE
 
 /// Runs blocking work off the runtime, as [`BlockingPool::run`] does.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    SHARED.run(work).await
+    if is_inline() { work() } else { SHARED.run(work).await }
+}
+
+thread_local! {
+    static INLINE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Has this thread do its own blocking work. A simulation needs that, since its time would race past another thread.
+pub fn set_inline(inline: bool) {
+    INLINE.set(inline);
+}
+
+pub(crate) fn is_inline() -> bool {
+    INLINE.get()
 }
 
 /// Does blocking work at once, or else, on a thread of the runtime's, has another do it.

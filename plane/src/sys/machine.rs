@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::SystemTime;
 
 use moorline_kernel::base::{Instant, Name, Now};
@@ -69,7 +69,19 @@ pub(crate) fn facts() -> Facts {
     }
 }
 
-pub(crate) fn sampler(disk_free: Arc<AtomicU64>) -> Sampler {
+/// Bytes of this process that are in memory, where the system tells.
+fn resident() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib: u64 = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB"))?
+        .parse()
+        .ok()?;
+    Some(kib << 10)
+}
+
+/// Memory is short once the machine has less than a twentieth left, or this process has nine tenths of `capacity`.
+pub(crate) fn sampler(disk_free: Arc<AtomicU64>, capacity: u64, memory_is_short: Arc<AtomicBool>) -> Sampler {
     let mut system = System::new();
     Box::new(move |vitals| {
         let Ok(system) = &mut system else { return };
@@ -77,6 +89,10 @@ pub(crate) fn sampler(disk_free: Arc<AtomicU64>) -> Sampler {
         system.refresh_cpu_usage();
         vitals.cpu_percent = system.global_cpu_usage().clamp(0.0, 100.0);
         vitals.memory_used = system.used_memory();
+        let is_capped =
+            || capacity < system.total_memory() && resident().is_some_and(|bytes| bytes > capacity / 10 * 9);
+        memory_is_short
+            .store(system.available_memory() < system.total_memory() / 20 || is_capped(), Ordering::Relaxed);
         vitals.disk_free = disk_free.load(Ordering::Relaxed);
     })
 }

@@ -190,6 +190,10 @@ signs! {
     SlotReplaced = "state/slot-replaces-a-job",
     SlotMissed = "state/missed-slot-left-out",
     SlotMadeUp = "state/missed-slot-made-up",
+    StateWritten = "state/state-written",
+    StateFenced = "state/state-write-under-a-stale-fence",
+    StateOvertaken = "state/state-write-overtaken",
+    StateUnderALaterKey = "state/state-under-a-rotated-key",
     SlotAfterAJump = "state/slot-after-a-clock-has-jumped",
 }
 

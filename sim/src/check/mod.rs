@@ -34,11 +34,13 @@ use crate::features::jobs::check::check_artifacts;
 use crate::features::jobs::queue::Queue;
 use crate::features::placement::check::{check_instance, check_launch, check_release};
 use crate::features::placement::owners::{Owners, check_renewal};
+use crate::features::placement::verdicts::Verdicts;
 use crate::features::recovery::check::Recoveries;
 use crate::features::retirement::check::{check_retirement, returned_from_retirement};
 use crate::features::schedules::check::Schedules;
 use crate::features::secrets::check::SecretsModel;
 use crate::features::services::check::Declared;
+use crate::features::state::check::StateModel;
 use crate::features::trust::check::{check_node_command, check_trust_command, differing_trust};
 use crate::features::upgrades::check::check_level;
 use crate::features::upgrades::check::check_version;
@@ -62,8 +64,10 @@ pub(crate) struct Checkers {
     pub formation: Formation,
     pub schedules: Schedules,
     pub secrets: SecretsModel,
+    pub state: StateModel,
     pub volumes: VolumesModel,
     owners: Owners,
+    verdicts: Verdicts,
     rollouts: Rollouts,
     pub recoveries: Recoveries,
     /// The keys that a restored backup trusts. The model still describes the history that was lost with it, so only the
@@ -156,7 +160,8 @@ impl Checkers {
                         }
                         self.rollouts.before_operator_command(scene, &self.model, findings, &command);
                     }
-                    let about_hosts = !matches!(command, Command::Job(_) | Command::Instance(_));
+                    let about_hosts =
+                        !matches!(command, Command::Job(_) | Command::Instance(_) | Command::State(_));
                     let actor = asker.as_ref().map_or("", |asker| &asker.actor);
                     self.check_command(scene, findings, command, actor, made_at);
                     if about_hosts {
@@ -222,6 +227,7 @@ impl Checkers {
             }
             Command::Member(command) => model.members.apply(scene, &mut model.trust, findings, command),
             Command::Recovery(_) => {}
+            Command::State(command) => self.state.check_command(model, command),
             Command::Admit(key) => self.formation.check_admission(scene, model, findings, key),
             Command::Schedule(command) => {
                 self.schedules.check_command(scene, model, &mut self.queue, findings, command)
@@ -280,6 +286,7 @@ impl Checkers {
     pub fn check_effect(&mut self, scene: &Scene, findings: &mut Findings, node: Node, effect: &Effect) {
         let model = &self.model;
         self.recoveries.check_effect(scene, model, findings, node, effect);
+        self.verdicts.check_effect(scene, findings, node, effect);
         if let Effect::Runtime { command: RuntimeCommand::Volume(assignment), .. } = effect {
             check_volume_assignment(scene, model, findings, node, assignment);
         }
@@ -325,7 +332,7 @@ impl Checkers {
 
     /// The operator is about to make a call.
     pub fn note_call(&mut self, id: CallId, request: &Request) {
-        self.queue.note_call(id, request);
+        self.queue.claims.note_call(id, request);
         if *request == Request::Timing {
             self.calls.begin_read(id);
         } else if let Request::Resolve { workload } = request {
@@ -344,7 +351,7 @@ impl Checkers {
         volumes: &[VolumeAssignment],
     ) -> Vec<VolumeId> {
         if !self.is_restored() {
-            self.queue.note_start(fence, scene.machines[node].life());
+            self.queue.claims.note_start(fence, scene.machines[node].life());
             self.secrets.check_secrets(scene, &self.model, findings, node, fence, secrets);
             check_artifacts(scene, &self.model, &self.queue, findings, node, fence);
             check_launch(scene, &mut self.model, findings, node, fence);
@@ -380,7 +387,7 @@ impl Checkers {
         thorough: bool,
     ) {
         let Some(ledger) = scene.machines[node].kernel().and_then(|kernel| kernel.ledger()) else { return };
-        self.queue.note_applied(ledger.cluster.version);
+        self.queue.claims.note_applied(ledger.cluster.version);
         self.volumes.snapshots().note_ledger(ledger);
         if self.is_restored()
             || (ledger.cluster.version.epoch, ledger.cluster.version.index)
@@ -389,6 +396,7 @@ impl Checkers {
         {
             return;
         }
+        self.state.check_ledger(scene, findings, node, ledger, thorough);
         let model = &self.model;
         let admitted = self.admission.wrongly_admitted(ledger, |key, tier| tier <= model.trust.tier(key));
         let found = (admitted

@@ -1,31 +1,39 @@
 //! Real nodes on simulated ports.
 
 mod carrier;
+mod faults;
+mod machines;
+mod panics;
 mod plug;
+mod processes;
+mod run;
+mod search;
 mod shared;
+mod striker;
 
 use std::fmt::Debug;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use moorline::ports::{self, Environment, Inbox, Inputs, Uplinks};
-use moorline::{Error, ErrorCode, Node, NodeBuilder, NodeId};
-use moorline_kernel::port::Effect;
+use moorline::ports::{Environment, Inbox, Inputs, Uplinks};
+use moorline::{BoxError, Error, Node, NodeBuilder, NodeId, Plane};
 
-use self::carrier::Pipes;
-use self::plug::Plug;
-use self::shared::Shared;
-
-use crate::{Action, Aim, Violation};
-
-/// A test that has not ended after this much virtual time is waiting for something that will not come.
-const LONGEST: Duration = Duration::from_secs(24 * 3600);
+pub use self::faults::Faults;
+use self::run::{Parts, Run, Settings};
+use self::search::Failed;
+pub use self::search::Finding;
+use crate::{Action, Aim, Violation, report};
 
 /// Real [`Node`]s, with your tasks, runtimes, Seeds and hooks, on simulated ports in virtual time.
 ///
 /// A node's address is its name, and its directory is not used. `tokio::time` is virtual too, so a
-/// test can sleep for an hour at no cost. Processes are simulated, as in a [`Sim`](crate::Sim).
+/// test does not wait for its sleeps. Processes are simulated, as in a [`Sim`](crate::Sim).
+///
+/// Each node has a tokio runtime of its own, as a process would. Its timers are up to 5 ms late, and its `Instant`s up to 1 ms
+/// behind. To compare times between nodes, use [`now`](Self::now).
 ///
 /// A method panics if it is given a name that no node was started under.
 ///
@@ -45,15 +53,11 @@ const LONGEST: Duration = Duration::from_secs(24 * 3600);
 /// assert_eq!(placed, Ok(1));
 /// ```
 #[derive(Clone)]
-pub struct Cluster(Arc<Shared>);
-
-thread_local! {
-    /// The next port to hand out. A run has its thread to itself.
-    static NEXT_PORT: AtomicU16 = const { AtomicU16::new(0) };
-}
+pub struct Cluster(Arc<Parts>);
 
 impl Cluster {
     /// Runs a test on a paused, single-threaded tokio runtime of its own. Call it from a plain `#[test]`.
+    /// It fails if one of Moorline's invariants breaks, or one of yours, or if any task panics.
     ///
     /// # Panics
     ///
@@ -86,53 +90,128 @@ impl Cluster {
         })
     }
 
-    /// Also returns the trace's hash at the end of each virtual second.
     fn traced<T>(seed: u64, test: impl AsyncFnOnce(Self) -> T) -> Result<(T, Vec<blake3::Hash>), Violation> {
-        NEXT_PORT.with(|port| port.store(0, Ordering::Relaxed));
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-        runtime.expect("a runtime without I/O needs nothing from the system").block_on(async {
-            let cluster = Self(Arc::new(Shared::new(seed)));
-            let mut trace = Vec::new();
-            let value = tokio::select! {
-                biased;
-                violation = cluster.run_events(&mut trace) => return Err(violation),
-                value = test(cluster.clone()) => value,
-            };
-            let world = cluster.0.world();
-            trace.push(world.trace_hash());
-            world.violation().cloned().map_or(Ok((value, trace)), Err)
-        })
+        let run = Run::new(Settings { seed, ..Settings::default() });
+        run.play(async { test(Self(run.parts.clone())).await })
     }
 
-    async fn run_events(&self, trace: &mut Vec<blake3::Hash>) -> Violation {
-        loop {
-            let next = {
-                let mut world = self.0.catch_up();
-                if world.now().as_secs() as usize > trace.len() {
-                    trace.resize(world.now().as_secs() as usize, world.trace_hash());
-                }
-                if world.now() >= LONGEST {
-                    world.violate("test-ends", None, "the test was still running after a virtual day".into());
-                }
-                if let Some(violation) = world.violation().cloned() {
-                    return violation;
-                }
-                world.next_event().unwrap_or(LONGEST).min(Duration::from_secs(world.now().as_secs() + 1))
-            };
-            self.0.wait_for_change(next).await;
+    /// Runs a test under each of these seeds, on every core, until it fails. It then looks for the fewest
+    /// [faults](Self::faults) that break the same invariant, for a minute at most.
+    ///
+    /// An `Err` from the test, or a failed assertion in it, breaks the invariant `test-passes`.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use moorline::{Node, Workload};
+    /// use moorline_sim::Cluster;
+    ///
+    /// Cluster::campaign(0..2, async |cluster| {
+    ///     let plane = cluster.supervise("solo", || Node::controller("").task("idle", |ctx| ctx.stopped())).await?;
+    ///     plane.apply(Workload::task("idle")).await?;
+    ///     cluster.faults(Duration::from_secs(10)).await;
+    ///     assert_eq!(cluster.plane("solo").workloads().await?.len(), 1);
+    ///     Ok(())
+    /// })
+    /// .unwrap();
+    /// ```
+    pub fn campaign(
+        seeds: Range<u64>,
+        test: impl AsyncFn(Self) -> Result<(), BoxError> + Sync,
+    ) -> Result<(), Box<Finding>> {
+        let quietly = |seed, faults| {
+            Self::trial(Settings { seed, faults, is_quiet: true, ..Settings::default() }, &test).1
+        };
+        let Some(first) = search::first_failure(seeds, |seed| quietly(seed, None)) else { return Ok(()) };
+        let smallest = search::shrink(first, |seed, faults| quietly(seed, Some(faults)));
+        let settings = Settings {
+            seed: smallest.seed,
+            faults: Some(smallest.faults.clone()),
+            is_quiet: true,
+            is_recorded: true,
+        };
+        Err(Self::finding(&Self::trial(settings, &test).0, smallest))
+    }
+
+    /// Runs a campaign's test once, with these faults in place of the seed's own. It keeps a [`Finding`] as a regression.
+    pub fn replay(
+        seed: u64,
+        faults: &Faults,
+        test: impl AsyncFn(Self) -> Result<(), BoxError>,
+    ) -> Result<(), Box<Finding>> {
+        let (run, failed) = Self::trial(
+            Settings { seed, faults: Some(faults.clone()), is_quiet: false, is_recorded: true },
+            &test,
+        );
+        failed.map_or(Ok(()), |failed| Err(Self::finding(&run, failed)))
+    }
+
+    fn trial(settings: Settings, test: impl AsyncFn(Self) -> Result<(), BoxError>) -> (Run, Option<Failed>) {
+        let seed = settings.seed;
+        let run = Run::new(settings);
+        let failure = match catch_unwind(AssertUnwindSafe(|| run.play(test(Self(run.parts.clone()))))) {
+            Ok(Ok((result, _))) => result.err().map(|error| format!("the test failed: {error}")),
+            Ok(Err(_)) => None,
+            Err(_) => Some(format!("the test {}", panics::take().unwrap_or("panicked".into()))),
+        };
+        let mut world = run.parts.shared.catch_up();
+        if let Some(message) = failure {
+            world.violate("test-passes", None, message);
         }
+        let failed = world.violation().cloned().map(|violation| Failed {
+            seed,
+            faults: run.parts.striker.faults(),
+            violation,
+        });
+        drop(world);
+        (run, failed)
     }
 
-    /// Starts a node on the machine of this name, which is made if it is new. After a crash or a
-    /// shutdown, the node finds its store again. A cluster has one controller.
+    fn finding(run: &Run, Failed { seed, faults, violation }: Failed) -> Box<Finding> {
+        let report = report::page(&format!("seed {seed}\n{faults}"), &run.parts.shared.catch_up());
+        Box::new(Finding { seed, faults, violation, report })
+    }
+
+    /// Starts a node on the machine of this name, which is made if it is new. After a crash or a shutdown, the node finds its
+    /// store again. For several controllers, start [members](Node::member), or one founder that adds the others.
     pub async fn start(&self, name: &str, builder: NodeBuilder) -> Result<Node, Error> {
-        let (environment, inbox, uplinks) = self.plug_in(name, builder.is_controller())?;
-        let started = builder.start_in(environment, inbox, uplinks).await;
-        match &started {
-            Ok(node) => drop(self.0.drivers.lock().insert(name.into(), node.abort_handle())),
-            Err(_) => self.crash(name),
-        }
-        started
+        self.0.machines.start(name, builder).await
+    }
+
+    /// Starts a node that [`faults`](Self::faults) may strike, and then start again from `program`. It runs until the test ends.
+    pub async fn supervise(
+        &self,
+        name: &str,
+        program: impl Fn() -> NodeBuilder + Send + Sync + 'static,
+    ) -> Result<Plane, Error> {
+        self.0.machines.supervise(name, Arc::new(program)).await
+    }
+
+    /// The plane of a supervised node's latest start. While the node is down, its calls fail with `not-running`.
+    pub fn plane(&self, name: &str) -> Plane {
+        self.0.machines.plane(name)
+    }
+
+    /// Strikes the supervised nodes at random for this long: crashes, power cuts, orderly stops, pauses, partitions, poor
+    /// links, failing disks and wrong clocks. It returns the schedule, once the last is over and every node has been started again, which may
+    /// be some time before the cluster is well. Run your clients beside it.
+    pub async fn faults(&self, length: Duration) -> Faults {
+        self.0.striker.run(&self.0.shared, &self.0.machines, length).await;
+        self.0.striker.faults()
+    }
+
+    /// Has `check` asked every 5 ms while nodes run, and at the end. An `Err` ends the run, as a violation of this name.
+    pub fn invariant(&self, name: &str, check: impl FnMut() -> Result<(), String> + Send + 'static) {
+        self.0.invariants.lock().push((name.into(), Box::new(check)));
+    }
+
+    /// Lets tasks panic from now on, for a test of what follows.
+    pub fn allow_panics(&self) {
+        self.0.allows_panics.store(true, Ordering::Relaxed);
+    }
+
+    /// One of these, by the seed. It panics if there are none.
+    pub fn pick<T: Clone>(&self, items: &[T]) -> T {
+        self.0.dice.lock().pick(items).clone()
     }
 
     /// A machine's ports, with no node on them yet.
@@ -142,69 +221,18 @@ impl Cluster {
         name: &str,
         controller: bool,
     ) -> Result<(Environment, (Inbox, Inputs), Uplinks), Error> {
-        let mut world = self.0.world();
-        let conflict =
-            |why: &str| Err(Error::new(ErrorCode::Conflict, format!("cannot start `{name}`: {why}")));
-        let node = match world.scene().names.get(name).map(|node| (*node, &world.machines()[*node])) {
-            Some((_, machine)) if machine.is_up() => return conflict("it is running"),
-            Some((_, machine)) if machine.is_founder() != controller => {
-                return conflict("its role is stored");
-            }
-            Some((node, _)) => node,
-            None if controller && world.scene().log.voters().next().is_some() => {
-                return conflict("a cluster has one founder; add further controllers");
-            }
-            None => {
-                name.parse::<moorline_kernel::base::Addr>().map(|_| world.add_machine(name, controller))?
-            }
-        };
-        let (inbox, inputs) = ports::inbox();
-        world.start_driver(node, inbox.clone());
-        let entropy = world.entropy();
-        let shared = self.0.clone();
-        let machine = &world.machines()[node];
-        let plug = Plug::new(self.0.clone(), node, machine.life());
-        let host = machine.id();
-        let environment = Environment {
-            identity: machine.identity().clone(),
-            site: machine.site(),
-            entropy,
-            clock: Arc::new(move || shared.read_clock(node)),
-            machine: moorline_kernel::model::Facts {
-                runtimes: Default::default(),
-                labels: Default::default(),
-                gpus: Vec::new(),
-                ..machine.facts().clone()
-            },
-            sampler: Box::new(|_| {}),
-            pick_port: |previous| {
-                Ok(previous.unwrap_or_else(|| {
-                    40_000 + NEXT_PORT.with(|port| port.fetch_add(1, Ordering::Relaxed)) % 20_000
-                }))
-            },
-            records: machine.disk.records().clone(),
-            store: plug.port(true, Effect::Store),
-            processes: plug.port(false, move |command| Effect::Runtime { host, command }),
-            survivors: machine.runtime.survivors(),
-        };
-        let uplinks = Uplinks {
-            network: plug.port(false, Effect::Net),
-            listening: vec![format!("/dns/{name}/tcp/7420")],
-            log: plug.port(false, Effect::Log),
-            carrier: Arc::new(Pipes::new(self.0.clone(), node)),
-        };
-        Ok((environment, (inbox, inputs), uplinks))
+        self.0.machines.plug_in(name, controller)
     }
 
     /// For tests that drive the ports by hand, which no invariant about the kernel allows for.
     #[doc(hidden)]
     pub fn ignore_invariants(&self) {
-        self.0.world().ignore_violations();
+        self.0.shared.world().ignore_violations();
     }
 
     /// The key that the machine of this name has, or will have once it is started.
     pub fn id(&self, name: &str) -> NodeId {
-        let world = self.0.catch_up();
+        let world = self.0.shared.catch_up();
         world
             .scene()
             .names
@@ -214,23 +242,23 @@ impl Cluster {
 
     /// Cuts every link between two groups of nodes.
     pub fn partition(&self, a: &[&str], b: &[&str]) {
-        self.0.world().partition(a, b);
+        self.0.shared.world().partition(a, b);
     }
 
     /// Cuts a node off from all others.
     pub fn isolate(&self, node: &str) {
-        self.0.world().isolate(node);
+        self.0.shared.world().isolate(node);
     }
 
     /// Ends every partition.
     pub fn heal(&self) {
-        self.0.world().act(&Action::Heal);
+        self.0.shared.world().act(&Action::Heal);
     }
 
     /// Has the network lose, repeat and reorder this percentage of messages, and delay each by up to `delay`.
     pub fn degrade(&self, percent: u8, delay: Duration) {
         let delay_ms = delay.as_millis().try_into().unwrap_or(u32::MAX);
-        self.0.world().act(&Action::Weather {
+        self.0.shared.world().act(&Action::Weather {
             loss: percent,
             duplicate: percent,
             reorder: percent,
@@ -240,25 +268,35 @@ impl Cluster {
 
     /// Sets how a node's disk behaves.
     pub fn disk(&self, node: &str, fault: crate::DiskFault) {
-        self.0.world().act(&Action::Disk { node: node.into(), fault });
+        self.0.shared.world().act(&Action::Disk { node: node.into(), fault });
     }
 
-    /// Ends a node as a kill would: its tasks are dropped, and what it has not synced is lost.
+    /// Sets whether a node takes its machine's memory to be short, and so puts idle actors away.
+    pub fn set_memory_short(&self, node: &str, is_short: bool) {
+        self.0.machines.memory_is_short(node).store(is_short, Ordering::Relaxed);
+    }
+
+    /// Freezes a node for this long, with all its tasks.
+    pub fn pause(&self, node: &str, length: Duration) {
+        self.0
+            .shared
+            .world()
+            .act(&Action::Pause { node: node.into(), ms: length.as_millis().try_into().unwrap_or(u32::MAX) });
+    }
+
+    /// Ends a node as a kill would: its tasks are dropped, with all that they have spawned, and what it has not synced is lost.
     pub fn crash(&self, node: &str) {
-        if let Some(driver) = self.0.drivers.lock().remove(node) {
-            driver.abort();
-        }
-        self.0.world().act(&Action::Crash { node: node.into(), aim: Aim::Now });
+        self.0.shared.world().act(&Action::Crash { node: node.into(), aim: Aim::Now });
     }
 
     /// Adds a value of your own to what [`run_twice`](Self::run_twice) compares.
     pub fn record(&self, value: impl Debug) {
-        self.0.catch_up().add_to_trace(format!("{value:?}").as_bytes());
+        self.0.shared.catch_up().add_to_trace(format!("{value:?}").as_bytes());
     }
 
     /// The virtual time since the start.
     pub fn now(&self) -> Duration {
-        self.0.now()
+        self.0.shared.now()
     }
 }
 

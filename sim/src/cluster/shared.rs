@@ -1,14 +1,15 @@
-//! The world of a cluster, which the test and its nodes share, kept in step with tokio's paused clock.
+//! The world of a cluster, which the test and its nodes share, kept in step with the test's paused clock.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use moorline::NodeId;
 use moorline::ports::Pipe;
 use moorline_kernel::base::Now;
+use moorline_kernel::model::Blob;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, mpsc};
-use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 use crate::base::Node;
@@ -17,26 +18,34 @@ use crate::world::World;
 pub(super) struct Shared {
     world: Mutex<World>,
     began: Instant,
+    now: Mutex<Duration>,
     /// Tells the task that runs the world's events that there may be an earlier one.
     changed: Notify,
-    pub drivers: Mutex<BTreeMap<String, AbortHandle>>,
     /// Where the streams to each machine go.
     pub arrivals: Mutex<BTreeMap<Node, mpsc::UnboundedSender<(NodeId, Pipe)>>>,
+    /// The bytes of every blob that any machine has had.
+    pub blobs: Mutex<BTreeMap<Blob, Arc<[u8]>>>,
 }
 
 impl Shared {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(world: World, began: Instant) -> Self {
         Self {
-            world: Mutex::new(World::empty(seed, false)),
-            began: Instant::now(),
+            world: Mutex::new(world),
+            began,
+            now: Mutex::default(),
             changed: Notify::new(),
-            drivers: Mutex::default(),
             arrivals: Mutex::default(),
+            blobs: Mutex::default(),
         }
     }
 
     pub fn now(&self) -> Duration {
-        self.began.elapsed()
+        *self.now.lock()
+    }
+
+    /// The test's clock has moved.
+    pub fn set_time(&self, now: Instant) {
+        *self.now.lock() = now - self.began;
     }
 
     /// Reads a machine's clock, and runs no event.

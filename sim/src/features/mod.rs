@@ -12,6 +12,7 @@ pub(crate) mod retirement;
 pub(crate) mod schedules;
 pub(crate) mod secrets;
 pub(crate) mod services;
+pub(crate) mod state;
 pub(crate) mod trust;
 pub(crate) mod upgrades;
 pub(crate) mod volumes;

@@ -19,6 +19,7 @@ use crate::features::retirement::generate::retirement;
 use crate::features::schedules::generate::schedules;
 use crate::features::secrets::generate::secrets;
 use crate::features::services::generate::ingress;
+use crate::features::state::generate::state;
 use crate::features::trust::generate::{controllers, peers, revocation, tiers};
 use crate::features::upgrades::generate::upgrades;
 use crate::features::volumes::generate::{backup_in_a_move, volumes};
@@ -135,4 +136,8 @@ fn add_actions(generator: &mut Generator, backs_up: bool) {
         generator.dice.pick(&kinds)(generator);
     }
     generator.wait(10_000);
+    let mut dice = Dice::new(generator.setup.seed, 8);
+    if dice.percent(8) {
+        state(generator, &mut dice);
+    }
 }

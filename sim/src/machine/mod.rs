@@ -3,6 +3,7 @@
 pub(crate) mod blobs;
 pub(crate) mod disk;
 pub(crate) mod runtime;
+pub(crate) mod volume_files;
 pub(crate) mod volumes;
 
 use std::collections::BTreeSet;

@@ -289,6 +289,15 @@ pub enum Action {
     /// Removes a schedule.
     #[doc(hidden)]
     RemoveSchedule { name: String },
+    /// The workload's instance that was placed this many before its latest writes its state, whether or not it has ended.
+    #[doc(hidden)]
+    WriteState { name: String, back: u32 },
+    /// The same instance reads its state.
+    #[doc(hidden)]
+    ReadState { name: String, back: u32 },
+    /// Sends the write again that was made this many before the latest.
+    #[doc(hidden)]
+    RepeatStateWrite { back: u32 },
 }
 
 /// The moment at which a crash strikes.

@@ -1,4 +1,4 @@
-use moorline::{Check, ConfigFile, Error, Isolation, Signal, Strategy, Tier, Update, Workload};
+use moorline::{ActorType, Check, ConfigFile, Error, Isolation, Signal, Strategy, Tier, Update, Workload};
 use moorline_kernel::model::Spec;
 use serde::{Deserialize, Serialize};
 
@@ -71,6 +71,8 @@ pub struct Deployment {
     pub behaviour: Behaviour,
     /// If not 0, the version of the application that applies it.
     pub app: u32,
+    /// If not 0, it runs actors in so many shards, and `replicas` and `task` are ignored.
+    pub shards: u32,
 }
 
 impl Deployment {
@@ -97,14 +99,17 @@ impl Deployment {
         if self.surge > 0 {
             update = update.max_surge(self.surge);
         }
-        let base = if self.task {
+        let base = if self.shards > 0 {
+            Workload::actors(ActorType::<(), ()>::new("sim")).named(&self.name)
+        } else if self.task {
             Workload::task("sim").named(&self.name)
         } else {
             Workload::process(&self.name, ["sim"])
         };
         let base =
             base.env("SIM", behaviour).env("VERSION", self.version.to_string()).replicas(self.replicas);
-        let options: [(bool, &dyn Fn(Workload) -> Workload); 18] = [
+        let options: [(bool, &dyn Fn(Workload) -> Workload); 19] = [
+            (self.shards > 0, &|w| w.shards(self.shards)),
             (!self.isolation.is_empty(), &|w| w.isolation(self.isolation.parse().unwrap_or_default())),
             (self.config > 0, &|w| w.file("app.conf", self.config_file())),
             (!self.volume.is_empty(), &|w| w.volume(&self.volume)),

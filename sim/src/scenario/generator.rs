@@ -36,6 +36,10 @@ impl Generator {
         Self { dice, setup, nodes, hosts, deployed: Vec::new(), crowded, scenario, now_ms: 700 }
     }
 
+    pub fn now_ms(&self) -> u64 {
+        self.now_ms
+    }
+
     /// Lets up to `longest_ms` pass.
     pub fn wait(&mut self, longest_ms: u64) {
         self.now_ms += self.dice.range(0..=longest_ms);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use moorline_kernel::api::{Departure, Request};
+use moorline_kernel::api::{Departure, Remote, Request};
 
 use moorline_kernel::base::Identity;
 
@@ -13,6 +13,7 @@ use crate::base::{Node, address};
 use crate::features::admission::actions::SEAT;
 use crate::features::volumes::actions::reclaim;
 use crate::machine::Leaving;
+use crate::operator::Operator;
 use crate::ports::network::Weather;
 use crate::ports::scene::TWIN;
 use crate::scenario::{Action, Aim, DiskFault};
@@ -51,6 +52,11 @@ impl World {
             (None, Action::Wipe { .. }, Some(node))
                 if self.machines[node].members().is_some()
                     && !self.checkers.formation.can_spare(&self.scene(), node) => {}
+            (
+                None,
+                Action::WriteState { .. } | Action::ReadState { .. } | Action::RepeatStateWrite { .. },
+                _,
+            ) => self.ask_about_state(action),
             (None, Action::Backup, _) => recovery::back_up(self),
             (None, Action::RestoreBackup, _) => recovery::restore_backup(self),
             (None, _, _) if self.disturb_all(action) => {}
@@ -59,6 +65,16 @@ impl World {
                 self.disturb(node, action);
             }
             (None, _, None) => unreachable!("every other action names a node"),
+        }
+    }
+
+    /// A real node has been asked to stop in order.
+    pub fn note_stop(&mut self, name: &str, action: &Action) {
+        let node = self.node(name);
+        self.cx.timeline.mark(self.cx.now(), Some(node), || action.to_string());
+        self.trouble(node);
+        if self.machines[node].is_up() {
+            self.machines[node].set_leaving(Some(Leaving::StayDown));
         }
     }
 
@@ -75,6 +91,22 @@ impl World {
     /// The call that an operator's action stands for.
     pub(super) fn operation(&self, action: &Action) -> Option<Request> {
         features::request(&self.scene(), &self.checkers.queue, &self.operator.next_actor(), action)
+    }
+
+    /// The call may have been on its way for any time, so it arrives whatever has become of its machine.
+    fn ask_about_state(&mut self, action: &Action) {
+        if let Some(controller) = Operator::any_controller(&mut self.cx, &self.log, &self.machines)
+            && let Some((machine, request)) =
+                self.checkers.state.request(&self.checkers.model, self.operator.next_call(), action)
+        {
+            self.operator.call(
+                &mut self.cx,
+                &self.machines,
+                controller,
+                Request::State(request),
+                Some(Remote { machine, fence: None }),
+            );
+        }
     }
 
     /// Says whether the action is about tokens.

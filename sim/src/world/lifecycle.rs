@@ -46,6 +46,10 @@ impl World {
         }
     }
 
+    pub fn call_off_crash(&mut self, node: Node) {
+        self.machines[node].call_off_crash();
+    }
+
     pub fn boot(&mut self, node: Node) {
         let machine = &mut self.machines[node];
         machine.call_off_crash();

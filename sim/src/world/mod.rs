@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use moorline::{Error, ErrorCode};
 use moorline_kernel::api::{BlobRequest, Remote, Reply, Request};
-use moorline_kernel::model::{Exit, Fence};
+use moorline_kernel::model::{Assignment, Blob, Exit, Fence, Part, VolumeAssignment, VolumeId};
 use moorline_kernel::port::{
     BlobCommand, CallId, Effect, Input, Launch, LogChunk, RuntimeCommand, RuntimeEvent,
 };
@@ -39,6 +39,7 @@ use crate::features::recovery::Backup;
 use crate::machine::Machine;
 use crate::machine::blobs::Read;
 use crate::machine::runtime::{Change, Stage, children};
+use crate::machine::volume_files::VolumeFiles;
 use crate::machine::volumes::Deed;
 use crate::operator::{Operator, Pending};
 use crate::ports::log::{Links, Log, News};
@@ -68,6 +69,7 @@ pub(crate) struct World {
     tokens: Tokens,
     shipments: Shipments,
     parents: Parents,
+    volume_files: VolumeFiles,
     backup: Option<Backup>,
     checkers: Checkers,
     /// The events so far, if a storm of them is to end the run. A script's own calls may need any number.
@@ -107,6 +109,7 @@ impl World {
             tokens: Tokens::default(),
             shipments: Shipments::default(),
             parents: Parents::default(),
+            volume_files: VolumeFiles::default(),
             backup: None,
             checkers: Checkers::default(),
             events: None,
@@ -422,7 +425,7 @@ impl World {
                     if let Some(blob) = result.output.blob() {
                         machine.blob_store.keep_output(fence, blob);
                     }
-                    self.checkers.queue.note_result(fence, result.output.clone());
+                    self.checkers.queue.claims.note_result(fence, result.output.clone());
                 }
                 let delay = cx.dice.micros(0..=2000);
                 cx.report(
@@ -505,10 +508,45 @@ impl World {
                 let host = sender.host();
                 sender.volumes.on_caught_up(&mut self.cx, host, &feed);
             }
-            (Some((assignment, deed)), _) => self.check(|checkers, scene, findings| {
-                checkers.check_deed(scene, findings, node, &assignment, deed)
-            }),
+            (Some((assignment, deed)), source) => {
+                let sender = source.and_then(|(source, _)| self.sender_of(source, &assignment));
+                self.volume_files
+                    .follow(&assignment, sender, &deed)
+                    .expect("a temporary directory can be copied");
+                self.check(|checkers, scene, findings| {
+                    checkers.check_deed(scene, findings, node, &assignment, deed)
+                })
+            }
             (None, _) => {}
+        }
+    }
+
+    fn sender_of(&self, source: Node, taker: &VolumeAssignment) -> Option<&VolumeAssignment> {
+        let (Part::Store(_, feed) | Part::Restore(feed)) = &taker.part else { return None };
+        self.machines[source].volumes.assignment(feed.id)
+    }
+
+    pub fn volume_dir(&mut self, volume: VolumeId) -> std::io::Result<std::path::PathBuf> {
+        self.volume_files.dir(volume)
+    }
+
+    /// A real node has been given a blob, as a controller.
+    pub fn put_blob(&mut self, node: Node, blob: Blob) {
+        let machine = &mut self.machines[node];
+        let host = machine.host();
+        machine.blob_store.put(&mut self.cx, host, machine.disk.fault(), blob);
+    }
+
+    /// A job in a real node has left an output.
+    pub fn keep_output(&mut self, node: Node, fence: Fence, blob: Blob) {
+        self.machines[node].blob_store.keep_output(fence, blob);
+    }
+
+    /// Draws a run inside a real node.
+    pub fn show_run(&mut self, node: Node, assignment: &Assignment, is_running: bool) {
+        match is_running {
+            true => self.cx.timeline.begin(self.cx.now(), node, assignment),
+            false => self.cx.timeline.end(self.cx.now(), assignment.fence, node),
         }
     }
 
@@ -519,10 +557,13 @@ impl World {
         let progress = machine.blob_store.step(&mut self.cx, host, machine.disk.fault(), step, &sources);
         // A copy does not wait for the controller's verdict, which is asked for only to be checked.
         for Read { source, blob, fence } in progress.reads {
-            self.request_of(
-                source,
-                Request::Blob(BlobRequest::MayRead { peer: host.id, blob, fence: Some(fence) }),
-            );
+            // A real node numbers its calls itself.
+            if self.machines[source].kernel().is_some() {
+                self.request_of(
+                    source,
+                    Request::Blob(BlobRequest::MayRead { peer: host.id, blob, fence: Some(fence) }),
+                );
+            }
         }
         if let Some(fence) = progress.supplied {
             self.check_cache(host.node);
@@ -566,7 +607,9 @@ impl World {
         if !self.checkers.is_restored() {
             let findings = &mut self.cx.findings;
             self.checkers.calls.check_reply(findings, node, id, writes, &reply);
-            self.checkers.queue.check_job_reply(findings, self.operator.controllers(), node, id, &reply);
+            self.checkers.queue.claims.check_read(findings, self.operator.controllers(), node, id, &reply);
+            self.checkers.queue.check_job_reply(findings, node, &reply);
+            self.checkers.state.check_reply(findings, node, id, &reply);
         }
         if self.parents.on_reply(id, &reply) {
             return;

@@ -58,14 +58,18 @@ impl World {
 
     /// Shows the checkers an entry that no kernel proposed.
     fn forge(&mut self, command: Command) {
+        let bytes = self.next_entry(command);
+        self.check(|checkers, scene, findings| checkers.check_entry(scene, findings, &bytes, scene.now));
+    }
+
+    fn next_entry(&self, command: Command) -> Vec<u8> {
         let sequence = &self.checkers.model.sequence;
         let entry = Entry {
             leadership: sequence.leadership(),
             time_ms: 0,
             body: Body::Commands { seq: sequence.next(), commands: vec![(None, command)] },
         };
-        let bytes = numbered::encode(Kind::Entry, &entry);
-        self.check(|checkers, scene, findings| checkers.check_entry(scene, findings, &bytes, scene.now));
+        numbered::encode(Kind::Entry, &entry)
     }
 
     fn place(&mut self, fence: u64, replica: u32, node: Node) {
@@ -388,6 +392,7 @@ fn an_undeclared_notice_and_a_relay_for_a_stranger_are_caught() {
         machine: other,
         addrs: vec![],
         ports: Default::default(),
+        shards: None,
     };
     let notices = Arc::new([((Topic::Instances(Name::lossy("web")), Fence::new(1)), notice)].into());
     world.perform(H1, Effect::Access { host, access: Arc::new(Access { notices, ..Access::default() }) });
@@ -464,6 +469,13 @@ fn a_needless_election_a_short_wait_for_a_lease_and_a_storm_are_caught() {
             fence: Fence::new(2),
             outcome: Outcome::LeaseExpired,
         }));
+    });
+    fires("leases-end-for-good", "after its end was proposed", |world| {
+        world.say("apply name=db replicas=1 lease_s=20");
+        let end = InstanceCommand::End { fence: Fence::new(2), outcome: Outcome::LeaseExpired };
+        let proposal = Effect::Log(LogCommand::Propose(world.next_entry(Command::Instance(end))));
+        world.check(|checkers, scene, findings| checkers.check_effect(scene, findings, C0, &proposal));
+        world.wait(10);
     });
     fires("leases-rest-on-a-quorum", "no quorum", |world| {
         world.say("apply name=db replicas=1 lease_s=20");

@@ -1,5 +1,6 @@
 //! Moorline's logic, tested in the simulator; and the simulator itself.
 
+mod actors;
 mod application;
 mod campaign;
 mod cluster;
@@ -18,6 +19,7 @@ mod scenario_files;
 mod secrets;
 mod services;
 mod snapshots;
+mod state;
 mod supervision;
 mod trace;
 mod trust;
@@ -31,7 +33,7 @@ use std::time::Duration;
 use moorline::{InstanceState, NodeInfo, Tier, Workload, WorkloadState};
 use moorline_sim::{Running, Setup, Sim};
 
-fn secs(seconds: u64) -> Duration {
+const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 

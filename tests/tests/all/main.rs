@@ -1,5 +1,6 @@
 //! Moorline as its users run it: real processes, sockets and files. One binary, to link only once.
 
+mod actors;
 mod backup;
 mod cgroups;
 mod cli;

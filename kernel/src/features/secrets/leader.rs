@@ -1,11 +1,13 @@
 //! The leader is the only place where a secret is ever plain on its way: it encrypts a value before proposing
 //! it, seals it to a host that is entitled to it, and re-encrypts it in a rotation.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::state::{RotationCommand, SecretCommand, SecretStore, SecretWrite, Slot};
 use crate::api::{NewSecret, Reply, SecretRequest};
-use crate::base::{DataKey, Encrypted, Entropy, Error, ErrorCode, Identity, NodeId, units};
+use crate::base::{DataKey, Encrypted, Entropy, Error, ErrorCode, Identity, NodeId, Wrap, units};
 use crate::cluster::Handling::{self, Answer, Propose};
 use crate::cluster::{ClusterView, Fleet, Nodes, Vault, damaged};
 use crate::io::Io;
@@ -21,11 +23,23 @@ pub(crate) struct Keyholder {
     identity: Identity,
     /// Something under the data key would not open.
     cannot_rotate: bool,
+    /// Opening a wrap takes as long as encrypting a hundred values of state.
+    opened: RefCell<Option<(Wrap, Arc<DataKey>)>>,
 }
 
 impl Keyholder {
     pub fn new(identity: Identity) -> Self {
-        Self { identity, cannot_rotate: false }
+        Self { identity, cannot_rotate: false, opened: RefCell::default() }
+    }
+
+    pub fn data_key(&self, vault: &Vault) -> Result<Arc<DataKey>, Error> {
+        let wrap = vault.wraps.get(&self.identity.id()).ok_or_else(damaged)?;
+        let mut opened = self.opened.borrow_mut();
+        let (_, key) = match opened.take().filter(|(known, _)| known == wrap) {
+            Some(known) => opened.insert(known),
+            None => opened.insert((wrap.clone(), Arc::new(vault.data_key(&self.identity)?))),
+        };
+        Ok(key.clone())
     }
 
     /// Whether a new generation of the key is about to begin.
@@ -67,7 +81,7 @@ impl Keyholder {
             }]),
             SecretRequest::Set(secrets) => {
                 validate(&secrets)?;
-                let key = view.vault.data_key(&self.identity)?;
+                let key = self.data_key(view.vault)?;
                 let writes =
                     secrets.into_iter().map(|secret| encrypted(view.nodes, fleet, &key, secret, entropy));
                 SecretCommand::Write(writes.collect::<Result<_, _>>()?)
@@ -97,7 +111,6 @@ impl Keyholder {
         };
         let mut grants = Vec::new();
         let mut bytes = 0;
-        let mut key = None;
         for held in holds {
             if bytes >= limits::SECRET_BATCH_BYTES {
                 break;
@@ -106,12 +119,11 @@ impl Keyholder {
             let template = &held.template;
             let secrets = match store.withheld(view.nodes, &held.workload, template, host) {
                 Some(why) => Err(why),
-                None => {
-                    let key = key.get_or_insert_with(|| view.vault.data_key(&self.identity).ok());
-                    key.as_ref()
-                        .and_then(|key| decrypted(store, key, template))
-                        .ok_or_else(|| damaged().to_string())
-                }
+                None => self
+                    .data_key(view.vault)
+                    .ok()
+                    .and_then(|key| decrypted(store, &key, template))
+                    .ok_or_else(|| damaged().to_string()),
             };
             bytes +=
                 ITEM_COST + secrets.iter().flat_map(Secrets::values).map(|value| value.len()).sum::<usize>();
@@ -135,6 +147,8 @@ impl Keyholder {
         if self.cannot_rotate || (!vault.due && vault.oldest == vault.newest) {
             return None;
         }
+        // An old generation is not to stay in memory.
+        self.opened.take();
         let step = vault
             .data_key(&self.identity)
             .ok()

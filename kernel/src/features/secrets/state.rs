@@ -11,7 +11,7 @@ use crate::cluster::{Detail, Nodes, Step, Vault};
 use crate::format::TableId;
 use crate::io::{Rows, Single, Table};
 use crate::limits;
-use crate::model::{Fence, SecretName, Template, Tier};
+use crate::model::{EntryPath, Fence, SecretName, Template, Tier};
 
 #[derive(Debug)]
 pub struct SecretStore {
@@ -116,6 +116,8 @@ pub enum Slot {
     Ingress,
     #[n(3)]
     Secret(#[n(0)] SecretName),
+    #[n(4)]
+    State(#[n(0)] EntryPath),
 }
 
 impl SecretStore {

@@ -203,8 +203,9 @@ impl Directory {
         workload: &Name,
     ) -> Result<Vec<Endpoint>, Error> {
         if view.workloads.loaded(workload)?.templates.values().all(|template| template.ports.is_empty()) {
-            let message =
-                format!("`{workload}` names no port; give it one, as in ports = {{ http = \"auto\" }}");
+            let message = format!(
+                "`{workload}` names no port, and runs no actors; give it a port, as in ports = {{ http = \"auto\" }}"
+            );
             return Err(ErrorCode::NotFound.with(message));
         }
         if !leads && view.instances.of(workload).any(|(_, row)| row.phase == Phase::Active) {
@@ -252,6 +253,7 @@ fn share_of(io: &Io, view: ServiceView, fleet: &Fleet, host: NodeId) -> (Share, 
                 machine,
                 addrs,
                 ports,
+                shards: template.shards,
             })
         };
 
@@ -293,6 +295,7 @@ fn share_of(io: &Io, view: ServiceView, fleet: &Fleet, host: NodeId) -> (Share, 
             machine,
             addrs: Vec::new(),
             ports: Ports::new(),
+            shards: None,
         };
         routes.extend(template.calls().map(|topic| ((topic, fence), Route::Listed(notice()))));
         share.interests.extend(
@@ -316,6 +319,7 @@ fn share_of(io: &Io, view: ServiceView, fleet: &Fleet, host: NodeId) -> (Share, 
                 machine,
                 addrs: Vec::new(),
                 ports: Ports::new(),
+                shards: None,
             };
             routes.insert(
                 (Topic::Callers(workload.clone()), Notice::fence_of_node(ordinal)),

@@ -143,6 +143,7 @@ fn own_notices(io: &Io, host: NodeId, tenants: &BTreeMap<Fence, Tenant>) -> Noti
             machine: io.me,
             addrs: Vec::new(),
             ports,
+            shards: template.shards,
         };
         notices.extend(template.calls().chain(serving).map(|topic| ((topic, *fence), notice.clone())));
     }

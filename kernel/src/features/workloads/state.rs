@@ -1,7 +1,7 @@
 //! Workloads and their revisions.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Deref;
+use std::ops::{Bound, Deref};
 use std::sync::Arc;
 
 use minicbor::{Decode, Encode};
@@ -25,6 +25,8 @@ pub struct Workloads {
     templates: Templates,
     /// Those whose present revision names any secret or volume.
     with_needs: BTreeSet<Name>,
+    /// Those that have shards.
+    sharded: BTreeSet<Name>,
 }
 
 #[derive(Debug, Default, Encode, Decode)]
@@ -185,6 +187,7 @@ impl Workloads {
             counts: Single::new(TableId::WorkloadCounts, Counts::default()),
             templates: Templates::default(),
             with_needs: BTreeSet::new(),
+            sharded: BTreeSet::new(),
         }
     }
 
@@ -198,6 +201,7 @@ impl Workloads {
         for template in row.templates.values_mut().chain([&mut row.spec.template]) {
             self.templates.share(template);
         }
+        self.sharded.extend(row.spec.template.shards.map(|_| name.clone()));
         if row.templates.get(&row.revision).is_some_and(|template| template.has_needs()) {
             self.with_needs.insert(name);
         }
@@ -213,6 +217,11 @@ impl Workloads {
         let row = self.loaded_mut(name)?;
         if !row.template().volumes.is_empty() && !matches!(to, Replicas::Count(0 | 1)) {
             return Err(ErrorCode::Conflict.with(format!("`{name}` has a volume, which has one writer")));
+        }
+        if row.template().shards.is_some() && to != row.replicas {
+            return Err(ErrorCode::Conflict.with(format!(
+                "`{name}` has one replica for each shard; add hosts, and the shards spread to them"
+            )));
         }
         let from = std::mem::replace(&mut row.replicas, to);
         row.rolled_back = None;
@@ -398,6 +407,7 @@ impl Workloads {
             revision,
             replicas: row.replicas,
         };
+        self.sharded.extend(row.spec.template.shards.map(|_| name.clone()));
         self.rows.insert(name.clone(), Box::new(row));
         self.changed_workload(step, instances, &name, "apply", detail);
         applied
@@ -450,6 +460,7 @@ impl Workloads {
         if row.goal == Goal::Unloaded && instances.of(name).next().is_none() {
             self.rows.remove(name);
             self.with_needs.remove(name);
+            self.sharded.remove(name);
             return step.changes.push(Change::Workload(name.clone()));
         }
         let named = [Some(row.revision), row.previous, row.settled, row.before_settled];
@@ -462,6 +473,25 @@ impl Workloads {
     pub(crate) fn loaded(&self, name: &Name) -> Result<&WorkloadRow, Error> {
         let row = self.rows.get(name).filter(|row| row.goal != Goal::Unloaded);
         row.map(Box::as_ref).ok_or_else(|| ErrorCode::NotFound.with(format!("there is no workload `{name}`")))
+    }
+
+    /// With two numbers of shards in use, a key would have two owners.
+    pub(crate) fn check_shards(&self, spec: &Spec) -> Result<(), Error> {
+        let name = &spec.name;
+        match self.rows.get(name).map(|row| row.spec.template.shards) {
+            Some(shards) if shards != spec.template.shards => {
+                let has = shards.map_or("no".into(), |shards| shards.to_string());
+                Err(ErrorCode::Conflict.with(format!("`{name}` has {has} shards, and that is fixed; use another name, or unload it and wait for its instances to end")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The next workload with shards, or the first.
+    pub(crate) fn sharded_after(&self, name: Option<&Name>) -> Option<&Name> {
+        self.sharded
+            .range::<Name, _>((name.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
+            .next()
     }
 
     pub(crate) fn check_revisions(&self, terms: &ApplyTerms) -> Result<(), Error> {

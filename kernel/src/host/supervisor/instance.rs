@@ -137,6 +137,8 @@ pub(crate) enum State {
     /// The stop is repeated at `again_at`.
     Stopping {
         again_at: Instant,
+        /// Its grace counts on renewals of its lease.
+        is_leased: bool,
         then: Then,
     },
 }

@@ -306,8 +306,10 @@ impl<'a> Lifecycle<'a> {
                     self.run_checks();
                 }
             }
-            (State::Stopping { again_at, then }, _) => {
-                if *again_at <= now {
+            (State::Stopping { again_at, is_leased, then }, _) => {
+                if *again_at <= now
+                    || (*is_leased && instance.lease.is_some_and(|lease| lease.stop_at <= now))
+                {
                     self.stop(then.clone());
                 }
             }
@@ -474,8 +476,17 @@ impl<'a> Lifecycle<'a> {
         let now = self.io.now;
         let instance = &mut *self.instance;
         let left = instance.lease.map_or(Duration::MAX, |lease| lease.kill_at - now);
-        let grace = if instance.is_stopping() { Duration::ZERO } else { instance.stop_grace().min(left) };
-        instance.state = State::Stopping { again_at: now + grace + STOP_SLACK, then };
+        let is_leased = !instance.is_stopping()
+            && instance.assignment().is_some_and(|assignment| assignment.template.shards.is_some())
+            && instance.lease.is_some_and(|lease| lease.stop_at > now);
+        let grace = if instance.is_stopping() {
+            Duration::ZERO
+        } else if is_leased {
+            instance.stop_grace()
+        } else {
+            instance.stop_grace().min(left)
+        };
+        instance.state = State::Stopping { again_at: now + grace + STOP_SLACK, is_leased, then };
         if matches!(self.instance.pause, Pause::Paused(_)) {
             // A stop ends the pause, so the capture has to end first.
             self.host.volumes.spoil_capture(self.io);
@@ -647,7 +658,9 @@ impl<'a> Lifecycle<'a> {
                     instance.timeout().map(|timeout| *since + timeout).or(stable),
                 ]
             }
-            State::Stopping { again_at, .. } => [Some(*again_at), None, None],
+            State::Stopping { again_at, is_leased, .. } => {
+                [Some(*again_at), lease.filter(|_| *is_leased), None]
+            }
             State::Collecting { .. } => [None; 3],
         };
         let settled = match instance.state {

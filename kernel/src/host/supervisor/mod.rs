@@ -223,6 +223,10 @@ impl Supervisor {
         self.host.changed = true;
     }
 
+    pub fn awaits_disk(&self) -> bool {
+        !self.host.blocked.is_empty()
+    }
+
     pub fn flush(&mut self, io: &mut Io) {
         loop {
             while let Some(fence) = self.host.timers.pop(io.now) {

@@ -238,7 +238,20 @@ fn newer_commands() -> Vec<Command> {
         Command::Job(JobCommand::GiveUp(JOB)),
         Command::Secret(SecretCommand::Write(vec![removal])),
     ];
-    others.into_iter().chain(volumes.map(Command::Volume)).chain(snapshots.map(Command::Snapshot)).collect()
+    let value = DataKey::new([1; 32]).encrypt("state", b"x", &mut Entropy::new(&[2; 32]));
+    let changes = vec![
+        (EntryName::Value("a".into()), Some(value)),
+        (EntryName::Reminder("b".into()), None),
+        (EntryName::Call([3; 16]), None),
+    ];
+    let writes = vec![KeyWrite { key: b"k".to_vec().into(), changes, wake_ms: Some(4) }];
+    let batches = vec![StateBatch { fence: FENCE, after: 1, tag: 2, writes }];
+    let state = [StateCommand::Write { machine: node, batches }, StateCommand::Remove(name())];
+    (others.into_iter())
+        .chain(volumes.map(Command::Volume))
+        .chain(snapshots.map(Command::Snapshot))
+        .chain(state.map(Command::State))
+        .collect()
 }
 
 #[test]

@@ -91,6 +91,9 @@ pub(crate) fn job(table: Field, fields: &[Field], others: &[&str], reader: &mut 
             "move_after" => {
                 reader.problem(line, "a job's host may be silent for its `lease`; set that instead")
             }
+            "actors" | "shards" => {
+                reader.problem(line, "a job has no actors; it can call those that it `connects_to`")
+            }
             "update" => reader.problem(line, "a job is never updated"),
             _ => keys::read(field, &mut job.workload, &known, reader),
         }

@@ -82,7 +82,9 @@ fn bodies<'a>(root: &'a Item, noun: &'static str, reader: &mut Reader) -> Vec<Fi
 
 fn workload(table: Field, reader: &mut Reader) -> Option<Workload> {
     let before = reader.count();
-    let fields = reader.table(table);
+    let mut fields = reader.table(table);
+    // These two set other keys, which the file may then set otherwise.
+    fields.sort_by_key(|field| ["actors", "shards"].iter().position(|key| *key == field.key).unwrap_or(2));
     let mut workload = Workload::from_spec(Spec::new(Name::lossy(""), RuntimeKind::Process));
     let known = key::names(keys::WORKLOAD);
     for &field in &fields {
@@ -96,7 +98,7 @@ fn workload(table: Field, reader: &mut Reader) -> Option<Workload> {
     conclude(
         table,
         &fields,
-        &["command", "package", "task", "runtime"],
+        &["command", "package", "task", "actors", "runtime"],
         whole,
         workload.spec.problems(),
         reader,

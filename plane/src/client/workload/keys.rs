@@ -47,9 +47,32 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
         name: "task",
         read: |field, workload, reader| set_runtime(workload, versioned(field, reader, RuntimeKind::task)),
         write: |workload| match &workload.spec.template.runtime {
-            task @ RuntimeKind::Task(..) => Some(json!(task.full_name())),
+            task @ RuntimeKind::Task(..) if workload.spec.template.shards.is_none() => {
+                Some(json!(task.full_name()))
+            }
             _ => None,
         },
+    },
+    Key {
+        name: "actors",
+        read: |field, workload, reader| {
+            set_runtime(workload, versioned(field, reader, RuntimeKind::task));
+            if matches!(workload.spec.template.runtime, RuntimeKind::Task(..)) {
+                *workload = workload.clone().for_actors();
+            }
+        },
+        write: |workload| {
+            workload.spec.template.shards.map(|_| json!(workload.spec.template.runtime.full_name()))
+        },
+    },
+    Key {
+        name: "shards",
+        read: |field, workload, reader| {
+            if let Some(shards) = reader.count_of(field) {
+                *workload = workload.clone().shards(shards);
+            }
+        },
+        write: |workload| workload.spec.template.shards.map(Json::from),
     },
     Key {
         name: "runtime",

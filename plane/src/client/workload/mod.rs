@@ -12,6 +12,7 @@ use moorline_kernel::model::{self, Probe, Replicas, RestartPolicy, Revision, Run
 
 pub use self::file::read_workloads;
 pub use self::process::ConfigFile;
+use crate::client::actors::ActorType;
 use crate::mistakes::Mistakes;
 use crate::package::Package;
 
@@ -46,6 +47,29 @@ impl Workload {
     /// same name.
     pub fn task(task: &str) -> Self {
         Self::registered(task, RuntimeKind::task)
+    }
+
+    /// Runs the actors that hosts have [registered](crate::NodeBuilder::actor) for this type, in 64 [shards](Self::shards). The
+    /// workload gets the type's name.
+    ///
+    /// Each shard is an exclusive replica. Its [lease](Self::lease) is 3.5 s and its [`move_after`](Self::move_after) 1 s,
+    /// whatever the cluster's timing, so that a key soon answers again. On poor links, lengthen both.
+    pub fn actors<Request, Reply>(kind: ActorType<Request, Reply>) -> Self {
+        Self::task(&kind.full_name()).for_actors()
+    }
+
+    fn for_actors(self) -> Self {
+        self.exclusive()
+            .lease(Duration::from_millis(3500))
+            .move_after(Duration::from_secs(1))
+            .port(Template::ACTOR_PORT, None)
+            .shards(64)
+    }
+
+    /// How many shards the keys of its [actors](Self::actors) are divided among, from 1 to 1,024. Take several for each host that
+    /// there will ever be: the number is fixed for as long as the workload or its state exists.
+    pub fn shards(self, shards: u32) -> Self {
+        self.replicas(shards).edit(|template, _| template.shards = Some(shards))
     }
 
     pub(crate) fn registered(text: &str, parse: fn(&str) -> Result<RuntimeKind, Error>) -> Self {
@@ -326,7 +350,7 @@ impl Update {
     }
 
     /// How many replicas may be without a ready instance; 0 by default. Replicas that have to stop
-    /// first go one at a time even then.
+    /// first go one at a time even then, and shards an eighth at a time.
     pub fn max_unavailable(self, replicas: u32) -> Self {
         Self(model::Update { max_unavailable: replicas, ..self.0 })
     }

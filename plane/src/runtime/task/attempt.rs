@@ -2,7 +2,7 @@
 
 use moorline_kernel::base::{Error, ErrorCode, Name};
 use moorline_kernel::limits;
-use moorline_kernel::model::{Attempt, AttemptPhase, JobId, JobResult, Payload, Retry};
+use moorline_kernel::model::{Attempt, AttemptPhase, Blob, JobId, JobResult, Payload, Retry};
 use moorline_kernel::port::RuntimeEvent;
 use tokio::time::Instant;
 
@@ -48,7 +48,10 @@ impl Context {
                 let path = artifact_dirs.input(self.fence());
                 blocking(move || std::fs::read(path)).await.map_err(io_error("cannot read the input"))
             }
-            (Some(Payload::Blob(_)), None) => Err(ErrorCode::Limit.with(crate::blobs::NO_BLOBS)),
+            (Some(Payload::Blob(blob)), None) => {
+                let bytes = self.0.around.simulator.as_ref().and_then(|simulator| simulator.read(*blob));
+                bytes.map(|bytes| bytes.to_vec()).ok_or_else(|| ErrorCode::Limit.with(crate::blobs::NO_BLOBS))
+            }
         }
     }
 
@@ -129,6 +132,11 @@ impl Context {
             _ if !succeeded => reporter.send(collected(Ok(Payload::default()))),
             _ if output.len() <= limits::INLINE_BYTES => {
                 reporter.send(collected(Ok(Payload::Inline(output))))
+            }
+            None if let Some(simulator) = &self.0.around.simulator => {
+                let blob = Blob { digest: blake3::hash(&output).into(), size: output.len() as u64 };
+                simulator.keep_output(fence, blob, output);
+                reporter.send(collected(Ok(Payload::Blob(blob))))
             }
             None => reporter.send(collected(Err(crate::blobs::NO_BLOBS.into()))),
             Some(artifact_dirs) => {

@@ -8,18 +8,21 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::Shared;
 use moorline_kernel::api::Endpoint;
-use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
+use moorline_kernel::base::{Error, ErrorCode, Name, NodeId, Now};
 use moorline_kernel::limits;
 use moorline_kernel::model::{Fence, JobResult, Vitals};
 use moorline_kernel::port::{Launch, LogChunk};
 use parking_lot::Mutex;
 
+use super::lease::Lease;
 use super::progress::Throttle;
 use crate::Plane;
-use crate::kernel_io::Inbox;
+use crate::actors::{Delivery, Shards};
+use crate::client::{ActorRef, ActorType};
+use crate::kernel_io::{Clock, Inbox, Simulator};
 use crate::mesh::{Endpoints, Incoming, Mesh, Source, Stream};
-use crate::runtime::ArtifactDirs;
 use crate::runtime::launch::Prepared;
+use crate::runtime::{ArtifactDirs, State, StateLink};
 
 /// Bytes of an instance's log that are kept in memory. The oldest lines give way.
 const LOG_BYTES: usize = 64 << 10;
@@ -42,7 +45,12 @@ pub(crate) struct Surroundings {
     pub inbox: Inbox,
     pub mesh: Mesh,
     pub plane: Plane,
-    /// A simulated machine has none.
+    pub clock: Clock,
+    pub state: Arc<StateLink>,
+    pub shards: Arc<Shards>,
+    pub memory_is_short: Arc<AtomicBool>,
+    /// A node has one of these two.
+    pub simulator: Option<Arc<dyn Simulator>>,
     pub artifact_dirs: Option<Arc<ArtifactDirs>>,
     /// A Seed has none.
     pub vitals: Option<Arc<Mutex<Vitals>>>,
@@ -51,6 +59,8 @@ pub(crate) struct Surroundings {
 pub(super) struct Inner {
     pub around: Arc<Surroundings>,
     pub launch: Launch,
+    pub lease: Option<Lease>,
+    state: OnceLock<State>,
     prepared: Prepared,
     stopped: Shared<oneshot::Receiver<()>>,
     /// Whether the task has learned that it is asked to stop.
@@ -81,6 +91,8 @@ impl Context {
         let (stop, stopped) = oneshot::channel();
         (
             Self(Arc::new(Inner {
+                lease: launch.lease.map(|end| Lease::new(end, around.clock.clone())),
+                state: OnceLock::new(),
                 around,
                 launch,
                 prepared,
@@ -151,7 +163,7 @@ impl Context {
     }
 
     /// The directory of one of the workload's [volumes](crate::Workload::volume). Nothing may write there once
-    /// the run has ended. In a simulation there is none.
+    /// the run has ended. In a simulation it is a temporary one.
     pub fn volume(&self, name: &str) -> Option<&Path> {
         self.0.launch.volumes.iter().find(|volume| &*volume.name == name)?.path.as_deref().map(Path::new)
     }
@@ -184,6 +196,29 @@ impl Context {
     /// A job gives up its slot when it first waits for one of its children. They are cancelled if it is.
     pub fn plane(&self) -> Plane {
         self.0.around.plane.for_instance(self.fence())
+    }
+
+    /// The actor of this type that has the key, as [`Plane::actor`] gives it. Its calls fail with `forbidden` unless this
+    /// workload [connects to](crate::Workload::connects_to) that one, even if they are the same.
+    pub fn actor<Request, Reply>(
+        &self,
+        kind: ActorType<Request, Reply>,
+        key: impl AsRef<[u8]>,
+    ) -> ActorRef<Request, Reply> {
+        self.0.around.plane.actor(kind, key).called_by(self.source())
+    }
+
+    /// What this replica has stored. It goes with the replica from host to host, and only its newest instance reaches it.
+    pub fn state(&self) -> State {
+        let Inner { around, launch, state, runtime, .. } = &*self.0;
+        let open = || match (self.job(), launch.assignment.template.shards) {
+            (Some(_), _) => State::none("a job has no state; give it an input, or have it call an actor"),
+            (_, Some(_)) => State::none(
+                "a shard has no state of its own; use the actor's, or apply this as a task if it is one",
+            ),
+            (None, None) => State::of_task(around.state.clone(), self.fence(), runtime),
+        };
+        state.get_or_init(open).clone()
     }
 
     /// The workload's [configuration](crate::Workload::config), or `null` if it has none. Fails with `incompatible` if that is no `T`.
@@ -259,6 +294,39 @@ impl Context {
     pub fn log(&self, line: impl Display) {
         let line = format!("{line}\n");
         self.0.log.lock().append(line.as_bytes());
+    }
+
+    /// Has the calls for its shard come here.
+    pub(crate) fn open_shard(&self) -> Result<tokio::sync::mpsc::UnboundedReceiver<Delivery>, Error> {
+        let template = &self.0.launch.assignment.template;
+        let unsharded = || {
+            ErrorCode::Invalid.with(format!(
+                "`{}` is a type of actor; apply it with `Workload::actors`, or as `actors` in a file",
+                template.runtime.full_name()
+            ))
+        };
+        Ok(self.0.around.shards.open(
+            self.node(),
+            self.fence(),
+            self.replica(),
+            template.shards.ok_or_else(unsharded)?,
+        ))
+    }
+
+    pub(crate) fn state_link(&self) -> &StateLink {
+        &self.0.around.state
+    }
+
+    pub(crate) fn now(&self) -> Now {
+        (self.0.around.clock)()
+    }
+
+    pub(crate) fn holds_its_lease(&self) -> bool {
+        self.0.lease.as_ref().is_some_and(|lease| !lease.is_over())
+    }
+
+    pub(crate) fn memory_is_short(&self) -> bool {
+        self.0.around.memory_is_short.load(Ordering::Relaxed)
     }
 
     pub(super) fn ports(&self) -> &moorline_kernel::model::Ports {

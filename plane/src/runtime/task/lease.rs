@@ -47,10 +47,13 @@ impl Lease {
         }
     }
 
+    pub fn is_over(&self) -> bool {
+        self.end.lock().kill_at <= (self.clock)().mono
+    }
+
     /// The work is never polled after the lease is over, even if it is woken before its supervisor is.
     pub async fn bound<F: Future>(self, work: F) -> F::Output {
         let mut work = pin!(work);
-        let is_over = || self.end.lock().kill_at <= (self.clock)().mono;
-        std::future::poll_fn(|cx| if is_over() { Poll::Pending } else { work.as_mut().poll(cx) }).await
+        std::future::poll_fn(|cx| if self.is_over() { Poll::Pending } else { work.as_mut().poll(cx) }).await
     }
 }

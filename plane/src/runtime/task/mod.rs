@@ -17,6 +17,7 @@ use moorline_kernel::model::{Check, Exit, Fence, Probe, RuntimeKind};
 use moorline_kernel::port::{Launch, Purpose, RunId, RuntimeCommand, RuntimeEvent, Survivor};
 use parking_lot::Mutex;
 use tokio::task::JoinError;
+use tokio::time::sleep;
 use tracing::Instrument;
 
 pub use self::attempt::JobSpan;
@@ -25,8 +26,7 @@ use self::context::Log;
 pub(crate) use self::context::Surroundings;
 pub(crate) use self::handler::Handler;
 pub use self::handler::JobError;
-use self::lease::Lease;
-use super::{BoxError, DynRuntime, Reporter, Runtime, checks, launch, with_sources};
+use super::{BoxError, DynRuntime, Reporter, Runtime, StateLink, checks, launch, panicked, with_sources};
 use crate::client::{Local, Plane};
 use crate::kernel_io::{Clock, Inbox, PickPort, Port, calls};
 use crate::mesh::Mesh;
@@ -39,7 +39,6 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub struct Embedded {
     reporter: Reporter,
     pick_port: PickPort,
-    clock: Clock,
     surroundings: Arc<Surroundings>,
     runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
     /// Found at start-up, and neither adopted nor stopped yet.
@@ -52,7 +51,6 @@ struct Run {
     context: Option<Context>,
     /// Carries the grace of each stop. Closed just before the run's end is reported.
     stops: mpsc::UnboundedSender<Duration>,
-    lease: Option<Lease>,
     _supervisor: Task,
 }
 
@@ -60,13 +58,11 @@ impl Embedded {
     pub(crate) fn new(
         surroundings: Surroundings,
         pick_port: PickPort,
-        clock: Clock,
         runtimes: BTreeMap<RuntimeKind, Arc<dyn DynRuntime>>,
     ) -> Self {
         Self {
             reporter: Reporter { host: surroundings.host, inbox: surroundings.inbox.clone() },
             pick_port,
-            clock,
             surroundings: surroundings.into(),
             runtimes,
             survivors: Default::default(),
@@ -78,15 +74,31 @@ impl Embedded {
     /// A host with a single runtime, and no node behind it.
     pub fn with(host: NodeId, inbox: Inbox, kind: RuntimeKind, runtime: impl Runtime) -> Self {
         let mesh = Mesh::new(host, true);
-        let plane = Plane::local(Local::new(
+        let clock: Clock = Arc::new(crate::sys::machine::now);
+        let local = Local::new(
             calls::channel().0,
             mesh.clone(),
             Identity::from_secret(host.as_bytes()),
-        ));
+            clock.clone(),
+        );
+        let shards = local.actors.shards().clone();
+        let plane = Plane::local(local);
+        let state = StateLink::new(&plane, host, host.as_bytes()).into();
         Self::new(
-            Surroundings { host, inbox, mesh, plane, artifact_dirs: None, vitals: None },
+            Surroundings {
+                host,
+                inbox,
+                mesh,
+                plane,
+                clock,
+                state,
+                shards,
+                memory_is_short: Arc::default(),
+                simulator: None,
+                artifact_dirs: None,
+                vitals: None,
+            },
             crate::sys::machine::pick_port,
-            Arc::new(crate::sys::machine::now),
             BTreeMap::from([(kind, Arc::new(runtime) as _)]),
         )
     }
@@ -114,12 +126,19 @@ impl Embedded {
         self.runs.get(&fence).filter(|run| !run.stops.is_closed())
     }
 
-    fn start(&mut self, launch: Launch) -> Result<(), Exit> {
+    fn start(&mut self, mut launch: Launch) -> Result<(), Exit> {
         let run = launch.run;
         let log = self.logs.entry(run.fence).or_default().clone();
         if let Some(context) = self.live(run.fence).and_then(|live| live.context.as_ref()) {
             self.reporter.send(RuntimeEvent::Started { run, ports: context.ports().clone() });
             return Ok(());
+        }
+        if let Some(simulator) = &self.surroundings.simulator {
+            for volume in &mut launch.volumes {
+                let dir =
+                    simulator.volume_dir(volume.id).map_err(|error| Exit::failed(&error.to_string()))?;
+                volume.path = Some(dir.display().to_string());
+            }
         }
         let kind = &launch.assignment.template.runtime;
         let runtime = self
@@ -151,14 +170,10 @@ impl Embedded {
         let (stops, mut asked) = mpsc::unbounded();
         let reporter = self.reporter.clone();
         let context = work.as_ref().map(|(context, _)| context.clone());
-        let lease = context
-            .as_ref()
-            .and_then(|context| context.0.launch.lease)
-            .map(|end| Lease::new(end, self.clock.clone()));
-        let held = lease.clone();
+
         let supervisor = Task::spawn(async move {
             let (exit, told) = match work {
-                Some((context, stop)) => run_once(runtime.clone(), context, stop, held, &mut asked).await,
+                Some((context, stop)) => run_once(runtime.clone(), context, stop, &mut asked).await,
                 None => (Exit::Lost, true),
             };
             loop {
@@ -178,7 +193,7 @@ impl Embedded {
         });
         self.survivors.remove(&run.fence);
         self.logs.entry(run.fence).or_default();
-        self.runs.insert(run.fence, Run { context, stops, lease, _supervisor: supervisor });
+        self.runs.insert(run.fence, Run { context, stops, _supervisor: supervisor });
     }
 
     fn check(&self, run: RunId, purpose: Purpose, check: Check) {
@@ -201,7 +216,6 @@ async fn run_once(
     runtime: Arc<dyn DynRuntime>,
     context: Context,
     stop: oneshot::Sender<()>,
-    lease: Option<Lease>,
     asked: &mut mpsc::UnboundedReceiver<Duration>,
 ) -> (Exit, bool) {
     let span = match context.job() {
@@ -213,29 +227,41 @@ async fn run_once(
         }
     };
     let work = {
-        let context = context.clone();
-        async move { runtime.run(context).await }
+        let shown = Shown::new(context.clone());
+        async move {
+            let shown = shown;
+            runtime.run(shown.0.clone()).await
+        }
     }
     .instrument(span);
+    let lease = &context.0.lease;
     let mut task = match lease.clone() {
         Some(lease) => Task::spawn(lease.bound(work)),
         None => Task::spawn(work),
     };
-    let lapse = async {
-        if let Some(lease) = &lease { Box::pin(lease.lapse()).await } else { std::future::pending().await }
+    let lapse = async || {
+        if let Some(lease) = lease { Box::pin(lease.lapse()).await } else { std::future::pending().await }
     };
     let (grace, lapsed) = tokio::select! {
         biased;
         ended = &mut task.0 => return (exit(ended), false),
         grace = asked.next() => (grace, false),
-        grace = lapse => (Some(grace), true),
+        grace = lapse() => (Some(grace), true),
     };
     // Without a grace the node is going away, which is no reason to stop what the runtime started.
     let Some(grace) = grace else { return std::future::pending().await };
     drop(stop);
-    let ended = match Box::pin(tokio::time::timeout(grace, &mut task.0)).await {
-        Ok(ended) => ended,
-        Err(_) => {
+    let finish = async {
+        tokio::select! {
+            biased;
+            ended = &mut task.0 => Some(ended),
+            () = sleep(grace) => None,
+            () = async { sleep(lapse().await).await } => None,
+        }
+    };
+    let ended = match Box::pin(finish).await {
+        Some(ended) => ended,
+        None => {
             task.0.abort();
             (&mut task.0).await
         }
@@ -250,6 +276,29 @@ async fn run_once(
     (exit, true)
 }
 
+/// Tells a simulator of a run, for its timeline.
+struct Shown(Context);
+
+impl Shown {
+    fn new(context: Context) -> Self {
+        let shown = Self(context);
+        shown.tell(true);
+        shown
+    }
+
+    fn tell(&self, is_running: bool) {
+        if let Some(simulator) = &self.0.0.around.simulator {
+            simulator.on_run(&self.0.0.launch.assignment, is_running);
+        }
+    }
+}
+
+impl Drop for Shown {
+    fn drop(&mut self) {
+        self.tell(false);
+    }
+}
+
 fn exit(ended: Result<Result<(), BoxError>, JoinError>) -> Exit {
     match ended.map_err(describe) {
         Ok(Ok(())) => Exit::Code(0),
@@ -259,12 +308,9 @@ fn exit(ended: Result<Result<(), BoxError>, JoinError>) -> Exit {
 }
 
 fn describe(error: JoinError) -> String {
-    let Ok(payload) = error.try_into_panic() else { return "it did not stop within its grace period".into() };
-    let text = payload
-        .downcast_ref::<&str>()
-        .copied()
-        .or_else(|| payload.downcast_ref::<String>().map(String::as_str));
-    format!("panicked: {}", text.unwrap_or("no message"))
+    error
+        .try_into_panic()
+        .map_or("it did not stop within its grace period".into(), |payload| panicked(&*payload))
 }
 
 /// Runs the application's code with a deadline, and survives its panic.
@@ -296,7 +342,9 @@ impl Port<RuntimeCommand> for Embedded {
                 }
             }
             RuntimeCommand::Renew { fence, lease: end } => {
-                if let Some(lease) = self.runs.get(&fence).and_then(|run| run.lease.as_ref()) {
+                if let Some(lease) =
+                    self.runs.get(&fence).and_then(|run| run.context.as_ref()?.0.lease.as_ref())
+                {
                     lease.renew(end);
                 }
             }

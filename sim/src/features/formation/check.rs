@@ -8,6 +8,7 @@ use moorline_kernel::base::{ClusterId, NodeId};
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
+use crate::machine::Machine;
 use crate::model::Model;
 use crate::ports::scene::Scene;
 
@@ -59,7 +60,12 @@ impl Formation {
         };
         let is_early = scene.log.last_index() == 0;
         if others().next().is_none() {
-            return is_early;
+            // A founder whose write is still on its way to the disk counts on the others all the same.
+            let is_founding = |machine: &Machine| {
+                machine.node() != node && machine.kernel().is_some_and(|kernel| kernel.cluster().is_some())
+            };
+            let listed = scene.machines[node].members().map_or(0, |list| list.len());
+            return is_early && (!scene.machines.iter().any(is_founding) || (self.wipes == 0 && listed > 2));
         }
         let has_quorum = scene.log.is_quorum(|other| other != node)
             || (is_early && self.wipes == 0 && scene.log.members().voters.len() > 2);
@@ -86,7 +92,7 @@ impl Formation {
 
     pub fn unsettled(&self, scene: &Scene, model: &Model, findings: &mut Findings) -> Result<(), String> {
         let listed: BTreeSet<NodeId> = self.list.iter().map(|name| scene.id(name)).collect();
-        let is_outside = |machine: &&crate::machine::Machine| {
+        let is_outside = |machine: &&Machine| {
             machine.has_the_cluster_secret() && model.trust.tier(machine.id()) != Tier::Pinned
         };
         if let Some(machine) = scene.machines.iter().find(is_outside) {

@@ -85,7 +85,7 @@ pub(crate) fn check_artifacts(
     let running = machine.runtime.instances().values().filter(|one| {
         one.assignment.attempt.is_some()
             && !matches!(one.stage, Stage::Ended(_))
-            && !queue.has_yielded(one.run.fence)
+            && !queue.claims.has_yielded(one.run.fence)
     });
     let placement = model.placements.get(&fence);
     let most = placement

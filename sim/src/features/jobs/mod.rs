@@ -3,6 +3,7 @@
 pub(crate) mod actions;
 mod blobs;
 pub(crate) mod check;
+pub(crate) mod claims;
 pub(crate) mod generate;
 pub(crate) mod parents;
 pub(crate) mod queue;

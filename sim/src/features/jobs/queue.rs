@@ -3,21 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use moorline::{Error, ErrorCode, JobState, Tier};
-use moorline_kernel::api::{BlobRequest, Reply, Request};
+use moorline::{Error, JobState, Tier};
+use moorline_kernel::api::Reply;
 use moorline_kernel::base::{Name, NodeId};
 use moorline_kernel::ledger::{Hold, JobCommand, JobStage, Ledger};
 use moorline_kernel::limits;
 use moorline_kernel::model::{
     Blob, Exit, Fence, JobId, JobKind, JobResult, Order, Outcome, Payload, Priority, Refusal, Retry,
-    Revocation, Submission, Template, Version,
+    Revocation, Submission, Template,
 };
-use moorline_kernel::port::CallId;
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
 use crate::features::jobs::blobs::StoredBlobs;
+use crate::features::jobs::claims::{Claim, Claims};
 use crate::features::jobs::retention::Retention;
 use crate::features::placement::check::check_preemption;
 use crate::features::placement::failover::check_calm_host;
@@ -29,15 +29,9 @@ use crate::ports::scene::Scene;
 pub(crate) struct Queue {
     jobs: BTreeMap<JobId, Job>,
     last: u64,
-    /// Every claim there has been.
-    claims: BTreeMap<Fence, Claim>,
+    pub claims: Claims,
     pub blobs: StoredBlobs,
     revoked: BTreeSet<Revocation>,
-    /// The newest entry that any controller has applied. Nobody can know of a later one.
-    applied: Version,
-    /// Each question whether a blob may be read: its token, and whether that was known to be stale when
-    /// it was asked.
-    reads: BTreeMap<CallId, (Fence, bool)>,
     /// How each job has finished, pruned or not, and the output that was accepted.
     results: BTreeMap<JobId, (JobState, Option<Payload>)>,
     retention: Retention,
@@ -57,31 +51,15 @@ pub(crate) struct Job {
     submitter: Option<(Name, Option<JobId>)>,
 }
 
-struct Claim {
-    job: JobId,
-    node: NodeId,
-    /// The entry that made its token stale.
-    stale_at: Option<Version>,
-    /// It still holds room.
-    open: bool,
-    /// It awaits a child, and has given up its slot.
-    has_yielded: bool,
-    /// The output of a run that really succeeded under it.
-    result: Option<Payload>,
-    /// The life of the process that started it.
-    started_in: Option<u64>,
-}
-
 impl Default for Queue {
     fn default() -> Self {
         Self {
             jobs: BTreeMap::new(),
             last: 0,
-            claims: BTreeMap::new(),
+            claims: Claims::default(),
             blobs: StoredBlobs::default(),
             revoked: BTreeSet::new(),
-            applied: Version::default(),
-            reads: BTreeMap::new(),
+
             results: BTreeMap::new(),
             retention: Retention::default(),
             capacity: limits::JOBS_QUEUED,
@@ -108,10 +86,6 @@ impl Queue {
         JobId::new(self.last.saturating_sub(back.into()))
     }
 
-    pub fn note_applied(&mut self, version: Version) {
-        self.applied = self.applied.max(version);
-    }
-
     /// Checks a preemption, and queues the victim again if it is a job.
     pub fn preempt(
         &mut self,
@@ -125,25 +99,6 @@ impl Queue {
         let victim = self.claims.get(&fence).and_then(|claim| self.jobs.get(&claim.job));
         check_preemption(model, findings, fence, victim.map(|job| job.kind.priority), by, urgent);
         self.recall(scene, model, fence);
-    }
-
-    pub fn note_start(&mut self, fence: Fence, life: u64) {
-        if let Some(claim) = self.claims.get_mut(&fence) {
-            claim.started_in = Some(life);
-        }
-    }
-
-    pub fn note_result(&mut self, fence: Fence, output: Payload) {
-        if let Some(claim) = self.claims.get_mut(&fence) {
-            claim.result = Some(output);
-        }
-    }
-
-    pub fn note_call(&mut self, call: CallId, request: &Request) {
-        if let Request::Blob(BlobRequest::MayRead { fence: Some(fence), .. }) = request {
-            let stale = |claim: &Claim| claim.stale_at.is_some_and(|entry| entry <= self.applied);
-            self.reads.extend(self.claims.get(fence).map(|claim| (call, (*fence, stale(claim)))));
-        }
     }
 
     pub fn is_revoked(&self, template: &Template) -> bool {
@@ -196,10 +151,6 @@ impl Queue {
 
     pub fn has_unfinished_children(&self, parent: JobId) -> bool {
         self.children_of(parent).any(|(_, job)| !job.state.is_finished())
-    }
-
-    pub fn has_yielded(&self, fence: Fence) -> bool {
-        self.claims.get(&fence).is_some_and(|claim| claim.has_yielded)
     }
 
     /// The name and the job of the work that runs under a fence, unless that is stale.
@@ -273,8 +224,7 @@ impl Queue {
                 }
             }
             JobCommand::Yield(fence) => {
-                if let Some(claim) = self.claims.get_mut(&fence).filter(|claim| claim.stale_at.is_none()) {
-                    claim.has_yielded = true;
+                if self.claims.yield_slot(fence) {
                     findings.hit(Sign::SlotYielded);
                 }
             }
@@ -425,9 +375,6 @@ impl Queue {
         let replica = (job.kind.name.clone(), 0);
         let host = model.trust.nodes().get(&node).cloned();
         let most = host.as_ref().and_then(|host| host.facts.as_ref()).map_or(0, |facts| facts.concurrency());
-        let theirs = || self.claims.values().filter(|claim| claim.node == node);
-        let held = theirs().filter(|claim| claim.open && !claim.has_yielded).count();
-        let again = theirs().any(|claim| claim.job == id && claim.stale_at.is_some());
         // A host may start a claim after its expiry, which it has not heard of. So no placement of a
         // claim ever ends.
         let neighbours = Default::default();
@@ -444,35 +391,10 @@ impl Queue {
             ended_in: None,
             recovered: true,
         };
-        let used = model.placements.insert(fence, placement).is_some_and(|other| other.launched);
-
-        if self
-            .claims
-            .insert(
-                fence,
-                Claim {
-                    job: id,
-                    node,
-                    stale_at: None,
-                    open: true,
-                    has_yielded: false,
-                    result: None,
-                    started_in: None,
-                },
-            )
-            .is_some()
-            || used
-        {
+        if model.placements.insert(fence, placement).is_some_and(|other| other.launched) {
             findings.violate("no-stale-token", None, format!("the token {fence} was given out twice"));
-        } else if held >= most as usize {
-            findings.violate(
-                "concurrency-holds",
-                None,
-                format!("{node} was given job {id} beside {held} others"),
-            );
-        } else if again {
-            findings.hit(Sign::ClaimedAgain);
         }
+        self.claims.add(findings, fence, id, node, most);
     }
 
     /// Says whether an attempt under a current token came to nothing.
@@ -485,9 +407,7 @@ impl Queue {
         outcome: Outcome,
         result: JobResult,
     ) -> bool {
-        let Some(claim) = self.claims.get_mut(&fence) else { return false };
-        claim.open = false;
-
+        let Some(claim) = self.claims.close(fence) else { return false };
         let real = claim.result.clone();
         let Claim { node: host, started_in, .. } = *claim;
         let succeeded = matches!(&outcome, Outcome::Finished(exit) if exit.is_success());
@@ -577,14 +497,13 @@ impl Queue {
 
     /// Makes the token stale, and queues its job again. Nothing, if it was stale already.
     fn take_token(&mut self, scene: &Scene, model: &mut Model, fence: Fence) -> Option<JobId> {
-        let entry = scene.next_entry();
-        let claim = self.claims.get_mut(&fence).filter(|claim| claim.stale_at.is_none())?;
-        let job = self.jobs.get_mut(&claim.job)?;
-        claim.stale_at = Some(entry);
+        let id = self.claims.get(&fence).filter(|claim| claim.stale_at.is_none())?.job;
+        let job = self.jobs.get_mut(&id)?;
+        self.claims.make_stale(fence, scene.next_entry());
         job.token = None;
         job.state = JobState::Queued;
         model.placements.retract(fence)?;
-        Some(claim.job)
+        Some(id)
     }
 
     /// Takes a claim back without charging its job an attempt. Says whether the token was current.
@@ -654,9 +573,7 @@ impl Queue {
         for fence in self.tokens() {
             self.recall(scene, model, fence);
         }
-        for claim in self.claims.values_mut() {
-            claim.open = false;
-        }
+        self.claims.close_all();
         self.blobs = StoredBlobs::default();
         self.last = u64::from(epoch) << 40;
     }
@@ -697,34 +614,15 @@ impl Queue {
         })
     }
 
-    pub fn check_job_reply(
-        &mut self,
-        findings: &mut Findings,
-        controllers: &BTreeSet<NodeId>,
-        node: Node,
-        call: CallId,
-        reply: &Result<Reply, Error>,
-    ) {
-        let (invariant, why) = match (self.reads.remove(&call), reply) {
-            (Some((_, true)), Err(error)) if error.code() == ErrorCode::Forbidden => {
-                return findings.hit(Sign::StaleRead);
-            }
-            // A controller may read any blob.
-            (Some((fence, true)), Ok(_)) if !controllers.contains(&self.claims[&fence].node) => {
-                ("no-stale-token", format!("a blob was to be read under the stale token {fence}"))
-            }
-            (Some((fence, _)), Err(error))
-                if error.code() == ErrorCode::Forbidden && self.claims[&fence].stale_at.is_none() =>
-            {
-                ("no-stale-token", format!("the current token {fence} was refused"))
-            }
-            (_, Ok(Reply::Submitted(ids)))
+    pub fn check_job_reply(&self, findings: &mut Findings, node: Node, reply: &Result<Reply, Error>) {
+        let (invariant, why) = match reply {
+            Ok(Reply::Submitted(ids))
                 if let Some(id) =
                     ids.iter().find(|id| !self.jobs.contains_key(id) && !self.results.contains_key(id)) =>
             {
                 ("no-job-lost", format!("job {id} was acknowledged, and is not in the log"))
             }
-            (_, Ok(Reply::Job(found)))
+            Ok(Reply::Job(found))
                 if found.0.state.is_finished()
                     && self.results.get(&found.0.id) != Some(&(found.0.state, found.1.clone())) =>
             {
@@ -736,12 +634,5 @@ impl Queue {
             _ => return,
         };
         findings.violate(invariant, Some(node), why);
-    }
-
-    /// Whether the sender had applied the entry that made the token stale.
-    pub fn knew_it_was_stale(&self, scene: &Scene, sender: Node, fence: Fence) -> bool {
-        let stale_at = self.claims.get(&fence).and_then(|claim| claim.stale_at);
-        let ledger = scene.machines[sender].kernel().and_then(|kernel| kernel.ledger());
-        stale_at.zip(ledger).is_some_and(|(stale_at, ledger)| ledger.cluster.version >= stale_at)
     }
 }

@@ -6,3 +6,4 @@ pub(crate) mod failover;
 pub(crate) mod generate;
 pub(crate) mod owners;
 pub(crate) mod rules;
+pub(crate) mod verdicts;

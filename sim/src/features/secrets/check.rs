@@ -23,7 +23,7 @@ use crate::model::calm::AFTERMATH;
 use crate::ports::scene::Scene;
 
 /// Every simulated value starts with this.
-const MARKER: &[u8] = b"hush-hush";
+pub(crate) const MARKER: &[u8] = b"hush-hush";
 
 static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(MARKER));
 
@@ -289,7 +289,7 @@ impl SecretsModel {
                         let undue = |fence: Fence, secrets: Secrets, opener: NodeId| {
                             let placed = model.placements.get(&fence).is_some_and(|p| p.node == opener);
                             !placed
-                                || queue.knew_it_was_stale(scene, node, fence)
+                                || queue.claims.knew_it_was_stale(scene, node, fence)
                                 || secrets
                                     .values()
                                     .any(|value| !self.allowed.contains(&(fence, value.to_vec())))

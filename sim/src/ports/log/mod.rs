@@ -38,6 +38,8 @@ pub(crate) struct Log {
     /// When each round of confirmation began that has yet to end, and the latest one that a quorum answered.
     rounds: BTreeMap<(Node, u64), Duration>,
     confirmed_from: Duration,
+    /// When the first last had a message from the second.
+    heard: BTreeMap<(NodeId, NodeId), Duration>,
 }
 
 /// One node's log.
@@ -309,6 +311,9 @@ impl Log {
 
     fn submit(&mut self, cx: &mut Context, links: Links, node: Node, command: LogCommand) {
         let machine = &links.machines[node];
+        if let LogCommand::Receive { from, .. } = &command {
+            self.heard.insert((machine.id(), *from), cx.now());
+        }
         if let Some(running) = self.running(node).filter(|_| machine.is_awake()) {
             running.replica.command(machine.clock().mono(cx.now()), command);
             self.run(cx, links, node);
@@ -448,6 +453,7 @@ impl Log {
             LogEvent::Confirmed { id, leading } => {
                 if let Some(began) = self.rounds.remove(&(node, *id)).filter(|_| *leading) {
                     self.confirmed_from = self.confirmed_from.max(began);
+                    self.check_confirmation(cx, node, began);
                 }
                 self.history.on_confirmed(&mut cx.findings, node, *id, *leading)
             }
@@ -468,14 +474,34 @@ impl Log {
             set.len() - self.copies.values().filter(|copy| set.contains(&copy.id) && lacks(copy)).count()
                 > set.len() / 2
         };
-        let latest = self.copies[&node].running.as_ref().and_then(|running| running.replica.voters());
-        if !is_held(&self.members().voters) && !latest.is_some_and(|(_, sets)| sets.iter().any(is_held)) {
+        if !self.holds_for_voters(node, is_held) {
             cx.findings.violate(
                 "commits-are-durable",
                 Some(node),
                 format!("entry {index} is on too few disks"),
             );
         }
+    }
+
+    /// The node's log says that it still leads, in a round that `began` then.
+    fn check_confirmation(&self, cx: &mut Context, node: Node, began: Duration) {
+        let leader = self.copies[&node].id;
+        let has_heard = |to, from| self.heard.get(&(to, from)).is_some_and(|at| *at >= began);
+        let has_answered =
+            |voter: &&NodeId| **voter == leader || (has_heard(**voter, leader) && has_heard(leader, **voter));
+        if !self.holds_for_voters(node, |set| set.iter().filter(has_answered).count() > set.len() / 2) {
+            cx.findings.violate(
+                "deposed-leaders-know-it",
+                Some(node),
+                "it was confirmed, and no majority had answered it since it asked".into(),
+            );
+        }
+    }
+
+    /// For the committed voters, or for those of a change that the node knows of.
+    fn holds_for_voters(&self, node: Node, holds: impl Fn(&BTreeSet<NodeId>) -> bool) -> bool {
+        let latest = self.copies[&node].running.as_ref().and_then(|running| running.replica.voters());
+        holds(&self.members().voters) || latest.is_some_and(|(_, sets)| sets.iter().any(holds))
     }
 
     fn tell(&mut self, cx: &mut Context, machine: &Machine, mut events: Vec<LogEvent>) {

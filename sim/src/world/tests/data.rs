@@ -177,3 +177,22 @@ fn a_recovery_beside_a_quorum_and_a_deleted_ledger_are_caught() {
     world.perform(1, Effect::Log(LogCommand::Erase));
     assert_eq!(world.violation().unwrap().invariant, "ledgers-are-set-aside");
 }
+
+#[test]
+fn a_stale_read_of_state_and_a_write_that_a_fence_should_have_refused_are_caught() {
+    use moorline_kernel::model::{Found, Written};
+
+    let answer = |action: &'static str, reply: Reply| {
+        move |world: &mut World| {
+            world.say("apply name=db replicas=1 lease_s=20");
+            world.say("write-state name=db back=0");
+            let checkers = &mut world.checkers;
+            checkers.state.request(&checkers.model, CallId(99), &action.parse().unwrap()).unwrap();
+            checkers.state.check_reply(&mut world.cx.findings, C0, CallId(99), &Ok(reply));
+        }
+    };
+    let nothing = Reply::Found(vec![Found::Entries(vec![])]);
+    fires("state-is-linearizable", "write 1 had been seen", answer("read-state name=db back=0", nothing));
+    let applied = Reply::Written(vec![Written::Applied(Default::default())]);
+    fires("state-is-fenced", "has taken effect", answer("write-state name=db back=0", applied));
+}

@@ -51,9 +51,7 @@ fn a_lost_job_is_caught() {
     catches("no-job-lost", "was acknowledged", |world| {
         world.checkers.queue.check_job_reply(
             &mut world.cx.findings,
-            world.operator.controllers(),
             C0,
-            CallId(99),
             &Ok(Reply::Submitted(vec![JobId::new(9)])),
         )
     });
@@ -72,8 +70,8 @@ fn a_stale_token_that_is_honoured_is_caught() {
         let blob = Blob::of(b"x");
         let fence = Some(Fence::new(2));
         let request = Request::Blob(BlobRequest::MayRead { peer, blob, fence });
-        world.checkers.queue.note_call(CallId(99), &request);
-        world.checkers.queue.check_job_reply(
+        world.checkers.queue.claims.note_call(CallId(99), &request);
+        world.checkers.queue.claims.check_read(
             &mut world.cx.findings,
             world.operator.controllers(),
             C0,
