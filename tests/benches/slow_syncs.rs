@@ -37,22 +37,38 @@ impl Client {
     }
 
     /// Each writer pauses for a random time, of up to `longest_pause`, before each write.
-    async fn rate(&self, longest_pause: Duration) -> f64 {
+    async fn measure(&self, longest_pause: Duration) -> Figures {
         let began = Instant::now();
         let write = move |client: Self, writer: usize| async move {
             let mut count = 0;
+            let mut waited = Duration::ZERO;
             while began.elapsed() < SPAN {
                 let random = blake3::hash(format!("{writer} {count}").as_bytes()).as_bytes()[0];
                 tokio::time::sleep(longest_pause * random.into() / 255).await;
+                let asked = Instant::now();
                 client.write(&format!("w{writer}")).await;
+                waited += asked.elapsed();
                 count += 1;
             }
-            count
+            (count, waited)
         };
         let writers = (0..WRITERS).map(|writer| tokio::spawn(write(self.clone(), writer)));
-        let total: u32 = futures::future::join_all(writers).await.into_iter().map(Result::unwrap).sum();
-        f64::from(total) / began.elapsed().as_secs_f64()
+        let all: Vec<(u32, Duration)> = futures::future::try_join_all(writers).await.unwrap();
+        let total: u32 = all.iter().map(|(count, _)| count).sum();
+        let waited: Duration = all.iter().map(|(_, waited)| waited).sum();
+        Figures {
+            rate: f64::from(total) / began.elapsed().as_secs_f64(),
+            syncs: (waited / total).div_duration_f64(SYNC),
+        }
     }
+}
+
+#[derive(Clone, Copy)]
+struct Figures {
+    /// Writes a second.
+    rate: f64,
+    /// The mean time of a write, over that which is added to a sync.
+    syncs: f64,
 }
 
 /// The leader comes first.
@@ -77,13 +93,13 @@ async fn main() {
     for longest_pause in [SYNC / 2, SYNC, SYNC * 2] {
         let mut runs = Vec::new();
         for _ in 0..RUNS {
-            runs.push((old.rate(longest_pause).await, new.rate(longest_pause).await));
+            runs.push((old.measure(longest_pause).await, new.measure(longest_pause).await));
         }
-        runs.sort_by(|a, b| (a.1 / a.0).total_cmp(&(b.1 / b.0)));
+        runs.sort_by(|a, b| (a.1.rate / a.0.rate).total_cmp(&(b.1.rate / b.0.rate)));
         let (old, new) = runs[RUNS / 2];
         println!(
-            "pauses of up to {longest_pause:?}: release 1 {old:.0} writes/s, this {new:.0}, {:.2} times",
-            new / old
+            "pauses of up to {longest_pause:?}: release 1 {:.0} writes/s of {:.1} syncs, this {:.0} of {:.1}, {:.2} times",
+            old.rate, old.syncs, new.rate, new.syncs, new.rate / old.rate
         );
     }
 }

@@ -1,7 +1,9 @@
 //! The audit chain: each record's hash covers the one before, and signed checkpoints bound its length.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
+use std::sync::Arc;
 
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
@@ -10,7 +12,7 @@ use super::audit_detail::Detail;
 use super::step::{Record, Step};
 use crate::api::{AuditCheck, AuditRecord};
 use crate::base::{ClusterId, Error, ErrorCode, Identity, NodeId, Signable, Signed, clip};
-use crate::format::TableId;
+use crate::format::{TableId, numbered};
 use crate::io::{Rows, Single, Table};
 use crate::limits;
 
@@ -30,10 +32,10 @@ pub struct Audit {
 pub struct AuditRow {
     #[n(0)]
     pub time_ms: u64,
-    #[n(1)]
-    pub actor: Box<str>,
+    #[cbor(n(1), with = "numbered::shared_text")]
+    pub actor: Arc<str>,
     #[n(2)]
-    pub action: Box<str>,
+    pub action: Cow<'static, str>,
     #[n(3)]
     pub subject: Box<str>,
     /// The message of a refusal, which releases may word differently, and which is therefore not hashed. In a record
@@ -155,9 +157,11 @@ impl Audit {
                 Hashing::Release1Words => (format!("{detail}{words}"), None),
             };
             let Link { seq, hash } = self.head.link;
+            let same_actor = self.rows.get(&seq).map(|last| &last.actor).filter(|last| ***last == step.actor);
+            let actor = same_actor.cloned().unwrap_or_else(|| step.actor.as_str().into());
             let mut row = AuditRow {
                 time_ms: step.time_ms,
-                actor: step.actor.as_str().into(),
+                actor,
                 action: action.into(),
                 subject: subject.into(),
                 words: shown(words).into(),

@@ -48,16 +48,24 @@ impl Receipts {
     }
 
     pub fn keep(&mut self, call: CallKey, version: Version, result: Result<Reply, Error>) {
-        let mut row = self.0.remove(&call.boot).unwrap_or_default();
+        if !self.0.contains_key(&call.boot) {
+            self.open_session(call.boot);
+        }
+        let row = self.0.get_mut(&call.boot).expect("it is open");
         row.used = version;
         row.floor = call.floor.max(row.floor);
-        row.results = row.results.split_off(&row.floor);
+        while let Some(settled) = row.results.first_entry().filter(|first| *first.key() < row.floor) {
+            settled.remove();
+        }
         row.results.insert(call.seq, result);
+    }
+
+    fn open_session(&mut self, boot: u64) {
         if self.0.len() >= limits::CALL_SESSIONS
             && let Some((&oldest, _)) = self.0.iter().min_by_key(|(_, row)| row.used)
         {
             self.0.remove(&oldest);
         }
-        self.0.insert(call.boot, row);
+        self.0.insert(boot, Results::default());
     }
 }

@@ -1,6 +1,6 @@
 //! Applies one entry of the log, and hands each command to whatever carries it out.
 
-use super::command::{Asker, Body, Command, Entry};
+use super::command::{Body, Command, Entry};
 use super::state::Ledger;
 use super::tiers::set_tier;
 use super::{controllers, execution, recovery, removal, schedules, secrets, tiers, volumes};
@@ -40,9 +40,11 @@ pub(crate) fn apply(ledger: &mut Ledger, index: u64, bytes: &[u8]) -> Result<Ent
         Body::Commands { seq, commands } if current && seq == cluster.leadership.seq + 1 => {
             cluster.leadership.seq = seq;
             for (asker, command) in commands {
-                let Asker { actor, call } =
-                    asker.unwrap_or_else(|| Asker { actor: "leader".into(), call: None });
-                step.actor = actor;
+                let call = asker.as_ref().and_then(|asker| asker.call);
+                match asker {
+                    Some(asker) => step.actor = asker.actor,
+                    None => "leader".clone_into(&mut step.actor),
+                }
                 step.cluster = *ledger.cluster;
                 replies.push(run_once(ledger, &mut step, call, command));
                 ledger.audit.append(&mut step, hashing);

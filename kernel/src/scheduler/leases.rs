@@ -75,3 +75,32 @@ impl Watch {
         self.leased_at + outwait(lease)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::codec::Kind;
+    use crate::base::{Identity, Name};
+    use crate::features::workloads::InstanceRow;
+    use crate::format::{TableId, numbered};
+
+    /// Its end may commit at any moment, and its successor would then start beside it.
+    #[test]
+    fn a_revoked_lease_is_not_renewed_though_its_instance_is_still_active() {
+        let host = Identity::from_secret(&[1; 32]).id();
+        let fence = Fence::new(1);
+        let mut row = InstanceRow::new(Name::lossy("db"), 0, 1, host, Vec::new());
+        row.lease = Some(Duration::from_secs(5));
+        let mut ledger = Ledger::empty();
+        ledger.load_row(&TableId::Instances.key(&fence), &numbered::encode(Kind::Row, &row)).unwrap();
+        ledger.instances.index(fence);
+        let mut leases = Leases::default();
+        leases.on_instance(Instant::default(), &ledger, fence);
+
+        let renewed_at = Instant::from_micros(1);
+        assert_eq!(leases.renew(renewed_at, &ledger, host), [fence]);
+        leases.revoke(fence);
+        assert_eq!(leases.renew(Instant::from_micros(2), &ledger, host), []);
+        assert_eq!(leases.watch(fence).leased_at, renewed_at);
+    }
+}

@@ -279,6 +279,21 @@ fn one_exclusive_owner_and_fences_rise() {
 }
 
 #[test]
+fn a_leader_is_confirmed_only_by_a_majority_that_has_answered() {
+    let mut world = World::new(&Setup::new(1).controllers(3).hosts(0), false);
+    world.boot_all();
+    world.wait(10);
+    world.say("apply name=db replicas=1 lease_s=5");
+    assert_eq!(world.violation(), None);
+    let until = world.now() + Duration::from_secs(5);
+    while world.step(until) {
+        world.log.forget_messages();
+    }
+    let found = world.violation().expect("nothing fired");
+    assert!(found.invariant == "deposed-leaders-know-it" && found.message.contains("no majority"), "{found}");
+}
+
+#[test]
 fn healthy_work_stays() {
     fires("healthy-work-stays", "nothing was wrong", |world| {
         world.forge(Command::Instance(InstanceCommand::Stop { fence: Fence::new(1), cause: Cause::Lost }))

@@ -37,6 +37,8 @@ pub struct Jobs {
     claims_by_host: BTreeSet<(NodeId, Fence)>,
     /// The claims that have given up their slots.
     waiting_parents: BTreeSet<(NodeId, Fence)>,
+    /// Of the last submission.
+    last_kind: Option<KindId>,
 }
 
 impl Jobs {
@@ -49,6 +51,7 @@ impl Jobs {
             index: Index::default(),
             claims_by_host: BTreeSet::new(),
             waiting_parents: BTreeSet::new(),
+            last_kind: None,
         }
     }
 
@@ -105,7 +108,7 @@ impl Jobs {
         batch: Vec<Submission>,
         may_run: impl Fn(&Submission) -> Result<(), Error>,
     ) -> Result<Vec<JobId>, Error> {
-        let kinds: Vec<_> = batch.iter().map(|submission| submission.kind.id()).collect();
+        let kinds: Vec<_> = batch.iter().map(|submission| self.kind_id(&submission.kind)).collect();
         intake::check((&self.queue, &self.index, &self.rows), step, &batch, &kinds, may_run)?;
         let actor = Arc::<str>::from(&*step.actor);
         let mut ids = Vec::new();
@@ -149,6 +152,12 @@ impl Jobs {
             }
         }
         Ok(ids)
+    }
+
+    /// Submissions mostly repeat the last one's kind, and comparing is much cheaper than hashing.
+    fn kind_id(&mut self, kind: &JobKind) -> KindId {
+        let repeated = self.last_kind.filter(|last| self.kinds.get(last) == Some(kind));
+        *self.last_kind.insert(repeated.unwrap_or_else(|| kind.id()))
     }
 
     /// Its children are cancelled with it, and theirs.

@@ -2,7 +2,8 @@
 //!
 //! redb refuses everything after one error, until it has been opened again, and that reads the whole file. Worse,
 //! Linux marks the pages of a failed sync as clean: they can be read back, and the next sync succeeds without them.
-//! So this keeps the writes since the last good sync, and writes them all again before it tries another.
+//! So this keeps the writes since the last good sync, and writes them all again before it tries another. A large
+//! transaction is synced in parts, so that those copies stay small.
 
 use std::fs::File;
 use std::io;
@@ -25,6 +26,8 @@ const CLOSING: Duration = Duration::from_secs(5);
 const PAGE: usize = 4096;
 /// Bytes that are read or zeroed at once.
 const CHUNK: u64 = 1 << 20;
+/// The copies of unsynced writes may take this many bytes, or an eighth of the file if that is more.
+const UNSYNCED: u64 = 2 << 20;
 
 /// Has a file wait out errors rather than return them.
 pub(crate) struct DbError {
@@ -56,6 +59,7 @@ struct Shared {
 
 struct State {
     unsynced: Vec<(u64, Vec<u8>)>,
+    unsynced_bytes: u64,
     /// The length that redb has set. The file is longer while its end serves as the reserve.
     length: u64,
     reserve: Reserve,
@@ -91,7 +95,7 @@ impl DbFile {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it is empty"));
         }
         let reserve = Reserve::new(file, path, reserve);
-        let state = Mutex::new(State { unsynced: Vec::new(), length, reserve, failure: None });
+        let state = Mutex::new(State { unsynced: Vec::new(), unsynced_bytes: 0, length, reserve, failure: None });
         Ok(Self(Arc::new(Shared { name: path.display().to_string(), backend, state })))
     }
 
@@ -131,6 +135,19 @@ impl DbFile {
             backend.sync_data()
         };
         copy().map_err(io::Error::other)
+    }
+
+    fn sync(&self, state: &mut State) -> Io {
+        let backend = &self.0.backend;
+        self.persist(state, |state, again| {
+            for (offset, bytes) in state.unsynced.iter().filter(|_| again) {
+                backend.write(*offset, bytes)?;
+            }
+            backend.sync_data()
+        })?;
+        state.unsynced = Vec::new();
+        state.unsynced_bytes = 0;
+        Ok(())
     }
 
     /// `attempt` is told whether it has failed before.
@@ -191,23 +208,16 @@ impl StorageBackend for DbFile {
     }
 
     fn sync_data(&self) -> Io {
-        let state = &mut *self.0.state.lock();
-        let backend = &self.0.backend;
-        self.persist(state, |state, again| {
-            for (offset, bytes) in state.unsynced.iter().filter(|_| again) {
-                backend.write(*offset, bytes)?;
-            }
-            backend.sync_data()
-        })?;
-        state.unsynced = Vec::new();
-        Ok(())
+        self.sync(&mut self.0.state.lock())
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> Io {
         let state = &mut *self.0.state.lock();
         self.persist(state, |_, _| self.0.backend.write(offset, bytes))?;
         state.unsynced.push((offset, bytes.to_vec()));
-        Ok(())
+        state.unsynced_bytes += bytes.len() as u64;
+        // The kernel may write any page early, so redb cannot tell.
+        if state.unsynced_bytes > UNSYNCED.max(state.length / 8) { self.sync(state) } else { Ok(()) }
     }
 
     fn close(&self) -> Io {
@@ -242,5 +252,23 @@ impl StorageBackend for DbFile {
 impl std::fmt::Debug for DbFile {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("DbFile").field(&self.0.name).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_transaction_is_not_kept_whole_in_memory() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("db");
+        std::fs::write(&path, vec![0; 4 << 20]).unwrap();
+        let file = DbFile::open(&path, 0).unwrap();
+        for offset in (0..4 << 20).step_by(PAGE) {
+            file.write(offset, &[1; PAGE]).unwrap();
+            assert!((file.0.state.lock().unsynced.len() * PAGE) as u64 <= UNSYNCED);
+        }
+        assert!(std::fs::read(&path).unwrap() == vec![1; 4 << 20]);
     }
 }

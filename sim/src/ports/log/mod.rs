@@ -141,6 +141,12 @@ impl Log {
         self.late = late;
     }
 
+    /// As if no message had ever arrived.
+    #[cfg(test)]
+    pub fn forget_messages(&mut self) {
+        self.heard.clear();
+    }
+
     pub fn is_reliable(&self) -> bool {
         self.lose == 0 && self.late == 0
     }
