@@ -14,6 +14,7 @@ use crate::http::address;
 use crate::jobs::JobVerb;
 use crate::label::label;
 use crate::nodes::{NodeVerb, TimingFlags};
+use crate::images::ImageVerb;
 use crate::packages::{Pack, PackageVerb};
 use crate::placement::PlacementVerb;
 use crate::schedules::ScheduleVerb;
@@ -116,6 +117,9 @@ pub enum Verb {
     /// Verify, list or revoke packages
     #[command(subcommand)]
     Package(PackageVerb),
+    /// List or revoke container images
+    #[command(subcommand)]
+    Image(ImageVerb),
     /// Set, list or remove secrets, or rotate the key that they are under
     #[command(subcommand)]
     Secret(SecretVerb),

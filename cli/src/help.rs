@@ -75,6 +75,7 @@ ingress set proxy
 ingress clear
 job submit --wait -- cargo test
 job submit --package ci.moor --attempts 2 -- --suite unit
+job submit --wait --image alpine:3 -- echo hello
 job submit nightly.toml
 job submit --after 7,8 -- ./merge
 job ls --state failed
@@ -102,6 +103,8 @@ package verify app.moor
 package ls
 package revoke app.moor
 package revoked
+image ls
+image revoke sha256:HEX
 secret set db/password < password.txt
 secret set --file tls/cert=cert.pem --file tls/key=key.pem
 secret ls

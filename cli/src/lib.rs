@@ -17,6 +17,7 @@ mod demo;
 mod doctor;
 mod help;
 mod http;
+mod images;
 mod jobs;
 mod journal;
 mod label;
@@ -86,7 +87,7 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
     let is_a_workloads = args.dir.is_none() && std::env::var_os("MOORLINE_PLANE").is_some();
     let attach = async || if is_a_workloads { Plane::from_env() } else { Plane::attach(dir()?).await };
     let plane = async || {
-        let plane = attach().await?;
+        let plane = attach().await?.watching_pulls(progress::show_pull);
         if args.stale {
             output::mark_stale();
         }
@@ -118,6 +119,7 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::State(verb) => actors::state(verb, &plane().await?, out).await,
         Verb::Pack(pack) => packages::pack(pack, dir, out),
         Verb::Package(verb) => packages::run(verb, plane, out).await,
+        Verb::Image(verb) => images::run(verb, &plane().await?, out).await,
         Verb::Nodes => nodes::list(&plane().await?, out).await,
         Verb::Node(verb) => nodes::run(verb, &plane().await?, out).await,
         Verb::Controllers(ControllersVerb::Recover { epoch, force }) => {

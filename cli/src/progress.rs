@@ -1,16 +1,30 @@
 //! A sign of life from work that has no steps to report.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crate::output::note;
+use moorline::PullProgress;
+
+use crate::output::{note, size};
 use crate::status_line::StatusLine;
 
 /// Work that ends sooner says nothing.
 const QUIET: Duration = Duration::from_secs(2);
 const REDRAW_EVERY: Duration = Duration::from_secs(1);
 const LOG_EVERY: Duration = Duration::from_secs(5);
+
+/// What has been heard of a pull since the last report.
+static PULL: Mutex<Option<String>> = Mutex::new(None);
+
+fn pull() -> MutexGuard<'static, Option<String>> {
+    PULL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn show_pull(PullProgress { image, bytes, total, .. }: &PullProgress) {
+    *pull() = Some(format!("; {} of {} of {image} pulled", size(*bytes), size(*total)));
+}
 
 /// Until it is dropped, says what is being done: in place on a terminal, and otherwise line by line.
 #[must_use]
@@ -31,7 +45,8 @@ impl Progress {
             }
             let line = StatusLine::open();
             loop {
-                let text = format!("{doing}: {}s so far", began.elapsed().as_secs());
+                let pull = pull().take().unwrap_or_default();
+                let text = format!("{doing}: {}s so far{pull}", began.elapsed().as_secs());
                 match &line {
                     Some(line) => line.set(text),
                     None => note(text),

@@ -56,6 +56,11 @@ pub enum StreamRequest {
     Call(Option<Fence>),
     /// For calls to the actors on that node, each of which is judged by itself.
     Actors,
+    /// The pieces of a package or a layer, for the instance or the claim with this fence.
+    Pieces {
+        blob: Blob,
+        fence: Fence,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -209,6 +209,11 @@ pub const PACKAGE_ITEMS: usize = 16;
 pub const PACKAGE_VARIABLES: usize = 128;
 /// Bytes of unpacked packages on a host, unless its owner says otherwise.
 pub const PACKAGE_CACHE: u64 = 10 << 30;
+/// For how long a host serves a package or a layer to others, after it has fetched it.
+pub const SHARING: Duration = Duration::from_secs(300);
+/// Layers of an image, and the bytes that one may unpack to.
+pub const LAYERS: usize = 127;
+pub const LAYER_BYTES: u64 = 64 << 30;
 /// Revoked packages and signers. A further one is refused.
 pub const REVOCATIONS: usize = 10_000;
 

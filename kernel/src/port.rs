@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::access::{Access, Credential};
 use crate::api::{Event, Principal, Reply, Request};
-use crate::base::{Addr, Digest, Error, Instant, Name, NodeId, Site};
-pub use crate::model::LogChunk;
+use crate::base::{Addr, Error, Instant, Name, NodeId, Site};
 use crate::model::{
     Assignment, Backends, Blob, Check, Consumption, Exit, Fence, Isolation, JobResult, Ports, Secrets,
     Version, Vitals, VolumeAssignment, VolumeId, VolumeProgress,
 };
+pub use crate::model::{Cached, LogChunk};
 
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -294,7 +294,7 @@ pub struct Source {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RuntimeCommand {
-    /// Puts its package in the cache, and its input where it will look for it. Answered by `Supplied`, unless it is
+    /// Puts its package or its layers in the cache, and its input where it will look for it. Answered by `Supplied`, unless it is
     /// cleared first.
     Supply {
         assignment: Assignment,
@@ -310,7 +310,7 @@ pub enum RuntimeCommand {
     Clear {
         fence: Fence,
     },
-    /// Deletes a package that nothing uses from the cache, or what has arrived of it.
+    /// Deletes a package or a layer that nothing uses from the cache, or what has arrived of it.
     Evict(Cached),
     /// Answered by `Started`, `Refused` or `Exited`. If the instance is running already, it is left alone.
     Start(Launch),
@@ -427,19 +427,6 @@ pub enum RuntimeEvent {
         id: u64,
         chunk: LogChunk,
     },
-}
-
-/// A package in a host's cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Cached {
-    pub id: Digest,
-    pub bytes: u64,
-}
-
-impl From<&crate::model::PackageRef> for Cached {
-    fn from(package: &crate::model::PackageRef) -> Self {
-        Self { id: package.head.id(), bytes: package.head.bytes }
-    }
 }
 
 /// One run of an instance: a local restart keeps the fence and raises the count.

@@ -43,10 +43,10 @@ pub use client::job::{Job, JobFile, JobType, read_jobs};
 pub use client::peer::{Peer, read_peers};
 pub use client::schedule::{Schedule, read_schedules};
 pub use client::timing::Timing;
-pub use client::workload::{Check, ConfigFile, Update, Workload, read_workloads};
+pub use client::workload::{Check, ConfigFile, Network, Update, Workload, read_workloads};
 pub use client::{
     ActorRef, ActorType, ApplyAll, ApplyPeers, CutoverBatch, Deployment, Events, Invitation, Invite,
-    JobHandle, JobLogChunk, JobLogs, Jobs, LogLine, Logs, Plane, Progress, Queue, Rebalance, Retire, Secret,
+    JobHandle, JobLogChunk, JobLogs, Jobs, LogLine, Logs, Plane, Progress, PullProgress, Queue, Rebalance, Retire, Secret,
 };
 pub use files::{parse_duration, parse_lifetime, parse_size, read_bundle};
 pub use mesh::{Endpoints, Incoming, Stream};
@@ -55,7 +55,7 @@ pub use moorline_kernel::api::{
     Applied, AppliedSchedule, AuditCheck, AuditRecord, BackupInfo, Capacity, ClaimInfo, ControllerInfo,
     ControllerLink, ControllerState, CutoverInfo, CutoverItem, CutoverState, DataKeyInfo, Disposition,
     Endpoint, Event, Explanation, FactInfo, FactValue, FederationInfo, Forecast, GpuInfo, Health,
-    IngressInfo, InstanceInfo, InstanceState, InvitationInfo, InvitationState, JobInfo, JobPhase, JobState,
+    ImageInfo, IngressInfo, InstanceInfo, InstanceState, InvitationInfo, InvitationState, JobInfo, JobPhase, JobState,
     JoinInfo, JoinToken, Lack, LocalInfo, Miss, Move, NodeInfo, NodeVitals, Origin, PackageInfo, PeerFailure,
     PeerInfo, QueueInfo, Recovered, Removal, RetirementInfo, RetirementState, Revocations, Role,
     ScheduleInfo, ScorePart, Scored, SecretInfo, SecretReceipt, SigningKeyInfo, SnapshotInfo, SnapshotState,

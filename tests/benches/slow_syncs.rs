@@ -99,7 +99,11 @@ async fn main() {
         let (old, new) = runs[RUNS / 2];
         println!(
             "pauses of up to {longest_pause:?}: release 1 {:.0} writes/s of {:.1} syncs, this {:.0} of {:.1}, {:.2} times",
-            old.rate, old.syncs, new.rate, new.syncs, new.rate / old.rate
+            old.rate,
+            old.syncs,
+            new.rate,
+            new.syncs,
+            new.rate / old.rate
         );
     }
 }

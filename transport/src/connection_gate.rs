@@ -22,11 +22,13 @@ pub(crate) struct ConnectionGate {
     handshakes: HashMap<ConnectionId, Option<IpAddr>>,
     /// Whether dials go out. Kademlia would dial whatever a stranger had announced.
     pub dialling: bool,
+    /// The peer of each relayed connection. It may be dialled at the addresses that it gives, to punch a hole.
+    circuits: HashMap<ConnectionId, PeerId>,
 }
 
 impl ConnectionGate {
     pub fn new(dialling: bool) -> Self {
-        Self { handshakes: HashMap::new(), dialling }
+        Self { handshakes: HashMap::new(), dialling, circuits: HashMap::new() }
     }
 }
 
@@ -65,11 +67,12 @@ impl NetworkBehaviour for ConnectionGate {
     fn handle_pending_outbound_connection(
         &mut self,
         _: ConnectionId,
-        _: Option<PeerId>,
-        _: &[Multiaddr],
+        peer: Option<PeerId>,
+        addresses: &[Multiaddr],
         _: Endpoint,
     ) -> Result<Vec<Multiaddr>, ConnectionDenied> {
-        self.dialling
+        let punches = || !addresses.is_empty() && self.circuits.values().any(|other| Some(*other) == peer);
+        (self.dialling || punches())
             .then(Vec::new)
             .ok_or_else(|| ConnectionDenied::new("this node was not told to discover"))
     }
@@ -86,8 +89,13 @@ impl NetworkBehaviour for ConnectionGate {
     }
 
     fn on_swarm_event(&mut self, event: FromSwarm) {
-        if let FromSwarm::ListenFailure(failure) = event {
-            self.handshakes.remove(&failure.connection_id);
+        match event {
+            FromSwarm::ListenFailure(failure) => _ = self.handshakes.remove(&failure.connection_id),
+            FromSwarm::ConnectionEstablished(new) if new.endpoint.is_relayed() => {
+                self.circuits.insert(new.connection_id, new.peer_id);
+            }
+            FromSwarm::ConnectionClosed(old) => _ = self.circuits.remove(&old.connection_id),
+            _ => {}
         }
     }
 

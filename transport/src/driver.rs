@@ -349,6 +349,11 @@ impl<T: Send + 'static> Driver<T> {
             BehaviourEvent::Opener(accepted) => self.on_accepted(accepted),
             BehaviourEvent::Identify(identify::Event::Received { connection_id, info, .. }) => {
                 let Some(via) = self.pool.get_mut(connection_id) else { return };
+                if self.policies.of(&via.handle.peer).member && !via.relayed {
+                    let listeners = Vec::from_iter(self.swarm.listeners().cloned());
+                    let puncher = &mut self.swarm.behaviour_mut().hole_puncher;
+                    relay::offer_outer_addresses(puncher, &info.observed_addr, &listeners);
+                }
                 let kademlia = &mut self.swarm.behaviour_mut().kademlia;
                 self.discovery.on_identified(kademlia, via, info, &self.policies);
             }

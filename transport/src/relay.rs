@@ -1,15 +1,25 @@
 //! libp2p's circuit relay. A circuit carries a connection of its own, so the relay can read none of it.
+//!
+//! Once two nodes have a circuit, both try at once to dial each other from their listening ports (DCUtR). If that passes
+//! their NATs, later streams take the direct connection.
 
 use std::collections::{HashMap, HashSet};
 
 use libp2p::core::transport::ListenerId;
 use libp2p::multiaddr::Protocol;
+use libp2p::swarm::{FromSwarm, NetworkBehaviour, NewExternalAddrCandidate};
 use libp2p::{Multiaddr, PeerId};
+
+use crate::address::ip_of;
 
 #[cfg(feature = "relay")]
 pub(crate) type Server = libp2p::relay::Behaviour;
 #[cfg(feature = "relay")]
 pub(crate) type Client = libp2p::relay::client::Behaviour;
+#[cfg(feature = "relay")]
+pub(crate) type HolePuncher = libp2p::dcutr::Behaviour;
+#[cfg(not(feature = "relay"))]
+pub(crate) type HolePuncher = libp2p::swarm::dummy::Behaviour;
 #[cfg(not(feature = "relay"))]
 pub(crate) type Server = libp2p::swarm::dummy::Behaviour;
 #[cfg(not(feature = "relay"))]
@@ -38,6 +48,22 @@ pub(crate) fn is_circuit(address: &Multiaddr) -> bool {
     address.iter().any(|part| part == Protocol::P2pCircuit)
 }
 
+/// A relay has seen this node at `observed`. Most NATs keep the number of a port, so each listener is likely to be there.
+pub(crate) fn offer_outer_addresses(
+    puncher: &mut HolePuncher,
+    observed: &Multiaddr,
+    listeners: &[Multiaddr],
+) {
+    let Some(outer) = ip_of(observed) else { return };
+    for listener in
+        listeners.iter().filter(|one| ip_of(one).is_some_and(|ip| ip.is_ipv4() == outer.is_ipv4()))
+    {
+        if let Some(addr) = &listener.replace(0, |_| Some(outer.into())) {
+            puncher.on_swarm_event(FromSwarm::NewExternalAddrCandidate(NewExternalAddrCandidate { addr }));
+        }
+    }
+}
+
 /// A relay that serves only the peers that `policies` allows, with no limit on time or bytes.
 #[cfg(feature = "relay")]
 pub(crate) fn server(me: PeerId, policies: &crate::policy::PeerPolicies) -> Server {
@@ -45,7 +71,6 @@ pub(crate) fn server(me: PeerId, policies: &crate::policy::PeerPolicies) -> Serv
 
     use libp2p::relay::{Config, RateLimiter};
     use libp2p::swarm::behaviour::ExternalAddrConfirmed;
-    use libp2p::swarm::{FromSwarm, NetworkBehaviour};
 
     let members_only = || -> Vec<Box<dyn RateLimiter>> {
         let policies = policies.clone();

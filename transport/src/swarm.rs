@@ -34,6 +34,7 @@ pub(crate) struct Behaviour {
     pub kademlia: Kademlia,
     relay_server: relay::Server,
     relay_client: relay::Client,
+    pub hole_puncher: relay::HolePuncher,
 }
 
 #[cfg_attr(not(feature = "relay"), expect(unused_variables))]
@@ -83,6 +84,10 @@ pub(crate) fn build(config: &Config, policies: &PeerPolicies) -> io::Result<Swar
         kademlia: routing::new(me, !config.listen.is_empty()),
         relay_server,
         relay_client,
+        #[cfg(feature = "relay")]
+        hole_puncher: relay::HolePuncher::new(me),
+        #[cfg(not(feature = "relay"))]
+        hole_puncher: libp2p::swarm::dummy::Behaviour,
     };
     let settings = libp2p::swarm::Config::with_tokio_executor()
         .with_idle_connection_timeout(config.dial_deadline * 2)

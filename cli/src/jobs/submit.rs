@@ -14,11 +14,11 @@ use crate::output::io_error;
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("what").required(true).multiple(true))]
 #[command(
-    override_usage = "moorline job submit [OPTIONS] [FILE | --package <FILE> | --type <NAME>] [-- <CMD>...]"
+    override_usage = "moorline job submit [OPTIONS] [FILE | --package <FILE> | --image <IMAGE> | --type <NAME>] [-- <CMD>...]"
 )]
 pub struct Submit {
     /// A job file, with a workload's keys. Flags go over it
-    #[arg(group = "what", conflicts_with_all = ["package", "job_type"])]
+    #[arg(group = "what", conflicts_with_all = ["package", "image", "job_type"])]
     file: Option<PathBuf>,
     /// The command or, for anything else, further arguments
     #[arg(last = true, group = "what", value_name = "CMD")]
@@ -26,6 +26,9 @@ pub struct Submit {
     /// Run this package's entry point
     #[arg(long, group = "what", value_name = "FILE", conflicts_with = "job_type")]
     package: Option<PathBuf>,
+    /// Run a container from this image or archive. CMD replaces the image's command
+    #[arg(long, group = "what", conflicts_with_all = ["package", "job_type"])]
+    image: Option<String>,
     /// Run the handler that hosts have registered for this type. Its input is JSON
     #[arg(long = "type", group = "what", value_name = "NAME")]
     job_type: Option<String>,
@@ -93,6 +96,7 @@ impl Submit {
             (Some(file), ..) => read_file(file)?,
             (_, Some(package), _) => one(Job::package(&Package::open(package)?)),
             (_, _, Some(name)) => one(Job::of_type(name)),
+            _ if let Some(image) = &self.image => one(Job::image(image)),
             _ => one(Job::command([""; 0])),
         };
         if self.key.is_some() && jobs.len() > 1 {

@@ -12,6 +12,10 @@ pub enum BlobRequest {
     Stock(Vec<Blob>),
     /// Whether a node that asks this one for the blob, under this token, may have it.
     MayRead { peer: NodeId, blob: Blob, fence: Option<Fence> },
+    /// The same, from a host that another has asked.
+    MayShare { peer: NodeId, blob: Blob, fence: Fence },
+    /// A host is about to fetch a package or a layer, and will share it. Answered with the hosts to ask.
+    Sharers { host: NodeId, blob: Blob, fence: Fence },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

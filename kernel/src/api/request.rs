@@ -5,16 +5,17 @@ use serde::{Deserialize, Serialize};
 use super::{
     AdmissionRequest, Applied, AppliedSchedule, AuditCheck, AuditRecord, BackupPage, BlobRequest,
     ControllerInfo, CutoverInfo, CutoverRequest, DataKeyInfo, Endpoint, Explanation, FederationInfo,
-    IngressInfo, InstanceInfo, InvitationInfo, JobInfo, JobRequest, JoinInfo, JoinToken, LocalInfo, Move,
-    Needs, NodeInfo, PackageInfo, PackageRequest, PeerInfo, Permission, QueueInfo, Revocations, ScheduleInfo,
-    ScheduleRequest, SecretInfo, SecretRequest, SnapshotInfo, SnapshotRequest, StateInfo, StateRequest,
-    SyncReport, TrustBundle, VolumeInfo, VolumeRequest, WorkloadInfo,
+    FoundImage, ImageInfo, ImageRequest, IngressInfo, InstanceInfo, InvitationInfo, JobInfo, JobRequest,
+    JoinInfo, JoinToken, LocalInfo, Move, Needs, NodeInfo, PackageInfo, PackageRequest, PeerInfo, Permission,
+    QueueInfo, Revocations, ScheduleInfo, ScheduleRequest, SecretInfo, SecretRequest, SnapshotInfo,
+    SnapshotRequest, StateInfo, StateRequest, SyncReport, TrustBundle, VolumeInfo, VolumeRequest,
+    WorkloadInfo,
 };
-use crate::base::{Addr, Name, NodeId};
+use crate::base::{Addr, Name, NodeId, Plain};
 use crate::format::numbered;
 use crate::model::{
-    ApplyTerms, Blob, Fence, Found, Hold, JobId, Labels, LogChunk, Payload, PeerEntry, Replicas, Revision,
-    Selector, Spec, Tier, Timing, Version, Written,
+    ApplyTerms, Blob, Fence, Found, Hold, JobId, Labels, Layer, LogChunk, Payload, PeerEntry, Replicas,
+    Revision, Selector, Spec, Tier, Timing, Version, Written,
 };
 
 /// Where a `node` is a string, it is a name, an id, or an unambiguous part of an id.
@@ -76,6 +77,7 @@ pub enum Request {
     State(StateRequest),
     Blob(BlobRequest),
     Package(PackageRequest),
+    Image(ImageRequest),
     Retire {
         node: String,
         lost: bool,
@@ -254,7 +256,10 @@ impl Request {
             | Self::Job(Job::Show(_) | Job::Await(_) | Job::List { .. } | Job::Logs { .. } | Job::Queue)
             | Self::Schedule(Schedule::List { .. })
             | Self::State(StateRequest::List)
-            | Self::Blob(BlobRequest::MayRead { .. })
+            | Self::Blob(
+                BlobRequest::MayRead { .. } | BlobRequest::MayShare { .. } | BlobRequest::Sharers { .. },
+            )
+            | Self::Image(ImageRequest::List)
             | Self::Package(Package::List | Package::Revocations) => reads(View),
             Self::Apply { dry_run, .. } | Self::Rebalance { dry_run, .. } => {
                 Needs { permission: Operate, writes: !dry_run }
@@ -281,9 +286,13 @@ impl Request {
             | Self::State(StateRequest::Write { .. } | StateRequest::Remove(_))
             | Self::Blob(BlobRequest::Stock(_)) => writes(Operate),
             // These show variables, and values.
-            Self::Definition(_) | Self::State(StateRequest::Read { .. }) => reads(Operate),
+            Self::Definition(_)
+            | Self::State(StateRequest::Read { .. })
+            | Self::Image(ImageRequest::Find(_) | ImageRequest::Layers(_)) => reads(Operate),
             // These change nothing, but what they return lets its holder in.
-            Self::Backup | Self::Admission(Join::Secret | Join::Draft { .. }) => reads(Administer),
+            Self::Backup
+            | Self::Image(ImageRequest::Login { .. })
+            | Self::Admission(Join::Secret | Join::Draft { .. }) => reads(Administer),
             Self::ApplyPeers { dry_run, .. } => Needs { permission: Administer, writes: !dry_run },
             Self::ApplyPeerFile { .. }
             | Self::AddPeer(_)
@@ -378,6 +387,13 @@ pub enum Reply {
     States(Vec<StateInfo>),
     Lacking(Vec<Blob>),
     Packages(Vec<PackageInfo>),
+    Images(Vec<ImageInfo>),
+    Image(Box<FoundImage>),
+    Layers(Vec<Layer>),
+    #[serde(skip)]
+    Login(Plain),
+    /// Each with its addresses.
+    Sharers(Vec<(NodeId, Vec<Addr>)>),
     Revocations(Revocations),
     ThisNode(Box<LocalInfo>),
     /// The leader's answer to `Backup`: how far the caller's ledger must be before it is copied.

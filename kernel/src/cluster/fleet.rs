@@ -321,7 +321,9 @@ impl Fleet {
 
     /// The hosts that have a replica's `caches`, and after them a few that have its package.
     pub fn warm_for(&self, template: &Template, mut caches: Vec<NodeId>) -> Vec<NodeId> {
-        if let Some(id) = template.package.as_ref().map(|package| package.head.id()) {
+        let variants = template.image().into_iter().flat_map(|image| image.variants.values());
+        let top_layers = variants.filter_map(|variant| Some(variant.cached().last()?.id));
+        for id in template.package.iter().map(|package| package.head.id()).chain(top_layers) {
             let hosts = self.warm.range((id, NodeId::LEAST)..).take_while(|(other, _)| *other == id);
             caches.extend(hosts.map(|(_, node)| *node).take(WARM));
         }

@@ -55,7 +55,7 @@ impl Receipts {
         row.used = version;
         row.floor = call.floor.max(row.floor);
         while let Some(settled) = row.results.first_entry().filter(|first| *first.key() < row.floor) {
-            settled.remove();
+            drop(settled.remove());
         }
         row.results.insert(call.seq, result);
     }

@@ -2,20 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use crate::base::{Instant, Name, NodeId};
+use crate::base::{Addr, Instant, Name, NodeId};
 use crate::cluster::{Contact, Fleet};
-use crate::features::blobs::Staging;
+use crate::features::blobs::{Staging, Swarms};
 use crate::features::jobs::{ClaimWatch, Ending, JobCommand, JobWaiters};
 use crate::features::schedules::SlotClock;
 use crate::io::Io;
 use crate::ledger::{Command, Ledger};
-use crate::model::{Blob, Caller, Fence, JobId, Version};
+use crate::model::{Blob, Caller, Fence, JobId, Tier, Version};
 use crate::scheduler::Scheduler;
 
 pub(super) struct JobWork {
     claims: ClaimWatch,
     waiters: JobWaiters,
     staging: Staging,
+    swarms: Swarms,
     slots: SlotClock,
     /// The claims that await a child, and have yet to give up their slots.
     yields: BTreeSet<Fence>,
@@ -27,6 +28,7 @@ impl JobWork {
             claims: ClaimWatch::default(),
             waiters: JobWaiters::new(io, &ledger.jobs),
             staging: Staging::default(),
+            swarms: Swarms::default(),
             slots: SlotClock::new(&ledger.schedules),
             yields: BTreeSet::new(),
         };
@@ -84,6 +86,28 @@ impl JobWork {
         if let Some(host) = self.staging.on_fetch_failed(ledger.blob_view(), fleet, blob, why) {
             self.claims.touch(host);
         }
+    }
+
+    /// The hosts from which this one is to fetch the blob, with their addresses.
+    pub fn sharers(
+        &mut self,
+        io: &Io,
+        ledger: &Ledger,
+        fleet: &Fleet,
+        host: NodeId,
+        blob: Blob,
+    ) -> Vec<(NodeId, Vec<Addr>)> {
+        let addresses = |node| fleet.addresses(io, ledger.cluster_view(), node);
+        let can_serve = |node| {
+            fleet.get(&node).is_some_and(Contact::is_heard)
+                && ledger.nodes.get(&node).is_some_and(|row| row.tier > Tier::Discovered)
+                && !addresses(node).is_empty()
+        };
+        self.swarms
+            .join(io.now, blob, host, can_serve)
+            .into_iter()
+            .map(|node| (node, addresses(node)))
+            .collect()
     }
 
     /// A caller is about to name these.

@@ -455,6 +455,10 @@ impl Leader {
             (Ok(Action::RemoveController(node)), _) => {
                 self.member_changes.begin_removal(io, Some(caller), actor, node)
             }
+            (Ok(Action::Share(host, blob)), _) => {
+                let sharers = self.jobs.sharers(io, ledger, &self.fleet, host, blob);
+                io.answer(caller, Ok(Reply::Sharers(sharers)))
+            }
             (Ok(Action::AskHost { host, fence, offset }), _) => {
                 self.log_reads.ask(io, caller, host, fence, offset)
             }

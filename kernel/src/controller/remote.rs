@@ -1,9 +1,10 @@
 //! Calls from running work, and from the application on a host. The ledger says what each may do.
 
-use crate::api::{BlobRequest, JobRequest, Remote, Request, StateRequest};
+use crate::api::{BlobRequest, ImageRequest, JobRequest, Remote, Request, StateRequest};
 use crate::base::{Error, ErrorCode};
 use crate::features::jobs::JobCommand;
 use crate::ledger::{Command, Holder, Ledger};
+use crate::model::Tier;
 
 pub(super) fn authorize(
     ledger: &Ledger,
@@ -21,6 +22,14 @@ pub(super) fn authorize(
                 Err(ErrorCode::Forbidden.with("only the node that runs an instance can ask for its state"))
             }
         };
+    }
+    let is_trusted = || ledger.nodes.get(&machine).is_some_and(|row| row.tier > Tier::Discovered);
+    match request {
+        Request::Blob(BlobRequest::Sharers { host, .. }) if fence.is_none() && *host == machine => {
+            return Ok(());
+        }
+        Request::Blob(BlobRequest::MayShare { .. }) if fence.is_none() && is_trusted() => return Ok(()),
+        _ => {}
     }
     let Some(fence) = fence else {
         return match ledger.nodes.get(&machine).is_some_and(|row| row.is_member()) {
@@ -41,6 +50,7 @@ pub(super) fn authorize(
             holder.check_readable(*job)
         }
         Request::Blob(BlobRequest::Stock(_)) if holder.may_submit_any() => Ok(()),
+        Request::Image(ImageRequest::Find(digest)) if holder.runs_image(*digest) => Ok(()),
         _ => Err(ErrorCode::Forbidden
             .with("running work can only submit the jobs in its `may_submit`, and follow those")),
     }

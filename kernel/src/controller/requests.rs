@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::node_views;
 use super::reader::Reader;
 use crate::access::Credential;
-use crate::api::{BlobRequest, JobRequest, PackageRequest, Reply, Request};
+use crate::api::{BlobRequest, FoundImage, ImageRequest, JobRequest, PackageRequest, Reply, Request};
 use crate::base::{Entropy, Error, ErrorCode, Identity, NodeId};
 use crate::cluster::{Fleet, Handling, MemberChange, MemberChanges, NodeCommand, PeerControllers};
 use crate::features::admission::AdmissionCall;
@@ -20,7 +20,9 @@ use crate::features::{schedules, volumes};
 use crate::io::Io;
 use crate::ledger::{Command, Ledger};
 use crate::limits;
-use crate::model::{Caller, Facts, Fence, JobId, Membership, PeerList, Replicas, Revocation, Selector, Spec};
+use crate::model::{
+    Blob, Caller, Facts, Fence, JobId, Membership, PeerList, Replicas, Revocation, Selector, Spec,
+};
 use crate::scheduler::Scheduler;
 
 /// Audit records in one reply.
@@ -36,6 +38,8 @@ pub(super) enum Action {
     PeerFile(PeerList),
     Invite(NodeId, Membership),
     RemoveController(NodeId),
+    /// The host is about to fetch the blob.
+    Share(NodeId, Blob),
     AskHost {
         host: NodeId,
         fence: Fence,
@@ -179,10 +183,21 @@ pub(super) fn handle(
             Action::of(ledger.blob_view().stock(blobs)?, Command::Blob)
         }
         Request::Blob(BlobRequest::MayRead { peer, blob, fence }) => {
-            if !fence.is_some_and(|fence| ledger.may_read(peer, blob, fence)) {
-                return Err(ErrorCode::Forbidden.with("its token is stale, or is not for that blob"));
-            }
-            Answer(Reply::Done)
+            check_token(ledger, peer, blob, fence).map(|()| Answer(Reply::Done))?
+        }
+        Request::Blob(BlobRequest::MayShare { peer, blob, fence }) => {
+            check_token(ledger, peer, blob, Some(fence)).map(|()| Answer(Reply::Done))?
+        }
+        Request::Blob(BlobRequest::Sharers { host, blob, fence }) => {
+            check_token(ledger, host, blob, Some(fence)).map(|()| Action::Share(host, blob))?
+        }
+        Request::Image(ImageRequest::List) => Answer(Reply::Images(ledger.blob_view().image_infos())),
+        Request::Image(ImageRequest::Find(digest)) => Answer(Reply::Image(Box::new(FoundImage {
+            image: ledger.blob_view().stored_image(digest).cloned(),
+            architectures: ledger.architectures(),
+        }))),
+        Request::Image(ImageRequest::Layers(digests)) => {
+            Answer(Reply::Layers(ledger.blob_view().stored_layers(digests)))
         }
         Request::Package(PackageRequest::List) => Answer(Reply::Packages(ledger.blob_view().packages())),
         Request::Package(PackageRequest::Revocations) => {
@@ -321,6 +336,7 @@ pub(super) fn handle(
         Request::Backup => Answer(Reply::Reached(ledger.cluster.version)),
         Request::Stale(request) if request.is_read() => handle(reader, caller, *request, entropy)?,
         Request::Stale(_)
+        | Request::Image(ImageRequest::Login { .. })
         | Request::MoreBackup(_)
         | Request::KeepBlobs
         | Request::Joined
@@ -330,6 +346,13 @@ pub(super) fn handle(
             return Err(ErrorCode::Invalid.with("only a read can be asked for as stale"));
         }
     })
+}
+
+fn check_token(ledger: &Ledger, peer: NodeId, blob: Blob, fence: Option<Fence>) -> Result<(), Error> {
+    match fence.is_some_and(|fence| ledger.may_read(peer, blob, fence)) {
+        true => Ok(()),
+        false => Err(ErrorCode::Forbidden.with("its token is stale, or is not for that blob")),
+    }
 }
 
 /// For the logs of an instance or a claim.

@@ -9,7 +9,7 @@ use super::leader::Leader;
 use super::storage::Storage;
 use super::transfers::{Fetched, Transfers};
 use super::{blob_sources, proposals, requests};
-use crate::api::{Event, Principal, Reply, Request};
+use crate::api::{Event, ImageRequest, Principal, Reply, Request};
 use crate::base::{Error, ErrorCode, Identity, Instant, Name, NodeId};
 use crate::cluster::{Calls, Change, Due, Era, PING, PeerControllers, Route, deposed};
 use crate::features::blobs::BlobReplicas;
@@ -364,6 +364,11 @@ impl Controller {
             Request::MoreBackup(backup) => {
                 let reply = self.backups.next_page(io.now, &mut self.ledger, backup);
                 io.reply(id, reply);
+            }
+            Request::Image(ImageRequest::Login { secret, workload }) => {
+                let key = self.ledger.vault.data_key(&self.identity);
+                let login = key.and_then(|key| self.ledger.secrets.login(&key, &secret, workload.as_ref()));
+                io.reply(id, login.map(Reply::Login));
             }
             Request::KeepBlobs => {
                 self.backups.keep_blobs(io.now);

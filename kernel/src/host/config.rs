@@ -55,6 +55,12 @@ impl Admission<'_> {
         self.0.template.package.as_deref().map(Into::into)
     }
 
+    /// The image that it runs from, as `NAME@sha256:HEX`. Only the bytes of its layers are checked on this host, and not that
+    /// name.
+    pub fn image(&self) -> Option<String> {
+        self.0.template.image().map(|image| image.full_name())
+    }
+
     /// The environment variables that the workload sets.
     pub fn env(&self) -> &BTreeMap<String, String> {
         &self.0.template.env

@@ -1,7 +1,7 @@
 //! Running work submits jobs, and cancels them. Each is checked under its fence as it is applied.
 
 use super::state::Ledger;
-use crate::base::{Error, ErrorCode, NodeId};
+use crate::base::{Digest, Error, ErrorCode, NodeId};
 use crate::cluster::Step;
 use crate::features::workloads::Phase;
 use crate::model::{Fence, JobId, JobKind, Order, Parent, Submission, Submitter, Tier};
@@ -66,6 +66,10 @@ impl<'a> Holder<'a> {
 
     pub fn may_submit_any(&self) -> bool {
         self.parent.template.may_submit.is_some()
+    }
+
+    pub fn runs_image(&self, digest: Digest) -> bool {
+        self.parent.template.image().is_some_and(|image| image.digest == digest)
     }
 
     pub fn check_own(&self, id: JobId) -> Result<(), Error> {

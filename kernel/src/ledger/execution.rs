@@ -1,5 +1,7 @@
 //! Work is declared, placed, preempted and ended. A placement is checked against every feature that has a say in it.
 
+use std::collections::BTreeSet;
+
 use std::borrow::Cow;
 
 use super::children;
@@ -65,10 +67,10 @@ fn apply_specs(
 ) -> Result<Reply, Error> {
     let superseded = ledger.check_apply(&specs, force, &terms)?;
     for (spec, _) in specs.iter().zip(&superseded).filter(|(_, answer)| answer.is_none()) {
-        if let Some(package) = &spec.template.package
+        if spec.template.code_blobs().next().is_some()
             && ledger.workloads.preview_apply(spec, force).change != WorkloadChange::Unchanged
         {
-            ledger.blobs.check_stored(package.blob)?;
+            spec.template.code_blobs().try_for_each(|blob| ledger.blobs.check_stored(blob))?;
         }
     }
     let remarks = ledger.remarks(&specs);
@@ -317,16 +319,20 @@ pub(crate) fn end_claim(
 
 /// Queued jobs fail when their turn comes, since there may be a million of them.
 pub(super) fn revoke_code(ledger: &mut Ledger, step: &mut Step, all: &[Revocation]) -> Result<(), Error> {
-    for what in ledger.packages.revoke(step, all)? {
+    let mut all = all.to_vec();
+    // An image goes with its files, under any other name.
+    let named = ledger.blob_view().images().find(|image| all.contains(&Revocation::Package(image.digest)));
+    if let Some(image) = named {
+        all = Vec::from_iter(BTreeSet::from_iter(all.into_iter().chain(image.revocations())));
+    }
+    for what in ledger.packages.revoke(step, &all)? {
         recall_code(ledger, step, what);
     }
     Ok(())
 }
 
 fn recall_code(ledger: &mut Ledger, step: &mut Step, what: Revocation) {
-    let hit = |template: &Template| {
-        template.package.iter().any(|package| package.revocations().any(|one| one == what))
-    };
+    let hit = |template: &Template| template.revocations().any(|one| one == what);
 
     let workloads =
         ledger.workloads.iter().filter(|(_, row)| row.templates.values().any(|template| hit(template)));

@@ -7,7 +7,7 @@ use super::state::Ledger;
 use crate::access::Credential;
 use crate::api::{Applied, BackupSummary, WorkloadChange};
 use crate::base::{Digest, Encrypted, Error, ErrorCode, Name, NodeId};
-use crate::features::blobs::packages_in_use;
+use crate::features::blobs::templates_in_use;
 use crate::features::secrets::Slot;
 use crate::features::workloads::{InstanceRow, Phase};
 use crate::limits;
@@ -193,10 +193,10 @@ impl Ledger {
         }
     }
 
-    /// The packages, inputs and results that its workloads and jobs name.
+    /// The packages, layers, inputs and results that its workloads and jobs name.
     pub fn needed_blobs(&self) -> BTreeSet<Blob> {
-        packages_in_use(&self.workloads, &self.jobs)
-            .map(|package| package.blob)
+        templates_in_use(&self.workloads, &self.jobs)
+            .flat_map(|template| template.code_blobs())
             .chain(self.jobs.payloads())
             .chain(self.schedules.blobs())
             .collect()
@@ -205,9 +205,8 @@ impl Ledger {
     /// What is of no use without the blobs that are not among `held`, in words.
     pub(crate) fn lacking(&self, held: &BTreeSet<Blob>) -> Vec<String> {
         const NAMED: usize = 100;
-        let lacks = |template: &Template| {
-            template.package.as_ref().is_some_and(|package| !held.contains(&package.blob))
-        };
+        let lacks = |template: &Template| template.code_blobs().any(|blob| !held.contains(&blob));
+        let code = |template: &Template| if template.image().is_some() { "image" } else { "package" };
         let workloads =
             self.workloads.iter().filter(|(_, row)| row.templates.values().any(|template| lacks(template)));
         let kinds = self.jobs.live_kinds().filter(|(_, kind)| lacks(&kind.template));
@@ -221,9 +220,11 @@ impl Ledger {
             .iter()
             .filter(|(_, row)| row.spec.submission().blobs().any(|blob| !held.contains(&blob)));
         let mut all = workloads
-            .map(|(name, _)| format!("the package of the workload `{name}`"))
-            .chain(kinds.map(|(_, kind)| format!("the package of the jobs `{}`", kind.name)))
-            .chain(schedules.map(|(name, _)| format!("the package or the input of the schedule `{name}`")))
+            .map(|(name, row)| format!("the {} of the workload `{name}`", code(row.template())))
+            .chain(kinds.map(|(_, kind)| format!("the {} of the jobs `{}`", code(&kind.template), kind.name)))
+            .chain(schedules.map(|(name, row)| {
+                format!("the {} or the input of the schedule `{name}`", code(&row.spec.kind.template))
+            }))
             .chain(payloads);
         let mut named: Vec<_> = all.by_ref().take(NAMED).collect();
         named.extend(Some(all.count()).filter(|more| *more > 0).map(|more| format!("{more} more")));
@@ -312,6 +313,13 @@ impl Ledger {
         let state = self.state.in_order_of_rotation().filter(move |(_, value)| is_old(value));
         let state = state.map(|(path, value)| (Slot::State(path.clone()), path.purpose(), value));
         held.chain(ingress).filter(move |(_, _, value)| is_old(value)).chain(secrets).chain(state)
+    }
+
+    /// Those of the hosts that run containers.
+    pub(crate) fn architectures(&self) -> BTreeSet<Name> {
+        let trusted = self.nodes.values().filter(|row| row.tier > Tier::Discovered);
+        let facts = trusted.filter_map(|row| row.facts.as_ref());
+        facts.filter(|facts| facts.isolation().containers.is_some()).map(|facts| facts.arch.clone()).collect()
     }
 
     /// Whether a node that shows this token may have the blob.

@@ -76,7 +76,7 @@ impl fmt::Display for Cause {
             Self::Rebalanced => "moved by a rebalance",
             Self::Revoked => "its host's key was revoked",
             Self::Displaced => "its host came back after a reboot, or as a copy",
-            Self::Recalled => "its package, or a signer of it, was revoked",
+            Self::Recalled => "its package or its image, or a signer of it, was revoked",
             Self::Handoff => "its volume is moving, or is quarantined",
             Self::Separated => "a workload that it must be together with has moved",
         })

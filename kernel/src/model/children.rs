@@ -57,6 +57,11 @@ impl Parent<'_> {
             ("priority", priority.level > self.priority.level.max(0)),
             ("preempt", priority.preempt && !self.priority.preempt),
             ("isolation", child.isolation().is_some_and(|level| level < floor)),
+            ("image", child.runtime == RuntimeKind::Process && child.image() != own.image()),
+            (
+                "user",
+                child.container().is_some_and(|one| own.container().is_none_or(|own| own.user != one.user)),
+            ),
             ("user", theirs.user.is_some() && theirs.user != ours.user),
             ("writable", !theirs.writable.is_subset(&ours.writable)),
             ("capabilities", !theirs.capabilities.is_subset(&ours.capabilities)),

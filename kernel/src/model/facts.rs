@@ -160,8 +160,13 @@ impl Facts {
         if !self.probed.iter().all(|key| Self::BUILT_IN.contains(&key.as_str())) {
             return Err(ErrorCode::Invalid.with("only a built-in fact can be probed"));
         }
-        let IsolationInfo { layers, leaves_open, only_user, .. } = self.isolation();
-        if ![layers, leaves_open].into_iter().chain(only_user).all(|text| is_short_text(text)) {
+        let IsolationInfo { layers, leaves_open, only_user, containers, .. } = self.isolation();
+        if ![layers, leaves_open]
+            .into_iter()
+            .chain(only_user)
+            .chain(containers)
+            .all(|text| is_short_text(text))
+        {
             return Err(ErrorCode::Invalid.with("a fact has at most 256 bytes, and no control characters"));
         }
         Self::validate_labels(&self.labels)

@@ -34,8 +34,7 @@ pub struct Assignment {
 impl Assignment {
     /// What its host has to fetch.
     pub fn blobs(&self) -> impl Iterator<Item = Blob> {
-        let package = self.template.package.as_ref().map(|package| package.blob);
-        package.into_iter().chain(self.attempt.as_ref().and_then(|attempt| attempt.input.blob()))
+        self.template.code_blobs().chain(self.attempt.as_ref().and_then(|attempt| attempt.input.blob()))
     }
 
     pub fn reservation(&self) -> Reservation<'_> {

@@ -71,6 +71,10 @@ pub struct IsolationInfo {
     /// The one user that all its processes run as: that of `--run-as`, or the node's own unless that is root.
     #[n(6)]
     pub only_user: Option<String>,
+    /// The users that a container has there: `root` for the machine's own, `subordinate-ids` or `one-id`. Absent if it runs
+    /// no containers.
+    #[n(7)]
+    pub containers: Option<String>,
 }
 
 impl Confinement {
@@ -127,16 +131,22 @@ impl IsolationInfo {
         leaves_open: String::new(),
         cgroups: false,
         only_user: None,
+        containers: None,
     };
 
     /// A host that can enforce every level.
     #[doc(hidden)]
     pub fn able() -> Self {
-        Self { strongest: Isolation::Strict, ..Self::UNABLE }
+        Self { strongest: Isolation::Strict, containers: Some("root".into()), ..Self::UNABLE }
     }
 
-    pub(super) const FACTS: [&str; 4] =
-        ["isolation", "isolation.layers", "isolation.leaves_open", "isolation.limits"];
+    pub(super) const FACTS: [&str; 5] = [
+        "isolation",
+        "isolation.layers",
+        "isolation.leaves_open",
+        "isolation.limits",
+        "isolation.containers",
+    ];
 
     pub(super) fn fact(&self, key: &str) -> Option<&str> {
         let values = [
@@ -144,6 +154,7 @@ impl IsolationInfo {
             &self.layers,
             &self.leaves_open,
             if self.cgroups { "cgroup" } else { "measured" },
+            self.containers.as_deref().unwrap_or_default(),
         ];
         let (_, value) = Self::FACTS.into_iter().zip(values).find(|(known, _)| *known == key)?;
         Some(value).filter(|value| !value.is_empty())

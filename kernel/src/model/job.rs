@@ -282,8 +282,7 @@ impl Order {
 
 impl Submission {
     pub fn blobs(&self) -> impl Iterator<Item = Blob> {
-        let package = self.kind.template.package.as_ref().map(|package| package.blob);
-        self.orders.iter().filter_map(|order| order.input.blob()).chain(package)
+        self.orders.iter().filter_map(|order| order.input.blob()).chain(self.kind.template.code_blobs())
     }
 
     pub fn validate_all(batch: &[Self]) -> Result<(), Error> {
@@ -309,7 +308,9 @@ impl Submission {
                 if position == 0
                     || (&order.args, &order.env) != (&orders[position - 1].args, &orders[position - 1].env)
                 {
-                    problems.extend(kind.template_for(order).job_problems());
+                    let template = kind.template_for(order);
+                    template.check_image()?;
+                    problems.extend(template.job_problems());
                 }
                 if !problems.is_empty() || kind.template.resources.custom.get(&*SLOT) != Some(&1) {
                     let lines: Vec<_> =

@@ -72,6 +72,7 @@ pub enum Packed {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Encode, Decode)]
 #[cbor(flat)]
 pub enum Revocation {
+    /// A package's id, or an image's digest.
     #[n(0)]
     Package(#[n(0)] Digest),
     #[n(1)]
@@ -79,6 +80,19 @@ pub enum Revocation {
     /// The digest of a package's list of files, which its name does not change.
     #[n(2)]
     Files(#[n(0)] Digest),
+}
+
+/// A package, or a layer of an image, in a host's cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cached {
+    pub id: Digest,
+    pub bytes: u64,
+}
+
+impl From<&PackageRef> for Cached {
+    fn from(package: &PackageRef) -> Self {
+        Self { id: package.head.id(), bytes: package.head.bytes }
+    }
 }
 
 /// What a host's owner lets it run as a process.
@@ -89,7 +103,7 @@ pub struct CodePolicy {
     pub signers: BTreeSet<NodeId>,
     #[n(1)]
     pub packages_only: bool,
-    /// Bytes of unpacked packages.
+    /// Bytes of unpacked packages and layers.
     #[n(2)]
     pub cache: u64,
 }

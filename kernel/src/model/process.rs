@@ -7,7 +7,7 @@ use std::str::FromStr;
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::{Confinement, Target};
+use super::{Confinement, Container, Target};
 use crate::base::{Error, ErrorCode, clip};
 use crate::limits;
 
@@ -19,12 +19,14 @@ pub struct ProcessSettings {
     pub limits: Limits,
     #[n(2)]
     pub stop_signal: Signal,
-    /// By their paths in the working directory.
+    /// By their paths in the working directory. A container's may be absolute.
     #[n(3)]
     pub files: BTreeMap<String, ConfigFile>,
-    /// The arguments are a whole command, which runs in place of the package's entry point.
+    /// The arguments are a whole command, which runs in place of the package's or the image's entry point.
     #[n(4)]
     pub own_command: bool,
+    #[n(5)]
+    pub container: Option<Box<Container>>,
 }
 
 /// Beside that of memory, which release 1 had already.
@@ -120,6 +122,7 @@ impl ProcessSettings {
         stop_signal: Signal::Term,
         files: BTreeMap::new(),
         own_command: false,
+        container: None,
     };
 
     /// The bytes of the files whose text can change under a running instance.
@@ -132,6 +135,7 @@ impl ProcessSettings {
         let (reloaded, fixed): (Vec<_>, Vec<_>) =
             self.files.values().partition(|file| file.on_change.is_some());
         self.confinement.weight()
+            + self.container.as_ref().map_or(0, |container| container.weight())
             + self.files.keys().map(|path| path.len() + 16).sum::<usize>()
             + fixed.iter().map(|file| file.text.len()).sum::<usize>()
             + if reloaded.is_empty() { 0 } else { limits::RELOADABLE_BYTES }

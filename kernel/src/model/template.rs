@@ -8,9 +8,9 @@ use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Barred, CodePolicy, Constraint, Facts, GpuAsk, Isolation, PackageRef, Placeholder, Placement, Ports,
-    ProcessSettings, Profile, Resources, RuntimeKind, SLOT, SecretName, SecretUse, Submittable, Target, Tier,
-    Topic, Unsuited,
+    Barred, Blob, Cached, CodePolicy, Constraint, Container, Facts, GpuAsk, Image, Isolation, PackageRef,
+    Placeholder, Placement, Ports, ProcessSettings, Profile, Resources, Revocation, RuntimeKind, SLOT,
+    SecretName, SecretUse, Submittable, Target, Tier, Topic, Unsuited, Variant,
 };
 use crate::base::{Name, NodeId};
 use crate::format::{Level, numbered};
@@ -235,6 +235,37 @@ impl Template {
         self.process.get_or_insert_default()
     }
 
+    pub fn container(&self) -> Option<&Container> {
+        self.process.as_ref()?.container.as_deref()
+    }
+
+    pub fn image(&self) -> Option<&Image> {
+        self.container().map(|container| &*container.image)
+    }
+
+    /// Its image, for a Linux host of this architecture.
+    pub fn variant(&self, arch: &str) -> Option<&Variant> {
+        self.image()?.variants.get(arch)
+    }
+
+    /// Its package, or the layers of its image.
+    pub fn code_blobs(&self) -> impl Iterator<Item = Blob> {
+        let layers = self.image().into_iter().flat_map(Image::layers).map(|layer| layer.blob);
+        self.package.iter().map(|package| package.blob).chain(layers)
+    }
+
+    /// What it needs in the cache of a host with this architecture.
+    pub fn cached<'a>(&'a self, arch: &str) -> impl Iterator<Item = Cached> + use<'a> {
+        let layers = self.variant(arch).into_iter().flat_map(Variant::cached);
+        self.package.as_deref().map(Cached::from).into_iter().chain(layers)
+    }
+
+    /// Any one of these ends it.
+    pub fn revocations(&self) -> impl Iterator<Item = Revocation> {
+        let of_image = self.image().into_iter().flat_map(Image::revocations);
+        self.package.iter().flat_map(|package| package.revocations()).chain(of_image)
+    }
+
     /// The level that a process names.
     pub fn isolation(&self) -> Option<Isolation> {
         self.process().confinement.isolation.filter(|_| self.runtime == RuntimeKind::Process)
@@ -242,7 +273,8 @@ impl Template {
 
     /// The level that it runs under on that host.
     pub fn isolation_on(&self, facts: &Facts) -> Isolation {
-        self.process().confinement.level_on(facts.isolation())
+        let least = if self.container().is_some() { Isolation::Standard } else { Isolation::None };
+        self.process().confinement.level_on(facts.isolation()).max(least)
     }
 
     /// Whether a running instance can become the other without a restart: they differ at most in the text of files that
@@ -274,8 +306,21 @@ impl Template {
         !self.secrets.is_empty() || !self.volumes.is_empty()
     }
 
+    /// Whether the numbers in `ports` are those of a private network, and not the host's.
+    pub fn has_private_ports(&self) -> bool {
+        self.container().is_some() && self.isolation() == Some(Isolation::Strict)
+    }
+
+    /// Each port with the number that it must have on its host, if any.
+    pub fn host_ports(&self) -> impl Iterator<Item = (&Name, Option<u16>)> {
+        let private = self.container().filter(|_| self.has_private_ports());
+        self.ports.iter().map(move |(name, number)| {
+            (name, private.map_or(*number, |container| container.published.get(name).copied()))
+        })
+    }
+
     pub fn fixed_ports(&self) -> impl Iterator<Item = u16> {
-        self.ports.values().flatten().copied()
+        self.host_ports().filter_map(|(_, number)| number)
     }
 
     /// An upper bound on the encoded size of an assignment made from this.
@@ -382,6 +427,7 @@ impl Template {
     /// Whether [`barred_from`](Self::barred_from) says the same of both, for every host.
     pub(crate) fn is_barred_like(&self, other: &Self) -> bool {
         self.package == other.package
+            && self.image() == other.image()
             && self.is_bare() == other.is_bare()
             && self.process().own_command == other.process().own_command
             && self.process().confinement == other.process().confinement
@@ -398,6 +444,9 @@ impl Template {
         {
             return Some(why);
         }
+        if self.container().is_some() {
+            return self.image_barred_from(facts);
+        }
         let package = self.package.as_ref()?;
         if !signers.is_empty() && package.signatures.keys().all(|signer| !signers.contains(signer)) {
             Some(Barred::Unsigned)
@@ -406,6 +455,17 @@ impl Template {
         } else {
             (package.head.bytes > *cache).then_some(Barred::TooLarge)
         }
+    }
+
+    fn image_barred_from(&self, facts: &Facts) -> Option<Barred> {
+        if !facts.code.signers.is_empty() {
+            return Some(Barred::UnsignedImage);
+        } else if facts.isolation().containers.is_none() {
+            return Some(Barred::NoContainers);
+        }
+        let Some(variant) = self.variant(&facts.arch) else { return Some(Barred::ImagePlatform) };
+        let bytes = variant.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.bytes));
+        (bytes > facts.code.cache).then_some(Barred::TooLarge)
     }
 
     pub fn unsuited(&self, id: NodeId, host: Profile) -> Option<Unsuited> {

@@ -1,9 +1,9 @@
 //! What the instances on a host hold, and whether one more fits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Facts, Gpu, GpuAsk, Resources, Shortfall, Slice, Template};
-use crate::base::{Digest, Name};
+use super::{Cached, Facts, Gpu, GpuAsk, Resources, Shortfall, Slice, Template};
+use crate::base::Name;
 use crate::limits;
 
 /// What one instance, or one claim, holds on its host.
@@ -22,8 +22,8 @@ pub struct Usage {
     /// Parts, by device.
     gpus: BTreeMap<Name, u64>,
     ports: BTreeMap<u16, u64>,
-    /// Instances by the id and unpacked size of their package, of which they share one copy.
-    packages: BTreeMap<(Digest, u64), u64>,
+    /// Instances by their package, or by each of their layers and its architecture. They share one copy.
+    packages: BTreeMap<(Option<Name>, Cached), u64>,
     /// Instances by workload, and by each workload that they must be apart from.
     residents: BTreeMap<Name, u64>,
     repelled: BTreeMap<Name, u64>,
@@ -41,8 +41,11 @@ fn tally<K: Ord + Clone>(counts: &mut BTreeMap<K, u64>, key: &K, amount: u64, ad
     }
 }
 
-fn package_of(template: &Template) -> Option<(Digest, u64)> {
-    template.package.as_ref().map(|package| (package.head.id(), package.head.bytes))
+fn code_of(template: &Template) -> impl Iterator<Item = (Option<Name>, Cached)> {
+    let variants = template.image().into_iter().flat_map(|image| &image.variants);
+    let layers =
+        variants.flat_map(|(arch, variant)| variant.cached().map(|layer| (Some(arch.clone()), layer)));
+    template.package.iter().map(|package| (None, Cached::from(&**package))).chain(layers)
 }
 
 impl Usage {
@@ -136,16 +139,19 @@ impl Usage {
             || self.weight + template.weight() > limits::TEMPLATE_BYTES_PER_HOST
         {
             Some(Shortfall::Instances)
-        } else if package_of(template).is_some_and(|package| self.cached_with(package) > facts.code.cache) {
+        } else if template.code_blobs().next().is_some()
+            && self.cached_with(template, &facts.arch) > facts.code.cache
+        {
             Some(Shortfall::Cache)
         } else {
             None
         }
     }
 
-    fn cached_with(&self, package: (Digest, u64)) -> u64 {
-        let others = self.packages.keys().filter(|other| **other != package);
-        others.fold(package.1, |sum, (_, bytes)| sum.saturating_add(*bytes))
+    fn cached_with(&self, template: &Template, arch: &Name) -> u64 {
+        let held = self.packages.keys().filter(|(of, _)| of.as_ref().is_none_or(|of| of == arch));
+        let all = BTreeSet::from_iter(held.map(|(_, cached)| *cached).chain(template.cached(arch)));
+        all.iter().fold(0, |sum, cached| sum.saturating_add(cached.bytes))
     }
 
     pub fn add(&mut self, reservation: Reservation) {
@@ -174,8 +180,8 @@ impl Usage {
         for port in template.fixed_ports() {
             tally(&mut self.ports, &port, 1, add);
         }
-        for package in package_of(template).iter() {
-            tally(&mut self.packages, package, 1, add);
+        for code in code_of(template) {
+            tally(&mut self.packages, &code, 1, add);
         }
         tally(&mut self.residents, workload, 1, add);
         for other in template.placement.apart_from.iter() {

@@ -15,6 +15,7 @@ impl Spec {
     pub fn validate(&self) -> Result<(), Error> {
         let problems = self.problems();
         if problems.is_empty() {
+            self.template.check_image()?;
             return self.template.package.as_ref().map_or(Ok(()), |package| package.check());
         }
         let lines: Vec<_> =
@@ -95,6 +96,10 @@ impl Spec {
 }
 
 impl Template {
+    pub(super) fn check_image(&self) -> Result<(), Error> {
+        self.container().map_or(Ok(()), |container| container.check_image(self))
+    }
+
     /// As [`Spec::problems`], for a job.
     pub fn job_problems(&self) -> Vec<(&'static str, String)> {
         let mut found = Problems::default();
@@ -129,7 +134,7 @@ impl Template {
         found.flag(!process && self.package.is_some(), "package", "a package runs as a process");
         found.flag(
             process
-                && (self.package.is_none() || self.process().own_command)
+                && ((self.package.is_none() && self.container().is_none()) || self.process().own_command)
                 && self.args.first().is_none_or(String::is_empty),
             "command",
             "the command is empty",
@@ -270,6 +275,9 @@ impl Template {
             why,
         );
         settings.check(found);
+        if let Some(container) = &settings.container {
+            container.check(self, found);
+        }
         for file in settings.files.values().filter(|file| file.template) {
             self.check_placeholders("files", &file.text, found);
         }
@@ -373,8 +381,9 @@ impl ProcessSettings {
         found.flag(self.reloadable_bytes() > limits::RELOADABLE_BYTES, "files", why);
         for path in self.files.keys() {
             let shown = clip(path, 80);
+            let relative = path.strip_prefix('/').filter(|_| self.container.is_some()).unwrap_or(path);
             let is_name = |name: &str| !matches!(name, "" | "." | "..") && !name.contains(char::is_control);
-            let inside = path.len() < limits::TEXT_BYTES && path.split('/').all(is_name);
+            let inside = path.len() < limits::TEXT_BYTES && relative.split('/').all(is_name);
             found.flag(
                 !inside,
                 "files",
@@ -452,10 +461,10 @@ impl Timing {
 }
 
 #[derive(Default)]
-struct Problems(Vec<(&'static str, String)>);
+pub(super) struct Problems(Vec<(&'static str, String)>);
 
 impl Problems {
-    fn flag(&mut self, wrong: bool, key: &'static str, why: impl fmt::Display) {
+    pub(super) fn flag(&mut self, wrong: bool, key: &'static str, why: impl fmt::Display) {
         if wrong {
             self.0.push((key, why.to_string()));
         }

@@ -17,34 +17,34 @@ use crate::sys::blocking;
 use crate::sys::disk::AsyncFile;
 use crate::sys::os::private_file;
 
-const CHUNK: u64 = 1 << 20;
+pub(super) const CHUNK: u64 = 1 << 20;
 /// How long either end may be silent. That is enough to hash the largest blob.
 pub(super) const SILENCE: Duration = Duration::from_secs(60);
 
 /// A file that has been found to be the blob.
 pub(super) struct Offered {
-    file: File,
-    blob: Blob,
-    values: Vec<ChainingValue>,
+    pub file: File,
+    pub blob: Blob,
+    pub values: Vec<ChainingValue>,
 }
 
-fn count(blob: Blob) -> u64 {
+pub(super) fn count(blob: Blob) -> u64 {
     blob.size.div_ceil(CHUNK).max(1)
 }
 
-fn length(blob: Blob, index: u64) -> usize {
+pub(super) fn length(blob: Blob, index: u64) -> usize {
     (blob.size - index * CHUNK).min(CHUNK) as usize
 }
 
 /// An only chunk is the root of the tree itself.
-fn value(blob: Blob, index: u64, bytes: &[u8]) -> ChainingValue {
+pub(super) fn value(blob: Blob, index: u64, bytes: &[u8]) -> ChainingValue {
     match count(blob) {
         1 => blake3::hash(bytes).into(),
         _ => blake3::Hasher::new().set_input_offset(index * CHUNK).update(bytes).finalize_non_root(),
     }
 }
 
-fn merge(values: &[ChainingValue], root: bool) -> ChainingValue {
+pub(super) fn merge(values: &[ChainingValue], root: bool) -> ChainingValue {
     let [_, _, ..] = values else { return values[0] };
     let (left, right) = values.split_at(values.len().next_power_of_two() / 2);
     let left = merge(left, false);
@@ -56,7 +56,7 @@ fn merge(values: &[ChainingValue], root: bool) -> ChainingValue {
 }
 
 /// Of as many whole chunks as the file has.
-fn values(mut file: &File, blob: Blob) -> io::Result<Vec<ChainingValue>> {
+pub(super) fn values(mut file: &File, blob: Blob) -> io::Result<Vec<ChainingValue>> {
     let size = file.metadata()?.len();
     let mut buffer = vec![0; length(blob, 0)];
     let whole = (0..count(blob)).take_while(|index| index * CHUNK + length(blob, *index) as u64 <= size);
@@ -68,7 +68,7 @@ fn values(mut file: &File, blob: Blob) -> io::Result<Vec<ChainingValue>> {
         .collect()
 }
 
-fn mismatch() -> io::Error {
+pub(super) fn mismatch() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "its bytes do not match its digest")
 }
 

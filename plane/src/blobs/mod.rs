@@ -1,8 +1,11 @@
-//! Blobs: packages, and the large inputs and outputs of jobs. The kernel says which to fetch and who may read them.
+//! Blobs: packages, layers, and the large inputs and outputs of jobs. The kernel says which to fetch and who may read them.
 
 mod chunks;
+mod pieces;
 mod server;
+mod sharing;
 mod store;
+mod swarm;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -19,6 +22,7 @@ use moorline_kernel::port::{BlobCommand, BlobEvent, Source};
 use tokio::time::Instant;
 
 pub(crate) use self::server::Server;
+pub(crate) use self::sharing::Sharing;
 pub(crate) use self::store::BlobStore;
 use crate::kernel_io::Port;
 use crate::mesh::Mesh;

@@ -1,4 +1,4 @@
-//! Serves a controller's blobs, and the outputs of a host's claims, to those whom the kernel allows.
+//! Serves a controller's blobs, and a host's packages, layers and outputs, to those whom the kernel allows.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -9,10 +9,11 @@ use moorline_kernel::access::StreamRequest;
 use moorline_kernel::api::{BlobRequest, Request};
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use moorline_kernel::model::{Blob, Fence};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::BlobStore;
 use super::chunks::{Offered, SILENCE};
+use super::pieces::Pieces;
+use super::{BlobStore, Sharing};
 use crate::kernel_io::Caller;
 use crate::mesh::{self, Pipe, StreamHandler};
 use crate::sys::blocking;
@@ -28,24 +29,33 @@ pub(crate) struct Server {
     blob_store: Arc<BlobStore>,
     open_output: OpenOutput,
     places: Semaphore,
+    sharing: Arc<Sharing>,
 }
 
 impl Server {
-    pub fn new(caller: Caller, blob_store: Arc<BlobStore>, open_output: OpenOutput) -> Self {
-        Self { caller, blob_store, open_output, places: Semaphore::new(AT_ONCE) }
+    pub fn new(caller: Caller, blob_store: Arc<BlobStore>, open_output: OpenOutput, sharing: Arc<Sharing>) -> Self {
+        Self { caller, blob_store, open_output, places: Semaphore::new(AT_ONCE), sharing }
     }
 
-    async fn send(&self, peer: NodeId, blob: Blob, fence: Option<Fence>, mut pipe: Pipe) {
-        let place = self.places.try_acquire();
-        let offered = match place {
-            Ok(_) => self.offer(peer, blob, fence).await,
+    /// Tells the asker whether it is to be served. If so, returns what was offered, and the place that the stream holds.
+    async fn admit<T>(
+        &self,
+        pipe: &mut Pipe,
+        offer: impl Future<Output = Result<T, Error>>,
+    ) -> Option<(T, SemaphorePermit<'_>)> {
+        let offered = match self.places.try_acquire() {
+            Ok(place) => offer.await.map(|offered| (offered, place)),
             Err(_) => Err(ErrorCode::Busy.with("it is sending as many blobs as it can")),
         };
-        let verdict = offered.as_ref().map(drop);
-        if let (Ok(Ok(())), Ok(offered)) =
-            (tokio::time::timeout(SILENCE, mesh::send(&mut pipe, &verdict)).await, offered)
-        {
-            let _ = offered.send(&mut pipe).await;
+        let verdict = offered.as_ref().map(drop).map_err(Error::clone);
+        tokio::time::timeout(SILENCE, mesh::send(pipe, &verdict)).await.ok()?.ok()?;
+        offered.ok()
+    }
+
+    async fn offer_pieces(&self, peer: NodeId, blob: Blob, fence: Fence) -> Result<Arc<Pieces>, Error> {
+        match self.caller.is_controller() {
+            true => Ok(Arc::new(Pieces::whole(self.offer(peer, blob, Some(fence)).await?))),
+            false => self.sharing.offer(peer, blob, fence).await,
         }
     }
 
@@ -68,10 +78,21 @@ impl Server {
 }
 
 impl StreamHandler for Server {
-    fn serve(&self, peer: NodeId, request: StreamRequest, pipe: Pipe) -> BoxFuture<'_, ()> {
+    /// Only the leader knows which hosts are fetching.
+    fn expects(&self, _: NodeId) -> bool {
+        !self.sharing.is_empty()
+    }
+
+    fn serve(&self, peer: NodeId, request: StreamRequest, mut pipe: Pipe) -> BoxFuture<'_, ()> {
         Box::pin(async move {
-            if let StreamRequest::Read { blob, fence } = request {
-                self.send(peer, blob, fence, pipe).await;
+            if let StreamRequest::Read { blob, fence } = request
+                && let Some((offered, _place)) = self.admit(&mut pipe, self.offer(peer, blob, fence)).await
+            {
+                let _ = offered.send(&mut pipe).await;
+            } else if let StreamRequest::Pieces { blob, fence } = request
+                && let Some((pieces, _place)) = self.admit(&mut pipe, self.offer_pieces(peer, blob, fence)).await
+            {
+                let _ = pieces.serve(&mut pipe).await;
             }
         })
     }

@@ -3,7 +3,7 @@
 //! ```text
 //! blobs/DIGEST-SIZE        a whole one, which matched its digest when it was written
 //! blobs/DIGEST-SIZE.part   one that is being fetched
-//! blobs/DIGEST-SIZE.N      one that an application is putting here
+//! blobs/DIGEST-SIZE.N      one that an application is putting here, or that is being pulled
 //! ```
 
 use std::fs::{self, File};
@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline_kernel::base::{Error, ErrorCode};
+use moorline_kernel::base::{Digest, Error, ErrorCode};
 use moorline_kernel::model::Blob;
 use moorline_kernel::port::{BlobEvent, Input};
 use parking_lot::Mutex;
@@ -115,17 +115,18 @@ impl BlobStore {
         self.inbox.send(Input::Blob(event));
     }
 
+    /// An empty file for bytes that are to become a blob. It is named so that a start after a crash deletes it.
+    pub async fn draft(&self, digest: Digest, size: u64) -> io::Result<(File, TempPath)> {
+        let dir = self.dir.clone();
+        let draft = TempPath::beside(&self.path(Blob { digest, size }));
+        blocking(move || private_dir(&dir).and_then(|()| private_file().read(true).open(&draft.0)).map(|file| (file, draft))).await
+    }
+
     /// Reads exactly its bytes.
     pub async fn put(self: &Arc<Self>, blob: Blob, source: impl AsyncRead + Unpin) -> Result<(), Error> {
         let written = async {
-            let dir = self.dir.clone();
-            let draft = TempPath::beside(&self.path(blob));
-            let open = move || {
-                private_dir(&dir)
-                    .and_then(|()| private_file().open(&draft.0))
-                    .map(|file| (AsyncFile::new(file), draft))
-            };
-            let (file, draft) = blocking(open).await?;
+            let (file, draft) = self.draft(blob.digest, blob.size).await?;
+            let file = AsyncFile::new(file);
             let mut source = source.take(blob.size);
             let mut hasher = blake3::Hasher::new();
             let mut buffer = Vec::with_capacity(256 << 10);
@@ -145,7 +146,7 @@ impl BlobStore {
     }
 
     /// `file`, at `draft`, is known to be the blob.
-    pub(super) async fn commit(
+    pub async fn commit(
         self: &Arc<Self>,
         blob: Blob,
         file: AsyncFile,

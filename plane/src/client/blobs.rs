@@ -10,12 +10,14 @@ use moorline_kernel::model::{Blob, JobId, Payload};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::Instant;
 
-use super::content::{Content, Uploads};
+use super::content::{Upload, Uploads};
 use super::protocol::Ask;
 use super::{Link, Pauses, Plane, ask};
 use crate::blobs::{BlobStore, NO_BLOBS};
 use crate::kernel_io::Simulator;
 use crate::sys::{blocking, io_error};
+
+const REMIND_EVERY: Duration = Duration::from_secs(5);
 
 /// A minute, and a second for each 256 KiB.
 fn patience(bytes: u64) -> Duration {
@@ -51,14 +53,36 @@ impl Plane {
             offers = lacking().await?;
             if !offers.is_empty() && Instant::now() >= deadline {
                 return Err(ErrorCode::Timeout
-                    .with("too few controllers have stored the package or the input; nothing was changed"));
+                    .with("too few controllers have stored the package, the image or the input; nothing was changed"));
             }
         }
         Ok(())
     }
 
-    async fn put(&self, blob: Blob, content: &Content) -> Result<(), Error> {
-        if self.has_blob(blob).await? { Ok(()) } else { self.put_blob(blob, content.open().await?).await }
+    async fn put(&self, blob: Blob, upload: &Upload) -> Result<(), Error> {
+        if !matches!(upload, Upload::Pulled)
+            && !self.has_blob(blob).await?
+            && let Some(source) = upload.open().await?
+        {
+            self.put_blob(blob, source).await?;
+        }
+        Ok(())
+    }
+
+    /// Does the work, and meanwhile keeps the controllers from dropping blobs that nothing names yet.
+    pub(super) async fn keeping<T>(&self, blobs: impl Fn() -> Vec<Blob>, work: impl Future<Output = T>) -> T {
+        let remind = async {
+            loop {
+                tokio::time::sleep(REMIND_EVERY).await;
+                if let blobs @ [_, ..] = &blobs()[..] {
+                    let _ = self.order(Request::Blob(BlobRequest::Stock(blobs.to_vec()))).await;
+                }
+            }
+        };
+        tokio::select! {
+            done = work => done,
+            never = remind => never,
+        }
     }
 
     /// Whether the controller in this process has it whole. Any other says so itself when it is offered.

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::io::Read;
+use std::io::{Read, SeekFrom};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use moorline_kernel::base::{Error, units};
 use moorline_kernel::limits;
 use moorline_kernel::model::{Blob, Payload};
-use tokio::io::AsyncRead;
+use tokio::io::{AsyncRead, AsyncSeekExt};
 
 use crate::files;
 use crate::sys::blocking_pool::is_inline;
@@ -23,7 +23,36 @@ pub(crate) enum Content {
 }
 
 /// The blobs that a call names.
-pub(super) type Uploads = BTreeMap<Blob, Content>;
+pub(super) type Uploads = BTreeMap<Blob, Upload>;
+
+#[derive(Clone, Debug)]
+pub(super) enum Upload {
+    Whole(Content),
+    /// A layer, at this offset of an archive.
+    #[cfg_attr(not(feature = "images"), expect(dead_code))]
+    Within(PathBuf, u64),
+    /// A layer that a controller has already.
+    Pulled,
+}
+
+impl Upload {
+    pub fn file(path: PathBuf) -> Self {
+        Self::Whole(Content::File(path))
+    }
+
+    /// Nothing, if there is nothing to send. More bytes than the blob's may follow.
+    pub async fn open(&self) -> Result<Option<Box<dyn AsyncRead + Send + Unpin + '_>>, Error> {
+        Ok(match self {
+            Self::Whole(content) => Some(content.open().await?),
+            Self::Within(path, offset) => {
+                let mut file = tokio::fs::File::open(path).await.map_err(io_error(path.display()))?;
+                file.seek(SeekFrom::Start(*offset)).await.map_err(io_error(path.display()))?;
+                Some(Box::new(file))
+            }
+            Self::Pulled => None,
+        })
+    }
+}
 
 /// The inputs of one batch, each read once however many jobs have it.
 #[derive(Default)]
@@ -62,11 +91,11 @@ impl Content {
             .await
             .map_err(|error| files::invalid(&path, error))?,
         };
-        uploads.extend(payload.blob().map(|blob| (blob, self)));
+        uploads.extend(payload.blob().map(|blob| (blob, Upload::Whole(self))));
         Ok(payload)
     }
 
-    pub(super) async fn open(&self) -> Result<Box<dyn AsyncRead + Send + Unpin + '_>, Error> {
+    async fn open(&self) -> Result<Box<dyn AsyncRead + Send + Unpin + '_>, Error> {
         Ok(match self {
             Self::Bytes(bytes) => Box::new(&bytes[..]),
             Self::File(path) if is_inline() => {

@@ -8,6 +8,7 @@ use moorline_kernel::model::{JobId, Payload, Submission};
 use serde::de::DeserializeOwned;
 
 use super::content::{Inputs, Uploads};
+use super::images::Pins;
 use super::job::Decode;
 use super::{Pauses, Plane, ask};
 use crate::{Job, JobType};
@@ -58,9 +59,10 @@ impl Plane {
         let mut uploads = Uploads::new();
         let mut decodes = Vec::new();
         let mut inputs = Inputs::default();
+        let mut pins = Pins::new(self);
         for job in jobs {
             let decode = job.decode;
-            let (kind, order) = job.prepare(&mut inputs, &mut uploads).await?;
+            let (kind, order) = job.prepare((&mut inputs, &mut pins), &mut uploads).await?;
             match batch.last_mut().filter(|last| last.kind == kind) {
                 Some(last) => last.orders.push(order),
                 None => batch.push(Submission { kind, orders: vec![order] }),

@@ -39,6 +39,8 @@ pub(crate) struct Local {
     routed: Mutex<BTreeSet<Name>>,
     waits: Semaphore,
     others: Semaphore,
+    #[cfg_attr(not(feature = "images"), expect(dead_code))]
+    pub(super) recent_layers: super::pull::RecentLayers,
 }
 
 impl Local {
@@ -57,6 +59,7 @@ impl Local {
             routed: Mutex::default(),
             waits: Semaphore::new(RELAYED),
             others: Semaphore::new(RELAYED),
+            recent_layers: Default::default(),
         }
     }
 
@@ -72,6 +75,7 @@ impl Local {
                 | Request::ThisNode
                 | Request::Job(_)
                 | Request::Blob(_)
+                | Request::Image(_)
                 | Request::State(_)
         );
         let reply = match (self.relay(origin, &request).await?, origin) {

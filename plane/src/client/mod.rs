@@ -9,6 +9,7 @@ mod controllers;
 mod cutovers;
 mod dialer;
 mod events;
+pub(crate) mod images;
 pub(crate) mod job;
 mod job_logs;
 mod jobs;
@@ -23,6 +24,8 @@ mod peers;
 mod placement;
 mod progress;
 pub(crate) mod protocol;
+#[cfg_attr(not(feature = "images"), path = "no_pull.rs")]
+mod pull;
 mod pulled;
 mod retirement;
 pub(crate) mod schedule;
@@ -49,6 +52,7 @@ pub use self::admission::{Invitation, Invite};
 pub use self::cutovers::CutoverBatch;
 use self::dialer::Dialer;
 pub use self::events::Events;
+pub use self::images::PullProgress;
 pub use self::job_logs::{JobLogChunk, JobLogs};
 pub use self::jobs::{JobHandle, Jobs, Queue};
 pub(crate) use self::local::Local;
@@ -105,6 +109,7 @@ pub struct Plane {
     origin: Option<Remote>,
     /// Its calls wait for a member to find its cluster.
     patient: bool,
+    pull_watcher: Option<Arc<images::PullWatcher>>,
 }
 
 #[derive(Clone, Debug)]
@@ -127,7 +132,7 @@ use ask;
 
 impl Plane {
     fn over(link: Link) -> Self {
-        Self { link, actor: "application".into(), stale: false, origin: None, patient: true }
+        Self { link, actor: "application".into(), stale: false, origin: None, patient: true, pull_watcher: None }
     }
 
     pub(crate) fn local(local: Local) -> Self {

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use zeroize::Zeroizing;
 
+use super::images::PullOrder;
 use crate::actors::Message;
 use crate::mesh::Pipe;
 
@@ -40,6 +41,8 @@ pub(crate) enum Ask {
     Host(NodeId, StreamRequest),
     /// Answered by the actor's reply.
     Actor(Message),
+    /// Answered by news of the pull, a line each.
+    Pull(PullOrder),
 }
 
 /// Goes before the first line, where the connection itself does not show who calls.

@@ -8,6 +8,7 @@ use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::{CatchUp, JobKind, Order, Overlap, ScheduleSpec, When};
 
 use super::content::{Inputs, Uploads};
+use super::images::Pins;
 use super::job::file::job;
 use super::workload::file::read_each;
 use crate::Job;
@@ -92,10 +93,10 @@ impl Schedule {
 
     pub(super) async fn prepare(
         &self,
-        inputs: &mut Inputs,
+        known: (&mut Inputs, &mut Pins<'_>),
         uploads: &mut Uploads,
     ) -> Result<ScheduleSpec, Error> {
-        let (kind, order) = self.job.clone().prepare(inputs, uploads).await?;
+        let (kind, order) = self.job.clone().prepare(known, uploads).await?;
         let spec = self.spec(kind, order);
         spec.validate().map(|()| spec)
     }

@@ -2,6 +2,7 @@ use moorline_kernel::api::{AppliedSchedule, Request, ScheduleInfo, ScheduleReque
 use moorline_kernel::base::{Error, ErrorCode};
 
 use super::content::{Inputs, Uploads};
+use super::images::Pins;
 use super::schedule::Schedule;
 use super::{JobHandle, Plane, ask};
 
@@ -20,8 +21,9 @@ impl Plane {
         let schedules = Vec::from_iter(schedules);
         let (mut inputs, mut uploads) = (Inputs::default(), Uploads::new());
         let mut specs = Vec::new();
+        let mut pins = Pins::new(self);
         for schedule in &schedules {
-            specs.push(schedule.prepare(&mut inputs, &mut uploads).await?);
+            specs.push(schedule.prepare((&mut inputs, &mut pins), &mut uploads).await?);
         }
         self.replicate_blobs(&uploads).await?;
         let request = Ask::Apply { specs, app_version: self.app_version() };

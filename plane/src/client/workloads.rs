@@ -3,7 +3,8 @@ use moorline_kernel::api::{Applied, InstanceInfo, Request, WorkloadInfo, Workloa
 use moorline_kernel::base::{Error, ErrorCode};
 use moorline_kernel::model::{AppVersion, ApplyTerms, Replicas};
 
-use super::content::{Content, Uploads};
+use super::content::{Upload, Uploads};
+use super::images::Pins;
 use super::{Pauses, Plane, ask};
 use crate::Workload;
 use crate::mistakes::Mistakes;
@@ -28,7 +29,7 @@ pub struct ApplyAll {
 impl Plane {
     /// Creates or updates a workload. One that equals the last one applied changes nothing, even after
     /// `scale`, `stop` or `rollback`, so an application can apply its workloads at every start. If the future is
-    /// dropped while a package is still being sent, nothing is applied.
+    /// dropped while a package is still being sent or an image pulled, nothing is applied.
     ///
     /// What a later [version](crate::NodeBuilder::app_version) of the application has applied is left alone, with a warning. Fails
     /// with `conflict` if it [quotes](Workload::if_revision) another revision than the present one.
@@ -172,7 +173,7 @@ impl ApplyAll {
         Self { force, ..self }
     }
 
-    /// If `true`, only reports what would change, and where the replicas would go.
+    /// If `true`, only reports what would change, and where the replicas would go. An image is still pulled, for its size.
     pub fn dry_run(self, dry_run: bool) -> Self {
         Self { dry_run, ..self }
     }
@@ -182,17 +183,18 @@ impl IntoFuture for ApplyAll {
     type Output = Result<Vec<Applied>, Error>;
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
-    fn into_future(self) -> Self::IntoFuture {
+    fn into_future(mut self) -> Self::IntoFuture {
         Box::pin(async move {
             let mut mistakes = Mistakes::default();
-            let packages = self
-                .workloads
-                .iter()
-                .filter_map(|workload| workload.package.as_ref())
-                .filter(|_| !self.dry_run);
-            let uploads: Uploads = packages
-                .map(|package| (package.reference.blob, Content::File(package.path.clone())))
-                .collect();
+            let packages = self.workloads.iter().filter_map(|workload| workload.package.as_ref());
+            let mut uploads: Uploads =
+                packages.map(|package| (package.reference.blob, Upload::file(package.path.clone()))).collect();
+            if self.workloads.iter().any(|workload| workload.spec.template.container().is_some()) {
+                Box::pin(Pins::new(&self.plane).pin_workloads(&mut self.workloads, &mut uploads)).await?;
+            }
+            if self.dry_run {
+                uploads.clear();
+            }
             let quoted = |workload: &Workload| Some((workload.spec.name.clone(), workload.revision?));
             let terms = ApplyTerms {
                 app_version: self.plane.app_version(),

@@ -39,7 +39,7 @@ impl StreamKind {
             | StreamRequest::Copy { .. }
             | StreamRequest::Export(_)
             | StreamRequest::Import(_) => Some(Self::Volume),
-            StreamRequest::Read { .. } => Some(Self::Blob),
+            StreamRequest::Read { .. } | StreamRequest::Pieces { .. } => Some(Self::Blob),
             StreamRequest::Call(_) => Some(Self::Call),
             StreamRequest::Actors => Some(Self::Actors),
         }

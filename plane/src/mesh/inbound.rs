@@ -46,23 +46,27 @@ impl Mesh {
             let mut streams = JoinSet::new();
             while let Some((peer, pipe)) = carrier.accept().await {
                 while streams.try_join_next().is_some() {}
-                let known = self.0.access_table.find(|access| access.knows(peer)).is_some()
-                    || self.0.handlers.lock().values().any(|handler| handler.expects(peer))
-                    || self.0.members.lock().contains(&peer);
-                if streams.len() < STREAMS && known {
+                let is_expected = || self.0.handlers.lock().values().any(|handler| handler.expects(peer));
+                if streams.len() < STREAMS && (self.knows(peer) || is_expected()) {
                     streams.spawn(self.clone().receive(peer, pipe));
                 }
             }
         }
     }
 
+    fn knows(&self, peer: NodeId) -> bool {
+        peer == self.0.me
+            || self.0.access_table.find(|access| access.knows(peer)).is_some()
+            || self.0.members.lock().contains(&peer)
+    }
+
     pub(super) async fn receive(self, peer: NodeId, mut pipe: Pipe) {
         match tokio::time::timeout(PATIENCE, stream::receive(&mut pipe)).await {
-            Ok(Ok(StreamRequest::Connect(opening))) => self.serve_workload(peer, opening, pipe).await,
+            Ok(Ok(StreamRequest::Connect(opening))) if self.knows(peer) => self.serve_workload(peer, opening, pipe).await,
             Ok(Ok(request)) => {
                 let handler =
                     StreamKind::of(&request).and_then(|kind| self.0.handlers.lock().get(&kind).cloned());
-                if let Some(handler) = handler {
+                if let Some(handler) = handler.filter(|handler| handler.expects(peer) || self.knows(peer)) {
                     handler.serve(peer, request, pipe).await;
                 }
             }

@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use zeroize::Zeroizing;
 
+use crate::client::images::{PullNews, PullOrder};
 use crate::client::protocol::{Ask, Connection, LONGEST, Password, send};
 use crate::mesh::{Stream, Wire};
 use crate::sys::os;
@@ -114,6 +115,7 @@ impl Places {
             Ask::Actor(message) => {
                 send(&mut connection, &Ok::<_, Error>(plane.call_actor(None, &message).await)).await?
             }
+            Ask::Pull(order) => pull(&plane, order, &mut connection).await?,
             _ if !is_operator => {
                 send(
                     &mut connection,
@@ -165,10 +167,24 @@ impl Places {
     }
 }
 
+/// It ends if the client hangs up.
+async fn pull(plane: &Plane, order: PullOrder, connection: &mut Connection) -> io::Result<()> {
+    let (tell, mut told) = tokio::sync::mpsc::channel(1);
+    let plane = plane.watching_pulls(move |progress| drop(tell.try_send(progress.clone())));
+    let mut pulling = Box::pin(plane.pull(order));
+    loop {
+        tokio::select! {
+            pulled = &mut pulling => return send(connection, &pulled.map(PullNews::Done)).await,
+            Some(progress) = told.recv() => send(connection, &Ok::<_, Error>(PullNews::Progress(progress))).await?,
+            _ = connection.read_u8() => return Ok(()),
+        }
+    }
+}
+
 fn lingers(ask: &Ask) -> bool {
     match ask {
         Ask::Call(request) => matches!(**request, Request::Job(JobRequest::Await(_))),
-        Ask::Events | Ask::Connect(..) | Ask::Output { .. } | Ask::Host(..) | Ask::Actor(_) => true,
+        Ask::Events | Ask::Connect(..) | Ask::Output { .. } | Ask::Host(..) | Ask::Actor(_) | Ask::Pull(_) => true,
         Ask::Put(_) | Ask::Backup { .. } => false,
     }
 }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::driver::Driver;
 use super::{Node, NodeBuilder};
-use crate::blobs::{BlobStore, Blobs, Server};
+use crate::blobs::{BlobStore, Blobs, Server, Sharing};
 use crate::kernel_io::{Inbox, Inputs, Port, calls};
 use crate::mesh::{LocalProxies, Mesh, StreamKind};
 use crate::sys::{Task, state_files, stopped};
@@ -29,7 +29,7 @@ use crate::client::protocol::Password;
 use crate::client::{Local, RESTART_GRACE};
 use crate::files::peer_watch::PeerWatch;
 use crate::runtime::{
-    ArtifactDirs, Artifacts, Embedded, Runtimes, StateLink, Surroundings, VolumeDirs, Volumes,
+    ArtifactDirs, Artifacts, Embedded, Runtimes, StateLink, Surroundings, Unpacker, VolumeDirs, Volumes,
 };
 use crate::sys::state_files::STORE;
 
@@ -46,6 +46,7 @@ pub(super) struct Disk {
     pub artifact_dirs: Arc<ArtifactDirs>,
     pub blob_store: Arc<BlobStore>,
     pub found: Found,
+    pub unpacker: Option<Unpacker>,
 }
 
 impl NodeBuilder {
@@ -127,12 +128,13 @@ impl NodeBuilder {
         let addrs = uplinks.listening.iter().filter_map(|multiaddr| multiaddr.parse().ok()).collect();
         kernel.handle(clock(), Input::Net(NetEvent::Listening(addrs)));
 
+        let sharing = Sharing::new(id, mesh.clone(), &plane);
         if let Some(disk) = &disk {
             let artifact_dirs = disk.artifact_dirs.clone();
             let open_output = Arc::new(move |fence| artifact_dirs.open_output(fence));
             mesh.accept(
                 StreamKind::Blob,
-                Arc::new(Server::new(caller.clone(), disk.blob_store.clone(), open_output)),
+                Arc::new(Server::new(caller.clone(), disk.blob_store.clone(), open_output, sharing.clone())),
             );
         }
         let password = Password::of(&identity);
@@ -145,10 +147,10 @@ impl NodeBuilder {
             .map(|path| admin::serve(path, plane.clone(), password))
             .transpose()?;
         let watcher = watch.clone().map(|watch| Task::spawn(watch.run()));
-        let disk = disk.map(|Disk { volume_dirs, artifact_dirs, .. }| {
+        let disk = disk.map(|Disk { volume_dirs, artifact_dirs, unpacker, .. }| {
             (
                 Volumes::new(id, inbox.clone(), caller.clone(), volume_dirs, mesh.clone()),
-                Artifacts::new(artifact_dirs, inbox.clone(), mesh.clone(), plane.clone()),
+                Artifacts::new(artifact_dirs, inbox.clone(), (mesh.clone(), sharing), plane.clone(), unpacker),
             )
         });
         let blobs =

@@ -118,6 +118,7 @@ impl NodeBuilder {
         let volume_dirs =
             VolumeDirs::new(dir.path.clone(), self.settings.adopt_under.clone(), processes.user());
         let artifact_dirs = Arc::new(ArtifactDirs::new(dir.path.clone()));
+        let unpacker = processes.unpacker();
         let sender = inbox.clone();
         let disk = blocking(move || {
             let (blob_store, blobs) = BlobStore::open(&artifact_dirs.state, sender);
@@ -129,6 +130,7 @@ impl NodeBuilder {
                 found: Found { packages: artifact_dirs.packages(), blobs, holdings },
                 artifact_dirs,
                 blob_store,
+                unpacker,
             })
         })
         .await?;

@@ -37,6 +37,10 @@ impl Processes {
         None
     }
 
+    pub(crate) fn unpacker(&self) -> Option<super::Unpacker> {
+        None
+    }
+
     pub(crate) fn user(&self) -> Option<Owner> {
         None
     }

@@ -1,8 +1,7 @@
 //! What instances and claims need on a host's disk, and what claims leave there.
 //!
 //! ```text
-//! packages/ID-BYTES/       a package, unpacked
-//! packages/ID-BYTES.part   its file, while that arrives
+//! packages/                the cache
 //! claims/FENCE/input       MOORLINE_INPUT
 //! claims/FENCE/after/000   MOORLINE_AFTER
 //! claims/FENCE/output      MOORLINE_OUTPUT
@@ -19,19 +18,19 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt};
 use moorline_kernel::base::{NodeId, units};
 use moorline_kernel::limits;
-use moorline_kernel::model::{Assignment, Blob, Fence, JobId, JobResult, PackageRef, Payload, RuntimeKind};
+use moorline_kernel::model::{Assignment, Blob, Fence, JobId, JobResult, Payload, RuntimeKind};
 use moorline_kernel::port::{Cached, RuntimeCommand, RuntimeEvent, Source};
 
 use super::Reporter;
-use crate::blobs::{self, TempPath};
+use super::cache::{Cache, Unpacker};
+use crate::blobs::{self, Sharing};
 use crate::client::Plane;
 use crate::kernel_io::Inbox;
 use crate::mesh::Mesh;
-use crate::package;
 use crate::sys::blocking_pool::BlockingPool;
 use crate::sys::disk::remove_tree;
 use crate::sys::os::{self, private_dir, private_file};
-use crate::sys::{Task, absent_is_fine};
+use crate::sys::Task;
 
 /// How long a download may get nowhere.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -44,7 +43,7 @@ pub(crate) struct ArtifactDirs {
     /// Where outputs are read or written, for processes and for runs inside this one.
     pub collects: BlockingPool,
     /// Where packages and inputs are put in place or set aside, in the order in which the kernel asked.
-    moves: BlockingPool,
+    pub(super) moves: BlockingPool,
 }
 
 pub(crate) struct Artifacts {
@@ -53,10 +52,7 @@ pub(crate) struct Artifacts {
     mesh: Mesh,
     plane: Plane,
     tasks: BTreeMap<Fence, Task>,
-    /// A lock for each package, so that instances share one download. It holds whether the package has been checked
-    /// since the node started.
-    turns: BTreeMap<Cached, Arc<tokio::sync::Mutex<bool>>>,
-    unpacks: BlockingPool,
+    cache: Arc<Cache>,
     deletes: BlockingPool,
 }
 
@@ -124,50 +120,6 @@ impl ArtifactDirs {
         Ok(Payload::Blob(Blob { digest: hasher.finalize().into(), size: hasher.count() }))
     }
 
-    async fn fetch_package(
-        &self,
-        mesh: &Mesh,
-        wanted: &PackageRef,
-        sources: &[Source],
-        checked: bool,
-        pool: &BlockingPool,
-    ) -> io::Result<()> {
-        let dir = self.package(wanted.into());
-        let path = dir.clone();
-        let head = wanted.head.clone();
-        let present = self
-            .moves
-            .run({
-                let dir = dir.clone();
-                move || dir.exists()
-            })
-            .await;
-        if present && (checked || pool.run(move || package::is_intact(&path, &head)).await) {
-            return Ok(());
-        }
-        let part = dir.with_added_extension("part");
-        blobs::download(mesh, wanted.blob, sources, &part, PATIENCE).await?;
-        let part = TempPath(part);
-        let draft = TempPath::beside(&dir);
-        let head = wanted.head.clone();
-        let unpack = move || {
-            let part = part;
-            let draft = draft;
-            package::unpack(&part.0, &head, &draft.0).map(|()| draft)
-        };
-        let draft = pool.run(unpack).await?;
-        // This is a step of its own: the unpacking thread outlives a cancellation, and could otherwise undo an
-        // eviction.
-        let replace = move || {
-            let draft = draft;
-            let damaged = TempPath::beside(&dir);
-            absent_is_fine(fs::rename(&dir, &damaged.0))
-                .and_then(|()| fs::rename(&draft.0, dir))
-                .map(|()| damaged)
-        };
-        self.moves.run(replace).await.map(drop)
-    }
-
     /// A process is given the results of the jobs that it waited for as files.
     async fn fetch_results(&self, plane: &Plane, fence: Fence, jobs: &[JobId]) -> io::Result<()> {
         let fetch = async |(position, job): (usize, JobId)| {
@@ -218,15 +170,14 @@ pub(super) fn unusable_output(error: io::Error) -> String {
 }
 
 impl Artifacts {
-    pub fn new(artifact_dirs: Arc<ArtifactDirs>, inbox: Inbox, mesh: Mesh, plane: Plane) -> Self {
+    pub fn new(artifact_dirs: Arc<ArtifactDirs>, inbox: Inbox, (mesh, sharing): (Mesh, Arc<Sharing>), plane: Plane, unpacker: Option<Unpacker>) -> Self {
         Self {
+            cache: Arc::new(Cache::new(artifact_dirs.clone(), sharing, unpacker)),
             artifact_dirs,
             inbox,
             mesh,
             plane,
             tasks: Default::default(),
-            turns: Default::default(),
-            unpacks: Default::default(),
             deletes: Default::default(),
         }
     }
@@ -269,20 +220,7 @@ impl Artifacts {
                     }
                 }
             }
-            RuntimeCommand::Evict(package) => {
-                // Set aside first, so that whoever needs it next cannot lose it to this.
-                self.turns.remove(&package);
-                let deletes = self.deletes.clone();
-                let dir = artifact_dirs.package(package);
-                self.artifact_dirs.moves.push(move || {
-                    let temps = [dir.with_added_extension("part"), dir.clone()].map(|path| {
-                        let temp = TempPath::beside(&dir);
-                        let _ = fs::rename(path, &temp.0);
-                        temp
-                    });
-                    deletes.push(move || drop(temps));
-                });
-            }
+            RuntimeCommand::Evict(cached) => self.cache.evict(cached, self.deletes.clone()),
             _ => {}
         }
     }
@@ -297,20 +235,11 @@ impl Artifacts {
         let artifact_dirs = self.artifact_dirs.clone();
         let mesh = self.mesh.clone();
         let fence = assignment.fence;
-        let unpacks = self.unpacks.clone();
+        let cache = self.cache.clone();
         let plane = self.plane.for_instance(fence);
-        let package = assignment.template.package.clone().map(|package| {
-            let turn = self.turns.entry(Cached::from(&*package)).or_default().clone();
-            (package, turn)
-        });
         let supplied = async move {
-            if let Some((package, turn)) = package {
-                let mut checked = turn.lock().await;
-                let fetched =
-                    artifact_dirs.fetch_package(&mesh, &package, &sources, *checked, &unpacks).await;
-                *checked = fetched.is_ok();
-                fetched
-                    .map_err(|error| format!("cannot fetch the package `{}`: {error}. If no controller has it, apply or submit it again", package.head.name))?;
+            if assignment.template.code_blobs().next().is_some() {
+                Box::pin(cache.supply(&assignment.template, fence, &sources)).await?;
             }
             let Some(attempt) = &assignment.attempt else { return Ok(()) };
 

@@ -1,5 +1,8 @@
 //! What every runtime works out before it starts an instance: its ports, and its text with placeholders filled in.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
 use moorline_kernel::model::{Exit, Placeholder, Ports, RuntimeKind, Template, VolumeAssignment};
 use moorline_kernel::port::Launch;
 
@@ -13,8 +16,8 @@ pub(super) struct Prepared {
 
 /// What placeholders stand for in a command or a variable.
 pub(super) struct Values<'a> {
-    pub ports: &'a Ports,
-    pub volumes: &'a [VolumeAssignment],
+    pub ports: Cow<'a, Ports>,
+    pub volumes: Cow<'a, [VolumeAssignment]>,
     pub package: Option<String>,
 }
 
@@ -25,7 +28,7 @@ pub(super) fn pick_ports(
     taken: impl Fn(u16) -> bool,
 ) -> Result<Ports, Exit> {
     let template = &launch.assignment.template;
-    let mut wanted = template.ports.clone();
+    let mut wanted = BTreeMap::from_iter(template.host_ports().map(|(name, number)| (name.clone(), number)));
     let mut ports = Ports::new();
     for (proxy, _) in template.local_proxies() {
         // A process's keeper opens its local proxies. For any other runtime, the node has done so already.
@@ -52,7 +55,7 @@ pub(super) fn prepare(
     taken: impl Fn(u16) -> bool,
 ) -> Result<Prepared, Exit> {
     let ports = pick_ports(launch, pick, taken)?;
-    Ok(Prepared::new(launch, &Values { ports: &ports, volumes: &launch.volumes, package: None }))
+    Ok(Prepared::new(launch, &Values { ports: Cow::Owned(ports), volumes: Cow::Borrowed(&launch.volumes), package: None }))
 }
 
 impl Prepared {
@@ -63,7 +66,7 @@ impl Prepared {
         Self {
             args: template.args.iter().map(|arg| values.expand(arg)).collect(),
             env: env.chain([(Template::DEVICES.to_owned(), devices.join(","))]).collect(),
-            ports: values.ports.clone(),
+            ports: Ports::clone(&values.ports),
         }
     }
 }

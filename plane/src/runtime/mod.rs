@@ -4,6 +4,7 @@
 mod absent;
 mod actor;
 mod artifacts;
+mod cache;
 mod checks;
 mod launch;
 #[cfg(unix)]
@@ -32,6 +33,7 @@ pub(crate) use self::absent::{VolumeDirs, Volumes};
 pub(crate) use self::actor::Actors;
 pub use self::actor::{Actor, ActorContext};
 pub(crate) use self::artifacts::{ArtifactDirs, Artifacts};
+pub(crate) use self::cache::Unpacker;
 #[cfg(unix)]
 pub use self::process::Processes;
 #[cfg(unix)]

@@ -3,14 +3,26 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use moorline_kernel::base::Error;
 
 use super::blocking;
 use super::errors::{absent_is_fine, io_error};
-pub(crate) use super::os::remove_tree;
 use super::os::{self, private_file};
+
+type Remover = Box<dyn Fn(&Path) -> io::Result<()> + Send + Sync>;
+
+/// Removes a tree with the authority of the user's subordinate ids. Those are the same for every node in this process.
+pub(crate) static SUBORDINATE_REMOVER: OnceLock<Remover> = OnceLock::new();
+
+/// As [`os::remove_tree`], and also where a container has left files under a subordinate id.
+pub(crate) fn remove_tree(root: &Path) -> io::Result<()> {
+    match (os::remove_tree(root), SUBORDINATE_REMOVER.get()) {
+        (Err(error), Some(remove)) if error.kind() == io::ErrorKind::PermissionDenied => remove(root),
+        (result, _) => result,
+    }
+}
 
 /// Has `fill` write an owner-only draft, and then puts that in place durably, all at once.
 pub(crate) fn replace_file(path: &Path, fill: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), Error> {

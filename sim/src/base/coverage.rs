@@ -146,6 +146,7 @@ signs! {
     NewerProtocol = "state/newer-protocol-agreed",
     ProtocolCorrected = "state/dropped-protocol-answered-with-the-range",
     PackageEvicted = "state/package-evicted",
+    FetchedFromAPeer = "state/fetched-from-a-peer",
     PackageRecalled = "state/revoked-package-was-running",
     Adopted = "state/survivor-adopted",
     OrderlyExit = "state/orderly-shutdown",

@@ -241,9 +241,7 @@ impl Checkers {
                     self.queue.is_revoked(&spec.template)
                         || spec
                             .template
-                            .package
-                            .iter()
-                            .any(|package| !self.queue.stored().contains(&package.blob))
+                            .code_blobs().any(|blob| !self.queue.stored().contains(&blob))
                 }) => {}
             Command::Workload(WorkloadCommand::Abandon { .. }) => findings.hit(Sign::AutoRollback),
             Command::Workload(command) => {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use moorline_kernel::model::{Blob, Fence};
+use moorline_kernel::model::{Blob, Fence, Template};
 use moorline_kernel::port::{BlobEvent, Cached, Input, RuntimeEvent, Source};
 
 use crate::base::Node;
@@ -20,6 +20,10 @@ pub(crate) struct BlobStore {
     /// The blobs that it holds as a controller.
     blobs: BTreeSet<Blob>,
     packages: Vec<Cached>,
+    /// What it has fetched as a host, and serves to others.
+    shared: BTreeMap<Cached, Blob>,
+    /// The hosts that the leader has named to each transfer.
+    sharers: BTreeMap<(Fence, Blob), Vec<Source>>,
     /// The claims that have their input, and the outputs that claims have left.
     inputs: BTreeSet<Fence>,
     outputs: BTreeMap<Fence, Blob>,
@@ -49,9 +53,10 @@ impl BlobStore {
         &self.outputs
     }
 
-    /// Whether it has the blob, as a controller or as the output of the claim that the source names.
+    /// Whether it has the blob, as a controller, as a host that shares it, or as the output of the claim that the source names.
     pub fn serves(&self, blob: Blob, source: &Source) -> bool {
         self.blobs.contains(&blob)
+            || self.shared.values().any(|shared| *shared == blob)
             || source.fence.is_some_and(|fence| self.outputs.get(&fence) == Some(&blob))
     }
 
@@ -69,6 +74,21 @@ impl BlobStore {
         self.blobs.remove(&blob)
     }
 
+    /// The blobs of the template's code that its cache lacks.
+    pub fn lacking(&self, template: &Template) -> Vec<(Cached, Blob)> {
+        template.cached("x86_64").zip(template.code_blobs()).filter(|(cached, _)| !self.packages.contains(cached)).collect()
+    }
+
+    pub fn set_sharers(&mut self, fence: Fence, blob: Blob, sharers: Vec<Source>) {
+        if self.artifact_fetches.contains_key(&fence) {
+            self.sharers.insert((fence, blob), sharers);
+        }
+    }
+
+    pub fn sharers(&self, fence: Fence, blob: Blob) -> &[Source] {
+        self.sharers.get(&(fence, blob)).map_or(&[], Vec::as_slice)
+    }
+
     pub fn keep_output(&mut self, fence: Fence, blob: Blob) {
         self.outputs.insert(fence, blob);
     }
@@ -80,6 +100,7 @@ impl BlobStore {
     /// Forgets a claim's files, and calls off their transfer.
     pub fn clear(&mut self, fence: Fence) {
         self.artifact_fetches.remove(&fence);
+        self.sharers.retain(|(of, _), _| *of != fence);
         self.inputs.remove(&fence);
         self.outputs.remove(&fence);
     }
@@ -87,6 +108,7 @@ impl BlobStore {
     pub fn evict(&mut self, cx: &mut Context, package: Cached) {
         cx.hit(Sign::PackageEvicted);
         self.packages.retain(|other| *other != package);
+        self.shared.remove(&package);
     }
 
     pub fn begin_transfer(
@@ -146,16 +168,12 @@ impl BlobStore {
             progress.reads = assignment.blobs().filter_map(read).collect();
             return progress;
         }
-        let package = assignment.template.package.as_deref();
-        let cached =
-            package.filter(|package| self.packages.contains(&(*package).into())).map(|package| package.blob);
-        let needed: Vec<Blob> = assignment.blobs().filter(|blob| Some(*blob) != cached).collect();
+        let code = self.lacking(&assignment.template);
+        let input = assignment.attempt.as_ref().and_then(|attempt| attempt.input.blob());
+        let needed: Vec<Blob> = code.iter().map(|(_, blob)| *blob).chain(input).collect();
         if needed.iter().all(|blob| sources.contains_key(blob)) {
-            if let Some(package) = package
-                && cached.is_none()
-            {
-                self.packages.push(package.into());
-            }
+            self.packages.extend(code.iter().map(|(cached, _)| *cached));
+            self.shared.extend(code);
             if assignment.attempt.is_some() {
                 self.inputs.insert(fence);
             }

@@ -82,10 +82,12 @@ impl<'a> Scene<'a> {
                     && self.stream_path(step.node, machine.node(), &source.addrs).is_some()
             })
         };
-        blobs
-            .into_iter()
-            .filter_map(|blob| Some((blob, step.sources.iter().find_map(|source| find(blob, source))?)))
-            .collect()
+        let sharers = |blob| match &step.what {
+            Transfer::Supply { assignment, .. } => self.machines[step.node].blob_store.sharers(assignment.fence, blob),
+            Transfer::Fetch(_) => &[],
+        };
+        let first = |blob| sharers(blob).iter().chain(&step.sources).find_map(|source| find(blob, source));
+        blobs.into_iter().filter_map(|blob| Some((blob, first(blob)?))).collect()
     }
 
     /// The machine in reach that would send the node what its assignment with this id asks for, and what it offers.

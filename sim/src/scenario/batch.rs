@@ -2,9 +2,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moorline::{Error, Workload};
-use moorline_kernel::base::{Identity, Name};
+use moorline_kernel::base::{Digest, Identity, Name};
 use moorline_kernel::model::{
-    Blob, JobKind, Order, PackageManifest, PackageRef, Packed, Payload, RuntimeKind, Submission,
+    Blob, Container, Image, ImageConfig, Layer, Template, Variant, JobKind, Order, PackageManifest, PackageRef, Packed, Payload, RuntimeKind, Submission,
 };
 use serde::{Deserialize, Serialize};
 
@@ -86,7 +86,27 @@ pub(crate) fn signer(name: &str) -> Identity {
     Identity::from_secret(blake3::hash(name.as_bytes()).as_bytes())
 }
 
-pub(crate) fn package(name: &str) -> Arc<PackageRef> {
+/// Gives the template the package with this name or, if that begins with `image`, an image. All images share a layer.
+pub(crate) fn set_code(template: &mut Template, name: &str) {
+    if name.starts_with("image") {
+        let layer = |name: &str| {
+            let blob = Blob::of(name.as_bytes());
+            Layer { digest: blob.digest, diff_id: blob.digest, blob, bytes: PACKAGE_BYTES / 2 }
+        };
+        let variant = Variant { config: ImageConfig::default(), layers: vec![layer("base"), layer(name)] };
+        let image = Image { name: name.into(), digest: code_id(name), variants: [(Name::lossy("x86_64"), variant)].into() };
+        template.process_mut().container = Some(Box::new(Container::new(image)));
+    } else if !name.is_empty() {
+        template.package = Some(package(name));
+    }
+}
+
+/// What revokes it.
+pub(crate) fn code_id(name: &str) -> Digest {
+    if name.starts_with("image") { Digest::of("moorline/simulated-image/1", &name) } else { package(name).head.id() }
+}
+
+fn package(name: &str) -> Arc<PackageRef> {
     let file = Packed::File {
         content: Blob { size: PACKAGE_BYTES / 2, ..Blob::of(name.as_bytes()) },
         executable: true,
@@ -134,7 +154,7 @@ impl Batch {
         template.lease = (self.lease_s > 0).then(|| seconds(self.lease_s));
         match self.handler {
             true => template.runtime = RuntimeKind::Handler(Name::lossy("sim"), None),
-            false => template.package = (!self.package.is_empty()).then(|| package(&self.package)),
+            false => set_code(template, &self.package),
         }
         let (kind, order) = JobKind::of(spec);
         let order = |number: u32| Order {

@@ -81,8 +81,9 @@ impl Deployment {
             self.isolation.parse::<Isolation>()?;
         }
         let mut spec = self.workload().into_spec()?;
-        spec.template_mut().package =
-            (!self.package.is_empty() && !self.task).then(|| super::package(&self.package));
+        if !self.task {
+            super::set_code(spec.template_mut(), &self.package);
+        }
         Ok(spec)
     }
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::action::parse_entry;
 pub use self::action::{Action, Aim, DiskFault, RuntimeFault};
 pub use self::batch::{Batch, Conduct};
-pub(crate) use self::batch::{PACKAGE_BYTES, package, signer};
+pub(crate) use self::batch::{PACKAGE_BYTES, code_id, set_code, signer};
 pub use self::deployment::{Behaviour, Deployment};
 
 /// A setup, and what is done to it when. Its text form is what `moorline sim replay` reads.

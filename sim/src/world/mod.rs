@@ -41,6 +41,7 @@ use crate::machine::blobs::Read;
 use crate::machine::runtime::{Change, Stage, children};
 use crate::machine::volume_files::VolumeFiles;
 use crate::machine::volumes::Deed;
+use crate::features::jobs::sharing::{Asker, Introductions};
 use crate::operator::{Operator, Pending};
 use crate::ports::log::{Links, Log, News};
 use crate::ports::network::Network;
@@ -68,6 +69,7 @@ pub(crate) struct World {
     operator: Operator,
     tokens: Tokens,
     shipments: Shipments,
+    introductions: Introductions,
     parents: Parents,
     volume_files: VolumeFiles,
     backup: Option<Backup>,
@@ -108,6 +110,7 @@ impl World {
             operator: Operator::default(),
             tokens: Tokens::default(),
             shipments: Shipments::default(),
+            introductions: Introductions::default(),
             parents: Parents::default(),
             volume_files: VolumeFiles::default(),
             backup: None,
@@ -416,8 +419,9 @@ impl World {
             }
             RuntimeCommand::Volume(assignment) => machine.volumes.assign(cx, host, disk, assignment),
             RuntimeCommand::Supply { assignment, sources } => {
-                let what = Transfer::Supply { assignment: Box::new(assignment), round: 1 };
+                let what = Transfer::Supply { assignment: Box::new(assignment.clone()), round: 1 };
                 machine.blob_store.begin_transfer(cx, host, disk, sources, what);
+                self.ask_for_sharers(node, &assignment);
             }
             RuntimeCommand::Collect { fence, succeeded } => {
                 let result = machine.runtime.job_result(fence, succeeded);
@@ -550,6 +554,20 @@ impl World {
         }
     }
 
+    /// A host asks the leader for others that have the code which it lacks.
+    fn ask_for_sharers(&mut self, node: Node, assignment: &Assignment) {
+        let machine = &self.machines[node];
+        let (id, fence) = (machine.id(), assignment.fence);
+        if machine.kernel().is_none_or(|kernel| kernel.ledger().is_some()) {
+            return;
+        }
+        for (_, blob) in machine.blob_store.lacking(&assignment.template) {
+            if let Some(call) = self.request_anywhere(Request::Blob(BlobRequest::Sharers { host: id, blob, fence })) {
+                self.introductions.expect(call, Asker { node, id, fence, blob });
+            }
+        }
+    }
+
     fn blob_step(&mut self, step: BlobStep) {
         let sources = self.scene().blob_sources(&step);
         let machine = &mut self.machines[step.node];
@@ -558,7 +576,12 @@ impl World {
         // A copy does not wait for the controller's verdict, which is asked for only to be checked.
         for Read { source, blob, fence } in progress.reads {
             // A real node numbers its calls itself.
-            if self.machines[source].kernel().is_some() {
+            if self.machines[source].kernel().is_none() {
+                continue;
+            } else if !self.machines[source].blob_store.blobs().contains(&blob) {
+                self.cx.hit(Sign::FetchedFromAPeer);
+                self.request_anywhere(Request::Blob(BlobRequest::MayShare { peer: host.id, blob, fence }));
+            } else {
                 self.request_of(
                     source,
                     Request::Blob(BlobRequest::MayRead { peer: host.id, blob, fence: Some(fence) }),
@@ -610,6 +633,9 @@ impl World {
             self.checkers.queue.claims.check_read(findings, self.operator.controllers(), node, id, &reply);
             self.checkers.queue.check_job_reply(findings, node, &reply);
             self.checkers.state.check_reply(findings, node, id, &reply);
+        }
+        if let Some((asker, sharers)) = self.introductions.on_reply(&mut self.cx.findings, id, &reply) {
+            self.machines[asker.node].blob_store.set_sharers(asker.fence, asker.blob, sharers);
         }
         if self.parents.on_reply(id, &reply) {
             return;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::state::{BlobCommand, Blobs, packages_in_use};
+use super::state::{BlobCommand, Blobs, templates_in_use};
 use crate::api::{PackageInfo, Reply};
 use crate::base::{Error, ErrorCode, Instant, NodeId};
 use crate::cluster::Handling::{self, Answer, Propose};
@@ -48,7 +48,8 @@ impl BlobView<'_> {
     }
 
     pub fn packages(self) -> Vec<PackageInfo> {
-        let distinct: BTreeMap<_, _> = packages_in_use(self.workloads, self.jobs)
+        let distinct: BTreeMap<_, _> = templates_in_use(self.workloads, self.jobs)
+            .filter_map(|template| template.package.as_ref())
             .map(|package| ((&package.head.name, package.blob), package))
             .collect();
         distinct.into_values().map(|package| PackageInfo::from(&**package)).collect()

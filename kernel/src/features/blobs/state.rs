@@ -18,7 +18,7 @@ use crate::features::workloads::Workloads;
 use crate::format::TableId;
 use crate::io::{Rows, Table};
 use crate::limits;
-use crate::model::{Blob, Fence, PackageRef, Version};
+use crate::model::{Blob, Fence, Template, Version};
 
 #[derive(Debug)]
 pub struct Blobs {
@@ -133,14 +133,17 @@ impl Blobs {
     pub(crate) fn may_announce(&self, blobs: &[Blob]) -> Result<(), Error> {
         let new = || blobs.iter().filter(|blob| !self.rows.contains_key(blob));
         let why = if blobs.iter().any(|blob| blob.size > limits::BLOB_BYTES) {
-            format!("a package, an input or an output is at most {}", units::size(limits::BLOB_BYTES))
+            format!(
+                "a package, a layer, an input or an output is at most {}",
+                units::size(limits::BLOB_BYTES)
+            )
         } else if self.rows.len() + new().count() > limits::BLOBS
             || self.bytes + new().map(|blob| blob.size).sum::<u64>() > limits::ALL_BLOB_BYTES
         {
             let count = limits::BLOBS;
             let bytes = units::size(limits::ALL_BLOB_BYTES);
             format!(
-                "a cluster stores at most {count} packages, inputs and outputs, of {bytes} in all; keep fewer finished jobs, with `moorline job queue`"
+                "a cluster stores at most {count} packages, layers, inputs and outputs, of {bytes} in all; keep fewer finished jobs, with `moorline job queue`"
             )
         } else {
             return Ok(());
@@ -194,8 +197,10 @@ impl Blobs {
         let unnamed = self.rows.iter().filter(|(blob, row)| !jobs.is_payload(blob) && !arriving(row));
         let mut unnamed: BTreeSet<_> = unnamed.map(|(blob, _)| *blob).collect();
         if !unnamed.is_empty() {
-            for blob in packages_in_use(workloads, jobs).map(|package| package.blob).chain(schedules.blobs())
-            {
+            // A job's image is kept for as long as the job, so that the next one need not pull it again.
+            let images = jobs.kinds().values().map(|kind| &kind.template).filter(|one| one.image().is_some());
+            let templates = templates_in_use(workloads, jobs).chain(images);
+            for blob in templates.flat_map(|template| template.code_blobs()).chain(schedules.blobs()) {
                 unnamed.remove(&blob);
             }
         }
@@ -211,13 +216,11 @@ impl Deref for Blobs {
     }
 }
 
-/// The packages of every revision that is kept, and of every unfinished job. One may come many times.
-pub(crate) fn packages_in_use<'a>(
+/// Of every revision that is kept, and of every unfinished job.
+pub(crate) fn templates_in_use<'a>(
     workloads: &'a Workloads,
     jobs: &'a Jobs,
-) -> impl Iterator<Item = &'a Arc<PackageRef>> {
+) -> impl Iterator<Item = &'a Arc<Template>> {
     let templates = workloads.values().flat_map(|row| row.templates.values());
-    templates
-        .chain(jobs.live_kinds().map(|(_, kind)| &kind.template))
-        .filter_map(|template| template.package.as_ref())
+    templates.chain(jobs.live_kinds().map(|(_, kind)| &kind.template))
 }

@@ -1,4 +1,4 @@
-//! A host's cache of unpacked packages.
+//! A host's cache of unpacked packages. A layer of an image counts as one.
 
 use std::collections::{BTreeMap, BTreeSet};
 

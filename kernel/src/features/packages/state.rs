@@ -6,7 +6,7 @@ use crate::cluster::{Change, Detail, Step};
 use crate::format::TableId;
 use crate::io::{Rows, Table};
 use crate::limits;
-use crate::model::{Revocation, Template};
+use crate::model::{Image, Revocation, Template};
 
 #[derive(Debug)]
 pub struct Packages {
@@ -41,16 +41,21 @@ impl Packages {
         self.revocations.len() as u64
     }
 
-    /// That its package, if it has one, is not revoked.
+    /// That its package or its image is not revoked.
     pub(crate) fn check(&self, template: &Template) -> Result<(), Error> {
-        let Some(package) = template.package.as_ref().filter(|_| !self.revocations.is_empty()) else {
+        if self.revocations.is_empty() {
+            return Ok(());
+        }
+        let Some(what) = template.revocations().find(|one| self.revocations.contains_key(one)) else {
             return Ok(());
         };
-        match package.revocations().find(|one| self.revocations.contains_key(one)) {
-            Some(what) => Err(ErrorCode::Revoked
-                .with(format!("`{}` may not run, since {what} was revoked", package.head.name))),
-            None => Ok(()),
-        }
+        Err(ErrorCode::Revoked.with(match (&template.package, template.image()) {
+            (Some(package), _) => format!("`{}` may not run, since {what} was revoked", package.head.name),
+            (None, image) => {
+                let name = image.map(Image::full_name).unwrap_or_default();
+                format!("the image `{name}` may not run, since it or one with the same files was revoked")
+            }
+        }))
     }
 
     pub(crate) fn revocations(&self) -> Revocations {

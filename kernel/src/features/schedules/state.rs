@@ -116,7 +116,7 @@ impl Schedules {
     pub(crate) fn blobs(&self) -> impl Iterator<Item = Blob> {
         self.0.values().flat_map(|row| {
             let ScheduleSpec { kind, order, .. } = &row.spec;
-            kind.template.package.as_ref().map(|package| package.blob).into_iter().chain(order.input.blob())
+            kind.template.code_blobs().chain(order.input.blob())
         })
     }
 

@@ -1,5 +1,6 @@
 //! The leader is the only place where a secret is ever plain on its way: it encrypts a value before proposing
-//! it, seals it to a host that is entitled to it, and re-encrypts it in a rotation.
+//! it, seals it to a host that is entitled to it, and re-encrypts it in a rotation. The one exception
+//! is a login to a registry, which the controller that pulls an image opens for itself.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use minicbor::{Decode, Encode};
 
 use crate::api::{SecretInfo, SecretReceipt};
-use crate::base::{Encrypted, Error, ErrorCode, Name, NodeId, Wrap};
+use crate::base::{DataKey, Encrypted, Error, ErrorCode, Name, NodeId, Plain, Wrap};
 use crate::cluster::{Detail, Nodes, Step, Vault};
 use crate::format::TableId;
 use crate::io::{Rows, Single, Table};
@@ -249,6 +249,29 @@ impl SecretStore {
             Some(row) if row.workloads.contains(workload) => None,
             Some(_) => Some(format!("the secret `{name}` is limited to other workloads")),
         })
+    }
+
+    /// The value with which a controller pulls the image of a workload, or else of a job. It goes to whichever registry
+    /// that names, so the work must be one that could have it on any host.
+    pub(crate) fn login(
+        &self,
+        key: &DataKey,
+        name: &SecretName,
+        workload: Option<&Name>,
+    ) -> Result<Plain, Error> {
+        let Some((row, value)) = self.rows.get(name).and_then(|row| Some((row, row.value.as_ref()?))) else {
+            return Err(ErrorCode::NotFound
+                .with(format!("the secret `{name}` is not set; run `moorline secret set {name}`")));
+        };
+        if !row.hosts.is_empty() {
+            return Err(ErrorCode::Forbidden
+                .with(format!("the secret `{name}` is limited to hosts, so no registry gets it")));
+        } else if !row.workloads.is_empty() && workload.is_none_or(|own| !row.workloads.contains(own)) {
+            return Err(
+                ErrorCode::Forbidden.with(format!("the secret `{name}` is limited to other workloads"))
+            );
+        }
+        key.decrypt(&name.purpose(), value).map(Plain::from).ok_or_else(crate::cluster::damaged)
     }
 
     /// It may have been set again, and a host that heard of neither would go on with the old value.

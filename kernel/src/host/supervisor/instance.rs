@@ -223,8 +223,9 @@ impl Instance {
         if let Life::Assigned(assignment) = &self.stored.life { Some(assignment) } else { None }
     }
 
-    pub fn package(&self) -> Option<Cached> {
-        self.assignment()?.template.package.as_deref().map(Cached::from)
+    /// What it needs in the cache of a host with this architecture.
+    pub fn cached<'a>(&'a self, arch: &'a str) -> impl Iterator<Item = Cached> {
+        self.assignment().into_iter().flat_map(|assignment| assignment.template.cached(arch))
     }
 
     pub fn is_idle(&self) -> bool {

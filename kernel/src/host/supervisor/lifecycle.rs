@@ -194,8 +194,8 @@ impl<'a> Lifecycle<'a> {
         instance.artifacts = if result.is_ok() { Artifacts::There } else { Artifacts::Unasked };
         match result {
             Ok(()) => {
-                if let Some(package) = instance.package() {
-                    self.host.cache.on_whole(package);
+                for cached in instance.cached(&self.host.facts.arch) {
+                    self.host.cache.on_whole(cached);
                 }
             }
             Err(why) if instance.stored.job => {
@@ -391,8 +391,10 @@ impl<'a> Lifecycle<'a> {
         if assignment.blobs().next().is_some() {
             instance.begin_phase(self.io.now, AttemptPhase::Download);
         }
-        if let Some(package) = instance.package() {
-            self.host.cache.on_needed(package);
+        if assignment.template.code_blobs().next().is_some() {
+            for cached in instance.cached(&self.host.facts.arch) {
+                self.host.cache.on_needed(cached);
+            }
             self.host.trim_cache(self.io, self.others.values().map(|other| &**other).chain([&*instance]));
         }
         let sources = self.host.blob_sources(self.io, instance.fence);

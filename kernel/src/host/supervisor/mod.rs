@@ -341,7 +341,7 @@ impl Supervisor {
         let wanted = || {
             instances()
                 .filter(|instance| instance.stored.want == Want::Run)
-                .filter_map(Instance::package)
+                .flat_map(|instance| instance.cached(&self.host.facts.arch))
                 .collect()
         };
         self.host.cache.on_revocations(&mut io.journal, desired.revocations, wanted);

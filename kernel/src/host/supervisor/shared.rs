@@ -59,7 +59,7 @@ impl Shared {
     }
 
     pub fn trim_cache<'a>(&mut self, io: &mut Io, instances: impl Iterator<Item = &'a Instance>) {
-        let in_use = || instances.filter_map(Instance::package).collect();
+        let in_use = || instances.flat_map(|instance| instance.cached(&self.facts.arch)).collect();
         for evicted in self.cache.trim(self.facts.code.cache, in_use) {
             self.command(io, RuntimeCommand::Evict(evicted));
         }

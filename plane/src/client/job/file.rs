@@ -61,7 +61,7 @@ pub(crate) fn job(table: Field, fields: &[Field], others: &[&str], reader: &mut 
     let known = [&key::names(keys::WORKLOAD)[..], &OWN, others].concat();
     let mut job = Job::from(Workload::from_spec(Spec::new(Name::lossy("job"), RuntimeKind::Process)));
     job.workload.spec.template_mut().restart.policy = RestartPolicy::Never;
-    for &field in fields {
+    for field in keys::in_order(fields.to_vec()) {
         let line = field.item.line;
         match field.key {
             key if others.contains(&key) => {}
@@ -100,7 +100,7 @@ pub(crate) fn job(table: Field, fields: &[Field], others: &[&str], reader: &mut 
     }
     keys::combine(fields, &mut job.workload);
     let whole = reader.count() == before;
-    let Workload { spec, package, .. } = &mut job.workload;
+    let Workload { spec, package, source, .. } = &mut job.workload;
     if fields.iter().all(|field| field.key != "name") {
         let own = if let RuntimeKind::Task(name, _) | RuntimeKind::Handler(name, _) = &spec.template.runtime {
             Some(name)
@@ -108,12 +108,12 @@ pub(crate) fn job(table: Field, fields: &[Field], others: &[&str], reader: &mut 
             None
         };
         let name = own.or(package.as_ref().map(|package| &package.reference.head.name)).cloned();
-        set(&mut spec.name, name);
+        set(&mut spec.name, name.or(source.as_ref().map(|source| Name::lossy(source.origin.short_name()))));
     }
     let mut problems = [spec.template.job_problems(), job.order.problems()].concat();
     if spec.template.restart.policy != RestartPolicy::Never {
         problems.push(("restart", "a job is not restarted; give it `attempts`".into()));
     }
-    conclude(table, fields, &["command", "package", "type", "task", "runtime"], whole, problems, reader);
+    conclude(table, fields, &["command", "package", "image", "type", "task", "runtime"], whole, problems, reader);
     (reader.count() == before).then_some(job)
 }

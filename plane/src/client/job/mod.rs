@@ -6,16 +6,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline_kernel::base::{Digest, Error};
+use moorline_kernel::base::{Digest, Error, Name};
 use moorline_kernel::model::{Isolation, JobId, JobKind, Order, RuntimeKind, Signal, Tier};
 
 pub use self::file::{JobFile, read_jobs};
 pub use self::typed::JobType;
-use super::content::{Content, Inputs, Uploads};
+use super::content::{Content, Inputs, Upload, Uploads};
+use super::images::Pins;
 use super::json;
 use crate::package::Package;
 use crate::sys::blocking;
-use crate::{ConfigFile, Workload};
+use crate::{ConfigFile, Network, Workload};
 
 /// Turns the bytes of an output into a result.
 pub(crate) type Decode<O> = fn(Vec<u8>) -> Result<O, Error>;
@@ -53,6 +54,16 @@ impl Job {
     /// Runs a package's entry point, as [`command`](Self::command) would. It has the package's name.
     pub fn package(package: &Package) -> Self {
         Workload::package(&package.reference.head.name, package).into()
+    }
+
+    /// Runs a container from an image, which is named as for [`Workload::image`]. It finds its input as a
+    /// [`command`](Self::command) would, and is called after the image.
+    pub fn image(image: &str) -> Self {
+        let mut workload = Workload::image("job", image);
+        if let Some(source) = &workload.source {
+            workload.spec.name = Name::lossy(source.origin.short_name());
+        }
+        workload.into()
     }
 
     /// Runs the handler of a [`JobType`] with this name, whose types are not known here. The input and the output are
@@ -144,12 +155,15 @@ impl<O> Job<O> {
     /// What the ledger is told. The blobs that it names are added to `uploads`.
     pub(super) async fn prepare(
         self,
-        inputs: &mut Inputs,
+        (inputs, pins): (&mut Inputs, &mut Pins<'_>),
         uploads: &mut Uploads,
     ) -> Result<(JobKind, Order), Error> {
-        let Self { workload, order, input, is_json, .. } = self;
+        let Self { mut workload, order, input, is_json, .. } = self;
         workload.mistakes.check()?;
-        uploads.extend(workload.package.map(|package| (package.reference.blob, Content::File(package.path))));
+        if workload.spec.template.container().is_some() {
+            Box::pin(pins.pin_job(&mut workload, uploads)).await?;
+        }
+        uploads.extend(workload.package.map(|package| (package.reference.blob, Upload::file(package.path))));
         let input_digest = match &input {
             Some(Content::Bytes(bytes)) if is_json && order.key.is_some() => meaning_of(bytes.clone()).await,
             _ => None,
@@ -195,6 +209,11 @@ impl<O> Job<O> {
         disk_limit(bytes: u64);
         file(path: impl Into<String>, file: ConfigFile);
         env_file(file: impl AsRef<Path>);
+        registry_secret(name: &str);
+        registry_plain_http();
+        network(network: Network);
+        workdir(path: impl Into<String>);
+        secret_at(variable: impl Into<String>, name: &str, path: impl Into<String>);
     }
 }
 

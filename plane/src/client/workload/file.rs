@@ -82,9 +82,7 @@ fn bodies<'a>(root: &'a Item, noun: &'static str, reader: &mut Reader) -> Vec<Fi
 
 fn workload(table: Field, reader: &mut Reader) -> Option<Workload> {
     let before = reader.count();
-    let mut fields = reader.table(table);
-    // These two set other keys, which the file may then set otherwise.
-    fields.sort_by_key(|field| ["actors", "shards"].iter().position(|key| *key == field.key).unwrap_or(2));
+    let fields = keys::in_order(reader.table(table));
     let mut workload = Workload::from_spec(Spec::new(Name::lossy(""), RuntimeKind::Process));
     let known = key::names(keys::WORKLOAD);
     for &field in &fields {
@@ -98,7 +96,7 @@ fn workload(table: Field, reader: &mut Reader) -> Option<Workload> {
     conclude(
         table,
         &fields,
-        &["command", "package", "task", "actors", "runtime"],
+        &["command", "package", "image", "task", "actors", "runtime"],
         whole,
         workload.spec.problems(),
         reader,
@@ -118,8 +116,8 @@ pub(crate) fn conclude(
 ) {
     let find = |key: &str| fields.iter().find(|field| field.key == key);
     let choice = kinds.iter().map(|key| format!("`{key}`")).collect::<Vec<_>>().join(", ");
-    // A command may bring a package along.
-    let given = kinds.iter().filter(|key| **key != "package" || find("command").is_none());
+    // A command may bring a package or an image along.
+    let given = kinds.iter().filter(|key| !["package", "image"].contains(key) || find("command").is_none());
     match (given.filter_map(|key| find(key)).collect::<Vec<_>>().as_slice(), find("args")) {
         ([], _) if fields.is_empty() && !whole => {}
         ([], _) => reader.problem(table.item.line, format!("the {} needs one of {choice}", table.key)),

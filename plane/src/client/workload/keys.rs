@@ -8,12 +8,13 @@ use moorline_kernel::base::Error;
 use moorline_kernel::base::units::duration;
 use moorline_kernel::model::{
     Check, Confinement, GpuAsk, Placement, Probe, Replicas, Resources, Restart, RestartPolicy, RuntimeKind,
-    SecretUse, Strategy, Template, Update,
+    Strategy, Template, Update,
 };
 use serde_json::{Value as Json, json};
 
 use super::Workload;
-use super::process_keys::{LIMITS, read_env_files, read_files, settings, write_files, written};
+use super::container_keys::{container, of_container, read_image, read_network, read_publish, read_registry, read_volumes, set_level, write_network, write_registry, write_volumes};
+use super::process_keys::{LIMITS, read_env_files, read_files, read_secrets, settings, write_files, write_secrets, written};
 use crate::files::item::Value;
 use crate::files::key::{Key, find, read_field, read_table, write_table};
 use crate::files::reader::{Field, Reader, set};
@@ -42,6 +43,27 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
                 workload.spec.template.package.as_ref().map(|package| json!(package.head.id().to_string()))
             }
         },
+    },
+    Key {
+        name: "image",
+        read: read_image,
+        write: |workload| of_container(workload, |container| json!(container.image.full_name())),
+    },
+    Key { name: "registry", read: read_registry, write: write_registry },
+    Key { name: "network", read: read_network, write: write_network },
+    Key {
+        name: "publish",
+        read: read_publish,
+        write: |workload| of_container(workload, |container| json!(container.published)),
+    },
+    Key {
+        name: "workdir",
+        read: |field, workload, reader| {
+            if let Some(container) = container(field, workload, reader) {
+                container.workdir = reader.text(field).map(str::to_owned);
+            }
+        },
+        write: |workload| of_container(workload, |container| json!(container.workdir)),
     },
     Key {
         name: "task",
@@ -92,13 +114,13 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     Key { name: "files", read: read_files, write: |workload| written(workload, write_files) },
     Key {
         name: "isolation",
-        read: |field, workload, reader| settings(workload).confinement.isolation = reader.parsed(field),
+        read: |field, workload, reader| set_level(field, workload, reader.parsed(field), reader),
         write: |workload| written(workload, |settings| json!(settings.confinement.isolation)),
     },
     Key {
         name: "user",
-        read: |field, workload, reader| settings(workload).confinement.user = reader.word(field),
-        write: |workload| written(workload, |settings| json!(settings.confinement.user)),
+        read: |field, workload, reader| *workload.user_mut() = reader.word(field),
+        write: |workload| of_container(workload, |container| json!(container.user)).or_else(|| written(workload, |settings| json!(settings.confinement.user))),
     },
     Key {
         name: "writable",
@@ -117,21 +139,19 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "stop_signal",
-        read: |field, workload, reader| set(&mut settings(workload).stop_signal, reader.parsed(field)),
-        write: |workload| written(workload, |settings| json!(settings.stop_signal.to_string())),
+        read: |field, workload, reader| {
+            if let Some(signal) = reader.parsed(field) {
+                workload.set_stop_signal(signal);
+            }
+        },
+        write: |workload| of_container(workload, |container| json!(container.stop_signal.map(|signal| signal.to_string()))).or_else(|| written(workload, |settings| json!(settings.stop_signal.to_string()))),
     },
     Key {
         name: "secrets",
         read: read_secrets,
         write: |workload| Some(write_secrets(&workload.spec.template)),
     },
-    Key {
-        name: "volumes",
-        read: |field, workload, reader| {
-            workload.spec.template_mut().volumes = reader.each(field).into_iter().collect()
-        },
-        write: |workload| Some(json!(workload.spec.template.volumes)),
-    },
+    Key { name: "volumes", read: read_volumes, write: write_volumes },
     Key { name: "ports", read: read_ports, write: |workload| Some(write_ports(&workload.spec.template)) },
     Key {
         name: "connects_to",
@@ -514,7 +534,8 @@ fn package(workload: &Workload) -> Option<&Package> {
 /// Whether the arguments are spelled as `command`, with the program first, rather than as `args`.
 fn is_command(workload: &Workload) -> bool {
     let template = &workload.spec.template;
-    template.runtime == RuntimeKind::Process && (template.package.is_none() || template.process().own_command)
+    let has_entry_point = template.package.is_some() || template.container().is_some();
+    template.runtime == RuntimeKind::Process && (!has_entry_point || template.process().own_command)
 }
 
 pub(crate) fn versioned(
@@ -532,9 +553,17 @@ pub(crate) fn set_runtime(workload: &mut Workload, runtime: Option<RuntimeKind>)
     }
 }
 
+/// Puts first the keys that set others, or that change what those mean.
+pub(crate) fn in_order(mut fields: Vec<Field>) -> Vec<Field> {
+    const FIRST: [&str; 3] = ["actors", "shards", "image"];
+    fields.sort_by_key(|field| FIRST.iter().position(|key| *key == field.key).unwrap_or(FIRST.len()));
+    fields
+}
+
 /// What follows from several keys together, once all have been read.
 pub(crate) fn combine(fields: &[Field], workload: &mut Workload) {
-    if ["command", "package"].iter().all(|key| fields.iter().any(|field| field.key == *key)) {
+    let has = |key| fields.iter().any(|field| field.key == key);
+    if has("command") && (has("package") || has("image")) {
         settings(workload).own_command = true;
     }
 }
@@ -562,32 +591,6 @@ fn read_env(table: Field, workload: &mut Workload, reader: &mut Reader) {
             workload.spec.template_mut().env.insert(variable.key.to_owned(), value);
         }
     }
-}
-
-fn read_secrets(table: Field, workload: &mut Workload, reader: &mut Reader) {
-    for variable in reader.table(table) {
-        if let Some(secret) = secret(variable, reader) {
-            workload.spec.template_mut().secrets.insert(variable.key.to_owned(), secret);
-        }
-    }
-}
-
-fn secret(field: Field, reader: &mut Reader) -> Option<SecretUse> {
-    if !matches!(field.item.value, Value::Table(_)) {
-        return Some(SecretUse { name: reader.parsed(field)?, file: false });
-    }
-    match reader.table(field)[..] {
-        [only] if only.key == "file" => Some(SecretUse { name: reader.parsed(only)?, file: true }),
-        _ => reader.expected(field, "a secret's name, or { file = \"NAME\" }"),
-    }
-}
-
-fn write_secrets(template: &Template) -> Json {
-    let members = template.secrets.iter().map(|(variable, secret)| {
-        let name = json!(secret.name.to_string());
-        (variable.clone(), if secret.file { json!({"file": name}) } else { name })
-    });
-    members.collect()
 }
 
 fn read_ports(table: Field, workload: &mut Workload, reader: &mut Reader) {

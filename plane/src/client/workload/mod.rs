@@ -1,3 +1,5 @@
+pub(super) mod container;
+mod container_keys;
 pub(super) mod file;
 pub(super) mod keys;
 mod normal_form;
@@ -10,6 +12,8 @@ use std::time::Duration;
 use moorline_kernel::base::{Error, ErrorCode, Name};
 use moorline_kernel::model::{self, Probe, Replicas, RestartPolicy, Revision, RuntimeKind, Spec, Template};
 
+use self::container::ImageSource;
+pub use self::container::Network;
 pub use self::file::read_workloads;
 pub use self::process::ConfigFile;
 use crate::client::actors::ActorType;
@@ -37,6 +41,8 @@ use crate::package::Package;
 pub struct Workload {
     pub(crate) spec: Spec,
     pub(crate) package: Option<Package>,
+    /// Absent once its image is pinned.
+    pub(crate) source: Option<Box<ImageSource>>,
     pub(crate) mistakes: Mistakes,
     /// The revision that it must have when this is applied.
     pub(crate) revision: Option<Revision>,
@@ -101,7 +107,7 @@ impl Workload {
     }
 
     pub(crate) fn from_spec(spec: Spec) -> Self {
-        Self { spec, package: None, mistakes: Mistakes::default(), revision: None }
+        Self { spec, package: None, source: None, mistakes: Mistakes::default(), revision: None }
     }
 
     #[doc(hidden)]

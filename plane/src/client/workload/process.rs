@@ -44,9 +44,16 @@ impl Workload {
         self.edit(|template, _| template.process_mut().confinement.isolation = Some(level))
     }
 
-    /// Runs it as this user of the host, rather than under a uid of its own. That takes a node that is root.
-    pub fn user(self, user: impl Into<String>) -> Self {
-        self.edit(|template, _| template.process_mut().confinement.user = Some(user.into()))
+    /// Runs it as this user of the host, rather than under a uid of its own. That takes a node that is root. For a container
+    /// it is a user of its image, as `USER` or `USER:GROUP`.
+    pub fn user(mut self, user: impl Into<String>) -> Self {
+        *self.user_mut() = Some(user.into());
+        self
+    }
+
+    pub(super) fn user_mut(&mut self) -> &mut Option<String> {
+        let settings = self.spec.template_mut().process_mut();
+        settings.container.as_mut().map_or(&mut settings.confinement.user, |container| &mut container.user)
     }
 
     /// Lets it write to this absolute path on the host, as far as its user may. Repeatable.
@@ -78,22 +85,30 @@ impl Workload {
         self.edit(|template, _| template.process_mut().limits.disk = Some(bytes))
     }
 
-    /// What asks its main process to stop; [`Signal::Term`] by default.
-    pub fn stop_signal(self, signal: Signal) -> Self {
-        self.edit(|template, _| template.process_mut().stop_signal = signal)
+    /// What asks its main process to stop; by default its image's signal, or [`Signal::Term`].
+    pub fn stop_signal(mut self, signal: Signal) -> Self {
+        self.set_stop_signal(signal);
+        self
     }
 
-    /// Puts a file at this path in its working directory. Repeatable.
+    pub(super) fn set_stop_signal(&mut self, signal: Signal) {
+        match self.container_mut() {
+            Some(container) => container.stop_signal = Some(signal),
+            None => self.spec.template_mut().process_mut().stop_signal = signal,
+        }
+    }
+
+    /// Puts a file at this path in its working directory. A container's may be absolute. Repeatable.
     pub fn file(self, path: impl Into<String>, file: ConfigFile) -> Self {
         self.edit(|template, _| drop(template.process_mut().files.insert(path.into(), file.0)))
     }
 
-    /// Runs this in place of its package's entry point, or of its command. `{{package}}` expands to the package's
+    /// Runs this in place of its package's or its image's entry point, or of its command. `{{package}}` expands to the package's
     /// directory, and a program with a relative path is looked for there.
     pub fn command(self, command: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let cleared = self.edit(|template, _| {
             template.args.clear();
-            template.process_mut().own_command = template.package.is_some();
+            template.process_mut().own_command = template.package.is_some() || template.container().is_some();
         });
         cleared.args(command)
     }

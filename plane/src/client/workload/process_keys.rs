@@ -1,11 +1,13 @@
-//! The tables and the readers behind those keys of a workload file that only a process has.
+//! The tables and the readers behind those keys of a workload file that only a process has, and its secrets.
 
 use std::collections::BTreeMap;
 
-use moorline_kernel::model::{ConfigFile, ProcessSettings, RuntimeKind, Template};
+use moorline_kernel::model::{ConfigFile, ProcessSettings, RuntimeKind, SecretUse, Template};
 use serde_json::{Value as Json, json};
 
 use super::Workload;
+use super::container_keys::container;
+use crate::files::item::Value;
 use crate::files::env_file;
 use crate::files::key::{Key, read_table, write_table};
 use crate::files::reader::{Field, Reader, set};
@@ -119,4 +121,39 @@ pub(super) fn read_env_files(field: Field, workload: &mut Workload, reader: &mut
     let env = &mut workload.spec.template_mut().env;
     variables.append(env);
     *env = variables;
+}
+
+pub(super) fn read_secrets(table: Field, workload: &mut Workload, reader: &mut Reader) {
+    for variable in reader.table(table) {
+        if let Some(secret) = secret(variable, workload, reader) {
+            workload.spec.template_mut().secrets.insert(variable.key.to_owned(), secret);
+        }
+    }
+}
+
+fn secret(field: Field, workload: &mut Workload, reader: &mut Reader) -> Option<SecretUse> {
+    if !matches!(field.item.value, Value::Table(_)) {
+        return Some(SecretUse { name: reader.parsed(field)?, file: false });
+    }
+    let (paths, others): (Vec<_>, Vec<_>) = reader.table(field).into_iter().partition(|one| one.key == "path");
+    for path in paths {
+        container(path, workload, reader)?.secret_paths.insert(field.key.into(), reader.text(path)?.into());
+    }
+    match others[..] {
+        [only] if only.key == "file" => Some(SecretUse { name: reader.parsed(only)?, file: true }),
+        _ => reader.expected(field, "a secret's name, or { file = \"NAME\" }"),
+    }
+}
+
+pub(super) fn write_secrets(template: &Template) -> Json {
+    let members = template.secrets.iter().map(|(variable, secret)| {
+        let name = json!(secret.name.to_string());
+        let value = match template.container().and_then(|container| container.secret_paths.get(variable)) {
+            Some(path) => json!({"file": name, "path": path}),
+            None if secret.file => json!({"file": name}),
+            None => name,
+        };
+        (variable.clone(), value)
+    });
+    members.collect()
 }

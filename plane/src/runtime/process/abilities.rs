@@ -1,20 +1,16 @@
 //! What this host can confine and limit a process with, and how that is told to the cluster.
 
-use std::io::{self, Read, Write};
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Duration;
 
 use moorline_kernel::model::{Isolation, IsolationInfo};
 
 use super::accounts;
-use super::keeper::Keeper;
-use super::keeper::launch_spec::Layers;
+use super::keeper::{Keeper, chores};
+use super::keeper::launch_spec::{Ids, Layers};
 use super::keeper::limits::cgroup;
-use super::keeper::protocol::{self, FromKeeper, ToKeeper};
-use super::link::Unreaped;
+use super::keeper::protocol::{FromKeeper, ToKeeper};
 
 /// Names the layers that the node is to do without, as a machine that lacks them would.
 const WITHHOLD: &str = "MOORLINE_WITHHOLD";
@@ -42,6 +38,7 @@ impl Abilities {
             landlock: if allows("landlock") { LANDLOCK } else { 0 },
             uid: allows("uid") && !has_one_user,
             seccomp: allows("seccomp"),
+            containers: (cfg!(feature = "images") && !has_one_user).then(|| accounts::best_ids(allows("subordinate-ids"))),
         };
         let layers = ask(keeper, state, allowed).unwrap_or_else(|error| {
             tracing::warn!(%error, "a keeper could not find out how to confine processes here");
@@ -56,7 +53,7 @@ impl Abilities {
 
     /// With the defaults of a host whose owner has set nothing.
     pub fn info(&self, only_user: Option<String>) -> IsolationInfo {
-        let Layers { namespaces, private_network, landlock, uid, seccomp } = self.layers;
+        let Layers { namespaces, private_network, landlock, uid, seccomp, containers } = self.layers;
         let listed = |all: &[(bool, &str)], joint| {
             all.iter().filter(|(holds, _)| *holds).map(|(_, text)| *text).collect::<Vec<_>>().join(joint)
         };
@@ -82,29 +79,21 @@ impl Abilities {
         ];
         info.leaves_open = listed(&open, ", ");
         info.cgroups = self.cgroups.is_some();
+        info.containers = containers.map(|ids| match ids {
+            Ids::Root => "root".into(),
+            Ids::Subordinate { .. } => "subordinate-ids".into(),
+            Ids::One => "one-id".into(),
+        });
         info.only_user = only_user;
         info
     }
 }
 
 fn ask(keeper: &Keeper, state: &Path, allowed: Layers) -> io::Result<Layers> {
-    let (mut ours, theirs) = UnixStream::pair()?;
-    let mut command = keeper.command()?;
-    command.current_dir("/").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-    let mut child = Unreaped(Some(command.spawn()?));
-    drop(command);
-    ours.set_read_timeout(Some(PATIENCE))?;
-    ours.write_all(&protocol::frame(&ToKeeper::Probe {
-        state: state.into(),
-        allowed,
-        account: accounts::own(""),
-    }))?;
-    let mut answer = Vec::new();
-    ours.read_to_end(&mut answer)?;
-    child.0.take().map(|mut child| child.wait());
-    match protocol::take(&mut answer)? {
-        Some(FromKeeper::Probed(layers)) => Ok(layers),
-        _ => Err(io::Error::other("it gave no answer; is it of this release?")),
+    let question = ToKeeper::Probe { state: state.into(), allowed, account: accounts::own("") };
+    match chores::ask(keeper, &question, Some(PATIENCE))? {
+        FromKeeper::Probed(layers) => Ok(layers),
+        _ => Err(chores::no_answer()),
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use moorline_kernel::base::{Error, ErrorCode};
 
-use super::keeper::launch_spec::Account;
+use super::keeper::launch_spec::{Account, Ids};
 
 /// The uids of workloads. systemd's survey of uids lists this range as unused.
 pub(super) const OWN_UIDS: Range<u32> = 0x7000_0000..0x7ffe_0000;
@@ -66,6 +66,26 @@ pub(super) fn current() -> Account {
         gid,
         groups: vec![gid],
         ..own("")
+    })
+}
+
+/// The most users that this node could give a container.
+pub(super) fn best_ids(may_use_subordinates: bool) -> Ids {
+    let own = current();
+    let range = |list| subordinate_range(&std::fs::read_to_string(list).ok()?, &own);
+    match range("/etc/subuid").zip(range("/etc/subgid")).filter(|_| may_use_subordinates) {
+        _ if own.uid == 0 => Ids::Root,
+        Some((uids, gids)) => Ids::Subordinate { uids, gids },
+        None => Ids::One,
+    }
+}
+
+/// The user's first, so that files keep their owners when a range is added.
+fn subordinate_range(list: &str, user: &Account) -> Option<(u32, u32)> {
+    list.lines().find_map(|line| {
+        let [owner, start, count] = Vec::from_iter(line.trim().split(':'))[..] else { return None };
+        let is_theirs = owner == user.name || owner.parse() == Ok(user.uid);
+        start.parse().ok().zip(count.parse().ok()).filter(|_| is_theirs)
     })
 }
 

@@ -31,8 +31,9 @@ impl Checker {
             Probe::Tcp { port } | Probe::Http { port, .. } => {
                 over_network(&check.probe, &self.running.ports, check.timeout).await?;
                 match self.running.ports.get(port) {
-                    Some(number) if self.launch.assignment.template.ports.contains_key(port) => {
-                        self.owns(*number).await
+                    Some(_) if self.launch.assignment.template.ports.contains_key(port) => {
+                        let inner = self.site.recipe.values(&self.launch, &self.running.ports).ports[port];
+                        self.owns(inner).await
                     }
                     _ => Ok(()),
                 }
@@ -67,6 +68,9 @@ impl Checker {
             }
             // A survivor is confined as it was when it started.
             let isolation = running.hello.map_or(Isolation::None, |hello| hello.isolation);
+            if running.hello.is_none() && launch.assignment.template.container().is_some() {
+                return Err(std::io::Error::other("its keeper has not said where the container is"));
+            }
             let launch = Launch { isolation, ..Launch::clone(&launch) };
             let mut launch_spec = LaunchSpec {
                 lease: Some(LeaseEnd { stop_at: deadline, kill_at: deadline }),
@@ -81,6 +85,9 @@ impl Checker {
             program.proxies.clear();
             if let Some(walls) = &mut program.walls {
                 walls.beside = running.hello.map(|hello| hello.pids);
+                if let Some(container) = &mut walls.container {
+                    container.targets.clear();
+                }
             }
             Ok((site.spawn(launch.run.fence, None)?, launch_spec))
         };

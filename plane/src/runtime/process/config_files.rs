@@ -11,6 +11,8 @@ use moorline_kernel::port::Launch;
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid};
 use zeroize::Zeroizing;
 
+use super::given::{self, Given};
+use super::layout::Layout;
 use crate::runtime::launch::Values;
 use crate::sys::os::{self, private_file};
 use crate::sys::{absent_is_fine, step};
@@ -53,11 +55,15 @@ fn render(file: &ConfigFile, launch: &Launch, values: &Values) -> io::Result<Zer
     unusable.map_or(Ok(text), |name| Err(io::Error::other(format!("the secret `{name}` is not text"))))
 }
 
-/// Replaces those that differ, each at once, and returns their signals. `instance` holds `home`.
-pub(super) fn write(instance: &Path, launch: &Launch, values: &Values) -> io::Result<BTreeSet<Signal>> {
+/// Replaces those that differ, each at once, and returns their signals.
+pub(super) fn write(layout: &Layout, launch: &Launch, values: &Values) -> io::Result<BTreeSet<Signal>> {
+    let fence = launch.run.fence;
     let mut signals = BTreeSet::new();
     for (path, file) in &launch.assignment.template.process().files {
-        let changed = render(file, launch, values).and_then(|text| replace(instance, path, text.as_bytes()));
+        let changed = render(file, launch, values).and_then(|text| match launch.assignment.template.container() {
+            Some(_) => Given(layout.given(fence)).put(&given::file(path), text.as_bytes()),
+            None => replace(&layout.instance(fence), path, text.as_bytes()),
+        });
         if changed.map_err(step(format_args!("writing `{path}`")))? {
             signals.extend(file.on_change);
         }

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! instances/FENCE/home         working directory and HOME, deleted when the instance is over
+//! instances/FENCE/given        a container's config files and secrets; its home holds what it changes of its image
 //! instances/FENCE/tmp          what a confined process has for /tmp, emptied before each run
 //! instances/FENCE/keeper.sock  the keeper's socket
 //! instances/FENCE/exit         how the last run ended
@@ -48,6 +49,10 @@ impl Layout {
 
     pub fn tmp(&self, fence: Fence) -> PathBuf {
         self.instance(fence).join("tmp")
+    }
+
+    pub fn given(&self, fence: Fence) -> PathBuf {
+        self.instance(fence).join("given")
     }
 
     pub fn ingress(&self, fence: Fence) -> PathBuf {

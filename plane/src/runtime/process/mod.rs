@@ -4,6 +4,9 @@ mod abilities;
 mod accounts;
 mod checks;
 mod config_files;
+mod container;
+mod given;
+mod image_files;
 pub(super) mod keeper;
 mod layout;
 mod link;
@@ -30,7 +33,7 @@ use self::checks::Checker;
 use self::keeper::{Keeper, log_files};
 use self::site::Site;
 use self::watcher::{Found, Order, Running, Unstarted, Watched, Watcher};
-use super::{ProcessOptions, Reporter, launch};
+use super::{ProcessOptions, Reporter, Unpacker, launch};
 use crate::kernel_io::{Inbox, Port};
 use crate::mesh::gateway_url;
 use crate::sys::blocking_pool::BlockingPool;
@@ -153,6 +156,10 @@ impl Processes {
     /// The user and the group of `--run-as`, unless those are the node's own.
     pub(crate) fn user(&self) -> Option<os::Owner> {
         self.watcher.site.recipe.run_as().map(|account| (account.uid, account.gid))
+    }
+
+    pub(crate) fn unpacker(&self) -> Option<Unpacker> {
+        self.watcher.site.unpacker()
     }
 
     /// What the machine was found to enforce, if it runs processes.

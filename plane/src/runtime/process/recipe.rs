@@ -1,5 +1,6 @@
 //! From an assignment to what its keeper is told: its command, its variables, its user, its walls and its limits.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::env::consts::{ARCH, OS};
 use std::ffi::OsString;
@@ -11,15 +12,16 @@ use moorline_kernel::model::{Isolation, IsolationInfo, Ports, RestartPolicy, Sec
 use moorline_kernel::port::Launch;
 
 use super::abilities::Abilities;
+use super::container::Contained;
 use super::keeper::Keeper;
-use super::keeper::launch_spec::{Account, Bounds, Dirs, LaunchSpec, Program, Walls};
+use super::keeper::launch_spec::{Account, Bounds, Dirs, Ids, LaunchSpec, Program, Published, Walls};
 use super::layout::Layout;
 use super::{accounts, strays};
 use crate::client::protocol::Password;
 use crate::runtime::ProcessOptions;
 use crate::runtime::launch::{Prepared, Values, volume_path};
 
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const LOCALE: &str = if cfg!(target_os = "macos") { "en_US.UTF-8" } else { "C.UTF-8" };
 
 /// What is the same for every process of a host.
@@ -85,6 +87,10 @@ impl Recipe {
         self.run_as.as_ref().map(|(_, account)| account).filter(|account| account.uid != self.own.uid)
     }
 
+    pub fn container_ids(&self) -> Option<Ids> {
+        self.abilities.layers.containers
+    }
+
     pub fn is_root(&self) -> bool {
         self.own.uid == 0
     }
@@ -95,8 +101,11 @@ impl Recipe {
 
     /// What placeholders stand for.
     pub fn values<'a>(&self, launch: &'a Launch, ports: &'a Ports) -> Values<'a> {
+        if let Some(container) = Contained::of(launch) {
+            return container.values(ports);
+        }
         let package = self.layout.package(&launch.assignment).map(|dir| dir.to_string_lossy().into_owned());
-        Values { ports, volumes: &launch.volumes, package }
+        Values { ports: Cow::Borrowed(ports), volumes: Cow::Borrowed(&launch.volumes), package }
     }
 
     /// This blocks, if it has to look up a user.
@@ -106,15 +115,19 @@ impl Recipe {
         let settings = template.process();
         let account = self.account(launch)?;
         let walls = (launch.isolation > Isolation::None).then(|| self.walls(launch, &ports));
-        let Prepared { args, env, .. } = Prepared::new(launch, &self.values(launch, &ports));
-        let mut variables = self.variables(launch, &ports, account.as_ref().unwrap_or(&self.own));
-        variables.extend(env.into_iter().map(|(key, value)| (key, value.into())));
-        for variable in secrets(launch, true).into_keys() {
-            variables.insert(variable.clone(), self.layout.secret(run.fence, &variable).into());
+        let values = self.values(launch, &ports);
+        let Prepared { args, env, .. } = Prepared::new(launch, &values);
+        let mut variables = self.own_variables(launch, &values.ports);
+        if template.container().is_none() {
+            variables.extend(self.usual_variables(launch, account.as_ref().unwrap_or(&self.own)));
+            variables.extend(env.into_iter().map(|(key, value)| (key, value.into())));
+            for variable in secrets(launch, true).into_keys() {
+                variables.insert(variable.clone(), self.layout.secret(run.fence, &variable).into());
+            }
         }
         let scratch =
             [self.layout.home(run.fence), self.layout.tmp(run.fence), self.layout.cache_of(assignment)];
-        Ok(LaunchSpec {
+        let mut spec = LaunchSpec {
             run: *run,
             bounds: Bounds {
                 memory: template.memory_limit,
@@ -146,7 +159,12 @@ impl Recipe {
                 instance: self.layout.instance(run.fence).into(),
                 logs: self.layout.logs(run.fence).into(),
             }),
-        })
+        };
+        if let Some(container) = Contained::of(launch) {
+            let ids = self.container_ids().ok_or_else(|| io::Error::other("this host runs no containers"))?;
+            container.adapt(&mut spec, &self.layout, ids)?;
+        }
+        Ok(spec)
     }
 
     /// `None` is the node's own. The kernel has seen to it that a `user` is allowed here.
@@ -184,8 +202,8 @@ impl Recipe {
     }
 
     /// Those that the workload's own go over.
-    fn variables(&self, launch: &Launch, ports: &Ports, account: &Account) -> BTreeMap<String, OsString> {
-        let Launch { run, assignment, .. } = launch;
+    fn usual_variables(&self, launch: &Launch, account: &Account) -> BTreeMap<String, OsString> {
+        let run = launch.run;
         let layout = &self.layout;
         let mut all = BTreeMap::new();
         let mut set = |key: &str, value: OsString| _ = all.insert(key.to_owned(), value);
@@ -201,6 +219,15 @@ impl Recipe {
                 if self.abilities.layers.namespaces { "/tmp".into() } else { layout.tmp(run.fence).into() },
             );
         }
+        all
+    }
+
+    /// Those that begin with `MOORLINE_`.
+    fn own_variables(&self, launch: &Launch, ports: &Ports) -> BTreeMap<String, OsString> {
+        let Launch { run, assignment, .. } = launch;
+        let layout = &self.layout;
+        let mut all = BTreeMap::new();
+        let mut set = |key: &str, value: OsString| _ = all.insert(key.to_owned(), value);
         set("MOORLINE_WORKLOAD", assignment.workload.to_string().into());
         set("MOORLINE_REPLICA", assignment.replica.to_string().into());
         set("MOORLINE_NODE", self.node.to_string().into());
@@ -265,8 +292,9 @@ impl Recipe {
             socket: Some(layout.instance(run.fence).join(super::keeper::protocol::SOCKET).into()),
             shared_memory: template.memory_limit,
             gpus: assignment.gpus.iter().map(|slice| slice.device.to_string()).collect(),
-            published: declared.filter(|_| strict).collect(),
+            published: declared.filter(|_| strict).map(|port| Published { outer: port, inner: port, is_public: true }).collect(),
             beside: None,
+            container: None,
         }
     }
 }

@@ -15,7 +15,10 @@ use moorline_kernel::model::{Assignment, Exit, Fence, Isolation, Ports, Signal};
 use moorline_kernel::port::{Launch, RunId};
 use rustix::process::Pid;
 
-use super::keeper::launch_spec::{LaunchSpec, Program};
+use super::container::Contained;
+use super::given::Given;
+use super::keeper::chores::Chore;
+use super::keeper::launch_spec::{Ids, LaunchSpec, Program};
 use super::keeper::limits::cgroup;
 use super::keeper::{Keeper, protocol};
 use super::layout::{JOBS, Layout};
@@ -23,9 +26,9 @@ use super::link::{Spawned, Unreaped};
 use super::recipe::{self, Recipe};
 use super::strays::{self, Mark};
 use super::{config_files, ownership};
-use crate::runtime::ProcessOptions;
+use crate::runtime::{ProcessOptions, Unpacker};
 use crate::runtime::launch::volume_path;
-use crate::sys::disk::remove_tree;
+use crate::sys::disk::{SUBORDINATE_REMOVER, remove_tree};
 use crate::sys::os::{self, Owner, private_dir, private_file, with_socket_path};
 use crate::sys::{absent_is_fine, io_error, step};
 
@@ -61,11 +64,25 @@ impl Site {
             // The group's bit is how a directory without its protections shows that it was run so.
             site.open_passages(0o011).map_err(io_error(site.layout.state().display()))?;
         }
+        if let Some((keeper, ids @ Ids::Subordinate { .. })) = site.keeper.clone().zip(site.recipe.container_ids()) {
+            SUBORDINATE_REMOVER.get_or_init(|| Box::new(move |path| Chore::Remove(path.into()).give_to(&keeper, ids)));
+        }
         Ok(site)
     }
 
     pub fn runs_processes(&self) -> bool {
         self.keeper.is_some()
+    }
+
+    pub fn unpacker(&self) -> Option<Unpacker> {
+        let (keeper, ids) = self.keeper.clone().zip(self.recipe.container_ids())?;
+        let unpack = move |unpacking| Chore::Unpack(Box::new(unpacking)).give_to(&keeper, ids);
+        let ids = match ids {
+            Ids::Root => "root".into(),
+            Ids::Subordinate { uids, gids } => format!("{} {}", uids.0, gids.0),
+            Ids::One => "one".into(),
+        };
+        Some(Unpacker { ids, unpack: Box::new(unpack) })
     }
 
     /// Other users may then pass through them, and not read them.
@@ -104,11 +121,19 @@ impl Site {
         let fence = launch.run.fence;
         let instance = self.layout.instance(fence);
         let launch_spec = self.recipe.launch_spec(launch, ports)?;
-        self.make_directories(launch, &launch_spec.program)?;
-        for (variable, value) in recipe::secrets(launch, true).iter() {
-            self.put(fence, &self.layout.secret(fence, variable), value)?;
+        if let Some(container) = Contained::of(launch) {
+            // Each run begins with its image as that is. Its keeper gives the directories their owners.
+            remove_tree(&self.layout.home(fence))?;
+            private_dir(&self.layout.home(fence))?;
+            private_dir(&self.layout.cache_of(&launch.assignment))?;
+            container.give(&self.layout)?;
+        } else {
+            self.make_directories(launch, &launch_spec.program)?;
+            for (variable, value) in recipe::secrets(launch, true).iter() {
+                self.put(fence, &self.layout.secret(fence, variable), value)?;
+            }
         }
-        config_files::write(&instance, launch, &self.recipe.values(launch, &launch_spec.ports))?;
+        config_files::write(&self.layout, launch, &self.recipe.values(launch, &launch_spec.ports))?;
         for stale in [protocol::EXIT, protocol::SOCKET, UNSIGNALLED] {
             absent_is_fine(fs::remove_file(instance.join(stale)))?;
         }
@@ -178,7 +203,7 @@ impl Site {
             Ok(_) => BTreeSet::new(),
             Err(_) => files.filter_map(|file| file.on_change).collect(),
         };
-        signals.extend(config_files::write(&instance, launch, &self.recipe.values(launch, ports))?);
+        signals.extend(config_files::write(&self.layout, launch, &self.recipe.values(launch, ports))?);
         signals.into_iter().for_each(send);
         absent_is_fine(fs::remove_file(instance.join(UNSIGNALLED)))
     }
@@ -186,8 +211,11 @@ impl Site {
     /// Replaces or removes the instance's ingress file.
     pub fn entrust(&self, fence: Fence, url: Option<String>) -> io::Result<()> {
         let path = self.layout.ingress(fence);
-        let Some(url) = url else { return absent_is_fine(fs::remove_file(path)) };
-        self.put(fence, &path, url.as_bytes())
+        match url {
+            Some(url) => self.put(fence, &path, url.as_bytes())?,
+            None => absent_is_fine(fs::remove_file(&path))?,
+        }
+        Given(self.layout.given(fence)).follow_ingress(&path)
     }
 
     /// Replaces a file in the instance's directory with one that only its user can read.

@@ -262,7 +262,7 @@ impl Watcher {
                         self.reporter.send(RuntimeEvent::Measured { run, consumption });
                     }
                     Some(FromKeeper::Overflowed) => overflowed = true,
-                    Some(FromKeeper::Hello(_) | FromKeeper::Proxy(..) | FromKeeper::Probed(_)) => {}
+                    Some(FromKeeper::Hello(_) | FromKeeper::Proxy(..) | FromKeeper::Probed(_) | FromKeeper::Done(_)) => {}
                     None => break None,
                 },
                 Some(next) = watched.orders.recv() => order = Some(next),

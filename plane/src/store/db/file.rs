@@ -95,7 +95,8 @@ impl DbFile {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it is empty"));
         }
         let reserve = Reserve::new(file, path, reserve);
-        let state = Mutex::new(State { unsynced: Vec::new(), unsynced_bytes: 0, length, reserve, failure: None });
+        let state =
+            Mutex::new(State { unsynced: Vec::new(), unsynced_bytes: 0, length, reserve, failure: None });
         Ok(Self(Arc::new(Shared { name: path.display().to_string(), backend, state })))
     }
 

@@ -12,7 +12,7 @@ use crate::base::context::Context;
 use crate::base::event::{Event, Shipment};
 use crate::features::jobs::queue::Queue;
 use crate::machine::Machine;
-use crate::scenario::{Action, package, signer};
+use crate::scenario::{Action, code_id, signer};
 
 /// The call that the action stands for, if it is one of these.
 pub(crate) fn request(queue: &Queue, action: &Action) -> Option<Request> {
@@ -33,7 +33,7 @@ pub(crate) fn request(queue: &Queue, action: &Action) -> Option<Request> {
         }),
         Action::RevokePackage { name } => Request::Package(PackageRequest::Revoke(match name.as_str() {
             "alice" | "bob" => Revocation::Signer(signer(name).id()),
-            _ => Revocation::Package(package(name).head.id()),
+            _ => Revocation::Package(code_id(name)),
         })),
         _ => return None,
     })
@@ -49,7 +49,7 @@ pub(crate) fn blobs_of(request: &Request) -> Vec<Blob> {
             batch.iter().flat_map(|submission| submission.blobs()).collect()
         }
         Request::Apply { specs, .. } => {
-            specs.iter().filter_map(|spec| Some(spec.template.package.as_ref()?.blob)).collect()
+            specs.iter().flat_map(|spec| spec.template.code_blobs()).collect()
         }
         _ => Vec::new(),
     }

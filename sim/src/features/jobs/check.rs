@@ -2,7 +2,6 @@
 
 use moorline::{JobId, JobState, Tier};
 use moorline_kernel::model::{Blob, Fence, Template};
-use moorline_kernel::port::Cached;
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
@@ -44,17 +43,13 @@ pub(crate) fn check_deletion(
     }
 }
 
+fn lacks_code(machine: &Machine, template: &Template) -> bool {
+    template.cached(&machine.facts().arch).any(|cached| !machine.blob_store.packages().contains(&cached))
+}
+
 pub(crate) fn check_cache(scene: &Scene, model: &Model, findings: &mut Findings, node: Node) {
     let machine = &scene.machines[node];
-    let lacks = |one: &Instance| {
-        one.is_live()
-            && one
-                .assignment
-                .template
-                .package
-                .iter()
-                .any(|package| !machine.blob_store.packages().contains(&Cached::from(&**package)))
-    };
+    let lacks = |one: &Instance| one.is_live() && lacks_code(machine, &one.assignment.template);
     let bytes: u64 = machine.blob_store.packages().iter().map(|package| package.bytes).sum();
     if (bytes > machine.facts().code.cache || machine.runtime.instances().values().any(lacks))
         && !model.damage.was_wiped(node)
@@ -91,11 +86,7 @@ pub(crate) fn check_artifacts(
     let most = placement
         .and_then(|placement| placement.host.as_ref()?.facts.as_ref())
         .map_or(0, |facts| facts.concurrency());
-    let (invariant, why) = if assignment
-        .template
-        .package
-        .iter()
-        .any(|package| !blob_store.packages().contains(&Cached::from(&**package)))
+    let (invariant, why) = if lacks_code(machine, &assignment.template)
         || job.is_some_and(|attempt| {
             (instance.is_process() || attempt.input.blob().is_some()) && !blob_store.inputs().contains(&fence)
         }) {
@@ -117,9 +108,9 @@ pub(crate) fn check_artifacts(
 /// Whether no controller in reach has the template's package, as after a recovery.
 pub(crate) fn lacks_package(model: &Model, core: &[&Machine], template: &Template) -> bool {
     let has = |machine: &&Machine, blob| {
-        model.members.contains(machine.id()) && machine.blob_store.blobs().contains(blob)
+        model.members.contains(machine.id()) && machine.blob_store.blobs().contains(&blob)
     };
-    template.package.iter().any(|package| !core.iter().any(|machine| has(machine, &package.blob)))
+    template.code_blobs().any(|blob| !core.iter().any(|machine| has(machine, blob)))
 }
 
 /// Once all is mended, every job has finished that a host could take, and has left nothing behind. `takes` says

@@ -5,7 +5,7 @@ use moorline::Tier;
 use crate::scenario::generator::Generator;
 use crate::scenario::{Action, Batch, Conduct, Deployment, RuntimeFault};
 
-const PACKAGES: [&str; 3] = ["app", "backup", "ci"];
+const PACKAGES: [&str; 5] = ["app", "backup", "ci", "image-a", "image-b"];
 
 pub(crate) fn jobs(generator: &mut Generator) {
     let mut batch = random_batch(generator);
@@ -156,19 +156,20 @@ fn random_batch(generator: &mut Generator) -> Batch {
 
 pub(crate) fn packages(generator: &mut Generator) {
     if generator.dice.percent(20) {
-        let name = generator.dice.pick(&["app", "ci", "alice", "bob"]).to_string();
+        let name = generator.dice.pick(&["app", "ci", "image-a", "alice", "bob"]).to_string();
         return generator.add(0, Action::RevokePackage { name });
     }
     let version = generator.dice.range(1..=2) as u32;
     let replicas = generator.dice.range(1..=3) as u32;
     let name = "shipped".into();
-    let package = PACKAGES[0].into();
+    let package = generator.dice.pick(&["app", "image-a"]).to_string();
     let lease_s = *generator.dice.pick(&[0, 0, 5]);
     generator.add(
         0,
         Action::Apply(Deployment { name, version, replicas, package, lease_s, ..Deployment::default() }),
     );
-    for package in PACKAGES {
+    let first = generator.dice.range(0..=2) as usize;
+    for &package in &PACKAGES[first..first + 3] {
         let batch = Batch { package: package.into(), handler: false, ..random_batch(generator) };
         let after_ms = generator.dice.range(0..=3000);
         generator.add(after_ms, Action::Submit(batch));

@@ -8,3 +8,4 @@ pub(crate) mod generate;
 pub(crate) mod parents;
 pub(crate) mod queue;
 mod retention;
+pub(crate) mod sharing;

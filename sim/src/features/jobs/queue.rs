@@ -103,10 +103,7 @@ impl Queue {
 
     pub fn is_revoked(&self, template: &Template) -> bool {
         !self.revoked.is_empty()
-            && template
-                .package
-                .iter()
-                .any(|package| package.revocations().any(|one| self.revoked.contains(&one)))
+            && template.revocations().any(|one| self.revoked.contains(&one))
     }
 
     /// Those that wait for it fail, unless it has succeeded.
@@ -549,10 +546,7 @@ impl Queue {
             .filter(|id| {
                 self.jobs.get(id).is_some_and(|job| {
                     job.kind
-                        .template
-                        .package
-                        .iter()
-                        .any(|package| package.revocations().any(|one| one == what))
+                        .template.revocations().any(|one| one == what)
                 })
             })
             .collect();

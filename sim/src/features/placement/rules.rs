@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use moorline_kernel::base::Name;
 use moorline_kernel::model::{Assignment, Constraint, Facts, Gpu, Template, Test};
-use moorline_kernel::port::Cached;
 
 use crate::machine::Machine;
 use crate::model::trust::KnownNode;
@@ -94,7 +93,7 @@ pub(crate) fn fits<'a>(
             return false;
         }
     }
-    let packages = all.iter().filter_map(|(_, template)| template.package.as_deref()).map(Cached::from);
+    let packages = all.iter().flat_map(|(_, template)| template.cached(&facts.arch));
     (cpu <= facts.capacity.cpu_millis && memory <= facts.capacity.memory)
         && BTreeSet::from_iter(packages).iter().map(|package| package.bytes).sum::<u64>() <= facts.code.cache
         && used.values().all(|share| within(*share))
@@ -105,5 +104,5 @@ pub(crate) fn fits<'a>(
 pub(crate) fn trusts(machine: &Machine, template: &Template) -> bool {
     let signers = &machine.facts().code.signers;
     signers.is_empty()
-        || template.package.iter().all(|package| package.signatures.keys().any(|key| signers.contains(key)))
+        || (template.image().is_none() && template.package.iter().all(|package| package.signatures.keys().any(|key| signers.contains(key))))
 }

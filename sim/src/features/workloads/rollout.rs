@@ -116,7 +116,7 @@ fn limits(scene: &Scene, model: &Model, spec: &Spec) -> Option<Limits> {
     };
     let old = &old.spec.template;
     let two_packages =
-        old.package.as_ref().zip(new.package.as_ref()).is_some_and(|(old, new)| old.head != new.head);
+        [old, new].iter().all(|one| one.code_blobs().next().is_some()) && !old.code_blobs().eq(new.code_blobs());
     let stops_first = exclusive || needs_room(new) || needs_room(old) || two_packages;
     let unavailable =
         update.max_unavailable.max((stops_first || update.max_surge == Some(0)).into()) as usize;

@@ -10,8 +10,8 @@ use rustix::net::{
     SendFlags,
 };
 
-/// In one message: a listener for each family.
-const MOST: usize = 2;
+/// In one message: a listener for each family, and one under a target's name.
+const MOST: usize = 3;
 
 /// For a message that is far shorter than the socket's buffer.
 pub(crate) fn send(socket: impl AsFd, bytes: &[u8], files: &[impl AsFd]) -> io::Result<()> {

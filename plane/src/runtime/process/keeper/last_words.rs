@@ -10,6 +10,8 @@ const SIGNS: [&str; 6] = [
     "readonly database",
 ];
 
+const CHANGES_OF_USER: [&str; 7] = ["chown", "ownership", "setuid", "setresuid", "setgid", "groups", "switching"];
+
 #[derive(Default)]
 pub(super) struct LastWords(Vec<u8>);
 
@@ -24,7 +26,16 @@ impl LastWords {
     }
 
     pub fn speak_of_a_denial(&self) -> bool {
+        self.hold_any(&SIGNS)
+    }
+
+    /// As when an entry point cannot give a file to a user, or become one.
+    pub fn speak_of_other_users(&self) -> bool {
+        self.hold_any(&["invalid argument", "not permitted"]) && self.hold_any(&CHANGES_OF_USER)
+    }
+
+    fn hold_any(&self, signs: &[&str]) -> bool {
         let text = String::from_utf8_lossy(&self.0).to_ascii_lowercase();
-        SIGNS.iter().any(|sign| text.contains(sign))
+        signs.iter().any(|sign| text.contains(sign))
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::net::SocketAddrV4;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use moorline_kernel::base::Name;
@@ -73,9 +75,76 @@ pub(crate) struct Walls {
     pub shared_memory: Option<u64>,
     pub gpus: Vec<String>,
     /// The ports that lead into a private network.
-    pub published: Vec<u16>,
+    pub published: Vec<Published>,
     /// A check runs in the namespaces of its instance.
     pub beside: Option<Pids>,
+    /// With one, it sees nothing of the host's but what that lists.
+    pub container: Option<Container>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Published {
+    pub outer: u16,
+    pub inner: u16,
+    /// Otherwise it is opened only on loopback.
+    pub is_public: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Container {
+    pub ids: Ids,
+    /// The user and the group that it starts as.
+    pub user: (u32, u32),
+    /// From the top down.
+    pub layers: Vec<PathBuf>,
+    /// An empty directory, for what it changes of them.
+    pub scratch: PathBuf,
+    pub binds: Vec<Bind>,
+    /// Each replaces what the image has there. A file that is reached by a link can be replaced while it runs.
+    pub links: Vec<(PathBuf, PathBuf)>,
+    /// Where else in a private network its local proxies listen.
+    pub targets: Vec<(Name, SocketAddrV4)>,
+    pub hooks: Vec<Hook>,
+}
+
+/// Whose ids the users in a container have.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Ids {
+    /// The node is root, and they are the machine's own.
+    Root,
+    /// Root is the node's user, and the others have these ranges of its subordinate ids, each a start and a count.
+    Subordinate { uids: (u32, u32), gids: (u32, u32) },
+    /// There is one user, who is the node's.
+    One,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Bind {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub kind: BindKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum BindKind {
+    ReadOnly,
+    Writable,
+    Device,
+    /// While it is empty, it gets the owner and the mode that the image has there, or else its user.
+    Volume,
+    /// It gets its user.
+    Cache,
+    /// It gets its user, with what is in it.
+    Claim,
+}
+
+/// A program of the host's, which a device needs to have run on the container's root.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Hook {
+    pub path: String,
+    /// With its name first.
+    pub args: Vec<String>,
+    pub env: Vec<String>,
 }
 
 /// What a machine can confine a process with.
@@ -90,6 +159,7 @@ pub(crate) struct Layers {
     /// Each workload can have a uid of its own.
     pub uid: bool,
     pub seccomp: bool,
+    pub containers: Option<Ids>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -126,6 +196,10 @@ impl Program {
             Some(walls) if walls.strict => Isolation::Strict,
             Some(_) => Isolation::Standard,
         }
+    }
+
+    pub fn container(&self) -> Option<&Container> {
+        self.walls.as_ref()?.container.as_ref()
     }
 
     pub fn uid(&self) -> u32 {

@@ -4,6 +4,7 @@
 //! The host finds a keeper again by connecting to the socket in the instance's directory, which only
 //! that keeper listens on. No process id is ever stored, so a reused one cannot be mistaken for it.
 
+pub(super) mod chores;
 mod confine;
 pub(super) mod descriptors;
 mod disk_writer;

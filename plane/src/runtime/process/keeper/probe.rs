@@ -7,7 +7,7 @@ use std::path::Path;
 
 use rustix::process::{self, WaitOptions};
 
-use super::launch_spec::{Account, Bounds, Layers, Program, Walls};
+use super::launch_spec::{Account, Bounds, Ids, Layers, Program, Walls};
 use super::{confine, spawn};
 use crate::sys::state_files::KEY;
 
@@ -53,7 +53,10 @@ pub(super) fn layers(state: OsString, allowed: Layers, account: Account) -> Laye
     if allowed.landlock > 0 {
         found.landlock = attempt(Layers { landlock: allowed.landlock, ..none }, None).unwrap_or(0) as u8;
     }
-    Layers { uid, ..found }
+    let best = allowed.containers.filter(|_| found.private_network);
+    let fallback = best.filter(|ids| matches!(ids, Ids::Subordinate { .. })).map(|_| Ids::One);
+    let containers = best.into_iter().chain(fallback).find(|ids| confine::as_root(*ids, confine::try_overlay).is_ok());
+    Layers { uid, containers, ..found }
 }
 
 /// Runs inside the walls.

@@ -13,7 +13,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zeroize::{Zeroize, Zeroizing};
 
-use super::launch_spec::{Account, LaunchSpec, Layers, Pids};
+use super::chores::Chore;
+use super::launch_spec::{Account, Ids, LaunchSpec, Layers, Pids};
 
 pub(crate) const SOCKET: &str = "keeper.sock";
 /// Holds the `(RunId, Exit)` of the last run, for a host that was not there to hear it.
@@ -44,6 +45,8 @@ pub(crate) enum ToKeeper {
         allowed: Layers,
         account: Account,
     },
+    /// In place of `Run`. Answered by `Done`.
+    Chore(Ids, Chore),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -66,6 +69,7 @@ pub(crate) enum FromKeeper {
     /// Comes before `Exited` if the run took too much of the disk, so that the host can empty its directories.
     Overflowed,
     Probed(Layers),
+    Done(Result<(), String>),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

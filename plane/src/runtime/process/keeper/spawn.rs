@@ -53,9 +53,12 @@ pub(super) fn start(
 ) -> Result<Child, String> {
     let name = program.args[0].clone();
     let confined = program.walls.is_some();
+    let is_container = program.container().is_some();
     let file = std::path::Path::new(&program.home).join(&name);
     try_start(program, bounds, logged, trial).map_err(|error| {
         let hint = match error.kind() {
+            io::ErrorKind::NotFound if is_container => ". The image lacks it, or the interpreter that it names",
+            _ if is_container => "",
             io::ErrorKind::PermissionDenied if confined => ". It is confined; see `user`",
             io::ErrorKind::NotFound if name.contains('/') && begins_with_a_bad_line(&file) => {
                 ". Its `#!` line ends in a carriage return; save it with LF line ends"
@@ -86,8 +89,10 @@ fn try_start(mut program: Program, bounds: Bounds, logged: bool, trial: Option<T
     if logged {
         let (reader, writer) = io::pipe()?;
         rustix::io::ioctl_fionbio(&reader, true)?;
-        if let Some(Account { uid, gid, .. }) = program.account {
-            // Otherwise `/dev/stderr` could not be opened.
+        // Otherwise `/dev/stderr` could not be opened. A container may become any user.
+        if program.container().is_some() {
+            rustix::fs::fchmod(&writer, rustix::fs::Mode::from_raw_mode(0o666))?;
+        } else if let Some(Account { uid, gid, .. }) = program.account {
             let _ = std::os::unix::fs::fchown(&writer, Some(uid), Some(gid));
         }
         command.stdout(writer.try_clone()?).stderr(writer);
@@ -162,9 +167,11 @@ fn enter(program: &Program, bounds: &Bounds, mut report: &UnixStream, alive: &Pi
         cgroup::enter(group.as_ref(), bounds).map_err(step("making its cgroup"))?;
     }
     let namespaces = confine::enter_namespaces(program)?;
+    let mut named = confine::listen_as_targets(program).map_err(step("giving its targets their addresses"))?;
     for (name, port) in &program.proxies {
-        let listeners =
+        let mut listeners =
             loopback::bind(*port).map_err(step(format_args!("opening the port `{name}`")))?.listeners;
+        listeners.extend(named.extract_if(.., |(proxy, _)| proxy == name).map(|(_, listener)| listener));
         descriptors::send(
             report,
             &protocol::frame(&Report::Proxy(name.clone(), listeners.len())),

@@ -18,7 +18,7 @@ use zeroize::Zeroizing;
 use super::disk_writer::DiskWriter;
 use super::family::Family;
 use super::last_words::LastWords;
-use super::launch_spec::{LaunchSpec, Pids};
+use super::launch_spec::{Ids, LaunchSpec, Pids};
 use super::limits::{Breach, Watch, cgroup};
 use super::protocol::{self, FromKeeper, Hello, ToKeeper};
 use super::{descriptors, probe, spawn};
@@ -33,6 +33,9 @@ const PAUSING: Duration = Duration::from_millis(1);
 
 const LEFT_BEHIND: &str = "it exited with code 0 and left processes in the background, which were killed; run it in \
                            the foreground";
+
+const ONE_ID: &str = "seems to need several users, for which its host has no subordinate ids. Install uidmap there, run \
+                      `usermod --add-subuids 100000-165535 --add-subgids 100000-165535 USER`, and restart the node";
 
 struct Pause {
     until: Instant,
@@ -49,6 +52,8 @@ struct Keeper {
     /// A check has none.
     disk_writer: Option<DiskWriter>,
     last_words: LastWords,
+    /// Present if it runs a container.
+    ids: Option<Ids>,
     proxies: Vec<(Name, Vec<OwnedFd>)>,
     signals: UnixStream,
     terminated: Arc<AtomicBool>,
@@ -82,6 +87,9 @@ pub(super) fn main() -> io::Result<()> {
                     state, allowed, account,
                 ))));
             }
+            Some(ToKeeper::Chore(ids, chore)) => {
+                return host.write_all(&protocol::frame(&FromKeeper::Done(chore.run(ids))));
+            }
             Some(_) => return Err(io::ErrorKind::InvalidData.into()),
             None => fill(&mut host, &mut received)?,
         }
@@ -101,6 +109,7 @@ pub(super) fn main() -> io::Result<()> {
     let for_the_disk = wake.try_clone()?;
     let mut keeper = Keeper {
         disk_writer: launch_spec.dirs.clone().map(|dirs| DiskWriter::new(dirs, for_the_disk)),
+        ids: launch_spec.program.container().map(|container| container.ids),
         launch_spec,
         host: Some(host),
         received,
@@ -198,7 +207,10 @@ impl Keeper {
             {
                 Exit::failed(&breach.reason())
             }
-            Exit::Code(code) if is_confined && self.last_words.speak_of_a_denial() => Exit::Denied(code),
+            Exit::Code(code) if self.ids == Some(Ids::One) && self.last_words.speak_of_other_users() => {
+                Exit::failed(&format!("exited with code {code}, and {ONE_ID}"))
+            }
+            Exit::Code(code) if is_confined && self.ids.is_none() && self.last_words.speak_of_a_denial() => Exit::Denied(code),
             status => status,
         }
     }
@@ -318,7 +330,7 @@ impl Keeper {
                     let consumption = self.watch.as_ref().and_then(|watch| watch.findings().consumption);
                     self.tell(&FromKeeper::Measured(consumption.unwrap_or_default()));
                 }
-                ToKeeper::Renew(_) | ToKeeper::Run(_) | ToKeeper::Probe { .. } => {}
+                ToKeeper::Renew(_) | ToKeeper::Run(_) | ToKeeper::Probe { .. } | ToKeeper::Chore(..) => {}
             }
         }
     }

@@ -4,6 +4,8 @@
 //! directories: namespaces, Landlock, and a uid of its own. A host uses every one that it has.
 
 #[cfg(target_os = "linux")]
+mod container;
+#[cfg(target_os = "linux")]
 mod devices;
 #[cfg(target_os = "linux")]
 mod landlock;
@@ -11,6 +13,8 @@ mod landlock;
 mod mounts;
 #[cfg(target_os = "linux")]
 mod namespaces;
+#[cfg(target_os = "linux")]
+mod network;
 #[cfg(not(target_os = "linux"))]
 mod other;
 #[cfg(target_os = "linux")]
@@ -21,11 +25,16 @@ mod privileges;
 mod relay;
 #[cfg(target_os = "linux")]
 mod seccomp;
+#[cfg(target_os = "linux")]
+mod users;
 
 #[cfg(not(target_os = "linux"))]
 pub(super) use self::other::*;
 #[cfg(target_os = "linux")]
 pub(super) use self::{
+    container::try_overlay,
+    network::listen_as_targets,
+    users::as_root,
     landlock::in_force as landlock_in_force,
     namespaces::{Side, enter as enter_namespaces},
     privileges::drop_privileges,
@@ -39,13 +48,16 @@ pub(super) fn raise_walls(program: &super::launch_spec::Program) -> std::io::Res
     let paths = paths::Paths::of(program, walls)?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     if walls.layers.namespaces && walls.beside.is_none() {
-        mounts::arrange(program, walls, &paths)?;
+        match &walls.container {
+            Some(container) => container::arrange(container, walls, program.home.as_ref())?,
+            None => mounts::arrange(program, walls, &paths)?,
+        }
     }
     rustix::thread::set_no_new_privs(true)?;
     if walls.layers.landlock > 0 {
         landlock::restrict(walls, &paths).map_err(step("applying Landlock"))?;
     }
-    if walls.strict && walls.layers.seccomp {
+    if (walls.strict || walls.container.is_some()) && walls.layers.seccomp {
         seccomp::restrict().map_err(step("applying seccomp"))?;
     }
     Ok(())

@@ -30,14 +30,14 @@ const SYSTEM: [&str; 11] = [
     "/gnu/store",
 ];
 /// What uid 0 could change the whole machine through, without any capability.
-const SETTINGS: [&str; 5] = ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs"];
+pub(super) const SETTINGS: [&str; 5] = ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs"];
 /// Where a new root is put together. Any directory would do.
-const STAGE: &str = "/proc/fs";
+pub(super) const STAGE: &str = "/proc/fs";
 
-const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID;
+pub(super) const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID;
 
 /// What goes at a path. A map of these has each directory before what is in it.
-enum Mount {
+pub(super) enum Mount {
     Tree {
         tree: OwnedFd,
         is_dir: bool,
@@ -111,19 +111,10 @@ fn plan(program: &Program, walls: &Walls, paths: &Paths) -> io::Result<BTreeMap<
             }
         }
     }
-    let inert = MountFlags::NOSUID | MountFlags::NODEV;
-    plan.insert(
-        "/proc".into(),
-        Mount::Fresh { kind: "proc", flags: inert | MountFlags::NOEXEC, options: String::new() },
-    );
+    plan_proc_and_shared_memory(walls, &mut plan);
     if let Some(devices) = &paths.devices {
         plan_devices(devices, &mut plan)?;
     }
-    let size = walls.shared_memory.map_or("25%".into(), |bytes| bytes.to_string());
-    plan.insert(
-        "/dev/shm".into(),
-        Mount::Fresh { kind: "tmpfs", flags: inert, options: format!("mode=1777,size={size}") },
-    );
     if let Some(tmp) = &walls.tmp {
         plan.insert("/tmp".into(), tree(tmp.as_ref(), libc::MOUNT_ATTR_NOSUID)?);
     }
@@ -148,7 +139,17 @@ fn plan(program: &Program, walls: &Walls, paths: &Paths) -> io::Result<BTreeMap<
     Ok(plan)
 }
 
-fn plan_devices(devices: &[PathBuf], plan: &mut BTreeMap<PathBuf, Mount>) -> io::Result<()> {
+pub(super) fn plan_proc_and_shared_memory(walls: &Walls, plan: &mut BTreeMap<PathBuf, Mount>) {
+    let inert = MountFlags::NOSUID | MountFlags::NODEV;
+    plan.insert("/proc".into(), Mount::Fresh { kind: "proc", flags: inert | MountFlags::NOEXEC, options: String::new() });
+    let size = walls.shared_memory.map_or("25%".into(), |bytes| bytes.to_string());
+    plan.insert(
+        "/dev/shm".into(),
+        Mount::Fresh { kind: "tmpfs", flags: inert, options: format!("mode=1777,size={size}") },
+    );
+}
+
+pub(super) fn plan_devices(devices: &[PathBuf], plan: &mut BTreeMap<PathBuf, Mount>) -> io::Result<()> {
     plan.insert("/dev".into(), Mount::Cover("755"));
     for device in devices {
         plan.insert(device.clone(), tree(device, READ_ONLY)?);
@@ -193,7 +194,7 @@ fn open(path: &Path) -> io::Result<File> {
 }
 
 /// A copy of the mounts at `path`, which nothing done to the originals afterwards affects.
-fn tree(path: &Path, attributes: u64) -> io::Result<Mount> {
+pub(super) fn tree(path: &Path, attributes: u64) -> io::Result<Mount> {
     let source = open(path)?;
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
@@ -214,7 +215,7 @@ fn restrict(mount: &impl AsFd, attributes: u64, recursive: bool) -> io::Result<(
 }
 
 /// Makes the target if it is missing, as it is inside a cover.
-fn attach(mount: &Mount, target: &Path) -> io::Result<()> {
+pub(super) fn attach(mount: &Mount, target: &Path) -> io::Result<()> {
     let is_dir = !matches!(mount, Mount::Link(_) | Mount::Tree { is_dir: false, .. });
     fs::create_dir_all(if is_dir { target } else { target.parent().unwrap_or(target) })?;
     let fresh = |kind: &str, flags, options: &str| {

@@ -9,14 +9,14 @@
 //! that it has no handler for.
 
 use std::io::{self, PipeReader, Read};
-use std::net::{TcpListener, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::process::{self, DumpableBehavior, Pid, PidfdFlags};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 
-use super::{privileges, relay};
-use crate::runtime::process::keeper::launch_spec::{Pids, Program};
+use super::relay::{self, Listener};
+use super::{network, privileges, users};
+use crate::runtime::process::keeper::launch_spec::{Ids, Pids, Program};
 use crate::runtime::process::keeper::tree;
 use crate::sys::step;
 
@@ -24,7 +24,7 @@ use crate::sys::step;
 pub(crate) struct Namespaces {
     needs_init: bool,
     /// Opened in the host's network.
-    published: Vec<TcpListener>,
+    published: Vec<Listener>,
 }
 
 pub(crate) enum Side {
@@ -37,24 +37,23 @@ pub(crate) fn enter(program: &Program) -> io::Result<Option<Namespaces>> {
     let uid = process::geteuid();
     let gid = process::getegid();
     let mut kinds = UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC;
-    kinds.set(UnshareFlags::NEWUSER, !uid.is_root());
     kinds.set(UnshareFlags::NEWNET, walls.strict);
     let mut published = Vec::new();
     if let Some(pids) = walls.beside {
+        kinds.set(UnshareFlags::NEWUSER, !uid.is_root());
         join(pids, kinds).map_err(step("entering its instance"))?;
     } else {
         published = relay::listen(&walls.published)?;
-        // SAFETY: the table of descriptors is not among what is unshared.
-        unsafe { rustix::thread::unshare_unsafe(kinds) }
-            .map_err(io::Error::from)
-            .map_err(step("making namespaces"))?;
-        if !uid.is_root() {
-            std::fs::write("/proc/self/setgroups", "deny")?;
-            std::fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw()))?;
-            std::fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw()))?;
-        }
+        let (ids, only) = match &walls.container {
+            Some(container) => (container.ids, container.user),
+            None => (if uid.is_root() { Ids::Root } else { Ids::One }, (uid.as_raw(), gid.as_raw())),
+        };
+        users::unshare(kinds, ids, only).map_err(step("making namespaces"))?;
         if walls.strict {
-            raise_loopback().map_err(step("making its network"))?;
+            network::raise_loopback().map_err(step("making its network"))?;
+        }
+        if walls.strict && walls.container.is_some() {
+            network::allow_low_ports().map_err(step("making its network"))?;
         }
     }
     // What is forked next is a copy of the keeper, with the node's variables in it.
@@ -72,18 +71,6 @@ fn join(Pids { keeper, main }: Pids, kinds: UnshareFlags) -> io::Result<()> {
     }
     let kinds = ThreadNameSpaceType::from_bits_retain(kinds.bits());
     Ok(rustix::thread::move_into_thread_name_spaces(handle.as_fd(), kinds)?)
-}
-
-fn raise_loopback() -> io::Result<()> {
-    let socket = UdpSocket::bind("0.0.0.0:0")?;
-    // SAFETY: zeroes are a valid request, and the call only reads it.
-    let result = unsafe {
-        let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name[..2].copy_from_slice(&b"lo".map(|letter| letter as libc::c_char));
-        request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
-        libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)
-    };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 impl Namespaces {
@@ -109,8 +96,8 @@ fn fork() -> io::Result<Option<i32>> {
     }
 }
 
-fn be_init(mut alive: &PipeReader, published: Vec<TcpListener>) -> ! {
-    let mut kept: Vec<_> = published.iter().map(AsRawFd::as_raw_fd).chain([alive.as_raw_fd()]).collect();
+fn be_init(mut alive: &PipeReader, published: Vec<Listener>) -> ! {
+    let mut kept: Vec<_> = published.iter().map(|(listener, _)| listener.as_raw_fd()).chain([alive.as_raw_fd()]).collect();
     kept.sort_unstable();
     let mut first = 0;
     for next in kept.into_iter().chain([i32::MAX]) {

@@ -2,7 +2,7 @@
 
 use std::io::{self, PipeReader};
 
-use crate::runtime::process::keeper::launch_spec::Program;
+use crate::runtime::process::keeper::launch_spec::{Ids, Program};
 
 pub(crate) enum Namespaces {}
 
@@ -33,4 +33,16 @@ pub(crate) fn drop_privileges(_: &Program, change_user: impl FnOnce() -> io::Res
 
 pub(crate) fn landlock_in_force(_: u8) -> u8 {
     0
+}
+
+pub(crate) fn listen_as_targets(_: &Program) -> io::Result<Vec<(moorline_kernel::base::Name, std::net::TcpListener)>> {
+    Ok(Vec::new())
+}
+
+pub(crate) fn as_root(_: Ids, _: impl FnOnce() -> io::Result<()>) -> Result<(), String> {
+    Err("containers take Linux".into())
+}
+
+pub(crate) fn try_overlay() -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }

@@ -43,6 +43,11 @@ pub(super) struct Paths {
 
 impl Paths {
     pub fn of(program: &Program, walls: &Walls) -> io::Result<Self> {
+        if walls.container.is_some() {
+            // Its root is its own. Landlock then only keeps it from writing through a descriptor of the host's.
+            let none = Vec::new;
+            return Ok(Self { hidden: none(), exits: none(), readable: none(), writable: vec!["/".into()], devices: None });
+        }
         let paths = |all: &[OsString]| Vec::from_iter(all.iter().map(PathBuf::from));
         let is_root = program.uid() == 0;
         let mut writable = paths(&walls.own);

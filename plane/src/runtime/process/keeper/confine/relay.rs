@@ -6,29 +6,36 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 
+use crate::runtime::process::keeper::launch_spec::Published;
 use crate::sys::{loopback, step};
 
 /// Reaches a program only if it listens on every address. So one that keeps to `127.0.0.1` stays as private as it meant.
 const FROM_OUTSIDE: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 
-pub(super) fn listen(ports: &[u16]) -> io::Result<Vec<TcpListener>> {
+/// In the host's network, with the port inside that it leads to.
+pub(super) type Listener = (TcpListener, u16);
+
+pub(super) fn listen(ports: &[Published]) -> io::Result<Vec<Listener>> {
     let mut listeners = Vec::new();
-    for &port in ports {
-        // As a rule the first takes both families, and the second is then refused.
-        match [
-            TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)),
-            TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)),
-        ] {
-            [Err(_), Err(error)] => return Err(step(format_args!("opening the port {port}"))(error)),
-            bound => listeners.extend(bound.into_iter().flatten()),
-        }
+    for &Published { outer, inner, is_public } in ports {
+        let bound = if is_public { bind_everywhere(outer) } else { loopback::bind(outer).map(|bound| bound.listeners) };
+        let bound = bound.map_err(step(format_args!("opening the port {outer}")))?;
+        listeners.extend(bound.into_iter().map(|listener| (listener, inner)));
     }
     Ok(listeners)
 }
 
+/// As a rule the first takes both families, and the second is then refused.
+fn bind_everywhere(port: u16) -> io::Result<Vec<TcpListener>> {
+    match [TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)), TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))] {
+        [Err(_), Err(error)] => Err(error),
+        bound => Ok(bound.into_iter().flatten().collect()),
+    }
+}
+
 /// Called in the private network. It runs on a thread of its own, since the one that forked may be inside the
 /// application's runtime.
-pub(super) fn start(listeners: Vec<TcpListener>) -> io::Result<()> {
+pub(super) fn start(listeners: Vec<Listener>) -> io::Result<()> {
     if listeners.is_empty() {
         return Ok(());
     }
@@ -39,10 +46,9 @@ pub(super) fn start(listeners: Vec<TcpListener>) -> io::Result<()> {
     std::thread::Builder::new().spawn(serve).map(drop)
 }
 
-async fn accept_each(listener: TcpListener) -> io::Result<()> {
+async fn accept_each((listener, port): Listener) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     let listener = tokio::net::TcpListener::from_std(listener)?;
-    let port = listener.local_addr()?.port();
     loop {
         match listener.accept().await {
             Ok((outer, peer)) => {
