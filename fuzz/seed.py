@@ -1,6 +1,9 @@
 """Fills `fuzz/corpus` from the golden bytes and from the files that the docs show."""
 
+import gzip
+import io
 import re
+import tarfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -21,6 +24,27 @@ def golden(name: str) -> list[bytes]:
     return [body] + [body[start : start + length] for start in range(len(body)) for length in (40, 300)]
 
 
+def layer(flavour: int) -> bytes:
+    """One entry of each kind, with links that would lead to the file that the target watches."""
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w", format=flavour) as tar:
+        for name, kind, target in [
+            ("etc", tarfile.DIRTYPE, ""),
+            ("etc/passwd", tarfile.REGTYPE, ""),
+            ("up", tarfile.SYMTYPE, ".."),
+            ("up/victim", tarfile.REGTYPE, ""),
+            ("hard", tarfile.LNKTYPE, "../victim"),
+            ("etc/.wh..wh..opq", tarfile.REGTYPE, ""),
+            (".wh.up", tarfile.REGTYPE, ""),
+            ("long" * 30, tarfile.FIFOTYPE, ""),
+        ]:
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.linkname, entry.mode = kind, target, 0o755
+            entry.pax_headers = {"SCHILY.xattr.user.a": "b"} if kind == tarfile.DIRTYPE else {}
+            tar.addfile(entry)
+    return packed.getvalue().rstrip(b"\0") + bytes(1024)
+
+
 def main() -> None:
     seeds = {target: [seed for name in names for seed in golden(name)] for target, names in GOLDEN.items()}
     seeds["volume"].append(ENTRIES)
@@ -30,6 +54,9 @@ def main() -> None:
     values = ['"5s"', "2", "true", '["a"]', "{ a = 1 }"]
     blocks += [f'name = "a"\ncommand = ["b"]\n{key} = {value}\n' for key in keys for value in values]
     seeds["peers"] = seeds["workloads"] = [block.encode(code) for block in blocks for code in ("utf-8", "utf-16")]
+    seeds["reference"] = [b"postgres:17", b"[::1]:5000/a/b_c:v1", b"ghcr.io/a@sha256:" + b"0" * 64]
+    layers = [layer(tarfile.PAX_FORMAT), layer(tarfile.GNU_FORMAT)]
+    seeds["layer"] = [*layers, gzip.compress(layers[0])]
     for target, inputs in seeds.items():
         corpus = ROOT / "fuzz/corpus" / target
         corpus.mkdir(parents=True, exist_ok=True)

@@ -28,7 +28,8 @@ pub async fn run(verb: ImageVerb, plane: &Plane, out: Output) -> Result<()> {
         ImageVerb::Revoke { digest } => {
             plane.revoke_image(&digest).await?;
             // A mistyped digest can be revoked as well as any.
-            if !images.iter().any(|image| image.digest.ends_with(&digest) || digest.ends_with(&image.digest)) {
+            if !images.iter().any(|image| image.digest.ends_with(&digest) || digest.ends_with(&image.digest))
+            {
                 note("warning: `moorline image ls` has no image with that digest");
             }
             out.done(format_args!("the image {digest} will not run again"));

@@ -176,7 +176,10 @@ impl Registry {
                 "https" => request = request.config().tls_config(TLS.clone()).build(),
                 "http" if may_be_plain => {}
                 _ => {
-                    return Err(refused(format!("the registry leads to {}, which is not HTTPS", place(&url))));
+                    return Err(refused(format!(
+                        "the registry leads to {}, which is not HTTPS",
+                        place(&url)
+                    )));
                 }
             }
             if let Some(Authorization(value)) = authorization.filter(|_| url.origin() == start.origin()) {

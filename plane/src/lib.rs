@@ -46,7 +46,8 @@ pub use client::timing::Timing;
 pub use client::workload::{Check, ConfigFile, Network, Update, Workload, read_workloads};
 pub use client::{
     ActorRef, ActorType, ApplyAll, ApplyPeers, CutoverBatch, Deployment, Events, Invitation, Invite,
-    JobHandle, JobLogChunk, JobLogs, Jobs, LogLine, Logs, Plane, Progress, PullProgress, Queue, Rebalance, Retire, Secret,
+    JobHandle, JobLogChunk, JobLogs, Jobs, LogLine, Logs, Plane, Progress, PullProgress, Queue, Rebalance,
+    Retire, Secret,
 };
 pub use files::{parse_duration, parse_lifetime, parse_size, read_bundle};
 pub use mesh::{Endpoints, Incoming, Stream};
@@ -54,8 +55,8 @@ pub use moorline_kernel::Admission;
 pub use moorline_kernel::api::{
     Applied, AppliedSchedule, AuditCheck, AuditRecord, BackupInfo, Capacity, ClaimInfo, ControllerInfo,
     ControllerLink, ControllerState, CutoverInfo, CutoverItem, CutoverState, DataKeyInfo, Disposition,
-    Endpoint, Event, Explanation, FactInfo, FactValue, FederationInfo, Forecast, GpuInfo, Health,
-    ImageInfo, IngressInfo, InstanceInfo, InstanceState, InvitationInfo, InvitationState, JobInfo, JobPhase, JobState,
+    Endpoint, Event, Explanation, FactInfo, FactValue, FederationInfo, Forecast, GpuInfo, Health, ImageInfo,
+    IngressInfo, InstanceInfo, InstanceState, InvitationInfo, InvitationState, JobInfo, JobPhase, JobState,
     JoinInfo, JoinToken, Lack, LocalInfo, Miss, Move, NodeInfo, NodeVitals, Origin, PackageInfo, PeerFailure,
     PeerInfo, QueueInfo, Recovered, Removal, RetirementInfo, RetirementState, Revocations, Role,
     ScheduleInfo, ScorePart, Scored, SecretInfo, SecretReceipt, SigningKeyInfo, SnapshotInfo, SnapshotState,

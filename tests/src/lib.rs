@@ -11,6 +11,7 @@ mod mounts;
 mod network;
 mod outcome;
 mod process;
+mod registry;
 mod release_1;
 mod wait;
 
@@ -22,5 +23,6 @@ pub use mounts::Mounts;
 pub use network::{ClosedPort, Network, Place, private_network};
 pub use outcome::{Lines, Outcome, column};
 pub use process::Process;
+pub use registry::Registry;
 pub use release_1::release_1;
 pub use wait::{PATIENCE, eventually, throughout, until, until_eq};

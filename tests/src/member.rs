@@ -209,6 +209,18 @@ impl Member {
         nodes.as_array().into_iter().flatten().find(|row| row["id"] == other.id).cloned().unwrap_or_default()
     }
 
+    /// What it has sent on the TCP connections that others have open to it. It needs iproute2.
+    pub fn bytes_served(&self) -> u64 {
+        let filter = format!("sport = :{}", self.addr().rsplit(':').next().expect("it has a port"));
+        let ss = Path::new("ss");
+        let mut command = self.place.as_ref().map_or_else(|| Command::new(ss), |place| place.command(ss));
+        let sockets = Outcome::of(command.args(["-tinH", &filter])).text();
+        sockets
+            .split_whitespace()
+            .filter_map(|field| field.strip_prefix("bytes_acked:")?.parse::<u64>().ok())
+            .sum()
+    }
+
     /// The node's own process.
     pub fn process(&self) -> Process {
         self.running.as_ref().expect("it is running").process()

@@ -19,6 +19,12 @@ impl Mounts {
         Self(Vec::new())
     }
 
+    /// Puts this file in the place of another.
+    pub fn cover(&mut self, original: &Path, with: &Path) {
+        Outcome::of(Command::new("mount").arg("--bind").args([with, original])).text();
+        self.0.push(original.into());
+    }
+
     /// Makes the directory, as a file system of this size, such as `16m`.
     pub fn small_disk(&mut self, dir: &Path, size: &str) {
         std::fs::create_dir_all(dir).expect("its parent is writable");

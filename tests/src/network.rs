@@ -17,6 +17,8 @@ pub struct Network {
     /// The namespace that holds a bridge for each side of a partition, or is the router.
     switch: String,
     places: Vec<Place>,
+    /// The namespaces of its NATs.
+    routers: Vec<String>,
 }
 
 /// One machine of a [`Network`], for [`Member::at`](crate::Member::at).
@@ -71,11 +73,37 @@ impl Network {
         network
     }
 
+    /// The first machine is public. Each other is behind a NAT of its own, with an address of its own, which lets in only
+    /// the answers to what has gone out. That needs nftables.
+    pub fn behind_nats(machines: u8) -> Self {
+        let mut network = Self::routed(machines, &[]);
+        for n in 1..usize::from(machines) {
+            let router = network.places[n].namespace.clone();
+            let namespace = format!("{router}-inside");
+            let route = format!("default via 192.168.{n}.1");
+            ip(&format!("netns add {namespace}"));
+            network.routers.push(router.clone());
+            network.places[n] = Place { ip: Ipv4Addr::UNSPECIFIED, namespace: namespace.clone(), route };
+            ip(&format!("-n {router} link add inside type veth peer name eth0 netns {namespace}"));
+            ip(&format!("-n {router} addr add 192.168.{n}.1/24 dev inside"));
+            for (namespace, device) in [(&router, "inside"), (&namespace, "lo"), (&namespace, "eth0")] {
+                ip(&format!("-n {namespace} link set {device} up"));
+            }
+            network.readdress(n, Ipv4Addr::new(192, 168, n as u8, 2));
+            let script = "echo 1 >/proc/sys/net/ipv4/ip_forward; nft 'add table ip nat; \
+                add chain ip nat leaving { type nat hook postrouting priority 100; }; \
+                add rule ip nat leaving oif eth0 masquerade; \
+                add chain ip nat own { type filter hook input priority 0; policy drop; }'";
+            Outcome::of(Command::new("ip").args(["netns", "exec", &router, "sh", "-c", script])).text();
+        }
+        network
+    }
+
     fn empty() -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let switch = format!("moorline-{}-{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed));
         ip(&format!("netns add {switch}"));
-        Self { switch, places: Vec::new() }
+        Self { switch, places: Vec::new(), routers: Vec::new() }
     }
 
     fn plug_in(&mut self, address: Ipv4Addr, route: &str) {
@@ -104,6 +132,12 @@ impl Network {
         place.ip = address;
     }
 
+    /// Moves an interface of the calling thread's network to a machine, where it gets this address.
+    pub fn take_interface(&self, machine: usize, interface: &str, address: &str) {
+        ip(&format!("link set {interface} netns {}", self.places[machine].namespace));
+        self.run(machine, &format!("ip addr add {address} dev {interface}; ip link set {interface} up"));
+    }
+
     /// Runs a shell script on a machine.
     #[track_caller]
     pub fn run(&self, machine: usize, script: &str) {
@@ -129,7 +163,9 @@ impl Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        for namespace in self.places.iter().map(|place| &place.namespace).chain([&self.switch]) {
+        for namespace in
+            self.places.iter().map(|place| &place.namespace).chain(&self.routers).chain([&self.switch])
+        {
             let _ = Command::new("ip").args(["netns", "delete", namespace]).output();
         }
     }

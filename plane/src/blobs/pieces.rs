@@ -46,7 +46,12 @@ struct State {
 impl Pieces {
     /// What the file has from an earlier try is kept if it is right.
     pub fn new(blob: Blob, file: File) -> Self {
-        Self { blob, file: Arc::new(Mutex::new(file)), values: OnceCell::new(), state: watch::Sender::default() }
+        Self {
+            blob,
+            file: Arc::new(Mutex::new(file)),
+            values: OnceCell::new(),
+            state: watch::Sender::default(),
+        }
     }
 
     pub(super) fn whole(Offered { file, blob, values }: Offered) -> Self {
@@ -118,7 +123,9 @@ impl Pieces {
                 chunks::values(at(&mut file, 0)?, blob)
             });
             let found = found.await?;
-            resumed = Some(Vec::from_iter(values.iter().enumerate().map(|(at, value)| found.get(at) == Some(value))));
+            resumed = Some(Vec::from_iter(
+                values.iter().enumerate().map(|(at, value)| found.get(at) == Some(value)),
+            ));
             io::Result::Ok(values)
         };
         self.values.get_or_try_init(resume).await?;
@@ -140,7 +147,9 @@ impl Pieces {
         }
         let mut bytes = vec![0; chunks::length(self.blob, index)];
         receive(pipe, &mut bytes, silence).await?;
-        if chunks::value(self.blob, index, &bytes) != self.values.get().expect("it has greeted")[index as usize] {
+        if chunks::value(self.blob, index, &bytes)
+            != self.values.get().expect("it has greeted")[index as usize]
+        {
             return Err(chunks::mismatch());
         }
         let file = self.file.clone();

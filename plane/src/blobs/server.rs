@@ -33,7 +33,12 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub fn new(caller: Caller, blob_store: Arc<BlobStore>, open_output: OpenOutput, sharing: Arc<Sharing>) -> Self {
+    pub fn new(
+        caller: Caller,
+        blob_store: Arc<BlobStore>,
+        open_output: OpenOutput,
+        sharing: Arc<Sharing>,
+    ) -> Self {
         Self { caller, blob_store, open_output, places: Semaphore::new(AT_ONCE), sharing }
     }
 
@@ -90,7 +95,8 @@ impl StreamHandler for Server {
             {
                 let _ = offered.send(&mut pipe).await;
             } else if let StreamRequest::Pieces { blob, fence } = request
-                && let Some((pieces, _place)) = self.admit(&mut pipe, self.offer_pieces(peer, blob, fence)).await
+                && let Some((pieces, _place)) =
+                    self.admit(&mut pipe, self.offer_pieces(peer, blob, fence)).await
             {
                 let _ = pieces.serve(&mut pipe).await;
             }

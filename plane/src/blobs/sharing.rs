@@ -62,7 +62,8 @@ impl Sharing {
         part: &Path,
     ) -> io::Result<()> {
         let part = part.to_owned();
-        let pieces = Arc::new(Pieces::new(blob, blocking(move || private_file().read(true).open(part)).await?));
+        let pieces =
+            Arc::new(Pieces::new(blob, blocking(move || private_file().read(true).open(part)).await?));
         let open = |Source { node, addrs, .. }| async move {
             self.mesh.request_stream(node, addrs, &StreamRequest::Pieces { blob, fence }, SILENCE).await
         };
@@ -99,7 +100,8 @@ impl Sharing {
         let me = Arc::downgrade(self);
         tokio::spawn(async move {
             tokio::time::sleep_until(until).await;
-            let is_due = |me: &Arc<Self>| me.shared.lock().get(&cached).is_some_and(|one| one.until == Some(until));
+            let is_due =
+                |me: &Arc<Self>| me.shared.lock().get(&cached).is_some_and(|one| one.until == Some(until));
             if let Some(me) = Weak::upgrade(&me).filter(is_due) {
                 me.forget(cached);
             }
@@ -121,9 +123,13 @@ impl Sharing {
     /// The pieces, if the leader says that the peer's own work names the blob. A stranger learns nothing from the refusal.
     pub(super) async fn offer(&self, peer: NodeId, blob: Blob, fence: Fence) -> Result<Arc<Pieces>, Error> {
         let refusal = || ErrorCode::Forbidden.with("it does not have that blob, or may not share it");
-        let found = self.shared.lock().values().map(|one| &one.pieces).find(|pieces| pieces.blob == blob).cloned();
+        let found =
+            self.shared.lock().values().map(|one| &one.pieces).find(|pieces| pieces.blob == blob).cloned();
         let pieces = found.ok_or_else(refusal)?;
-        self.plane.call(Request::Blob(BlobRequest::MayShare { peer, blob, fence })).await.map_err(|_| refusal())?;
+        self.plane
+            .call(Request::Blob(BlobRequest::MayShare { peer, blob, fence }))
+            .await
+            .map_err(|_| refusal())?;
         if pieces.is_begun().await { Ok(pieces) } else { Err(ErrorCode::Busy.with("it has no piece yet")) }
     }
 }

@@ -119,7 +119,12 @@ impl BlobStore {
     pub async fn draft(&self, digest: Digest, size: u64) -> io::Result<(File, TempPath)> {
         let dir = self.dir.clone();
         let draft = TempPath::beside(&self.path(Blob { digest, size }));
-        blocking(move || private_dir(&dir).and_then(|()| private_file().read(true).open(&draft.0)).map(|file| (file, draft))).await
+        blocking(move || {
+            private_dir(&dir)
+                .and_then(|()| private_file().read(true).open(&draft.0))
+                .map(|file| (file, draft))
+        })
+        .await
     }
 
     /// Reads exactly its bytes.
@@ -146,12 +151,7 @@ impl BlobStore {
     }
 
     /// `file`, at `draft`, is known to be the blob.
-    pub async fn commit(
-        self: &Arc<Self>,
-        blob: Blob,
-        file: AsyncFile,
-        draft: PathBuf,
-    ) -> io::Result<()> {
+    pub async fn commit(self: &Arc<Self>, blob: Blob, file: AsyncFile, draft: PathBuf) -> io::Result<()> {
         let me = self.clone();
         // What a failed sync left reads back whole and is not on the disk, so no later try may build on it.
         file.with(move |file| {

@@ -33,7 +33,12 @@ struct Download<'a, F> {
 }
 
 /// Completes the pieces.
-pub(super) async fn download<F, O>(pieces: &Pieces, peers: &[Source], controllers: &[Source], open: F) -> io::Result<()>
+pub(super) async fn download<F, O>(
+    pieces: &Pieces,
+    peers: &[Source],
+    controllers: &[Source],
+    open: F,
+) -> io::Result<()>
 where
     F: Fn(Source) -> O,
     O: Future<Output = io::Result<Pipe>>,
@@ -64,7 +69,10 @@ where
 }
 
 fn is_busy(error: &io::Error) -> bool {
-    error.get_ref().and_then(|inner| inner.downcast_ref::<Error>()).is_some_and(|error| error.code() == ErrorCode::Busy)
+    error
+        .get_ref()
+        .and_then(|inner| inner.downcast_ref::<Error>())
+        .is_some_and(|error| error.code() == ErrorCode::Busy)
 }
 
 impl<F: Fn(Source) -> O, O: Future<Output = io::Result<Pipe>>> Download<'_, F> {
@@ -81,7 +89,9 @@ impl<F: Fn(Source) -> O, O: Future<Output = io::Result<Pipe>>> Download<'_, F> {
         loop {
             match self.use_source(peer, PEER_SILENCE).await {
                 Err(error) if is_busy(&error) => sleep(IDLE * 5).await,
-                Err(error) => return tracing::debug!(peer = %peer.node, %error, "a peer gives no more pieces"),
+                Err(error) => {
+                    return tracing::debug!(peer = %peer.node, %error, "a peer gives no more pieces");
+                }
                 Ok(()) => return,
             }
         }
@@ -194,7 +204,11 @@ mod tests {
 
     /// The last server is the controller. Returns how many pieces' worth each has sent.
     async fn fetch((pieces, file): (Arc<Pieces>, std::fs::File), servers: &[Server]) -> Vec<u64> {
-        let source = |at: usize| Source { node: Identity::from_secret(&[at as u8; 32]).id(), addrs: vec![], fence: None };
+        let source = |at: usize| Source {
+            node: Identity::from_secret(&[at as u8; 32]).id(),
+            addrs: vec![],
+            fence: None,
+        };
         let sources = Vec::from_iter((0..servers.len()).map(source));
         let relays = Mutex::new(Vec::new());
         let open = |asked: Source| {

@@ -88,7 +88,10 @@ impl Plane {
         let Some(dialer) = self.dialer().await? else { return pull::from_registry(self, order, tell).await };
         let mut connection = dialer.ask(&Ask::Pull(order)).await?;
         loop {
-            match receive::<Result<PullNews, Error>>(&mut connection, LONGEST).await.map_err(|_| stopped())?? {
+            match receive::<Result<PullNews, Error>>(&mut connection, LONGEST)
+                .await
+                .map_err(|_| stopped())??
+            {
                 PullNews::Progress(progress) => tell(&progress),
                 PullNews::Done(pulled) => return Ok(pulled),
             }
@@ -102,13 +105,18 @@ impl<'a> Pins<'a> {
     }
 
     /// Nothing is pulled if any of them has a mistake.
-    pub async fn pin_workloads(&mut self, workloads: &mut [Workload], uploads: &mut Uploads) -> Result<(), Error> {
+    pub async fn pin_workloads(
+        &mut self,
+        workloads: &mut [Workload],
+        uploads: &mut Uploads,
+    ) -> Result<(), Error> {
         if workloads.iter().any(|one| one.mistakes.check().is_err() || !one.spec.problems().is_empty()) {
             workloads.iter().try_for_each(|one| one.mistakes.check())?;
             let faulty = workloads.iter().filter(|one| !one.spec.problems().is_empty());
             return faulty.map(|one| &one.spec).try_for_each(|spec| spec.validate());
         }
-        self.targets = workloads.iter().map(|one| (one.spec.name.clone(), one.spec.template.clone())).collect();
+        self.targets =
+            workloads.iter().map(|one| (one.spec.name.clone(), one.spec.template.clone())).collect();
         for workload in workloads.iter_mut() {
             self.number_targets(workload).await?;
         }
@@ -123,11 +131,20 @@ impl<'a> Pins<'a> {
         self.pin(job, None, uploads).await
     }
 
-    async fn pin(&mut self, workload: &mut Workload, name: Option<Name>, uploads: &mut Uploads) -> Result<(), Error> {
-        let Some(ImageSource { origin, registry }) = workload.source.take().map(|source| *source) else { return Ok(()) };
+    async fn pin(
+        &mut self,
+        workload: &mut Workload,
+        name: Option<Name>,
+        uploads: &mut Uploads,
+    ) -> Result<(), Error> {
+        let Some(ImageSource { origin, registry }) = workload.source.take().map(|source| *source) else {
+            return Ok(());
+        };
         let key = (origin, registry);
         if !self.images.contains_key(&key) {
-            let earlier = Vec::from_iter(uploads.iter().filter(|(_, one)| matches!(one, Upload::Pulled)).map(|(blob, _)| *blob));
+            let earlier = Vec::from_iter(
+                uploads.iter().filter(|(_, one)| matches!(one, Upload::Pulled)).map(|(blob, _)| *blob),
+            );
             let image = self.plane.keeping(|| earlier.clone(), self.find(&key, name, uploads)).await?;
             self.images.insert(key.clone(), Arc::new(image));
         }
@@ -150,7 +167,8 @@ impl<'a> Pins<'a> {
         {
             return Ok(Image { name, ..image });
         } else if names_an_archive(&name) {
-            return Err(ErrorCode::NotFound.with(format!("the cluster no longer has `{name}`; give the archive's path")));
+            return Err(ErrorCode::NotFound
+                .with(format!("the cluster no longer has `{name}`; give the archive's path")));
         }
         let order = PullOrder { name, digest, registry: registry.clone(), workload };
         let explain = |error: Error| error.code().with(format!("cannot pull `{}`: {error}", origin.text()));
@@ -177,7 +195,9 @@ impl<'a> Pins<'a> {
     }
 
     async fn number_of(&mut self, caller: &str, target: &Target) -> Result<Option<u16>, Error> {
-        let refuse = |why: &str| ErrorCode::Invalid.with(format!("`{caller}` connects to `{target}` by its name, but {why}"));
+        let refuse = |why: &str| {
+            ErrorCode::Invalid.with(format!("`{caller}` connects to `{target}` by its name, but {why}"))
+        };
         if !self.targets.contains_key(&target.workload) {
             let found = self.plane.definition(&target.workload).await.map_err(|error| match error.code() {
                 ErrorCode::NotFound => refuse("there is no such workload; apply that first, or both at once"),

@@ -132,7 +132,14 @@ use ask;
 
 impl Plane {
     fn over(link: Link) -> Self {
-        Self { link, actor: "application".into(), stale: false, origin: None, patient: true, pull_watcher: None }
+        Self {
+            link,
+            actor: "application".into(),
+            stale: false,
+            origin: None,
+            patient: true,
+            pull_watcher: None,
+        }
     }
 
     pub(crate) fn local(local: Local) -> Self {

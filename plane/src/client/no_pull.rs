@@ -12,10 +12,15 @@ use super::images::{PullOrder, PullProgress, Pulled};
 pub(super) type RecentLayers = ();
 
 fn refusal() -> Error {
-    ErrorCode::Incompatible.with("the program that would read the image was built without moorline's `images` feature")
+    ErrorCode::Incompatible
+        .with("the program that would read the image was built without moorline's `images` feature")
 }
 
-pub(super) async fn from_registry(_: &Plane, _: PullOrder, _: impl Fn(&PullProgress)) -> Result<Pulled, Error> {
+pub(super) async fn from_registry(
+    _: &Plane,
+    _: PullOrder,
+    _: impl Fn(&PullProgress),
+) -> Result<Pulled, Error> {
     Err(refusal())
 }
 

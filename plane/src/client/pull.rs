@@ -44,16 +44,26 @@ fn or_own(mut architectures: BTreeSet<Name>) -> BTreeSet<Name> {
     architectures
 }
 
-pub(super) async fn from_archive(plane: &Plane, path: PathBuf, uploads: &mut Uploads) -> Result<Image, Error> {
-    let wanted = or_own(ask!(plane, Request::Image(ImageRequest::Find(Digest([0; 32]))), Image)?.architectures);
+pub(super) async fn from_archive(
+    plane: &Plane,
+    path: PathBuf,
+    uploads: &mut Uploads,
+) -> Result<Image, Error> {
+    let wanted =
+        or_own(ask!(plane, Request::Image(ImageRequest::Find(Digest([0; 32]))), Image)?.architectures);
     let file = path.clone();
     let found = BlockingPool::serial().run(move || archive::read(&file, &wanted)).await?;
-    uploads.extend(found.offsets.into_iter().map(|(blob, offset)| (blob, Upload::Within(path.clone(), offset))));
+    uploads
+        .extend(found.offsets.into_iter().map(|(blob, offset)| (blob, Upload::Within(path.clone(), offset))));
     Ok(found.image)
 }
 
 /// `plane` is that of the controller in this process, with the caller's rights.
-pub(super) async fn from_registry(plane: &Plane, order: PullOrder, tell: impl Fn(&PullProgress)) -> Result<Pulled, Error> {
+pub(super) async fn from_registry(
+    plane: &Plane,
+    order: PullOrder,
+    tell: impl Fn(&PullProgress),
+) -> Result<Pulled, Error> {
     let Link::Local(local) = &plane.link else { unreachable!("any other has a dialer") };
     // Whoever may not ask this makes the controller reach no registry. Nor does a simulated one, or a mere host.
     ask!(plane, Request::Image(ImageRequest::Layers(BTreeSet::new())), Layers)?;
@@ -64,7 +74,8 @@ pub(super) async fn from_registry(plane: &Plane, order: PullOrder, tell: impl Fn
     let pull = Pull { plane, local, registry, pool: BlockingPool::serial() };
 
     let (digest, top) = pull.with_registry(Registry::resolve).await?;
-    let FoundImage { image: known, architectures } = *ask!(plane, Request::Image(ImageRequest::Find(digest)), Image)?;
+    let FoundImage { image: known, architectures } =
+        *ask!(plane, Request::Image(ImageRequest::Find(digest)), Image)?;
     let mut wanted = or_own(architectures);
     if let Some(known) = known {
         // What it has stays, so that a host's leaving starts no rollout.
@@ -75,12 +86,15 @@ pub(super) async fn from_registry(plane: &Plane, order: PullOrder, tell: impl Fn
     }
     let plans = pull.with_registry(move |registry| documents::plans(registry, top, &wanted)).await?;
     let all = plans.values().flat_map(|plan| &plan.layers).map(|layer| (layer.digest, *layer)).collect();
-    let layers = pull.layers(all, |bytes, total| tell(&PullProgress { image: order.name.clone(), bytes, total })).await?;
+    let layers = pull
+        .layers(all, |bytes, total| tell(&PullProgress { image: order.name.clone(), bytes, total }))
+        .await?;
     let mut variants = BTreeMap::new();
     for (arch, plan) in plans {
         let checked = |wanted: &Wanted| Some(layers[&wanted.digest]).filter(|layer| wanted.is(layer));
         let layers = plan.layers.iter().map(checked).collect::<Option<_>>();
-        let layers = layers.ok_or_else(|| ErrorCode::Damaged.with("it gives one layer two different digests"))?;
+        let layers =
+            layers.ok_or_else(|| ErrorCode::Damaged.with("it gives one layer two different digests"))?;
         variants.insert(arch, Variant { config: plan.config, layers });
     }
     Ok(Pulled { image: Image { name: order.name, digest, variants }, is_stored: false })
@@ -88,7 +102,8 @@ pub(super) async fn from_registry(plane: &Plane, order: PullOrder, tell: impl Fn
 
 async fn login(local: &Local, order: &PullOrder, registry: &str) -> Result<Option<Login>, Error> {
     let Some(secret) = &order.registry.secret else { return Ok(None) };
-    let request = Request::Image(ImageRequest::Login { secret: secret.clone(), workload: order.workload.clone() });
+    let request =
+        Request::Image(ImageRequest::Login { secret: secret.clone(), workload: order.workload.clone() });
     // It is read from this controller's own copy of the ledger, which may be a moment behind the leader's.
     let revision = async |request| match local.caller.call("application", request).await {
         Ok(Reply::Secrets(infos)) => Ok(infos.first().map(|info| info.revision)),
@@ -106,7 +121,10 @@ async fn login(local: &Local, order: &PullOrder, registry: &str) -> Result<Optio
 }
 
 impl Pull<'_> {
-    async fn with_registry<T: Send + 'static>(&self, work: impl FnOnce(&mut Registry) -> T + Send + 'static) -> T {
+    async fn with_registry<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Registry) -> T + Send + 'static,
+    ) -> T {
         let registry = self.registry.clone();
         self.pool.run(move || work(&mut registry.lock())).await
     }
@@ -117,8 +135,10 @@ impl Pull<'_> {
         mut all: BTreeMap<Digest, Wanted>,
         tell: impl Fn(u64, u64),
     ) -> Result<BTreeMap<Digest, Layer>, Error> {
-        let stored = ask!(self.plane, Request::Image(ImageRequest::Layers(all.keys().copied().collect())), Layers)?;
-        let stored = stored.into_iter().filter(|layer| all.get(&layer.digest).is_some_and(|wanted| wanted.is(layer)));
+        let stored =
+            ask!(self.plane, Request::Image(ImageRequest::Layers(all.keys().copied().collect())), Layers)?;
+        let stored =
+            stored.into_iter().filter(|layer| all.get(&layer.digest).is_some_and(|wanted| wanted.is(layer)));
         let layers = Mutex::new(BTreeMap::from_iter(stored.map(|layer| (layer.digest, layer))));
         all.retain(|digest, _| !layers.lock().contains_key(digest));
         let total = all.values().map(|wanted| wanted.size).sum();
@@ -165,13 +185,17 @@ impl Pull<'_> {
         let unstored = || io_error("a layer cannot be stored");
         let (mut file, draft) = store.draft(wanted.digest, wanted.size).await.map_err(unstored())?;
         let download = move |registry: &mut Registry| {
-            let tell = |bytes| arrived.upgrade().map(|all| all.store(before + bytes, Ordering::Relaxed)).is_some();
+            let tell =
+                |bytes| arrived.upgrade().map(|all| all.store(before + bytes, Ordering::Relaxed)).is_some();
             registry.download(wanted, &file, tell)?;
             file.rewind().map_err(unstored())?;
             Ok::<_, Error>((wanted.measure(&file)?, file))
         };
         let (layer, file) = self.with_registry(download).await?;
-        store.commit(layer.blob, crate::sys::disk::AsyncFile::new(file), draft.0.clone()).await.map_err(unstored())?;
+        store
+            .commit(layer.blob, crate::sys::disk::AsyncFile::new(file), draft.0.clone())
+            .await
+            .map_err(unstored())?;
         Ok(*pulled.insert(layer))
     }
 }

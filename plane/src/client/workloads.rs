@@ -187,8 +187,9 @@ impl IntoFuture for ApplyAll {
         Box::pin(async move {
             let mut mistakes = Mistakes::default();
             let packages = self.workloads.iter().filter_map(|workload| workload.package.as_ref());
-            let mut uploads: Uploads =
-                packages.map(|package| (package.reference.blob, Upload::file(package.path.clone()))).collect();
+            let mut uploads: Uploads = packages
+                .map(|package| (package.reference.blob, Upload::file(package.path.clone())))
+                .collect();
             if self.workloads.iter().any(|workload| workload.spec.template.container().is_some()) {
                 Box::pin(Pins::new(&self.plane).pin_workloads(&mut self.workloads, &mut uploads)).await?;
             }

@@ -62,7 +62,9 @@ impl Mesh {
 
     pub(super) async fn receive(self, peer: NodeId, mut pipe: Pipe) {
         match tokio::time::timeout(PATIENCE, stream::receive(&mut pipe)).await {
-            Ok(Ok(StreamRequest::Connect(opening))) if self.knows(peer) => self.serve_workload(peer, opening, pipe).await,
+            Ok(Ok(StreamRequest::Connect(opening))) if self.knows(peer) => {
+                self.serve_workload(peer, opening, pipe).await
+            }
             Ok(Ok(request)) => {
                 let handler =
                     StreamKind::of(&request).and_then(|kind| self.0.handlers.lock().get(&kind).cloned());

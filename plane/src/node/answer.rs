@@ -184,7 +184,12 @@ async fn pull(plane: &Plane, order: PullOrder, connection: &mut Connection) -> i
 fn lingers(ask: &Ask) -> bool {
     match ask {
         Ask::Call(request) => matches!(**request, Request::Job(JobRequest::Await(_))),
-        Ask::Events | Ask::Connect(..) | Ask::Output { .. } | Ask::Host(..) | Ask::Actor(_) | Ask::Pull(_) => true,
+        Ask::Events
+        | Ask::Connect(..)
+        | Ask::Output { .. }
+        | Ask::Host(..)
+        | Ask::Actor(_)
+        | Ask::Pull(_) => true,
         Ask::Put(_) | Ask::Backup { .. } => false,
     }
 }

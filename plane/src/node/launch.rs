@@ -150,7 +150,13 @@ impl NodeBuilder {
         let disk = disk.map(|Disk { volume_dirs, artifact_dirs, unpacker, .. }| {
             (
                 Volumes::new(id, inbox.clone(), caller.clone(), volume_dirs, mesh.clone()),
-                Artifacts::new(artifact_dirs, inbox.clone(), (mesh.clone(), sharing), plane.clone(), unpacker),
+                Artifacts::new(
+                    artifact_dirs,
+                    inbox.clone(),
+                    (mesh.clone(), sharing),
+                    plane.clone(),
+                    unpacker,
+                ),
             )
         });
         let blobs =

@@ -27,10 +27,10 @@ use crate::blobs::{self, Sharing};
 use crate::client::Plane;
 use crate::kernel_io::Inbox;
 use crate::mesh::Mesh;
+use crate::sys::Task;
 use crate::sys::blocking_pool::BlockingPool;
 use crate::sys::disk::remove_tree;
 use crate::sys::os::{self, private_dir, private_file};
-use crate::sys::Task;
 
 /// How long a download may get nowhere.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -170,7 +170,13 @@ pub(super) fn unusable_output(error: io::Error) -> String {
 }
 
 impl Artifacts {
-    pub fn new(artifact_dirs: Arc<ArtifactDirs>, inbox: Inbox, (mesh, sharing): (Mesh, Arc<Sharing>), plane: Plane, unpacker: Option<Unpacker>) -> Self {
+    pub fn new(
+        artifact_dirs: Arc<ArtifactDirs>,
+        inbox: Inbox,
+        (mesh, sharing): (Mesh, Arc<Sharing>),
+        plane: Plane,
+        unpacker: Option<Unpacker>,
+    ) -> Self {
         Self {
             cache: Arc::new(Cache::new(artifact_dirs.clone(), sharing, unpacker)),
             artifact_dirs,

@@ -67,11 +67,22 @@ impl ArtifactDirs {
 
 impl Cache {
     pub fn new(dirs: Arc<ArtifactDirs>, sharing: Arc<Sharing>, unpacker: Option<Unpacker>) -> Self {
-        Self { dirs, sharing, unpacker: unpacker.map(Arc::new), turns: Mutex::default(), unpacks: BlockingPool::default() }
+        Self {
+            dirs,
+            sharing,
+            unpacker: unpacker.map(Arc::new),
+            turns: Mutex::default(),
+            unpacks: BlockingPool::default(),
+        }
     }
 
     /// The error is the reason to show.
-    pub async fn supply(&self, template: &Template, fence: Fence, controllers: &[Source]) -> Result<(), String> {
+    pub async fn supply(
+        &self,
+        template: &Template,
+        fence: Fence,
+        controllers: &[Source],
+    ) -> Result<(), String> {
         let explain = |what: String, error| {
             format!("cannot fetch the {what}: {error}. If no controller has it, apply or submit it again")
         };
@@ -106,7 +117,12 @@ impl Cache {
         turn.lock_owned().await
     }
 
-    async fn supply_package(&self, wanted: &PackageRef, fence: Fence, controllers: &[Source]) -> io::Result<()> {
+    async fn supply_package(
+        &self,
+        wanted: &PackageRef,
+        fence: Fence,
+        controllers: &[Source],
+    ) -> io::Result<()> {
         let cached = Cached::from(wanted);
         let mut checked = self.turn(cached).await;
         let dir = self.dirs.package(cached);
@@ -126,15 +142,21 @@ impl Cache {
     /// The next layers arrive while one is being unpacked. Every image takes its turns from the bottom up, so no two wait
     /// for each other.
     async fn supply_layers(&self, variant: &Variant, fence: Fence, controllers: &[Source]) -> io::Result<()> {
-        let unpacker = self.unpacker.as_ref().ok_or_else(|| io::Error::other("this host runs no containers"))?;
+        let unpacker =
+            self.unpacker.as_ref().ok_or_else(|| io::Error::other("this host runs no containers"))?;
         let (arrived, mut arrivals) = mpsc::unbounded_channel();
         let fetch = async move {
             for (position, (cached, layer)) in variant.cached().zip(&variant.layers).enumerate() {
                 let turn = self.turn(cached).await;
                 let dir = self.dirs.package(cached);
                 let ids = unpacker.ids.clone();
-                if !self.look(&dir, move |dir| fs::read_to_string(dir.join(IDS)).is_ok_and(|own| own == ids)).await {
-                    self.sharing.fetch((cached, layer.blob), fence, controllers, &dir.with_added_extension("part")).await?;
+                if !self
+                    .look(&dir, move |dir| fs::read_to_string(dir.join(IDS)).is_ok_and(|own| own == ids))
+                    .await
+                {
+                    self.sharing
+                        .fetch((cached, layer.blob), fence, controllers, &dir.with_added_extension("part"))
+                        .await?;
                     let _ = arrived.send((turn, position, dir));
                 }
             }
@@ -182,7 +204,9 @@ impl Cache {
         let replace = move || {
             let draft = draft;
             let damaged = TempPath::beside(&dir);
-            absent_is_fine(fs::rename(&dir, &damaged.0)).and_then(|()| fs::rename(&draft.0, dir)).map(|()| damaged)
+            absent_is_fine(fs::rename(&dir, &damaged.0))
+                .and_then(|()| fs::rename(&draft.0, dir))
+                .map(|()| damaged)
         };
         self.dirs.moves.run(replace).await.map(drop)
     }

@@ -55,7 +55,10 @@ pub(super) fn prepare(
     taken: impl Fn(u16) -> bool,
 ) -> Result<Prepared, Exit> {
     let ports = pick_ports(launch, pick, taken)?;
-    Ok(Prepared::new(launch, &Values { ports: Cow::Owned(ports), volumes: Cow::Borrowed(&launch.volumes), package: None }))
+    Ok(Prepared::new(
+        launch,
+        &Values { ports: Cow::Owned(ports), volumes: Cow::Borrowed(&launch.volumes), package: None },
+    ))
 }
 
 impl Prepared {

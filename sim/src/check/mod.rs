@@ -239,9 +239,7 @@ impl Checkers {
             Command::Workload(WorkloadCommand::Apply { specs, .. })
                 if specs.iter().any(|spec| {
                     self.queue.is_revoked(&spec.template)
-                        || spec
-                            .template
-                            .code_blobs().any(|blob| !self.queue.stored().contains(&blob))
+                        || spec.template.code_blobs().any(|blob| !self.queue.stored().contains(&blob))
                 }) => {}
             Command::Workload(WorkloadCommand::Abandon { .. }) => findings.hit(Sign::AutoRollback),
             Command::Workload(command) => {

@@ -76,7 +76,11 @@ impl BlobStore {
 
     /// The blobs of the template's code that its cache lacks.
     pub fn lacking(&self, template: &Template) -> Vec<(Cached, Blob)> {
-        template.cached("x86_64").zip(template.code_blobs()).filter(|(cached, _)| !self.packages.contains(cached)).collect()
+        template
+            .cached("x86_64")
+            .zip(template.code_blobs())
+            .filter(|(cached, _)| !self.packages.contains(cached))
+            .collect()
     }
 
     pub fn set_sharers(&mut self, fence: Fence, blob: Blob, sharers: Vec<Source>) {

@@ -83,7 +83,9 @@ impl<'a> Scene<'a> {
             })
         };
         let sharers = |blob| match &step.what {
-            Transfer::Supply { assignment, .. } => self.machines[step.node].blob_store.sharers(assignment.fence, blob),
+            Transfer::Supply { assignment, .. } => {
+                self.machines[step.node].blob_store.sharers(assignment.fence, blob)
+            }
             Transfer::Fetch(_) => &[],
         };
         let first = |blob| sharers(blob).iter().chain(&step.sources).find_map(|source| find(blob, source));

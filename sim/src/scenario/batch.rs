@@ -4,7 +4,8 @@ use std::time::Duration;
 use moorline::{Error, Workload};
 use moorline_kernel::base::{Digest, Identity, Name};
 use moorline_kernel::model::{
-    Blob, Container, Image, ImageConfig, Layer, Template, Variant, JobKind, Order, PackageManifest, PackageRef, Packed, Payload, RuntimeKind, Submission,
+    Blob, Container, Image, ImageConfig, JobKind, Layer, Order, PackageManifest, PackageRef, Packed, Payload,
+    RuntimeKind, Submission, Template, Variant,
 };
 use serde::{Deserialize, Serialize};
 
@@ -94,7 +95,11 @@ pub(crate) fn set_code(template: &mut Template, name: &str) {
             Layer { digest: blob.digest, diff_id: blob.digest, blob, bytes: PACKAGE_BYTES / 2 }
         };
         let variant = Variant { config: ImageConfig::default(), layers: vec![layer("base"), layer(name)] };
-        let image = Image { name: name.into(), digest: code_id(name), variants: [(Name::lossy("x86_64"), variant)].into() };
+        let image = Image {
+            name: name.into(),
+            digest: code_id(name),
+            variants: [(Name::lossy("x86_64"), variant)].into(),
+        };
         template.process_mut().container = Some(Box::new(Container::new(image)));
     } else if !name.is_empty() {
         template.package = Some(package(name));
@@ -103,7 +108,11 @@ pub(crate) fn set_code(template: &mut Template, name: &str) {
 
 /// What revokes it.
 pub(crate) fn code_id(name: &str) -> Digest {
-    if name.starts_with("image") { Digest::of("moorline/simulated-image/1", &name) } else { package(name).head.id() }
+    if name.starts_with("image") {
+        Digest::of("moorline/simulated-image/1", &name)
+    } else {
+        package(name).head.id()
+    }
 }
 
 fn package(name: &str) -> Arc<PackageRef> {

@@ -35,13 +35,13 @@ use crate::features::admission::actions::{TokenCall, Tokens};
 use crate::features::jobs::actions::{Shipments, blobs_of};
 use crate::features::jobs::check::{check_cache, check_deletion};
 use crate::features::jobs::parents::{self, Parents};
+use crate::features::jobs::sharing::{Asker, Introductions};
 use crate::features::recovery::Backup;
 use crate::machine::Machine;
 use crate::machine::blobs::Read;
 use crate::machine::runtime::{Change, Stage, children};
 use crate::machine::volume_files::VolumeFiles;
 use crate::machine::volumes::Deed;
-use crate::features::jobs::sharing::{Asker, Introductions};
 use crate::operator::{Operator, Pending};
 use crate::ports::log::{Links, Log, News};
 use crate::ports::network::Network;
@@ -562,7 +562,9 @@ impl World {
             return;
         }
         for (_, blob) in machine.blob_store.lacking(&assignment.template) {
-            if let Some(call) = self.request_anywhere(Request::Blob(BlobRequest::Sharers { host: id, blob, fence })) {
+            if let Some(call) =
+                self.request_anywhere(Request::Blob(BlobRequest::Sharers { host: id, blob, fence }))
+            {
                 self.introductions.expect(call, Asker { node, id, fence, blob });
             }
         }

@@ -137,6 +137,35 @@ fn http_between_hosts_behind_nat_outlasts_the_default_limits_of_a_relay_and_ends
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables, for network namespaces with NAT; and Python"]
+fn two_hosts_behind_nats_punch_a_hole_and_later_streams_leave_the_relay() {
+    let (network, fleet) = (Network::behind_nats(3), fleet());
+    let start = |n: usize, name: &str, args: &str| {
+        fleet.member(name).at(network.place(n)).started(&format!("{args} --listen 0.0.0.0:7420"))
+    };
+    let controller = start(0, "controller", "up --no-host");
+    let [_server, client] = [(1, "server"), (2, "client")]
+        .map(|(n, name)| start(n, name, &format!("host --join {}", controller.invite(""))));
+    fleet.write("server.py", SERVER);
+    let rest = "ports.http = 'auto'\nreadiness.tcp = 'http'\nplacement.host = 'server'";
+    deploy(&fleet, &controller, "web", r#"exec python3 "$OUT/server.py""#, rest);
+    deploy(&fleet, &controller, "caller", IDLE, "connects_to = ['web']\nplacement.host = 'client'");
+    assert_eq!(client.json("resolve web")[0]["addrs"], json!(["192.168.1.2:7420"]));
+
+    let (_forward, addr) = client.forward("web");
+    let relayed = || {
+        let before = controller.bytes_served();
+        let mut socket = TcpStream::connect(addr).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        write!(socket, "GET /1 HTTP/1.0\r\n\r\n").unwrap();
+        assert!(socket.read_to_end(&mut Vec::new()).unwrap() > 65536);
+        controller.bytes_served() - before > 65536
+    };
+    assert!(relayed());
+    until_eq(false, relayed);
+}
+
+#[test]
 #[ignore = "needs root and iproute2, for network namespaces"]
 fn an_invitation_names_the_real_address_among_container_bridges() {
     let (network, fleet) = (Network::routed(2, &[]), fleet());

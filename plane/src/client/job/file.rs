@@ -114,6 +114,13 @@ pub(crate) fn job(table: Field, fields: &[Field], others: &[&str], reader: &mut 
     if spec.template.restart.policy != RestartPolicy::Never {
         problems.push(("restart", "a job is not restarted; give it `attempts`".into()));
     }
-    conclude(table, fields, &["command", "package", "image", "type", "task", "runtime"], whole, problems, reader);
+    conclude(
+        table,
+        fields,
+        &["command", "package", "image", "type", "task", "runtime"],
+        whole,
+        problems,
+        reader,
+    );
     (reader.count() == before).then_some(job)
 }

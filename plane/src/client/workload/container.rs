@@ -112,7 +112,10 @@ impl Workload {
     pub(super) fn set_origin(&mut self, origin: Origin) {
         let image = Image::unpinned(origin.text());
         let container = &mut self.spec.template_mut().process_mut().container;
-        container.get_or_insert_with(|| Box::new(Container::new(image.clone()))).image = Arc::new(image);
+        match container {
+            Some(container) => container.image = Arc::new(image),
+            None => *container = Some(Box::new(Container::new(image))),
+        }
         let registry = self.source.take().map(|source| source.registry).unwrap_or_default();
         self.source = Some(Box::new(ImageSource { origin, registry }));
     }
@@ -157,7 +160,9 @@ impl Workload {
 
     /// Opens this port of the host, at every address, for a [port](Self::port) of a private network. Repeatable.
     pub fn publish(self, port: &str, on_host: u16) -> Self {
-        self.edit_container("publish", |container, mistakes| _ = container.published.insert(mistakes.name(port), on_host))
+        self.edit_container("publish", |container, mistakes| {
+            _ = container.published.insert(mistakes.name(port), on_host)
+        })
     }
 
     /// The container's working directory, in place of its image's.
@@ -175,7 +180,8 @@ impl Workload {
     /// Like [`secret_file`](Self::secret_file), at this path in the container. Repeatable.
     pub fn secret_at(self, variable: impl Into<String>, name: &str, path: impl Into<String>) -> Self {
         let variable = variable.into();
-        self.secret_file(variable.clone(), name)
-            .edit_container("secret_at", |container, _| drop(container.secret_paths.insert(variable, path.into())))
+        self.secret_file(variable.clone(), name).edit_container("secret_at", |container, _| {
+            drop(container.secret_paths.insert(variable, path.into()))
+        })
     }
 }

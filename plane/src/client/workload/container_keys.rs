@@ -25,7 +25,11 @@ const REGISTRY: &[Key<RegistrySettings>] = &[
 ];
 
 /// Reports a field that is there without an image. That has been read first.
-pub(super) fn container<'a>(field: Field, workload: &'a mut Workload, reader: &mut Reader) -> Option<&'a mut Container> {
+pub(super) fn container<'a>(
+    field: Field,
+    workload: &'a mut Workload,
+    reader: &mut Reader,
+) -> Option<&'a mut Container> {
     reader.note(field.item.line, workload.container_mut().ok_or_else(|| needs_an_image(field.key)))
 }
 
@@ -35,9 +39,13 @@ pub(super) fn of_container(workload: &Workload, value: fn(&Container) -> Json) -
 }
 
 pub(super) fn read_image(field: Field, workload: &mut Workload, reader: &mut Reader) {
-    let Some((text, path)) = reader.text(field).and_then(|text| Some((text, reader.path(field)?))) else { return };
+    let Some((text, path)) = reader.text(field).and_then(|text| Some((text, reader.path(field)?))) else {
+        return;
+    };
     let origin = reader.note(field.item.line, Origin::parse(text.trim(), |_| path));
-    if let Some(Origin::Archive(path)) = origin.as_ref().filter(|origin| !matches!(origin, Origin::Archive(path) if path.is_file())) {
+    if let Some(Origin::Archive(path)) =
+        origin.as_ref().filter(|origin| !matches!(origin, Origin::Archive(path) if path.is_file()))
+    {
         reader.problem(field.item.line, format!("{} is no file", path.display()));
     }
     // The other keys are still a container's.
@@ -66,10 +74,18 @@ pub(super) fn read_network(field: Field, workload: &mut Workload, reader: &mut R
 }
 
 /// `network` and `isolation` are two names for one setting.
-pub(super) fn set_level(field: Field, workload: &mut Workload, level: Option<Isolation>, reader: &mut Reader) {
+pub(super) fn set_level(
+    field: Field,
+    workload: &mut Workload,
+    level: Option<Isolation>,
+    reader: &mut Reader,
+) {
     let before = std::mem::replace(&mut settings(workload).confinement.isolation, level);
     if before.zip(level).is_some_and(|(before, now)| before != now) {
-        reader.problem(field.item.line, "a private `network` is `strict`, and the host's is `standard`; give only one");
+        reader.problem(
+            field.item.line,
+            "a private `network` is `strict`, and the host's is `standard`; give only one",
+        );
     }
 }
 
@@ -94,7 +110,10 @@ pub(super) fn read_volumes(field: Field, workload: &mut Workload, reader: &mut R
         return;
     }
     for volume in reader.table(field) {
-        let Some(name) = reader.note(volume.item.line, volume.key.parse::<moorline_kernel::base::Name>()) else { continue };
+        let Some(name) = reader.note(volume.item.line, volume.key.parse::<moorline_kernel::base::Name>())
+        else {
+            continue;
+        };
         workload.spec.template_mut().volumes.insert(name.clone());
         let path = reader.text(volume).filter(|_| !Reader::is(volume, "auto"));
         if let Some((container, path)) = workload.container_mut().zip(path) {

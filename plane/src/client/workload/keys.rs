@@ -13,8 +13,13 @@ use moorline_kernel::model::{
 use serde_json::{Value as Json, json};
 
 use super::Workload;
-use super::container_keys::{container, of_container, read_image, read_network, read_publish, read_registry, read_volumes, set_level, write_network, write_registry, write_volumes};
-use super::process_keys::{LIMITS, read_env_files, read_files, read_secrets, settings, write_files, write_secrets, written};
+use super::container_keys::{
+    container, of_container, read_image, read_network, read_publish, read_registry, read_volumes, set_level,
+    write_network, write_registry, write_volumes,
+};
+use super::process_keys::{
+    LIMITS, read_env_files, read_files, read_secrets, settings, write_files, write_secrets, written,
+};
 use crate::files::item::Value;
 use crate::files::key::{Key, find, read_field, read_table, write_table};
 use crate::files::reader::{Field, Reader, set};
@@ -120,7 +125,10 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     Key {
         name: "user",
         read: |field, workload, reader| *workload.user_mut() = reader.word(field),
-        write: |workload| of_container(workload, |container| json!(container.user)).or_else(|| written(workload, |settings| json!(settings.confinement.user))),
+        write: |workload| {
+            of_container(workload, |container| json!(container.user))
+                .or_else(|| written(workload, |settings| json!(settings.confinement.user)))
+        },
     },
     Key {
         name: "writable",
@@ -144,7 +152,10 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
                 workload.set_stop_signal(signal);
             }
         },
-        write: |workload| of_container(workload, |container| json!(container.stop_signal.map(|signal| signal.to_string()))).or_else(|| written(workload, |settings| json!(settings.stop_signal.to_string()))),
+        write: |workload| {
+            of_container(workload, |container| json!(container.stop_signal.map(|signal| signal.to_string())))
+                .or_else(|| written(workload, |settings| json!(settings.stop_signal.to_string())))
+        },
     },
     Key {
         name: "secrets",

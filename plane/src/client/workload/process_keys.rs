@@ -7,8 +7,8 @@ use serde_json::{Value as Json, json};
 
 use super::Workload;
 use super::container_keys::container;
-use crate::files::item::Value;
 use crate::files::env_file;
+use crate::files::item::Value;
 use crate::files::key::{Key, read_table, write_table};
 use crate::files::reader::{Field, Reader, set};
 use crate::files::text::Text;
@@ -135,7 +135,8 @@ fn secret(field: Field, workload: &mut Workload, reader: &mut Reader) -> Option<
     if !matches!(field.item.value, Value::Table(_)) {
         return Some(SecretUse { name: reader.parsed(field)?, file: false });
     }
-    let (paths, others): (Vec<_>, Vec<_>) = reader.table(field).into_iter().partition(|one| one.key == "path");
+    let (paths, others): (Vec<_>, Vec<_>) =
+        reader.table(field).into_iter().partition(|one| one.key == "path");
     for path in paths {
         container(path, workload, reader)?.secret_paths.insert(field.key.into(), reader.text(path)?.into());
     }

@@ -7,10 +7,10 @@ use std::time::Duration;
 use moorline_kernel::model::{Isolation, IsolationInfo};
 
 use super::accounts;
-use super::keeper::{Keeper, chores};
 use super::keeper::launch_spec::{Ids, Layers};
 use super::keeper::limits::cgroup;
 use super::keeper::protocol::{FromKeeper, ToKeeper};
+use super::keeper::{Keeper, chores};
 
 /// Names the layers that the node is to do without, as a machine that lacks them would.
 const WITHHOLD: &str = "MOORLINE_WITHHOLD";
@@ -38,7 +38,8 @@ impl Abilities {
             landlock: if allows("landlock") { LANDLOCK } else { 0 },
             uid: allows("uid") && !has_one_user,
             seccomp: allows("seccomp"),
-            containers: (cfg!(feature = "images") && !has_one_user).then(|| accounts::best_ids(allows("subordinate-ids"))),
+            containers: (cfg!(feature = "images") && !has_one_user)
+                .then(|| accounts::best_ids(allows("subordinate-ids"))),
         };
         let layers = ask(keeper, state, allowed).unwrap_or_else(|error| {
             tracing::warn!(%error, "a keeper could not find out how to confine processes here");

@@ -60,10 +60,11 @@ pub(super) fn write(layout: &Layout, launch: &Launch, values: &Values) -> io::Re
     let fence = launch.run.fence;
     let mut signals = BTreeSet::new();
     for (path, file) in &launch.assignment.template.process().files {
-        let changed = render(file, launch, values).and_then(|text| match launch.assignment.template.container() {
-            Some(_) => Given(layout.given(fence)).put(&given::file(path), text.as_bytes()),
-            None => replace(&layout.instance(fence), path, text.as_bytes()),
-        });
+        let changed =
+            render(file, launch, values).and_then(|text| match launch.assignment.template.container() {
+                Some(_) => Given(layout.given(fence)).put(&given::file(path), text.as_bytes()),
+                None => replace(&layout.instance(fence), path, text.as_bytes()),
+            });
         if changed.map_err(step(format_args!("writing `{path}`")))? {
             signals.extend(file.on_change);
         }

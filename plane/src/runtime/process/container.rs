@@ -82,9 +82,13 @@ impl<'a> Contained<'a> {
     /// Turns what an ordinary process would be told into this one's. `spec` has only Moorline's own variables, as the host
     /// sees them. This blocks.
     pub fn adapt(self, spec: &mut LaunchSpec, layout: &Layout, ids: Ids) -> io::Result<()> {
-        let variant = self.template.variant(ARCH).ok_or_else(|| io::Error::other("its image is for another machine"))?;
+        let variant = self
+            .template
+            .variant(ARCH)
+            .ok_or_else(|| io::Error::other("its image is for another machine"))?;
         let layers = layout.artifacts().layers(variant);
-        let (mut account, home) = image_files::account(&layers, self.container.user.as_ref().unwrap_or(&variant.config.user))?;
+        let (mut account, home) =
+            image_files::account(&layers, self.container.user.as_ref().unwrap_or(&variant.config.user))?;
         let gpus = Vec::from_iter(self.launch.assignment.gpus.iter().map(|slice| slice.device.to_string()));
         let mut devices = if gpus.is_empty() { Devices::default() } else { image_files::devices(&gpus)? };
         if ids == Ids::Root {
@@ -97,7 +101,8 @@ impl<'a> Contained<'a> {
         let program = &mut spec.program;
         let ours = std::mem::take(&mut program.env);
         program.env.extend([("PATH".into(), recipe::PATH.into()), ("HOME".into(), home.into())]);
-        let theirs = variant.config.env.iter().chain(&devices.env).filter_map(|variable| variable.split_once('='));
+        let theirs =
+            variant.config.env.iter().chain(&devices.env).filter_map(|variable| variable.split_once('='));
         program.env.extend(theirs.map(|(key, value)| (key.to_owned(), value.into())));
         // It sees only its own GPUs, under numbers of its own.
         let env = env.into_iter().filter(|(key, _)| key != Template::DEVICES);
@@ -140,7 +145,9 @@ impl<'a> Contained<'a> {
         let config = &variant.config;
         match self.template.process().own_command {
             true => args,
-            false => [&config.entry_point[..], if args.is_empty() { &config.command } else { &args }].concat(),
+            false => {
+                [&config.entry_point[..], if args.is_empty() { &config.command } else { &args }].concat()
+            }
         }
     }
 
@@ -149,7 +156,10 @@ impl<'a> Contained<'a> {
     }
 
     fn secret_path(self, variable: &str) -> PathBuf {
-        self.container.secret_paths.get(variable).map_or_else(|| own("given").join(given::secret(variable)), PathBuf::from)
+        self.container
+            .secret_paths
+            .get(variable)
+            .map_or_else(|| own("given").join(given::secret(variable)), PathBuf::from)
     }
 
     fn binds(self, layout: &Layout) -> Vec<Bind> {
@@ -170,13 +180,19 @@ impl<'a> Contained<'a> {
     fn links(self, workdir: &Path) -> Vec<(PathBuf, PathBuf)> {
         let resolver = RESOLVER_FILES.iter().map(|name| (Path::new("/").join(name), name.into()));
         let files = self.template.process().files.keys().map(|path| (workdir.join(path), given::file(path)));
-        let secrets = self.container.secret_paths.iter().map(|(variable, path)| (path.into(), given::secret(variable)));
-        resolver.chain(files).chain(secrets).map(|(path, name): (_, PathBuf)| (path, own("given").join(name))).collect()
+        let secrets =
+            self.container.secret_paths.iter().map(|(variable, path)| (path.into(), given::secret(variable)));
+        resolver
+            .chain(files)
+            .chain(secrets)
+            .map(|(path, name): (_, PathBuf)| (path, own("given").join(name)))
+            .collect()
     }
 
     fn variables(self, mut all: BTreeMap<String, OsString>, binds: &[Bind]) -> BTreeMap<String, OsString> {
         for (_, value) in all.iter_mut().filter(|(key, _)| *key != strays::VARIABLE) {
-            let inside = |bind: &Bind| Some(bind.target.join(Path::new(value).strip_prefix(&bind.source).ok()?));
+            let inside =
+                |bind: &Bind| Some(bind.target.join(Path::new(value).strip_prefix(&bind.source).ok()?));
             if let Some(path) = binds.iter().find_map(inside) {
                 *value = PathBuf::from_iter(path.components()).into();
             }
@@ -194,7 +210,9 @@ impl<'a> Contained<'a> {
         let workloads = BTreeSet::from_iter(self.template.connects_to.iter().map(|target| &target.workload));
         let mut taken = BTreeSet::new();
         let mut targets = Vec::new();
-        for (proxy, target) in self.template.local_proxies().filter(|_| self.launch.isolation == Isolation::Strict) {
+        for (proxy, target) in
+            self.template.local_proxies().filter(|_| self.launch.isolation == Isolation::Strict)
+        {
             if let Some((target, port)) = target.zip(self.container.target_ports.get(&proxy)) {
                 let number = workloads.range::<&Name, _>(..=&target.workload).count() as u8;
                 let address = SocketAddrV4::new(Ipv4Addr::new(10, 0, 1, number), *port);
@@ -207,7 +225,8 @@ impl<'a> Contained<'a> {
 
     fn private_hosts(self) -> String {
         let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let named = BTreeMap::from_iter(self.targets().into_iter().map(|(_, name, address)| (*address.ip(), name)));
+        let named =
+            BTreeMap::from_iter(self.targets().into_iter().map(|(_, name, address)| (*address.ip(), name)));
         let targets: String = named.iter().map(|(address, name)| format!("{address} {name}\n")).collect();
         let is_taken = named.values().any(|name| ***name == *machine);
         format!("{targets}127.0.0.1 localhost {}\n::1 localhost\n", if is_taken { "" } else { &machine })

@@ -24,7 +24,8 @@ pub(super) struct Given(pub PathBuf);
 
 /// For a path that is absolute or relative to the working directory.
 pub(super) fn file(path: &str) -> PathBuf {
-    path.strip_prefix('/').map_or_else(|| Path::new("workdir").join(path), |rest| Path::new("files").join(rest))
+    path.strip_prefix('/')
+        .map_or_else(|| Path::new("workdir").join(path), |rest| Path::new("files").join(rest))
 }
 
 pub(super) fn secret(variable: &str) -> PathBuf {
@@ -42,7 +43,8 @@ impl Given {
         for dir in path.ancestors().skip(1).take_while(|dir| dir.starts_with(&self.0)) {
             set_mode(dir, 0o755)?;
         }
-        let draft = self.0.with_added_extension(blake3::hash(name.as_os_str().as_encoded_bytes()).to_hex().as_str());
+        let draft =
+            self.0.with_added_extension(blake3::hash(name.as_os_str().as_encoded_bytes()).to_hex().as_str());
         absent_is_fine(fs::remove_file(&draft))?;
         private_file().create_new(true).open(&draft)?.write_all(bytes)?;
         set_mode(&draft, if bytes.starts_with(b"#!") { 0o555 } else { 0o444 })?;

@@ -43,7 +43,8 @@ mod built_in {
     pub fn account(layers: &[PathBuf], named: &str) -> io::Result<(Account, String)> {
         let stack = Stack(layers.to_vec());
         let list = |path| stack.read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        let users::User { uid, gid, groups, home } = users::find(named, &list("/etc/passwd")?, &list("/etc/group")?)?;
+        let users::User { uid, gid, groups, home } =
+            users::find(named, &list("/etc/passwd")?, &list("/etc/group")?)?;
         Ok((Account { name: named.into(), uid, gid, groups, shell: String::new(), listed: true }, home))
     }
 
@@ -56,13 +57,19 @@ mod built_in {
             kind: BindKind::Device,
         });
         let mounts = edits.mounts.into_iter().map(|mount| Bind {
-            kind: if mount.options.iter().any(|option| option == "ro") { BindKind::ReadOnly } else { BindKind::Writable },
+            kind: if mount.options.iter().any(|option| option == "ro") {
+                BindKind::ReadOnly
+            } else {
+                BindKind::Writable
+            },
             source: mount.host_path.into(),
             target: mount.container_path.into(),
         });
         let hook = |cdi::Hook { hook_name, path, args, env }| match hook_name.as_str() {
             "createContainer" => Ok(Hook { path, args, env }),
-            other => Err(io::Error::other(format!("its GPU has a CDI hook `{other}`, and only `createContainer` is run"))),
+            other => Err(io::Error::other(format!(
+                "its GPU has a CDI hook `{other}`, and only `createContainer` is run"
+            ))),
         };
         Ok(Devices {
             env: edits.env,

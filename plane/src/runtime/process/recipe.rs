@@ -292,7 +292,10 @@ impl Recipe {
             socket: Some(layout.instance(run.fence).join(super::keeper::protocol::SOCKET).into()),
             shared_memory: template.memory_limit,
             gpus: assignment.gpus.iter().map(|slice| slice.device.to_string()).collect(),
-            published: declared.filter(|_| strict).map(|port| Published { outer: port, inner: port, is_public: true }).collect(),
+            published: declared
+                .filter(|_| strict)
+                .map(|port| Published { outer: port, inner: port, is_public: true })
+                .collect(),
             beside: None,
             container: None,
         }

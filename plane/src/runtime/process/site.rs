@@ -26,8 +26,8 @@ use super::link::{Spawned, Unreaped};
 use super::recipe::{self, Recipe};
 use super::strays::{self, Mark};
 use super::{config_files, ownership};
-use crate::runtime::{ProcessOptions, Unpacker};
 use crate::runtime::launch::volume_path;
+use crate::runtime::{ProcessOptions, Unpacker};
 use crate::sys::disk::{SUBORDINATE_REMOVER, remove_tree};
 use crate::sys::os::{self, Owner, private_dir, private_file, with_socket_path};
 use crate::sys::{absent_is_fine, io_error, step};
@@ -64,8 +64,11 @@ impl Site {
             // The group's bit is how a directory without its protections shows that it was run so.
             site.open_passages(0o011).map_err(io_error(site.layout.state().display()))?;
         }
-        if let Some((keeper, ids @ Ids::Subordinate { .. })) = site.keeper.clone().zip(site.recipe.container_ids()) {
-            SUBORDINATE_REMOVER.get_or_init(|| Box::new(move |path| Chore::Remove(path.into()).give_to(&keeper, ids)));
+        if let Some((keeper, ids @ Ids::Subordinate { .. })) =
+            site.keeper.clone().zip(site.recipe.container_ids())
+        {
+            SUBORDINATE_REMOVER
+                .get_or_init(|| Box::new(move |path| Chore::Remove(path.into()).give_to(&keeper, ids)));
         }
         Ok(site)
     }

@@ -80,7 +80,13 @@ impl VolumeDirs {
             .map_or_else(|| Ok(self.path(assignment, "")), |path| self.adopted(Path::new(path)))?;
         match fs::read_dir(&dir) {
             // A container has given it to a subordinate id.
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && assignment.path.is_none() && is_anothers(&dir) => Ok(dir),
+            Err(error)
+                if error.kind() == io::ErrorKind::PermissionDenied
+                    && assignment.path.is_none()
+                    && is_anothers(&dir) =>
+            {
+                Ok(dir)
+            }
             listed => listed.map_err(about(&dir)).map(|_| dir.clone()),
         }
     }
@@ -160,5 +166,6 @@ impl VolumeDirs {
 
 fn is_anothers(dir: &Path) -> bool {
     let is_own = |meta: &fs::Metadata| crate::sys::os::owner(meta).0 == rustix::process::geteuid().as_raw();
-    SUBORDINATE_REMOVER.get().is_some() && fs::symlink_metadata(dir).is_ok_and(|meta| meta.is_dir() && !is_own(&meta))
+    SUBORDINATE_REMOVER.get().is_some()
+        && fs::symlink_metadata(dir).is_ok_and(|meta| meta.is_dir() && !is_own(&meta))
 }

@@ -48,9 +48,7 @@ pub(crate) fn blobs_of(request: &Request) -> Vec<Blob> {
         Request::Job(JobRequest::Submit(batch)) => {
             batch.iter().flat_map(|submission| submission.blobs()).collect()
         }
-        Request::Apply { specs, .. } => {
-            specs.iter().flat_map(|spec| spec.template.code_blobs()).collect()
-        }
+        Request::Apply { specs, .. } => specs.iter().flat_map(|spec| spec.template.code_blobs()).collect(),
         _ => Vec::new(),
     }
 }

@@ -113,7 +113,10 @@ impl Claims {
     }
 
     pub fn note_call(&mut self, call: CallId, request: &Request) {
-        if let Request::Blob(BlobRequest::MayRead { fence: Some(fence), .. } | BlobRequest::MayShare { fence, .. }) = request {
+        if let Request::Blob(
+            BlobRequest::MayRead { fence: Some(fence), .. } | BlobRequest::MayShare { fence, .. },
+        ) = request
+        {
             let stale = |claim: &Claim| claim.stale_at.is_some_and(|entry| entry <= self.applied);
             self.reads.extend(self.all.get(fence).map(|claim| (call, (*fence, stale(claim)))));
         }

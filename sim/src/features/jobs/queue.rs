@@ -102,8 +102,7 @@ impl Queue {
     }
 
     pub fn is_revoked(&self, template: &Template) -> bool {
-        !self.revoked.is_empty()
-            && template.revocations().any(|one| self.revoked.contains(&one))
+        !self.revoked.is_empty() && template.revocations().any(|one| self.revoked.contains(&one))
     }
 
     /// Those that wait for it fail, unless it has succeeded.
@@ -544,10 +543,7 @@ impl Queue {
         let holding = self.claims.values().filter(|claim| claim.open).map(|claim| claim.job);
         let doomed: Vec<_> = holding
             .filter(|id| {
-                self.jobs.get(id).is_some_and(|job| {
-                    job.kind
-                        .template.revocations().any(|one| one == what)
-                })
+                self.jobs.get(id).is_some_and(|job| job.kind.template.revocations().any(|one| one == what))
             })
             .collect();
         let running = scene

@@ -44,10 +44,17 @@ impl Introductions {
         let distinct = BTreeSet::from_iter(sharers.iter().map(|(node, _)| *node));
         let is_wrong = |node: &NodeId| *node == asker.id || !self.askers.contains(&(asker.blob, *node));
         if distinct.len() < sharers.len() || distinct.len() > 3 || distinct.iter().any(is_wrong) {
-            let why = format!("it was sent for {} to itself, to a host twice, to too many, or to one without it", asker.blob);
+            let why = format!(
+                "it was sent for {} to itself, to a host twice, to too many, or to one without it",
+                asker.blob
+            );
             findings.violate("peers-have-the-blob", Some(asker.node), why);
         }
-        let source = |(node, addrs): &(NodeId, Vec<_>)| Source { node: *node, addrs: addrs.clone(), fence: Some(asker.fence) };
+        let source = |(node, addrs): &(NodeId, Vec<_>)| Source {
+            node: *node,
+            addrs: addrs.clone(),
+            fence: Some(asker.fence),
+        };
         Some((asker, sharers.iter().map(source).collect()))
     }
 }

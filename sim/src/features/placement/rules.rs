@@ -104,5 +104,9 @@ pub(crate) fn fits<'a>(
 pub(crate) fn trusts(machine: &Machine, template: &Template) -> bool {
     let signers = &machine.facts().code.signers;
     signers.is_empty()
-        || (template.image().is_none() && template.package.iter().all(|package| package.signatures.keys().any(|key| signers.contains(key))))
+        || (template.image().is_none()
+            && template
+                .package
+                .iter()
+                .all(|package| package.signatures.keys().any(|key| signers.contains(key))))
 }

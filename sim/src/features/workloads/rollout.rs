@@ -115,8 +115,8 @@ fn limits(scene: &Scene, model: &Model, spec: &Spec) -> Option<Limits> {
             || !t.placement.apart_from.is_empty()
     };
     let old = &old.spec.template;
-    let two_packages =
-        [old, new].iter().all(|one| one.code_blobs().next().is_some()) && !old.code_blobs().eq(new.code_blobs());
+    let two_packages = [old, new].iter().all(|one| one.code_blobs().next().is_some())
+        && !old.code_blobs().eq(new.code_blobs());
     let stops_first = exclusive || needs_room(new) || needs_room(old) || two_packages;
     let unavailable =
         update.max_unavailable.max((stops_first || update.max_surge == Some(0)).into()) as usize;

@@ -41,7 +41,11 @@ impl Chore {
 }
 
 /// Starts a keeper for one question. This blocks.
-pub(crate) fn ask(keeper: &Keeper, question: &ToKeeper, patience: Option<Duration>) -> io::Result<FromKeeper> {
+pub(crate) fn ask(
+    keeper: &Keeper,
+    question: &ToKeeper,
+    patience: Option<Duration>,
+) -> io::Result<FromKeeper> {
     let (mut ours, theirs) = UnixStream::pair()?;
     let mut command = keeper.command()?;
     command.current_dir("/").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());

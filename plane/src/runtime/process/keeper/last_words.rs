@@ -10,7 +10,8 @@ const SIGNS: [&str; 6] = [
     "readonly database",
 ];
 
-const CHANGES_OF_USER: [&str; 7] = ["chown", "ownership", "setuid", "setresuid", "setgid", "groups", "switching"];
+const CHANGES_OF_USER: [&str; 7] =
+    ["chown", "ownership", "setuid", "setresuid", "setgid", "groups", "switching"];
 
 #[derive(Default)]
 pub(super) struct LastWords(Vec<u8>);

@@ -55,7 +55,8 @@ pub(super) fn layers(state: OsString, allowed: Layers, account: Account) -> Laye
     }
     let best = allowed.containers.filter(|_| found.private_network);
     let fallback = best.filter(|ids| matches!(ids, Ids::Subordinate { .. })).map(|_| Ids::One);
-    let containers = best.into_iter().chain(fallback).find(|ids| confine::as_root(*ids, confine::try_overlay).is_ok());
+    let containers =
+        best.into_iter().chain(fallback).find(|ids| confine::as_root(*ids, confine::try_overlay).is_ok());
     Layers { uid, containers, ..found }
 }
 

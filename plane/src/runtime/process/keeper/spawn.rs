@@ -57,7 +57,9 @@ pub(super) fn start(
     let file = std::path::Path::new(&program.home).join(&name);
     try_start(program, bounds, logged, trial).map_err(|error| {
         let hint = match error.kind() {
-            io::ErrorKind::NotFound if is_container => ". The image lacks it, or the interpreter that it names",
+            io::ErrorKind::NotFound if is_container => {
+                ". The image lacks it, or the interpreter that it names"
+            }
             _ if is_container => "",
             io::ErrorKind::PermissionDenied if confined => ". It is confined; see `user`",
             io::ErrorKind::NotFound if name.contains('/') && begins_with_a_bad_line(&file) => {
@@ -167,7 +169,8 @@ fn enter(program: &Program, bounds: &Bounds, mut report: &UnixStream, alive: &Pi
         cgroup::enter(group.as_ref(), bounds).map_err(step("making its cgroup"))?;
     }
     let namespaces = confine::enter_namespaces(program)?;
-    let mut named = confine::listen_as_targets(program).map_err(step("giving its targets their addresses"))?;
+    let mut named =
+        confine::listen_as_targets(program).map_err(step("giving its targets their addresses"))?;
     for (name, port) in &program.proxies {
         let mut listeners =
             loopback::bind(*port).map_err(step(format_args!("opening the port `{name}`")))?.listeners;

@@ -210,7 +210,9 @@ impl Keeper {
             Exit::Code(code) if self.ids == Some(Ids::One) && self.last_words.speak_of_other_users() => {
                 Exit::failed(&format!("exited with code {code}, and {ONE_ID}"))
             }
-            Exit::Code(code) if is_confined && self.ids.is_none() && self.last_words.speak_of_a_denial() => Exit::Denied(code),
+            Exit::Code(code) if is_confined && self.ids.is_none() && self.last_words.speak_of_a_denial() => {
+                Exit::Denied(code)
+            }
             status => status,
         }
     }

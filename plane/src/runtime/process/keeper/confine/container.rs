@@ -23,8 +23,14 @@ use crate::runtime::process::keeper::launch_spec::{Bind, BindKind, Container, Ho
 use crate::sys::{absent_is_fine, step};
 
 /// What uid 0 could read the host's secrets or its hardware's through, without any capability.
-const MASKED: [&str; 6] =
-    ["/proc/acpi", "/proc/keys", "/proc/scsi", "/proc/timer_list", "/sys/firmware", "/sys/devices/virtual/powercap"];
+const MASKED: [&str; 6] = [
+    "/proc/acpi",
+    "/proc/keys",
+    "/proc/scsi",
+    "/proc/timer_list",
+    "/sys/firmware",
+    "/sys/devices/virtual/powercap",
+];
 const OWN: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
 
 pub(super) fn arrange(container: &Container, walls: &Walls, workdir: &Path) -> io::Result<()> {
@@ -63,7 +69,8 @@ pub(super) fn arrange(container: &Container, walls: &Walls, workdir: &Path) -> i
     fchdir(&host_root)?;
     chroot(".")?;
     for hook in &container.hooks {
-        run_hook(hook, &container.scratch).map_err(step(format_args!("running the CDI hook {}", hook.path)))?;
+        run_hook(hook, &container.scratch)
+            .map_err(step(format_args!("running the CDI hook {}", hook.path)))?;
     }
     std::env::set_current_dir(STAGE)?;
     rustix::process::pivot_root(".", ".")?;

@@ -33,11 +33,11 @@ pub(super) use self::other::*;
 #[cfg(target_os = "linux")]
 pub(super) use self::{
     container::try_overlay,
-    network::listen_as_targets,
-    users::as_root,
     landlock::in_force as landlock_in_force,
     namespaces::{Side, enter as enter_namespaces},
+    network::listen_as_targets,
     privileges::drop_privileges,
+    users::as_root,
 };
 
 #[cfg(target_os = "linux")]

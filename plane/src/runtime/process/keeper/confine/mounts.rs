@@ -30,7 +30,8 @@ const SYSTEM: [&str; 11] = [
     "/gnu/store",
 ];
 /// What uid 0 could change the whole machine through, without any capability.
-pub(super) const SETTINGS: [&str; 5] = ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs"];
+pub(super) const SETTINGS: [&str; 5] =
+    ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs"];
 /// Where a new root is put together. Any directory would do.
 pub(super) const STAGE: &str = "/proc/fs";
 
@@ -141,7 +142,10 @@ fn plan(program: &Program, walls: &Walls, paths: &Paths) -> io::Result<BTreeMap<
 
 pub(super) fn plan_proc_and_shared_memory(walls: &Walls, plan: &mut BTreeMap<PathBuf, Mount>) {
     let inert = MountFlags::NOSUID | MountFlags::NODEV;
-    plan.insert("/proc".into(), Mount::Fresh { kind: "proc", flags: inert | MountFlags::NOEXEC, options: String::new() });
+    plan.insert(
+        "/proc".into(),
+        Mount::Fresh { kind: "proc", flags: inert | MountFlags::NOEXEC, options: String::new() },
+    );
     let size = walls.shared_memory.map_or("25%".into(), |bytes| bytes.to_string());
     plan.insert(
         "/dev/shm".into(),

@@ -97,7 +97,8 @@ fn fork() -> io::Result<Option<i32>> {
 }
 
 fn be_init(mut alive: &PipeReader, published: Vec<Listener>) -> ! {
-    let mut kept: Vec<_> = published.iter().map(|(listener, _)| listener.as_raw_fd()).chain([alive.as_raw_fd()]).collect();
+    let mut kept: Vec<_> =
+        published.iter().map(|(listener, _)| listener.as_raw_fd()).chain([alive.as_raw_fd()]).collect();
     kept.sort_unstable();
     let mut first = 0;
     for next in kept.into_iter().chain([i32::MAX]) {

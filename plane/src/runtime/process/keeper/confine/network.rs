@@ -52,7 +52,9 @@ pub(crate) fn listen_as_targets(program: &Program) -> io::Result<Vec<(Name, TcpL
 }
 
 fn raise(interface: &str) -> io::Result<()> {
-    configure(interface, libc::SIOCSIFFLAGS, |request| request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short)
+    configure(interface, libc::SIOCSIFFLAGS, |request| {
+        request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short
+    })
 }
 
 fn set_address(interface: &str, address: Ipv4Addr) -> io::Result<()> {
@@ -84,16 +86,19 @@ fn add_pair(other: &File) -> io::Result<()> {
         bytes
     };
     // An `ifinfomsg` that says nothing, and the name.
-    let link = |name: &str| [vec![0; 16], attribute(libc::IFLA_IFNAME, format!("{name}\0").as_bytes())].concat();
+    let link =
+        |name: &str| [vec![0; 16], attribute(libc::IFLA_IFNAME, format!("{name}\0").as_bytes())].concat();
     let near = [link(NEAR), attribute(libc::IFLA_NET_NS_FD, &other.as_raw_fd().to_ne_bytes())].concat();
     let kind = attribute(libc::IFLA_INFO_KIND, b"veth");
     let peer = attribute(libc::IFLA_INFO_DATA, &attribute(VETH_INFO_PEER, &near));
     let body = [link(FAR), attribute(libc::IFLA_LINKINFO, &[kind, peer].concat())].concat();
     let flags = (libc::NLM_F_REQUEST | libc::NLM_F_ACK | libc::NLM_F_CREATE) as u16;
     let length = (16 + body.len() as u32).to_ne_bytes();
-    let message = [&length[..], &libc::RTM_NEWLINK.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body].concat();
+    let message =
+        [&length[..], &libc::RTM_NEWLINK.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body].concat();
 
-    let socket = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+    let socket =
+        rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
     rustix::io::write(&socket, &message)?;
     // A header, and then the error's number with a minus.
     let mut answer = [0; 20];

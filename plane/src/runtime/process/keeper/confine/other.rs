@@ -35,7 +35,9 @@ pub(crate) fn landlock_in_force(_: u8) -> u8 {
     0
 }
 
-pub(crate) fn listen_as_targets(_: &Program) -> io::Result<Vec<(moorline_kernel::base::Name, std::net::TcpListener)>> {
+pub(crate) fn listen_as_targets(
+    _: &Program,
+) -> io::Result<Vec<(moorline_kernel::base::Name, std::net::TcpListener)>> {
     Ok(Vec::new())
 }
 

@@ -46,7 +46,13 @@ impl Paths {
         if walls.container.is_some() {
             // Its root is its own. Landlock then only keeps it from writing through a descriptor of the host's.
             let none = Vec::new;
-            return Ok(Self { hidden: none(), exits: none(), readable: none(), writable: vec!["/".into()], devices: None });
+            return Ok(Self {
+                hidden: none(),
+                exits: none(),
+                readable: none(),
+                writable: vec!["/".into()],
+                devices: None,
+            });
         }
         let paths = |all: &[OsString]| Vec::from_iter(all.iter().map(PathBuf::from));
         let is_root = program.uid() == 0;

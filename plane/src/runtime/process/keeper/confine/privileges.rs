@@ -33,13 +33,15 @@ pub(crate) fn drop_privileges(
         let most = kept | OF_A_CONTAINERS_ROOT;
         for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
             // The system does not know the highest.
-            if !most.contains(capability) && thread::remove_capability_from_bounding_set(capability).is_err() {
+            if !most.contains(capability) && thread::remove_capability_from_bounding_set(capability).is_err()
+            {
                 break;
             }
         }
         if container.user.0 == 0 {
             change_user()?;
-            let sets = CapabilitySets { effective: most, permitted: most, inheritable: CapabilitySet::empty() };
+            let sets =
+                CapabilitySets { effective: most, permitted: most, inheritable: CapabilitySet::empty() };
             return Ok(thread::set_capabilities(None, sets)?);
         }
     }

@@ -18,7 +18,11 @@ pub(super) type Listener = (TcpListener, u16);
 pub(super) fn listen(ports: &[Published]) -> io::Result<Vec<Listener>> {
     let mut listeners = Vec::new();
     for &Published { outer, inner, is_public } in ports {
-        let bound = if is_public { bind_everywhere(outer) } else { loopback::bind(outer).map(|bound| bound.listeners) };
+        let bound = if is_public {
+            bind_everywhere(outer)
+        } else {
+            loopback::bind(outer).map(|bound| bound.listeners)
+        };
         let bound = bound.map_err(step(format_args!("opening the port {outer}")))?;
         listeners.extend(bound.into_iter().map(|listener| (listener, inner)));
     }
@@ -27,7 +31,8 @@ pub(super) fn listen(ports: &[Published]) -> io::Result<Vec<Listener>> {
 
 /// As a rule the first takes both families, and the second is then refused.
 fn bind_everywhere(port: u16) -> io::Result<Vec<TcpListener>> {
-    match [TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)), TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))] {
+    match [TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)), TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))]
+    {
         [Err(_), Err(error)] => Err(error),
         bound => Ok(bound.into_iter().flatten().collect()),
     }
