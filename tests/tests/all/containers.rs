@@ -156,7 +156,7 @@ fn a_containers_root_reaches_nothing_of_its_host() {
         try device 'mknod /tmp/disk b 254 0'
         try mount 'mount -t tmpfs none /tmp'
         try namespace 'unshare -U true'
-        try setting 'test -w /proc/sys/kernel/core_pattern'
+        try setting 'exec 3>>/proc/sys/kernel/core_pattern'
         try hostname 'hostname "$(hostname)"'
         try given 'touch /moorline/given/planted'
         try earlier 'test -e /bin/changed'

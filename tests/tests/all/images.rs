@@ -218,10 +218,10 @@ fn no_image_gets_past_a_revocation_or_a_host_that_wants_packages() {
     let (controller, hosts) = fleet.cluster(["--packages-only", &signer, "--package-cache 1MiB", ""]);
     fleet.write(
         "app.toml",
-        "name = 'app'\nimage = 'a.tar'\nreplicas = 'every-host'\ncommand = ['sleep', '600']",
+        "name = 'app'\nimage = 'a.tar'\nreplicas = 2\ncommand = ['sleep', '600']",
     );
     controller.json("apply app.toml --wait --timeout 60s");
-    assert_eq!(hosts.each_ref().map(|host| host.workers().len()), [0, 0, 0, 1]);
+    assert_eq!(hosts.each_ref().map(|host| host.workers().len()), [0, 0, 0, 2]);
     assert_has(
         controller.json("explain app").to_string(),
         &["running only packages", "--trust-signer", "cache"],
