@@ -1,9 +1,11 @@
 //! What the leader has heard from one node. None of it is stored.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::delivery::Delivery;
+use super::nodes::NodeRow;
 use crate::api::{Health, Status};
 use crate::base::{Addr, Digest, Error, Instant, Name, NodeId, Signed, Site};
 use crate::limits;
@@ -20,7 +22,7 @@ pub(crate) struct Contact {
     /// The nonce of a greeting that has not been answered.
     pub(super) offer: Option<u64>,
     pub live: Option<Live>,
-    pub facts: Option<Facts>,
+    pub facts: Option<Arc<Facts>>,
     pub(super) presence: Option<Presence>,
     pub heard: Option<Instant>,
     pub health: Health,
@@ -67,8 +69,8 @@ pub(crate) struct Live {
 pub(crate) struct Seen {
     pub stored: Version,
     pub store_failing: bool,
-    /// Each with the time since which it has been in that state.
-    pub instances: BTreeMap<Fence, (Observed, Instant)>,
+    /// In the order of their fences, each with the time since which it has been in that state.
+    pub(super) instances: Vec<(Fence, (Observed, Instant))>,
     /// Each with the fence of its assignment.
     pub volumes: BTreeMap<VolumeId, (u64, VolumeProgress)>,
     pub parting: Option<Signed<Parting>>,
@@ -86,7 +88,21 @@ pub(crate) struct Demands {
     pub interval: Duration,
 }
 
+impl Seen {
+    pub fn instance(&self, fence: Fence) -> Option<&(Observed, Instant)> {
+        let at = self.instances.binary_search_by_key(&fence, |(fence, _)| *fence).ok()?;
+        Some(&self.instances[at].1)
+    }
+}
+
 impl Contact {
+    /// Keeps one copy of its facts, once the ledger has the same.
+    pub(super) fn share_facts(&mut self, row: Option<&NodeRow>) {
+        if let Some(row) = row.filter(|row| row.facts == self.facts) {
+            self.facts = row.facts.clone();
+        }
+    }
+
     pub(super) fn new() -> Self {
         Self {
             offer: None,
@@ -130,7 +146,7 @@ impl Contact {
     }
 
     pub fn observed(&self, fence: Fence) -> Option<&(Observed, Instant)> {
-        self.seen.as_ref()?.instances.get(&fence)
+        self.seen.as_ref()?.instance(fence)
     }
 }
 

@@ -344,7 +344,7 @@ impl Fleet {
             if let Some(site) = contact.site.filter(|site| row.site != Some(*site)) {
                 commands.push(NodeCommand::Arrive { node, site, vouched: node == me });
             }
-            if let Some(facts) = contact.facts.as_ref().filter(|facts| row.facts.as_deref() != Some(facts)) {
+            if let Some(facts) = contact.facts.as_deref().filter(|_| row.facts != contact.facts) {
                 commands.push(NodeCommand::Describe { node, facts: Box::new(facts.clone()) });
             }
             if let Some(presence) = contact.presence.filter(|presence| *presence != row.presence) {

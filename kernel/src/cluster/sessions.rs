@@ -3,7 +3,6 @@
 //! Several processes could hold one key. The links tell twins from a reboot, and the ledger records the site that the
 //! leader works with, so that the choice and its consequences outlast the leader.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::contact::{Live, Seen};
@@ -148,7 +147,8 @@ impl Fleet {
         });
         listening.truncate(limits::ADDRESSES);
         contact.listening = listening;
-        contact.facts = Some(facts);
+        contact.facts = Some(facts.into());
+        contact.share_facts(view.nodes.get(&from));
         contact.advertised = addr;
         contact.problem = None;
         contact.incompatible_at = None;
@@ -223,15 +223,18 @@ impl Fleet {
     ) -> Option<Seen> {
         let contact = self.contacts.get_mut(&from).expect("it has a session");
         let before = contact.seen.take();
-        let mut instances = BTreeMap::new();
+        let mut instances = Vec::with_capacity(report.instances.len());
         for (fence, mut observed) in report.instances {
             let Some(owned) = owns(fence).filter(|_| sanitize(&mut observed)) else { continue };
             observed.result.take_if(|_| owned == Owned::Instance);
-            let same = before.as_ref().and_then(|seen| seen.instances.get(&fence));
+            let same = before.as_ref().and_then(|seen| seen.instance(fence));
             let same = same
                 .filter(|(old, _)| old.activity == observed.activity && old.restarts == observed.restarts);
-            instances.insert(fence, (observed, same.map_or(now, |(_, since)| *since)));
+            instances.push((fence, (observed, same.map_or(now, |(_, since)| *since))));
         }
+        instances.sort_by_key(|(fence, _)| *fence);
+        instances.dedup_by_key(|(fence, _)| *fence);
+        instances.shrink_to_fit();
         let volumes = report.volumes.into_iter().take(limits::VOLUME_ASSIGNMENTS);
         let holdings = Holdings {
             copies: report.holdings.copies.into_iter().take(limits::COPIES_PER_HOST).collect(),
@@ -273,6 +276,7 @@ impl Fleet {
             io.add_remote_seed(node, owner);
         }
         let contact = self.contact(io.now, view.nodes, node);
+        contact.share_facts(Some(row));
         if row.revoked {
             contact.live = None;
             contact.offer = None;

@@ -36,7 +36,7 @@ pub(super) fn consider(
         let command = Command::Admission(AdmissionCommand::Redeem { node, entitlement });
         proposals.push(None, command, Waiter::Join(node, session));
         // In the same entry, so that the cluster knows it by its name as soon as it has joined.
-        if let Some(facts) = fleet[&node].facts.clone() {
+        if let Some(facts) = fleet[&node].facts.as_deref().cloned() {
             proposals.offer(Command::Node(NodeCommand::Describe { node, facts: Box::new(facts) }));
         }
     }

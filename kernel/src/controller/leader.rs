@@ -359,7 +359,7 @@ impl Leader {
         self.directory.touch(from);
         self.jobs.on_report(io.now, ledger, from, contact);
         for (fence, row) in ledger.instances.on(from).filter(|(_, row)| !row.is_ended()) {
-            let old = before.as_ref().and_then(|seen| seen.instances.get(&fence));
+            let old = before.as_ref().and_then(|seen| seen.instance(fence));
             let new = contact.observed(fence);
             // Absence means more as the host's stored version rises.
             if old != new || new.is_none() {

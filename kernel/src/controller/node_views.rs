@@ -122,7 +122,7 @@ fn node_info(reader: &Reader, id: NodeId, failing: &BTreeMap<NodeId, String>) ->
     let contact = &fleet[&id];
     let row = ledger.nodes.get(&id);
     let usage = ledger.reservations.of(id);
-    let facts = row.and_then(|row| row.facts.as_deref()).or(contact.facts.as_ref());
+    let facts = row.and_then(|row| row.facts.as_deref()).or(contact.facts.as_deref());
     let name = fleet.name_of(&ledger.nodes, id);
     let labels = row.map(|row| row.labels.clone()).unwrap_or_default();
     let all = facts.into_iter().flat_map(|facts| Profile { name: &name, facts, labels: &labels }.all());

@@ -32,6 +32,8 @@ const DEPTH: u32 = 32;
 /// The longest that calls put off a plan, in commits and in all.
 const LONGEST_STREAK: u32 = 64;
 const LONGEST_DELAY: Duration = Duration::from_secs(1);
+/// For commands, once a burst of them has passed.
+const KEPT_ROOM: usize = 1024;
 
 #[derive(Debug, Default)]
 pub(crate) struct Proposals {
@@ -140,6 +142,9 @@ impl Proposals {
             let asker = actor.map(|actor| Asker { actor, call: waiter.caller().map(|caller| caller.call) });
             commands.push((asker, command));
             waiters.push(waiter);
+        }
+        if self.queue.is_empty() {
+            self.queue.shrink_to(KEPT_ROOM);
         }
         if !commands.is_empty() {
             let deadline = io.now + limits::COMMIT_DEADLINE;

@@ -10,10 +10,13 @@ use crate::api::{Event, Reply};
 use crate::base::codec::Kind;
 use crate::base::{Entropy, Error, Instant, NodeId, Now, Site};
 use crate::format::numbered;
-use crate::model::Caller;
+use crate::model::{Caller, Templates};
 use crate::port::{CallId, Effect};
 use crate::protocol::Protocol;
 use crate::wire::{Message, ToController, ToHost};
+
+/// For local messages, of which thousands of Seeds send a burst as they start.
+const KEPT_ROOM: usize = 256;
 
 /// Each public part guards its own state.
 pub(crate) struct Io {
@@ -26,6 +29,8 @@ pub(crate) struct Io {
     pub entropy: Entropy,
     pub membership: VerifiedMembership,
     pub addresses: OwnAddresses,
+    /// Those of all the local hosts.
+    pub templates: Templates,
     effects: VecDeque<Effect>,
     /// The node's own host and its Seeds.
     local_hosts: BTreeSet<NodeId>,
@@ -64,6 +69,7 @@ impl Io {
             entropy: Entropy::new(entropy),
             membership,
             addresses: OwnAddresses::default(),
+            templates: Templates::default(),
             effects: VecDeque::new(),
             local_hosts: BTreeSet::new(),
             local: VecDeque::new(),
@@ -92,6 +98,9 @@ impl Io {
     }
 
     pub fn poll_local(&mut self) -> Option<Local> {
+        if self.local.is_empty() {
+            self.local.shrink_to(KEPT_ROOM);
+        }
         self.local.pop_front()
     }
 

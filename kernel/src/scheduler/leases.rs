@@ -92,7 +92,8 @@ mod tests {
         let mut row = InstanceRow::new(Name::lossy("db"), 0, 1, host, Vec::new());
         row.lease = Some(Duration::from_secs(5));
         let mut ledger = Ledger::empty();
-        ledger.load_row(&TableId::Instances.key(&fence), &numbered::encode(Kind::Row, &row)).unwrap();
+        let [table] = ledger.instances.tables();
+        table.load(&TableId::Instances.key(&fence), &numbered::encode(Kind::Row, &row)).unwrap();
         ledger.instances.index(fence);
         let mut leases = Leases::default();
         leases.on_instance(Instant::default(), &ledger, fence);

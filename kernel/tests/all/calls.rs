@@ -62,6 +62,7 @@ fn every_request_keeps_its_form() {
     covers::<moorline_kernel::api::ScheduleRequest>(&lines, "/Schedule");
     covers::<BlobRequest>(&lines, "/Blob");
     covers::<PackageRequest>(&lines, "/Package");
+    covers::<ImageRequest>(&lines, "/Image");
     covers::<Departure>(&lines, "/Shutdown");
 }
 

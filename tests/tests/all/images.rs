@@ -216,10 +216,7 @@ fn no_image_gets_past_a_revocation_or_a_host_that_wants_packages() {
     fleet.sh("skopeo copy --quiet oci:layout:base oci-archive:a.tar; skopeo copy --quiet oci:layout:base docker-archive:b.tar");
     let signer = format!("--trust-signer {}", fleet.member("signer").id);
     let (controller, hosts) = fleet.cluster(["--packages-only", &signer, "--package-cache 1MiB", ""]);
-    fleet.write(
-        "app.toml",
-        "name = 'app'\nimage = 'a.tar'\nreplicas = 2\ncommand = ['sleep', '600']",
-    );
+    fleet.write("app.toml", "name = 'app'\nimage = 'a.tar'\nreplicas = 2\ncommand = ['sleep', '600']");
     controller.json("apply app.toml --wait --timeout 60s");
     assert_eq!(hosts.each_ref().map(|host| host.workers().len()), [0, 0, 0, 2]);
     assert_has(

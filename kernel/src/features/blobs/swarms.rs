@@ -68,9 +68,7 @@ mod tests {
                 *served.entry(peer).or_default() += 1;
             }
         }
-        assert!(
-            depths.values().all(|depth| *depth <= 10) && served.values().all(|count| *count <= 2 * PEERS)
-        );
+        assert_eq!((depths.values().max(), served.values().max()), (Some(&9), Some(&7)));
     }
 
     #[test]

@@ -156,7 +156,7 @@ impl ClaimWatch {
         let fence = claim.assignment.fence;
         let seen = fleet[&claim.node].seen.as_ref()?;
         let watch = self.watches.get_mut(&fence).expect("every claim is watched");
-        let observed = seen.instances.get(&fence).map(|(observed, _)| observed);
+        let observed = seen.instance(fence).map(|(observed, _)| observed);
         let (outcome, mut result) = match observed
             .map(|observed| (&observed.activity, observed.result.as_deref()))
         {

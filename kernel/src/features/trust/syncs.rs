@@ -154,7 +154,7 @@ fn verdict(
 
 fn is_learned(io: &Io, view: TrustView, fleet: &Fleet, key: NodeId) -> bool {
     let recorded = |facts| view.nodes.get(&key).is_some_and(|row| row.facts.as_deref() == facts);
-    key == io.me || fleet.get(&key).is_some_and(|c| c.is_heard() && recorded(c.facts.as_ref()))
+    key == io.me || fleet.get(&key).is_some_and(|c| c.is_heard() && recorded(c.facts.as_deref()))
 }
 
 fn failure(entry: &PeerEntry, node: Option<NodeId>, error: &Error) -> PeerFailure {

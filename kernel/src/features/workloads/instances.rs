@@ -120,7 +120,14 @@ pub enum InstanceCommand {
 }
 
 impl InstanceRow {
-    pub(crate) fn new(workload: Name, replica: u32, revision: u32, node: NodeId, gpus: Vec<Slice>) -> Self {
+    pub(crate) fn new(
+        workload: Name,
+        replica: u32,
+        revision: u32,
+        node: NodeId,
+        mut gpus: Vec<Slice>,
+    ) -> Self {
+        gpus.shrink_to_fit();
         Self { workload, replica, revision, node, lease: None, phase: Phase::Active, gpus, move_to: None }
     }
 

@@ -26,8 +26,8 @@ use crate::format::TableId;
 use crate::host::{AdmissionHook, HostConfig};
 use crate::io::{Io, read_rows};
 use crate::model::{
-    Assignment, Consumption, Facts, Fence, Notices, Outcome, Ports, SealedSecrets, Session, Templates, Usage,
-    Vitals, VolumeAssignment, VolumeId,
+    Assignment, Consumption, Facts, Fence, Notices, Outcome, Ports, SealedSecrets, Session, Usage, Vitals,
+    VolumeAssignment, VolumeId,
 };
 use crate::port::{Records, RuntimeEvent, Survivor};
 use crate::wire::{Desired, Observed, ToController};
@@ -37,7 +37,6 @@ pub(crate) struct Supervisor {
     instances: Instances,
     host: Shared,
     admit: Option<AdmissionHook>,
-    templates: Templates,
 }
 
 impl Supervisor {
@@ -67,12 +66,7 @@ impl Supervisor {
             restarts: 0,
             changed: true,
         };
-        let mut supervisor = Self {
-            instances: Instances::new(),
-            host,
-            admit: config.admit.take(),
-            templates: Templates::default(),
-        };
+        let mut supervisor = Self { instances: Instances::new(), host, admit: config.admit.take() };
         for record in read_rows::<(NodeId, Fence), Stored>(records, TableId::HostInstances) {
             let ((owner, fence), stored) = record?;
             if owner == id {
@@ -383,7 +377,7 @@ impl Supervisor {
             && (held.template.reloads_to(&template)
                 || (held.attempt.is_some() && held.template.while_waiting() == *template))
         {
-            self.templates.share(&mut template);
+            io.templates.share(&mut template);
             self.host.usage.remove(held.reservation());
             held.template = template;
             self.host.usage.add(held.reservation());
@@ -393,7 +387,8 @@ impl Supervisor {
     }
 
     fn accept(&mut self, io: &mut Io, mut assignment: Assignment) {
-        self.templates.share(&mut assignment.template);
+        io.templates.share(&mut assignment.template);
+        assignment.gpus.shrink_to_fit();
         let fence = assignment.fence;
         self.host.archive.remove(fence);
         let refusal = refusal(&self.host.facts, &self.host.usage, self.admit.as_ref(), &assignment);

@@ -94,11 +94,11 @@ impl Context {
 
     /// Sets the job's output, which counts if the run succeeds. A handler returns its own instead.
     pub fn set_output(&self, bytes: impl Into<Vec<u8>>) {
-        self.0.run_output.lock().output = bytes.into();
+        self.0.run_output.lock().get_or_insert_default().output = bytes.into();
     }
 
     pub(crate) fn set_retry(&self, retry: Retry) {
-        self.0.run_output.lock().result.retry = retry;
+        self.0.run_output.lock().get_or_insert_default().result.retry = retry;
     }
 
     /// Times a part of the job, for [`JobInfo::phases`](crate::JobInfo::phases) and as a `tracing` span called `phase`.
@@ -110,6 +110,7 @@ impl Context {
             .0
             .run_output
             .lock()
+            .get_or_insert_default()
             .result
             .add_phase(AttemptPhase::Own(Name::lossy(name)), Default::default());
         JobSpan {
@@ -122,7 +123,7 @@ impl Context {
 
     /// Answers `Collect`.
     pub(super) fn collect(&self, reporter: &Reporter, succeeded: bool) {
-        let RunOutput { result, output } = std::mem::take(&mut *self.0.run_output.lock());
+        let RunOutput { result, output } = *self.0.run_output.lock().take().unwrap_or_default();
         let fence = self.fence();
         let collected = move |output: Result<Payload, String>| RuntimeEvent::Collected {
             fence,
@@ -152,6 +153,12 @@ impl Context {
 
 impl Drop for JobSpan {
     fn drop(&mut self) {
-        self.context.0.run_output.lock().result.add_phase(self.phase.clone(), self.began.elapsed());
+        self.context
+            .0
+            .run_output
+            .lock()
+            .get_or_insert_default()
+            .result
+            .add_phase(self.phase.clone(), self.began.elapsed());
     }
 }

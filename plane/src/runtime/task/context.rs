@@ -68,7 +68,8 @@ pub(super) struct Inner {
     ready: AtomicBool,
     alive: AtomicBool,
     log: Arc<Mutex<Log>>,
-    pub run_output: Mutex<RunOutput>,
+    /// Only a job has any.
+    pub run_output: Mutex<Option<Box<RunOutput>>>,
     pub progress: OnceLock<Arc<Throttle>>,
     /// A handler may report its progress from a thread of its own.
     pub runtime: tokio::runtime::Handle,

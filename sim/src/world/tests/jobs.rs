@@ -131,3 +131,14 @@ fn a_second_cluster_and_a_member_without_the_secret_are_caught() {
     assert_eq!(broken(|world| world.forge(Command::Admit(world.machines[3].id()))), "admitted-by-secret");
     assert_eq!(broken(|world| world.say("members node=x0 list=[x0]")), "one-cluster");
 }
+
+#[test]
+fn a_host_that_is_sent_to_one_without_the_blob_is_caught() {
+    catches("peers-have-the-blob", "without it", |world| {
+        let asker =
+            Asker { node: H0, id: world.machines[H0].id(), fence: Fence::new(2), blob: Blob::of(b"x") };
+        let reply = Ok(Reply::Sharers(vec![(world.machines[H1].id(), Vec::new())]));
+        world.introductions.expect(CallId(99), asker);
+        world.introductions.on_reply(&mut world.cx.findings, CallId(99), &reply);
+    });
+}
