@@ -32,8 +32,8 @@ edit kernel/src/model/template.rs 's/^            runtime: _,/& colour: _,/'
 edit kernel/src/model/template.rs '/^impl Template {/,$ s/pub fn level(&self) -> Level {/& if self.colour.is_some() { return Level::CURRENT; }/'
 edit plane/src/client/workload/keys.rs '/ const WORKLOAD: /a Key { name: "colour", read: |field, workload, reader| workload.spec.template_mut().colour = reader.word(field), write: |workload| Some(json!(workload.spec.template.colour)) },'
 
-# Only campaigns need those crates optimised.
-cargo build --locked --package moorline-cli --bin moorline \
+# With `--workspace` the dependencies have the features that they have in the tests. Only campaigns need those crates optimised.
+cargo build --locked --workspace --bin moorline \
     --config profile.dev.package.moorline-kernel.opt-level=0 \
     --config profile.dev.package.moorline-raft.opt-level=0 \
     --config profile.dev.package.moorline-sim.opt-level=0 \

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -13,13 +14,27 @@ use super::os::{self, private_file};
 
 type Remover = Box<dyn Fn(&Path) -> io::Result<()> + Send + Sync>;
 
-/// Removes a tree with the authority of the user's subordinate ids. Those are the same for every node in this process.
-pub(crate) static SUBORDINATE_REMOVER: OnceLock<Remover> = OnceLock::new();
+/// The ids that containers' users have, where the node is not root. They are the same for every node in this process.
+pub(crate) static SUBORDINATES: OnceLock<Subordinates> = OnceLock::new();
+
+pub(crate) struct Subordinates {
+    pub uids: Range<u32>,
+    pub gids: Range<u32>,
+    /// Removes a tree with their authority.
+    pub remove: Remover,
+}
+
+/// Whether a container has given the file to one of those.
+#[cfg(unix)]
+pub(crate) fn is_subordinates(meta: &fs::Metadata) -> bool {
+    let (uid, gid) = os::owner(meta);
+    SUBORDINATES.get().is_some_and(|ids| ids.uids.contains(&uid) || ids.gids.contains(&gid))
+}
 
 /// As [`os::remove_tree`], and also where a container has left files under a subordinate id.
 pub(crate) fn remove_tree(root: &Path) -> io::Result<()> {
-    match (os::remove_tree(root), SUBORDINATE_REMOVER.get()) {
-        (Err(error), Some(remove)) if error.kind() == io::ErrorKind::PermissionDenied => remove(root),
+    match (os::remove_tree(root), SUBORDINATES.get()) {
+        (Err(error), Some(ids)) if error.kind() == io::ErrorKind::PermissionDenied => (ids.remove)(root),
         (result, _) => result,
     }
 }

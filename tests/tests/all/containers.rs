@@ -134,14 +134,22 @@ fn a_container_is_checked_reloaded_adopted_and_stopped_as_any_process() {
         until_eq(["1000:750 hunter2hunter2", "two"], || output(&node, "app"));
         assert_eq!(node.json("ps app")[0]["fence"], fence);
 
+        let snapshot = node.run("volume snapshot data --timeout 30s");
+        if ids == Ids::Subordinate {
+            assert_has(snapshot.error(1, "failed"), &["subordinate id"]);
+        } else {
+            snapshot.json();
+        }
+
         node.json("stop app --wait");
         assert_eq!(output(&node, "app").last().unwrap(), "stopping");
         node.json("start app --wait");
         assert!(output(&node, "app").contains(&"1000:750 hunter2hunter2 hunter2hunter2".into()));
         node.json("unload app --wait");
+        node.json("volume rm data --now");
         node.json(&format!("image revoke {}", "0".repeat(64)));
         let left = |folder| fs::read_dir(node.dir.join(folder)).unwrap().count();
-        until_eq([0, 0, 0], || ["instances", "cache", "packages"].map(left));
+        until_eq([0; 4], || ["instances", "cache", "packages", "volumes"].map(left));
     }
 }
 

@@ -28,7 +28,7 @@ use super::strays::{self, Mark};
 use super::{config_files, ownership};
 use crate::runtime::launch::volume_path;
 use crate::runtime::{ProcessOptions, Unpacker};
-use crate::sys::disk::{SUBORDINATE_REMOVER, remove_tree};
+use crate::sys::disk::{SUBORDINATES, Subordinates, remove_tree};
 use crate::sys::os::{self, Owner, private_dir, private_file, with_socket_path};
 use crate::sys::{absent_is_fine, io_error, step};
 
@@ -64,11 +64,15 @@ impl Site {
             // The group's bit is how a directory without its protections shows that it was run so.
             site.open_passages(0o011).map_err(io_error(site.layout.state().display()))?;
         }
-        if let Some((keeper, ids @ Ids::Subordinate { .. })) =
+        if let Some((keeper, ids @ Ids::Subordinate { uids, gids })) =
             site.keeper.clone().zip(site.recipe.container_ids())
         {
-            SUBORDINATE_REMOVER
-                .get_or_init(|| Box::new(move |path| Chore::Remove(path.into()).give_to(&keeper, ids)));
+            let range = |(first, count): (u32, u32)| first..first.saturating_add(count);
+            SUBORDINATES.get_or_init(|| Subordinates {
+                uids: range(uids),
+                gids: range(gids),
+                remove: Box::new(move |path| Chore::Remove(path.into()).give_to(&keeper, ids)),
+            });
         }
         Ok(site)
     }

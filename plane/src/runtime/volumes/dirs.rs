@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::paths::about;
 use super::store::{SnapshotStore, names_in};
 use crate::sys::absent_is_fine;
-use crate::sys::disk::{SUBORDINATE_REMOVER, remove_tree};
+use crate::sys::disk::{is_subordinates, remove_tree};
 use crate::sys::os::{Owner, private_dir};
 
 pub(crate) struct VolumeDirs {
@@ -78,17 +78,10 @@ impl VolumeDirs {
             .path
             .as_ref()
             .map_or_else(|| Ok(self.path(assignment, "")), |path| self.adopted(Path::new(path)))?;
-        match fs::read_dir(&dir) {
-            // A container has given it to a subordinate id.
-            Err(error)
-                if error.kind() == io::ErrorKind::PermissionDenied
-                    && assignment.path.is_none()
-                    && is_anothers(&dir) =>
-            {
-                Ok(dir)
-            }
-            listed => listed.map_err(about(&dir)).map(|_| dir.clone()),
+        if !fs::symlink_metadata(&dir).is_ok_and(|meta| meta.is_dir() && is_subordinates(&meta)) {
+            fs::read_dir(&dir).map_err(about(&dir))?;
         }
+        Ok(dir)
     }
 
     fn adopted(&self, path: &Path) -> io::Result<PathBuf> {
@@ -162,10 +155,4 @@ impl VolumeDirs {
         };
         granted.is_none_or(is_marked) && self.open(assignment).is_ok() && self.sync().is_ok()
     }
-}
-
-fn is_anothers(dir: &Path) -> bool {
-    let is_own = |meta: &fs::Metadata| crate::sys::os::owner(meta).0 == rustix::process::geteuid().as_raw();
-    SUBORDINATE_REMOVER.get().is_some()
-        && fs::symlink_metadata(dir).is_ok_and(|meta| meta.is_dir() && !is_own(&meta))
 }

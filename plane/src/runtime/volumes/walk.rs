@@ -13,6 +13,7 @@ use moorline_kernel::model::{Content, ManifestEntry};
 use super::attributes;
 use super::meter::Meter;
 use super::paths::{Beneath, about_entry, joined, refusal};
+use crate::sys::disk::is_subordinates;
 use crate::sys::os::Mount;
 
 /// What tells that a file is the same as it was. Any change of it, or of its attributes, sets `changed`.
@@ -82,6 +83,7 @@ impl Walk {
         let mut walk = Self::default();
         let mut weight = 0;
         let mut beneath = Beneath::new(root);
+        check_owner(&fs::symlink_metadata(root)?)?;
         let mount = Mount::of(root)?;
         let mut pending = vec![Vec::new()];
         while let Some(path) = pending.pop() {
@@ -120,6 +122,7 @@ impl Walk {
     ) -> io::Result<(ManifestEntry, Metadata, Vec<Vec<u8>>)> {
         let at = beneath.entry(path)?;
         let meta = fs::symlink_metadata(&at)?;
+        check_owner(&meta)?;
         let kind = meta.file_type();
         let content = match self.first_names.get(&(meta.dev(), meta.ino())) {
             _ if Mount::of(&at)? != mount => {
@@ -155,6 +158,16 @@ impl Walk {
         }
         let children = if kind.is_dir() { children(&beneath.dir(path)?, path)? } else { Vec::new() };
         Ok((entry, meta, children))
+    }
+}
+
+/// The node could not read all of such files, and their copies would have another owner.
+fn check_owner(meta: &Metadata) -> io::Result<()> {
+    match is_subordinates(meta) {
+        true => Err(refusal(
+            "a container's user owns it, under a subordinate id; only a node that is root can copy such files",
+        )),
+        false => Ok(()),
     }
 }
 
