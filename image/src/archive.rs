@@ -66,12 +66,10 @@ pub fn read(path: &Path, architectures: &BTreeSet<Name>) -> Result<Archived, Err
 }
 
 fn unreadable(error: io::Error) -> Error {
-    let hint = if error.kind() == io::ErrorKind::InvalidData {
-        "; if it is compressed, unpack it first"
-    } else {
-        ""
-    };
-    unusable(format!("{error}{hint}"))
+    match error.kind() {
+        io::ErrorKind::InvalidData => unusable(format!("if it is compressed, unpack it first; {error}")),
+        _ => unusable(error.to_string()),
+    }
 }
 
 fn several(count: usize) -> Error {
@@ -85,7 +83,9 @@ fn blob_path(digest: Digest) -> String {
 impl Archive {
     fn open(path: &Path) -> io::Result<Self> {
         if !path.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a plain file"));
+            return Err(io::Error::other(
+                "it is not a plain file; make one of an OCI directory with `tar -cf FILE -C DIR .`",
+            ));
         }
         let file = File::open(path)?;
         let mut tar = Tar::new(BufReader::with_capacity(128 << 10, &file));

@@ -83,6 +83,7 @@ struct Execution {
     working_dir: Option<String>,
     user: Option<String>,
     stop_signal: Option<String>,
+    volumes: Option<BTreeMap<String, serde::de::IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
@@ -233,6 +234,7 @@ impl Config {
             workdir: run.working_dir.unwrap_or_default(),
             user: run.user.unwrap_or_default(),
             stop_signal: run.stop_signal.unwrap_or_default(),
+            volumes: run.volumes.unwrap_or_default().into_keys().collect(),
         };
         Ok((architecture(&self.architecture), Plan { config, layers }))
     }

@@ -168,6 +168,7 @@ impl Ledger {
                     .iter()
                     .filter_map(doubt)
                     .chain(self.nodes.lacking(template))
+                    .chain(template.container().into_iter().flat_map(|container| container.unkept()))
                     .chain(waits.map(|why| format!("it waits, since {why}")))
                     .chain(
                         template.volumes.iter().filter(is_new).filter_map(|name| view.removed_namesake(name)),

@@ -65,6 +65,20 @@ impl Container {
         }
     }
 
+    /// A warning for each directory in which the image keeps data, and which has no volume at, above or inside it.
+    pub(crate) fn unkept(&self) -> impl Iterator<Item = String> {
+        let wanted = self.image.variants.values().flat_map(|variant| &variant.config.volumes);
+        let is_kept = |dir: &str| {
+            self.volume_paths.values().any(|path| path == dir || is_under(dir, path) || is_under(path, dir))
+        };
+        let unkept =
+            BTreeSet::from_iter(wanted.map(|dir| dir.trim_end_matches('/')).filter(|dir| !is_kept(dir)));
+        unkept.into_iter().map(|dir| {
+            let dir = clip(dir, 200);
+            format!("its image keeps data in {dir}, which every run starts afresh; to keep it, add volumes.data = {dir:?}")
+        })
+    }
+
     pub(super) fn weight(&self) -> usize {
         let paths = self.volume_paths.values().chain(self.secret_paths.values()).chain(&self.workdir);
         self.image.weight()
@@ -110,7 +124,11 @@ impl Container {
         let is_user = |user: &String| user.splitn(2, ':').all(is_name);
         found.flag(!self.user.iter().all(is_user), "user", "`user` is USER or USER:GROUP, by name or number");
         let is_dir = |path: &String| path == "/" || is_absolute(path);
-        found.flag(!self.workdir.iter().all(is_dir), "workdir", "`workdir` must be an absolute path");
+        found.flag(
+            !self.workdir.iter().all(is_dir),
+            "workdir",
+            "`workdir` must be an absolute path, without `.` or `..`",
+        );
         self.check_paths(template, found);
         self.check_ports(template, found);
     }
@@ -119,13 +137,15 @@ impl Container {
         let volumes = self.volume_paths.values().map(|path| ("volumes", path));
         let secrets = self.secret_paths.values().map(|path| ("secrets", path));
         let files = template.process().files.keys().filter(|path| path.starts_with('/'));
-        let is_under =
-            |path: &str, dir: &str| path.strip_prefix(dir).is_some_and(|rest| rest.starts_with('/'));
         let mut taken = BTreeSet::new();
         for (key, path) in volumes.chain(secrets).chain(files.map(|path| ("files", path))) {
             let is_reserved = |dir: &&str| path == dir || is_under(path, dir);
-            let why = if !is_absolute(path) {
+            let why = if path == "/" {
+                "is the whole container"
+            } else if !is_absolute(path) {
                 "is not an absolute path, without `.`, `..` or a `/` at its end"
+            } else if path.contains(':') {
+                "has a `:`; give only the path in the container, with no options"
             } else if [Self::OWN, "/proc", "/sys", "/dev"].iter().any(is_reserved) {
                 "is in a directory that the host provides"
             } else if !taken.insert(path) {
@@ -163,6 +183,10 @@ impl Container {
             }
         }
     }
+}
+
+fn is_under(path: &str, dir: &str) -> bool {
+    path.strip_prefix(dir).is_some_and(|rest| rest.starts_with('/'))
 }
 
 fn is_absolute(path: &str) -> bool {

@@ -50,6 +50,9 @@ pub struct ImageConfig {
     pub user: String,
     #[n(5)]
     pub stop_signal: String,
+    /// The directories in which it expects its data to last.
+    #[n(6)]
+    pub volumes: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
@@ -96,8 +99,12 @@ impl Image {
 
     pub(super) fn weight(&self) -> usize {
         let weight = |Variant { config, layers }: &Variant| {
-            let ImageConfig { entry_point, command, env, workdir, user, stop_signal } = config;
-            let texts = entry_point.iter().chain(command).chain(env).chain([workdir, user, stop_signal]);
+            let ImageConfig { entry_point, command, env, workdir, user, stop_signal, volumes } = config;
+            let texts = entry_point.iter().chain(command).chain(env).chain(volumes).chain([
+                workdir,
+                user,
+                stop_signal,
+            ]);
             Name::MAX + 32 + texts.map(|text| text.len() + 4).sum::<usize>() + 136 * layers.len()
         };
         self.name.len() + 48 + self.variants.values().map(weight).sum::<usize>()

@@ -209,7 +209,8 @@ impl<'a> Pins<'a> {
         match &target.port {
             Some(port) => ports.get(port).copied().ok_or_else(|| refuse("that has no such port")),
             None if ports.len() == 1 => Ok(ports.values().next().copied().flatten()),
-            None => Err(refuse("that does not have exactly one port; write WORKLOAD:PORT")),
+            None if ports.is_empty() => Err(refuse("that has no port; give it one, as in ports.http = 80")),
+            None => Err(refuse("that has several ports; write WORKLOAD:PORT")),
         }
     }
 }

@@ -12,6 +12,16 @@ use moorline_kernel::model::MoveAfter;
 use super::item::{Item, Value};
 use super::units;
 
+/// Keys of Compose's that look nothing like ours.
+const COMPOSE: [(&str, &str); 6] = [
+    ("entrypoint", "command"),
+    ("healthcheck", "readiness"),
+    ("depends_on", "connects_to"),
+    ("links", "connects_to"),
+    ("expose", "ports"),
+    ("configs", "files"),
+];
+
 const SHOWN: usize = 50;
 
 #[derive(Default)]
@@ -113,6 +123,11 @@ impl Reader {
         let hint = match known.iter().max_by_key(likeness).filter(|best| likeness(best) >= 800) {
             _ if ["schedule", "cron", "every"].contains(&field.key) => {
                 "a schedule's file is for `moorline schedule apply`".into()
+            }
+            _ if let Some((_, ours)) =
+                COMPOSE.iter().find(|(theirs, ours)| *theirs == field.key && known.contains(ours)) =>
+            {
+                format!("did you mean `{ours}`?")
             }
             Some(best) => format!("did you mean `{best}`?"),
             None => format!("the keys here are {}", known.join(", ")),

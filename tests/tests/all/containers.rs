@@ -64,7 +64,7 @@ fn with_images() -> (Fleet, Mounts) {
         "mkdir -p srv/data; chown 1000:1001 srv/data; chmod 750 srv/data; echo old >etc/app.conf",
     );
     fleet.sh(r#"umoci config --image layout:app --config.user app --config.workingdir /srv --config.stopsignal SIGUSR1 \
-            --config.env A=image --config.env B=image --config.entrypoint sh --config.entrypoint -c \
+            --config.volume /srv/data --config.volume /spool/ --config.env A=image --config.env B=image --config.entrypoint sh --config.entrypoint -c \
             --config.cmd 'echo $(id) $PWD $HOME $A $B >$MOORLINE_OUTPUT'
         for name in base app; do skopeo copy --quiet oci:layout:$name oci-archive:$name.tar; done"#);
     let mounts = subordinate_ids(&fleet);
@@ -112,7 +112,7 @@ fn a_container_is_checked_reloaded_adopted_and_stopped_as_any_process() {
         let mut node = node(&fleet, ids, "");
         node.feed("secret set pw", "hunter2").json();
         let apply = |node: &Member, text: &str| {
-            let script = "trap 'cat /etc/app.conf' HUP; trap 'echo stopping; exit' USR1; touch /tmp/ready
+            let script = "trap 'cat /etc/app.conf' HUP; trap 'echo stopping; exit' USR1; touch /spool/x && touch /tmp/ready
                 echo $(cat /run/pw $OTHER) >>data/runs; echo $(stat -c %u:%a data) $(cat data/runs) >/dev/stderr
                 while :; do sleep 0.05; done";
             let workload = json!({
@@ -123,7 +123,8 @@ fn a_container_is_checked_reloaded_adopted_and_stopped_as_any_process() {
                 "readiness": {"command": ["test", "-O", "/tmp/ready", "-a", "-d", "data"], "interval": "50ms"},
             });
             fleet.write("app.json", workload.to_string());
-            node.json("apply app.json --wait --timeout 60s");
+            let warnings = node.json("apply app.json --wait --timeout 60s")[0]["warnings"].to_string();
+            assert!(warnings.contains("keeps data in /spool,") && !warnings.contains("/srv"), "{warnings}");
         };
         apply(&node, "one\n");
         let fence = node.json("ps app")[0]["fence"].clone();
@@ -306,4 +307,26 @@ fn the_example_runs_on_three_hosts_as_root_and_as_an_ordinary_user() {
     node.feed("secret set db-password", "hunter2").json();
     node.json("apply site.toml");
     until("the advice", || node.json("ps db").to_string().contains("usermod --add-subuids").then_some(()));
+}
+
+#[test]
+fn what_compose_would_take_is_read_the_same_or_refused() {
+    let fleet = fleet();
+    let check = |keys: &str| {
+        fleet.write("w.toml", format!("name = 'db'\nimage = 'postgres:17'\n{keys}"));
+        fleet.run("check w.toml --json")
+    };
+    let plain = check("workdir = '/srv'\nvolumes.data = '/data'").json();
+    assert_eq!(check("workdir = '/srv/'\nvolumes.data = '/data/'").json(), plain);
+    for (keys, message) in [
+        ("volumes.data = '/data:rw'", "with no options"),
+        ("volumes.data = '/'", "the whole container"),
+        ("volumes.data = '/proc/x'", "that the host provides"),
+        ("volumes.data = '/data'\nfiles.'/data/conf'.text = ''", "hidden by a volume"),
+        ("entrypoint = ['sh']", "did you mean `command`"),
+        ("ports.sql = 5432\npublish.sql = 5432", "needs network"),
+        ("isolation = 'none'", "always confined"),
+    ] {
+        assert_has(check(keys).error(2, "invalid-file"), &[message]);
+    }
 }

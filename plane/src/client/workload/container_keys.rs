@@ -117,7 +117,7 @@ pub(super) fn read_volumes(field: Field, workload: &mut Workload, reader: &mut R
         workload.spec.template_mut().volumes.insert(name.clone());
         let path = reader.text(volume).filter(|_| !Reader::is(volume, "auto"));
         if let Some((container, path)) = workload.container_mut().zip(path) {
-            container.volume_paths.insert(name, path.strip_suffix('/').unwrap_or(path).into());
+            container.volume_paths.insert(name, directory(path));
         }
     }
 }
@@ -127,4 +127,9 @@ pub(super) fn write_volumes(workload: &Workload) -> Option<Json> {
     let Some(container) = template.container() else { return Some(json!(template.volumes)) };
     let path = |name| json!(container.volume_paths.get(name).map_or("auto", String::as_str));
     Some(template.volumes.iter().map(|name| (name.to_string(), path(name))).collect())
+}
+
+/// People often end one with a `/`.
+pub(super) fn directory(path: &str) -> String {
+    path.strip_suffix('/').filter(|rest| !rest.is_empty()).unwrap_or(path).into()
 }

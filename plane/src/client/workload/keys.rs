@@ -65,7 +65,7 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
         name: "workdir",
         read: |field, workload, reader| {
             if let Some(container) = container(field, workload, reader) {
-                container.workdir = reader.text(field).map(str::to_owned);
+                container.workdir = reader.text(field).map(super::container_keys::directory);
             }
         },
         write: |workload| of_container(workload, |container| json!(container.workdir)),

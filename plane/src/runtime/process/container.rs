@@ -124,6 +124,7 @@ impl<'a> Contained<'a> {
             layers,
             scratch: layout.home(self.launch.run.fence),
             binds: binds.into_iter().chain(devices.binds).collect(),
+            directories: variant.config.volumes.iter().map(PathBuf::from).collect(),
             links: self.links(&workdir),
             targets: self.targets().into_iter().map(|(proxy, _, address)| (proxy, address)).collect(),
             hooks: devices.hooks,

@@ -5,6 +5,7 @@ use moorline_kernel::ledger::{BlobCommand, JobCommand, ScheduleCommand};
 use moorline_kernel::model::{Blob, Exit, JobId, JobResult, Outcome};
 
 use super::*;
+use crate::features::jobs::sharing::Asker;
 
 /// Jobs 1 and 2 fill h0 under the tokens 2 and 3, and job 3 waits.
 fn busy(world: &mut World) {

@@ -100,6 +100,8 @@ pub(crate) struct Container {
     /// An empty directory, for what it changes of them.
     pub scratch: PathBuf,
     pub binds: Vec<Bind>,
+    /// Its image names them as volumes, and so need not have them.
+    pub directories: Vec<PathBuf>,
     /// Each replaces what the image has there. A file that is reached by a link can be replaced while it runs.
     pub links: Vec<(PathBuf, PathBuf)>,
     /// Where else in a private network its local proxies listen.

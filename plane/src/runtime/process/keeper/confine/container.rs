@@ -48,6 +48,11 @@ pub(super) fn arrange(container: &Container, walls: &Walls, workdir: &Path) -> i
     let host_root = File::open("/")?;
     chroot(STAGE)?;
     std::env::set_current_dir("/")?;
+    for dir in container.directories.iter().filter(|dir| !dir.exists()) {
+        fs::create_dir_all(dir)
+            .and_then(|()| give(dir, container.user, 0o755, container.ids))
+            .map_err(step(format_args!("making {}", dir.display())))?;
+    }
     for (path, to) in &container.links {
         link(path, to).map_err(step(format_args!("placing {}", path.display())))?;
     }
@@ -119,6 +124,9 @@ fn link(path: &Path, to: &Path) -> io::Result<()> {
 fn attach_bind(container: &Container, bind: &Bind, mount: &Mount) -> io::Result<()> {
     let &Container { user, ids, .. } = container;
     let target = &bind.target;
+    if matches!(bind.kind, BindKind::Volume) && target.is_file() {
+        return Err(io::Error::other("the image has a file there"));
+    }
     let in_the_image = fs::metadata(target).ok().map(|meta| ((meta.uid(), meta.gid()), meta.mode()));
     attach(mount, target)?;
     match bind.kind {
