@@ -135,11 +135,11 @@ fn a_container_is_checked_reloaded_adopted_and_stopped_as_any_process() {
         until_eq(["1000:750 hunter2hunter2", "two"], || output(&node, "app"));
         assert_eq!(node.json("ps app")[0]["fence"], fence);
 
-        let snapshot = node.run("volume snapshot data --timeout 30s");
+        let export = node.run(&format!("volume export data {ids:?}.tar"));
         if ids == Ids::Subordinate {
-            assert_has(snapshot.error(1, "failed"), &["subordinate id"]);
+            assert_has(export.error(1, "failed"), &["subordinate id"]);
         } else {
-            snapshot.json();
+            export.json();
         }
 
         node.json("stop app --wait");
