@@ -153,6 +153,11 @@ impl Registry {
     fn get(&mut self, path: &str, offset: u64) -> Result<Response<Body>, Failure> {
         let url = self.base.join(path).expect("it has only plain characters");
         let (mut from, mut response) = self.follow(&url, self.authorization.as_ref(), offset)?;
+        // This is how a server with TLS answers plain HTTP.
+        if response.status() == StatusCode::BAD_REQUEST && from == url && url.scheme() == "http" {
+            self.base.set_scheme("https").expect("both are special schemes");
+            return self.get(path, offset);
+        }
         // A token may run out in the middle of a pull, so each request may log in once.
         if response.status() == StatusCode::UNAUTHORIZED && from.origin() == url.origin() {
             self.authorization = Some(self.log_in(&response)?);

@@ -42,13 +42,13 @@ impl Fleet {
 }
 
 impl Registry {
-    /// `settings` are further lines of its configuration.
+    /// `settings` are further lines of its configuration. Those that are indented belong to `http`.
     #[track_caller]
     pub fn start(fleet: &Fleet, settings: &str) -> Self {
         let storage = fleet.path("registry");
         let config = fleet.write(
             "registry.yml",
-            format!("version: 0.1\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '127.0.0.1:0'}}\n{settings}", storage.display()),
+            format!("version: 0.1\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp:\n  addr: 127.0.0.1:0\n{settings}", storage.display()),
         );
         let log = File::create(fleet.path("registry.log")).expect("the log can be made");
         let child = Command::new("docker-registry")
@@ -60,7 +60,7 @@ impl Registry {
             .expect("docker-registry is installed");
         let mut registry = Self { addr: String::new(), fleet: fleet.clone(), child };
         registry.addr = until("the registry", || {
-            Some(registry.log().split_once("listening on ")?.1.split_once('"')?.0.to_owned())
+            Some(registry.log().split_once("listening on ")?.1.split_once(['"', ','])?.0.to_owned())
         });
         registry
     }

@@ -209,6 +209,25 @@ fn a_login_comes_from_a_secret_that_no_call_can_read() {
 }
 
 #[test]
+#[ignore = "needs root, docker-registry, umoci, skopeo and openssl"]
+fn a_registry_with_tls_is_believed_only_under_a_known_certificate() {
+    let fleet = confined_fleet();
+    fleet.base_image();
+    fleet.sh(
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem \
+        -subj /CN=registry -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+    );
+    let [certificate, key] = ["cert.pem", "key.pem"].map(|name| fleet.path(name));
+    let tls = format!("  tls: {{certificate: {}, key: {}}}", certificate.display(), key.display());
+    let registry = Registry::start(&fleet, &tls);
+    let submit = format!("job submit --wait --image {} -- true", registry.push("oci:layout:base", "app", ""));
+    assert_has(fleet.up("wary", "").run(&submit).error(1, "unreachable"), &["add its certificate"]);
+    let mut node = fleet.member("knowing");
+    node.start_with("up --listen 127.0.0.1:0", |command| _ = command.env("SSL_CERT_FILE", &certificate));
+    assert_eq!(node.json(&submit)["state"], "succeeded");
+}
+
+#[test]
 #[ignore = "needs root, umoci and skopeo"]
 fn no_image_gets_past_a_revocation_or_a_host_that_wants_packages() {
     let fleet = confined_fleet();
