@@ -1,5 +1,5 @@
 //! How soon a container runs, beside `podman run`; and what spreading a large layer over many hosts costs. It needs root,
-//! with podman, runc, docker-registry, umoci, skopeo and iproute2.
+//! with podman, crun, docker-registry, umoci, skopeo and iproute2.
 
 use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
@@ -29,16 +29,19 @@ async fn start(fleet: &Fleet, image: &str) {
     let podman = |args: &[&str]| {
         let mut command = Command::new("podman");
         command.arg("--root").arg(fleet.path("podman")).arg("--runroot").arg(fleet.path("podman-run"));
-        command.args("--runtime runc --cgroup-manager cgroupfs --events-backend none".split(' '));
+        command.args("--runtime crun --cgroup-manager cgroupfs --events-backend none".split(' '));
         Outcome::of(command.args(args)).text()
     };
     podman(&["pull", "--quiet", "--tls-verify=false", image]);
     let flags =
         "run --rm --network none --cgroups disabled --ulimit nofile=1024:1024 --ulimit nproc=1024:1024";
+    plane.submit(Job::image(image).args(["true"])).await.unwrap().result().await.unwrap();
+    // Under its tag, the registry would be asked each time, which podman does not do.
+    let pinned = format!("{image}@{}", plane.images().await.unwrap()[0].digest);
     let mut times = [const { Vec::new() }; 4];
-    for _ in 0..=STARTS {
+    for _ in 0..STARTS {
         let began = SystemTime::now();
-        let job = Job::image(image).args(["sh", "-c", &format!("{READ_THE_CLOCK} >$MOORLINE_OUTPUT")]);
+        let job = Job::image(&pinned).args(["sh", "-c", &format!("{READ_THE_CLOCK} >$MOORLINE_OUTPUT")]);
         let printed = plane.submit(job).await.unwrap().result().await.unwrap();
         times[1].push(began.elapsed().unwrap());
         times[0].push(since(began, str::from_utf8(&printed).unwrap()));
@@ -48,9 +51,8 @@ async fn start(fleet: &Fleet, image: &str) {
         times[3].push(began.elapsed().unwrap());
         times[2].push(since(began, &printed));
     }
-    // The first turn pulled the image.
     let [ours_runs, ours_done, theirs_runs, theirs_done] =
-        times.map(|mut all| all[1..].select_nth_unstable(STARTS / 2).1.as_secs_f64() * 1e3);
+        times.map(|mut all| all.select_nth_unstable(STARTS / 2).1.as_secs_f64() * 1e3);
     for (until, ours, theirs) in [("it runs", ours_runs, theirs_runs), ("its result", ours_done, theirs_done)]
     {
         println!(
@@ -90,7 +92,9 @@ fn spread(fleet: &Fleet, image: &str) {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     private_network();
-    let _mounts = moorline_tests::Mounts::private();
+    let mut mounts = moorline_tests::Mounts::private();
+    // Neither side makes cgroups, which would be the machine's.
+    mounts.small_disk("/sys/fs/cgroup".as_ref(), "1m");
     let fleet = Fleet::confined(env!("CARGO_BIN_EXE_moorline-under-test").as_ref());
     fleet.base_image();
     fleet.add_layer("base", "large", &format!("head -c {LAYER} /dev/urandom >large"));
