@@ -54,6 +54,11 @@ impl World {
 
     /// Members have a quorum to come even before they have a log.
     fn can_make_progress(&self, broken: &[Node]) -> bool {
+        if self.log.last_index() == 0
+            && self.checkers.formation.has_lost_its_founders(&self.scene(), &self.checkers.model)
+        {
+            return false;
+        }
         let is_forming =
             self.log.last_index() == 0 && broken.is_empty() && self.machines[0].members().is_some();
         is_forming || self.log.is_quorum(|voter| !broken.contains(&voter))

@@ -72,6 +72,13 @@ impl Formation {
         has_quorum && scene.machines.iter().filter_map(|machine| machine.members()).all(is_known)
     }
 
+    /// Whether a cluster has been founded on the word of members of which half or more have lost their disks. A disk can
+    /// be lost while its endorsement is on the way.
+    pub fn has_lost_its_founders(&self, scene: &Scene, model: &Model) -> bool {
+        let wiped = self.list.iter().filter(|name| model.damage.was_wiped(scene.node(name))).count();
+        (1..=self.list.len() / 2).contains(&self.clusters.len()) && 2 * wiped >= self.list.len()
+    }
+
     pub fn note_wipe(&mut self, node: Node) {
         self.clusters.remove(&node);
         self.wipes += 1;
