@@ -16,9 +16,9 @@ use moorline_kernel::base::codec::Kind;
 use moorline_kernel::format::numbered;
 use moorline_kernel::ledger::{
     AdmissionCommand, AuditCommand, Body, Command, Entry, InstanceCommand, JobCommand, Ledger, NodeCommand,
-    RetireCommand, WorkloadCommand,
+    RetireCommand, VolumeCommand, WorkloadCommand,
 };
-use moorline_kernel::model::{Fence, Revocation, Secrets, Tier, VolumeAssignment, VolumeId};
+use moorline_kernel::model::{Fence, Revocation, Secrets, SnapshotId, Tier, VolumeAssignment, VolumeId};
 use moorline_kernel::port::{CallId, Effect, Members, NetCommand, RuntimeCommand};
 
 use crate::base::Node;
@@ -216,6 +216,11 @@ impl Checkers {
             }
             Command::Secret(command) => self.secrets.check_secret_command(model, findings, command, actor),
             Command::Volume(command) => {
+                if let VolumeCommand::Import { name, .. }
+                | VolumeCommand::Restore { snapshot: SnapshotId { name, .. }, .. } = &command
+                {
+                    model.placements.note_replacement(name);
+                }
                 self.volumes.check_volume_command(scene, (model, self.admission.cluster()), findings, command)
             }
             Command::Snapshot(command) => self.volumes.snapshots().check_command(findings, command),

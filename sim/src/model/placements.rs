@@ -13,6 +13,8 @@ pub(crate) struct Placements {
     placements: BTreeMap<Fence, Placement>,
     hosted: BTreeSet<(NodeId, Name)>,
     changed_at: Duration,
+    /// Each volume that a restore or an import has replaced, with the last fence that had been given by then.
+    replaced: BTreeMap<Name, Fence>,
 }
 
 /// How things stood when an instance was placed, and what has become of it.
@@ -84,6 +86,14 @@ impl Placements {
             placement.ended = true;
             placement.ended_in = Some(log_len);
         }
+    }
+
+    pub fn note_replacement(&mut self, volume: &Name) {
+        self.replaced.extend(self.placements.keys().next_back().map(|last| (volume.clone(), *last)));
+    }
+
+    pub fn was_replaced_under(&self, volume: &Name, fence: Fence) -> bool {
+        self.replaced.get(volume).is_some_and(|last| fence <= *last)
     }
 
     pub fn lapse(&mut self, fence: Fence) {

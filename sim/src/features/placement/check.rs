@@ -184,6 +184,9 @@ fn wrong_launch(scene: &Scene, model: &Model, node: Node, fence: Fence) -> Optio
     let facts = host.facts.as_ref().filter(|_| machine.kernel().is_none()).unwrap_or(machine.facts());
     // Without its records, a host cannot tell a deposed leader's old word from the newest.
     let wiped = model.damage.was_wiped(node);
+    // Replacing a volume does not wait for an ordinary writer on a silent host, which runs on until that returns.
+    let is_written_off = !template.exclusive
+        && template.volumes.iter().any(|volume| model.placements.was_replaced_under(volume, fence));
     Some(if host.tier < template.placement.min_tier.max(Tier::Paired) || host.hold.is_some() {
         (
             "placed-on-trusted-hosts",
@@ -201,7 +204,7 @@ fn wrong_launch(scene: &Scene, model: &Model, node: Node, fence: Fence) -> Optio
         ("capacity-and-constraints", "its host has no room for it".into())
     } else if !placement.wanted {
         ("removed-work-never-returns", "it was not wanted when it was placed".into())
-    } else if placement.ended && !wiped {
+    } else if placement.ended && !wiped && !is_written_off {
         ("removed-work-never-returns", "it had ended for good".into())
     } else if !machine.disk.claims(&record) {
         ("durable-before-visible", "its host has no durable record of it".into())
