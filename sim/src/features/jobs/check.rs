@@ -127,7 +127,11 @@ pub(crate) fn unsettled_jobs(
         queue.is_blocked(job) || (job.state == JobState::Running && queue.has_unfinished_children(id))
     };
     for (id, job) in queue.jobs().iter().filter(|(id, job)| !job.state.is_finished() && !waits(**id, job)) {
-        if job.state == JobState::Running || queue.is_revoked(&job.kind.template) {
+        // One whose package is lost is tried again and again, for as long as a host that has not tried it is full.
+        let is_retried = !job.unable.is_empty()
+            && lacks_package(model, core, &job.kind.template)
+            && core.iter().any(|machine| !job.unable.contains(&machine.id()));
+        if (job.state == JobState::Running && !is_retried) || queue.is_revoked(&job.kind.template) {
             return Err(format!("job {id} is still {}", job.state));
         } else if let Some(machine) = core.iter().find(|machine| takes(machine, job)) {
             return Err(format!("job {id} is queued, and {} could take it", machine.name()));
