@@ -105,14 +105,14 @@ fn follow_list(io: &Io, view: ClusterView, member: &Member) -> Vec<SeatChange> {
     let newcomers: Vec<_> = newcomers.map(|(node, addr)| SeatChange::Add(node, Some(addr.clone()))).collect();
     let are_all_seated = listed.iter().all(|(_, key)| key.is_some_and(|key| controllers.contains_key(&key)));
 
-    // One that cannot vote goes before another comes, since it only makes the quorum harder to reach.
+    // One that cannot vote goes before any other comes or goes, since it only makes the quorum harder to reach.
     let mut gone = Vec::new();
     let mut spare = Vec::new();
     for (&node, seat) in controllers {
         let may_be_listed =
             listed.iter().any(|(addr, key)| key.map_or(seat.addr.as_ref() == Some(addr), |key| key == node));
         if member.has_lost_its_log(io, view.cluster.id, node, seat.since)
-            || (!may_be_listed && !io.can_reach(node) && !newcomers.is_empty())
+            || (!may_be_listed && !io.can_reach(node) && (are_all_seated || !newcomers.is_empty()))
         {
             gone.push(SeatChange::Remove(node));
         } else if !may_be_listed
