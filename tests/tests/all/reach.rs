@@ -136,20 +136,26 @@ fn http_between_hosts_behind_nat_outlasts_the_default_limits_of_a_relay_and_ends
     assert_eq!(open.read_to_end(&mut Vec::new()).unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
 }
 
-#[test]
-#[ignore = "needs root, iproute2 and nftables, for network namespaces with NAT; and Python"]
-fn two_hosts_behind_nats_punch_a_hole_and_later_streams_leave_the_relay() {
-    let (network, fleet) = (Network::behind_nats(3), fleet());
+/// A controller, a host that runs `web`, and one whose work may reach that. Each is in a place of its own, and listens.
+fn server_and_client(network: &Network, fleet: &moorline_tests::Fleet) -> [moorline_tests::Member; 3] {
     let start = |n: usize, name: &str, args: &str| {
         fleet.member(name).at(network.place(n)).started(&format!("{args} --listen 0.0.0.0:7420"))
     };
     let controller = start(0, "controller", "up --no-host");
-    let [_server, client] = [(1, "server"), (2, "client")]
+    let [server, client] = [(1, "server"), (2, "client")]
         .map(|(n, name)| start(n, name, &format!("host --join {}", controller.invite(""))));
     fleet.write("server.py", SERVER);
     let rest = "ports.http = 'auto'\nreadiness.tcp = 'http'\nplacement.host = 'server'";
-    deploy(&fleet, &controller, "web", r#"exec python3 "$OUT/server.py""#, rest);
-    deploy(&fleet, &controller, "caller", IDLE, "connects_to = ['web']\nplacement.host = 'client'");
+    deploy(fleet, &controller, "web", r#"exec python3 "$OUT/server.py""#, rest);
+    deploy(fleet, &controller, "caller", IDLE, "connects_to = ['web']\nplacement.host = 'client'");
+    [controller, server, client]
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables, for network namespaces with NAT; and Python"]
+fn two_hosts_behind_nats_punch_a_hole_and_later_streams_leave_the_relay() {
+    let (network, fleet) = (Network::behind_nats(3), fleet());
+    let [controller, _server, client] = server_and_client(&network, &fleet);
     assert_eq!(client.json("resolve web")[0]["addrs"], json!(["192.168.1.2:7420"]));
 
     let (_forward, addr) = client.forward("web");
@@ -203,16 +209,7 @@ fn with_ipv6_alone_default_flags_join_and_mdns_finds() {
 #[ignore = "needs root, iproute2 and nftables, for network namespaces; and Python"]
 fn a_dead_connection_between_hosts_is_closed_and_streams_take_the_relay() {
     let (network, fleet) = (Network::new(3), fleet());
-    let start = |n: usize, name: &str, args: &str| {
-        fleet.member(name).at(network.place(n)).started(&format!("{args} --listen 0.0.0.0:7420"))
-    };
-    let controller = start(0, "controller", "up --no-host");
-    let [_server, client] = [(1, "server"), (2, "client")]
-        .map(|(n, name)| start(n, name, &format!("host --join {}", controller.invite(""))));
-    fleet.write("server.py", SERVER);
-    let rest = "ports.http = 'auto'\nreadiness.tcp = 'http'\nplacement.host = 'server'";
-    deploy(&fleet, &controller, "web", r#"exec python3 "$OUT/server.py""#, rest);
-    deploy(&fleet, &controller, "caller", IDLE, "connects_to = ['web']\nplacement.host = 'client'");
+    let [_controller, _server, client] = server_and_client(&network, &fleet);
     let (_forward, addr) = client.forward("web");
     let get = |blocks: u8| {
         let mut socket = TcpStream::connect(addr).unwrap();
