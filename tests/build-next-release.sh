@@ -30,7 +30,7 @@ edit kernel/src/model/template.rs 's/^pub struct Template {/& #[n(63)] pub colou
 edit kernel/src/model/template.rs 's/^            package: None,/& colour: None,/'
 edit kernel/src/model/template.rs 's/^            runtime: _,/& colour: _,/'
 edit kernel/src/model/template.rs '/^impl Template {/,$ s/pub fn level(&self) -> Level {/& if self.colour.is_some() { return Level::CURRENT; }/'
-edit plane/src/client/workload/keys.rs '/ const WORKLOAD: /a Key { name: "colour", read: |field, workload, reader| workload.spec.template_mut().colour = reader.word(field), write: |workload| Some(json!(workload.spec.template.colour)) },'
+edit plane/src/client/workload/keys.rs '/ const WORKLOAD: /a Key { name: "colour", shape: Shape::Word, about: "Any", read: |field, workload, reader| workload.spec.template_mut().colour = reader.word(field), write: |workload| Some(json!(workload.spec.template.colour)) },'
 
 # With `--workspace` the dependencies have the features that they have in the tests. Only campaigns need those crates optimised.
 cargo build --locked --workspace --bin moorline \

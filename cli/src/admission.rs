@@ -10,28 +10,31 @@ use moorline::{
 };
 use serde_json::json;
 
+use crate::operators::InviteOperator;
 use crate::output::{Output, date, note, or_dash, table};
 
 #[derive(Debug, Subcommand)]
 pub enum AdmissionVerb {
-    /// Print a token that lets a host join, or list and revoke invitations
+    /// Print a token for a host or an operator, or list and revoke invitations
     #[command(args_conflicts_with_subcommands = true)]
     Invite {
         /// The tier that the host gets
         #[arg(long, default_value = "paired")]
         tier: Tier,
-        /// How long it can be redeemed for, up to 10y
-        #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse_lifetime)]
-        expires: Duration,
+        /// How long it can be used for, up to 10y. If this is given, an operator's access ends then too [default: 24h]
+        #[arg(long, value_name = "TIME", value_parser = parse_lifetime)]
+        expires: Option<Duration>,
         /// How many hosts it lets in
         #[arg(long, value_name = "N", default_value_t = 1)]
         uses: u32,
-        /// A name to list it by, which a host without --name also takes
+        /// A name to list it by, which an operator, or a host without --name, also takes
         #[arg(long)]
         name: Option<String>,
         /// Make the host a voting controller, at the tier pinned
         #[arg(long, conflicts_with = "tier")]
         controller: bool,
+        #[command(flatten)]
+        operator: InviteOperator,
         #[command(subcommand)]
         verb: Option<InviteVerb>,
     },
@@ -109,8 +112,12 @@ pub enum FederationVerb {
 
 pub async fn run(verb: AdmissionVerb, plane: &Plane, out: Output) -> Result<()> {
     let info = match verb {
-        AdmissionVerb::Invite { tier, expires, uses, name, controller, verb: None } => {
-            let invite = plane.invite().tier(tier).expires_in(expires).uses(uses);
+        AdmissionVerb::Invite { operator, name, expires, .. } if operator.is_asked() => {
+            return operator.run(name, expires, plane, out).await;
+        }
+        AdmissionVerb::Invite { tier, expires, uses, name, controller, verb: None, .. } => {
+            let invite =
+                expires.into_iter().fold(plane.invite().tier(tier).uses(uses), moorline::Invite::expires_in);
             let invite = if controller { invite.controller() } else { invite };
             let invitation = name.into_iter().fold(invite, moorline::Invite::name).await?;
             out.show(&invitation, || invitation.token.to_string());

@@ -9,12 +9,17 @@ use moorline::{Isolation, NodeId, Protection, Tier, parse_duration, parse_size};
 
 use crate::actors::{ActorVerb, StateVerb};
 use crate::admission::AdmissionVerb;
+use crate::apply::FileVerb;
+use crate::cluster::ClusterFlags;
 use crate::cutovers::CutoverVerb;
+use crate::exec::Exec;
 use crate::http::address;
 use crate::images::ImageVerb;
+use crate::instances::InstanceVerb;
 use crate::jobs::JobVerb;
 use crate::label::label;
 use crate::nodes::{NodeVerb, TimingFlags};
+use crate::operators::{ClustersVerb, OperatorsVerb};
 use crate::packages::{Pack, PackageVerb};
 use crate::placement::PlacementVerb;
 use crate::schedules::ScheduleVerb;
@@ -28,9 +33,8 @@ use crate::workloads::WorkloadVerb;
 #[derive(Debug, Parser)]
 #[command(name = "moorline", version, after_help = "Start with `moorline demo`.")]
 pub struct Args {
-    /// The node's state directory [default: ~/.local/state/moorline, or the platform's own]
-    #[arg(long, global = true, env = "MOORLINE_DIR")]
-    pub dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub cluster: ClusterFlags,
     /// Print one JSON value, or one a line from a streaming command
     #[arg(long, global = true)]
     pub json: bool,
@@ -96,6 +100,23 @@ pub enum Verb {
     },
     #[command(flatten)]
     Workload(WorkloadVerb),
+    #[command(flatten)]
+    File(FileVerb),
+    #[command(flatten)]
+    Instance(InstanceVerb),
+    /// Run a command inside an instance, in its confinement and with its variables
+    Exec(Exec),
+    /// Operate a cluster from this directory, with a key of its own. --cluster names it
+    Login {
+        /// What `moorline invite --operator` printed [default: read it from standard input]
+        token: Option<String>,
+    },
+    /// List, choose or forget the clusters that this directory has logged in to
+    #[command(subcommand)]
+    Clusters(ClustersVerb),
+    /// List or revoke the remote operators
+    #[command(subcommand)]
+    Operators(OperatorsVerb),
     #[command(flatten)]
     Placement(PlacementVerb),
     #[command(flatten)]
@@ -214,7 +235,7 @@ pub struct Backup {
 
 #[derive(Debug, clap::Args)]
 pub struct Up {
-    /// Workload files to apply
+    /// Workload files, or folders of them, to apply
     pub files: Vec<PathBuf>,
     /// Run no work on this node
     #[arg(long)]
@@ -288,15 +309,20 @@ pub struct NodeFlags {
     /// Run a package only if this key, or another that is given, has signed it. Repeatable
     #[arg(long, value_name = "KEY")]
     pub trust_signer: Vec<NodeId>,
-    /// Refuse bare commands, and variables that a package does not name
+    /// Refuse bare commands, `moorline exec`, and variables that a package does not name
     #[arg(long)]
     pub packages_only: bool,
+    /// Refuse `moorline exec` in this node's instances
+    #[arg(long)]
+    pub no_exec: bool,
+    /// Pass on the instances' lines: to journald, or as JSON lines to tcp:HOST:PORT, unix:SOCKET or file:PATH
+    #[arg(long, value_name = "SINK")]
+    pub ship_logs: Option<String>,
     /// The most that unpacked packages may take [default: 10GiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub package_cache: Option<u64>,
     /// Drop a setting that is remembered from an earlier start: run-as, isolation, min-isolation,
-    /// packages-only, trust-signer, no-host, listen,
-    /// capacity, reserve, concurrency, package-cache or admit. Repeatable
+    /// packages-only, no-exec, trust-signer, no-host, listen, capacity, reserve, concurrency, package-cache or admit. Repeatable
     #[arg(long, value_name = "SETTING", value_delimiter = ',')]
     pub lift: Vec<Protection>,
     /// Let the operator adopt directories below this one as volumes

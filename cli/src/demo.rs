@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::output::{Output, io_error, note};
 use crate::process::interruption;
-use crate::{nodes, peers, workloads};
+use crate::{instances, nodes, peers};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const HELLO: &str =
@@ -96,7 +96,7 @@ impl Demo<'_> {
         let names: Vec<String> =
             plane.apply_all(workloads).await?.into_iter().map(|applied| applied.workload).collect();
         let placed = settled(&plane, None).await?;
-        self.show(&workloads::describe_instances(&placed));
+        self.show(&instances::describe(&placed));
         if placed.iter().any(|instance| instance.node == Some(gamma)) {
             return Err(failed("work was placed on a host that is not trusted"));
         }
@@ -111,7 +111,7 @@ impl Demo<'_> {
         self.kill_machine("alpha").await?;
         let moved = settled(&plane, Some(alpha)).await?;
         let failover = killed.elapsed().as_secs_f64();
-        self.show(&format!("{}\n{failover:.1} s after the kill", workloads::describe_instances(&moved)));
+        self.show(&format!("{}\n{failover:.1} s after the kill", instances::describe(&moved)));
 
         self.say("\n5. Start an impostor, with a key of its own, on alpha's port. It is refused.");
         let (impostor, _) =
@@ -209,7 +209,7 @@ async fn output_of(plane: &Plane, workloads: &[String]) -> Vec<String> {
         while lines.len() < 20
             && let Ok(Some(Ok(line))) = tokio::time::timeout(patience, logs.next()).await
         {
-            lines.push(workloads::describe_line(&line));
+            lines.push(instances::describe_line(&line));
             patience = Duration::from_millis(400);
         }
     }

@@ -1,4 +1,4 @@
-//! `doctor`. It changes nothing, and contacts only the node's own ports.
+//! `doctor`. It changes nothing, and contacts only the node's own ports or, for a remote operator, the controllers.
 
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
@@ -15,13 +15,16 @@ use serde::Serialize;
 use serde_json::json;
 
 use self::Verdict::{Failed, Fine, Warning};
+use crate::cluster::Route;
 use crate::output::{Output, size};
-use crate::trouble;
+use crate::{operators, trouble};
 
 /// Troubles, or names, that are spelled out.
 const SHOWN: usize = 10;
 const PATIENCE: Duration = Duration::from_secs(5);
 const REMEDY: &str = "allow user namespaces or Landlock, run the node as root in /var/lib/moorline, or give it --isolation none";
+const NO_QUORUM: &str =
+    "start the other controllers; if they are gone for good, see `moorline controllers recover --help`";
 const LOW_DISK: u64 = 1 << 30;
 /// With less than this, a node has no room for its reserve and its stores to grow.
 const FULL_DISK: u64 = 4 << 20;
@@ -46,40 +49,11 @@ struct Finding {
 #[derive(Default)]
 struct Findings(Vec<Finding>);
 
-pub async fn run(dir: &Path, listen: SocketAddr, out: Output) -> ExitCode {
+pub async fn run(route: Route, listen: SocketAddr, out: Output) -> ExitCode {
     let mut found = Findings::default();
-    found.permissions(dir);
-    let asked = tokio::time::timeout(PATIENCE, async { Plane::attach(dir).await?.this_node().await });
-    let hung = |_| {
-        Err(Error::new(ErrorCode::Timeout, "the node is running, and has not answered in 5s; is it paused?"))
-    };
-    match asked.await.unwrap_or_else(hung) {
-        Ok(local) => {
-            found.own_ports(&local).await;
-            found.node(&local);
-            if let Some(isolation) = &local.isolation {
-                found.isolation(isolation);
-            }
-            if local.role == Role::Controller
-                && let Err(error) = found.cluster(dir).await
-            {
-                found.add("quorum", Failed, error);
-                found.fix(match local.controllers.iter().any(|link| link.problem.is_some()) {
-    true => "run the same release on every controller",
-    false => "start the other controllers; if they are gone for good, see `moorline controllers recover --help`",
-});
-            }
-        }
-        Err(error) if error.code() == ErrorCode::NotRunning => {
-            found.add("node", Warning, error);
-            found.free_port(listen);
-            found.disk_of_stopped_node(dir);
-        }
-        Err(error) => found.add(
-            if error.code() == ErrorCode::Incompatible { "versions" } else { "node" },
-            Failed,
-            error,
-        ),
+    match &route {
+        Route::Node(dir) => found.this_machine(dir, listen).await,
+        remote => found.access(remote).await,
     }
     let failed = found.0.iter().find(|finding| finding.status == Failed);
     let mut value = json!({"ok": failed.is_none(), "checks": found.0});
@@ -108,6 +82,58 @@ impl Findings {
     /// For the last finding.
     fn fix(&mut self, fix: impl ToString) {
         self.0.last_mut().expect("a fix follows its finding").fix = Some(fix.to_string());
+    }
+
+    async fn access(&mut self, route: &Route) {
+        let plane = match route.connect().await {
+            Ok(plane) => plane,
+            Err(error) => return self.add("access", Failed, error),
+        };
+        match plane.stale().whoami().await {
+            Ok(me) => self.add("access", Fine, format_args!("logged in as {}", operators::summary(&me))),
+            Err(error) => return self.add("access", Failed, error),
+        }
+        if let Err(error) = self.cluster(&plane).await {
+            self.add("quorum", Failed, error);
+            self.fix(NO_QUORUM);
+        }
+    }
+
+    async fn this_machine(&mut self, dir: &Path, listen: SocketAddr) {
+        self.permissions(dir);
+        let asked = tokio::time::timeout(PATIENCE, async {
+            let plane = Plane::attach(dir).await?;
+            Ok((plane.this_node().await?, plane))
+        });
+        let hung = |_| {
+            Err(Error::new(
+                ErrorCode::Timeout,
+                "the node is running, and has not answered in 5s; is it paused?",
+            ))
+        };
+        match asked.await.unwrap_or_else(hung) {
+            Ok((local, plane)) => {
+                self.own_ports(&local).await;
+                self.node(&local);
+                if let Some(isolation) = &local.isolation {
+                    self.isolation(isolation);
+                }
+                if local.role == Role::Controller
+                    && let Err(error) = self.cluster(&plane).await
+                {
+                    self.add("quorum", Failed, error);
+                    let is_mixed = local.controllers.iter().any(|link| link.problem.is_some());
+                    self.fix(if is_mixed { "run the same release on every controller" } else { NO_QUORUM });
+                }
+            }
+            Err(error) if error.code() == ErrorCode::NotRunning => {
+                self.add("node", Warning, error);
+                self.free_port(listen);
+                self.disk_of_stopped_node(dir);
+            }
+            Err(error) if error.code() == ErrorCode::Incompatible => self.add("versions", Failed, error),
+            Err(error) => self.add("node", Failed, error),
+        }
     }
 
     fn permissions(&mut self, dir: &Path) {
@@ -333,8 +359,7 @@ impl Findings {
         Ok(())
     }
 
-    async fn cluster(&mut self, dir: &Path) -> Result<()> {
-        let plane = Plane::attach(dir).await?;
+    async fn cluster(&mut self, plane: &Plane) -> Result<()> {
         let (controllers, nodes, peers, volumes) =
             tokio::try_join!(plane.controllers(), plane.nodes(), plane.peers(), plane.volumes())?;
         let voters = || controllers.iter().filter(|one| one.state == ControllerState::Voting);
@@ -401,7 +426,7 @@ impl Findings {
             self.add("trust", Warning, format_args!("and {more} more, which `moorline ui` shows"));
         }
         self.volumes(&volumes, &nodes);
-        self.unconfined(&plane, &nodes).await
+        self.unconfined(plane, &nodes).await
     }
 
     fn volumes(&mut self, volumes: &[VolumeInfo], nodes: &[NodeInfo]) {

@@ -1,4 +1,4 @@
-//! The examples under each command's `--help`, and `completions`.
+//! The groups and examples in `--help`, and `completions`.
 
 use clap::{Arg, Command, CommandFactory};
 use clap_complete::Shell;
@@ -24,6 +24,16 @@ peers forget gpu1.example:7420
 peers ls
 invite --tier pinned --uses 10 --expires 2h
 invite --controller
+invite --operator --role admin --name ann
+invite --operator --role deploy --prefix shop- --name ci --expires 90d
+login TOKEN
+login --cluster staging < staging.token
+clusters ls
+clusters use staging
+clusters rm staging
+operators ls
+operators revoke ann
+operators whoami
 invite ls
 invite revoke rack-4
 invite rotate --grace 0s
@@ -57,10 +67,21 @@ restore monday.backup --recovery-key recovery.key --dir new-state
 check web.toml
 apply web.toml --wait --timeout 2m
 apply web.json --if-revision 4
+apply deploy/ --prune --set shop
+diff web.toml
+schema > workload.schema.json
+show web > web.toml
+history web
 definition web > web.json
 workloads
 ps web --all
-logs web --follow
+top --sort memory
+logs web --follow -n 20
+logs web/2 --since 10m -t
+exec web -- sh
+exec db/0 -- pg_dump shop > shop.sql
+restart web --replica 2 --wait
+promote web --wait
 scale web 5 --wait
 stop web
 start web
@@ -107,6 +128,7 @@ image ls
 image revoke sha256:HEX
 secret set db/password < password.txt
 secret set --file tls/cert=cert.pem --file tls/key=key.pem
+secret set db/password --roll --wait < password.txt
 secret ls
 secret show db/password
 secret rm db/password --if-revision 3
@@ -142,9 +164,40 @@ sim show 7 > seed-7.scenario
 sim pack nodes.csv tasks.csv --out placed.csv
 ";
 
-/// The grammar, with its examples.
+/// The commands by task, as `moorline --help` lists them.
+const GROUPS: [(&str, &str); 8] = [
+    ("Run nodes", "demo up host down id cluster-secret"),
+    ("Deploy", "apply diff check schema scale restart promote rollback stop start unload rebalance"),
+    ("Look and debug", "workloads ps top logs exec show history definition explain events ui metrics doctor"),
+    ("Run jobs and actors", "job schedule actor state"),
+    ("Give work what it needs", "secret volume cutover pack package image resolve forward ingress"),
+    (
+        "Trust hosts and operators",
+        "invite login clusters operators peers join-policy join-secret federation audit",
+    ),
+    ("Keep the cluster", "nodes node controllers timing backup restore"),
+    ("Other", "sim completions"),
+];
+
+/// The grammar, with its groups and examples.
 pub fn command() -> Command {
-    Args::command().mut_subcommands(|verb| with_examples(verb, ""))
+    let root = Args::command();
+    // clap can head groups of options, but not of commands.
+    let heading = *root.get_styles().get_header();
+    let literal = *root.get_styles().get_literal();
+    let mut groups = String::new();
+    for (title, names) in GROUPS {
+        groups += &format!("{heading}{title}:{heading:#}\n");
+        for name in names.split(' ') {
+            let about = root.find_subcommand(name).and_then(Command::get_about).expect("each is a command");
+            groups += &format!("  {literal}{name:16}{literal:#}{about}\n");
+        }
+        groups.push('\n');
+    }
+    let template = format!(
+        "{{about}}\n\n{{usage-heading}} {{usage}}\n\n{groups}{heading}Options:{heading:#}\n{{options}}{{after-help}}"
+    );
+    root.help_template(template).mut_subcommands(|verb| with_examples(verb, ""))
 }
 
 fn with_examples(command: Command, parents: &str) -> Command {
@@ -173,6 +226,7 @@ fn with_words(command: Command) -> Command {
     let offer = |arg: Arg| match arg.get_id().as_str() {
         "tier" => arg.value_parser(["discovered", "paired", "pinned"]),
         "policy" => arg.value_parser(["invitation", "secret", "both"]),
+        "role" => arg.value_parser(["read", "deploy", "admin"]),
         "state" => arg.value_parser(["queued", "running", "succeeded", "failed", "cancelled"]),
         _ => arg,
     };
@@ -201,6 +255,16 @@ mod tests {
             }
             unvisited.extend(verb.get_subcommands().map(|verb| (format!("{path} {verb}"), verb)));
         }
+    }
+
+    #[test]
+    fn every_command_is_in_one_group() {
+        let mut grouped = Vec::from_iter(GROUPS.iter().flat_map(|(_, names)| names.split(' ')));
+        let root = command();
+        let mut all = Vec::from_iter(root.get_subcommands().map(Command::get_name));
+        grouped.sort();
+        all.sort();
+        assert_eq!(grouped, all);
     }
 
     #[test]

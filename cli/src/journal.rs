@@ -1,6 +1,6 @@
 //! `audit` and `events`.
 
-use moorline::{AuditRecord, Plane, Result};
+use moorline::{AuditRecord, ErrorCode, Plane, Result};
 
 use crate::args::{Audit, AuditVerb};
 use crate::output::{Output, date, table};
@@ -32,5 +32,9 @@ pub async fn events(plane: &Plane, out: Output) -> Result<()> {
     while let Some(event) = events.next().await {
         out.stream(&event, || event.to_string().replace('\n', " "));
     }
-    Ok(())
+    // They end when the node stops, which is no failure, or when a remote operator's access does.
+    match plane.stale().timing().await {
+        Err(error) if error.code() == ErrorCode::Forbidden => Err(error),
+        _ => Ok(()),
+    }
 }

@@ -9,21 +9,26 @@ compile_error!(
 
 mod actors;
 mod admission;
+mod apply;
 mod args;
 mod backup;
+mod cluster;
 mod controllers;
 mod cutovers;
 mod demo;
 mod doctor;
+mod exec;
 mod help;
 mod http;
 mod images;
+mod instances;
 mod jobs;
 mod journal;
 mod label;
 mod logging;
 mod metrics;
 mod nodes;
+mod operators;
 mod output;
 mod packages;
 mod peers;
@@ -44,11 +49,10 @@ mod wait;
 mod workloads;
 
 use std::io::Write;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::FromArgMatches;
-use moorline::{Error, ErrorCode, Keeper, Plane, Result};
+use moorline::{Error, ErrorCode, Keeper, Result};
 
 use crate::args::{Args, ControllersVerb, Verb};
 use crate::output::Output;
@@ -83,9 +87,8 @@ pub fn main() -> ExitCode {
 }
 
 async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
-    let dir = || args.dir.clone().map_or_else(default_dir, Ok);
-    let is_a_workloads = args.dir.is_none() && std::env::var_os("MOORLINE_PLANE").is_some();
-    let attach = async || if is_a_workloads { Plane::from_env() } else { Plane::attach(dir()?).await };
+    let dir = || args.cluster.dir();
+    let attach = async || args.cluster.route()?.connect().await;
     let plane = async || {
         let plane = attach().await?.watching_pulls(progress::show_pull);
         if args.stale {
@@ -134,12 +137,18 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
             backup::restore(dir()?, &file, &recovery_key, epoch, out)
         }
         Verb::Timing(timing) => nodes::timing(timing, &plane().await?, out).await,
-        Verb::Workload(verb) => workloads::run(verb, plane, out).await,
+        Verb::Workload(verb) => workloads::run(verb, &plane().await?, out).await,
+        Verb::File(verb) => apply::run(verb, plane, out).await,
+        Verb::Instance(verb) => instances::run(verb, &plane().await?, out).await,
+        Verb::Exec(exec) => return exec::run(exec, &plane().await?, out).await,
+        Verb::Login { token } => operators::login(token, &args.cluster, out).await,
+        Verb::Clusters(verb) => operators::clusters(verb, &args.cluster, out),
+        Verb::Operators(verb) => operators::operators(verb, &plane().await?, out).await,
         Verb::Placement(verb) => placement::run(verb, &plane().await?, out).await,
         Verb::Audit(audit) => journal::audit(audit, &plane().await?, out).await,
         Verb::Ui { listen } => ui::run(listen, attach().await?, out).await,
         Verb::Metrics { listen } => metrics::run(listen, attach().await?, out).await,
-        Verb::Doctor { listen } => return Ok(doctor::run(&dir()?, listen, out).await),
+        Verb::Doctor { listen } => return Ok(doctor::run(args.cluster.route()?, listen, out).await),
         Verb::Completions { shell } => {
             help::completions(shell, out);
             Ok(())
@@ -148,12 +157,4 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         Verb::Events => journal::events(&plane().await?, out).await,
     }?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn default_dir() -> Result<PathBuf> {
-    let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let under_home = if cfg!(target_os = "macos") { "Library/Application Support" } else { ".local/state" };
-    let base = state.or_else(|| std::env::home_dir().map(|home| home.join(under_home)));
-    base.map(|base| base.join("moorline"))
-        .ok_or_else(|| Error::new(ErrorCode::Invalid, "there is no home directory; give --dir"))
 }

@@ -12,9 +12,6 @@ use crate::label::label;
 use crate::output::{Output, date, or_dash, table};
 use crate::wait::Wait;
 
-/// Continues a field of `node show`.
-const NEXT_LINE: &str = "\n          ";
-
 #[derive(Debug, Subcommand)]
 pub enum NodeVerb {
     /// The same as `moorline nodes`
@@ -222,6 +219,11 @@ fn retirement(record: &RetirementInfo) -> String {
 }
 
 fn describe(node: &NodeInfo) -> String {
+    let line = |(key, value): (_, String)| format!("\n{key:10}{}", value.replace('\n', "\n          "));
+    summary(node) + &fields(node).into_iter().map(line).collect::<String>()
+}
+
+pub fn fields(node: &NodeInfo) -> Vec<(&'static str, String)> {
     let mib = |bytes: u64| format!("{} MiB", bytes >> 20);
     let amounts = |capacity: &Capacity| {
         let custom: String =
@@ -247,13 +249,13 @@ fn describe(node: &NodeInfo) -> String {
     let gpu = |gpu: &GpuInfo| {
         format!("{}: {}, {}, {:.0}% reserved", gpu.id, gpu.model, mib(gpu.memory), gpu.reserved * 100.0)
     };
-    let gpus = node.gpus.iter().map(gpu).reduce(|all, next| all + NEXT_LINE + &next);
-    let fields = [
+    let gpus = node.gpus.iter().map(gpu).reduce(|all, next| all + "\n" + &next);
+    vec![
         ("id", node.id.to_string()),
         ("health", node.health.to_string()),
         ("problem", or_dash(node.problem.as_ref())),
         ("address", or_dash(node.addr.as_ref())),
-        ("facts", facts.collect::<Vec<_>>().join(NEXT_LINE)),
+        ("facts", facts.collect::<Vec<_>>().join("\n")),
         ("runtimes", node.runtimes.join(", ")),
         ("jobs", format!("{} of {} at once", node.jobs, node.concurrency)),
         ("commands", if node.packages_only { "refused" } else { "allowed" }.into()),
@@ -262,7 +264,7 @@ fn describe(node: &NodeInfo) -> String {
             node.trusted_signers
                 .iter()
                 .map(NodeId::to_string)
-                .reduce(|all, next| all + NEXT_LINE + &next)
+                .reduce(|all, next| all + "\n" + &next)
                 .unwrap_or("any".into()),
         ),
         ("capacity", amounts(&node.capacity)),
@@ -270,8 +272,7 @@ fn describe(node: &NodeInfo) -> String {
         ("kept back", amounts(&node.host_reserve)),
         ("gpus", or_dash(gpus)),
         ("vitals", or_dash(vitals)),
-    ];
-    summary(node) + &fields.map(|(key, value)| format!("\n{key:10}{value}")).concat()
+    ]
 }
 
 #[derive(Debug, clap::Args)]

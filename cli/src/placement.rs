@@ -69,7 +69,7 @@ pub fn describe_forecast(Forecast { fitting, waiting, explanation, .. }: &Foreca
     format!("; replicas that fit: {fitting}, that do not: {waiting}{lines}")
 }
 
-fn describe(explanation: &Explanation) -> String {
+pub fn describe(explanation: &Explanation) -> String {
     let Explanation { workload, replica, node_name, summary, removed, nearest, winner, runner_up, .. } =
         explanation;
     let placed =

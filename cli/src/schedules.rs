@@ -84,14 +84,14 @@ pub async fn run(verb: ScheduleVerb, plane: impl AsyncFn() -> Result<Plane>, out
     Ok(())
 }
 
-fn when(info: &ScheduleInfo) -> String {
+pub fn when(info: &ScheduleInfo) -> String {
     match info.every_ms {
         Some(period) => format!("every {}", humantime::format_duration(Duration::from_millis(period))),
         None => format!("{} ({})", or_dash(info.cron.as_ref()), or_dash(info.timezone.as_ref())),
     }
 }
 
-fn next(info: &ScheduleInfo) -> String {
+pub fn next(info: &ScheduleInfo) -> String {
     if info.paused { "paused".into() } else { or_dash(info.next_ms.map(date)) }
 }
 

@@ -1,15 +1,18 @@
 //! `secret`.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Subcommand;
-use moorline::{Error, ErrorCode, Plane, Result, Secret, SecretInfo, SecretReceipt};
+use moorline::{Error, ErrorCode, Plane, Result, Secret, SecretInfo, SecretReceipt, parse_duration};
 use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex};
 use zeroize::Zeroizing;
 
 use crate::output::{Output, date, note, or_dash, table};
+use crate::wait::{Wait, settle};
 
 /// Enough to see that a value is too large.
 const MOST: usize = 65 << 10;
@@ -63,6 +66,12 @@ pub struct Set {
     /// Replace the instances that name it, under their update limits
     #[arg(long)]
     roll: bool,
+    /// Wait until they have been replaced
+    #[arg(long, requires = "roll")]
+    wait: bool,
+    /// Wait for at most this long. Running out cancels nothing
+    #[arg(long, value_name = "TIME", requires = "roll", value_parser = parse_duration)]
+    timeout: Option<Duration>,
     /// Keep every byte. Otherwise a value that is one line of text loses its line end and byte-order mark
     #[arg(long)]
     raw: bool,
@@ -74,12 +83,8 @@ fn named_path(text: &str) -> Result<(String, PathBuf), &'static str> {
 
 pub async fn run(verb: SecretVerb, plane: &Plane, out: Output) -> Result<()> {
     let info = match verb {
-        SecretVerb::Set(set) if set.name.is_some() => {
-            plane.set_secret(set.read(plane).await?.remove(0)).await?
-        }
-        SecretVerb::Set(set) => {
-            return plane.set_secrets(set.read(plane).await?).await.map(|all| out.show(&all, || list(&all)));
-        }
+        SecretVerb::Set(set) if set.name.is_some() => set.store(plane).await?.remove(0),
+        SecretVerb::Set(set) => return set.store(plane).await.map(|all| out.show(&all, || list(&all))),
         SecretVerb::Ls => return plane.secrets().await.map(|all| out.show(&all, || list(&all))),
         SecretVerb::Show { name } => {
             return plane.secret(&name).await.map(|info| out.show(&info, || history(&info)));
@@ -99,6 +104,22 @@ pub async fn run(verb: SecretVerb, plane: &Plane, out: Output) -> Result<()> {
 }
 
 impl Set {
+    async fn store(&self, plane: &Plane) -> Result<Vec<SecretInfo>> {
+        let secrets = self.read(plane).await?;
+        let wait = Wait { wait: self.wait, timeout: self.timeout };
+        if !wait.is_asked() {
+            return plane.set_secrets(secrets).await;
+        }
+        // The roll gives a new revision to each workload that names one of them.
+        let before = plane.workloads().await?;
+        let stored = plane.set_secrets(secrets).await?;
+        let before = BTreeMap::from_iter(before.iter().map(|one| (&one.name, one.revision)));
+        let after = plane.workloads().await?;
+        let rolled = after.iter().filter(|one| before.get(&one.name).is_some_and(|old| *old != one.revision));
+        settle(plane, &Vec::from_iter(rolled.map(|one| one.name.as_str())), wait).await?;
+        Ok(stored)
+    }
+
     async fn read(&self, plane: &Plane) -> Result<Vec<Secret>> {
         if !self.value.is_empty() {
             let why = "the value comes from standard input, since other users can see a command's arguments";

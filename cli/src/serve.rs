@@ -8,10 +8,11 @@ use moorline::{Error, ErrorCode, Keeper, Node, NodeBuilder, Plane, Protection, R
 use serde_json::json;
 use tracing::level_filters::LevelFilter;
 
+use crate::apply::read_all;
 use crate::args::{Host, NodeFlags, Up};
 use crate::output::{Output, io_error, note};
 use crate::process::{interruption, raise_descriptor_limit};
-use crate::{http, logging, metrics, workloads};
+use crate::{http, logging, metrics};
 
 pub fn id(dir: &Path, reset: bool, out: Output) -> Result<()> {
     let id = if reset { Node::reset_identity(dir) } else { Node::identity(dir) }?;
@@ -27,7 +28,7 @@ pub fn cluster_secret(out: Output) -> Result<()> {
 
 pub async fn up(dir: &Path, up: Up, keeper: Keeper, out: Output) -> Result<()> {
     refuse_contradictions(&up.node, up.no_host)?;
-    let workloads = workloads::read_all(&up.files)?;
+    let workloads = read_all(&up.files)?;
     let metrics = up.node.metrics;
     let mut builder = configure(Node::controller(dir), up.node, keeper);
     if up.no_host {
@@ -62,6 +63,7 @@ fn refuse_contradictions(flags: &NodeFlags, no_host: bool) -> Result<()> {
         (Protection::Isolation, flags.isolation.is_some()),
         (Protection::MinIsolation, flags.min_isolation.is_some()),
         (Protection::PackagesOnly, flags.packages_only),
+        (Protection::NoExec, flags.no_exec),
         (Protection::TrustSigner, !flags.trust_signer.is_empty()),
         (Protection::NoHost, no_host),
         (Protection::Listen, !flags.listen.is_empty()),
@@ -100,6 +102,8 @@ fn configure(mut builder: NodeBuilder, flags: NodeFlags, keeper: Keeper) -> Node
     builder = flags.package_cache.into_iter().fold(builder, NodeBuilder::package_cache);
     builder = flags.lift.into_iter().fold(builder, NodeBuilder::lift);
     builder = if flags.packages_only { builder.packages_only() } else { builder };
+    builder = if flags.no_exec { builder.no_exec() } else { builder };
+    builder = flags.ship_logs.iter().fold(builder, |builder, sink| builder.ship_logs(sink));
     if flags.mdns { builder.mdns() } else { builder }
 }
 

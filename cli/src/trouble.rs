@@ -29,9 +29,9 @@ pub fn find(controllers: &[ControllerInfo], nodes: &[NodeInfo], peers: &[PeerInf
             (ErrorCode::KeyMismatch, Some(PeerInfo { key: None, .. }), Some(addr)) => {
                 Some(format!("peers forget {addr}"))
             }
-            (ErrorCode::KeyMismatch, Some(peer), Some(addr)) => {
-                Some(format!("peers add {addr} {} NEW_KEY", peer.tier))
-            }
+            (ErrorCode::KeyMismatch, Some(peer), Some(addr)) => peer.answered.map(|key| {
+                format!("peers add {addr} {} {key}  # if that is the key of your machine", peer.tier)
+            }),
             (ErrorCode::Revoked, _, Some(addr)) => Some(format!("peers remove {addr}")),
             (ErrorCode::NotEnrolled, ..) => {
                 leader.map(|leader| format!("host --controller {}  # on that machine", leader.id))
@@ -53,7 +53,7 @@ pub fn find(controllers: &[ControllerInfo], nodes: &[NodeInfo], peers: &[PeerInf
     let present = || nodes.iter().filter(|node| !matches!(node.status, Status::Revoked | Status::Retired));
     let of_nodes = present().filter_map(|node| Some(trouble(&node.name, node.problem.as_ref()?, None)));
     let untrusted = present()
-        .filter(|node| node.tier == Tier::Discovered && node.status != Status::Retiring)
+        .filter(|node| node.tier == Tier::Discovered && !node.demoted && node.status != Status::Retiring)
         .map(|node| Trouble {
             subject: node.name.clone(),
             code: None,

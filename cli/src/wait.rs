@@ -57,7 +57,11 @@ pub async fn settle(plane: &Plane, names: &[&str], wait: Wait) -> Result<()> {
     }
     let done = async {
         for name in names {
-            plane.ready(name).await?;
+            if plane.ready(name).await?.state == WorkloadState::Held {
+                note(format_args!(
+                    "{name}: its canaries are ready; go on with `moorline promote {name}`, or `moorline rollback {name}`"
+                ));
+            }
         }
         Ok(())
     };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
-use crate::api::Endpoint;
+use crate::api::{Endpoint, ExecOrder};
 use crate::base::{Error, ErrorCode, Name, NodeId};
 use crate::model::{Blob, Fence, Header, Notice, Notices, Ports, SnapshotId, Template, Topic, VolumeId};
 
@@ -61,6 +61,10 @@ pub enum StreamRequest {
         blob: Blob,
         fence: Fence,
     },
+    /// To a controller, for one call by a remote operator.
+    Operate,
+    /// A controller has a command run inside an instance.
+    Exec(ExecOrder),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

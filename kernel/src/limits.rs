@@ -247,3 +247,7 @@ pub const STATE_PAGE_BYTES: usize = 512 << 10;
 /// Bytes of state that wait for the log or are in flight, and so can be ahead of a placement or a lease. A further write is
 /// `busy`, and is sent again.
 pub const STATE_BACKLOG: usize = 4 << 20;
+/// Operators that the ledger remembers. At the limit, the oldest whose access has ended gives way.
+pub const OPERATORS: usize = 2_000;
+/// The revisions in a workload's history.
+pub const REVISIONS: usize = 16;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
-use crate::api::{BlobRequest, Departure, LocalInfo, Principal, Reply, Request};
+use crate::api::{BlobRequest, Departure, ImageRequest, LocalInfo, Principal, Reply, Request};
 use crate::base::ClusterId;
 use crate::base::codec::Kind;
 use crate::base::{Addr, Error, ErrorCode, Identity, Instant, NodeId, Now, Site};
@@ -203,7 +203,9 @@ impl Kernel {
     }
 
     fn on_call(&mut self, id: CallId, principal: Principal, request: Request) {
-        if let Err(error) = principal.check(request.needs()) {
+        if let Err(error) =
+            principal.check(request.needs()).and_then(|()| self.check_operator(&principal, &request))
+        {
             return self.io.reply(id, Err(error));
         }
         if matches!(request, Request::Blob(BlobRequest::MayRead { peer, .. }) if self.is_controller(peer)) {
@@ -256,6 +258,26 @@ impl Kernel {
                 let message = "this node is only a host; ask one of its controllers";
                 self.io.reply(id, Err(ErrorCode::NotController.with(message)));
             }
+        }
+    }
+
+    /// The leader judges a remote operator's calls, but for those that never reach it.
+    fn check_operator(&self, principal: &Principal, request: &Request) -> Result<(), Error> {
+        match (request, &self.controller) {
+            _ if principal.operator.is_none() => Ok(()),
+            (_, None) => Err(ErrorCode::NotController.with("that node is no longer a controller")),
+            (
+                Request::Joined
+                | Request::Shutdown(_)
+                | Request::HandOver { .. }
+                | Request::Image(ImageRequest::Login { .. })
+                | Request::Blob(BlobRequest::MayRead { .. }),
+                _,
+            ) => Err(ErrorCode::Forbidden.with("that can be asked only on the node's own machine")),
+            (Request::ThisNode | Request::MoreBackup(_) | Request::KeepBlobs, Some(controller)) => {
+                controller.check_operator(&self.io, principal.operator, request)
+            }
+            _ => Ok(()),
         }
     }
 

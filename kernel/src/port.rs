@@ -59,6 +59,8 @@ pub enum Effect {
     },
     /// The host is no longer trusted, so the streams that this controller has opened to it are to end.
     Distrust(NodeId),
+    /// The keys that this controller's ledger has as operators', whether or not their access has ended. No other stranger is listened to.
+    Operators(BTreeSet<NodeId>),
     /// The last effect: the node has shut down, or cannot go on.
     Halt(Result<(), Error>),
 }

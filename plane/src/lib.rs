@@ -25,6 +25,7 @@ mod client;
 mod files;
 #[doc(hidden)]
 mod kernel_io;
+mod logs;
 mod mesh;
 mod mistakes;
 #[doc(hidden)]
@@ -35,6 +36,7 @@ mod package;
 pub mod ports;
 mod raft;
 mod runtime;
+mod schema;
 mod store;
 mod sys;
 
@@ -43,11 +45,14 @@ pub use client::job::{Job, JobFile, JobType, read_jobs};
 pub use client::peer::{Peer, read_peers};
 pub use client::schedule::{Schedule, read_schedules};
 pub use client::timing::Timing;
-pub use client::workload::{Check, ConfigFile, Network, Update, Workload, read_workloads};
+pub use client::workload::{
+    BeforeUpdate, Check, ConfigFile, Network, Update, Workload, read_workload_dir, read_workloads,
+};
 pub use client::{
-    ActorRef, ActorType, ApplyAll, ApplyPeers, CutoverBatch, Deployment, Events, Invitation, Invite,
-    JobHandle, JobLogChunk, JobLogs, Jobs, LogLine, Logs, Plane, Progress, PullProgress, Queue, Rebalance,
-    Retire, Secret,
+    ActorRef, ActorType, ApplyAll, ApplyPeers, CutoverBatch, Deployment, Events, Exec, ExecEvent, ExecInput,
+    ExecOutput, Invitation, Invite, InviteOperator, JobHandle, JobLogChunk, JobLogs, Jobs, KeyChange,
+    LogLine, Login, Logins, Logs, OperatorInvitation, Plane, Progress, PullProgress, Queue, Rebalance,
+    Retire, Secret, WorkloadDiff,
 };
 pub use files::{parse_duration, parse_lifetime, parse_size, read_bundle};
 pub use mesh::{Endpoints, Incoming, Stream};
@@ -57,16 +62,16 @@ pub use moorline_kernel::api::{
     ControllerLink, ControllerState, CutoverInfo, CutoverItem, CutoverState, DataKeyInfo, Disposition,
     Endpoint, Event, Explanation, FactInfo, FactValue, FederationInfo, Forecast, GpuInfo, Health, ImageInfo,
     IngressInfo, InstanceInfo, InstanceState, InvitationInfo, InvitationState, JobInfo, JobPhase, JobState,
-    JoinInfo, JoinToken, Lack, LocalInfo, Miss, Move, NodeInfo, NodeVitals, Origin, PackageInfo, PeerFailure,
-    PeerInfo, QueueInfo, Recovered, Removal, RetirementInfo, RetirementState, Revocations, Role,
-    ScheduleInfo, ScorePart, Scored, SecretInfo, SecretReceipt, SigningKeyInfo, SnapshotInfo, SnapshotState,
-    StateInfo, Status, SyncReport, TierChange, TrustBundle, VolumeInfo, VolumeState, WorkloadChange,
-    WorkloadInfo, WorkloadState,
+    JoinInfo, JoinToken, Lack, LocalInfo, Miss, Move, NodeInfo, NodeVitals, OperatorInfo, OperatorState,
+    Origin, PackageInfo, PeerFailure, PeerInfo, QueueInfo, Recovered, Removal, RetirementInfo,
+    RetirementState, RevisionInfo, Revocations, Role, ScheduleInfo, ScorePart, Scored, SecretInfo,
+    SecretReceipt, SigningKeyInfo, SnapshotInfo, SnapshotState, StateInfo, Status, SyncReport, TierChange,
+    TrustBundle, VolumeInfo, VolumeState, WorkloadChange, WorkloadInfo, WorkloadState,
 };
 pub use moorline_kernel::base::{Error, ErrorCode, NodeId};
 pub use moorline_kernel::model::{
-    CatchUp, Fence, Isolation, IsolationInfo, JobId, JoinPolicy, Overlap, RestartPolicy, Revision, Signal,
-    Strategy, Tier,
+    CatchUp, Fence, Isolation, IsolationInfo, JobId, JoinPolicy, OperatorRole, Overlap, RestartPolicy,
+    Revision, Signal, Strategy, Tier,
 };
 pub use moorline_kernel::placement::Candidate;
 pub use node::{Node, NodeBuilder, Protection, RecoveryKey, Restore, Seed, verify_backup};
@@ -74,6 +79,7 @@ pub use package::{Pack, Package, SigningKey};
 pub use runtime::{
     Actor, ActorContext, BoxError, Changes, Context, JobError, JobSpan, Keeper, Runtime, State, TaskOutput,
 };
+pub use schema::FileKind;
 
 /// The result of a call into Moorline.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

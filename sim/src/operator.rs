@@ -23,6 +23,15 @@ pub(crate) struct Operator {
     controllers: BTreeSet<NodeId>,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) enum Caller {
+    /// Whoever may open the controller's admin socket.
+    Local,
+    Work(Remote),
+    /// A remote operator, by its key.
+    Operator(NodeId),
+}
+
 /// A call that has not been answered.
 pub(crate) struct Pending {
     pub node: Node,
@@ -71,23 +80,26 @@ impl Operator {
         CallId(self.calls + 1)
     }
 
-    /// Makes a call without waiting. With an `origin`, it is that of running work.
+    /// Makes a call without waiting.
     pub fn call(
         &mut self,
         cx: &mut Context,
         machines: &[Machine],
         node: Node,
         request: Request,
-        origin: Option<Remote>,
+        caller: Caller,
     ) -> CallId {
         let actor = self.next_actor();
-        let principal = match origin {
-            Some(origin) => Principal { name: actor, ..Principal::remote(origin) },
-            None => Principal::administrator(actor),
+        let principal = match caller {
+            Caller::Local => Principal::administrator(actor),
+            Caller::Work(origin) => Principal { name: actor, ..Principal::remote(origin) },
+            Caller::Operator(key) => Principal::operator(key),
         };
         let id = self.next_call();
         self.calls += 1;
+        // The log does not tell one call of a remote operator from another.
         let writes = !request.is_read()
+            && principal.operator.is_none()
             && !matches!(
                 request,
                 Request::Shutdown(_)

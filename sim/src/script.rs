@@ -203,7 +203,7 @@ impl Sim {
     pub fn jobs(&mut self) -> Result<Vec<JobInfo>, Error> {
         let newest = ask!(
             self,
-            Request::Job(JobRequest::List { state: None, before: None, limit: usize::MAX }),
+            Request::Job(JobRequest::List { state: None, before: None, limit: usize::MAX, matching: None }),
             Jobs
         )?;
         Ok(newest.into_iter().rev().collect())

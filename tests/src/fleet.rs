@@ -81,6 +81,14 @@ impl Fleet {
         Member::new(self.clone(), name)
     }
 
+    /// A directory with no node, which has logged in as an operator whom `controller` invited with these flags.
+    #[track_caller]
+    pub fn operator(&self, name: &str, controller: &Member, flags: &str) -> Member {
+        let operator = self.member(name);
+        operator.json(&format!("login {}", controller.invite(&format!("--operator --name {name} {flags}"))));
+        operator
+    }
+
     /// A running controller on loopback.
     #[track_caller]
     pub fn up(&self, name: &str, flags: &str) -> Member {
@@ -127,6 +135,8 @@ impl Fleet {
         // No command may reach the state directory of whoever runs the tests.
         command
             .env_remove("MOORLINE_JOIN")
+            .env_remove("MOORLINE_LOGIN")
+            .env_remove("MOORLINE_CLUSTER")
             .env("MOORLINE_DIR", self.path("default"))
             .env("TMPDIR", self.root.path());
         command.envs(self.slow_syncs.into_iter().flat_map(crate::faulty_disk::slow_syncs));

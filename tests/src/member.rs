@@ -146,6 +146,13 @@ impl Member {
         Outcome::of(&mut self.command(None, args))
     }
 
+    /// A command on its directory, without `--json`. Its last words are passed as they are.
+    pub fn plain(&self, args: &str, last: &[&str]) -> Command {
+        let mut command = self.fleet.command(None, "");
+        command.arg("--dir").arg(&self.dir).args(args.split_whitespace()).args(last);
+        command
+    }
+
     /// Runs a command with this on its standard input.
     pub fn feed(&self, args: &str, input: impl AsRef<[u8]>) -> Outcome {
         let mut file = tempfile::tempfile().expect("there is a temporary directory");

@@ -269,13 +269,13 @@ fn list(jobs: &[JobInfo]) -> String {
     table(["ID", "NAME", "STATE", "ATTEMPTS", "NODE", "COMMAND", "REASON"], jobs.iter().map(row))
 }
 
-fn describe(job: &JobInfo) -> String {
+pub fn facts(job: &JobInfo) -> Vec<(&'static str, Option<String>)> {
     let phases = job
         .phases
         .iter()
         .map(|phase| format!("{} {:.3}s", phase.name, phase.seconds))
         .reduce(|all, next| all + ", " + &next);
-    let facts = [
+    vec![
         ("name", Some(job.name.clone())),
         ("runs", Some(what(job))),
         ("package", job.package.clone()),
@@ -289,7 +289,10 @@ fn describe(job: &JobInfo) -> String {
         ("attempts", Some(format!("{} of {}", job.attempts, job.max_attempts))),
         ("output", job.output_bytes.map(|bytes| format!("{bytes} bytes"))),
         ("phases", phases),
-    ];
+    ]
+}
+
+fn describe(job: &JobInfo) -> String {
     let claims = job.claims.iter().map(|claim| {
         let ending = claim.ending.as_deref().unwrap_or("current");
         (
@@ -302,7 +305,7 @@ fn describe(job: &JobInfo) -> String {
             )),
         )
     });
-    let lines = facts
+    let lines = facts(job)
         .into_iter()
         .chain(claims)
         .filter_map(|(key, value)| Some(format!("\n{key:10} {}", value?.replace('\n', "\\n"))));

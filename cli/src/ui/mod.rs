@@ -3,10 +3,16 @@
 //! Any local user and any web page can send requests to loopback. The token keeps out the first, and the check of
 //! `Host` also stops a page that has pointed its own name at this machine.
 
+mod attention;
+mod log;
+mod reading;
 mod tables;
-mod view;
+mod usage;
+mod views;
+mod watcher;
+mod widgets;
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,23 +21,25 @@ use hyper::StatusCode;
 use hyper::header::{CONTENT_SECURITY_POLICY, HOST};
 use hyper::http::request::Parts;
 use moorline::{Error, ErrorCode, Plane, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
+use tokio::sync::watch;
 
-use self::view::{Query, Viewer};
+use self::views::Viewer;
+use self::watcher::{Known, keep_reading, within};
+use self::widgets::{Body, Section};
 use crate::http::{self, Response};
-use crate::output::{Output, printable};
+use crate::output::Output;
 use crate::process::interruption;
-use crate::workloads::describe_line;
 
-const LOG_LINES: usize = 500;
-const LINE_CHARS: usize = 2_000;
 const LOG_PATIENCE: Duration = Duration::from_secs(10);
+
+type Query = BTreeMap<String, String>;
 
 struct Site {
     plane: Plane,
     token: String,
-    viewer: Viewer,
+    known: watch::Receiver<Known>,
 }
 
 pub async fn run(listen: SocketAddr, plane: Plane, out: Output) -> Result<()> {
@@ -46,8 +54,10 @@ pub async fn run(listen: SocketAddr, plane: Plane, out: Output) -> Result<()> {
     let token = random()?;
     let url = format!("http://{listen}/?token={token}");
     out.show(&json!({"url": url, "listen": listen}), || url.clone());
-    let site = Arc::new(Site { viewer: Viewer::new(plane.clone()), plane, token });
+    let (news, known) = watch::channel(Known::default());
+    let site = Arc::new(Site { plane: plane.clone(), token, known });
     tokio::select! {
+        never = keep_reading(plane, news) => match never {},
         never = http::serve(listener, move |request| site.clone().answer(request)) => match never {},
         () = interrupted() => Ok(()),
     }
@@ -86,53 +96,55 @@ impl Site {
         }
         let answered = match request.uri.path() {
             "/" => page(),
-            "/state" => self
-                .viewer
-                .state(&query)
-                .await
-                .map(|state| http::response("application/json", state.to_string())),
-            "/log" => self.log(&query).await.map(|text| http::response("text/plain; charset=utf-8", text)),
+            "/state" => {
+                self.state(&query).await.map(|state| http::response("application/json", state.to_string()))
+            }
+            "/log" => {
+                // A log that cannot be read is an answer too, which the page shows in its place.
+                let lines =
+                    within(LOG_PATIENCE, log::read(&self.plane, query.get("of").map_or("", String::as_str)))
+                        .await;
+                let log = lines
+                    .map_or_else(|error| json!({"error": error.message()}), |lines| json!({"lines": lines}));
+                Ok(http::response("application/json", log.to_string()))
+            }
             _ => return http::refusal(StatusCode::NOT_FOUND, "there is no such page"),
         };
-        answered.unwrap_or_else(|error| match error.code() {
-            ErrorCode::Invalid | ErrorCode::NotFound => http::refusal(StatusCode::NOT_FOUND, error),
-            _ => http::refusal(StatusCode::SERVICE_UNAVAILABLE, error),
-        })
+        answered.unwrap_or_else(|error| http::refusal(StatusCode::SERVICE_UNAVAILABLE, error))
     }
 
-    /// The end of a replica's log, or of a job's.
-    async fn log(&self, query: &Query) -> Result<String> {
-        let mut lines = VecDeque::new();
-        let mut keep = |line: &str| {
-            lines.push_back(line.chars().take(LINE_CHARS).collect::<String>());
-            lines.drain(..lines.len().saturating_sub(LOG_LINES));
+    /// `query` has the address as `view`, the filter as `q`, and each table's page under its id.
+    async fn state(&self, query: &Query) -> Result<Value> {
+        let mut news = self.known.clone();
+        let _ =
+            tokio::time::timeout(watcher::PATIENCE * 2, news.wait_for(|known| known.reading.is_some())).await;
+        let Known { reading, controllers, usage, failure } = news.borrow().clone();
+        let unread = || Error::new(ErrorCode::Timeout, "the cluster has yet to be read");
+        let reading = reading.ok_or_else(|| failure.clone().unwrap_or_else(unread))?;
+        let filter = query.get("q").map(|text| text.to_lowercase()).unwrap_or_default();
+        let is_live = failure.is_none();
+        let viewer = Viewer {
+            plane: &self.plane,
+            reading: &reading,
+            controllers: &controllers,
+            usage: &usage,
+            is_live,
+            filter: &filter,
         };
-        let read = async {
-            if let Some(id) = query.get("job") {
-                let mut logs = self.plane.job(id.parse()?).logs();
-                let mut bytes = Vec::new();
-                while let Some(chunk) = logs.next().await {
-                    bytes.extend(
-                        chunk.map_or_else(|error| format!("({error})\n").into_bytes(), |chunk| chunk.bytes),
-                    );
-                    bytes.drain(..bytes.len().saturating_sub(LOG_LINES * LINE_CHARS));
-                }
-                for line in String::from_utf8_lossy(&bytes).lines() {
-                    keep(line);
-                }
-                return Ok(());
+        let sections = viewer.sections(query.get("view").map_or("", String::as_str)).await;
+        let mut sections =
+            sections.unwrap_or_else(|error| vec![Section::text("facts", "Nothing to show", error)]);
+        for section in &mut sections {
+            if let Body::Table(table) = &mut section.body {
+                table.turn_to(&filter, query.get(section.id).and_then(|page| page.parse().ok()).unwrap_or(0));
             }
-            let replica = query.get("replica").and_then(|replica| replica.parse().ok()).unwrap_or(0);
-            let mut logs = self.plane.logs(query.get("workload").map_or("", String::as_str)).replica(replica);
-            while let Some(line) = logs.next().await {
-                keep(&line.map_or_else(|error| format!("({error})"), |line| describe_line(&line)));
-            }
-            Ok(())
-        };
-        let late =
-            |_| Err(Error::new(ErrorCode::Timeout, "the log took too long to read; try `moorline logs`"));
-        tokio::time::timeout(LOG_PATIENCE, read).await.unwrap_or_else(late)?;
-        Ok(printable(&Vec::from(lines).join("\n")))
+        }
+        Ok(json!({
+            "age_ms": reading.began.elapsed().as_millis() as u64,
+            "warning": failure.map(|error| format!("This may be out of date: {error}")),
+            "tiles": viewer.tiles(),
+            "sections": sections,
+        }))
     }
 }
 
@@ -140,9 +152,10 @@ impl Site {
 fn page() -> Result<Response> {
     let nonce = random()?;
     let html = include_str!("page.html").replace("NONCE", &nonce);
-    let html = html
-        .replace("/* style */", include_str!("page.css"))
-        .replace("/* script */", include_str!("page.js"));
+    let html = html.replace("/* style */", include_str!("page.css")).replace(
+        "/* script */",
+        concat!(include_str!("patch.js"), include_str!("draw.js"), include_str!("page.js")),
+    );
     let policy = format!(
         "default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; img-src data:; connect-src 'self'; \
          base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"

@@ -1,111 +1,106 @@
-// Whatever the cluster says goes into text nodes. Nothing here parses markup.
-"use strict";
+// Asks for the view in the address again and again, and says how old it is.
 
-const REFRESH_MS = 1500;
-const HIDDEN_WHEN_EMPTY = ["troubles", "waiting"];
+const REFRESH_MS = 1000;
+const PATIENCE_MS = 12000;
+// Past this age the page is not live, whatever it was last told.
+const OLD_MS = 6000;
 
 const token = new URLSearchParams(location.search).get("token");
 const byId = (id) => document.getElementById(id);
-const dialog = document.querySelector("dialog");
-const drawn = new Map();
+const address = () => location.hash.replace(/^#\/?/, "");
 let pages = {};
-let turn = 0;
-let timer;
-
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
+// When what is shown was read, by this machine's clock, and what is wrong with it.
+let readAt;
+let warning;
 
 async function get(path, query) {
-  const response = await fetch(`${path}?${new URLSearchParams({ ...query, token })}`).catch(() => {
-    throw new Error("`moorline ui` has stopped");
+  const options = { signal: AbortSignal.timeout(PATIENCE_MS) };
+  const response = await fetch(`${path}?${new URLSearchParams({ ...query, token })}`, options).catch(() => {
+    throw new Error("`moorline ui` does not answer");
   });
   if (!response.ok) throw new Error(await response.text());
-  return response;
+  return response.json();
 }
 
-async function showLog(title, query) {
-  byId("log-title").textContent = title;
-  byId("log").textContent = "Reading…";
-  dialog.showModal();
-  const text = await get("log", query).then((response) => response.text(), (error) => error.message);
-  if (byId("log-title").textContent !== title) return;
-  byId("log").textContent = text || "It has written nothing.";
-  byId("log").scrollTop = byId("log").scrollHeight;
+function showAge() {
+  const age = Math.max(0, Date.now() - readAt);
+  const seconds = Math.round(age / 1000);
+  const words = seconds < 120 ? `${seconds} s` : `${Math.round(seconds / 60)} min`;
+  const problem = warning ?? (age > OLD_MS ? "This may be out of date: the cluster is slow to answer" : null);
+  document.body.classList.toggle("not-live", Boolean(problem) || !readAt);
+  if (readAt) byId("age").textContent = `${problem ? "Not live" : "Live"}, read ${words} ago`;
+  byId("warning").hidden = !problem;
+  patch(byId("warning"), [problem ?? ""]);
 }
 
-function cell({ text, tone, detail, meter, log }) {
-  const content = log ? element("button", { title: "Show its log", onclick: () => showLog(text, log) }, text) : text;
-  const long = Math.max(text.length, detail?.length ?? 0) > 48;
-  const made = element("td", { className: long ? `${tone} long` : tone }, content);
-  if (detail) made.append(element("small", {}, detail));
-  if (meter !== undefined) {
-    const bar = element("div");
-    bar.style.width = `${meter * 100}%`;
-    made.append(element("div", { className: "meter" }, bar));
-  }
-  return made;
-}
-
-function newSection(id) {
-  const turner = (label, step) => {
-    const onclick = () => {
-      pages[id] = Math.max(0, (pages[id] ?? 0) + step);
-      refresh();
-    };
-    return element("button", { onclick }, label);
+// Returns a function that begins `step` at once, and again a while after each end. Only the latest call's step is current.
+function repeating(step) {
+  let turn = 0;
+  let timer;
+  return async function run() {
+    const mine = ++turn;
+    clearTimeout(timer);
+    await step(() => mine === turn);
+    if (mine === turn && !document.hidden) timer = setTimeout(run, REFRESH_MS);
   };
-  const pager = element("span", {}, turner("Previous", -1), element("span", { className: "quiet" }), turner("Next", 1));
-  const head = element("div", { className: "head" }, element("h2"), pager);
-  return document.querySelector("main").appendChild(element("section", { id }, head, element("table")));
 }
 
-function drawTable({ id, title, columns, rows, total, page, pages: count }) {
-  const section = byId(id) ?? newSection(id);
-  const pager = section.querySelector(".head > span");
-  const [previous, position, next] = pager.children;
-  pages[id] = page;
-  section.hidden = total === 0 && HIDDEN_WHEN_EMPTY.includes(id);
-  section.querySelector("h2").textContent = `${title} (${total})`;
-  [pager.hidden, previous.disabled, next.disabled] = [count === 1, page === 0, page === count - 1];
-  position.textContent = ` ${page + 1} of ${count} `;
-  // Rows that have not changed are left alone, so that a selection or the focus in them survives.
-  const content = JSON.stringify(rows);
-  if (drawn.get(id) === content) return;
-  drawn.set(id, content);
-  const header = element("tr", {}, ...columns.map((name) => element("th", { scope: "col" }, name)));
-  const body = rows.map((row) => element("tr", {}, ...row.map(cell)));
-  const parts = [element("thead", {}, header), element("tbody", {}, ...body)];
-  section.querySelector("table").replaceChildren(...(total ? parts : []));
-}
+const shownLog = () => document.querySelector("[data-log]");
+const lastLines = new WeakMap();
 
-function warn(text) {
-  Object.assign(byId("warning"), { hidden: !text, textContent: text });
-}
+const followLog = repeating(async (isCurrent) => {
+  const pane = shownLog();
+  if (!pane) return;
+  const log = await get("log", { of: pane.dataset.log }).catch((error) => ({ error: error.message }));
+  if (!isCurrent()) return;
+  if (log.lines) lastLines.set(pane, log.lines);
+  const isAtEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 20;
+  patch(pane, drawLog({ ...log, lines: lastLines.get(pane) }));
+  if (isAtEnd) pane.scrollTop = pane.scrollHeight;
+});
 
-async function refresh() {
-  const mine = ++turn;
-  clearTimeout(timer);
+const refresh = repeating(async (isCurrent) => {
   try {
-    const state = await (await get("state", { ...pages, q: byId("filter").value })).json();
-    if (mine !== turn) return;
-    const tile = ([name, { text, tone }]) => element("div", {}, element("dt", {}, name), element("dd", { className: tone }, text));
-    byId("tiles").replaceChildren(...state.tiles.map(tile));
-    state.tables.forEach(drawTable);
-    warn(state.warning);
+    const state = await get("state", { ...pages, view: address(), q: byId("filter").value });
+    if (!isCurrent()) return;
+    const logBefore = shownLog();
+    readAt = Date.now() - state.age_ms;
+    warning = state.warning;
+    patch(byId("tiles"), drawFacts(state.tiles));
+    patch(document.querySelector("main"), state.sections.map(drawSection));
+    if (shownLog() !== logBefore) followLog();
   } catch (error) {
-    if (mine !== turn) return;
-    warn(`This is no longer live: ${error.message}`);
+    if (isCurrent()) warning = `This is no longer live: ${error.message}`;
   }
-  if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
+  showAge();
+});
+
+function showAddress() {
+  pages = {};
+  document.title = address() ? `${address()} · Moorline` : "Moorline";
+  // The view of one workload belongs under "workloads", and so on.
+  const list = `#/${address().split("/")[0]}`;
+  for (const link of document.querySelectorAll("nav a")) {
+    link.ariaCurrent = [list, `${list}s`].includes(link.hash) ? "page" : null;
+  }
+  refresh();
 }
 
-byId("filter").oninput = () => {
-  pages = {};
+window.onhashchange = () => {
+  byId("filter").value = "";
+  scrollTo(0, 0);
+  showAddress();
+};
+byId("filter").oninput = showAddress;
+document.querySelector("main").onclick = ({ target }) => {
+  if (!target.dataset.table || target.ariaDisabled === "true") return;
+  pages[target.dataset.table] = target.dataset.page;
   refresh();
 };
-byId("close").onclick = () => dialog.close();
-document.onvisibilitychange = refresh;
-refresh();
+document.onvisibilitychange = () => {
+  showAge();
+  refresh();
+  followLog();
+};
+setInterval(showAge, 500);
+showAddress();

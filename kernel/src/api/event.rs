@@ -56,7 +56,7 @@ pub enum Event {
     /// The reader was too slow, and this many events were dropped. Read the state afresh.
     #[non_exhaustive]
     Missed {
-        /// How many.
+        /// How many. It is 0 if that is not known, as when a remote operator has had to turn to another controller.
         count: u64,
     },
 }
@@ -92,6 +92,7 @@ impl fmt::Display for Event {
             }
             Self::Job { id, state } => write!(f, "job {id}: {state}"),
             Self::Problem { subject, error } => write!(f, "problem with {subject}: {error}"),
+            Self::Missed { count: 0 } => f.write_str("events may have been missed"),
             Self::Missed { count } => write!(f, "{count} events were missed"),
         }
     }

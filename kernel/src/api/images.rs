@@ -12,6 +12,12 @@ pub enum ImageRequest {
     Find(Digest),
     /// Those of the layers with these digests that it has.
     Layers(BTreeSet<Digest>),
+    /// Those of the hosts that run containers.
+    Architectures,
+    /// Whether the caller may have a controller reach a registry, and log in there with this secret.
+    MayPull {
+        secret: Option<SecretName>,
+    },
     /// The secret with which this controller logs in to a registry, for a workload or else for a job. It cannot be
     /// written down, so nothing outside the node's process can ask it.
     #[serde(skip)]

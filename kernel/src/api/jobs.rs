@@ -22,7 +22,12 @@ pub enum JobRequest {
         state: Option<JobState>,
         before: Option<JobId>,
         limit: usize,
+        /// Words that must each be in its number, name, command, key or failure.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        matching: Option<String>,
     },
+    /// Of each kind that waits for a host, the job that is next.
+    Waiting,
     Logs {
         job: JobId,
         fence: Fence,

@@ -10,6 +10,7 @@ mod images;
 mod jobs;
 mod local;
 mod nodes;
+mod operators;
 mod packages;
 mod peers;
 mod placement;
@@ -37,6 +38,7 @@ pub use images::{FoundImage, ImageInfo, ImageRequest};
 pub use jobs::{ClaimInfo, JobInfo, JobPhase, JobRequest, JobState, QueueInfo};
 pub use local::{ControllerLink, LocalInfo};
 pub use nodes::{Capacity, Health, NodeInfo, NodeVitals, Role, Status};
+pub use operators::{ExecOrder, OperatorInfo, OperatorRequest, OperatorState, Terminal};
 pub use packages::{BlobRequest, PackageInfo, PackageRequest, Revocations};
 pub use peers::{PeerFailure, PeerInfo, SyncReport, TierChange};
 pub use placement::{
@@ -50,4 +52,6 @@ pub use secrets::{DataKeyInfo, NewSecret, SecretInfo, SecretReceipt, SecretReque
 pub use services::{Endpoint, IngressInfo};
 pub use state::{StateInfo, StateRequest};
 pub use volumes::{SnapshotInfo, SnapshotRequest, SnapshotState, VolumeInfo, VolumeRequest, VolumeState};
-pub use workloads::{Applied, InstanceInfo, InstanceState, WorkloadChange, WorkloadInfo, WorkloadState};
+pub use workloads::{
+    Applied, InstanceInfo, InstanceState, RevisionInfo, WorkloadChange, WorkloadInfo, WorkloadState,
+};

@@ -20,6 +20,9 @@ pub struct NodeInfo {
     pub role: Role,
     /// How far it is trusted.
     pub tier: Tier,
+    /// It is `discovered` because the operator took its trust away.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub demoted: bool,
     /// What was decided about it.
     pub status: Status,
     /// What its heartbeats show.

@@ -20,6 +20,9 @@ pub struct PeerInfo {
     pub invited: bool,
     /// Why it could not be learned.
     pub problem: Option<Error>,
+    /// With a `key-mismatch`, the key that answers at the address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub answered: Option<NodeId>,
 }
 
 fn as_hex<S: serde::Serializer>(key: &Option<NodeId>, serializer: S) -> Result<S::Ok, S::Error> {

@@ -14,9 +14,12 @@ pub struct Principal {
     pub name: String,
     #[n(1)]
     pub permission: Permission,
-    /// Absent for an operator on a controller's own machine.
+    /// Absent for an operator.
     #[n(2)]
     pub origin: Option<Remote>,
+    /// The key of a remote operator. The ledger has its name and its role, in place of those above.
+    #[n(3)]
+    pub operator: Option<NodeId>,
 }
 
 /// A caller on another machine than the controller's, or one that is running work. The leader looks up what it may do.
@@ -56,7 +59,11 @@ pub struct Needs {
 impl Principal {
     /// The application that links Moorline, and whoever may open the admin socket.
     pub fn administrator(name: impl Into<String>) -> Self {
-        Self { name: name.into(), permission: Permission::Administer, origin: None }
+        Self { name: name.into(), permission: Permission::Administer, origin: None, operator: None }
+    }
+
+    pub fn operator(key: NodeId) -> Self {
+        Self { operator: Some(key), ..Self::administrator(key.to_string()) }
     }
 
     pub fn remote(origin: Remote) -> Self {
@@ -64,7 +71,7 @@ impl Principal {
             Some(fence) => format!("instance {fence}"),
             None => format!("application on {}", origin.machine),
         };
-        Self { name, permission: Permission::Operate, origin: Some(origin) }
+        Self { name, permission: Permission::Operate, origin: Some(origin), operator: None }
     }
 
     pub fn check(&self, needs: Needs) -> Result<(), Error> {

@@ -1,21 +1,22 @@
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::{
     AdmissionRequest, Applied, AppliedSchedule, AuditCheck, AuditRecord, BackupPage, BlobRequest,
-    ControllerInfo, CutoverInfo, CutoverRequest, DataKeyInfo, Endpoint, Explanation, FederationInfo,
-    FoundImage, ImageInfo, ImageRequest, IngressInfo, InstanceInfo, InvitationInfo, JobInfo, JobRequest,
-    JoinInfo, JoinToken, LocalInfo, Move, Needs, NodeInfo, PackageInfo, PackageRequest, PeerInfo, Permission,
-    QueueInfo, Revocations, ScheduleInfo, ScheduleRequest, SecretInfo, SecretRequest, SnapshotInfo,
-    SnapshotRequest, StateInfo, StateRequest, SyncReport, TrustBundle, VolumeInfo, VolumeRequest,
-    WorkloadInfo,
+    ControllerInfo, CutoverInfo, CutoverRequest, DataKeyInfo, Endpoint, ExecOrder, Explanation,
+    FederationInfo, FoundImage, ImageInfo, ImageRequest, IngressInfo, InstanceInfo, InvitationInfo, JobInfo,
+    JobRequest, JoinInfo, JoinToken, LocalInfo, Move, Needs, NodeInfo, OperatorInfo, OperatorRequest,
+    PackageInfo, PackageRequest, PeerInfo, Permission, QueueInfo, RevisionInfo, Revocations, ScheduleInfo,
+    ScheduleRequest, SecretInfo, SecretRequest, SnapshotInfo, SnapshotRequest, StateInfo, StateRequest,
+    SyncReport, TrustBundle, VolumeInfo, VolumeRequest, WorkloadInfo,
 };
 use crate::base::{Addr, Name, NodeId, Plain};
 use crate::format::numbered;
 use crate::model::{
-    ApplyTerms, Blob, Fence, Found, Hold, JobId, Labels, Layer, LogChunk, Payload, PeerEntry, Replicas,
-    Revision, Selector, Spec, Tier, Timing, Version, Written,
+    ApplyTerms, Blob, Contacts, Fence, Found, Hold, JobId, Labels, Layer, LogChunk, Payload, PeerEntry,
+    Replicas, Revision, Selector, Spec, Tier, Timing, Version, VolumeId, Written,
 };
 
 /// Where a `node` is a string, it is a name, an id, or an unambiguous part of an id.
@@ -68,6 +69,7 @@ pub enum Request {
         node: String,
     },
     Admission(AdmissionRequest),
+    Operator(OperatorRequest),
     Secret(SecretRequest),
     Volume(VolumeRequest),
     Snapshot(SnapshotRequest),
@@ -124,6 +126,22 @@ pub enum Request {
     Rollback {
         workload: Name,
     },
+    Restart {
+        workload: Name,
+        replica: Option<u32>,
+    },
+    Promote {
+        workload: Name,
+    },
+    History(Name),
+    /// Records the command, which the controller that was asked then passes to the instance's host.
+    Exec(ExecOrder),
+    /// Whether the caller may open a stream to the workload, or call its actors.
+    MayReach(Name),
+    /// Whether it may have a snapshot of the volume as a tar file.
+    MayExport(Name),
+    /// Whether it may send the tar file for this copy.
+    MayImport(VolumeId),
     /// Without a replica, the first that waits, or else the first.
     Explain {
         workload: Name,
@@ -222,6 +240,7 @@ impl Request {
         use AdmissionRequest as Join;
         use CutoverRequest as Cutover;
         use JobRequest as Job;
+        use OperatorRequest as Operator;
         use PackageRequest as Package;
         use Permission::{Administer, Operate, View};
         use ScheduleRequest as Schedule;
@@ -247,13 +266,22 @@ impl Request {
             | Self::Audit { .. }
             | Self::VerifyAudit
             | Self::Controllers
+            | Self::History(_)
+            | Self::Operator(Operator::List | Operator::Whoami | Operator::Contacts)
             | Self::Admission(Join::Invitations | Join::Policy | Join::Export { .. } | Join::Federations)
             | Self::Secret(Secret::List | Secret::Show(_) | Secret::DataKey)
             | Self::Addresses(_)
             | Self::Volume(Volume::List { .. } | Volume::Removed)
             | Self::Snapshot(Snapshot::List { .. })
             | Self::Cutover(Cutover::List { .. })
-            | Self::Job(Job::Show(_) | Job::Await(_) | Job::List { .. } | Job::Logs { .. } | Job::Queue)
+            | Self::Job(
+                Job::Show(_)
+                | Job::Await(_)
+                | Job::List { .. }
+                | Job::Logs { .. }
+                | Job::Queue
+                | Job::Waiting,
+            )
             | Self::Schedule(Schedule::List { .. })
             | Self::State(StateRequest::List)
             | Self::Blob(
@@ -261,6 +289,8 @@ impl Request {
             )
             | Self::Image(ImageRequest::List)
             | Self::Package(Package::List | Package::Revocations) => reads(View),
+            // It changes nothing but the caller's own key.
+            Self::Operator(Operator::Login(_)) => writes(View),
             Self::Apply { dry_run, .. } | Self::Rebalance { dry_run, .. } => {
                 Needs { permission: Operate, writes: !dry_run }
             }
@@ -269,6 +299,10 @@ impl Request {
             | Self::Start { .. }
             | Self::Unload { .. }
             | Self::Rollback { .. }
+            | Self::Restart { .. }
+            | Self::Promote { .. }
+            | Self::Exec(_)
+            | Self::Secret(Secret::Set(_) | Secret::Remove { .. })
             | Self::Volume(
                 Volume::Create { .. }
                 | Volume::Move { .. }
@@ -285,10 +319,18 @@ impl Request {
             )
             | Self::State(StateRequest::Write { .. } | StateRequest::Remove(_))
             | Self::Blob(BlobRequest::Stock(_)) => writes(Operate),
-            // These show variables, and values.
+            // These show variables and values, or lead to them.
             Self::Definition(_)
             | Self::State(StateRequest::Read { .. })
-            | Self::Image(ImageRequest::Find(_) | ImageRequest::Layers(_)) => reads(Operate),
+            | Self::MayReach(_)
+            | Self::MayExport(_)
+            | Self::MayImport(_)
+            | Self::Image(
+                ImageRequest::Find(_)
+                | ImageRequest::Layers(_)
+                | ImageRequest::Architectures
+                | ImageRequest::MayPull { .. },
+            ) => reads(Operate),
             // These change nothing, but what they return lets its holder in.
             Self::Backup
             | Self::Image(ImageRequest::Login { .. })
@@ -325,7 +367,8 @@ impl Request {
             | Self::Admission(
                 Join::NewSecret { .. } | Join::WipeSecret | Join::Import { .. } | Join::Unfederate(_),
             )
-            | Self::Secret(Secret::Set(_) | Secret::Remove { .. } | Secret::Rotate)
+            | Self::Secret(Secret::Rotate)
+            | Self::Operator(Operator::Invite { .. } | Operator::Revoke(_))
             | Self::Job(Job::SetLimits { .. })
             | Self::Package(Package::Revoke(_) | Package::RevokeFiles { .. }) => writes(Administer),
         }
@@ -358,6 +401,12 @@ pub enum Reply {
     AuditChecked(AuditCheck),
     Controllers(Vec<ControllerInfo>),
     Token(JoinToken),
+    /// That of the instance in which a command is to run.
+    Host(NodeId),
+    Operators(Vec<OperatorInfo>),
+    Contacts(Contacts),
+    History(Vec<RevisionInfo>),
+    Architectures(BTreeSet<Name>),
     Invitation(InvitationInfo),
     Invitations(Vec<InvitationInfo>),
     Join(JoinInfo),

@@ -41,6 +41,8 @@ words! {
         Updated = "updated",
         /// Nothing.
         Unchanged = "unchanged",
+/// Its set no longer has it, so it was unloaded.
+Removed = "removed",
     }
 }
 
@@ -83,7 +85,31 @@ words! {
         Stopping = "stopping",
         /// It was stopped, and nothing of it runs on a host that is in reach.
         Stopped = "stopped",
+/// Its canaries are ready, and the other replicas wait for `promote` or `rollback`.
+Held = "held",
     }
+}
+
+/// One of a workload's latest revisions.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RevisionInfo {
+    /// Its number.
+    pub revision: u32,
+    /// When it was made, by the leader's clock, in milliseconds since 1970. Release 1 did not note that, nor what follows.
+    pub time_ms: Option<u64>,
+    /// Who made it.
+    pub actor: Option<String>,
+    /// `apply`, `restart` or `secret`.
+    pub cause: Option<String>,
+    /// The keys in which it differs from the revision that it replaced.
+    pub changed: Vec<String>,
+    /// Whether the workload is at this revision.
+    pub current: bool,
+    /// Whether `rollback` would go to it.
+    pub rollback_target: bool,
+    /// Why it was rolled back by itself.
+    pub failure: Option<String>,
 }
 
 /// One replica on one host, or a replica that waits for a host.
@@ -106,8 +132,11 @@ pub struct InstanceInfo {
     pub fence: Option<Fence>,
     /// The revision of the workload that it was made from.
     pub revision: u32,
-    /// How often its host has restarted it.
+    /// How often it has been restarted, with the restarts of those that it replaced because they kept failing.
     pub restarts: u32,
+    /// How the last of those runs ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_exit: Option<String>,
     /// The cores that a running process has lately used, with its descendants.
     #[serde(default)]
     pub cpu: Option<f64>,
@@ -121,7 +150,7 @@ pub struct InstanceInfo {
     pub ports: BTreeMap<String, u16>,
     /// The ids of the devices that it holds, whole or in part.
     pub gpus: Vec<String>,
-    /// Why it waits, restarts, stops or ended.
+    /// Why it waits, restarts, stops or ended, or has had to be restarted.
     pub reason: Option<String>,
 }
 

@@ -69,6 +69,16 @@ pub enum AuditCommand {
     },
     #[n(1)]
     Checkpoint(#[n(0)] Checkpoint),
+    /// The caller is about to run this command inside that instance.
+    #[n(2)]
+    Exec {
+        #[n(0)]
+        subject: String,
+        #[n(1)]
+        command: String,
+        #[n(2)]
+        host: NodeId,
+    },
 }
 
 /// The newest link, kept apart from the records so that a cut-off tail shows.
@@ -178,6 +188,9 @@ impl Audit {
         match command {
             AuditCommand::Refused { subject, detail } => {
                 step.record("refuse", &subject, Detail::Quoted(detail))
+            }
+            AuditCommand::Exec { subject, command, .. } => {
+                step.record("exec", &subject, Detail::Quoted(command))
             }
             AuditCommand::Checkpoint(checkpoint) => {
                 self.checkpoints.insert(checkpoint.seq, checkpoint);

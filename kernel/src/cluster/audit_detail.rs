@@ -8,8 +8,8 @@ use minicbor::{Decode, Encode};
 use crate::api::CutoverState;
 use crate::base::{ClusterId, Digest, Name, NodeId, units};
 use crate::model::{
-    Cause, Fence, JoinPolicy, Outcome, PeerEntry, Presence, Replicas, Revocation, Tier, Timing, TokenId,
-    Version,
+    Cause, Fence, JobId, JoinPolicy, OperatorRole, Outcome, PeerEntry, Presence, Replicas, Revocation, Tier,
+    Timing, TokenId, Version,
 };
 
 /// The bytes of a list's items that a record keeps. They are hashed, so this can never change.
@@ -243,6 +243,22 @@ pub enum Detail {
     Retired,
     #[n(59)]
     RetirementForgotten,
+    #[n(60)]
+    Operator {
+        #[n(0)]
+        role: OperatorRole,
+        #[n(1)]
+        prefix: Option<Name>,
+        #[n(2)]
+        key: NodeId,
+    },
+    /// A job that precedes an update.
+    #[n(61)]
+    Job(#[n(0)] JobId),
+    #[n(62)]
+    Revision(#[n(0)] u32),
+    #[n(63)]
+    Instance(#[n(0)] Fence),
 }
 
 /// The names are those of hosts.
@@ -474,6 +490,13 @@ impl fmt::Display for Detail {
             Self::CutoverStarted(revision) => write!(f, "started, at revision {revision}"),
             Self::CutoverAdvanced { state, hosts } => write!(f, "{state}, on the evidence of {hosts} hosts"),
             Self::Retiring { lost } => write!(f, "retiring, as {}", if *lost { "lost" } else { "withdrawn" }),
+            Self::Operator { role, prefix: None, key } => write!(f, "role {role}, key {key}"),
+            Self::Operator { role, prefix: Some(prefix), key } => {
+                write!(f, "role {role} for {prefix}*, key {key}")
+            }
+            Self::Job(job) => write!(f, "job {job}"),
+            Self::Revision(revision) => write!(f, "revision {revision}"),
+            Self::Instance(fence) => write!(f, "fence {fence}"),
             Self::Retired => f.write_str("retired"),
             Self::RetirementForgotten => f.write_str("its record is deleted"),
         }

@@ -143,8 +143,12 @@ impl Calls {
         seq: u64,
     ) -> Option<Due> {
         let floor = self.writes.first().copied().unwrap_or(seq);
-        let caller = Caller { node: io.me, call: CallKey { boot: self.boot, seq, floor } };
         let call = self.pending.get_mut(&seq).expect("it has a timer");
+        let caller = Caller {
+            node: io.me,
+            call: CallKey { boot: self.boot, seq, floor },
+            operator: call.principal.operator,
+        };
         let leaderless = matches!(self.route, Route::Nowhere | Route::Soon);
         let deadline = match self.route {
             Route::Nowhere => call.deadline.min(self.routed_since + limits::LEADERLESS),

@@ -38,6 +38,7 @@ pub(crate) enum Change {
     Peers,
     Node(NodeId),
     Timing,
+    Operators,
     Workload(Name),
     /// The text of its config files has changed, with no new revision.
     Reload(Name),

@@ -17,7 +17,7 @@ use super::requests::Action;
 use super::seats;
 use super::trust::TrustWork;
 use super::volumes::VolumeWork;
-use super::{assignments, grants, joins, recovery};
+use super::{assignments, gates, grants, joins, recovery, roles};
 use crate::api::{BlobRequest, Event, Principal, Reply, Request};
 use crate::base::{Entropy, Error, ErrorCode, Identity, Instant, Name, NodeId, clip};
 use crate::cluster::{
@@ -398,7 +398,16 @@ impl Leader {
         if let Request::Blob(BlobRequest::Stock(blobs)) = &request {
             self.jobs.spare(blobs);
         }
-        let actor = clip(&principal.name, limits::TEXT_BYTES);
+        let actor = match caller.operator {
+            Some(key) => roles::authorize(ledger, io.wall_ms, key, &request),
+            None => Ok(clip(&principal.name, limits::TEXT_BYTES)),
+        };
+        let actor = match (actor, ledger.receipts.get(caller.call)) {
+            (Ok(actor), _) => actor,
+            // The call itself may be what has ended the caller's access.
+            (Err(_), Some(result)) => return io.answer(caller, result.clone()),
+            (Err(error), None) => return self.quorum.answer(caller, Err(error)),
+        };
         let stale = matches!(request, Request::Stale(_));
         let readiness = Readiness {
             stalled: self.stalled.as_ref(),
@@ -573,6 +582,7 @@ impl Leader {
                     );
                 }
                 Change::Blob(blob) => self.jobs.on_blob(ledger, blob),
+                Change::Operators => {}
             }
         }
         if !rows.is_empty() && ledger.cluster.version.epoch > 0 {
@@ -634,6 +644,7 @@ impl Leader {
             let schedule = self.scheduler.view(&self.fleet, true);
             plan.extend(self.returns.plan(io.now, ledger, &self.fleet, &schedule));
             plan.extend(self.balancer.plan(io.now, ledger, &self.fleet, &schedule));
+            plan.extend(gates::plan(ledger, &schedule));
         }
         // Placements are judged against the rows as they are now, so they precede changes to them.
         plan.extend(self.fleet.unrecorded(&ledger.nodes, io.me).into_iter().map(Command::Node));

@@ -25,6 +25,7 @@ impl LogReads {
         if let Some(&(call, ..)) = self.0.get(&read).filter(|(_, host, _)| *host == from) {
             self.0.remove(&read);
             chunk.bytes.truncate(limits::LOG_CHUNK_BYTES);
+            chunk.marks.take_if(|marks| marks.len() > LogChunk::MARKS);
             io.answer(call, Ok(Reply::Logs(chunk)));
         }
     }

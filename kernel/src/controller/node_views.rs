@@ -149,6 +149,7 @@ fn node_info(reader: &Reader, id: NodeId, failing: &BTreeMap<NodeId, String>) ->
             Some(NodeKind::Host) | None => Role::Host,
         },
         tier: row.map_or(Tier::Discovered, |row| row.tier),
+        demoted: row.is_some_and(|row| row.tier == Tier::Discovered),
         status: row.map_or(Status::Online, |row| row.status()),
         health: match row {
             // Until its description is in the ledger, it has neither its name nor a use.

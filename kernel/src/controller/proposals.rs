@@ -139,7 +139,11 @@ impl Proposals {
         while commands.len() < most
             && let Some((actor, command, waiter)) = self.queue.pop_front_if(|(_, command, _)| fits(command))
         {
-            let asker = actor.map(|actor| Asker { actor, call: waiter.caller().map(|caller| caller.call) });
+            let asker = actor.map(|actor| Asker {
+                actor,
+                call: waiter.caller().map(|caller| caller.call),
+                operator: waiter.caller().and_then(|caller| caller.operator),
+            });
             commands.push((asker, command));
             waiters.push(waiter);
         }

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use super::node_views;
 use super::reader::Reader;
+use super::{exec, node_views};
 use crate::access::Credential;
 use crate::api::{BlobRequest, FoundImage, ImageRequest, JobRequest, PackageRequest, Reply, Request};
 use crate::base::{Entropy, Error, ErrorCode, Identity, NodeId};
 use crate::cluster::{Fleet, Handling, MemberChange, MemberChanges, NodeCommand, PeerControllers};
 use crate::features::admission::AdmissionCall;
 use crate::features::cutovers::Inquiries;
+use crate::features::operators;
 use crate::features::retirement::RetireCommand;
 use crate::features::secrets::Keyholder;
 use crate::features::services::{Designate, Directory};
@@ -148,6 +149,23 @@ pub(super) fn handle(
             let call = AdmissionCall { io, view, admissions: &ledger.admissions, fleet, identity };
             Action::of(call.handle(request, entropy)?, Command::Admission)
         }
+        Request::Operator(request) => Action::of(
+            operators::handle((io, view, fleet), &ledger.operators, caller.operator, request)?,
+            Command::Operator,
+        ),
+        Request::Exec(order) => Propose(Command::Audit(exec::consider(ledger, fleet, &order)?)),
+        // Whoever has come this far may.
+        Request::MayReach(_) | Request::MayExport(_) | Request::Image(ImageRequest::MayPull { .. }) => {
+            Answer(Reply::Done)
+        }
+        Request::MayImport(copy) if ledger.volumes.values().any(|row| row.id == copy) => Answer(Reply::Done),
+        Request::MayImport(_) => return Err(ErrorCode::NotFound.with("no volume waits for that tar file")),
+        Request::Image(ImageRequest::Architectures) => Answer(Reply::Architectures(ledger.architectures())),
+        Request::History(name) => Answer(Reply::History(ledger.workloads.loaded(&name)?.revisions())),
+        Request::Restart { workload: name, replica } => {
+            workload(WorkloadCommand::Restart { workload: name, replica })
+        }
+        Request::Promote { workload: name } => workload(WorkloadCommand::Promote { workload: name }),
         Request::Secret(request) => Action::of(
             reader.keyholder.handle(view, &ledger.secrets, fleet, request, entropy)?,
             Command::Secret,
@@ -272,15 +290,17 @@ pub(super) fn handle(
             validate(&specs)?;
             let version = terms.as_ref().and_then(|terms| terms.app_version.as_ref());
             version.map_or(Ok(()), |version| version.validate())?;
+            terms.as_ref().map_or(Ok(()), |terms| terms.check_set(&specs))?;
             match dry_run {
                 true => {
-                    let superseded = ledger.check_apply(&specs, force, &terms.unwrap_or_default())?;
+                    let terms = terms.unwrap_or_default();
+                    let superseded = ledger.check_apply(&specs, force, &terms)?;
                     let tried =
                         schedule.dry_run(ledger, &specs, force).into_iter().zip(ledger.remarks(&specs));
                     let applied = tried.zip(superseded).map(|((applied, remarks), superseded)| {
                         superseded.unwrap_or_else(|| remarks.add_to(applied))
                     });
-                    Answer(Reply::Applied(applied.collect()))
+                    Answer(Reply::Applied(applied.chain(ledger.pruned(&specs, &terms)).collect()))
                 }
                 false => workload(WorkloadCommand::Apply { specs, force, terms }),
             }

@@ -8,7 +8,7 @@ use super::handover::Handover;
 use super::leader::Leader;
 use super::storage::Storage;
 use super::transfers::{Fetched, Transfers};
-use super::{blob_sources, proposals, requests};
+use super::{blob_sources, proposals, requests, roles};
 use crate::api::{Event, ImageRequest, Principal, Reply, Request};
 use crate::base::{Error, ErrorCode, Identity, Instant, Name, NodeId};
 use crate::cluster::{Calls, Change, Due, Era, PING, PeerControllers, Route, deposed};
@@ -69,6 +69,7 @@ impl Controller {
         if !log_is_open {
             transfers.want(io.now);
         }
+        io.push(Effect::Operators(ledger.operators.keys()));
         Self {
             blob_replicas: BlobReplicas::new(io, &ledger.blobs, std::mem::take(&mut config.blobs)),
             peers: PeerControllers::new(io.now, config.chunk_bytes),
@@ -197,6 +198,7 @@ impl Controller {
         for change in &outcome.changes {
             match change {
                 Change::Node(node) => io.links.review([*node]),
+                Change::Operators => io.push(Effect::Operators(self.ledger.operators.keys())),
                 Change::Blob(blob) => self.blob_replicas.review(io, &self.ledger.blobs, *blob),
                 _ => {}
             }
@@ -353,10 +355,16 @@ impl Controller {
         self.transfers = Transfers::new(self.config.page_bytes);
         self.backups = Backups::new(self.config.page_bytes);
         self.ledger = fetched.ledger;
+        io.push(Effect::Operators(self.ledger.operators.keys()));
         self.blob_replicas.review_all(io, &self.ledger.blobs);
         io.journal.replace_ledger(fetched.rows);
         self.on_ledger_changed(io);
         self.store_ledger(io);
+    }
+
+    /// Judges a remote operator's request by this controller's own copy, for what does not go to the leader.
+    pub fn check_operator(&self, io: &Io, key: Option<NodeId>, request: &Request) -> Result<(), Error> {
+        key.map_or(Ok(()), |key| roles::authorize(&self.ledger, io.wall_ms, key, request).map(drop))
     }
 
     pub fn on_call(&mut self, io: &mut Io, id: CallId, principal: Principal, request: Request) {
@@ -399,10 +407,11 @@ impl Controller {
     }
 
     fn read_own_copy(&mut self, io: &mut Io, caller: Caller, request: Request) -> Result<Reply, Error> {
+        if !self.ledger.is_founded() {
+            return Err(ErrorCode::NoQuorum.with("this controller has no ledger yet"));
+        }
+        self.check_operator(io, caller.operator, &request)?;
         match request {
-            _ if !self.ledger.is_founded() => {
-                Err(ErrorCode::NoQuorum.with("this controller has no ledger yet"))
-            }
             Request::Stale(request) => self.read_own_copy(io, caller, *request),
             Request::Backup => self.backups.begin(io, &mut self.ledger),
             request => {

@@ -8,6 +8,7 @@ pub(crate) mod blobs;
 pub(crate) mod cutovers;
 pub(crate) mod formation;
 pub(crate) mod jobs;
+pub(crate) mod operators;
 pub(crate) mod packages;
 pub(crate) mod retirement;
 pub(crate) mod schedules;

@@ -52,6 +52,8 @@ pub enum TableId {
     StateWriters = 0x4027,
     StateKeys = 0x4028,
     StateEntries = 0x4029,
+    Operators = 0x402a,
+    BeforeJobs = 0x402b,
 
     Enrolments = 0x8001,
     HostInstances = 0x8002,

@@ -3,11 +3,11 @@
 use super::command::{Body, Command, Entry};
 use super::state::Ledger;
 use super::tiers::set_tier;
-use super::{controllers, execution, recovery, removal, schedules, secrets, tiers, volumes};
+use super::{controllers, execution, gates, recovery, removal, schedules, secrets, tiers, volumes};
 use crate::api::{Event, Reply};
-use crate::base::Error;
 use crate::base::codec::DecodeError;
-use crate::cluster::{Change, Detail, Hashing, Leadership, NodeCommand, Step};
+use crate::base::{Error, NodeId};
+use crate::cluster::{AuditCommand, Change, Detail, Hashing, Leadership, NodeCommand, Step};
 use crate::features::admission::AdmissionCommand;
 use crate::features::state::Owners;
 use crate::model::{CallKey, Hold, Presence, Revocation};
@@ -41,12 +41,13 @@ pub(crate) fn apply(ledger: &mut Ledger, index: u64, bytes: &[u8]) -> Result<Ent
             cluster.leadership.seq = seq;
             for (asker, command) in commands {
                 let call = asker.as_ref().and_then(|asker| asker.call);
+                let operator = asker.as_ref().and_then(|asker| asker.operator);
                 match asker {
                     Some(asker) => step.actor = asker.actor,
                     None => "leader".clone_into(&mut step.actor),
                 }
                 step.cluster = *ledger.cluster;
-                replies.push(run_once(ledger, &mut step, call, command));
+                replies.push(run_once(ledger, &mut step, (call, operator), command));
                 ledger.audit.append(&mut step, hashing);
             }
         }
@@ -58,12 +59,13 @@ pub(crate) fn apply(ledger: &mut Ledger, index: u64, bytes: &[u8]) -> Result<Ent
 fn run_once(
     ledger: &mut Ledger,
     step: &mut Step,
-    call: Option<CallKey>,
+    (call, operator): (Option<CallKey>, Option<NodeId>),
     command: Command,
 ) -> Result<Reply, Error> {
     let Some(call) = call else { return run(ledger, step, command) };
     ledger.receipts.settled(call).unwrap_or_else(|| {
-        let result = run(ledger, step, command);
+        let has_access = operator.map_or(Ok(()), |key| ledger.operators.grant(key, step.time_ms).map(drop));
+        let result = has_access.and_then(|()| run(ledger, step, command));
         ledger.receipts.keep(call, step.cluster.version, result.clone());
         result
     })
@@ -90,6 +92,8 @@ fn run(ledger: &mut Ledger, step: &mut Step, command: Command) -> Result<Reply, 
         Command::Volume(command) => ("volume", volumes::run_volume(ledger, step, command).map(done)),
         Command::Snapshot(command) => ("snapshot", volumes::run_snapshot(ledger, step, command)),
         Command::Schedule(command) => ("schedule", schedules::run(ledger, step, command)),
+        Command::Operator(command) => ("operator", ledger.operators.run(step, command)),
+        Command::Gate(name, command) => ("workload", gates::run(ledger, step, &name, command).map(done)),
         Command::Admit(node) => ("admission", tiers::admit_member(ledger, step, node).map(done)),
         Command::Retire(command) => ("retire", removal::run_retire(ledger, step, command).map(done)),
         Command::Cutover(name, command) => {
@@ -116,8 +120,10 @@ fn run(ledger: &mut Ledger, step: &mut Step, command: Command) -> Result<Reply, 
             );
         }
         Command::Audit(command) => {
+            let reply =
+                if let AuditCommand::Exec { host, .. } = command { Reply::Host(host) } else { Reply::Done };
             ledger.audit.run(step, command);
-            return Ok(Reply::Done);
+            return Ok(reply);
         }
         Command::Tick { passed, finished_jobs } => {
             let uptime = step.cluster.uptime() + passed;

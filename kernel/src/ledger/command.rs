@@ -11,6 +11,7 @@ use crate::features::admission::AdmissionCommand;
 use crate::features::blobs::BlobCommand;
 use crate::features::cutovers::CutoverCommand;
 use crate::features::jobs::JobCommand;
+use crate::features::operators::OperatorCommand;
 use crate::features::retirement::RetireCommand;
 use crate::features::schedules::ScheduleCommand;
 use crate::features::secrets::SecretCommand;
@@ -18,7 +19,7 @@ use crate::features::services::Designate;
 use crate::features::state::StateCommand;
 use crate::features::trust::TrustCommand;
 use crate::features::volumes::{SnapshotCommand, VolumeCommand};
-use crate::features::workloads::{InstanceCommand, WorkloadCommand};
+use crate::features::workloads::{GateCommand, InstanceCommand, WorkloadCommand};
 use crate::format::{Level, numbered, release_1};
 use crate::model::{CallKey, Fence, Revocation, Slice, Spec, Version};
 
@@ -64,6 +65,9 @@ pub struct Asker {
     pub actor: String,
     #[n(1)]
     pub call: Option<CallKey>,
+    /// The key of a remote operator, whose access may have ended since the leader looked.
+    #[n(2)]
+    pub operator: Option<NodeId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -141,6 +145,10 @@ pub enum Command {
     Admit(#[n(0)] NodeId),
     #[n(22)]
     State(#[n(0)] StateCommand),
+    #[n(23)]
+    Operator(#[n(0)] OperatorCommand),
+    #[n(24)]
+    Gate(#[n(0)] Name, #[n(1)] GateCommand),
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
@@ -207,6 +215,8 @@ impl Command {
             | Self::Schedule(_)
             | Self::Admit(_)
             | Self::State(_)
+            | Self::Operator(_)
+            | Self::Gate(..)
             | Self::Tick { .. }
             | Self::RaiseLevel(_) => None,
         };

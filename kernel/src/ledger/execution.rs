@@ -24,7 +24,7 @@ pub(super) fn run_workload(
     step: &mut Step,
     command: WorkloadCommand,
 ) -> Result<Reply, Error> {
-    let Ledger { workloads, instances, ingress, packages, .. } = ledger;
+    let Ledger { workloads, instances, packages, .. } = ledger;
     match command {
         WorkloadCommand::Apply { specs, force, terms } => {
             return apply_specs(ledger, step, specs, force, terms.unwrap_or_default());
@@ -34,15 +34,11 @@ pub(super) fn run_workload(
         }
         WorkloadCommand::Stop { workload } => workloads.stop(step, instances, &workload)?,
         WorkloadCommand::Start { workload } => workloads.start(step, instances, &workload)?,
-        WorkloadCommand::Unload { workload } => {
-            workloads.loaded(&workload)?;
-            instances.stop_all(step, &workload, Cause::Unloaded);
-            // A later workload of that name is not the one that the operator looked at.
-            if ingress.is(&workload) {
-                ingress.set(step, None);
-            }
-            workloads.unload(step, instances, &workload)?;
+        WorkloadCommand::Unload { workload } => unload(ledger, step, &workload)?,
+        WorkloadCommand::Restart { workload, replica } => {
+            workloads.restart(step, instances, &workload, replica)?
         }
+        WorkloadCommand::Promote { workload } => workloads.promote(step, instances, &workload)?,
         WorkloadCommand::Rollback { workload } => {
             let previous = workloads.previous(&workload)?;
             packages.check(&workloads[&workload].templates[&previous])?;
@@ -56,6 +52,16 @@ pub(super) fn run_workload(
         }
     }
     Ok(Reply::Done)
+}
+
+fn unload(ledger: &mut Ledger, step: &mut Step, workload: &Name) -> Result<(), Error> {
+    ledger.workloads.loaded(workload)?;
+    ledger.instances.stop_all(step, workload, Cause::Unloaded);
+    // A later workload of that name is not the one that the operator looked at.
+    if ledger.ingress.is(workload) {
+        ledger.ingress.set(step, None);
+    }
+    ledger.workloads.unload(step, &mut ledger.instances, workload)
 }
 
 fn apply_specs(
@@ -74,15 +80,21 @@ fn apply_specs(
         }
     }
     let remarks = ledger.remarks(&specs);
+    let pruned = ledger.pruned(&specs, &terms);
     let applied = specs.into_iter().zip(remarks).zip(superseded).map(|((spec, remarks), superseded)| {
         superseded.unwrap_or_else(|| {
             let name = spec.name.clone();
             let applied = ledger.workloads.apply(step, &mut ledger.instances, spec, force);
-            ledger.workloads.note_applier(&name, terms.app_version.as_ref());
+            ledger.workloads.note_applier(&name, &terms);
             remarks.add_to(applied)
         })
     });
-    Ok(Reply::Applied(applied.collect()))
+    let mut applied: Vec<_> = applied.collect();
+    for one in pruned {
+        unload(ledger, step, &Name::lossy(&one.workload))?;
+        applied.push(one);
+    }
+    Ok(Reply::Applied(applied))
 }
 
 pub(super) fn run_instance(
@@ -103,6 +115,7 @@ pub(super) fn run_instance(
         InstanceCommand::Move(moves) => {
             return Ok(Reply::Moves(ledger.instances.mark_moves(step, &ledger.nodes, &moves)));
         }
+        InstanceCommand::NoteFailures(fence, failures) => ledger.instances.note_failures(fence, failures),
         InstanceCommand::Stay(fence) => ledger.instances.cancel_move(step, fence),
     }
     Ok(Reply::Done)
@@ -111,17 +124,17 @@ pub(super) fn run_instance(
 fn place(ledger: &mut Ledger, step: &mut Step, fence: Fence, mut row: InstanceRow) -> Result<(), Error> {
     let workload = ledger.workloads.loaded(&row.workload)?;
     let node = ledger.nodes.known(row.node)?;
-    let template = workload.template().clone();
     let refuse = |why: &str| {
         Err(ErrorCode::Conflict
             .with(format!("cannot place {}/{} on {}: {why}", row.workload, row.replica, node.name)))
     };
     if workload.goal != Goal::Running
-        || workload.revision != row.revision
+        || workload.revision_for(row.replica) != Some(row.revision)
         || fence <= ledger.cluster.last_fence
     {
         return refuse("the decision is out of date");
     }
+    let template = workload.templates[&row.revision].clone();
     let Some(facts) = node.facts.as_ref().filter(|_| node.admits(template.min_tier())) else {
         return refuse("its tier or status does not allow it");
     };
@@ -151,6 +164,7 @@ fn place(ledger: &mut Ledger, step: &mut Step, fence: Fence, mut row: InstanceRo
     row.lease = template.exclusive.then(|| template.lease.unwrap_or(ledger.cluster.timing.lease));
     // Every instance shares its workload's copy of the name.
     row.workload = workload.spec.name.clone();
+    row.failures = ledger.instances.failures_before(&row);
     ledger.cluster.edit().last_fence = fence;
     for volume in &template.volumes {
         if !ledger.volumes.contains_key(volume) {

@@ -9,6 +9,7 @@ mod children;
 mod command;
 mod controllers;
 mod execution;
+mod gates;
 mod queries;
 mod recovery;
 mod removal;
@@ -36,6 +37,7 @@ pub use crate::features::admission::{AdmissionCommand, Federation};
 pub use crate::features::blobs::BlobCommand;
 pub use crate::features::cutovers::{CutoverCommand, Destination};
 pub use crate::features::jobs::{JobCommand, JobStage};
+pub use crate::features::operators::{Grant as OperatorGrant, OperatorCommand};
 pub use crate::features::retirement::RetireCommand;
 pub use crate::features::schedules::ScheduleCommand;
 pub use crate::features::secrets::{RotationCommand, SecretCommand, SecretWrite, Slot};
@@ -43,5 +45,7 @@ pub use crate::features::services::Designate;
 pub use crate::features::state::StateCommand;
 pub use crate::features::trust::TrustCommand;
 pub use crate::features::volumes::{Fate, Grant, SnapshotCommand, SnapshotStage, Stage, VolumeCommand};
-pub use crate::features::workloads::{Goal, InstanceCommand, Phase, WorkloadCommand, WorkloadRow};
+pub use crate::features::workloads::{
+    BeforeJob, Gate, GateCommand, Goal, InstanceCommand, Phase, WorkloadCommand, WorkloadRow,
+};
 pub use crate::model::{CallKey, Caller, Cause, Hold, Row, Subject};

@@ -26,7 +26,7 @@ pub(crate) struct Remarks {
 impl Remarks {
     pub fn add_to(self, applied: Applied) -> Applied {
         let Self { warnings, new_volumes, unused_volumes } = self;
-        Applied { warnings, new_volumes, unused_volumes, ..applied }
+        Applied { warnings: [applied.warnings, warnings].concat(), new_volumes, unused_volumes, ..applied }
     }
 }
 
@@ -110,6 +110,7 @@ impl Ledger {
         terms: &ApplyTerms,
     ) -> Result<Vec<Option<Applied>>, Error> {
         self.workloads.check_revisions(terms)?;
+        self.workloads.check_order(specs)?;
         let new = specs.iter().filter(|spec| !self.workloads.contains_key(&spec.name)).count();
         if self.workloads.len() + new > limits::WORKLOADS {
             return Err(
@@ -128,6 +129,26 @@ impl Ledger {
             Ok(superseded)
         };
         specs.iter().map(check).collect()
+    }
+
+    /// The workloads of the set that are not among `specs`, if it is to be pruned. Their volumes stay.
+    pub(crate) fn pruned(&self, specs: &[Spec], terms: &ApplyTerms) -> Vec<Applied> {
+        let Some(set) = terms.set.as_ref().filter(|_| terms.prune == Some(true)) else { return Vec::new() };
+        let kept = BTreeSet::from_iter(specs.iter().map(|spec| &spec.name));
+        let removed = |name: &Name| {
+            let row = &self.workloads[name];
+            let is_left = |volume: &&Name| {
+                self.volumes.contains_key(*volume)
+                    && specs.iter().all(|spec| !spec.template.volumes.contains(*volume))
+            };
+            Applied {
+                change: WorkloadChange::Removed,
+                warnings: Vec::new(),
+                unused_volumes: row.template().volumes.iter().filter(is_left).map(Name::to_string).collect(),
+                ..self.workloads.preview_apply(&row.spec, false)
+            }
+        };
+        self.workloads.members_of(set).filter(|name| !kept.contains(name)).map(removed).collect()
     }
 
     pub(crate) fn remarks(&self, specs: &[Spec]) -> Vec<Remarks> {
@@ -167,6 +188,17 @@ impl Ledger {
                     .connects_to
                     .iter()
                     .filter_map(doubt)
+                    .chain(
+                        spec.after
+                            .iter()
+                            .flatten()
+                            .filter(|other| {
+                                !batch.contains_key(other) && self.workloads.loaded(other).is_err()
+                            })
+                            .map(|other| {
+                                format!("it starts after `{other}`, but there is no such workload yet")
+                            }),
+                    )
                     .chain(self.nodes.lacking(template))
                     .chain(template.container().into_iter().flat_map(|container| container.unkept()))
                     .chain(waits.map(|why| format!("it waits, since {why}")))

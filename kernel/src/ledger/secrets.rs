@@ -10,7 +10,7 @@ use crate::api::{Reply, SecretInfo};
 use crate::base::{Encrypted, Error, ErrorCode};
 use crate::cluster::{Change, Step};
 use crate::features::secrets::{RotationCommand, SecretCommand, SecretWrite, Slot};
-use crate::features::workloads::Goal;
+use crate::features::workloads::{Goal, Reason};
 
 pub(super) fn run(ledger: &mut Ledger, step: &mut Step, command: SecretCommand) -> Result<Reply, Error> {
     match command {
@@ -53,7 +53,7 @@ fn write(ledger: &mut Ledger, step: &mut Step, writes: Vec<SecretWrite>) -> Resu
     step.changes.extend(narrows.then_some(Change::Entitlements(None)));
     for workload in ledger.workloads.naming(&rolling) {
         if ledger.workloads[&workload].goal == Goal::Running {
-            ledger.workloads.roll(step, &mut ledger.instances, &workload);
+            ledger.workloads.roll(step, &mut ledger.instances, &workload, Reason::Secret);
         }
     }
     step.changes.extend(ledger.workloads.naming(&names).into_iter().map(Change::Workload));

@@ -7,6 +7,7 @@ use crate::features::admission::Admissions;
 use crate::features::blobs::{BlobView, Blobs};
 use crate::features::cutovers::Cutovers;
 use crate::features::jobs::Jobs;
+use crate::features::operators::Operators;
 use crate::features::packages::Packages;
 use crate::features::retirement::Retirements;
 use crate::features::schedules::Schedules;
@@ -44,6 +45,7 @@ pub struct Ledger {
     pub blobs: Blobs,
     pub packages: Packages,
     pub state: StateStore,
+    pub operators: Operators,
 }
 
 impl Ledger {
@@ -70,6 +72,7 @@ impl Ledger {
             blobs: Blobs::new(),
             packages: Packages::new(),
             state: StateStore::new(),
+            operators: Operators::new(),
         }
     }
 
@@ -98,6 +101,7 @@ impl Ledger {
             blobs,
             packages,
             state,
+            operators,
         } = self;
         [cluster as &mut dyn Rows]
             .into_iter()
@@ -120,6 +124,7 @@ impl Ledger {
             .chain(blobs.tables())
             .chain(packages.tables())
             .chain(state.tables())
+            .chain(operators.tables())
     }
 
     /// Builds what follows from a row that has just been loaded.

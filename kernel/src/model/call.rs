@@ -9,6 +9,9 @@ pub struct Caller {
     pub node: NodeId,
     #[n(1)]
     pub call: CallKey,
+    /// The key of the remote operator who made it.
+    #[n(2)]
+    pub operator: Option<NodeId>,
 }
 
 /// One call, the same on each try.

@@ -36,6 +36,8 @@ pub enum Cause {
     Handoff,
     #[n(14)]
     Recalled,
+    #[n(15)]
+    Restarted,
 }
 
 impl Cause {
@@ -50,6 +52,7 @@ impl Cause {
             | Self::Drained
             | Self::Rebalanced
             | Self::Separated
+            | Self::Restarted
             | Self::Handoff => true,
             Self::Lost
             | Self::Failing
@@ -70,6 +73,7 @@ impl fmt::Display for Cause {
             Self::Surplus => "another instance serves the replica",
             Self::Outdated => "replaced by an update",
             Self::Drained => "its host is draining",
+            Self::Restarted => "replaced by a restart",
             Self::Lost => "its host fell silent",
             Self::Failing => "it kept failing on its host",
             Self::Preempted => "preempted by work of a higher priority",

@@ -4,6 +4,7 @@
 
 mod app_version;
 mod barred;
+mod before;
 mod blob;
 mod call;
 mod cause;
@@ -24,6 +25,7 @@ mod log_chunk;
 mod manifest;
 mod membership;
 mod notice;
+mod operator;
 mod origin;
 mod package;
 mod peer_list;
@@ -51,6 +53,7 @@ mod workload;
 
 pub use app_version::AppVersion;
 pub use barred::Barred;
+pub use before::Before;
 pub use blob::{Blob, Payload};
 pub use call::{CallKey, Caller};
 pub use cause::Cause;
@@ -69,10 +72,11 @@ pub use isolation::{Confinement, Isolation, IsolationInfo};
 pub use job::{
     Attempt, AttemptPhase, JobId, JobKind, JobResult, KindId, Order, Retry, Submission, Submitter, Ties,
 };
-pub use log_chunk::LogChunk;
+pub use log_chunk::{LogChunk, LogMark};
 pub use manifest::{Content, Header, Manifest, ManifestEntry, ManifestPage, PageReader, Segment};
 pub use membership::{Chain, Endorsed, Member, Membership};
 pub use notice::{Notice, Notices, Ports, Target, Topic};
+pub use operator::{Contacts, OperatorRole, OperatorToken};
 pub use origin::Origin;
 pub use package::{Cached, CodePolicy, PackageHead, PackageManifest, PackageRef, Packed, Revocation};
 pub use peer_list::{PeerEntry, PeerList, Selector};

@@ -106,6 +106,9 @@ pub struct CodePolicy {
     /// Bytes of unpacked packages and layers.
     #[n(2)]
     pub cache: u64,
+    /// Operators may run no command inside its instances.
+    #[n(3)]
+    pub no_exec: Option<bool>,
 }
 
 impl Signable for Endorsement {
@@ -270,9 +273,20 @@ fn unusable(why: impl fmt::Display) -> Error {
     ErrorCode::InvalidFile.with(format!("the package cannot be used: {why}"))
 }
 
+impl CodePolicy {
+    pub fn check_exec(&self) -> Result<(), Error> {
+        let flag = match self {
+            Self { packages_only: true, .. } => "--packages-only",
+            Self { no_exec: Some(true), .. } => "--no-exec",
+            _ => return Ok(()),
+        };
+        Err(ErrorCode::Forbidden.with(format!("its host's owner refuses `exec`, with {flag}")))
+    }
+}
+
 impl Default for CodePolicy {
     fn default() -> Self {
-        Self { signers: BTreeSet::new(), packages_only: false, cache: limits::PACKAGE_CACHE }
+        Self { signers: BTreeSet::new(), packages_only: false, cache: limits::PACKAGE_CACHE, no_exec: None }
     }
 }
 

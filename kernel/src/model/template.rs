@@ -70,6 +70,9 @@ pub struct Template {
     /// It runs actors, whose keys are divided among this many replicas.
     #[n(21)]
     pub shards: Option<u32>,
+    /// It is the job that the leader has made of its workload's `update.before`.
+    #[n(22)]
+    pub precedes_update: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -175,6 +178,7 @@ impl Template {
             may_submit: None,
             config: None,
             shards: None,
+            precedes_update: None,
         }
     }
 
@@ -216,6 +220,7 @@ impl Template {
             may_submit: _,
             config: _,
             shards: _,
+            precedes_update: _,
         } = self;
         let (None | Some(Check { probe: _, interval: _, timeout: _, failures: _, start_grace: _ })) =
             readiness.as_deref();
@@ -435,7 +440,7 @@ impl Template {
 
     /// It takes the signatures to be true.
     pub(crate) fn barred_from(&self, facts: &Facts) -> Option<Barred> {
-        let CodePolicy { signers, packages_only, cache } = &facts.code;
+        let CodePolicy { signers, packages_only, cache, no_exec: _ } = &facts.code;
         if *packages_only && self.is_bare() {
             return Some(Barred::Bare);
         }

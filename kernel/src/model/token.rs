@@ -8,9 +8,10 @@ use std::str::FromStr;
 
 use data_encoding::BASE32_NOPAD_NOCASE;
 use minicbor::{Decode, Encode};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Tier;
+use super::{OperatorToken, Tier};
 use crate::base::codec::{self, DecodeError, Kind};
 use crate::base::{Addr, ClusterId, Error, ErrorCode, Identity, Name, NodeId, Signable, Signed};
 use crate::limits;
@@ -152,10 +153,37 @@ impl Token {
 
     /// The word to paste. There is no `Display`, so that it cannot reach a log by accident.
     pub fn to_text(&self) -> String {
-        let mut bytes = codec::encode(Kind::Token, self);
-        bytes.extend(checksum(&bytes));
-        format!("{PREFIX}{}", BASE32_NOPAD_NOCASE.encode(&bytes).to_ascii_lowercase())
+        to_word(PREFIX, self)
     }
+}
+
+pub(super) fn to_word(prefix: &str, token: &impl Serialize) -> String {
+    let mut bytes = codec::encode(Kind::Token, token);
+    bytes.extend(checksum(&bytes));
+    format!("{prefix}{}", BASE32_NOPAD_NOCASE.encode(&bytes).to_ascii_lowercase())
+}
+
+/// Reads what follows a token's prefix.
+pub(super) fn from_body<T: DeserializeOwned>(body: &str) -> Result<T, Error> {
+    let bytes = BASE32_NOPAD_NOCASE.decode(body.as_bytes()).unwrap_or_default();
+    let whole = bytes.split_last_chunk().filter(|(bytes, sum)| checksum(bytes) == **sum);
+    let (bytes, _) = whole.ok_or_else(|| {
+        invalid("its checksum is wrong, so it was cut short or changed; copy all of it again")
+    })?;
+    codec::decode(Kind::Token, bytes).map_err(|error| match error {
+        DecodeError::Version(_) | DecodeError::Newer => {
+            ErrorCode::Incompatible.with(format!("the token cannot be used: {error}"))
+        }
+        DecodeError::Malformed => invalid(&error.to_string()),
+    })
+}
+
+pub(super) fn tidy(text: &str) -> Result<String, Error> {
+    if text.len() > limits::TOKEN_CHARS { Err(invalid("it is far too long")) } else { Ok(bare(text)) }
+}
+
+fn invalid(why: &str) -> Error {
+    ErrorCode::Invalid.with(format!("the token cannot be used: {why}"))
 }
 
 fn bare(text: &str) -> String {
@@ -175,26 +203,17 @@ impl FromStr for Token {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let invalid = |why: &str| ErrorCode::Invalid.with(format!("the token cannot be used: {why}"));
-        if text.len() > limits::TOKEN_CHARS {
-            return Err(invalid("it is far too long"));
+        let text = tidy(text)?;
+        if text.starts_with(OperatorToken::PREFIX) {
+            return Err(invalid(
+                "it is an operator's, for `moorline login`; `moorline invite` prints one for a host",
+            ));
         }
-        let text = bare(text);
         let body = text
             .trim_start_matches(SEAT)
             .strip_prefix(PREFIX)
             .ok_or_else(|| invalid("it must start with `moorline1`; `moorline invite` prints one"))?;
-        let bytes = BASE32_NOPAD_NOCASE.decode(body.as_bytes()).unwrap_or_default();
-        let whole = bytes.split_last_chunk().filter(|(bytes, sum)| checksum(bytes) == **sum);
-        let (bytes, _) = whole.ok_or_else(|| {
-            invalid("its checksum is wrong, so it was cut short or changed; copy all of it again")
-        })?;
-        let token: Self = codec::decode(Kind::Token, bytes).map_err(|error| match error {
-            DecodeError::Version(_) | DecodeError::Newer => {
-                ErrorCode::Incompatible.with(format!("the token cannot be used: {error}"))
-            }
-            DecodeError::Malformed => invalid(&error.to_string()),
-        })?;
+        let token: Self = from_body(body)?;
         let holder = Identity::from_secret(&token.secret).id();
         let signed = token.pass.terms().is_some_and(|terms| terms.holder == holder);
         signed.then_some(token).ok_or_else(|| invalid("its signature is wrong"))

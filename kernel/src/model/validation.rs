@@ -52,7 +52,23 @@ impl Spec {
         self.template.check(&mut found);
         self.check_placement(&mut found);
         self.check_shards(&mut found);
+        self.check_gates(&mut found);
         found.0
+    }
+
+    fn check_gates(&self, found: &mut Problems) {
+        found.flag(self.update.canary == Some(0), "update", "`canary` is at least 1");
+        if let Some(after) = &self.after {
+            found.flag(after.contains(&self.name), "after", "a workload cannot start `after` itself");
+            let why = format_args!("`after` names 1 to {} workloads", limits::ITEMS);
+            found.flag(!(1..=limits::ITEMS).contains(&after.len()), "after", why);
+        }
+        // The job has the workload's own mistakes too.
+        if let Some(before) = self.before.as_ref().filter(|_| found.0.is_empty()) {
+            for why in before.problems(self) {
+                found.flag(true, "update", format_args!("in the job of `update.before`, {why}"));
+            }
+        }
     }
 
     fn check_shards(&self, found: &mut Problems) {
@@ -131,6 +147,11 @@ impl Template {
 
     fn check(&self, found: &mut Problems) {
         let process = self.runtime == RuntimeKind::Process;
+        found.flag(
+            self.precedes_update.is_some(),
+            "name",
+            "only the cluster makes the job of `update.before`",
+        );
         found.flag(!process && self.package.is_some(), "package", "a package runs as a process");
         found.flag(
             process

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -7,9 +7,10 @@ use std::time::Duration;
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::{AppVersion, Priority, RuntimeKind, Template};
+use super::{AppVersion, Before, Priority, RuntimeKind, Template};
 use crate::base::{Error, ErrorCode, Name, units};
 use crate::format::{Level, numbered};
+use crate::limits;
 
 /// A workload as the operator declared it.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -27,6 +28,11 @@ pub struct Spec {
     pub priority: Priority,
     #[cbor(n(5), with = "numbered::shared")]
     pub template: Arc<Template>,
+    #[n(6)]
+    pub before: Option<Box<Before>>,
+    /// The workloads that are to be ready before it starts, and before each update. Never empty.
+    #[n(7)]
+    pub after: Option<BTreeSet<Name>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Encode, Decode)]
@@ -72,6 +78,9 @@ pub struct Update {
     pub deadline: Duration,
     #[n(4)]
     pub auto_rollback: bool,
+    /// The replicas that get a new revision before the operator promotes it. Never 0.
+    #[n(5)]
+    pub canary: Option<u32>,
 }
 
 /// On what conditions workloads are applied.
@@ -82,6 +91,14 @@ pub struct ApplyTerms {
     pub app_version: Option<AppVersion>,
     #[n(1)]
     pub revisions: BTreeMap<Name, Revision>,
+    /// The set that the workloads belong to from now on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[n(2)]
+    pub set: Option<String>,
+    /// The set's other workloads are unloaded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[n(3)]
+    pub prune: Option<bool>,
 }
 
 /// What a workload must be at for an apply to go through.
@@ -94,6 +111,23 @@ pub struct Revision {
     pub(crate) number: u32,
     #[n(1)]
     pub(crate) edits: Option<u64>,
+}
+
+impl ApplyTerms {
+    pub(crate) fn check_set(&self, specs: &[Spec]) -> Result<(), Error> {
+        let is_name =
+            |set: &String| (1..=limits::PATH_BYTES).contains(&set.len()) && !set.contains(char::is_control);
+        Err(ErrorCode::Invalid.with(match (&self.set, self.prune) {
+            (Some(set), _) if !is_name(set) => {
+                format!("a set's name has 1 to {} bytes, and no control characters", limits::PATH_BYTES)
+            }
+            (None, Some(true)) => "only a set can be pruned".into(),
+            (_, Some(true)) if specs.is_empty() => {
+                "a set with no workload is not pruned; unload them by name".into()
+            }
+            _ => return Ok(()),
+        }))
+    }
 }
 
 impl From<u32> for Revision {
@@ -138,13 +172,23 @@ impl Spec {
             update: Update::default(),
             priority: Priority::default(),
             template: Arc::new(Template::new(runtime)),
+            before: None,
+            after: None,
         }
     }
 
     /// The level that the controllers must have to store it.
     pub fn level(&self) -> Level {
-        let Self { name: _, replicas: _, move_after: _, update, priority, template } = self;
-        let Update { max_surge: _, max_unavailable: _, min_ready: _, deadline: _, auto_rollback: _ } = update;
+        let Self { name: _, replicas: _, move_after: _, update, priority, template, before: _, after: _ } =
+            self;
+        let Update {
+            max_surge: _,
+            max_unavailable: _,
+            min_ready: _,
+            deadline: _,
+            auto_rollback: _,
+            canary: _,
+        } = update;
         let Priority { level: _, preempt: _, preemptible: _ } = priority;
         template.level()
     }
@@ -179,6 +223,7 @@ impl Default for Update {
             min_ready: secs(1),
             deadline: secs(300),
             auto_rollback: true,
+            canary: None,
         }
     }
 }

@@ -35,9 +35,12 @@ impl Schedule<'_> {
         {
             return Err(ErrorCode::NotFound.with(format!("`{name}` has no replica {replica}")));
         }
-        let who = (name, row.template(), row.spec.priority.level);
+        let who = (name, row.template_for(chosen.unwrap_or(0)), row.spec.priority.level);
         let mut explanation = Trial::new(self, ledger)
             .turn(who, |turn| turn.explain(chosen.unwrap_or(0), only, row.spec.priority));
+        if let Some(why) = self.gate_reason(ledger, name, row).filter(|_| row.holds(chosen.unwrap_or(0))) {
+            explanation.summary = format!("{why}; {}", explanation.summary);
+        }
         if row.goal == Goal::Stopped || row.replicas == Replicas::Count(0) {
             explanation.summary = format!("no replica is wanted now; if one were, {}", explanation.summary);
         }

@@ -7,7 +7,7 @@ use crate::api::{Lack, Miss, Removal};
 use crate::base::{NodeId, units};
 use crate::cluster::{Fleet, NodeKind};
 use crate::ledger::Ledger;
-use crate::model::{Constraint, Placement, Shortfall, Test, Unsuited, Value};
+use crate::model::{Constraint, Placement, Resources, SLOT, Shortfall, Test, Unsuited, Usage, Value};
 use crate::scheduler::placement::{Ask, Engine, Objection};
 
 /// Hosts that are named for one reason, and reasons in one sentence.
@@ -163,8 +163,64 @@ impl<'a> Objections<'a> {
         };
         match groups.is_empty() {
             true => "there are no hosts".into(),
-            false => groups.into_iter().take(REASONS).map(describe).collect::<Vec<_>>().join(", "),
+            false => {
+                groups.into_iter().take(REASONS).map(describe).collect::<Vec<_>>().join(", ")
+                    + &self.outlook().unwrap_or_default()
+            }
         }
+    }
+
+    /// If room is what is lacking: the request, whether any host could ever meet it, and what to do.
+    fn outlook(&self) -> Option<String> {
+        let (lack, _) =
+            self.groups.iter().filter(|_| self.willing().is_empty()).find_map(|(why, nodes)| match why {
+                Why::Engine(Objection::Short(
+                    lack @ (Shortfall::Cpu | Shortfall::Memory | Shortfall::Gpu | Shortfall::Custom(_)),
+                )) => Some((lack, nodes)),
+                _ => None,
+            })?;
+        let Ask { workload, template, .. } = self.ask;
+        let suited = || {
+            let rows =
+                self.groups.values().flatten().filter_map(|node| Some((*node, self.ledger.nodes.get(node)?)));
+            let trusted = rows.filter(|(_, row)| row.tier >= template.min_tier());
+            trusted
+                .filter_map(|(node, row)| {
+                    row.profile().filter(|host| template.unsuited(node, *host).is_none())
+                })
+                .map(|host| host.facts)
+        };
+        let most = |amount: &dyn Fn(&Resources) -> u64| {
+            (amount(&template.resources), suited().map(|facts| amount(&facts.capacity)).max().unwrap_or(0))
+        };
+        let (key, asked, largest) = match lack {
+            Shortfall::Cpu => {
+                let (asked, largest) = most(&|of| of.cpu_millis);
+                ("cpu", format!("{} cores", asked as f64 / 1000.0), (largest as f64 / 1000.0).to_string())
+            }
+            Shortfall::Memory => {
+                let (asked, largest) = most(&|of| of.memory);
+                ("memory", format!("{} of memory", units::size(asked)), units::size(largest))
+            }
+            Shortfall::Custom(name) if *name != *SLOT => {
+                let (asked, largest) = most(&|of| of.custom.get(name).copied().unwrap_or(0));
+                ("custom", format!("{asked} of `{name}`"), largest.to_string())
+            }
+            Shortfall::Gpu => (
+                "gpu",
+                template.gpu.as_ref()?.to_string(),
+                format!("{} devices", suited().map(|facts| facts.gpus.len()).max()?),
+            ),
+            _ => return None,
+        };
+        Some(match suited().any(|facts| Usage::NONE.shortfall(facts, workload, template).is_none()) {
+            true => {
+                format!("; it asks for {asked}, which an emptier host could give: free some, or add a host")
+            }
+            false => format!(
+                "; it asks for {asked}, and can never fit on these hosts, where the most is {largest}: lower `resources.{key}`, or add a larger host"
+            ),
+        })
     }
 
     fn words(&self, why: &Why) -> String {

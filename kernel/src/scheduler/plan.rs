@@ -12,7 +12,7 @@ use super::survey::{Survey, Surveyed, Surveyor};
 use crate::api::Health;
 use crate::base::{Instant, Name, NodeId, Timers};
 use crate::cluster::Fleet;
-use crate::features::workloads::{InstanceCommand, WorkloadCommand, WorkloadRow};
+use crate::features::workloads::{Failures, InstanceCommand, WorkloadCommand, WorkloadRow};
 use crate::ledger::{Command, Ledger};
 use crate::limits;
 use crate::model::{Cause, Fence};
@@ -34,6 +34,9 @@ pub(crate) struct Planner<'a> {
     pub openings: &'a mut BTreeSet<NodeId>,
     pub name: &'a Name,
     pub row: &'a WorkloadRow,
+    /// What the present revision asks, and what the one for held replicas does.
+    pub wishes: (&'a Wish<'a>, Option<&'a Wish<'a>>),
+    /// The one of those that is being placed.
     pub wish: &'a Wish<'a>,
     pub progress: &'a mut Progress,
     pub group: Option<&'a mut Spread>,
@@ -104,8 +107,12 @@ impl Planner<'_> {
             self.unfinished = true;
             return;
         }
+        // Room is held for one revision at a time, and first for the replicas that nothing serves.
+        if let Some(&replica) = self.progress.vacant.first().or(self.progress.stuck.first()) {
+            self.turn_to(replica);
+        }
         self.make_room();
-
+        self.wish = self.wishes.0;
         let give_up_at = self.give_up_at();
         if give_up_at.is_some_and(|at| at <= self.now) {
             let ask = self.wish.ask(None);
@@ -121,6 +128,7 @@ impl Planner<'_> {
         let proven = totals.ready > 0 && totals.failed + totals.unavailable == 0;
         if proven
             && totals.unsettled as usize <= self.progress.vacant.len()
+            && self.row.gate.is_none()
             && self.row.settled != Some(self.row.revision)
             && self.commands.len() == before
         {
@@ -145,15 +153,24 @@ impl Planner<'_> {
     /// When a rollout that has nowhere to begin is abandoned. Hosts that are offline do not start this clock.
     fn give_up_at(&mut self) -> Option<Instant> {
         let Progress { totals, stuck, replicas, .. } = &*self.progress;
+        let has_begun = match &self.row.gate {
+            Some(gate) => gate.holds_all() || totals.updated > 0,
+            None => totals.ready > 0,
+        };
         let hopeless = self.may_abandon()
-            && totals.ready == 0
+            && !has_begun
             && (self.row.spares_unsuited() && totals.wanted == 0
                 || stuck.iter().any(|replica| {
-                    replicas.get(replica).is_some_and(|summary| summary.need == Need::Replacement)
+                    !self.row.holds(*replica)
+                        && replicas.get(replica).is_some_and(|summary| summary.need == Need::Replacement)
                 }));
         let since = &mut self.progress.hopeless_since;
         *since = hopeless.then(|| since.unwrap_or(self.now));
         since.map(|since| since + self.row.spec.update.deadline)
+    }
+
+    fn turn_to(&mut self, replica: u32) {
+        self.wish = self.wishes.1.filter(|_| self.row.holds(replica)).unwrap_or(self.wishes.0);
     }
 
     fn has_room(&self) -> bool {
@@ -191,7 +208,7 @@ impl Planner<'_> {
             ordinals,
             name,
             row,
-            company: self.wish.ask(None).company,
+            company: self.wishes.1.filter(|_| row.holds(replica)).unwrap_or(self.wishes.0).ask(None).company,
         }
         .survey(replica)
     }
@@ -213,19 +230,25 @@ impl Planner<'_> {
         }
         match survey.summary.need {
             Need::Instance if survey.displaced => drop(progress.displaced.insert(replica)),
-            Need::Instance if survey.members.is_empty() && survey.only.is_none() => {
+            // A canary does not ask the same as the others.
+            Need::Instance
+                if survey.members.is_empty()
+                    && survey.only.is_none()
+                    && self.row.holds(replica) == self.row.gate.is_some() =>
+            {
                 progress.vacant.insert(replica);
                 progress.try_vacant = true;
             }
             Need::Instance => drop(progress.needy.insert(replica)),
             Need::Replacement => drop(progress.queued.insert(replica)),
-            Need::Nothing | Need::Predecessor => {}
+            Need::Nothing | Need::Predecessor | Need::Gate => {}
         }
         survey.abandon.filter(|_| self.may_abandon())
     }
 
     /// Gives an instance to a replica that nothing serves. Says whether a host would do.
     fn fill(&mut self, replica: u32) -> bool {
+        self.turn_to(replica);
         let survey = self.survey(replica);
         if survey.summary.need != Need::Instance {
             // A deadline has passed since it was filed.
@@ -234,7 +257,8 @@ impl Planner<'_> {
         }
         if let Some(stray) = survey.stray() {
             // This replica's own host is bare, so no update limit is a reason to wait.
-            let may_overlap = !stray.exclusive && !self.row.template().exclusive && survey.members.len() == 1;
+            let may_overlap =
+                !stray.exclusive && !self.row.template_for(replica).exclusive && survey.members.len() == 1;
             match self.choose(replica, &survey, None, false).filter(|_| may_overlap) {
                 Some(choice) => self.place(replica, &survey, choice),
                 None => self.stop(replica, &survey, stray),
@@ -257,7 +281,7 @@ impl Planner<'_> {
             // It serves nobody, so it goes first, and its room can be used again.
             Some(member) => self.stop(replica, &survey, member),
             None => {
-                if self.row.template().exclusive {
+                if self.row.template_for(replica).exclusive {
                     for member in &survey.members {
                         self.stop(replica, &survey, member);
                     }
@@ -270,6 +294,7 @@ impl Planner<'_> {
 
     /// Replaces an instance that serves. Says whether the next in the queue may be tried.
     fn replace(&mut self, replica: u32) -> bool {
+        self.turn_to(replica);
         let update = self.row.spec.update;
         let totals = self.progress.totals;
         let max_surge = update.max_surge.unwrap_or(totals.wanted.div_ceil(4));
@@ -303,7 +328,9 @@ impl Planner<'_> {
             }
             return true;
         };
-        let alone = old.exclusive || self.row.template().exclusive || !self.row.template().volumes.is_empty();
+        let alone = old.exclusive
+            || self.row.template_for(replica).exclusive
+            || !self.row.template_for(replica).volumes.is_empty();
         let may_overlap = !alone && survey.only.is_none() && max_surge > 0;
         let standing = best.score.standing;
         let beside = match (may_overlap, moving) {
@@ -350,7 +377,9 @@ impl Planner<'_> {
         let ask = Ask {
             avoided: (!avoided.is_empty()).then_some(&is_avoided),
             home: survey.summary.home,
-            cached: &self.fleet.warm_for(self.row.template(), ledger.instances.caches(self.name, replica)),
+            cached: &self
+                .fleet
+                .warm_for(self.row.template_for(replica), ledger.instances.caches(self.name, replica)),
             frees: frees.map(|old| {
                 (old.node, old.fence, ledger.workloads.reservation_of(&ledger.instances[&old.fence]))
             }),
@@ -369,7 +398,7 @@ impl Planner<'_> {
         *self.last_fence = self.last_fence.next();
         let fence = *self.last_fence;
         let workload = self.name.clone();
-        let revision = self.row.revision;
+        let revision = self.row.revision_for(replica).expect("a replica with none needs no instance");
         let Choice { node, gpus, .. } = choice;
         self.commands.push(Command::Instance(InstanceCommand::Place {
             fence,
@@ -392,6 +421,13 @@ impl Planner<'_> {
 
     fn stop(&mut self, replica: u32, survey: &Survey, member: &Surveyed) {
         let cause = member.cause.unwrap_or(Cause::Surplus);
+        if cause == Cause::Failing
+            && let Some((observed, _)) = self.fleet[&member.node].observed(member.fence)
+            && let Some(last_exit) = observed.last_exit.clone()
+        {
+            let failures = Failures { runs: observed.restarts.max(observed.failures), last_exit };
+            self.commands.push(Command::Instance(InstanceCommand::NoteFailures(member.fence, failures)));
+        }
         self.commands.push(Command::Instance(InstanceCommand::Stop { fence: member.fence, cause }));
         self.set(replica, Summary { unavailable: true, need: Need::Predecessor, ..survey.summary });
     }

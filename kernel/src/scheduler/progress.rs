@@ -45,6 +45,8 @@ pub(crate) struct Progress {
     pub avoided: BTreeMap<NodeId, Backoff>,
     /// The revision and start that `avoided` is about.
     about: (u32, Fence),
+    /// The revision that held replicas get.
+    held: Option<u32>,
     /// Times in a row that the application's gate has been all that was in the way.
     pub(crate) gated: u32,
     pub(crate) waiting_since: Option<Instant>,
@@ -100,6 +102,8 @@ pub(crate) enum Need {
     Nothing,
     /// Its last instance has to be gone first.
     Predecessor,
+    /// It needs an instance, and no revision may start yet.
+    Gate,
     /// Nothing serves it: place it as soon as a host will do.
     Instance,
     /// Something serves it that has to go: replace that within the update limits.
@@ -133,6 +137,7 @@ impl Progress {
             self.avoided.clear();
             self.hopeless_since = None;
         }
+        self.held = row.held_revision();
         self.dirty.extend(self.replicas.keys());
         self.rank = Rank {
             level: Reverse(row.spec.priority.level),
@@ -200,7 +205,7 @@ impl Progress {
     }
 
     pub(crate) fn refused_by(&mut self, now: Instant, node: NodeId, revision: u32, refusal: &Refusal) {
-        if revision == self.about.0 {
+        if revision == self.about.0 || Some(revision) == self.held {
             let strikes = self.avoided.get(&node).map_or(0, |backoff| backoff.strikes + 1);
             let until = now + (ASK_AGAIN * (1 << strikes.min(16))).min(LONGEST_BACKOFF);
             self.avoided.insert(node, Backoff { until, refusal: Some(refusal.clone()), strikes });

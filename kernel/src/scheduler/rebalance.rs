@@ -23,7 +23,10 @@ impl Schedule<'_> {
         rows.retain(|(name, row)| {
             let settled =
                 row.goal == Goal::Running && !row.is_rolling() && row.replicas != Replicas::EveryHost;
-            settled && !row.template().is_finite() && self.reconciler.followers(name).next().is_none()
+            settled
+                && row.gate.is_none()
+                && !row.template().is_finite()
+                && self.reconciler.followers(name).next().is_none()
         });
         rows.sort_by_key(|(name, _)| self.reconciler.workloads[*name].rank);
         let mut trial = Trial::new(self, ledger);

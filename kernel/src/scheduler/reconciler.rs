@@ -126,8 +126,14 @@ impl Reconciler {
         self.followers.get(name).into_iter().flatten()
     }
 
-    pub fn wish<'a>(&'a self, ledger: &Ledger, name: &'a Name, row: &'a WorkloadRow) -> Wish<'a> {
-        wish(ledger, &self.workloads, name, row)
+    pub fn wish<'a>(
+        &'a self,
+        ledger: &Ledger,
+        name: &'a Name,
+        row: &'a WorkloadRow,
+        revision: u32,
+    ) -> Wish<'a> {
+        wish(ledger, &self.workloads, name, row, revision)
     }
 
     /// `row` is absent if the instance has been dropped.
@@ -228,6 +234,9 @@ impl Reconciler {
             };
             let mut progress = self.workloads.remove(&name).expect("it is dirty");
             let before = commands.len();
+            let present = wish(ledger, &self.workloads, &name, row, row.revision);
+            let held =
+                row.held_revision().map(|revision| wish(ledger, &self.workloads, &name, row, revision));
             let mut planner = Planner {
                 now,
                 ledger,
@@ -240,7 +249,8 @@ impl Reconciler {
                 openings: &mut self.openings,
                 name: &name,
                 row,
-                wish: &wish(ledger, &self.workloads, &name, row),
+                wishes: (&present, held.as_ref()),
+                wish: &present,
                 group: progress.group.clone().map(|group| self.groups.entry(group).or_default()),
                 progress: &mut progress,
                 commands: &mut commands,
@@ -315,6 +325,9 @@ fn wish<'a>(
     all: &'a BTreeMap<Name, Box<Progress>>,
     name: &'a Name,
     row: &'a WorkloadRow,
+    revision: u32,
 ) -> Wish<'a> {
-    Wish::new(ledger, (name, row.template(), row.spec.priority.level), |other| Some(&all.get(other)?.spread))
+    Wish::new(ledger, (name, &row.templates[&revision], row.spec.priority.level), |other| {
+        Some(&all.get(other)?.spread)
+    })
 }

@@ -74,10 +74,11 @@ impl Reconciler {
             && (may_hold_more || !progress.holds.is_empty());
         if (progress.crowded_out && may_hold_more && !progress.priority.preempt)
             || (!seeks && openings.len() > FEW)
+            || row.held_revision().is_some()
         {
             return Some(Leads::Anywhere);
         }
-        let wish = self.wish(ledger, name, row);
+        let wish = self.wish(ledger, name, row, row.revision);
         let ask = wish.ask(None);
         // A replica that is stuck may have an instance of its own to give up, and a workload that looks for room has others'.
         let helps = |node: &NodeId| match seeks || !progress.stuck.is_empty() {

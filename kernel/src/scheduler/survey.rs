@@ -116,7 +116,8 @@ impl Surveyor<'_> {
                     instance.phase,
                     Phase::Ended {
                         cause: Some(
-                            Cause::Outdated
+                            Cause::Restarted
+                                | Cause::Outdated
                                 | Cause::Drained
                                 | Cause::Rebalanced
                                 | Cause::Separated
@@ -148,18 +149,21 @@ impl Surveyor<'_> {
 
         let ending = last.and_then(|(fence, instance)| match &instance.phase {
             Phase::Ended { outcome, cause } => {
-                Some((outcome, *cause, instance.revision == row.revision && fence > row.started_after))
+                // A replica that is held rests on whatever it has finished.
+                let is_current = instance.revision == row.revision || row.holds(replica);
+                Some((outcome, *cause, is_current && fence > row.started_after))
             }
             _ => None,
         });
         // A host that refuses a replica which never ran there says nothing against the revision.
         let served = survey.displaced || !survey.members.is_empty();
-        survey.refused = served && matches!(ending, Some((Outcome::Refused(_), _, true)));
+        survey.refused =
+            served && !row.holds(replica) && matches!(ending, Some((Outcome::Refused(_), _, true)));
         match ending {
             Some((Outcome::Finished(exit), None, true)) => {
                 survey.summary.ready = exit.is_success();
                 survey.summary.failed = !exit.is_success();
-                if survey.summary.failed {
+                if survey.summary.failed && !row.holds(replica) {
                     survey.abandon = Some(format!("replica {replica} {exit}"));
                 }
                 // A failure must not take down the revision that is about to be rolled back to.
@@ -169,16 +173,22 @@ impl Surveyor<'_> {
             }
             _ => self.judge(&mut survey),
         }
+        if row.revision_for(replica).is_none()
+            && matches!(survey.summary.need, Need::Instance | Need::Replacement)
+        {
+            survey.summary.need = Need::Gate;
+        }
         let ready = || survey.members.iter().filter(|member| member.ready);
         survey.summary.serving = survey.summary.ready || ready().next().is_some();
-        survey.summary.updated = survey.summary.ready || ready().any(|member| member.updated);
+        survey.summary.updated =
+            (survey.summary.ready && !row.holds(replica)) || ready().any(|member| member.updated);
         survey
     }
 
     fn is_wanted(&self, survey: &Survey, replica: u32) -> bool {
         let on = |node: NodeId| {
             let host = &self.ledger.nodes[&node];
-            let template = self.row.template();
+            let template = self.row.template_for(replica);
             let Some(profile) = host.profile().filter(|profile| template.unsuited(node, *profile).is_none())
             else {
                 return false;
@@ -320,7 +330,8 @@ impl Surveyor<'_> {
             }
             _ => false,
         };
-        let current = instance.revision == row.revision && (fixed || survey.only.is_none());
+        let is_held = row.holds(instance.replica);
+        let current = (instance.revision == row.revision || is_held) && (fixed || survey.only.is_none());
         let cause = [
             (lost, Cause::Lost),
             (
@@ -329,11 +340,12 @@ impl Surveyor<'_> {
                 Cause::Drained,
             ),
             (!current, Cause::Outdated),
+            (instance.restart.is_some(), Cause::Restarted),
             (failing && !fixed, Cause::Failing),
             (company::has_left(self.ledger, self.name, self.company, node), Cause::Separated),
             (instance.move_to.is_some() && !fixed, Cause::Rebalanced),
         ];
-        let on_trial = current && row.is_rolling();
+        let on_trial = current && row.is_rolling() && !is_held;
         let steady = ready_since
             .is_some_and(|since| !on_trial || survey.reached(now, since + row.spec.update.min_ready));
         if on_trial && heard && !steady {

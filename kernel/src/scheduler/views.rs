@@ -10,10 +10,10 @@ use super::reconciler::Reconciler;
 use crate::api::{Health, InstanceInfo, InstanceState, WorkloadInfo, WorkloadState};
 use crate::base::{Error, Instant, Name, NodeId};
 use crate::cluster::Fleet;
-use crate::features::workloads::{Goal, InstanceRow, Phase, WorkloadRow};
+use crate::features::workloads::{BeforeJob, Goal, InstanceRow, Phase, WorkloadRow};
 use crate::ledger::Ledger;
 use crate::limits;
-use crate::model::{Fence, JobId, KindId, Outcome, Replicas};
+use crate::model::{Cause, Fence, JobId, KindId, Outcome, Replicas};
 use crate::scheduler::placement::Ask;
 use crate::wire::Activity;
 
@@ -50,28 +50,74 @@ impl Schedule<'_> {
         Ok(shown.map(|(name, row)| self.workload_info(ledger, name, row)).collect())
     }
 
+    fn state(&self, name: &Name, row: &WorkloadRow) -> WorkloadState {
+        let totals = self.reconciler.workloads[name].totals;
+        let is_current = self.reconciler.is_current(name);
+        let calm = is_current && totals.unsettled == 0;
+        let settled = (totals.wanted == 0 && !row.spares_unsuited())
+            || (totals.ready > 0 && row.settled == Some(row.revision));
+        match (row.goal, &row.gate) {
+            (Goal::Running, _) if matches!(row.before_job(), Some(BeforeJob::Failed(_))) => {
+                WorkloadState::Failed
+            }
+            (Goal::Running, Some(gate)) if gate.holds_all() => WorkloadState::Converging,
+            (Goal::Running, _) if totals.failed > 0 && is_current => WorkloadState::Failed,
+            (Goal::Running, Some(_)) if calm => WorkloadState::Held,
+            (Goal::Running, _) if !calm || !settled => WorkloadState::Converging,
+            (Goal::Running, _) if row.rolled_back.is_some() => WorkloadState::RolledBack,
+            (Goal::Running, _) => WorkloadState::Ready,
+            (Goal::Stopped | Goal::Unloaded, _) if calm => WorkloadState::Stopped,
+            (Goal::Stopped | Goal::Unloaded, _) => WorkloadState::Stopping,
+        }
+    }
+
+    /// The first of the workloads in its `after` that is not as it was asked to be, or serves nothing.
+    pub fn unready_predecessor<'a>(&self, ledger: &Ledger, row: &'a WorkloadRow) -> Option<&'a Name> {
+        let is_ready = |name: &Name| {
+            let state = ledger.workloads.loaded(name).map(|other| self.state(name, other));
+            matches!(state, Ok(WorkloadState::Ready | WorkloadState::RolledBack | WorkloadState::Held))
+                && self.reconciler.workloads[name].totals.serving > 0
+        };
+        row.spec.after.iter().flatten().find(|name| !is_ready(name))
+    }
+
+    /// What holds the workload back.
+    pub(super) fn gate_reason(&self, ledger: &Ledger, name: &Name, row: &WorkloadRow) -> Option<String> {
+        let gate = row.gate.as_ref().filter(|_| row.goal == Goal::Running)?;
+        Some(match (&gate.before, self.unready_predecessor(ledger, row).filter(|_| gate.after)) {
+            (_, Some(other)) if ledger.workloads.loaded(other).is_err() => {
+                format!("it starts after `{other}`, which has not been applied")
+            }
+            (_, Some(other)) => format!("it starts after `{other}`, which is not ready"),
+            (Some(BeforeJob::Failed(why)), _) => format!("{why}; `moorline start {name}` tries again"),
+            (Some(_), _) if let Some(job) = ledger.workloads.before_jobs().get(name) => {
+                format!("revision {} waits for job {job} of `update.before`", row.revision)
+            }
+            _ if gate.holds_all() => format!("revision {} is about to begin", row.revision),
+            _ => format!(
+                "only its canaries get revision {}; run `moorline promote {name}` or `moorline rollback {name}`",
+                row.revision
+            ),
+        })
+    }
+
     fn workload_info(&self, ledger: &Ledger, name: &Name, row: &WorkloadRow) -> WorkloadInfo {
         let progress = &self.reconciler.workloads[name];
         let totals = progress.totals;
-        let calm = self.reconciler.is_current(name) && totals.unsettled == 0;
-        let settled = (totals.wanted == 0 && !row.spares_unsuited())
-            || (totals.ready > 0 && row.settled == Some(row.revision));
-        let state = match row.goal {
-            Goal::Running if totals.failed > 0 && self.reconciler.is_current(name) => WorkloadState::Failed,
-            Goal::Running if !calm || !settled => WorkloadState::Converging,
-            Goal::Running if row.rolled_back.is_some() => WorkloadState::RolledBack,
-            Goal::Running => WorkloadState::Ready,
-            Goal::Stopped | Goal::Unloaded if calm => WorkloadState::Stopped,
-            Goal::Stopped | Goal::Unloaded => WorkloadState::Stopping,
-        };
-        let behind =
-            progress.replicas.iter().filter(|(_, summary)| summary.wanted && !summary.ready).take(REASONS);
+        let state = self.state(name, row);
+        let behind = progress
+            .replicas
+            .iter()
+            .filter(|(_, summary)| summary.wanted && !summary.ready && summary.need != Need::Gate)
+            .take(REASONS);
         let reasons = behind.map(|(replica, _)| {
             format!("replica {replica}: {}", self.replica_reason(ledger, name, *replica))
         });
         let nowhere = row.goal == Goal::Running && row.replicas == Replicas::EveryHost && totals.wanted == 0;
-        let reasons = reasons
-            .chain(nowhere.then(|| format!("no host suits it: {}", self.objections(ledger, name, None))));
+        let reasons = reasons.chain(
+            nowhere
+                .then(|| format!("no host suits it: {}", self.objections(ledger, name, row.revision, None))),
+        );
         WorkloadInfo {
             name: name.to_string(),
             state,
@@ -83,7 +129,13 @@ impl Schedule<'_> {
             ready: totals.serving,
             updated: totals.updated,
             isolation: row.template().isolation(),
-            reasons: row.rolled_back.iter().map(|why| format!("rolled back {why}")).chain(reasons).collect(),
+            reasons: row
+                .rolled_back
+                .iter()
+                .map(|why| format!("rolled back {why}"))
+                .chain(reasons)
+                .chain(self.gate_reason(ledger, name, row))
+                .collect(),
         }
     }
 
@@ -99,6 +151,7 @@ impl Schedule<'_> {
             self.fleet[&row.node].drain.is_none() && !self.instance_info(ledger, fence, row).ready
         };
         match progress.replicas.get(&replica).map(|summary| summary.need) {
+            Some(Need::Gate) => self.gate_reason(ledger, name, &ledger.workloads[name]).unwrap_or_default(),
             Some(Need::Predecessor) => {
                 "waiting for its last instance to stop, or for that one's lease to run out".into()
             }
@@ -134,14 +187,16 @@ impl Schedule<'_> {
         let everywhere = ledger.workloads[name].replicas == Replicas::EveryHost;
         let only = self.reconciler.ordinals.get(&replica).copied().filter(|_| everywhere);
         let held = progress.held_room(ledger).map(|text| format!("; {text}")).unwrap_or_default();
-        format!("cannot place `{name}`: {}{held}", self.objections(ledger, name, only))
+        let row = &ledger.workloads[name];
+        let revision = row.revision_for(replica).unwrap_or(row.revision);
+        format!("cannot place `{name}`: {}{held}", self.objections(ledger, name, revision, only))
     }
 
-    fn objections(&self, ledger: &Ledger, name: &Name, only: Option<NodeId>) -> String {
+    fn objections(&self, ledger: &Ledger, name: &Name, revision: u32, only: Option<NodeId>) -> String {
         if self.looks.get() > limits::LOOKS {
             return format!("`moorline explain {name}` says why");
         }
-        let wish = self.reconciler.wish(ledger, name, &ledger.workloads[name]);
+        let wish = self.reconciler.wish(ledger, name, &ledger.workloads[name], revision);
         let progress = &self.reconciler.workloads[name];
         let ask = wish.ask(only);
         let found =
@@ -210,7 +265,9 @@ impl Schedule<'_> {
             let active =
                 ledger.instances.replica(name, replica).any(|(_, instance)| instance.phase == Phase::Active);
             let reason = match summary.need {
-                Need::Instance if row.replicas != Replicas::EveryHost => {
+                Need::Instance
+                    if row.replicas != Replicas::EveryHost && row.holds(replica) == row.gate.is_some() =>
+                {
                     shared.get_or_insert_with(|| self.no_host(ledger, name, progress, replica)).clone()
                 }
                 _ if active || summary.ready || summary.failed => continue,
@@ -227,8 +284,9 @@ impl Schedule<'_> {
                 state: InstanceState::Pending,
                 ready: false,
                 fence: None,
-                revision: row.revision,
+                revision: row.revision_for(replica).unwrap_or(row.revision),
                 restarts: 0,
+                last_exit: None,
                 cpu: None,
                 cpu_seconds: None,
                 memory: None,
@@ -272,7 +330,15 @@ impl Schedule<'_> {
         use InstanceState as State;
         let contact = &self.fleet[&row.node];
         let observed = contact.observed(fence).map(|(observed, _)| observed);
-        let last_exit = observed.and_then(|observed| observed.last_exit.as_ref()).map(ToString::to_string);
+        let earlier = row.failures.as_deref();
+        let last_exit = observed
+            .and_then(|observed| observed.last_exit.as_ref())
+            .or(earlier.map(|earlier| &earlier.last_exit))
+            .map(ToString::to_string);
+        let own_restarts = observed
+            .filter(|_| !matches!(row.phase, Phase::Stopping { cause: Cause::Failing, .. }))
+            .map_or(0, |observed| observed.restarts);
+        let restarts = own_restarts.saturating_add(earlier.map_or(0, |earlier| earlier.runs));
         let (state, reason) = match (&row.phase, observed.map(|observed| &observed.activity)) {
             (Phase::Ended { outcome: Outcome::Stopped, cause }, _) => {
                 (State::Stopped, cause.map(|c| c.to_string()))
@@ -291,13 +357,13 @@ impl Schedule<'_> {
                 (State::Lost, Some("its host is out of reach".into()))
             }
             (Phase::Stopping { cause, .. }, _) => (State::Stopping, Some(cause.to_string())),
-            (_, None | Some(Activity::Accepted | Activity::Starting)) => (State::Starting, last_exit),
+            (_, None | Some(Activity::Accepted | Activity::Starting)) => (State::Starting, last_exit.clone()),
             (_, Some(Activity::Ready)) => (State::Running, None),
             (_, Some(Activity::Unready(why))) => {
                 (State::Running, Some(format!("its readiness check does not pass: {why}")))
             }
-            (_, Some(Activity::Backoff)) => (State::Restarting, last_exit),
-            (_, Some(Activity::Stopping | Activity::Over(_))) => (State::Stopping, last_exit),
+            (_, Some(Activity::Backoff)) => (State::Restarting, last_exit.clone()),
+            (_, Some(Activity::Stopping | Activity::Over(_))) => (State::Stopping, last_exit.clone()),
         };
         let vitals = contact.vitals.as_ref().filter(|_| state == State::Running);
         let used = vitals.and_then(|vitals| vitals.consumption.as_ref()?.get(&fence));
@@ -313,14 +379,20 @@ impl Schedule<'_> {
             ready: state == State::Running && reason.is_none(),
             fence: Some(fence),
             revision: row.revision,
-            restarts: observed.map_or(0, |observed| observed.restarts),
+            restarts,
             ports: observed
                 .into_iter()
                 .flat_map(|o| &o.ports)
                 .map(|(name, port)| (name.to_string(), *port))
                 .collect(),
             gpus: row.gpus.iter().map(|slice| slice.device.to_string()).collect(),
-            reason,
+            reason: reason.or_else(|| {
+                Some(format!(
+                    "it was restarted; its last run: {}",
+                    last_exit.as_ref().filter(|_| state == State::Running)?
+                ))
+            }),
+            last_exit,
         }
     }
 }

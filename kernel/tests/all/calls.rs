@@ -63,6 +63,8 @@ fn every_request_keeps_its_form() {
     covers::<BlobRequest>(&lines, "/Blob");
     covers::<PackageRequest>(&lines, "/Package");
     covers::<ImageRequest>(&lines, "/Image");
+    covers::<moorline_kernel::api::OperatorRequest>(&lines, "/Operator");
+    covers::<moorline_kernel::api::StateRequest>(&lines, "/State");
     covers::<Departure>(&lines, "/Shutdown");
 }
 

@@ -417,7 +417,7 @@ fn messages_keep_their_bytes() {
             },
         )),
         ToController::Heartbeat(heartbeat),
-        ToController::Logs { id: 1, chunk: LogChunk { offset: 2, bytes: b"hi".to_vec() } },
+        ToController::Logs { id: 1, chunk: LogChunk { offset: 2, bytes: b"hi".to_vec(), marks: None } },
         ToController::Accept(key(2).sign(CLUSTER, &membership())),
         ToController::Inventory { session, held: vec![FENCE], assignments: desired.run },
         ToController::Superseded { epoch: 1 },
@@ -490,7 +490,7 @@ fn chain() -> Chain {
 }
 
 fn caller() -> Caller {
-    Caller { node: key(1).id(), call: CallKey { boot: 1, seq: 3, floor: 2 } }
+    Caller { node: key(1).id(), call: CallKey { boot: 1, seq: 3, floor: 2 }, operator: None }
 }
 
 #[test]

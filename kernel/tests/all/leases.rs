@@ -147,7 +147,11 @@ fn a_deposed_leader_sends_forwarded_reads_back_at_once() {
     };
     // The first is in a round, and the second waits for the next.
     for seq in [1, 2] {
-        let caller = Caller { node: key(PEER_CONTROLLER).id(), call: CallKey { boot: 9, seq, floor: 1 } };
+        let caller = Caller {
+            node: key(PEER_CONTROLLER).id(),
+            call: CallKey { boot: 9, seq, floor: 1 },
+            operator: None,
+        };
         let message = ToPeerController::Call {
             caller,
             principal: Principal::administrator("test"),

@@ -11,6 +11,7 @@ mod packages;
 mod placement;
 mod principals;
 mod protocol;
+mod roles;
 mod rules;
 mod snapshots;
 

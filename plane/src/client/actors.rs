@@ -98,6 +98,12 @@ impl Plane {
         let source = match (source, self.origin) {
             (Some(source), _) => source,
             (None, None) => {
+                if self.operator.is_some() {
+                    let allowed = Box::pin(
+                        self.order(moorline_kernel::api::Request::MayReach(message.workload.clone())),
+                    );
+                    allowed.await.map_err(|error| CallError::new(error, false))?;
+                }
                 let locate = || {
                     let plane = self.clone();
                     let workload = message.workload.clone();

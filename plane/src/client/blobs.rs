@@ -113,7 +113,7 @@ impl Plane {
 
     /// Fails unless this caller may store it.
     pub(crate) async fn check_upload(&self, blob: Blob) -> Result<(), Error> {
-        if self.origin.is_none() {
+        if self.origin.is_none() && self.operator.is_none() {
             Ok(())
         } else {
             self.order(Request::Blob(BlobRequest::Stock(vec![blob]))).await
@@ -130,7 +130,7 @@ impl Plane {
             .as_ref()
             .and_then(Payload::blob)
             .ok_or_else(|| ErrorCode::NotFound.with(format!("job {job} has no large output")))?;
-        Self { origin: None, ..self.clone() }.read_blob(blob).await
+        Self { origin: None, operator: None, ..self.clone() }.read_blob(blob).await
     }
 
     async fn read_blob(&self, blob: Blob) -> Result<Box<dyn AsyncRead + Send + Unpin>, Error> {

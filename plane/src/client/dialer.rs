@@ -13,9 +13,11 @@ use moorline_kernel::model::{Blob, Bytes, Fence, Target};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::time::timeout;
 
+use super::operator_link::OperatorLink;
 use super::protocol::{Ask, Connection, LONGEST, Password, first_line, receive};
 use crate::actors::{CallError, Message};
 use crate::mesh::{Mesh, Pipe};
+use crate::sys::Task;
 use crate::sys::os::{self, BlockingLocalStream, LocalStream};
 use crate::sys::state_files::{KEY, SOCKET};
 use crate::sys::{io_error, key_file, loopback, stopped};
@@ -31,6 +33,8 @@ pub(crate) enum Dialer {
     Port(u16, Password),
     /// The first of these that takes a stream, under an instance's fence or for the node's own application.
     Controllers(Mesh, Vec<(NodeId, Vec<Addr>)>, Option<Fence>),
+    /// Any controller, under a remote operator's key.
+    Operator(Arc<OperatorLink>),
 }
 
 fn password_in(dir: &Path) -> Result<Password, Error> {
@@ -57,6 +61,7 @@ impl Dialer {
                 Ok(socket) => Ok(Box::new(socket)),
                 Err(error) => Err(ErrorCode::NotRunning.with(format!("nothing answers on the port in MOORLINE_PLANE: {error}"))),
             },
+Self::Operator(link) => link.open().await,
             Self::Controllers(mesh, controllers, fence) => {
                 let request = StreamRequest::Call(*fence);
                 for (node, addrs) in controllers {
@@ -75,7 +80,7 @@ impl Dialer {
         let password = match self {
             Self::Socket(dir) => Some(password_in(dir)?),
             Self::Port(_, password) => Some(password.clone()),
-            Self::Controllers(..) => None,
+            Self::Controllers(..) | Self::Operator(_) => None,
         };
         let line = first_line(password.as_ref(), ask).map_err(io_error("cannot write the request"))?;
         // If the node stops reading, its answer says why.
@@ -86,6 +91,21 @@ impl Dialer {
     }
 
     pub async fn call(&self, call: Request) -> Result<Reply, Error> {
+        if let Self::Operator(link) = self {
+            for _ in 1..link.controllers().len() {
+                match self.call_once(call.clone()).await {
+                    // Nothing was changed. That controller has stopped or is cut off, and another may not be.
+                    Err(error)
+                        if matches!(error.code(), ErrorCode::NoQuorum | ErrorCode::NotController)
+                            && link.pass_over() => {}
+                    result => return result,
+                }
+            }
+        }
+        self.call_once(call).await
+    }
+
+    async fn call_once(&self, call: Request) -> Result<Reply, Error> {
         // A shutdown waits for its instances' grace periods. Everything else has a shorter deadline than this.
         let is_shutdown = matches!(call, Request::Shutdown(_) | Request::HandOver { .. });
         let patience = if is_shutdown { Duration::MAX } else { Duration::from_secs(60) };
@@ -123,7 +143,7 @@ impl Dialer {
         let is_cut_short =
             matches!(error.code(), ErrorCode::Unconfirmed | ErrorCode::NotRunning | ErrorCode::Timeout);
         match self {
-            Self::Port(..) | Self::Controllers(..) if is_cut_short => {
+            Self::Port(..) | Self::Controllers(..) | Self::Operator(_) if is_cut_short => {
                 let code = if writes { ErrorCode::Unconfirmed } else { ErrorCode::NoQuorum };
                 code.with(error.message())
             }
@@ -161,6 +181,34 @@ impl Dialer {
         let answer = receive::<Result<(), Error>>(&mut connection, LONGEST).await;
         answer.unwrap_or_else(|_| Err(stopped())).map_err(|error| self.reword(error, false))?;
         Ok(Box::new(connection))
+    }
+
+    /// A remote operator's events, through one controller after another. They end with its access.
+    pub fn remote_events(self) -> impl Stream<Item = Event> + Send + use<> {
+        let (sender, events) = tokio::sync::mpsc::channel(64);
+        let follow = Task::spawn(async move {
+            loop {
+                let failure = match self.open(&Ask::Events).await {
+                    Ok(pipe) => {
+                        let mut connection = BufReader::new(pipe);
+                        while let Ok(event) = receive(&mut connection, LONGEST).await {
+                            let _ = sender.send(event).await;
+                        }
+                        let _ = sender.send(Event::missed(0)).await;
+                        continue;
+                    }
+                    Err(error) => error,
+                };
+                match (&self, failure.code()) {
+                    (Self::Operator(link), code) if code != ErrorCode::Forbidden => _ = link.pass_over(),
+                    _ => return,
+                }
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+        });
+        stream::unfold((events, follow), async |(mut events, follow)| {
+            Some((events.recv().await?, (events, follow)))
+        })
     }
 
     /// Connects at once, so that the stream holds the effects of every later call. Only the admin socket has events.

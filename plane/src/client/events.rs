@@ -5,6 +5,7 @@ use futures::stream::{self, BoxStream, Stream, StreamExt};
 use moorline_kernel::api::Event;
 use tokio::sync::broadcast::error::RecvError;
 
+use super::dialer::Dialer;
 use super::{Link, Plane};
 
 /// What happens in the cluster, as a [`Stream`]. It ends when the node stops.
@@ -14,9 +15,12 @@ use super::{Link, Plane};
 pub struct Events(BoxStream<'static, Event>);
 
 impl Plane {
-    /// The events from now on.
+    /// The events from now on. A remote operator's begin once a controller has been reached.
     pub fn events(&self) -> Events {
         let receiver = match &self.link {
+            Link::Distant(dialer @ Dialer::Operator(_)) => {
+                return Events(dialer.clone().remote_events().fuse().boxed());
+            }
             Link::Distant(dialer) => return Events(dialer.events().fuse().boxed()),
             Link::Local(_) => self.own_node().and_then(|local| local.caller.subscribe()),
         };

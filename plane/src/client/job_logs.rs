@@ -24,6 +24,8 @@ pub struct JobLogs(Pulled<Reader, Result<JobLogChunk, Error>>);
 struct Reader {
     job: JobHandle,
     follow: bool,
+    /// Only so many of each claim's last bytes.
+    tail: Option<u64>,
     /// The claim that is being read, or the least that is left, and how far.
     fence: Fence,
     offset: u64,
@@ -52,6 +54,7 @@ impl<O> JobHandle<O> {
         let reader = Reader {
             job,
             follow: false,
+            tail: None,
             fence: Fence::default(),
             offset: 0,
             end: None,
@@ -66,6 +69,12 @@ impl JobLogs {
     /// If `true`, goes on with new output and new claims until the job has finished.
     pub fn follow(mut self, follow: bool) -> Self {
         self.0.reader().follow = follow;
+        self
+    }
+
+    /// Begins each claim's log at most this many bytes before its end. What is passed over counts as [`missed`](JobLogChunk::missed).
+    pub fn tail_bytes(mut self, bytes: u64) -> Self {
+        self.0.reader().tail = Some(bytes);
         self
     }
 
@@ -113,7 +122,11 @@ impl Reader {
             if self.end.is_some_and(|end| self.offset >= end) {
                 return Ok(LogChunk::default());
             }
-            let chunk = read(self.offset).await?;
+            let from = match self.tail.filter(|_| self.offset == 0) {
+                Some(bytes) => read(LogChunk::END).await?.offset.saturating_sub(bytes),
+                None => self.offset,
+            };
+            let chunk = read(from).await?;
             if !self.follow && self.end.is_none() {
                 self.end = Some(read(LogChunk::END).await?.offset);
             }

@@ -27,6 +27,7 @@ pub struct Jobs {
     plane: Plane,
     state: Option<JobState>,
     limit: usize,
+    matching: Option<String>,
 }
 
 /// A look at the queue, perhaps with new limits for it. Await it.
@@ -90,7 +91,12 @@ impl Plane {
 
     /// The jobs that the cluster has, oldest first.
     pub fn jobs(&self) -> Jobs {
-        Jobs { plane: self.clone(), state: None, limit: usize::MAX }
+        Jobs { plane: self.clone(), state: None, limit: usize::MAX, matching: None }
+    }
+
+    /// Of the jobs that wait for a host, the next of each kind, with why it waits. There are at most 1,000, the oldest.
+    pub async fn waiting_jobs(&self) -> Result<Vec<JobInfo>, Error> {
+        ask!(self, Request::Job(JobRequest::Waiting), Jobs)
     }
 
     /// How many jobs there are in each state, and the limits on them.
@@ -175,6 +181,11 @@ impl Jobs {
         Self { state: Some(state), ..self }
     }
 
+    /// Only those that have each of these words in their number, name, command, key or failure, in any letter case.
+    pub fn matching(self, words: &str) -> Self {
+        Self { matching: Some(words.into()), ..self }
+    }
+
     /// Only this many, the newest.
     pub fn limit(self, limit: usize) -> Self {
         Self { limit, ..self }
@@ -193,7 +204,12 @@ impl IntoFuture for Jobs {
                 let limit = (self.limit - jobs.len()).min(1_000);
                 let page = ask!(
                     self.plane,
-                    Request::Job(JobRequest::List { state: self.state, before, limit }),
+                    Request::Job(JobRequest::List {
+                        state: self.state,
+                        before,
+                        limit,
+                        matching: self.matching.clone()
+                    }),
                     Jobs
                 )?;
                 let last_page = page.len() < limit;

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use moorline_kernel::api::{BlobRequest, JobRequest, LocalInfo, Principal, Remote, Reply, Request, Role};
-use moorline_kernel::base::{Error, ErrorCode, Identity, Name};
-use moorline_kernel::model::AppVersion;
+use moorline_kernel::api::{
+    BlobRequest, JobRequest, LocalInfo, OperatorRequest, Principal, Remote, Reply, Request, Role,
+};
+use moorline_kernel::base::{Error, ErrorCode, Identity, Name, NodeId};
+use moorline_kernel::model::{AppVersion, OperatorRole};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
@@ -95,6 +97,19 @@ impl Local {
             self.routed.lock().clear();
         }
         reply
+    }
+
+    /// The leader judges the call. Only the watched peer file is edited here, and so has to be asked about first.
+    pub(super) async fn call_for_operator(&self, key: NodeId, request: Request) -> Result<Reply, Error> {
+        let call = |request| self.caller.call_as(Principal::operator(key), request);
+        if self.watch.is_some()
+            && matches!(request, Request::AddPeer(_) | Request::RemovePeer(_) | Request::ApplyPeers { .. })
+            && let Reply::Operators(own) = call(Request::Operator(OperatorRequest::Whoami)).await?
+            && let Some(admin) = own.iter().find(|own| own.role == OperatorRole::Admin)
+        {
+            return self.administer(&format!("operator {}", admin.name), request).await;
+        }
+        call(request).await
     }
 
     async fn administer(&self, actor: &str, request: Request) -> Result<Reply, Error> {

@@ -1,23 +1,24 @@
-use std::collections::{BTreeMap, VecDeque};
+//! Reading a workload's output from its hosts, merged by time.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use moorline_kernel::api::{InstanceInfo, InstanceState, Request};
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
-use moorline_kernel::model::Fence;
-use moorline_kernel::port::LogChunk;
+use moorline_kernel::limits;
+use moorline_kernel::model::{Fence, LogChunk};
 use serde::Serialize;
-use tokio::time::Instant;
 
+use super::jobs::passes;
 use super::pulled::Pulled;
 use super::{Plane, ask};
+use crate::logs::{Line, Lines};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(200);
-/// How long a follower waits for the end of a line, which a progress bar or a prompt never brings.
-const UNFINISHED: Duration = Duration::from_secs(1);
-/// A longer line is passed on in pieces.
-const LONGEST_LINE: usize = 64 << 10;
+/// How far from its end a log is first looked at, for its last lines.
+const FIRST_LOOK: u64 = 16 << 10;
 
 /// One line of an instance's output. Standard output and standard error are one stream.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -33,35 +34,48 @@ pub struct LogLine {
     pub node: NodeId,
     /// The text, without its line end. It may hold control characters.
     pub line: String,
+    /// When it was written, by its host's clock, in milliseconds since 1970. What release 1 wrote has no time.
+    pub time_ms: Option<u64>,
+    /// How many bytes the instance had written before it.
+    pub offset: u64,
+    /// Whether it is the first line of a run.
+    pub starts_run: bool,
 }
 
-/// A workload's output, read from its hosts one instance after another, as a [`Stream`](futures::Stream).
+/// A workload's output, as a [`Stream`](futures::Stream). Its instances' lines are merged by time, as far as their
+/// hosts' clocks agree.
 #[derive(Debug)]
 #[must_use]
 pub struct Logs(Pulled<Reader, Result<LogLine, Error>>);
 
+/// It reads in rounds. The first has what was written before it began, and each later one what has come since.
 struct Reader {
     plane: Plane,
     workload: String,
     replica: Option<u32>,
     follow: bool,
+    tail: Option<usize>,
+    since_ms: Option<u64>,
     rounds: u64,
-    /// The instances still to read in this round.
-    round: VecDeque<InstanceInfo>,
     cursors: BTreeMap<Fence, Cursor>,
-    lines: VecDeque<LogLine>,
+    /// The instances that have to be read before it is known whose line is next.
+    unread: Vec<Fence>,
+    /// Those that have a line ready, by its time.
+    heads: BTreeSet<(Option<u64>, Fence)>,
+    /// The last lines so far, which are given out when the first round ends.
+    kept: VecDeque<LogLine>,
+    /// An instance has more than this round took of it.
+    is_behind: bool,
 }
 
-#[derive(Debug, Default)]
 struct Cursor {
-    offset: u64,
-    /// Unless it is followed, where the log ended when it was first read. A busy instance would never let it catch up.
+    info: InstanceInfo,
+    lines: Lines,
+    ready: VecDeque<Line>,
+    /// Where the log ended when it was first read. A busy instance would never let the first round catch up.
     end: Option<u64>,
-    partial: Vec<u8>,
-    /// Since when a follower has held that back.
-    partial_since: Option<Instant>,
-    /// The line that is being written has been shown as far as it went.
-    shown: bool,
+    /// This round has more to read of it.
+    has_more: bool,
     /// The instance has ended, and has been read to its end.
     done: bool,
     unreachable: bool,
@@ -75,10 +89,14 @@ impl Plane {
             workload: workload.into(),
             replica: None,
             follow: false,
+            tail: None,
+            since_ms: None,
             rounds: 0,
-            round: Default::default(),
-            cursors: Default::default(),
-            lines: Default::default(),
+            cursors: BTreeMap::new(),
+            unread: Vec::new(),
+            heads: BTreeSet::new(),
+            kept: VecDeque::new(),
+            is_behind: false,
         };
         Logs(Pulled::new(reader, |mut reader| Box::pin(async move { reader.next().await })))
     }
@@ -97,6 +115,19 @@ impl Logs {
         self
     }
 
+    /// Of what has been written so far, only this many lines, the last.
+    pub fn tail(mut self, lines: usize) -> Self {
+        self.0.reader().tail = Some(lines);
+        self
+    }
+
+    /// Leaves out the lines that were written before then.
+    pub fn since(mut self, time: SystemTime) -> Self {
+        self.0.reader().since_ms =
+            Some(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64);
+        self
+    }
+
     /// The next line. A host that is out of reach gives one `unreachable` error, after which reading
     /// goes on with the others. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Option<Result<LogLine, Error>> {
@@ -107,26 +138,65 @@ impl Logs {
 impl Reader {
     async fn next(&mut self) -> Option<Result<LogLine, Error>> {
         loop {
-            if let Some(line) = self.lines.pop_front() {
+            let step = if let Some(fence) = self.unread.pop() {
+                self.read(fence).await
+            } else if let Some(line) = self.take_earliest() {
+                let Some(most) = self.tail.filter(|_| self.rounds == 1) else { return Some(Ok(line)) };
+                self.kept.push_back(line);
+                self.kept.drain(..self.kept.len().saturating_sub(most));
+                continue;
+            } else if let Some(line) = self.kept.pop_front() {
                 return Some(Ok(line));
-            }
-            let result = match self.round.is_empty() {
-                true if self.rounds > 0 && !self.follow => return None,
-                true => self.begin_round().await,
-                false => self.read().await,
+            } else if self.rounds > 0 && !self.follow {
+                return None;
+            } else {
+                self.begin_round().await
             };
-            if let Err(error) = result {
+            if let Err(error) = step {
                 return Some(Err(error));
             }
         }
     }
 
+    fn take_earliest(&mut self) -> Option<LogLine> {
+        let (_, fence) = self.heads.pop_first()?;
+        let cursor = self.cursors.get_mut(&fence).expect("it has a line");
+        let Line { offset, time_ms, starts_run, text } = cursor.ready.pop_front().expect("it has a line");
+        let InstanceInfo { workload, replica, node, .. } = &cursor.info;
+        let node = node.expect("it has been placed");
+        let line = LogLine {
+            workload: workload.clone(),
+            replica: *replica,
+            fence,
+            node,
+            line: text,
+            time_ms,
+            offset,
+            starts_run,
+        };
+        self.file(fence);
+        Some(line)
+    }
+
+    /// Puts the instance where it is next needed.
+    fn file(&mut self, fence: Fence) {
+        let cursor = &self.cursors[&fence];
+        match cursor.ready.front() {
+            Some(line) => _ = self.heads.insert((line.time_ms, fence)),
+            None if cursor.has_more => self.unread.push(fence),
+            None => {}
+        }
+    }
+
     async fn begin_round(&mut self) -> Result<(), Error> {
-        if self.rounds > 0 {
+        if self.rounds > 0 && !std::mem::take(&mut self.is_behind) {
             tokio::time::sleep(FOLLOW_EVERY).await;
         }
         let listed = self.plane.all_instances(Some(&self.workload)).await;
         self.rounds += 1;
+        if self.rounds > 1 && listed.as_ref().is_err_and(passes) {
+            return Ok(());
+        }
         self.follow &= listed.is_ok();
         let mut instances = match listed {
             Err(error) if error.code() == ErrorCode::NotFound && self.rounds > 1 => return Ok(()),
@@ -141,109 +211,105 @@ impl Reader {
             }
         }
         let mut old = std::mem::take(&mut self.cursors);
-        self.cursors = instances
-            .iter()
-            .filter_map(|info| info.fence)
-            .map(|f| (f, old.remove(&f).unwrap_or_default()))
-            .collect();
-        self.round =
-            instances.into_iter().filter(|info| info.fence.is_some_and(|f| !self.cursors[&f].done)).collect();
+        for (fence, info) in instances.into_iter().rev().filter_map(|info| Some((info.fence?, info))) {
+            let cursor = match old.remove(&fence) {
+                Some(cursor) => Cursor { info, has_more: !cursor.done, ..cursor },
+                None => Cursor {
+                    info,
+                    lines: Lines::default(),
+                    ready: VecDeque::new(),
+                    end: None,
+                    has_more: true,
+                    done: false,
+                    unreachable: false,
+                },
+            };
+            self.cursors.insert(fence, cursor);
+            self.file(fence);
+        }
         Ok(())
     }
 
-    async fn fetch(&mut self, fence: Fence) -> Result<LogChunk, Error> {
-        let read = async |offset| ask!(self.plane, Request::Logs { fence, offset }, Logs);
-        let cursor = &self.cursors[&fence];
-        let chunk = read(cursor.offset).await?;
-        if !self.follow && cursor.end.is_none() && !chunk.bytes.is_empty() {
-            let end = read(LogChunk::END).await?.offset;
-            self.cursors.get_mut(&fence).expect("it was just read").end = Some(end);
-        }
-        Ok(chunk)
+    async fn fetch(&self, fence: Fence, offset: u64) -> Result<LogChunk, Error> {
+        ask!(self.plane, Request::Logs { fence, offset }, Logs)
     }
 
-    /// Reads one chunk of the first instance in the round.
-    async fn read(&mut self) -> Result<(), Error> {
-        let info = self.round[0].clone();
-        let (fence, node) = info.fence.zip(info.node).expect("a round holds placed instances");
-        let fetched = self.fetch(fence).await;
+    /// Goes back from the end of a log until it has the lines that are wanted.
+    async fn seek(&self, fence: Fence, end: u64) -> Result<Lines, Error> {
+        let (mut start, mut step, mut line_ends) = (end, FIRST_LOOK, 0);
+        while start > step && (self.tail.is_some() || self.since_ms.is_some()) {
+            let chunk = self.fetch(fence, start - step).await?;
+            if chunk.offset > start - step {
+                break;
+            }
+            line_ends += chunk.bytes.iter().take(step as usize).filter(|byte| **byte == b'\n').count();
+            start -= step;
+            let written_ms = chunk.marks.iter().flatten().next().map(|mark| mark.time_ms);
+            if self.tail.is_some_and(|lines| line_ends > lines)
+                || written_ms.zip(self.since_ms).is_some_and(|(at, since)| at < since)
+            {
+                return Ok(Lines::after(start));
+            }
+            step = (step * 4).min(limits::LOG_CHUNK_BYTES as u64);
+        }
+        Ok(Lines::default())
+    }
+
+    async fn next_chunk(&mut self, fence: Fence) -> Result<LogChunk, Error> {
+        if self.rounds == 1 && self.cursors[&fence].end.is_none() {
+            let end = self.fetch(fence, LogChunk::END).await?.offset;
+            let lines = self.seek(fence, end).await?;
+            let cursor = self.cursors.get_mut(&fence).expect("it was just read");
+            cursor.end = Some(end);
+            cursor.lines = lines;
+        }
+        self.fetch(fence, self.cursors[&fence].lines.offset()).await
+    }
+
+    /// Reads one chunk.
+    async fn read(&mut self, fence: Fence) -> Result<(), Error> {
+        let fetched = self.next_chunk(fence).await;
         let cursor = self.cursors.get_mut(&fence).expect("each instance in a round has a cursor");
         let chunk = match fetched {
             Ok(chunk) => chunk,
             Err(error) => {
-                self.round.pop_front();
-                let told =
-                    std::mem::replace(&mut cursor.unreachable, true) || error.code() == ErrorCode::NotFound;
+                cursor.has_more = false;
+                let is_passing = self.follow && passes(&error);
+                let told = is_passing
+                    || std::mem::replace(&mut cursor.unreachable, true)
+                    || error.code() == ErrorCode::NotFound;
+                let InstanceInfo { workload, replica, .. } = &cursor.info;
                 return if told {
                     Ok(())
                 } else {
-                    Err(error.code().with(format!("{}/{}: {error}", info.workload, info.replica)))
+                    Err(error.code().with(format!("{workload}/{replica}: {error}")))
                 };
             }
         };
-        let reached = chunk.offset.saturating_add(chunk.bytes.len() as u64);
-        let at_end = chunk.bytes.is_empty() || cursor.end.is_some_and(|end| reached >= end);
-        let ended = matches!(
-            info.state,
+        let has_ended = matches!(
+            cursor.info.state,
             InstanceState::Stopped
                 | InstanceState::Succeeded
                 | InstanceState::Failed
                 | InstanceState::Refused
         );
-        if cursor.offset > 0
-            && let missed @ 1.. = chunk.offset.saturating_sub(cursor.offset)
-        {
-            cursor.partial.extend((!cursor.partial.is_empty()).then_some(b'\n'));
-            cursor.partial.extend(format!("({missed} bytes of the log are missing here)\n").bytes());
-        }
-        cursor.offset = reached;
+        let is_backlog = cursor.end.is_some_and(|end| self.rounds == 1 && chunk.end() < end);
         cursor.unreachable = false;
-        cursor.done = at_end && ended;
-        // An instance that writes without pause must not keep the others from their turn.
-        if at_end || chunk.bytes.len() < LONGEST_LINE && self.follow {
-            self.round.pop_front();
+        // In a later round each has one chunk, so that one which writes without pause keeps no other from its turn.
+        cursor.has_more = is_backlog && !chunk.bytes.is_empty();
+        cursor.done = has_ended && (chunk.bytes.is_empty() || (self.rounds == 1 && !is_backlog));
+        self.is_behind |= chunk.bytes.len() >= FIRST_LOOK as usize;
+        let mut lines = cursor.lines.push(&chunk);
+        if cursor.done || (!cursor.has_more && !self.follow) {
+            lines.extend(cursor.lines.finish());
         } else if self.follow {
-            self.round.rotate_left(1);
+            lines.extend(cursor.lines.overdue());
         }
-        cursor.partial.extend(chunk.bytes);
-        let text = cursor.take_text(cursor.done || (at_end && !self.follow), self.follow);
-        let line = |line: &str| LogLine {
-            workload: info.workload.clone(),
-            replica: info.replica,
-            fence,
-            node,
-            line: line.into(),
-        };
-        self.lines.extend(text.lines().map(line));
+        cursor
+            .ready
+            .extend(lines.into_iter().filter(|line| line.time_ms.is_none() || line.time_ms >= self.since_ms));
+        self.file(fence);
         Ok(())
-    }
-}
-
-impl Cursor {
-    /// The whole lines that have come, or `all` of it.
-    fn take_text(&mut self, all: bool, follow: bool) -> String {
-        if !self.partial.is_empty() && std::mem::take(&mut self.shown) && self.partial[0] == b'\n' {
-            self.partial.remove(0);
-        }
-        let lines = self.partial.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
-        if lines > 0 || self.partial.is_empty() {
-            self.partial_since = None;
-        }
-        let whole =
-            if all || (lines == 0 && self.partial.len() > LONGEST_LINE) { self.partial.len() } else { lines };
-        let mut text = String::from_utf8_lossy(self.partial.drain(..whole).as_slice()).into_owned();
-        if follow
-            && !self.partial.is_empty()
-            && self.partial_since.get_or_insert_with(Instant::now).elapsed() >= UNFINISHED
-        {
-            // Of a bar that redraws itself, only the last state.
-            let unfinished = String::from_utf8_lossy(&self.partial);
-            text += unfinished.rsplit('\r').find(|state| !state.is_empty()).unwrap_or_default();
-            self.partial.clear();
-            self.partial_since = None;
-            self.shown = true;
-        }
-        text
     }
 }
 

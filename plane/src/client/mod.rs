@@ -8,16 +8,21 @@ mod content;
 mod controllers;
 mod cutovers;
 mod dialer;
+mod diff;
 mod events;
+pub(crate) mod exec;
 pub(crate) mod images;
 pub(crate) mod job;
 mod job_logs;
 mod jobs;
 pub(crate) mod json;
 mod local;
+mod logins;
 mod logs;
 mod metrics;
 mod nodes;
+mod operator_link;
+mod operators;
 mod packages;
 pub(crate) mod peer;
 mod peers;
@@ -51,7 +56,12 @@ pub use self::actors::{ActorRef, ActorType};
 pub use self::admission::{Invitation, Invite};
 pub use self::cutovers::CutoverBatch;
 use self::dialer::Dialer;
+pub use self::diff::{KeyChange, WorkloadDiff};
 pub use self::events::Events;
+pub use self::exec::{Exec, ExecEvent, ExecInput, ExecOutput};
+pub use self::logins::{Login, Logins};
+pub use self::operators::{InviteOperator, OperatorInvitation};
+
 pub use self::images::PullProgress;
 pub use self::job_logs::{JobLogChunk, JobLogs};
 pub use self::jobs::{JobHandle, Jobs, Queue};
@@ -88,7 +98,7 @@ pub(crate) const RESTART_GRACE: Duration = Duration::from_secs(30);
 /// | `busy` | Too many calls are under way | No |
 /// | `unconfirmed` | The leader was lost while it wrote the change | Perhaps |
 /// | `not-controller` | The node is only a host, and no member | No |
-/// | `forbidden` | The caller is running work, or a member that is no controller, and may not do that | No |
+/// | `forbidden` | The caller is running work, a member that is no controller or a [remote operator](Logins), and may not do that | No |
 /// | `not-running` | The node has stopped | Perhaps |
 ///
 /// ```
@@ -107,6 +117,8 @@ pub struct Plane {
     stale: bool,
     /// Who calls, unless that is the node's own application or its operator.
     origin: Option<Remote>,
+    /// The key of the remote operator for whom this controller calls.
+    operator: Option<NodeId>,
     /// Its calls wait for a member to find its cluster.
     patient: bool,
     pull_watcher: Option<Arc<images::PullWatcher>>,
@@ -137,6 +149,7 @@ impl Plane {
             actor: "application".into(),
             stale: false,
             origin: None,
+            operator: None,
             patient: true,
             pull_watcher: None,
         }
@@ -154,6 +167,17 @@ impl Plane {
     /// A handle that may do only what the leader allows this caller.
     pub(crate) fn on_behalf_of(&self, origin: Remote) -> Self {
         Self { origin: Some(origin), ..self.impatient() }
+    }
+
+    /// The same, for a remote operator.
+    pub(crate) fn for_operator(&self, key: NodeId) -> Self {
+        Self { operator: Some(key), ..self.impatient() }
+    }
+
+    /// Asks the leader, if the caller is a remote operator. Any other is judged by the host that its stream goes to.
+    async fn check_operator(&self, request: Request) -> Result<(), Error> {
+        let is_remote = self.operator.is_some() || matches!(self.link, Link::Distant(Dialer::Operator(_)));
+        if is_remote { self.order(request).await } else { Ok(()) }
     }
 
     /// The same, for an instance or a claim on this node.
@@ -174,7 +198,7 @@ impl Plane {
     /// The node in this process, if the caller has that node's own authority.
     fn own_node(&self) -> Option<&Local> {
         match &self.link {
-            Link::Local(local) if self.origin.is_none() => Some(local),
+            Link::Local(local) if self.origin.is_none() && self.operator.is_none() => Some(local),
             _ => None,
         }
     }
@@ -182,6 +206,7 @@ impl Plane {
     /// The way to the node that has the blobs, unless that is the one in this process.
     async fn dialer(&self) -> Result<Option<Dialer>, Error> {
         match &self.link {
+            Link::Local(_) if self.operator.is_some() => Ok(None),
             Link::Local(local) => local.controllers(self.origin).await,
             Link::Distant(dialer) => Ok(Some(dialer.clone())),
         }
@@ -228,6 +253,9 @@ impl Plane {
             self.stale && !matches!(request, Request::MoreBackup(_) | Request::KeepBlobs | Request::ThisNode);
         let request = if stale { Request::Stale(Box::new(request)) } else { request };
         match &self.link {
+            Link::Local(local) if let Some(key) = self.operator => {
+                Box::pin(local.call_for_operator(key, request)).await
+            }
             Link::Local(local) => {
                 if self.patient && local.is_member {
                     Box::pin(local.await_cluster(&request)).await;

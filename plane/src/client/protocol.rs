@@ -1,10 +1,10 @@
-//! How a client talks to a node, on the admin socket, on a process's loopback port, or on a stream to a controller.
+//! How a client talks to a node, on the admin socket, on a process's loopback port, or on a host's or an operator's stream to a controller.
 //! One line asks, in JSON. Then one line answers, or events follow a line each, or the connection becomes a stream.
 
 use std::io;
 
 use moorline_kernel::access::StreamRequest;
-use moorline_kernel::api::Request;
+use moorline_kernel::api::{ExecOrder, Request};
 use moorline_kernel::base::{Identity, NodeId};
 use moorline_kernel::model::{Blob, Fence, JobId};
 use serde::de::DeserializeOwned;
@@ -43,6 +43,8 @@ pub(crate) enum Ask {
     Actor(Message),
     /// Answered by news of the pull, a line each.
     Pull(PullOrder),
+    /// Answered by a result, and then by the frames of the command.
+    Exec(ExecOrder),
 }
 
 /// Goes before the first line, where the connection itself does not show who calls.

@@ -49,8 +49,7 @@ pub(super) async fn from_archive(
     path: PathBuf,
     uploads: &mut Uploads,
 ) -> Result<Image, Error> {
-    let wanted =
-        or_own(ask!(plane, Request::Image(ImageRequest::Find(Digest([0; 32]))), Image)?.architectures);
+    let wanted = or_own(ask!(plane, Request::Image(ImageRequest::Architectures), Architectures)?);
     let file = path.clone();
     let found = BlockingPool::serial().run(move || archive::read(&file, &wanted)).await?;
     uploads
@@ -66,7 +65,7 @@ pub(super) async fn from_registry(
 ) -> Result<Pulled, Error> {
     let Link::Local(local) = &plane.link else { unreachable!("any other has a dialer") };
     // Whoever may not ask this makes the controller reach no registry. Nor does a simulated one, or a mere host.
-    ask!(plane, Request::Image(ImageRequest::Layers(BTreeSet::new())), Layers)?;
+    plane.order(Request::Image(ImageRequest::MayPull { secret: order.registry.secret.clone() })).await?;
     plane.blob_store().map_err(|_| ErrorCode::Invalid.with("a simulated cluster pulls no images"))?;
     let reference = Reference { digest: order.digest, ..order.name.parse()? };
     let login = login(local, &order, &reference.registry).await?;

@@ -13,8 +13,19 @@ use super::job::file::job;
 use super::workload::file::read_each;
 use crate::Job;
 use crate::files::reader::{Field, Reader, set};
+use crate::files::shape::{self, Described, Shape};
 
-const KEYS: [&str; 5] = ["cron", "timezone", "every", "overlap", "catch_up"];
+pub(crate) const KEYS: [Described; 5] = [
+    ("cron", Shape::Text, "Minute, hour, day, month and weekday, perhaps after a second"),
+    ("timezone", Shape::Text, "That of `cron`, such as Europe/Paris; UTC by default"),
+    ("every", Shape::Word, "The time between two jobs, in place of `cron`"),
+    (
+        "overlap",
+        Shape::OneOf(&["skip", "allow", "replace"]),
+        "What happens while an earlier job has not finished",
+    ),
+    ("catch_up", Shape::OneOf(&["last", "all", "none"]), "Which missed times get a job"),
+];
 
 /// A job that is made again and again, exactly once for each slot. Mistakes are reported when it is applied.
 ///
@@ -122,7 +133,7 @@ pub fn read_schedules(path: impl AsRef<Path>) -> Result<Vec<Schedule>, Error> {
 fn schedule(table: Field, reader: &mut Reader) -> Option<Schedule> {
     let fields = reader.table(table);
     let find = |key: &str| fields.iter().copied().find(|field| field.key == key);
-    let job = job(table, &fields, &KEYS, reader);
+    let job = job(table, &fields, &shape::names(&KEYS), reader);
     if find("name").is_none() && !fields.is_empty() {
         reader.problem(table.item.line, "the schedule needs a `name`");
     }

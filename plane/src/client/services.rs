@@ -5,6 +5,7 @@ use moorline_kernel::base::{Error, ErrorCode, Name};
 use moorline_kernel::model::{Fence, Target};
 use tokio::net::TcpListener;
 
+use super::dialer::Dialer;
 use super::{Events, Link, Plane, ask};
 use crate::mesh;
 use crate::mesh::{Endpoints, Stream};
@@ -66,6 +67,9 @@ impl Plane {
                 }
                 let now = match plane.resolve(&workload).await.map_err(|error| error.code()) {
                     Ok(now) => now,
+                    Err(ErrorCode::Forbidden) if matches!(plane.link, Link::Distant(Dialer::Operator(_))) => {
+                        return None;
+                    }
                     Err(ErrorCode::NotFound | ErrorCode::Forbidden) => Vec::new(),
                     Err(ErrorCode::NotRunning) => return None,
                     Err(_) => continue,
@@ -93,6 +97,7 @@ impl Plane {
         let target: Target = target.parse()?;
         match &self.link {
             Link::Local(local) => {
+                self.check_operator(Request::MayReach(target.workload.clone())).await?;
                 local.mesh.connect(&target, only, || self.locate(target.workload.clone())).await
             }
             Link::Distant(dialer) => dialer.connect(&target, only).await,
@@ -103,6 +108,7 @@ impl Plane {
     /// instance: there is no such workload or port, or it is out of bounds.
     pub async fn check_target(&self, target: &str) -> Result<(), Error> {
         let target: Target = target.parse()?;
+        self.check_operator(Request::MayReach(target.workload.clone())).await?;
         let ports: Vec<_> = self
             .resolve(&target.workload)
             .await?
@@ -113,9 +119,10 @@ impl Plane {
     }
 
     /// Joins each connection to `listener` with a stream from [`connect`](Self::connect), until the node
-    /// stops, and then fails with `not-running`. Whoever can reach the listener can reach the target. Dropping the future ends the connections.
+    /// stops, and then fails with `not-running`, or until a remote operator's access ends. Whoever can reach the listener can reach the target. Dropping the future ends the connections.
     pub async fn forward(&self, target: &str, listener: TcpListener) -> Result<(), Error> {
-        let mut changes = self.watch(&target.parse::<Target>()?.workload).await?;
+        let workload = target.parse::<Target>()?.workload;
+        let mut changes = self.watch(&workload).await?;
         let plane = self.clone();
         let target = target.to_owned();
         let connect = move || {
@@ -127,6 +134,7 @@ impl Plane {
             () = mesh::forward(vec![listener], connect) => {}
             () = async { while changes.next().await.is_some() {} } => {}
         }
+        self.check_operator(Request::MayReach(workload)).await?;
         Err(crate::sys::stopped())
     }
 

@@ -187,6 +187,13 @@ impl Plane {
         match &self.link {
             Link::Distant(dialer) => dialer.open(&Ask::Host(host, request)).await,
             Link::Local(local) => {
+                match &request {
+                    StreamRequest::Export(snapshot) => {
+                        self.check_operator(Request::MayExport(snapshot.name.clone())).await?
+                    }
+                    StreamRequest::Import(copy) => self.check_operator(Request::MayImport(*copy)).await?,
+                    _ => return Err(ErrorCode::Forbidden.with("a client opens no such stream to a host")),
+                }
                 let addrs = ask!(self, Request::Addresses(host), Addresses)?;
                 let pipe = local.mesh.request_stream(host, addrs, &request, mesh::DEADLINE).await;
                 pipe.map_err(|error| {

@@ -1,7 +1,10 @@
+use super::diff::WorkloadDiff;
 use futures::future::BoxFuture;
-use moorline_kernel::api::{Applied, InstanceInfo, Request, WorkloadInfo, WorkloadState};
+use moorline_kernel::api::{
+    Applied, InstanceInfo, Request, RevisionInfo, WorkloadChange, WorkloadInfo, WorkloadState,
+};
 use moorline_kernel::base::{Error, ErrorCode};
-use moorline_kernel::model::{AppVersion, ApplyTerms, Replicas};
+use moorline_kernel::model::{AppVersion, ApplyTerms, Replicas, Spec};
 
 use super::content::{Upload, Uploads};
 use super::images::Pins;
@@ -24,6 +27,8 @@ pub struct ApplyAll {
     workloads: Vec<Workload>,
     force: bool,
     dry_run: bool,
+    set: Option<String>,
+    prune: bool,
 }
 
 impl Plane {
@@ -39,13 +44,15 @@ impl Plane {
         Ok(Deployment { plane: self.clone(), applied })
     }
 
-    /// Applies several workloads, all or none. It never removes one.
+    /// Applies several workloads, all or none. It removes none, unless it is told to [`prune`](ApplyAll::prune).
     pub fn apply_all(&self, workloads: impl IntoIterator<Item = Workload>) -> ApplyAll {
         ApplyAll {
             plane: self.clone(),
             workloads: workloads.into_iter().collect(),
             force: false,
             dry_run: false,
+            set: None,
+            prune: false,
         }
     }
 
@@ -93,6 +100,27 @@ impl Plane {
         self.order(Request::Rollback { workload: workload.parse()? }).await
     }
 
+    /// Replaces a workload's instances with equal ones, as an update would, and within its limits. Fails with `conflict` if it is
+    /// stopped, or an update of it is held.
+    pub async fn restart(&self, workload: &str) -> Result<(), Error> {
+        self.order(Request::Restart { workload: workload.parse()?, replica: None }).await
+    }
+
+    /// Replaces one replica's instance, within the update limits.
+    pub async fn restart_replica(&self, workload: &str, replica: u32) -> Result<(), Error> {
+        self.order(Request::Restart { workload: workload.parse()?, replica: Some(replica) }).await
+    }
+
+    /// Lets an update go on past its [canaries](crate::Update::canary). Fails with `conflict` unless one waits for that.
+    pub async fn promote(&self, workload: &str) -> Result<(), Error> {
+        self.order(Request::Promote { workload: workload.parse()? }).await
+    }
+
+    /// A workload's last 16 revisions, oldest first.
+    pub async fn history(&self, workload: &str) -> Result<Vec<RevisionInfo>, Error> {
+        ask!(self, Request::History(workload.parse()?), History)
+    }
+
     /// Every workload, by name.
     pub async fn workloads(&self) -> Result<Vec<WorkloadInfo>, Error> {
         ask!(self, Request::Workloads { only: None }, Workloads)
@@ -123,7 +151,7 @@ impl Plane {
     }
 
     /// Waits until a workload is as it was asked to be: every replica ready and any rollout over, or,
-    /// if it was stopped, every instance gone. Offline hosts are not waited for.
+    /// if it was stopped, every instance gone. An update that is held counts once its canaries are ready. Offline hosts are not waited for.
     ///
     /// Fails with `failed` if a replica fails for good, or the rollout is rolled back. Work that fits
     /// nowhere is waited for without end, so add a timeout. Dropping the future cancels nothing.
@@ -132,7 +160,7 @@ impl Plane {
         loop {
             let info = self.workload(workload).await?;
             match info.state {
-                WorkloadState::Ready | WorkloadState::Stopped => return Ok(info),
+                WorkloadState::Ready | WorkloadState::Held | WorkloadState::Stopped => return Ok(info),
                 WorkloadState::Failed | WorkloadState::RolledBack => {
                     return Err(
                         ErrorCode::Failed.with(format!("`{workload}` failed: {}", info.reasons.join("; ")))
@@ -177,46 +205,74 @@ impl ApplyAll {
     pub fn dry_run(self, dry_run: bool) -> Self {
         Self { dry_run, ..self }
     }
+
+    /// Makes them members of the set with this name, such as the path of their folder.
+    pub fn set(self, name: impl Into<String>) -> Self {
+        Self { set: Some(name.into()), ..self }
+    }
+
+    /// If `true`, also unloads the workloads that were last applied in this [`set`](Self::set), and that it no longer has. Their
+    /// volumes stay. Fails with `invalid` without a set, or without any workload.
+    pub fn prune(self, prune: bool) -> Self {
+        Self { prune, ..self }
+    }
+
+    /// Changes nothing, and says for each workload which of its keys applying would change. An image is still pulled.
+    pub async fn diff(self) -> Result<Vec<WorkloadDiff>, Error> {
+        let (plane, force) = (self.plane.clone(), self.force);
+        let (specs, terms, _) = self.prepare().await?;
+        let applied =
+            ask!(plane, Request::Apply { specs: specs.clone(), force, dry_run: true, terms }, Applied)?;
+        let mut specs = specs.into_iter();
+        let mut diffs = Vec::new();
+        for one in applied {
+            let live = match one.change {
+                WorkloadChange::Updated => Some(plane.definition(&one.workload).await?),
+                _ => None,
+            };
+            diffs.push(WorkloadDiff::between(one, live, specs.next().map(Workload::from_spec)));
+        }
+        Ok(diffs)
+    }
+
+    /// Pins the images, and finds the mistakes.
+    async fn prepare(mut self) -> Result<(Vec<Spec>, Option<ApplyTerms>, Uploads), Error> {
+        let mut mistakes = Mistakes::default();
+        let packages = self.workloads.iter().filter_map(|workload| workload.package.as_ref());
+        let mut uploads: Uploads =
+            packages.map(|package| (package.reference.blob, Upload::file(package.path.clone()))).collect();
+        if self.workloads.iter().any(|workload| workload.spec.template.container().is_some()) {
+            Box::pin(Pins::new(&self.plane).pin_workloads(&mut self.workloads, &mut uploads)).await?;
+        }
+        let quoted = |workload: &Workload| Some((workload.spec.name.clone(), workload.revision?));
+        let terms = ApplyTerms {
+            app_version: self.plane.app_version(),
+            revisions: self.workloads.iter().filter_map(quoted).collect(),
+            set: self.set,
+            prune: self.prune.then_some(true),
+        };
+        let specs =
+            self.workloads.into_iter().filter_map(|workload| mistakes.note(workload.into_spec())).collect();
+        mistakes
+            .check()
+            .map(|()| (specs, Some(terms).filter(|terms| *terms != ApplyTerms::default()), uploads))
+    }
 }
 
 impl IntoFuture for ApplyAll {
     type Output = Result<Vec<Applied>, Error>;
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
-    fn into_future(mut self) -> Self::IntoFuture {
+    fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let mut mistakes = Mistakes::default();
-            let packages = self.workloads.iter().filter_map(|workload| workload.package.as_ref());
-            let mut uploads: Uploads = packages
-                .map(|package| (package.reference.blob, Upload::file(package.path.clone())))
-                .collect();
-            if self.workloads.iter().any(|workload| workload.spec.template.container().is_some()) {
-                Box::pin(Pins::new(&self.plane).pin_workloads(&mut self.workloads, &mut uploads)).await?;
+            let (plane, force, dry_run) = (self.plane.clone(), self.force, self.dry_run);
+            let (specs, terms, uploads) = self.prepare().await?;
+            if !dry_run {
+                plane.replicate_blobs(&uploads).await?;
             }
-            if self.dry_run {
-                uploads.clear();
-            }
-            let quoted = |workload: &Workload| Some((workload.spec.name.clone(), workload.revision?));
-            let terms = ApplyTerms {
-                app_version: self.plane.app_version(),
-                revisions: self.workloads.iter().filter_map(quoted).collect(),
-            };
-            let terms =
-                Some(terms).filter(|terms| terms.app_version.is_some() || !terms.revisions.is_empty());
-            let specs = self
-                .workloads
-                .into_iter()
-                .filter_map(|workload| mistakes.note(workload.into_spec()))
-                .collect();
-            mistakes.check()?;
-            self.plane.replicate_blobs(&uploads).await?;
-            let applied = ask!(
-                self.plane,
-                Request::Apply { specs, force: self.force, dry_run: self.dry_run, terms },
-                Applied
-            )?;
-            for one in applied.iter().filter(|_| !self.dry_run) {
-                self.plane.pass_on(&one.workload, &one.warnings);
+            let applied = ask!(plane, Request::Apply { specs, force, dry_run, terms }, Applied)?;
+            for one in applied.iter().filter(|_| !dry_run) {
+                plane.pass_on(&one.workload, &one.warnings);
             }
             Ok(applied)
         })

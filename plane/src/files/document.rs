@@ -35,7 +35,12 @@ pub(crate) fn parse(text: &Text, reader: &mut Reader) -> Option<Item> {
             None
         }
     };
-    item.filter(|_| reader.is_clean())
+    let mut item = item.filter(|_| reader.is_clean())?;
+    // It tells an editor where the schema is.
+    if let Value::Table(members) = &mut item.value {
+        members.retain(|(key, _)| key != "$schema");
+    }
+    Some(item)
 }
 
 impl Source<'_> {

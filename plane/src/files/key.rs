@@ -1,13 +1,17 @@
-//! Keys that are declared once, and from which both reading and writing a table follow.
+//! Keys that are declared once, and from which reading a table, writing it and its schema all follow.
 
 use serde_json::{Map, Value};
 
 use super::reader::{Field, Reader};
+use super::shape::{Described, Shape};
 
 /// One key of a table. It is read into a `T`, and written from a `W`. Those differ where the keys are first gathered in
 /// a draft, because they only have a meaning together.
 pub(crate) struct Key<T, W = T> {
     pub name: &'static str,
+    pub shape: Shape,
+    /// For the schema.
+    pub about: &'static str,
     /// Stores the value, or reports to the reader what is wrong with it.
     pub read: fn(Field, &mut T, &mut Reader),
     /// The value in the normal form, which must read back the same. `None` leaves the key out.
@@ -20,6 +24,10 @@ pub(crate) fn find<'a, T, W>(keys: &'a [Key<T, W>], name: &str) -> Option<&'a Ke
 
 pub(crate) fn names<T, W>(keys: &[Key<T, W>]) -> Vec<&'static str> {
     keys.iter().map(|key| key.name).collect()
+}
+
+pub(crate) fn describe<T, W>(keys: &[Key<T, W>]) -> Vec<Described> {
+    keys.iter().map(|key| (key.name, key.shape, key.about)).collect()
 }
 
 /// Reads a field by its key, or reports that there is no such key.

@@ -12,6 +12,7 @@ pub(crate) mod peer_edit;
 pub(crate) mod peer_file;
 pub(crate) mod peer_watch;
 pub(crate) mod reader;
+pub(crate) mod shape;
 mod syntax;
 pub(crate) mod text;
 pub(crate) mod token;

@@ -7,8 +7,15 @@ use moorline_kernel::model::{PeerEntry, PeerList, Tier};
 use super::document;
 use super::item::Value;
 use super::reader::{Field, Reader, set};
+use super::shape::{self, Described, Shape};
 use super::syntax::Syntax;
 use super::text::Text;
+
+pub(crate) const KEYS: [Described; 3] = [
+    ("addr", Shape::Text, "Where it is dialled"),
+    ("tier", Shape::OneOf(&["discovered", "paired", "pinned"]), "How far it is trusted; paired by default"),
+    ("key", Shape::Text, "The only key that gets the tier"),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Spelling {
@@ -201,7 +208,7 @@ fn table_entry(table: Field, reader: &mut Reader) -> Option<Located> {
             }
             "key" => key = reader.parsed(field),
             "tier" => set(&mut tier, reader.parsed(field)),
-            _ => reader.unknown(field, &["addr", "tier", "key"]),
+            _ => reader.unknown(field, &shape::names(&KEYS)),
         }
     }
     let clean = reader.count() == before;

@@ -1,12 +1,13 @@
 //! API calls into a running kernel, and its events on their way out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use moorline_kernel::api::{Event, Principal, Reply, Request};
-use moorline_kernel::base::Error;
+use moorline_kernel::base::{Error, NodeId};
 use moorline_kernel::port::{CallId, Input};
+use parking_lot::Mutex;
 use tokio::sync::{broadcast, mpsc, oneshot};
 
 use crate::sys::stopped;
@@ -28,6 +29,7 @@ pub(crate) struct Caller {
     /// Weak, so that streams of events end with the driver.
     events: broadcast::WeakSender<Arc<Event>>,
     is_controller: Arc<AtomicBool>,
+    operators: Arc<Mutex<BTreeSet<NodeId>>>,
 }
 
 pub(crate) struct Calls {
@@ -36,15 +38,22 @@ pub(crate) struct Calls {
     pub waiting: BTreeMap<CallId, oneshot::Sender<Result<Reply, Error>>>,
     next: u64,
     is_controller: Arc<AtomicBool>,
+    operators: Arc<Mutex<BTreeSet<NodeId>>>,
 }
 
 pub(crate) fn channel() -> (Caller, Calls) {
     let (sender, calls) = mpsc::unbounded_channel();
     let events = broadcast::Sender::new(EVENT_BACKLOG);
     let is_controller = Arc::<AtomicBool>::default();
+    let operators = Arc::<Mutex<_>>::default();
     (
-        Caller { calls: sender, events: events.downgrade(), is_controller: is_controller.clone() },
-        Calls { calls, events, waiting: BTreeMap::new(), next: 0, is_controller },
+        Caller {
+            calls: sender,
+            events: events.downgrade(),
+            is_controller: is_controller.clone(),
+            operators: operators.clone(),
+        },
+        Calls { calls, events, waiting: BTreeMap::new(), next: 0, is_controller, operators },
     )
 }
 
@@ -69,6 +78,11 @@ impl Caller {
         self.is_controller.load(Ordering::Relaxed)
     }
 
+    /// Whether the ledger here has the key as an operator's, even one whose access has ended.
+    pub fn knows_operator(&self, key: NodeId) -> bool {
+        self.is_controller() && self.operators.lock().contains(&key)
+    }
+
     pub fn subscribe(&self) -> Option<broadcast::Receiver<Arc<Event>>> {
         self.events.upgrade().map(|events| events.subscribe())
     }
@@ -81,6 +95,10 @@ impl Caller {
 impl Calls {
     pub fn set_controller(&self, is_controller: bool) {
         self.is_controller.store(is_controller, Ordering::Relaxed);
+    }
+
+    pub fn set_operators(&self, keys: BTreeSet<NodeId>) {
+        *self.operators.lock() = keys;
     }
 
     pub fn admit(&mut self, Call { principal, request, reply }: Call) -> Input {

@@ -28,6 +28,8 @@ pub(crate) enum StreamKind {
     Blob,
     Call,
     Actors,
+    Operator,
+    Exec,
 }
 
 impl StreamKind {
@@ -42,6 +44,8 @@ impl StreamKind {
             StreamRequest::Read { .. } | StreamRequest::Pieces { .. } => Some(Self::Blob),
             StreamRequest::Call(_) => Some(Self::Call),
             StreamRequest::Actors => Some(Self::Actors),
+            StreamRequest::Operate => Some(Self::Operator),
+            StreamRequest::Exec(_) => Some(Self::Exec),
         }
     }
 }

@@ -35,7 +35,7 @@ pub use self::inbound::Incoming;
 pub(crate) use self::local_proxies::serve_proxies;
 pub(crate) use self::local_proxies::{LocalProxies, forward};
 pub use self::stream::Stream;
-pub(crate) use self::stream::send;
+pub(crate) use self::stream::{receive, send};
 pub(crate) use self::wire::Wire;
 
 /// How long a connection is tried for, and how long a workload may have no ready instance meanwhile.

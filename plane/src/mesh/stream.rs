@@ -168,14 +168,14 @@ async fn read_frame(wire: &mut (impl AsyncRead + Unpin), frame: &mut Vec<u8>) ->
 }
 
 /// Sends one message of the handshake that comes before a stream's bytes.
-pub(crate) async fn send(pipe: &mut Pipe, value: &impl Serialize) -> io::Result<()> {
+pub(crate) async fn send(pipe: &mut (impl AsyncWrite + Unpin), value: &impl Serialize) -> io::Result<()> {
     let body = codec::encode(Kind::Stream, value);
     let length = u16::try_from(body.len()).map_err(io::Error::other)?;
     pipe.write_all(&[&length.to_be_bytes()[..], &body].concat()).await?;
     pipe.flush().await
 }
 
-pub(super) async fn receive<T: DeserializeOwned>(pipe: &mut Pipe) -> io::Result<T> {
+pub(crate) async fn receive<T: DeserializeOwned>(pipe: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
     let mut frame = Vec::new();
     read_frame(pipe, &mut frame).await?;
     codec::decode(Kind::Stream, &frame).map_err(io::Error::other)

@@ -43,7 +43,7 @@ pub(crate) fn serve(dir: &Path, plane: Plane, password: Password) -> Result<Task
                 places
                     .answer(
                         BufReader::new(Box::new(stream)),
-                        Client { plane, password: Some(password), events },
+                        Client { plane, password: Some(password), events, lapsed: None },
                     )
                     .await
             });

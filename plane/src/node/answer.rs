@@ -12,9 +12,10 @@ use zeroize::Zeroizing;
 
 use crate::client::images::{PullNews, PullOrder};
 use crate::client::protocol::{Ask, Connection, LONGEST, Password, send};
-use crate::mesh::{Stream, Wire};
+use crate::mesh::{Pipe, Stream, Wire};
 use crate::sys::os;
 use crate::{Events, Plane};
+use futures::future::BoxFuture;
 
 /// A longer request has to wait for one of a few places, which bounds the memory that requests take.
 const SHORT: u64 = 64 << 10;
@@ -36,8 +37,10 @@ pub(super) struct Client<'a> {
     /// It has the client's name and rights.
     pub plane: Plane,
     pub password: Option<&'a Password>,
-    /// Only the node's operator has these, and with them the node's own streams and backups.
+    /// Only an operator has these, and with them the node's own streams and backups.
     pub events: Option<Events>,
+    /// For a remote operator: completes when its access has ended. It is told whether a stale reading is asked for.
+    pub lapsed: Option<&'a (dyn Fn(bool) -> BoxFuture<'a, ()> + Sync)>,
 }
 
 impl Places {
@@ -69,7 +72,7 @@ impl Places {
     }
 
     pub async fn answer(&self, mut connection: Connection, client: Client<'_>) -> io::Result<()> {
-        let Client { plane, password, events } = client;
+        let Client { plane, password, events, lapsed } = client;
         let is_operator = events.is_some();
         let ask = match self.read_request(&mut connection, password).await {
             Ok(ask) => ask,
@@ -84,87 +87,121 @@ impl Places {
                 None => send(&mut connection, &Err::<(), _>(error)).await,
             };
         }
-        match ask {
-            Ask::Call(request) => {
-                let reply = match *request {
-                    Request::Resolve { workload } => plane.resolve(&workload).await.map(Reply::Endpoints),
-                    request => plane.call(request).await,
-                };
-                send(&mut connection, &reply).await?;
+        let lapsed = match (&ask, lapsed) {
+            (Ask::Call(_), _) if !lingers(&ask) => None,
+            (Ask::Output { stale, .. } | Ask::Backup { stale, .. }, Some(lapsed)) => Some(lapsed(*stale)),
+            (_, lapsed) => lapsed.map(|lapsed| lapsed(false)),
+        };
+        let served = serve(
+            ask,
+            connection,
+            Client { plane, password, events, lapsed: None },
+            (is_operator, lapsed.is_some()),
+        );
+        match lapsed {
+            Some(lapsed) => tokio::select! { served = served => served, () = lapsed => Ok(()) },
+            None => served.await,
+        }
+    }
+}
+
+async fn serve(
+    ask: Ask,
+    mut connection: Connection,
+    client: Client<'_>,
+    (is_operator, is_remote): (bool, bool),
+) -> io::Result<()> {
+    let Client { plane, password, events, .. } = client;
+    match ask {
+        Ask::Call(request) => {
+            let reply = match *request {
+                Request::Resolve { workload } => plane.resolve(&workload).await.map(Reply::Endpoints),
+                request => plane.call(request).await,
+            };
+            send(&mut connection, &reply).await?;
+        }
+        Ask::Put(blob) => {
+            let wanted = async { plane.check_upload(blob).await.and(Ok(!plane.has_blob(blob).await?)) }.await;
+            send(&mut connection, &wanted).await?;
+            if wanted == Ok(true) {
+                let stored = plane.put_blob(blob, &mut connection).await;
+                send(&mut connection, &stored).await?;
             }
-            Ask::Put(blob) => {
-                let wanted =
-                    async { plane.check_upload(blob).await.and(Ok(!plane.has_blob(blob).await?)) }.await;
-                send(&mut connection, &wanted).await?;
-                if wanted == Ok(true) {
-                    let stored = plane.put_blob(blob, &mut connection).await;
-                    send(&mut connection, &stored).await?;
-                }
+        }
+        Ask::Output { job, stale } => {
+            let plane = if stale { &plane.stale() } else { &plane };
+            let source = plane.open_output(job).await;
+            send(&mut connection, &source.as_ref().map(drop).map_err(Error::clone)).await?;
+            if let Ok(source) = source {
+                tokio::io::copy_buf(&mut BufReader::with_capacity(1 << 20, source), &mut connection).await?;
+                // A file that has shrunk would otherwise leave the client waiting.
+                connection.shutdown().await?;
             }
-            Ask::Output { job, stale } => {
-                let plane = if stale { &plane.stale() } else { &plane };
-                let source = plane.open_output(job).await;
-                send(&mut connection, &source.as_ref().map(drop).map_err(Error::clone)).await?;
-                if let Ok(source) = source {
-                    tokio::io::copy_buf(&mut BufReader::with_capacity(1 << 20, source), &mut connection)
-                        .await?;
-                    // A file that has shrunk would otherwise leave the client waiting.
-                    connection.shutdown().await?;
-                }
-            }
-            Ask::Actor(message) => {
-                send(&mut connection, &Ok::<_, Error>(plane.call_actor(None, &message).await)).await?
-            }
-            Ask::Pull(order) => pull(&plane, order, &mut connection).await?,
-            _ if !is_operator => {
-                send(
-                    &mut connection,
-                    &Err::<(), _>(ErrorCode::Forbidden.with("only the node's own operator can ask that")),
-                )
-                .await?;
-            }
-            Ask::Backup { recovery_key, stale } => {
-                let write = if stale { plane.stale() } else { plane }.backup_writer(recovery_key);
-                send(&mut connection, &Ok::<(), Error>(())).await?;
-                return Wire::run(Box::new(connection), |wire| wire.send_file(write).map(|()| wire.linger()))
+        }
+        Ask::Actor(message) => {
+            send(&mut connection, &Ok::<_, Error>(plane.call_actor(None, &message).await)).await?
+        }
+        Ask::Exec(order) => return splice(plane.open_exec(order).await, connection).await,
+        Ask::Pull(order) => pull(&plane, order, &mut connection).await?,
+        _ if !is_operator => {
+            send(
+                &mut connection,
+                &Err::<(), _>(ErrorCode::Forbidden.with("only the node's own operator can ask that")),
+            )
+            .await?;
+        }
+        Ask::Backup { recovery_key, stale } => {
+            let write = if stale { plane.stale() } else { plane }.backup_writer(recovery_key);
+            send(&mut connection, &Ok::<(), Error>(())).await?;
+            return Wire::run(Box::new(connection), |wire| wire.send_file(write).map(|()| wire.linger()))
+                .await;
+        }
+        Ask::Host(host, request) => {
+            return splice(plane.stream_to_host(host, request).await, connection).await;
+        }
+        Ask::Connect(target, only) => {
+            let stream = plane.open_stream(&target, only).await;
+            send(&mut connection, &stream.as_ref().map(|stream| (stream.peer(), stream.workload()))).await?;
+            if let Ok(stream) = stream {
+                Stream::over(Box::new(connection), stream.peer(), None, std::future::pending())
+                    .splice(stream)
                     .await;
-            }
-            Ask::Host(host, request) => {
-                let pipe = plane.stream_to_host(host, request).await;
-                send(&mut connection, &pipe.as_ref().map(drop).map_err(Error::clone)).await?;
-                let mut pipe = pipe.map_err(io::Error::other)?;
-                tokio::io::copy_bidirectional_with_sizes(&mut connection, &mut pipe, 256 << 10, 256 << 10)
-                    .await?;
-            }
-            Ask::Connect(target, only) => {
-                let stream = plane.open_stream(&target, only).await;
-                send(&mut connection, &stream.as_ref().map(|stream| (stream.peer(), stream.workload())))
-                    .await?;
-                if let Ok(stream) = stream {
-                    Stream::over(Box::new(connection), stream.peer(), None, std::future::pending())
-                        .splice(stream)
-                        .await;
-                }
                 return Ok(());
             }
-            Ask::Events => {
-                let mut events = events.expect("it was kept for this");
-                loop {
-                    let event = tokio::select! {
-                        event = events.next() => event,
-                        _ = connection.read_u8() => None,
-                    };
-                    let Some(event) = event else { break };
-                    send(&mut connection, &event).await?;
+        }
+        Ask::Events => {
+            let mut events = events.expect("it was kept for this");
+            if is_remote {
+                let verdict = plane.whoami().await.map(drop);
+                send(&mut connection, &verdict).await?;
+                if verdict.is_err() {
+                    return hang_up(connection).await;
                 }
             }
+            loop {
+                let event = tokio::select! {
+                    event = events.next() => event,
+                    _ = connection.read_u8() => None,
+                };
+                let Some(event) = event else { break };
+                send(&mut connection, &event).await?;
+            }
         }
-        if password.is_none() {
-            // A stream from another node may lose what it has yet to send when it is dropped, so the client hangs up first.
-            let _ = timeout(PATIENCE, connection.read_u8()).await;
-        }
-        Ok(())
     }
+    if password.is_none() { hang_up(connection).await } else { Ok(()) }
+}
+
+/// A stream from another machine may lose what it has yet to send when it is dropped, so the client hangs up first.
+async fn hang_up(mut connection: Connection) -> io::Result<()> {
+    let _ = timeout(PATIENCE, connection.read_u8()).await;
+    Ok(())
+}
+
+/// Tells the client whether a host has taken its stream, and joins the two.
+async fn splice(opened: Result<Pipe, Error>, mut connection: Connection) -> io::Result<()> {
+    send(&mut connection, &opened.as_ref().map(drop)).await?;
+    let Ok(mut pipe) = opened else { return hang_up(connection).await };
+    tokio::io::copy_bidirectional_with_sizes(&mut connection, &mut pipe, 256 << 10, 256 << 10).await.map(drop)
 }
 
 /// It ends if the client hangs up.
@@ -189,7 +226,8 @@ fn lingers(ask: &Ask) -> bool {
         | Ask::Output { .. }
         | Ask::Host(..)
         | Ask::Actor(_)
-        | Ask::Pull(_) => true,
+        | Ask::Pull(_)
+        | Ask::Exec(_) => true,
         Ask::Put(_) | Ask::Backup { .. } => false,
     }
 }

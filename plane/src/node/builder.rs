@@ -249,6 +249,19 @@ impl NodeBuilder {
         self
     }
 
+    /// Lets no operator [run a command](crate::Plane::exec) inside an instance here. [`packages_only`](Self::packages_only) implies it.
+    pub fn no_exec(mut self) -> Self {
+        self.settings.no_exec = true;
+        self
+    }
+
+    /// Passes on each line that an instance or a job here writes, with its name and its time. `to` is `journald`, or takes JSON
+    /// lines: `tcp:HOST:PORT`, `unix:SOCKET` or `file:PATH`. One that is slow or away holds up no work.
+    pub fn ship_logs(mut self, to: &str) -> Self {
+        self.settings.ship_logs = self.mistakes.note(to.parse());
+        self
+    }
+
     /// The bytes that unpacked packages may take; 10 GiB by default. The one that was needed longest ago gives way.
     pub fn package_cache(mut self, bytes: u64) -> Self {
         self.settings.package_cache = Some(bytes);

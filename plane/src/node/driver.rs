@@ -105,6 +105,7 @@ impl Driver {
                 Effect::Event(event) => drop(calls.events.send(Arc::new(event))),
                 Effect::Access { host, access } => self.runtimes.follow(host, &access),
                 Effect::Distrust(host) => self.runtimes.proxies.distrust(host),
+                Effect::Operators(keys) => calls.set_operators(keys),
                 Effect::Halt(result) => return Some(result),
             }
         }

@@ -23,11 +23,12 @@ use crate::sys::{Task, state_files, stopped};
 
 use super::environment::{Environment, Found, Simulation, Uplinks};
 use super::state_dir::StateDir;
-use super::{admin, remote_calls};
+use super::{admin, operator_calls, remote_calls};
 use crate::Plane;
 use crate::client::protocol::Password;
 use crate::client::{Local, RESTART_GRACE};
 use crate::files::peer_watch::PeerWatch;
+use crate::logs::Shipper;
 use crate::runtime::{
     ArtifactDirs, Artifacts, Embedded, Runtimes, StateLink, Surroundings, Unpacker, VolumeDirs, Volumes,
 };
@@ -47,6 +48,7 @@ pub(super) struct Disk {
     pub blob_store: Arc<BlobStore>,
     pub found: Found,
     pub unpacker: Option<Unpacker>,
+    pub shipper: Option<Shipper>,
 }
 
 impl NodeBuilder {
@@ -95,6 +97,7 @@ impl NodeBuilder {
             mesh: mesh.clone(),
             plane: plane.clone(),
             artifact_dirs: disk.as_ref().map(|disk| disk.artifact_dirs.clone()),
+            shipper: disk.as_ref().and_then(|disk| disk.shipper.clone()),
             vitals: (host == own).then(|| vitals.clone()),
         };
         self.settings.capacity.warn_of_likely_slips();
@@ -139,6 +142,7 @@ impl NodeBuilder {
         }
         let password = Password::of(&identity);
         remote_calls::serve(&mesh, plane.clone(), password.clone());
+        operator_calls::serve(&mesh, plane.clone(), caller.clone());
         let gate = Task::spawn(mesh.clone().serve(uplinks.carrier.clone()));
         let path = dir.as_ref().map(|dir| dir.path.clone());
         let admin = path

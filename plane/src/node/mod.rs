@@ -11,12 +11,13 @@ pub(crate) mod environment;
 mod launch;
 mod listening;
 mod lookout;
+mod operator_calls;
 mod placement;
 mod protections;
 mod remote_calls;
 mod seed;
 mod settings;
-mod settings_file;
+pub(crate) mod settings_file;
 mod start;
 mod state_dir;
 

@@ -47,14 +47,17 @@ pub enum Protection {
     Isolation,
     /// [`min_isolation`](crate::NodeBuilder::min_isolation).
     MinIsolation,
+    /// [`no_exec`](crate::NodeBuilder::no_exec).
+    NoExec,
 }
 
-const NAMES: [(Protection, &str); 12] = [
+const NAMES: [(Protection, &str); 13] = [
     (Protection::RunAs, "run-as"),
     (Protection::Isolation, "isolation"),
     (Protection::MinIsolation, "min-isolation"),
     (Protection::PackagesOnly, "packages-only"),
     (Protection::TrustSigner, "trust-signer"),
+    (Protection::NoExec, "no-exec"),
     (Protection::NoHost, "no-host"),
     (Protection::Listen, "listen"),
     (Protection::Capacity, "capacity"),
@@ -91,6 +94,8 @@ pub(super) struct Protections {
     isolation: Option<Isolation>,
     min_isolation: Option<Isolation>,
     packages_only: bool,
+    #[serde(default)]
+    no_exec: bool,
     signers: Vec<NodeId>,
     no_host: bool,
     /// Kept as text, since an address with port 0 does not parse as one to dial.
@@ -182,6 +187,7 @@ impl Remembered {
         settings.isolation = settings.isolation.or(old.isolation);
         settings.min_isolation = settings.min_isolation.or(old.min_isolation);
         settings.packages_only |= old.packages_only;
+        settings.no_exec |= old.no_exec;
         settings.no_host |= old.no_host;
         if settings.signers.is_empty() {
             settings.signers = old.signers;
@@ -248,6 +254,7 @@ impl Protections {
             isolation: settings.isolation,
             min_isolation: settings.min_isolation,
             packages_only: settings.packages_only,
+            no_exec: settings.no_exec,
             signers: settings.signers.clone(),
             no_host: settings.no_host,
             listen: if settings.listen.iter().any(everywhere) {
@@ -272,6 +279,7 @@ impl Protections {
             Protection::MinIsolation => self.min_isolation = None,
             Protection::PackagesOnly => self.packages_only = false,
             Protection::TrustSigner => self.signers.clear(),
+            Protection::NoExec => self.no_exec = false,
             Protection::NoHost => self.no_host = false,
             Protection::Listen => self.listen.clear(),
             Protection::Capacity => {

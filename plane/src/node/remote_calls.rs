@@ -25,8 +25,12 @@ pub(super) fn serve(mesh: &Mesh, plane: Plane, password: Password) {
         let calls = calls.clone();
         let password = password.for_instance(fence);
         Box::pin(async move {
-            let client =
-                Client { plane: calls.plane.for_instance(fence), password: Some(&password), events: None };
+            let client = Client {
+                plane: calls.plane.for_instance(fence),
+                password: Some(&password),
+                events: None,
+                lapsed: None,
+            };
             let _ = calls.places.answer(BufReader::new(pipe), client).await;
         })
     }));
@@ -45,6 +49,7 @@ impl StreamHandler for RemoteCalls {
                     plane: self.plane.on_behalf_of(Remote { machine, fence }),
                     password: None,
                     events: None,
+                    lapsed: None,
                 };
                 let _ = self.places.answer(BufReader::new(pipe), client).await;
             }

@@ -39,6 +39,8 @@ pub(crate) struct Settings {
     pub concurrency: Option<u32>,
     pub signers: Vec<NodeId>,
     pub packages_only: bool,
+    pub no_exec: bool,
+    pub ship_logs: Option<crate::logs::Sink>,
     pub package_cache: Option<u64>,
 }
 
@@ -73,6 +75,8 @@ impl Settings {
             concurrency: self.concurrency.or(file.concurrency),
             signers: if self.signers.is_empty() { file.signers } else { self.signers },
             packages_only: self.packages_only || file.packages_only,
+            no_exec: self.no_exec || file.no_exec,
+            ship_logs: self.ship_logs.or(file.ship_logs),
             package_cache: self.package_cache.or(file.package_cache),
         }
     }
@@ -102,7 +106,12 @@ impl Settings {
         }
         let signers = self.signers.iter().copied().collect();
         let cache = self.package_cache.unwrap_or(facts.code.cache);
-        facts.code = CodePolicy { signers, packages_only: self.packages_only, cache };
+        facts.code = CodePolicy {
+            signers,
+            packages_only: self.packages_only,
+            cache,
+            no_exec: self.no_exec.then_some(true),
+        };
         facts
     }
 }

@@ -7,34 +7,47 @@ use moorline_kernel::base::{Addr, Error};
 use super::{Amounts, Declared, Settings, parse_controller};
 use crate::files::document;
 use crate::files::reader::{Field, Reader, set};
+use crate::files::shape::{self, Described, Shape};
 use crate::files::text::Text;
+use crate::logs::Sink;
 
-const KEYS: &[&str] = &[
-    "name",
-    "listen",
-    "advertise",
-    "labels",
-    "capacity",
-    "reserve",
-    "gpus",
-    "run_as",
-    "isolation",
-    "min_isolation",
-    "adopt_under",
-    "mdns",
-    "bootstrap",
-    "join_file",
-    "controllers",
-    "members",
-    "cluster_secret_file",
-    "app_version",
-    "peers",
-    "no_host",
-    "restart_grace",
-    "concurrency",
-    "trust_signers",
-    "packages_only",
-    "package_cache",
+const AMOUNTS: Shape = Shape::Map(&Shape::Either(&[Shape::Number, Shape::Text]));
+const LEVEL: Shape = Shape::OneOf(&["none", "standard", "strict"]);
+const GPU: [Described; 4] = [
+    ("model", Shape::Word, "Its model"),
+    ("memory", Shape::Word, "Such as 24GiB"),
+    ("id", Shape::Word, "What instances are told"),
+    ("count", Shape::Count, "How many there are"),
+];
+
+pub(crate) const KEYS: &[Described] = &[
+    ("name", Shape::Word, "The node's name"),
+    ("listen", Shape::Each(&Shape::Text), "Addresses to listen on"),
+    ("advertise", Shape::Text, "Where others dial it"),
+    ("labels", Shape::Map(&Shape::Word), "For workloads' rules"),
+    ("capacity", AMOUNTS, "In place of what was probed"),
+    ("reserve", AMOUNTS, "What the host keeps for itself"),
+    ("gpus", Shape::Each(&Shape::Table(|| GPU.into())), "GPUs that nvidia-smi does not find"),
+    ("run_as", Shape::Word, "The user of every process"),
+    ("isolation", LEVEL, "For processes that name no level"),
+    ("min_isolation", LEVEL, "The least that any process has"),
+    ("adopt_under", Shape::Text, "Directories below this one can become volumes"),
+    ("mdns", Shape::Flag, "Whether it finds nodes on the local network"),
+    ("bootstrap", Shape::WORDS, "Nodes through which it finds others"),
+    ("join_file", Shape::Text, "The file that has its token"),
+    ("controllers", Shape::Each(&Shape::Text), "Those that it obeys, as ID or ID@ADDRESS"),
+    ("members", Shape::WORDS, "The controllers' addresses"),
+    ("cluster_secret_file", Shape::Text, "The file that has the cluster secret"),
+    ("app_version", Shape::Word, "The version of what is installed here"),
+    ("peers", Shape::Text, "A peer file to watch"),
+    ("no_host", Shape::Flag, "Whether it runs no work"),
+    ("restart_grace", Shape::Word, "How long the leader waits for it to restart"),
+    ("concurrency", Shape::Count, "Jobs at once"),
+    ("trust_signers", Shape::WORDS, "The keys whose packages it runs"),
+    ("packages_only", Shape::Flag, "Whether it refuses bare commands"),
+    ("package_cache", Shape::Word, "The most that packages and images may take"),
+    ("no_exec", Shape::Flag, "Whether it refuses `exec`"),
+    ("ship_logs", Shape::Text, "journald, tcp:HOST:PORT, unix:SOCKET or file:PATH"),
 ];
 
 pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
@@ -82,10 +95,12 @@ pub(crate) fn read(path: &Path) -> Result<Settings, Error> {
             }
             "packages_only" => set(&mut settings.packages_only, reader.flag(field)),
             "package_cache" => settings.package_cache = reader.size(field),
+            "no_exec" => set(&mut settings.no_exec, reader.flag(field)),
+            "ship_logs" => settings.ship_logs = reader.parsed(field).map(|sink: Sink| sink.beside(path)),
             "no_host" => set(&mut settings.no_host, reader.flag(field)),
             "peers" => settings.peer_file = reader.path(field),
             "restart_grace" => settings.restart_grace = reader.duration(field),
-            _ => reader.unknown(field, KEYS),
+            _ => reader.unknown(field, &shape::names(KEYS)),
         }
     }
     reader.finish(path, settings)
@@ -114,7 +129,7 @@ fn gpu(table: Field, reader: &mut Reader) -> Option<Declared> {
             "memory" => gpu.memory = reader.size(field),
             "id" | "uuid" => gpu.id = reader.parsed(field),
             "count" => gpu.count = reader.count_of(field),
-            _ => reader.unknown(field, &["model", "memory", "id", "count"]),
+            _ => reader.unknown(field, &shape::names(&GPU)),
         }
     }
     (reader.count() == before).then(|| reader.note(table.item.line, gpu.checked()))?

@@ -20,6 +20,7 @@ use crate::client::protocol::Password;
 use crate::files::peer_watch::PeerWatch;
 use crate::files::token;
 use crate::kernel_io::{self, Inbox, Inputs};
+use crate::logs::Shipper;
 use crate::mesh::Mesh;
 use crate::network::{Discovery, Network};
 use crate::raft::Log;
@@ -102,12 +103,21 @@ impl NodeBuilder {
         }
         let keeper = self.keeper.clone().filter(|_| !self.settings.no_host);
         let mesh = Mesh::new(identity.id(), true);
+        let name = self.settings.facts(machine.clone()).name;
+        let shipper = self
+            .settings
+            .ship_logs
+            .clone()
+            .map(|sink| Shipper::start(sink, name, dir.path.join("logs")))
+            .transpose()?;
         let options = ProcessOptions {
             run_as: self.settings.run_as.clone(),
             min_isolation: self.settings.min_isolation.unwrap_or(Isolation::None),
             adopt_under: self.settings.adopt_under.clone(),
             mesh: Some(mesh.clone()),
             password: Some(Password::of(&identity)),
+            code: self.settings.facts(machine.clone()).code,
+            shipper: shipper.clone(),
         };
         let (processes, survivors) =
             Processes::open(&dir.path, identity.id(), keeper, options, inbox.clone()).await?;
@@ -131,6 +141,7 @@ impl NodeBuilder {
                 artifact_dirs,
                 blob_store,
                 unpacker,
+                shipper,
             })
         })
         .await?;

@@ -23,7 +23,7 @@ use std::path::PathBuf;
 use futures::future::BoxFuture;
 
 use moorline_kernel::base::NodeId;
-use moorline_kernel::model::{Fence, Isolation};
+use moorline_kernel::model::{CodePolicy, Fence, Isolation};
 use moorline_kernel::port::{Input, RuntimeEvent};
 
 #[cfg(not(unix))]
@@ -60,11 +60,21 @@ pub struct ProcessOptions {
     pub(crate) mesh: Option<Mesh>,
     /// The node's own, from which those of its processes are derived.
     pub(crate) password: Option<Password>,
+    pub(crate) code: CodePolicy,
+    pub(crate) shipper: Option<crate::logs::Shipper>,
 }
 
 impl Default for ProcessOptions {
     fn default() -> Self {
-        Self { run_as: None, min_isolation: Isolation::None, adopt_under: None, mesh: None, password: None }
+        Self {
+            run_as: None,
+            min_isolation: Isolation::None,
+            adopt_under: None,
+            mesh: None,
+            password: None,
+            code: CodePolicy::default(),
+            shipper: None,
+        }
     }
 }
 

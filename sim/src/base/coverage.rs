@@ -196,6 +196,18 @@ signs! {
     StateOvertaken = "state/state-write-overtaken",
     StateUnderALaterKey = "state/state-under-a-rotated-key",
     SlotAfterAJump = "state/slot-after-a-clock-has-jumped",
+    ReplicaRestarted = "state/replica-restarted",
+    CanaryStarted = "state/canary-started",
+    ReplicaHeld = "state/held-replica-gets-the-earlier-revision",
+    Promoted = "state/canaries-promoted",
+    BeforeSucceeded = "state/job-before-an-update-succeeded",
+    BeforeFailed = "state/job-before-an-update-failed",
+    StartedAfter = "state/workload-starts-after-another",
+    LoggedIn = "state/operator-logs-in",
+    OperatorActed = "state/operator-changes-something",
+    OperatorRefused = "state/operator-is-forbidden",
+    RevokedRefused = "state/revoked-operator-is-refused",
+    RevokedInFlight = "state/access-ends-with-a-call-under-way",
 }
 
 /// How often each fault fired, and each rare state was reached.

@@ -22,6 +22,7 @@ use crate::features::retirement::check::unsettled_retirement;
 use crate::features::secrets::check::SecretsModel;
 use crate::features::services::check::unsettled_access;
 use crate::features::volumes::check::{lacks_volume, unsettled_volumes, volumes_allow};
+use crate::features::workloads::gates::unsettled_gate;
 use crate::machine::Machine;
 use crate::machine::runtime::{Instance, behaviour};
 use crate::model::Model;
@@ -161,8 +162,11 @@ impl<'a> Liveness<'a> {
             .any(|(_, i)| behaviour(&i.assignment.template) != Behaviour::Good);
         let mut waiting = false;
         for (name, workload) in self.model.workloads.all().iter().filter(|(_, workload)| workload.running) {
-            let template = ledger.workloads.get(name).ok_or("the leader is behind")?.template();
+            let row = ledger.workloads.get(name).ok_or("the leader is behind")?;
+            let template = row.template();
+            unsettled_gate(self.model, self.queue, row, instances)?;
             match (behaviour(template), workload.replicas) {
+                _ if row.gate.is_some() => restless = true,
                 _ if lacks_volume(self.model, ledger, template)
                     || lacks_package(self.model, &view.core, template) =>
                 {

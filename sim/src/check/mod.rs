@@ -32,6 +32,7 @@ use crate::features::formation::check::Formation;
 use crate::features::isolation::check as isolation;
 use crate::features::jobs::check::check_artifacts;
 use crate::features::jobs::queue::Queue;
+use crate::features::operators::check::Operators;
 use crate::features::placement::check::{check_instance, check_launch, check_release};
 use crate::features::placement::owners::{Owners, check_renewal};
 use crate::features::placement::verdicts::Verdicts;
@@ -45,6 +46,7 @@ use crate::features::trust::check::{check_node_command, check_trust_command, dif
 use crate::features::upgrades::check::check_level;
 use crate::features::upgrades::check::check_version;
 use crate::features::volumes::check::{VolumesModel, check_cutover, check_volume_assignment};
+use crate::features::workloads::gates::Gates;
 use crate::features::workloads::rollout::Rollouts;
 use crate::machine::volumes::Deed;
 use crate::model::Model;
@@ -69,6 +71,8 @@ pub(crate) struct Checkers {
     owners: Owners,
     verdicts: Verdicts,
     rollouts: Rollouts,
+    gates: Gates,
+    pub operators: Operators,
     pub recoveries: Recoveries,
     /// The keys that a restored backup trusts. The model still describes the history that was lost with it, so only the
     /// checks that need no model of the ledger go on.
@@ -155,9 +159,14 @@ impl Checkers {
                 }
                 for (asker, command) in commands {
                     if let Some(asker) = &asker {
-                        if !self.calls.counts(findings, asker, &command) {
+                        if !self.calls.counts(findings, asker, &command)
+                            || asker
+                                .operator
+                                .is_some_and(|key| !self.operators.admits(findings, key, time_ms, &command))
+                        {
                             continue;
                         }
+                        self.gates.note_operator_command(scene);
                         self.rollouts.before_operator_command(scene, &self.model, findings, &command);
                     }
                     let about_hosts =
@@ -231,6 +240,10 @@ impl Checkers {
                 }
             }
             Command::Member(command) => model.members.apply(scene, &mut model.trust, findings, command),
+            Command::Operator(command) => self.operators.apply(findings, model.sequence.time_ms(), command),
+            Command::Gate(name, command) => {
+                self.gates.check_command(scene, model, &mut self.queue, findings, (name, command))
+            }
             Command::Recovery(_) => {}
             Command::State(command) => self.state.check_command(model, command),
             Command::Admit(key) => self.formation.check_admission(scene, model, findings, key),
@@ -251,7 +264,7 @@ impl Checkers {
                 if let WorkloadCommand::Apply { specs, .. } = &command {
                     self.declared.note_calls(specs);
                 }
-                model.workloads.apply(&command);
+                self.gates.apply(scene, model, findings, &command);
             }
             Command::Instance(InstanceCommand::Preempt { fence, by }) => {
                 let urgent = model.workloads.get(&by).map(|workload| workload.spec.priority);
@@ -274,12 +287,18 @@ impl Checkers {
                     );
                 }
             }
-            Command::Audit(AuditCommand::Refused { .. }) => {}
+            Command::Audit(AuditCommand::Refused { .. } | AuditCommand::Exec { .. }) => {}
         }
         if let Some(fence) = placed
             && model.placements.get(&fence).is_some()
         {
-            self.secrets.note_placed(fence, is_job);
+            // The job before an update has its workload's secrets.
+            let claimed = self.queue.claims.get(&fence).and_then(|claim| self.queue.jobs().get(&claim.job));
+            let precedes_update = claimed.is_some_and(|job| job.kind.template.precedes_update.is_some());
+            self.secrets.note_placed(fence, is_job && !precedes_update);
+            if !is_job {
+                self.gates.note_placed(model, &self.queue, fence);
+            }
         }
     }
 
@@ -355,6 +374,7 @@ impl Checkers {
             self.queue.claims.note_start(fence, scene.machines[node].life());
             self.secrets.check_secrets(scene, &self.model, findings, node, fence, secrets);
             check_artifacts(scene, &self.model, &self.queue, findings, node, fence);
+            self.gates.check_start(scene, findings, node, fence);
             check_launch(scene, &mut self.model, findings, node, fence);
         }
         self.volumes.check_writer(scene, &self.model, findings, node, fence, volumes)
@@ -403,6 +423,7 @@ impl Checkers {
         let found = (admitted
             .or_else(|| self.admission.differs(ledger))
             .map(|why| ("admitted-by-token", why)))
+        .or_else(|| self.operators.void_effect(ledger).map(|why| ("access-ends", why)))
         .or_else(|| differing_trust(ledger, model).map(|why| ("tiers-are-the-operators", why)))
         .or_else(|| missing_change(ledger, model, thorough).map(|why| ("acknowledged-changes-survive", why)))
         .or_else(|| {

@@ -6,6 +6,7 @@ pub(crate) mod calls;
 pub(crate) mod formation;
 pub(crate) mod isolation;
 pub(crate) mod jobs;
+pub(crate) mod operators;
 pub(crate) mod placement;
 pub(crate) mod recovery;
 pub(crate) mod retirement;
@@ -35,4 +36,5 @@ pub(crate) fn request(scene: &Scene, queue: &Queue, actor: &str, action: &Action
         .or_else(|| retirement::actions::request(scene, action))
         .or_else(|| jobs::actions::request(queue, action))
         .or_else(|| schedules::actions::request(action))
+        .or_else(|| operators::actions::request(action))
 }

@@ -13,6 +13,7 @@ use crate::features::admission::generate::invitations;
 use crate::features::calls::generate::reads;
 use crate::features::formation::generate::{first_start, relist, wipe_member};
 use crate::features::jobs::generate::{families, jobs, packages, racing_cancellations};
+use crate::features::operators::generate::operators;
 use crate::features::placement::generate::{placement, status};
 use crate::features::recovery::generate::{mistaken_recovery, restore};
 use crate::features::retirement::generate::retirement;
@@ -48,8 +49,8 @@ const OPERATIONS: &[Kind] = &[
     mistaken_recovery,
     families,
     schedules,
+    operators,
 ];
-
 const MEMBERS_OPERATIONS: &[Kind] =
     &[lifecycle, reads, wipe_member, wipe_member, relist, relist, families, schedules];
 

@@ -112,7 +112,7 @@ impl Machine {
         }
         let mut facts = Facts {
             isolation: Some(Box::new(isolation)),
-            code: CodePolicy { signers, packages_only: false, cache: 2 * PACKAGE_BYTES },
+            code: CodePolicy { signers, packages_only: false, cache: 2 * PACKAGE_BYTES, no_exec: None },
             gpus: (0..if is_odd(name) { 2 } else { 0 }).map(gpu).collect(),
             capacity: Resources { cpu_millis: 4000, memory: 8 << 30, custom: Default::default() },
             runtimes: [

@@ -35,13 +35,35 @@ impl Workloads {
         self.has_followers
     }
 
+    fn would_wait_for_itself(&self, specs: &[Spec]) -> bool {
+        let spec_of = |name: &Name| {
+            specs.iter().find(|spec| spec.name == *name).or(self.get(name).map(|old| &old.spec))
+        };
+        specs.iter().any(|start| {
+            let mut reached = Vec::from_iter(start.after.iter().flatten());
+            let mut next = 0;
+            while let Some(name) = reached.get(next).copied() {
+                next += 1;
+                for other in spec_of(name).into_iter().flat_map(|spec| spec.after.iter().flatten()) {
+                    if !reached.contains(&other) {
+                        reached.push(other);
+                    }
+                }
+            }
+            reached.contains(&&start.name)
+        })
+    }
+
     pub fn apply(&mut self, command: &WorkloadCommand) {
+        let is_circular =
+            matches!(command, WorkloadCommand::Apply { specs, .. } if self.would_wait_for_itself(specs));
         let mut edit = |name: &Name, edit: &dyn Fn(&mut Workload)| {
             if let Some(workload) = self.workloads.get_mut(name) {
                 edit(workload);
             }
         };
         match command {
+            WorkloadCommand::Apply { .. } if is_circular => {}
             WorkloadCommand::Apply { specs, force, terms } => {
                 let version = terms.as_ref().and_then(|terms| terms.app_version.as_ref());
                 for spec in specs {
@@ -72,7 +94,9 @@ impl Workloads {
             }
             WorkloadCommand::Rollback { .. }
             | WorkloadCommand::Abandon { .. }
-            | WorkloadCommand::Settle { .. } => {}
+            | WorkloadCommand::Settle { .. }
+            | WorkloadCommand::Restart { .. }
+            | WorkloadCommand::Promote { .. } => {}
         }
     }
 }

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use moorline::{CatchUp, JoinPolicy, Overlap, Tier};
+use moorline::{CatchUp, JoinPolicy, OperatorRole, Overlap, Tier};
 use serde::{Deserialize, Serialize};
 
 use super::batch::Batch;
@@ -298,6 +298,27 @@ pub enum Action {
     /// Sends the write again that was made this many before the latest.
     #[doc(hidden)]
     RepeatStateWrite { back: u32 },
+    /// Replaces a workload's instances.
+    #[doc(hidden)]
+    RestartWorkload { name: String },
+    /// Replaces one replica's instance.
+    #[doc(hidden)]
+    RestartReplica { name: String, replica: u32 },
+    /// Lets an update go on past its canaries.
+    #[doc(hidden)]
+    Promote { name: String },
+    /// Invites a remote operator, with a `prefix` unless that is empty, and for good if `life_s` is 0.
+    #[doc(hidden)]
+    InviteOperator { name: String, role: OperatorRole, prefix: String, life_s: u32 },
+    /// Logs in with that operator's token.
+    #[doc(hidden)]
+    Login { name: String },
+    /// Revokes an operator.
+    #[doc(hidden)]
+    RevokeOperator { name: String },
+    /// Has that operator make the calls from now on, with its `token` or else its own key. An empty name ends that.
+    #[doc(hidden)]
+    ActAs { name: String, token: bool },
 }
 
 /// The moment at which a crash strikes.

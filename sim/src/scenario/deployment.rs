@@ -1,6 +1,10 @@
-use moorline::{ActorType, Check, ConfigFile, Error, Isolation, Signal, Strategy, Tier, Update, Workload};
+use moorline::{
+    ActorType, BeforeUpdate, Check, ConfigFile, Error, Isolation, Signal, Strategy, Tier, Update, Workload,
+};
 use moorline_kernel::model::Spec;
 use serde::{Deserialize, Serialize};
+
+use super::Conduct;
 
 /// A workload, in the few terms that scenarios vary. Fields left out of a file take their defaults.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -73,6 +77,14 @@ pub struct Deployment {
     pub app: u32,
     /// If not 0, it runs actors in so many shards, and `replicas` and `task` are ignored.
     pub shards: u32,
+    /// If not 0, its `update.canary`.
+    pub canary: u32,
+    /// If not 0, a process has a job in `update.before`, which takes so long.
+    pub before_ms: u32,
+    /// How that job ends.
+    pub before: Conduct,
+    /// If not empty, the workload that it starts after.
+    pub after: String,
 }
 
 impl Deployment {
@@ -93,12 +105,23 @@ impl Deployment {
         ConfigFile::text(format!("{}\n{backends}", self.config)).template().on_change(Signal::Hup)
     }
 
+    fn with_a_job_before(&self, workload: Workload) -> Workload {
+        let conduct = serde_json::json!(self.before);
+        workload
+            .env("SIM_JOB", conduct.as_str().unwrap_or_default())
+            .env("SIM_MS", self.before_ms.to_string())
+            .before_update(BeforeUpdate::command(["sim"]))
+    }
+
     fn workload(&self) -> Workload {
         let seconds = |seconds: u32| std::time::Duration::from_secs(seconds.into());
         let behaviour = serde_json::json!(self.behaviour).as_str().unwrap_or_default().to_owned();
         let mut update = Update::default().max_unavailable(self.unavailable).deadline(seconds(20));
         if self.surge > 0 {
             update = update.max_surge(self.surge);
+        }
+        if self.canary > 0 {
+            update = update.canary(self.canary);
         }
         let base = if self.shards > 0 {
             Workload::actors(ActorType::<(), ()>::new("sim")).named(&self.name)
@@ -109,7 +132,9 @@ impl Deployment {
         };
         let base =
             base.env("SIM", behaviour).env("VERSION", self.version.to_string()).replicas(self.replicas);
-        let options: [(bool, &dyn Fn(Workload) -> Workload); 19] = [
+        let options: [(bool, &dyn Fn(Workload) -> Workload); 21] = [
+            (self.before_ms > 0, &|w| self.with_a_job_before(w)),
+            (!self.after.is_empty(), &|w| w.after(&self.after)),
             (self.shards > 0, &|w| w.shards(self.shards)),
             (!self.isolation.is_empty(), &|w| w.isolation(self.isolation.parse().unwrap_or_default())),
             (self.config > 0, &|w| w.file("app.conf", self.config_file())),

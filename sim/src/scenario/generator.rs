@@ -15,6 +15,8 @@ pub(crate) struct Generator {
     pub deployed: Vec<Deployment>,
     /// Its workloads compete for room, and have rules about each other.
     pub crowded: bool,
+    /// They have canaries and jobs before their updates, and start after each other.
+    pub gated: bool,
     scenario: Scenario,
     now_ms: u64,
 }
@@ -32,8 +34,9 @@ impl Generator {
             }
         }
         let crowded = dice.percent(40);
+        let gated = dice.percent(25);
         let scenario = Scenario::new(setup.clone());
-        Self { dice, setup, nodes, hosts, deployed: Vec::new(), crowded, scenario, now_ms: 700 }
+        Self { dice, setup, nodes, hosts, deployed: Vec::new(), crowded, gated, scenario, now_ms: 700 }
     }
 
     pub fn now_ms(&self) -> u64 {

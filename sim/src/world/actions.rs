@@ -4,16 +4,18 @@ use std::time::Duration;
 
 use moorline_kernel::api::{Departure, Remote, Request};
 
-use moorline_kernel::base::Identity;
+use moorline_kernel::base::{Identity, NodeId};
 
 use moorline_kernel::port::{Input, NetEvent, Records};
 
 use crate::base::coverage::Sign;
 use crate::base::{Node, address};
 use crate::features::admission::actions::SEAT;
+use crate::features::jobs::actions::blobs_of;
+use crate::features::operators::actions::Credential;
 use crate::features::volumes::actions::reclaim;
 use crate::machine::Leaving;
-use crate::operator::Operator;
+use crate::operator::{Caller, Operator};
 use crate::ports::network::Weather;
 use crate::ports::scene::TWIN;
 use crate::scenario::{Action, Aim, DiskFault};
@@ -37,7 +39,13 @@ impl World {
             // The operator never makes a controller of a key that has been on two machines.
             (_, Action::AddController { .. }, Some(node))
                 if self.checkers.model.damage.was_cloned(self.machines[node].id()) => {}
-            (Some(request), ..) => self.ship(request),
+            (Some(request), ..) => match self.remote_caller(action) {
+                Some(caller) if blobs_of(&request).is_empty() => self.ask_as(caller.key, request),
+                _ => self.ship(request),
+            },
+            (None, Action::ActAs { name, token }, _) => {
+                self.acting_as = (!name.is_empty()).then(|| Credential::of(name, *token))
+            }
             (None, _, _) if self.admit(action) => {}
             (None, Action::ReclaimVolume { name }, _) => {
                 if let Some(request) =
@@ -90,7 +98,24 @@ impl World {
 
     /// The call that an operator's action stands for.
     pub(super) fn operation(&self, action: &Action) -> Option<Request> {
-        features::request(&self.scene(), &self.checkers.queue, &self.operator.next_actor(), action)
+        let actor =
+            self.remote_caller(action).map_or_else(|| self.operator.next_actor(), |caller| caller.actor());
+        features::request(&self.scene(), &self.checkers.queue, &actor, action)
+    }
+
+    fn remote_caller(&self, action: &Action) -> Option<Credential> {
+        match action {
+            Action::Login { name } => Some(Credential::of(name, true)),
+            Action::RevokeOperator { .. } => None,
+            _ => self.acting_as.clone(),
+        }
+    }
+
+    fn ask_as(&mut self, key: NodeId, request: Request) {
+        let Some(node) = Operator::any_controller(&mut self.cx, &self.log, &self.machines) else { return };
+        self.checkers.note_call(self.operator.next_call(), &request);
+        self.checkers.operators.note_call(self.operator.next_call(), key);
+        self.operator.call(&mut self.cx, &self.machines, node, request, Caller::Operator(key));
     }
 
     /// The call may have been on its way for any time, so it arrives whatever has become of its machine.
@@ -104,7 +129,7 @@ impl World {
                 &self.machines,
                 controller,
                 Request::State(request),
-                Some(Remote { machine, fence: None }),
+                Caller::Work(Remote { machine, fence: None }),
             );
         }
     }

@@ -36,13 +36,14 @@ use crate::features::jobs::actions::{Shipments, blobs_of};
 use crate::features::jobs::check::{check_cache, check_deletion};
 use crate::features::jobs::parents::{self, Parents};
 use crate::features::jobs::sharing::{Asker, Introductions};
+use crate::features::operators::actions::Credential;
 use crate::features::recovery::Backup;
 use crate::machine::Machine;
 use crate::machine::blobs::Read;
 use crate::machine::runtime::{Change, Stage, children};
 use crate::machine::volume_files::VolumeFiles;
 use crate::machine::volumes::Deed;
-use crate::operator::{Operator, Pending};
+use crate::operator::{Caller, Operator, Pending};
 use crate::ports::log::{Links, Log, News};
 use crate::ports::network::Network;
 use crate::ports::scene::Scene;
@@ -67,6 +68,8 @@ pub(crate) struct World {
     network: Network,
     log: Log,
     operator: Operator,
+    /// The remote operator who makes the calls that actions stand for.
+    acting_as: Option<Credential>,
     tokens: Tokens,
     shipments: Shipments,
     introductions: Introductions,
@@ -108,6 +111,7 @@ impl World {
             network: Network::default(),
             log: Log::default(),
             operator: Operator::default(),
+            acting_as: None,
             tokens: Tokens::default(),
             shipments: Shipments::default(),
             introductions: Introductions::default(),
@@ -271,7 +275,7 @@ impl World {
             Effect::Halt(Ok(())) => self.exit(node),
             Effect::Halt(Err(error)) => self.on_failure(node, &error),
             Effect::Access { host, access } if host == machine.id() => machine.set_access(access),
-            Effect::Access { .. } | Effect::Event(_) | Effect::Distrust(_) => {}
+            Effect::Access { .. } | Effect::Event(_) | Effect::Distrust(_) | Effect::Operators(_) => {}
         }
     }
 
@@ -486,8 +490,13 @@ impl World {
                     .filter(|controller| machine.is_awake() && self.network.carries(node, *controller))
                 {
                     let origin = Remote { machine: host.id, fence: Some(fence) };
-                    let call =
-                        self.operator.call(&mut self.cx, &self.machines, controller, request, Some(origin));
+                    let call = self.operator.call(
+                        &mut self.cx,
+                        &self.machines,
+                        controller,
+                        request,
+                        Caller::Work(origin),
+                    );
                     self.parents.expect(node, fence, call);
                 }
             }
@@ -599,7 +608,7 @@ impl World {
     /// Makes a call without waiting.
     fn request_of(&mut self, node: Node, request: Request) -> CallId {
         self.checkers.note_call(self.operator.next_call(), &request);
-        self.operator.call(&mut self.cx, &self.machines, node, request, None)
+        self.operator.call(&mut self.cx, &self.machines, node, request, Caller::Local)
     }
 
     /// Makes a call on any controller. Nothing comes of it if none is up.
@@ -635,6 +644,7 @@ impl World {
             self.checkers.queue.claims.check_read(findings, self.operator.controllers(), node, id, &reply);
             self.checkers.queue.check_job_reply(findings, node, &reply);
             self.checkers.state.check_reply(findings, node, id, &reply);
+            self.checkers.operators.check_reply(findings, node, id, &reply);
         }
         if let Some((asker, sharers)) = self.introductions.on_reply(&mut self.cx.findings, id, &reply) {
             self.machines[asker.node].blob_store.set_sharers(asker.fence, asker.blob, sharers);

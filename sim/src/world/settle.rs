@@ -20,6 +20,7 @@ const STILLNESS: Duration = Duration::from_secs(15);
 impl World {
     /// Mends everything but `broken`, and checks liveness.
     pub(super) fn settle(&mut self, mut broken: Vec<Node>) {
+        self.acting_as = None;
         // The scenario cannot know who makes a quorum once the controllers have changed, so mend them all.
         if self.checkers.model.members.has_changed() {
             broken.retain(|node| !self.checkers.model.members.ever_contained(self.machines[*node].id()));
@@ -85,6 +86,16 @@ impl World {
         }
     }
 
+    /// An update that waits for the operator would never end.
+    fn promote_canaries(&mut self) {
+        let scene = self.scene();
+        let rows = scene.leader_ledger().into_iter().flat_map(|ledger| ledger.workloads.iter());
+        let held = rows.filter(|(_, row)| row.gate.as_ref().is_some_and(|gate| !gate.holds_all()));
+        for workload in Vec::from_iter(held.map(|(name, _)| name.clone())) {
+            self.request_anywhere(Request::Promote { workload });
+        }
+    }
+
     /// Once two live machines with one key both reach the leader, it says so, and only one has work.
     pub(super) fn check_twins(&mut self, broken: &[Node]) {
         let Some(twin) = self.scene().twin() else { return };
@@ -144,6 +155,7 @@ impl World {
             }
             // A call that was under way may have applied another.
             self.end_schedules(broken);
+            self.promote_canaries();
             self.run_to(self.cx.now() + LOOK_EVERY);
             let looked_at = self.cx.now();
             // A parent whose children no host can take goes on asking.

@@ -2,6 +2,7 @@
 
 mod data;
 mod jobs;
+mod operators;
 
 use std::sync::Arc;
 use std::time::Duration;

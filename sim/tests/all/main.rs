@@ -7,6 +7,7 @@ mod cluster;
 mod controllers;
 mod disks;
 mod failure;
+mod gates;
 mod identity;
 mod jobs;
 mod joining;

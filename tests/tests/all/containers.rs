@@ -330,3 +330,19 @@ fn what_compose_would_take_is_read_the_same_or_refused() {
         assert_has(check(keys).error(2, "invalid-file"), &[message]);
     }
 }
+
+#[test]
+#[ignore = "needs root, umoci, skopeo and uidmap"]
+fn a_command_runs_inside_the_container_as_its_user() {
+    let (fleet, _mounts) = with_images();
+    for ids in [Ids::Root, Ids::Subordinate, Ids::One] {
+        let node = node(&fleet, ids, "");
+        let keys = json!({"name": "app", "image": "app.tar", "args": ["echo mine >/tmp/mark; echo up; exec sleep 600"]});
+        fleet.write("app.json", keys.to_string());
+        node.json("apply app.json --wait --timeout 60s");
+        until_eq(["up"], || output(&node, "app"));
+        let said =
+            crate::exec::shell(&node, "app", "echo $(id -un) $PWD $A $(cat /etc/app.conf /tmp/mark)").text();
+        assert_eq!(said, "app /srv image old mine\n", "{ids:?}");
+    }
+}

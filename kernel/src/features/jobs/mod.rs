@@ -12,6 +12,6 @@ mod waiters;
 
 pub(crate) use self::claims::{ClaimWatch, Ending, Upload};
 pub(crate) use self::requests::JobView;
-pub use self::rows::{ClaimRow, JobCommand, JobRow, JobStage};
+pub use self::rows::{ClaimRow, End, JobCommand, JobRow, JobStage};
 pub use self::state::Jobs;
 pub(crate) use self::waiters::JobWaiters;

@@ -1,12 +1,12 @@
 //! Calls about jobs, and what the leader shows of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::rows::{End, JobCommand, JobRow, JobStage, Turn};
 use super::state::Jobs;
 use crate::api::{ClaimInfo, JobInfo, JobPhase, JobRequest, JobState, Reply};
-use crate::base::{Error, ErrorCode, NodeId, units};
+use crate::base::{Error, ErrorCode, NodeId, clip, units};
 use crate::cluster::Handling::{self, Answer, Final, Propose};
 use crate::cluster::{ClusterRow, Fleet, Nodes};
 use crate::limits;
@@ -56,9 +56,12 @@ impl JobView<'_> {
             }
 
             JobRequest::Show(id) | JobRequest::Await(id) => return self.reply(id).map(Answer),
-            JobRequest::List { state, before, limit } => {
-                return Ok(Answer(Reply::Jobs(self.list(state, before, limit.min(PAGE)))));
+            JobRequest::List { state, before, limit, matching } => {
+                let words = clip(matching.as_deref().unwrap_or_default(), limits::TEXT_BYTES);
+                let words = Vec::from_iter(words.split_whitespace());
+                return Ok(Answer(Reply::Jobs(self.list(state, before, limit.min(PAGE), &words))));
             }
+            JobRequest::Waiting => return Ok(Answer(Reply::Jobs(self.waiting()))),
             JobRequest::Logs { .. } => unreachable!("the claim's host is asked"),
             JobRequest::Queue => return Ok(Answer(Reply::Queue(self.jobs.queue_info(self.blob_totals)))),
         };
@@ -77,7 +80,36 @@ impl JobView<'_> {
         Ok(Reply::Job(Box::new((self.info(id, row, &mut Reasons::new()), row.output().cloned()))))
     }
 
-    fn list(&self, state: Option<JobState>, before: Option<JobId>, limit: usize) -> Vec<JobInfo> {
+    fn waiting(&self) -> Vec<JobInfo> {
+        let firsts =
+            self.jobs.live_kinds().filter_map(|(kind, _)| self.jobs.next_ready(kind, JobId::default()));
+        let mut reasons = Reasons::new();
+        BTreeSet::from_iter(firsts)
+            .into_iter()
+            .take(PAGE)
+            .map(|id| self.info(id, &self.jobs[&id], &mut reasons))
+            .collect()
+    }
+
+    fn matches(&self, id: JobId, row: &JobRow, words: &[&str]) -> bool {
+        words.iter().all(|word| {
+            let has = |text: &str| {
+                text.as_bytes().windows(word.len()).any(|part| part.eq_ignore_ascii_case(word.as_bytes()))
+            };
+            word.parse() == Ok(id.get())
+                || has(&self.jobs.kinds()[&row.kind].name)
+                || row.order.args.iter().chain(&row.order.key).any(|text| has(text))
+                || matches!(row.end(), Some(End::Failed(why)) if has(why))
+        })
+    }
+
+    fn list(
+        &self,
+        state: Option<JobState>,
+        before: Option<JobId>,
+        limit: usize,
+        words: &[&str],
+    ) -> Vec<JobInfo> {
         let older = ..before.unwrap_or(JobId::new(u64::MAX));
         let mut reasons = Reasons::new();
         let mut ids: Vec<JobId> = match state {
@@ -87,13 +119,12 @@ impl JobView<'_> {
                 .values()
                 .filter(|claim| claim.stopping.is_none() && older.contains(&claim.job))
                 .map(|claim| claim.job)
+                .filter(|id| self.matches(*id, &self.jobs[id], words))
                 .collect(),
             _ => {
-                let matching = self
-                    .jobs
-                    .range(older)
-                    .rev()
-                    .filter(|(_, row)| state.is_none_or(|state| row.state() == state));
+                let matching = self.jobs.range(older).rev().filter(|(id, row)| {
+                    state.is_none_or(|state| row.state() == state) && self.matches(**id, row, words)
+                });
                 matching.map(|(id, _)| *id).take(limit).collect()
             }
         };

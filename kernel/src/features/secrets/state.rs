@@ -243,7 +243,7 @@ impl SecretStore {
         template.secret_names().find_map(|name| match self.rows.get(name).filter(|row| row.value.is_some()) {
             None => Some(format!("the secret `{name}` is not set; run `moorline secret set {name}`")),
             Some(row) if row.workloads.is_empty() => None,
-            Some(_) if template.is_job() => {
+            Some(_) if template.is_job() && template.precedes_update.is_none() => {
                 Some(format!("the secret `{name}` is limited to workloads, and this is a job"))
             }
             Some(row) if row.workloads.contains(workload) => None,

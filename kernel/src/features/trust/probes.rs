@@ -30,6 +30,8 @@ struct Probe {
     asked: bool,
     failing_since: Option<Instant>,
     problem: Option<Error>,
+    /// The key that last answered.
+    answered: Option<NodeId>,
 }
 
 impl Probes {
@@ -174,6 +176,7 @@ impl Probes {
                 return None;
             }
         };
+        self.probes.get_mut(&addr).expect("it is busy").answered = Some(key);
         if let Err(problem) = view.nodes.check_not_revoked(key) {
             fleet.greet(io, view.core, key);
             self.finish(io, fleet, addr, Some(problem));
@@ -272,6 +275,13 @@ impl Probes {
             node: view.trust.resolve(entry),
             invited: false,
             problem: self.entry_problem(io, view, fleet, entry),
+            answered: entry
+                .addr()
+                .and_then(|addr| self.probes.get(addr))
+                .filter(|probe| {
+                    probe.problem.as_ref().is_some_and(|problem| problem.code() == ErrorCode::KeyMismatch)
+                })
+                .and_then(|probe| probe.answered),
         };
         let invited = |node: NodeId| PeerInfo {
             addr: None,
@@ -279,6 +289,7 @@ impl Probes {
             key: Some(node),
             node: Some(node),
             invited: true,
+            answered: None,
             problem: None,
         };
         view.trust.peers().values().map(info).chain(view.nodes.invited().map(invited)).collect()

@@ -7,11 +7,11 @@ use std::time::Duration;
 use minicbor::{Decode, Encode};
 
 use crate::api::Move;
-use crate::base::{Name, NodeId};
+use crate::base::{Error, ErrorCode, Name, NodeId};
 use crate::cluster::{Change, Detail, Nodes, Step};
 use crate::format::TableId;
 use crate::io::{Rows, Table};
-use crate::model::{Cause, Fence, Outcome, Reservation, Slice, Template, Version};
+use crate::model::{Cause, Exit, Fence, Outcome, Reservation, Slice, Template, Version};
 
 const FIRST: Fence = Fence::new(0);
 
@@ -46,6 +46,21 @@ pub struct InstanceRow {
     /// Where `rebalance` wants its successor.
     #[n(7)]
     pub move_to: Option<NodeId>,
+    /// The operator wants it replaced.
+    #[n(8)]
+    pub restart: Option<bool>,
+    /// Those of the instances that it replaces because they kept failing. Once it is stopped for that too, with its own.
+    #[n(9)]
+    pub failures: Option<Box<Failures>>,
+}
+
+/// What a replica's failures leave when it moves, since its last host then forgets them.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Failures {
+    #[n(0)]
+    pub runs: u32,
+    #[n(1)]
+    pub last_exit: Exit,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -117,6 +132,9 @@ pub enum InstanceCommand {
     /// Its move is called off.
     #[n(5)]
     Stay(#[n(0)] Fence),
+    /// It is about to be stopped, since it keeps failing.
+    #[n(6)]
+    NoteFailures(#[n(0)] Fence, #[n(1)] Failures),
 }
 
 impl InstanceRow {
@@ -128,7 +146,18 @@ impl InstanceRow {
         mut gpus: Vec<Slice>,
     ) -> Self {
         gpus.shrink_to_fit();
-        Self { workload, replica, revision, node, lease: None, phase: Phase::Active, gpus, move_to: None }
+        Self {
+            workload,
+            replica,
+            revision,
+            node,
+            lease: None,
+            phase: Phase::Active,
+            gpus,
+            move_to: None,
+            restart: None,
+            failures: None,
+        }
     }
 
     pub(super) fn reservation<'a>(&'a self, template: &'a Template) -> Reservation<'a> {
@@ -327,6 +356,41 @@ impl Instances {
             self.changed_instance(step, *fence, "move", Detail::Moved(*fence, nodes.name_of(*to)));
         }
         moves
+    }
+
+    pub(super) fn restart(&mut self, step: &mut Step, workload: &Name, replica: u32) -> Result<(), Error> {
+        let active = Vec::from_iter(
+            self.replica(workload, replica)
+                .filter(|(_, row)| row.phase == Phase::Active)
+                .map(|(fence, _)| fence),
+        );
+        if active.is_empty() {
+            return Err(ErrorCode::NotFound
+                .with(format!("`{workload}` has no instance of replica {replica} to restart")));
+        }
+        for fence in active {
+            self.rows.get_mut(&fence).expect("it was just read").restart = Some(true);
+            self.changed_instance(step, fence, "restart", Detail::Instance(fence));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn note_failures(&mut self, fence: Fence, failures: Failures) {
+        if let Some(row) = self.rows.get_mut(&fence) {
+            let earlier = row.failures.as_ref().map_or(0, |earlier| earlier.runs);
+            row.failures =
+                Some(Box::new(Failures { runs: failures.runs.saturating_add(earlier), ..failures }));
+        }
+    }
+
+    /// What a new instance takes over from the one that it replaces.
+    pub(crate) fn failures_before(&self, new: &InstanceRow) -> Option<Box<Failures>> {
+        let (_, last) = self.replica(&new.workload, new.replica).rfind(|(_, row)| !row.was_refused())?;
+        let kept_failing = matches!(
+            last.phase,
+            Phase::Stopping { cause: Cause::Failing, .. } | Phase::Ended { cause: Some(Cause::Failing), .. }
+        );
+        last.failures.clone().filter(|_| kept_failing && last.revision == new.revision)
     }
 
     pub(crate) fn cancel_move(&mut self, step: &mut Step, fence: Fence) {

@@ -6,15 +6,18 @@ use std::sync::Arc;
 
 use minicbor::{Decode, Encode};
 
+use super::gate::{BeforeJob, Gate, JobEnd};
+use super::history::Reason;
 use super::instances::{InstanceRow, Instances};
+use super::row::{Goal, WorkloadRow};
 use crate::api::{Applied, Event, WorkloadChange};
 use crate::base::{Error, ErrorCode, Name};
 use crate::cluster::{Change, Detail, Step};
-use crate::format::{TableId, numbered};
+use crate::format::TableId;
 use crate::io::{Rows, Single, Table};
 use crate::model::{
-    AppVersion, ApplyTerms, Assignment, Cause, Fence, Replicas, Reservation, Revision, SecretName, Spec,
-    Template, Templates,
+    AppVersion, ApplyTerms, Assignment, Cause, Fence, JobId, Replicas, Reservation, Revision, SecretName,
+    Spec, Template, Templates,
 };
 
 #[derive(Debug)]
@@ -27,157 +30,16 @@ pub struct Workloads {
     with_needs: BTreeSet<Name>,
     /// Those that have shards.
     sharded: BTreeSet<Name>,
+    /// Those that wait for other workloads, or for a job.
+    gated: BTreeSet<Name>,
+    /// The job of `update.before` that each name has, until its end is noted. There is one at a time, so this outlasts the row.
+    before_jobs: Table<Name, JobId>,
 }
 
 #[derive(Debug, Default, Encode, Decode)]
 struct Counts {
     #[n(0)]
     next_serial: u64,
-}
-
-#[derive(Clone, Debug, Encode, Decode)]
-pub struct WorkloadRow {
-    /// The last one applied. `scale`, `stop` and `rollback` leave it as it is.
-    #[n(0)]
-    pub spec: Spec,
-    #[n(1)]
-    pub goal: Goal,
-    #[n(2)]
-    pub replicas: Replicas,
-    /// The revisions that are current, previous or settled, or that an instance still has.
-    #[cbor(n(3), with = "numbered::shared_map")]
-    pub templates: BTreeMap<u32, Arc<Template>>,
-    #[n(4)]
-    pub revision: u32,
-    #[n(5)]
-    pub last_revision: u32,
-    /// Where `rollback` goes.
-    #[n(6)]
-    pub previous: Option<u32>,
-    /// The last revision that was seen ready everywhere. A failed rollout returns to it.
-    #[n(7)]
-    pub settled: Option<u32>,
-    /// Where `rollback` went from that revision.
-    #[n(8)]
-    pub before_settled: Option<u32>,
-    /// Why the last rollout was abandoned.
-    #[n(9)]
-    pub rolled_back: Option<String>,
-    /// Instances up to this fence belong to an earlier start, so their finishing no longer counts.
-    #[n(10)]
-    pub started_after: Fence,
-    /// Rises with each workload that is created. Among equals, the oldest goes first.
-    #[n(11)]
-    pub serial: u64,
-    /// That of the last application to apply it.
-    #[n(12)]
-    pub app_version: Option<AppVersion>,
-    /// How often what is asked of it has changed.
-    #[n(13)]
-    edits: Option<u64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
-#[cbor(flat)]
-pub enum Goal {
-    #[n(0)]
-    Running,
-    #[n(1)]
-    Stopped,
-    /// The row goes once its last instance has ended.
-    #[n(2)]
-    Unloaded,
-}
-
-#[derive(Clone, Debug, PartialEq, Encode, Decode)]
-#[cbor(flat)]
-pub enum WorkloadCommand {
-    #[n(0)]
-    Apply {
-        #[n(0)]
-        specs: Vec<Spec>,
-        #[n(1)]
-        force: bool,
-        #[n(2)]
-        terms: Option<ApplyTerms>,
-    },
-    #[n(1)]
-    Scale {
-        #[n(0)]
-        workload: Name,
-        #[n(1)]
-        replicas: Replicas,
-    },
-    #[n(2)]
-    Stop {
-        #[n(0)]
-        workload: Name,
-    },
-    #[n(3)]
-    Start {
-        #[n(0)]
-        workload: Name,
-    },
-    #[n(4)]
-    Unload {
-        #[n(0)]
-        workload: Name,
-    },
-    /// The operator's rollback, to the revision before this one.
-    #[n(5)]
-    Rollback {
-        #[n(0)]
-        workload: Name,
-    },
-    /// The leader's rollback, from `revision` to the last that settled.
-    #[n(6)]
-    Abandon {
-        #[n(0)]
-        workload: Name,
-        #[n(1)]
-        revision: u32,
-        #[n(2)]
-        reason: String,
-    },
-    #[n(7)]
-    Settle {
-        #[n(0)]
-        workload: Name,
-        #[n(1)]
-        revision: u32,
-    },
-}
-
-impl WorkloadRow {
-    fn present(&self) -> Revision {
-        Revision { number: self.revision, edits: Some(self.edits.unwrap_or(0)) }
-    }
-    /// Whether a replica can go to another host and lose nothing.
-    pub(crate) fn can_move(&self) -> bool {
-        self.replicas != Replicas::EveryHost
-            && self.template().volumes.is_empty()
-            && !self.template().is_finite()
-    }
-
-    pub fn template(&self) -> &Arc<Template> {
-        &self.templates[&self.revision]
-    }
-
-    /// Whether it has a replica that is not expected to end by itself.
-    pub(crate) fn should_be_running(&self) -> bool {
-        self.goal == Goal::Running && self.replicas != Replicas::Count(0) && !self.template().is_finite()
-    }
-
-    /// Whether a revision is replacing one that was known to work.
-    pub fn is_rolling(&self) -> bool {
-        self.settled.is_some_and(|settled| settled != self.revision)
-    }
-
-    /// Whether `every-host` instances stay on hosts that the new revision rules out. They do until it has
-    /// proved itself, so that a mistyped rule does not stop the workload everywhere.
-    pub(crate) fn spares_unsuited(&self) -> bool {
-        self.goal == Goal::Running && self.replicas == Replicas::EveryHost && self.is_rolling()
-    }
 }
 
 impl Workloads {
@@ -188,11 +50,13 @@ impl Workloads {
             templates: Templates::default(),
             with_needs: BTreeSet::new(),
             sharded: BTreeSet::new(),
+            gated: BTreeSet::new(),
+            before_jobs: Table::new(TableId::BeforeJobs),
         }
     }
 
-    pub(crate) fn tables(&mut self) -> [&mut dyn Rows; 2] {
-        [&mut self.rows, &mut self.counts]
+    pub(crate) fn tables(&mut self) -> [&mut dyn Rows; 3] {
+        [&mut self.rows, &mut self.counts, &mut self.before_jobs]
     }
 
     /// Its row has been loaded.
@@ -202,7 +66,8 @@ impl Workloads {
             self.templates.share(template);
         }
         self.sharded.extend(row.spec.template.shards.map(|_| name.clone()));
-        if row.templates.get(&row.revision).is_some_and(|template| template.has_needs()) {
+        self.gated.extend(row.gate.as_ref().filter(|gate| gate.holds_all()).map(|_| name.clone()));
+        if row.live_templates().any(|template| template.has_needs()) {
             self.with_needs.insert(name);
         }
     }
@@ -236,7 +101,10 @@ impl Workloads {
         name: &Name,
     ) -> Result<(), Error> {
         let row = self.loaded_mut(name)?;
-        row.goal = Goal::Running;
+        if std::mem::replace(&mut row.goal, Goal::Running) == Goal::Stopped {
+            row.gate_start();
+        }
+        row.edit_gate(Gate::retry);
         row.started_after = step.cluster.last_fence;
         row.rolled_back = None;
         self.changed_workload(step, instances, name, "start", Detail::Nothing);
@@ -283,7 +151,9 @@ impl Workloads {
         let to = self.previous(name)?;
         let row = self.loaded_mut(name)?;
         let from = std::mem::replace(&mut row.revision, to);
-        row.previous = Some(from);
+        // A revision whose job has not succeeded is no place to come back to.
+        row.previous = if row.before_job().is_some() { row.before_settled } else { Some(from) };
+        row.gate_return();
         row.rolled_back = None;
         row.started_after = step.cluster.last_fence;
         self.changed_workload(
@@ -306,6 +176,8 @@ impl Workloads {
     ) -> Result<(), Error> {
         let row = self.loaded_mut(name)?;
         if let Some(to) = row.settled.filter(|_| row.revision == from) {
+            row.history.get_or_insert_default().note_failure(from, &reason);
+            row.gate_return();
             let detail = Detail::RolledBack { from, to, reason: Some(reason) };
             row.revision = to;
             row.previous = row.before_settled;
@@ -340,11 +212,14 @@ impl Workloads {
             Some(row) if row.template().reloads_to(&spec.template) => (WorkloadChange::Updated, row.revision),
             Some(row) => (WorkloadChange::Updated, row.last_revision + 1),
         };
+        let stays_stopped =
+            change == WorkloadChange::Unchanged && self.rows[&spec.name].goal == Goal::Stopped;
+        let warning = || format!("it is stopped, and stays so; `moorline start {}` starts it", spec.name);
         Applied {
             workload: spec.name.to_string(),
             change,
             revision,
-            warnings: Vec::new(),
+            warnings: Vec::from_iter(stays_stopped.then(warning)),
             new_volumes: Vec::new(),
             unused_volumes: Vec::new(),
             placement: None,
@@ -379,13 +254,23 @@ impl Workloads {
             serial: self.counts.next_serial,
             app_version: None,
             edits: None,
+            gate: None,
+            history: None,
+            set: None,
             spec,
         };
         self.counts.edit().next_serial += u64::from(applied.change == WorkloadChange::Created);
-        if let Some(old) = self.rows.remove(&name) {
+        let mut replaced = None;
+        let mut was_running = false;
+        if let Some(mut old) = self.rows.remove(&name) {
             row.last_revision = revision.max(old.last_revision);
             row.edits = old.edits;
             if old.goal != Goal::Unloaded {
+                replaced = Some((old.revision, old.template().clone()));
+                was_running = old.goal == Goal::Running;
+                row.gate = old.gate.take();
+                row.history = old.history.take();
+                row.set = old.set.take();
                 row.settled = old.settled;
                 row.before_settled = old.before_settled;
                 row.serial = old.serial;
@@ -393,14 +278,31 @@ impl Workloads {
                 if old.goal == Goal::Running && revision == old.revision && !force {
                     row.started_after = old.started_after;
                 }
-                // An unfinished rollout is no place to go back to.
-                let back = old.settled.filter(|_| old.is_rolling()).unwrap_or(old.revision);
-                row.previous = if revision == old.revision { old.previous } else { Some(back) };
+                // An unfinished rollout is no place to go back to, and nor is a revision whose job has not succeeded.
+                row.previous = if revision == old.revision {
+                    old.previous
+                } else if old.is_rolling() {
+                    old.settled
+                } else if old.before_job().is_some() {
+                    old.previous
+                } else {
+                    Some(old.revision)
+                };
             }
             if old.templates.get(&revision).is_some_and(|before| *before != row.spec.template) {
                 step.changes.push(Change::Reload(name.clone()));
             }
             row.templates.extend(old.templates.into_iter().filter(|(number, _)| *number != revision));
+        }
+        let is_new = replaced.as_ref().is_none_or(|(before, _)| *before != revision);
+        if is_new && !step.of_release_1 {
+            let old = replaced.as_ref().map(|(_, template)| &**template);
+            row.history.get_or_insert_default().add(step, revision, Reason::Apply, old, &row.spec.template);
+        }
+        row.gate_update(instances, is_new);
+        row.edit_gate(Gate::retry);
+        if !was_running {
+            row.gate_start();
         }
         let detail = Detail::Applied {
             created: applied.change == WorkloadChange::Created,
@@ -413,16 +315,213 @@ impl Workloads {
         applied
     }
 
-    /// Replaces its instances with equal ones, under the update limits.
-    pub(crate) fn roll(&mut self, step: &mut Step, instances: &mut Instances, name: &Name) {
+    /// Replaces its instances with equal ones, under the update limits. What holds the present revision back holds the new one.
+    pub(crate) fn roll(&mut self, step: &mut Step, instances: &mut Instances, name: &Name, reason: Reason) {
         let row = self.rows.get_mut(name).expect("the caller found it");
         let revision = row.last_revision + 1;
-        row.templates.insert(revision, row.template().clone());
+        let template = row.template().clone();
+        if !step.of_release_1 {
+            row.history.get_or_insert_default().add(step, revision, reason, None, &template);
+        }
+        row.templates.insert(revision, template);
         row.revision = revision;
         row.last_revision = revision;
         row.rolled_back = None;
         row.started_after = step.cluster.last_fence;
-        self.changed_workload(step, instances, name, "roll", Detail::Rolled(revision));
+        let action = if reason == Reason::Restart { "restart" } else { "roll" };
+        self.changed_workload(step, instances, name, action, Detail::Rolled(revision));
+    }
+
+    pub(crate) fn restart(
+        &mut self,
+        step: &mut Step,
+        instances: &mut Instances,
+        name: &Name,
+        replica: Option<u32>,
+    ) -> Result<(), Error> {
+        let row = self.loaded(name)?;
+        if row.goal == Goal::Stopped {
+            return Err(
+                ErrorCode::Conflict.with(format!("`{name}` is stopped; `moorline start {name}` starts it"))
+            );
+        } else if let Some(replica) = replica {
+            return instances.restart(step, name, replica);
+        } else if row.gate.is_some() {
+            let message = format!(
+                "an update or the start of `{name}` is held; promote it or roll it back first, or give --replica"
+            );
+            return Err(ErrorCode::Conflict.with(message));
+        }
+        self.roll(step, instances, name, Reason::Restart);
+        Ok(())
+    }
+
+    pub(crate) fn promote(
+        &mut self,
+        step: &mut Step,
+        instances: &mut Instances,
+        name: &Name,
+    ) -> Result<(), Error> {
+        let row = self.loaded_mut(name)?;
+        match &row.gate {
+            Some(gate) if gate.canaries.is_some() && !gate.holds_all() => {
+                row.edit_gate(|gate| gate.canaries = None)
+            }
+            Some(gate) if gate.canaries.is_some() => {
+                return Err(ErrorCode::Conflict.with(format!("the canaries of `{name}` have yet to start")));
+            }
+            _ => {
+                return Err(
+                    ErrorCode::Conflict.with(format!("`{name}` has no update that waits to be promoted"))
+                );
+            }
+        }
+        let detail = Detail::Revision(row.revision);
+        self.changed_workload(step, instances, name, "promote", detail);
+        Ok(())
+    }
+
+    /// The workloads that it comes after are ready.
+    pub(crate) fn proceed(
+        &mut self,
+        step: &mut Step,
+        instances: &mut Instances,
+        name: &Name,
+    ) -> Result<(), Error> {
+        let row = self.loaded_mut(name)?;
+        row.edit_gate(|gate| gate.after = false);
+        let detail = Detail::Revision(row.revision);
+        self.changed_workload(step, instances, name, "proceed", detail);
+        Ok(())
+    }
+
+    /// Whether the job of its `update.before` is to be made now.
+    pub(crate) fn awaits_its_job(&self, name: &Name) -> bool {
+        let is_due = |row: &WorkloadRow| !row.awaits_others() && row.before_job() == Some(&BeforeJob::Due);
+        self.loaded(name).is_ok_and(is_due) && !self.before_jobs.contains_key(name)
+    }
+
+    pub(crate) fn on_job_made(
+        &mut self,
+        step: &mut Step,
+        instances: &mut Instances,
+        name: &Name,
+        job: JobId,
+    ) {
+        self.before_jobs.insert(name.clone(), job);
+        self.rows
+            .get_mut(name)
+            .expect("it awaited it")
+            .edit_gate(|gate| gate.before = Some(BeforeJob::Made(job)));
+        self.changed_workload(step, instances, name, "before", Detail::Job(job));
+    }
+
+    pub(crate) fn on_job_ended(
+        &mut self,
+        step: &mut Step,
+        instances: &mut Instances,
+        name: &Name,
+        end: JobEnd,
+    ) -> Result<(), Error> {
+        let job = self.before_jobs.remove(name).expect("the caller found it");
+        let Some(row) = self.loaded_mut(name).ok().filter(|row| row.awaited_job() == Some(job)) else {
+            return Ok(());
+        };
+        let next = match end {
+            JobEnd::Succeeded => None,
+            JobEnd::Cancelled if row.goal == Goal::Stopped => Some(BeforeJob::Due),
+            JobEnd::Cancelled => {
+                return self.fail_gate(
+                    step,
+                    instances,
+                    name,
+                    format!("job {job} of `update.before` was cancelled"),
+                );
+            }
+            JobEnd::Failed(why) => {
+                return self.fail_gate(
+                    step,
+                    instances,
+                    name,
+                    format!("job {job} of `update.before` failed: {why}"),
+                );
+            }
+        };
+        let action = if next.is_none() { "proceed" } else { "before" };
+        row.edit_gate(|gate| gate.before = next);
+        self.changed_workload(step, instances, name, action, Detail::Job(job));
+        Ok(())
+    }
+
+    /// The revision never starts, whatever `auto_rollback` says.
+    pub(crate) fn fail_gate(
+        &mut self,
+        step: &mut Step,
+        instances: &mut Instances,
+        name: &Name,
+        why: String,
+    ) -> Result<(), Error> {
+        let row = self.loaded_mut(name)?;
+        if row.is_rolling() {
+            let revision = row.revision;
+            return self.abandon(step, instances, name, revision, why);
+        }
+        row.history.get_or_insert_default().note_failure(row.revision, &why);
+        row.edit_gate(|gate| gate.before = Some(BeforeJob::Failed(why.clone())));
+        self.changed_workload(step, instances, name, "fail", Detail::Quoted(why));
+        Ok(())
+    }
+
+    pub fn before_jobs(&self) -> &BTreeMap<Name, JobId> {
+        &self.before_jobs
+    }
+
+    pub(crate) fn gated(&self) -> impl Iterator<Item = (&Name, &WorkloadRow)> {
+        self.gated.iter().map(|name| (name, &*self.rows[name]))
+    }
+
+    pub(crate) fn members_of<'a>(&'a self, set: &'a str) -> impl Iterator<Item = &'a Name> {
+        self.rows
+            .iter()
+            .filter(move |(_, row)| row.goal != Goal::Unloaded && row.set.as_deref() == Some(set))
+            .map(|(name, _)| name)
+    }
+
+    /// Refuses workloads that would wait for each other, through any number of others.
+    pub(crate) fn check_order(&self, specs: &[Spec]) -> Result<(), Error> {
+        if specs.iter().all(|spec| spec.after.is_none()) {
+            return Ok(());
+        }
+        let batch = BTreeMap::from_iter(specs.iter().map(|spec| (&spec.name, spec)));
+        let predecessors = |name: &Name| {
+            let spec = batch.get(name).copied().or_else(|| Some(&self.loaded(name).ok()?.spec));
+            spec.into_iter().flat_map(|spec| spec.after.iter().flatten())
+        };
+        // Depth first. Each name says whether it is still on the path.
+        let mut visited = BTreeMap::new();
+        for start in batch.keys().copied() {
+            let mut path = vec![(start, predecessors(start))];
+            visited.insert(start, true);
+            while let Some((name, rest)) = path.last_mut() {
+                let name = *name;
+                match rest.next().map(|next| (next, visited.get(next).copied())) {
+                    Some((next, Some(true))) => {
+                        return Err(ErrorCode::Invalid
+                            .with(format!("`{name}` and `{next}` would each start after the other")));
+                    }
+                    Some((_, Some(false))) => {}
+                    Some((next, None)) => {
+                        visited.insert(next, true);
+                        path.push((next, predecessors(next)));
+                    }
+                    None => {
+                        visited.insert(name, false);
+                        path.pop();
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 
     fn changed_workload(
@@ -433,7 +532,8 @@ impl Workloads {
         action: &'static str,
         detail: Detail,
     ) {
-        if !matches!(detail, Detail::Settled(_)) {
+        // What the leader does by itself outdates no definition that was read back.
+        if !matches!(action, "settle" | "proceed" | "before" | "fail") {
             *self.rows.get_mut(name).expect("the caller found it").edits.get_or_insert(0) += 1;
         }
         step.record(action, name, detail.clone());
@@ -444,7 +544,11 @@ impl Workloads {
         });
         step.changes.push(Change::Workload(name.clone()));
         let row = &self.rows[name];
-        match row.goal == Goal::Unloaded || !row.template().has_needs() {
+        match row.goal != Goal::Unloaded && row.gate.as_ref().is_some_and(|gate| gate.holds_all()) {
+            true => self.gated.insert(name.clone()),
+            false => self.gated.remove(name),
+        };
+        match row.goal == Goal::Unloaded || !row.live_templates().any(|template| template.has_needs()) {
             true => self.with_needs.remove(name),
             false => self.with_needs.insert(name.clone()),
         };
@@ -461,6 +565,7 @@ impl Workloads {
             self.rows.remove(name);
             self.with_needs.remove(name);
             self.sharded.remove(name);
+            self.gated.remove(name);
             return step.changes.push(Change::Workload(name.clone()));
         }
         let named = [Some(row.revision), row.previous, row.settled, row.before_settled];
@@ -520,8 +625,11 @@ impl Workloads {
         Some(Applied { warnings: vec![warning], ..self.preview_apply(&row.spec, false) })
     }
 
-    pub(crate) fn note_applier(&mut self, name: &Name, version: Option<&AppVersion>) {
-        if let Some(version) = version
+    pub(crate) fn note_applier(&mut self, name: &Name, terms: &ApplyTerms) {
+        if let Some(set) = terms.set.as_deref().filter(|set| self.rows[name].set.as_deref() != Some(set)) {
+            self.rows.get_mut(name).expect("it was just read").set = Some(set.into());
+        }
+        if let Some(version) = &terms.app_version
             && self.rows[name].app_version.clone().unwrap_or_default() != *version
         {
             self.rows.get_mut(name).expect("it was just read").app_version = Some(version.clone());
@@ -542,10 +650,14 @@ impl Workloads {
         Ok(self.rows.get_mut(name).expect("it was just read"))
     }
 
-    /// The workloads whose present revision names any of these.
+    /// The workloads whose new instances would name any of these.
     pub(crate) fn naming(&self, names: &[SecretName]) -> Vec<Name> {
-        let names_one =
-            |workload: &&Name| self.rows[*workload].template().secret_names().any(|one| names.contains(one));
+        let names_one = |workload: &&Name| {
+            self.rows[*workload]
+                .live_templates()
+                .flat_map(|template| template.secret_names())
+                .any(|one| names.contains(one))
+        };
         self.with_needs.iter().filter(|_| !names.is_empty()).filter(names_one).cloned().collect()
     }
 

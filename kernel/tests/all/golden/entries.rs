@@ -170,7 +170,7 @@ fn entries() -> Vec<Entry> {
         BlobCommand::Stored { blob: blob(), holders: [node].into() },
         BlobCommand::Drop(vec![blob()]),
     ];
-    let asker = || Some(Asker { actor: "who".into(), call: Some(caller().call) });
+    let asker = || Some(Asker { actor: "who".into(), call: Some(caller().call), operator: None });
     let commands = (trust.into_iter().map(Command::Trust))
         .chain(nodes.map(Command::Node))
         .chain(workloads.map(Command::Workload))
@@ -247,10 +247,32 @@ fn newer_commands() -> Vec<Command> {
     let writes = vec![KeyWrite { key: b"k".to_vec().into(), changes, wake_ms: Some(4) }];
     let batches = vec![StateBatch { fence: FENCE, after: 1, tag: 2, writes }];
     let state = [StateCommand::Write { machine: node, batches }, StateCommand::Remove(name())];
+    let grant = OperatorGrant {
+        name: name(),
+        role: OperatorRole::Deploy,
+        prefix: Some(name()),
+        token_expires_ms: 3,
+        expires_ms: Some(4),
+    };
+    let operators = [
+        OperatorCommand::Invite(node, grant),
+        OperatorCommand::Login { token: node, key: node },
+        OperatorCommand::Revoke(name()),
+    ];
+    let job = Box::new(Before::default().job(&spec()));
+    let gates = [GateCommand::Proceed, GateCommand::Run(job), GateCommand::Conclude];
+    let daily = [
+        Command::Workload(WorkloadCommand::Restart { workload: name(), replica: Some(1) }),
+        Command::Workload(WorkloadCommand::Promote { workload: name() }),
+        Command::Audit(AuditCommand::Exec { subject: "s".into(), command: "c".into(), host: node }),
+    ];
     (others.into_iter())
         .chain(volumes.map(Command::Volume))
         .chain(snapshots.map(Command::Snapshot))
         .chain(state.map(Command::State))
+        .chain(operators.map(Command::Operator))
+        .chain(gates.map(|command| Command::Gate(name(), command)))
+        .chain(daily)
         .collect()
 }
 

@@ -8,11 +8,29 @@ use moorline_kernel::model::{JobId, RestartPolicy, RuntimeKind, Spec};
 use crate::client::content::Content;
 use crate::client::workload::file::{Contents, conclude, read_each};
 use crate::client::workload::keys;
+use crate::client::workload::values::versioned;
 use crate::files::key;
 use crate::files::reader::{Field, Reader, set};
+use crate::files::shape::{self, Described, Shape};
 use crate::{Job, Workload};
 
-const OWN: [&str; 8] = ["after", "type", "attempts", "timeout", "delay", "key", "input", "input_file"];
+const OWN: [Described; 8] = [
+    ("after", Shape::Each(&Shape::Count), "The jobs that must succeed first, by number"),
+    ("type", Shape::Word, "A type of job that hosts have a handler for"),
+    ("attempts", Shape::Count, "How often it may be tried"),
+    ("timeout", Shape::Word, "How long one attempt may take"),
+    ("delay", Shape::Word, "How long it waits before its first attempt"),
+    ("key", Shape::Word, "A job with the same key is not submitted twice"),
+    ("input", Shape::Word, "Its input"),
+    ("input_file", Shape::Text, "The file that has its input"),
+];
+
+/// The keys of a job, for the schema.
+pub(crate) fn described() -> Vec<Described> {
+    let mut keys = key::describe(keys::WORKLOAD);
+    keys.retain(|(name, ..)| !["after", "move_after", "actors", "shards", "update"].contains(name));
+    [keys, OWN.into()].concat()
+}
 
 /// Reads a job file: TOML or JSON, with one job at the top level or several under `job`. This blocks. The error lists
 /// every problem with its line.
@@ -58,7 +76,7 @@ impl IntoIterator for JobFile {
 /// `others` are the keys of the table that the caller reads itself.
 pub(crate) fn job(table: Field, fields: &[Field], others: &[&str], reader: &mut Reader) -> Option<Job> {
     let before = reader.count();
-    let known = [&key::names(keys::WORKLOAD)[..], &OWN, others].concat();
+    let known = [&key::names(keys::WORKLOAD)[..], &shape::names(&OWN), others].concat();
     let mut job = Job::from(Workload::from_spec(Spec::new(Name::lossy("job"), RuntimeKind::Process)));
     job.workload.spec.template_mut().restart.policy = RestartPolicy::Never;
     for field in keys::in_order(fields.to_vec()) {
@@ -67,7 +85,7 @@ pub(crate) fn job(table: Field, fields: &[Field], others: &[&str], reader: &mut 
             key if others.contains(&key) => {}
             "type" => {
                 job.is_json = true;
-                keys::set_runtime(&mut job.workload, keys::versioned(field, reader, RuntimeKind::handler));
+                keys::set_runtime(&mut job.workload, versioned(field, reader, RuntimeKind::handler));
             }
             "after" => {
                 let ids = reader.some(field).into_iter().filter_map(|id| reader.whole(id, "a job's number"));

@@ -1,4 +1,4 @@
-pub(super) mod file;
+pub(crate) mod file;
 
 mod typed;
 

@@ -9,16 +9,21 @@ use super::process_keys::settings;
 use crate::files::item::Value;
 use crate::files::key::{Key, read_table, write_table};
 use crate::files::reader::{Field, Reader, set};
+use crate::files::shape::Shape;
 
 /// `[registry]`
-const REGISTRY: &[Key<RegistrySettings>] = &[
+pub(super) const REGISTRY: &[Key<RegistrySettings>] = &[
     Key {
         name: "secret",
+        shape: Shape::Word,
+        about: "The secret that has the login",
         read: |field, registry, reader| registry.secret = reader.parsed(field),
         write: |registry| Some(json!(registry.secret.as_ref().map(ToString::to_string))),
     },
     Key {
         name: "plain_http",
+        shape: Shape::Flag,
+        about: "Whether the registry has no TLS",
         read: |field, registry, reader| set(&mut registry.plain_http, reader.flag(field)),
         write: |registry| Some(json!(registry.plain_http)),
     },

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use moorline_kernel::base::{Error, Name};
+use crate::files::invalid;
+use moorline_kernel::base::{Error, ErrorCode, Name};
 use moorline_kernel::model::{RuntimeKind, Spec};
 
 use super::{Workload, keys};
@@ -28,6 +29,41 @@ pub fn read_workloads(path: impl AsRef<Path>) -> Result<Vec<Workload>, Error> {
         Some(workload)
     })?;
     Ok(contents.items)
+}
+
+/// Reads every `.toml` and `.json` file in a folder as a workload file, by name. Hidden files and subfolders are left out. This
+/// blocks. It fails with `invalid-file` if there is none, and the error lists the problems of them all.
+pub fn read_workload_dir(dir: impl AsRef<Path>) -> Result<Vec<Workload>, Error> {
+    let dir = dir.as_ref();
+    let entries = std::fs::read_dir(dir)
+        .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+        .map_err(|error| invalid(dir, error))?;
+    let mut files = Vec::from_iter(
+        entries
+            .iter()
+            .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
+            .map(|entry| entry.path()),
+    );
+    files.retain(|path| {
+        !path.is_dir()
+            && path
+                .extension()
+                .is_some_and(|end| end.eq_ignore_ascii_case("toml") || end.eq_ignore_ascii_case("json"))
+    });
+    files.sort();
+    let mut workloads = Vec::new();
+    let mut problems = Vec::new();
+    for file in &files {
+        match read_workloads(file) {
+            Ok(read) => workloads.extend(read),
+            Err(error) => problems.push(error.to_string()),
+        }
+    }
+    match (files.is_empty(), problems.is_empty()) {
+        (true, _) => Err(invalid(dir, "the folder has no .toml or .json file")),
+        (false, true) => Ok(workloads),
+        (false, false) => Err(ErrorCode::InvalidFile.with(problems.join("\n"))),
+    }
 }
 
 /// What a workload file or a job file holds.

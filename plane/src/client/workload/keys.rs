@@ -1,45 +1,54 @@
-//! Every key of a workload file, declared once. The reader, its hints and the normal form follow from these tables.
+//! Every key of a workload file, declared once. The reader, its hints, the normal form and the schema follow from this
+//! table, and from those that it names.
 //!
 //! Job files take the same keys, unless `job/file.rs` says otherwise.
 
 use std::collections::BTreeSet;
 
-use moorline_kernel::base::Error;
 use moorline_kernel::base::units::duration;
-use moorline_kernel::model::{
-    Check, Confinement, GpuAsk, Placement, Probe, Replicas, Resources, Restart, RestartPolicy, RuntimeKind,
-    Strategy, Template, Update,
-};
+use moorline_kernel::model::{Confinement, Replicas, RuntimeKind, Template};
 use serde_json::{Value as Json, json};
 
 use super::Workload;
 use super::container_keys::{
-    container, of_container, read_image, read_network, read_publish, read_registry, read_volumes, set_level,
-    write_network, write_registry, write_volumes,
+    REGISTRY, container, of_container, read_image, read_network, read_publish, read_registry, read_volumes,
+    set_level, write_network, write_registry, write_volumes,
 };
 use super::process_keys::{
-    LIMITS, read_env_files, read_files, read_secrets, settings, write_files, write_secrets, written,
+    FILE, LIMITS, SECRET, read_env_files, read_files, read_secrets, settings, write_files, write_secrets,
+    written,
 };
-use crate::files::item::Value;
-use crate::files::key::{Key, find, read_field, read_table, write_table};
+use super::tables::{
+    CHECK, PLACEMENT, POLICY, RESOURCES, RESTART, read_check, read_nested, read_resources, read_restart,
+    write_check,
+};
+use super::update::UPDATE;
+use super::values::{command, strings, versioned, words};
+use crate::files::key::{Key, describe, find, read_table, write_table};
 use crate::files::reader::{Field, Reader, set};
-use crate::files::units::{exact_size, gpu_amount};
+use crate::files::shape::Shape;
 use crate::package::Package;
 
 /// The top level.
 pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     Key {
         name: "name",
+        shape: Shape::Word,
+        about: "Up to 63 letters, digits, `-`, `_` or `.`",
         read: |field, workload, reader| set(&mut workload.spec.name, reader.parsed(field)),
         write: |workload| Some(json!(workload.spec.name)),
     },
     Key {
         name: "command",
+        shape: Shape::COMMAND,
+        about: "The program and its arguments. There is no shell",
         read: |field, workload, reader| workload.spec.template_mut().args = command(field, reader),
         write: |workload| is_command(workload).then(|| json!(workload.spec.template.args)),
     },
     Key {
         name: "package",
+        shape: Shape::Text,
+        about: "The path of a package to run",
         read: read_package,
         // One that was read back has no file, and names its package by id.
         write: |workload| match package(workload) {
@@ -51,18 +60,36 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "image",
+        shape: Shape::Text,
+        about: "A container image, or the path of an archive",
         read: read_image,
         write: |workload| of_container(workload, |container| json!(container.image.full_name())),
     },
-    Key { name: "registry", read: read_registry, write: write_registry },
-    Key { name: "network", read: read_network, write: write_network },
+    Key {
+        name: "registry",
+        shape: Shape::Table(|| describe(REGISTRY)),
+        about: "How the image is pulled",
+        read: read_registry,
+        write: write_registry,
+    },
+    Key {
+        name: "network",
+        shape: Shape::OneOf(&["host", "private"]),
+        about: "A container's network",
+        read: read_network,
+        write: write_network,
+    },
     Key {
         name: "publish",
+        shape: Shape::Map(&Shape::Count),
+        about: "The host's ports that lead to those of a private network",
         read: read_publish,
         write: |workload| of_container(workload, |container| json!(container.published)),
     },
     Key {
         name: "workdir",
+        shape: Shape::Text,
+        about: "A container's working directory",
         read: |field, workload, reader| {
             if let Some(container) = container(field, workload, reader) {
                 container.workdir = reader.text(field).map(super::container_keys::directory);
@@ -72,6 +99,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "task",
+        shape: Shape::Word,
+        about: "A task that hosts have registered, as NAME or NAME@VERSION",
         read: |field, workload, reader| set_runtime(workload, versioned(field, reader, RuntimeKind::task)),
         write: |workload| match &workload.spec.template.runtime {
             task @ RuntimeKind::Task(..) if workload.spec.template.shards.is_none() => {
@@ -82,6 +111,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "actors",
+        shape: Shape::Word,
+        about: "A type of actor that hosts have registered",
         read: |field, workload, reader| {
             set_runtime(workload, versioned(field, reader, RuntimeKind::task));
             if matches!(workload.spec.template.runtime, RuntimeKind::Task(..)) {
@@ -94,6 +125,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "shards",
+        shape: Shape::Count,
+        about: "How many shards the actors have; 64 by default",
         read: |field, workload, reader| {
             if let Some(shards) = reader.count_of(field) {
                 *workload = workload.clone().shards(shards);
@@ -103,6 +136,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "runtime",
+        shape: Shape::Word,
+        about: "A runtime of the application's own",
         read: |field, workload, reader| set_runtime(workload, reader.parsed(field).map(RuntimeKind::Custom)),
         write: |workload| match &workload.spec.template.runtime {
             RuntimeKind::Custom(name) => Some(json!(name)),
@@ -111,19 +146,43 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "args",
+        shape: Shape::COMMAND,
+        about: "Arguments for a package, an image, a task or a runtime",
         read: |field, workload, reader| workload.spec.template_mut().args = command(field, reader),
         write: |workload| (!is_command(workload)).then(|| json!(workload.spec.template.args)),
     },
-    Key { name: "env", read: read_env, write: |workload| Some(json!(workload.spec.template.env)) },
-    Key { name: "env_file", read: read_env_files, write: |_| None },
-    Key { name: "files", read: read_files, write: |workload| written(workload, write_files) },
+    Key {
+        name: "env",
+        shape: Shape::Map(&Shape::Word),
+        about: "Variables",
+        read: read_env,
+        write: |workload| Some(json!(workload.spec.template.env)),
+    },
+    Key {
+        name: "env_file",
+        shape: Shape::Each(&Shape::Text),
+        about: "Files of variables",
+        read: read_env_files,
+        write: |_| None,
+    },
+    Key {
+        name: "files",
+        shape: Shape::Map(&Shape::Table(|| describe(FILE))),
+        about: "Config files, by path",
+        read: read_files,
+        write: |workload| written(workload, write_files),
+    },
     Key {
         name: "isolation",
+        shape: Shape::OneOf(&["none", "standard", "strict"]),
+        about: "How far a process is confined",
         read: |field, workload, reader| set_level(field, workload, reader.parsed(field), reader),
         write: |workload| written(workload, |settings| json!(settings.confinement.isolation)),
     },
     Key {
         name: "user",
+        shape: Shape::Word,
+        about: "The user that it runs as",
         read: |field, workload, reader| *workload.user_mut() = reader.word(field),
         write: |workload| {
             of_container(workload, |container| json!(container.user))
@@ -132,6 +191,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "writable",
+        shape: Shape::WORDS,
+        about: "The host's paths that it may write to",
         read: |field, workload, reader| {
             settings(workload).confinement.writable = words(field, reader).collect()
         },
@@ -139,6 +200,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "capabilities",
+        shape: Shape::WORDS,
+        about: "Such as net_bind_service",
         read: |field, workload, reader| {
             let names = words(field, reader).map(|name| Confinement::capability(&name));
             settings(workload).confinement.capabilities = names.collect();
@@ -147,6 +210,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "stop_signal",
+        shape: Shape::Word,
+        about: "The signal that asks it to stop; SIGTERM by default",
         read: |field, workload, reader| {
             if let Some(signal) = reader.parsed(field) {
                 workload.set_stop_signal(signal);
@@ -159,13 +224,29 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "secrets",
+        shape: Shape::Map(&SECRET),
+        about: "Secrets, by variable",
         read: read_secrets,
         write: |workload| Some(write_secrets(&workload.spec.template)),
     },
-    Key { name: "volumes", read: read_volumes, write: write_volumes },
-    Key { name: "ports", read: read_ports, write: |workload| Some(write_ports(&workload.spec.template)) },
+    Key {
+        name: "volumes",
+        shape: Shape::Either(&[Shape::WORDS, Shape::Map(&Shape::Text)]),
+        about: "Directories that outlast it. A container gives each a path",
+        read: read_volumes,
+        write: write_volumes,
+    },
+    Key {
+        name: "ports",
+        shape: Shape::Map(&Shape::Either(&[Shape::Count, Shape::OneOf(&["auto"])])),
+        about: "Its ports, by name",
+        read: read_ports,
+        write: |workload| Some(write_ports(&workload.spec.template)),
+    },
     Key {
         name: "connects_to",
+        shape: Shape::WORDS,
+        about: "The workloads that it may reach, as NAME or NAME:PORT",
         read: |field, workload, reader| {
             workload.spec.template_mut().connects_to = reader.each(field).into_iter().collect()
         },
@@ -173,6 +254,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "may_submit",
+        shape: Shape::WORDS,
+        about: "The jobs that it may submit",
         read: |field, workload, reader| {
             workload.spec.template_mut().may_submit =
                 Some(BTreeSet::from_iter(reader.each(field))).filter(|all| !all.is_empty())
@@ -181,6 +264,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "config",
+        shape: Shape::Any,
+        about: "Any value, for the application",
         read: |field, workload, reader| {
             workload.spec.template_mut().config = reader.json(field).map(crate::client::json::canonical)
         },
@@ -188,6 +273,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "replicas",
+        shape: Shape::Either(&[Shape::Count, Shape::OneOf(&["every-host"])]),
+        about: "How many to keep running; 1 by default",
         read: |field, workload, reader| set(&mut workload.spec.replicas, replicas(field, reader)),
         write: |workload| match workload.spec.replicas {
             Replicas::Count(count) => Some(json!(count)),
@@ -196,6 +283,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "priority",
+        shape: Shape::Integer,
+        about: "Higher goes first; 0 by default",
         read: |field, workload, reader| {
             let level = reader.whole(field, "a whole number without quotes, such as 10 or -1");
             set(&mut workload.spec.priority.level, level);
@@ -204,31 +293,43 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "preempt",
+        shape: Shape::Flag,
+        about: "Whether it may stop work of a lower priority",
         read: |field, workload, reader| set(&mut workload.spec.priority.preempt, reader.flag(field)),
         write: |workload| Some(json!(workload.spec.priority.preempt)),
     },
     Key {
         name: "preemptible",
+        shape: Shape::Flag,
+        about: "Whether it may be stopped for work of a higher priority",
         read: |field, workload, reader| set(&mut workload.spec.priority.preemptible, reader.flag(field)),
         write: |workload| Some(json!(workload.spec.priority.preemptible)),
     },
     Key {
         name: "exclusive",
+        shape: Shape::Flag,
+        about: "Whether a replica must never run twice at once",
         read: |field, workload, reader| set(&mut workload.spec.template_mut().exclusive, reader.flag(field)),
         write: |workload| Some(json!(workload.spec.template.exclusive)),
     },
     Key {
         name: "lease",
+        shape: Shape::Word,
+        about: "How long it runs without hearing from the leader, such as 15s",
         read: |field, workload, reader| workload.spec.template_mut().lease = reader.duration(field),
         write: |workload| Some(json!(workload.spec.template.lease.map(duration))),
     },
     Key {
         name: "move_after",
+        shape: Shape::Word,
+        about: "How long its host may be silent, or never",
         read: |field, workload, reader| workload.spec.move_after = reader.move_after(field),
         write: |workload| Some(json!(workload.spec.move_after.map(|after| after.to_string()))),
     },
     Key {
         name: "stop_grace",
+        shape: Shape::Word,
+        about: "How long it has to stop; 10s by default",
         read: |field, workload, reader| {
             set(&mut workload.spec.template_mut().stop_grace, reader.duration(field))
         },
@@ -236,6 +337,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "restart",
+        shape: Shape::Either(&[POLICY, Shape::Table(|| describe(RESTART))]),
+        about: "When its host starts it again",
         read: |field, workload, reader| {
             read_restart(field, &mut workload.spec.template_mut().restart, reader)
         },
@@ -243,16 +346,22 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "resources",
+        shape: Shape::Table(|| describe(RESOURCES)),
+        about: "What it reserves",
         read: |field, workload, reader| read_resources(field, workload.spec.template_mut(), reader),
         write: |workload| Some(write_table(RESOURCES, &workload.spec.template).into()),
     },
     Key {
         name: "limits",
+        shape: Shape::Table(|| describe(LIMITS)),
+        about: "What a process may use",
         read: |field, workload, reader| read_table(LIMITS, field, workload.spec.template_mut(), reader),
         write: |workload| Some(write_table(LIMITS, &workload.spec.template).into()),
     },
     Key {
         name: "placement",
+        shape: Shape::Table(|| describe(PLACEMENT)),
+        about: "Where it may run",
         read: |field, workload, reader| {
             read_nested(PLACEMENT, field, &mut workload.spec.template_mut().placement, reader)
         },
@@ -260,6 +369,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "readiness",
+        shape: Shape::Table(|| describe(CHECK)),
+        about: "It is ready only while this passes",
         read: |field, workload, reader| {
             workload.spec.template_mut().readiness = read_check(field, reader).map(Box::new)
         },
@@ -267,6 +378,8 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "liveness",
+        shape: Shape::Table(|| describe(CHECK)),
+        about: "It is restarted when this fails",
         read: |field, workload, reader| {
             workload.spec.template_mut().liveness = read_check(field, reader).map(Box::new)
         },
@@ -274,244 +387,21 @@ pub(crate) const WORKLOAD: &[Key<Workload>] = &[
     },
     Key {
         name: "update",
-        read: |field, workload, reader| read_table(UPDATE, field, &mut workload.spec.update, reader),
-        write: |workload| Some(write_table(UPDATE, &workload.spec.update).into()),
+        shape: Shape::Table(|| describe(UPDATE)),
+        about: "How a change is rolled out",
+        read: |field, workload, reader| read_table(UPDATE, field, &mut workload.spec, reader),
+        write: |workload| Some(write_table(UPDATE, &workload.spec).into()),
+    },
+    Key {
+        name: "after",
+        shape: Shape::WORDS,
+        about: "The workloads that must be ready before it starts",
+        read: |field, workload, reader| {
+            workload.spec.after = Some(BTreeSet::from_iter(reader.each(field))).filter(|all| !all.is_empty())
+        },
+        write: |workload| workload.spec.after.as_ref().map(strings),
     },
 ];
-
-/// `[restart]`
-const RESTART: &[Key<Restart>] = &[
-    Key { name: "policy", read: read_restart_policy, write: |restart| Some(json!(restart.policy)) },
-    Key {
-        name: "backoff",
-        read: |field, restart, reader| set(&mut restart.backoff, reader.duration(field)),
-        write: |restart| Some(json!(duration(restart.backoff))),
-    },
-    Key {
-        name: "max_backoff",
-        read: |field, restart, reader| set(&mut restart.max_backoff, reader.duration(field)),
-        write: |restart| Some(json!(duration(restart.max_backoff))),
-    },
-];
-
-/// `[resources]`
-const RESOURCES: &[Key<ResourcesDraft, Template>] = &[
-    Key {
-        name: "cpu",
-        read: |field, draft, reader| set(&mut draft.resources.cpu_millis, reader.cpu(field)),
-        write: |template| Some(json!(template.resources.cpu_millis as f64 / 1000.0)),
-    },
-    Key {
-        name: "memory",
-        read: |field, draft, reader| set(&mut draft.resources.memory, reader.size(field)),
-        write: |template| Some(json!(exact_size(template.resources.memory))),
-    },
-    Key {
-        name: "gpu",
-        read: |field, draft, reader| {
-            let devices = reader.number(field, "devices");
-            draft.gpu_amount = devices.and_then(|devices| reader.note(field.item.line, gpu_amount(devices)));
-        },
-        write: |template| {
-            let gpu = template.gpu.as_ref().filter(|gpu| gpu.millis > 0);
-            Some(json!(gpu.map(|gpu| f64::from(gpu.count * gpu.millis) / 1000.0)))
-        },
-    },
-    Key {
-        name: "gpu_model",
-        read: |field, draft, reader| {
-            let models = reader.some(field).into_iter().filter_map(|model| reader.word(model));
-            draft.gpu.models = models.map(|model| model.trim().to_owned()).collect();
-        },
-        write: |template| Some(json!(template.gpu.as_ref().map_or(&[][..], |gpu| &gpu.models))),
-    },
-    Key {
-        name: "gpu_memory",
-        read: |field, draft, reader| set(&mut draft.gpu.memory, reader.size(field)),
-        write: |template| {
-            let gpu = template.gpu.as_ref().filter(|gpu| gpu.memory > 0);
-            Some(json!(gpu.map(|gpu| exact_size(gpu.memory))))
-        },
-    },
-    Key {
-        name: "custom",
-        read: |field, draft, reader| {
-            for custom in reader.table(field) {
-                let name = reader.note(custom.item.line, custom.key.parse());
-                draft.resources.custom.extend(name.zip(reader.count_of::<u64>(custom)));
-            }
-        },
-        write: |template| Some(json!(template.resources.custom)),
-    },
-];
-
-/// `[placement]`
-const PLACEMENT: &[Key<Placement>] = &[
-    Key {
-        name: "min_tier",
-        read: |field, placement, reader| set(&mut placement.min_tier, reader.parsed(field)),
-        write: |placement| Some(json!(placement.min_tier)),
-    },
-    Key {
-        name: "require",
-        read: |field, placement, reader| placement.require = reader.each(field),
-        write: |placement| Some(strings(&placement.require)),
-    },
-    Key {
-        name: "prefer",
-        read: |field, placement, reader| placement.prefer = reader.each(field),
-        write: |placement| Some(strings(&placement.prefer)),
-    },
-    Key {
-        name: "host",
-        read: |field, placement, reader| placement.host = reader.parsed(field),
-        write: |placement| Some(json!(placement.host)),
-    },
-    Key {
-        name: "together_with",
-        read: |field, placement, reader| placement.together_with = reader.each(field),
-        write: |placement| Some(json!(placement.together_with)),
-    },
-    Key {
-        name: "apart_from",
-        read: |field, placement, reader| placement.apart_from = reader.each(field),
-        write: |placement| Some(json!(placement.apart_from)),
-    },
-    Key {
-        name: "spread",
-        read: |field, placement, reader| {
-            placement.spread = reader.text(field).map(|label| label.trim().to_owned())
-        },
-        write: |placement| Some(json!(placement.spread)),
-    },
-    Key {
-        name: "spread_group",
-        read: |field, placement, reader| placement.spread_group = reader.parsed(field),
-        write: |placement| Some(json!(placement.spread_group)),
-    },
-    Key {
-        name: "strategy",
-        read: |field, placement, reader| {
-            let named = |strategy: &Strategy| Reader::is(field, &strategy.to_string());
-            let found = [Strategy::Pack, Strategy::Spread].into_iter().find(named);
-            placement.strategy = found.or_else(|| reader.expected(field, "\"pack\" or \"spread\""));
-        },
-        write: |placement| Some(json!(placement.strategy)),
-    },
-];
-
-/// `[readiness]` and `[liveness]`
-const CHECK: &[Key<CheckDraft, Check>] = &[
-    Key {
-        name: "command",
-        read: |field, draft, reader| draft.probes.push(Probe::Command(command(field, reader))),
-        write: |check| match &check.probe {
-            Probe::Command(command) => Some(json!(command)),
-            _ => None,
-        },
-    },
-    Key {
-        name: "tcp",
-        read: |field, draft, reader| {
-            draft.probes.extend(reader.parsed(field).map(|port| Probe::Tcp { port }))
-        },
-        write: |check| match &check.probe {
-            Probe::Tcp { port } => Some(json!(port)),
-            _ => None,
-        },
-    },
-    Key {
-        name: "http",
-        read: |field, draft, reader| {
-            draft.probes.extend(reader.parsed(field).map(|port| Probe::Http { port, path: "/".into() }))
-        },
-        write: |check| match &check.probe {
-            Probe::Http { port, .. } => Some(json!(port)),
-            _ => None,
-        },
-    },
-    Key {
-        name: "path",
-        read: |field, draft, reader| draft.path = reader.text(field).map(str::to_owned),
-        write: |check| match &check.probe {
-            Probe::Http { path, .. } => Some(json!(path)),
-            _ => None,
-        },
-    },
-    Key {
-        name: "reported",
-        read: |field, draft, reader| {
-            if reader.flag(field) == Some(true) {
-                draft.probes.push(Probe::Reported);
-            }
-        },
-        write: |check| matches!(check.probe, Probe::Reported).then_some(json!(true)),
-    },
-    Key {
-        name: "interval",
-        read: |field, draft, reader| set(&mut draft.check.interval, reader.duration(field)),
-        write: |check| Some(json!(duration(check.interval))),
-    },
-    Key {
-        name: "timeout",
-        read: |field, draft, reader| set(&mut draft.check.timeout, reader.duration(field)),
-        write: |check| Some(json!(duration(check.timeout))),
-    },
-    Key {
-        name: "failures",
-        read: |field, draft, reader| set(&mut draft.check.failures, reader.count_of(field)),
-        write: |check| Some(json!(check.failures)),
-    },
-    Key {
-        name: "start_grace",
-        read: |field, draft, reader| set(&mut draft.check.start_grace, reader.duration(field)),
-        write: |check| Some(json!(duration(check.start_grace))),
-    },
-];
-
-/// `[update]`
-const UPDATE: &[Key<Update>] = &[
-    Key {
-        name: "max_surge",
-        read: |field, update, reader| update.max_surge = reader.count_of(field),
-        write: |update| Some(json!(update.max_surge)),
-    },
-    Key {
-        name: "max_unavailable",
-        read: |field, update, reader| set(&mut update.max_unavailable, reader.count_of(field)),
-        write: |update| Some(json!(update.max_unavailable)),
-    },
-    Key {
-        name: "min_ready",
-        read: |field, update, reader| set(&mut update.min_ready, reader.duration(field)),
-        write: |update| Some(json!(duration(update.min_ready))),
-    },
-    Key {
-        name: "deadline",
-        read: |field, update, reader| set(&mut update.deadline, reader.duration(field)),
-        write: |update| Some(json!(duration(update.deadline))),
-    },
-    Key {
-        name: "auto_rollback",
-        read: |field, update, reader| set(&mut update.auto_rollback, reader.flag(field)),
-        write: |update| Some(json!(update.auto_rollback)),
-    },
-];
-
-/// The keys of `[resources]`, before those about GPUs are combined.
-struct ResourcesDraft {
-    resources: Resources,
-    gpu: GpuAsk,
-    /// Devices, and thousandths of each.
-    gpu_amount: Option<(u32, u32)>,
-}
-
-/// The keys of a check, before it is known that they name exactly one probe.
-struct CheckDraft {
-    check: Check,
-    probes: Vec<Probe>,
-    path: Option<String>,
-}
 
 /// Reads a field at the top level. `known` are all the keys of this kind of file, for the hint about an unknown one.
 pub(crate) fn read(field: Field, workload: &mut Workload, known: &[&str], reader: &mut Reader) {
@@ -526,18 +416,6 @@ pub(crate) fn read(field: Field, workload: &mut Workload, known: &[&str], reader
     }
 }
 
-/// Reads `[resources]` or `[placement]`, where people tend to put the keys about priority.
-fn read_nested<T, W>(keys: &[Key<T, W>], table: Field, target: &mut T, reader: &mut Reader) {
-    for field in reader.table(table) {
-        if ["priority", "preempt", "preemptible"].contains(&field.key) {
-            let message = format!("`{}` belongs beside `name`, above the first [table]", field.key);
-            reader.problem(field.item.line, message);
-        } else {
-            read_field(keys, field, target, reader);
-        }
-    }
-}
-
 fn package(workload: &Workload) -> Option<&Package> {
     workload.package.as_ref().filter(|_| workload.spec.template.runtime == RuntimeKind::Process)
 }
@@ -547,15 +425,6 @@ fn is_command(workload: &Workload) -> bool {
     let template = &workload.spec.template;
     let has_entry_point = template.package.is_some() || template.container().is_some();
     template.runtime == RuntimeKind::Process && (!has_entry_point || template.process().own_command)
-}
-
-pub(crate) fn versioned(
-    field: Field,
-    reader: &mut Reader,
-    parse: fn(&str) -> Result<RuntimeKind, Error>,
-) -> Option<RuntimeKind> {
-    let text = reader.word(field)?;
-    reader.note(field.item.line, parse(text.trim()))
 }
 
 pub(crate) fn set_runtime(workload: &mut Workload, runtime: Option<RuntimeKind>) {
@@ -577,18 +446,6 @@ pub(crate) fn combine(fields: &[Field], workload: &mut Workload) {
     if has("command") && (has("package") || has("image")) {
         settings(workload).own_command = true;
     }
-}
-
-fn words(field: Field, reader: &mut Reader) -> impl Iterator<Item = String> {
-    reader.some(field).into_iter().filter_map(|item| reader.word(item))
-}
-
-fn command(field: Field, reader: &mut Reader) -> Vec<String> {
-    if let Value::Text(_) = field.item.value {
-        let advice = "a list, such as [\"sleep\", \"60\"]; there is no shell unless you write [\"sh\", \"-c\", \"...\"]";
-        return reader.expected(field, advice).unwrap_or_default();
-    }
-    reader.list(field).into_iter().filter_map(|arg| reader.word(arg)).collect()
 }
 
 fn read_package(field: Field, workload: &mut Workload, reader: &mut Reader) {
@@ -627,63 +484,4 @@ fn replicas(field: Field, reader: &mut Reader) -> Option<Replicas> {
         return Some(Replicas::EveryHost);
     }
     reader.whole(field, "a whole number, or \"every-host\"").map(Replicas::Count)
-}
-
-/// A table, or the policy alone.
-fn read_restart(field: Field, restart: &mut Restart, reader: &mut Reader) {
-    match field.item.value {
-        Value::Text(_) => read_restart_policy(field, restart, reader),
-        _ => read_table(RESTART, field, restart, reader),
-    }
-}
-
-fn read_restart_policy(field: Field, restart: &mut Restart, reader: &mut Reader) {
-    let policies = [
-        ("always", RestartPolicy::Always),
-        ("on-failure", RestartPolicy::OnFailure),
-        ("never", RestartPolicy::Never),
-    ];
-    let policy = policies.into_iter().find_map(|(word, policy)| Reader::is(field, word).then_some(policy));
-    let policy = policy.or_else(|| reader.expected(field, "\"always\", \"on-failure\" or \"never\""));
-    set(&mut restart.policy, policy);
-}
-
-fn read_resources(table: Field, template: &mut Template, reader: &mut Reader) {
-    let before = reader.count();
-    let mut draft =
-        ResourcesDraft { resources: template.resources.clone(), gpu: GpuAsk::default(), gpu_amount: None };
-    read_nested(RESOURCES, table, &mut draft, reader);
-    template.resources = draft.resources;
-    let described = draft.gpu != GpuAsk::default();
-    template.gpu = match draft.gpu_amount {
-        Some((0, _)) if described => {
-            reader.expected(table, "without `gpu_model` and `gpu_memory` if `gpu` is 0")
-        }
-        Some((count @ 1.., millis)) => Some(GpuAsk { count, millis, ..draft.gpu }),
-        _ => (described && reader.count() == before).then_some(GpuAsk { count: 1, ..draft.gpu }),
-    };
-}
-
-fn read_check(table: Field, reader: &mut Reader) -> Option<Check> {
-    let before = reader.count();
-    let mut draft = CheckDraft { check: Check::new(Probe::Reported), probes: Vec::new(), path: None };
-    read_table(CHECK, table, &mut draft, reader);
-    let probe = match (<[Probe; 1]>::try_from(draft.probes), draft.path) {
-        (Ok([Probe::Http { port, .. }]), Some(path)) => Probe::Http { port, path },
-        (Ok([probe]), None) => probe,
-        _ if reader.count() > before => return None,
-        _ => {
-            return reader
-                .expected(table, "given one of `command`, `tcp`, `http` (with `path`) and `reported`");
-        }
-    };
-    Some(Check { probe, ..draft.check })
-}
-
-fn write_check(check: Option<&Check>) -> Json {
-    check.map(|check| write_table(CHECK, check)).into()
-}
-
-fn strings(items: impl IntoIterator<Item: ToString>) -> Json {
-    items.into_iter().map(|item| item.to_string()).collect()
 }

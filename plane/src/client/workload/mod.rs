@@ -1,11 +1,14 @@
 pub(super) mod container;
 mod container_keys;
 pub(super) mod file;
-pub(super) mod keys;
+pub(crate) mod keys;
 mod normal_form;
 mod placement;
 mod process;
 mod process_keys;
+mod tables;
+mod update;
+pub(super) mod values;
 
 use std::time::Duration;
 
@@ -14,8 +17,9 @@ use moorline_kernel::model::{self, Probe, Replicas, RestartPolicy, Revision, Run
 
 use self::container::ImageSource;
 pub use self::container::Network;
-pub use self::file::read_workloads;
+pub use self::file::{read_workload_dir, read_workloads};
 pub use self::process::ConfigFile;
+pub use self::update::{BeforeUpdate, Update};
 use crate::client::actors::ActorType;
 use crate::mistakes::Mistakes;
 use crate::package::Package;
@@ -280,6 +284,20 @@ impl Workload {
         self.spec.update = update.0;
         self
     }
+
+    /// Runs a job before each new revision starts, the first too. If that fails, the revision never starts.
+    pub fn before_update(mut self, job: BeforeUpdate) -> Self {
+        self.mistakes.extend(job.1);
+        self.spec.before = Some(Box::new(job.0));
+        self
+    }
+
+    /// Delays its start, and each update, until that workload is ready. Repeatable. An instance that is lost is replaced
+    /// without waiting.
+    pub fn after(mut self, workload: &str) -> Self {
+        self.spec.after.get_or_insert_default().insert(self.mistakes.name(workload));
+        self
+    }
 }
 
 /// A readiness or liveness check, which the host runs. A port is one of the workload's, or a number.
@@ -341,38 +359,5 @@ impl Check {
     fn finish(self, mistakes: &mut Mistakes) -> model::Check {
         mistakes.extend(self.1);
         self.0
-    }
-}
-
-/// The limits of a rolling update, which also pace a drain.
-#[derive(Clone, Copy, Debug, Default)]
-#[must_use]
-pub struct Update(model::Update);
-
-impl Update {
-    /// How many replicas may have an old and a new instance at once; by default a quarter, rounded up.
-    pub fn max_surge(self, replicas: u32) -> Self {
-        Self(model::Update { max_surge: Some(replicas), ..self.0 })
-    }
-
-    /// How many replicas may be without a ready instance; 0 by default. Replicas that have to stop
-    /// first go one at a time even then, and shards an eighth at a time.
-    pub fn max_unavailable(self, replicas: u32) -> Self {
-        Self(model::Update { max_unavailable: replicas, ..self.0 })
-    }
-
-    /// How long a new instance must stay ready before it counts; 1 s by default.
-    pub fn min_ready(self, min_ready: Duration) -> Self {
-        Self(model::Update { min_ready, ..self.0 })
-    }
-
-    /// How long a new instance may take to become ready; 5 minutes by default.
-    pub fn deadline(self, deadline: Duration) -> Self {
-        Self(model::Update { deadline, ..self.0 })
-    }
-
-    /// Whether a failed update returns to the last revision that worked; yes by default.
-    pub fn auto_rollback(self, auto_rollback: bool) -> Self {
-        Self(model::Update { auto_rollback, ..self.0 })
     }
 }

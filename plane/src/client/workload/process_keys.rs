@@ -11,20 +11,33 @@ use crate::files::env_file;
 use crate::files::item::Value;
 use crate::files::key::{Key, read_table, write_table};
 use crate::files::reader::{Field, Reader, set};
+use crate::files::shape::Shape;
 use crate::files::text::Text;
 use crate::files::units::exact_size;
 
 const LARGEST_SOURCE: u64 = 1 << 20;
 
+/// A secret's name, or how it is delivered as a file.
+pub(super) const SECRET: Shape = Shape::Either(&[
+    Shape::Word,
+    Shape::Table(|| {
+        vec![("file", Shape::Word, "The secret's name"), ("path", Shape::Text, "Where a container finds it")]
+    }),
+]);
+
 /// `[limits]`
 pub(super) const LIMITS: &[Key<Template>] = &[
     Key {
         name: "memory",
+        shape: Shape::Word,
+        about: "Such as 1GiB",
         read: |field, template, reader| template.memory_limit = reader.size(field),
         write: |template| Some(json!(template.memory_limit.map(exact_size))),
     },
     Key {
         name: "cpu",
+        shape: Shape::Number,
+        about: "Cores",
         read: |field, template, reader| template.process_mut().limits.cpu_millis = reader.cpu(field),
         write: |template| {
             Some(json!(template.process().limits.cpu_millis.map(|millis| millis as f64 / 1000.0)))
@@ -32,20 +45,26 @@ pub(super) const LIMITS: &[Key<Template>] = &[
     },
     Key {
         name: "pids",
+        shape: Shape::Count,
+        about: "Processes and threads",
         read: |field, template, reader| template.process_mut().limits.pids = reader.count_of(field),
         write: |template| Some(json!(template.process().limits.pids)),
     },
     Key {
         name: "disk",
+        shape: Shape::Word,
+        about: "Such as 10GiB",
         read: |field, template, reader| template.process_mut().limits.disk = reader.size(field),
         write: |template| Some(json!(template.process().limits.disk.map(exact_size))),
     },
 ];
 
 /// `[files."NAME"]`
-const FILE: &[Key<ConfigFile>] = &[
+pub(super) const FILE: &[Key<ConfigFile>] = &[
     Key {
         name: "source",
+        shape: Shape::Text,
+        about: "The file that has its text",
         read: |field, file, reader| {
             let read = reader.path(field).map(|path| Text::read_valid(&path, LARGEST_SOURCE));
             set(
@@ -57,16 +76,22 @@ const FILE: &[Key<ConfigFile>] = &[
     },
     Key {
         name: "text",
+        shape: Shape::Text,
+        about: "Its text",
         read: |field, file, reader| set(&mut file.text, reader.text(field).map(str::to_owned)),
         write: |file| Some(json!(file.text)),
     },
     Key {
         name: "template",
+        shape: Shape::Flag,
+        about: "Whether its placeholders expand",
         read: |field, file, reader| set(&mut file.template, reader.flag(field)),
         write: |file| Some(json!(file.template)),
     },
     Key {
         name: "on_change",
+        shape: Shape::Text,
+        about: "rollout, or a signal such as SIGHUP",
         read: |field, file, reader| {
             if !Reader::is(field, "rollout") {
                 let signal = reader.text(field).map(str::parse);

@@ -9,8 +9,8 @@ use super::keeper::launch_spec::{Bounds, LaunchSpec};
 use super::keeper::protocol::FromKeeper;
 use super::link::Link;
 use super::ports;
+use super::running::Running;
 use super::site::Site;
-use super::watcher::Running;
 use crate::runtime::checks::over_network;
 use crate::sys::blocking_pool::BlockingPool;
 use crate::sys::machine;
@@ -66,29 +66,13 @@ impl Checker {
             if machine::monotonic() >= deadline {
                 return Err(std::io::Error::other(LATE));
             }
-            // A survivor is confined as it was when it started.
-            let isolation = running.hello.map_or(Isolation::None, |hello| hello.isolation);
-            if running.hello.is_none() && launch.assignment.template.container().is_some() {
-                return Err(std::io::Error::other("its keeper has not said where the container is"));
-            }
-            let launch = Launch { isolation, ..Launch::clone(&launch) };
             let mut launch_spec = LaunchSpec {
                 lease: Some(LeaseEnd { stop_at: deadline, kill_at: deadline }),
                 bounds: Bounds::default(),
-                stays: false,
-                dirs: None,
-                ..site.recipe.launch_spec(&launch, running.ports.clone())?
+                ..site.beside(&launch, &running)?
             };
             let values = site.recipe.values(&launch, &running.ports);
-            let program = &mut launch_spec.program;
-            program.args = command.iter().map(|arg| values.expand(arg)).collect();
-            program.proxies.clear();
-            if let Some(walls) = &mut program.walls {
-                walls.beside = running.hello.map(|hello| hello.pids);
-                if let Some(container) = &mut walls.container {
-                    container.targets.clear();
-                }
-            }
+            launch_spec.program.args = command.iter().map(|arg| values.expand(arg)).collect();
             Ok((site.spawn(launch.run.fence, None)?, launch_spec))
         };
         let (keeper, launch_spec) = pool.run(spawn).await.map_err(|error| error.to_string())?;

@@ -5,6 +5,7 @@ mod accounts;
 mod checks;
 mod config_files;
 mod container;
+mod exec;
 mod given;
 mod image_files;
 pub(super) mod keeper;
@@ -13,7 +14,9 @@ mod link;
 mod ownership;
 mod ports;
 mod recipe;
+mod running;
 mod site;
+mod standard_files;
 mod strays;
 mod watcher;
 
@@ -30,11 +33,15 @@ use moorline_kernel::port::{Launch, Purpose, RunId, RuntimeCommand, RuntimeEvent
 use tokio::sync::mpsc;
 
 use self::checks::Checker;
-use self::keeper::{Keeper, log_files};
+use self::exec::{Execs, Target};
+use self::keeper::Keeper;
+use self::running::Running;
 use self::site::Site;
-use self::watcher::{Found, Order, Running, Unstarted, Watched, Watcher};
+use self::watcher::{Found, Order, Unstarted, Watched, Watcher};
 use super::{ProcessOptions, Reporter, Unpacker, launch};
 use crate::kernel_io::{Inbox, Port};
+use crate::logs::{Shipper, Source};
+use crate::mesh::StreamKind;
 use crate::mesh::gateway_url;
 use crate::sys::blocking_pool::BlockingPool;
 use crate::sys::{Task, blocking, io_error, machine, os};
@@ -44,11 +51,18 @@ const SPARE_DESCRIPTORS: u64 = 64;
 const RECONFIGURE_AGAIN: Duration = Duration::from_secs(5);
 
 /// The processes of one host.
-#[derive(Debug)]
 pub struct Processes {
     watcher: Watcher,
     runs: BTreeMap<Fence, Run>,
     pools: Pools,
+    execs: Option<Arc<Execs>>,
+    shipper: Option<Shipper>,
+}
+
+impl std::fmt::Debug for Processes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Processes").field("runs", &self.runs).finish_non_exhaustive()
+    }
 }
 
 /// A pool for each kind of work, so that a burst of one holds up no other.
@@ -106,6 +120,7 @@ impl Processes {
     ) -> Result<(Self, Vec<Survivor>), Error> {
         let state = state.to_owned();
         let mesh = options.mesh.take();
+        let (code, shipper) = (options.code.clone(), options.shipper.take());
         let open = move || {
             let site = Site::open(state, node, keeper, &options)?;
             site.fences()
@@ -113,6 +128,11 @@ impl Processes {
                 .map_err(io_error("cannot list the instances"))
         };
         let (site, fences) = blocking(open).await?;
+        let execs = mesh.as_ref().map(|mesh| {
+            let execs = Arc::new(Execs::new(node, site.clone(), code, mesh.accesses()));
+            mesh.accept(StreamKind::Exec, execs.clone());
+            execs
+        });
         let watcher =
             Watcher { site, reporter: Reporter { host: node, inbox }, pool: BlockingPool::default(), mesh };
         let found = futures::future::try_join_all(fences.iter().map(|fence| watcher.find(*fence))).await;
@@ -150,7 +170,7 @@ impl Processes {
             reads: Default::default(),
             deletes: Default::default(),
         };
-        Ok((Self { watcher, runs, pools }, survivors))
+        Ok((Self { watcher, runs, pools, execs, shipper }, survivors))
     }
 
     /// The user and the group of `--run-as`, unless those are the node's own.
@@ -217,6 +237,27 @@ impl Processes {
         Ok(())
     }
 
+    /// Lets operators' commands join a run that has begun or been adopted, and has its lines passed on.
+    fn expose(&self, fence: Fence) {
+        let Some(Run { launch: Some(launch), running, orders, .. }) = self.runs.get(&fence) else { return };
+        if let Some(execs) = self.execs.as_ref().filter(|_| launch.assignment.attempt.is_none()) {
+            execs.add(Target { launch: launch.clone(), running: running.clone(), orders: orders.clone() });
+        }
+        if let Some(shipper) = &self.shipper {
+            shipper.follow(&launch.assignment, Source::Files);
+        }
+    }
+
+    fn release(&mut self, fence: Fence) {
+        self.runs.remove(&fence);
+        if let Some(execs) = &self.execs {
+            execs.remove(fence);
+        }
+        if let Some(shipper) = &self.shipper {
+            shipper.finish(fence);
+        }
+    }
+
     fn reconfigure(&self, launch: Launch) {
         let fence = launch.run.fence;
         let Some(run) = self.runs.get(&fence) else { return };
@@ -268,6 +309,7 @@ impl Port<RuntimeCommand> for Processes {
                 if let Err(exit) = self.start(launch) {
                     reporter.send(RuntimeEvent::Exited { run, exit });
                 }
+                self.expose(run.fence);
             }
             RuntimeCommand::Reconfigure(launch) => self.reconfigure(launch),
             RuntimeCommand::Stop { run, grace } => {
@@ -293,22 +335,28 @@ impl Port<RuntimeCommand> for Processes {
                 }
             }),
             RuntimeCommand::Release { fence } => {
-                self.runs.remove(&fence);
+                self.release(fence);
                 self.pools.ordered.push(move || deletes.push(move || site.release(fence)));
             }
             RuntimeCommand::Forget { fence, last_of } => {
-                self.runs.remove(&fence);
+                self.release(fence);
+                let shipper = self.shipper.clone();
                 self.pools.ordered.push(move || {
                     // Set aside first, so that a new instance of that name cannot lose its cache to this.
                     let caches = last_of.map(|name| site.set_caches_aside(&name, fence)).unwrap_or_default();
-                    deletes.push(move || site.forget(fence, caches));
+                    deletes.push(move || {
+                        if let Some(shipper) = shipper {
+                            shipper.await_drained(fence);
+                        }
+                        site.forget(fence, caches)
+                    });
                 });
             }
             RuntimeCommand::ReadLogs { id, fence, offset } => {
                 let read = move || {
                     reporter.send(RuntimeEvent::Logs {
                         id,
-                        chunk: log_files::read(&site.layout.logs(fence), offset),
+                        chunk: crate::logs::files::read(&site.layout.logs(fence), offset),
                     })
                 };
                 self.pools.reads.push(read);

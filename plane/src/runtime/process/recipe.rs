@@ -155,6 +155,7 @@ impl Recipe {
             grace: template.stop_grace,
             lease: launch.lease,
             stays: template.restart.policy == RestartPolicy::Always,
+            attached: None,
             dirs: Some(Dirs {
                 instance: self.layout.instance(run.fence).into(),
                 logs: self.layout.logs(run.fence).into(),

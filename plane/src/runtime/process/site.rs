@@ -24,6 +24,7 @@ use super::keeper::{Keeper, protocol};
 use super::layout::{JOBS, Layout};
 use super::link::{Spawned, Unreaped};
 use super::recipe::{self, Recipe};
+use super::running::Running;
 use super::strays::{self, Mark};
 use super::{config_files, ownership};
 use crate::runtime::launch::volume_path;
@@ -147,7 +148,31 @@ impl Site {
         // Bound before the keeper exists, so that no moment is left in which it could not be found.
         let listener = with_socket_path(&instance, protocol::SOCKET, |path| UnixListener::bind(path))?;
         os::set_mode(&instance.join(protocol::SOCKET), 0o600)?;
-        Ok((self.spawn(fence, Some(listener)).map_err(step("starting a keeper"))?, launch_spec))
+        Ok((self.spawn(fence, Some(listener.into())).map_err(step("starting a keeper"))?, launch_spec))
+    }
+
+    /// How a further command is run in the confinement of a running instance.
+    pub fn beside(&self, launch: &Launch, running: &Running) -> io::Result<LaunchSpec> {
+        // A survivor is confined as it was when it started.
+        let isolation = running.hello.map_or(Isolation::None, |hello| hello.isolation);
+        if running.hello.is_none() && launch.assignment.template.container().is_some() {
+            return Err(io::Error::other("its keeper has not said where the container is"));
+        }
+        let launch = Launch { isolation, ..launch.clone() };
+        let mut launch_spec = LaunchSpec {
+            lease: None,
+            stays: false,
+            dirs: None,
+            ..self.recipe.launch_spec(&launch, running.ports.clone())?
+        };
+        launch_spec.program.proxies.clear();
+        if let Some(walls) = &mut launch_spec.program.walls {
+            walls.beside = running.hello.map(|hello| hello.pids);
+            if let Some(container) = &mut walls.container {
+                container.targets.clear();
+            }
+        }
+        Ok(launch_spec)
     }
 
     fn make_directories(&self, launch: &Launch, program: &Program) -> io::Result<()> {
@@ -184,13 +209,14 @@ impl Site {
         add_mode(&layout.instance(run.fence), 0o011)
     }
 
-    /// Starts a keeper: for an instance with the `listener` that it is to be found by or, without one, for a check.
-    pub fn spawn(&self, fence: Fence, listener: Option<UnixListener>) -> io::Result<Spawned> {
+    /// Starts a keeper. An instance's gets the listener that it is to be found by, an operator's command's the `socket` on
+    /// which its files wait, and a check's neither.
+    pub fn spawn(&self, fence: Fence, socket: Option<OwnedFd>) -> io::Result<Spawned> {
         let keeper = self.keeper.as_ref().ok_or_else(|| io::Error::other("processes are not turned on"))?;
         let mut command = keeper.command()?;
         let (ours, theirs) = UnixStream::pair()?;
         command.current_dir("/").stdin(OwnedFd::from(theirs)).stderr(Stdio::null());
-        command.stdout(listener.map_or_else(Stdio::null, |listener| OwnedFd::from(listener).into()));
+        command.stdout(socket.map_or_else(Stdio::null, Stdio::from));
         // The keeper is the application, which may need its environment to load; the command gets none of it.
         command.env_remove(strays::VARIABLE);
         let child = command.spawn()?;

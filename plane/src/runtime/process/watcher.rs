@@ -1,19 +1,18 @@
 //! Follows one run through its keeper, until the run and all its descendants are gone.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use moorline_kernel::model::{Assignment, Exit, Fence, Isolation, Ports, Signal};
 use moorline_kernel::port::{LeaseEnd, RunId, RuntimeEvent};
-use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::keeper::launch_spec::LaunchSpec;
-use super::keeper::protocol::{FromKeeper, Hello, ToKeeper};
+use super::keeper::protocol::{FromKeeper, ToKeeper};
 use super::link::{Link, Spawned};
+use super::running::Running;
 use super::site::Site;
 use crate::mesh::{Mesh, serve_proxies};
 use crate::runtime::Reporter;
@@ -48,21 +47,6 @@ pub(super) enum Order {
 pub(super) enum Unstarted {
     Ended(Exit),
     Refused(String),
-}
-
-/// What a keeper has said of a command that runs.
-#[derive(Debug)]
-pub(super) struct Running {
-    pub ports: Ports,
-    pub hello: Option<Hello>,
-    /// Those that it has been seen to listen on itself.
-    pub own_ports: Mutex<BTreeSet<u16>>,
-}
-
-impl Running {
-    pub fn new(ports: Ports, link: &Link) -> Arc<Self> {
-        Arc::new(Self { ports, hello: link.hello, own_ports: Mutex::default() })
-    }
 }
 
 /// What a start-up finds of an instance.

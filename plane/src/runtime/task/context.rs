@@ -1,4 +1,3 @@
-use std::collections::VecDeque;
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,9 +8,8 @@ use futures::channel::oneshot;
 use futures::future::Shared;
 use moorline_kernel::api::Endpoint;
 use moorline_kernel::base::{Error, ErrorCode, Name, NodeId, Now};
-use moorline_kernel::limits;
 use moorline_kernel::model::{Fence, JobResult, Vitals};
-use moorline_kernel::port::{Launch, LogChunk};
+use moorline_kernel::port::Launch;
 use parking_lot::Mutex;
 
 use super::lease::Lease;
@@ -20,12 +18,10 @@ use crate::Plane;
 use crate::actors::{Delivery, Shards};
 use crate::client::{ActorRef, ActorType};
 use crate::kernel_io::{Clock, Inbox, Simulator};
+use crate::logs::{self, MemoryLog, Shipper};
 use crate::mesh::{Endpoints, Incoming, Mesh, Source, Stream};
 use crate::runtime::launch::Prepared;
 use crate::runtime::{ArtifactDirs, State, StateLink};
-
-/// Bytes of an instance's log that are kept in memory. The oldest lines give way.
-const LOG_BYTES: usize = 64 << 10;
 
 /// One run of an instance, or one attempt at a job, as its task, handler or [`Runtime`](crate::Runtime) sees it. Cheap to clone.
 ///
@@ -52,6 +48,7 @@ pub(crate) struct Surroundings {
     /// A node has one of these two.
     pub simulator: Option<Arc<dyn Simulator>>,
     pub artifact_dirs: Option<Arc<ArtifactDirs>>,
+    pub shipper: Option<Shipper>,
     /// A Seed has none.
     pub vitals: Option<Arc<Mutex<Vitals>>>,
 }
@@ -67,7 +64,7 @@ pub(super) struct Inner {
     seen_stop: Arc<AtomicBool>,
     ready: AtomicBool,
     alive: AtomicBool,
-    log: Arc<Mutex<Log>>,
+    log: Arc<Mutex<MemoryLog>>,
     /// Only a job has any.
     pub run_output: Mutex<Option<Box<RunOutput>>>,
     pub progress: OnceLock<Arc<Throttle>>,
@@ -87,8 +84,12 @@ impl Context {
         around: Arc<Surroundings>,
         launch: Launch,
         prepared: Prepared,
-        log: Arc<Mutex<Log>>,
+        log: Arc<Mutex<MemoryLog>>,
     ) -> (Self, oneshot::Sender<()>) {
+        log.lock().begin_run();
+        if let Some(shipper) = &around.shipper {
+            shipper.follow(&launch.assignment, logs::Source::Memory(log.clone()));
+        }
         let (stop, stopped) = oneshot::channel();
         (
             Self(Arc::new(Inner {
@@ -294,7 +295,7 @@ impl Context {
     /// Adds a line to the instance's log, of which the last 64 KiB are kept, in memory.
     pub fn log(&self, line: impl Display) {
         let line = format!("{line}\n");
-        self.0.log.lock().append(line.as_bytes());
+        self.0.log.lock().append(line.as_bytes(), self.now().wall_ms);
     }
 
     /// Has the calls for its shard come here.
@@ -353,36 +354,5 @@ impl std::fmt::Debug for Context {
             .field("workload", &self.workload())
             .field("fence", &self.fence())
             .finish_non_exhaustive()
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Log {
-    /// How many bytes have given way.
-    start: u64,
-    bytes: VecDeque<u8>,
-}
-
-impl Log {
-    fn append(&mut self, line: &[u8]) {
-        self.bytes.extend(&line[line.len().saturating_sub(LOG_BYTES)..]);
-        while self.bytes.len() > LOG_BYTES {
-            let line =
-                self.bytes.iter().position(|byte| *byte == b'\n').map_or(self.bytes.len(), |end| end + 1);
-            self.bytes.drain(..line);
-            self.start += line as u64;
-        }
-    }
-
-    pub fn read(&self, offset: u64) -> LogChunk {
-        let end = self.start + self.bytes.len() as u64;
-        let offset = match offset {
-            LogChunk::END => end,
-            // The log starts afresh with the node, so a reader may be past its end.
-            _ if offset > end => self.start,
-            _ => offset.max(self.start),
-        };
-        let bytes = self.bytes.iter().skip((offset - self.start) as usize).take(limits::LOG_CHUNK_BYTES);
-        LogChunk { offset, bytes: bytes.copied().collect() }
     }
 }

@@ -22,13 +22,13 @@ use tracing::Instrument;
 
 pub use self::attempt::JobSpan;
 pub use self::context::Context;
-use self::context::Log;
 pub(crate) use self::context::Surroundings;
 pub(crate) use self::handler::Handler;
 pub use self::handler::JobError;
 use super::{BoxError, DynRuntime, Reporter, Runtime, StateLink, checks, launch, panicked, with_sources};
 use crate::client::{Local, Plane};
 use crate::kernel_io::{Clock, Inbox, PickPort, Port, calls};
+use crate::logs::MemoryLog;
 use crate::mesh::Mesh;
 use crate::sys::Task;
 
@@ -44,7 +44,7 @@ pub struct Embedded {
     /// Found at start-up, and neither adopted nor stopped yet.
     survivors: BTreeMap<Fence, Arc<dyn DynRuntime>>,
     runs: BTreeMap<Fence, Run>,
-    logs: BTreeMap<Fence, Arc<Mutex<Log>>>,
+    logs: BTreeMap<Fence, Arc<Mutex<MemoryLog>>>,
 }
 
 struct Run {
@@ -96,6 +96,7 @@ impl Embedded {
                 memory_is_short: Arc::default(),
                 simulator: None,
                 artifact_dirs: None,
+                shipper: None,
                 vitals: None,
             },
             crate::sys::machine::pick_port,

@@ -18,6 +18,8 @@ pub(crate) struct Calls {
     /// The calls that have taken effect, by actor. Each call is made by an actor of its own.
     done: BTreeSet<String>,
     floors: BTreeMap<u64, u64>,
+    /// The calls of remote operators, who keep their names from one call to the next.
+    done_for_operators: BTreeSet<(u64, u64)>,
     /// Calls that are in the log twice, and whose effects have yet to be counted.
     repeated: Vec<String>,
     /// The timing is the register that reads are checked against: each value, and who set it.
@@ -39,6 +41,9 @@ impl Calls {
         if asker.actor.starts_with("call ") && self.done.contains(&asker.actor) {
             self.repeated.push(asker.actor.clone());
             findings.hit(Sign::RepeatedCall);
+            return false;
+        }
+        if asker.operator.is_some() && !self.done_for_operators.insert((call.boot, call.seq)) {
             return false;
         }
         let floor = self.floors.entry(call.boot).or_default();

@@ -94,11 +94,12 @@ pub(crate) fn check_instance(
                 Cause::Drained => findings.hit(Sign::Drained),
                 Cause::Separated => findings.hit(Sign::Followed),
                 Cause::Rebalanced => findings.hit(Sign::Rebalanced),
+                Cause::Restarted => findings.hit(Sign::ReplicaRestarted),
                 _ => {}
             }
         }
         // The victim of a preemption may be a job, so `check_preemption` is called through the queue.
-        InstanceCommand::Preempt { .. } | InstanceCommand::Move(_) => {}
+        InstanceCommand::Preempt { .. } | InstanceCommand::Move(_) | InstanceCommand::NoteFailures(..) => {}
         InstanceCommand::Stay(_) => findings.hit(Sign::MoveCalledOff),
         InstanceCommand::End { fence, outcome } => {
             model.placements.end(fence, entry);

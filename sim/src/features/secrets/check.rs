@@ -94,7 +94,7 @@ impl SecretsModel {
         template: &Template,
         node: NodeId,
     ) -> bool {
-        let workload = Some(workload).filter(|_| !template.is_job());
+        let workload = Some(workload).filter(|_| !template.is_job() || template.precedes_update.is_some());
         template.secret_names().all(|name| self.entitled_to(model, name, workload, node).is_some())
     }
 

@@ -24,6 +24,11 @@ pub(crate) fn request(action: &Action) -> Option<Request> {
         Action::Start { name } => Request::Start { workload: Name::lossy(name) },
         Action::Unload { name } => Request::Unload { workload: Name::lossy(name) },
         Action::Rollback { name } => Request::Rollback { workload: Name::lossy(name) },
+        Action::RestartWorkload { name } => Request::Restart { workload: Name::lossy(name), replica: None },
+        Action::RestartReplica { name, replica } => {
+            Request::Restart { workload: Name::lossy(name), replica: Some(*replica) }
+        }
+        Action::Promote { name } => Request::Promote { workload: Name::lossy(name) },
         _ => return None,
     })
 }

@@ -3,7 +3,7 @@
 use crate::base::dice::Dice;
 use crate::features::isolation::generate as isolation;
 use crate::scenario::generator::Generator;
-use crate::scenario::{Action, Behaviour, Deployment};
+use crate::scenario::{Action, Behaviour, Conduct, Deployment};
 
 const WORKLOADS: [&str; 4] = ["web", "db", "agent", "picky"];
 
@@ -41,25 +41,47 @@ pub(crate) fn deploy(generator: &mut Generator) {
     if generator.crowded && (version == 1 || dice.percent(30)) {
         crowd(&mut deployment, dice);
     }
+    if generator.gated && (version == 1 || dice.percent(50)) {
+        gate(&mut deployment, dice);
+    }
     let bad = [Behaviour::Crash, if deployment.checked { Behaviour::Hang } else { Behaviour::Crash }];
     deployment.behaviour = if dice.percent(15) { *dice.pick(&bad) } else { Behaviour::Good };
     deployment.version = version;
     deployment.app = *dice.pick(&[0, 0, 0, 0, 9, 10]);
     generator.deployed.push(deployment.clone());
+    let is_held = deployment.canary > 0;
     generator.add(0, Action::Apply(deployment));
+    if is_held && generator.dice.percent(60) {
+        let later_ms = generator.length();
+        let name = name.to_owned();
+        let word =
+            if generator.dice.percent(70) { Action::Promote { name } } else { Action::Rollback { name } };
+        generator.add(later_ms, word);
+    }
 }
 
 pub(crate) fn lifecycle(generator: &mut Generator) {
     let name = generator.dice.pick(&generator.deployed).name.clone();
-    let action = match generator.dice.range(0..=6) {
+    let action = match generator.dice.range(0..=8) {
         0 | 1 => Action::Scale { name, replicas: generator.dice.range(0..=7) as u32 },
         2 => return generator.spell(Action::Stop { name: name.clone() }, Action::Start { name }),
         3 => Action::Stop { name },
         4 => Action::Unload { name },
         5 => Action::Rollback { name },
+        6 => Action::RestartWorkload { name },
+        7 => Action::RestartReplica { name, replica: generator.dice.range(0..=2) as u32 },
         _ => Action::Timing { move_after_s: generator.dice.range(2..=12) as u32, lease_s: 15 },
     };
     generator.add(0, action);
+}
+
+fn gate(deployment: &mut Deployment, dice: &mut Dice) {
+    let other = *dice.pick(&WORKLOADS);
+    let is_alone = other == deployment.name || dice.percent(55);
+    deployment.after = if is_alone { "" } else { other }.into();
+    deployment.canary = *dice.pick(&[0, 1, 1, 2]);
+    deployment.before_ms = if deployment.task { 0 } else { *dice.pick(&[0, 0, 50, 4000]) };
+    deployment.before = if dice.percent(25) { Conduct::Fail } else { Conduct::Succeed };
 }
 
 fn crowd(deployment: &mut Deployment, dice: &mut Dice) {

@@ -1,5 +1,6 @@
 //! Workloads and their rollouts.
 
 pub(crate) mod actions;
+pub(crate) mod gates;
 pub(crate) mod generate;
 pub(crate) mod rollout;

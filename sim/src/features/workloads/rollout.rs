@@ -82,7 +82,7 @@ fn instances_of<'a>(scene: &Scene<'a>, workload: &Name) -> impl Iterator<Item = 
         .machines
         .iter()
         .flat_map(|machine| machine.runtime.instances().values())
-        .filter(move |i| i.assignment.workload == *workload)
+        .filter(move |i| i.assignment.workload == *workload && i.assignment.attempt.is_none())
 }
 
 fn count(scene: &Scene, workload: &Name) -> (usize, usize) {

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::launch_spec::Dirs;
-use super::log_files::Writer;
 use super::protocol;
+use crate::logs::files::Writer;
 
 /// Output that may wait for the disk. A command that is further ahead is made to wait, until the disk has stalled.
 const BACKLOG: usize = 256 << 10;
@@ -37,6 +37,8 @@ struct Shared {
 #[derive(Default)]
 struct Pending {
     output: Vec<u8>,
+    /// When the output from each position on was read.
+    times: Vec<(usize, u64)>,
     dropped: u64,
     exit: Option<Vec<u8>>,
     /// Since when the disk has been waited for, without progress.
@@ -49,8 +51,16 @@ impl Pending {
         self.waiting_since.is_some_and(|since| since.elapsed() >= STALL)
     }
 
+    fn note_time(&mut self) {
+        let now_ms = crate::sys::machine::now().wall_ms;
+        if self.times.last().is_none_or(|(_, last)| *last != now_ms) {
+            self.times.push((self.output.len(), now_ms));
+        }
+    }
+
     fn note_gap(&mut self) {
         if let dropped @ 1.. = std::mem::take(&mut self.dropped) {
+            self.note_time();
             let _ = writeln!(
                 self.output,
                 "\n({dropped} bytes of output were dropped here, as the disk did not take them)"
@@ -76,6 +86,7 @@ impl DiskWriter {
     pub fn append(&mut self, bytes: &[u8]) {
         self.submit(|pending| {
             if pending.output.len() < STALLED_BACKLOG {
+                pending.note_time();
                 pending.output.extend_from_slice(bytes);
             } else {
                 pending.dropped += bytes.len() as u64;
@@ -123,12 +134,20 @@ impl Shared {
             pending.note_gap();
             if !pending.output.is_empty() {
                 let output = std::mem::take(&mut pending.output);
+                let times = std::mem::take(&mut pending.times);
                 if output.len() >= BACKLOG {
                     self.wake();
                 }
-                for piece in output.chunks(WRITE_BYTES) {
+                for (number, piece) in output.chunks(WRITE_BYTES).enumerate() {
+                    let start = number * WRITE_BYTES;
+                    let first = times.partition_point(|(position, _)| *position <= start) - 1;
+                    let within =
+                        times[first..].iter().take_while(|(position, _)| *position < start + piece.len());
+                    let times = Vec::from_iter(
+                        within.map(|(position, time)| (position.saturating_sub(start), *time)),
+                    );
                     // On a full disk output is dropped, so that the command runs on.
-                    let _ = MutexGuard::unlocked(&mut pending, || writer.append(piece));
+                    let _ = MutexGuard::unlocked(&mut pending, || writer.append(piece, &times));
                     pending.waiting_since = Some(Instant::now());
                 }
             } else if let Some(record) = pending.exit.take() {

@@ -24,6 +24,14 @@ pub(crate) struct LaunchSpec {
     pub stays: bool,
     /// An instance has directories, and a listener as the keeper's standard output. A check has neither.
     pub dirs: Option<Dirs>,
+    /// It is an operator's command. Its three standard files wait on the keeper's standard output, which is a socket.
+    pub attached: Option<Attached>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Attached {
+    Pipes,
+    Terminal,
 }
 
 /// The process itself.

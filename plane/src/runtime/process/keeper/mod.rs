@@ -12,7 +12,6 @@ mod family;
 mod last_words;
 pub(super) mod launch_spec;
 pub(super) mod limits;
-pub(super) mod log_files;
 mod probe;
 pub(super) mod protocol;
 mod spawn;

@@ -29,7 +29,7 @@ pub(super) fn layers(state: OsString, allowed: Layers, account: Account) -> Laye
             walls: Some(walls),
             ..Program::default()
         };
-        let child = spawn::start(program, Bounds::default(), false, Some(judge)).ok()?;
+        let child = spawn::start(program, Bounds::default(), spawn::Streams::Nowhere, Some(judge)).ok()?;
         // The process in between ends first, and only then is the command this one's child.
         let status = loop {
             match process::wait(WaitOptions::empty()).ok()? {

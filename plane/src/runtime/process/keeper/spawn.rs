@@ -14,7 +14,7 @@ use rustix::process::{Pid, Resource, Rlimit, WaitOptions};
 use serde::{Deserialize, Serialize};
 
 use super::confine::{self, Side};
-use super::launch_spec::{Account, Bounds, Program};
+use super::launch_spec::{Account, Attached, Bounds, Program};
 use super::limits::cgroup;
 use super::{descriptors, protocol};
 use crate::sys::{loopback, step};
@@ -44,18 +44,25 @@ enum Report {
 /// Runs in place of the command, once all else is done, and gives the exit status.
 pub(super) type Trial = fn(&Program) -> i32;
 
+/// Where the command's standard files lead.
+pub(super) enum Streams {
+    Nowhere,
+    Logged,
+    Attached(Attached, [OwnedFd; 3]),
+}
+
 /// The error is the reason to show.
 pub(super) fn start(
     program: Program,
     bounds: Bounds,
-    logged: bool,
+    streams: Streams,
     trial: Option<Trial>,
 ) -> Result<Child, String> {
     let name = program.args[0].clone();
     let confined = program.walls.is_some();
     let is_container = program.container().is_some();
     let file = std::path::Path::new(&program.home).join(&name);
-    try_start(program, bounds, logged, trial).map_err(|error| {
+    try_start(program, bounds, streams, trial).map_err(|error| {
         let hint = match error.kind() {
             io::ErrorKind::NotFound if is_container => {
                 ". The image lacks it, or the interpreter that it names"
@@ -81,14 +88,22 @@ fn begins_with_a_bad_line(script: &std::path::Path) -> bool {
         && start.split(|byte| *byte == b'\n').next().is_some_and(|line| line.ends_with(b"\r"))
 }
 
-fn try_start(mut program: Program, bounds: Bounds, logged: bool, trial: Option<Trial>) -> io::Result<Child> {
+fn try_start(
+    mut program: Program,
+    bounds: Bounds,
+    streams: Streams,
+    trial: Option<Trial>,
+) -> io::Result<Child> {
     let secrets = std::mem::take(&mut program.secrets);
     let mut command = Command::new(&program.args[0]);
     command.args(&program.args[1..]).env_clear().envs(&program.env);
     command.envs(secrets.iter().map(|(variable, value)| (variable, OsStr::from_bytes(value))));
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
     let mut output = None;
-    if logged {
+    let has_terminal = matches!(streams, Streams::Attached(Attached::Terminal, _));
+    if let Streams::Attached(_, [input, output, errors]) = streams {
+        command.stdin(input).stdout(output).stderr(errors);
+    } else if let Streams::Logged = streams {
         let (reader, writer) = io::pipe()?;
         rustix::io::ioctl_fionbio(&reader, true)?;
         // Otherwise `/dev/stderr` could not be opened. A container may become any user.
@@ -103,7 +118,12 @@ fn try_start(mut program: Program, bounds: Bounds, logged: bool, trial: Option<T
     let (reports, mut report) = UnixStream::pair()?;
     let (alive, keeper_lives) = io::pipe()?;
     let prepare = move || {
-        let entered = enter(&program, &bounds, &report, &alive);
+        let entered = enter(&program, &bounds, &report, &alive).and_then(|()| match has_terminal {
+            true => rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())
+                .map_err(io::Error::from)
+                .map_err(step("taking its terminal")),
+            false => Ok(()),
+        });
         if let Err(error) = &entered {
             let _ = report.write_all(&protocol::frame(&Report::Failed(error.to_string())));
         } else if let Some(trial) = trial {

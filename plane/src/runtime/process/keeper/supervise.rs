@@ -21,6 +21,7 @@ use super::last_words::LastWords;
 use super::launch_spec::{Ids, LaunchSpec, Pids};
 use super::limits::{Breach, Watch, cgroup};
 use super::protocol::{self, FromKeeper, Hello, ToKeeper};
+use super::spawn::Streams;
 use super::{descriptors, probe, spawn};
 use crate::sys::machine::monotonic;
 
@@ -155,6 +156,12 @@ fn close_inherited() {
     }
 }
 
+fn attached_files() -> io::Result<[OwnedFd; 3]> {
+    let mut files = std::collections::VecDeque::new();
+    descriptors::receive(io::stdout(), &mut Vec::new(), &mut files)?;
+    Vec::from(files).try_into().map_err(|_| io::ErrorKind::InvalidData.into())
+}
+
 fn fill(stream: &mut UnixStream, buffer: &mut Vec<u8>) -> io::Result<()> {
     let mut chunk = Zeroizing::new([0; 4096]);
     match stream.read(&mut *chunk)? {
@@ -245,12 +252,21 @@ impl Keeper {
         let isolation = program.isolation();
         let bounds = self.launch_spec.bounds.clone();
         let is_instance = self.launch_spec.dirs.is_some();
-        let child = spawn::start(program, bounds.clone(), is_instance, None)?;
+        let streams = match self.launch_spec.attached {
+            Some(kind) => Streams::Attached(
+                kind,
+                attached_files().map_err(|error| format!("its files did not arrive: {error}"))?,
+            ),
+            None if is_instance => Streams::Logged,
+            None => Streams::Nowhere,
+        };
+        let is_watched = !matches!(streams, Streams::Nowhere);
+        let child = spawn::start(program, bounds.clone(), streams, None)?;
         let pids = Pids { keeper: process::getpid().as_raw_pid(), main: child.main.as_raw_pid() };
         let init = child.init.as_ref().map(|(pid, _)| *pid);
         self.hello = Some(Hello { pids, isolation });
         self.watch =
-            (is_instance && cfg!(target_os = "linux")).then(|| Watch::new(bounds, init, wake, monotonic()));
+            (is_watched && cfg!(target_os = "linux")).then(|| Watch::new(bounds, init, wake, monotonic()));
         self.family = Family::new(child.main, child.init);
         self.output = child.output;
         self.proxies = child.proxies;
