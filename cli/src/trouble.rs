@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use moorline::{ControllerInfo, Error, ErrorCode, NodeInfo, PeerInfo, Status, Tier};
+use moorline::{ControllerInfo, Error, ErrorCode, NodeId, NodeInfo, PeerInfo, Status, Tier};
 
 #[derive(Debug)]
 pub struct Trouble {
     pub subject: String,
+    /// The node that it is about, if that is known.
+    pub node: Option<NodeId>,
     /// Absent for a node that only waits to be trusted.
     pub code: Option<ErrorCode>,
     pub message: String,
@@ -23,7 +25,7 @@ impl Trouble {
 
 pub fn find(controllers: &[ControllerInfo], nodes: &[NodeInfo], peers: &[PeerInfo]) -> Vec<Trouble> {
     let leader = controllers.iter().max_by_key(|controller| controller.leader);
-    let trouble = |subject: &str, error: &Error, peer: Option<&PeerInfo>| {
+    let trouble = |(subject, node): (&str, Option<NodeId>), error: &Error, peer: Option<&PeerInfo>| {
         let addr = peer.and_then(|peer| peer.addr.as_deref()).map(quoted);
         let command = match (error.code(), peer, addr) {
             (ErrorCode::KeyMismatch, Some(PeerInfo { key: None, .. }), Some(addr)) => {
@@ -42,20 +44,29 @@ pub fn find(controllers: &[ControllerInfo], nodes: &[NodeInfo], peers: &[PeerInf
             _ => None,
         };
         let command = command.map(|command| format!("moorline {command}"));
-        Trouble { subject: subject.into(), code: Some(error.code()), message: error.to_string(), command }
+        Trouble {
+            subject: subject.into(),
+            node,
+            code: Some(error.code()),
+            message: error.to_string(),
+            command,
+        }
     };
-    let of_controllers =
-        controllers.iter().filter_map(|one| Some(trouble(&one.name, one.problem.as_ref()?, None)));
+    let of_controllers = controllers
+        .iter()
+        .filter_map(|one| Some(trouble((&one.name, Some(one.id)), one.problem.as_ref()?, None)));
     let of_peers = peers.iter().filter_map(|peer| {
         let subject = peer.addr.clone().or(peer.node.map(|id| id.to_string()))?;
-        Some(trouble(&subject, peer.problem.as_ref()?, Some(peer)))
+        Some(trouble((&subject, peer.node), peer.problem.as_ref()?, Some(peer)))
     });
     let present = || nodes.iter().filter(|node| !matches!(node.status, Status::Revoked | Status::Retired));
-    let of_nodes = present().filter_map(|node| Some(trouble(&node.name, node.problem.as_ref()?, None)));
+    let of_nodes =
+        present().filter_map(|node| Some(trouble((&node.name, Some(node.id)), node.problem.as_ref()?, None)));
     let untrusted = present()
         .filter(|node| node.tier == Tier::Discovered && !node.demoted && node.status != Status::Retiring)
         .map(|node| Trouble {
             subject: node.name.clone(),
+            node: Some(node.id),
             code: None,
             message: format!(
                 "{} is not trusted, and gets no work. If that is the id of a machine of yours, add it",

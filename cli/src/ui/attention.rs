@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use moorline::{
-    ControllerInfo, ControllerState, Health, InstanceInfo, JobInfo, Status, Tier, VolumeInfo, VolumeState,
-    WorkloadState,
+    ControllerInfo, ControllerState, ErrorCode, Health, InstanceInfo, JobInfo, Status, Tier, VolumeInfo,
+    VolumeState, WorkloadState,
 };
 
 use super::reading::Reading;
@@ -45,10 +45,14 @@ impl Concern {
 pub fn find(controllers: &[ControllerInfo], reading: &Reading) -> Vec<Concern> {
     let mut found = Vec::from_iter(silent_controllers(controllers));
     for trouble in trouble::find(controllers, &reading.nodes, &reading.peers) {
-        let is_host = reading.nodes.iter().any(|node| node.name == trouble.subject);
+        let host = trouble.node.and_then(|id| reading.node(id));
+        // A known host that fails a dial is silent, which is a concern of its own.
+        if host.is_some() && trouble.code.is_some_and(is_silence) {
+            continue;
+        }
         found.push(Concern {
             tone: if trouble.code.is_some() { Bad } else { Warning },
-            view: is_host.then(|| format!("host/{}", trouble.subject)),
+            view: host.map(|host| format!("host/{}", host.name)),
             subject: trouble.subject,
             problem: trouble.code.map_or("not trusted".into(), |code| code.to_string()),
             why: trouble.message,
@@ -93,10 +97,14 @@ pub fn section(concerns: Vec<Concern>, is_live: bool) -> Section {
     table.page_length(10).note(note).titled("troubles", "Needs you")
 }
 
+fn is_silence(code: ErrorCode) -> bool {
+    matches!(code, ErrorCode::Unreachable | ErrorCode::Timeout)
+}
+
 fn silent_controllers(controllers: &[ControllerInfo]) -> impl Iterator<Item = Concern> {
     let voters = || controllers.iter().filter(|one| one.state == ControllerState::Voting);
     let has_quorum = voters().filter(|one| one.reachable).count() > voters().count() / 2;
-    controllers.iter().filter(|one| !one.reachable && one.problem.is_none()).map(move |one| {
+    controllers.iter().filter(|one| !one.reachable && one.problem.as_ref().is_none_or(|error| is_silence(error.code()))).map(move |one| {
         let (why, command) = match has_quorum {
             true => ("Start it again or, if it is gone for good, remove it", format!("controllers remove {}", one.name)),
             false => (
@@ -117,16 +125,21 @@ fn silent_hosts<'a>(
             && !matches!(node.status, Status::Retired | Status::Revoked)
             && !controllers.iter().any(|one| one.id == node.id && !one.reachable)
     });
-    expected.filter(|node| node.health != Health::Healthy && node.problem.is_none()).map(|node| {
-        let (tone, why) = match (node.status, node.health) {
-            (Status::Offline, _) => (Warning, "It was shut down"),
-            (_, Health::Offline) => {
-                (Bad, "It has gone silent, and what can move is moved. If it is gone for good, retire it")
-            }
-            _ => (Warning, "It is late, and gets no new work"),
-        };
-        Concern::about("host", &node.name, tone, node.health, why).run(format!("node show {}", node.name))
-    })
+    expected
+        .filter(|node| {
+            node.health != Health::Healthy
+                && node.problem.as_ref().is_none_or(|error| is_silence(error.code()))
+        })
+        .map(|node| {
+            let (tone, why) = match (node.status, node.health) {
+                (Status::Offline, _) => (Warning, "It was shut down"),
+                (_, Health::Offline) => {
+                    (Bad, "It has gone silent, and what can move is moved. If it is gone for good, retire it")
+                }
+                _ => (Warning, "It is late, and gets no new work"),
+            };
+            Concern::about("host", &node.name, tone, node.health, why).run(format!("node show {}", node.name))
+        })
 }
 
 fn workloads(reading: &Reading) -> impl Iterator<Item = Concern> {
@@ -156,8 +169,9 @@ fn crashes(reading: &Reading) -> impl Iterator<Item = Concern> {
         }
     }
     worst.into_values().map(|InstanceInfo { workload, replica, restarts, last_exit, .. }| {
+        let times = if *restarts == 1 { "once".into() } else { format!("{restarts} times") };
         let why = format!(
-            "Restarts of replica {replica}: {restarts}. Its last exit: {}",
+            "replica {replica} was restarted {times}; its last run: {}",
             last_exit.as_deref().unwrap_or_default()
         );
         Concern::about("workload", workload, if *restarts > 2 { Bad } else { Warning }, "was restarted", why)

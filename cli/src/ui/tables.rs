@@ -1,5 +1,7 @@
 //! The tables that views share. In each, what needs a look comes first.
 
+use std::collections::BTreeMap;
+
 use moorline::{
     AuditRecord, ControllerInfo, CutoverInfo, Health, InstanceInfo, InstanceState, JobInfo, JobState,
     NodeInfo, RevisionInfo, ScheduleInfo, SecretInfo, SnapshotInfo, StateInfo, Status, VolumeInfo,
@@ -104,6 +106,10 @@ pub fn workload_state(reading: &Reading, workload: &WorkloadInfo) -> Cell {
 }
 
 pub fn workloads(reading: &Reading) -> Section {
+    let mut restarts = BTreeMap::<&str, u64>::new();
+    for one in reading.instances.iter().filter(|one| one.restarts > 0) {
+        *restarts.entry(&one.workload).or_default() += u64::from(one.restarts);
+    }
     let row = |one: &WorkloadInfo| {
         let ready = format!("{} of {}", one.ready, one.replicas);
         let cells = [
@@ -115,12 +121,15 @@ pub fn workloads(reading: &Reading) -> Section {
                 Cell::load(one.ready.into(), one.replicas.into(), ready)
             },
             Cell::of(one.revision),
+            Cell::maybe(restarts.get(&*one.name)).tone(Warning),
             Cell::maybe(one.reasons.first()),
         ];
         Row::new(&one.name, cells)
     };
-    let table =
-        Table::new(&["Workload", "State", "Ready", "Revision", "Reason"], reading.workloads.iter().map(row));
+    let table = Table::new(
+        &["Workload", "State", "Ready", "Revision", "Restarts", "Reason"],
+        reading.workloads.iter().map(row),
+    );
     table.worst_first(1).titled("workloads", "Workloads")
 }
 
@@ -325,9 +334,7 @@ pub fn cutovers(all: &[CutoverInfo]) -> Section {
 }
 
 pub fn events(reading: &Reading, is_shown: impl Fn(&AuditRecord) -> bool) -> Section {
-    let names = std::collections::BTreeMap::from_iter(
-        reading.nodes.iter().map(|node| (node.id.to_string(), &node.name)),
-    );
+    let names = BTreeMap::from_iter(reading.nodes.iter().map(|node| (node.id.to_string(), &node.name)));
     let row = |record: &AuditRecord| {
         let AuditRecord { actor, action, subject, detail, .. } = record;
         let cells = [

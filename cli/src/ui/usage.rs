@@ -10,7 +10,7 @@ use super::reading::Reading;
 use super::widgets::Plot;
 use crate::output::size;
 
-/// With so much between two samples, they cover about ten minutes.
+/// With so much between two samples, they cover eight minutes.
 const SPACING: Duration = Duration::from_secs(3);
 const SAMPLES: usize = 160;
 
@@ -114,7 +114,7 @@ impl Usage {
             } else {
                 format!("{} of {name}", gauge.title())
             },
-            latest: latest.map_or("not measured now".into(), |(_, value)| gauge.words(*value)),
+            latest: latest.map_or("none now".into(), |(_, value)| gauge.words(*value)),
             peak: gauge.words(series.iter().map(|(_, value)| *value).fold(0.0, f32::max)),
             points: series.iter().map(|(time, value)| (now - time, *value)).collect(),
         })

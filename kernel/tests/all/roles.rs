@@ -39,15 +39,15 @@ const ADMIN: &str = "Backup MoreBackup KeepBlobs AddController RemoveController 
 
 /// Such as `Job/Cancel`. A stale read is of the kind that it wraps.
 fn kind(request: &Value) -> String {
-    let Some((name, inner)) = request.as_object().and_then(|object| object.iter().next()) else {
-        return request.as_str().unwrap().into();
+    let tag = |value: &Value| {
+        value.as_str().map_or_else(|| value.as_object().unwrap().keys().next().unwrap().clone(), Into::into)
     };
     let groups =
         "Admission Blob Cutover Image Job Operator Package Schedule Secret Shutdown Snapshot State Volume";
-    match &**name {
-        "Stale" => kind(inner),
-        _ if groups.split(' ').any(|group| group == name) => format!("{name}/{}", kind(inner)),
-        _ => name.clone(),
+    match &*tag(request) {
+        "Stale" => kind(&request["Stale"]),
+        name if groups.split(' ').any(|group| group == name) => format!("{name}/{}", tag(&request[name])),
+        name => name.into(),
     }
 }
 

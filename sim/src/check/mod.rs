@@ -28,6 +28,7 @@ use crate::check::ledger::{excess, missing_change};
 use crate::check::liveness::Liveness;
 use crate::features::admission::check::{Admission, locked_out};
 use crate::features::calls::check::Calls;
+use crate::features::calls::effects::Effects;
 use crate::features::formation::check::Formation;
 use crate::features::isolation::check as isolation;
 use crate::features::jobs::check::check_artifacts;
@@ -61,6 +62,7 @@ pub(crate) struct Checkers {
     pub model: Model,
     pub admission: Admission,
     pub calls: Calls,
+    pub effects: Effects,
     declared: Declared,
     pub queue: Queue,
     pub formation: Formation,
@@ -351,7 +353,8 @@ impl Checkers {
     }
 
     /// The operator is about to make a call.
-    pub fn note_call(&mut self, id: CallId, request: &Request) {
+    pub fn note_call(&mut self, scene: &Scene, id: CallId, request: &Request) {
+        self.effects.note_call(scene, id, request);
         self.queue.claims.note_call(id, request);
         if *request == Request::Timing {
             self.calls.begin_read(id);

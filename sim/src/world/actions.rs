@@ -113,8 +113,9 @@ impl World {
 
     fn ask_as(&mut self, key: NodeId, request: Request) {
         let Some(node) = Operator::any_controller(&mut self.cx, &self.log, &self.machines) else { return };
-        self.checkers.note_call(self.operator.next_call(), &request);
-        self.checkers.operators.note_call(self.operator.next_call(), key);
+        let call = self.operator.next_call();
+        self.check(|checkers, scene, _| checkers.note_call(scene, call, &request));
+        self.checkers.operators.note_call(call, key);
         self.operator.call(&mut self.cx, &self.machines, node, request, Caller::Operator(key));
     }
 

@@ -607,7 +607,8 @@ impl World {
 
     /// Makes a call without waiting.
     fn request_of(&mut self, node: Node, request: Request) -> CallId {
-        self.checkers.note_call(self.operator.next_call(), &request);
+        let call = self.operator.next_call();
+        self.check(|checkers, scene, _| checkers.note_call(scene, call, &request));
         self.operator.call(&mut self.cx, &self.machines, node, request, Caller::Local)
     }
 
@@ -645,6 +646,9 @@ impl World {
             self.checkers.queue.check_job_reply(findings, node, &reply);
             self.checkers.state.check_reply(findings, node, id, &reply);
             self.checkers.operators.check_reply(findings, node, id, &reply);
+            self.check(|checkers, scene, findings| {
+                checkers.effects.check_reply(scene, findings, (node, id), &reply)
+            });
         }
         if let Some((asker, sharers)) = self.introductions.on_reply(&mut self.cx.findings, id, &reply) {
             self.machines[asker.node].blob_store.set_sharers(asker.fence, asker.blob, sharers);

@@ -507,3 +507,21 @@ fn a_needless_election_a_short_wait_for_a_lease_and_a_storm_are_caught() {
         }
     });
 }
+
+#[test]
+fn changes_take_effect() {
+    fires("changes-take-effect", "no `rollback` of web", |world| {
+        let request = moorline_kernel::api::Request::Rollback { workload: Name::lossy("web") };
+        world.check(|checkers, scene, _| checkers.note_call(scene, CallId(99), &request));
+        world.operator.expect(CallId(99), Pending { node: C0, writes: false });
+        world.perform(C0, Effect::Reply { id: CallId(99), reply: Ok(Reply::Done) });
+    });
+    fires("one-exclusive-owner", "has no lease", |world| {
+        let mut unleased = world.first();
+        let template = Arc::make_mut(&mut unleased.template);
+        template.exclusive = true;
+        template.resources.cpu_millis = 0;
+        world.place(2, 0, H0);
+        world.launch(H0, unleased, 2);
+    });
+}

@@ -12,7 +12,7 @@ use crate::support::*;
 fn show_prints_a_file_that_applies_unchanged_and_diff_and_history_name_the_keys() {
     let fleet = fleet();
     let node = fleet.up("boss", "");
-    let rest = "replicas = 2\nports = ['api']\nresources.memory = '10MiB'\nfiles.'a b.conf'.text = \"x\\n'y'\"\nupdate.max_surge = 1";
+    let rest = "replicas = 2\nports.api = 'auto'\nresources.memory = '10MiB'\nfiles.'a b.conf'.text = \"x\\n'y'\"\nupdate.max_surge = 1";
     deploy(&fleet, &node, "web", IDLE, &format!("env.A = '1'\n{rest}"));
     fleet.write("shown.toml", Outcome::of(&mut node.plain("show web", &[])).text());
     assert_eq!(node.json("apply shown.toml")[0]["change"], "unchanged");

@@ -46,10 +46,13 @@ fn a_login_follows_the_controllers_to_new_addresses() {
     let mut first = fleet.up("first", "");
     let ann = fleet.operator("ann", &first, "--role admin");
     let second = fleet.host("second", &first, "");
+    let _worker = fleet.joined("worker", &first, "");
+    deploy(&fleet, &ann, "web", IDLE, "placement.host = 'worker'");
     ann.add_controller(&second);
     ann.json("controllers remove first");
     first.power_off();
     assert_eq!(column(&ann.json("controllers ls"), "name"), ["second"]);
+    until_eq(Some(0), || ann.run("exec web -- true").status);
 }
 
 #[test]
@@ -100,7 +103,7 @@ fn a_reader_sees_state_and_logs_and_no_variable_file_token_or_backup() {
 fn a_deployer_keeps_to_its_prefix() {
     let fleet = fleet();
     let controller = fleet.up("boss", "");
-    deploy(&fleet, &controller, "bank", IDLE, "ports = ['api']");
+    deploy(&fleet, &controller, "bank", IDLE, "ports.api = 'auto'");
     controller.feed("secret set bank-key", "value").json();
     let theirs = controller.json("job submit --name bank-audit -- sleep 600")["id"].clone();
     let ci = fleet.operator("ci", &controller, "--role deploy --prefix shop-");
@@ -138,7 +141,7 @@ fn a_deployer_keeps_to_its_prefix() {
 fn revoking_an_operator_ends_its_open_streams() {
     let fleet = fleet();
     let controller = fleet.up("boss", "");
-    deploy(&fleet, &controller, "web", "echo hello; exec sleep 600", "ports = ['api']");
+    deploy(&fleet, &controller, "web", "echo hello; exec sleep 600", "ports.api = 'auto'");
     // The test listens in the instance's place.
     let server = std::net::TcpListener::bind(("127.0.0.1", port_of(&controller, "web", "api"))).unwrap();
     let ann = fleet.operator("ann", &controller, "--role admin");

@@ -10,7 +10,7 @@ use crate::access::{Access, Credential, Tenant};
 use crate::base::{Identity, Name, NodeId};
 use crate::io::Io;
 use crate::limits;
-use crate::model::{Assignment, Fence, Notice, Notices, Ports, Topic};
+use crate::model::{Assignment, Fence, Notice, Notices, Ports, RuntimeKind, Topic};
 use crate::port::Effect;
 use crate::wire::{Route, Routes};
 
@@ -94,7 +94,10 @@ impl Neighbours {
         assigned: impl Iterator<Item = (&'a Assignment, &'a Ports, bool)>,
     ) {
         let mut tenants = BTreeMap::new();
+        // Only a controller may have a command run beside one.
+        let mut has_a_process = false;
         for (Assignment { fence, workload, replica, template, attempt, .. }, ports, ready) in assigned {
+            has_a_process |= attempt.is_none() && template.runtime == RuntimeKind::Process;
             let is_ingress = self.ingress.as_ref().is_some_and(|(name, _)| name == workload);
             // A job only calls, and must not pass for the ingress by taking its name.
             let concerned = match attempt {
@@ -115,6 +118,9 @@ impl Neighbours {
             }
         }
         let access = match tenants.is_empty() && self.follows.is_empty() {
+            true if has_a_process => {
+                Access { controllers: controllers(io).into_iter().collect(), ..Access::default() }
+            }
             true => Access::default(),
             false => Access {
                 controllers: controllers(io).into_iter().collect(),

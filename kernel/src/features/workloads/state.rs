@@ -283,7 +283,7 @@ impl Workloads {
                     old.previous
                 } else if old.is_rolling() {
                     old.settled
-                } else if old.before_job().is_some() {
+                } else if row.before_job().is_some() {
                     old.previous
                 } else {
                     Some(old.revision)

@@ -369,6 +369,9 @@ impl Queue {
         job.token = Some(fence);
         job.attempts += 1;
         let replica = (job.kind.name.clone(), 0);
+        if !job.kind.template.connects_to.is_empty() {
+            model.placements.note_hosted(node, job.kind.name.clone());
+        }
         let host = model.trust.nodes().get(&node).cloned();
         let most = host.as_ref().and_then(|host| host.facts.as_ref()).map_or(0, |facts| facts.concurrency());
         // A host may start a claim after its expiry, which it has not heard of. So no placement of a

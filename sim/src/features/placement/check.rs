@@ -203,6 +203,8 @@ fn wrong_launch(scene: &Scene, model: &Model, node: Node, fence: Fence) -> Optio
         ("capacity-and-constraints", "its host does not take it".into())
     } else if !wiped && !fits(facts, present.map(|instance| &instance.assignment), None) {
         ("capacity-and-constraints", "its host has no room for it".into())
+    } else if template.exclusive && machine.runtime.instances()[&fence].assignment.lease.is_none() {
+        ("one-exclusive-owner", "it is exclusive, and has no lease".into())
     } else if !placement.wanted {
         ("removed-work-never-returns", "it was not wanted when it was placed".into())
     } else if placement.ended && !wiped && !is_written_off {

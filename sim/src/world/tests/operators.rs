@@ -44,7 +44,7 @@ fn a_version_that_is_held_is_not_started() {
 
 #[test]
 fn roles_hold() {
-    for grant in ["role=read prefix=\"\"", "role=deploy prefix=d"] {
+    for grant in ["role=read prefix=", "role=deploy prefix=d"] {
         fires("roles-hold", "`ann` has the role", |world| {
             world.say(&format!("invite-operator name=ann {grant} life_s=0"));
             let asker = Asker {
@@ -71,7 +71,7 @@ fn roles_hold() {
 #[test]
 fn access_ends() {
     fires("access-ends", "for a revoked operator", |world| {
-        world.say("invite-operator name=ann role=read prefix=\"\" life_s=0");
+        world.say("invite-operator name=ann role=read prefix= life_s=0");
         world.say("revoke-operator name=ann");
         world.checkers.operators.note_call(CallId(99), Credential::of("ann", true).key);
         world.operator.expect(CallId(99), Pending { node: C0, writes: false });
