@@ -56,7 +56,18 @@ impl ClusterFlags {
 impl Route {
     pub async fn connect(&self) -> Result<Plane> {
         match self {
-            Self::Node(dir) => Plane::attach(dir).await,
+            Self::Node(dir) => {
+                Plane::attach(dir).await.map_err(|error| match Logins::at(dir).list().as_deref() {
+                    Ok([login, ..]) if error.code() == ErrorCode::NotRunning => {
+                        let hint = format!(
+                            "for a login, give --cluster {0}, or run `moorline clusters use {0}`",
+                            login.name
+                        );
+                        Error::new(error.code(), format!("{error}\n{hint}"))
+                    }
+                    _ => error,
+                })
+            }
             Self::Login(logins, name) => logins.plane(name).await,
             Self::Token(token) => Plane::remote(token).await,
             Self::Workload => Plane::from_env(),

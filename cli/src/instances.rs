@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use clap::{Subcommand, ValueEnum};
-use moorline::{ErrorCode, InstanceInfo, InstanceState, LogLine, Logs, Plane, Result, parse_lifetime};
+use moorline::{Error, ErrorCode, InstanceInfo, InstanceState, LogLine, Logs, Plane, Result, parse_lifetime};
 
 use crate::exec;
 use crate::output::{Output, note, or_dash, size, table};
@@ -153,6 +153,12 @@ fn written(line: &LogLine) -> String {
 /// A host that is out of reach is a warning, unless that leaves nothing to show.
 async fn logs(flags: LogFlags, plane: &Plane, out: Output) -> Result<()> {
     let (workload, replica) = exec::instance(&flags.workload)?;
+    if replica.is_some() && flags.replica.is_some() {
+        return Err(Error::new(
+            ErrorCode::Invalid,
+            "name the replica once, after the slash or with --replica",
+        ));
+    }
     let mut logs = plane.logs(workload).follow(flags.follow);
     logs = flags.replica.or(replica).into_iter().fold(logs, Logs::replica);
     logs = flags.tail.into_iter().fold(logs, Logs::tail);

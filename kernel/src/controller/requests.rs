@@ -295,8 +295,10 @@ pub(super) fn handle(
                 true => {
                     let terms = terms.unwrap_or_default();
                     let superseded = ledger.check_apply(&specs, force, &terms)?;
-                    let tried =
-                        schedule.dry_run(ledger, &specs, force).into_iter().zip(ledger.remarks(&specs));
+                    let tried = schedule
+                        .dry_run(ledger, &specs, force)
+                        .into_iter()
+                        .zip(ledger.remarks(&specs, &terms));
                     let applied = tried.zip(superseded).map(|((applied, remarks), superseded)| {
                         superseded.unwrap_or_else(|| remarks.add_to(applied))
                     });

@@ -273,7 +273,9 @@ impl Rules<'_> {
     fn names(&self, names: impl IntoIterator<Item: Display>) -> Verdict {
         let Some(prefix) = &self.grant.prefix else { return Ok(()) };
         match names.into_iter().map(|name| name.to_string()).find(|name| !name.starts_with(&**prefix)) {
-            Some(name) => self.refuse(format_args!("use `{name}`, since its names begin with `{prefix}`")),
+            Some(name) => {
+                self.refuse(format_args!("use the name `{name}`, which does not begin with `{prefix}`"))
+            }
             None => Ok(()),
         }
     }

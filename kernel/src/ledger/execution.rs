@@ -79,7 +79,7 @@ fn apply_specs(
             spec.template.code_blobs().try_for_each(|blob| ledger.blobs.check_stored(blob))?;
         }
     }
-    let remarks = ledger.remarks(&specs);
+    let remarks = ledger.remarks(&specs, &terms);
     let pruned = ledger.pruned(&specs, &terms);
     let applied = specs.into_iter().zip(remarks).zip(superseded).map(|((spec, remarks), superseded)| {
         superseded.unwrap_or_else(|| {

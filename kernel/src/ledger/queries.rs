@@ -151,7 +151,7 @@ impl Ledger {
         self.workloads.members_of(set).filter(|name| !kept.contains(name)).map(removed).collect()
     }
 
-    pub(crate) fn remarks(&self, specs: &[Spec]) -> Vec<Remarks> {
+    pub(crate) fn remarks(&self, specs: &[Spec], terms: &ApplyTerms) -> Vec<Remarks> {
         let batch: BTreeMap<_, _> = specs.iter().map(|spec| (&spec.name, &spec.template)).collect();
         let doubt = |target: &Target| {
             let template = batch
@@ -183,11 +183,14 @@ impl Ledger {
             };
             let before =
                 self.workloads.loaded(&spec.name).into_iter().flat_map(|row| &row.template().volumes);
+            let old_set = self.workloads.loaded(&spec.name).ok().and_then(|row| row.set.as_deref());
+            let left = old_set.zip(terms.set.as_deref()).filter(|(old, new)| old != new);
             Remarks {
                 warnings: template
                     .connects_to
                     .iter()
                     .filter_map(doubt)
+                    .chain(left.map(|(old, new)| format!("it leaves the set `{old}` for `{new}`")))
                     .chain(
                         spec.after
                             .iter()

@@ -5,12 +5,14 @@
 //! drops the old generations once nothing is under them. Every value can be opened after each step, and the
 //! ledger alone says which step is next, so any leader can carry on.
 
+use std::collections::BTreeSet;
+
 use super::state::Ledger;
 use crate::api::{Reply, SecretInfo};
 use crate::base::{Encrypted, Error, ErrorCode};
 use crate::cluster::{Change, Step};
 use crate::features::secrets::{RotationCommand, SecretCommand, SecretWrite, Slot};
-use crate::features::workloads::{Goal, Reason};
+use crate::features::workloads::{Goal, Phase, Reason};
 
 pub(super) fn run(ledger: &mut Ledger, step: &mut Step, command: SecretCommand) -> Result<Reply, Error> {
     match command {
@@ -53,6 +55,16 @@ fn write(ledger: &mut Ledger, step: &mut Step, writes: Vec<SecretWrite>) -> Resu
     step.changes.extend(narrows.then_some(Change::Entitlements(None)));
     for workload in ledger.workloads.naming(&rolling) {
         if ledger.workloads[&workload].goal == Goal::Running {
+            // An instance of an earlier revision may be held back, or be rolled back to, and so keep its value.
+            let revision = ledger.workloads[&workload].revision;
+            let behind = ledger.instances.of(&workload).map(|(_, row)| row).filter(|row| {
+                row.phase == Phase::Active
+                    && row.revision != revision
+                    && ledger.workloads.template_of(row).secret_names().any(|name| rolling.contains(name))
+            });
+            for replica in BTreeSet::from_iter(behind.filter(|_| !step.of_release_1).map(|row| row.replica)) {
+                ledger.workloads.restart(step, &mut ledger.instances, &workload, Some(replica))?;
+            }
             ledger.workloads.roll(step, &mut ledger.instances, &workload, Reason::Secret);
         }
     }

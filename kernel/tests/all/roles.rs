@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moorline_kernel::api::{OperatorRequest, Principal, Reply, Request};
+use moorline_kernel::api::{JobRequest, OperatorRequest, Principal, Reply, Request};
 use moorline_kernel::base::{Error, ErrorCode, Name, NodeId};
 use moorline_kernel::model::{Isolation, OperatorRole, RuntimeKind, Spec, Template};
 use moorline_kernel::port::{CallId, Input};
@@ -16,7 +16,7 @@ use crate::bench::{Bench, CONTROLLER};
 use crate::key;
 
 /// Any role may ask these.
-const READ: &str = "Controllers Ingress Joined Nodes Node Peers ThisNode Timing VerifyAudit Audit Addresses Explain \
+const READ: &str = "Controllers Ingress Nodes Node Peers ThisNode Timing VerifyAudit Audit Addresses Explain \
     Instances Workloads History Logs Resolve Admission/Federations Admission/Invitations Admission/Policy \
     Admission/Export Cutover/List Job/Queue Job/Await Job/List Job/Logs Job/Show Job/Waiting Package/List \
     Package/Revocations Secret/DataKey Secret/List Secret/Show Snapshot/List Volume/Removed Volume/List Schedule/List \
@@ -31,11 +31,13 @@ const DEPLOY: &str =
     "Blob/Stock Image/Find Image/Layers Image/Architectures Job/Cancel Exec MayImport Schedule/Apply";
 const ADMIN: &str = "Backup MoreBackup KeepBlobs AddController RemoveController AddPeer RemovePeer ForgetPeer ApplyPeers \
     ApplyPeerFile Dismiss SetTier SetHold Evacuate Label RevokeNode Retire ForgetRetired SetIngress SetTiming \
-    Shutdown/StopAll Shutdown/Restart HandOver Admission/Secret Admission/WipeSecret Admission/Draft Admission/Import \
+    Admission/Secret Admission/WipeSecret Admission/Draft Admission/Import \
     Admission/NewSecret Admission/Register Admission/RegisterController Admission/Revoke Admission/RevokeToken \
     Admission/Rotate Admission/SetPolicy Admission/Unfederate Cutover/Edit Cutover/Start Cutover/Delete Job/SetLimits \
-    Package/Revoke Package/RevokeFiles Secret/Rotate Operator/Invite Operator/Revoke Blob/MayRead Blob/MayShare \
-    Blob/Sharers State/Read State/Write";
+    Package/Revoke Package/RevokeFiles Secret/Rotate Operator/Invite Operator/Revoke State/Read State/Write";
+/// These are about one machine, or a host's own to ask.
+const NOBODY: &str =
+    "Joined Shutdown/StopAll Shutdown/Restart HandOver Blob/MayRead Blob/MayShare Blob/Sharers";
 
 /// Such as `Job/Cancel`. A stale read is of the kind that it wraps.
 fn kind(request: &Value) -> String {
@@ -84,13 +86,30 @@ fn refusal(leader: &mut Bench, request: Request) -> Option<String> {
 
 fn samples() -> impl Iterator<Item = (String, Request)> {
     let lines = include_str!("../golden/requests.jsonl").lines();
-    lines.map(|line| (kind(&serde_json::from_str(line).unwrap()), serde_json::from_str(line).unwrap()))
+    lines.map(|line| {
+        (kind(&serde_json::from_str(line).unwrap()), confined(serde_json::from_str(line).unwrap()))
+    })
+}
+
+/// The samples' work is release 1's, which has no isolation.
+fn confined(mut request: Request) -> Request {
+    let templates = match &mut request {
+        Request::Apply { specs, .. } => specs.iter_mut().map(|spec| &mut spec.template).collect(),
+        Request::Job(JobRequest::Submit(batch)) => {
+            batch.iter_mut().map(|one| &mut one.kind.template).collect()
+        }
+        _ => Vec::new(),
+    };
+    for template in templates {
+        Arc::make_mut(template).process_mut().confinement.isolation = None;
+    }
+    request
 }
 
 #[test]
 fn every_request_has_a_rule_and_every_role_keeps_to_it() {
-    let rules =
-        [READ, DEPLOY, DEPLOY_NAMED, ADMIN].map(|kinds| BTreeSet::from_iter(kinds.split_whitespace()));
+    let rules = [READ, DEPLOY, DEPLOY_NAMED, ADMIN, NOBODY]
+        .map(|kinds| BTreeSet::from_iter(kinds.split_whitespace()));
     let roles = [
         (OperatorRole::Read, None),
         (OperatorRole::Deploy, Some("mine-")),
@@ -106,10 +125,7 @@ fn every_request_has_a_rule_and_every_role_keeps_to_it() {
         for (rank, (role, prefix)) in roles.into_iter().enumerate() {
             let mut leader = leader_with(role, prefix, None);
             let refusal = refusal(&mut leader, request.clone());
-            // What stops one machine, or is a host's to ask, is no remote operator's at all.
-            let is_nobodys =
-                kind.starts_with("Shutdown") || ["HandOver", "State/Read", "State/Write"].contains(&&*kind);
-            if refusal.is_some() != (rank < least || is_nobodys) {
+            if refusal.is_some() != (rank < least) {
                 wrong.push(format!("{kind} as {role} {prefix:?}: {refusal:?}"));
             }
         }
@@ -148,7 +164,8 @@ fn apply(edit: impl FnOnce(&mut Template)) -> Request {
 #[test]
 fn a_deployers_work_stays_confined_and_within_its_prefix() {
     let mut leader = leader_with(OperatorRole::Deploy, Some("mine-"), None);
-    let refused: [(&str, fn(&mut Template)); 5] = [
+    type Edit = fn(&mut Template);
+    let refused: [(&str, Edit); 5] = [
         ("`isolation` is `none`", |work| work.process_mut().confinement.isolation = Some(Isolation::None)),
         ("`user`", |work| work.process_mut().confinement.user = Some("root".into())),
         ("`writable`", |work| work.process_mut().confinement.writable.extend(["/etc".into()])),

@@ -77,10 +77,26 @@ impl Logins {
     /// Makes a key, and has the cluster give it the [token](Plane::invite_operator)'s role. That spends the token. The first
     /// cluster becomes the [chosen](Self::chosen) one.
     ///
-    /// Fails with `forbidden` if the token no longer works, and with `conflict` if the name is another cluster's. After any
+    /// Fails with `forbidden` if the token no longer works, and with `conflict` if the name is another cluster's, or a login's that still works. After any
     /// other failure, or if the future is dropped, it can be called again with the same token.
     pub async fn login(&self, name: &str, token: impl AsRef<str>) -> Result<OperatorInfo, Error> {
         let token: OperatorToken = token.as_ref().parse()?;
+        // Its key would be lost.
+        match async { self.plane(name).await?.whoami().await }.await {
+            Ok(present) => {
+                let message = format!(
+                    "`{name}` is logged in as `{}`; name this login with --cluster, or run `moorline clusters rm {name}`",
+                    present.name
+                );
+                return Err(ErrorCode::Conflict.with(message));
+            }
+            Err(error) if matches!(error.code(), ErrorCode::NotFound | ErrorCode::Forbidden) => {}
+            Err(error) => {
+                return Err(error
+                    .code()
+                    .with(format!("the login `{name}` is in the way, and cannot be checked: {error}")));
+            }
+        }
         let (file, pending) = (self.file_of(name)?, self.path(&format!(".{name}.pending")));
         let (files, invited) = ((file.clone(), pending.clone()), token.clone());
         let own = blocking(move || prepare(&files.0, &files.1, &invited)).await?;

@@ -109,7 +109,7 @@ impl Worker {
             self.outlet.take_if(|_| result.is_err() || !self.sink.stays_open());
             match (&result, std::mem::replace(&mut is_failing, result.is_err())) {
                 (Err(error), false) => {
-                    tracing::warn!(%error, sink = ?self.sink, "cannot pass logs on; they wait, and this goes on trying")
+                    tracing::warn!(%error, "cannot pass logs on; they wait, and this goes on trying")
                 }
                 (Ok(true), true) => tracing::info!("logs are passed on again"),
                 _ => {}

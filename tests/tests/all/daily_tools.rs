@@ -35,6 +35,7 @@ fn show_prints_a_file_that_applies_unchanged_and_diff_and_history_name_the_keys(
     );
     node.json("stop web");
     assert_has(node.run("apply web.toml").stderr, &["it is stopped, and stays so"]);
+    assert_has(node.run("diff shown.toml").stderr, &["it was stopped, and this starts it"]);
 }
 
 #[test]
@@ -59,6 +60,7 @@ fn pruning_removes_only_what_the_set_made_and_never_a_volume() {
     node.json("apply ./set/ --prune --wait");
     until_eq(["other", "web"], names);
     assert_eq!(column(&node.json("volume ls"), "state"), ["ready"]);
+    assert_has(node.run("diff set --set another").stderr, &["it leaves the set"]);
     fs::remove_file(fleet.path("set/web.toml")).unwrap();
     assert_has(node.run("apply set --prune").error(2, "invalid-file"), &["has no .toml"]);
     assert_eq!(names(), ["other", "web"]);
@@ -98,6 +100,7 @@ fn a_migration_runs_after_its_database_and_before_the_canaries() {
         &["`update.before` failed"],
     );
     next_steps(&["migrate 2 first"]);
+    assert_has(node.run("apply web.toml").stderr, &["it was rolled back from this", "--force"]);
     web(3, 0);
     assert_has(node.run("apply web.toml --wait --timeout 60s").stderr, &["moorline promote web"]);
     next_steps(&["migrate 3 first", "web 3 first"]);
@@ -106,6 +109,16 @@ fn a_migration_runs_after_its_database_and_before_the_canaries() {
     node.feed("secret set key --roll --wait", "second").json();
     assert_eq!(column(&node.json("ps web"), "revision"), ["4", "4"]);
     next_steps(&["web 3 second", "web 3 second"]);
+
+    // A roll reaches the replicas that canaries hold back too.
+    web(4, 0);
+    node.json("apply web.toml --wait --timeout 60s");
+    next_steps(&["migrate 4 second", "web 4 second"]);
+    node.feed("secret set key --roll --wait", "third").json();
+    node.json("rollback web --wait --timeout 60s");
+    for replica in ["web/0", "web/1"] {
+        assert_eq!(crate::exec::shell(&node, replica, "echo $V $KEY").text(), "3 third\n");
+    }
 }
 
 #[test]

@@ -96,7 +96,11 @@ fn logs_are_bounded_and_keep_the_newest_output_in_order() {
     deploy(&fleet, &node, "loud", "seq -f %02000.0f 6000; note", "restart = 'never'");
     until_eq(["succeeded"], || column(&node.json("ps --all"), "state"));
     let dir = node.dir.join(format!("logs/{}", started::<1>(&fleet, "loud")[0].fence));
-    let kept: u64 = fs::read_dir(dir).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
+    let files = fs::read_dir(dir).unwrap().map(|file| file.unwrap().path());
+    let kept: u64 = files
+        .filter(|path| path.extension().is_some_and(|end| end == "log"))
+        .map(|path| path.metadata().unwrap().len())
+        .sum();
     assert!((6 << 20..9 << 20).contains(&kept), "{kept}");
     let numbers: Vec<u32> = output(&node, "loud").iter().skip(1).map(|line| line.parse().unwrap()).collect();
     assert_eq!(numbers.len() as u64, (kept - 1) / 2001);

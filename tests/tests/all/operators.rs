@@ -205,6 +205,8 @@ fn a_directory_names_several_clusters_and_a_token_logs_in_once() {
     desk.json(&format!("login --cluster east {}", tokens[0]));
     desk.feed("login --cluster east", &tokens[1]).error(1, "conflict");
     desk.feed("login --cluster west", format!("{}\n", tokens[1])).json();
+    desk.run(&format!("login --cluster west {}", clusters[1].invite("--operator --role read")))
+        .error(1, "conflict");
     let seen = |args| column(&desk.json(args), "name");
     assert_eq!([seen("nodes"), seen("nodes --cluster west")], [["east"], ["west"]]);
     desk.json("clusters use west");

@@ -96,9 +96,9 @@ impl History {
         });
     }
 
-    pub fn note_failure(&mut self, revision: u32, why: &str) {
+    pub fn note_failure(&mut self, revision: u32, why: Option<&str>) {
         if let Some(entry) = self.0.iter_mut().find(|entry| entry.revision == revision) {
-            entry.failure = Some(why.into());
+            entry.failure = why.map(Into::into);
         }
     }
 

@@ -176,7 +176,7 @@ impl Workloads {
     ) -> Result<(), Error> {
         let row = self.loaded_mut(name)?;
         if let Some(to) = row.settled.filter(|_| row.revision == from) {
-            row.history.get_or_insert_default().note_failure(from, &reason);
+            row.history.get_or_insert_default().note_failure(from, Some(&reason));
             row.gate_return();
             let detail = Detail::RolledBack { from, to, reason: Some(reason) };
             row.revision = to;
@@ -212,14 +212,22 @@ impl Workloads {
             Some(row) if row.template().reloads_to(&spec.template) => (WorkloadChange::Updated, row.revision),
             Some(row) => (WorkloadChange::Updated, row.last_revision + 1),
         };
-        let stays_stopped =
-            change == WorkloadChange::Unchanged && self.rows[&spec.name].goal == Goal::Stopped;
-        let warning = || format!("it is stopped, and stays so; `moorline start {}` starts it", spec.name);
+        let name = &spec.name;
+        let warning = self.loaded(name).ok().and_then(|row| match (change, row.goal) {
+            (WorkloadChange::Unchanged, Goal::Stopped) => {
+                Some(format!("it is stopped, and stays so; `moorline start {name}` starts it"))
+            }
+            (WorkloadChange::Unchanged, _) if *row.template() != spec.template => Some(format!(
+                "it was rolled back from this, and stays at revision {revision}; --force tries again"
+            )),
+            (_, Goal::Stopped) => Some("it was stopped, and this starts it".into()),
+            _ => None,
+        });
         Applied {
             workload: spec.name.to_string(),
             change,
             revision,
-            warnings: Vec::from_iter(stays_stopped.then(warning)),
+            warnings: Vec::from_iter(warning),
             new_volumes: Vec::new(),
             unused_volumes: Vec::new(),
             placement: None,
@@ -428,7 +436,10 @@ impl Workloads {
             return Ok(());
         };
         let next = match end {
-            JobEnd::Succeeded => None,
+            JobEnd::Succeeded => {
+                row.history.get_or_insert_default().note_failure(row.revision, None);
+                None
+            }
             JobEnd::Cancelled if row.goal == Goal::Stopped => Some(BeforeJob::Due),
             JobEnd::Cancelled => {
                 return self.fail_gate(
@@ -443,7 +454,7 @@ impl Workloads {
                     step,
                     instances,
                     name,
-                    format!("job {job} of `update.before` failed: {why}"),
+                    format!("job {job} of `update.before` failed: {why}; see `moorline job logs {job}`"),
                 );
             }
         };
@@ -466,7 +477,7 @@ impl Workloads {
             let revision = row.revision;
             return self.abandon(step, instances, name, revision, why);
         }
-        row.history.get_or_insert_default().note_failure(row.revision, &why);
+        row.history.get_or_insert_default().note_failure(row.revision, Some(&why));
         row.edit_gate(|gate| gate.before = Some(BeforeJob::Failed(why.clone())));
         self.changed_workload(step, instances, name, "fail", Detail::Quoted(why));
         Ok(())

@@ -68,6 +68,10 @@ pub(super) fn start(
                 ". The image lacks it, or the interpreter that it names"
             }
             _ if is_container => "",
+            // The search reports this, and not the absence, if any directory on the way was closed to it.
+            io::ErrorKind::PermissionDenied if confined && !name.contains('/') => {
+                ". No directory of its PATH that it may enter has such a program; check the name, or see `user`"
+            }
             io::ErrorKind::PermissionDenied if confined => ". It is confined; see `user`",
             io::ErrorKind::NotFound if name.contains('/') && begins_with_a_bad_line(&file) => {
                 ". Its `#!` line ends in a carriage return; save it with LF line ends"
