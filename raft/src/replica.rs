@@ -10,7 +10,9 @@ use moorline_kernel::base::{ErrorCode, Instant, NodeId};
 use moorline_kernel::format::numbered;
 use moorline_kernel::port::{LogCommand, LogEvent};
 use openraft::async_runtime::WatchReceiver;
-use openraft::{Config, LinearizerOption, ServerState, SnapshotPolicy};
+use openraft::entry::RaftEntry;
+use openraft::storage::{RaftLogStorage, RaftLogStorageExt};
+use openraft::{Config, LinearizerOption, RaftLogReader, ServerState, SnapshotPolicy};
 
 use crate::disk::DiskReply;
 use crate::executor::Executor;
@@ -25,7 +27,7 @@ use crate::network::{Network, Outgoing};
 use crate::output::{Output, Outputs};
 use crate::pace::{Measures, Pace};
 use crate::storage::Storage;
-use crate::types::{Data, Metrics, Types, Vote, Voter, is_quorum};
+use crate::types::{Data, Entry, LeaderId, LogId, Membership, Metrics, Types, Vote, Voter, is_quorum};
 
 /// On openraft's clock. A follower refuses other candidates for one lease after a heartbeat, and stands itself up to one
 /// lease later. A leader stops taking proposals after only one, so its clock runs at half the speed: both then give
@@ -451,12 +453,24 @@ impl std::fmt::Debug for Replica {
 async fn open(
     settings: Settings,
     network: Network,
-    storage: Storage,
+    mut storage: Storage,
     machine: Machine,
 ) -> Result<Raft, Box<dyn std::error::Error + Send + Sync>> {
+    let founders = voters(&settings.founders);
+    let is_empty =
+        storage.get_log_state().await?.last_log_id.is_none() && storage.read_vote().await?.is_none();
+    let lowest = founders.first().copied().filter(|_| is_empty);
+    if let Some(lowest) = lowest {
+        // `Raft::initialize` would give this entry another id on each founder. The first leader would then have the others
+        // delete theirs, and if it died before it had sent its own, none of them would know itself to be a voter.
+        let id = LogId::new(LeaderId { term: 0, node_id: lowest }, 0);
+        storage
+            .blocking_append([Entry::new_membership(id, Membership::new_with_defaults(vec![founders], []))])
+            .await?;
+    }
     let raft = Raft::new(settings.me.into(), Arc::new(settings.config()), network, storage, machine).await?;
-    if !settings.founders.is_empty() && !raft.is_initialized().await? {
-        raft.initialize(voters(&settings.founders)).await?;
+    if lowest.is_some() {
+        raft.trigger().elect(false).await?;
     }
     Ok(raft)
 }

@@ -11,7 +11,10 @@ pub(crate) mod sequence;
 pub(crate) mod trust;
 pub(crate) mod workloads;
 
+use std::collections::BTreeSet;
+
 use moorline::NodeId;
+use moorline_kernel::base::Name;
 
 use crate::model::calm::Calm;
 use crate::model::damage::Damage;
@@ -33,6 +36,20 @@ pub(crate) struct Model {
 }
 
 impl Model {
+    /// The workloads that had an instance on the host before this entry of the log, which is planned against that.
+    pub fn neighbours(&self, node: NodeId, entry: u64) -> BTreeSet<Name> {
+        // Only `together_with` needs them, and a large cluster could not afford the scan.
+        if !self.workloads.has_followers() {
+            return BTreeSet::new();
+        }
+        let beside = self
+            .placements
+            .all()
+            .values()
+            .filter(|other| other.node == node && other.ended_in.is_none_or(|at| at == entry));
+        beside.map(|other| other.replica.0.clone()).collect()
+    }
+
     /// The cluster has been recovered from the copy of one controller, which is now the only one.
     pub fn recover(&mut self, survivor: NodeId) {
         for (other, addr) in self.members.keep_only(survivor) {

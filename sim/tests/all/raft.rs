@@ -183,3 +183,15 @@ fn a_leader_that_stops_waits_for_the_controller_that_has_just_returned() {
         assert!(took < millis(30), "{took:?}");
     }
 }
+
+#[test]
+fn two_founders_go_on_whenever_the_third_is_lost_for_good() {
+    for (seed, ms) in [1953, 1, 2].into_iter().flat_map(|seed| (8..24).map(move |ms| (seed, ms))) {
+        for node in ["c0", "c1", "c2"] {
+            let script = format!(
+                "setup seed={seed} controllers=3 hosts=0 members=true\n0.{ms:03}s wipe node={node} keep_key=false\n1s settle broken=[]"
+            );
+            assert_eq!(script.parse::<moorline_sim::Scenario>().unwrap().run().violation, None, "{script}");
+        }
+    }
+}

@@ -18,6 +18,8 @@ pub(crate) struct Formation {
     clusters: BTreeMap<Node, ClusterId>,
     /// The list that the operator wants on every machine.
     list: Vec<String>,
+    /// Those before it, by any of which the cluster may have been founded.
+    earlier_lists: Vec<Vec<String>>,
     /// The keys that have had the secret.
     holders: BTreeSet<NodeId>,
     wipes: u32,
@@ -29,7 +31,7 @@ impl Formation {
     }
 
     pub fn set_list(&mut self, list: Vec<String>) {
-        self.list = list;
+        self.earlier_lists.push(std::mem::replace(&mut self.list, list));
     }
 
     pub fn check_cluster(&mut self, scene: &Scene, findings: &mut Findings, node: Node) {
@@ -75,8 +77,10 @@ impl Formation {
     /// Whether a cluster has been founded on the word of members of which half or more have lost their disks. A disk can
     /// be lost while its endorsement is on the way.
     pub fn has_lost_its_founders(&self, scene: &Scene, model: &Model) -> bool {
-        let wiped = self.list.iter().filter(|name| model.damage.was_wiped(scene.node(name))).count();
-        (1..=self.list.len() / 2).contains(&self.clusters.len()) && 2 * wiped >= self.list.len()
+        self.earlier_lists.iter().chain([&self.list]).any(|list| {
+            let wiped = list.iter().filter(|name| model.damage.was_wiped(scene.node(name))).count();
+            (1..=list.len() / 2).contains(&self.clusters.len()) && 2 * wiped >= list.len()
+        })
     }
 
     pub fn note_wipe(&mut self, node: Node) {

@@ -229,7 +229,9 @@ impl Queue {
                 self.retention.set_limits(keep, keep_for);
             }
             JobCommand::Wake(_) => {}
-            JobCommand::Claim { job, fence, node, .. } => self.claim(model, findings, job, fence, node),
+            JobCommand::Claim { job, fence, node, .. } => {
+                self.claim(scene, model, findings, job, fence, node)
+            }
             JobCommand::End { fence, outcome, result } => {
                 let expired = outcome == Outcome::LeaseExpired;
                 if self.end_claim(scene, model, findings, fence, outcome, result) && expired {
@@ -346,7 +348,15 @@ impl Queue {
         Some(JobId::new(self.last))
     }
 
-    fn claim(&mut self, model: &mut Model, findings: &mut Findings, id: JobId, fence: Fence, node: NodeId) {
+    fn claim(
+        &mut self,
+        scene: &Scene,
+        model: &mut Model,
+        findings: &mut Findings,
+        id: JobId,
+        fence: Fence,
+        node: NodeId,
+    ) {
         match self.jobs.get(&id) {
             Some(job) if self.is_blocked(job) => {
                 return findings.violate(
@@ -376,9 +386,9 @@ impl Queue {
         let most = host.as_ref().and_then(|host| host.facts.as_ref()).map_or(0, |facts| facts.concurrency());
         // A host may start a claim after its expiry, which it has not heard of. So no placement of a
         // claim ever ends.
-        let neighbours = Default::default();
+
         let placement = Placement {
-            neighbours,
+            neighbours: model.neighbours(node, scene.log_len),
             node,
             host,
             replica,

@@ -40,20 +40,8 @@ pub(crate) fn check_instance(
                 .range(fence..)
                 .find(|(_, other)| other.launched)
                 .map(|(fence, _)| *fence);
-            // An entry is planned against the ledger as it was before it.
-            let beside = model
-                .placements
-                .all()
-                .values()
-                .filter(|other| other.node == node && other.ended_in.is_none_or(|at| at == entry));
-            // Only `together_with` needs the neighbours, and a large cluster could not afford the scan.
-            let followed = model.workloads.has_followers();
             let placement = Placement {
-                neighbours: if followed {
-                    beside.map(|other| other.replica.0.clone()).collect()
-                } else {
-                    Default::default()
-                },
+                neighbours: model.neighbours(node, entry),
                 node,
                 host,
                 replica,
