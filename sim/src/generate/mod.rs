@@ -23,7 +23,7 @@ use crate::features::services::generate::ingress;
 use crate::features::state::generate::state;
 use crate::features::trust::generate::{controllers, peers, revocation, tiers};
 use crate::features::upgrades::generate::upgrades;
-use crate::features::volumes::generate::{backup_in_a_move, volumes};
+use crate::features::volumes::generate::{backup_in_a_move, stranded_moves, volumes};
 use crate::features::workloads::generate::{deploy, lifecycle};
 
 /// Each adds one burst of actions at the generator's present time.
@@ -97,6 +97,9 @@ fn add_actions(generator: &mut Generator, backs_up: bool) {
         first_start(generator)
     } else {
         peers(generator)
+    }
+    if Dice::new(generator.setup.seed, 9).percent(1) && !generator.setup.members {
+        stranded_moves(generator);
     }
     if Dice::new(generator.setup.seed, 7).percent(3) && !generator.setup.members {
         racing_cancellations(generator);

@@ -48,6 +48,10 @@ impl Generator {
         self.now_ms += self.dice.range(0..=longest_ms);
     }
 
+    pub fn pass(&mut self, ms: u64) {
+        self.now_ms += ms;
+    }
+
     pub fn add(&mut self, after_ms: u64, action: Action) {
         self.scenario.push(Duration::from_millis(self.now_ms + after_ms), action);
     }

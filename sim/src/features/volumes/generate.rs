@@ -91,6 +91,20 @@ fn handoff(generator: &mut Generator) {
     }
 }
 
+/// Moves a volume back and forth. Each time the target falls silent a little later in the move, and so at some time in its last step.
+pub(crate) fn stranded_moves(generator: &mut Generator) {
+    let Some(targets) = generator.hosts.first_chunk::<2>().cloned() else { return };
+    let writer =
+        Deployment { name: "store".into(), replicas: 1, volume: "data".into(), ..Deployment::default() };
+    generator.add(0, Action::Apply(writer));
+    generator.pass(2000);
+    for (turn, node) in (1..=8).zip(targets.into_iter().cycle()) {
+        generator.add(0, Action::MoveVolume { name: "data".into(), node: node.clone() });
+        generator.add(turn * 150, Action::Pause { node, ms: 7000 });
+        generator.pass(12_000);
+    }
+}
+
 /// Takes a backup while the volume is on the move, which then goes on.
 pub(crate) fn backup_in_a_move(generator: &mut Generator) {
     let writer =
