@@ -157,13 +157,18 @@ fn long_links_come_to_have_a_steady_leader() {
 
 #[test]
 fn calls_do_not_wait_for_the_entries_in_flight() {
-    let mut sim = trio(1);
-    sim.say("weather loss=0 duplicate=0 reorder=0 delay_ms=50");
-    for _ in 0..200 {
-        sim.act(&"start name=db".parse().unwrap());
-        sim.run_for(millis(10)).unwrap();
-    }
-    assert!(count(&sim, "state/several-entries-in-flight") > 50);
+    let overlaps = |seed| {
+        let mut sim = trio(seed);
+        sim.say("weather loss=0 duplicate=0 reorder=0 delay_ms=50");
+        for _ in 0..200 {
+            sim.act(&"start name=db".parse().unwrap());
+            sim.run_for(millis(10)).unwrap();
+        }
+        count(&sim, "state/several-entries-in-flight")
+    };
+    let counts = Vec::from_iter((0..10).map(overlaps));
+    // One at a time, there would be none.
+    assert!(counts.iter().all(|count| *count > 25), "{counts:?}");
 }
 
 #[test]

@@ -37,7 +37,10 @@ fn work_that_no_host_can_run_waits_and_says_what_is_needed() {
     for (workload, reason) in [
         (Workload::task("render"), "2 hosts are without the runtime `task:render`"),
         (Workload::task("sim").require("os == windows"), "2 hosts are not matching `os == windows`"),
-        (Workload::task("sim").cpu(5.0), "2 hosts are short of cpu (most free: 4)"),
+        (
+            Workload::task("sim").cpu(5.0),
+            "2 hosts are short of cpu (most free: 4); it asks for 5 cores, and can never fit on these hosts, where the most is 4: lower `resources.cpu`, or add a larger host",
+        ),
     ] {
         let mut sim = fleet(1);
         sim.apply(workload).unwrap();
