@@ -32,12 +32,17 @@ pub async fn run(verb: ControllersVerb, plane: &Plane, out: Output) -> Result<()
         ControllersVerb::Ls | ControllersVerb::Recover { .. } => plane.controllers().await?,
     };
     out.show(&all, || describe(&all));
-    note(tolerance(all.iter().filter(|controller| controller.state == ControllerState::Voting).count()));
+    let voters = || all.iter().filter(|controller| controller.state == ControllerState::Voting);
+    note(tolerance(voters().count(), voters().filter(|controller| controller.reachable).count()));
     Ok(())
 }
 
-fn tolerance(voters: usize) -> String {
+fn tolerance(voters: usize, answering: usize) -> String {
     match voters {
+        _ if answering < voters => {
+            let spare = answering.saturating_sub(voters / 2 + 1);
+            format!("warning: only {answering} of {voters} controllers answer, so {spare} more can fail")
+        }
         0 | 1 => "with one controller, no failure is tolerated".into(),
         2 => "warning: with two controllers, no failure is tolerated: if either stops, both do. Add a third"
             .into(),
@@ -59,4 +64,16 @@ fn describe(all: &[ControllerInfo]) -> String {
     };
     let problems: String = all.iter().filter_map(|c| Some(format!("\n{}", c.problem.as_ref()?))).collect();
     table(["NAME", "STATE", "REACHABLE", "ADDRESS", "ID"], all.iter().map(row)) + &problems
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_controller_that_does_not_answer_is_not_counted_as_spare() {
+        assert!(tolerance(3, 3).ends_with("1 can fail"));
+        assert!(tolerance(3, 2).ends_with("0 more can fail"));
+        assert!(tolerance(5, 4).ends_with("1 more can fail"));
+    }
 }

@@ -162,10 +162,11 @@ sim run --seeds 0..1000
 sim replay seed-7.scenario --report seven.html
 sim show 7 > seed-7.scenario
 sim pack nodes.csv tasks.csv --out placed.csv
+sim pack nodes.csv tasks.csv --replay
 ";
 
 /// The commands by task, as `moorline --help` lists them.
-const GROUPS: [(&str, &str); 8] = [
+pub const GROUPS: [(&str, &str); 8] = [
     ("Run nodes", "demo up host down id cluster-secret"),
     ("Deploy", "apply diff check schema scale restart promote rollback stop start unload rebalance"),
     ("Look and debug", "workloads ps top logs exec show history definition explain events ui metrics doctor"),

@@ -35,6 +35,8 @@ mod peers;
 mod placement;
 mod process;
 mod progress;
+#[cfg(test)]
+mod reference;
 mod schedules;
 mod secrets;
 mod serve;

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use clap::Subcommand;
 use moorline::{Error, ErrorCode, Result};
-use moorline_sim::{Campaign, Packing, Scenario, Summary, Trace};
+use moorline_sim::{Campaign, Packing, Scenario, Summary, TimedTrace, Trace, Waits};
 use serde_json::json;
 
-use crate::output::{Output, note};
+use crate::output::{Output, note, or_dash, table};
 use crate::status_line::StatusLine;
 
 /// Failures that are shrunk and written out, each of another invariant.
@@ -62,6 +62,9 @@ pub enum SimVerb {
         /// Write where each task went, as CSV with the columns name, node and gpus
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
+        /// Have tasks arrive and leave by their creation_time and deletion_time, and compare the waits with best fit's
+        #[arg(long, conflicts_with = "out")]
+        replay: bool,
     },
 }
 
@@ -86,7 +89,10 @@ pub fn run(verb: SimVerb, out: Output) -> Result<ExitCode> {
             )?
         }
         SimVerb::Replay { file, report } => replay(&file, report, out)?,
-        SimVerb::Pack { nodes, tasks, out: file } => pack(&nodes, &tasks, file, out).map(|()| true)?,
+        SimVerb::Pack { nodes, tasks, replay: true, .. } => {
+            replay_trace(&nodes, &tasks, out).map(|()| true)?
+        }
+        SimVerb::Pack { nodes, tasks, out: file, .. } => pack(&nodes, &tasks, file, out).map(|()| true)?,
         SimVerb::Show { seed } => {
             let text = Scenario::generate(seed).to_string();
             out.show(&json!({"scenario": text}), || text.trim_end().into());
@@ -225,5 +231,24 @@ fn pack(nodes: &Path, tasks: &Path, file: Option<PathBuf>, out: Output) -> Resul
             packing.cpu_allocation_percent, packing.memory_allocation_percent
         )
     });
+    Ok(())
+}
+
+fn replay_trace(nodes: &Path, tasks: &Path, out: Output) -> Result<()> {
+    let replay = TimedTrace::read(nodes, tasks)?.replay();
+    let row = |(policy, waits): (&str, &Waits)| {
+        [
+            policy.to_owned(),
+            waits.placed.to_string(),
+            waits.unplaced.to_string(),
+            waits.waited.to_string(),
+            format!("{:.1} s", waits.mean_wait_seconds),
+            format!("{} s", waits.p99_wait_seconds),
+            or_dash(waits.gpu_allocation_percent.map(|percent| format!("{percent:.2}%"))),
+        ]
+    };
+    let head = ["POLICY", "PLACED", "NEVER FIT", "WAITED", "MEAN WAIT", "P99 WAIT", "GPUS MEANWHILE"];
+    let policies = [("moorline", &replay.moorline), ("best fit", &replay.best_fit)];
+    out.show(&replay, || table(head, policies.into_iter().map(row)));
     Ok(())
 }

@@ -315,7 +315,12 @@ pub enum ToPeerController {
         reply: Result<Reply, Error>,
     },
     #[n(4)]
-    Events(#[cbor(n(0), with = "numbered::json")] Vec<Event>),
+    Events {
+        #[cbor(n(0), with = "numbered::json")]
+        events: Vec<Event>,
+        #[n(1)]
+        batch: u64,
+    },
     /// Asks for the first page of a snapshot of the ledger.
     #[n(5)]
     Fetch,

@@ -59,4 +59,4 @@ pub use scenario::{Aim, Batch, Conduct, Deployment, RuntimeFault};
 pub use script::{Running, Sim};
 #[doc(hidden)]
 pub use trace::Row as TraceRow;
-pub use trace::{Packing, Trace};
+pub use trace::{Packing, Replay, TimedTrace, Trace, Waits};

@@ -6,6 +6,7 @@
 mod browser;
 mod faulty_disk;
 mod fleet;
+mod guide;
 mod member;
 mod mounts;
 mod network;
@@ -18,6 +19,7 @@ mod wait;
 pub use browser::Browser;
 pub use faulty_disk::{Fault, FaultyDisk};
 pub use fleet::Fleet;
+pub use guide::Reader;
 pub use member::{Member, leader};
 pub use mounts::Mounts;
 pub use network::{ClosedPort, Network, Place, private_network};

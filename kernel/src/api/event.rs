@@ -53,10 +53,10 @@ pub enum Event {
         /// What is wrong.
         error: Error,
     },
-    /// The reader was too slow, and this many events were dropped. Read the state afresh.
+    /// Events were dropped, because the reader was too slow or its controller lost touch with the leader. Read the state afresh.
     #[non_exhaustive]
     Missed {
-        /// How many. It is 0 if that is not known, as when a remote operator has had to turn to another controller.
+        /// How many. It is 0 if that is not known, as after a change of leader.
         count: u64,
     },
 }

@@ -8,6 +8,7 @@ mod chunks;
 mod contact;
 mod controllers;
 mod delivery;
+mod event_relay;
 mod fleet;
 mod handling;
 mod header;

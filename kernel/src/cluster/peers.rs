@@ -4,13 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::chunks::Chunks;
+use super::event_relay::EventRelay;
 use super::view::ClusterView;
+use crate::api::Event;
 use crate::base::codec::Kind;
 use crate::base::{Addr, ClusterId, Instant, NodeId, codec};
 use crate::format::numbered;
 use crate::io::Io;
 use crate::limits;
 use crate::model::Membership;
+use crate::port::Effect;
 use crate::wire::{Message, Ping, ToPeerController};
 
 pub(crate) const PING: Duration = Duration::from_millis(500);
@@ -24,6 +27,7 @@ pub(crate) struct PeerControllers {
     heard: BTreeMap<NodeId, (Instant, Ping)>,
     ping_at: Instant,
     relay_at: Instant,
+    relay: EventRelay,
     dialling: BTreeSet<Addr>,
 }
 
@@ -62,6 +66,7 @@ impl PeerControllers {
             heard: BTreeMap::new(),
             ping_at: now,
             relay_at: now,
+            relay: EventRelay::default(),
             dialling: BTreeSet::new(),
         }
     }
@@ -166,6 +171,9 @@ impl PeerControllers {
 
     /// Passes the leader's events on to the other controllers, whose readers see the same stream.
     pub fn relay_events(&mut self, io: &mut Io, view: ClusterView, leads: bool) {
+        if leads && self.relay.take_over(io.me) {
+            io.push(Effect::Event(Event::missed(0)));
+        }
         if io.has_events_to_relay() {
             if io.now < self.relay_at {
                 return;
@@ -174,9 +182,17 @@ impl PeerControllers {
         }
         let events = io.take_events_to_relay(leads && view.newest_membership(io).members.len() > 1);
         if !events.is_empty() {
+            let batch = self.relay.next(io.me);
             for other in view.other_controllers(io) {
-                self.tell(io, view, other, ToPeerController::Events(events.clone()));
+                self.tell(io, view, other, ToPeerController::Events { events: events.clone(), batch });
             }
+        }
+    }
+
+    pub fn on_events(&mut self, io: &mut Io, from: NodeId, batch: u64, events: Vec<Event>) {
+        let gap = self.relay.receive(from, batch).then(|| Event::missed(0));
+        for event in gap.into_iter().chain(events) {
+            io.push(Effect::Event(event));
         }
     }
 

@@ -324,11 +324,7 @@ impl Controller {
                 }
             }
             ToPeerController::Answer { caller, reply } => self.calls.on_answer(io, caller, reply),
-            ToPeerController::Events(events) => {
-                for event in events {
-                    io.push(Effect::Event(event));
-                }
-            }
+            ToPeerController::Events { events, batch } => self.peers.on_events(io, from, batch, events),
             ToPeerController::Holding(held) => {
                 self.blob_replicas.on_holding(io.now, &held);
                 self.with_leader(|leader, ledger| leader.on_holding(ledger, from, &held));

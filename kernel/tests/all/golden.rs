@@ -513,7 +513,7 @@ fn messages_between_controllers_keep_their_bytes() {
             request: serde_json::to_vec(&Request::Stop { workload: spec().name }).unwrap(),
         },
         ToPeerController::Answer { caller: caller(), reply: Ok(Reply::Done) },
-        ToPeerController::Events(vec![Event::missed(1)]),
+        ToPeerController::Events { events: vec![Event::missed(1)], batch: 2 },
         ToPeerController::Fetch,
         ToPeerController::Page(Page {
             snapshot: 7,

@@ -2,10 +2,11 @@
 //!
 //! The checkers watch what the simulated ports really do, and share no decision with the kernel. They are
 //! called when an entry is committed, a controller has applied one, a node has an effect, or something
-//! begins or ceases to run. [`liveness`] ends a run.
+//! begins or ceases to run. [`liveness`] and [`rest`] end a run.
 
 mod ledger;
 mod liveness;
+pub(crate) mod rest;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -15,8 +16,8 @@ use moorline_kernel::base::NodeId;
 use moorline_kernel::base::codec::Kind;
 use moorline_kernel::format::numbered;
 use moorline_kernel::ledger::{
-    AdmissionCommand, AuditCommand, Body, Command, Entry, InstanceCommand, JobCommand, Ledger, NodeCommand,
-    RetireCommand, VolumeCommand, WorkloadCommand,
+    AdmissionCommand, AuditCommand, Body, Command, Entry, InstanceCommand, JobCommand, Ledger, MemberCommand,
+    NodeCommand, RetireCommand, RotationCommand, SecretCommand, VolumeCommand, WorkloadCommand,
 };
 use moorline_kernel::model::{Fence, Revocation, Secrets, SnapshotId, Tier, VolumeAssignment, VolumeId};
 use moorline_kernel::port::{CallId, Effect, Members, NetCommand, RuntimeCommand};
@@ -26,6 +27,7 @@ use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
 use crate::check::ledger::{excess, missing_change};
 use crate::check::liveness::Liveness;
+use crate::check::rest::Rest;
 use crate::features::admission::check::{Admission, locked_out};
 use crate::features::calls::check::Calls;
 use crate::features::calls::effects::Effects;
@@ -76,6 +78,7 @@ pub(crate) struct Checkers {
     gates: Gates,
     pub operators: Operators,
     pub recoveries: Recoveries,
+    pub rest: Rest,
     /// The keys that a restored backup trusts. The model still describes the history that was lost with it, so only the
     /// checks that need no model of the ledger go on.
     restored: Option<BTreeSet<NodeId>>,
@@ -141,6 +144,7 @@ impl Checkers {
             }
             Body::Begin { .. } if self.is_restored() => false,
             Body::Begin { after, founding } => {
+                self.rest.note_leadership(leadership);
                 let first = self.model.sequence.leadership() == 0;
                 if self.model.sequence.begin(leadership, after, scene.next_entry())
                     && first
@@ -225,7 +229,12 @@ impl Checkers {
                     self.declared.note_ingress(workload);
                 }
             }
-            Command::Secret(command) => self.secrets.check_secret_command(model, findings, command, actor),
+            Command::Secret(command) => {
+                if command == SecretCommand::Rotation(RotationCommand::Ask) {
+                    self.rest.note_spent_key(scene);
+                }
+                self.secrets.check_secret_command(model, findings, command, actor)
+            }
             Command::Volume(command) => {
                 if let VolumeCommand::Import { name, .. }
                 | VolumeCommand::Restore { snapshot: SnapshotId { name, .. }, .. } = &command
@@ -241,7 +250,16 @@ impl Checkers {
                     self.queue.revoke(scene, model, findings, what);
                 }
             }
-            Command::Member(command) => model.members.apply(scene, &mut model.trust, findings, command),
+            Command::Member(command) => {
+                if let MemberCommand::Remove(node) = command {
+                    model.members.check_removal(scene, &model.calm, findings, node, made_at);
+                }
+                let before = model.members.count();
+                model.members.apply(scene, &mut model.trust, findings, command);
+                if model.members.count() < before {
+                    self.rest.note_spent_key(scene);
+                }
+            }
             Command::Operator(command) => self.operators.apply(findings, model.sequence.time_ms(), command),
             Command::Gate(name, command) => {
                 self.gates.check_command(scene, model, &mut self.queue, findings, (name, command))
@@ -315,6 +333,7 @@ impl Checkers {
         if self.is_restored() {
             return;
         }
+        self.rest.note_effect(scene, node, effect);
         self.secrets.check_for_leaks(scene, model, &self.queue, findings, node, effect);
         match effect {
             Effect::Net(NetCommand::Send { conn, bytes }) => {

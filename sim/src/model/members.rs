@@ -1,6 +1,7 @@
 //! Who the controllers are, and the invariants about changing them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use moorline_kernel::base::{Addr, NodeId};
 use moorline_kernel::ledger::MemberCommand;
@@ -11,6 +12,7 @@ use moorline_kernel::port::Members;
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
+use crate::model::calm::Calm;
 use crate::model::damage::Damage;
 use crate::model::trust::Trust;
 use crate::ports::scene::Scene;
@@ -117,6 +119,30 @@ impl Membership {
                     format!("{node} lost its membership unasked, or while it votes"),
                 );
             }
+        }
+    }
+
+    /// The leader proposed at `made_at` to remove a controller. The rest must not have been without a quorum for long.
+    pub fn check_removal(
+        &self,
+        scene: &Scene,
+        calm: &Calm,
+        findings: &mut Findings,
+        node: NodeId,
+        made_at: Duration,
+    ) {
+        // An approved removal may wait behind other entries for as long as those may take.
+        const WAIT: Duration = Duration::from_secs(15);
+        let rest = || self.current.keys().filter(|other| **other != node);
+        let is_long_dead = |key: &&NodeId| {
+            let mut holders = scene.machines.iter().filter(|machine| machine.id() == **key);
+            holders.all(|machine| !machine.is_up() && calm.troubled_at(machine.node()) + WAIT < made_at)
+        };
+        let dead = rest().filter(is_long_dead).count();
+        if dead > 0 && dead * 2 >= rest().count() {
+            let message =
+                format!("{node} is removed, although {dead} of the other {} are down", rest().count());
+            findings.violate("removals-keep-a-quorum", None, message);
         }
     }
 

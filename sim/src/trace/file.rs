@@ -24,16 +24,28 @@ struct Columns {
     share: Option<&'static str>,
     models: &'static str,
     most: usize,
+    /// Whether its rows say when they come and go.
+    timed: bool,
 }
 
-const NODE: Columns = Columns { name: "sn", gpus: "gpu", share: None, models: "model", most: limits::NODES };
-const TASK: Columns =
-    Columns { name: "name", gpus: "num_gpu", share: Some("gpu_milli"), models: "gpu_spec", most: TASKS };
+const NODE: Columns =
+    Columns { name: "sn", gpus: "gpu", share: None, models: "model", most: limits::NODES, timed: false };
+const TASK: Columns = Columns {
+    name: "name",
+    gpus: "num_gpu",
+    share: Some("gpu_milli"),
+    models: "gpu_spec",
+    most: TASKS,
+    timed: false,
+};
+const TIMES: [&str; 2] = ["creation_time", "deletion_time"];
+/// In seconds. It leaves room for times that count from 1970.
+const LATEST: u64 = 1 << 36;
 
 /// Returns the nodes and the tasks.
-pub(super) fn read(nodes: &Path, tasks: &Path) -> Result<(Vec<Row>, Vec<Row>), Error> {
+pub(super) fn read(nodes: &Path, tasks: &Path, timed: bool) -> Result<(Vec<Row>, Vec<Row>), Error> {
     let mut problems = Vec::new();
-    let [nodes, tasks] = [(nodes, NODE), (tasks, TASK)].map(|(path, columns)| {
+    let [nodes, tasks] = [(nodes, NODE), (tasks, Columns { timed, ..TASK })].map(|(path, columns)| {
         let mut found = Vec::new();
         let text =
             moorline::ports::read_text(path, LARGEST).map_err(|error| problems.push(error.to_string()));
@@ -70,7 +82,9 @@ fn rows(text: &str, columns: &Columns, problems: &mut Vec<(usize, String)>) -> V
     let mut records = records.filter(|record| record.iter().any(|field| !field.is_empty()));
     let header = records.find(|record| !record[0].starts_with("sep=")).unwrap_or_default();
     let position = |column: &str| header.iter().position(|name| name.eq_ignore_ascii_case(column));
-    for column in [columns.name, "cpu_milli", "memory_mib", columns.gpus].into_iter().chain(columns.share) {
+    let always = [columns.name, "cpu_milli", "memory_mib", columns.gpus];
+    let times = TIMES.into_iter().filter(|_| columns.timed);
+    for column in always.into_iter().chain(columns.share).chain(times) {
         match header.iter().filter(|name| name.eq_ignore_ascii_case(column)).count() {
             0 => problems
                 .push((line(&header), format!("the first line must name the columns, and lacks `{column}`"))),
@@ -144,7 +158,11 @@ fn row<'a>(columns: &Columns, field: impl Fn(&str) -> &'a str) -> Result<Row, St
     };
     let models =
         field(columns.models).split('|').map(str::trim).filter(|model| !matches!(*model, "" | "nan" | "NaN"));
+    let [created, deleted] = TIMES.map(|column| if columns.timed { number(column, LATEST) } else { Ok(0) });
+    let arrives = created?;
     let row = Row {
+        arrives,
+        runs_for: deleted?.checked_sub(arrives).ok_or("`deletion_time` is before `creation_time`")?,
         name: field(columns.name).to_owned(),
         cpu_millis: number("cpu_milli", 1_000_000_000)?,
         memory: number("memory_mib", 1 << 33)? << 20,

@@ -1,21 +1,25 @@
 //! Capacity planning: a list of tasks, placed in order on a list of nodes by the kernel's own engine.
 
 mod file;
+mod free;
 mod packing;
+mod replay;
 mod row;
+mod stage;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
 use moorline::Error;
 use moorline_kernel::base::Name;
-use moorline_kernel::model::{GpuAsk, Resources, RuntimeKind, Spec, Template, Usage};
+use moorline_kernel::model::Template;
 use moorline_kernel::placement::{Ask, Choice, Engine, Spread};
 
 pub use self::packing::Packing;
+pub use self::replay::{Replay, TimedTrace, Waits};
 pub use self::row::Row;
+use self::stage::Stage;
 
 /// Nodes, and tasks in their order of arrival.
 #[derive(Clone, Debug, Default)]
@@ -32,7 +36,7 @@ impl Trace {
     /// Nodes have the columns `sn`, `cpu_milli`, `memory_mib`, `gpu` and `model`. Tasks have `name`,
     /// `cpu_milli`, `memory_mib`, `num_gpu`, `gpu_milli` and, if they wish, `gpu_spec`.
     pub fn read(nodes: impl AsRef<Path>, tasks: impl AsRef<Path>) -> Result<Self, Error> {
-        let (nodes, tasks) = file::read(nodes.as_ref(), tasks.as_ref())?;
+        let (nodes, tasks) = file::read(nodes.as_ref(), tasks.as_ref(), false)?;
         Ok(Self { nodes, tasks })
     }
 
@@ -53,35 +57,13 @@ impl Trace {
 
     #[doc(hidden)]
     pub fn pack_with(&self, mut decide: impl FnMut(&mut Engine, &Ask) -> Option<Choice>) -> Packing {
-        // The engine matches a model by its words, and a trace by its whole name.
-        let mut models = BTreeMap::new();
-        let mut model = |name: &String| {
-            let next = models.len();
-            models.entry(name.to_lowercase()).or_insert(next).to_string()
-        };
-        let mut engine = Engine::default();
-        let mut positions = BTreeMap::new();
-        for (position, node) in self.nodes.iter().enumerate() {
-            let (id, listing) = node.host(position, node.models.first().map(&mut model).unwrap_or_default());
-            engine.set_host(id, listing, &Usage::NONE, |_| true);
-            positions.insert(id, position);
-        }
-        let mut templates = BTreeMap::new();
-        let mut workload = |(number, task): (usize, &Row)| {
-            let shape = task.shape(task.models.iter().map(&mut model).collect());
-            (
-                Name::lossy(&number.to_string()),
-                Arc::clone(templates.entry(shape).or_insert_with_key(template)),
-            )
-        };
-        let workloads: Vec<_> = self.tasks.iter().enumerate().map(&mut workload).collect();
-
+        let mut stage = Stage::new(&self.nodes, &self.tasks);
         let began = Instant::now();
         let place = |(name, template): &(Name, Arc<Template>)| {
             let ask = Ask::new(name, template);
-            decide(&mut engine, &ask).inspect(|choice| engine.place(&ask, choice))
+            decide(&mut stage.engine, &ask).inspect(|choice| stage.engine.place(&ask, choice))
         };
-        let choices: Vec<_> = workloads.iter().map(place).collect();
+        let choices: Vec<_> = stage.workloads.iter().map(place).collect();
         let decisions_per_second = choices.len() as f64 / began.elapsed().as_secs_f64().max(1e-9);
 
         let placed =
@@ -91,12 +73,6 @@ impl Trace {
             let all: f64 = self.nodes.iter().map(amount).sum();
             if used > 0.0 { used * 100.0 / all } else { 0.0 }
         };
-        let place = |Choice { node, gpus, .. }: &Choice| {
-            (
-                positions[node],
-                gpus.iter().map(|slice| slice.device.parse().expect("it was numbered")).collect(),
-            )
-        };
         Packing {
             placed: placed().count(),
             unplaced: choices.len() - placed().count(),
@@ -104,15 +80,7 @@ impl Trace {
             cpu_allocation_percent: percent(|row| row.cpu_millis as f64),
             memory_allocation_percent: percent(|row| row.memory as f64),
             decisions_per_second,
-            places: choices.iter().map(|choice| choice.as_ref().map(place)).collect(),
+            places: choices.iter().map(|choice| Some(stage.place_of(choice.as_ref()?))).collect(),
         }
     }
-}
-
-fn template((resources, gpu): &(Resources, Option<GpuAsk>)) -> Arc<Template> {
-    let mut spec = Spec::new(Name::lossy("task"), RuntimeKind::Process);
-    let template = spec.template_mut();
-    template.resources = resources.clone();
-    template.gpu = gpu.clone();
-    spec.template
 }

@@ -20,6 +20,9 @@ pub struct Row {
     pub gpu_millis: u32,
     /// A node's one model, or those that a task allows.
     pub models: Vec<String>,
+    /// In seconds. Only a replay has them.
+    pub arrives: u64,
+    pub runs_for: u64,
 }
 
 impl Row {

@@ -625,6 +625,12 @@ impl World {
         while self.log.leader().is_none() && self.step(deadline) {}
         let node = Operator::likely_leader(&self.log, &self.machines)
             .ok_or_else(|| Error::new(ErrorCode::NotRunning, "no controller is up"))?;
+        self.call_on(node, request)
+    }
+
+    /// Makes a call on that controller, and lets time pass until it is answered.
+    fn call_on(&mut self, node: Node, request: Request) -> Result<Reply, Error> {
+        let deadline = self.now() + PATIENCE;
         let id = self.request_of(node, request);
         self.operator.await_answer(id);
         while self.operator.waiting().contains_key(&id) && self.step(deadline) {}

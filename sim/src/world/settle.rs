@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use moorline::ErrorCode;
+use moorline::{ErrorCode, InstanceInfo, NodeInfo};
 use moorline_kernel::api::{Reply, Request, ScheduleRequest};
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
+use crate::check::rest::Unrest;
 use crate::scenario::{DiskFault, RuntimeFault};
 use crate::world::{World, recovery};
 
@@ -157,27 +158,7 @@ impl World {
             self.end_schedules(broken);
             self.promote_canaries();
             self.run_to(self.cx.now() + LOOK_EVERY);
-            let looked_at = self.cx.now();
-            // A parent whose children no host can take goes on asking.
-            let first_call = self.operator.next_call();
-            let verdict =
-                self.unsettled(broken).map_err(|why| ("work-converges", why)).and_then(|restless| {
-                    self.run_to(self.cx.now() + STILLNESS);
-                    match self
-                        .operator
-                        .waiting()
-                        .iter()
-                        .find(|(call, pending)| !broken.contains(&pending.node) && **call < first_call)
-                    {
-                        Some((call, _)) => {
-                            Err(("calls-are-answered", format!("call {} is still waiting", call.0)))
-                        }
-                        None if !restless && self.checkers.model.placements.changed_at() > looked_at => {
-                            Err(("placement-settles", "replicas keep moving".into()))
-                        }
-                        None => Ok(()),
-                    }
-                });
+            let verdict = self.look_at_rest(broken);
             match verdict {
                 Ok(()) => {
                     let voters: Vec<Node> = self.log.voters().collect();
@@ -192,8 +173,44 @@ impl World {
         }
     }
 
-    /// What is not yet as it should be. Otherwise, whether some workload can never be at rest.
-    fn unsettled(&mut self, broken: &[Node]) -> Result<bool, String> {
+    /// Says what is not yet as it should be, or has not stayed so.
+    fn look_at_rest(&mut self, broken: &[Node]) -> Result<(), Unrest> {
+        let looked_at = self.cx.now();
+        // A parent whose children no host can take goes on asking.
+        let first_call = self.operator.next_call();
+        let (nodes, instances, restless) = self.unsettled(broken).map_err(|why| ("work-converges", why))?;
+        self.checkers.rest.check_shown(&self.scene(), &self.checkers.model, &nodes, &instances)?;
+        self.run_to(self.cx.now() + STILLNESS / 2);
+        if !restless {
+            self.check(|checkers, scene, _| checkers.rest.begin_watch(scene, &nodes));
+        }
+        self.run_to(self.cx.now() + STILLNESS / 2);
+        self.check(|checkers, scene, _| checkers.rest.end_watch(scene))?;
+
+        let mut waiting = self.operator.waiting().iter();
+        if let Some((call, _)) =
+            waiting.find(|(call, pending)| !broken.contains(&pending.node) && **call < first_call)
+        {
+            return Err(("calls-are-answered", format!("call {} is still waiting", call.0)));
+        }
+        if !restless && self.checkers.model.placements.changed_at() > looked_at {
+            return Err(("placement-settles", "replicas keep moving".into()));
+        }
+        self.read_from_every_controller(broken)
+    }
+
+    fn read_from_every_controller(&mut self, broken: &[Node]) -> Result<(), Unrest> {
+        for node in Vec::from_iter(self.log.voters().filter(|node| !broken.contains(node))) {
+            let has_a_ledger = self.machines[node].kernel().is_some_and(|kernel| kernel.ledger().is_some());
+            if has_a_ledger && let Err(error) = self.call_on(node, Request::Timing) {
+                return Err(("every-controller-serves", format!("{}: {error}", self.machines[node].name())));
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails with what has yet to converge. Otherwise returns what the leader shows, and whether some workload can never be at rest.
+    fn unsettled(&mut self, broken: &[Node]) -> Result<(Vec<NodeInfo>, Vec<InstanceInfo>, bool), String> {
         let model = &self.checkers.model;
         model.members.unsettled(&self.scene(), &model.damage, broken)?;
         let nodes = self.call(Request::Nodes);
@@ -201,11 +218,12 @@ impl World {
         let (Ok(Reply::Nodes(nodes)), Ok(Reply::Instances(instances))) = (nodes, instances) else {
             return Err("no leader answers".into());
         };
-        self.check(|checkers, scene, findings| {
+        let restless = self.check(|checkers, scene, findings| {
             if broken.is_empty() {
                 checkers.formation.unsettled(scene, &checkers.model, findings)?;
             }
             checkers.liveness(scene).unsettled(findings, broken, &nodes, &instances)
-        })
+        })?;
+        Ok((nodes, instances, restless))
     }
 }

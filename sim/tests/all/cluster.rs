@@ -241,3 +241,47 @@ fn large_inputs_and_outputs_and_packages_travel_as_blobs() {
     })
     .unwrap();
 }
+
+#[test]
+fn a_reader_on_a_follower_is_told_of_the_events_that_a_cut_or_a_new_leader_cost_it() {
+    use futures::FutureExt;
+    use moorline::Event;
+
+    const MACHINES: [&str; 3] = ["a", "b", "c"];
+    let gaps = Cluster::run(1, async |cluster| {
+        let secret = "5f0c9e1b7a3d48e2916cb04fa7d25e83c1b96f047e2a8d53b0c4719fe6a32d85";
+        let mut nodes = Vec::new();
+        for name in MACHINES {
+            let member = Node::member("").members(MACHINES).cluster_secret(secret);
+            nodes.push(cluster.start(name, member).await.unwrap());
+        }
+        let apply = async |on: usize, name: &str| {
+            nodes[on].plane().apply(Workload::task(name)).await.unwrap();
+            tokio::time::sleep(secs(15)).await;
+        };
+        apply(0, "first").await;
+        let controllers = nodes[0].plane().controllers().await.unwrap();
+        let leads = |node: &Node| controllers.iter().any(|one| one.leader && one.id == node.id());
+        let leader = nodes.iter().position(leads).unwrap();
+        let follower = (leader + 1) % 3;
+        let mut events = nodes[follower].plane().events();
+        let mut has_gap = || {
+            let arrived = Vec::from_iter(std::iter::from_fn(|| events.next().now_or_never().flatten()));
+            assert!(!arrived.is_empty());
+            arrived.iter().any(|event| matches!(event, Event::Missed { .. }))
+        };
+
+        apply(leader, "heard").await;
+        let when_calm = has_gap();
+        cluster.isolate(MACHINES[follower]);
+        apply(leader, "unheard").await;
+        cluster.heal();
+        tokio::time::sleep(secs(15)).await;
+        apply(leader, "heard-again").await;
+        let after_a_cut = has_gap();
+        cluster.crash(MACHINES[leader]);
+        apply(follower, "under-another").await;
+        [when_calm, after_a_cut, has_gap()]
+    });
+    assert_eq!(gaps, Ok([false, true, true]));
+}

@@ -1,6 +1,6 @@
 //! Traces, for capacity planning.
 
-use moorline_sim::Trace;
+use moorline_sim::{TimedTrace, Trace};
 
 const NODES: &str = "sn,cpu_milli,memory_mib,gpu,model\nplain,8000,1024,0,\nsmall,8000,1024,1,V100\nlarge,8000,1024,2,V100-32G\n";
 const TASKS: &str = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n\
@@ -89,4 +89,38 @@ fn a_row_of_totals_is_no_machine() {
     }
     assert!(nodes("c,8,8,1,T4\nd,8,8,1,T4\nfleet,32,32,4,T4").is_err());
     assert!(nodes("large,16,16,2,T4").is_ok() && nodes("total-3,8,8,1,T4").is_ok());
+}
+
+fn read_timed(tasks: &str) -> Result<TimedTrace, moorline::Error> {
+    let dir = tempfile::tempdir().unwrap();
+    let paths = ["nodes.csv", "tasks.csv"].map(|name| dir.path().join(name));
+    std::fs::write(&paths[0], "sn,cpu_milli,memory_mib,gpu,model\nn,8000,1024,2,m\n").unwrap();
+    std::fs::write(&paths[1], tasks).unwrap();
+    TimedTrace::read(&paths[0], &paths[1])
+}
+
+const TIMED: &str = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,creation_time,deletion_time\n";
+
+#[test]
+fn a_replay_has_tasks_wait_for_those_that_leave_and_lets_small_ones_pass() {
+    let tasks = "small,1,1,1,500,20,30\nfirst,1,1,1,1000,0,100\npair,1,1,2,1000,10,60\nhuge,1,1,4,1000,5,6\nlast,1,1,1,1,120,121\n";
+    let replay = read_timed(&format!("{TIMED}{tasks}")).unwrap().replay();
+    // `pair` waits from 10 to 100, and then keeps `last` waiting from 120 to 150.
+    let device_seconds = 90.0 + 5.0 + 2.0 * 30.0;
+    for waits in [replay.moorline, replay.best_fit] {
+        assert_eq!((waits.placed, waits.unplaced, waits.waited), (4, 1, 2));
+        assert_eq!((waits.mean_wait_seconds, waits.p99_wait_seconds), (30.0, 90));
+        assert_eq!(waits.gpu_allocation_percent, Some(device_seconds * 100.0 / 240.0));
+    }
+}
+
+#[test]
+fn only_a_replay_needs_times_and_it_names_what_is_wrong_with_them() {
+    assert!(read_timed(TASKS).unwrap_err().message().contains("lacks `creation_time`"));
+    let tasks = format!("{TIMED}a,1,1,0,0,9,8\nb,1,1,0,0,monday,8\n");
+    let error = read_timed(&tasks).unwrap_err();
+    for part in ["line 2: `deletion_time` is before", "line 3: `creation_time` must be a whole number"] {
+        assert!(error.message().contains(part), "{error}");
+    }
+    assert_eq!(read(NODES, tasks).unwrap().pack().placed, 2);
 }

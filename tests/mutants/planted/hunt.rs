@@ -31,31 +31,38 @@ fn main() {
     let parts: Vec<_> = std::env::args().skip(1).collect();
     let is_wanted = |line: &str| parts.is_empty() || parts.iter().any(|part| line.contains(part));
     let bugs: Vec<_> = bugs.lines().enumerate().filter(|(_, line)| is_wanted(line)).collect();
-    let run = |bug, seed: usize| planted::with(bug, || Scenario::generate(seed as u64).run().violation);
+    let run = |bug, seed: usize| planted::with(bug, || Scenario::generate(seed as u64).run());
 
-    let felt = Mutex::new(vec![Vec::new(); setting("MOORLINE_SEEDS", 1000)]);
-    let seeds = felt.lock().unwrap().len();
+    let seeds = setting("MOORLINE_SEEDS", 1000);
+    let sound = Mutex::new(vec![(String::new(), Vec::new()); seeds]);
     on_every_core(seeds, |seed| {
-        let (violation, reached) = run(None, seed);
-        assert_eq!(violation, None, "seed {seed} fails with no bug on");
-        felt.lock().unwrap()[seed] = reached;
+        let (outcome, felt) = run(None, seed);
+        assert_eq!(outcome.violation, None, "seed {seed} fails with no bug on");
+        sound.lock().unwrap()[seed] = (outcome.trace_hash, felt);
     });
-    let felt = felt.into_inner().unwrap();
+    let (hashes, felt): (Vec<_>, Vec<_>) = sound.into_inner().unwrap().into_iter().unzip();
 
     std::panic::set_hook(Box::new(|_| {}));
     let tries = setting("MOORLINE_TRIES", 20);
-    let [caught, missed, unreached] = [(); 3].map(|()| AtomicUsize::new(0));
+    let [caught, missed, harmless, unreached] = [(); 4].map(|()| AtomicUsize::new(0));
     on_every_core(bugs.len(), |number| {
         let (bug, line) = bugs[number];
         let seeds: Vec<_> =
             (0..seeds).filter(|seed| felt[*seed].get(bug) == Some(&true)).take(tries).collect();
-        let (count, verdict) = match seeds.iter().find_map(|seed| Some((seed, run(Some(bug), *seed).0?))) {
+        let mut changed = 0;
+        let found = seeds.iter().find_map(|seed| {
+            let (outcome, _) = run(Some(bug), *seed);
+            changed += usize::from(outcome.trace_hash != hashes[*seed]);
+            Some((seed, outcome.violation?))
+        });
+        let (count, verdict) = match found {
             Some((seed, violation)) => (&caught, format!("caught by {} in seed {seed}", violation.invariant)),
             None if seeds.is_empty() => (&unreached, "not reached".into()),
-            None => (&missed, format!("MISSED in {} seeds", seeds.len())),
+            None if changed == 0 => (&harmless, format!("no effect in {} seeds", seeds.len())),
+            None => (&missed, format!("MISSED, though it changed {changed} of {} seeds", seeds.len())),
         };
         count.fetch_add(1, Ordering::Relaxed);
         println!("{verdict}\t{line}");
     });
-    println!("{caught:?} caught, {missed:?} missed, {unreached:?} not reached");
+    println!("{caught:?} caught, {missed:?} missed, {harmless:?} with no effect, {unreached:?} not reached");
 }

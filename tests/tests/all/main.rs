@@ -20,6 +20,7 @@ mod fault_rig;
 mod files;
 mod formats;
 mod guest;
+mod guides;
 mod history;
 mod images;
 mod interop;

@@ -1,4 +1,4 @@
-//! Schedules as `docs/schedules.md` describes them: one job for a slot, and no slot passed over without a reason.
+//! Schedules as `docs/jobs.md` describes them: one job for a slot, and no slot passed over without a reason.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -1,0 +1,145 @@
+//! What a cluster that has converged must show, and how quiet it must be.
+//!
+//! A kernel that repeats everything for ever, or tells nobody of a change, still converges. These checks name it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use moorline::{Event, Health, InstanceInfo, InstanceState, NodeInfo};
+use moorline_kernel::base::NodeId;
+use moorline_kernel::model::{Fence, Version};
+use moorline_kernel::port::{Effect, NetCommand};
+use moorline_kernel::wire::{Message, ToController, ToHost};
+
+use crate::base::Node;
+use crate::model::Model;
+use crate::ports::scene::Scene;
+
+/// An invariant, and how it does not hold yet.
+pub(crate) type Unrest = (&'static str, String);
+
+#[derive(Default)]
+pub(crate) struct Rest {
+    leaderships: BTreeSet<u64>,
+    /// What the leader's events last said.
+    told_health: BTreeMap<NodeId, Health>,
+    told_ready: BTreeMap<Fence, bool>,
+    /// The epoch in which a new data key became due, and a generation that must go.
+    spent_key: Option<(u32, u32)>,
+    watch: Option<Watch>,
+}
+
+/// Listens for messages that only a change should cause.
+struct Watch {
+    healthy: BTreeSet<NodeId>,
+    log_end: Version,
+    heard: Option<String>,
+}
+
+impl Rest {
+    pub fn note_leadership(&mut self, leadership: u64) {
+        self.leaderships.insert(leadership);
+    }
+
+    /// The operator has asked for a rotation, or a controller has left with the key.
+    pub fn note_spent_key(&mut self, scene: &Scene) {
+        if let Some(ledger) = scene.leader_ledger() {
+            self.spent_key = Some((scene.log.epoch(), ledger.vault.newest));
+        }
+    }
+
+    pub fn note_effect(&mut self, scene: &Scene, node: Node, effect: &Effect) {
+        match effect {
+            Effect::Event(_) if scene.log.leader() != Some(node) => {}
+            Effect::Event(Event::Node { node, health, .. }) => {
+                self.told_health.insert(*node, *health);
+            }
+            Effect::Event(Event::Instance(InstanceInfo { fence: Some(fence), ready, .. })) => {
+                self.told_ready.insert(*fence, *ready);
+            }
+            Effect::Net(NetCommand::Send { conn, bytes }) => {
+                if let Some(watch) = &mut self.watch
+                    && let Some(peer) = scene.network.peer_of(*conn)
+                {
+                    watch.note_message(scene, node, peer, bytes);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Compares what the leader shows with the machines, and with its own events.
+    pub fn check_shown(
+        &self,
+        scene: &Scene,
+        model: &Model,
+        nodes: &[NodeInfo],
+        instances: &[InstanceInfo],
+    ) -> Result<(), Unrest> {
+        for node in nodes.iter().filter(|node| node.health == Health::Healthy) {
+            let mut holders = scene.machines.iter().filter(|machine| machine.id() == node.id).peekable();
+            let is_down = holders.peek().is_some() && holders.all(|machine| !machine.is_up());
+            if is_down || model.trust.is_revoked(node.id) {
+                return Err(("health-is-true", format!("{} is shown as healthy", node.name)));
+            }
+        }
+        if let (Some((epoch, spent)), Some(ledger)) = (self.spent_key, scene.leader_ledger())
+            && epoch == scene.log.epoch()
+            && ledger.vault.oldest <= spent
+        {
+            return Err(("data-keys-rotate", format!("generation {spent} of the data key is still in use")));
+        }
+        // Events are lost with a leader.
+        if self.leaderships.len() > 1 {
+            return Ok(());
+        }
+        let is_misreported =
+            |node: &&NodeInfo| self.told_health.get(&node.id).is_some_and(|told| *told != node.health);
+        let known = |node: &&NodeInfo| model.trust.nodes().contains_key(&node.id);
+        if let Some(node) = nodes.iter().filter(known).find(is_misreported) {
+            return Err((
+                "events-tell-changes",
+                format!("no event said that {} is {}", node.name, node.health),
+            ));
+        }
+        let serving = instances.iter().filter(|info| info.ready && info.state == InstanceState::Running);
+        match serving.filter_map(|info| info.fence).find(|fence| self.told_ready.get(fence) != Some(&true)) {
+            Some(fence) => {
+                Err(("events-tell-changes", format!("no event said that instance {fence} is ready")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn begin_watch(&mut self, scene: &Scene, nodes: &[NodeInfo]) {
+        let healthy = nodes.iter().filter(|node| node.health == Health::Healthy).map(|node| node.id);
+        self.watch = Some(Watch { healthy: healthy.collect(), log_end: scene.next_entry(), heard: None });
+    }
+
+    /// If the log has not grown since the watch began, the leader and its healthy hosts had nothing new to say.
+    pub fn end_watch(&mut self, scene: &Scene) -> Result<(), Unrest> {
+        match self.watch.take() {
+            Some(Watch { log_end, heard: Some(what), .. }) if log_end == scene.next_entry() => {
+                Err(("rest-is-quiet", what))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Watch {
+    fn note_message(&mut self, scene: &Scene, from: Node, to: Node, bytes: &[u8]) {
+        let (host, what) = match scene.machines[from].protocol().read(bytes) {
+            Ok(Message::ToHost(ToHost::Hello { .. })) => (to, "is greeted"),
+            Ok(Message::ToHost(ToHost::Desired(_))) => (to, "is sent its assignments"),
+            Ok(Message::ToHost(ToHost::Routes(_))) => (to, "is sent its routes"),
+            Ok(Message::ToController(ToController::Heartbeat(beat))) if beat.report.is_some() => {
+                (from, "reports")
+            }
+            _ => return,
+        };
+        let host = &scene.machines[host];
+        if self.healthy.contains(&host.id()) {
+            self.heard = Some(format!("{} {what} again, although nothing has changed", host.name()));
+        }
+    }
+}
