@@ -1,4 +1,4 @@
-//! A thousand hosts on one controller: what they cost it, and how soon they are back after its restart.
+//! A thousand hosts on one controller, or `HOSTS`: what they cost it, and how soon they are back after its restart.
 //!
 //! The controller is a process of the command. The hosts are whole nodes in this process, each with its own
 //! key, state directory and libp2p connection.
@@ -10,35 +10,36 @@ use moorline::{Event, Health, Node, Plane, Role, Workload};
 use moorline_tests::{Fleet, eventually};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-const HOSTS: usize = 1000;
 const SPAN: Duration = Duration::from_secs(300);
 
-async fn all_healthy(plane: &Plane) {
+async fn all_healthy(plane: &Plane, hosts: usize) {
     eventually("every host", async || {
-        // Listing a thousand nodes is work for the controller too.
-        tokio::time::sleep(Duration::from_millis(60)).await;
+        // Listing the nodes is work for the controller too.
+        tokio::time::sleep(Duration::from_micros(60 * hosts as u64)).await;
         let nodes = plane.nodes().await.ok()?;
         let healthy = nodes.iter().filter(|node| node.role == Role::Host && node.health == Health::Healthy);
-        (healthy.count() == HOSTS).then_some(())
+        (healthy.count() == hosts).then_some(())
     })
     .await
 }
 
 #[tokio::main]
 async fn main() {
+    let hosts: usize =
+        std::env::var("HOSTS").map_or(1000, |text| text.parse().expect("it is a whole number"));
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
     let fleet = Fleet::new(env!("CARGO_BIN_EXE_moorline-under-test"));
     let mut controller = fleet.up("controller", "--no-host");
     let plane = Plane::attach(&controller.dir).await.unwrap();
 
-    let (token, began) = (plane.invite().uses(HOSTS as u32).await.unwrap().token, Instant::now());
+    let (token, began) = (plane.invite().uses(hosts as u32).await.unwrap().token, Instant::now());
     let host =
         |n| Node::host(fleet.path(&format!("h{n}"))).join(&token).task("idle", |ctx| ctx.stopped()).start();
-    let _hosts: Vec<Node> =
-        stream::iter(0..HOSTS).map(host).buffer_unordered(32).try_collect().await.unwrap();
-    all_healthy(&plane).await;
-    println!("{HOSTS} hosts started and joined with one invitation in {:.1?}", began.elapsed());
+    let _nodes: Vec<Node> =
+        stream::iter(0..hosts).map(host).buffer_unordered(32).try_collect().await.unwrap();
+    all_healthy(&plane, hosts).await;
+    println!("{hosts} hosts started and joined with one invitation in {:.1?}", began.elapsed());
     plane.apply(Workload::task("idle").every_host()).await.unwrap().ready().await.unwrap();
 
     let (process, mut events, mut lapses) = (controller.process(), plane.events(), 0);
@@ -57,11 +58,11 @@ async fn main() {
         controller.kill();
         let began = Instant::now();
         controller.restart();
-        all_healthy(&plane).await;
+        all_healthy(&plane, hosts).await;
         let (took, peak) = (began.elapsed(), controller.process().status("VmHWM").unwrap());
         println!("after SIGKILL and a restart, all were healthy in {took:.2?}; peak memory {peak}");
         tokio::time::sleep(Duration::from_secs(5)).await;
     }
-    let replaced = plane.all_instances(None).await.unwrap().len() - HOSTS;
+    let replaced = plane.all_instances(None).await.unwrap().len() - hosts;
     println!("instances replaced meanwhile: {replaced}");
 }

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use moorline::{Health, InstanceInfo, InstanceState, Tier};
 use moorline_kernel::base::{Name, NodeId};
+use moorline_kernel::format::TableId;
 use moorline_kernel::ledger::Hold;
+use moorline_kernel::ledger::Ledger;
 use moorline_kernel::model::{Fence, JobId, JobKind, MoveAfter, Priority, Replicas, Template};
 
 use crate::base::Node;
@@ -122,6 +124,8 @@ impl<'a> Liveness<'a> {
         if ledger.vault.due || ledger.vault.oldest < ledger.vault.newest {
             return Err("the data key is still being rotated".into());
         }
+        self.secrets.unerased(self.model, &view.core)?;
+        self.unforgotten(ledger, &view.core)?;
         unsettled_volumes(self.model, ledger, &view.core)?;
         unsettled_retirement(self.model, ledger, &view.core)?;
         for info in instances {
@@ -197,6 +201,24 @@ impl<'a> Liveness<'a> {
             findings.hit(Sign::Infeasible);
         }
         Ok(restless)
+    }
+
+    /// A host that still has the record of an instance which the ledger has dropped.
+    fn unforgotten(&self, ledger: &Ledger, core: &[&Machine]) -> Result<(), String> {
+        for (fence, placement) in self.model.placements.all() {
+            let is_dropped = !ledger.instances.contains_key(fence) && self.queue.claims.get(fence).is_none();
+            let has_it = |machine: &&&Machine| {
+                machine.id() == placement.node
+                    && machine.disk.claims(&TableId::HostInstances.key(&(placement.node, *fence)))
+            };
+            if is_dropped
+                && !self.model.damage.was_cloned(placement.node)
+                && let Some(machine) = core.iter().find(has_it)
+            {
+                return Err(format!("{} has not forgotten instance {fence}", machine.name()));
+            }
+        }
+        Ok(())
     }
 
     /// A job has been given up at `made_at`, since no host can start it. Each sound one that suits it must have tried.

@@ -38,6 +38,7 @@ use crate::features::jobs::queue::Queue;
 use crate::features::operators::check::Operators;
 use crate::features::placement::check::{check_instance, check_launch, check_release};
 use crate::features::placement::owners::{Owners, check_renewal};
+use crate::features::placement::restarts::Restarts;
 use crate::features::placement::verdicts::Verdicts;
 use crate::features::recovery::check::Recoveries;
 use crate::features::retirement::check::{check_retirement, returned_from_retirement};
@@ -73,6 +74,7 @@ pub(crate) struct Checkers {
     pub state: StateModel,
     pub volumes: VolumesModel,
     owners: Owners,
+    restarts: Restarts,
     verdicts: Verdicts,
     rollouts: Rollouts,
     gates: Gates,
@@ -398,6 +400,7 @@ impl Checkers {
             check_artifacts(scene, &self.model, &self.queue, findings, node, fence);
             self.gates.check_start(scene, findings, node, fence);
             check_launch(scene, &mut self.model, findings, node, fence);
+            self.restarts.check_start(scene, findings, node, fence);
         }
         self.volumes.check_writer(scene, &self.model, findings, node, fence, volumes)
     }

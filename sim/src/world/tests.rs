@@ -10,7 +10,7 @@ use std::time::Duration;
 use moorline::Tier;
 use moorline_kernel::access::Access;
 use moorline_kernel::api::Principal;
-use moorline_kernel::api::Reply;
+use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{DataKey, Entropy, Name};
 use moorline_kernel::format::numbered;
@@ -112,6 +112,34 @@ impl World {
     fn command(&mut self, node: Node, command: RuntimeCommand) {
         self.perform(node, Effect::Runtime { host: self.machines[node].id(), command });
     }
+}
+
+#[test]
+fn a_cluster_at_rest_is_held_to_its_events_and_to_silence() {
+    let mut world = calm();
+    let Ok(Reply::Nodes(nodes)) = world.call(Request::Nodes) else { panic!("it leads") };
+    let Ok(Reply::Instances(mut instances)) = world.call(Request::Instances { workload: None, ended: false })
+    else {
+        panic!("it leads")
+    };
+    let broken = |world: &World, instances: &[_]| {
+        let found = world.checkers.rest.check_shown(&world.scene(), &world.checkers.model, &nodes, instances);
+        found.err().map(|(invariant, _)| invariant)
+    };
+    assert_eq!(broken(&world, &instances), None);
+    instances[0].fence = Some(Fence::new(9));
+    assert_eq!(broken(&world, &instances), Some("events-tell-changes"));
+    world.check(|checkers, scene, _| checkers.rest.note_spent_key(scene));
+    assert_eq!(broken(&world, &[]), Some("data-keys-rotate"));
+
+    let mut heard = |fault: &str| {
+        world.check(|checkers, scene, _| checkers.rest.begin_watch(scene, &nodes));
+        world.say(fault);
+        world.check(|checkers, scene, _| checkers.rest.end_watch(scene)).err().map(|(invariant, _)| invariant)
+    };
+    assert_eq!([heard("read"), heard("disconnect node=h1")], [None, Some("rest-is-quiet")]);
+    world.end_process(H1, true);
+    assert_eq!(broken(&world, &[]), Some("health-is-true"));
 }
 
 #[track_caller]

@@ -6,6 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use moorline_kernel::planted;
 use moorline_sim::Scenario;
 
+/// A bug that recurses for ever has to reach the limit on spinning first, since an overflow would end the whole hunt.
+const STACK: usize = 8 << 30;
+
 /// `MOORLINE_SEEDS` are run with no bug on, and each bug is then given up to `MOORLINE_TRIES` of those.
 fn setting(name: &str, default: usize) -> usize {
     std::env::var(name).map_or(default, |text| text.parse().expect("it is a whole number"))
@@ -15,13 +18,17 @@ fn on_every_core(count: usize, work: impl Fn(usize) + Sync) {
     let next = AtomicUsize::new(0);
     std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
-            scope.spawn(|| {
+            let worker = || {
                 while let Some(number) =
                     Some(next.fetch_add(1, Ordering::Relaxed)).filter(|number| *number < count)
                 {
                     work(number);
                 }
-            });
+            };
+            std::thread::Builder::new()
+                .stack_size(STACK)
+                .spawn_scoped(scope, worker)
+                .expect("a thread starts");
         }
     });
 }

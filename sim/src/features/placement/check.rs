@@ -160,7 +160,8 @@ pub(crate) fn check_launch(
 
 fn wrong_launch(scene: &Scene, model: &Model, node: Node, fence: Fence) -> Option<(&'static str, String)> {
     let machine = &scene.machines[node];
-    let template = &machine.runtime.instances()[&fence].assignment.template;
+    let instance = &machine.runtime.instances()[&fence];
+    let template = &instance.assignment.template;
     let placement = model.placements.get(&fence).filter(|placement| placement.node == machine.id());
     let Some((placement, host)) = placement.and_then(|placement| Some((placement, placement.host.as_ref()?)))
     else {
@@ -191,7 +192,7 @@ fn wrong_launch(scene: &Scene, model: &Model, node: Node, fence: Fence) -> Optio
         ("capacity-and-constraints", "its host does not take it".into())
     } else if !wiped && !fits(facts, present.map(|instance| &instance.assignment), None) {
         ("capacity-and-constraints", "its host has no room for it".into())
-    } else if template.exclusive && machine.runtime.instances()[&fence].assignment.lease.is_none() {
+    } else if template.exclusive && (instance.assignment.lease.is_none() || instance.lease.is_none()) {
         ("one-exclusive-owner", "it is exclusive, and has no lease".into())
     } else if !placement.wanted {
         ("removed-work-never-returns", "it was not wanted when it was placed".into())

@@ -90,6 +90,8 @@ pub(crate) fn check_renewal(
     if machine.kernel().is_none() {
         return;
     }
+    let has_run_out =
+        machine.runtime.instances()[&fence].lease.is_some_and(|old| old.stop_at <= clock.mono(scene.now));
     if lease.kill_at >= clock.mono(scene.now) + length {
         let message = format!("the lease of fence {fence} runs from its grant, and not from its request");
         findings.violate("one-exclusive-owner", Some(node), message);
@@ -100,7 +102,7 @@ pub(crate) fn check_renewal(
         let message =
             format!("no quorum has confirmed a leader since the lease of fence {fence} was asked for");
         findings.violate("leases-rest-on-a-quorum", Some(node), message);
-    } else if model.placements.get(&fence).is_some_and(|placement| placement.lapsed) {
+    } else if has_run_out || model.placements.get(&fence).is_some_and(|placement| placement.lapsed) {
         findings.violate(
             "leases-end-for-good",
             Some(node),

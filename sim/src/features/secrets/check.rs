@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use memchr::memmem::Finder;
+use memchr::memmem::{self, Finder};
 use moorline::Tier;
+use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{DataKey, Name, NodeId, Plain, Wrap};
+use moorline_kernel::format::numbered;
 use moorline_kernel::ledger::{Ledger, RotationCommand, SecretCommand, SecretWrite, Slot};
 use moorline_kernel::model::{Fence, SecretName, Secrets, Template};
 use moorline_kernel::port::{Effect, LogCommand, NetCommand};
@@ -18,6 +20,7 @@ use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
 use crate::features::jobs::queue::Queue;
 use crate::features::placement::failover::is_findable;
+use crate::machine::Machine;
 use crate::model::Model;
 use crate::model::calm::AFTERMATH;
 use crate::ports::scene::Scene;
@@ -44,6 +47,8 @@ pub(crate) struct SecretsModel {
     withheld: BTreeMap<Fence, (Duration, bool)>,
     /// The instances whose hosts have had every chance to hear of that.
     erased: BTreeSet<Fence>,
+    /// The end of what was last sealed for each instance, by which it is found on a disk.
+    sealed: BTreeMap<Fence, Vec<u8>>,
     /// The leadership in which a rotation began.
     rotating: Option<u64>,
     /// The oldest generation of the data key that is left.
@@ -269,7 +274,7 @@ impl SecretsModel {
 
     /// No value is ever plain in the log, a store or a message, and a sealed one is sent only where it is due.
     pub fn check_for_leaks(
-        &self,
+        &mut self,
         scene: &Scene,
         model: &Model,
         queue: &Queue,
@@ -286,6 +291,12 @@ impl SecretsModel {
             Effect::Net(NetCommand::Send { bytes, .. }) => {
                 match scene.machines[node].protocol().read(bytes) {
                     Ok(Message::ToHost(ToHost::Secrets { grants, .. })) => {
+                        for (fence, sealed) in &grants {
+                            if let Ok(sealed) = sealed {
+                                let bytes = numbered::encode(Kind::Message, sealed);
+                                self.sealed.insert(*fence, bytes[bytes.len() - 16..].to_vec());
+                            }
+                        }
                         let undue = |fence: Fence, secrets: Secrets, opener: NodeId| {
                             let placed = model.placements.get(&fence).is_some_and(|p| p.node == opener);
                             !placed
@@ -316,6 +327,24 @@ impl SecretsModel {
             let why = "it stored, proposed or sent a secret plain, or sealed one to a host that was never entitled to it";
             findings.violate("secrets-go-to-the-entitled", Some(node), why.into());
         }
+    }
+
+    /// A host that is in touch, and still stores the secrets of an instance that has ended or may no longer have them.
+    pub fn unerased(&self, model: &Model, core: &[&Machine]) -> Result<(), String> {
+        for (fence, sealed) in &self.sealed {
+            let placement = &model.placements.all()[fence];
+            let keeps_it = |machine: &&&Machine| {
+                machine.id() == placement.node
+                    && machine.disk.records().values().any(|value| memmem::find(value, sealed).is_some())
+            };
+            if (placement.ended || self.withheld.contains_key(fence))
+                && !model.damage.was_cloned(placement.node)
+                && let Some(machine) = core.iter().find(keeps_it)
+            {
+                return Err(format!("{} has not erased the secrets of instance {fence}", machine.name()));
+            }
+        }
+        Ok(())
     }
 
     /// A secret that a controller cannot open to its latest value, once it has applied the whole log.

@@ -401,6 +401,17 @@ pub(crate) fn unsettled_volumes(model: &Model, ledger: &Ledger, core: &[&Machine
             }
             _ => row.target().is_some() && !(has_it && is_trusted(row.home)),
         };
+        let keeps_a_copy = |machine: &&&Machine| {
+            machine.id() != row.home && sound(machine.id()) && machine.volumes.copies().contains_key(&row.id)
+        };
+        // After a recovery, a copy that the ledger does not know is kept on purpose.
+        if at_rest
+            && row.stage == VolumeStage::Ready
+            && ledger.cluster.version.epoch == 0
+            && let Some(machine) = core.iter().find(keeps_a_copy)
+        {
+            return Err(format!("{} has been left with a copy of the volume `{name}`", machine.name()));
+        }
         if !at_rest && !stranded && row.hosts().all(sound) {
             return Err(format!(
                 "the volume `{name}` is still {:?}, with old copies on {:?}",
