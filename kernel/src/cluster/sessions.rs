@@ -167,19 +167,14 @@ impl Fleet {
         let contact = self.contact(io.now, view.nodes, from);
         // A copy of a whole machine's memory would know the session too.
         let here = io.links.site(from).is_none_or(|site| contact.site == Some(site));
-        // One of the session before can come late, on a slower connection. A greeting for it would make the next one late too.
-        if contact
-            .live
-            .as_ref()
-            .is_some_and(|live| here && live.session.boot == beat.session.boot && beat.seq <= live.seq)
-        {
-            io.refuse(from, "a stale heartbeat");
-            return None;
-        }
         let Some(live) = contact.live.as_mut().filter(|live| here && live.session == beat.session) else {
             self.greet(io, view, from);
             return None;
         };
+        if beat.seq <= live.seq {
+            io.refuse(from, "a stale heartbeat");
+            return None;
+        }
         let report = beat.report.take().filter(|report| report.number > live.report);
         live.seq = beat.seq;
         live.report = report.as_ref().map_or(live.report, |report| report.number);

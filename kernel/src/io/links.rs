@@ -282,6 +282,15 @@ impl Links {
         }
     }
 
+    /// Closes the newest connection that was dialled to `addr`, if `peer` has an older one from there.
+    pub fn close_repeat(&mut self, peer: NodeId, addr: &Addr) {
+        let conns = self.peers.get(&peer).into_iter().flatten().copied();
+        let there = Vec::from_iter(conns.filter(|conn| self.conns[conn].dialled.as_ref() == Some(addr)));
+        if let [_, .., newest] = there[..] {
+            self.close(newest);
+        }
+    }
+
     pub fn is_connected(&self, peer: NodeId) -> bool {
         self.peers.contains_key(&peer)
     }

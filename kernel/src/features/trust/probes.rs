@@ -34,6 +34,13 @@ struct Probe {
     answered: Option<NodeId>,
 }
 
+impl Probe {
+    fn seeks_another(&self, view: TrustView, addr: &Addr, node: NodeId) -> bool {
+        let expected = listed(view, addr).and_then(|entry| view.trust.resolve(entry));
+        expected.or(self.target).is_some_and(|wanted| wanted != node)
+    }
+}
+
 impl Probes {
     pub fn problem(&self, addr: &Addr) -> Option<&Error> {
         self.probes.get(addr)?.problem.as_ref()
@@ -67,11 +74,13 @@ impl Probes {
         }
     }
 
-    /// The node works again, so its next outage starts a new backoff.
+    /// The node works again, so its next outage starts a new backoff. The search for one that it has replaced does not.
     pub fn on_session(&mut self, view: TrustView, node: NodeId) {
         let last = view.nodes.get(&node).and_then(|row| row.addr.as_ref());
         for addr in view.trust.entries_of(node).filter_map(PeerEntry::addr).chain(last) {
-            if let Some(probe) = self.probes.get_mut(addr) {
+            if let Some(probe) = self.probes.get_mut(addr)
+                && !probe.seeks_another(view, addr, node)
+            {
                 probe.failing_since = None;
             }
         }
@@ -196,6 +205,9 @@ impl Probes {
             }
         } else if key != io.me && fleet.get(&key).is_none_or(|contact| !contact.is_heard()) {
             fleet.greet(io, view.core, key);
+        } else if self.probes[&addr].seeks_another(view, &addr, key) {
+            // Each further connection would begin a new session, and in time push out one that carries streams.
+            io.links.close_repeat(key, &addr);
         }
         // Two hosts may have swapped addresses, so the lost one is looked for where this one was.
         if expected.is_some_and(|expected| !io.can_reach(expected)) {
