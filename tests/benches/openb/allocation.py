@@ -58,6 +58,14 @@ def arrivals(nodes: list[Row], tasks: list[Row], seed: int) -> list[Row]:
     return order
 
 
+def bound(nodes: list[Row], tasks: list[Row]) -> float:
+    """No placement allocates more: a device holds at most one share of over a half, and let the rest fill every gap."""
+    devices = sum(int(node["gpu"]) for node in nodes)
+    shares = [int(task["gpu_milli"]) for task in tasks for _ in range(int(task["num_gpu"]))]
+    large = sorted((share for share in shares if share > 500), reverse=True)[:devices]
+    return min(100, (sum(large) + sum(share for share in shares if share <= 500)) / devices / 10)
+
+
 def replay(rows: list[Row], tasks: list[Row], places: list[Row]) -> float:
     """The percentage of GPU capacity that is allocated at the end."""
     nodes = {r["sn"]: Node(int(r["cpu_milli"]), int(r["memory_mib"]), [1000] * int(r["gpu"]), r["model"]) for r in rows}
@@ -104,13 +112,16 @@ def main() -> None:
     nodes = args.data / "openb_node_list_gpu_node.csv"
     with tempfile.TemporaryDirectory() as scratch:
         for name, published in FGD.items():
-            tasks, figures = read(args.data / f"openb_pod_list_{name}.csv"), []
+            tasks, figures, bounds = read(args.data / f"openb_pod_list_{name}.csv"), [], []
             for seed in range(args.first_seed, args.first_seed + 10):
-                figures.append(pack(args.moorline, nodes, arrivals(read(nodes), tasks, seed), Path(scratch)))
+                order = arrivals(read(nodes), tasks, seed)
+                figures.append(pack(args.moorline, nodes, order, Path(scratch)))
+                bounds.append(bound(read(nodes), order))
                 if args.arrivals and (name, seed) == ("default", args.first_seed):
                     args.arrivals.write_bytes(Path(scratch, "arrivals.csv").read_bytes())
             spread = f"from {min(figures):.2f} to {max(figures):.2f}"
-            print(f"{name}: {statistics.fmean(figures):.2f}% ({spread}); FGD {published:.2f}%", flush=True)
+            print(f"{name}: {statistics.fmean(figures):.2f}% ({spread}); FGD {published:.2f}%", end="")
+            print(f"; at most {statistics.fmean(bounds):.2f}%", flush=True)
 
 
 if __name__ == "__main__":
