@@ -37,7 +37,7 @@ struct Probe {
 impl Probe {
     fn seeks_another(&self, view: TrustView, addr: &Addr, node: NodeId) -> bool {
         let expected = listed(view, addr).and_then(|entry| view.trust.resolve(entry));
-        expected.or(self.target).is_some_and(|wanted| wanted != node)
+        expected.into_iter().chain(self.target).any(|wanted| wanted != node)
     }
 }
 
@@ -198,16 +198,16 @@ impl Probes {
             // Nothing rests on this answer until the ledger has it.
             return Some(TrustCommand::Answered { addr, key });
         }
-        // Trust belongs to the key, so a known node is welcome wherever it turns up.
-        if !view.nodes.contains_key(&key) {
-            if fleet.get(&key).is_none_or(|contact| !contact.is_heard()) {
-                io.links.disconnect(key);
-            }
-        } else if key != io.me && fleet.get(&key).is_none_or(|contact| !contact.is_heard()) {
-            fleet.greet(io, view.core, key);
-        } else if self.probes[&addr].seeks_another(view, &addr, key) {
+        if fleet.get(&key).is_some_and(|contact| contact.is_heard()) {
             // Each further connection would begin a new session, and in time push out one that carries streams.
-            io.links.close_repeat(key, &addr);
+            if self.probes[&addr].seeks_another(view, &addr, key) {
+                io.links.close_repeat(key, &addr);
+            }
+        } else if !view.nodes.contains_key(&key) {
+            io.links.disconnect(key);
+        } else if key != io.me {
+            // Trust belongs to the key, so a known node is welcome wherever it turns up.
+            fleet.greet(io, view.core, key);
         }
         // Two hosts may have swapped addresses, so the lost one is looked for where this one was.
         if expected.is_some_and(|expected| !io.can_reach(expected)) {
