@@ -247,7 +247,8 @@ fn replay_trace(nodes: &Path, tasks: &Path, out: Output) -> Result<()> {
             or_dash(waits.gpu_allocation_percent.map(|percent| format!("{percent:.2}%"))),
         ]
     };
-    let head = ["POLICY", "PLACED", "NEVER FIT", "WAITED", "MEAN WAIT", "P99 WAIT", "GPUS MEANWHILE"];
+    let head =
+        ["POLICY", "PLACED", "NEVER FIT", "WAITED", "MEAN WAIT", "P99 WAIT", "GPUS USED WHILE ANY WAITS"];
     let policies = [("moorline", &replay.moorline), ("best fit", &replay.best_fit)];
     out.show(&replay, || table(head, policies.into_iter().map(row)));
     Ok(())

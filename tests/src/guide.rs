@@ -4,8 +4,8 @@
 //! |---|---|
 //! | `sh` | Run by bash. A first line `# on b` names the machine, and with `leave it running` it gets a terminal of its own |
 //! | `text` | Lines that the block before must have printed |
-//! | `rust` | A part of the file that its first line names |
-//! | Any other | Saved as the file that its first line names |
+//! | `rust PATH` | A part of that file of the checkout |
+//! | Any other language, and a `PATH` | Saved as that file |
 //!
 //! Each machine has its own state directory. They share the working directory, so no file has to be copied.
 
@@ -49,11 +49,10 @@ impl Reader {
         let page = fs::read_to_string(checkout.join("docs/guides").join(guide)).expect("it is a guide");
         let mut printed = String::new();
         for block in page.split("```").skip(1).step_by(2) {
-            let (language, text) = block.split_once('\n').expect("a block has lines");
-            let (first, rest) = text.split_once('\n').expect("a block is not empty");
-            let named = first.trim_start_matches(['#', '/', ' ']);
+            let (info, text) = block.split_once('\n').expect("a block has lines");
+            let (language, named) = info.split_once(' ').unwrap_or((info, ""));
             match language {
-                "sh" => printed = self.run(first, text),
+                "sh" => printed = self.run(text),
                 "text" => {
                     for line in text.lines() {
                         assert!(printed.contains(line), "`{line}` is not in:\n{printed}");
@@ -61,19 +60,20 @@ impl Reader {
                 }
                 "rust" => {
                     let source = fs::read_to_string(checkout.join(named)).expect("it names its file");
-                    assert!(source.contains(rest), "{guide} differs from {named}");
+                    assert!(source.contains(text), "{guide} differs from {named}");
                 }
                 _ => {
                     let path = self.dir.join(named);
                     fs::create_dir_all(path.parent().expect("it is a file")).expect("it is writable");
-                    fs::write(path, rest).expect("it is writable");
+                    fs::write(path, text).expect("it is writable");
                 }
             }
         }
     }
 
     /// Returns what it printed. One that is left running has only to print its first line.
-    fn run(&mut self, first_line: &str, script: &str) -> String {
+    fn run(&mut self, script: &str) -> String {
+        let first_line = script.lines().next().expect("a block is not empty");
         let is_named = |machine: &&str| first_line.starts_with(&format!("# on {machine}"));
         let mut shell = self.shell(MACHINES.iter().position(is_named).unwrap_or(0), script);
         if !first_line.contains("leave it running") {

@@ -147,7 +147,8 @@ impl<'a> Run<'a> {
             placed: waits.len(),
             unplaced: tasks.len() - waits.len(),
             waited: waits.iter().filter(|wait| **wait > 0).count(),
-            mean_wait_seconds: waits.iter().map(|wait| *wait as f64).sum::<f64>() / waits.len().max(1) as f64,
+            mean_wait_seconds: waits.iter().map(|wait| u128::from(*wait)).sum::<u128>() as f64
+                / waits.len().max(1) as f64,
             p99_wait_seconds: waits.get(waits.len() * 99 / 100).copied().unwrap_or(0),
             gpu_allocation_percent: (available > 0.0).then(|| reserved_meanwhile * 100.0 / available),
         }

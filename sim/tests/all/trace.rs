@@ -123,4 +123,5 @@ fn only_a_replay_needs_times_and_it_names_what_is_wrong_with_them() {
         assert!(error.message().contains(part), "{error}");
     }
     assert_eq!(read(NODES, tasks).unwrap().pack().placed, 2);
+    assert_eq!(read_timed(TIMED).unwrap().replay().moorline.mean_wait_seconds.to_string(), "0");
 }
