@@ -37,10 +37,15 @@ pub async fn run(verb: ControllersVerb, plane: &Plane, out: Output) -> Result<()
     Ok(())
 }
 
+/// How many of those that answer can fail, and leave a quorum.
+pub fn spare(voters: usize, answering: usize) -> usize {
+    answering.saturating_sub(voters / 2 + 1)
+}
+
 fn tolerance(voters: usize, answering: usize) -> String {
     match voters {
         _ if answering < voters => {
-            let spare = answering.saturating_sub(voters / 2 + 1);
+            let spare = spare(voters, answering);
             format!("warning: only {answering} of {voters} controllers answer, so {spare} more can fail")
         }
         0 | 1 => "with one controller, no failure is tolerated".into(),

@@ -365,7 +365,7 @@ impl Findings {
         let voters = || controllers.iter().filter(|one| one.state == ControllerState::Voting);
         let all = voters().count();
         let up = voters().filter(|one| one.reachable).count();
-        let spare = up.saturating_sub(all / 2 + 1);
+        let spare = crate::controllers::spare(all, up);
         let status = if up < all || all == 2 { Warning } else { Fine };
         self.add(
             "quorum",

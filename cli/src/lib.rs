@@ -53,7 +53,7 @@ mod workloads;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::FromArgMatches;
+use clap::{CommandFactory, FromArgMatches};
 use moorline::{Error, ErrorCode, Keeper, Result};
 
 use crate::args::{Args, ControllersVerb, Verb};
@@ -63,7 +63,9 @@ use crate::progress::Progress;
 #[doc(hidden)]
 pub fn main() -> ExitCode {
     let keeper = Keeper::enter();
-    let args = match help::command().try_get_matches().and_then(|matches| Args::from_arg_matches(&matches)) {
+    // Adding the groups and examples takes longer than most commands do, and only help and errors show them.
+    let matches = Args::command().try_get_matches().or_else(|_| help::command().try_get_matches());
+    let args = match matches.and_then(|matches| Args::from_arg_matches(&matches)) {
         Ok(args) => args,
         Err(error)
             if error.use_stderr()

@@ -1,6 +1,7 @@
 //! Finds NVIDIA devices by asking `nvidia-smi`, where that is on the `PATH`.
 
 use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -16,6 +17,8 @@ const LONGEST: u64 = 64 << 10;
 
 /// A failure is a warning, and no devices. `system_memory` is what a device has if it has none of its own. This blocks.
 pub(crate) fn devices(system_memory: u64) -> Vec<Gpu> {
+    let Some(program) = find_program() else { return Vec::new() };
+    let query = |args| query(&program, args);
     let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
     let found = || -> io::Result<_> {
         let listing = query(&["--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits"])?;
@@ -24,15 +27,19 @@ pub(crate) fn devices(system_memory: u64) -> Vec<Gpu> {
         Ok(select(parse(&listing, system_memory), partitions, visible.as_deref()))
     };
     found().unwrap_or_else(|error| {
-        if error.kind() != io::ErrorKind::NotFound {
-            tracing::warn!("nvidia-smi failed, so no NVIDIA device is offered: {error}");
-        }
+        tracing::warn!("nvidia-smi failed, so no NVIDIA device is offered: {error}");
         Vec::new()
     })
 }
 
-fn query(args: &[&str]) -> io::Result<String> {
-    let mut child = Command::new("nvidia-smi")
+/// Trying to start it would cost a process on every machine without it, and would blame it for any closed directory on the `PATH`.
+fn find_program() -> Option<PathBuf> {
+    let name = format!("nvidia-smi{}", std::env::consts::EXE_SUFFIX);
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(&name)).find(|file| file.is_file())
+}
+
+fn query(program: &Path, args: &[&str]) -> io::Result<String> {
+    let mut child = Command::new(program)
         .args(args)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())

@@ -11,7 +11,7 @@ use crate::sys::os;
 
 /// redb grows a file by doubling it. Up to this length, the reserve has room for all of that.
 const MOST: u64 = 64 << 20;
-/// A part of a reserve is better than none, so it is taken in steps.
+/// A part of a reserve is better than none, so one that cannot be had at once is taken in steps.
 const STEP: u64 = 256 << 10;
 /// On a small disk, the least reserve is no more than this part of it.
 const SHARE: u64 = 16;
@@ -38,6 +38,10 @@ impl Reserve {
     pub fn top_up(&mut self, length: u64) {
         let wanted = length + length.clamp(self.least, MOST);
         self.whole = true;
+        let missing = wanted.saturating_sub(self.allocated).next_multiple_of(STEP);
+        if missing > STEP && os::allocate(&self.file, self.allocated, missing).is_ok() {
+            self.allocated += missing;
+        }
         while self.allocated < wanted {
             match os::allocate(&self.file, self.allocated, STEP) {
                 Ok(()) => self.allocated += STEP,
