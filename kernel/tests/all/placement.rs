@@ -333,3 +333,34 @@ fn a_clearing_has_the_fewest_victims_and_its_hold_keeps_the_room() {
     );
     assert!(cleared.get() > 50, "{cleared:?}");
 }
+
+#[test]
+fn small_work_leaves_the_last_idle_host_of_a_size_to_work_that_needs_all_of_it() {
+    let host = |devices: usize, cores: u64| {
+        let gpus = (0..devices).map(|id| Gpu { id: name(id), model: "A".into(), memory: 24 * GIB }).collect();
+        let facts = Facts {
+            isolation: Some(Box::new(IsolationInfo::able())),
+            capacity: Resources { cpu_millis: cores * 1000, memory: 256 * GIB, custom: slots(0) },
+            gpus,
+            runtimes: [RuntimeKind::Process].into(),
+            ..Facts::new(name("host"), name("linux"), name("arm"))
+        };
+        Listing {
+            name: name("host"),
+            tier: Tier::Paired,
+            facts: Arc::new(facts),
+            labels: Labels::new(),
+            open: true,
+        }
+    };
+    let mut fleet = Fleet::new(vec![host(8, 96), host(2, 64), host(2, 64)]);
+    for (number, count) in [1, 1, 1, 1, 8].into_iter().enumerate() {
+        let mut spec = Spec::new(name(number), RuntimeKind::Process);
+        spec.template_mut().resources.cpu_millis = 8000;
+        spec.template_mut().gpu = Some(GpuAsk { count, millis: 1000, memory: 0, models: Vec::new() });
+        let ask = Ask::new(&spec.name, &spec.template);
+        let choice = fleet.decide(&ask, &mut Spread::default()).expect("there is room");
+        assert_eq!(choice.node == fleet.hosts[0].0, count == 8);
+        fleet.add(&ask, choice);
+    }
+}

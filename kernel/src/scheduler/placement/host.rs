@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::ask::Ask;
 use super::hold::Hold;
+use super::idle::Size;
 use super::mix::{Device, Mix};
 use super::room::{Need, Room};
 use super::score::Objection;
@@ -19,6 +20,8 @@ pub(super) struct Host {
     pub kinds: Vec<u32>,
     pub usage: Usage,
     pub room: Arc<Room>,
+    /// What it is counted as among the idle hosts.
+    pub idle: Option<Size>,
     pub holds: Vec<Hold>,
 }
 
@@ -41,7 +44,15 @@ impl Listing {
 
 impl Host {
     pub fn new(id: NodeId, listing: Listing) -> Self {
-        Self { id, listing, kinds: Vec::new(), usage: Usage::NONE, room: Arc::default(), holds: Vec::new() }
+        Self {
+            id,
+            listing,
+            kinds: Vec::new(),
+            usage: Usage::NONE,
+            room: Arc::default(),
+            idle: None,
+            holds: Vec::new(),
+        }
     }
 
     /// What depends only on its listing and the template's rules. Returns the preferences that it misses.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::hold::Hold;
 use super::host::{Host, Listing};
+use super::idle::IdleHosts;
 use super::score::Slot;
 use crate::base::NodeId;
 use crate::model::Usage;
@@ -18,6 +19,7 @@ pub(super) struct Hosts {
     /// Each host under the number of its last change, so that an index can catch up when it is next used.
     changes: BTreeMap<u64, Slot>,
     listings: u64,
+    idle: IdleHosts,
 }
 
 impl Hosts {
@@ -42,6 +44,10 @@ impl Hosts {
         self.listings
     }
 
+    pub fn idle(&self) -> &IdleHosts {
+        &self.idle
+    }
+
     pub fn changed_after(&self, seen: u64) -> impl Iterator<Item = (u64, Slot)> {
         self.changes.range(seen + 1..).map(|(change, slot)| (*change, *slot))
     }
@@ -62,6 +68,13 @@ impl Hosts {
         let (host, changed) = &mut self.hosts[slot as usize];
         edit(&mut host.usage);
         host.room = Arc::new(host.room_under(std::slice::from_ref(&host.usage)));
+        if let Some(size) = host.idle {
+            self.idle.remove(size);
+        }
+        host.idle = host.room.idle_size().filter(|_| host.listing.open);
+        if let Some(size) = host.idle {
+            self.idle.add(size);
+        }
         let next = self.changes.last_key_value().map_or(1, |(last, _)| last + 1);
         self.changes.remove(&std::mem::replace(changed, next));
         self.changes.insert(next, slot);

@@ -11,6 +11,7 @@ mod hold;
 mod hooks;
 mod host;
 mod hosts;
+mod idle;
 mod mix;
 mod outlook;
 mod pool;

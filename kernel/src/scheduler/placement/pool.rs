@@ -221,7 +221,11 @@ impl Pool {
                 // Nothing from here on scores better than this.
                 let bound = Score { standing, application: Reverse(0), cold: COLD, fit, fingerprint, slot };
                 let host = &rater.hosts[slot];
-                let score = Score { standing: rater.standing(ask, spread, host, unmet_preferences), ..bound };
+                let score = Score {
+                    standing: rater.standing(ask, spread, host, unmet_preferences),
+                    fit: rater.among_the_others(fit, need, host, &host.room),
+                    ..bound
+                };
                 least = least.min(score.standing.on_host);
                 rater.look(1);
                 let rated = ask.frees.is_some_and(|(node, ..)| node == host.id);

@@ -9,7 +9,7 @@ use super::host::Host;
 use super::hosts::Hosts;
 use super::mix::Mix;
 use super::outlook::Outlook;
-use super::room::{Need, Order};
+use super::room::{Fit, Need, Order, Room};
 use super::score::{COLD, Choice, Objection, Score, Slot};
 use super::spread::{Spread, Standing};
 use crate::base::NodeId;
@@ -57,10 +57,19 @@ impl Rater {
         let room = freed.as_ref().unwrap_or(&host.room);
         let fit = room.fit(need, &self.mix, &mut None).ok_or_else(|| Objection::Short(room.lack(need)))?.0;
         self.admits(ask, host)?;
+        let fit = self.among_the_others(fit, need, host, room);
         let cold = ask.cached.iter().position(|node| *node == host.id).map_or(COLD, |at| at.min(9) as u8);
         let application = Reverse(self.hooks.score(ask, host));
         let standing = self.standing(ask, spread, host, unmet);
         Ok(Score { standing, application, cold, fit, fingerprint: room.fingerprint, slot })
+    }
+
+    /// Adds what depends on the other hosts, which never makes a fit better.
+    pub fn among_the_others(&self, fit: Fit, need: &Need, host: &Host, room: &Room) -> Fit {
+        let has_gpu_work = need.asks_for_gpus() || !self.mix.is_empty();
+        let Some(size) = room.idle_size().filter(|_| has_gpu_work) else { return fit };
+        let cost = self.hosts.idle().cost_of_breaking(size, host.idle.is_some(), need.takes_of(size));
+        fit.with_more_loss(need.shape.order, cost)
     }
 
     /// What is particular to this request, on a host whose room fits it.

@@ -2,12 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use super::idle::Size;
 use super::mix::{Device, Mix};
 use crate::base::Name;
 use crate::model::{Facts, Gpu, GpuAsk, Resources, Shortfall, Strategy, Template, Usage};
 
 /// A loss is counted in these parts of a device. Finer differences are rounding errors.
 const LOSS_UNITS: f32 = 10_000.0;
+
+/// Work is small if it asks for less than one in so many of a host's cores.
+const SMALL_WORK: u64 = 16;
 
 /// The significant bits to which an idle host's cores and bytes are rounded.
 const CPU_BITS: u32 = 4;
@@ -97,6 +101,19 @@ impl Need {
         self.parts[device.kind as usize].filter(|parts| *parts <= device.free)
     }
 
+    pub fn asks_for_gpus(&self) -> bool {
+        self.shape.gpu.is_some()
+    }
+
+    /// The devices of a host of this size that it counts as taking. Small work without a GPU is in the way of nothing.
+    pub fn takes_of(&self, size: Size) -> u32 {
+        match &self.shape.gpu {
+            Some(ask) => ask.count,
+            None if self.shape.resources.cpu_millis >= size.cpu_millis / SMALL_WORK => 1,
+            None => size.devices,
+        }
+    }
+
     fn count(&self) -> usize {
         self.shape.gpu.as_ref().map_or(0, |ask| ask.count as usize)
     }
@@ -112,9 +129,18 @@ impl Fit {
         })
     }
 
+    pub fn with_more_loss(mut self, order: Order, devices: f32) -> Self {
+        *self.loss(order) += (devices * LOSS_UNITS) as i32;
+        self
+    }
+
+    fn loss(&mut self, order: Order) -> &mut i32 {
+        &mut self.0[if order == Order::Spread { 2 } else { 0 }]
+    }
+
     /// With the loss in hundredths of a device.
     pub fn coarse(mut self, order: Order) -> Self {
-        let loss = &mut self.0[if order == Order::Spread { 2 } else { 0 }];
+        let loss = self.loss(order);
         *loss = (*loss as f32 * 100.0 / LOSS_UNITS).round() as i32;
         self
     }
@@ -174,6 +200,12 @@ impl Room {
     pub fn devices(facts: &Facts, kinds: &[u32], usages: &[Usage]) -> impl Iterator<Item = Device> {
         let free = |gpu| usages.iter().map(|usage| usage.free_parts(gpu)).min().unwrap_or(0);
         facts.gpus.iter().zip(kinds).map(move |(gpu, kind)| Device { kind: *kind, free: free(gpu) })
+    }
+
+    /// If it is that of an idle host with several GPUs.
+    pub fn idle_size(&self) -> Option<Size> {
+        let devices = self.devices.len() as u32;
+        (self.instances == 0 && devices > 1).then_some(Size { devices, cpu_millis: self.cpu_millis })
     }
 
     pub fn picked(&self, picked: Picked) -> impl Iterator<Item = Device> {
