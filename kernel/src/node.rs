@@ -291,6 +291,11 @@ impl Kernel {
             } else if let Some(local) = self.io.poll_local() {
                 match local {
                     Local::ToHost(host, message) => self.deliver_to_host(host, self.io.me, message),
+                    Local::Desired(desired) => {
+                        if let Some(host) = self.hosts.get_mut(desired.host) {
+                            host.on_local_desired(&mut self.io, *desired);
+                        }
+                    }
                     Local::ToController(host, message) => self.deliver_to_controller(host, message),
                 }
             } else {

@@ -1,3 +1,4 @@
+use std::cmp::Ordering;
 use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
@@ -13,7 +14,7 @@ use super::{Error, ErrorCode, Name, clip};
 /// A node's public Ed25519 key.
 ///
 /// It is shown as the libp2p peer id (`12D3KooW...`), and parsed from that or from 64 hex digits.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Encode, Decode)]
 #[cbor(transparent)]
 pub struct NodeId(#[cbor(n(0), with = "minicbor::bytes")] [u8; 32]);
 
@@ -43,6 +44,22 @@ impl NodeId {
     /// The public key as 64 hex digits.
     pub fn to_hex(&self) -> String {
         hex::encode(self.0)
+    }
+}
+
+/// The order of the bytes. Nearly every map is keyed by these, and the first eight bytes settle it without a call to `memcmp`.
+impl Ord for NodeId {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        let start = |id: &Self| u64::from_be_bytes(*id.0.first_chunk().expect("a key is longer"));
+        start(self).cmp(&start(other)).then_with(|| self.0.cmp(&other.0))
+    }
+}
+
+impl PartialOrd for NodeId {
+    #[inline]
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 

@@ -8,7 +8,7 @@ use crate::features::workloads::Phase;
 use crate::io::Io;
 use crate::ledger::Ledger;
 use crate::model::{Fence, MoveAfter};
-use crate::wire::{Desired, ToHost};
+use crate::wire::Desired;
 
 /// Sends each host that lacks a change its desired set, or a delta to it.
 pub(super) fn deliver(io: &mut Io, ledger: &Ledger, fleet: &mut Fleet, identity: &Identity) {
@@ -52,7 +52,7 @@ pub(super) fn deliver(io: &mut Io, ledger: &Ledger, fleet: &mut Fleet, identity:
                 None => desired.forget.push(fence),
             }
         }
-        io.tell_host(host, ToHost::Desired(identity.sign(ledger.cluster.id, &desired)));
+        io.assign(identity, ledger.cluster.id, desired);
     }
 }
 

@@ -225,7 +225,15 @@ impl Host {
             ToHost::Chain(_) => {}
             ToHost::Standby if current.is_some() => self.uplink.end_session(),
             ToHost::Standby => {}
-            ToHost::Desired(signed) => self.on_desired(io, from, &signed),
+            ToHost::Desired(signed) => {
+                match self.enrolment.cluster().and_then(|cluster| signed.open(from, cluster)) {
+                    Some(desired) => self.on_desired(io, from, desired),
+                    None => io.refuse(
+                        from,
+                        "assignments with a bad signature, for another cluster, or of a newer Moorline",
+                    ),
+                }
+            }
             ToHost::Revoked(node) if node == self.id && self.failure.is_none() => {
                 self.failure = Some(revoked(node));
                 self.uplink.end_session();
@@ -323,16 +331,20 @@ impl Host {
         self.touched = true;
     }
 
-    fn on_desired(&mut self, io: &mut Io, from: NodeId, signed: &Signed<Desired>) {
-        let (Some(session), Some(cluster)) = (self.uplink.session_with(from), self.enrolment.cluster())
-        else {
+    /// From the controller in this very process.
+    pub fn on_local_desired(&mut self, io: &mut Io, desired: Desired) {
+        let from = io.me;
+        if !self.enrolment.obeys(io, from) {
+            return io.refuse(from, "not a controller of this host");
+        }
+        self.dialling.on_heard(from);
+        self.on_desired(io, from, desired);
+    }
+
+    /// `from` is known to have made it.
+    fn on_desired(&mut self, io: &mut Io, from: NodeId, mut desired: Desired) {
+        let Some(session) = self.uplink.session_with(from) else {
             return io.refuse(from, "assignments from a controller that does not lead");
-        };
-        let Some(mut desired) = signed.open(from, cluster) else {
-            return io.refuse(
-                from,
-                "assignments with a bad signature, for another cluster, or of a newer Moorline",
-            );
         };
         if desired.host != self.id || desired.session != session {
             return io.refuse(from, "assignments for another host or session");

@@ -8,12 +8,12 @@ use super::links::Links;
 use super::membership::VerifiedMembership;
 use crate::api::{Event, Reply};
 use crate::base::codec::Kind;
-use crate::base::{Entropy, Error, Instant, NodeId, Now, Site};
+use crate::base::{ClusterId, Entropy, Error, Identity, Instant, NodeId, Now, Site};
 use crate::format::numbered;
 use crate::model::{Caller, Templates};
 use crate::port::{CallId, Effect};
 use crate::protocol::Protocol;
-use crate::wire::{Message, ToController, ToHost};
+use crate::wire::{Desired, Message, ToController, ToHost};
 
 /// For local messages, of which thousands of Seeds send a burst as they start.
 const KEPT_ROOM: usize = 256;
@@ -48,6 +48,8 @@ pub(crate) struct Io {
 /// Each names the local host that it is for, or from.
 pub(crate) enum Local {
     ToHost(NodeId, ToHost),
+    /// It never leaves the process, so it needs no signature.
+    Desired(Box<Desired>),
     ToController(NodeId, ToController),
 }
 
@@ -128,6 +130,14 @@ impl Io {
             self.send(owner, &Message::ToSeed(host, message));
         } else {
             self.send(host, &Message::ToHost(message));
+        }
+    }
+
+    pub fn assign(&mut self, signer: &Identity, cluster: ClusterId, desired: Desired) {
+        if self.is_local(desired.host) {
+            self.local.push_back(Local::Desired(Box::new(desired)));
+        } else {
+            self.tell_host(desired.host, ToHost::Desired(signer.sign(cluster, &desired)));
         }
     }
 
