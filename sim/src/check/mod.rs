@@ -51,6 +51,7 @@ use crate::features::upgrades::check::check_level;
 use crate::features::upgrades::check::check_version;
 use crate::features::volumes::check::{VolumesModel, check_cutover, check_volume_assignment};
 use crate::features::workloads::gates::Gates;
+use crate::features::workloads::hand_over;
 use crate::features::workloads::rollout::Rollouts;
 use crate::machine::volumes::Deed;
 use crate::model::Model;
@@ -341,6 +342,7 @@ impl Checkers {
             Effect::Net(NetCommand::Send { conn, bytes }) => {
                 if let Some(peer) = scene.network.peer_of(*conn) {
                     check_version(scene, findings, node, peer, bytes);
+                    hand_over::check_message(scene, model, findings, node, peer, bytes);
                 }
             }
             Effect::Net(NetCommand::PeerPolicy { peer, policy }) => {

@@ -19,7 +19,8 @@ pub(crate) type Unrest = (&'static str, String);
 
 #[derive(Default)]
 pub(crate) struct Rest {
-    leaderships: BTreeSet<u64>,
+    /// The first that began, and whether another has since.
+    leadership: Option<(u64, bool)>,
     /// What the leader's events last said.
     told_health: BTreeMap<NodeId, Health>,
     told_ready: BTreeMap<Fence, bool>,
@@ -37,7 +38,8 @@ struct Watch {
 
 impl Rest {
     pub fn note_leadership(&mut self, leadership: u64) {
-        self.leaderships.insert(leadership);
+        let (first, has_changed) = self.leadership.get_or_insert((leadership, false));
+        *has_changed |= *first != leadership;
     }
 
     /// The operator has asked for a rotation, or a controller has left with the key.
@@ -76,7 +78,7 @@ impl Rest {
         instances: &[InstanceInfo],
     ) -> Result<(), Unrest> {
         for node in nodes.iter().filter(|node| node.health == Health::Healthy) {
-            let mut holders = scene.machines.iter().filter(|machine| machine.id() == node.id).peekable();
+            let mut holders = scene.holders_of(node.id).peekable();
             let is_down = holders.peek().is_some() && holders.all(|machine| !machine.is_up());
             if is_down || model.trust.is_revoked(node.id) {
                 return Err(("health-is-true", format!("{} is shown as healthy", node.name)));
@@ -89,7 +91,7 @@ impl Rest {
             return Err(("data-keys-rotate", format!("generation {spent} of the data key is still in use")));
         }
         // Events are lost with a leader.
-        if self.leaderships.len() > 1 {
+        if matches!(self.leadership, Some((_, true))) {
             return Ok(());
         }
         let is_misreported =

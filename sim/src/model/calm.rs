@@ -76,6 +76,10 @@ impl Calm {
         scene.network.is_perfect() && scene.log.is_reliable() && self.is_past(self.network_troubled_at, at)
     }
 
+    pub fn is_leader_calm(&self, at: Duration) -> bool {
+        self.is_past(self.leader_troubled_at, at)
+    }
+
     pub fn is_calm(&self, scene: &Scene, node: Node, at: Duration) -> bool {
         let machine = &scene.machines[node];
         machine.is_awake()
@@ -87,7 +91,7 @@ impl Calm {
 
     pub fn is_all_calm(&self, scene: &Scene) -> bool {
         self.is_network_calm(scene, scene.now)
-            && self.is_past(self.leader_troubled_at, scene.now)
+            && self.is_leader_calm(scene.now)
             && (0..scene.machines.len()).all(|node| {
                 if scene.is_spare(node) {
                     scene.twin().is_none()

@@ -135,8 +135,9 @@ impl Membership {
         const WAIT: Duration = Duration::from_secs(15);
         let rest = || self.current.keys().filter(|other| **other != node);
         let is_long_dead = |key: &&NodeId| {
-            let mut holders = scene.machines.iter().filter(|machine| machine.id() == **key);
-            holders.all(|machine| !machine.is_up() && calm.troubled_at(machine.node()) + WAIT < made_at)
+            scene
+                .holders_of(**key)
+                .all(|machine| !machine.is_up() && calm.troubled_at(machine.node()) + WAIT < made_at)
         };
         let dead = rest().filter(is_long_dead).count();
         if dead > 0 && dead * 2 >= rest().count() {

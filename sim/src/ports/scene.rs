@@ -38,6 +38,11 @@ impl<'a> Scene<'a> {
         self.machines[self.node(name)].id()
     }
 
+    /// The machines with this key. A Seed has none, and a copied disk makes a second.
+    pub fn holders_of(&self, key: NodeId) -> impl Iterator<Item = &'a Machine> {
+        self.machines.iter().filter(move |machine| machine.id() == key)
+    }
+
     pub fn next_entry(&self) -> Version {
         Version { epoch: self.log.epoch(), index: self.log_len + 1 }
     }

@@ -196,6 +196,14 @@ impl World {
         if !restless && self.checkers.model.placements.changed_at() > looked_at {
             return Err(("placement-settles", "replicas keep moving".into()));
         }
+        if let Some(node) =
+            self.log.voters().find(|node| !broken.contains(node) && self.log.is_overgrown(*node))
+        {
+            return Err((
+                "state-is-bounded",
+                format!("the log of {} is not compacted", self.machines[node].name()),
+            ));
+        }
         self.read_from_every_controller(broken)
     }
 

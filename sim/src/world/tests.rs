@@ -28,6 +28,8 @@ use super::World;
 use crate::base::event::Event;
 use crate::base::{Node, address};
 use crate::features::admission::check::locked_out;
+use crate::features::placement::restarts::Restarts;
+use crate::features::workloads::hand_over::check_handed_over;
 use crate::operator::Pending;
 use crate::{Scenario, Setup};
 
@@ -551,5 +553,36 @@ fn changes_take_effect() {
         template.resources.cpu_millis = 0;
         world.place(2, 0, H0);
         world.launch(H0, unleased, 2);
+    });
+}
+
+#[test]
+fn hand_overs_wait() {
+    fires("hand-overs-wait", "still runs", |world| {
+        world.say("apply name=db replicas=2");
+        world.wait(60);
+        world.check(|checkers, scene, findings| check_handed_over(scene, &checkers.model, findings, H1));
+    });
+}
+
+#[test]
+fn restarts_back_off() {
+    fires("restarts-back-off", "started again", |world| {
+        let mut restarts = Restarts::default();
+        for _ in 0..2 {
+            world.check(|_, scene, findings| restarts.check_start(scene, findings, H0, Fence::new(1)));
+        }
+    });
+}
+
+#[test]
+fn removals_keep_a_quorum() {
+    fires("removals-keep-a-quorum", "1 of the other 1", |world| {
+        world.say("crash node=c0 aim=now");
+        world.wait(20);
+        world.check(|checkers, scene, findings| {
+            let model = &checkers.model;
+            model.members.check_removal(scene, &model.calm, findings, scene.machines[H0].id(), scene.now)
+        });
     });
 }

@@ -124,6 +124,8 @@ impl Admission {
             Some("the invitations are not as they were made, used and revoked".into())
         } else if (settings.policy, settings.secret.is_some()) != (self.policy, self.secret.is_some()) {
             Some("the join policy or secret is not as it was set".into())
+        } else if *ledger.admissions.federations() != self.imported {
+            Some("the imported clusters are not as the operator left them".into())
         } else if ledger.is_founded() && current != Some(&u64::MAX) {
             Some("it signs with a key that was rotated out".into())
         } else {

@@ -61,6 +61,9 @@ struct Running {
     /// The last entry that its kernel has, and its proposals since.
     applied: u64,
     in_flight: usize,
+    /// The last entry that its store has been said to have, and how many entries gather before a compaction.
+    stored: u64,
+    compact_every: u64,
     /// Until then, its kernel hears nothing of leaders or entries. They wait here.
     unaware_until: Duration,
     withheld: Vec<LogEvent>,
@@ -130,6 +133,13 @@ impl Log {
         let latest = counted().filter_map(|copy| copy.running.as_ref()?.replica.voters());
         let mut changes = latest.filter(|(index, _)| *index >= self.history.members_index());
         is_majority(&self.members().voters) && changes.all(|(_, sets)| sets.iter().all(is_majority))
+    }
+
+    /// Whether the node's log has an entry that it should long have dropped, since its store includes it.
+    pub fn is_overgrown(&self, node: Node) -> bool {
+        let Some(LogCopy { disk, running: Some(running), .. }) = self.copies.get(&node) else { return false };
+        let old = running.stored.checked_sub(3 * running.compact_every);
+        old.is_some_and(|index| disk.durable.entry(index).is_some())
     }
 
     pub fn confirmed_from(&self) -> Duration {
@@ -224,6 +234,7 @@ impl Log {
             running: None,
         });
         let head = copy.disk.durable.head().expect("it wrote that itself");
+        let compact_every = settings.compact_every;
         let Some(replica) = Replica::open(now, settings, head) else {
             return violate("its log does not continue from its store");
         };
@@ -235,6 +246,8 @@ impl Log {
             follows: false,
             applied: start.applied.index,
             in_flight: 0,
+            stored: 0,
+            compact_every,
             unaware_until: Duration::ZERO,
             withheld: Vec::new(),
             clear_at: Duration::ZERO,
@@ -308,6 +321,7 @@ impl Log {
             LogCommand::Compact { index } => {
                 if let Some(running) = self.running(node) {
                     running.applied = running.applied.max(*index);
+                    running.stored = *index;
                 }
             }
             LogCommand::SetMembers { .. } | LogCommand::HandOver | LogCommand::Receive { .. } => {}
