@@ -1,23 +1,8 @@
-//! The job that has to succeed before a new revision starts.
+//! Making the job that has to succeed before a new revision starts.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use minicbor::{Decode, Encode};
-
-use super::{JobKind, Order, Payload, RuntimeKind, Spec, Submission};
-
-/// All else that the job has is the new revision's: its code, variables, secrets, targets and confinement.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
-pub struct Before {
-    /// The type of job. Without one, `command` is run.
-    #[n(0)]
-    pub handler: Option<RuntimeKind>,
-    #[n(1)]
-    pub command: Vec<String>,
-    #[n(2)]
-    pub timeout: Option<Duration>,
-}
+use super::{Before, JobKind, Order, Payload, RuntimeKind, Spec, Submission};
 
 impl Before {
     /// The job for the workload as it is declared. It is tried once, since few migrations are safe to repeat.

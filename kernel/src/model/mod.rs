@@ -38,6 +38,7 @@ mod runtime_kind;
 mod schedule;
 mod secret;
 mod session;
+mod signal;
 mod state;
 mod submittable;
 mod template;
@@ -53,7 +54,6 @@ mod workload;
 
 pub use app_version::AppVersion;
 pub use barred::Barred;
-pub use before::Before;
 pub use blob::{Blob, Payload};
 pub use call::{CallKey, Caller};
 pub use cause::Cause;
@@ -82,7 +82,7 @@ pub use package::{Cached, CodePolicy, PackageHead, PackageManifest, PackageRef, 
 pub use peer_list::{PeerEntry, PeerList, Selector};
 pub use placeholder::Placeholder;
 pub use placement::{Placement, Priority, Strategy, Unsuited};
-pub use process::{Backends, ConfigFile, Consumption, Limits, ProcessSettings, Signal};
+pub use process::{Backends, ConfigFile, Consumption, Limits, ProcessSettings};
 pub(crate) use resources::SLOT;
 pub use resources::{Resources, Shortfall};
 pub use row::Row;
@@ -91,6 +91,7 @@ pub(crate) use schedule::Calendar;
 pub use schedule::{CatchUp, Overlap, ScheduleSpec, When};
 pub use secret::{SealedSecrets, SecretName, SecretUse, Secrets};
 pub use session::Session;
+pub use signal::Signal;
 pub use state::{
     Bytes, EntryName, EntryPath, Found, Full, KeyWrite, StateBatch, Wanted, Written, check_key, shard_of,
 };
@@ -103,4 +104,4 @@ pub use usage::{Reservation, Usage};
 pub use vitals::Vitals;
 pub use volume::{Feed, Holdings, Part, SnapshotId, Taken, VolumeAssignment, VolumeProgress, VolumeReceipt};
 pub use volume_id::VolumeId;
-pub use workload::{ApplyTerms, MoveAfter, Replicas, Revision, Spec, Timing, Update};
+pub use workload::{ApplyTerms, Before, MoveAfter, Replicas, Revision, Spec, Timing, Update};

@@ -38,8 +38,6 @@ pub struct OperatorToken {
 }
 
 impl OperatorToken {
-    pub(super) const PREFIX: &str = "operator-moorline1";
-
     pub fn new(key: &Identity, controllers: Contacts) -> Self {
         Self { secret: key.secret(), controllers }
     }
@@ -50,7 +48,7 @@ impl OperatorToken {
 
     /// The word to paste. There is no `Display`, so that it cannot reach a log by accident.
     pub fn to_text(&self) -> String {
-        token::to_word(Self::PREFIX, self)
+        token::to_word(token::OPERATOR_PREFIX, self)
     }
 }
 
@@ -63,7 +61,7 @@ impl FromStr for OperatorToken {
         let another_kind = || {
             ErrorCode::Invalid.with("that is no operator's token; `moorline invite --operator` prints one")
         };
-        token::from_body(word.strip_prefix(Self::PREFIX).ok_or_else(another_kind)?)
+        token::from_body(word.strip_prefix(token::OPERATOR_PREFIX).ok_or_else(another_kind)?)
     }
 }
 

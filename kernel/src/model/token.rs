@@ -11,12 +11,13 @@ use minicbor::{Decode, Encode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{OperatorToken, Tier};
+use super::Tier;
 use crate::base::codec::{self, DecodeError, Kind};
 use crate::base::{Addr, ClusterId, Error, ErrorCode, Identity, Name, NodeId, Signable, Signed};
 use crate::limits;
 
 const PREFIX: &str = "moorline1";
+pub(super) const OPERATOR_PREFIX: &str = "operator-moorline1";
 /// Goes before the token of a controller-to-be, which has to listen from its first start. It grants nothing.
 const SEAT: &str = "controller-";
 const CHECKSUM: usize = 5;
@@ -204,7 +205,7 @@ impl FromStr for Token {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let text = tidy(text)?;
-        if text.starts_with(OperatorToken::PREFIX) {
+        if text.starts_with(OPERATOR_PREFIX) {
             return Err(invalid(
                 "it is an operator's, for `moorline login`; `moorline invite` prints one for a host",
             ));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
-use super::{AppVersion, Before, Priority, RuntimeKind, Template};
+use super::{AppVersion, Priority, RuntimeKind, Template};
 use crate::base::{Error, ErrorCode, Name, units};
 use crate::format::{Level, numbered};
 use crate::limits;
@@ -99,6 +99,18 @@ pub struct ApplyTerms {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[n(3)]
     pub prune: Option<bool>,
+}
+
+/// The job before an update. All else that it has is the new revision's: its code, variables, secrets, targets and confinement.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Before {
+    /// The type of job. Without one, `command` is run.
+    #[n(0)]
+    pub handler: Option<RuntimeKind>,
+    #[n(1)]
+    pub command: Vec<String>,
+    #[n(2)]
+    pub timeout: Option<Duration>,
 }
 
 /// What a workload must be at for an apply to go through.

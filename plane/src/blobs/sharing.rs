@@ -8,8 +8,9 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use moorline_kernel::access::StreamRequest;
-use moorline_kernel::api::{BlobRequest, Reply, Request};
+use moorline_kernel::api::{BlobRequest, Reply};
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
 use moorline_kernel::limits;
 use moorline_kernel::model::{Blob, Cached, Fence};
@@ -20,7 +21,6 @@ use tokio::time::{Instant, timeout};
 use super::chunks::{CHUNK, SILENCE};
 use super::pieces::Pieces;
 use super::swarm;
-use crate::client::Plane;
 use crate::mesh::Mesh;
 use crate::sys::blocking;
 use crate::sys::blocking_pool::off_the_runtime;
@@ -31,11 +31,13 @@ const KEPT: usize = 64;
 /// How long the leader has to name other hosts, before the controllers are asked for the blob itself.
 const INTRODUCTION: Duration = Duration::from_secs(5);
 
+/// Asks the leader, in this host's name.
+type AskLeader = Box<dyn Fn(BlobRequest) -> BoxFuture<'static, Result<Reply, Error>> + Send + Sync>;
+
 pub(crate) struct Sharing {
     me: NodeId,
     mesh: Mesh,
-    /// It speaks for this host.
-    plane: Plane,
+    ask_leader: AskLeader,
     shared: Mutex<BTreeMap<Cached, Shared>>,
 }
 
@@ -49,8 +51,8 @@ struct Shared {
 struct Unfinished<'a>(&'a Sharing, Cached);
 
 impl Sharing {
-    pub fn new(me: NodeId, mesh: Mesh, plane: &Plane) -> Arc<Self> {
-        Arc::new(Self { me, mesh, plane: plane.for_machine(me), shared: Mutex::default() })
+    pub fn new(me: NodeId, mesh: Mesh, ask_leader: AskLeader) -> Arc<Self> {
+        Arc::new(Self { me, mesh, ask_leader, shared: Mutex::default() })
     }
 
     /// Completes the file at `part`, which is to become `cached`, for the instance or the claim with this fence.
@@ -80,7 +82,7 @@ impl Sharing {
     }
 
     async fn sharers(&self, blob: Blob, fence: Fence) -> Vec<Source> {
-        let asked = self.plane.call(Request::Blob(BlobRequest::Sharers { host: self.me, blob, fence }));
+        let asked = (self.ask_leader)(BlobRequest::Sharers { host: self.me, blob, fence });
         let Ok(Ok(Reply::Sharers(all))) = timeout(INTRODUCTION, asked).await else { return Vec::new() };
         all.into_iter().map(|(node, addrs)| Source { node, addrs, fence: Some(fence) }).collect()
     }
@@ -126,10 +128,7 @@ impl Sharing {
         let found =
             self.shared.lock().values().map(|one| &one.pieces).find(|pieces| pieces.blob == blob).cloned();
         let pieces = found.ok_or_else(refusal)?;
-        self.plane
-            .call(Request::Blob(BlobRequest::MayShare { peer, blob, fence }))
-            .await
-            .map_err(|_| refusal())?;
+        (self.ask_leader)(BlobRequest::MayShare { peer, blob, fence }).await.map_err(|_| refusal())?;
         if pieces.is_begun().await { Ok(pieces) } else { Err(ErrorCode::Busy.with("it has no piece yet")) }
     }
 }

@@ -4,53 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use moorline_kernel::api::{ImageInfo, ImageRequest, Request};
-use moorline_kernel::base::{Digest, Error, ErrorCode, Name};
+use moorline_kernel::base::{Error, ErrorCode, Name};
 use moorline_kernel::model::{Image, Target, Template};
-use serde::{Deserialize, Serialize};
 
 use super::content::{Upload, Uploads};
 use super::protocol::{Ask, LONGEST, receive};
-use super::workload::container::{ImageSource, Origin, RegistrySettings, names_an_archive};
+use super::pull_order::{PullNews, PullOrder, PullProgress, PullWatcher, Pulled, RegistrySettings};
+use super::workload::image_source::{ImageSource, Origin, names_an_archive};
 use super::{Plane, ask, pull};
 use crate::Workload;
 use crate::sys::stopped;
-
-/// How far the pull of an image has come.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct PullProgress {
-    /// As it was written.
-    pub image: String,
-    /// The bytes that have arrived.
-    pub bytes: u64,
-    /// The bytes of all the layers that the cluster lacks.
-    pub total: u64,
-}
-
-pub(super) struct PullWatcher(Box<dyn Fn(&PullProgress) + Send + Sync>);
-
-/// What a controller is asked to pull.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct PullOrder {
-    pub name: String,
-    pub digest: Option<Digest>,
-    pub registry: RegistrySettings,
-    /// Absent for a job.
-    pub workload: Option<Name>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) enum PullNews {
-    Progress(PullProgress),
-    Done(Pulled),
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Pulled {
-    pub image: Image,
-    /// A quorum of controllers has its layers already.
-    pub is_stored: bool,
-}
 
 /// The images of one call, each pinned once however often it is named.
 pub(super) struct Pins<'a> {
@@ -212,11 +175,5 @@ impl<'a> Pins<'a> {
             None if ports.is_empty() => Err(refuse("that has no port; give it one, as in ports.http = 80")),
             None => Err(refuse("that has several ports; write WORKLOAD:PORT")),
         }
-    }
-}
-
-impl std::fmt::Debug for PullWatcher {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("PullWatcher")
     }
 }

@@ -42,7 +42,7 @@ pub(crate) struct Local {
     waits: Semaphore,
     others: Semaphore,
     #[cfg_attr(not(feature = "images"), expect(dead_code))]
-    pub(super) recent_layers: super::pull::RecentLayers,
+    pub(super) recent_layers: super::pull_order::RecentLayers,
 }
 
 impl Local {

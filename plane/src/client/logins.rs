@@ -14,9 +14,9 @@ use moorline_kernel::api::{OperatorInfo, OperatorRequest};
 use moorline_kernel::base::{Error, ErrorCode, Identity, Name, NodeId};
 use moorline_kernel::model::OperatorToken;
 use serde::Serialize;
-use zeroize::Zeroizing;
 
 use super::Plane;
+use super::login_file::{read, read_text, write};
 use crate::sys::disk::replace_file;
 use crate::sys::{blocking, io_error, os, random, state_files};
 
@@ -208,31 +208,4 @@ fn prepare(file: &Path, pending: &Path, token: &OperatorToken) -> Result<Operato
     os::private_dir(folder).map_err(io_error(folder.display()))?;
     let own = OperatorToken::new(&key, token.controllers.clone());
     write(pending, &own).map(|()| own)
-}
-
-/// Notes where the controllers are, unless the file has that already, or has been given another key meanwhile.
-pub(super) fn refresh(file: &Path, token: &OperatorToken) -> Result<(), Error> {
-    match read(file)? {
-        Some(old) if old.key().id() == token.key().id() && old != *token => write(file, token),
-        _ => Ok(()),
-    }
-}
-
-fn write(file: &Path, token: &OperatorToken) -> Result<(), Error> {
-    // Several commands may do this at once, so each has a draft of its own.
-    let draft = file.with_file_name(format!(".{}", hex::encode(&random()?[..8])));
-    replace_file(&draft, |draft| fs::write(draft, Zeroizing::new(token.to_text() + "\n")))?;
-    fs::rename(draft, file).map_err(io_error(file.display()))
-}
-
-fn read(file: &Path) -> Result<Option<OperatorToken>, Error> {
-    let damaged = |error| ErrorCode::Damaged.with(format!("{}: {error}", file.display()));
-    read_text(file)?.map(|text| text.parse().map_err(damaged)).transpose()
-}
-
-fn read_text(file: &Path) -> Result<Option<Zeroizing<String>>, Error> {
-    match fs::read_to_string(file) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        read => read.map(|text| Some(text.into())).map_err(io_error(file.display())),
-    }
 }

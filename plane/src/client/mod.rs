@@ -11,12 +11,13 @@ mod dialer;
 mod diff;
 mod events;
 pub(crate) mod exec;
-pub(crate) mod images;
+mod images;
 pub(crate) mod job;
 mod job_logs;
 mod jobs;
 pub(crate) mod json;
 mod local;
+mod login_file;
 mod logins;
 mod logs;
 mod metrics;
@@ -31,6 +32,7 @@ mod progress;
 pub(crate) mod protocol;
 #[cfg_attr(not(feature = "images"), path = "no_pull.rs")]
 mod pull;
+pub(crate) mod pull_order;
 mod pulled;
 mod retirement;
 pub(crate) mod schedule;
@@ -62,7 +64,6 @@ pub use self::exec::{Exec, ExecEvent, ExecInput, ExecOutput};
 pub use self::logins::{Login, Logins};
 pub use self::operators::{InviteOperator, OperatorInvitation};
 
-pub use self::images::PullProgress;
 pub use self::job_logs::{JobLogChunk, JobLogs};
 pub use self::jobs::{JobHandle, Jobs, Queue};
 pub(crate) use self::local::Local;
@@ -71,6 +72,7 @@ pub use self::peers::ApplyPeers;
 pub use self::placement::Rebalance;
 pub use self::progress::Progress;
 use self::protocol::Password;
+pub use self::pull_order::PullProgress;
 pub use self::retirement::Retire;
 pub use self::secrets::Secret;
 pub use self::workloads::{ApplyAll, Deployment};
@@ -121,7 +123,7 @@ pub struct Plane {
     operator: Option<NodeId>,
     /// Its calls wait for a member to find its cluster.
     patient: bool,
-    pull_watcher: Option<Arc<images::PullWatcher>>,
+    pull_watcher: Option<Arc<pull_order::PullWatcher>>,
 }
 
 #[derive(Clone, Debug)]

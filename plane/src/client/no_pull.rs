@@ -7,9 +7,7 @@ use moorline_kernel::model::Image;
 
 use super::Plane;
 use super::content::Uploads;
-use super::images::{PullOrder, PullProgress, Pulled};
-
-pub(super) type RecentLayers = ();
+use super::pull_order::{PullOrder, PullProgress, Pulled};
 
 fn refusal() -> Error {
     ErrorCode::Incompatible

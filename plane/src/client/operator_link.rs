@@ -12,7 +12,7 @@ use moorline_kernel::model::{Contacts, OperatorToken};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::logins;
+use super::login_file;
 use crate::kernel_io;
 use crate::mesh::{self, Carrier, Pipe};
 use crate::network::{Discovery, Network};
@@ -73,7 +73,7 @@ impl OperatorLink {
             token.clone()
         };
         if let Some(file) = self.file.clone()
-            && let Err(error) = blocking(move || logins::refresh(&file, &changed)).await
+            && let Err(error) = blocking(move || login_file::refresh(&file, &changed)).await
         {
             tracing::warn!(%error, "cannot note where the controllers are now");
         }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use zeroize::Zeroizing;
 
-use super::images::PullOrder;
+use super::pull_order::PullOrder;
 use crate::actors::Message;
 use crate::mesh::Pipe;
 

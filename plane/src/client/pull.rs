@@ -17,8 +17,8 @@ use moorline_kernel::model::{Image, Layer, Variant};
 use parking_lot::Mutex;
 
 use super::content::{Upload, Uploads};
-use super::images::{PullOrder, PullProgress, Pulled};
 use super::local::Local;
+use super::pull_order::{PullOrder, PullProgress, Pulled};
 use super::{Link, Pauses, Plane, ask};
 use crate::sys::blocking_pool::BlockingPool;
 use crate::sys::io_error;
@@ -26,9 +26,6 @@ use crate::sys::io_error;
 const TELL_EVERY: Duration = Duration::from_millis(250);
 /// Layers that are remembered until a template names them.
 const RECENT: usize = 1024;
-
-/// A lock for each layer that this controller has pulled or is pulling, so that calls which overlap share one pull.
-pub(super) type RecentLayers = Mutex<BTreeMap<Digest, Arc<tokio::sync::Mutex<Option<Layer>>>>>;
 
 struct Pull<'a> {
     plane: &'a Plane,

@@ -10,8 +10,8 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use zeroize::Zeroizing;
 
-use crate::client::images::{PullNews, PullOrder};
 use crate::client::protocol::{Ask, Connection, LONGEST, Password, send};
+use crate::client::pull_order::{PullNews, PullOrder};
 use crate::mesh::{Pipe, Stream, Wire};
 use crate::sys::os;
 use crate::{Events, Plane};

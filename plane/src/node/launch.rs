@@ -131,7 +131,15 @@ impl NodeBuilder {
         let addrs = uplinks.listening.iter().filter_map(|multiaddr| multiaddr.parse().ok()).collect();
         kernel.handle(clock(), Input::Net(NetEvent::Listening(addrs)));
 
-        let sharing = Sharing::new(id, mesh.clone(), &plane);
+        let as_host = plane.for_machine(id);
+        let sharing = Sharing::new(
+            id,
+            mesh.clone(),
+            Box::new(move |request| {
+                let as_host = as_host.clone();
+                Box::pin(async move { as_host.call(Request::Blob(request)).await })
+            }),
+        );
         if let Some(disk) = &disk {
             let artifact_dirs = disk.artifact_dirs.clone();
             let open_output = Arc::new(move |fence| artifact_dirs.open_output(fence));

@@ -19,14 +19,13 @@ use moorline_kernel::port::Source;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedMutexGuard, mpsc};
 
-use super::ArtifactDirs;
+use super::artifact_dirs::{ArtifactDirs, ROOT};
 use crate::blobs::{Sharing, TempPath};
 use crate::package;
 use crate::sys::absent_is_fine;
 use crate::sys::blocking_pool::BlockingPool;
 use crate::sys::os::private_dir;
 
-const ROOT: &str = "root";
 const IDS: &str = "ids";
 
 /// What unpacks a layer, on a host that runs containers.
@@ -54,15 +53,6 @@ pub(super) struct Cache {
     /// the node started.
     turns: Mutex<BTreeMap<Cached, Arc<tokio::sync::Mutex<bool>>>>,
     unpacks: BlockingPool,
-}
-
-impl ArtifactDirs {
-    /// The roots of an image's layers, from the top down.
-    pub fn layers(&self, variant: &Variant) -> Vec<PathBuf> {
-        let mut roots = Vec::from_iter(variant.cached().map(|cached| self.package(cached).join(ROOT)));
-        roots.reverse();
-        roots
-    }
 }
 
 impl Cache {

@@ -3,6 +3,7 @@
 #[cfg(not(unix))]
 mod absent;
 mod actor;
+mod artifact_dirs;
 mod artifacts;
 mod cache;
 mod checks;
@@ -32,7 +33,8 @@ pub use self::absent::{Keeper, Processes};
 pub(crate) use self::absent::{VolumeDirs, Volumes};
 pub(crate) use self::actor::Actors;
 pub use self::actor::{Actor, ActorContext};
-pub(crate) use self::artifacts::{ArtifactDirs, Artifacts};
+pub(crate) use self::artifact_dirs::ArtifactDirs;
+pub(crate) use self::artifacts::Artifacts;
 pub(crate) use self::cache::Unpacker;
 #[cfg(unix)]
 pub use self::process::Processes;

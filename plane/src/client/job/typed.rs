@@ -7,6 +7,7 @@ use std::fmt;
 
 use super::{Decode, Job};
 use crate::client::json;
+use crate::client::workload::BeforeUpdate;
 
 /// The name of a kind of job, with the types of its input and its result. Hosts give it a
 /// [handler](crate::NodeBuilder::handler), and anyone with a [`Plane`](crate::Plane) submits it.
@@ -64,6 +65,13 @@ impl<I, O> JobType<I, O> {
 
     pub(crate) fn codecs(self) -> (Codec<I>, Codec<O>) {
         (self.input, self.output)
+    }
+}
+
+impl BeforeUpdate {
+    /// For a task, or for actors: a job of this type.
+    pub fn job<O>(job_type: JobType<(), O>) -> Self {
+        Self::of_type(&job_type.full_name())
     }
 }
 

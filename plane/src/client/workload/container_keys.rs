@@ -4,8 +4,9 @@ use moorline_kernel::model::{Container, Isolation};
 use serde_json::{Value as Json, json};
 
 use super::Workload;
-use super::container::{Origin, RegistrySettings, needs_an_image};
-use super::process_keys::settings;
+use super::container::needs_an_image;
+use super::image_source::Origin;
+use crate::client::pull_order::RegistrySettings;
 use crate::files::item::Value;
 use crate::files::key::{Key, read_table, write_table};
 use crate::files::reader::{Field, Reader, set};
@@ -85,7 +86,8 @@ pub(super) fn set_level(
     level: Option<Isolation>,
     reader: &mut Reader,
 ) {
-    let before = std::mem::replace(&mut settings(workload).confinement.isolation, level);
+    let before =
+        std::mem::replace(&mut workload.spec.template_mut().process_mut().confinement.isolation, level);
     if before.zip(level).is_some_and(|(before, now)| before != now) {
         reader.problem(
             field.item.line,

@@ -1,6 +1,7 @@
-pub(super) mod container;
+mod container;
 mod container_keys;
 pub(super) mod file;
+pub(super) mod image_source;
 pub(crate) mod keys;
 mod normal_form;
 mod placement;
@@ -15,9 +16,9 @@ use std::time::Duration;
 use moorline_kernel::base::{Error, ErrorCode, Name};
 use moorline_kernel::model::{self, Probe, Replicas, RestartPolicy, Revision, RuntimeKind, Spec, Template};
 
-use self::container::ImageSource;
 pub use self::container::Network;
 pub use self::file::{read_workload_dir, read_workloads};
+use self::image_source::ImageSource;
 pub use self::process::ConfigFile;
 pub use self::update::{BeforeUpdate, Update};
 use crate::client::actors::ActorType;

@@ -7,7 +7,6 @@ use moorline_kernel::model::{self, Before, RuntimeKind, Spec};
 use serde_json::{Value as Json, json};
 
 use super::values::{command, versioned};
-use crate::client::job::JobType;
 use crate::files::item::Value;
 use crate::files::key::{Key, describe, read_table, write_table};
 use crate::files::reader::{Field, Reader, set};
@@ -67,16 +66,9 @@ impl BeforeUpdate {
         )
     }
 
-    /// For a task, or for actors: a job of this type.
-    pub fn job<O>(job_type: JobType<(), O>) -> Self {
+    pub(crate) fn of_type(name: &str) -> Self {
         let mut mistakes = Mistakes::default();
-        Self(
-            Before {
-                handler: mistakes.note(RuntimeKind::handler(&job_type.full_name())),
-                ..Before::default()
-            },
-            mistakes,
-        )
+        Self(Before { handler: mistakes.note(RuntimeKind::handler(name)), ..Before::default() }, mistakes)
     }
 
     /// How long it may run; by default, without limit.

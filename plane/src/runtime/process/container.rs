@@ -23,7 +23,7 @@ use super::given::{self, Given};
 use super::image_files::{self, Devices};
 use super::keeper::launch_spec::{Bind, BindKind, Container, Ids, LaunchSpec, Published, Walls};
 use super::layout::Layout;
-use super::{recipe, strays};
+use super::{environment, strays};
 use crate::runtime::launch::{Prepared, Values, volume_path};
 
 const RESOLVER_FILES: [&str; 2] = ["etc/hosts", "etc/resolv.conf"];
@@ -66,7 +66,7 @@ impl<'a> Contained<'a> {
     pub fn give(self, layout: &Layout) -> io::Result<()> {
         let fence = self.launch.run.fence;
         let given = Given(layout.given(fence));
-        for (variable, value) in recipe::secrets(self.launch, true).iter() {
+        for (variable, value) in environment::secrets(self.launch, true).iter() {
             given.put(&given::secret(variable), value)?;
         }
         let texts = match self.launch.isolation {
@@ -100,7 +100,7 @@ impl<'a> Contained<'a> {
 
         let program = &mut spec.program;
         let ours = std::mem::take(&mut program.env);
-        program.env.extend([("PATH".into(), recipe::PATH.into()), ("HOME".into(), home.into())]);
+        program.env.extend([("PATH".into(), environment::PATH.into()), ("HOME".into(), home.into())]);
         let theirs =
             variant.config.env.iter().chain(&devices.env).filter_map(|variable| variable.split_once('='));
         program.env.extend(theirs.map(|(key, value)| (key.to_owned(), value.into())));

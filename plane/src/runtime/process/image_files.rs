@@ -1,4 +1,4 @@
-//! All that running a container needs of the `images` feature. Without that, no host says that it runs any.
+//! What a host reads for a container with the `images` feature. Without that, no host says that it runs any.
 
 #[cfg(all(feature = "images", target_os = "linux"))]
 pub(super) use self::built_in::*;
@@ -18,26 +18,17 @@ pub(super) struct Devices {
 
 #[cfg(all(feature = "images", target_os = "linux"))]
 mod built_in {
-    use std::fs::File;
     use std::io;
     use std::path::PathBuf;
 
     use moorline_image::stack::Stack;
-    use moorline_image::unpack::Owners;
     use moorline_image::{cdi, users};
 
     use super::Devices;
-    use crate::runtime::cache::Unpacking;
-    use crate::runtime::process::keeper::launch_spec::{Account, Bind, BindKind, Hook, Ids};
+    use crate::runtime::process::keeper::launch_spec::{Account, Bind, BindKind, Hook};
 
     /// Names other directories for CDI files, as `PATH` would.
     const CDI: &str = "MOORLINE_CDI";
-
-    pub fn unpack(Unpacking { layer, file, root, below }: &Unpacking, ids: Ids) -> io::Result<()> {
-        let owners = if ids == Ids::One { Owners::Own } else { Owners::AsGiven };
-        moorline_image::unpack::unpack(File::open(file)?, layer, root, below, owners)?;
-        Ok(rustix::fs::syncfs(File::open(root)?)?)
-    }
 
     /// With its home.
     pub fn account(layers: &[PathBuf], named: &str) -> io::Result<(Account, String)> {
@@ -86,15 +77,10 @@ mod left_out {
     use std::path::PathBuf;
 
     use super::Devices;
-    use crate::runtime::cache::Unpacking;
-    use crate::runtime::process::keeper::launch_spec::{Account, Ids};
+    use crate::runtime::process::keeper::launch_spec::Account;
 
     fn refusal() -> io::Error {
         io::Error::other("containers take Linux, and a program that was built with the `images` feature")
-    }
-
-    pub fn unpack(_: &Unpacking, _: Ids) -> io::Result<()> {
-        Err(refusal())
     }
 
     pub fn account(_: &[PathBuf], _: &str) -> io::Result<(Account, String)> {

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
-use std::process::Child;
 use std::time::Duration;
 
 use moorline_kernel::base::Name;
@@ -15,6 +14,7 @@ use tokio::net::UnixStream;
 use super::keeper::descriptors;
 use super::keeper::launch_spec::LaunchSpec;
 use super::keeper::protocol::{self, FromKeeper, Hello, ToKeeper};
+use super::keeper::unreaped::Unreaped;
 
 pub(super) struct Link {
     stream: UnixStream,
@@ -29,22 +29,6 @@ pub(super) struct Link {
 
 /// A keeper that has just been spawned, and the socket that is its standard input.
 pub(super) struct Spawned(pub Unreaped, pub std::os::unix::net::UnixStream);
-
-/// A child of the application's process. It is waited for by id, so that the application's other
-/// children are left to the application.
-pub(super) struct Unreaped(pub Option<Child>);
-
-impl Drop for Unreaped {
-    fn drop(&mut self) {
-        // The node has gone and the process carries on. The keeper must not end as a zombie in it.
-        if let Some(mut child) = self.0.take() {
-            let _ = std::thread::Builder::new()
-                .name("moorline-reaper".into())
-                .stack_size(64 << 10)
-                .spawn(move || child.wait());
-        }
-    }
-}
 
 impl Link {
     pub fn new(stream: std::os::unix::net::UnixStream, child: Option<Unreaped>) -> io::Result<Self> {

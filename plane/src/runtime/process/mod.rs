@@ -5,6 +5,7 @@ mod accounts;
 mod checks;
 mod config_files;
 mod container;
+mod environment;
 mod exec;
 mod given;
 mod image_files;
@@ -205,7 +206,7 @@ impl Processes {
             )));
         }
         if let Some((variable, _)) =
-            recipe::secrets(&launch, false).iter().find(|(_, value)| value.contains(&0))
+            environment::secrets(&launch, false).iter().find(|(_, value)| value.contains(&0))
         {
             return Err(Exit::failed(&format!(
                 "the secret for {variable} holds a NUL byte, which no variable can; deliver it as a file"

@@ -8,11 +8,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use moorline_kernel::base::{Error, ErrorCode, NodeId};
-use moorline_kernel::model::{Isolation, IsolationInfo, Ports, RestartPolicy, Secrets, Template};
+use moorline_kernel::model::{Isolation, IsolationInfo, Ports, RestartPolicy, Template};
 use moorline_kernel::port::Launch;
 
 use super::abilities::Abilities;
 use super::container::Contained;
+use super::environment::{PATH, secrets};
 use super::keeper::Keeper;
 use super::keeper::launch_spec::{Account, Bounds, Dirs, Ids, LaunchSpec, Program, Published, Walls};
 use super::layout::Layout;
@@ -21,7 +22,6 @@ use crate::client::protocol::Password;
 use crate::runtime::ProcessOptions;
 use crate::runtime::launch::{Prepared, Values, volume_path};
 
-pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const LOCALE: &str = if cfg!(target_os = "macos") { "en_US.UTF-8" } else { "C.UTF-8" };
 
 /// What is the same for every process of a host.
@@ -305,14 +305,4 @@ impl Recipe {
 
 fn volumes(launch: &Launch) -> impl Iterator<Item = OsString> {
     launch.volumes.iter().map(|volume| Path::new(volume_path(volume)).into())
-}
-
-/// Those of an instance's secrets that are delivered as files, or the others.
-pub(super) fn secrets(launch: &Launch, files: bool) -> Secrets {
-    let named = &launch.assignment.template.secrets;
-    let wanted = launch
-        .secrets
-        .iter()
-        .filter(|(variable, _)| named.get(*variable).is_some_and(|one| one.file == files));
-    wanted.map(|(variable, value)| (variable.clone(), value.clone())).collect()
 }

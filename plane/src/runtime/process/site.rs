@@ -16,14 +16,16 @@ use moorline_kernel::port::{Launch, RunId};
 use rustix::process::Pid;
 
 use super::container::Contained;
+use super::environment;
 use super::given::Given;
-use super::keeper::chores::Chore;
 use super::keeper::launch_spec::{Ids, LaunchSpec, Program};
 use super::keeper::limits::cgroup;
+use super::keeper::protocol::Chore;
+use super::keeper::unreaped::Unreaped;
 use super::keeper::{Keeper, protocol};
 use super::layout::{JOBS, Layout};
-use super::link::{Spawned, Unreaped};
-use super::recipe::{self, Recipe};
+use super::link::Spawned;
+use super::recipe::Recipe;
 use super::running::Running;
 use super::strays::{self, Mark};
 use super::{config_files, ownership};
@@ -137,7 +139,7 @@ impl Site {
             container.give(&self.layout)?;
         } else {
             self.make_directories(launch, &launch_spec.program)?;
-            for (variable, value) in recipe::secrets(launch, true).iter() {
+            for (variable, value) in environment::secrets(launch, true).iter() {
                 self.put(fence, &self.layout.secret(fence, variable), value)?;
             }
         }

@@ -3,30 +3,20 @@
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::launch_spec::Ids;
-use super::protocol::{self, FromKeeper, ToKeeper};
+use super::protocol::{self, Chore, FromKeeper, ToKeeper};
+use super::unreaped::Unreaped;
 use super::{Keeper, confine};
 use crate::runtime::cache::Unpacking;
-use crate::runtime::process::image_files;
-use crate::runtime::process::link::Unreaped;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Chore {
-    Unpack(Box<Unpacking>),
-    Remove(PathBuf),
-}
 
 impl Chore {
     /// In the keeper.
     pub(super) fn run(self, ids: Ids) -> Result<(), String> {
         confine::as_root(ids, || match self {
-            Self::Unpack(unpacking) => image_files::unpack(&unpacking, ids),
+            Self::Unpack(unpacking) => unpack(&unpacking, ids),
             Self::Remove(path) => crate::sys::os::remove_tree(&path),
         })
     }
@@ -38,6 +28,22 @@ impl Chore {
             _ => Err(no_answer()),
         }
     }
+}
+
+#[cfg(all(feature = "images", target_os = "linux"))]
+fn unpack(Unpacking { layer, file, root, below }: &Unpacking, ids: Ids) -> io::Result<()> {
+    use std::fs::File;
+
+    use moorline_image::unpack::Owners;
+
+    let owners = if ids == Ids::One { Owners::Own } else { Owners::AsGiven };
+    moorline_image::unpack::unpack(File::open(file)?, layer, root, below, owners)?;
+    Ok(rustix::fs::syncfs(File::open(root)?)?)
+}
+
+#[cfg(not(all(feature = "images", target_os = "linux")))]
+fn unpack(_: &Unpacking, _: Ids) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 /// Starts a keeper for one question. This blocks.

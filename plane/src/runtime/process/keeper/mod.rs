@@ -17,6 +17,7 @@ pub(super) mod protocol;
 mod spawn;
 mod supervise;
 pub(super) mod tree;
+pub(super) mod unreaped;
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};

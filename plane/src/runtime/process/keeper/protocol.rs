@@ -3,6 +3,7 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use moorline_kernel::base::codec::{self, Kind};
@@ -13,14 +14,20 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use zeroize::{Zeroize, Zeroizing};
 
-use super::chores::Chore;
 use super::launch_spec::{Account, Ids, LaunchSpec, Layers, Pids};
+use crate::runtime::cache::Unpacking;
 
 pub(crate) const SOCKET: &str = "keeper.sock";
 /// Holds the `(RunId, Exit)` of the last run, for a host that was not there to hear it.
 pub(crate) const EXIT: &str = "exit";
 /// Room for a workload's text and all its secrets.
 const LONGEST: usize = 4 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Chore {
+    Unpack(Box<Unpacking>),
+    Remove(PathBuf),
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToKeeper {

@@ -1,14 +1,17 @@
 //! What makes a workload or a timing unusable, and how that is said.
 
+mod container;
+mod problems;
+
 use std::collections::BTreeSet;
-use std::fmt;
 use std::time::Duration;
 
+use self::problems::Problems;
 use super::{
     Check, Confinement, Facts, GpuAsk, Isolation, MoveAfter, Placeholder, Placement, Probe, ProcessSettings,
     Replicas, RuntimeKind, Spec, Target, Template, Timing,
 };
-use crate::base::{Error, ErrorCode, Name, clip, units};
+use crate::base::{Error, ErrorCode, Name, clip};
 use crate::limits;
 
 impl Spec {
@@ -478,22 +481,5 @@ impl Timing {
         }
         found.duration("lease", self.lease, Self::SHORTEST);
         found.0.pop().map_or(Ok(()), |(_, why)| Err(ErrorCode::Invalid.with(why)))
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Problems(Vec<(&'static str, String)>);
-
-impl Problems {
-    pub(super) fn flag(&mut self, wrong: bool, key: &'static str, why: impl fmt::Display) {
-        if wrong {
-            self.0.push((key, why.to_string()));
-        }
-    }
-
-    fn duration(&mut self, key: &'static str, value: Duration, least: Duration) {
-        if value < least || value > limits::DURATION {
-            self.0.push((key, format!("`{key}` takes times from {} to 365d", units::duration(least))));
-        }
     }
 }
