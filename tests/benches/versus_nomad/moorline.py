@@ -44,7 +44,7 @@ class Moorline(Cluster):
         self.await_ready("server")
         controller = self.ask("id")["id"]
         for name in CLIENTS:
-            self.agent(name, ["host", "--controller", controller, "--isolation", "none"])
+            self.agent(name, ["host", "--controller", controller])
         for name in CLIENTS:
             self.await_ready(name)
         peers = "".join(f"127.0.0.1:{7421 + number}\n" for number in range(len(CLIENTS)))
