@@ -17,7 +17,7 @@ use crate::support::*;
 mod fenced_postgres;
 
 /// Appends to its text, and answers with that.
-const NOTE: ActorType<String, String> = ActorType::new("note");
+pub const NOTE: ActorType<String, String> = ActorType::new("note");
 
 struct Note(String);
 
@@ -27,12 +27,13 @@ impl Actor for Note {
 
     async fn call(&mut self, ctx: &ActorContext, more: String) -> Result<String, BoxError> {
         self.0 += &more;
+        ctx.remind_after("review", Duration::from_secs(300 * 86_400))?;
         ctx.state().put("text", &self.0).await?;
         Ok(self.0.clone())
     }
 }
 
-fn with_notes(node: NodeBuilder) -> NodeBuilder {
+pub fn with_notes(node: NodeBuilder) -> NodeBuilder {
     node.actor(NOTE, async |ctx| Ok(Note(ctx.state().get("text").await?.unwrap_or_default())))
 }
 

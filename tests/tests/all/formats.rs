@@ -1,8 +1,8 @@
 //! What each release stored opens, whole, in this one.
 //!
 //! Each archive in `tests/fixtures` holds two controllers' directories, a host's, a backup, a package, a token, and what
-//! the commands said of them. An archive is never changed. To add one for a release that stores something new, use it in
-//! `use_every_feature`, and run this test with `MOORLINE_FIXTURE=NAME`. The keys in them protect nothing.
+//! the commands said of them. From 0.2.0 on it also has a login, and a member of another cluster with actors.
+//! An archive is never changed. To add one for a release that stores something new, use it in `make`, and run this test with `MOORLINE_FIXTURE=NAME`. The keys in them protect nothing.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -11,10 +11,12 @@ use std::path::Path;
 use std::process::Command;
 
 use moorline::ports::{Store, inbox};
+use moorline::{Node, NodeBuilder, Workload};
 use moorline_kernel::format::TableId;
 use moorline_tests::{Fleet, Member, Outcome, column, until, until_eq};
 use serde_json::{Value, json};
 
+use crate::actors::{NOTE, with_notes};
 use crate::support::*;
 
 /// The directories remember addresses, so these are fixed, and no other test's.
@@ -27,13 +29,14 @@ const STARTS: [(&str, &str); 3] = [
 pub const LASTING: &str = "secret ls; secret show db/password; invite ls; join-policy; federation ls; ingress; timing; package revoked";
 const OTHERS: &str = "nodes; node show old; peers ls; controllers ls; workloads; ps --all; job ls; job queue; volume ls; \
                       volume ls --removed; volume snapshots; cutover show spring; package ls; audit verify";
+const SINCE_RELEASE_2: &str = "schedule ls; operators ls; show held; history held";
 /// Words for people, and what is heard and not stored.
 const PASSING: [&str; 9] =
     ["reason", "reasons", "problem", "blockers", "ending", "health", "reachable", "vitals", "stale"];
 /// What a controller's directory says once this release has opened it, so that an older one refuses it.
 const MARKER: &str = "moorline 3 controller";
-const FILES: [&str; 9] =
-    ["c0", "c1", "h0", "backup", "recovery.key", "app.moor", "join-secret", "bundle.json", "said.json"];
+const FILES: &str =
+    "c0 c1 h0 backup recovery.key app.moor join-secret bundle.json said.json ann member cluster-secret";
 
 fn start(fleet: &Fleet, number: usize, flags: &str) -> Member {
     fleet.member(STARTS[number].0).started(&format!("{} {flags}", STARTS[number].1))
@@ -90,14 +93,60 @@ pub fn use_every_feature(fleet: &Fleet, c0: &Member) {
     until_eq("running", || c0.json("job show 5")["state"].clone());
 }
 
+fn use_what_release_2_added(fleet: &Fleet, c0: &Member) {
+    let run = |commands: &str| {
+        for command in commands.split("; ") {
+            c0.json(command);
+        }
+    };
+    run(
+        "node enable c1; volume create spare h0 --wait; volume snapshot spare --to c1; volume rm spare; node disable c1",
+    );
+    fleet.operator("ann", c0, "--role deploy --prefix shop-");
+    fleet.write(
+        "yearly.toml",
+        "name = 'yearly'\ncommand = ['true']\ncron = '0 3 1 1 *'\ntimezone = 'Europe/Paris'",
+    );
+    run("schedule apply yearly.toml; schedule pause yearly");
+    let keys = "name = 'held'\ncommand = ['sleep', '600']\nafter = ['db']\nstop_signal = 'SIGINT'\nmay_submit = ['count']";
+    fleet.write("held.toml", format!("{keys}\nfiles.motd.text = 'one'"));
+    run("apply held.toml --wait");
+    let gates = "update.canary = 1\nupdate.before = { command = ['sleep', '600'], timeout = '1h' }";
+    fleet.write("held.toml", format!("{keys}\nfiles.motd.text = 'two'\n{gates}"));
+    run("apply held.toml");
+    until_eq(Some(0), || c0.run("job show 6").status);
+}
+
+fn member(fleet: &Fleet) -> NodeBuilder {
+    const ADDRESS: &str = "127.77.0.4:17420";
+    let secret = fs::read_to_string(fleet.path("cluster-secret")).unwrap();
+    with_notes(Node::member(fleet.path("member")).members([ADDRESS]).cluster_secret(secret).listen(ADDRESS))
+}
+
+#[tokio::main]
+async fn make_member(fleet: &Fleet) {
+    fleet.write("cluster-secret", Node::new_cluster_secret().unwrap());
+    let node = member(fleet).start().await.unwrap();
+    node.plane().apply(Workload::actors(NOTE).shards(2)).await.unwrap();
+    node.plane().actor(NOTE, "ann").with_id("1").call(&"kept".into()).await.unwrap();
+    node.shutdown().await.unwrap();
+}
+
+#[tokio::main]
+async fn open_member(fleet: &Fleet) {
+    let node = member(fleet).start().await.unwrap();
+    assert_eq!(node.plane().actor(NOTE, "ann").call(&"!".into()).await.unwrap(), "kept!");
+    node.stop_all().await.unwrap();
+}
+
 fn make(fleet: &Fleet) {
+    make_member(fleet);
     let mut c0 = start(fleet, 0, "");
     let mut c1 = start(fleet, 1, &format!("--controller {}", c0.id));
     c0.add_controller(&c1);
     let mut h0 = start(fleet, 2, &format!("--join {}", c0.invite("--tier pinned --uses 5 --expires 10y")));
     use_every_feature(fleet, &c0);
-    // What release 1 did not have.
-    for command in "node enable c1; volume create spare h0 --wait; volume snapshot spare --to c1; volume rm spare; node disable c1".split("; ") { c0.json(command); }
+    use_what_release_2_added(fleet, &c0);
     // Enough records for a signed checkpoint.
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let plane = moorline::Plane::attach(&c0.dir).await.unwrap();
@@ -112,19 +161,23 @@ fn make(fleet: &Fleet) {
     c1.kill();
     h0.power_off();
 
-    let tables = |member: &Member| {
-        let (store, records) = Store::open(&member.dir.join("store.redb"), inbox().0).unwrap();
+    let tables = |name: &str| {
+        let (store, records) = Store::open(&fleet.path(name).join("store.redb"), inbox().0).unwrap();
         futures::executor::block_on(moorline::ports::Port::close(Box::new(store)));
         BTreeSet::from_iter(records.keys().map(|key| u16::from_be_bytes([key[0], key[1]])))
     };
     // The secrets' counts are first written when the table of secrets is full.
-    let all = (0x4001..=0x4024)
-        .chain(0x8001..=0x8005)
+    let all: BTreeSet<_> = (0x4001..=0x402b)
+        .chain(0x8001..=0x8006)
         .filter(|table| *table != TableId::SecretCounts as u16)
         .collect();
-    assert_eq!(&tables(&c0) | &tables(&h0), all, "every table has a row");
+    assert_eq!(
+        BTreeSet::from_iter(["c0", "h0", "member"].into_iter().flat_map(tables)),
+        all,
+        "every table has a row"
+    );
     c0.restart();
-    let said = [LASTING, OTHERS].map(|commands| {
+    let said = [LASTING, OTHERS, SINCE_RELEASE_2].map(|commands| {
         commands.split("; ").map(|command| (command.to_owned(), c0.json(&format!("{command} --stale"))))
     });
     fleet.write("said.json", Value::from_iter(said.into_iter().flatten()).to_string());
@@ -176,6 +229,10 @@ fn open(archive: &Path) {
     assert!(output(&c1, "db").contains(&"two kept hush".to_owned()));
     drop(fleet.member("new").started("host --join-file join-secret --listen 127.0.0.1:0"));
     until("the newcomer", || column(&c1.json("nodes"), "name").contains(&"new".into()).then_some(()));
+    if fleet.path("member").exists() {
+        assert_has(fleet.run("ps --dir ann").text(), &["db"]);
+        open_member(&fleet);
+    }
     drop((c0, c1, h0));
 
     fleet.run("backup backup --verify --recovery-key recovery.key").text();
@@ -216,7 +273,7 @@ fn what_every_release_stored_opens_whole() {
     let (fleet, fixtures) = (fleet(), Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures"));
     make(&fleet);
     let fresh = fleet.path("fresh.tar.gz");
-    tar(&fleet, "-czf", &fresh, &FILES);
+    tar(&fleet, "-czf", &fresh, &Vec::from_iter(FILES.split(' ')));
     open(&fresh);
     if let Ok(name) = std::env::var("MOORLINE_FIXTURE") {
         let mut file = fs::File::create_new(fixtures.join(format!("{name}.tar.gz"))).unwrap();
