@@ -58,9 +58,9 @@ def measure(system: type[Cluster], program: str, args: argparse.Namespace) -> di
         with cold_start(system, program, samples) as cluster:
             time.sleep(args.idle_seconds)
             for name, agent in cluster.agents.items():
-                samples[f"idle_{'client' if name in CLIENTS else 'server'}_rss_mib"].append(
-                    memory_mib(agent.pid, "Rss")
-                )
+                role = "client" if name in CLIENTS else "server"
+                samples[f"idle_{role}_rss_mib"].append(memory_mib(agent.pid, "Rss"))
+                samples[f"idle_{role}_anonymous_mib"].append(memory_mib(agent.pid, "Anonymous"))
             for number in range(args.submits):
                 for name, prepared in [("submit_to_start_ms", True), ("new_client_to_start_ms", False)]:
                     job = f"one{number}-{int(prepared)}"

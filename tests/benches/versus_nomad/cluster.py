@@ -17,6 +17,9 @@ class Cluster(ABC):
     def __init__(self, root: Path, program: str) -> None:
         self.root = root
         self.program = program
+        self.stamps = root / "stamps"
+        self.stamps.mkdir()
+        self.stamps.chmod(0o777)
         self.agents: dict[str, subprocess.Popen[bytes]] = {}
 
     @abstractmethod
@@ -50,13 +53,13 @@ class Cluster(ABC):
 
     def starts(self, job: str, count: int) -> list[float]:
         """Wait for `count` task starts; return the times that the tasks recorded."""
-        stamps = self.root / f"{job}.stamps"
+        stamps = self.stamps / job
         wait(f"{count} starts of {job}", lambda: stamps.read_text().count("\n") >= count, 300)
         return sorted(map(float, stamps.read_text().split()))
 
     def run(self, job: str, count: int = 1, prepared: bool = False) -> list[float]:
         """Submit a service; return the seconds from submission to each task start."""
-        script = f"date +%s.%N >> '{self.root}/{job}.stamps'; exec sleep 3600"
+        script = f"date +%s.%N >> '{self.stamps}/{job}'; exec sleep 3600"
         if prepared:
             self.prepare()
         submitted = time.time()

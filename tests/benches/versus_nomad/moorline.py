@@ -54,7 +54,13 @@ class Moorline(Cluster):
         return [node["health"] for node in self.ask("nodes")] == ["healthy"] * (1 + len(CLIENTS))
 
     def submit(self, job: str, command: list[str], count: int) -> None:
-        workload = {"name": job, "command": command, "replicas": count, "resources": {"cpu": 0.01, "memory": "16MiB"}}
+        workload = {
+            "name": job,
+            "command": command,
+            "replicas": count,
+            "resources": {"cpu": 0.01, "memory": "16MiB"},
+            "writable": [str(self.stamps)],
+        }
         client, self.waiting = self.waiting or self.client("apply", "/dev/stdin"), None
         answer(client, json.dumps(workload).encode())
 
