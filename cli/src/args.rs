@@ -225,9 +225,12 @@ pub struct Epoch {
 pub struct Backup {
     /// The backup
     pub file: PathBuf,
-    /// The recovery key's file, which is made if it is missing, or just the key's public half
+    /// The recovery key's file, which the first backup makes, or just the key's public half
     #[arg(long, value_name = "FILE|ID", required_unless_present = "verify")]
     pub recovery_key: Option<PathBuf>,
+    /// Make that file if it is missing, although earlier backups have another key
+    #[arg(long, conflicts_with = "verify")]
+    pub new_key: bool,
     /// Check the backup instead, with no node running
     #[arg(long)]
     pub verify: bool,

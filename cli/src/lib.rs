@@ -134,7 +134,7 @@ async fn run(args: Args, keeper: Keeper, out: Output) -> Result<ExitCode> {
         }
         Verb::Controllers(verb) => controllers::run(verb, &plane().await?, out).await,
         Verb::Backup(backup) => {
-            Progress::during("working on the backup", backup::run(backup, plane, out)).await
+            Progress::during("working on the backup", backup::run(backup, dir, plane, out)).await
         }
         Verb::Restore { file, recovery_key, epoch } => {
             let _progress = Progress::of("restoring");

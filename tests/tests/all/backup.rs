@@ -60,7 +60,7 @@ fn a_backup_that_is_altered_or_has_another_key_is_refused() {
     let fleet = fleet();
     let node = fleet.up("solo", "");
     let public = node.json("backup other --recovery-key wrong")["recovery_key"].clone();
-    node.json("backup saved --recovery-key key");
+    node.json("backup saved --recovery-key key --new-key");
     node.json(&format!("backup public --recovery-key {}", public.as_str().unwrap()));
     node.run(&format!("backup typo --recovery-key {}", &public.as_str().unwrap()[1..])).error(2, "invalid");
     node.run("backup key --recovery-key key").error(1, "conflict");
@@ -80,6 +80,21 @@ fn a_backup_that_is_altered_or_has_another_key_is_refused() {
         fleet.run("restore bad --recovery-key key --dir new --json").error(1, "damaged");
     }
     assert!(!fleet.path("new").exists());
+}
+
+#[test]
+fn a_recovery_key_that_was_put_away_is_not_replaced_unasked() {
+    let fleet = fleet();
+    let (node, other) = (fleet.up("solo", ""), fleet.up("other", ""));
+    let public = node.json("backup monday --recovery-key key")["recovery_key"].clone();
+    fs::rename(fleet.path("key"), fleet.path("safe")).unwrap();
+    for (member, file) in [(&node, "monday"), (&node, "tuesday"), (&other, "monday")] {
+        let refusal = member.run(&format!("backup {file} --recovery-key key")).error(1, "conflict");
+        assert_has(refusal, &[public.as_str().unwrap(), "--new-key"]);
+    }
+    assert!(!fleet.path("key").exists());
+    fleet.run("backup monday --verify --recovery-key safe").text();
+    assert_ne!(node.json("backup tuesday --recovery-key key --new-key")["recovery_key"], public);
 }
 
 fn secret_of(node: &Member) -> Vec<u8> {
