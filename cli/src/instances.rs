@@ -4,7 +4,9 @@ use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use clap::{Subcommand, ValueEnum};
-use moorline::{Error, ErrorCode, InstanceInfo, InstanceState, LogLine, Logs, Plane, Result, parse_lifetime};
+use moorline::{
+    Error, ErrorCode, InstanceInfo, InstanceState, LogLine, Logs, Plane, Result, ScheduleInfo, parse_lifetime,
+};
 
 use crate::exec;
 use crate::output::{Output, note, or_dash, size, table};
@@ -164,7 +166,7 @@ async fn logs(flags: LogFlags, plane: &Plane, out: Output) -> Result<()> {
     logs = flags.tail.into_iter().fold(logs, Logs::tail);
     logs = flags.since.into_iter().fold(logs, Logs::since);
     let mut printed = false;
-    let mut missed = None;
+    let mut missed: Option<Error> = None;
     while let Some(line) = logs.next().await {
         match line {
             Ok(line) => {
@@ -175,7 +177,19 @@ async fn logs(flags: LogFlags, plane: &Plane, out: Output) -> Result<()> {
                 printed = true;
             }
             Err(error) if error.code() == ErrorCode::Unreachable => {
-                note(format_args!("warning: {}", missed.insert(error)))
+                // Each past instance of a replica on one host gives the same one.
+                if missed.as_ref().is_none_or(|last| last.message() != error.message()) {
+                    note(format_args!("warning: {error}"));
+                }
+                missed = Some(error);
+            }
+            Err(error) if error.code() == ErrorCode::NotFound => {
+                let Ok(ScheduleInfo { last_job: Some(job), .. }) = plane.schedule_info(workload).await else {
+                    return Err(error);
+                };
+                let why =
+                    format!("`{workload}` is a schedule; for its last job, run `moorline job logs {job}`");
+                return Err(Error::new(ErrorCode::NotFound, why));
             }
             Err(error) => return Err(error),
         }

@@ -34,7 +34,15 @@ pub async fn run(verb: PlacementVerb, plane: &Plane, out: Output) -> Result<()> 
     match verb {
         PlacementVerb::Explain { workload, replica } => {
             let explanation = plane.explain(&workload, replica).await?;
-            out.show(&explanation, || describe(&explanation));
+            let instances = plane.instances(Some(&explanation.workload)).await?;
+            let unready = instances
+                .iter()
+                .find(|one| one.replica == explanation.replica && one.node.is_some() && !one.ready)
+                .and_then(|one| one.reason.as_ref());
+            out.show(&explanation, || match unready {
+                Some(reason) => format!("it is not ready: {reason}\n{}", describe(&explanation)),
+                None => describe(&explanation),
+            });
         }
         PlacementVerb::Rebalance { workload, dry_run, wait } => {
             let moves = workload

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use moorline::NodeId;
-use moorline_tests::{ClosedPort, Process, column, until, until_eq};
+use moorline_tests::{ClosedPort, Outcome, Process, column, until, until_eq};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -189,6 +189,20 @@ fn a_command_that_cannot_start_is_explained() {
     let node = fleet.up("solo", "");
     fleet.write("typo.toml", "name = 'typo'\ncommand = ['no-such-program']\nrestart = 'never'");
     assert_has(node.run("apply typo.toml --wait").error(1, "failed"), &["cannot start `no-such-program`"]);
+    fleet.write("line.toml", "name = 'line'\ncommand = ['ls /tmp']\nrestart = 'never'");
+    assert_has(node.run("apply line.toml --wait").error(1, "failed"), &["No shell reads it"]);
+}
+
+#[test]
+fn explain_names_the_check_that_a_placed_instance_fails() {
+    let fleet = fleet();
+    let node = fleet.up("solo", "");
+    fleet.write("deaf.toml", "name = 'deaf'\ncommand = ['sleep', '600']\nreadiness.command = ['false']");
+    node.json("apply deaf.toml");
+    until("the reason", || {
+        let said = Outcome::of(&mut node.plain("explain deaf", &[])).text();
+        said.contains("it is not ready: its readiness check does not pass").then_some(())
+    });
 }
 
 #[test]

@@ -94,7 +94,10 @@ fn an_images_settings_are_honoured_and_a_workloads_go_over_them() {
         let args = ["echo $(id -u):$(id -g) $PWD $A $B $(cat $MOORLINE_INPUT) >$MOORLINE_OUTPUT"];
         let own = json!({"image": "app.tar", "args": args, "user": "5:extra", "workdir": "/new", "env": {"B": "own"}, "input": "in"});
         assert_eq!(job(&fleet, &node, own), "5:50 /new image own in", "{ids:?}");
-        assert_eq!(shell_job(&fleet, &node, "echo $0", json!({"image": "app.tar"})), "sh\n");
+        assert_eq!(
+            shell_job(&fleet, &node, "echo $0 $PYTHONUNBUFFERED", json!({"image": "app.tar"})),
+            "sh 1\n"
+        );
 
         fleet.write(
             "job.json",

@@ -55,6 +55,7 @@ fn a_process_gets_a_clean_environment_and_no_descriptor_or_ignored_signal() {
         ("MOORLINE_REPLICA", "0".into()),
         ("MOORLINE_WORKLOAD", "web".into()),
         ("PATH", std::env::var("PATH").unwrap()),
+        ("PYTHONUNBUFFERED", "1".into()),
         ("URL", format!("$HOST:{port}/{{{{other}}}}")),
     ];
     assert_eq!(process.env(), BTreeMap::from(wanted.map(|(key, value)| (key.to_owned(), value))));

@@ -151,6 +151,7 @@ fn placement_keys_read_back_from_their_normal_form_and_mistakes_name_their_line(
         ("resources.custom.gpu = 1", "beside `custom`"),
         ("gpu = 1", "belongs under [resources]"),
         ("placement.priority = 1", "belongs beside `name`"),
+        ("readiness.http = '/health'", "the path goes in `path`"),
         ("placement.strategy = 'binpack'", "\"pack\" or \"spread\""),
         ("placement.together_with = 'w'", "itself"),
         ("env.CUDA_VISIBLE_DEVICES = '0'", "ask for `gpu`"),

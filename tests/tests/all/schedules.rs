@@ -36,6 +36,7 @@ fn each_slot_runs_once_and_is_told_its_time_through_a_kill() {
 
     assert_eq!(column(&node.json("schedule apply tick.toml"), "change"), ["unchanged"]);
     let shown = node.json("schedule show tick");
+    assert_has(node.run("logs tick").error(1, "not-found"), &[&format!("job logs {}", shown["last_job"])]);
     assert_eq!((&shown["paused"], &shown["next_ms"]), (&json!(true), &json!(null)));
     assert_has(
         node.json("metrics")["metrics"].as_str().unwrap(),

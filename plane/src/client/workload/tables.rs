@@ -205,6 +205,10 @@ pub(super) const CHECK: &[Key<CheckDraft, Check>] = &[
         shape: Shape::Word,
         about: "Passes if a GET on this port gives 200 to 399",
         read: |field, draft, reader| {
+            if matches!(&field.item.value, Value::Text(text) if text.contains('/')) {
+                return reader
+                    .problem(field.item.line, "`http` takes a port's name; the path goes in `path`");
+            }
             draft.probes.extend(reader.parsed(field).map(|port| Probe::Http { port, path: "/".into() }))
         },
         write: |check| match &check.probe {

@@ -101,6 +101,7 @@ impl<'a> Contained<'a> {
         let program = &mut spec.program;
         let ours = std::mem::take(&mut program.env);
         program.env.extend([("PATH".into(), environment::PATH.into()), ("HOME".into(), home.into())]);
+        program.env.insert(environment::UNBUFFERED.into(), "1".into());
         let theirs =
             variant.config.env.iter().chain(&devices.env).filter_map(|variable| variable.split_once('='));
         program.env.extend(theirs.map(|(key, value)| (key.to_owned(), value.into())));

@@ -4,6 +4,8 @@ use moorline_kernel::model::Secrets;
 use moorline_kernel::port::Launch;
 
 pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Python otherwise holds back what it prints to a pipe, so that `logs` shows nothing, and a stop loses it.
+pub(super) const UNBUFFERED: &str = "PYTHONUNBUFFERED";
 
 /// Those of an instance's secrets that are delivered as files, or the others.
 pub(super) fn secrets(launch: &Launch, files: bool) -> Secrets {

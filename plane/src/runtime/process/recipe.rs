@@ -13,7 +13,7 @@ use moorline_kernel::port::Launch;
 
 use super::abilities::Abilities;
 use super::container::Contained;
-use super::environment::{PATH, secrets};
+use super::environment::{PATH, UNBUFFERED, secrets};
 use super::keeper::Keeper;
 use super::keeper::launch_spec::{Account, Bounds, Dirs, Ids, LaunchSpec, Program, Published, Walls};
 use super::layout::Layout;
@@ -214,6 +214,7 @@ impl Recipe {
         set("LOGNAME", account.name.clone().into());
         set("SHELL", account.shell.clone().into());
         set("LANG", self.locale.clone().into());
+        set(UNBUFFERED, "1".into());
         if launch.isolation > Isolation::None {
             set(
                 "TMPDIR",

@@ -64,6 +64,11 @@ pub(super) fn start(
     let file = std::path::Path::new(&program.home).join(&name);
     try_start(program, bounds, streams, trial).map_err(|error| {
         let hint = match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied
+                if name.split('/').next().is_some_and(|start| start.contains(' ')) =>
+            {
+                ". No shell reads it; give each word apart, or begin with `sh` and `-c`"
+            }
             io::ErrorKind::NotFound if is_container => {
                 ". The image lacks it, or the interpreter that it names"
             }
