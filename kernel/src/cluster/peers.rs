@@ -29,6 +29,9 @@ pub(crate) struct PeerControllers {
     relay_at: Instant,
     relay: EventRelay,
     dialling: BTreeSet<Addr>,
+    /// Who is connected from a controller's address, which another machine may have taken. That one is not dialled again,
+    /// since further connections would push out those that carry its streams.
+    answered: BTreeMap<Addr, NodeId>,
 }
 
 /// The cluster, and its recovery epoch. Controllers of different eras have nothing to say to each other.
@@ -68,6 +71,7 @@ impl PeerControllers {
             relay_at: now,
             relay: EventRelay::default(),
             dialling: BTreeSet::new(),
+            answered: BTreeMap::new(),
         }
     }
 
@@ -81,8 +85,10 @@ impl PeerControllers {
         self.chunks.is_busy_with(peer)
     }
 
-    pub fn on_answered(&mut self, addr: &Addr) {
-        self.dialling.remove(addr);
+    pub fn on_answered(&mut self, addr: &Addr, key: Option<NodeId>) {
+        if self.dialling.remove(addr) {
+            self.answered.extend(key.map(|key| (addr.clone(), key)));
+        }
     }
 
     pub fn tell(&mut self, io: &mut Io, view: ClusterView, to: NodeId, message: ToPeerController) {
@@ -158,11 +164,15 @@ impl PeerControllers {
         self.chunks.expire(io.now);
         let mut members = view.newest_membership(io).members.clone();
         self.heard.retain(|id, _| members.contains_key(id));
+        self.answered.retain(|addr, key| io.links.is_connected_at(*key, addr));
         members.remove(&io.me);
         for (id, member) in members {
             if io.links.is_connected(id) {
                 send(io, view, id, [ToPeerController::Ping(own(io))]);
-            } else if let Some(addr) = member.addr.filter(|addr| self.dialling.insert(addr.clone())) {
+            } else if let Some(addr) = member.addr
+                && !self.answered.contains_key(&addr)
+                && self.dialling.insert(addr.clone())
+            {
                 io.links.dial(io.now, addr);
             }
         }

@@ -269,8 +269,8 @@ impl Controller {
     }
 
     pub fn on_link(&mut self, io: &mut Io, event: LinkEvent) {
-        if let LinkEvent::Answered { addr, .. } = &event {
-            self.peers.on_answered(addr);
+        if let LinkEvent::Answered { addr, result } = &event {
+            self.peers.on_answered(addr, result.as_ref().ok().copied());
         }
         self.with_leader(|leader, ledger| leader.on_link(io, ledger, event));
     }

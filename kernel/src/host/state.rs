@@ -145,6 +145,9 @@ impl Host {
 
     pub fn on_link(&mut self, io: &mut Io, event: &LinkEvent) {
         match event {
+            // A knock would end the session, which a further connection leaves as it is.
+            LinkEvent::Opened(peer)
+                if self.uplink.session_with(*peer).is_some() && io.links.has_several(*peer) => {}
             LinkEvent::Opened(peer) if self.enrolment.obeys(io, *peer) => {
                 io.tell_controller(self.id, *peer, ToController::Knock(io.membership.version()))
             }

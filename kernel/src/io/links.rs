@@ -295,6 +295,10 @@ impl Links {
         self.peers.contains_key(&peer)
     }
 
+    pub fn has_several(&self, peer: NodeId) -> bool {
+        self.peers.get(&peer).is_some_and(|conns| conns.len() > 1)
+    }
+
     /// Whether `peer` is on a connection that we dialled to `addr`.
     pub fn is_connected_at(&self, peer: NodeId, addr: &Addr) -> bool {
         self.conns_of(peer).any(|conn| self.conns[&conn].dialled.as_ref() == Some(addr))
