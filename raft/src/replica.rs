@@ -103,6 +103,8 @@ pub struct Replica {
     member_changes: MemberChanges,
     /// The keys of those that have been sent something. Checking one takes longer than the rest of sending.
     keys: BTreeMap<Voter, Option<NodeId>>,
+    /// What the store included when a compaction was last asked for.
+    compacting: u64,
     /// What the store included at that time, while the log is heavy.
     shedding: Option<(u64, Instant)>,
 }
@@ -151,6 +153,7 @@ impl Replica {
             health: DiskHealth::default(),
             member_changes: MemberChanges::default(),
             keys: BTreeMap::new(),
+            compacting: 0,
             shedding: None,
         })
     }
@@ -196,12 +199,7 @@ impl Replica {
                     self.leadership.make_way_for(voters(&members.voters));
                 }
             }
-            LogCommand::Compact { index } => {
-                self.machine.on_stored(index);
-                if self.machine.covered() >= self.storage.compacted() + self.settings.compact_every {
-                    self.executor.add(async move { drop(raft.trigger().snapshot().await) });
-                }
-            }
+            LogCommand::Compact { index } => self.machine.on_stored(index),
             LogCommand::HandOver => self.leadership.leave(),
             LogCommand::Receive { from, bytes } => match numbered::decode(Kind::RaftMessage, &bytes) {
                 Ok(message) => self.on_message(from.into(), message),
@@ -298,6 +296,11 @@ impl Replica {
         match opened.try_recv() {
             Ok(Some(Ok(raft))) => {
                 let waiting = std::mem::take(waiting);
+                // A crash can fall between a compaction and the purge that follows it.
+                if let Some(index) = self.storage.compacted().checked_sub(self.settings.compact_every) {
+                    let raft = raft.clone();
+                    self.executor.add(async move { drop(raft.trigger().purge_log(index).await) });
+                }
                 let inbound = Inbound::new(raft.clone(), self.network.clone());
                 self.core = Core::Open(Box::new(Open { metrics: raft.metrics(), raft, inbound }));
                 for command in waiting {
@@ -361,7 +364,18 @@ impl Replica {
         let role = if facts.is_elected { LEADER_STRETCH } else { 1 };
         self.slowdown = (!self.storage.is_saving_vote()).then(|| role * self.pace.stretch());
         drop(metrics);
-        self.shed_weight(raft.clone());
+        let raft = raft.clone();
+        self.compact(raft.clone());
+        self.shed_weight(raft);
+    }
+
+    /// After a restart the store is ahead of what has been applied, so this can become due with no word from it.
+    fn compact(&mut self, raft: Raft) {
+        let covered = self.machine.covered();
+        if covered > self.compacting && covered >= self.storage.compacted() + self.settings.compact_every {
+            self.compacting = covered;
+            self.executor.add(async move { drop(raft.trigger().snapshot().await) });
+        }
     }
 
     /// Drops the entries of a heavy log that the store has had for a while.
