@@ -239,8 +239,10 @@ impl World {
                 );
             }
             Action::Members { ref list, .. } => {
-                self.checkers.formation.set_list(list.clone());
-                self.relist(node);
+                if !self.checkers.formation.is_outside(&self.scene(), list) {
+                    self.checkers.formation.set_list(list.clone());
+                    self.relist(node);
+                }
             }
             Action::Restart { .. } => self.boot(node),
             Action::Recover { .. } => recovery::recover(self, node),

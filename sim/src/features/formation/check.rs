@@ -34,6 +34,11 @@ impl Formation {
         self.earlier_lists.push(std::mem::replace(&mut self.list, list));
     }
 
+    /// Whether there is a cluster, and no machine on the list is in it. Those would rightly found another.
+    pub fn is_outside(&self, scene: &Scene, list: &[String]) -> bool {
+        !self.clusters.is_empty() && !list.iter().any(|name| self.clusters.contains_key(&scene.node(name)))
+    }
+
     pub fn check_cluster(&mut self, scene: &Scene, findings: &mut Findings, node: Node) {
         let machine = &scene.machines[node];
         self.holders.extend(machine.has_the_cluster_secret().then(|| machine.id()));
