@@ -239,10 +239,11 @@ impl World {
                 );
             }
             Action::Members { ref list, .. } => {
-                if !self.checkers.formation.is_outside(&self.scene(), list) {
-                    self.checkers.formation.set_list(list.clone());
-                    self.relist(node);
+                if self.checkers.formation.is_outside(&self.scene(), list) {
+                    return;
                 }
+                self.checkers.formation.set_list(list.clone());
+                self.relist(node);
             }
             Action::Restart { .. } => self.boot(node),
             Action::Recover { .. } => recovery::recover(self, node),
