@@ -130,7 +130,11 @@ fn a_second_cluster_and_a_member_without_the_secret_are_caught() {
         world.violation().expect("nothing fired").invariant.clone()
     };
     assert_eq!(broken(|world| world.forge(Command::Admit(world.machines[3].id()))), "admitted-by-secret");
-    assert_eq!(broken(|world| world.say("members node=x0 list=[x0]")), "one-cluster");
+    let found_another = |world: &mut World| {
+        world.checkers.formation.set_list(vec!["x0".into()]);
+        world.relist(3);
+    };
+    assert_eq!(broken(found_another), "one-cluster");
 }
 
 #[test]
