@@ -34,7 +34,8 @@ pub async fn run(verb: PlacementVerb, plane: &Plane, out: Output) -> Result<()> 
     match verb {
         PlacementVerb::Explain { workload, replica } => {
             let explanation = plane.explain(&workload, replica).await?;
-            let instances = plane.instances(Some(&explanation.workload)).await?;
+            let instances =
+                if out.json { Vec::new() } else { plane.instances(Some(&explanation.workload)).await? };
             let unready = instances
                 .iter()
                 .find(|one| one.replica == explanation.replica && one.node.is_some() && !one.ready)

@@ -18,8 +18,8 @@ pub enum Sink {
     Json(Output),
 }
 
-/// A host that is out of reach is a warning, unless that leaves nothing to show.
-pub async fn print(job: &JobHandle, follow: bool, sink: Sink) -> Result<()> {
+/// Says whether there was anything to print. A host that is out of reach is a warning, unless that leaves nothing to show.
+pub async fn print(job: &JobHandle, follow: bool, sink: Sink) -> Result<bool> {
     let mut logs = job.logs().follow(follow);
     let mut pending = Vec::new();
     let mut missed = None;
@@ -64,7 +64,7 @@ pub async fn print(job: &JobHandle, follow: bool, sink: Sink) -> Result<()> {
     if let Some(claim) = &last {
         sink.write(job.id(), claim, &pending);
     }
-    missed.filter(|_| last.is_none() && !follow).map_or(Ok(()), Err)
+    missed.filter(|_| last.is_none() && !follow).map_or(Ok(last.is_some()), Err)
 }
 
 impl Sink {

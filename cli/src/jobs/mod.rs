@@ -112,8 +112,10 @@ pub async fn run(verb: JobVerb, plane: impl AsyncFn() -> Result<Plane>, out: Out
             plane().await?.job(id).info().await.map(|info| out.show(&info, || describe(&info)))?
         }
         JobVerb::Logs { id, follow } => {
-            log::print(&plane().await?.job(id), follow, if out.json { Sink::Json(out) } else { Sink::Stdout })
-                .await?
+            let sink = if out.json { Sink::Json(out) } else { Sink::Stdout };
+            if !log::print(&plane().await?.job(id), follow, sink).await? {
+                note(format_args!("job {id} has written nothing, or its host no longer has the log"));
+            }
         }
         JobVerb::Output { id, out: Some(file) } => {
             let bytes = save(&finished(id).await?, &file).await?;
@@ -180,7 +182,7 @@ async fn submitted(jobs: Batch<JobHandle>, wait: bool, out: Output) -> Result<Ex
                 Err(error) if error.code() == ErrorCode::NotFound => {
                     note(format_args!("warning: some of the log is missing: {error}"))
                 }
-                printed => printed?,
+                printed => _ = printed?,
             }
             end.await.expect("waiting does not panic")
         };

@@ -74,6 +74,9 @@ fn waiting_streams_the_log_and_passes_on_how_the_job_ended() {
     node.run(&format!("job wait {killed}")).error(1, "failed");
     assert_eq!(show(&node, &killed)["signal"], 9);
     assert_eq!(node.run("job logs 3").text().lines().count(), 2);
+    let silent = node.run(&format!("job logs {killed}"));
+    assert_has(&silent.stderr, &["has written nothing"]);
+    assert_eq!(silent.text(), "");
     until_eq(0, || node.workers().len());
 }
 
