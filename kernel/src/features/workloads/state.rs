@@ -11,7 +11,7 @@ use super::history::Reason;
 use super::instances::{InstanceRow, Instances};
 use super::row::{Goal, WorkloadRow};
 use crate::api::{Applied, Event, WorkloadChange};
-use crate::base::{Error, ErrorCode, Name};
+use crate::base::{Error, ErrorCode, Hint, Name};
 use crate::cluster::{Change, Detail, Step};
 use crate::format::TableId;
 use crate::io::{Rows, Single, Table};
@@ -25,7 +25,7 @@ pub struct Workloads {
     // Large rows are boxed, since a map's nodes are often half empty.
     rows: Table<Name, Box<WorkloadRow>>,
     counts: Single<Counts>,
-    templates: Templates,
+    templates: Hint<Templates>,
     /// Those whose present revision names any secret or volume.
     with_needs: BTreeSet<Name>,
     /// Those that have shards.
@@ -47,7 +47,7 @@ impl Workloads {
         Self {
             rows: Table::new(TableId::Workloads),
             counts: Single::new(TableId::WorkloadCounts, Counts::default()),
-            templates: Templates::default(),
+            templates: Hint::default(),
             with_needs: BTreeSet::new(),
             sharded: BTreeSet::new(),
             gated: BTreeSet::new(),
@@ -63,12 +63,24 @@ impl Workloads {
     pub(crate) fn index(&mut self, name: Name) {
         let row = self.rows.get_mut_unrecorded(&name).expect("it was just loaded");
         for template in row.templates.values_mut().chain([&mut row.spec.template]) {
-            self.templates.share(template);
+            self.templates.0.share(template);
         }
-        self.sharded.extend(row.spec.template.shards.map(|_| name.clone()));
-        self.gated.extend(row.gate.as_ref().filter(|gate| gate.holds_all()).map(|_| name.clone()));
-        if row.live_templates().any(|template| template.has_needs()) {
-            self.with_needs.insert(name);
+        self.reindex(&name);
+    }
+
+    /// Applying an entry consults these sets, so a controller that has loaded the row must have the same as one that saw it change.
+    fn reindex(&mut self, name: &Name) {
+        let row = self.rows.get(name).filter(|row| row.goal != Goal::Unloaded);
+        for (set, belongs) in [
+            (&mut self.with_needs, row.is_some_and(|row| row.live_templates().any(|one| one.has_needs()))),
+            (&mut self.sharded, row.is_some_and(|row| row.spec.template.shards.is_some())),
+            (&mut self.gated, row.is_some_and(|row| row.gate.as_deref().is_some_and(Gate::holds_all))),
+        ] {
+            if belongs {
+                set.insert(name.clone());
+            } else {
+                set.remove(name);
+            }
         }
     }
 
@@ -245,7 +257,7 @@ impl Workloads {
         if applied.change == WorkloadChange::Unchanged {
             return applied;
         }
-        self.templates.share(&mut spec.template);
+        self.templates.0.share(&mut spec.template);
         let name = spec.name.clone();
         let revision = applied.revision;
         let mut row = WorkloadRow {
@@ -317,7 +329,6 @@ impl Workloads {
             revision,
             replicas: row.replicas,
         };
-        self.sharded.extend(row.spec.template.shards.map(|_| name.clone()));
         self.rows.insert(name.clone(), Box::new(row));
         self.changed_workload(step, instances, &name, "apply", detail);
         applied
@@ -554,15 +565,7 @@ impl Workloads {
             detail: detail.to_string(),
         });
         step.changes.push(Change::Workload(name.clone()));
-        let row = &self.rows[name];
-        match row.goal != Goal::Unloaded && row.gate.as_ref().is_some_and(|gate| gate.holds_all()) {
-            true => self.gated.insert(name.clone()),
-            false => self.gated.remove(name),
-        };
-        match row.goal == Goal::Unloaded || !row.live_templates().any(|template| template.has_needs()) {
-            true => self.with_needs.remove(name),
-            false => self.with_needs.insert(name.clone()),
-        };
+        self.reindex(name);
         if self.rows[name].goal == Goal::Unloaded {
             instances.drop_history(step, name);
         }
@@ -574,9 +577,6 @@ impl Workloads {
         let row = &self.rows[name];
         if row.goal == Goal::Unloaded && instances.of(name).next().is_none() {
             self.rows.remove(name);
-            self.with_needs.remove(name);
-            self.sharded.remove(name);
-            self.gated.remove(name);
             return step.changes.push(Change::Workload(name.clone()));
         }
         let named = [Some(row.revision), row.previous, row.settled, row.before_settled];
