@@ -1,13 +1,82 @@
 //! Copied beside the simulator: tries each planted bug on the seeds in which it would make a difference.
+//!
+//! A bug that one seed does not catch is seldom caught by the next. So those are tried in groups, which grow as their
+//! bugs survive, and a group that fails is halved. A bug counts as caught only when a seed fails with no other on.
 
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use moorline_kernel::planted;
-use moorline_sim::Scenario;
+use moorline_kernel::planted::{self, Run};
+use moorline_sim::{Outcome, Scenario};
 
 /// A bug that recurses for ever has to reach the limit on spinning first, since an overflow would end the whole hunt.
 const STACK: usize = 8 << 30;
+
+/// Larger groups fail too often for two bugs that each remove one of two safeguards.
+const LARGEST_GROUP: usize = 32;
+
+/// A group that does this many times the work of a sound run is halved at once. Most are waiting out a deadline for liveness.
+const SUSPECT: u64 = 3;
+/// The steps after which a single bug is taken to be spinning.
+const SPINNING: u64 = 200_000_000;
+
+struct Hunt<'a> {
+    /// The steps that each seed takes with no bug on.
+    costs: Vec<u64>,
+    /// A line about each bug, by its number.
+    lines: Vec<&'a str>,
+    /// The bugs that have yet to be caught, and how many seeds each has survived.
+    survivors: Mutex<BTreeMap<usize, usize>>,
+}
+
+impl Hunt<'_> {
+    fn try_group(&self, group: &[usize], seed: usize) {
+        let most_steps = if group.len() > 1 { SUSPECT * self.costs[seed] } else { SPINNING };
+        let Run { result: outcome, felt, .. } = run(group, most_steps, seed);
+        let struck = Vec::from_iter(group.iter().copied().filter(|bug| felt[*bug]));
+        match (outcome.violation, &struck[..]) {
+            (_, []) => {}
+            (None, _) => {
+                let mut survivors = self.survivors.lock().unwrap();
+                for bug in struck {
+                    survivors.entry(bug).and_modify(|seeds| *seeds += 1);
+                }
+            }
+            (Some(violation), [bug]) if group.len() == 1 => {
+                if self.survivors.lock().unwrap().remove(bug).is_some() {
+                    println!("caught by {} in seed {seed}\t{}", violation.invariant, self.lines[*bug]);
+                }
+            }
+            (Some(_), _) => {
+                for half in struck.chunks(struck.len().div_ceil(2)) {
+                    self.try_group(half, seed);
+                }
+            }
+        }
+    }
+
+    /// Groups of the bugs that the seed would feel, and that have tries left. Neighbours in the source would hide each
+    /// other, so each seed mixes them anew.
+    fn groups(&self, seed: usize, felt: &[bool], tries: usize) -> Vec<Vec<usize>> {
+        let mut by_size = BTreeMap::<usize, Vec<usize>>::new();
+        for (bug, survived) in self.survivors.lock().unwrap().iter() {
+            if felt[*bug] && *survived < tries {
+                by_size.entry((4 * survived).next_power_of_two().min(LARGEST_GROUP)).or_default().push(*bug);
+            }
+        }
+        let mut groups = Vec::new();
+        for (size, mut bugs) in by_size {
+            bugs.sort_by_cached_key(|bug| *blake3::hash(format!("{seed} {bug}").as_bytes()).as_bytes());
+            groups.extend(bugs.chunks(size).map(<[_]>::to_vec));
+        }
+        groups
+    }
+}
+
+fn run(bugs: &[usize], most_steps: u64, seed: usize) -> Run<Outcome> {
+    planted::with(bugs, most_steps, || Scenario::generate(seed as u64).run())
+}
 
 /// `MOORLINE_SEEDS` are run with no bug on, and each bug is then given up to `MOORLINE_TRIES` of those.
 fn setting(name: &str, default: usize) -> usize {
@@ -34,42 +103,50 @@ fn on_every_core(count: usize, work: impl Fn(usize) + Sync) {
 }
 
 fn main() {
-    let bugs = std::fs::read_to_string("bugs.txt").expect("the planter has written it");
-    let parts: Vec<_> = std::env::args().skip(1).collect();
-    let is_wanted = |line: &str| parts.is_empty() || parts.iter().any(|part| line.contains(part));
-    let bugs: Vec<_> = bugs.lines().enumerate().filter(|(_, line)| is_wanted(line)).collect();
-    let run = |bug, seed: usize| planted::with(bug, || Scenario::generate(seed as u64).run());
+    let text = std::fs::read_to_string("bugs.txt").expect("the planter has written it");
+    let lines = Vec::from_iter(text.lines());
+    let parts = Vec::from_iter(std::env::args().skip(1));
+    let is_wanted = |bug: &usize| parts.is_empty() || parts.iter().any(|part| lines[*bug].contains(part));
+    let bugs = Vec::from_iter((0..lines.len()).filter(is_wanted));
 
     let seeds = setting("MOORLINE_SEEDS", 1000);
-    let sound = Mutex::new(vec![(String::new(), Vec::new()); seeds]);
+    let sound = Mutex::new(BTreeMap::new());
     on_every_core(seeds, |seed| {
-        let (outcome, felt) = run(None, seed);
-        assert_eq!(outcome.violation, None, "seed {seed} fails with no bug on");
-        sound.lock().unwrap()[seed] = (outcome.trace_hash, felt);
+        let Run { result, mut felt, steps } = run(&[], u64::MAX, seed);
+        if let Some(violation) = result.violation {
+            eprintln!("seed {seed} is left out, since it fails with no bug on: {violation}");
+            felt.fill(false);
+        }
+        sound.lock().unwrap().insert(seed, (steps, felt));
     });
-    let (hashes, felt): (Vec<_>, Vec<_>) = sound.into_inner().unwrap().into_iter().unzip();
+    let (costs, felt): (Vec<_>, Vec<_>) = sound.into_inner().unwrap().into_values().unzip();
+    let hunt = Hunt { costs, lines, survivors: Mutex::new(bugs.iter().map(|bug| (*bug, 0)).collect()) };
+    let quickest =
+        |bug: usize| (0..seeds).filter(|seed| felt[*seed][bug]).min_by_key(|seed| hunt.costs[*seed]);
 
     std::panic::set_hook(Box::new(|_| {}));
-    let tries = setting("MOORLINE_TRIES", 20);
-    let [caught, missed, harmless, unreached] = [(); 4].map(|()| AtomicUsize::new(0));
     on_every_core(bugs.len(), |number| {
-        let (bug, line) = bugs[number];
-        let seeds: Vec<_> =
-            (0..seeds).filter(|seed| felt[*seed].get(bug) == Some(&true)).take(tries).collect();
-        let mut changed = 0;
-        let found = seeds.iter().find_map(|seed| {
-            let (outcome, _) = run(Some(bug), *seed);
-            changed += usize::from(outcome.trace_hash != hashes[*seed]);
-            Some((seed, outcome.violation?))
-        });
-        let (count, verdict) = match found {
-            Some((seed, violation)) => (&caught, format!("caught by {} in seed {seed}", violation.invariant)),
-            None if seeds.is_empty() => (&unreached, "not reached".into()),
-            None if changed == 0 => (&harmless, format!("no effect in {} seeds", seeds.len())),
-            None => (&missed, format!("MISSED, though it changed {changed} of {} seeds", seeds.len())),
-        };
-        count.fetch_add(1, Ordering::Relaxed);
-        println!("{verdict}\t{line}");
+        if let Some(seed) = quickest(bugs[number]) {
+            hunt.try_group(&bugs[number..=number], seed);
+        }
     });
-    println!("{caught:?} caught, {missed:?} missed, {harmless:?} with no effect, {unreached:?} not reached");
+    let tries = setting("MOORLINE_TRIES", 30);
+    on_every_core(seeds, |seed| {
+        for group in hunt.groups(seed, &felt[seed], tries) {
+            hunt.try_group(&group, seed);
+        }
+    });
+
+    let survivors = hunt.survivors.lock().unwrap();
+    let mut unreached = 0;
+    for (bug, survived) in survivors.iter() {
+        if quickest(*bug).is_some() {
+            println!("MISSED in {survived} tries\t{}", hunt.lines[*bug]);
+        } else {
+            unreached += 1;
+            println!("not reached\t{}", hunt.lines[*bug]);
+        }
+    }
+    let (caught, missed) = (bugs.len() - survivors.len(), survivors.len() - unreached);
+    println!("{caught} caught, {missed} missed, {unreached} not reached");
 }

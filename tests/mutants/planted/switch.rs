@@ -1,36 +1,41 @@
-//! Copied into the kernel: which of the planted bugs is on, in this thread.
+//! Copied into the kernel: which of the planted bugs are on, in this thread.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 
-/// A bug that has struck this often is taken to be spinning.
-const SPINNING: u32 = 5_000_000;
+const MOST_BUGS: usize = 1 << 14;
 
 thread_local! {
-    static ON: Cell<Option<usize>> = const { Cell::new(None) };
-    static STRIKES: Cell<u32> = const { Cell::new(0) };
-    static FELT: RefCell<Vec<bool>> = const { RefCell::new(Vec::new()) };
+    static ON: [Cell<bool>; MOST_BUGS] = const { [const { Cell::new(false) }; MOST_BUGS] };
+    static FELT: [Cell<bool>; MOST_BUGS] = const { [const { Cell::new(false) }; MOST_BUGS] };
+    static STEPS_LEFT: Cell<u64> = const { Cell::new(u64::MAX) };
 }
 
-/// Runs with that bug on, or none. Also returns which bugs would have made a difference, by number.
-pub fn with<T>(bug: Option<usize>, run: impl FnOnce() -> T) -> (T, Vec<bool>) {
-    ON.set(bug);
-    STRIKES.set(0);
-    (run(), FELT.take())
+pub struct Run<T> {
+    pub result: T,
+    /// For each bug's number, whether it made a difference, or would have.
+    pub felt: Vec<bool>,
+    /// How often any did, which is a measure of the work done.
+    pub steps: u64,
 }
 
+/// Runs with those bugs on. The kernel panics once it has taken `most_steps`.
+pub fn with<T>(bugs: &[usize], most_steps: u64, run: impl FnOnce() -> T) -> Run<T> {
+    let switch = |to| ON.with(|on| bugs.iter().for_each(|bug| on[*bug].set(to)));
+    STEPS_LEFT.set(most_steps);
+    switch(true);
+    let result = run();
+    switch(false);
+    let felt = FELT.with(|felt| felt.iter().map(Cell::take).collect());
+    Run { result, felt, steps: most_steps.saturating_sub(STEPS_LEFT.get()) }
+}
+
+#[inline]
 pub fn force(bug: usize, to: bool, value: bool) -> bool {
     if value == to {
         return value;
     }
-    if ON.get() == Some(bug) {
-        assert!(STRIKES.replace(STRIKES.get() + 1) < SPINNING, "the kernel spins");
-        return to;
-    }
-    FELT.with_borrow_mut(|felt| {
-        if felt.len() <= bug {
-            felt.resize(bug + 1, false);
-        }
-        felt[bug] = true;
-    });
-    value
+    // It wraps round, so that unwinding does not panic again.
+    assert!(STEPS_LEFT.replace(STEPS_LEFT.get().wrapping_sub(1)) > 0, "the kernel spins");
+    FELT.with(|felt| felt[bug].set(true));
+    if ON.with(|on| on[bug].get()) { to } else { value }
 }
