@@ -43,7 +43,7 @@ impl Scenario {
 
     fn play(&self, recording: bool) -> World {
         let mut world = World::new(&self.setup, recording);
-        world.watch_for_storms();
+        world.expect_a_scenario();
         let played = catch_unwind(AssertUnwindSafe(|| {
             world.boot_all();
             for (time, action) in &self.steps {

@@ -150,7 +150,7 @@ impl Scenario {
                     prune(a);
                     prune(b);
                 }
-                Action::Settle { broken } => prune(broken),
+                Action::Settle { broken: list } | Action::PeerFile { list, .. } => prune(list),
                 _ => {}
             }
             action.check(&names).is_ok()

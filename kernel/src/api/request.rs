@@ -221,7 +221,7 @@ impl Request {
         }
     }
 
-    pub(crate) fn changes_controllers(&self) -> bool {
+    pub fn changes_controllers(&self) -> bool {
         matches!(
             self,
             Self::AddController { .. }

@@ -19,6 +19,10 @@ impl Reservations {
     }
 
     pub fn remove(&mut self, node: NodeId, reservation: Reservation) {
-        self.0.get_mut(&node).expect("it held room").remove(reservation);
+        let usage = self.0.get_mut(&node).expect("it held room");
+        usage.remove(reservation);
+        if *usage == Usage::NONE {
+            self.0.remove(&node);
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::ops::{Bound, Deref};
 
 use serde::Serialize;
@@ -14,7 +15,6 @@ use crate::format::{TableId, numbered};
 use crate::model::Row;
 
 /// Rows in memory that remember which of them the store has yet to see.
-#[derive(Debug)]
 pub struct Table<K, V> {
     id: TableId,
     rows: BTreeMap<K, V>,
@@ -23,7 +23,6 @@ pub struct Table<K, V> {
     cursors: BTreeMap<u64, Cursor<K>>,
 }
 
-#[derive(Debug)]
 struct Cursor<K> {
     after: Option<K>,
     /// The rows ahead that have changed, as they were when the snapshot was opened.
@@ -31,7 +30,6 @@ struct Cursor<K> {
 }
 
 /// A table of exactly one row.
-#[derive(Debug)]
 pub struct Single<V> {
     id: TableId,
     row: V,
@@ -135,6 +133,19 @@ impl<K: Ord + Clone + Serialize + DeserializeOwned, V: numbered::Value> Rows for
         }
         self.close(snapshot);
         true
+    }
+}
+
+/// Only the rows, so that two ledgers with the same content print alike.
+impl<K: fmt::Debug, V: fmt::Debug> fmt::Debug for Table<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.rows.fmt(f)
+    }
+}
+
+impl<V: fmt::Debug> fmt::Debug for Single<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.row.fmt(f)
     }
 }
 

@@ -77,3 +77,25 @@ pub(crate) fn missing_change(ledger: &Ledger, model: &Model, thorough: bool) -> 
     }
     thorough.then(|| ledger.verify_audit().err().map(|error| error.to_string()))?
 }
+
+/// How a ledger that was kept up entry by entry differs from the one that a restart would load, or from the leader's.
+/// Both are compared as they are printed, which takes in every index and total.
+pub(crate) fn drift(scene: &Scene, node: Node, ledger: &Ledger) -> Option<String> {
+    let stored = match Ledger::load(scene.machines[node].disk.records()) {
+        Ok(stored) => stored,
+        Err(error) => return Some(format!("its store cannot be loaded: {error}")),
+    };
+    let others = [("its store", Some(&stored)), ("the leader", scene.leader_ledger())];
+    others.into_iter().find_map(|(whose, other)| {
+        let other = other.filter(|other| other.cluster.version == ledger.cluster.version);
+        let other = other.filter(|other| !std::ptr::eq(*other, ledger))?;
+        if format!("{ledger:?}") == format!("{other:?}") {
+            return None;
+        }
+        let (ours, theirs) = (format!("{ledger:#?}"), format!("{other:#?}"));
+        let (at, (our, their)) = ours.lines().zip(theirs.lines()).enumerate().find(|(_, (a, b))| a != b)?;
+        let is_a_field = |line: &&str| line.len() - line.trim_start().len() <= 8 && line.contains(':');
+        let field = ours.lines().take(at + 1).filter(is_a_field).last()?;
+        Some(format!("under `{}` it has `{}`, and {whose} has `{}`", field.trim(), our.trim(), their.trim()))
+    })
+}

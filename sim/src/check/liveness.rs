@@ -20,6 +20,7 @@ use crate::features::jobs::check::{lacks_package, unsettled_jobs};
 use crate::features::jobs::queue::Queue;
 use crate::features::placement::failover::is_findable;
 use crate::features::placement::rules::{fits, is_sure, trusts};
+use crate::features::placement::supervision::neglected;
 use crate::features::retirement::check::unsettled_retirement;
 use crate::features::secrets::check::SecretsModel;
 use crate::features::services::check::unsettled_access;
@@ -126,6 +127,7 @@ impl<'a> Liveness<'a> {
         }
         self.secrets.unerased(self.model, &view.core)?;
         self.unforgotten(ledger, &view.core)?;
+        view.core.iter().try_for_each(|machine| neglected(self.scene.now, machine))?;
         unsettled_volumes(self.model, ledger, &view.core)?;
         unsettled_retirement(self.model, ledger, &view.core)?;
         for info in instances {

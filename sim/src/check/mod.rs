@@ -6,7 +6,9 @@
 
 mod ledger;
 mod liveness;
+mod pace;
 pub(crate) mod rest;
+pub(crate) mod views;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -25,8 +27,9 @@ use moorline_kernel::port::{CallId, Effect, Members, NetCommand, RuntimeCommand}
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
-use crate::check::ledger::{excess, missing_change};
+use crate::check::ledger::{drift, excess, missing_change};
 use crate::check::liveness::Liveness;
+use crate::check::pace::{Pace, Step};
 use crate::check::rest::Rest;
 use crate::features::admission::check::{Admission, locked_out};
 use crate::features::calls::check::Calls;
@@ -38,7 +41,7 @@ use crate::features::jobs::queue::Queue;
 use crate::features::operators::check::Operators;
 use crate::features::placement::check::{check_instance, check_launch, check_release};
 use crate::features::placement::owners::{Owners, check_renewal};
-use crate::features::placement::restarts::Restarts;
+use crate::features::placement::supervision::{self, Supervision};
 use crate::features::placement::verdicts::Verdicts;
 use crate::features::recovery::check::Recoveries;
 use crate::features::retirement::check::{check_retirement, returned_from_retirement};
@@ -59,6 +62,8 @@ use crate::ports::scene::Scene;
 
 /// In a larger cluster, ledgers are compared with the model only at the end.
 const SMALL: usize = 64;
+/// In rows. A larger store is compared with its ledger only at the end.
+const SMALL_STORE: usize = 1000;
 
 /// Every checker. Each keeps its state to itself.
 #[derive(Default)]
@@ -75,13 +80,16 @@ pub(crate) struct Checkers {
     pub state: StateModel,
     pub volumes: VolumesModel,
     owners: Owners,
-    restarts: Restarts,
+    supervision: Supervision,
+    /// Only a scenario is held to a pace. A script may have hooks and real nodes, which take their own time.
+    pace: Option<Pace>,
     verdicts: Verdicts,
     rollouts: Rollouts,
     gates: Gates,
     pub operators: Operators,
     pub recoveries: Recoveries,
     pub rest: Rest,
+    leaders_writes: u64,
     /// The keys that a restored backup trusts. The model still describes the history that was lost with it, so only the
     /// checks that need no model of the ledger go on.
     restored: Option<BTreeSet<NodeId>>,
@@ -91,6 +99,10 @@ impl Checkers {
     pub fn note_restore(&mut self, ledger: &Ledger) {
         let trusted = ledger.nodes.iter().filter(|(_, row)| row.tier >= Tier::Paired);
         self.restored = Some(trusted.map(|(key, _)| *key).collect());
+    }
+
+    pub fn watch_the_pace(&mut self) {
+        self.pace = Some(Pace::default());
     }
 
     pub fn is_restored(&self) -> bool {
@@ -205,6 +217,9 @@ impl Checkers {
             self.liveness(scene).check_given_up(findings, id, made_at);
         }
         let model = &mut self.model;
+        if let Some(pace) = &mut self.pace {
+            pace.check_command(scene, model, findings, &command);
+        }
         let is_job = matches!(command, Command::Job(_));
         if matches!(
             command,
@@ -354,6 +369,11 @@ impl Checkers {
                 }
                 self.declared.check_peer_policy(findings, node, *peer, *policy)
             }
+            Effect::Reply { id, .. } => {
+                if let Some(pace) = &mut self.pace {
+                    pace.check(scene, model, findings, Step::Answer(*id));
+                }
+            }
             Effect::Access { host, access } => {
                 self.declared.check_access(model, findings, node, *host, access)
             }
@@ -368,7 +388,12 @@ impl Checkers {
                 RuntimeCommand::Release { fence } | RuntimeCommand::Forget { fence, .. } => {
                     check_release(scene, findings, node, *fence)
                 }
-
+                RuntimeCommand::Stop { run, grace } => {
+                    self.supervision.check_stop(scene, model, findings, node, (run.fence, *grace));
+                    if let Some(pace) = &mut self.pace {
+                        pace.check(scene, model, findings, Step::Stop(run.fence));
+                    }
+                }
                 _ => {}
             },
             _ => {}
@@ -378,6 +403,9 @@ impl Checkers {
     /// The operator is about to make a call.
     pub fn note_call(&mut self, scene: &Scene, id: CallId, request: &Request) {
         self.effects.note_call(scene, id, request);
+        if let Some(pace) = &mut self.pace {
+            pace.note_call(scene, &self.model, id, request);
+        }
         self.queue.claims.note_call(id, request);
         if *request == Request::Timing {
             self.calls.begin_read(id);
@@ -402,7 +430,10 @@ impl Checkers {
             check_artifacts(scene, &self.model, &self.queue, findings, node, fence);
             self.gates.check_start(scene, findings, node, fence);
             check_launch(scene, &mut self.model, findings, node, fence);
-            self.restarts.check_start(scene, findings, node, fence);
+            self.supervision.check_start(scene, &self.model, findings, node, fence);
+            if let Some(pace) = &mut self.pace {
+                pace.check_start(scene, &self.model, findings, node, fence);
+            }
         }
         self.volumes.check_writer(scene, &self.model, findings, node, fence, volumes)
     }
@@ -411,6 +442,15 @@ impl Checkers {
     pub fn check_running(&mut self, scene: &Scene, findings: &mut Findings, node: Node, fence: Fence) {
         self.check_rollouts(scene, findings);
         self.owners.check_running(scene, &self.model, findings, node, fence);
+    }
+
+    /// A run has ended, or its keeper has begun to end it.
+    pub fn check_stopped(&mut self, scene: &Scene, findings: &mut Findings, node: Node, fence: Fence) {
+        self.check_rollouts(scene, findings);
+        supervision::check_end(scene, &self.model, findings, node, fence);
+        if let Some(pace) = &mut self.pace {
+            pace.note_run(scene, &self.model, node, fence);
+        }
     }
 
     /// An instance has begun, been told to stop, or ended.
@@ -422,6 +462,20 @@ impl Checkers {
 
     pub fn liveness<'a>(&'a self, scene: &'a Scene<'a>) -> Liveness<'a> {
         Liveness::new(scene, &self.model, &self.queue, &self.secrets)
+    }
+
+    /// A write to the node's store has become durable. Loading a ledger is slow, so only some are looked at.
+    pub fn check_store(&mut self, scene: &Scene, findings: &mut Findings, node: Node) {
+        let machine = &scene.machines[node];
+        if scene.log.leader() != Some(node) || machine.disk.records().len() > SMALL_STORE {
+            return;
+        }
+        self.leaders_writes += 1;
+        if self.leaders_writes.is_multiple_of(8)
+            && let Some(why) = scene.leader_ledger().and_then(|ledger| drift(scene, node, ledger))
+        {
+            findings.violate("ledgers-are-their-rows", Some(node), why);
+        }
     }
 
     /// Compares a controller that has applied the whole log with the model. `waiting` is the number of
@@ -464,6 +518,7 @@ impl Checkers {
         .or_else(|| returned_from_retirement(model, ledger).map(|why| ("retired-never-returns", why)))
         .or_else(|| self.queue.differing_jobs(ledger))
         .or_else(|| self.calls.repeated_effect(ledger).map(|why| ("calls-take-effect-once", why)))
+        .or_else(|| thorough.then(|| drift(scene, node, ledger))?.map(|why| ("ledgers-are-their-rows", why)))
         .or_else(|| excess(scene, node, ledger, waiting, thorough).map(|why| ("state-is-bounded", why)));
         if thorough && ledger.audit.keys().next() > Some(&1) {
             findings.hit(Sign::AuditPruned);

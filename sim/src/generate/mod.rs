@@ -6,7 +6,7 @@ mod faults;
 use crate::base::dice::Dice;
 use crate::generate::faults::{FAULTS, MEMBERS_FAULTS};
 use crate::scenario::generator::Generator;
-use crate::scenario::{Action, Scenario, Setup};
+use crate::scenario::{Action, Batch, Deployment, Scenario, Setup};
 
 use self::faults::leader;
 use crate::features::admission::generate::invitations;
@@ -51,6 +51,10 @@ const OPERATIONS: &[Kind] = &[
     schedules,
     operators,
 ];
+/// Of every workload that a scenario may apply.
+const NAMES: [&str; 12] = [
+    "web", "db", "agent", "picky", "cache", "origin", "owner", "vault", "store", "shipped", "shard", "notes",
+];
 const MEMBERS_OPERATIONS: &[Kind] =
     &[lifecycle, reads, wipe_member, wipe_member, relist, relist, families, schedules];
 
@@ -83,9 +87,25 @@ impl Scenario {
             restore(&mut generator);
         } else {
             generator.settle();
+            if generator.dice.percent(20) {
+                aftermath(&mut generator);
+            }
         }
         generator.into_scenario()
     }
+}
+
+/// A cluster that looks mended may be unable to take new work, or to let go of the old.
+fn aftermath(generator: &mut Generator) {
+    for name in NAMES {
+        generator.add(0, Action::Unload { name: name.into() });
+    }
+    generator.add(
+        0,
+        Action::Apply(Deployment { name: "probe".into(), every_host: true, ..Deployment::default() }),
+    );
+    generator.add(0, Action::Submit(Batch { count: 9, ..Batch::default() }));
+    generator.add(0, Action::Settle { broken: Vec::new() });
 }
 
 fn add_actions(generator: &mut Generator, backs_up: bool) {

@@ -38,10 +38,21 @@ pub(crate) struct Instance {
     /// It is a task that could not heed a stop in time, so only its fence protects others from it.
     pub uncooperative: bool,
     pub lease: Option<LeaseEnd>,
+    pub started_at: Duration,
+    /// When it was started or, once it has, when it ended.
+    pub changed_at: Duration,
+    /// How the run before this one ended, unless its host had released that.
+    pub previous: Option<Ending>,
     /// By its machine's clock.
     paused_until: Option<Instant>,
     /// Tells this run's events from those of an earlier one.
     launch: u64,
+}
+
+pub(crate) struct Ending {
+    pub exit: Exit,
+    pub at: Duration,
+    pub lasted: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -90,6 +101,11 @@ impl Instance {
         let warm_up = if template.readiness.is_some() { WARM_UP } else { Duration::ZERO };
         matches!(self.stage, Stage::Running { since } if now >= since + warm_up)
             && behaviour(template) != Behaviour::Hang
+    }
+
+    fn ending(&self) -> Option<Ending> {
+        let Stage::Ended(exit) = &self.stage else { return None };
+        Some(Ending { exit: exit.clone(), at: self.changed_at, lasted: self.changed_at - self.started_at })
     }
 
     fn ports(&self) -> Ports {
@@ -181,6 +197,9 @@ impl Runtime {
             stage: Stage::Starting,
             uncooperative: false,
             lease,
+            started_at: cx.now(),
+            changed_at: cx.now(),
+            previous: self.instances.get(&fence).and_then(Instance::ending),
             paused_until: None,
             launch: self.launches,
         };
@@ -350,6 +369,7 @@ impl Runtime {
     fn end(&mut self, cx: &mut Context, host: Host, fence: Fence, exit: Exit) {
         let instance = self.instances.get_mut(&fence).expect("the caller found it");
         instance.stage = Stage::Ended(exit.clone());
+        instance.changed_at = cx.now();
         let delay = if self.fault == RuntimeFault::LateExits {
             cx.hit(Sign::LateExit);
             cx.dice.millis(500..=9000)
@@ -385,6 +405,7 @@ impl Runtime {
             instance.lease.take_if(|_| power);
             if (power || !instance.is_process()) && !matches!(instance.stage, Stage::Ended(_)) {
                 instance.stage = Stage::Ended(Exit::Lost);
+                instance.changed_at = cx.now();
                 cx.timeline.end(cx.now(), *fence, node);
             }
         }

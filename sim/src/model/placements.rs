@@ -30,6 +30,8 @@ pub(crate) struct Placement {
     pub ended: bool,
     /// It ended because its lease had run out.
     pub lapsed: bool,
+    /// It ended by finishing well.
+    pub succeeded: bool,
     /// The length of the log when it ended.
     pub ended_in: Option<u64>,
     /// It is from before a recovery, which ends instances without a command.
@@ -94,6 +96,12 @@ impl Placements {
 
     pub fn was_replaced_under(&self, volume: &Name, fence: Fence) -> bool {
         self.replaced.get(volume).is_some_and(|last| fence <= *last)
+    }
+
+    pub fn succeed(&mut self, fence: Fence) {
+        if let Some(placement) = self.placements.get_mut(&fence) {
+            placement.succeeded = true;
+        }
     }
 
     pub fn lapse(&mut self, fence: Fence) {

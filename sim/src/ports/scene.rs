@@ -51,6 +51,12 @@ impl<'a> Scene<'a> {
         self.machines[self.log.leader()?].kernel()?.ledger()
     }
 
+    /// The leader's, if that has applied the whole log.
+    pub fn whole_ledger(&self) -> Option<&'a Ledger> {
+        let end = Version { epoch: self.log.epoch(), index: self.log.last_index() };
+        self.leader_ledger().filter(|ledger| ledger.cluster.version == end)
+    }
+
     /// The spare machine, while it runs with a copy of another machine's disk.
     pub fn twin(&self) -> Option<Node> {
         self.names.get(TWIN).copied().filter(|twin| self.machines[*twin].is_up())

@@ -319,6 +319,21 @@ pub enum Action {
     /// Has that operator make the calls from now on, with its `token` or else its own key. An empty name ends that.
     #[doc(hidden)]
     ActAs { name: String, token: bool },
+    /// The operator reads everything that can be shown, with a quorum unless `stale`.
+    #[doc(hidden)]
+    Look { stale: bool },
+    /// Adds an entry to the peer list.
+    #[doc(hidden)]
+    AddPeer { node: String, tier: Tier },
+    /// Takes the entry for the node's address off the peer list.
+    #[doc(hidden)]
+    RemovePeer { node: String },
+    /// A controller finds this list in its watched file. Unless that was `edited` on request, a list that it has had before changes nothing.
+    #[doc(hidden)]
+    PeerFile { list: Vec<String>, edited: bool },
+    /// Removes a volume's newest snapshot.
+    #[doc(hidden)]
+    RemoveSnapshot { name: String },
 }
 
 /// The moment at which a crash strikes.

@@ -1,5 +1,6 @@
 use moorline::{
-    ActorType, BeforeUpdate, Check, ConfigFile, Error, Isolation, Signal, Strategy, Tier, Update, Workload,
+    ActorType, BeforeUpdate, Check, ConfigFile, Error, Isolation, RestartPolicy, Signal, Strategy, Tier,
+    Update, Workload,
 };
 use moorline_kernel::model::Spec;
 use serde::{Deserialize, Serialize};
@@ -85,6 +86,10 @@ pub struct Deployment {
     pub before: Conduct,
     /// If not empty, the workload that it starts after.
     pub after: String,
+    /// When its instances are started again, if not always.
+    pub restart: Option<RestartPolicy>,
+    /// Its replicas never leave a silent host.
+    pub stays: bool,
 }
 
 impl Deployment {
@@ -132,7 +137,7 @@ impl Deployment {
         };
         let base =
             base.env("SIM", behaviour).env("VERSION", self.version.to_string()).replicas(self.replicas);
-        let options: [(bool, &dyn Fn(Workload) -> Workload); 21] = [
+        let options: [(bool, &dyn Fn(Workload) -> Workload); 22] = [
             (self.before_ms > 0, &|w| self.with_a_job_before(w)),
             (!self.after.is_empty(), &|w| w.after(&self.after)),
             (self.shards > 0, &|w| w.shards(self.shards)),
@@ -145,6 +150,7 @@ impl Deployment {
             (self.every_host, &Workload::every_host),
             (self.lease_s > 0, &|w| w.exclusive().lease(seconds(self.lease_s))),
             (self.move_after_s > 0, &|w| w.move_after(seconds(self.move_after_s))),
+            (self.stays, &|w| w.move_after(None)),
             (self.port > 0, &|w| w.port("main", self.port)),
             (self.pinned, &|w| w.min_tier(Tier::Pinned)),
             (!self.zone.is_empty(), &|w| w.require(&format!("zone == {}", self.zone))),
@@ -164,6 +170,7 @@ impl Deployment {
             .stop_grace(seconds(3))
             .backoff(seconds(1) / 2, seconds(8))
             .update(update);
+        let base = self.restart.into_iter().fold(base, Workload::restart);
         options.into_iter().fold(base, |workload, (on, option)| if on { option(workload) } else { workload })
     }
 }

@@ -148,7 +148,9 @@ impl Action {
                 Err(format!("a list has 1 to {CONTROLLERS} members"))
             }
             Self::Submit(batch) => batch.submission().map(drop).map_err(|error| error.to_string()),
-            Self::Peers { list, .. } => list.iter().try_for_each(|entry| super::parse_entry(entry).map(drop)),
+            Self::Peers { list, .. } | Self::PeerFile { list, .. } => {
+                list.iter().try_for_each(|entry| super::parse_entry(entry).map(drop))
+            }
             Self::Label { key, value, .. } => Facts::validate_labels(&[(key.clone(), value.clone())].into())
                 .map_err(|error| error.to_string()),
             Self::SetSecret { name, .. } | Self::RemoveSecret { name } => {

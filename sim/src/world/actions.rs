@@ -10,6 +10,7 @@ use moorline_kernel::port::{Input, NetEvent, Records};
 
 use crate::base::coverage::Sign;
 use crate::base::{Node, address};
+use crate::check::views;
 use crate::features::admission::actions::SEAT;
 use crate::features::jobs::actions::blobs_of;
 use crate::features::operators::actions::Credential;
@@ -32,7 +33,9 @@ impl World {
         let subject = action
             .nodes()
             .first()
-            .filter(|_| !matches!(action, Action::Peers { .. } | Action::Settle { .. }))
+            .filter(|_| {
+                !matches!(action, Action::Peers { .. } | Action::PeerFile { .. } | Action::Settle { .. })
+            })
             .map(|name| self.node(name));
         self.cx.timeline.mark(self.cx.now(), subject, || action.to_string());
         match (self.operation(action), action, subject) {
@@ -65,6 +68,11 @@ impl World {
                 Action::WriteState { .. } | Action::ReadState { .. } | Action::RepeatStateWrite { .. },
                 _,
             ) => self.ask_about_state(action),
+            (None, Action::Look { stale }, _) => {
+                for read in views::reads(&self.checkers.model) {
+                    self.request_anywhere(if *stale { Request::Stale(Box::new(read)) } else { read });
+                }
+            }
             (None, Action::Backup, _) => recovery::back_up(self),
             (None, Action::RestoreBackup, _) => recovery::restore_backup(self),
             (None, _, _) if self.disturb_all(action) => {}

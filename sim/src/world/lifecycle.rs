@@ -121,6 +121,8 @@ impl World {
             self.flush(node, synced);
             if logged {
                 self.check_ledger(node, false);
+            } else if synced {
+                self.check(|checkers, scene, findings| checkers.check_store(scene, findings, node));
             }
         }
     }

@@ -158,7 +158,9 @@ impl World {
         self.cx.findings.ignore_violations();
     }
 
-    pub fn watch_for_storms(&mut self) {
+    /// Turns on the checks that hold only while nothing but a scenario's actions is done to the cluster.
+    pub fn expect_a_scenario(&mut self) {
+        self.checkers.watch_the_pace();
         self.events = Some(0);
     }
 
@@ -462,7 +464,9 @@ impl World {
                 self.check(|checkers, scene, findings| checkers.check_running(scene, findings, node, fence));
                 self.parent_step(node, fence);
             }
-            Some(Change::Stopped) => self.check_rollouts(),
+            Some(Change::Stopped) => {
+                self.check(|checkers, scene, findings| checkers.check_stopped(scene, findings, node, fence))
+            }
             Some(Change::KilledHost) => self.kill_host(node),
             None => {}
         }

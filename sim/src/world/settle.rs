@@ -7,7 +7,9 @@ use moorline_kernel::api::{Reply, Request, ScheduleRequest};
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
+use crate::check::Checkers;
 use crate::check::rest::Unrest;
+use crate::check::views::{self, Truth};
 use crate::scenario::{DiskFault, RuntimeFault};
 use crate::world::{World, recovery};
 
@@ -204,7 +206,26 @@ impl World {
                 format!("the log of {} is not compacted", self.machines[node].name()),
             ));
         }
-        self.read_from_every_controller(broken)
+        self.read_from_every_controller(broken)?;
+        // What keeps changing may be shown as it was a moment ago.
+        if restless {
+            return Ok(());
+        }
+        self.check_views(broken, &nodes).map_err(|why| ("views-are-true", why))
+    }
+
+    fn check_views(&mut self, broken: &[Node], nodes: &[NodeInfo]) -> Result<(), String> {
+        for request in views::reads(&self.checkers.model) {
+            let reply = match self.call(request.clone()) {
+                Err(error) if error.code() == ErrorCode::NotFound => continue,
+                // Its host may be gone, or what it names.
+                Err(_) if matches!(request, Request::Logs { .. } | Request::Apply { .. }) => continue,
+                reply => reply.map_err(|error| format!("{request:?} fails: {error}"))?,
+            };
+            let Checkers { model, queue, .. } = &self.checkers;
+            Truth { scene: &self.scene(), model, queue, broken, nodes }.check(&request, &reply)?;
+        }
+        Ok(())
     }
 
     fn read_from_every_controller(&mut self, broken: &[Node]) -> Result<(), Unrest> {

@@ -28,7 +28,6 @@ use super::World;
 use crate::base::event::Event;
 use crate::base::{Node, address};
 use crate::features::admission::check::locked_out;
-use crate::features::placement::restarts::Restarts;
 use crate::features::workloads::hand_over::check_handed_over;
 use crate::operator::Pending;
 use crate::{Scenario, Setup};
@@ -568,10 +567,8 @@ fn hand_overs_wait() {
 #[test]
 fn restarts_back_off() {
     fires("restarts-back-off", "started again", |world| {
-        let mut restarts = Restarts::default();
-        for _ in 0..2 {
-            world.check(|_, scene, findings| restarts.check_start(scene, findings, H0, Fence::new(1)));
-        }
+        world.act(&"kill node=h0".parse().unwrap());
+        world.launch(H0, world.first(), 1);
     });
 }
 

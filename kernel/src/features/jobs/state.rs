@@ -16,7 +16,7 @@ use super::outcome::{self, Next};
 use super::rows::{ClaimRow, End, JobRow, JobStage, Past, Queue, Turn};
 use super::{intake, retention};
 use crate::api::{Event, JobState, QueueInfo};
-use crate::base::{Error, ErrorCode, NodeId};
+use crate::base::{Error, ErrorCode, Hint, NodeId};
 use crate::cluster::{Change, ClusterRow, Detail, Nodes, Step};
 use crate::format::TableId;
 use crate::io::{Rows, Single, Table};
@@ -38,7 +38,7 @@ pub struct Jobs {
     /// The claims that have given up their slots.
     waiting_parents: BTreeSet<(NodeId, Fence)>,
     /// Of the last submission.
-    last_kind: Option<KindId>,
+    last_kind: Hint<Option<KindId>>,
 }
 
 impl Jobs {
@@ -51,7 +51,7 @@ impl Jobs {
             index: Index::default(),
             claims_by_host: BTreeSet::new(),
             waiting_parents: BTreeSet::new(),
-            last_kind: None,
+            last_kind: Hint(None),
         }
     }
 
@@ -156,8 +156,8 @@ impl Jobs {
 
     /// Submissions mostly repeat the last one's kind, and comparing is much cheaper than hashing.
     fn kind_id(&mut self, kind: &JobKind) -> KindId {
-        let repeated = self.last_kind.filter(|last| self.kinds.get(last) == Some(kind));
-        *self.last_kind.insert(repeated.unwrap_or_else(|| kind.id()))
+        let repeated = self.last_kind.0.filter(|last| self.kinds.get(last) == Some(kind));
+        *self.last_kind.0.insert(repeated.unwrap_or_else(|| kind.id()))
     }
 
     /// Its children are cancelled with it, and theirs.

@@ -7,7 +7,7 @@ use minicbor::{Decode, Encode};
 
 use super::owner::{Owner, Owners};
 use crate::api::{Reply, StateInfo};
-use crate::base::{Encrypted, Error, ErrorCode, Name, NodeId};
+use crate::base::{Encrypted, Error, ErrorCode, Hint, Name, NodeId};
 use crate::cluster::{Detail, Step, Vault};
 use crate::features::workloads::Goal;
 use crate::format::TableId;
@@ -31,7 +31,7 @@ pub struct StateStore {
     /// The sum of the totals.
     bytes: u64,
     /// The last entry that a rotation has moved. It only says where to look first, and so is not stored.
-    rotated_to: Option<EntryPath>,
+    rotated_to: Hint<Option<EntryPath>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Encode, Decode)]
@@ -87,7 +87,7 @@ impl StateStore {
             keys: Table::new(TableId::StateKeys),
             entries: Table::new(TableId::StateEntries),
             bytes: 0,
-            rotated_to: None,
+            rotated_to: Hint(None),
         }
     }
 
@@ -265,12 +265,12 @@ impl StateStore {
     pub(crate) fn in_order_of_rotation(&self) -> impl Iterator<Item = (&EntryPath, &Encrypted)> {
         let ahead = self
             .entries
-            .range((self.rotated_to.as_ref().map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
-        ahead.chain(self.rotated_to.iter().flat_map(|last| self.entries.range(..=last)))
+            .range((self.rotated_to.0.as_ref().map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        ahead.chain(self.rotated_to.0.iter().flat_map(|last| self.entries.range(..=last)))
     }
 
     pub(crate) fn value_to_rotate(&mut self, path: &EntryPath) -> Option<&mut Encrypted> {
-        self.rotated_to = Some(path.clone());
+        self.rotated_to.0 = Some(path.clone());
         self.entries.get_mut(path)
     }
 }

@@ -18,15 +18,9 @@ use crate::ports::scene::Scene;
 #[derive(Default)]
 pub(crate) struct Effects(BTreeMap<CallId, (Request, u64)>);
 
-/// That of a controller which has applied the whole log.
-fn whole_ledger<'a>(scene: &Scene<'a>) -> Option<&'a Ledger> {
-    let end = (scene.log.epoch(), scene.log.last_index());
-    scene.leader_ledger().filter(|ledger| (ledger.cluster.version.epoch, ledger.cluster.version.index) == end)
-}
-
 impl Effects {
     pub fn note_call(&mut self, scene: &Scene, call: CallId, request: &Request) {
-        let last = whole_ledger(scene).and_then(|ledger| ledger.audit.keys().next_back());
+        let last = scene.whole_ledger().and_then(|ledger| ledger.audit.keys().next_back());
         if let Some(last) = last.filter(|_| !request.is_read() && !matches!(request, Request::Job(_))) {
             self.0.insert(call, (request.clone(), *last));
         }
@@ -40,7 +34,7 @@ impl Effects {
         reply: &Result<Reply, Error>,
     ) {
         let (Some((request, last)), Ok(reply), Some(ledger)) =
-            (self.0.remove(&call), reply, whole_ledger(scene))
+            (self.0.remove(&call), reply, scene.whole_ledger())
         else {
             return;
         };

@@ -9,4 +9,6 @@ pub(crate) fn reads(generator: &mut Generator) {
     for after_ms in [30, 200, 1000] {
         generator.add(after_ms, Action::Read);
     }
+    let (after_ms, stale) = (generator.length(), generator.dice.percent(40));
+    generator.add(after_ms, Action::Look { stale });
 }

@@ -397,6 +397,7 @@ impl Queue {
             retracted: false,
             ended: false,
             lapsed: false,
+            succeeded: false,
             ended_in: None,
             recovered: true,
         };

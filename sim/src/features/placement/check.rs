@@ -50,6 +50,7 @@ pub(crate) fn check_instance(
                 retracted: false,
                 ended: false,
                 lapsed: false,
+                succeeded: false,
                 ended_in: None,
                 recovered: false,
             };
@@ -93,6 +94,7 @@ pub(crate) fn check_instance(
             model.placements.end(fence, entry);
             match outcome {
                 Outcome::Refused(Refusal::Withheld(_)) => findings.hit(Sign::SecretWithheld),
+                Outcome::Finished(exit) if exit.is_success() => model.placements.succeed(fence),
                 Outcome::Refused(_) => findings.hit(Sign::Refused),
                 Outcome::LeaseExpired => {
                     findings.hit(Sign::LeaseExpired);

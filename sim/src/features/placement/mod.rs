@@ -5,6 +5,6 @@ pub(crate) mod check;
 pub(crate) mod failover;
 pub(crate) mod generate;
 pub(crate) mod owners;
-pub(crate) mod restarts;
 pub(crate) mod rules;
+pub(crate) mod supervision;
 pub(crate) mod verdicts;

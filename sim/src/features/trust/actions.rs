@@ -1,7 +1,7 @@
 //! The operator's calls about who is trusted, and who is a controller.
 
 use moorline_kernel::api::Request;
-use moorline_kernel::model::PeerEntry;
+use moorline_kernel::model::{PeerEntry, Selector};
 
 use crate::base::address;
 use crate::ports::scene::Scene;
@@ -16,6 +16,14 @@ pub(crate) fn request(scene: &Scene, action: &Action) -> Option<Request> {
             prune_invited: false,
             dry_run: false,
         },
+        Action::PeerFile { list, edited } => Request::ApplyPeerFile {
+            entries: list.iter().map(|text| entry(scene, text)).collect(),
+            edited: *edited,
+        },
+        Action::AddPeer { node, tier } => {
+            Request::AddPeer(PeerEntry::FirstUse { addr: address(node), tier: *tier })
+        }
+        Action::RemovePeer { node } => Request::RemovePeer(Selector::Addr(address(node))),
         Action::Forget { node } => Request::ForgetPeer(address(node)),
         Action::SetTier { node, tier } => Request::SetTier { node: scene.id(node), tier: *tier },
         Action::AddController { node } => Request::AddController { node: scene.id(node).to_string() },

@@ -20,16 +20,22 @@ pub(crate) fn peers(generator: &mut Generator) {
             _ => list.push(format!("{host}/{tier}/key")),
         }
     }
+    if generator.dice.percent(20) {
+        let edited = generator.dice.percent(30);
+        return generator.add(0, Action::PeerFile { list, edited });
+    }
     generator.add(0, Action::Peers { list, keep });
 }
 
 pub(crate) fn tiers(generator: &mut Generator) {
-    let action = match (generator.node(), generator.dice.percent(40)) {
-        (node, true) => Action::Forget { node },
-        (node, false) => Action::SetTier {
-            node,
-            tier: *generator.dice.pick(&[Tier::Discovered, Tier::Paired, Tier::Pinned]),
-        },
+    let node = generator.node();
+    let is_listable = generator.hosts.contains(&node) && !generator.setup.dial_only.contains(&node);
+    let tier = *generator.dice.pick(&[Tier::Discovered, Tier::Paired, Tier::Pinned]);
+    let action = match generator.dice.range(0..=9) {
+        0 | 1 if is_listable => Action::AddPeer { node, tier },
+        2 => Action::RemovePeer { node },
+        3..=5 => Action::Forget { node },
+        _ => Action::SetTier { node, tier },
     };
     generator.add(0, action);
 }

@@ -31,6 +31,11 @@ pub(crate) fn request(scene: &Scene, action: &Action) -> Option<Request> {
             every: (*every_s > 0).then(|| Duration::from_secs((*every_s).into())),
             keep: *kept,
         }),
+        Action::RemoveSnapshot { name } => {
+            let all = scene.leader_ledger().into_iter().flat_map(|ledger| ledger.volumes.snapshots().iter());
+            let number = all.filter(|(id, _)| *id.name == **name).map(|(id, _)| id.number).max().unwrap_or(1);
+            Request::Snapshot(SnapshotRequest::Remove { name: Name::lossy(name), number })
+        }
         Action::RestoreVolume { name } => {
             Request::Volume(VolumeRequest::Restore { name: Name::lossy(name), snapshot: None, to: None })
         }

@@ -39,10 +39,9 @@ pub(crate) fn volumes(generator: &mut Generator) {
             let node = generator.node();
             generator.add(0, Action::Apply(writer));
             generator.add(0, Action::DeleteCutover { name: plan() });
-            generator.add(
-                600,
-                Action::PlanCutover { name: plan(), volume: name(), workload: String::new(), node },
-            );
+            let others = ["", "", "web", "db", "agent"];
+            let workload = generator.dice.pick(&others).to_string();
+            generator.add(600, Action::PlanCutover { name: plan(), volume: name(), workload, node });
             generator.add(700, Action::StartCutover { name: plan() });
         }
         4..=8 => {
@@ -140,5 +139,8 @@ fn snapshots(generator: &mut Generator) {
     if generator.dice.percent(40) {
         let after_ms = 2000 + generator.length();
         generator.add(after_ms, Action::RestoreVolume { name: name() });
+        if generator.dice.percent(30) {
+            generator.add(after_ms + 50, Action::RemoveSnapshot { name: name() });
+        }
     }
 }

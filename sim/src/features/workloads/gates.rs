@@ -216,7 +216,7 @@ impl Holds {
 fn has_run(scene: &Scene, model: &Model, name: &Name) -> bool {
     let mut own = model.placements.all().values().filter(|one| one.replica.0 == *name && one.launched);
     model.workloads.get(name).is_some_and(|workload| workload.running)
-        && own.any(|one| one.ended_in.is_none_or(|entry| entry == scene.log_len))
+        && own.any(|one| one.succeeded || one.ended_in.is_none_or(|entry| entry == scene.log_len))
 }
 
 /// Once all is mended, only a job that cannot run or has failed, or a workload that is not ready, holds another back.

@@ -1,5 +1,7 @@
 //! How a generated operator deploys, scales and stops workloads.
 
+use moorline::RestartPolicy;
+
 use crate::base::dice::Dice;
 use crate::features::isolation::generate as isolation;
 use crate::scenario::generator::Generator;
@@ -33,6 +35,7 @@ pub(crate) fn deploy(generator: &mut Generator) {
         checked: dice.percent(40),
         surge: *dice.pick(&[0, 1, 3]),
         unavailable: *dice.pick(&[0, 0, 2]),
+        stays: dice.percent(5),
         ..Deployment::default()
     });
     if version == 1 || dice.percent(20) {
@@ -44,8 +47,13 @@ pub(crate) fn deploy(generator: &mut Generator) {
     if generator.gated && (version == 1 || dice.percent(50)) {
         gate(&mut deployment, dice);
     }
-    let bad = [Behaviour::Crash, if deployment.checked { Behaviour::Hang } else { Behaviour::Crash }];
-    deployment.behaviour = if dice.percent(15) { *dice.pick(&bad) } else { Behaviour::Good };
+    let hangs = if deployment.checked { Behaviour::Hang } else { Behaviour::Crash };
+    let ends = [Behaviour::Crash, hangs, hangs, Behaviour::CrashLate, Behaviour::Finish];
+    deployment.behaviour = if dice.percent(18) { *dice.pick(&ends) } else { Behaviour::Good };
+    deployment.restart = match deployment.behaviour {
+        Behaviour::Good => None,
+        _ => *dice.pick(&[None, None, Some(RestartPolicy::OnFailure), Some(RestartPolicy::Never)]),
+    };
     deployment.version = version;
     deployment.app = *dice.pick(&[0, 0, 0, 0, 9, 10]);
     generator.deployed.push(deployment.clone());

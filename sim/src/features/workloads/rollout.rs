@@ -100,7 +100,13 @@ fn limits(scene: &Scene, model: &Model, spec: &Spec) -> Option<Limits> {
     let replicas = replicas as usize;
     let quiet = scene.now >= model.placements.changed_at() + std::time::Duration::from_secs(3)
         && model.trust.nodes().values().all(|n| n.hold.is_none());
-    if !quiet || !model.calm.is_all_calm(scene) || count(scene, &spec.name) != (replicas, replicas) {
+    // Such an instance has been ready for long enough by the time that it ends.
+    let ends_late = matches!(behaviour(&spec.template), Behaviour::CrashLate | Behaviour::Finish);
+    if !quiet
+        || ends_late
+        || !model.calm.is_all_calm(scene)
+        || count(scene, &spec.name) != (replicas, replicas)
+    {
         return None;
     }
     let update = spec.update;
