@@ -36,8 +36,7 @@ const LEASE: Duration = SILENCE.checked_div(LEADER_STRETCH).unwrap();
 const LEADER_STRETCH: u32 = 2;
 const HEARTBEAT: Duration = Duration::from_millis(100);
 const SOONEST_ELECTION: Duration = Duration::from_millis(400);
-/// A log of more bytes than this keeps only the entries of the last few seconds, however few those are.
-const HEAVY: u64 = 2 << 20;
+/// A heavy log keeps only the entries of so long, however few those are.
 const HEAVY_KEEPS: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
@@ -53,11 +52,13 @@ pub struct Settings {
     pub compact_every: u64,
     /// Of the newest entries, which are read without the disk.
     pub cache_bytes: usize,
+    /// A log with more than this is heavy.
+    pub heavy_bytes: u64,
 }
 
 impl Settings {
     pub fn new(me: NodeId, stored: u64, founders: BTreeSet<NodeId>, random: u64) -> Self {
-        Self { me, stored, founders, random, compact_every: 256, cache_bytes: 1 << 20 }
+        Self { me, stored, founders, random, compact_every: 256, cache_bytes: 1 << 20, heavy_bytes: 2 << 20 }
     }
 
     fn config(&self) -> Config {
@@ -380,7 +381,7 @@ impl Replica {
 
     /// Drops the entries of a heavy log that the store has had for a while.
     fn shed_weight(&mut self, raft: Raft) {
-        if self.storage.bytes() <= HEAVY {
+        if self.storage.bytes() <= self.settings.heavy_bytes {
             self.shedding = None;
         } else if let Some((index, _)) = self.shedding.take_if(|(_, at)| *at <= self.now) {
             // The snapshot that was asked for then covers them by now.

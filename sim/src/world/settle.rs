@@ -228,7 +228,7 @@ impl World {
         Ok(())
     }
 
-    fn read_from_every_controller(&mut self, broken: &[Node]) -> Result<(), Unrest> {
+    pub(super) fn read_from_every_controller(&mut self, broken: &[Node]) -> Result<(), Unrest> {
         for node in Vec::from_iter(self.log.voters().filter(|node| !broken.contains(node))) {
             let has_a_ledger = self.machines[node].kernel().is_some_and(|kernel| kernel.ledger().is_some());
             if has_a_ledger && let Err(error) = self.call_on(node, Request::Timing) {

@@ -3,6 +3,7 @@
 mod data;
 mod jobs;
 mod operators;
+mod supervision;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -561,14 +562,6 @@ fn hand_overs_wait() {
         world.say("apply name=db replicas=2");
         world.wait(60);
         world.check(|checkers, scene, findings| check_handed_over(scene, &checkers.model, findings, H1));
-    });
-}
-
-#[test]
-fn restarts_back_off() {
-    fires("restarts-back-off", "started again", |world| {
-        world.act(&"kill node=h0".parse().unwrap());
-        world.launch(H0, world.first(), 1);
     });
 }
 

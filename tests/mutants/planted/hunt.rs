@@ -1,6 +1,6 @@
 //! Copied beside the simulator: tries each planted bug on the seeds in which it would make a difference.
 //!
-//! A bug that one seed does not catch is seldom caught by the next. So those are tried in groups, which grow as their
+//! Most bugs survive most seeds. So they are tried in groups, which grow as their
 //! bugs survive, and a group that fails is halved. A bug counts as caught only when a seed fails with no other on.
 
 use std::collections::BTreeMap;
@@ -18,8 +18,6 @@ const LARGEST_GROUP: usize = 32;
 
 /// A group that does this many times the work of a sound run is halved at once. Most are waiting out a deadline for liveness.
 const SUSPECT: u64 = 3;
-/// The steps after which a single bug is taken to be spinning.
-const SPINNING: u64 = 200_000_000;
 
 struct Hunt<'a> {
     /// The steps that each seed takes with no bug on.
@@ -32,7 +30,7 @@ struct Hunt<'a> {
 
 impl Hunt<'_> {
     fn try_group(&self, group: &[usize], seed: usize) {
-        let most_steps = if group.len() > 1 { SUSPECT * self.costs[seed] } else { SPINNING };
+        let most_steps = if group.len() > 1 { SUSPECT * self.costs[seed] } else { u64::MAX };
         let Run { result: outcome, felt, .. } = run(group, most_steps, seed);
         let struck = Vec::from_iter(group.iter().copied().filter(|bug| felt[*bug]));
         match (outcome.violation, &struck[..]) {
@@ -62,7 +60,7 @@ impl Hunt<'_> {
         let mut by_size = BTreeMap::<usize, Vec<usize>>::new();
         for (bug, survived) in self.survivors.lock().unwrap().iter() {
             if felt[*bug] && *survived < tries {
-                by_size.entry((4 * survived).next_power_of_two().min(LARGEST_GROUP)).or_default().push(*bug);
+                by_size.entry((4 + 4 * survived).next_power_of_two().min(LARGEST_GROUP)).or_default().push(*bug);
             }
         }
         let mut groups = Vec::new();
@@ -121,15 +119,8 @@ fn main() {
     });
     let (costs, felt): (Vec<_>, Vec<_>) = sound.into_inner().unwrap().into_values().unzip();
     let hunt = Hunt { costs, lines, survivors: Mutex::new(bugs.iter().map(|bug| (*bug, 0)).collect()) };
-    let quickest =
-        |bug: usize| (0..seeds).filter(|seed| felt[*seed][bug]).min_by_key(|seed| hunt.costs[*seed]);
 
     std::panic::set_hook(Box::new(|_| {}));
-    on_every_core(bugs.len(), |number| {
-        if let Some(seed) = quickest(bugs[number]) {
-            hunt.try_group(&bugs[number..=number], seed);
-        }
-    });
     let tries = setting("MOORLINE_TRIES", 30);
     on_every_core(seeds, |seed| {
         for group in hunt.groups(seed, &felt[seed], tries) {
@@ -140,7 +131,7 @@ fn main() {
     let survivors = hunt.survivors.lock().unwrap();
     let mut unreached = 0;
     for (bug, survived) in survivors.iter() {
-        if quickest(*bug).is_some() {
+        if felt.iter().any(|felt| felt[*bug]) {
             println!("MISSED in {survived} tries\t{}", hunt.lines[*bug]);
         } else {
             unreached += 1;

@@ -3,11 +3,14 @@
 use std::cell::Cell;
 
 const MOST_BUGS: usize = 1 << 14;
+/// Bugs that have struck this often are taken to be spinning.
+const SPINNING: u32 = 3_000_000;
 
 thread_local! {
     static ON: [Cell<bool>; MOST_BUGS] = const { [const { Cell::new(false) }; MOST_BUGS] };
     static FELT: [Cell<bool>; MOST_BUGS] = const { [const { Cell::new(false) }; MOST_BUGS] };
     static STEPS_LEFT: Cell<u64> = const { Cell::new(u64::MAX) };
+    static STRIKES: Cell<u32> = const { Cell::new(0) };
 }
 
 pub struct Run<T> {
@@ -22,6 +25,7 @@ pub struct Run<T> {
 pub fn with<T>(bugs: &[usize], most_steps: u64, run: impl FnOnce() -> T) -> Run<T> {
     let switch = |to| ON.with(|on| bugs.iter().for_each(|bug| on[*bug].set(to)));
     STEPS_LEFT.set(most_steps);
+    STRIKES.set(0);
     switch(true);
     let result = run();
     switch(false);
@@ -35,7 +39,17 @@ pub fn force(bug: usize, to: bool, value: bool) -> bool {
         return value;
     }
     // It wraps round, so that unwinding does not panic again.
-    assert!(STEPS_LEFT.replace(STEPS_LEFT.get().wrapping_sub(1)) > 0, "the kernel spins");
+    assert!(STEPS_LEFT.replace(STEPS_LEFT.get().wrapping_sub(1)) > 0, "the kernel has had its steps");
     FELT.with(|felt| felt[bug].set(true));
-    if ON.with(|on| on[bug].get()) { to } else { value }
+    if ON.with(|on| on[bug].get()) {
+        strike();
+        return to;
+    }
+    value
+}
+
+#[cold]
+#[inline(never)]
+fn strike() {
+    assert!(STRIKES.replace(STRIKES.get() + 1) != SPINNING, "the kernel spins");
 }

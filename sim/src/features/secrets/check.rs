@@ -53,6 +53,7 @@ pub(crate) struct SecretsModel {
     rotating: Option<u64>,
     /// The oldest generation of the data key that is left.
     oldest: u32,
+    newest: u32,
     /// What each controller's latest wrap opened to. Opening it after every entry would take a fifth of a run.
     opened: Mutex<BTreeMap<NodeId, (Wrap, Option<DataKey>)>>,
 }
@@ -77,6 +78,12 @@ impl SecretsModel {
     pub fn is_rotated_out(&self, generation: u32) -> bool {
         generation < self.oldest
     }
+
+    /// Whether a newer generation has begun. A new controller that would lack it is refused.
+    pub fn is_superseded(&self, generation: u32) -> bool {
+        generation < self.newest
+    }
+
     /// A job is no `workload`, whatever it is called.
     fn entitled_to(
         &self,
@@ -160,7 +167,8 @@ impl SecretsModel {
     ) {
         match command {
             SecretCommand::Write(writes) => self.check_writes(model, findings, writes, actor),
-            SecretCommand::Rotation(RotationCommand::Begin(_)) => {
+            SecretCommand::Rotation(RotationCommand::Begin(wraps)) => {
+                self.newest = wraps.values().next().map_or(self.newest, |wrap| wrap.generation);
                 self.rotating = Some(model.sequence.leadership())
             }
             SecretCommand::Rotation(RotationCommand::Finish(wraps)) => {

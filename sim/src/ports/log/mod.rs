@@ -228,6 +228,7 @@ impl Log {
         // Mostly small, so that runs reach snapshots, and entries that are only on the disk.
         settings.compact_every = *cx.dice.pick(&[2, 8, 8, settings.compact_every]);
         settings.cache_bytes = *cx.dice.pick(&[0, 2048, settings.cache_bytes]);
+        settings.heavy_bytes = *cx.dice.pick(&[1024, settings.heavy_bytes]);
         let copy = self.copies.entry(node).or_insert_with(|| LogCopy {
             id,
             disk: LogDisk::new(self.epoch),
