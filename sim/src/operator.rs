@@ -103,6 +103,7 @@ impl Operator {
             && !matches!(
                 request,
                 Request::Shutdown(_)
+                    | Request::ApplyPeerFile { .. }
                     | Request::HandOver { .. }
                     | Request::AddController { .. }
                     | Request::Blob(_)

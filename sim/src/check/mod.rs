@@ -268,7 +268,8 @@ impl Checkers {
                     self.queue.revoke(scene, model, findings, what);
                 }
             }
-            Command::Member(MemberCommand::Add { wrap, .. }) if self.secrets.is_superseded(wrap.generation) => {}
+            Command::Member(MemberCommand::Add { wrap, .. })
+                if self.secrets.is_superseded(wrap.generation) => {}
             Command::Member(command) => {
                 if let MemberCommand::Remove(node) = command {
                     model.members.check_removal(scene, &model.calm, findings, node, made_at);

@@ -10,14 +10,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use moorline_kernel::planted::{self, Run};
 use moorline_sim::{Outcome, Scenario};
 
-/// A bug that recurses for ever has to reach the limit on spinning first, since an overflow would end the whole hunt.
-const STACK: usize = 8 << 30;
-
 /// Larger groups fail too often for two bugs that each remove one of two safeguards.
 const LARGEST_GROUP: usize = 32;
 
 /// A group that does this many times the work of a sound run is halved at once. Most are waiting out a deadline for liveness.
 const SUSPECT: u64 = 3;
+/// Many more steps than any run takes to reach that deadline.
+const ENDLESS: u64 = 500_000_000;
 
 struct Hunt<'a> {
     /// The steps that each seed takes with no bug on.
@@ -30,7 +29,7 @@ struct Hunt<'a> {
 
 impl Hunt<'_> {
     fn try_group(&self, group: &[usize], seed: usize) {
-        let most_steps = if group.len() > 1 { SUSPECT * self.costs[seed] } else { u64::MAX };
+        let most_steps = if group.len() > 1 { SUSPECT * self.costs[seed] } else { ENDLESS };
         let Run { result: outcome, felt, .. } = run(group, most_steps, seed);
         let struck = Vec::from_iter(group.iter().copied().filter(|bug| felt[*bug]));
         match (outcome.violation, &struck[..]) {
@@ -93,7 +92,7 @@ fn on_every_core(count: usize, work: impl Fn(usize) + Sync) {
                 }
             };
             std::thread::Builder::new()
-                .stack_size(STACK)
+                .stack_size(2 * planted::DEEPEST)
                 .spawn_scoped(scope, worker)
                 .expect("a thread starts");
         }

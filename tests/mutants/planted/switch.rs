@@ -5,11 +5,14 @@ use std::cell::Cell;
 const MOST_BUGS: usize = 1 << 14;
 /// Bugs that have struck this often are taken to be spinning.
 const SPINNING: u32 = 3_000_000;
+/// A kernel that recurses for ever panics this deep in its stack, since an overflow would end the whole hunt.
+pub const DEEPEST: usize = 64 << 20;
 
 thread_local! {
     static ON: [Cell<bool>; MOST_BUGS] = const { [const { Cell::new(false) }; MOST_BUGS] };
     static FELT: [Cell<bool>; MOST_BUGS] = const { [const { Cell::new(false) }; MOST_BUGS] };
     static STEPS_LEFT: Cell<u64> = const { Cell::new(u64::MAX) };
+    static STACK_TOP: Cell<usize> = const { Cell::new(0) };
     static STRIKES: Cell<u32> = const { Cell::new(0) };
 }
 
@@ -26,6 +29,7 @@ pub fn with<T>(bugs: &[usize], most_steps: u64, run: impl FnOnce() -> T) -> Run<
     let switch = |to| ON.with(|on| bugs.iter().for_each(|bug| on[*bug].set(to)));
     STEPS_LEFT.set(most_steps);
     STRIKES.set(0);
+    STACK_TOP.set((&raw const most_steps).addr());
     switch(true);
     let result = run();
     switch(false);
@@ -40,6 +44,7 @@ pub fn force(bug: usize, to: bool, value: bool) -> bool {
     }
     // It wraps round, so that unwinding does not panic again.
     assert!(STEPS_LEFT.replace(STEPS_LEFT.get().wrapping_sub(1)) > 0, "the kernel has had its steps");
+    assert!(STACK_TOP.get() < (&raw const bug).addr() + DEEPEST || std::thread::panicking(), "the kernel recurses");
     FELT.with(|felt| felt[bug].set(true));
     if ON.with(|on| on[bug].get()) {
         strike();

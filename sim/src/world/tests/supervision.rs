@@ -41,7 +41,8 @@ fn a_run_is_stopped_only_for_a_reason_and_with_its_grace() {
 fn a_run_that_has_ended_is_not_left_so() {
     let mut world = calm();
     assert_eq!(neglected(world.now(), &world.machines[H0]), Ok(()));
-    world.machines[H0].runtime.instances_mut().values_mut().next().unwrap().stage = Stage::Ended(Exit::Code(1));
+    world.machines[H0].runtime.instances_mut().values_mut().next().unwrap().stage =
+        Stage::Ended(Exit::Code(1));
     world.wait(30);
     assert!(neglected(world.now(), &world.machines[H0]).unwrap_err().contains("has been over"));
 }
@@ -85,15 +86,21 @@ fn what_was_shown_before_a_change_is_no_longer_true() {
     let shown = Vec::from_iter(reads.filter_map(|read| Some((read.clone(), world.call(read).ok()?))));
     let untrue = |world: &World| {
         let (scene, checkers) = (world.scene(), &world.checkers);
-        let truth =
-            Truth { scene: &scene, model: &checkers.model, queue: &checkers.queue, broken: &[], nodes: &nodes };
+        let truth = Truth {
+            scene: &scene,
+            model: &checkers.model,
+            queue: &checkers.queue,
+            broken: &[],
+            nodes: &nodes,
+        };
         Vec::from_iter(shown.iter().filter_map(|(read, reply)| truth.check(read, reply).err())).join("\n")
     };
     assert_eq!(untrue(&world), "");
     world.say("apply name=web replicas=1 zone=b serves=true");
     world.say("submit count=1");
     let found = untrue(&world);
-    for what in ["the instances on h0", "instance 2", "the endpoints of `web`", "the jobs:", "in each state"] {
+    for what in ["the instances on h0", "instance 2", "the endpoints of `web`", "the jobs:", "in each state"]
+    {
         assert!(found.contains(what), "{what} is missing from {found}");
     }
 }
