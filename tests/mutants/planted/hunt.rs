@@ -59,7 +59,10 @@ impl Hunt<'_> {
         let mut by_size = BTreeMap::<usize, Vec<usize>>::new();
         for (bug, survived) in self.survivors.lock().unwrap().iter() {
             if felt[*bug] && *survived < tries {
-                by_size.entry((4 + 4 * survived).next_power_of_two().min(LARGEST_GROUP)).or_default().push(*bug);
+                by_size
+                    .entry((4 + 4 * survived).next_power_of_two().min(LARGEST_GROUP))
+                    .or_default()
+                    .push(*bug);
             }
         }
         let mut groups = Vec::new();

@@ -44,7 +44,10 @@ pub fn force(bug: usize, to: bool, value: bool) -> bool {
     }
     // It wraps round, so that unwinding does not panic again.
     assert!(STEPS_LEFT.replace(STEPS_LEFT.get().wrapping_sub(1)) > 0, "the kernel has had its steps");
-    assert!(STACK_TOP.get() < (&raw const bug).addr() + DEEPEST || std::thread::panicking(), "the kernel recurses");
+    assert!(
+        STACK_TOP.get() < (&raw const bug).addr() + DEEPEST || std::thread::panicking(),
+        "the kernel recurses"
+    );
     FELT.with(|felt| felt[bug].set(true));
     if ON.with(|on| on[bug].get()) {
         strike();
