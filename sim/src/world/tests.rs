@@ -339,7 +339,7 @@ fn rollout_keeps_its_limits() {
         world.act(&"apply name=api replicas=1 version=2 zone=b checked=true".parse().unwrap());
         world.run_to(world.now() + Duration::from_millis(100));
         let run = RunId { fence: Fence::new(2), restarts: 0 };
-        world.command(H1, RuntimeCommand::Stop { run, grace: Duration::ZERO });
+        world.runtime_command(H1, RuntimeCommand::Stop { run, grace: Duration::ZERO });
     });
 }
 
@@ -531,7 +531,7 @@ fn a_needless_election_a_short_wait_for_a_lease_and_a_storm_are_caught() {
         world.command(H1, RuntimeCommand::Renew { fence: Fence::new(2), lease });
     });
     fires("no-storm", "without end", |world| {
-        world.watch_for_storms();
+        world.expect_a_scenario();
         for micros in 0..500_000 {
             world.cx.after(Duration::from_micros(micros), Event::Resume(H0));
         }

@@ -53,7 +53,7 @@ fn jobs_time_out() {
         world.say("submit count=1 ms=12000");
         let all = world.machines.iter_mut().flat_map(|machine| machine.runtime.instances_mut().values_mut());
         for attempt in all.filter_map(|instance| instance.assignment.attempt.as_mut()) {
-            attempt.timeout = Some(Duration::from_secs(1));
+            Arc::make_mut(attempt).timeout = Some(Duration::from_secs(1));
         }
         world.wait(10);
     });
@@ -81,6 +81,7 @@ fn ledgers_are_their_rows() {
 #[test]
 fn what_was_shown_before_a_change_is_no_longer_true() {
     let mut world = calm();
+    world.say("apply name=web replicas=1 zone=a serves=true");
     let Ok(Reply::Nodes(nodes)) = world.call(Request::Nodes) else { panic!("it leads") };
     let reads = views::reads(&world.checkers.model).into_iter();
     let shown = Vec::from_iter(reads.filter_map(|read| Some((read.clone(), world.call(read).ok()?))));
@@ -99,7 +100,7 @@ fn what_was_shown_before_a_change_is_no_longer_true() {
     world.say("apply name=web replicas=1 zone=b serves=true");
     world.say("submit count=1");
     let found = untrue(&world);
-    for what in ["the instances on h0", "instance 2", "the endpoints of `web`", "the jobs:", "in each state"]
+    for what in ["the instances on h0", "instance 3", "the endpoints of `web`", "the jobs:", "in each state"]
     {
         assert!(found.contains(what), "{what} is missing from {found}");
     }
