@@ -234,12 +234,16 @@ impl Fleet {
             tracing::info!(node = %row.name, status = %row.status(), %health, "node");
             io.emit(Event::Node { node, name: row.name.to_string(), status: row.status(), health });
         }
-        match until {
+        // A host that awaits its upgrade keeps its routes while it is offline, but only for so long.
+        let upgrade = contact.awaits_upgrade_until().filter(|_| health == Health::Offline);
+        match until.or(upgrade.filter(|at| io.now < *at)) {
             Some(at) => self.timers.set(node, at),
             None => self.timers.cancel(&node),
         }
         if changed {
             self.set_health(node, health);
+        }
+        if changed || upgrade.is_some_and(|at| at <= io.now) {
             self.news.push_back(News::Changed(node));
         }
     }

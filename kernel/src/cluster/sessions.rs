@@ -107,6 +107,8 @@ impl Fleet {
         // A controller's connection serves its own host, which this node may obey.
         if !awaits_upgrade && view.nodes.get(&node).is_none_or(|row| row.kind != NodeKind::Controller) {
             io.links.disconnect(node);
+        } else if awaits_upgrade {
+            self.assess(io, view, node);
         }
         self.news.push_back(News::Problem(node));
     }

@@ -141,7 +141,10 @@ impl Schedule<'_> {
 
     /// Why a replica is not yet as it should be.
     pub(crate) fn replica_reason(&self, ledger: &Ledger, name: &Name, replica: u32) -> String {
-        let progress = &self.reconciler.workloads[name];
+        // A stale read surveys only the workloads that it was asked about.
+        let Some(progress) = self.reconciler.workloads.get(name) else {
+            return "a stale read cannot tell why".into();
+        };
         let state = |(fence, row): (Fence, &InstanceRow)| {
             let info = self.instance_info(ledger, fence, row);
             let reason = info.reason.map(|reason| format!(": {reason}")).unwrap_or_default();

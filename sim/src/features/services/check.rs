@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use moorline::Tier;
 use moorline_kernel::access::{Access, Opening};
 use moorline_kernel::base::{Name, NodeId};
-use moorline_kernel::model::{Spec, Topic};
+use moorline_kernel::model::{Fence, Spec, Topic};
 use moorline_kernel::port::PeerPolicy;
 
 use crate::base::Node;
@@ -74,7 +74,7 @@ impl Declared {
         let may_call = |caller: &Name, callee: &Name| {
             ingresses.contains(caller) || calls.contains(&(caller.clone(), callee.clone()))
         };
-        let undue = access.notices.iter().find(|((topic, _), notice)| {
+        let undue = access.notices.iter().find(|((topic, fence), notice)| {
             let concerned = match topic {
                 Topic::Ingress => ingresses.contains(&notice.workload),
                 Topic::Callers(callee) => may_call(&notice.workload, callee) && had(&|own| own == callee),
@@ -83,7 +83,13 @@ impl Declared {
                         || (self.resolved.contains(callee) && model.members.ever_contained(host))
                 }
             };
+            // A member that has resolved a workload is one of its callers, also once it is no longer a controller.
+            let is_a_member = matches!(topic, Topic::Callers(callee)
+                if self.resolved.contains(callee) && had(&|own| own == callee))
+                && model.members.ever_contained(notice.host)
+                && *fence > Fence::new(u64::MAX / 2);
             notice.host != host
+                && !is_a_member
                 && !(concerned && model.placements.hosted().contains(&(notice.host, notice.workload.clone())))
         });
         let credential =

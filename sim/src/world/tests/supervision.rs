@@ -117,3 +117,24 @@ fn every_controller_serves() {
     assert_eq!(invariant, "every-controller-serves");
     assert!(why.contains("quorum"), "{why}");
 }
+
+#[test]
+fn a_stale_read_of_one_thing_does_without_a_survey_of_the_rest() {
+    let mut world = calm();
+    world.say("apply name=db replicas=1 cpu=9");
+    world.say("apply name=api replicas=1 after=db");
+    world.say("drain node=h0 deadline_s=1");
+    // With a full disk, it cannot lead again.
+    world.set_disk_fault(C0, DiskFault::Full);
+    world.say("crash node=c0 aim=now");
+    world.say("restart node=c0");
+    let api = Some(Name::lossy("api"));
+    for (read, reason) in [
+        (Request::Workloads { only: api.clone() }, "it starts after `db`, which is not ready"),
+        (Request::Instances { workload: api, ended: false }, "it starts after `db`"),
+        (Request::Node { node: "h0".into() }, "web/0 is down: a stale read cannot tell why"),
+    ] {
+        let shown = format!("{:?}", world.call_on(C0, Request::Stale(Box::new(read))));
+        assert!(shown.contains(reason), "{shown}");
+    }
+}
