@@ -6,7 +6,7 @@ use super::reader::Reader;
 use super::{exec, node_views};
 use crate::access::Credential;
 use crate::api::{BlobRequest, FoundImage, ImageRequest, JobRequest, PackageRequest, Reply, Request};
-use crate::base::{Entropy, Error, ErrorCode, Identity, Name, NodeId};
+use crate::base::{Entropy, Error, ErrorCode, Identity, NodeId};
 use crate::cluster::{Fleet, Handling, MemberChange, MemberChanges, NodeCommand, PeerControllers};
 use crate::features::admission::AdmissionCall;
 use crate::features::cutovers::Inquiries;
@@ -68,21 +68,14 @@ pub(super) fn read_recorded(
     request: Request,
 ) -> Result<Reply, Error> {
     let mut fleet = Fleet::unheard(io, &ledger.nodes);
-    // Why a workload waits may be the state of those in its `after`.
-    let with_predecessors = |name| {
-        let after = ledger.workloads.get::<Name>(name).and_then(|row| row.spec.after.as_ref());
-        after.into_iter().flatten().chain([name])
-    };
     let scheduler = match &request {
         Request::Workloads { only }
         | Request::Instances { workload: only, .. }
         | Request::Rebalance { only, .. } => match only {
-            Some(name) => Scheduler::recorded(io.now, ledger, &mut fleet, with_predecessors(name)),
+            Some(name) => Scheduler::recorded(io.now, ledger, &mut fleet, [name]),
             None => Scheduler::recorded(io.now, ledger, &mut fleet, ledger.workloads.keys()),
         },
-        Request::Explain { workload, .. } => {
-            Scheduler::recorded(io.now, ledger, &mut fleet, with_predecessors(workload))
-        }
+        Request::Explain { workload, .. } => Scheduler::recorded(io.now, ledger, &mut fleet, [workload]),
         Request::Apply { specs, .. } => {
             Scheduler::recorded(io.now, ledger, &mut fleet, specs.iter().map(|spec| &spec.name))
         }

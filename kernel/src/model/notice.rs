@@ -91,6 +91,11 @@ impl Notice {
         Fence::new(u64::MAX - u64::from(ordinal))
     }
 
+    /// Whether that is what it is listed under.
+    pub fn is_fence_of_node(fence: Fence) -> bool {
+        fence >= Self::fence_of_node(u32::MAX)
+    }
+
     /// An upper bound on its encoded size, with its key.
     pub(crate) fn weight(&self) -> usize {
         let addrs: usize = self.addrs.iter().map(|addr| addr.host().len() + 32).sum();

@@ -39,15 +39,22 @@ impl Scheduler {
     /// For a read with no leader: how these workloads stand by the ledger alone.
     pub fn recorded<'a>(
         now: Instant,
-        ledger: &Ledger,
+        ledger: &'a Ledger,
         fleet: &mut Fleet,
-        names: impl Iterator<Item = &'a Name>,
+        names: impl IntoIterator<Item = &'a Name>,
     ) -> Self {
+        // Why a workload waits may be the state of those in its `after`.
+        let mut surveyed = BTreeSet::new();
+        for name in names {
+            surveyed.insert(name);
+            let row = ledger.workloads.get(name);
+            surveyed.extend(row.and_then(|row| row.spec.after.as_ref()).into_iter().flatten());
+        }
         let mut scheduler = Self {
             candidates: Candidates::new(ledger, fleet, Hooks::default()),
             reconciler: Reconciler::default(),
         };
-        scheduler.learn(now, ledger, names);
+        scheduler.learn(now, ledger, surveyed.into_iter());
         scheduler.reconciler.survey_all(now, ledger, fleet);
         scheduler
     }

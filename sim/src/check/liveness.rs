@@ -24,8 +24,12 @@ use crate::features::placement::supervision::neglected;
 use crate::features::retirement::check::unsettled_retirement;
 use crate::features::secrets::check::SecretsModel;
 use crate::features::services::check::unsettled_access;
-use crate::features::volumes::check::{lacks_volume, unsettled_volumes, volumes_allow};
+use crate::features::upgrades::check::unsettled_level;
+use crate::features::volumes::check::{VolumesModel, lacks_volume, volumes_allow};
+use crate::features::volumes::cutovers::unsettled_cutovers;
+use crate::features::volumes::mended::Mended;
 use crate::features::workloads::gates::unsettled_gate;
+use crate::features::workloads::renewals::{Renewals, unsettled_update};
 use crate::machine::Machine;
 use crate::machine::runtime::{Instance, behaviour};
 use crate::model::Model;
@@ -36,10 +40,12 @@ use crate::scenario::Behaviour;
 
 /// What the verdict on a mended cluster is drawn from.
 pub(crate) struct Liveness<'a> {
-    scene: &'a Scene<'a>,
-    model: &'a Model,
-    queue: &'a Queue,
-    secrets: &'a SecretsModel,
+    pub scene: &'a Scene<'a>,
+    pub model: &'a Model,
+    pub queue: &'a Queue,
+    pub secrets: &'a SecretsModel,
+    pub volumes: &'a VolumesModel,
+    pub renewals: &'a Renewals,
 }
 
 /// The machines that the leader hears, and what it shows.
@@ -59,11 +65,7 @@ struct View<'a> {
     held: Cell<bool>,
 }
 
-impl<'a> Liveness<'a> {
-    pub fn new(scene: &'a Scene<'a>, model: &'a Model, queue: &'a Queue, secrets: &'a SecretsModel) -> Self {
-        Self { scene, model, queue, secrets }
-    }
-
+impl Liveness<'_> {
     /// What is not yet as it should be. Otherwise, whether some workload can never be at rest.
     pub fn unsettled(
         &self,
@@ -128,7 +130,11 @@ impl<'a> Liveness<'a> {
         self.secrets.unerased(self.model, &view.core)?;
         self.unforgotten(ledger, &view.core)?;
         view.core.iter().try_for_each(|machine| neglected(self.scene.now, machine))?;
-        unsettled_volumes(self.model, ledger, &view.core)?;
+        let mended = Mended { model: self.model, ledger, core: &view.core };
+        mended.unsettled_volumes()?;
+        self.volumes.unsettled_snapshots(self.scene.now, &mended)?;
+        unsettled_cutovers(&mended)?;
+        unsettled_level(&self.model.members, ledger, &view.core)?;
         unsettled_retirement(self.model, ledger, &view.core)?;
         for info in instances {
             let Some((name, row)) = ledger.workloads.get_key_value(&*info.workload) else { continue };
@@ -171,6 +177,7 @@ impl<'a> Liveness<'a> {
             let row = ledger.workloads.get(name).ok_or("the leader is behind")?;
             let template = row.template();
             unsettled_gate(self.model, self.queue, row, instances)?;
+            unsettled_update(self.queue, row, &view.core)?;
             match (behaviour(template), workload.replicas) {
                 _ if row.gate.is_some() => restless = true,
                 _ if lacks_volume(self.model, ledger, template)
@@ -179,7 +186,12 @@ impl<'a> Liveness<'a> {
                     restless = true
                 }
                 (Behaviour::Good, Replicas::Count(count)) => {
-                    waiting |= self.counted(&view, name, workload, template, count)?
+                    let waits = self.counted(&view, name, workload, template, count)?;
+                    let is_whole = instances.iter().all(|one| one.workload != **name || one.ready);
+                    if !waits && is_whole && count > 0 && row.settled != Some(row.revision) {
+                        return Err(format!("`{name}` is ready, and is no revision to roll back to"));
+                    }
+                    waiting |= waits;
                 }
                 (Behaviour::Good, Replicas::EveryHost) => self.everywhere(&view, name, template)?,
                 _ => restless = true,
@@ -350,6 +362,9 @@ impl<'a> Liveness<'a> {
         let taker = |without| {
             view.core.iter().find(|machine| self.could_take(view, machine, name, template, without))
         };
+        let is_current = |instance: &Instance| {
+            *instance.assignment.template == *template && !self.renewals.replaces(&instance.assignment)
+        };
         let mut waiting = false;
         let mut outdated = None;
         for replica in 0..count {
@@ -357,9 +372,7 @@ impl<'a> Liveness<'a> {
             let parked = workload.spec.move_after == Some(MoveAfter::Never)
                 && shown.iter().any(|info| info.state == InstanceState::Lost);
             match view.running.get(&(&**name, replica)).map_or(&[][..], Vec::as_slice) {
-                [(machine, instance)]
-                    if *instance.assignment.template == *template && instance.is_serving(self.scene.now) =>
-                {
+                [(machine, instance)] if is_current(instance) && instance.is_serving(self.scene.now) => {
                     let here = |other: &Name| {
                         machine.runtime.instances().values().any(|i| i.assignment.workload == *other)
                     };
@@ -376,17 +389,15 @@ impl<'a> Liveness<'a> {
                 [(_, instance)] if differ_in_files(&instance.assignment.template, template) => {
                     return Err(format!("{name}/{replica} has yet to be given its new config file"));
                 }
-                [(_, instance)] if *instance.assignment.template != *template => {
-                    match taker(Some(instance.run.fence)) {
-                        Some(machine) => {
-                            outdated = Some(format!(
-                                "{name}/{replica} is outdated, and {} could take it",
-                                machine.name()
-                            ))
-                        }
-                        None => waiting = true,
+                [(_, instance)] if !is_current(instance) => match taker(Some(instance.run.fence)) {
+                    Some(machine) => {
+                        outdated = Some(format!(
+                            "{name}/{replica} is outdated, and {} could take it",
+                            machine.name()
+                        ))
                     }
-                }
+                    None => waiting = true,
+                },
                 [] if parked => waiting = true,
                 [] => match (
                     taker(None),

@@ -47,14 +47,16 @@ use crate::features::recovery::check::Recoveries;
 use crate::features::retirement::check::{check_retirement, returned_from_retirement};
 use crate::features::schedules::check::Schedules;
 use crate::features::secrets::check::SecretsModel;
-use crate::features::services::check::Declared;
+use crate::features::services::check::{Declared, check_routes};
 use crate::features::state::check::StateModel;
 use crate::features::trust::check::{check_node_command, check_trust_command, differing_trust};
 use crate::features::upgrades::check::check_level;
 use crate::features::upgrades::check::check_version;
-use crate::features::volumes::check::{VolumesModel, check_cutover, check_volume_assignment};
+use crate::features::volumes::check::{VolumesModel, check_volume_assignment};
+use crate::features::volumes::cutovers::Cutovers;
 use crate::features::workloads::gates::Gates;
-use crate::features::workloads::hand_over;
+use crate::features::workloads::hand_over::{self, Leavers};
+use crate::features::workloads::renewals::Renewals;
 use crate::features::workloads::rollout::Rollouts;
 use crate::machine::volumes::Deed;
 use crate::model::Model;
@@ -79,10 +81,12 @@ pub(crate) struct Checkers {
     pub secrets: SecretsModel,
     pub state: StateModel,
     pub volumes: VolumesModel,
+    cutovers: Cutovers,
+    renewals: Renewals,
+    leavers: Leavers,
     owners: Owners,
     supervision: Supervision,
-    /// Only a scenario is held to a pace. A script may have hooks and real nodes, which take their own time.
-    pace: Option<Pace>,
+    pace: Pace,
     verdicts: Verdicts,
     rollouts: Rollouts,
     gates: Gates,
@@ -102,7 +106,7 @@ impl Checkers {
     }
 
     pub fn watch_the_pace(&mut self) {
-        self.pace = Some(Pace::default());
+        self.pace.watch();
     }
 
     pub fn is_restored(&self) -> bool {
@@ -217,9 +221,8 @@ impl Checkers {
             self.liveness(scene).check_given_up(findings, id, made_at);
         }
         let model = &mut self.model;
-        if let Some(pace) = &mut self.pace {
-            pace.check_command(scene, model, findings, &command);
-        }
+        self.pace.check_command(scene, model, findings, &command);
+        self.rest.note_command(&self.queue, &command);
         let is_job = matches!(command, Command::Job(_));
         if matches!(
             command,
@@ -237,7 +240,9 @@ impl Checkers {
             Command::Trust(command) => check_trust_command(&mut model.trust, findings, &command),
             Command::Node(command) => check_node_command(scene, model, findings, command),
             Command::Retire(command) => check_retirement(scene, model, findings, command),
-            Command::Cutover(_, command) => check_cutover(findings, self.admission.cluster(), command),
+            Command::Cutover(name, command) => {
+                self.cutovers.check_command(scene, findings, self.admission.cluster(), (name, command))
+            }
             Command::Admission(
                 AdmissionCommand::Rotate { key, .. } | AdmissionCommand::SetSecret { key, .. },
             ) if self.secrets.is_rotated_out(key.secret.generation) => {}
@@ -251,7 +256,9 @@ impl Checkers {
                 if command == SecretCommand::Rotation(RotationCommand::Ask) {
                     self.rest.note_spent_key(scene);
                 }
-                self.secrets.check_secret_command(model, findings, command, actor)
+                for secret in self.secrets.check_secret_command(model, findings, command, actor) {
+                    self.renewals.note_roll(scene, model, &secret);
+                }
             }
             Command::Volume(command) => {
                 if let VolumeCommand::Import { name, .. }
@@ -261,7 +268,7 @@ impl Checkers {
                 }
                 self.volumes.check_volume_command(scene, (model, self.admission.cluster()), findings, command)
             }
-            Command::Snapshot(command) => self.volumes.snapshots().check_command(findings, command),
+            Command::Snapshot(command) => self.volumes.snapshots().check_command(scene, findings, command),
             Command::Tick { passed, finished_jobs } => self.queue.tick(passed, finished_jobs),
             Command::RevokeFiles { package, files } => {
                 for what in [Revocation::Package(package), Revocation::Files(files)] {
@@ -299,8 +306,11 @@ impl Checkers {
                     self.queue.is_revoked(&spec.template)
                         || spec.template.code_blobs().any(|blob| !self.queue.stored().contains(&blob))
                 }) => {}
-            Command::Workload(WorkloadCommand::Abandon { .. }) => findings.hit(Sign::AutoRollback),
             Command::Workload(command) => {
+                if matches!(command, WorkloadCommand::Abandon { .. }) {
+                    findings.hit(Sign::AutoRollback);
+                }
+                self.renewals.note_command(scene, model, &command);
                 if let WorkloadCommand::Apply { specs, .. } = &command {
                     self.declared.note_calls(specs);
                 }
@@ -360,6 +370,7 @@ impl Checkers {
                 if let Some(peer) = scene.network.peer_of(*conn) {
                     check_version(scene, findings, node, peer, bytes);
                     hand_over::check_message(scene, model, findings, node, peer, bytes);
+                    self.leavers.check_sender(scene, model, findings, node);
                 }
             }
             Effect::Net(NetCommand::PeerPolicy { peer, policy }) => {
@@ -372,12 +383,11 @@ impl Checkers {
                 self.declared.check_peer_policy(findings, node, *peer, *policy)
             }
             Effect::Reply { id, .. } => {
-                if let Some(pace) = &mut self.pace {
-                    pace.check(scene, model, findings, Step::Answer(*id));
-                }
+                self.pace.check(scene, model, findings, Step::Answer(*id));
             }
             Effect::Access { host, access } => {
-                self.declared.check_access(model, findings, node, *host, access)
+                self.declared.check_access(model, findings, node, *host, access);
+                check_routes(scene, findings, node, access);
             }
             Effect::Runtime { command, .. } => match command {
                 RuntimeCommand::Start(launch) => isolation::check_start(scene, findings, node, launch),
@@ -392,9 +402,7 @@ impl Checkers {
                 }
                 RuntimeCommand::Stop { run, grace } => {
                     self.supervision.check_stop(scene, model, findings, node, (run.fence, *grace));
-                    if let Some(pace) = &mut self.pace {
-                        pace.check(scene, model, findings, Step::Stop(run.fence));
-                    }
+                    self.pace.check(scene, model, findings, Step::Stop(run.fence));
                 }
                 _ => {}
             },
@@ -405,9 +413,7 @@ impl Checkers {
     /// The operator is about to make a call.
     pub fn note_call(&mut self, scene: &Scene, id: CallId, request: &Request) {
         self.effects.note_call(scene, id, request);
-        if let Some(pace) = &mut self.pace {
-            pace.note_call(scene, &self.model, id, request);
-        }
+        self.pace.note_call(scene, &self.model, id, request);
         self.queue.claims.note_call(id, request);
         if *request == Request::Timing {
             self.calls.begin_read(id);
@@ -433,9 +439,7 @@ impl Checkers {
             self.gates.check_start(scene, findings, node, fence);
             check_launch(scene, &mut self.model, findings, node, fence);
             self.supervision.check_start(scene, &self.model, findings, node, fence);
-            if let Some(pace) = &mut self.pace {
-                pace.check_start(scene, &self.model, findings, node, fence);
-            }
+            self.pace.check_start(scene, &self.model, findings, node, fence);
         }
         self.volumes.check_writer(scene, &self.model, findings, node, fence, volumes)
     }
@@ -450,9 +454,7 @@ impl Checkers {
     pub fn check_stopped(&mut self, scene: &Scene, findings: &mut Findings, node: Node, fence: Fence) {
         self.check_rollouts(scene, findings);
         supervision::check_end(scene, &self.model, findings, node, fence);
-        if let Some(pace) = &mut self.pace {
-            pace.note_run(scene, &self.model, node, fence);
-        }
+        self.pace.note_run(scene, &self.model, node, fence);
     }
 
     /// An instance has begun, been told to stop, or ended.
@@ -463,7 +465,8 @@ impl Checkers {
     }
 
     pub fn liveness<'a>(&'a self, scene: &'a Scene<'a>) -> Liveness<'a> {
-        Liveness::new(scene, &self.model, &self.queue, &self.secrets)
+        let Self { model, queue, secrets, volumes, renewals, .. } = self;
+        Liveness { scene, model, queue, secrets, volumes, renewals }
     }
 
     /// A write to the node's store has become durable. Loading a ledger is slow, so only some are looked at.
@@ -519,6 +522,7 @@ impl Checkers {
         })
         .or_else(|| returned_from_retirement(model, ledger).map(|why| ("retired-never-returns", why)))
         .or_else(|| self.queue.differing_jobs(ledger))
+        .or_else(|| self.cutovers.left_behind(model, ledger).map(|why| ("cutovers-arrive", why)))
         .or_else(|| self.calls.repeated_effect(ledger).map(|why| ("calls-take-effect-once", why)))
         .or_else(|| thorough.then(|| drift(scene, node, ledger))?.map(|why| ("ledgers-are-their-rows", why)))
         .or_else(|| excess(scene, node, ledger, waiting, thorough).map(|why| ("state-is-bounded", why)));

@@ -33,19 +33,27 @@ pub(crate) enum Step {
     End(Fence),
 }
 
-/// The steps that became due in a calm cluster: when, and after how many disturbances.
 #[derive(Default)]
-pub(crate) struct Pace(BTreeMap<Step, (Duration, u64)>);
+pub(crate) struct Pace {
+    is_watched: bool,
+    /// The steps that became due in a calm cluster: when, and after how many disturbances.
+    due: BTreeMap<Step, (Duration, u64)>,
+}
 
 impl Pace {
+    /// Only a scenario is held to a pace. A script may have hooks and real nodes, which take their own time.
+    pub fn watch(&mut self) {
+        self.is_watched = true;
+    }
+
     fn expect(&mut self, scene: &Scene, model: &Model, step: Step) {
-        if scene.now > FOUNDING && model.calm.is_all_calm(scene) {
-            self.0.entry(step).or_insert((scene.now, model.calm.disturbances()));
+        if self.is_watched && scene.now > FOUNDING && model.calm.is_all_calm(scene) {
+            self.due.entry(step).or_insert((scene.now, model.calm.disturbances()));
         }
     }
 
     pub fn check(&mut self, scene: &Scene, model: &Model, findings: &mut Findings, step: Step) {
-        if let Some((due, disturbances)) = self.0.remove(&step)
+        if let Some((due, disturbances)) = self.due.remove(&step)
             && disturbances == model.calm.disturbances()
             && scene.now > due + PROMPT
         {
@@ -79,8 +87,13 @@ impl Pace {
         command: &Command,
     ) {
         match *command {
+            _ if !self.is_watched => {}
             Command::Instance(InstanceCommand::Place { fence, .. })
-            | Command::Job(JobCommand::Claim { fence, .. }) => self.expect(scene, model, Step::Start(fence)),
+            | Command::Job(JobCommand::Claim { fence, .. }) => {
+                // The fence of a placement that the ledger has refused is given out again.
+                self.due.remove(&Step::Start(fence));
+                self.expect(scene, model, Step::Start(fence));
+            }
             Command::Instance(
                 InstanceCommand::Stop { fence, .. } | InstanceCommand::Preempt { fence, .. },
             )
@@ -122,7 +135,11 @@ impl Pace {
                 .is_some_and(|r| r.output.blob().is_none()),
             None => model.placements.get(&fence).is_some_and(|placement| placement.retracted),
         };
-        if is_last && matches!(instance.stage, Stage::Ended(_)) && is_findable(scene, model, node) {
+        if self.is_watched
+            && is_last
+            && matches!(instance.stage, Stage::Ended(_))
+            && is_findable(scene, model, node)
+        {
             self.expect(scene, model, Step::End(fence));
         }
     }

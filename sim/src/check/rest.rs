@@ -4,13 +4,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use moorline::{Event, Health, InstanceInfo, InstanceState, NodeInfo};
+use moorline::{Event, Health, InstanceInfo, InstanceState, JobId, JobState, NodeInfo};
 use moorline_kernel::base::NodeId;
+use moorline_kernel::ledger::{AuditCommand, Command};
 use moorline_kernel::model::{Fence, Version};
 use moorline_kernel::port::{Effect, NetCommand};
 use moorline_kernel::wire::{Message, ToController, ToHost};
 
 use crate::base::Node;
+use crate::features::jobs::queue::Queue;
 use crate::model::Model;
 use crate::ports::scene::Scene;
 
@@ -24,16 +26,20 @@ pub(crate) struct Rest {
     /// What the leader's events last said.
     told_health: BTreeMap<NodeId, Health>,
     told_ready: BTreeMap<Fence, bool>,
+    told_jobs: BTreeMap<JobId, JobState>,
     /// The epoch in which a new data key became due, and a generation that must go.
     spent_key: Option<(u32, u32)>,
     watch: Option<Watch>,
 }
 
-/// Listens for messages that only a change should cause.
+/// Listens for messages and commands that only a change should cause.
 struct Watch {
+    /// Some workload can never be at rest.
+    restless: bool,
     healthy: BTreeSet<NodeId>,
     log_end: Version,
     heard: Option<String>,
+    committed: Option<String>,
 }
 
 impl Rest {
@@ -58,8 +64,11 @@ impl Rest {
             Effect::Event(Event::Instance(InstanceInfo { fence: Some(fence), ready, .. })) => {
                 self.told_ready.insert(*fence, *ready);
             }
+            Effect::Event(Event::Job { id, state, .. }) => {
+                self.told_jobs.insert(*id, *state);
+            }
             Effect::Net(NetCommand::Send { conn, bytes }) => {
-                if let Some(watch) = &mut self.watch
+                if let Some(watch) = self.watch.as_mut().filter(|watch| !watch.restless)
                     && let Some(peer) = scene.network.peer_of(*conn)
                 {
                     watch.note_message(scene, node, peer, bytes);
@@ -69,11 +78,24 @@ impl Rest {
         }
     }
 
+    pub fn note_command(&mut self, queue: &Queue, command: &Command) {
+        let Some(watch) = &mut self.watch else { return };
+        let has_a_cause = match command {
+            Command::Tick { .. } | Command::Snapshot(_) | Command::Audit(AuditCommand::Checkpoint(_)) => true,
+            Command::Instance(_) | Command::State(_) => watch.restless,
+            Command::Job(_) | Command::Blob(_) => queue.jobs().values().any(|job| !job.state.is_finished()),
+            _ => false,
+        };
+        if !has_a_cause {
+            watch.committed = Some(format!("the log still gets {command:?}"));
+        }
+    }
+
     /// Compares what the leader shows with the machines, and with its own events.
     pub fn check_shown(
         &self,
         scene: &Scene,
-        model: &Model,
+        (model, queue): (&Model, &Queue),
         nodes: &[NodeInfo],
         instances: &[InstanceInfo],
     ) -> Result<(), Unrest> {
@@ -103,6 +125,10 @@ impl Rest {
                 format!("no event said that {} is {}", node.name, node.health),
             ));
         }
+        let mut finished = queue.jobs().iter().filter(|(_, job)| job.state.is_finished());
+        if let Some((id, job)) = finished.find(|(id, job)| self.told_jobs.get(id) != Some(&job.state)) {
+            return Err(("events-tell-changes", format!("no event said that job {id} has {}", job.state)));
+        }
         let serving = instances.iter().filter(|info| info.ready && info.state == InstanceState::Running);
         match serving.filter_map(|info| info.fence).find(|fence| self.told_ready.get(fence) != Some(&true)) {
             Some(fence) => {
@@ -112,14 +138,21 @@ impl Rest {
         }
     }
 
-    pub fn begin_watch(&mut self, scene: &Scene, nodes: &[NodeInfo]) {
+    pub fn begin_watch(&mut self, scene: &Scene, nodes: &[NodeInfo], restless: bool) {
         let healthy = nodes.iter().filter(|node| node.health == Health::Healthy).map(|node| node.id);
-        self.watch = Some(Watch { healthy: healthy.collect(), log_end: scene.next_entry(), heard: None });
+        self.watch = Some(Watch {
+            restless,
+            healthy: healthy.collect(),
+            log_end: scene.next_entry(),
+            heard: None,
+            committed: None,
+        });
     }
 
-    /// If the log has not grown since the watch began, the leader and its healthy hosts had nothing new to say.
+    /// The log grows only with cause. If it has not grown since the watch began, the leader and its healthy hosts had nothing new to say.
     pub fn end_watch(&mut self, scene: &Scene) -> Result<(), Unrest> {
         match self.watch.take() {
+            Some(Watch { committed: Some(what), .. }) => Err(("rest-is-quiet", what)),
             Some(Watch { log_end, heard: Some(what), .. }) if log_end == scene.next_entry() => {
                 Err(("rest-is-quiet", what))
             }

@@ -56,6 +56,9 @@ pub(crate) fn reads(model: &Model) -> Vec<Request> {
         reads.push(Request::Explain { workload: name.clone(), replica: None });
         reads.push(Request::Resolve { workload: name.clone() });
         reads.push(Request::History(name.clone()));
+        reads.push(Request::Workloads { only: Some(name.clone()) });
+        reads.push(Request::Instances { workload: Some(name.clone()), ended: true });
+        reads.push(Request::Rebalance { only: Some(name.clone()), dry_run: true });
     }
     reads
 }
@@ -82,8 +85,12 @@ impl Truth<'_> {
         match (request, reply) {
             (_, Reply::Nodes(nodes)) => self.check_nodes(nodes),
             (_, Reply::Controllers(controllers)) => self.check_controllers(controllers),
-            (_, Reply::Workloads(workloads)) => self.check_workloads(workloads),
-            (_, Reply::Instances(instances)) => self.check_instances(instances),
+            (Request::Workloads { only: None }, Reply::Workloads(workloads)) => {
+                self.check_workloads(workloads)
+            }
+            (Request::Instances { workload: None, .. }, Reply::Instances(instances)) => {
+                self.check_instances(instances)
+            }
             (Request::Resolve { workload }, Reply::Endpoints(found)) => self.check_endpoints(workload, found),
             (Request::Job(JobRequest::List { .. }), Reply::Jobs(jobs)) => self.check_jobs(jobs),
             (_, Reply::Queue(queue)) => self.check_queue(queue),

@@ -51,10 +51,6 @@ const OPERATIONS: &[Kind] = &[
     schedules,
     operators,
 ];
-/// Of every workload that a scenario may apply.
-const NAMES: [&str; 12] = [
-    "web", "db", "agent", "picky", "cache", "origin", "owner", "vault", "store", "shipped", "shard", "notes",
-];
 const MEMBERS_OPERATIONS: &[Kind] =
     &[lifecycle, reads, wipe_member, wipe_member, relist, relist, families, schedules];
 
@@ -97,8 +93,8 @@ impl Scenario {
 
 /// A cluster that looks mended may be unable to take new work, or to let go of the old.
 fn aftermath(generator: &mut Generator) {
-    for name in NAMES {
-        generator.add(0, Action::Unload { name: name.into() });
+    for name in generator.applied_names() {
+        generator.add(0, Action::Unload { name });
     }
     generator.add(
         0,

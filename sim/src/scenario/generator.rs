@@ -1,5 +1,6 @@
 //! A scenario that is being generated, with what the features' generators share.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::base::dice::Dice;
@@ -80,6 +81,15 @@ impl Generator {
 
     pub fn host(&mut self) -> Option<String> {
         (!self.hosts.is_empty()).then(|| self.dice.pick(&self.hosts).clone())
+    }
+
+    /// Of the workloads that have been applied so far.
+    pub fn applied_names(&self) -> BTreeSet<String> {
+        let names = self.scenario.steps.iter().filter_map(|(_, action)| match action {
+            Action::Apply(deployment) => Some(deployment.name.clone()),
+            _ => None,
+        });
+        names.collect()
     }
 
     /// Drops the actions that are still to come.

@@ -59,6 +59,7 @@ fn begin_epoch(world: &mut World, node: Node, ledger: Ledger, tail: &[(u64, Vec<
     machine.disk.sync(batch);
     let ledger = Ledger::load(machine.disk.records()).expect("it has just been written");
     check_doubts(&mut world.cx.findings, node, &ledger);
+    world.checkers.recoveries.note_recovered(world.cx.now(), &ledger);
     world.log.begin_epoch(recovered.epoch, node, recovered.id);
     world.checkers.model.calm.trouble_network(world.cx.now());
 }

@@ -181,11 +181,10 @@ impl World {
         // A parent whose children no host can take goes on asking.
         let first_call = self.operator.next_call();
         let (nodes, instances, restless) = self.unsettled(broken).map_err(|why| ("work-converges", why))?;
-        self.checkers.rest.check_shown(&self.scene(), &self.checkers.model, &nodes, &instances)?;
+        let Checkers { model, queue, rest, .. } = &self.checkers;
+        rest.check_shown(&self.scene(), (model, queue), &nodes, &instances)?;
         self.run_to(self.cx.now() + STILLNESS / 2);
-        if !restless {
-            self.check(|checkers, scene, _| checkers.rest.begin_watch(scene, &nodes));
-        }
+        self.check(|checkers, scene, _| checkers.rest.begin_watch(scene, &nodes, restless));
         self.run_to(self.cx.now() + STILLNESS / 2);
         self.check(|checkers, scene, _| checkers.rest.end_watch(scene))?;
 

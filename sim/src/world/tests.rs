@@ -125,7 +125,12 @@ fn a_cluster_at_rest_is_held_to_its_events_and_to_silence() {
         panic!("it leads")
     };
     let broken = |world: &World, instances: &[_]| {
-        let found = world.checkers.rest.check_shown(&world.scene(), &world.checkers.model, &nodes, instances);
+        let found = world.checkers.rest.check_shown(
+            &world.scene(),
+            (&world.checkers.model, &world.checkers.queue),
+            &nodes,
+            instances,
+        );
         found.err().map(|(invariant, _)| invariant)
     };
     assert_eq!(broken(&world, &instances), None);
@@ -135,7 +140,7 @@ fn a_cluster_at_rest_is_held_to_its_events_and_to_silence() {
     assert_eq!(broken(&world, &[]), Some("data-keys-rotate"));
 
     let mut heard = |fault: &str| {
-        world.check(|checkers, scene, _| checkers.rest.begin_watch(scene, &nodes));
+        world.check(|checkers, scene, _| checkers.rest.begin_watch(scene, &nodes, false));
         world.say(fault);
         world.check(|checkers, scene, _| checkers.rest.end_watch(scene)).err().map(|(invariant, _)| invariant)
     };

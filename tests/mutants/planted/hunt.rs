@@ -2,6 +2,7 @@
 //!
 //! Most bugs survive most seeds. So they are tried in groups, which grow as their
 //! bugs survive, and a group that fails is halved. A bug counts as caught only when a seed fails with no other on.
+//! Halving takes many runs, so the cheapest seeds come first, and catch the crudest bugs.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -30,10 +31,12 @@ struct Hunt<'a> {
 impl Hunt<'_> {
     fn try_group(&self, group: &[usize], seed: usize) {
         let most_steps = if group.len() > 1 { SUSPECT * self.costs[seed] } else { ENDLESS };
-        let Run { result: outcome, felt, .. } = run(group, most_steps, seed);
+        let Run { result: outcome, felt, steps } = run(group, most_steps, seed);
         let struck = Vec::from_iter(group.iter().copied().filter(|bug| felt[*bug]));
         match (outcome.violation, &struck[..]) {
             (_, []) => {}
+            // It would have every group that it joins halved.
+            (None, [bug]) if steps > SUSPECT * self.costs[seed] => self.settle(*bug, "only slower", seed),
             (None, _) => {
                 let mut survivors = self.survivors.lock().unwrap();
                 for bug in struck {
@@ -41,9 +44,7 @@ impl Hunt<'_> {
                 }
             }
             (Some(violation), [bug]) if group.len() == 1 => {
-                if self.survivors.lock().unwrap().remove(bug).is_some() {
-                    println!("caught by {} in seed {seed}\t{}", violation.invariant, self.lines[*bug]);
-                }
+                self.settle(*bug, &format!("caught by {}", violation.invariant), seed);
             }
             (Some(_), _) => {
                 for half in struck.chunks(struck.len().div_ceil(2)) {
@@ -53,8 +54,14 @@ impl Hunt<'_> {
         }
     }
 
-    /// Groups of the bugs that the seed would feel, and that have tries left. Neighbours in the source would hide each
-    /// other, so each seed mixes them anew.
+    fn settle(&self, bug: usize, verdict: &str, seed: usize) {
+        if self.survivors.lock().unwrap().remove(&bug).is_some() {
+            println!("{verdict} in seed {seed}\t{}", self.lines[bug]);
+        }
+    }
+
+    /// Groups of the bugs that the seed would feel, and that have survived fewer than `tries`. Neighbours in the source would
+    /// hide each other, so each seed mixes them anew.
     fn groups(&self, seed: usize, felt: &[bool], tries: usize) -> Vec<Vec<usize>> {
         let mut by_size = BTreeMap::<usize, Vec<usize>>::new();
         for (bug, survived) in self.survivors.lock().unwrap().iter() {
@@ -124,8 +131,15 @@ fn main() {
 
     std::panic::set_hook(Box::new(|_| {}));
     let tries = setting("MOORLINE_TRIES", 30);
-    on_every_core(seeds, |seed| {
-        for group in hunt.groups(seed, &felt[seed], tries) {
+    let mut cheapest_first = Vec::from_iter(0..seeds);
+    cheapest_first.sort_by_key(|seed| hunt.costs[*seed]);
+    on_every_core(seeds, |rank| {
+        let seed = cheapest_first[rank];
+        if rank % 100 == 0 {
+            eprintln!("{rank} of {seeds} seeds");
+        }
+        // Tries are dealt out as the seeds go by, so that every bug meets small scenarios and large ones.
+        for group in hunt.groups(seed, &felt[seed], 1 + rank * tries / seeds) {
             hunt.try_group(&group, seed);
         }
     });

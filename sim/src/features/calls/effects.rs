@@ -5,9 +5,9 @@
 use std::collections::BTreeMap;
 
 use moorline::{Error, WorkloadChange};
-use moorline_kernel::api::{Reply, Request, ScheduleRequest, SecretRequest, VolumeRequest};
+use moorline_kernel::api::{AdmissionRequest, Reply, Request, ScheduleRequest, SecretRequest, VolumeRequest};
 use moorline_kernel::base::Name;
-use moorline_kernel::ledger::Ledger;
+use moorline_kernel::ledger::{Hold, Ledger};
 use moorline_kernel::port::CallId;
 
 use crate::base::Node;
@@ -73,6 +73,19 @@ fn records_due(ledger: &Ledger, request: &Request, reply: &Reply) -> Vec<(&'stat
         (Request::Promote { workload }, _) => one("promote", workload),
         (Request::Restart { workload, replica: None }, _) => one("restart", workload),
         (Request::Schedule(ScheduleRequest::Run(name)), _) => one("run", name),
+        (Request::Schedule(ScheduleRequest::Remove(name)), _) => one("unschedule", name),
+        (Request::Restart { workload, replica: Some(replica) }, _) => {
+            vec![("restart", format!("{workload}/{replica}"))]
+        }
+        (Request::Label { node, .. }, _) => vec![("label", node.clone())],
+        (Request::SetHold { node, hold: None }, _) => vec![("enable", node.clone())],
+        (Request::SetHold { node, hold: Some(Hold::Disabled) }, _) => vec![("disable", node.clone())],
+        (Request::SetHold { node, hold: Some(Hold::Draining { .. }) }, _) => vec![("drain", node.clone())],
+        (Request::Admission(AdmissionRequest::Rotate { .. }), _) => vec![("rotate", "signing key".into())],
+        (Request::Admission(AdmissionRequest::NewSecret { .. }), _) => {
+            vec![("join-secret", "cluster".into())]
+        }
+        (Request::Admission(AdmissionRequest::SetPolicy(_)), _) => vec![("join-policy", "cluster".into())],
         (Request::Secret(SecretRequest::Set(all)), _) => {
             all.iter().map(|secret| ("secret", secret.name.to_string())).collect()
         }

@@ -10,13 +10,20 @@ use crate::machine::Machine;
 use crate::model::Model;
 use crate::ports::scene::Scene;
 
-/// The blobs that the log says a quorum has.
 #[derive(Default)]
-pub(crate) struct StoredBlobs(BTreeSet<Blob>);
+pub(crate) struct StoredBlobs {
+    /// Those that the log says a quorum has.
+    stored: BTreeSet<Blob>,
+    dropped: BTreeSet<Blob>,
+}
 
 impl StoredBlobs {
     pub fn all(&self) -> &BTreeSet<Blob> {
-        &self.0
+        &self.stored
+    }
+
+    pub fn was_dropped(&self, blob: &Blob) -> bool {
+        self.dropped.contains(blob)
     }
 
     pub fn check_command(
@@ -35,7 +42,7 @@ impl StoredBlobs {
                 let holders = scene.machines.iter().filter(has).count();
                 let voters = model.members.count()
                     - usize::from(model.members.has_changed() && model.members.count() > 1);
-                self.0.insert(blob);
+                self.stored.insert(blob);
                 if holders <= voters / 2 && !model.damage.any_wiped() {
                     findings.violate(
                         "blobs-reach-a-quorum",
@@ -46,11 +53,12 @@ impl StoredBlobs {
             }
             BlobCommand::Drop(blobs) => {
                 for blob in &blobs {
-                    self.0.remove(blob);
+                    self.stored.remove(blob);
                 }
+                self.dropped.extend(blobs);
             }
             BlobCommand::Lost(blob) => {
-                self.0.remove(&blob);
+                self.stored.remove(&blob);
             }
             BlobCommand::Announce(_) | BlobCommand::Offer { .. } => {}
         }

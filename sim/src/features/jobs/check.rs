@@ -137,6 +137,9 @@ pub(crate) fn unsettled_jobs(
             return Err(format!("job {id} is queued, and {} could take it", machine.name()));
         }
     }
+    if queue.keeps_too_many() {
+        return Err("more finished jobs are kept than were to be".into());
+    }
     let has_a_parent = |machine: &Machine| {
         machine.runtime.instances().values().any(|one| {
             one.assignment.attempt.as_ref().is_some_and(|attempt| queue.has_unfinished_children(attempt.job))
@@ -151,6 +154,7 @@ pub(crate) fn unsettled_jobs(
         let tidy = (machine.blob_store.inputs().is_empty() && machine.blob_store.outputs().is_empty())
             || model.damage.was_wiped(scene.node(machine.name()));
         if !tidy
+            || machine.blob_store.packages().iter().any(|cached| queue.is_revoked_package(cached.id))
             || machine
                 .runtime
                 .instances()
@@ -167,6 +171,13 @@ pub(crate) fn unsettled_jobs(
                 && machine.kernel().is_some_and(|kernel| kernel.ledger().is_some())
         })
         .collect();
+    for machine in &controllers {
+        let listed = &machine.kernel().and_then(|kernel| kernel.ledger()).expect("it has one").blobs;
+        let is_left = |blob: &&Blob| queue.blobs.was_dropped(blob) && !listed.contains_key(blob);
+        if let Some(blob) = machine.blob_store.blobs().iter().find(is_left) {
+            return Err(format!("{} still has {blob}, which was dropped", machine.name()));
+        }
+    }
     let holders =
         |blob: &Blob| controllers.iter().filter(|machine| machine.blob_store.blobs().contains(blob)).count();
     match queue

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use moorline::{Error, JobState, Tier};
 use moorline_kernel::api::Reply;
-use moorline_kernel::base::{Name, NodeId};
+use moorline_kernel::base::{Digest, Name, NodeId};
 use moorline_kernel::ledger::{Hold, JobCommand, JobStage, Ledger};
 use moorline_kernel::limits;
 use moorline_kernel::model::{
@@ -103,6 +103,14 @@ impl Queue {
 
     pub fn is_revoked(&self, template: &Template) -> bool {
         !self.revoked.is_empty() && template.revocations().any(|one| self.revoked.contains(&one))
+    }
+
+    pub fn is_revoked_package(&self, id: Digest) -> bool {
+        self.revoked.contains(&Revocation::Package(id))
+    }
+
+    pub fn keeps_too_many(&self) -> bool {
+        self.retention.keeps_too_many(&self.needed())
     }
 
     /// Those that wait for it fail, unless it has succeeded.

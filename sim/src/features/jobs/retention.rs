@@ -93,6 +93,10 @@ impl Retention {
         count >= self.keep as usize || outputs > limits::ALL_BLOB_BYTES / 4
     }
 
+    pub fn keeps_too_many(&self, needed: &BTreeSet<JobId>) -> bool {
+        self.load(false, needed).0 > self.keep as usize
+    }
+
     /// Returns the jobs that are gone. Those whose results are `needed` stay.
     pub fn prune(&mut self, findings: &mut Findings, needed: &BTreeSet<JobId>) -> Vec<JobId> {
         let old = self.marks.iter().filter(|(_, at)| *at + self.keep_for <= self.uptime);

@@ -6,8 +6,8 @@ use moorline::{Error, ErrorCode, Isolation, OperatorRole, OperatorState};
 use moorline_kernel::api::Reply;
 use moorline_kernel::base::{Name, NodeId};
 use moorline_kernel::ledger::{
-    Command, InstanceCommand, JobCommand, Ledger, OperatorCommand, OperatorGrant, ScheduleCommand,
-    SecretCommand, SnapshotCommand, VolumeCommand, WorkloadCommand,
+    BlobCommand, Command, InstanceCommand, JobCommand, Ledger, OperatorCommand, OperatorGrant,
+    ScheduleCommand, SecretCommand, SnapshotCommand, VolumeCommand, WorkloadCommand,
 };
 use moorline_kernel::model::Template;
 use moorline_kernel::port::CallId;
@@ -141,13 +141,22 @@ fn allows(grant: &OperatorGrant, command: &Command) -> bool {
             && template.secret_names().all(|secret| owns(&secret.to_string()))
             && template.volumes.iter().all(|volume| owns(volume))
             && template.connects_to.iter().all(|target| owns(&target.workload))
+            && template
+                .placement
+                .apart_from
+                .iter()
+                .chain(&template.placement.spread_group)
+                .all(|other| owns(other))
     };
     match command {
         _ if grant.role == OperatorRole::Admin => true,
         Command::Operator(OperatorCommand::Login { .. }) => true,
         _ if grant.role == OperatorRole::Read => false,
         Command::Workload(WorkloadCommand::Apply { specs, .. }) => {
-            specs.iter().all(|spec| may_run(&spec.name, &spec.template))
+            let may_preempt = grant.prefix.is_none();
+            specs
+                .iter()
+                .all(|spec| may_run(&spec.name, &spec.template) && (may_preempt || !spec.priority.preempt))
         }
         Command::Workload(
             WorkloadCommand::Scale { workload: name, .. }
@@ -188,6 +197,8 @@ fn allows(grant: &OperatorGrant, command: &Command) -> bool {
         Command::Instance(InstanceCommand::Move(_)) => grant.prefix.is_none(),
         // The command does not have the job's name.
         Command::Job(JobCommand::Cancel(_)) => true,
+        Command::Blob(BlobCommand::Announce(_)) => true,
+        Command::Snapshot(SnapshotCommand::Remove(id)) => owns(&id.name),
         _ => false,
     }
 }

@@ -2,6 +2,13 @@
 
 use moorline::OperatorRole;
 
+use crate::features::jobs::generate::jobs;
+use crate::features::placement::generate::status;
+use crate::features::schedules::generate::schedules;
+use crate::features::secrets::generate::secrets;
+use crate::features::services::generate::ingress;
+use crate::features::trust::generate::tiers;
+use crate::features::volumes::generate::volumes;
 use crate::features::workloads::generate::{deploy, lifecycle};
 use crate::scenario::Action;
 use crate::scenario::generator::Generator;
@@ -12,7 +19,7 @@ pub(crate) fn operators(generator: &mut Generator) {
     let dice = &mut generator.dice;
     let role =
         *dice.pick(&[OperatorRole::Read, OperatorRole::Deploy, OperatorRole::Deploy, OperatorRole::Admin]);
-    let prefix = if role == OperatorRole::Deploy { *dice.pick(&["", "w", "d"]) } else { "" };
+    let prefix = if role == OperatorRole::Deploy { *dice.pick(&["", "w", "d", "v", "s", "t"]) } else { "" };
     let life_s = *dice.pick(&[0, 0, 2, 10]);
     let logs_in = dice.percent(60);
     // Some go on with a token that they have spent.
@@ -34,9 +41,13 @@ pub(crate) fn operators(generator: &mut Generator) {
         }
         let longest_ms = *generator.dice.pick(&[0, 2, 1500]);
         generator.wait(longest_ms);
-        match generator.dice.range(0..=3) {
-            0 => deploy(generator),
-            1 => generator.add(0, Action::Read),
+        match generator.dice.range(0..=9) {
+            0 | 1 => deploy(generator),
+            2 => generator.add(0, Action::Read),
+            3 => secrets(generator),
+            4 => volumes(generator),
+            5 => generator.dice.pick(&[jobs, schedules])(generator),
+            6 => generator.dice.pick(&[tiers, status, ingress])(generator),
             _ => lifecycle(generator),
         }
     }

@@ -1,11 +1,13 @@
 //! Invariants about recoveries: none beside a quorum, no ledger deleted by one, and nothing left unlisted after one.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use moorline::{Health, NodeInfo, Tier, VolumeInfo};
 use moorline_kernel::base::{Error, NodeId};
 use moorline_kernel::ledger::{Ledger, Stage};
-use moorline_kernel::port::{Effect, LogCommand};
+use moorline_kernel::model::Fence;
+use moorline_kernel::port::{Effect, LogCommand, RuntimeCommand};
 
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
@@ -17,6 +19,8 @@ use crate::ports::scene::Scene;
 pub(crate) struct Recoveries {
     /// The keys of the controllers that a recovery left out, and that still have their ledgers.
     left_out: BTreeSet<NodeId>,
+    /// The last fence from before the latest recovery, and until when a lease of the lost leader's may run.
+    old_leases: Option<(Fence, Duration)>,
 }
 
 impl Recoveries {
@@ -30,6 +34,14 @@ impl Recoveries {
                 self.left_out.insert(machine.id());
             }
         }
+    }
+
+    /// The ledger that a recovery has just made.
+    pub fn note_recovered(&mut self, now: Duration, recovered: &Ledger) {
+        let templates = recovered.workloads.values().flat_map(|row| row.templates.values());
+        let leases = templates.filter_map(|template| template.lease);
+        let longest = leases.fold(recovered.cluster.timing.lease, Duration::max);
+        self.old_leases = Some((recovered.cluster.last_fence, now + longest));
     }
 
     pub fn check_effect(
@@ -50,6 +62,17 @@ impl Recoveries {
             {
                 let message = "it deleted the ledger that it had before a recovery".into();
                 findings.violate("ledgers-are-set-aside", Some(node), message);
+            }
+            Effect::Runtime { command: RuntimeCommand::Start(launch), .. }
+                if launch.assignment.template.exclusive
+                    && launch.assignment.attempt.is_none()
+                    && let Some((last, until)) = self.old_leases
+                    && launch.assignment.fence > last
+                    && scene.now < until =>
+            {
+                let message =
+                    "it started exclusive work while a lease from before the recovery may run".into();
+                findings.violate("recoveries-outwait-leases", Some(node), message);
             }
             _ => {}
         }

@@ -158,15 +158,16 @@ impl SecretsModel {
         }
     }
 
+    /// Returns the secrets whose users are to be rolled.
     pub fn check_secret_command(
         &mut self,
         model: &Model,
         findings: &mut Findings,
         command: SecretCommand,
         actor: &str,
-    ) {
+    ) -> Vec<SecretName> {
         match command {
-            SecretCommand::Write(writes) => self.check_writes(model, findings, writes, actor),
+            SecretCommand::Write(writes) => return self.check_writes(model, findings, writes, actor),
             SecretCommand::Rotation(RotationCommand::Begin(wraps)) => {
                 self.newest = wraps.values().next().map_or(self.newest, |wrap| wrap.generation);
                 self.rotating = Some(model.sequence.leadership())
@@ -192,6 +193,7 @@ impl SecretsModel {
             }
             SecretCommand::Rotation(RotationCommand::Ask) => {}
         }
+        Vec::new()
     }
 
     fn check_writes(
@@ -200,7 +202,7 @@ impl SecretsModel {
         findings: &mut Findings,
         writes: Vec<SecretWrite>,
         actor: &str,
-    ) {
+    ) -> Vec<SecretName> {
         let fits = |write: &SecretWrite| {
             let (revision, set) =
                 self.secrets.get(&write.name).map_or((0, false), |old| (old.revision, old.value.is_some()));
@@ -215,8 +217,10 @@ impl SecretsModel {
                 && write.if_revision.is_none_or(|seen| seen == revision || (seen == 0 && !set))
         };
         if !writes.iter().all(fits) {
-            return findings.hit(Sign::SecretConflict);
+            findings.hit(Sign::SecretConflict);
+            return Vec::new();
         }
+        let mut rolled = Vec::new();
         for SecretWrite { name, value, workloads, hosts, roll, .. } in writes {
             if roll
                 && model
@@ -226,6 +230,7 @@ impl SecretsModel {
                     .any(|w| w.running && w.spec.template.secret_names().any(|one| *one == name))
             {
                 findings.hit(Sign::SecretRolled);
+                rolled.push(name.clone());
             }
             let secret = self.secrets.entry(name.clone()).or_default();
             secret.generation = value.as_ref().map(|value| value.generation);
@@ -238,6 +243,7 @@ impl SecretsModel {
                 secret.hosts = hosts;
             }
         }
+        rolled
     }
 
     /// A runtime has been told to start something with these secrets.

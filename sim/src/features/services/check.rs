@@ -5,16 +5,17 @@ use std::collections::BTreeSet;
 use moorline::Tier;
 use moorline_kernel::access::{Access, Opening};
 use moorline_kernel::base::{Name, NodeId};
-use moorline_kernel::model::{Fence, Spec, Topic};
+use moorline_kernel::model::{Notice, Spec, Topic};
 use moorline_kernel::port::PeerPolicy;
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
-use crate::machine::runtime::Instance;
+use crate::machine::runtime::{Instance, behaviour};
 use crate::model::Model;
 use crate::model::trust::Trust;
 use crate::ports::scene::Scene;
+use crate::scenario::Behaviour;
 
 /// All that has ever been declared. A host may lag behind the ledger, but never knows more than this.
 #[derive(Default)]
@@ -87,7 +88,7 @@ impl Declared {
             let is_a_member = matches!(topic, Topic::Callers(callee)
                 if self.resolved.contains(callee) && had(&|own| own == callee))
                 && model.members.ever_contained(notice.host)
-                && *fence > Fence::new(u64::MAX / 2);
+                && Notice::is_fence_of_node(*fence);
             notice.host != host
                 && !is_a_member
                 && !(concerned && model.placements.hosted().contains(&(notice.host, notice.workload.clone())))
@@ -200,4 +201,19 @@ pub(crate) fn unsettled_access(
         }
     }
     Ok(reached)
+}
+
+/// No host is sent to an instance that has never passed its readiness check.
+pub(crate) fn check_routes(scene: &Scene, findings: &mut Findings, node: Node, access: &Access) {
+    for ((_, fence), notice) in access.notices.iter().filter(|(_, notice)| !notice.ports.is_empty()) {
+        let never_serves = |instance: &Instance| {
+            let template = &instance.assignment.template;
+            template.readiness.is_some() && behaviour(template) == Behaviour::Hang
+        };
+        let mut holders = scene.holders_of(notice.host);
+        if holders.any(|machine| machine.runtime.instances().get(fence).is_some_and(never_serves)) {
+            let message = format!("it has a route to instance {fence}, which has never been ready");
+            findings.violate("routes-lead-to-the-ready", Some(node), message);
+        }
+    }
 }

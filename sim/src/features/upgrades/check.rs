@@ -1,10 +1,12 @@
 //! Nodes of different releases understand each other.
 
 use moorline_kernel::format::Level;
+use moorline_kernel::ledger::Ledger;
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
+use crate::machine::Machine;
 use crate::model::members::Membership;
 use crate::ports::scene::Scene;
 
@@ -31,5 +33,19 @@ pub(crate) fn check_level(scene: &Scene, members: &Membership, findings: &mut Fi
             let message = format!("the level rose to {level}, above its own {}", machine.facts().level());
             findings.violate("levels-are-common", Some(machine.node()), message);
         }
+    }
+}
+
+/// Once the leader hears every controller, the level is the one that they all have.
+pub(crate) fn unsettled_level(
+    members: &Membership,
+    ledger: &Ledger,
+    core: &[&Machine],
+) -> Result<(), String> {
+    let heard = core.iter().filter(|machine| members.contains(machine.id()));
+    let levels = Vec::from_iter(heard.map(|machine| machine.facts().level()));
+    match levels.iter().min().filter(|_| levels.len() == members.count()) {
+        Some(common) if ledger.cluster.level < *common => Err(format!("the level has not risen to {common}")),
+        _ => Ok(()),
     }
 }

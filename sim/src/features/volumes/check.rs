@@ -3,11 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use moorline::{CutoverState, Tier};
+use moorline::Tier;
 use moorline_kernel::base::{ClusterId, Name, NodeId};
-use moorline_kernel::ledger::{
-    CutoverCommand, Fate, Ledger, SnapshotStage, Stage as VolumeStage, VolumeCommand,
-};
+use moorline_kernel::ledger::{Fate, Ledger, SnapshotStage, VolumeCommand};
 use moorline_kernel::model::{
     Fence, Header, Part, SnapshotId, Template, VolumeAssignment, VolumeId, VolumeReceipt,
 };
@@ -15,6 +13,7 @@ use moorline_kernel::model::{
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
+use crate::features::volumes::mended::Mended;
 use crate::features::volumes::snapshots::SnapshotsModel;
 use crate::machine::Machine;
 use crate::machine::runtime::Stage;
@@ -108,6 +107,10 @@ impl VolumesModel {
             self.forfeited.entry(id).and_modify(|sooner| *sooner = at.min(*sooner)).or_insert(at);
         }
         self.snapshots.forfeit(name, at);
+    }
+
+    pub fn unsettled_snapshots(&self, now: Duration, mended: &Mended) -> Result<(), String> {
+        self.snapshots.unsettled(now, mended)
     }
 
     pub fn snapshots(&mut self) -> &mut SnapshotsModel {
@@ -284,27 +287,8 @@ impl VolumesModel {
     }
 }
 
-/// Evidence is signed by the hosts that it is said to be from, for the challenge that it is said to answer.
-pub(crate) fn check_cutover(findings: &mut Findings, cluster: ClusterId, command: CutoverCommand) {
-    let CutoverCommand::Advance { from, challenge, evidence } = command else { return };
-
-    if evidence
-        .iter()
-        .any(|(node, signed)| signed.open(*node, cluster).is_none_or(|said| said.challenge != challenge))
-    {
-        findings.violate(
-            "cutovers-rest-on-evidence",
-            None,
-            "a step rests on evidence for another challenge".into(),
-        );
-    }
-    if from == CutoverState::Draining {
-        findings.hit(Sign::CutoverDone);
-    }
-}
-
 /// A revoked machine is beyond the cluster's reach, and a copied disk has its own copy of everything.
-fn answers_for_volumes(model: &Model, machine: &Machine) -> bool {
+pub(super) fn answers_for_volumes(model: &Model, machine: &Machine) -> bool {
     !model.trust.is_revoked(machine.id()) && !model.damage.was_cloned(machine.id())
 }
 
@@ -378,46 +362,4 @@ pub(crate) fn lacks_volume(model: &Model, ledger: &Ledger, template: &Template) 
         .iter()
         .filter_map(|volume| ledger.volumes.get(volume))
         .any(|row| model.damage.was_cloned(row.home))
-}
-
-/// Once all of a volume's hosts are mended, whatever was asked for it is done.
-pub(crate) fn unsettled_volumes(model: &Model, ledger: &Ledger, core: &[&Machine]) -> Result<(), String> {
-    for (name, row) in ledger.volumes.iter() {
-        let sound =
-            |host| core.iter().any(|machine| machine.id() == host && answers_for_volumes(model, machine));
-        let at_rest =
-            matches!(row.stage, VolumeStage::Ready | VolumeStage::Quarantined(_)) && row.leftovers.is_empty();
-        let has_it = core
-            .iter()
-            .any(|machine| machine.id() == row.home && machine.volumes.copies().contains_key(&row.id));
-        // A host that is not trusted gets no relay.
-        let is_trusted = |host| model.trust.tier(host) > Tier::Discovered;
-        let stranded = match &row.stage {
-            VolumeStage::Restoring { from, snapshot, .. } => {
-                let has = |machine: &&Machine| {
-                    machine.id() == *from && machine.volumes.holdings().snapshots.contains_key(snapshot)
-                };
-                !(sound(*from) && core.iter().any(has) && is_trusted(*from) && is_trusted(row.home))
-            }
-            _ => row.target().is_some() && !(has_it && is_trusted(row.home)),
-        };
-        let keeps_a_copy = |machine: &&&Machine| {
-            machine.id() != row.home && sound(machine.id()) && machine.volumes.copies().contains_key(&row.id)
-        };
-        // After a recovery, a copy that the ledger does not know is kept on purpose.
-        if at_rest
-            && row.stage == VolumeStage::Ready
-            && ledger.cluster.version.epoch == 0
-            && let Some(machine) = core.iter().find(keeps_a_copy)
-        {
-            return Err(format!("{} has been left with a copy of the volume `{name}`", machine.name()));
-        }
-        if !at_rest && !stranded && row.hosts().all(sound) {
-            return Err(format!(
-                "the volume `{name}` is still {:?}, with old copies on {:?}",
-                row.stage, row.leftovers
-            ));
-        }
-    }
-    Ok(())
 }

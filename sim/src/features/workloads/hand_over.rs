@@ -1,15 +1,57 @@
-//! A host that hands over is told that it may go only once its work has left.
+//! A host that hands over is told that it may go only once its work has left, and then it goes.
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use moorline::Tier;
 use moorline_kernel::model::Replicas;
 use moorline_kernel::wire::{Message, ToHost};
 
 use crate::base::Node;
 use crate::base::findings::Findings;
+use crate::features::placement::failover::is_findable;
 use crate::features::placement::rules::is_sure;
 use crate::machine::Machine;
 use crate::machine::runtime::Instance;
 use crate::model::Model;
 use crate::ports::scene::Scene;
+use crate::scenario::DiskFault;
+
+/// A few heartbeats.
+const LINGERING: Duration = Duration::from_secs(5);
+
+/// Since when each host that is leaving has had nothing to wait for, and after how many disturbances.
+#[derive(Default)]
+pub(crate) struct Leavers(BTreeMap<Node, (Duration, u64)>);
+
+impl Leavers {
+    /// The node is sending something, and so is still there.
+    pub fn check_sender(&mut self, scene: &Scene, model: &Model, findings: &mut Findings, node: Node) {
+        let machine = &scene.machines[node];
+        let calm = &model.calm;
+        let is_free = machine.leaving().is_some()
+            && machine.runtime.instances().is_empty()
+            && machine.disk.fault() == DiskFault::None
+            && model.trust.tier(machine.id()) > Tier::Discovered
+            && !model.damage.was_cloned(machine.id())
+            && is_findable(scene, model, node)
+            && calm.is_network_calm(scene, scene.now)
+            && calm.is_leader_calm(scene.now)
+            && scene.log.voters().all(|voter| calm.is_calm(scene, voter, scene.now));
+        if !is_free {
+            self.0.remove(&node);
+            return;
+        }
+        match self.0.get(&node).filter(|(_, disturbances)| *disturbances == calm.disturbances()) {
+            Some((since, _)) if *since + LINGERING < scene.now => {
+                let message = format!("it has had nothing to hand over since {since:?}, and has not stopped");
+                findings.violate("hand-overs-end", Some(node), message);
+            }
+            Some(_) => {}
+            None => _ = self.0.insert(node, (scene.now, calm.disturbances())),
+        }
+    }
+}
 
 pub(crate) fn check_message(
     scene: &Scene,

@@ -4,4 +4,5 @@ pub(crate) mod actions;
 pub(crate) mod gates;
 pub(crate) mod generate;
 pub(crate) mod hand_over;
+pub(crate) mod renewals;
 pub(crate) mod rollout;
