@@ -143,9 +143,10 @@ impl Liveness<'_> {
                 || !row.template().placement.together_with.is_empty()
             {
                 view.unserved.push((name, row.template()));
+                view.unserved.extend(row.held_revision().map(|held| (name, &*row.templates[&held])));
             }
         }
-        view.unserved.dedup_by_key(|(name, _)| *name);
+        view.unserved.dedup();
         let follows =
             ledger.workloads.iter().filter(|(_, row)| !row.template().placement.together_with.is_empty());
         view.followers = follows.map(|(name, _)| name).collect();

@@ -238,7 +238,10 @@ impl World {
     }
 
     /// Fails with what has yet to converge. Otherwise returns what the leader shows, and whether some workload can never be at rest.
-    fn unsettled(&mut self, broken: &[Node]) -> Result<(Vec<NodeInfo>, Vec<InstanceInfo>, bool), String> {
+    pub(super) fn unsettled(
+        &mut self,
+        broken: &[Node],
+    ) -> Result<(Vec<NodeInfo>, Vec<InstanceInfo>, bool), String> {
         let model = &self.checkers.model;
         model.members.unsettled(&self.scene(), &model.damage, broken)?;
         let nodes = self.call(Request::Nodes);

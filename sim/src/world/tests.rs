@@ -2,6 +2,7 @@
 
 mod data;
 mod jobs;
+mod mended;
 mod operators;
 mod supervision;
 
@@ -145,6 +146,7 @@ fn a_cluster_at_rest_is_held_to_its_events_and_to_silence() {
         world.check(|checkers, scene, _| checkers.rest.end_watch(scene)).err().map(|(invariant, _)| invariant)
     };
     assert_eq!([heard("read"), heard("disconnect node=h1")], [None, Some("rest-is-quiet")]);
+    assert_eq!(heard("label node=h1 key=rack value=1"), Some("rest-is-quiet"));
     world.end_process(H1, true);
     assert_eq!(broken(&world, &[]), Some("health-is-true"));
 }

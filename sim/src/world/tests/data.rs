@@ -12,7 +12,7 @@ fn with_secret(world: &mut World) {
 }
 
 /// `store` has written to `data` on h1. Returns that host's volume assignment.
-fn with_volume(world: &mut World) -> VolumeAssignment {
+pub(super) fn with_volume(world: &mut World) -> VolumeAssignment {
     world.say("apply name=store replicas=1 zone=b volume=data");
     let volumes = &world.machines[H1].volumes;
     let id = *volumes.copies().keys().next().unwrap();
