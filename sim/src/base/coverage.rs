@@ -19,6 +19,7 @@ signs! {
     MessageDuplicated = "fault/message-duplicated",
     MessageReordered = "fault/message-reordered",
     MessageReplayed = "fault/message-replayed",
+    Usurper = "fault/host-poses-as-a-controller",
     Disconnect = "fault/disconnect",
     Partition = "fault/partition",
     OneWayPartition = "fault/one-way-partition",

@@ -50,8 +50,8 @@ use crate::features::secrets::check::SecretsModel;
 use crate::features::services::check::{Declared, check_routes};
 use crate::features::state::check::StateModel;
 use crate::features::trust::check::{check_node_command, check_trust_command, differing_trust};
-use crate::features::upgrades::check::check_level;
-use crate::features::upgrades::check::check_version;
+use crate::features::trust::usurpers;
+use crate::features::upgrades::check::{check_level, check_version};
 use crate::features::volumes::check::{VolumesModel, check_volume_assignment};
 use crate::features::volumes::cutovers::Cutovers;
 use crate::features::workloads::gates::Gates;
@@ -370,6 +370,7 @@ impl Checkers {
                 if let Some(peer) = scene.network.peer_of(*conn) {
                     check_version(scene, findings, node, peer, bytes);
                     hand_over::check_message(scene, model, findings, node, peer, bytes);
+                    usurpers::check_message(scene, model, findings, (node, peer), bytes);
                     self.leavers.check_sender(scene, model, findings, node);
                 }
             }

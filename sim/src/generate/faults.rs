@@ -83,7 +83,7 @@ fn lost_owner(generator: &mut Generator) {
     let lease_s = *generator.dice.pick(&[5, 20]);
     let owner =
         Deployment { name: "owner".into(), replicas: 3, lease_s, move_after_s: 3, ..Deployment::default() };
-    generator.add(0, Action::Apply(owner));
+    generator.add(0, Action::Apply(owner.clone()));
     if generator.dice.percent(30) {
         for other in generator.nodes.clone() {
             generator.add(0, Action::Drift { percent: if other == node { -4 } else { 4 }, node: other });
@@ -91,6 +91,15 @@ fn lost_owner(generator: &mut Generator) {
     }
     generator.wait(4000);
     generator.add(0, Action::Crash { node: node.clone(), aim: Aim::Now });
+    // Its instance is then asked to stop, and cannot answer.
+    match generator.dice.range(0..=4) {
+        0 => generator.add(100, Action::Drain { node: node.clone(), deadline_s: 1 }),
+        1 => {
+            generator.add(100, Action::Stop { name: owner.name.clone() });
+            generator.add(300, Action::Start { name: owner.name });
+        }
+        _ => {}
+    }
     generator.add(u64::from(lease_s) * 1500, Action::Restart { node });
 }
 
@@ -187,7 +196,8 @@ fn replay(generator: &mut Generator) {
 
 fn lie(generator: &mut Generator) {
     let Some(node) = generator.host() else { return };
-    generator.add(0, Action::Lie { node });
+    let lie = if generator.dice.percent(60) { Action::Lie { node } } else { Action::Usurp { node } };
+    generator.add(0, lie);
 }
 
 fn relocate(generator: &mut Generator) {

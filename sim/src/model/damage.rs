@@ -1,4 +1,4 @@
-//! What has been done to disks, for the invariants that a wiped or copied disk is excused from.
+//! What has been done to disks and with keys, for the invariants that a wiped or copied disk is excused from.
 
 use std::collections::BTreeSet;
 
@@ -12,6 +12,8 @@ pub(crate) struct Damage {
     wiped: BTreeSet<Node>,
     /// The keys that have been on two machines.
     cloned: BTreeSet<NodeId>,
+    /// Those that have passed themselves off as a controller's.
+    usurpers: BTreeSet<NodeId>,
 }
 
 impl Damage {
@@ -23,6 +25,19 @@ impl Damage {
     pub fn note_clone(&mut self, key: NodeId, original: Node, copy: Node) {
         self.cloned.insert(key);
         self.wiped.extend([original, copy]);
+    }
+
+    pub fn note_usurper(&mut self, key: NodeId) {
+        self.usurpers.insert(key);
+    }
+
+    pub fn has_usurped(&self, key: NodeId) -> bool {
+        self.usurpers.contains(&key)
+    }
+
+    /// The operator never makes a controller of such a key.
+    pub fn is_suspect(&self, key: NodeId) -> bool {
+        self.was_cloned(key) || self.has_usurped(key)
     }
 
     pub fn was_wiped(&self, node: Node) -> bool {

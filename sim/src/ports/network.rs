@@ -222,6 +222,16 @@ impl Network {
         }
     }
 
+    /// Sends a message that the node's kernel did not make, on each of its connections.
+    pub fn forge(&mut self, cx: &mut Context, machines: &[Machine], node: Node, envelope: &[u8]) {
+        let own = self.ends.iter().filter(|(_, end)| end.node == node);
+        for (conn, peer) in Vec::from_iter(own.map(|(conn, end)| (*conn, end.peer))) {
+            let frame = machines[node].protocol().frame(Some(machines[peer].protocol()), envelope.to_vec());
+            cx.hit(Sign::Usurper);
+            self.transmit(cx, conn, Some(frame));
+        }
+    }
+
     fn send_on(&mut self, cx: &mut Context, conn: u64, bytes: Vec<u8>) {
         let Some(&End { node, peer, .. }) = self.ends.get(&conn) else { return };
         // Long messages are the signed ones, and the most worth replaying.

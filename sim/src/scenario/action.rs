@@ -334,6 +334,9 @@ pub enum Action {
     /// Removes a volume's newest snapshot.
     #[doc(hidden)]
     RemoveSnapshot { name: String },
+    /// Has a host pass itself off as a controller, to every node that it is connected to. It is never made one afterwards.
+    #[doc(hidden)]
+    Usurp { node: String },
 }
 
 /// The moment at which a crash strikes.

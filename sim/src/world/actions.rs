@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use moorline_kernel::api::{Departure, Remote, Request};
+use moorline_kernel::base::codec::Kind;
+use moorline_kernel::format::numbered;
 
 use moorline_kernel::base::{Identity, NodeId};
 
@@ -14,6 +16,7 @@ use crate::check::views;
 use crate::features::admission::actions::SEAT;
 use crate::features::jobs::actions::blobs_of;
 use crate::features::operators::actions::Credential;
+use crate::features::trust::usurpers;
 use crate::features::volumes::actions::reclaim;
 use crate::machine::Leaving;
 use crate::operator::{Caller, Operator};
@@ -39,9 +42,8 @@ impl World {
             .map(|name| self.node(name));
         self.cx.timeline.mark(self.cx.now(), subject, || action.to_string());
         match (self.operation(action), action, subject) {
-            // The operator never makes a controller of a key that has been on two machines.
             (_, Action::AddController { .. }, Some(node))
-                if self.checkers.model.damage.was_cloned(self.machines[node].id()) => {}
+                if self.checkers.model.damage.is_suspect(self.machines[node].id()) => {}
             (Some(request), ..) => match self.remote_caller(action) {
                 Some(caller) if blobs_of(&request).is_empty() => self.ask_as(caller.key, request),
                 _ => self.ship(request),
@@ -73,6 +75,7 @@ impl World {
                     self.request_anywhere(if *stale { Request::Stale(Box::new(read)) } else { read });
                 }
             }
+            (None, Action::Usurp { .. }, Some(node)) => self.usurp(node),
             (None, Action::Backup, _) => recovery::back_up(self),
             (None, Action::RestoreBackup, _) => recovery::restore_backup(self),
             (None, _, _) if self.disturb_all(action) => {}
@@ -172,7 +175,7 @@ impl World {
             return;
         };
         if name == SEAT {
-            if self.checkers.model.damage.was_cloned(key) {
+            if self.checkers.model.damage.is_suspect(key) {
                 return;
             }
             self.operator.add_controller(key);
@@ -181,6 +184,22 @@ impl World {
         self.machines[node].set_token(Some(token));
         self.end_process(node, false);
         self.boot(node);
+    }
+
+    /// It disturbs nothing, so the invariants about calm clusters go on.
+    fn usurp(&mut self, node: Node) {
+        let machine = &self.machines[node];
+        let key = machine.id();
+        let may_be_a_controller = machine.members().is_some()
+            || self.operator.controllers().contains(&key)
+            || self.checkers.model.members.ever_contained(key);
+        let Some(ledger) = self.scene().leader_ledger().filter(|_| !may_be_a_controller) else { return };
+        let pretences = usurpers::pretences(machine.identity(), ledger);
+        self.checkers.model.damage.note_usurper(key);
+        for message in pretences {
+            let envelope = numbered::encode(Kind::Message, &message);
+            self.network.forge(&mut self.cx, &self.machines, node, &envelope);
+        }
     }
 
     /// Faults of the network or the log. Says whether the action is one.

@@ -25,11 +25,13 @@ use moorline_kernel::port::{
     CallId, Effect, Input, Launch, LeaseEnd, LogCommand, LogEvent, NetCommand, PeerPolicy, RunId,
     RuntimeCommand,
 };
+use moorline_kernel::wire::{Message, ToController};
 
 use super::World;
 use crate::base::event::Event;
 use crate::base::{Node, address};
 use crate::features::admission::check::locked_out;
+use crate::features::trust::usurpers;
 use crate::features::workloads::hand_over::check_handed_over;
 use crate::operator::Pending;
 use crate::{Scenario, Setup};
@@ -582,4 +584,17 @@ fn removals_keep_a_quorum() {
             model.members.check_removal(scene, &model.calm, findings, scene.machines[H0].id(), scene.now)
         });
     });
+}
+
+#[test]
+fn usurpers_are_ignored() {
+    let mut world = calm();
+    world.say("usurp node=h1");
+    assert_eq!(world.violation(), None);
+    let knock = Message::ToController(ToController::Knock(Default::default()));
+    let frame = world.machines[H0].protocol().frame(None, numbered::encode(Kind::Message, &knock));
+    world.check(|checkers, scene, findings| {
+        usurpers::check_message(scene, &checkers.model, findings, (H0, H1), &frame)
+    });
+    assert_eq!(broken(&world), Some("usurpers-are-ignored"));
 }

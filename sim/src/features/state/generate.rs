@@ -14,6 +14,11 @@ pub(crate) fn state(generator: &mut Generator, dice: &mut Dice) {
         generator.add_at(1000, Action::Apply(deployment.clone()));
         generator.add_at(dice.range(1000..=end_ms), Action::Apply(Deployment { version: 1, ..deployment }));
     }
+    // An owner that has ended has no successor for a while.
+    let stop_ms = dice.range(1000..=end_ms);
+    generator.add_at(stop_ms, Action::Stop { name: "notes".into() });
+    generator.add_at(stop_ms + 500, Action::WriteState { name: "notes".into(), back: 0 });
+    generator.add_at(stop_ms + 1000, Action::Start { name: "notes".into() });
     for _ in 0..dice.range(5..=25) {
         let name = dice.pick(&["shard", "notes"]).to_string();
         let back = *dice.pick(&[0, 0, 0, 1, 2, 5]);

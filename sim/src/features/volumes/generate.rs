@@ -17,7 +17,9 @@ pub(crate) fn volumes(generator: &mut Generator) {
     };
     match generator.dice.range(0..=15) {
         0 => {
-            for name in ["store", "rival"] {
+            // Otherwise the removal is to be refused.
+            let unloads = generator.dice.percent(75);
+            for name in ["store", "rival"].into_iter().filter(|_| unloads) {
                 generator.add(0, Action::Unload { name: name.into() });
             }
             let now = generator.dice.percent(50);
