@@ -7,6 +7,7 @@
 mod ledger;
 mod liveness;
 mod pace;
+mod repeats;
 pub(crate) mod rest;
 pub(crate) mod views;
 
@@ -30,6 +31,7 @@ use crate::base::findings::Findings;
 use crate::check::ledger::{drift, excess, missing_change};
 use crate::check::liveness::Liveness;
 use crate::check::pace::{Pace, Step};
+use crate::check::repeats::Repeats;
 use crate::check::rest::Rest;
 use crate::features::admission::check::{Admission, locked_out};
 use crate::features::calls::check::Calls;
@@ -87,6 +89,7 @@ pub(crate) struct Checkers {
     owners: Owners,
     supervision: Supervision,
     pace: Pace,
+    repeats: Repeats,
     verdicts: Verdicts,
     rollouts: Rollouts,
     gates: Gates,
@@ -193,6 +196,8 @@ impl Checkers {
                         }
                         self.gates.note_operator_command(scene);
                         self.rollouts.before_operator_command(scene, &self.model, findings, &command);
+                    } else {
+                        self.repeats.check_command(findings, &command);
                     }
                     let about_hosts =
                         !matches!(command, Command::Job(_) | Command::Instance(_) | Command::State(_));

@@ -148,7 +148,7 @@ fn a_cluster_at_rest_is_held_to_its_events_and_to_silence() {
         world.check(|checkers, scene, _| checkers.rest.end_watch(scene)).err().map(|(invariant, _)| invariant)
     };
     assert_eq!([heard("read"), heard("disconnect node=h1")], [None, Some("rest-is-quiet")]);
-    assert_eq!(heard("label node=h1 key=rack value=1"), Some("rest-is-quiet"));
+    assert_eq!(heard("label node=h1 key=rack value=a"), Some("rest-is-quiet"));
     world.end_process(H1, true);
     assert_eq!(broken(&world, &[]), Some("health-is-true"));
 }
@@ -597,4 +597,13 @@ fn usurpers_are_ignored() {
         usurpers::check_message(scene, &checkers.model, findings, (H0, H1), &frame)
     });
     assert_eq!(broken(&world), Some("usurpers-are-ignored"));
+}
+
+#[test]
+fn a_command_that_is_committed_again_and_again_is_a_storm() {
+    fires("no-storm", "21 times in a second", |world| {
+        for _ in 0..21 {
+            world.forge(Command::Instance(InstanceCommand::Stay(Fence::new(1))));
+        }
+    });
 }

@@ -24,8 +24,16 @@ struct Hunt<'a> {
     costs: Vec<u64>,
     /// A line about each bug, by its number.
     lines: Vec<&'a str>,
-    /// The bugs that have yet to be caught, and how many seeds each has survived.
-    survivors: Mutex<BTreeMap<usize, usize>>,
+    /// The bugs that have yet to be caught.
+    survivors: Mutex<BTreeMap<usize, Record>>,
+}
+
+#[derive(Default)]
+struct Record {
+    /// So many seeds.
+    survived: usize,
+    /// It would have every group that it joins halved, and so is tried alone.
+    is_slow: bool,
 }
 
 impl Hunt<'_> {
@@ -35,16 +43,19 @@ impl Hunt<'_> {
         let struck = Vec::from_iter(group.iter().copied().filter(|bug| felt[*bug]));
         match (outcome.violation, &struck[..]) {
             (_, []) => {}
-            // It would have every group that it joins halved.
-            (None, [bug]) if steps > SUSPECT * self.costs[seed] => self.settle(*bug, "only slower", seed),
             (None, _) => {
                 let mut survivors = self.survivors.lock().unwrap();
                 for bug in struck {
-                    survivors.entry(bug).and_modify(|seeds| *seeds += 1);
+                    survivors.entry(bug).and_modify(|record| {
+                        record.survived += 1;
+                        record.is_slow |= steps > SUSPECT * self.costs[seed];
+                    });
                 }
             }
             (Some(violation), [bug]) if group.len() == 1 => {
-                self.settle(*bug, &format!("caught by {}", violation.invariant), seed);
+                if self.survivors.lock().unwrap().remove(bug).is_some() {
+                    println!("caught by {} in seed {seed}\t{}", violation.invariant, self.lines[*bug]);
+                }
             }
             (Some(_), _) => {
                 for half in struck.chunks(struck.len().div_ceil(2)) {
@@ -54,22 +65,14 @@ impl Hunt<'_> {
         }
     }
 
-    fn settle(&self, bug: usize, verdict: &str, seed: usize) {
-        if self.survivors.lock().unwrap().remove(&bug).is_some() {
-            println!("{verdict} in seed {seed}\t{}", self.lines[bug]);
-        }
-    }
-
     /// Groups of the bugs that the seed would feel, and that have survived fewer than `tries`. Neighbours in the source would
     /// hide each other, so each seed mixes them anew.
     fn groups(&self, seed: usize, felt: &[bool], tries: usize) -> Vec<Vec<usize>> {
         let mut by_size = BTreeMap::<usize, Vec<usize>>::new();
-        for (bug, survived) in self.survivors.lock().unwrap().iter() {
+        for (bug, Record { survived, is_slow }) in self.survivors.lock().unwrap().iter() {
             if felt[*bug] && *survived < tries {
-                by_size
-                    .entry((4 + 4 * survived).next_power_of_two().min(LARGEST_GROUP))
-                    .or_default()
-                    .push(*bug);
+                let size = if *is_slow { 1 } else { (4 + 4 * survived).next_power_of_two() };
+                by_size.entry(size.min(LARGEST_GROUP)).or_default().push(*bug);
             }
         }
         let mut groups = Vec::new();
@@ -127,7 +130,11 @@ fn main() {
         sound.lock().unwrap().insert(seed, (steps, felt));
     });
     let (costs, felt): (Vec<_>, Vec<_>) = sound.into_inner().unwrap().into_values().unzip();
-    let hunt = Hunt { costs, lines, survivors: Mutex::new(bugs.iter().map(|bug| (*bug, 0)).collect()) };
+    let hunt = Hunt {
+        costs,
+        lines,
+        survivors: Mutex::new(bugs.iter().map(|bug| (*bug, Record::default())).collect()),
+    };
 
     std::panic::set_hook(Box::new(|_| {}));
     let tries = setting("MOORLINE_TRIES", 30);
@@ -146,9 +153,10 @@ fn main() {
 
     let survivors = hunt.survivors.lock().unwrap();
     let mut unreached = 0;
-    for (bug, survived) in survivors.iter() {
+    for (bug, Record { survived, is_slow }) in survivors.iter() {
         if felt.iter().any(|felt| felt[*bug]) {
-            println!("MISSED in {survived} tries\t{}", hunt.lines[*bug]);
+            let note = if *is_slow { ", and slow" } else { "" };
+            println!("MISSED in {survived} tries{note}\t{}", hunt.lines[*bug]);
         } else {
             unreached += 1;
             println!("not reached\t{}", hunt.lines[*bug]);

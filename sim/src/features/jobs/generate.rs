@@ -59,16 +59,16 @@ pub(crate) fn jobs(generator: &mut Generator) {
             generator.add(500, Action::Pause { node: node.clone(), ms: 4000 });
             generator.add(10_000, fault(RuntimeFault::None));
         }
-        // One host is broken, or none can start the jobs.
+        // One host is broken, or all are for long enough to be tried.
         9 | 10 => {
             let fault = *generator.dice.pick(&[RuntimeFault::FailStarts, RuntimeFault::FailJobs]);
-            let broken =
-                if generator.dice.percent(30) { generator.nodes.clone() } else { vec![node.clone()] };
+            let (broken, ms) = match generator.dice.percent(40) {
+                true => (generator.nodes.clone(), 15_000),
+                false => (vec![node.clone()], generator.length()),
+            };
             for node in broken {
-                generator.spell(
-                    Action::Runtime { node: node.clone(), fault },
-                    Action::Runtime { node, fault: RuntimeFault::None },
-                );
+                generator.add(0, Action::Runtime { node: node.clone(), fault });
+                generator.add(ms, Action::Runtime { node, fault: RuntimeFault::None });
             }
         }
         _ => {}

@@ -107,7 +107,7 @@ fn a_cutover_is_held_to_its_destination() {
     world.check(|_, scene, findings| {
         cutovers.check_command(scene, findings, cluster, (Name::lossy("plan"), done))
     });
-    world.act(&"label node=h1 key=rack value=1".parse().unwrap());
+    world.act(&"label node=h1 key=rack value=a".parse().unwrap());
     let end = world.now() + Duration::from_secs(1);
     let mut found = None;
     while found.is_none() && world.step(end) {
