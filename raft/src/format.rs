@@ -53,6 +53,11 @@ impl Head {
         })
     }
 
+    /// The latest in which it has voted, or heard a leader.
+    pub fn term(&self) -> u64 {
+        self.vote.map_or(0, |vote| vote.leader_id.term)
+    }
+
     /// The index up to which the store stands in for the log.
     pub fn compacted(&self) -> u64 {
         self.compaction.last_log_id.map_or(0, |id| id.index)

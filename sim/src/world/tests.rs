@@ -26,6 +26,7 @@ use moorline_kernel::port::{
     RuntimeCommand,
 };
 use moorline_kernel::wire::{Message, ToController};
+use moorline_raft::{Change, DiskRequest};
 
 use super::World;
 use crate::base::event::Event;
@@ -34,7 +35,8 @@ use crate::features::admission::check::locked_out;
 use crate::features::trust::usurpers;
 use crate::features::workloads::hand_over::check_handed_over;
 use crate::operator::Pending;
-use crate::{Scenario, Setup};
+use crate::ports::log::disk::LogDisk;
+use crate::{DiskFault, Scenario, Setup};
 
 const C0: Node = 0;
 const H0: Node = 1;
@@ -604,6 +606,20 @@ fn a_command_that_is_committed_again_and_again_is_a_storm() {
     fires("no-storm", "21 times in a second", |world| {
         for _ in 0..21 {
             world.forge(Command::Instance(InstanceCommand::Stay(Fence::new(1))));
+        }
+    });
+}
+
+#[test]
+fn a_vote_that_is_on_no_disk_and_a_conflict_that_is_left_there_are_caught() {
+    fires("votes-are-durable", "term 9", |world| world.log.check_votes(&mut world.cx, C0, 9));
+    fires("conflicts-are-cut-off", "entry 1 was replaced", |world| {
+        let host = world.machines[C0].host();
+        let mut disk = LogDisk::new(0);
+        for index in [1, 2, 1] {
+            let write = DiskRequest::Write(vec![Change::Append(index, vec![0].into())]);
+            disk.submit(&mut world.cx, host, DiskFault::None, write);
+            disk.finish(&mut world.cx, host, DiskFault::None);
         }
     });
 }

@@ -2,9 +2,11 @@
 //!
 //! Most bugs survive most seeds. So they are tried in groups, which grow as their
 //! bugs survive, and a group that fails is halved. A bug counts as caught only when a seed fails with no other on.
-//! Halving takes many runs, so the cheapest seeds come first, and catch the crudest bugs.
+//! Halving takes many runs, so the cheapest seeds come first, and catch the crudest bugs. A subtle one shows only where
+//! its feature is really used, so its other seeds are those that reach the rarest lines of its file.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -12,7 +14,10 @@ use moorline_kernel::planted::{self, Run};
 use moorline_sim::{Outcome, Scenario};
 
 /// Larger groups fail too often for two bugs that each remove one of two safeguards.
-const LARGEST_GROUP: usize = 32;
+const LARGEST_GROUP: usize = 16;
+
+/// The seeds that a bug is given for being cheap.
+const CHEAP_TRIES: usize = 3;
 
 /// A group that does this many times the work of a sound run is halved at once. Most are waiting out a deadline for liveness.
 const SUSPECT: u64 = 3;
@@ -65,15 +70,14 @@ impl Hunt<'_> {
         }
     }
 
-    /// Groups of the bugs that the seed would feel, and that have survived fewer than `tries`. Neighbours in the source would
-    /// hide each other, so each seed mixes them anew.
-    fn groups(&self, seed: usize, felt: &[bool], tries: usize) -> Vec<Vec<usize>> {
+    /// Groups of those that have yet to be caught. Neighbours in the source would hide each other, so each seed mixes them anew.
+    fn groups(&self, seed: usize, bugs: &[usize]) -> Vec<Vec<usize>> {
         let mut by_size = BTreeMap::<usize, Vec<usize>>::new();
-        for (bug, Record { survived, is_slow }) in self.survivors.lock().unwrap().iter() {
-            if felt[*bug] && *survived < tries {
-                let size = if *is_slow { 1 } else { (4 + 4 * survived).next_power_of_two() };
-                by_size.entry(size.min(LARGEST_GROUP)).or_default().push(*bug);
-            }
+        let survivors = self.survivors.lock().unwrap();
+        for bug in bugs {
+            let Some(Record { survived, is_slow }) = survivors.get(bug) else { continue };
+            let size = if *is_slow { 1 } else { (4 + 4 * survived).next_power_of_two() };
+            by_size.entry(size.min(LARGEST_GROUP)).or_default().push(*bug);
         }
         let mut groups = Vec::new();
         for (size, mut bugs) in by_size {
@@ -82,6 +86,32 @@ impl Hunt<'_> {
         }
         groups
     }
+}
+
+/// The bugs to try on each seed. `felt` says which bugs each would feel.
+fn deal(lines: &[&str], bugs: &[usize], felt: &[Vec<bool>], cheapest_first: &[usize]) -> Vec<Vec<usize>> {
+    let tries = setting("MOORLINE_TRIES", 12);
+    let file_of = |bug: usize| lines[bug].split(':').next();
+    let seeds_of = Vec::from_iter((0..lines.len()).map(|bug| felt.iter().filter(|felt| felt[bug]).count()));
+    let mut dealt = vec![Vec::new(); felt.len()];
+    for of_one_file in bugs.chunk_by(|a, b| file_of(*a) == file_of(*b)) {
+        let neighbours =
+            Vec::from_iter((0..lines.len()).filter(|bug| file_of(*bug) == file_of(of_one_file[0])));
+        let rarity = |seed: &usize| {
+            let reached = neighbours.iter().filter(|bug| felt[*seed][**bug]);
+            Reverse(reached.map(|bug| felt.len() / seeds_of[*bug]).sum::<usize>())
+        };
+        let mut rarest_first = cheapest_first.to_vec();
+        rarest_first.sort_by_cached_key(rarity);
+        for &bug in of_one_file {
+            let feels = |seed: &&usize| felt[**seed][bug];
+            let cheap = cheapest_first.iter().filter(feels).take(CHEAP_TRIES);
+            for seed in BTreeSet::from_iter(cheap.chain(rarest_first.iter().filter(feels).take(tries))) {
+                dealt[*seed].push(bug);
+            }
+        }
+    }
+    dealt
 }
 
 fn run(bugs: &[usize], most_steps: u64, seed: usize) -> Run<Outcome> {
@@ -137,16 +167,15 @@ fn main() {
     };
 
     std::panic::set_hook(Box::new(|_| {}));
-    let tries = setting("MOORLINE_TRIES", 30);
     let mut cheapest_first = Vec::from_iter(0..seeds);
     cheapest_first.sort_by_key(|seed| hunt.costs[*seed]);
+    let dealt = deal(&hunt.lines, &bugs, &felt, &cheapest_first);
     on_every_core(seeds, |rank| {
         let seed = cheapest_first[rank];
         if rank % 100 == 0 {
             eprintln!("{rank} of {seeds} seeds");
         }
-        // Tries are dealt out as the seeds go by, so that every bug meets small scenarios and large ones.
-        for group in hunt.groups(seed, &felt[seed], 1 + rank * tries / seeds) {
+        for group in hunt.groups(seed, &dealt[seed]) {
             hunt.try_group(&group, seed);
         }
     });

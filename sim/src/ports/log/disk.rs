@@ -12,7 +12,7 @@ use crate::scenario::{Aim, DiskFault};
 
 const RETRY: Duration = Duration::from_millis(500);
 
-pub(super) struct LogDisk {
+pub(crate) struct LogDisk {
     /// What it has called durable.
     pub durable: MemoryDisk,
     /// What would really survive a crash, if it lies.
@@ -59,7 +59,13 @@ impl LogDisk {
         } else if self.truth.is_none() {
             self.truth = Some(self.durable.clone());
         }
-        let reply = self.durable.serve(self.requests.pop_front()?);
+        let request = self.requests.pop_front()?;
+        let appended = last_appended(&request);
+        let reply = self.durable.serve(request);
+        if let Some(index) = appended.filter(|index| self.durable.entry(index + 1).is_some()) {
+            let message = format!("entry {index} was replaced, and those after it were left on the disk");
+            cx.findings.violate("conflicts-are-cut-off", Some(host.node), message);
+        }
         self.begin(cx, host, fault);
         Some(reply)
     }
@@ -89,4 +95,12 @@ impl LogDisk {
             self.durable = truth;
         }
     }
+}
+
+fn last_appended(request: &DiskRequest) -> Option<u64> {
+    let DiskRequest::Write(changes) = request else { return None };
+    changes
+        .iter()
+        .rev()
+        .find_map(|change| if let Change::Append(index, _) = change { Some(*index) } else { None })
 }

@@ -1,7 +1,7 @@
 //! The log port: each controller runs the production [`Replica`], with openraft in it, on its machine's clock and a
 //! simulated disk. Its messages go through the kernels and the simulated network.
 
-mod disk;
+pub(crate) mod disk;
 mod history;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -444,6 +444,7 @@ impl Log {
                 running.follows = false;
                 if let Some(before) = self.history.on_leading((*term, links.machines[node].id())) {
                     self.leader = Some(node);
+                    self.check_votes(cx, node, *term);
                     cx.timeline.mark(cx.now(), Some(node), || format!("leads in term {term}"));
                     if before.is_some() {
                         cx.hit(Sign::Election);
@@ -491,17 +492,28 @@ impl Log {
             let stored = copy.disk.durable.entry(index).and_then(|row| Content::read(row).ok());
             !matches!(stored, Some((_, Content::Ledger(stored))) if stored == bytes)
         };
-        let is_held = |set: &BTreeSet<NodeId>| {
-            set.len() - self.copies.values().filter(|copy| set.contains(&copy.id) && lacks(copy)).count()
-                > set.len() / 2
-        };
-        if !self.holds_for_voters(node, is_held) {
+        if !self.is_on_a_majority(node, lacks) {
             cx.findings.violate(
                 "commits-are-durable",
                 Some(node),
                 format!("entry {index} is on too few disks"),
             );
         }
+    }
+
+    /// The node has been elected. A voter that forgot its vote in a crash could elect another in the same term.
+    pub fn check_votes(&self, cx: &mut Context, node: Node, term: u64) {
+        let lacks = |copy: &LogCopy| copy.disk.durable.head().is_ok_and(|head| head.term() < term);
+        if !self.is_on_a_majority(node, lacks) {
+            cx.findings.violate("votes-are-durable", Some(node), format!("term {term} is on too few disks"));
+        }
+    }
+
+    fn is_on_a_majority(&self, node: Node, lacks: impl Fn(&LogCopy) -> bool) -> bool {
+        self.holds_for_voters(node, |set| {
+            let lacking = self.copies.values().filter(|copy| set.contains(&copy.id) && lacks(copy));
+            set.len() - lacking.count() > set.len() / 2
+        })
     }
 
     /// The node's log says that it still leads, in a round that `began` then.

@@ -4,7 +4,6 @@ use moorline_kernel::format::TableId;
 use moorline_kernel::model::Exit;
 
 use super::*;
-use crate::DiskFault;
 use crate::check::views::{self, Truth};
 use crate::features::placement::supervision::neglected;
 use crate::machine::runtime::Stage;
