@@ -52,7 +52,7 @@ use crate::features::secrets::check::SecretsModel;
 use crate::features::services::check::{Declared, check_routes};
 use crate::features::state::check::StateModel;
 use crate::features::trust::check::{check_node_command, check_trust_command, differing_trust};
-use crate::features::trust::usurpers;
+use crate::features::trust::usurpers::{self, UsurpersCalls};
 use crate::features::upgrades::check::{check_level, check_version};
 use crate::features::volumes::check::{VolumesModel, check_volume_assignment};
 use crate::features::volumes::cutovers::Cutovers;
@@ -94,6 +94,7 @@ pub(crate) struct Checkers {
     rollouts: Rollouts,
     gates: Gates,
     pub operators: Operators,
+    pub usurpers_calls: UsurpersCalls,
     pub recoveries: Recoveries,
     pub rest: Rest,
     leaders_writes: u64,
@@ -502,11 +503,7 @@ impl Checkers {
         let Some(ledger) = scene.machines[node].kernel().and_then(|kernel| kernel.ledger()) else { return };
         self.queue.claims.note_applied(ledger.cluster.version);
         self.volumes.snapshots().note_ledger(ledger);
-        if self.is_restored()
-            || (ledger.cluster.version.epoch, ledger.cluster.version.index)
-                != (scene.log.epoch(), scene.log.last_index())
-            || !(thorough || scene.machines.len() <= SMALL)
-        {
+        if self.is_restored() || !scene.is_whole(ledger) || !(thorough || scene.machines.len() <= SMALL) {
             return;
         }
         self.state.check_ledger(scene, findings, node, ledger, thorough);

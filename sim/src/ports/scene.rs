@@ -51,10 +51,13 @@ impl<'a> Scene<'a> {
         self.machines[self.log.leader()?].kernel()?.ledger()
     }
 
-    /// The leader's, if that has applied the whole log.
+    /// Whether it has applied the log as far as `log_len`.
+    pub fn is_whole(&self, ledger: &Ledger) -> bool {
+        ledger.cluster.version == Version { epoch: self.log.epoch(), index: self.log_len }
+    }
+
     pub fn whole_ledger(&self) -> Option<&'a Ledger> {
-        let end = Version { epoch: self.log.epoch(), index: self.log.last_index() };
-        self.leader_ledger().filter(|ledger| ledger.cluster.version == end)
+        self.leader_ledger().filter(|ledger| self.is_whole(ledger))
     }
 
     /// The spare machine, while it runs with a copy of another machine's disk.

@@ -200,6 +200,20 @@ impl World {
             let envelope = numbered::encode(Kind::Message, &message);
             self.network.forge(&mut self.cx, &self.machines, node, &envelope);
         }
+        for fence in [None, self.machines[node].runtime.instances().keys().next().copied()] {
+            let Some(controller) = Operator::any_controller(&mut self.cx, &self.log, &self.machines) else {
+                return;
+            };
+            self.checkers.usurpers_calls.note_call(self.operator.next_call());
+            let caller = Caller::Work(Remote { machine: key, fence });
+            self.operator.call(
+                &mut self.cx,
+                &self.machines,
+                controller,
+                Request::Workloads { only: None },
+                caller,
+            );
+        }
     }
 
     /// Faults of the network or the log. Says whether the action is one.

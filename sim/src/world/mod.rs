@@ -656,6 +656,7 @@ impl World {
             self.checkers.queue.check_job_reply(findings, node, &reply);
             self.checkers.state.check_reply(findings, node, id, &reply);
             self.checkers.operators.check_reply(findings, node, id, &reply);
+            self.checkers.usurpers_calls.check_reply(findings, node, id, &reply);
             self.check(|checkers, scene, findings| {
                 checkers.effects.check_reply(scene, findings, (node, id), &reply)
             });

@@ -599,6 +599,10 @@ fn usurpers_are_ignored() {
         usurpers::check_message(scene, &checkers.model, findings, (H0, H1), &frame)
     });
     assert_eq!(broken(&world), Some("usurpers-are-ignored"));
+    fires("usurpers-are-ignored", "was answered", |world| {
+        world.checkers.usurpers_calls.note_call(world.operator.next_call());
+        world.say("read");
+    });
 }
 
 #[test]

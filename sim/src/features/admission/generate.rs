@@ -51,7 +51,14 @@ pub(crate) fn invitations(generator: &mut Generator) {
         generator.add(0, Action::Wipe { node: host.clone(), keep_key: false });
     }
     let rival = if generator.setup.stranger { "x0".to_owned() } else { host.clone() };
-    for node in [host, rival] {
+    for node in [host.clone(), rival] {
         generator.add(joined_ms, Action::Join { node, name: name.clone() });
+    }
+    // A host that is removed tries a token from before that.
+    if generator.dice.percent(25) {
+        let name = String::from("spare");
+        generator.add(0, Action::Invite { name: name.clone(), tier, uses: 1, life_s: 60, foreign: false });
+        generator.add(joined_ms + 1500, Action::Dismiss { node: host.clone() });
+        generator.add(joined_ms + 2500, Action::Join { node: host, name });
     }
 }

@@ -131,6 +131,11 @@ pub(crate) fn unlisted_copy(
 
 /// The ledger of a recovery may be out of date, so it must copy, hand over and delete nothing on its own word.
 pub(crate) fn check_doubts(findings: &mut Findings, node: Node, recovered: &Ledger) {
+    let is_leased = recovered.instances.values().any(|row| row.lease.is_some() && !row.is_ended());
+    if is_leased || !recovered.jobs.claims().is_empty() {
+        let message = "an exclusive instance or a claim goes on, although it may have had a successor".into();
+        findings.violate("recoveries-outwait-leases", Some(node), message);
+    }
     for (name, row) in recovered.volumes.iter() {
         let is_doubted =
             matches!(row.stage, Stage::Quarantined(_)) || (row.stage == Stage::Ready && row.unchecked);

@@ -69,6 +69,7 @@ fn use_secret(generator: &mut Generator, name: String, node: String) {
             generator.add(33_000, Action::Kill { node });
         }
         1 => set_secret(generator, after_ms, &name),
+        4 => set_secret(generator, 3000, &name),
         _ => {}
     }
 }

@@ -1,15 +1,42 @@
 //! A host that passes itself off as a controller is neither obeyed nor told anything.
 
-use moorline_kernel::api::{Principal, Request};
+use std::collections::BTreeSet;
+
+use moorline::Error;
+use moorline_kernel::api::{Principal, Reply, Request};
 use moorline_kernel::base::Identity;
 use moorline_kernel::ledger::{CallKey, Caller, Ledger};
 use moorline_kernel::model::{Chain, Version};
+use moorline_kernel::port::CallId;
 use moorline_kernel::wire::{Message, ToController, ToHost, ToPeerController};
 
 use crate::base::Node;
 use crate::base::findings::Findings;
 use crate::model::Model;
 use crate::ports::scene::Scene;
+
+/// The calls that a usurper's application or work has made as if it were the operator, and that have yet to be refused.
+#[derive(Default)]
+pub(crate) struct UsurpersCalls(BTreeSet<CallId>);
+
+impl UsurpersCalls {
+    pub fn note_call(&mut self, call: CallId) {
+        self.0.insert(call);
+    }
+
+    pub fn check_reply(
+        &mut self,
+        findings: &mut Findings,
+        node: Node,
+        call: CallId,
+        reply: &Result<Reply, Error>,
+    ) {
+        if self.0.remove(&call) && reply.is_ok() {
+            let message = format!("call {} came from a mere host, and was answered", call.0);
+            findings.violate("usurpers-are-ignored", Some(node), message);
+        }
+    }
+}
 
 /// It greets as the leader of a membership that it has signed itself, asks for the ledger, and forwards a call.
 pub(crate) fn pretences(usurper: &Identity, ledger: &Ledger) -> [Message; 3] {
