@@ -107,7 +107,7 @@ impl Host {
     /// How many instances it holds, and how many claims.
     pub fn holdings(&self) -> (u32, u32) {
         let usage = self.supervisor.usage();
-        (usage.instances - usage.reserved.slots(), usage.reserved.slots())
+        (usage.instances - usage.jobs, usage.jobs)
     }
 
     /// The leader, if that is in reach and has answered a heartbeat.

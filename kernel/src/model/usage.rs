@@ -19,6 +19,8 @@ pub struct Reservation<'a> {
 pub struct Usage {
     pub reserved: Resources,
     pub instances: u32,
+    /// The claims among those. One that waits for its children has given up its slot.
+    pub jobs: u32,
     /// Parts, by device.
     gpus: BTreeMap<Name, u64>,
     ports: BTreeMap<u16, u64>,
@@ -52,6 +54,7 @@ impl Usage {
     pub const NONE: Self = Self {
         reserved: Resources { cpu_millis: 0, memory: 0, custom: BTreeMap::new() },
         instances: 0,
+        jobs: 0,
         gpus: BTreeMap::new(),
         ports: BTreeMap::new(),
         packages: BTreeMap::new(),
@@ -170,6 +173,7 @@ impl Usage {
         reserved.cpu_millis = step(reserved.cpu_millis, asked.cpu_millis);
         reserved.memory = step(reserved.memory, asked.memory);
         self.instances = step(self.instances.into(), 1) as u32;
+        self.jobs = step(self.jobs.into(), template.is_job().into()) as u32;
         self.weight = step(self.weight as u64, template.weight() as u64) as usize;
         for (name, count) in asked.custom.iter() {
             tally(&mut reserved.custom, name, *count, add);

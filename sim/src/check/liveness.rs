@@ -188,7 +188,9 @@ impl Liveness<'_> {
                 }
                 (Behaviour::Good, Replicas::Count(count)) => {
                     let waits = self.counted(&view, name, workload, template, count)?;
-                    let is_whole = instances.iter().all(|one| one.workload != **name || one.ready);
+                    // A follower whose company has left may serve, and yet wait to be replaced.
+                    let is_whole = instances.iter().all(|one| one.workload != **name || one.ready)
+                        && !view.followers.contains(name);
                     if !waits && is_whole && count > 0 && row.settled != Some(row.revision) {
                         return Err(format!("`{name}` is ready, and is no revision to roll back to"));
                     }

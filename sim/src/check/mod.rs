@@ -198,7 +198,7 @@ impl Checkers {
                         self.gates.note_operator_command(scene);
                         self.rollouts.before_operator_command(scene, &self.model, findings, &command);
                     } else {
-                        self.repeats.check_command(findings, &command);
+                        self.repeats.check_command(findings, scene.next_entry(), &command);
                     }
                     let about_hosts =
                         !matches!(command, Command::Job(_) | Command::Instance(_) | Command::State(_));

@@ -1,31 +1,33 @@
 //! A leader whose command changes nothing proposes it again as fast as the log commits, until something else ends that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use moorline_kernel::base::codec::Kind;
 use moorline_kernel::format::numbered;
 use moorline_kernel::ledger::{Command, InstanceCommand, JobCommand};
+use moorline_kernel::model::Version;
 
 use crate::base::findings::Findings;
 
 const WINDOW: Duration = Duration::from_secs(1);
 
 /// Far more than races and retries cause, and far fewer than a calm log commits in that time.
-const MOST: u32 = 20;
+const MOST: usize = 20;
 
-/// How often the leader has made each of its own commands, in the present window.
+/// The entries of the present window that had each of the leader's own commands. Copies in one entry count once, since
+/// hosts that ask again while the log is stalled leave those.
 #[derive(Default)]
 pub(crate) struct Repeats {
     window_ends: Duration,
-    counts: BTreeMap<Vec<u8>, u32>,
+    entries: BTreeMap<Vec<u8>, BTreeSet<Version>>,
 }
 
 impl Repeats {
-    pub fn check_command(&mut self, findings: &mut Findings, command: &Command) {
+    pub fn check_command(&mut self, findings: &mut Findings, entry: Version, command: &Command) {
         if findings.now() >= self.window_ends {
             self.window_ends = findings.now() + WINDOW;
-            self.counts.clear();
+            self.entries.clear();
         }
         let key = match command {
             Command::Job(JobCommand::Prune) => return,
@@ -35,9 +37,10 @@ impl Repeats {
             }
             _ => numbered::encode(Kind::Entry, command),
         };
-        let count = self.counts.entry(key).or_default();
-        *count += 1;
-        if *count > MOST {
+        let entries = self.entries.entry(key).or_default();
+        entries.insert(entry);
+        let count = entries.len();
+        if count > MOST {
             findings.violate(
                 "no-storm",
                 None,

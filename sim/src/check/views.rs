@@ -175,6 +175,7 @@ impl Truth<'_> {
         let held = || machine.runtime.instances().values().map(|one| &one.assignment);
         let jobs = held().filter(|one| one.attempt.is_some()).count();
         same(format_args!("the instances on {name}"), node.instances as usize, held().count() - jobs)?;
+        same(format_args!("the jobs on {name}"), node.jobs as usize, jobs)?;
         let millis: u64 = held().map(|one| one.template.resources.cpu_millis).sum();
         same(format_args!("the reserved cores of {name}"), node.reserved.cpu, millis as f64 / 1000.0)
     }
@@ -215,9 +216,11 @@ impl Truth<'_> {
                 let updated = serving().filter_map(|(_, one)| ledger.instances.get(&one.run.fence));
                 let updated = updated.filter(|one| one.revision == row.revision).count() as u32;
                 same(format_args!("the replicas of `{name}`"), shown.replicas, count)?;
-                // A replica on a host that is offline delays nothing.
+                // A replica on a host that is offline delays nothing. One that its company has left is to be replaced.
                 let is_heard = |node| self.sound().any(|machine| machine.id() == node);
-                if ledger.instances.values().all(|one| one.workload != *name || is_heard(one.node)) {
+                if ledger.instances.values().all(|one| one.workload != *name || is_heard(one.node))
+                    && row.template().placement.together_with.is_empty()
+                {
                     same(format_args!("`{name}` being ready"), is_done, updated == count)?;
                 }
                 same(format_args!("the updated replicas of `{name}`"), shown.updated, updated)?;

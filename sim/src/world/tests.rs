@@ -36,6 +36,7 @@ use crate::features::trust::usurpers;
 use crate::features::workloads::hand_over::check_handed_over;
 use crate::operator::Pending;
 use crate::ports::log::disk::LogDisk;
+use crate::ports::scene::Scene;
 use crate::{DiskFault, Scenario, Setup};
 
 const C0: Node = 0;
@@ -608,8 +609,11 @@ fn usurpers_are_ignored() {
 #[test]
 fn a_command_that_is_committed_again_and_again_is_a_storm() {
     fires("no-storm", "21 times in a second", |world| {
-        for _ in 0..21 {
-            world.forge(Command::Instance(InstanceCommand::Stay(Fence::new(1))));
+        for log_len in 100..121 {
+            let bytes = world.next_entry(Command::Instance(InstanceCommand::Stay(Fence::new(1))));
+            world.check(|checkers, scene, findings| {
+                checkers.check_entry(&Scene { log_len, ..*scene }, findings, &bytes, scene.now)
+            });
         }
     });
 }

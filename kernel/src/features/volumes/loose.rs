@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
-use super::rows::VolumeRow;
+use super::rows::{Schedule, VolumeRow};
 use crate::base::{Name, NodeId};
 use crate::cluster::{Change, LONGEST_TICK, Step};
 use crate::format::TableId;
 use crate::io::{Rows, Table};
 use crate::limits;
-use crate::model::{Part, VolumeAssignment, VolumeId};
+use crate::model::{Part, Tier, VolumeAssignment, VolumeId};
 
 pub type LooseKey = (Name, NodeId, VolumeId);
 
@@ -33,6 +33,11 @@ pub struct LooseCopy {
     pub(super) lineage: VolumeId,
     #[n(3)]
     pub whole: bool,
+    /// These two are the volume's, which has them again if this copy is reclaimed.
+    #[n(4)]
+    pub(super) tier: Option<Tier>,
+    #[n(5)]
+    pub(super) schedule: Option<Box<Schedule>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -49,9 +54,16 @@ pub enum Fate {
 }
 
 impl LooseCopy {
-    /// A copy of this volume on another host than its home.
+    /// A whole copy of this volume, of which nobody has said what is to become.
     pub(super) fn unknown(step: &Step, volume: &VolumeRow) -> Self {
-        Self { fate: Fate::Unknown, fence: volume.next_fence(step), lineage: volume.lineage(), whole: true }
+        Self {
+            fate: Fate::Unknown,
+            fence: volume.next_fence(step),
+            lineage: volume.lineage(),
+            whole: true,
+            tier: volume.tier,
+            schedule: volume.schedule.clone(),
+        }
     }
     /// A host is told to keep a removed copy, so that it knows better than a ledger from before the removal.
     pub(super) fn assignment(&self, name: &Name, id: VolumeId) -> Option<VolumeAssignment> {

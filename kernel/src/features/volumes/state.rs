@@ -234,12 +234,8 @@ impl Volumes {
             .map(|host| (host, matches!(row.stage, Stage::Moving { grant: Some(_), .. })));
         let old = row.leftovers.keys().map(|host| (*host, false));
         for (host, whole) in old.chain(target).chain(own).filter(|(host, _)| !nodes.is_revoked(*host)) {
-            let copy = LooseCopy {
-                fate: if whole { fate } else { Fate::Deleting },
-                fence: row.next_fence(step),
-                lineage: row.lineage(),
-                whole,
-            };
+            let fate = if whole { fate } else { Fate::Deleting };
+            let copy = LooseCopy { fate, whole, ..LooseCopy::unknown(step, &row) };
             self.loose.put(step, (name.clone(), host, row.id), copy);
         }
         Some(row)
@@ -309,6 +305,8 @@ impl Volumes {
             unchecked: true,
             fence: copy.fence,
             restored_lineage: Some(copy.lineage),
+            tier: copy.tier,
+            schedule: copy.schedule,
             ..VolumeRow::new(id, node)
         };
         let row = self.replace(step, nodes, name, row);
@@ -381,7 +379,11 @@ impl Volumes {
             doubts.extend(row.filter(|_| whole).map(|_| (name.clone(), Doubt::Rival(nodes.name_of(node)))));
             let fate = if whole { Fate::Unknown } else { Fate::of_removal(step, false) };
             step.record("volume", &name, Detail::Volume(fence, VolumeStep::Found(nodes.name_of(node))));
-            self.loose.put(step, (name, node, id), LooseCopy { fate, fence, lineage, whole });
+            self.loose.put(
+                step,
+                (name, node, id),
+                LooseCopy { fate, fence, lineage, whole, tier: None, schedule: None },
+            );
         }
         for (id, taken) in found.snapshots {
             if !self.snapshots.contains_key(&id) {

@@ -92,14 +92,15 @@ impl Supervision {
         let machine = &scene.machines[node];
         let instance = machine.runtime.instances().get(&fence);
         // A lease may end at any time, and leaves what grace it can.
-        let Some(instance) = instance.filter(|one| one.is_live() && one.assignment.lease.is_none()) else {
-            return;
-        };
+        let Some(instance) = instance.filter(|one| one.assignment.lease.is_none()) else { return };
         let Some(record) = self.0.get_mut(&(node, fence)).filter(|record| record.life == machine.life())
         else {
             return;
         };
         let first = *record.first_stop.get_or_insert(scene.now);
+        if !instance.is_live() {
+            return;
+        }
         if scene.now + grace < first + at_least(instance.assignment.template.stop_grace) {
             let message = format!("instance {fence} is to be killed before its grace is over");
             findings.violate("stops-are-graceful", Some(node), message);
