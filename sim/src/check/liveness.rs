@@ -29,7 +29,7 @@ use crate::features::volumes::check::{VolumesModel, lacks_volume, volumes_allow}
 use crate::features::volumes::cutovers::unsettled_cutovers;
 use crate::features::volumes::mended::Mended;
 use crate::features::workloads::gates::unsettled_gate;
-use crate::features::workloads::renewals::{Renewals, unsettled_update};
+use crate::features::workloads::renewals::{Renewals, awaits_replacement, unsettled_update};
 use crate::machine::Machine;
 use crate::machine::runtime::{Instance, behaviour};
 use crate::model::Model;
@@ -188,9 +188,10 @@ impl Liveness<'_> {
                 }
                 (Behaviour::Good, Replicas::Count(count)) => {
                     let waits = self.counted(&view, name, workload, template, count)?;
-                    // A follower whose company has left may serve, and yet wait to be replaced.
+                    let mut running =
+                        view.running.range((&**name, 0)..=(&**name, count)).flat_map(|(_, all)| all);
                     let is_whole = instances.iter().all(|one| one.workload != **name || one.ready)
-                        && !view.followers.contains(name);
+                        && !running.any(|(machine, one)| awaits_replacement(ledger, machine, one));
                     if !waits && is_whole && count > 0 && row.settled != Some(row.revision) {
                         return Err(format!("`{name}` is ready, and is no revision to roll back to"));
                     }
@@ -368,6 +369,18 @@ impl Liveness<'_> {
         let is_current = |instance: &Instance| {
             *instance.assignment.template == *template && !self.renewals.replaces(&instance.assignment)
         };
+        // Only the present revision is edited in place. After another one, the same edit is a rollout.
+        let is_edited = |instance: &Instance| {
+            let ledger = self.scene.leader_ledger();
+            let revisions = ledger.and_then(|ledger| {
+                Some((
+                    ledger.instances.get(&instance.run.fence)?.revision,
+                    ledger.workloads.get(name)?.revision,
+                ))
+            });
+            differ_in_files(&instance.assignment.template, template)
+                && revisions.is_none_or(|(its, present)| present <= its + 1)
+        };
         let mut waiting = false;
         let mut outdated = None;
         for replica in 0..count {
@@ -389,7 +402,7 @@ impl Liveness<'_> {
                         outdated = Some(format!("{name}/{replica} has been left behind by {company:?}"));
                     }
                 }
-                [(_, instance)] if differ_in_files(&instance.assignment.template, template) => {
+                [(_, instance)] if is_edited(instance) => {
                     return Err(format!("{name}/{replica} has yet to be given its new config file"));
                 }
                 [(_, instance)] if !is_current(instance) => match taker(Some(instance.run.fence)) {

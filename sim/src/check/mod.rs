@@ -383,7 +383,7 @@ impl Checkers {
             Effect::Net(NetCommand::PeerPolicy { peer, policy }) => {
                 // A wrong admission shows here first, before the ledger is compared with the model.
                 let is_due = |key, tier| tier == Tier::Discovered || self.declared.was_ever_trusted(key);
-                let ledger = scene.machines[node].kernel().and_then(|kernel| kernel.ledger());
+                let ledger = scene.machines[node].ledger();
                 if let Some(why) = ledger.and_then(|ledger| self.admission.wrongly_admitted(ledger, is_due)) {
                     findings.violate("admitted-by-token", Some(node), why);
                 }
@@ -500,7 +500,7 @@ impl Checkers {
         waiting: usize,
         thorough: bool,
     ) {
-        let Some(ledger) = scene.machines[node].kernel().and_then(|kernel| kernel.ledger()) else { return };
+        let Some(ledger) = scene.machines[node].ledger() else { return };
         self.queue.claims.note_applied(ledger.cluster.version);
         self.volumes.snapshots().note_ledger(ledger);
         if self.is_restored() || !scene.is_whole(ledger) || !(thorough || scene.machines.len() <= SMALL) {

@@ -1,6 +1,6 @@
 //! A leader whose command changes nothing proposes it again as fast as the log commits, until something else ends that.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use moorline_kernel::base::codec::Kind;
@@ -20,7 +20,8 @@ const MOST: usize = 20;
 #[derive(Default)]
 pub(crate) struct Repeats {
     window_ends: Duration,
-    entries: BTreeMap<Vec<u8>, BTreeSet<Version>>,
+    /// The last of them, and how many there were.
+    entries: BTreeMap<Vec<u8>, (Version, usize)>,
 }
 
 impl Repeats {
@@ -37,10 +38,9 @@ impl Repeats {
             }
             _ => numbered::encode(Kind::Entry, command),
         };
-        let entries = self.entries.entry(key).or_default();
-        entries.insert(entry);
-        let count = entries.len();
-        if count > MOST {
+        let (last, count) = self.entries.entry(key).or_insert((entry, 1));
+        *count += usize::from(std::mem::replace(last, entry) != entry);
+        if *count > MOST {
             findings.violate(
                 "no-storm",
                 None,

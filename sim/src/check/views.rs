@@ -15,6 +15,7 @@ use moorline_kernel::model::Replicas;
 
 use crate::base::Node;
 use crate::features::jobs::queue::Queue;
+use crate::features::workloads::renewals::awaits_replacement;
 use crate::machine::Machine;
 use crate::machine::runtime::{Instance, Stage, behaviour};
 use crate::model::Model;
@@ -216,10 +217,10 @@ impl Truth<'_> {
                 let updated = serving().filter_map(|(_, one)| ledger.instances.get(&one.run.fence));
                 let updated = updated.filter(|one| one.revision == row.revision).count() as u32;
                 same(format_args!("the replicas of `{name}`"), shown.replicas, count)?;
-                // A replica on a host that is offline delays nothing. One that its company has left is to be replaced.
+                // A replica on a host that is offline delays nothing.
                 let is_heard = |node| self.sound().any(|machine| machine.id() == node);
                 if ledger.instances.values().all(|one| one.workload != *name || is_heard(one.node))
-                    && row.template().placement.together_with.is_empty()
+                    && !serving().any(|(machine, one)| awaits_replacement(ledger, machine, one))
                 {
                     same(format_args!("`{name}` being ready"), is_done, updated == count)?;
                 }

@@ -14,6 +14,7 @@ use moorline::ports::Inbox;
 use moorline_kernel::access::Access;
 use moorline_kernel::base::{ClusterId, Identity, Name, NodeId, Site};
 use moorline_kernel::format::Level;
+use moorline_kernel::ledger::Ledger;
 use moorline_kernel::model::{
     Blob, CodePolicy, Facts, Gpu, Isolation, IsolationInfo, Resources, RuntimeKind, Token,
 };
@@ -255,6 +256,10 @@ impl Machine {
 
     pub fn kernel(&self) -> Option<&Kernel> {
         if let Process::Kernel(kernel) = &self.process { Some(kernel) } else { None }
+    }
+
+    pub fn ledger(&self) -> Option<&Ledger> {
+        self.kernel()?.ledger()
     }
 
     /// Whether its owner's hook refuses the workload.

@@ -41,8 +41,13 @@ impl Calm {
         if self.is_past(self.leader_troubled_at, scene.now) && self.is_network_calm(scene, scene.now) {
             findings.hit(Sign::CalmLeaderLoss);
         }
-        self.leader_troubled_at = scene.now;
+        self.trouble_leader_until(scene.now);
         self.disturb();
+    }
+
+    /// A deposed leader is trouble for as long as it takes itself for the leader.
+    pub fn trouble_leader_until(&mut self, at: Duration) {
+        self.leader_troubled_at = self.leader_troubled_at.max(at);
     }
 
     /// A leader has been elected after another. The founders all stand at once, so that may happen as they begin.

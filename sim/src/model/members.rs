@@ -173,11 +173,7 @@ impl Membership {
         };
         match self.changing {
             Some((node, true))
-                if !whole(node)
-                    || !scene
-                        .machines
-                        .iter()
-                        .any(|m| m.id() == node && m.kernel().is_some_and(|k| k.ledger().is_some())) =>
+                if !whole(node) || !scene.machines.iter().any(|m| m.id() == node && m.ledger().is_some()) =>
             {
                 Ok(())
             }

@@ -48,7 +48,7 @@ impl<'a> Scene<'a> {
     }
 
     pub fn leader_ledger(&self) -> Option<&'a Ledger> {
-        self.machines[self.log.leader()?].kernel()?.ledger()
+        self.machines[self.log.leader()?].ledger()
     }
 
     /// Whether it has applied the log as far as `log_len`.

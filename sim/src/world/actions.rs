@@ -238,6 +238,7 @@ impl World {
             Action::Log { lose, late } => self.log.set_faults(lose, late),
             Action::Elect { unaware_ms } => {
                 self.trouble_leader();
+                self.checkers.model.calm.trouble_leader_until(self.cx.now() + millis(unaware_ms));
                 self.drive_log(|log, cx, links| log.depose(cx, links, millis(unaware_ms)));
                 return true;
             }

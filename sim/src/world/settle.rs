@@ -16,7 +16,8 @@ use crate::world::{World, recovery};
 /// How long the cluster has to converge: enough for the backoff from a failing host to end.
 const DEADLINE: Duration = Duration::from_secs(15 * 60);
 
-const LOOK_EVERY: Duration = Duration::from_secs(5);
+/// In step with no schedule, or each look might find a scheduled snapshot under way.
+const LOOK_EVERY: Duration = Duration::from_millis(5300);
 
 const STILLNESS: Duration = Duration::from_secs(15);
 
@@ -229,8 +230,9 @@ impl World {
 
     pub(super) fn read_from_every_controller(&mut self, broken: &[Node]) -> Result<(), Unrest> {
         for node in Vec::from_iter(self.log.voters().filter(|node| !broken.contains(node))) {
-            let has_a_ledger = self.machines[node].kernel().is_some_and(|kernel| kernel.ledger().is_some());
-            if has_a_ledger && let Err(error) = self.call_on(node, Request::Timing) {
+            if self.machines[node].ledger().is_some()
+                && let Err(error) = self.call_on(node, Request::Timing)
+            {
                 return Err(("every-controller-serves", format!("{}: {error}", self.machines[node].name())));
             }
         }

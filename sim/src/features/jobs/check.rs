@@ -24,7 +24,7 @@ pub(crate) fn check_deletion(
 ) {
     findings.hit(Sign::BlobDeleted);
     let machine = &scene.machines[node];
-    let knows = machine.kernel().and_then(|kernel| kernel.ledger()).is_some();
+    let knows = machine.ledger().is_some();
     let needs = |(id, job): (_, &Job)| {
         let output = queue.results().get(id).map(|(_, output)| output.as_ref());
         output.unwrap_or(Some(&job.order.input)).and_then(|payload| payload.blob()) == Some(blob)
@@ -166,13 +166,10 @@ pub(crate) fn unsettled_jobs(
     }
     let controllers: Vec<_> = core
         .iter()
-        .filter(|machine| {
-            model.members.contains(machine.id())
-                && machine.kernel().is_some_and(|kernel| kernel.ledger().is_some())
-        })
+        .filter(|machine| model.members.contains(machine.id()) && machine.ledger().is_some())
         .collect();
     for machine in &controllers {
-        let listed = &machine.kernel().and_then(|kernel| kernel.ledger()).expect("it has one").blobs;
+        let listed = &machine.ledger().expect("it has one").blobs;
         let is_left = |blob: &&Blob| queue.blobs.was_dropped(blob) && !listed.contains_key(blob);
         if let Some(blob) = machine.blob_store.blobs().iter().find(is_left) {
             return Err(format!("{} still has {blob}, which was dropped", machine.name()));

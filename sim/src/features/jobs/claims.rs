@@ -150,7 +150,7 @@ impl Claims {
     /// Whether the sender had applied the entry that made the token stale.
     pub fn knew_it_was_stale(&self, scene: &Scene, sender: Node, fence: Fence) -> bool {
         let stale_at = self.all.get(&fence).and_then(|claim| claim.stale_at);
-        let ledger = scene.machines[sender].kernel().and_then(|kernel| kernel.ledger());
+        let ledger = scene.machines[sender].ledger();
         stale_at.zip(ledger).is_some_and(|(stale_at, ledger)| ledger.cluster.version >= stale_at)
     }
 }

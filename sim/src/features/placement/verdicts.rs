@@ -44,7 +44,7 @@ impl Verdicts {
 
     fn check_message(&mut self, scene: &Scene, findings: &mut Findings, node: Node, bytes: &[u8]) {
         let machine = &scene.machines[node];
-        let ledger = machine.kernel().and_then(|kernel| kernel.ledger());
+        let ledger = machine.ledger();
         self.0.retain(|(proposer, fence), (leadership, _)| {
             *proposer != node
                 || ledger.is_some_and(|ledger| {

@@ -43,8 +43,7 @@ pub(crate) fn unsettled_level(
     core: &[&Machine],
 ) -> Result<(), String> {
     // One that was wiped never takes its seat back, and holds the level until it is removed.
-    let has_a_ledger = |machine: &Machine| machine.kernel().is_some_and(|kernel| kernel.ledger().is_some());
-    let heard = core.iter().filter(|machine| members.contains(machine.id()) && has_a_ledger(machine));
+    let heard = core.iter().filter(|machine| members.contains(machine.id()) && machine.ledger().is_some());
     let levels = Vec::from_iter(heard.map(|machine| machine.facts().level()));
     match levels.iter().min().filter(|_| levels.len() == members.count()) {
         Some(common) if ledger.cluster.level < *common => Err(format!("the level has not risen to {common}")),

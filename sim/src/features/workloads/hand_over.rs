@@ -65,7 +65,7 @@ pub(crate) fn check_message(
     if host.leaving().is_some()
         && matches!(host.protocol().read(bytes), Ok(Message::ToHost(ToHost::HandedOver(_))))
         // What the leader has yet to apply cannot be held against it.
-        && let Some(ledger) = scene.machines[from].kernel().and_then(|kernel| kernel.ledger())
+        && let Some(ledger) = scene.machines[from].ledger()
         && ledger.cluster.version.index == scene.log.last_index()
     {
         check_handed_over(scene, model, findings, to);

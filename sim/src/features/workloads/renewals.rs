@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use moorline_kernel::base::Name;
-use moorline_kernel::ledger::{WorkloadCommand, WorkloadRow};
+use moorline_kernel::ledger::{Ledger, WorkloadCommand, WorkloadRow};
 use moorline_kernel::model::{Assignment, Fence, SecretName};
 
 use crate::features::jobs::queue::Queue;
 use crate::machine::Machine;
-use crate::machine::runtime::behaviour;
+use crate::machine::runtime::{Instance, behaviour};
 use crate::model::Model;
 use crate::ports::scene::Scene;
 use crate::scenario::Behaviour;
@@ -80,4 +80,12 @@ pub(crate) fn unsettled_update(queue: &Queue, row: &WorkloadRow, core: &[&Machin
         ));
     }
     Ok(())
+}
+
+/// Whether an instance is to be replaced although it may serve: it was restarted, or its company has left it.
+pub(crate) fn awaits_replacement(ledger: &Ledger, machine: &Machine, instance: &Instance) -> bool {
+    let is_here =
+        |name: &Name| machine.runtime.instances().values().any(|one| one.assignment.workload == *name);
+    ledger.instances.get(&instance.run.fence).is_some_and(|row| row.restart.is_some())
+        || !instance.assignment.template.placement.together_with.iter().all(is_here)
 }
