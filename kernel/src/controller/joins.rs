@@ -32,7 +32,7 @@ pub(super) fn consider(
         refusals.refuse_join(io, proposals, node, token, &error);
         return Some(Err(error));
     }
-    if !proposals.is_full() {
+    if proposals.has_room_for(node) {
         let command = Command::Admission(AdmissionCommand::Redeem { node, entitlement });
         proposals.push(None, command, Waiter::Join(node, session));
         // In the same entry, so that the cluster knows it by its name as soon as it has joined.

@@ -311,8 +311,9 @@ impl Leader {
                     // It is asked again. What it has must be in the ledger by the time that it counts as surveyed.
                     Some(_)
                         if self.fleet[&from].seen.is_none()
+                            || !self.proposals.has_room_for(from)
                             || stock_of(ledger.volume_view(), &self.fleet, from).is_some() => {}
-                    Some(command) => self.proposals.offer(command),
+                    Some(command) => self.proposals.push(None, command, Waiter::Inventory(from)),
                     None => io.refuse(from, "an inventory that was not asked for, or is too long"),
                 }
             }
@@ -507,7 +508,7 @@ impl Leader {
                 (Waiter::Join(node, session), reply) => {
                     joins::conclude(io, ledger, &self.fleet, (node, session), reply.map(drop))
                 }
-                (Waiter::Nobody, _) => {}
+                (Waiter::Inventory(_) | Waiter::Nobody, _) => {}
             }
         }
     }

@@ -4,7 +4,7 @@
 //! checked as they are applied, so their entries may follow others that are still in flight. That puts off the next plan,
 //! and is allowed for longer the more often plans have come out empty.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use crate::base::codec::Kind;
@@ -41,6 +41,8 @@ pub(crate) struct Proposals {
     planned: VecDeque<Command>,
     queue: VecDeque<(Option<String>, Command, Waiter)>,
     in_flight: VecDeque<InFlight>,
+    /// The hosts that have a request in the queue or in flight.
+    asking: BTreeSet<NodeId>,
     /// Bytes of state in the queue.
     queued_state: usize,
     /// How long the disks and the links take to commit an entry, as small ones show. It follows them down at once, and up by steps.
@@ -71,12 +73,19 @@ pub(crate) enum Waiter {
     Sync(Caller, Scope),
     Answer(Addr),
     Join(NodeId, Session),
+    Inventory(NodeId),
 }
 
 impl Proposals {
     pub fn push(&mut self, actor: Option<String>, command: Command, waiter: Waiter) {
+        self.asking.extend(waiter.host());
         self.queued_state += state_bytes(&command);
         self.queue.push_back((actor, command, waiter));
+    }
+
+    /// A host asks again until the ledger has its request, so behind a slow log its copies would fill the queue.
+    pub fn has_room_for(&self, host: NodeId) -> bool {
+        !self.is_full() && !self.asking.contains(&host)
     }
 
     /// Bytes of state that wait, or are in flight.
@@ -167,6 +176,9 @@ impl Proposals {
         let Some(InFlight { proposed_at, waiters, .. }) = self.in_flight.pop_front() else {
             return Vec::new();
         };
+        for host in waiters.iter().filter_map(Waiter::host) {
+            self.asking.remove(&host);
+        }
         let took = now - proposed_at;
         if waiters.len() < CROWD {
             self.latency = took.min(SLOW.max(self.latency * 2));
@@ -239,6 +251,10 @@ impl Proposals {
 }
 
 impl Waiter {
+    fn host(&self) -> Option<NodeId> {
+        if let Self::Join(host, _) | Self::Inventory(host) = self { Some(*host) } else { None }
+    }
+
     fn caller(&self) -> Option<Caller> {
         if let Self::Call(caller) | Self::Sync(caller, _) = self { Some(*caller) } else { None }
     }
