@@ -16,7 +16,7 @@ use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
 use crate::features::isolation::check::{confines, differ_in_files};
-use crate::features::jobs::check::{lacks_package, unsettled_jobs};
+use crate::features::jobs::check::{is_retried, lacks_package, unsettled_jobs};
 use crate::features::jobs::queue::Queue;
 use crate::features::placement::failover::is_findable;
 use crate::features::placement::rules::{fits, is_sure, trusts};
@@ -173,6 +173,7 @@ impl Liveness<'_> {
             .values()
             .flatten()
             .any(|(_, i)| behaviour(&i.assignment.template) != Behaviour::Good);
+        restless |= self.queue.jobs().values().any(|job| is_retried(self.model, &view.core, job));
         let mut waiting = false;
         for (name, workload) in self.model.workloads.all().iter().filter(|(_, workload)| workload.running) {
             let row = ledger.workloads.get(name).ok_or("the leader is behind")?;

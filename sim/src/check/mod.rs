@@ -228,7 +228,7 @@ impl Checkers {
         }
         let model = &mut self.model;
         self.pace.check_command(scene, model, findings, &command);
-        self.rest.note_command(&self.queue, &command);
+        self.rest.note_command(scene, &self.queue, &command);
         let is_job = matches!(command, Command::Job(_));
         if matches!(
             command,
@@ -285,7 +285,7 @@ impl Checkers {
                 if self.secrets.is_superseded(wrap.generation) => {}
             Command::Member(command) => {
                 if let MemberCommand::Remove(node) = command {
-                    model.members.check_removal(scene, &model.calm, findings, node, made_at);
+                    model.members.check_removal(scene, (&model.calm, &model.damage), findings, node, made_at);
                 }
                 let before = model.members.count();
                 model.members.apply(scene, &mut model.trust, findings, command);

@@ -4,9 +4,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use moorline::{Event, Health, InstanceInfo, InstanceState, JobId, JobState, NodeInfo};
+use moorline::{CutoverState, Event, Health, InstanceInfo, InstanceState, JobId, JobState, NodeInfo};
 use moorline_kernel::base::NodeId;
-use moorline_kernel::ledger::{AuditCommand, Command};
+use moorline_kernel::ledger::{AuditCommand, Command, InstanceCommand};
 use moorline_kernel::model::{Fence, Version};
 use moorline_kernel::port::{Effect, NetCommand};
 use moorline_kernel::wire::{Message, ToController, ToHost};
@@ -78,10 +78,18 @@ impl Rest {
         }
     }
 
-    pub fn note_command(&mut self, queue: &Queue, command: &Command) {
+    pub fn note_command(&mut self, scene: &Scene, queue: &Queue, command: &Command) {
         let Some(watch) = &mut self.watch else { return };
+        let is_cutting_over = || {
+            let mut plans = scene.leader_ledger().into_iter().flat_map(|ledger| ledger.cutovers.values());
+            plans.any(|plan| plan.state == CutoverState::Draining)
+        };
         let has_a_cause = match command {
             Command::Tick { .. } | Command::Snapshot(_) | Command::Audit(AuditCommand::Checkpoint(_)) => true,
+            // A cutover whose destination has no room tries again now and then.
+            Command::Instance(InstanceCommand::Move(_) | InstanceCommand::Stay(_)) if is_cutting_over() => {
+                true
+            }
             Command::Instance(_) | Command::State(_) => watch.restless,
             Command::Job(_) | Command::Blob(_) => queue.jobs().values().any(|job| !job.state.is_finished()),
             _ => false,

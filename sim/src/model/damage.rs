@@ -1,6 +1,6 @@
 //! What has been done to disks and with keys, for the invariants that a wiped or copied disk is excused from.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use moorline::NodeId;
 
@@ -10,6 +10,8 @@ use crate::base::Node;
 pub(crate) struct Damage {
     /// Machines that have lost their records, and cannot be expected to remember what they were told.
     wiped: BTreeSet<Node>,
+    /// The keys that went with a disk, and whose that was.
+    lost: BTreeMap<NodeId, Node>,
     /// The keys that have been on two machines.
     cloned: BTreeSet<NodeId>,
     /// Those that have passed themselves off as a controller's.
@@ -19,6 +21,14 @@ pub(crate) struct Damage {
 impl Damage {
     pub fn note_wipe(&mut self, node: Node) {
         self.wiped.insert(node);
+    }
+
+    pub fn note_lost_key(&mut self, key: NodeId, node: Node) {
+        self.lost.insert(key, node);
+    }
+
+    pub fn loser_of(&self, key: NodeId) -> Option<Node> {
+        self.lost.get(&key).copied()
     }
 
     /// Both machines count as wiped too, since each will miss what the other is told.

@@ -126,7 +126,7 @@ impl Membership {
     pub fn check_removal(
         &self,
         scene: &Scene,
-        calm: &Calm,
+        (calm, damage): (&Calm, &Damage),
         findings: &mut Findings,
         node: NodeId,
         made_at: Duration,
@@ -134,10 +134,10 @@ impl Membership {
         // An approved removal may wait behind other entries for as long as those may take.
         const WAIT: Duration = Duration::from_secs(15);
         let rest = || self.current.keys().filter(|other| **other != node);
+        let is_long_ago = |node| calm.troubled_at(node) + WAIT < made_at;
         let is_long_dead = |key: &&NodeId| {
-            scene
-                .holders_of(**key)
-                .all(|machine| !machine.is_up() && calm.troubled_at(machine.node()) + WAIT < made_at)
+            scene.holders_of(**key).all(|machine| !machine.is_up() && is_long_ago(machine.node()))
+                && damage.loser_of(**key).is_none_or(is_long_ago)
         };
         let dead = rest().filter(is_long_dead).count();
         if dead > 0 && dead * 2 >= rest().count() {

@@ -350,6 +350,7 @@ impl World {
         machine.disk.replace_records(Records::new());
         machine.runtime.forget_tasks();
         if !keep_key {
+            self.checkers.model.damage.note_lost_key(machine.id(), node);
             machine.replace_identity(Identity::from_secret(&self.cx.dice.bytes()));
             machine.set_token(None);
         }

@@ -584,7 +584,13 @@ fn removals_keep_a_quorum() {
         world.wait(20);
         world.check(|checkers, scene, findings| {
             let model = &checkers.model;
-            model.members.check_removal(scene, &model.calm, findings, scene.machines[H0].id(), scene.now)
+            model.members.check_removal(
+                scene,
+                (&model.calm, &model.damage),
+                findings,
+                scene.machines[H0].id(),
+                scene.now,
+            )
         });
     });
 }

@@ -1,7 +1,7 @@
 //! Invariants about what the machines really hold and run: blobs, packages and attempts.
 
 use moorline::{JobId, JobState, Tier};
-use moorline_kernel::model::{Blob, Fence, Template};
+use moorline_kernel::model::{Blob, Fence, Payload, Template};
 
 use crate::base::Node;
 use crate::base::coverage::Sign;
@@ -105,12 +105,24 @@ pub(crate) fn check_artifacts(
     findings.violate(invariant, Some(node), format!("fence {fence} was started {why}"));
 }
 
-/// Whether no controller in reach has the template's package, as after a recovery.
+/// Whether no controller in reach has the blob, as after a recovery.
+fn is_lost(model: &Model, core: &[&Machine], blob: Blob) -> bool {
+    !core
+        .iter()
+        .any(|machine| model.members.contains(machine.id()) && machine.blob_store.blobs().contains(&blob))
+}
+
 pub(crate) fn lacks_package(model: &Model, core: &[&Machine], template: &Template) -> bool {
-    let has = |machine: &&Machine, blob| {
-        model.members.contains(machine.id()) && machine.blob_store.blobs().contains(&blob)
-    };
-    template.code_blobs().any(|blob| !core.iter().any(|machine| has(machine, blob)))
+    template.code_blobs().any(|blob| is_lost(model, core, blob))
+}
+
+/// A job whose package or input is lost is tried again and again, for as long as a host that has not tried it is full.
+pub(crate) fn is_retried(model: &Model, core: &[&Machine], job: &Job) -> bool {
+    let lacks_input = matches!(job.order.input, Payload::Blob(blob) if is_lost(model, core, blob));
+    !job.state.is_finished()
+        && !job.unable.is_empty()
+        && (lacks_input || lacks_package(model, core, &job.kind.template))
+        && core.iter().any(|machine| !job.unable.contains(&machine.id()))
 }
 
 /// Once all is mended, every job has finished that a host could take, and has left nothing behind. `takes` says
@@ -127,11 +139,9 @@ pub(crate) fn unsettled_jobs(
         queue.is_blocked(job) || (job.state == JobState::Running && queue.has_unfinished_children(id))
     };
     for (id, job) in queue.jobs().iter().filter(|(id, job)| !job.state.is_finished() && !waits(**id, job)) {
-        // One whose package is lost is tried again and again, for as long as a host that has not tried it is full.
-        let is_retried = !job.unable.is_empty()
-            && lacks_package(model, core, &job.kind.template)
-            && core.iter().any(|machine| !job.unable.contains(&machine.id()));
-        if (job.state == JobState::Running && !is_retried) || queue.is_revoked(&job.kind.template) {
+        if (job.state == JobState::Running && !is_retried(model, core, job))
+            || queue.is_revoked(&job.kind.template)
+        {
             return Err(format!("job {id} is still {}", job.state));
         } else if let Some(machine) = core.iter().find(|machine| takes(machine, job)) {
             return Err(format!("job {id} is queued, and {} could take it", machine.name()));
