@@ -1,7 +1,8 @@
 //! Finding nodes, by mDNS and by Kademlia. What is found is only reported.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap};
 use std::io;
+use std::ops::Bound;
 use std::time::Duration;
 
 use libp2p::identity::PublicKey;
@@ -53,8 +54,9 @@ pub(crate) fn identify(key: PublicKey, findable: bool) -> identify::Behaviour {
 pub(crate) struct Discovery {
     /// Each with when it was last met, unless mDNS says when it is gone.
     announced: HashMap<PeerId, (Multiaddr, Option<Instant>)>,
-    /// In the order in which they will be looked up.
-    sought: VecDeque<PeerId>,
+    /// They take turns in the order of their keys. A whole peer list may be here.
+    sought: BTreeSet<PeerId>,
+    last_looked_for: Option<PeerId>,
     /// What has yet to be reported.
     pub news: Vec<(PeerId, Multiaddr)>,
 }
@@ -141,15 +143,24 @@ impl Discovery {
     }
 
     pub fn seek(&mut self, peer: PeerId, wanted: bool) {
-        self.sought.retain(|other| *other != peer);
-        self.sought.extend(wanted.then_some(peer));
+        if wanted {
+            self.sought.insert(peer);
+        } else {
+            self.sought.remove(&peer);
+        }
+    }
+
+    fn next_sought(&mut self) -> Option<PeerId> {
+        let after = self.last_looked_for.map_or(Bound::Unbounded, Bound::Excluded);
+        let next = self.sought.range((after, Bound::Unbounded)).next().or(self.sought.first());
+        self.last_looked_for = next.copied();
+        self.last_looked_for
     }
 
     /// Reports again where the next few sought keys were announced and, if `ask`, looks them up.
     pub fn look(&mut self, kademlia: &mut Kademlia, ask: bool) {
         for _ in 0..self.sought.len().min(LOOKUPS) {
-            let peer = self.sought[0];
-            self.sought.rotate_left(1);
+            let Some(peer) = self.next_sought() else { break };
             self.news.extend(self.announced.get(&peer).map(|(address, _)| (peer, address.clone())));
             if ask {
                 routing::look_up(kademlia, peer);
@@ -164,5 +175,26 @@ impl Discovery {
             routing::remove(kademlia, &peer);
         }
         self.news.extend(self.announced.iter().map(|(peer, (address, _))| (*peer, address.clone())));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_sought_key_gets_its_turn_as_others_come_and_go() {
+        let mut peers = [(); 4].map(|()| PeerId::random());
+        peers.sort();
+        let [a, b, c, d] = peers;
+        let mut discovery = Discovery::default();
+        assert_eq!(discovery.next_sought(), None);
+        for peer in [d, b, c, b] {
+            discovery.seek(peer, true);
+        }
+        assert_eq!([(); 2].map(|()| discovery.next_sought()), [b, c].map(Some));
+        discovery.seek(c, false);
+        discovery.seek(a, true);
+        assert_eq!([(); 4].map(|()| discovery.next_sought()), [d, a, b, d].map(Some));
     }
 }
