@@ -2,16 +2,17 @@
 
 mod data;
 mod jobs;
+mod log;
 mod mended;
 mod operators;
 mod supervision;
+mod trust;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use moorline::Tier;
 use moorline_kernel::access::Access;
-use moorline_kernel::api::Principal;
 use moorline_kernel::api::{Reply, Request};
 use moorline_kernel::base::codec::Kind;
 use moorline_kernel::base::{DataKey, Entropy, Name};
@@ -26,16 +27,12 @@ use moorline_kernel::port::{
     RuntimeCommand,
 };
 use moorline_kernel::wire::{Message, ToController};
-use moorline_raft::{Change, DiskRequest};
 
 use super::World;
 use crate::base::event::Event;
 use crate::base::{Node, address};
-use crate::features::admission::check::locked_out;
-use crate::features::trust::usurpers;
 use crate::features::workloads::hand_over::check_handed_over;
 use crate::operator::Pending;
-use crate::ports::log::disk::LogDisk;
 use crate::ports::scene::Scene;
 use crate::{DiskFault, Scenario, Setup};
 
@@ -174,15 +171,6 @@ fn place_and_launch(node: Node, replica: u32) -> impl FnOnce(&mut World) {
 }
 
 #[test]
-fn placed_on_trusted_hosts() {
-    fires("placed-on-trusted-hosts", "never placed there", place_and_launch(X0, 0));
-    fires("placed-on-trusted-hosts", "its host was discovered", |world| {
-        world.say("peers list=[] keep=[]");
-        place_and_launch(H0, 0)(world);
-    });
-}
-
-#[test]
 fn capacity_and_constraints() {
     fires("capacity-and-constraints", "`zone == a` does not hold", place_and_launch(H1, 0));
     fires("capacity-and-constraints", "no room", place_and_launch(H0, 0));
@@ -229,22 +217,6 @@ fn preemption_follows_priority() {
             fence: Fence::new(1),
             by: Name::lossy("db"),
         }));
-    });
-}
-
-#[test]
-fn tiers_are_the_operators() {
-    fires("tiers-are-the-operators", "never did", |world| {
-        world.forge(Command::Trust(TrustCommand::Answered {
-            addr: address("h0"),
-            key: world.machines[X0].id(),
-        }))
-    });
-    fires("tiers-are-the-operators", "is paired, and the operator made it discovered", |world| {
-        let demotion =
-            TrustCommand::SetTier { node: world.machines[H1].id(), tier: Tier::Discovered, seen: false };
-        world.checkers.model.trust.apply(&demotion).unwrap();
-        world.say("scale name=web replicas=1");
     });
 }
 
@@ -322,21 +294,6 @@ fn one_exclusive_owner_and_fences_rise() {
 }
 
 #[test]
-fn a_leader_is_confirmed_only_by_a_majority_that_has_answered() {
-    let mut world = World::new(&Setup::new(1).controllers(3).hosts(0), false);
-    world.boot_all();
-    world.wait(10);
-    world.say("apply name=db replicas=1 lease_s=5");
-    assert_eq!(world.violation(), None);
-    let until = world.now() + Duration::from_secs(5);
-    while world.step(until) {
-        world.log.forget_messages();
-    }
-    let found = world.violation().expect("nothing fired");
-    assert!(found.invariant == "deposed-leaders-know-it" && found.message.contains("no majority"), "{found}");
-}
-
-#[test]
 fn healthy_work_stays() {
     fires("healthy-work-stays", "nothing was wrong", |world| {
         world.forge(Command::Instance(InstanceCommand::Stop { fence: Fence::new(1), cause: Cause::Lost }))
@@ -385,110 +342,8 @@ fn no_orphans_no_halt_no_panic_and_time_passes() {
     assert_eq!(scenario.run().violation.unwrap().invariant, "no-panic");
 }
 
-#[test]
-fn reads_are_linearizable() {
-    fires("reads-are-linearizable", "had been replaced", |world| {
-        world.say("timing move_after_s=9 lease_s=15");
-        let call = world.request_of(C0, moorline_kernel::api::Request::Timing);
-        let reply = Ok(Reply::Timing(moorline_kernel::model::Timing::DEFAULT));
-        world.perform(C0, Effect::Reply { id: call, reply });
-    });
-}
-
-#[test]
-fn calls_take_effect_once() {
-    // A second try under another number gets past the ledger's receipts.
-    fires("calls-take-effect-once", "2 times", |world| {
-        for _ in 0..2 {
-            let request = Box::new(world.operation(&"start name=web".parse().unwrap()).unwrap());
-            world.operator.expect(CallId(99), Pending { node: C0, writes: true });
-            world.deliver(
-                C0,
-                Input::Call { id: CallId(99), principal: Principal::administrator("call 99"), request },
-            );
-            world.wait(1);
-        }
-    });
-}
-
-#[test]
-fn voters_are_the_operators() {
-    fires("voters-are-the-operators", "without being a member", |world| {
-        // As if the founder had not been a voter before.
-        world.check(|checkers, scene, findings| checkers.check_members(scene, findings, &Default::default()));
-    });
-}
-
 fn broken(world: &World) -> Option<&str> {
     world.violation().map(|violation| &violation.invariant[..])
-}
-
-#[test]
-fn a_redemption_without_a_token_and_a_conflict_without_a_clone_are_caught() {
-    let mut world = calm();
-    let node = world.machines[X0].id();
-    let entitlement = Entitlement::Secret(TokenId::of(Default::default(), node));
-    world.forge(Command::Admission(AdmissionCommand::Redeem { node, entitlement }));
-    assert_eq!(broken(&world), Some("admitted-by-token"));
-
-    let mut world = calm();
-    world.forge(Command::Audit(AuditCommand::Refused {
-        subject: node.to_string(),
-        detail: "duplicate-identity".into(),
-    }));
-    assert_eq!(broken(&world), Some("duplicates-are-real"));
-}
-
-#[test]
-fn an_undeclared_notice_and_a_relay_for_a_stranger_are_caught() {
-    let mut world = calm();
-    let [host, other, peer] = [H1, H0, X0].map(|node| world.machines[node].id());
-    let notice = Notice {
-        workload: Name::lossy("web"),
-        replica: 0,
-        host: other,
-        machine: other,
-        addrs: vec![],
-        ports: Default::default(),
-        shards: None,
-    };
-    let notices = Arc::new([((Topic::Instances(Name::lossy("web")), Fence::new(1)), notice)].into());
-    world.perform(H1, Effect::Access { host, access: Arc::new(Access { notices, ..Access::default() }) });
-    assert_eq!(broken(&world), Some("access-is-declared"));
-
-    let mut world = calm();
-    world.perform(
-        C0,
-        Effect::Net(NetCommand::PeerPolicy {
-            peer,
-            policy: PeerPolicy { relayed: true, ..PeerPolicy::default() },
-        }),
-    );
-    assert_eq!(broken(&world), Some("relays-serve-members"));
-}
-
-#[test]
-fn a_controller_that_cannot_open_the_data_key_and_a_clone_that_goes_unnoticed_are_caught() {
-    let mut world = calm();
-    let mut records = world.machines[C0].disk.records().clone();
-    let ledger = Ledger::load(&records).unwrap();
-    assert_eq!(locked_out(&world.scene(), C0, &ledger), None);
-    let wrap =
-        DataKey::new([1; 32]).wrap(world.machines[C0].identity().opener().id(), &mut Entropy::new(&[2; 32]));
-    let mut vault = (*ledger.vault).clone();
-    vault.wraps.insert(world.machines[C0].id(), wrap);
-    records.insert(moorline_kernel::format::TableId::Vault.key(&()), numbered::encode(Kind::Row, &vault));
-    let ledger = Ledger::load(&records).unwrap();
-    assert!(locked_out(&world.scene(), C0, &ledger).is_some());
-
-    world.machines[H0].dial_out();
-    world.isolate("c0");
-    world.say("clone node=h0");
-    world.network.heal();
-    world.network.isolate(world.scene().twin().unwrap());
-    world.network_changed();
-    world.check_twins(&[]);
-    assert_eq!(broken(&world), Some("twins-do-no-double-work"));
 }
 
 #[test]
@@ -574,66 +429,5 @@ fn hand_overs_wait() {
         world.say("apply name=db replicas=2");
         world.wait(60);
         world.check(|checkers, scene, findings| check_handed_over(scene, &checkers.model, findings, H1));
-    });
-}
-
-#[test]
-fn removals_keep_a_quorum() {
-    fires("removals-keep-a-quorum", "1 of the other 1", |world| {
-        world.say("crash node=c0 aim=now");
-        world.wait(20);
-        world.check(|checkers, scene, findings| {
-            let model = &checkers.model;
-            model.members.check_removal(
-                scene,
-                (&model.calm, &model.damage),
-                findings,
-                scene.machines[H0].id(),
-                scene.now,
-            )
-        });
-    });
-}
-
-#[test]
-fn usurpers_are_ignored() {
-    let mut world = calm();
-    world.say("usurp node=h1");
-    assert_eq!(world.violation(), None);
-    let knock = Message::ToController(ToController::Knock(Default::default()));
-    let frame = world.machines[H0].protocol().frame(None, numbered::encode(Kind::Message, &knock));
-    world.check(|checkers, scene, findings| {
-        usurpers::check_message(scene, &checkers.model, findings, (H0, H1), &frame)
-    });
-    assert_eq!(broken(&world), Some("usurpers-are-ignored"));
-    fires("usurpers-are-ignored", "was answered", |world| {
-        world.checkers.usurpers_calls.note_call(world.operator.next_call());
-        world.say("read");
-    });
-}
-
-#[test]
-fn a_command_that_is_committed_again_and_again_is_a_storm() {
-    fires("no-storm", "21 times in a second", |world| {
-        for log_len in 100..121 {
-            let bytes = world.next_entry(Command::Instance(InstanceCommand::Stay(Fence::new(1))));
-            world.check(|checkers, scene, findings| {
-                checkers.check_entry(&Scene { log_len, ..*scene }, findings, &bytes, scene.now)
-            });
-        }
-    });
-}
-
-#[test]
-fn a_vote_that_is_on_no_disk_and_a_conflict_that_is_left_there_are_caught() {
-    fires("votes-are-durable", "term 9", |world| world.log.check_votes(&mut world.cx, C0, 9));
-    fires("conflicts-are-cut-off", "entry 1 was replaced", |world| {
-        let host = world.machines[C0].host();
-        let mut disk = LogDisk::new(0);
-        for index in [1, 2, 1] {
-            let write = DiskRequest::Write(vec![Change::Append(index, vec![0].into())]);
-            disk.submit(&mut world.cx, host, DiskFault::None, write);
-            disk.finish(&mut world.cx, host, DiskFault::None);
-        }
     });
 }
