@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use moorline::{Health, InstanceInfo, InstanceState, Tier};
+use moorline::{Health, InstanceInfo, InstanceState};
 use moorline_kernel::base::{Name, NodeId};
 use moorline_kernel::format::TableId;
 use moorline_kernel::ledger::Hold;
@@ -15,11 +15,11 @@ use moorline_kernel::model::{Fence, JobId, JobKind, MoveAfter, Priority, Replica
 use crate::base::Node;
 use crate::base::coverage::Sign;
 use crate::base::findings::Findings;
-use crate::features::isolation::check::{confines, differ_in_files};
+use crate::features::isolation::check::differ_in_files;
 use crate::features::jobs::check::{is_retried, lacks_package, unsettled_jobs};
 use crate::features::jobs::queue::Queue;
 use crate::features::placement::failover::is_findable;
-use crate::features::placement::rules::{fits, is_sure, trusts};
+use crate::features::placement::rules::{fits, has_company, suits};
 use crate::features::placement::supervision::neglected;
 use crate::features::retirement::check::unsettled_retirement;
 use crate::features::secrets::check::SecretsModel;
@@ -33,7 +33,6 @@ use crate::features::workloads::renewals::{Renewals, awaits_replacement, unsettl
 use crate::machine::Machine;
 use crate::machine::runtime::{Instance, behaviour};
 use crate::model::Model;
-use crate::model::trust::KnownNode;
 use crate::model::workloads::Workload;
 use crate::ports::scene::Scene;
 use crate::scenario::Behaviour;
@@ -277,27 +276,15 @@ impl Liveness<'_> {
         template: &Template,
         stay: impl Fn(&Instance) -> bool,
     ) -> bool {
-        let allowed = |node: &KnownNode| {
-            node.tier >= template.placement.min_tier.max(Tier::Paired)
-                && node.hold.is_none()
-                && is_sure(template, machine.facts(), node)
-        };
-        let instances = || machine.runtime.instances().values();
-        self.model.trust.nodes().get(&machine.id()).is_some_and(allowed)
+        let instances = machine.runtime.instances().values();
+        self.model.trust.nodes().get(&machine.id()).is_some_and(|node| suits(machine, node, template))
             && self.secrets.may_have_secrets(self.model, name, template, machine.id())
             && volumes_allow(self.scene, machine, name, template)
-            && machine.facts().runtimes.contains(&template.runtime)
-            && trusts(machine, template)
-            && confines(machine, template)
             && !self.queue.is_revoked(template)
-            && template
-                .placement
-                .together_with
-                .iter()
-                .all(|other| instances().any(|i| i.assignment.workload == *other))
+            && has_company(machine, template)
             && fits(
                 machine.facts(),
-                instances().filter(|i| stay(i) && i.assignment.attempt.is_none()).map(|i| &i.assignment),
+                instances.filter(|i| stay(i) && i.assignment.attempt.is_none()).map(|i| &i.assignment),
                 Some((name, template)),
             )
     }
@@ -390,13 +377,10 @@ impl Liveness<'_> {
                 && shown.iter().any(|info| info.state == InstanceState::Lost);
             match view.running.get(&(&**name, replica)).map_or(&[][..], Vec::as_slice) {
                 [(machine, instance)] if is_current(instance) && instance.is_serving(self.scene.now) => {
-                    let here = |other: &Name| {
-                        machine.runtime.instances().values().any(|i| i.assignment.workload == *other)
-                    };
                     // Workloads that follow followers may be in a circle, and then stay where they are.
                     let leads = |other: &Name| !view.followers.contains(other);
                     let company = &template.placement.together_with;
-                    if !company.iter().all(here)
+                    if !has_company(machine, template)
                         && company.iter().all(leads)
                         && taker(Some(instance.run.fence)).is_some()
                     {

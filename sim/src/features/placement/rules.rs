@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use moorline::Tier;
 use moorline_kernel::base::Name;
 use moorline_kernel::model::{Assignment, Constraint, Facts, Gpu, Template, Test};
 
+use crate::features::isolation::check::confines;
 use crate::machine::Machine;
 use crate::model::trust::KnownNode;
 
@@ -43,6 +45,23 @@ pub(crate) fn is_sure(template: &Template, facts: &Facts, host: &KnownNode) -> b
     broken_rule(template, facts, host).is_none()
         && template.placement.host.is_none()
         && template.placement.require.iter().all(|rule| holds(rule, facts, host).is_some())
+}
+
+/// Whether the host is open, and is sure to be one that may and can run the template, whatever else it holds.
+pub(crate) fn suits(machine: &Machine, host: &KnownNode, template: &Template) -> bool {
+    host.tier >= template.placement.min_tier.max(Tier::Paired)
+        && host.hold.is_none()
+        && is_sure(template, machine.facts(), host)
+        && machine.facts().runtimes.contains(&template.runtime)
+        && trusts(machine, template)
+        && confines(machine, template)
+}
+
+/// Whether every workload that the template must be together with has an instance on the machine.
+pub(crate) fn has_company(machine: &Machine, template: &Template) -> bool {
+    let is_here =
+        |name: &Name| machine.runtime.instances().values().any(|one| one.assignment.workload == *name);
+    template.placement.together_with.iter().all(is_here)
 }
 
 /// The share of the device that the template takes, if it can use it.

@@ -4,8 +4,7 @@ use moorline::Tier;
 use moorline_kernel::base::{Name, NodeId};
 use moorline_kernel::ledger::{Ledger, Stage};
 
-use crate::features::isolation::check::confines;
-use crate::features::placement::rules::{is_sure, trusts};
+use crate::features::placement::rules::suits;
 use crate::features::volumes::check::answers_for_volumes;
 use crate::machine::Machine;
 use crate::model::Model;
@@ -45,13 +44,7 @@ impl Mended<'_> {
         node.hold.is_none()
             && self.ledger.volumes.loose().named(name).next().is_none()
             && templates.filter(|template| template.volumes.contains(name)).all(|template| {
-                node.tier >= template.min_tier()
-                    && template.volumes.len() == 1
-                    && template.secrets.is_empty()
-                    && machine.facts().runtimes.contains(&template.runtime)
-                    && is_sure(template, machine.facts(), node)
-                    && trusts(machine, template)
-                    && confines(machine, template)
+                template.volumes.len() == 1 && template.secrets.is_empty() && suits(machine, node, template)
             })
     }
 

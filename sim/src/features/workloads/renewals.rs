@@ -7,6 +7,7 @@ use moorline_kernel::ledger::{Ledger, WorkloadCommand, WorkloadRow};
 use moorline_kernel::model::{Assignment, Fence, SecretName};
 
 use crate::features::jobs::queue::Queue;
+use crate::features::placement::rules::has_company;
 use crate::machine::Machine;
 use crate::machine::runtime::{Instance, behaviour};
 use crate::model::Model;
@@ -84,8 +85,6 @@ pub(crate) fn unsettled_update(queue: &Queue, row: &WorkloadRow, core: &[&Machin
 
 /// Whether an instance is to be replaced although it may serve: it was restarted, or its company has left it.
 pub(crate) fn awaits_replacement(ledger: &Ledger, machine: &Machine, instance: &Instance) -> bool {
-    let is_here =
-        |name: &Name| machine.runtime.instances().values().any(|one| one.assignment.workload == *name);
     ledger.instances.get(&instance.run.fence).is_some_and(|row| row.restart.is_some())
-        || !instance.assignment.template.placement.together_with.iter().all(is_here)
+        || !has_company(machine, &instance.assignment.template)
 }
